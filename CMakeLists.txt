@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.24)
+project(cotan VERSION 0.1.0 DESCRIPTION "An ML compiler and runtime that trains" LANGUAGES C CXX)
+
+option(COTAN_BUILD_COMMAND "Build the cotan command" ${PROJECT_IS_TOP_LEVEL})
+option(COTAN_BUILD_TESTS "Build the tests, examples and benchmarks" OFF)
+option(COTAN_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+  endif()
+  set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+include(GNUInstallDirs)
+include(cmake/dependencies.cmake)
+
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare $<$<BOOL:${COTAN_WERROR}>:-Werror>)
+
+# The tests link these objects directly, which lets them reach what the shared library hides.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(cotan_objects OBJECT ${sources})
+target_include_directories(cotan_objects PUBLIC include src)
+target_compile_definitions(cotan_objects PRIVATE COTAN_VERSION="${PROJECT_VERSION}")
+target_link_libraries(cotan_objects PUBLIC fmt::fmt hwy::hwy minizip::minizip nlohmann_json::nlohmann_json
+                      protozero::protozero xxhash::xxhash Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(cotan SHARED)
+add_library(cotan::cotan ALIAS cotan)
+target_link_libraries(cotan PRIVATE cotan_objects)
+target_include_directories(cotan PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                        $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(cotan PUBLIC cxx_std_20)
+set_target_properties(cotan PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+
+if(COTAN_BUILD_COMMAND AND EXISTS ${PROJECT_SOURCE_DIR}/cli)
+  add_subdirectory(cli)
+endif()
+if(COTAN_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  foreach(folder examples bench)
+    if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+      add_subdirectory(${folder})
+    endif()
+  endforeach()
+endif()
+include(cmake/install.cmake)

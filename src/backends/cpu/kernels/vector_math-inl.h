@@ -1,0 +1,179 @@
+// Elementary functions and activations on vectors of floats. Included once per target.
+//
+// Unless it says otherwise, each is within a few units in the last place for every argument, denormals included, and
+// treats infinities and NaN as <cmath> does. The polynomials are minimax fits for relative error.
+#if defined(COTAN_VECTOR_MATH_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef COTAN_VECTOR_MATH_INL_H
+#undef COTAN_VECTOR_MATH_INL_H
+#else
+#define COTAN_VECTOR_MATH_INL_H
+#endif
+
+#include <cmath>
+
+#include "backends/cpu/kernels/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cotan::cpu::HWY_NAMESPACE::math {
+
+// ln 2 in two parts. The first has few enough bits that its product with any exponent is exact.
+inline constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+// Adding this rounds a small float to a whole number, which then sits in the sum's low bits.
+inline constexpr float kRounder = 0x1.8p23f;
+
+/// c0 + c1 x + c2 x^2 + ...
+template <class... Rest>
+HWY_INLINE Floats polynomial(Floats x, float c0, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0)
+    return splat(c0);
+  else
+    return hn::MulAdd(polynomial(x, rest...), x, splat(c0));
+}
+
+/// 2^n for n in [-126, 127], and 0 for -127. Only n's low nine bits count.
+HWY_INLINE Floats power_of_two(Ints n) { return hn::BitCast(kFloats, hn::ShiftLeft<23>(n + hn::Set(kInts, 127))); }
+
+/// e^x as 2^n (1 + excess).
+struct SplitExponential {
+  Ints n;
+  Floats excess;
+};
+
+HWY_INLINE SplitExponential split_exponential(Floats x) {
+  const Floats rounded = hn::MulAdd(x, splat(1.44269504f), splat(kRounder));
+  const Floats n = rounded - splat(kRounder);
+  const Floats r = hn::NegMulAdd(n, splat(kLn2Low), hn::NegMulAdd(n, splat(kLn2High), x));
+  const Floats series = polynomial(r, 0.49999997f, 0.166665435f, 0.0416671969f, 0.00836660713f, 0.00138830964f);
+  return {hn::BitCast(kInts, rounded) - hn::BitCast(kInts, splat(kRounder)), hn::MulAdd(series, r * r, r)};
+}
+
+HWY_INLINE Floats exp(Floats x) {
+  const auto [n, excess] = split_exponential(at_most(at_least(x, splat(-104.5f)), splat(89.f)));
+  const Ints half = hn::ShiftRight<1>(n);  // 2^n itself may be no normal float
+  const Floats scale = power_of_two(half);
+  return hn::MulAdd(excess, scale, scale) * power_of_two(n - half);
+}
+
+/// A quicker e^x for x up to 88, as in a softmax. Results below about 1e-38 are zero.
+HWY_INLINE Floats exp_bounded(Floats x) {
+  const auto [n, excess] = split_exponential(at_least(x, splat(-88.f)));
+  const Floats scale = power_of_two(n);
+  return hn::MulAdd(excess, scale, scale);
+}
+
+HWY_INLINE Floats expm1(Floats x) {
+  const auto [n, excess] = split_exponential(at_most(at_least(x, splat(-20.f)), splat(89.f)));
+  const Floats half_scale = power_of_two(n - hn::Set(kInts, 1));  // n may be 128
+  const Floats half = hn::MulAdd(excess, half_scale, half_scale - splat(0.5f));
+  return hn::IfThenElse(hn::Abs(x) < splat(0x1p-25f), x, half + half);
+}
+
+HWY_INLINE Floats log(Floats x) {
+  const auto denormal = x < splat(0x1p-126f);
+  const Ints bits = hn::BitCast(kInts, hn::IfThenElse(denormal, x * splat(0x1p23f), x));
+  // x = 2^n (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
+  const Ints exponent = hn::ShiftRight<23>(bits - hn::BitCast(kInts, splat(0.70710678f)));
+  const Floats f = hn::BitCast(kFloats, bits - hn::ShiftLeft<23>(exponent)) - splat(1.f);
+  const Floats n = hn::ConvertTo(kFloats, exponent) - hn::IfThenElseZero(denormal, splat(23.f));
+  const Floats series = polynomial(f, -0.5f, 0.333333313f, -0.250008225f, 0.200012207f, -0.166233256f, 0.14201887f,
+                                   -0.131606475f, 0.127608299f, -0.0763220862f);
+  const Floats result = hn::MulAdd(n, splat(kLn2High), hn::MulAdd(series, f * f, n * splat(kLn2Low)) + f);
+  const Floats outside = hn::IfThenElse(x == zeros(), splat(-kInfinity), hn::NaN(kFloats));
+  return hn::IfThenElse(x > zeros(), hn::IfThenElse(x == splat(kInfinity), x, result), outside);
+}
+
+HWY_INLINE Floats log1p(Floats x) {
+  const Floats sum = x + splat(1.f), kept = sum - splat(1.f);
+  // The ratio makes up for what rounding the sum lost.
+  return hn::IfThenElse(hn::Or(kept == zeros(), x == splat(kInfinity)), x, log(sum) * (x / kept));
+}
+
+HWY_INLINE Floats tanh(Floats x) {
+  const Floats size = at_most(hn::Abs(x), splat(10.f));
+  const auto [n, excess] = split_exponential(size + size);
+  const Floats scale = power_of_two(n), grown = hn::MulAdd(excess, scale, scale - splat(1.f));
+  return hn::CopySignToAbs(grown / (grown + splat(2.f)), x);
+}
+
+HWY_INLINE Floats sigmoid(Floats x) {
+  const Floats small = exp(hn::Neg(hn::Abs(x)));
+  return hn::IfThenElse(x < zeros(), small, splat(1.f)) / (small + splat(1.f));
+}
+
+HWY_INLINE Floats softplus(Floats x) { return at_least(x, zeros()) + log1p(exp(hn::Neg(hn::Abs(x)))); }
+
+/// The standard normal distribution at x. Rounding x^2 costs both values about x^2 / 2 units in the last place, and
+/// they are zero where they would be denormal.
+struct Normal {
+  Floats cumulative, density;
+};
+
+HWY_INLINE Normal normal(Floats x) {
+  const Floats bell = exp_bounded(x * x * splat(-0.5f));
+  const Floats t = splat(1.f) / hn::MulAdd(hn::Abs(x), splat(0.3f), splat(1.f));
+  const Floats tail = bell * t *
+                      polynomial(t, 0.119632006f, 0.120712146f, 0.100175858f, 0.127692088f, -0.0520346835f,
+                                 0.204557568f, -0.156158939f, 0.03542386f);
+  return {hn::IfThenElse(x < zeros(), tail, splat(1.f) - tail), bell * splat(0.398942280f)};
+}
+
+HWY_INLINE Floats erf(Floats x) {
+  const Floats size = hn::Abs(x);
+  const Floats near = size * polynomial(x * x, 1.12837911f, -0.37612626f, 0.112835854f, -0.026853811f, 0.00518832775f,
+                                        -0.000801019254f, 7.85385782e-05f);
+  const Floats far = hn::NegMulAdd(normal(size * splat(-1.41421356f)).cumulative, splat(2.f), splat(1.f));
+  return hn::CopySignToAbs(hn::IfThenElse(size < splat(1.f), near, far), x);
+}
+
+/// x times a gate that is zero long before x is -inf, where the plain product would be NaN.
+HWY_INLINE Floats gated(Floats x, Floats gate) { return at_least(x, splat(-1e30f)) * gate; }
+
+HWY_INLINE Floats silu(Floats x) { return gated(x, sigmoid(x)); }
+HWY_INLINE Floats gelu(Floats x) { return gated(x, normal(x).cumulative); }
+
+HWY_INLINE Floats gelu_derivative(Floats x) {
+  const auto [cumulative, density] = normal(x);
+  return hn::MulAdd(at_most(at_least(x, splat(-1e30f)), splat(1e30f)), density, cumulative);
+}
+
+/// GELU's tanh form, through (1 + tanh u) / 2 = sigmoid(2u), which does not cancel for negative x.
+HWY_INLINE Floats gelu_tanh(Floats x) { return gated(x, sigmoid(x * polynomial(x * x, 1.59576912f, 0.0713548163f))); }
+
+/// sin(x + quarter_turns pi / 2). Large arguments, which are rare, go to `exact` lane by lane.
+HWY_INLINE Floats shifted_sine(Floats x, int quarter_turns, float (*exact)(float)) {
+  if (!hn::AllFalse(kFloats, hn::Abs(x) > splat(8192.f))) [[unlikely]] {
+    float lanes[kLanes];
+    store(x, lanes);
+    for (float& lane : lanes) lane = exact(lane);
+    return load(lanes);
+  }
+  const Floats rounded = hn::MulAdd(x, splat(0.636619772f), splat(kRounder)), n = rounded - splat(kRounder);
+  Floats r = x;  // less n pi / 2, in parts whose products with n are exact
+  for (const float part : {0x1.92p+0f, 0x1.fb4p-12f, 0x1.444p-24f, 0x1.68c234p-39f})
+    r = hn::NegMulAdd(n, splat(part), r);
+  const Floats square = r * r;
+  const Floats sine = r * polynomial(square, 1.f, -0.166666538f, 0.00833212864f, -0.000195104469f);
+  const Floats cosine = polynomial(square, 1.f, -0.5f, 0.0416666195f, -0.00138866727f, 2.4381754e-05f);
+  const Ints quadrant = hn::BitCast(kInts, rounded) + hn::Set(kInts, quarter_turns);
+  const auto odd = hn::RebindMask(kFloats, hn::TestBit(quadrant, hn::Set(kInts, 1)));
+  const Floats sign = hn::BitCast(kFloats, hn::ShiftLeft<31>(hn::ShiftRight<1>(quadrant)));
+  return hn::Xor(hn::IfThenElse(odd, cosine, sine), sign);
+}
+
+HWY_INLINE Floats sin(Floats x) { return shifted_sine(x, 0, ::sinf); }
+HWY_INLINE Floats cos(Floats x) { return shifted_sine(x, 1, ::cosf); }
+HWY_INLINE Floats tan(Floats x) { return sin(x) / cos(x); }
+
+HWY_INLINE Floats atan(Floats x) {
+  const Floats size = hn::Abs(x);
+  const auto large = size > splat(1.f);
+  const Floats r = hn::IfThenElse(large, splat(1.f) / size, size);
+  const Floats angle = r * polynomial(r * r, 1.f, -0.333331674f, 0.199941367f, -0.142142057f, 0.106789291f,
+                                      -0.07580553f, 0.0435532406f, -0.016580997f, 0.00297454325f);
+  return hn::CopySignToAbs(hn::IfThenElse(large, splat(1.57079633f) - angle, angle), x);
+}
+
+}  // namespace cotan::cpu::HWY_NAMESPACE::math
+HWY_AFTER_NAMESPACE();
+
+#endif

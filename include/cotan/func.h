@@ -1,0 +1,81 @@
+// A model: a graph for each input signature, and values for its parameters.
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "cotan/session.h"
+#include "cotan/transforms.h"
+
+namespace COTAN_PUBLIC cotan {
+
+struct InputSpec {
+  std::string name;
+  Dims shape;
+  DType dtype = DType::F32;
+  bool is_optional = false;
+};
+
+/// Immutable, cheap to copy, and safe to share between threads. It compiles once for each signature and session.
+class Func {
+ public:
+  /// `builder` takes a `Graph&`. It returns the outputs, a `Value` or `Values`, or sets them itself.
+  /// The `Func` keeps it, and calls it for each new signature, later and on any thread: capture by value.
+  template <std::invocable<Graph&> Builder>
+  Func(std::string name, Builder builder)
+      : Func(define(std::move(name), [builder = std::move(builder)](Graph& graph) {
+          using Result = std::invoke_result_t<const Builder&, Graph&>;
+          if constexpr (std::is_void_v<Result>) {
+            builder(graph);
+          } else {
+            graph.set_outputs({builder(graph)});
+          }
+        })) {}
+
+  /// Copies the value, unless it is frozen or handed over. The result shares compiled code with this `Func`.
+  [[nodiscard]] Func with_param(const std::string& name, TensorArg value) const;
+  [[nodiscard]] Func with_params(Feeds values) const;
+  /// Cuts the model: its outputs become these outputs or labelled values. An ONNX model labels all its tensors.
+  [[nodiscard]] Func with_outputs(std::vector<std::string> names) const;
+
+  const std::string& name() const;
+  /// The inputs that the builder declares.
+  std::vector<InputSpec> inputs() const;
+  /// The graph for these feeds, with the parameters bound. Inputs may be left out where `axes` sizes them.
+  Graph graph(const Feeds& feeds = {}, const std::map<std::string, int64_t>& axes = {}) const;
+
+  /// Runs on `Device::Auto`.
+  std::vector<Tensor> run(const Feeds& feeds = {}) const;
+  std::vector<Tensor> run_on(const Session& session, const Feeds& feeds = {}) const;
+  /// As `CompiledGraph::run` into the caller's tensors.
+  void run_on(const Session& session, const Feeds& feeds, std::span<const Tensor> outputs) const;
+
+  /// Builds the model inside `graph`, and gives its outputs. Parameters are shared by name, so two calls share them.
+  /// An input that has no argument becomes an input of `graph`.
+  Values call(Graph& graph, const std::map<std::string, Value>& arguments = {}) const;
+
+  // The transforms of the same names. `grad` gives the gradients alone, and `vmap` takes its size from the call.
+
+  [[nodiscard]] Func grad(const Names& wrt, const GradOptions& options = {}) const;
+  [[nodiscard]] Func value_and_grad(const Names& wrt, const GradOptions& options = {}) const;
+  [[nodiscard]] Func jvp(const Names& wrt) const;
+  [[nodiscard]] Func hvp(const Names& wrt, const GradOptions& options = {}) const;
+  [[nodiscard]] Func jacobian(const Names& wrt, const GradOptions& options = {}) const;
+  [[nodiscard]] Func vmap(const Names& inputs) const;
+
+  struct State;
+
+ private:
+  explicit Func(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+  static Func define(std::string name, std::function<void(Graph&)> builder);
+  Func derive(const char* transform, std::function<Graph(const Graph&)> apply) const;
+  std::shared_ptr<const State> state_;
+};
+
+/// Forgets what every `Func` of the process has compiled. Running calls finish.
+void clear_cache();
+/// Bounds that cache, 1 GiB by default. What was used longest ago goes first.
+void set_cache_limit(size_t bytes);
+size_t cache_bytes();
+
+}  // namespace cotan

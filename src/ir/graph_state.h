@@ -1,0 +1,58 @@
+// What a Graph holds, with the call that a Func's builder is being run for.
+#pragma once
+
+#include <any>
+#include <functional>
+#include <map>
+
+#include "cotan/func.h"
+
+namespace cotan {
+
+/// What a builder can learn about one input of the call.
+struct Argument {
+  TensorType type;
+  bool is_flat = false;          ///< Only the number of elements is known.
+  std::function<Tensor()> read;  ///< Gives the data, and makes it part of the signature.
+  Value value;                   ///< In a nested call: stands in for the input.
+};
+
+/// One run of a builder. `Func::call` nests them.
+struct Frame {
+  std::map<std::string, Argument, std::less<>> arguments;
+  std::map<std::string, int64_t> axes;  ///< The sizes of the dynamic axes that are settled so far.
+  bool is_probe = false;                ///< The builder runs only to show its inputs, and any size will do.
+  std::vector<InputSpec> declared;
+  std::vector<Graph::Output> outputs;
+};
+
+struct GraphState {
+  Graph* owner = nullptr;
+  std::string name;
+  std::deque<Node> nodes;
+  std::vector<Graph::Input> inputs;
+  std::vector<Graph::Param> params;
+  std::vector<Graph::Update> updates;
+  std::map<std::string, size_t, std::less<>> input_index, param_index;
+  std::map<std::string, ValueId, std::less<>> labels;
+  std::string scope;
+
+  /// Never empty. The last one takes new inputs and outputs; the first is the graph's own.
+  std::vector<Frame> frames{1};
+  /// The nodes that `known_value` has computed.
+  std::map<uint32_t, std::vector<Tensor>> known;
+  /// Left by builders for whoever asked for the graph, such as the file that a run of nodes came from.
+  /// Like labels, transforms do not keep them.
+  std::vector<std::any> annotations;
+};
+
+/// Whether the call that a builder is being run for has this input.
+bool is_fed(const Graph& graph, std::string_view input);
+
+/// The input or parameter of that name. Throws, with the nearest name, if there is none.
+Value find_source(const Graph& graph, const Name& name);
+/// Null if there is none.
+const Graph::Input* find_input(const Graph& graph, std::string_view name);
+const Graph::Param* find_param(const Graph& graph, std::string_view name);
+
+}  // namespace cotan

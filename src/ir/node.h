@@ -1,0 +1,100 @@
+// Nodes' typed attributes, and the raw way of adding a node to a graph.
+#pragma once
+
+#include <typeinfo>
+
+#include "cotan/graph.h"
+#include "ir/fail.h"
+#include "ir/format.h"
+
+namespace cotan {
+
+/// Holds a struct `T` that has a free function `std::string describe(const T&)`. That text is printed, and it is the
+/// attributes' identity: two nodes of one kind with equal operands, result types and text are the same computation.
+struct Attributes {
+  const std::type_info& type;
+  std::string text;
+};
+using AttributesPtr = std::shared_ptr<const Attributes>;
+
+template <class T>
+struct AttributesOf : Attributes {
+  explicit AttributesOf(T fields) : Attributes{typeid(T), describe(fields)}, value(std::move(fields)) {}
+  T value;
+};
+
+template <class T>
+AttributesPtr make_attributes(T value) {
+  return std::make_shared<AttributesOf<T>>(std::move(value));
+}
+
+/// Null unless the node's attributes are a `T`.
+template <class T>
+const T* find_attributes(const Node& node) {
+  if (!node.attributes || node.attributes->type != typeid(T)) return nullptr;
+  return &static_cast<const AttributesOf<T>&>(*node.attributes).value;
+}
+
+/// `matmul (node "/layer.0/query")`, or `matmul` for a node with no name.
+std::string describe_node(std::string_view op, std::string_view name);
+std::string describe_node(const Node& node);
+
+template <class T>
+const T& attributes(const Node& node) {
+  if (const T* value = find_attributes<T>(node)) return *value;
+  fail(ErrorKind::Internal, "{}: wrong kind of attributes", describe_node(node));
+}
+
+/// Of `Constant`. The tensor is frozen and on the host.
+struct ConstantAttributes {
+  Tensor value;
+};
+/// Of `Fill`: every element has one value. All scalar constants take this form.
+struct FillAttributes {
+  Scalar value;
+};
+/// Of ops along one axis, which is never negative.
+struct AxisAttributes {
+  int64_t axis;
+};
+std::string describe(const ConstantAttributes& constant);
+std::string describe(const FillAttributes& fill);
+std::string describe(const AxisAttributes& along);
+
+/// Adds a node as it is, with no shape rule, and gives its results. A node with no name takes the scope's.
+Values append(Graph& graph, Node node);
+
+/// The ids of values, after checking that they belong to `graph`.
+std::vector<ValueId> ids_of(const Values& values, const Graph& graph);
+Values values_of(const std::vector<ValueId>& ids, const Graph& graph);
+
+/// For each node, whether an output or update depends on it.
+std::vector<bool> live_nodes(const Graph& graph);
+
+/// A table with an entry for each result of each node that a graph has now.
+template <class T>
+class ValueMap {
+ public:
+  explicit ValueMap(const Graph& graph, const T& initial = T()) {
+    size_t count = 0;
+    for (const Node& node : graph.nodes()) {
+      first_.push_back(count);
+      count += node.results.size();
+    }
+    entries_.assign(count, Entry{initial});
+  }
+  T& operator[](ValueId id) { return entries_[first_[id.node] + id.result].value; }
+  const T& operator[](ValueId id) const { return entries_[first_[id.node] + id.result].value; }
+
+ private:
+  struct Entry {  // avoids std::vector<bool>
+    T value;
+  };
+  std::vector<size_t> first_;
+  std::vector<Entry> entries_;
+};
+
+/// How often each value is an operand of a live node, an output or an update.
+ValueMap<int> count_uses(const Graph& graph);
+
+}  // namespace cotan

@@ -1,0 +1,28 @@
+// The passes that serve every device. None changes a graph's inputs, parameters or outputs.
+#pragma once
+
+#include <functional>
+
+#include "cotan/graph.h"
+
+namespace cotan {
+
+/// Folds constants, merges common subexpressions, applies algebraic identities and drops dead nodes.
+Graph simplify(const Graph& graph);
+
+/// Recognises composites that an exporter spelled out in small ops. It expects a simplified graph, and gives one.
+Graph raise(const Graph& graph);
+
+/// Whether a composite node of `graph` stays whole.
+using KeepWhole = std::function<bool(const Graph& graph, const Node& node)>;
+
+/// Decomposes every other composite, and those that its decomposition uses in turn.
+Graph decompose(const Graph& graph, const KeepWhole& keep);
+
+/// Rewrites types as the policy says. `F64` also changes those of float inputs, parameters and outputs.
+Graph apply_policy(const Graph& graph, PrecisionPolicy policy);
+
+/// The value, if it depends on constants alone, and otherwise a null tensor. See also `known_value`.
+Tensor constant_value(const Value& value);
+
+}  // namespace cotan

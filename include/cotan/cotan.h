@@ -4,6 +4,7 @@
 #include "cotan/func.h"
 #include "cotan/graph.h"
 #include "cotan/nn.h"
+#include "cotan/onnx.h"
 #include "cotan/ops.h"
 #include "cotan/session.h"
 #include "cotan/tensor.h"

@@ -1,0 +1,35 @@
+// Opening ONNX models, and writing models as ONNX.
+#pragma once
+
+#include <filesystem>
+
+#include "cotan/func.h"
+
+namespace COTAN_PUBLIC cotan {
+
+struct OnnxOptions {
+  /// Stored float tensors that become trainable parameters, whatever they look like. Inputs may be named too.
+  std::vector<std::string> trainable;
+  /// Batch norm uses each batch's own statistics, and keeps the running ones with `Graph::update`, for a `Trainer`.
+  bool batch_statistics = false;
+  /// Maps the files instead of reading them. They must not change while the model lives.
+  bool map_files = false;
+};
+
+/// Dynamic axes stay dynamic, and every tensor of the main graph is labelled with its name. Float weights become
+/// parameters; those that should not be trained are marked so, with the reason in their `note`.
+/// Throws `ErrorKind::Unsupported`, listing them all, if the model has op types that cotan lacks.
+Func load_onnx(const std::filesystem::path& path, const OnnxOptions& options = {});
+/// Copies the bytes. The model cannot have external data.
+Func load_onnx(std::span<const std::byte> bytes, const OnnxOptions& options = {});
+
+/// Writes the model with its parameters' values, whole or not at all. What was imported keeps its nodes, names, opset
+/// and metadata, and the rest is written in standard ops. Past 2 GB the weights go to a second file beside it.
+void save_onnx(const Func& model, const std::filesystem::path& path);
+void save_onnx(const Graph& graph, const std::filesystem::path& path);
+
+/// The bytes that `save_onnx` would write, which must be under 2 GB.
+std::vector<std::byte> to_onnx(const Func& model);
+std::vector<std::byte> to_onnx(const Graph& graph);
+
+}  // namespace cotan

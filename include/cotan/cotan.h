@@ -3,11 +3,13 @@
 
 #include "cotan/func.h"
 #include "cotan/graph.h"
+#include "cotan/layers.h"
 #include "cotan/nn.h"
 #include "cotan/onnx.h"
 #include "cotan/ops.h"
 #include "cotan/session.h"
 #include "cotan/tensor.h"
+#include "cotan/trainer.h"
 #include "cotan/transforms.h"
 
 namespace COTAN_PUBLIC cotan {

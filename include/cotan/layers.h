@@ -1,0 +1,45 @@
+// Layers that differ between training and evaluation, and a new head for a trained model.
+#pragma once
+
+#include "cotan/func.h"
+
+namespace COTAN_PUBLIC cotan {
+
+/// Whether a builder is being run for a `Trainer`'s step. All other calls, `Trainer::evaluate` too, are evaluation.
+bool is_training(const Graph& graph);
+
+/// A key for the random ops that depends only on the trainer's seed, the batch's number, `name`, and how often the
+/// builder has asked for that name. In evaluation, only on the last two.
+Value random_key(Graph& graph, const std::string& name);
+
+/// Dropout with `random_key(name)` in training, and `x` itself in evaluation.
+Value dropout_layer(const Value& x, double rate, const std::string& name);
+
+struct BatchNormLayerOptions {
+  double eps = 1e-5;
+  double momentum = 0.1;  ///< The share of each batch in the running statistics, whose variance is the unbiased one.
+  bool frozen = false;    ///< Trains as in evaluation, unless `TrainerOptions::update_statistics` is set.
+};
+/// In training, normalises with the batch's statistics and moves the parameters `mean` and `variance` towards them.
+/// In evaluation, normalises with those parameters.
+Value batch_norm_layer(const Value& x, const Value& gamma, const Value& beta, const Value& mean, const Value& variance,
+                       BatchNormLayerOptions options = {});
+/// The same with new parameters: `NAME.weight`, `NAME.bias`, `NAME.running_mean` and `NAME.running_var`.
+Value batch_norm_layer(const Value& x, const std::string& name, BatchNormLayerOptions options = {});
+
+/// How features [batch, length, width] or [batch, width, height, ...] become one row for each sample.
+enum class Pooling {
+  None,
+  Mean,  ///< Over the positions that the input `attention_mask` leaves, if there is one.
+  First,
+};
+struct HeadOptions {
+  Pooling pooling = Pooling::None;
+  uint64_t seed = 0;
+};
+/// Replaces the linear layer that gives the model's first output, keeping its name and any softmax or sigmoid after it.
+/// If there is none, appends one with the output `logits`. The other outputs are dropped.
+/// The parameters are `new_head.weight` and `new_head.bias`, and a `Trainer` always trains them.
+Func with_new_head(const Func& model, int64_t classes, HeadOptions options = {});
+
+}  // namespace COTAN_PUBLIC cotan

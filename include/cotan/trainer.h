@@ -1,0 +1,134 @@
+// Training a model. Forward pass, backward pass and optimizer are compiled as one program.
+#pragma once
+
+#include <filesystem>
+#include <stop_token>
+
+#include "cotan/func.h"
+#include "cotan/losses.h"
+#include "cotan/optimizers.h"
+
+namespace COTAN_PUBLIC cotan {
+
+/// Trains a low-rank update for each matmul's weight in place of the weight, but for shared ones and the output head.
+struct LoraOptions {
+  int64_t rank = 0;             ///< 0 is off.
+  std::optional<double> alpha;  ///< The update is scaled by alpha / rank, which is 1 by default.
+};
+
+/// In a pattern, `*` stands for any text and `?` for any character. It must match the whole of a parameter's name or
+/// of one of its aliases, and one that matches nothing is an error.
+struct TrainerOptions {
+  Device device = Device::Auto;
+  PrecisionPolicy policy = PrecisionPolicy::AlwaysF32;  ///< f16 brings dynamic loss scaling with it.
+  int threads = 0;
+  uint64_t seed = 0;  ///< For dropout, shuffling and LoRA's first values.
+  Schedule schedule;
+  double clip_norm = 0;                 ///< Scales the gradients down to this global norm. 0 is off.
+  int64_t accumulate = 1;               ///< Batches for each update.
+  std::vector<std::string> train_only;  ///< Narrows the trainable parameters, or those that LoRA adapts.
+  std::vector<std::string> freeze;
+  std::vector<std::string> unfreeze;  ///< Trained in full, whatever the model, `train_only` and LoRA say.
+  LoraOptions lora;
+  bool update_statistics = false;  ///< Frozen batch norms, as imported ones are, follow the batches too.
+  bool recompute = false;          ///< Saves memory by computing most activations again in the backward pass.
+};
+
+/// What a step found. It stays on the device, and only asking waits for the step.
+class StepResult {
+ public:
+  /// The mean over the batches of this update so far.
+  double loss() const;
+  /// Whether no weight changed because the loss was not finite, or under f16 or clipping a gradient.
+  bool skipped() const;
+
+ private:
+  friend class Trainer;
+  Tensor report_;
+};
+
+struct Metrics {
+  double loss = 0;
+  std::optional<double> accuracy;
+};
+
+struct Progress {
+  int64_t epoch = 0;  ///< From 1.
+  int64_t step = 0;   ///< From 1, over all epochs.
+  int64_t total_steps = 0;
+  int64_t samples = 0;  ///< In this step.
+  double lr = 0;
+  StepResult result;
+};
+
+struct FitOptions {
+  int64_t epochs = 1;
+  int64_t batch = 32;
+  bool shuffle = true;
+  /// A folder. The run resumes from what is there, and saves there after each epoch, on a stop, and by the clock.
+  std::filesystem::path checkpoint;
+  double checkpoint_seconds = 180;
+  std::stop_token stop;
+  std::function<void(const Progress&)> on_step;   ///< After each update.
+  std::function<void(const Progress&)> on_epoch;  ///< After the last update of each epoch. It may call `evaluate`.
+};
+
+struct EvaluateOptions {
+  int64_t batch = 32;
+  std::stop_token stop;  ///< A stop gives the metrics of the batches so far.
+};
+
+struct TrainedParam {
+  std::string name;
+  TensorType type;
+  std::vector<std::string> aliases;
+};
+
+/// Holds the weights and the optimizer's state on the device, and compiles a step for each signature of batch.
+/// A model whose inputs have a fixed first axis trains on any number of rows. One thread may use it at a time.
+class Trainer {
+ public:
+  Trainer(Func model, Loss loss, Optimizer optimizer, TrainerOptions options = {});
+  Trainer(Trainer&& other) noexcept;
+  Trainer& operator=(Trainer&& other) noexcept;
+  ~Trainer();
+
+  /// `batch` has the model's inputs and the loss's targets.
+  StepResult step(const Feeds& batch);
+  /// Compiles for batches like this one, and takes no step.
+  Plan prepare(const Feeds& batch);
+  /// Takes a step, and gives the plan with the time of each part.
+  Plan profile(const Feeds& batch);
+
+  /// Steps through `data`, whose tensors have a row for each sample, until `epochs` are done in all. A last short batch
+  /// is used. Floats and integers are converted to the widths that the model takes. False if it was stopped.
+  bool fit(const Feeds& data, const FitOptions& options = {});
+  /// The mean over all rows of `data`, in evaluation mode.
+  Metrics evaluate(const Feeds& data, const EvaluateOptions& options = {});
+
+  /// A snapshot: the model with `weights()`.
+  Func model() const;
+  /// The model's parameters that training changes, with LoRA's updates merged in.
+  Feeds weights() const;
+  /// What the optimizer updates: the chosen parameters that the loss depends on. Empty until a batch has been seen.
+  std::vector<TrainedParam> trained() const;
+  Device device() const;
+  /// The updates so far, skipped ones included.
+  int64_t steps() const;
+  /// Replaces the optimizer's learning rate. Nothing is compiled again.
+  void set_lr(double lr);
+
+  /// Writes all that training has changed, as safetensors. The file is written whole or not at all.
+  void save_checkpoint(const std::filesystem::path& path) const;
+  std::vector<std::byte> save_checkpoint() const;
+  /// Refuses a checkpoint of another model or other settings, naming the difference.
+  void load_checkpoint(const std::filesystem::path& path);
+  void load_checkpoint(std::span<const std::byte> bytes);
+
+  struct State;
+
+ private:
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace COTAN_PUBLIC cotan

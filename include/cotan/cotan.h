@@ -9,6 +9,7 @@
 #include "cotan/ops.h"
 #include "cotan/session.h"
 #include "cotan/tensor.h"
+#include "cotan/tensor_files.h"
 #include "cotan/trainer.h"
 #include "cotan/transforms.h"
 
@@ -17,4 +18,4 @@ namespace COTAN_PUBLIC cotan {
 /// Such as "0.1.0".
 std::string version();
 
-}  // namespace cotan
+}  // namespace COTAN_PUBLIC cotan

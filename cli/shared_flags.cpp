@@ -1,0 +1,41 @@
+// Declares the shared flags, and makes sessions of them.
+#include "shared_flags.h"
+
+#include <limits>
+
+#include "terminal.h"
+
+namespace cotan::cli {
+
+std::vector<Flag> SharedFlags::after(std::vector<Flag> flags) {
+  flags.push_back({"--device", &device, "DEVICE", "cpu, reference, cuda, cuda:1, gpu, metal, mlx, ane or auto"});
+  flags.push_back({.name = "--precision",
+                   .target = &precision,
+                   .help = "The precision to compute in",
+                   .choices = {"f32", "f64", "tf32", "mixed", "mixed-bf16"}});
+  flags.push_back({"--threads", &threads, "N", "Threads on the CPU (default every core)"});
+  flags.push_back({"--shape", &shapes, "NAME=1x128", "The shape of an input, or the size of a dynamic axis; repeats"});
+  flags.push_back({"--json", &json, "", "Print the result as JSON"});
+  return flags;
+}
+
+std::vector<Session> SharedFlags::sessions() const {
+  const int thread_count = static_cast<int>(std::min<int64_t>(threads, std::numeric_limits<int>::max()));
+  std::vector<Session> result;
+  try {
+    for (const std::string& name : split(device, ',')) {
+      result.push_back(Session(parse_device(name)).with_policy(parse_policy(precision)).with_threads(thread_count));
+    }
+  } catch (const Error& error) {
+    throw UsageError(error.what());
+  }
+  return result;
+}
+
+Session SharedFlags::session() const {
+  const std::vector<Session> all = sessions();
+  if (all.size() != 1) throw UsageError("--device takes one device here, not a list");
+  return all[0];
+}
+
+}  // namespace cotan::cli

@@ -1,0 +1,215 @@
+"""The real models that `make test-models` and `make bench` use: their PyTorch modules, inputs and ONNX files.
+
+Files are downloaded or exported once, into COTAN_CACHE (~/.cache/cotan). To fetch some ahead of time:
+
+    python tools/zoo.py resnet18 vit --exporter dynamo
+"""
+
+import argparse
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+CACHE = Path(os.environ.get("COTAN_CACHE", Path.home() / ".cache" / "cotan"))
+
+# "script" is PyTorch's TorchScript exporter, and "eager" the same with attention spelled as the model's authors wrote
+# it instead of as PyTorch's fused op. "hub" is a file that somebody else exported, with Optimum.
+EXPORTERS = ("script", "eager", "dynamo", "hub")
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Input:
+    """An axis is a size, "batch" or "length". Integer inputs are drawn below `limit`; a mask pads the last sample."""
+
+    name: str
+    shape: tuple[int | str, ...]
+    limit: int | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    load: Callable[[str], torch.nn.Module]  # from the name of an attention implementation
+    inputs: tuple[Input, ...]
+    output: str
+    hub_file: tuple[str, str] | None = None
+
+
+class Positional(torch.nn.Module):
+    """Gives a Transformers model positional inputs and one output."""
+
+    def __init__(self, model: torch.nn.Module, inputs: list[str], output: str) -> None:
+        super().__init__()
+        self.model, self.inputs, self.output = model, inputs, output
+
+    def forward(self, *arguments: torch.Tensor) -> Any:
+        return self.model(**dict(zip(self.inputs, arguments, strict=True)))[self.output]
+
+
+def from_timm(repository: str) -> Callable[[str], torch.nn.Module]:
+    def load(_attention: str) -> torch.nn.Module:
+        import timm
+
+        return timm.create_model(f"hf_hub:{repository}", pretrained=True)
+
+    return load
+
+
+def from_transformers(kind: str, repository: str) -> Callable[[str], torch.nn.Module]:
+    def load(attention: str) -> Any:
+        import transformers
+
+        model = getattr(transformers, kind).from_pretrained(repository, attn_implementation=attention)
+        model.config.use_cache = False
+        return model.float()
+
+    return load
+
+
+def seeded_mobilenet(_attention: str) -> torch.nn.Module:
+    """Random weights, with batch-norm statistics measured on noise so that activations keep their scale."""
+    import torchvision
+
+    torch.manual_seed(0)
+    model: torch.nn.Module = torchvision.models.mobilenet_v2()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = None
+            torch.nn.init.normal_(layer.bias, std=0.1)
+    with torch.no_grad():
+        model.train()(torch.randn(4, 3, 224, 224))
+    return model
+
+
+def seeded_llama(attention: str) -> Any:
+    """Random weights in a small Llama, which has rotary embedding, RMS norm and grouped-query attention."""
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        "llama",
+        vocab_size=1000,
+        hidden_size=128,
+        intermediate_size=352,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        initializer_range=0.1,
+        use_cache=False,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+IMAGE = (Input("pixel_values", ("batch", 3, 224, 224)),)
+TEXT = (Input("input_ids", ("batch", "length"), 1000), Input("attention_mask", ("batch", "length"), 2))
+SEGMENTS = Input("token_type_ids", ("batch", "length"), 2)
+DECODER = Input("decoder_input_ids", ("batch", "length"), 1000)
+
+MODELS = {
+    "resnet18": Model(from_timm("timm/resnet18.a1_in1k"), IMAGE, "logits"),
+    "resnet50": Model(from_timm("timm/resnet50.a1_in1k"), IMAGE, "logits"),
+    "mobilenetv2": Model(seeded_mobilenet, IMAGE, "logits"),
+    "vit": Model(from_transformers("AutoModelForImageClassification", "google/vit-base-patch16-224"), IMAGE, "logits"),
+    "minilm": Model(
+        from_transformers("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),
+        (*TEXT, SEGMENTS),
+        "last_hidden_state",
+        hub_file=("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    ),
+    "distilbert": Model(
+        from_transformers("AutoModel", "distilbert/distilbert-base-uncased"), TEXT, "last_hidden_state"
+    ),
+    "distilgpt2": Model(from_transformers("AutoModelForCausalLM", "distilbert/distilgpt2"), TEXT, "logits"),
+    "t5": Model(from_transformers("AutoModelForSeq2SeqLM", "google-t5/t5-small"), (*TEXT, DECODER), "logits"),
+    "whisper": Model(
+        from_transformers("AutoModelForSpeechSeq2Seq", "openai/whisper-tiny"),
+        (Input("input_features", ("batch", 80, 3000)), DECODER, Input("decoder_attention_mask", ("batch", "length"), 2)),
+        "logits",
+    ),
+    "llama": Model(seeded_llama, TEXT, "logits"),
+}
+
+
+def module(name: str, attention: str = "sdpa") -> torch.nn.Module:
+    """The model in evaluation mode. It takes the inputs in the order of `inputs`, and gives one tensor."""
+    model = MODELS[name]
+    loaded = model.load(attention)
+    if hasattr(loaded, "config"):
+        loaded = Positional(loaded, [entry.name for entry in model.inputs], model.output)
+    return loaded.eval()
+
+
+def inputs(name: str, batch: int = 1, length: int = 16, seed: int = 0) -> Arrays:
+    random = np.random.default_rng(seed)
+    sizes = {"batch": batch, "length": length}
+    arrays: Arrays = {}
+    for entry in MODELS[name].inputs:
+        shape = [sizes[axis] if isinstance(axis, str) else axis for axis in entry.shape]
+        if entry.limit is None:
+            arrays[entry.name] = random.standard_normal(shape, dtype=np.float32)
+        elif entry.name.endswith("attention_mask"):
+            arrays[entry.name] = np.ones(shape, np.int64)
+            if batch > 1:
+                arrays[entry.name][-1, length - length // 4 :] = 0
+        else:
+            arrays[entry.name] = random.integers(entry.limit, size=shape)
+    return arrays
+
+
+def export(name: str, exporter: str, path: Path) -> None:
+    model = MODELS[name]
+    network = module(name, "eager" if exporter == "eager" else "sdpa")
+    example = tuple(torch.from_numpy(array) for array in inputs(name, batch=2, length=7).values())
+    axes = {entry.name: {i: a for i, a in enumerate(entry.shape) if isinstance(a, str)} for entry in model.inputs}
+    options: dict[str, Any] = {"input_names": list(axes), "output_names": [model.output]}
+    if exporter == "dynamo":
+        shapes = tuple(axes.values())
+        options |= {"dynamo": True, "dynamic_shapes": (shapes,) if isinstance(network, Positional) else shapes}
+    else:
+        options |= {"dynamo": False, "dynamic_axes": axes | {model.output: {0: "batch"}}, "opset_version": 14}
+    torch.onnx.export(network, example, path, **options)
+
+
+def onnx_file(name: str, exporter: str | None = None) -> Path:
+    """The model's ONNX file, with dynamic batch and length. By default it is the hub's, or else the "script" one."""
+    hub_file = MODELS[name].hub_file
+    exporter = exporter or ("hub" if hub_file else "script")
+    path = CACHE / f"{name}-{exporter}" / "model.onnx"
+    if path.exists():
+        return path
+    CACHE.mkdir(parents=True, exist_ok=True)
+    # A folder is renamed into place whole, since an export may have external data and may be interrupted.
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        staged = Path(scratch, "staged")
+        staged.mkdir()
+        if exporter != "hub":
+            export(name, exporter, staged / path.name)
+        elif hub_file:
+            from huggingface_hub import hf_hub_download
+
+            shutil.copyfile(hf_hub_download(*hub_file), staged / path.name)
+        else:
+            raise ValueError(f"{name} has no ONNX file on the hub")
+        staged.rename(path.parent)
+    return path
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="+", choices=MODELS)
+    parser.add_argument("--exporter", choices=EXPORTERS)
+    options = parser.parse_args()
+    for name in options.models:
+        print(onnx_file(name, options.exporter), flush=True)
+
+
+if __name__ == "__main__":
+    main()

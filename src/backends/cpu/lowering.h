@@ -1,0 +1,75 @@
+// The seam between the CPU backend and the kernels that run whole nodes, such as matmul and attention.
+//
+// A lowering sees only f32 where the graph has floats, and never an empty operand or result. The backend converts f16
+// and bf16 round it. It decomposes a composite that no lowering takes, and runs such a primitive's plain evaluation.
+#pragma once
+
+#include <functional>
+
+#include "backends/cpu/kernels/epilogue.h"
+#include "compiler/view.h"
+#include "ops/op.h"
+
+namespace cotan::cpu {
+
+/// A node at compile time.
+struct Site {
+  const Node& node;            ///< For the kind, attributes and result types. Its operand ids mean nothing here.
+  std::vector<View> operands;  ///< Contiguous, unless `reads_strided` allowed otherwise.
+  std::vector<DType> dtypes;   ///< The operands'.
+  int threads;
+};
+
+/// The memory of one run of a node.
+struct Invocation {
+  const void* const* operands;  ///< With the views' offsets applied.
+  void* const* results;         ///< Dense. Null where `optional_results` allows it and nothing reads the result.
+  void* scratch;                ///< Aligned to a cache line.
+  const Epilogue& epilogue;
+
+  template <class T = float>
+  const T* operand(size_t index) const {
+    return static_cast<const T*>(operands[index]);
+  }
+  template <class T = float>
+  T* result(size_t index = 0) const {
+    return static_cast<T*>(results[index]);
+  }
+};
+
+/// A node that is ready to run. It must not refer to its `Site`. The backend adds the node's name to what `run` throws.
+struct Routine {
+  std::string name;  ///< For plans and profiles.
+  size_t scratch_bytes = 0;
+  std::function<void(const Invocation&)> run;
+};
+
+struct Lowering {
+  OpKind kind = OpKind::BackendOp;
+  std::function<Routine(const Site&)> lower;
+
+  /// Whether it takes this node. Null takes all. Windows and batch norms are made `channels_last` after this is asked,
+  /// and before `lower` is.
+  bool (*accepts)(const Node& node, const Types& operands) = nullptr;
+  /// Whether it can read an operand that is not contiguous where it lies. If not, or if null, it gets a copy.
+  bool (*reads_strided)(const Node& node, size_t operand, const View& view) = nullptr;
+  /// Whether it applies `Invocation::epilogue` to its first result, whose last axis gives the columns.
+  bool takes_epilogue = false;
+  /// A bit for each operand whose memory the first result may take over, when both are dense and of one size.
+  uint32_t overwritable_operands = 0;
+  /// A bit for each result that it can leave out.
+  uint32_t optional_results = 0;
+
+  /// Called before hoisting, on an f32 node with a frozen operand. It may replace the node by `emit_step`s, of which
+  /// those with only frozen operands, such as packing, will run once. Giving nothing keeps the node.
+  Values (*specialize)(const Application& op, const std::vector<bool>& frozen, int threads) = nullptr;
+};
+
+/// Adds a `BackendOp` node that `lowering` runs. `identity` must tell apart any two steps that could give different
+/// results of the same types from the same operands, since hoisted results are shared by it.
+Values emit_step(std::string identity, Lowering lowering, const Values& operands, Types results);
+
+/// The lowerings that call the kernels in kernels/, at most one for each kind.
+std::vector<Lowering> kernel_lowerings();
+
+}  // namespace cotan::cpu

@@ -32,7 +32,18 @@
 #define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
 #endif
 
+/// Unrolls the loop that follows completely, so that the arrays it indexes can live in registers.
+#define COTAN_UNROLL _Pragma("GCC unroll 64")
+/// Goes after the parameters of a lambda that works on vectors.
+#define COTAN_INLINE HWY_ATTR __attribute__((always_inline))
+
 namespace cotan::cpu {
+
+/// Hides how a pointer was computed. Otherwise the optimiser trades it for several others, and runs out of registers.
+template <class T>
+[[gnu::always_inline]] inline void keep_in_register(T*& pointer) {
+  asm("" : "+r"(pointer));
+}
 
 /// A copy is null when the build's own baseline is at least as wide.
 template <class Function>

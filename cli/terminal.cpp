@@ -114,7 +114,7 @@ std::string format_seconds(double seconds) {
 
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
-Progress::Progress(std::string label, int64_t total, int64_t done)
+ProgressBar::ProgressBar(std::string label, int64_t total, int64_t done)
     : label_(std::move(label)),
       total_(total),
       first_(done),
@@ -122,7 +122,7 @@ Progress::Progress(std::string label, int64_t total, int64_t done)
       start_(now()),
       shown_(start_) {}
 
-void Progress::update(int64_t done, std::string_view detail) {
+void ProgressBar::update(int64_t done, std::string_view detail) {
   const double time = now();
   if (time - shown_ < (is_terminal_ ? kRedrawSeconds : kPlainLineSeconds)) return;
   shown_ = time;
@@ -142,7 +142,7 @@ void Progress::update(int64_t done, std::string_view detail) {
   is_drawn_ = true;
 }
 
-void Progress::clear() {
+void ProgressBar::clear() {
   if (is_drawn_) std::fputs("\r\x1b[K", stderr);
   is_drawn_ = false;
 }

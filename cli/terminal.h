@@ -28,13 +28,13 @@ std::string format_seconds(double seconds);  ///< "850 us", "12.9 ms", "3.20 s",
 double now();
 
 /// A bar with the time left on a terminal, and otherwise a plain line every few seconds. Short work shows nothing.
-class Progress {
+class ProgressBar {
  public:
   /// `done` is where resumed work starts.
-  Progress(std::string label, int64_t total, int64_t done = 0);
-  Progress(const Progress&) = delete;
-  Progress& operator=(const Progress&) = delete;
-  ~Progress() { clear(); }
+  ProgressBar(std::string label, int64_t total, int64_t done = 0);
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar() { clear(); }
 
   /// Cheap to call at every step. `detail` is such as "loss 1.32".
   void update(int64_t done, std::string_view detail = "");

@@ -1,9 +1,14 @@
+# Everything but main() is a library, which the benchmarks use too.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(cotan_cli ${sources})
-target_link_libraries(cotan_cli PRIVATE cotan::cotan CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
+add_library(cotan_verbs STATIC ${sources})
+target_include_directories(cotan_verbs INTERFACE .)
+target_link_libraries(cotan_verbs PUBLIC cotan::cotan fmt::fmt PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
 # These two are all templates of CLI11 and nlohmann-json, which take far longer to optimise than they ever run.
-set_source_files_properties(main.cpp json.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(command_line.cpp json.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
+add_executable(cotan_cli main.cpp)
+target_link_libraries(cotan_cli PRIVATE cotan_verbs)
 file(RELATIVE_PATH to_library ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(cotan_cli PROPERTIES OUTPUT_NAME cotan
                       INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/${to_library})

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <optional>
 #include <stdexcept>
 #include <string>
 #include <variant>
@@ -13,7 +12,7 @@ namespace cotan::cli {
 
 using Strings = std::vector<std::string>;
 
-/// Ends the command with status 2. Any other exception ends it with status 1. `main` prints the message.
+/// Ends the command with status 2. Any other exception ends it with status 1.
 struct UsageError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -36,6 +35,14 @@ struct Verb {
   std::vector<Flag> flags;
   std::function<void()> run;  ///< Owns what the flags point to.
 };
+
+struct Command {
+  std::string name;
+  std::string summary;
+  std::vector<Verb> verbs;
+};
+/// Runs the verb that the words name, and gives the exit status.
+int run_command(const Command& command, int count, char** words);
 
 Verb devices_verb();
 Verb inspect_verb();

@@ -55,15 +55,15 @@ class Attention {
   Isa isa_;
 };
 
-/// dq, dk and dv are dense [batch, position, head, depth]. dbias may be null; it is dense, with the size 1 along each
-/// axis where the bias has the stride 0.
+/// dq, dk and dv are dense [batch, position, head, depth]. dbias is null unless it was planned for.
 struct AttentionGradients {
   float *dq, *dk, *dv, *dbias;
 };
 
 class AttentionBackward {
  public:
-  AttentionBackward(const AttentionShape& shape, int threads);
+  /// `dbias` gives the strides of a dense gradient of the bias, which is summed along the axes where they are 0.
+  AttentionBackward(const AttentionShape& shape, const std::optional<ScoreStrides>& dbias, int threads);
   size_t scratch_bytes() const;
   /// y, shift and log_sum are the forward pass's results.
   void run(const AttentionOperands& operands, const float* y, const float* shift, const float* log_sum, const float* dy,
@@ -73,6 +73,9 @@ class AttentionBackward {
   AttentionShape shape_;
   int threads_;
   Isa isa_;
+  ScoreStrides dbias_;
+  /// A task takes the batch entries and key heads that add to the same dbias, and one part of their keys.
+  int64_t batch_tasks_, head_tasks_, key_parts_;
 };
 
 }  // namespace cotan::cpu

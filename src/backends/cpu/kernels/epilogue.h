@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <limits>
 
-#include "backends/cpu/function_ref.h"
+#include "backends/cpu/thread_pool.h"
 
 namespace cotan::cpu {
 
@@ -23,5 +23,13 @@ struct Epilogue {
   /// thread count.
   FunctionRef<void(const ResultBlock& block, int worker)> on_block;
 };
+
+/// Hands a whole result to the callback, for a kernel that finishes no block early.
+inline void visit_all_rows(const Epilogue& epilogue, int64_t rows, int64_t columns, int threads) {
+  if (!epilogue.on_block || columns == 0) return;
+  parallel_ranges(threads, rows, static_cast<double>(columns), [&](int64_t begin, int64_t end, int worker) {
+    epilogue.on_block({begin, end - begin, 0, columns}, worker);
+  });
+}
 
 }  // namespace cotan::cpu

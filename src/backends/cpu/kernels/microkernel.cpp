@@ -56,7 +56,10 @@ struct Tile {
     COTAN_UNROLL for (int vector = 0; vector < Vectors; ++vector) right[vector] = load(b + vector * kLanes);
     COTAN_UNROLL for (int row = 0; row < Rows; ++row) {
       const Floats left = splat(a[row][offset]);
-      COTAN_UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = hn::MulAdd(left, right[v], sums[row][v]);
+      COTAN_UNROLL for (int vector = 0; vector < Vectors; ++vector) {
+        sums[row][vector] = hn::MulAdd(left, right[vector], sums[row][vector]);
+        pin(sums[row][vector]);
+      }
     }
   }
 

@@ -99,6 +99,13 @@ HWY_INLINE Floats at_least(Floats x, Floats low) { return hn::IfThenElse(x < low
 HWY_INLINE Floats at_most(Floats x, Floats high) { return hn::IfThenElse(x > high, high, x); }
 #endif
 
+/// Has a value computed here and now. With nearly every register in use, GCC otherwise reorders until it must spill.
+HWY_INLINE void pin([[maybe_unused]] Floats& value) {
+#if HWY_ARCH_X86_64
+  asm volatile("" : "+v"(value.raw));
+#endif
+}
+
 HWY_INLINE float sum_of_lanes(Floats x) { return hn::GetLane(hn::SumOfLanes(kFloats, x)); }
 HWY_INLINE float max_of_lanes(Floats x) { return hn::GetLane(hn::MaxOfLanes(kFloats, x)); }
 

@@ -1,6 +1,7 @@
 // The geometry of a window that slides over a channels-last image, as in convolution and pooling.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -18,5 +19,18 @@ using Window = std::array<WindowAxis, 3>;
 constexpr int64_t input_pixels(const Window& w) { return w[0].input * w[1].input * w[2].input; }
 constexpr int64_t output_pixels(const Window& w) { return w[0].output * w[1].output * w[2].output; }
 constexpr int64_t kernel_taps(const Window& w) { return w[0].kernel * w[1].kernel * w[2].kernel; }
+
+/// The indices from `begin` up to `end`.
+struct Interval {
+  int64_t begin, end;
+};
+
+/// The t below `count` for which `first + t * step` lies in [0, size). `step` is not zero.
+constexpr Interval steps_inside(int64_t first, int64_t step, int64_t count, int64_t size) {
+  if (step < 0) first = size - 1 - first, step = -step;
+  const int64_t begin = first >= 0 ? 0 : std::min(count, (step - 1 - first) / step);
+  const int64_t end = first + (count - 1) * step < size ? count : (size - first + step - 1) / step;
+  return {begin, std::max(begin, end)};
+}
 
 }  // namespace cotan::cpu

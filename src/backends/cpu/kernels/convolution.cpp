@@ -5,6 +5,7 @@
 
 #include "backends/cpu/kernels/depthwise.h"
 #include "backends/cpu/kernels/implicit_gemm.h"
+#include "backends/cpu/kernels/winograd.h"
 
 namespace cotan::cpu {
 namespace {
@@ -16,12 +17,14 @@ bool is_depthwise(const ConvolutionShape& shape) {
 }  // namespace
 
 struct Convolution::Plan {
-  std::variant<ImplicitGemm, Depthwise> algorithm;
+  std::variant<ImplicitGemm, Depthwise, Winograd> algorithm;
 };
 
 Convolution::Convolution(const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed, int threads) {
   if (is_depthwise(shape))
     plan_ = std::make_shared<Plan>(Plan{Depthwise(shape, pass, weights_are_packed, threads)});
+  else if (const int tile = winograd_tile(shape))
+    plan_ = std::make_shared<Plan>(Plan{Winograd(tile, shape, pass, weights_are_packed, threads)});
   else
     plan_ = std::make_shared<Plan>(Plan{ImplicitGemm(shape, pass, weights_are_packed, threads)});
 }
@@ -45,15 +48,19 @@ void Convolution::pack_weights(const float* weights, float* packed) const {
   std::visit([&](const auto& algorithm) { algorithm.pack_weights(weights, packed); }, plan_->algorithm);
 }
 
-int Convolution::packed_format() const { return static_cast<int>(plan_->algorithm.index()); }
+const char* Convolution::algorithm() const {
+  return std::visit([](const auto& algorithm) { return algorithm.name(); }, plan_->algorithm);
+}
 
 struct ConvolutionWeightGradient::Plan {
-  std::variant<ImplicitGemmWeightGradient, DepthwiseWeightGradient> algorithm;
+  std::variant<ImplicitGemmWeightGradient, DepthwiseWeightGradient, WinogradWeightGradient> algorithm;
 };
 
 ConvolutionWeightGradient::ConvolutionWeightGradient(const ConvolutionShape& shape, int threads) {
   if (is_depthwise(shape))
     plan_ = std::make_shared<Plan>(Plan{DepthwiseWeightGradient(shape, threads)});
+  else if (const int tile = winograd_tile(shape))
+    plan_ = std::make_shared<Plan>(Plan{WinogradWeightGradient(tile, shape, threads)});
   else
     plan_ = std::make_shared<Plan>(Plan{ImplicitGemmWeightGradient(shape, threads)});
 }
@@ -65,6 +72,10 @@ size_t ConvolutionWeightGradient::scratch_bytes() const {
 void ConvolutionWeightGradient::run(const float* x, const float* dy, float* dweights, void* scratch) const {
   std::visit([&](const auto& algorithm) { algorithm.run(x, dy, dweights, static_cast<float*>(scratch)); },
              plan_->algorithm);
+}
+
+const char* ConvolutionWeightGradient::algorithm() const {
+  return std::visit([](const auto& algorithm) { return algorithm.name(); }, plan_->algorithm);
 }
 
 }  // namespace cotan::cpu

@@ -35,8 +35,8 @@ class Convolution {
 
   int64_t packed_floats() const;
   void pack_weights(const float* weights, float* packed) const;
-  /// Plans that differ only in batch and image size can share packed weights if this is equal too.
-  int packed_format() const;
+  /// Plans that differ only in batch and image size have the same packed weights if this and their size are equal.
+  const char* algorithm() const;
 
  private:
   struct Plan;
@@ -48,6 +48,7 @@ class ConvolutionWeightGradient {
   ConvolutionWeightGradient(const ConvolutionShape& shape, int threads);
   size_t scratch_bytes() const;
   void run(const float* x, const float* dy, float* dweights, void* scratch) const;
+  const char* algorithm() const;
 
  private:
   struct Plan;

@@ -12,6 +12,7 @@ namespace cotan::cpu {
 class Depthwise {
  public:
   Depthwise(const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed, int threads);
+  const char* name() const { return "depthwise"; }
   int64_t scratch_floats() const { return weights_are_packed_ ? 0 : packed_floats(); }
   int64_t packed_floats() const { return kernel_taps(shape_.window) * shape_.groups; }
   void pack_weights(const float* weights, float* packed) const;
@@ -28,6 +29,7 @@ class Depthwise {
 class DepthwiseWeightGradient {
  public:
   DepthwiseWeightGradient(const ConvolutionShape& shape, int threads);
+  const char* name() const { return "depthwise"; }
   int64_t scratch_floats() const { return parts_ * part_floats_; }
   void run(const float* x, const float* dy, float* dweights, float* scratch) const;
 

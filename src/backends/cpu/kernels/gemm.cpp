@@ -24,7 +24,7 @@ class RowMajorCopy {
         rows_(shape.m),
         depth_(shape.k),
         depth_stride_(shape.a.column),
-        pitch_(whole_lines(shape.k) | 16) {  // an odd number of lines, so that rows fall in different cache sets
+        pitch_(odd_lines(shape.k)) {
     for (const BatchAxis& axis : shape.batch)
       if (axis.a_stride != 0) matrices_.append({axis.size, axis.a_stride});
     int64_t stride = rows_ * pitch_;

@@ -13,6 +13,7 @@ namespace cotan::cpu {
 class ImplicitGemm {
  public:
   ImplicitGemm(const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed, int threads);
+  const char* name() const { return "implicit gemm"; }
   int64_t scratch_floats() const;
   int64_t packed_floats() const;
   void pack_weights(const float* weights, float* packed) const;
@@ -40,6 +41,7 @@ class ImplicitGemm {
 class ImplicitGemmWeightGradient {
  public:
   ImplicitGemmWeightGradient(const ConvolutionShape& shape, int threads);
+  const char* name() const { return "implicit gemm"; }
   int64_t scratch_floats() const { return image_.floats() + product_.scratch_floats(); }
   void run(const float* x, const float* dy, float* dweights, float* scratch) const;
 

@@ -29,6 +29,8 @@ struct ProductShape {
 
 /// Rounds a count of floats up to whole cache lines, so that whatever follows them in scratch memory is aligned too.
 constexpr int64_t whole_lines(int64_t floats) { return (floats + 15) / 16 * 16; }
+/// The same, to an odd number of lines: things that far apart fall in different sets of a cache.
+constexpr int64_t odd_lines(int64_t floats) { return whole_lines(floats) | 16; }
 
 class Product {
  public:

@@ -59,7 +59,7 @@ PaddedImage::PaddedImage(int64_t batch, int64_t channels, int64_t block, const s
   }
   stride_ = {size_[1] * size_[2] * block, size_[2] * block, block};
   image_stride_ = size_[0] * stride_[0];
-  block_stride_ = whole_lines(batch * image_stride_) | 16;  // an odd number of lines, to fall in different cache sets
+  block_stride_ = odd_lines(batch * image_stride_);
 }
 
 int64_t PaddedImage::floats() const { return is_copy_ && channels_ > 0 ? channels_ / block_ * block_stride_ : 0; }

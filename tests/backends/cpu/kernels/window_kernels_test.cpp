@@ -6,6 +6,7 @@
 #include "backends/cpu/kernels/convolution.h"
 #include "backends/cpu/kernels/kernel_testing.h"
 #include "backends/cpu/kernels/pooling.h"
+#include "backends/cpu/platform.h"
 
 namespace cotan::cpu {
 namespace {
@@ -105,6 +106,20 @@ TEST(Convolution, MatchesAPlainLoopForEveryKindOfLayer) {
   check_convolution({2, 128, 128, 2, square(axis(5, 3, 2, 1, 1))});
   check_convolution({1, 70, 120, 1, square(axis(13, 1))});
   check_convolution({2, 60, 18, 1, square(axis(37, 2, 2))});
+}
+
+TEST(Convolution, MatchesAPlainLoopWhereWinogradIsChosen) {
+  const std::pair<ConvolutionShape, std::string> cases[] = {
+      {{1, 35, 43, 1, {WindowAxis{}, axis(15, 3, 1, 1, 1), axis(12, 3, 1, 0, 1)}}, "winograd 4x4, late"},
+      {{5, 27, 21, 1, {WindowAxis{}, axis(23, 3, 1, 4, -1), axis(46, 3, 1, -1, 3)}}, "winograd 4x4"},
+      {{17, 130, 70, 1, square(axis(2, 3, 1, 1, 1))}, "winograd 2x2, late"},
+      {{75, 50, 81, 1, square(axis(2, 3, 1, 1, 1))}, "winograd 2x2"},
+  };
+  for (const auto& [shape, algorithm] : cases) {
+    const ScopedIsa forced(supported_isas().front());
+    EXPECT_EQ(Convolution(shape, ConvolutionPass::Forward, true, 1).algorithm(), algorithm);
+    check_convolution(shape);
+  }
 }
 
 void check_pools(const PoolShape& shape) {

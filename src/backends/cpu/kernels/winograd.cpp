@@ -1,0 +1,368 @@
+// Blocks Winograd convolution for the caches: transform some tiles, multiply point by point, transform back.
+#include "backends/cpu/kernels/winograd.h"
+
+#include <algorithm>
+
+#include "backends/cpu/kernels/product.h"
+#include "backends/cpu/thread_pool.h"
+
+namespace cotan::cpu {
+namespace {
+
+// Tiles in a block. Fewer would stream the filters too fast for the outer caches.
+constexpr int64_t kFewestTiles = 4 * kStripRows;
+constexpr int64_t kMostTiles = 16 * kStripRows;
+// Up to this many tiles in all, filters are transformed as they are needed.
+constexpr int64_t kLateTiles = 32;
+constexpr int64_t kDepthBlock = 512;
+constexpr int64_t kWidestPanel = 64;
+// Source channels whose taps are on the stack at a time, on their way into or out of the filter transform.
+constexpr int64_t kFiltersAtOnce = 16;
+// The weight gradient's blocks of channels, whose products take under half of L2, and the depth of those products.
+constexpr int64_t kBlockRows = 32, kBlockColumns = 32;
+constexpr int64_t kChunkTiles = 256;
+// Cycles for each transformed vector, of an image and of the filters.
+constexpr double kImageCycles = 3, kFilterCycles = 2;
+
+int64_t l2_floats() { return cache_sizes().l2_bytes / static_cast<int64_t>(sizeof(float)); }
+
+double winograd_cycles(const Tiling& tiling, int64_t lanes) {
+  const auto sources = static_cast<double>(tiling.source_channels), tiles = static_cast<double>(tiling.count);
+  const auto vectors = static_cast<double>(ceil_div(tiling.result_channels, lanes));
+  const double transformed = static_cast<double>(ceil_div(tiling.source_channels, lanes)) + vectors;
+  return tiling.points() * (sources * vectors * (0.55 * tiles + kFilterCycles) + tiles * transformed * kImageCycles);
+}
+
+Interval part_of(Interval whole, int64_t parts, int64_t index) {
+  const int64_t count = whole.end - whole.begin;
+  return {whole.begin + part_start(count, parts, index), whole.begin + part_start(count, parts, index + 1)};
+}
+
+WindowAxis reversed(const WindowAxis& axis) { return {axis.output, axis.input, 3, 1, 1, 2 - axis.pad_before}; }
+
+}  // namespace
+
+int winograd_tile(const ConvolutionShape& shape) {
+  const auto fits = [](const WindowAxis& axis) { return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1; };
+  const auto& [depth, height, width] = shape.window;
+  const bool is_flat = depth.input == 1 && depth.output == 1 && depth.kernel == 1 && depth.pad_before == 0;
+  if (shape.groups != 1 || !is_flat || !fits(height) || !fits(width) || input_pixels(shape.window) == 0) return 0;
+  const int64_t lanes = microkernels(active_isa()).lanes;
+  const auto products = static_cast<double>(shape.batch * output_pixels(shape.window) * 9 * shape.in_channels);
+  const double plain = 0.55 * products * static_cast<double>(ceil_div(shape.out_channels, lanes));
+  const double small = winograd_cycles({2, shape, ConvolutionPass::Forward}, lanes);
+  const double large = winograd_cycles({4, shape, ConvolutionPass::Forward}, lanes);
+  // The plain algorithm rounds less, so it takes any close contest.
+  if (std::min(small, large) >= 0.8 * plain || shape.in_channels < lanes) return 0;
+  return large < small ? 4 : 2;
+}
+
+Tiling::Tiling(int tile, const ConvolutionShape& shape, ConvolutionPass pass)
+    : tile(tile),
+      height(shape.window[1]),
+      width(shape.window[2]),
+      source_channels(shape.in_channels),
+      result_channels(shape.out_channels) {
+  if (pass == ConvolutionPass::InputGradient) {
+    height = reversed(height), width = reversed(width);
+    std::swap(source_channels, result_channels);
+  }
+  down = ceil_div(height.output, tile), across = ceil_div(width.output, tile);
+  count = shape.batch * down * across;
+}
+
+TilePlace Tiling::source_place(int64_t index) const {
+  const int64_t top = index / across % down * tile - height.pad_before, left = index % across * tile - width.pad_before;
+  return {((index / across / down * height.input + top) * width.input + left) * source_channels,
+          width.input * source_channels, source_channels, steps_inside(top, 1, tile + 2, height.input),
+          steps_inside(left, 1, tile + 2, width.input)};
+}
+
+TilePlace Tiling::result_place(int64_t index) const {
+  const int64_t top = index / across % down * tile, left = index % across * tile;
+  return {((index / across / down * height.output + top) * width.output + left) * result_channels,
+          width.output * result_channels, result_channels, steps_inside(top, 1, tile, height.output),
+          steps_inside(left, 1, tile, width.output)};
+}
+
+Winograd::Winograd(int tile, const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed, int threads)
+    : tiling_(tile, shape, pass),
+      kernels_(&microkernels(active_isa())),
+      transforms_(&winograd_transforms(active_isa(), tile)),
+      is_forward_(pass == ConvolutionPass::Forward),
+      weights_are_packed_(weights_are_packed),
+      transforms_late_(tiling_.count <= kLateTiles),
+      threads_(useful_threads(threads, winograd_cycles(tiling_, kernels_->lanes))),
+      panels_(ceil_div(tiling_.result_channels, kernels_->panel_columns)) {
+  const int64_t width = kernels_->panel_columns, points = tiling_.points(),
+                sources = whole_lines(tiling_.source_channels);
+  const int64_t deepest = transforms_late_ ? whole_lines(l2_floats() / 4 / (points * width)) : kDepthBlock;
+  depth_block_ = whole_lines(ceil_div(sources, ceil_div(sources, deepest)));
+  block_panels_ = transforms_late_ ? 1 : std::min(panels_, 2 * kWidestPanel / width);
+  const int64_t fitting = l2_floats() * 3 / 4 / (points * (sources + block_panels_ * width));
+  const int64_t wanted = std::clamp(fitting, kFewestTiles, kMostTiles / 2);
+  tile_blocks_ = transforms_late_ ? 1 : std::max<int64_t>(1, tiling_.count / wanted);
+  if (tile_blocks_ > threads_) tile_blocks_ = round_up(tile_blocks_, threads_);
+  column_parts_ = std::min(panels_, ceil_div(threads_, tile_blocks_));
+  const int64_t tiles = ceil_div(tiling_.count, tile_blocks_),
+                point_stride = odd_lines(tiles * odd_lines(depth_block_));
+  inputs_ = {point_stride, depth_block_, points * point_stride};
+  product_floats_ = odd_lines(tiles * block_panels_ * width);
+  filter_floats_ = odd_lines(transforms_late_ ? depth_block_ * width : panels_ * tiling_.source_channels * width);
+}
+
+const char* Winograd::name() const {
+  if (transforms_late_) return tiling_.tile == 4 ? "winograd 4x4, late" : "winograd 2x2, late";
+  return tiling_.tile == 4 ? "winograd 4x4" : "winograd 2x2";
+}
+
+int64_t Winograd::worker_floats() const {
+  return ceil_div(tiling_.source_channels, depth_block_) * inputs_.block_stride +
+         tiling_.points() * (product_floats_ + (transforms_late_ ? filter_floats_ : 0));
+}
+
+int64_t Winograd::scratch_floats() const {
+  return threads_ * worker_floats() + (weights_are_packed_ || transforms_late_ ? 0 : packed_floats());
+}
+
+/// Late filters are packed as [panels, source channels, 9, width], and others as [points][panels, source channels,
+/// width].
+int64_t Winograd::packed_floats() const {
+  if (transforms_late_) return panels_ * tiling_.source_channels * 9 * kernels_->panel_columns;
+  return tiling_.points() * filter_floats_;
+}
+
+/// Writes [channels, 9, width]. For the input gradient, that swaps the roles of the channels.
+void Winograd::pack_taps(const float* weights, int64_t panel, Interval channels, float* taps) const {
+  const int64_t width = kernels_->panel_columns, depth = (channels.end - channels.begin) * 9;
+  const int64_t source_stride = is_forward_ ? 9 : tiling_.result_channels * 9;
+  const int64_t result_stride = is_forward_ ? tiling_.source_channels * 9 : 9;
+  int64_t offsets[kFiltersAtOnce * 9];
+  for (int64_t k = 0; k < depth; k += 9)
+    for (int tap = 0; tap < 9; ++tap) offsets[k + tap] = (channels.begin + k / 9) * source_stride + tap;
+  const int64_t columns = std::min(width, tiling_.result_channels - panel * width);
+  if (columns < width) std::fill_n(taps, depth * width, 0.f);
+  kernels_->pack({weights + panel * width * result_stride, offsets, depth, columns, result_stride}, taps, 0);
+}
+
+/// From the plain weights.
+void Winograd::transform_filters(const float* weights, int64_t panel, Interval channels, float* points,
+                                 int64_t point_stride) const {
+  const int64_t width = kernels_->panel_columns;
+  alignas(kCacheLineBytes) float taps[kFiltersAtOnce * 9 * kWidestPanel];
+  for (int64_t first = channels.begin; first < channels.end; first += kFiltersAtOnce) {
+    const int64_t count = std::min(kFiltersAtOnce, channels.end - first);
+    pack_taps(weights, panel, {first, first + count}, taps);
+    transforms_->filter(taps, count, width, !is_forward_, points + (first - channels.begin) * width, point_stride);
+  }
+}
+
+void Winograd::pack_weights(const float* weights, float* packed) const {
+  const int64_t sources = tiling_.source_channels, runs = ceil_div(sources, kFiltersAtOnce),
+                width = kernels_->panel_columns;
+  const auto cycles = static_cast<double>(kFiltersAtOnce * width * tiling_.points()) / 2;
+  parallel_ranges(threads_, panels_ * runs, cycles, [&](int64_t begin, int64_t end, int) {
+    for (int64_t index = begin; index < end; ++index) {
+      const int64_t panel = index / runs, first = index % runs * kFiltersAtOnce, at = (panel * sources + first) * width;
+      const Interval channels{first, std::min(sources, first + kFiltersAtOnce)};
+      if (transforms_late_)
+        pack_taps(weights, panel, channels, packed + at * 9);
+      else
+        transform_filters(weights, panel, channels, packed + at, filter_floats_);
+    }
+  });
+}
+
+void Winograd::run(const float* source, const float* weights, float* result, const Epilogue& epilogue,
+                   float* scratch) const {
+  if (!weights_are_packed_ && !transforms_late_) {
+    pack_weights(weights, scratch + threads_ * worker_floats());
+    weights = scratch + threads_ * worker_floats();
+  }
+  parallel_for(threads_, tile_blocks_ * column_parts_, [&](int64_t task, int worker) {
+    const Interval tiles = part_of({0, tiling_.count}, tile_blocks_, task / column_parts_);
+    const Interval panels = part_of({0, panels_}, column_parts_, task % column_parts_);
+    Buffers buffers{scratch + worker * worker_floats()};
+    buffers.products = buffers.inputs + ceil_div(tiling_.source_channels, depth_block_) * inputs_.block_stride;
+    buffers.filters = buffers.products + tiling_.points() * product_floats_;
+    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile)
+      transforms_->input(source, tiling_.source_place(tile), tiling_.source_channels,
+                         buffers.inputs + (tile - tiles.begin) * odd_lines(depth_block_), inputs_);
+    const int64_t blocks = ceil_div(panels.end - panels.begin, block_panels_);
+    for (int64_t block = 0; block < blocks; ++block) {
+      multiply(buffers, weights, tiles.end - tiles.begin, part_of(panels, blocks, block));
+      finish(buffers.products, tiles, part_of(panels, blocks, block), result, epilogue, worker);
+    }
+  });
+}
+
+void Winograd::multiply(const Buffers& buffers, const float* weights, int64_t tiles, Interval panels) const {
+  const int64_t width = kernels_->panel_columns, sources = tiling_.source_channels, points = tiling_.points();
+  int64_t input_rows[kMostTiles], product_rows[kMostTiles], channels[kDepthBlock];
+  IndexMap{{tiles, odd_lines(depth_block_)}}.fill(0, tiles, input_rows);
+  IndexMap{{tiles, block_panels_ * width}}.fill(0, tiles, product_rows);
+  IndexMap{{depth_block_, 1}}.fill(0, std::min(depth_block_, sources), channels);
+  BlockProduct product{.rows = tiles,
+                       .columns = std::min(panels.end * width, tiling_.result_channels) - panels.begin * width,
+                       .a_rows = input_rows,
+                       .a_depth = channels,
+                       .b_panel_stride = sources * width,
+                       .b_depth_stride = width,
+                       .c_rows = product_rows};
+  product.columns = round_up(product.columns, kernels_->lanes);  // the padding is zero, and whole vectors are quicker
+  for (int64_t first = 0; first < sources; first += depth_block_) {
+    product.depth = std::min(depth_block_, sources - first);
+    const int64_t at = (panels.begin * sources + first) * width;
+    const float* filters = transforms_late_ ? buffers.filters : weights + at;
+    if (transforms_late_ && weights_are_packed_)
+      transforms_->filter(weights + at * 9, product.depth, width, !is_forward_, buffers.filters, filter_floats_);
+    else if (transforms_late_)
+      transform_filters(weights, panels.begin, {first, first + product.depth}, buffers.filters, filter_floats_);
+    for (int64_t point = 0; point < points; ++point) {
+      product.a = buffers.inputs + first / depth_block_ * inputs_.block_stride + point * inputs_.point_stride;
+      product.b = filters + point * filter_floats_;
+      product.c = buffers.products + point * product_floats_;
+      product.addend = first > 0 ? product.c : nullptr;
+      if (!transforms_late_) {
+        product.upcoming_floats = product.depth * width;
+        product.upcoming = point + 1 < points ? product.b + filter_floats_ : nullptr;
+      } else if (weights_are_packed_) {
+        product.upcoming_floats = ceil_div(depth_block_ * 9 * width, points);
+        product.upcoming = weights + (at + product.depth * width) * 9 + point * product.upcoming_floats;
+      }
+      kernels_->multiply(product);
+    }
+  }
+}
+
+void Winograd::finish(const float* products, Interval tiles, Interval panels, float* result, const Epilogue& epilogue,
+                      int worker) const {
+  const int64_t width = kernels_->panel_columns, channels = tiling_.result_channels;
+  const int64_t first = panels.begin * width, columns = std::min(panels.end * width, channels) - first;
+  Epilogue shifted = epilogue;
+  if (epilogue.bias) shifted.bias += first;
+  if (epilogue.residual) shifted.residual += first;
+  int64_t pixels = 0;  // along the current row of tiles, finished but not yet reported
+  for (int64_t tile = tiles.begin; tile < tiles.end; ++tile, products += block_panels_ * width) {
+    const TilePlace place = tiling_.result_place(tile);
+    transforms_->output(products, product_floats_, columns, shifted, place, result + first);
+    pixels += place.columns.end;
+    if (!epilogue.on_block || ((tile + 1) % tiling_.across != 0 && tile + 1 != tiles.end)) continue;
+    const int64_t start = place.corner / channels + place.columns.end - pixels;
+    if (pixels == tiling_.width.output)
+      epilogue.on_block({start, place.rows.end * pixels, first, columns}, worker);
+    else
+      for (int64_t row = 0; row < place.rows.end; ++row)
+        epilogue.on_block({start + row * tiling_.width.output, pixels, first, columns}, worker);
+    pixels = 0;
+  }
+}
+
+WinogradWeightGradient::WinogradWeightGradient(int tile, const ConvolutionShape& shape, int threads)
+    : tiling_(tile, shape, ConvolutionPass::Forward),
+      kernels_(&microkernels(active_isa())),
+      transforms_(&winograd_transforms(active_isa(), tile)),
+      threads_(useful_threads(threads, winograd_cycles(tiling_, kernels_->lanes))),
+      chunks_(ceil_div(tiling_.count, kChunkTiles)) {
+  const auto layout = [&](int64_t channels, int64_t block) {
+    const int64_t block_stride = odd_lines(ceil_div(tiling_.count, chunks_) * block);
+    return PointLayout{odd_lines(ceil_div(channels, block) * block_stride), block, block_stride};
+  };
+  inputs_ = layout(tiling_.source_channels, 16);
+  gradients_ = layout(tiling_.result_channels, kernels_->panel_columns);
+}
+
+int64_t WinogradWeightGradient::block_floats() const {
+  return odd_lines(kBlockRows * std::max(kBlockColumns, kernels_->panel_columns));
+}
+
+int64_t WinogradWeightGradient::block_count() const {
+  return ceil_div(tiling_.source_channels, kBlockRows) *
+         ceil_div(tiling_.result_channels, std::max(kBlockColumns, kernels_->panel_columns));
+}
+
+WinogradWeightGradient::Block WinogradWeightGradient::block_at(int64_t index) const {
+  const int64_t down = ceil_div(tiling_.source_channels, kBlockRows),
+                width = std::max(kBlockColumns, kernels_->panel_columns);
+  const int64_t row = index % down * kBlockRows, column = index / down * width;
+  return {row, std::min(kBlockRows, tiling_.source_channels - row), column,
+          std::min(width, tiling_.result_channels - column)};
+}
+
+/// The products of every block are kept if they must last from chunk to chunk, and otherwise one for each worker.
+int64_t WinogradWeightGradient::scratch_floats() const {
+  return tiling_.points() *
+         (inputs_.point_stride + gradients_.point_stride + (chunks_ > 1 ? block_count() : threads_) * block_floats());
+}
+
+void WinogradWeightGradient::run(const float* x, const float* dy, float* dweights, float* scratch) const {
+  const int64_t points = tiling_.points(), sources = tiling_.source_channels, results = tiling_.result_channels;
+  float *inputs = scratch, *gradients = inputs + points * inputs_.point_stride;
+  float* products = gradients + points * gradients_.point_stride;
+  const double tile_cycles = kImageCycles * static_cast<double>(points * (sources + results) / kernels_->lanes);
+  for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
+    const Interval tiles = part_of({0, tiling_.count}, chunks_, chunk);
+    parallel_ranges(threads_, tiles.end - tiles.begin, tile_cycles, [&](int64_t begin, int64_t end, int) {
+      for (int64_t index = begin; index < end; ++index) {
+        transforms_->input(x, tiling_.source_place(tiles.begin + index), sources, inputs + index * inputs_.block,
+                           inputs_);
+        transforms_->output_gradient(dy, tiling_.result_place(tiles.begin + index), results,
+                                     gradients + index * gradients_.block, gradients_);
+      }
+    });
+    // Few channels make few blocks, so threads share the points too, wherever the products outlast a task.
+    const int64_t parts = chunks_ > 1 ? std::min(points, ceil_div(2 * threads_, block_count())) : 1;
+    parallel_for(threads_, block_count() * parts, [&](int64_t task, int worker) {
+      float* sums = products + (chunks_ > 1 ? task / parts : worker) * points * block_floats();
+      multiply(inputs, gradients, tiles.end - tiles.begin, block_at(task / parts),
+               part_of({0, points}, parts, task % parts), chunk > 0, sums);
+      if (chunks_ == 1) finish(sums, block_at(task), dweights);
+    });
+  }
+  if (chunks_ == 1) return;
+  parallel_for(threads_, block_count(), [&](int64_t index, int) {
+    finish(products + index * points * block_floats(), block_at(index), dweights);
+  });
+}
+
+void WinogradWeightGradient::multiply(const float* inputs, const float* gradients, int64_t tiles, const Block& block,
+                                      Interval points, bool adds, float* products) const {
+  const int64_t columns = round_up(block.columns, kernels_->lanes);
+  int64_t input_rows[kBlockRows], product_rows[kBlockRows], depth[kChunkTiles];
+  IndexMap{{tiling_.source_channels, inputs_.block_stride}, {inputs_.block, 1}}.fill(block.first_row, block.rows,
+                                                                                     input_rows);
+  IndexMap{{block.rows, columns}}.fill(0, block.rows, product_rows);
+  IndexMap{{tiles, inputs_.block}}.fill(0, tiles, depth);
+  gradients += block.first_column / gradients_.block * gradients_.block_stride;
+  for (int64_t point = points.begin; point < points.end; ++point) {
+    float* sums = products + point * block_floats();
+    const float* b = gradients + point * gradients_.point_stride;
+    kernels_->multiply({.rows = block.rows,
+                        .columns = columns,
+                        .depth = tiles,
+                        .a = inputs + point * inputs_.point_stride,
+                        .a_rows = input_rows,
+                        .a_depth = depth,
+                        .b = b,
+                        .b_panel_stride = gradients_.block_stride,
+                        .b_depth_stride = gradients_.block,
+                        .c = sums,
+                        .c_rows = product_rows,
+                        .addend = adds ? sums : nullptr,
+                        .upcoming = b + gradients_.point_stride,
+                        .upcoming_floats = tiles * gradients_.block});
+  }
+}
+
+void WinogradWeightGradient::finish(const float* products, const Block& block, float* dweights) const {
+  const int64_t width = round_up(block.columns, kernels_->lanes), row_floats = tiling_.source_channels * 9;
+  alignas(kCacheLineBytes) float taps[kFiltersAtOnce * 9 * kWidestPanel];
+  for (int64_t first = 0; first < block.rows; first += kFiltersAtOnce) {
+    const int64_t count = std::min(kFiltersAtOnce, block.rows - first);
+    transforms_->filter_gradient(products + first * width, block_floats(), count, width, taps);
+    kernels_->transpose(taps, width, count * 9, block.columns,
+                        dweights + block.first_column * row_floats + (block.first_row + first) * 9, row_floats);
+  }
+}
+
+}  // namespace cotan::cpu

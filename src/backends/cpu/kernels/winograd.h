@@ -1,0 +1,94 @@
+// 3x3 convolution of stride 1 by Winograd's minimal filtering, F(4x4, 3x3) or F(2x2, 3x3).
+//
+// A tile of 4x4 results needs 6x6 inputs. Once those and the filters are transformed, it takes 36 products for each
+// pair of channels, not 144: one matrix product for each of the 36 points. An infinity or NaN spoils its whole tile.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cpu/kernels/convolution.h"
+#include "backends/cpu/kernels/microkernel.h"
+#include "backends/cpu/kernels/winograd_transforms.h"
+
+namespace cotan::cpu {
+
+/// The side of the tile that is quickest, or 0 if the plain algorithm is quicker or is the only one that applies.
+int winograd_tile(const ConvolutionShape& shape);
+
+/// Cuts a batch of images into tiles, numbered in row-major order.
+struct Tiling {
+  Tiling(int tile, const ConvolutionShape& shape, ConvolutionPass pass);
+  int64_t points() const { return (tile + 2) * (tile + 2); }
+  /// Where a tile reads its source, and where its results lie.
+  TilePlace source_place(int64_t index) const;
+  TilePlace result_place(int64_t index) const;
+
+  int tile;
+  WindowAxis height, width;
+  int64_t source_channels, result_channels, down, across, count;
+};
+
+class Winograd {
+ public:
+  Winograd(int tile, const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed, int threads);
+  const char* name() const;
+  int64_t scratch_floats() const;
+  int64_t packed_floats() const;
+  void pack_weights(const float* weights, float* packed) const;
+  void run(const float* source, const float* weights, float* result, const Epilogue& epilogue, float* scratch) const;
+
+ private:
+  struct Buffers {
+    float *inputs, *products, *filters;
+  };
+
+  int64_t worker_floats() const;
+  void pack_taps(const float* weights, int64_t panel, Interval channels, float* taps) const;
+  void transform_filters(const float* weights, int64_t panel, Interval channels, float* points,
+                         int64_t point_stride) const;
+  void multiply(const Buffers& buffers, const float* weights, int64_t tiles, Interval panels) const;
+  void finish(const float* products, Interval tiles, Interval panels, float* result, const Epilogue& epilogue,
+              int worker) const;
+
+  Tiling tiling_;
+  const Microkernels* kernels_;
+  const WinogradTransforms* transforms_;
+  bool is_forward_, weights_are_packed_;
+  /// With few tiles, transforming each block of filters in cache costs less than fetching it four times the size.
+  bool transforms_late_;
+  int threads_;
+  int64_t panels_, tile_blocks_, column_parts_, block_panels_, depth_block_;
+  PointLayout inputs_;
+  int64_t product_floats_, filter_floats_;  // for one point
+};
+
+/// Transforms x and dy, multiplies them point by point over all tiles, and transforms the products back into filters.
+class WinogradWeightGradient {
+ public:
+  WinogradWeightGradient(int tile, const ConvolutionShape& shape, int threads);
+  const char* name() const { return tiling_.tile == 4 ? "winograd 4x4" : "winograd 2x2"; }
+  int64_t scratch_floats() const;
+  void run(const float* x, const float* dy, float* dweights, float* scratch) const;
+
+ private:
+  /// A rectangle of input and output channels.
+  struct Block {
+    int64_t first_row, rows, first_column, columns;
+  };
+
+  int64_t block_floats() const;
+  int64_t block_count() const;
+  Block block_at(int64_t index) const;
+  void multiply(const float* inputs, const float* gradients, int64_t tiles, const Block& block, Interval points,
+                bool adds, float* products) const;
+  void finish(const float* products, const Block& block, float* dweights) const;
+
+  Tiling tiling_;
+  const Microkernels* kernels_;
+  const WinogradTransforms* transforms_;
+  int threads_;
+  int64_t chunks_;  // runs of tiles that are transformed at a time
+  PointLayout inputs_, gradients_;
+};
+
+}  // namespace cotan::cpu

@@ -1,0 +1,39 @@
+// The small linear maps of Winograd convolution, each on many channels at once.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cpu/kernels/epilogue.h"
+#include "backends/cpu/kernels/window.h"
+#include "backends/cpu/platform.h"
+
+namespace cotan::cpu {
+
+/// A square of pixels in a channels-last image. Only `rows` and `columns` of it lie inside the image.
+struct TilePlace {
+  int64_t corner, row_stride, column_stride;
+  Interval rows, columns;
+};
+
+/// Where transformed values go: channel c of point p is at p * point_stride + c / block * block_stride + c % block.
+struct PointLayout {
+  int64_t point_stride, block, block_stride;  // a block is whole vectors
+};
+
+/// Transformed values are read and written in whole vectors.
+struct WinogradTransforms {
+  void (*input)(const float* image, const TilePlace& place, int64_t channels, float* points, const PointLayout& layout);
+  /// Applies all of the epilogue but its callback.
+  void (*output)(const float* points, int64_t point_stride, int64_t channels, const Epilogue& epilogue,
+                 const TilePlace& place, float* image);
+  /// From [filters, 9, width] to [points][filters, width], perhaps turning each filter half round.
+  void (*filter)(const float* taps, int64_t filters, int64_t width, bool flips, float* points, int64_t point_stride);
+  /// The transposes of the last two.
+  void (*output_gradient)(const float* image, const TilePlace& place, int64_t channels, float* points,
+                          const PointLayout& layout);
+  void (*filter_gradient)(const float* points, int64_t point_stride, int64_t filters, int64_t width, float* taps);
+};
+
+const WinogradTransforms& winograd_transforms(Isa isa, int tile);
+
+}  // namespace cotan::cpu

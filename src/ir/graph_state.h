@@ -17,11 +17,14 @@ struct Argument {
   Value value;                   ///< In a nested call: stands in for the input.
 };
 
+using ParamValues = std::map<std::string, TensorArg, std::less<>>;
+
 /// One run of a builder. `Func::call` nests them.
 struct Frame {
   std::map<std::string, Argument, std::less<>> arguments;
   std::map<std::string, int64_t> axes;  ///< The sizes of the dynamic axes that are settled so far.
   bool is_probe = false;                ///< The builder runs only to show its inputs, and any size will do.
+  const ParamValues* values = nullptr;  ///< Take the place of the initial values that the builder gives.
   std::vector<InputSpec> declared;
   std::vector<Graph::Output> outputs;
 };
@@ -41,10 +44,20 @@ struct GraphState {
   std::vector<Frame> frames{1};
   /// The nodes that `known_value` has computed.
   std::map<uint32_t, std::vector<Tensor>> known;
+  /// For as many nodes as `constant_value` has seen: whether they depend on constants alone.
+  std::vector<bool> is_constant;
   /// Left by builders for whoever asked for the graph, such as the file that a run of nodes came from.
   /// Like labels, transforms do not keep them.
   std::vector<std::any> annotations;
 };
+
+/// The `name` of each item.
+template <class Items>
+std::vector<std::string> names_of(const Items& items) {
+  std::vector<std::string> names;
+  for (const auto& item : items) names.push_back(item.name);
+  return names;
+}
 
 /// Whether the call that a builder is being run for has this input.
 bool is_fed(const Graph& graph, std::string_view input);

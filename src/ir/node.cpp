@@ -1,0 +1,81 @@
+// Adding nodes to a graph, and the basic questions about them.
+#include "ir/node.h"
+
+#include <xxhash.h>
+
+#include "ir/graph_state.h"
+
+namespace cotan {
+
+std::string describe_node(std::string_view op, std::string_view name) {
+  return name.empty() || name == op ? std::string(op) : fmt::format("{} (node \"{}\")", op, name);
+}
+
+std::string describe_node(const Node& node) { return describe_node(to_string(node.kind), node.name); }
+
+std::string describe(const ConstantAttributes& constant) {
+  const std::string shown = to_string(constant.value);
+  const std::string elements = shown.substr(shown.find('{'));
+  if (!elements.ends_with("...}")) return elements;
+  const XXH128_hash_t hash = XXH3_128bits(constant.value.raw(), constant.value.byte_count());
+  return fmt::format("{} hash={:016x}{:016x}", elements, hash.high64, hash.low64);
+}
+
+std::string describe(const FillAttributes& fill) { return to_string(fill.value); }
+std::string describe(const AxisAttributes& along) { return fmt::format("axis={}", along.axis); }
+
+Values append(Graph& graph, Node node) {
+  GraphState& state = graph.state();
+  if (node.name.empty()) node.name = state.scope;
+  const auto index = static_cast<uint32_t>(state.nodes.size());
+  Values results(node.results.size());
+  state.nodes.push_back(std::move(node));
+  for (uint32_t result = 0; result < results.size(); ++result) results[result] = graph.value({index, result});
+  return results;
+}
+
+std::vector<ValueId> ids_of(const Values& values, const Graph& graph) {
+  std::vector<ValueId> ids;
+  ids.reserve(values.size());
+  for (const Value& value : values) {
+    if (&value.graph() != &graph) {
+      fail(ErrorKind::InvalidArgument, "the result of {} belongs to another graph than this \"{}\"",
+           describe_node(value.node()), graph.name());
+    }
+    ids.push_back(value.id());
+  }
+  return ids;
+}
+
+Values values_of(const std::vector<ValueId>& ids, const Graph& graph) {
+  Values values;
+  values.reserve(ids.size());
+  for (const ValueId id : ids) values.push_back(graph.value(id));
+  return values;
+}
+
+std::vector<bool> live_nodes(const Graph& graph) {
+  const auto& nodes = graph.nodes();
+  std::vector<bool> live(nodes.size());
+  for (const auto& output : graph.outputs()) live[output.id.node] = true;
+  for (const auto& update : graph.updates()) live[update.param.node] = live[update.value.node] = true;
+  for (size_t index = nodes.size(); index-- > 0;) {
+    if (!live[index]) continue;
+    for (const ValueId operand : nodes[index].operands) live[operand.node] = true;
+  }
+  return live;
+}
+
+ValueMap<int> count_uses(const Graph& graph) {
+  ValueMap<int> uses(graph);
+  const std::vector<bool> live = live_nodes(graph);
+  for (size_t index = 0; index < live.size(); ++index) {
+    if (!live[index]) continue;
+    for (const ValueId operand : graph.nodes()[index].operands) ++uses[operand];
+  }
+  for (const auto& output : graph.outputs()) ++uses[output.id];
+  for (const auto& update : graph.updates()) ++uses[update.value];
+  return uses;
+}
+
+}  // namespace cotan

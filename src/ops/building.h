@@ -22,6 +22,9 @@ Value zeros(Graph& graph, const TensorType& type);
 /// The sum of two values, of which either or both may be null for zero.
 Value add_optional(const Value& a, const Value& b);
 
+/// Integers as the i32 or i64 that `Gather` and `Scatter` take.
+Value as_indices(const Value& indices, const Check& check);
+
 /// The type that sums and statistics of such data are kept in.
 DType accumulator_type(DType dtype);
 /// `x` in its accumulator type.

@@ -1,6 +1,8 @@
 // The op table: for each kind of node, one row with all its rules.
 #pragma once
 
+#include <functional>
+
 #include "ops/attributes.h"
 
 namespace cotan {
@@ -82,6 +84,9 @@ struct Op {
   /// A composite may have no such rule, or give nothing, and is then decomposed.
   Values (*batch)(const Application& op, const std::vector<bool>& mapped, int64_t size) = nullptr;
 
+  /// For ops that are mostly multiply-adds: twice the number of those.
+  double (*flops)(const Node& node, const Types& operands) = nullptr;
+
   bool is_composite() const { return decompose != nullptr; }
 };
 
@@ -90,11 +95,17 @@ inline const Op& op_of(const Node& node) { return op_of(node.kind); }
 /// Every row, in the order of `OpKind`.
 std::span<const Op> op_table();
 
+Types operand_types(const Graph& graph, const Node& node);
+
 /// Adds a node to its operands' graph, through its shape rule. `stated` is for a result type that is an attribute.
 Values emit_all(OpKind kind, const Values& operands, AttributesPtr attributes = nullptr, Types stated = {});
 Value emit(OpKind kind, const Values& operands, AttributesPtr attributes = nullptr, Types stated = {});
 
 /// Computes any node's results on the host, decomposing a composite.
 Tensors evaluate(const Node& node, const Tensors& operands);
+/// Evaluates a graph's live nodes in order. Gives its outputs and then its updates, which may share the arguments'
+/// data.
+Tensors interpret(const Graph& graph, std::span<const Tensor> inputs, std::span<const Tensor> params,
+                  const std::function<void(size_t)>& after_node = nullptr);
 
 }  // namespace cotan

@@ -43,7 +43,10 @@ class Rewriter {
   ValueMap<Value> values_;
 };
 
+/// A composite's decomposition as a graph of its own, from the node's operands to its results.
+Graph decomposition_of(const Node& node, const Types& operands);
+
 /// Builds a copy of `body` in `target`, with `arguments` for its inputs in order, and gives its outputs.
-Values inline_graph(const Graph& body, Graph& target, const Values& arguments);
+Values inline_graph(const Graph& body, Graph& target, const Values& arguments, const RewriteRule& rule = nullptr);
 
 }  // namespace cotan

@@ -1,0 +1,87 @@
+// Making one graph from another, node by node.
+#include "ops/rewrite.h"
+
+namespace cotan {
+
+Values copy_node(const Application& op) {
+  return append(op.graph,
+                {op.node.kind, ids_of(op.operands, op.graph), op.node.results, op.node.name, op.node.attributes});
+}
+
+void Rewriter::declare_sources() {
+  for (const auto& input : source_.inputs()) {
+    const TensorType& type = source_.type(input.id);
+    if (!values_[input.id]) values_[input.id] = target_.input(input.name, type.shape, type.dtype, input);
+  }
+  for (const auto& param : source_.params()) {
+    if (values_[param.id]) continue;
+    const TensorType& type = source_.type(param.id);
+    values_[param.id] = param.value ? target_.param(param.name, param.value, param)
+                                    : target_.param(param.name, type.shape, type.dtype, param);
+  }
+}
+
+void Rewriter::run(const RewriteRule& rule) {
+  const std::vector<bool> live = live_nodes(source_);
+  for (uint32_t index = 0; index < live.size(); ++index) {
+    if (!live[index] || values_[{index, 0}]) continue;
+    const Node& node = source_.nodes()[index];
+    Application op{target_, node};
+    op.operands.reserve(node.operands.size());
+    for (const ValueId operand : node.operands) op.operands.push_back(values_[operand]);
+
+    Values results;
+    if (rule) {
+      const NameScope scope(target_, node.name);
+      results = rule(op, index);
+    }
+    if (results.empty()) results = copy_node(op);
+    for (uint32_t i = 0; i < node.results.size(); ++i) values_[{index, i}] = std::move(results.at(i));
+  }
+}
+
+Values Rewriter::outputs() {
+  Values values;
+  for (const auto& output : source_.outputs()) values.push_back(values_[output.id]);
+  return values;
+}
+
+void Rewriter::finish() {
+  for (const auto& output : source_.outputs()) target_.add_output(output.name, values_[output.id]);
+  for (const auto& update : source_.updates()) target_.update(values_[update.param], values_[update.value]);
+}
+
+Graph rewrite(const Graph& source, const RewriteRule& rule) {
+  Graph target(source.name());
+  Rewriter rewriter(source, target);
+  rewriter.declare_sources();
+  rewriter.run(rule);
+  rewriter.finish();
+  return target;
+}
+
+Graph remove_dead_nodes(const Graph& graph) { return rewrite(graph, nullptr); }
+
+Graph decomposition_of(const Node& node, const Types& operands) {
+  Graph body;
+  Application op{body, node};
+  for (const TensorType& type : operands) {
+    op.operands.push_back(body.input(std::to_string(op.operands.size()), type.shape, type.dtype));
+  }
+  {
+    // An error in a part should lead the user to the whole.
+    const NameScope scope(body, node.name.empty() ? to_string(node.kind) : node.name);
+    body.set_outputs(op_of(node).decompose(op));
+  }
+  return body;
+}
+
+Values inline_graph(const Graph& body, Graph& target, const Values& arguments, const RewriteRule& rule) {
+  Rewriter rewriter(body, target);
+  for (size_t i = 0; i < arguments.size(); ++i) rewriter[body.inputs().at(i).id] = arguments[i];
+  rewriter.declare_sources();
+  rewriter.run(rule);
+  return rewriter.outputs();
+}
+
+}  // namespace cotan

@@ -68,6 +68,7 @@ class Func {
  private:
   explicit Func(std::shared_ptr<const State> state) : state_(std::move(state)) {}
   static Func define(std::string name, std::function<void(Graph&)> builder);
+  Func rebuilt(std::string name, std::function<void(Graph&)> builder) const;
   Func derive(const char* transform, std::function<Graph(const Graph&)> apply) const;
   std::shared_ptr<const State> state_;
 };
@@ -78,4 +79,4 @@ void clear_cache();
 void set_cache_limit(size_t bytes);
 size_t cache_bytes();
 
-}  // namespace cotan
+}  // namespace COTAN_PUBLIC cotan

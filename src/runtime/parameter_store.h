@@ -1,21 +1,65 @@
 // Parameters on a device, shared by every program that runs against them.
 #pragma once
 
+#include <map>
+#include <mutex>
+#include <shared_mutex>
+
 #include "cotan/tensor.h"
 
 namespace cotan {
 
-struct Binding;
+class Program;
 
-/// Thread-safe.
+/// Thread-safe. Programs that only read run side by side; one that updates, and `set`, have the store to themselves.
 class ParameterStore {
  public:
-  explicit ParameterStore(Device device);
+  explicit ParameterStore(Device device) : device_(device) {}
+  /// Shares the other's values, and what was hoisted from them, until either changes.
+  ParameterStore(const ParameterStore& other);
 
   /// The value is shared until a program updates it, and then copied.
   void set(const std::string& name, TensorArg value);
   /// A read-only snapshot on the host, or a null tensor.
   Tensor get(const std::string& name) const;
+
+ private:
+  friend class Program;
+
+  struct Entry {
+    TensorArg value;  ///< As given, until a program gives it its type and moves it to the device. Frozen if shared.
+    uint64_t version;
+  };
+  struct Hoisted {
+    Tensor value;
+    std::vector<uint64_t> versions;  ///< Of the parameters that it was computed from.
+  };
+  /// All that one program needs from the store, good while the store's epoch is this one.
+  struct Binding {
+    std::weak_ptr<const Program> program;
+    uint64_t epoch = 0;
+    std::vector<Tensor> params;
+    std::vector<Entry*> updated;
+    std::vector<std::shared_ptr<const Hoisted>> hoisted;
+  };
+
+  /// The parameter with its declared type, on the device. `initial`, which may be null, is for one that is not set.
+  /// The caller holds `tables_`.
+  Entry& resident(const std::string& name, const TensorType& type, const Tensor& initial, bool widen);
+  /// Null unless it is there and current. The caller holds `tables_`.
+  std::shared_ptr<const Hoisted> find_hoisted(const std::string& key, const std::vector<uint64_t>& versions) const;
+  std::shared_ptr<Binding> find_binding(const Program* program) const;
+  /// Also forgets the bindings of programs that are gone, and what only those had hoisted.
+  void add_binding(const Program* program, const std::shared_ptr<Binding>& binding);
+
+  Device device_;
+  mutable std::shared_mutex contents_;  ///< Held throughout a run. Guards the data, and `epoch_`.
+  mutable std::mutex tables_;           ///< Held briefly. Guards the maps.
+  uint64_t epoch_ = 1;                  ///< Rises with every change, and numbers the versions.
+  std::map<std::string, Entry> entries_;
+  std::map<std::string, std::weak_ptr<const Hoisted>> hoisted_;
+  std::vector<std::shared_ptr<const Hoisted>> inherited_;  ///< Keeps a copy's hoisted values until its first binding.
+  std::map<const Program*, std::shared_ptr<Binding>> bindings_;
 };
 
 }  // namespace cotan

@@ -1,7 +1,6 @@
 // A graph compiled for a device, apart from the values of its parameters.
 #pragma once
 
-#include <map>
 #include <mutex>
 
 #include "compiler/backend.h"
@@ -29,16 +28,43 @@ class Program : public std::enable_shared_from_this<Program> {
   size_t resident_bytes() const;
 
  private:
-  void gather_inputs(const Feeds& feeds, std::vector<Tensor>& inputs) const;
-  void check_outputs(std::span<const Tensor> inputs, std::span<const Tensor> outputs) const;
-  std::shared_ptr<const Binding> bind(ParameterStore& store) const;
-  std::vector<Tensor> compute_hoisted(ParameterStore& store, const std::vector<size_t>& which) const;
+  using Binding = ParameterStore::Binding;
 
-  const Backend& backend_;
+  /// What is known about an input of the interface.
+  struct Input {
+    int slot = -1;           ///< Its place among the executable's inputs, if it has one.
+    bool is_needed = false;  ///< Whether the graph as written reads it.
+    mutable std::once_flag fill_made;
+    mutable Tensor fill;
+  };
+
+  void gather_inputs(const Feeds& feeds, std::vector<Tensor>& given, std::vector<Tensor>& inputs) const;
+  void check_outputs(std::span<const Tensor> inputs, std::span<const Tensor> outputs) const;
+  std::shared_ptr<Binding> bind(ParameterStore& store) const;
+  ParameterStore::Entry& resident(ParameterStore& store, const std::string& name) const;
+  void bind_hoisted(ParameterStore& store, Binding& binding) const;
+
   CompileOptions options_;
+  const Backend& backend_;
   Graph interface_;
+  std::vector<Input> inputs_;
+  size_t slot_count_ = 0;
   std::vector<std::string> output_names_;
   std::vector<TensorType> output_types_;
+  std::vector<std::string> params_;  ///< The executable's, up to the hoisted values.
+  std::vector<bool> is_updated_;
+  bool updates_ = false;
+  std::unique_ptr<Executable> executable_;
+
+  Graph prologue_;
+  std::vector<HoistedValue> hoisted_;
+  mutable std::mutex binding_;
+  /// The part of the prologue that ran last, since the same parameters tend to change again.
+  mutable struct {
+    std::vector<size_t> outputs;
+    std::vector<std::string> params;
+    std::unique_ptr<Executable> executable;
+  } part_;
 };
 
 }  // namespace cotan

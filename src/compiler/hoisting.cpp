@@ -1,0 +1,173 @@
+// Splitting off the work that depends only on parameters which the graph never updates.
+#include "compiler/hoisting.h"
+
+#include <xxhash.h>
+
+#include <set>
+
+#include "ops/rewrite.h"
+
+namespace cotan {
+namespace {
+
+constexpr int64_t kSmallElements = 4096;  // so few may be hoisted whatever they are made from
+
+/// For each frozen node, whether its result is worth keeping between runs.
+std::vector<bool> worth_keeping(const Graph& graph, const std::vector<bool>& frozen) {
+  std::vector<bool> is_worth(frozen.size());
+  std::vector<int64_t> footprint(frozen.size());  // the stored elements that a node stands for
+  for (size_t index = 0; index < frozen.size(); ++index) {
+    if (!frozen[index]) continue;
+    const Node& node = graph.nodes()[index];
+    const OpClass op_class = op_of(node).op_class;
+    const int64_t size = node.results[0].shape.element_count();
+    int64_t made_from = node.kind == OpKind::Parameter || node.kind == OpKind::Constant ? size : 0;
+    for (const ValueId operand : node.operands) made_from = std::min(made_from + footprint[operand.node], size);
+    const bool is_compact = size <= std::max(made_from, kSmallElements) || node.kind == OpKind::BackendOp;
+    is_worth[index] = is_compact && op_class != OpClass::Source && op_class != OpClass::View;
+    footprint[index] = is_worth[index] ? size : made_from;
+  }
+  return is_worth;
+}
+
+/// The frozen values that the rest of the graph reads, looking through those that are not worth keeping.
+std::vector<ValueId> find_roots(const Graph& graph, const std::vector<bool>& is_worth) {
+  std::set<ValueId> roots;
+  std::vector<bool> stays(is_worth.size());
+  const auto need = [&](ValueId id) {
+    if (is_worth[id.node]) {
+      roots.insert(id);
+    } else {
+      stays[id.node] = true;
+    }
+  };
+  for (const auto& output : graph.outputs()) need(output.id);
+  for (const auto& update : graph.updates()) need(update.value);
+  for (size_t index = stays.size(); index-- > 0;) {
+    if (stays[index]) std::for_each(graph.nodes()[index].operands.begin(), graph.nodes()[index].operands.end(), need);
+  }
+  return {roots.begin(), roots.end()};
+}
+
+/// For each frozen node, a hash of it and of all that it depends on.
+std::vector<XXH128_hash_t> hash_nodes(const Graph& graph, const std::vector<bool>& frozen) {
+  std::vector<XXH128_hash_t> hashes(frozen.size());
+  std::string bytes;
+  const auto put = [&](const auto& value) { bytes.append(reinterpret_cast<const char*>(&value), sizeof value); };
+  for (size_t index = 0; index < frozen.size(); ++index) {
+    if (!frozen[index]) continue;
+    const Node& node = graph.nodes()[index];
+    bytes = node.kind == OpKind::Parameter ? node.name : "";
+    if (node.attributes) bytes += node.attributes->text;
+    put(node.kind);
+    for (const TensorType& type : node.results) {
+      put(type.dtype);
+      std::for_each(type.shape.begin(), type.shape.end(), put);
+    }
+    for (const ValueId operand : node.operands) {
+      put(hashes[operand.node]);
+      put(operand.result);
+    }
+    hashes[index] = XXH3_128bits(bytes.data(), bytes.size());
+  }
+  return hashes;
+}
+
+/// The nodes that these values depend on, in order, not looking past those for which `is_given` holds.
+template <class IsGiven>
+std::set<uint32_t> ancestors(const Graph& graph, std::vector<ValueId> pending, IsGiven is_given) {
+  std::set<uint32_t> found;
+  while (!pending.empty()) {
+    const ValueId id = pending.back();
+    pending.pop_back();
+    if (is_given(id) || !found.insert(id.node).second) continue;
+    const auto& operands = graph.nodes()[id.node].operands;
+    pending.insert(pending.end(), operands.begin(), operands.end());
+  }
+  return found;
+}
+
+/// Copies to `target` what `wanted` depends on and `copies` lacks, inputs and parameters included.
+void copy_ancestors(const Graph& graph, const std::vector<ValueId>& wanted, ValueMap<Value>& copies, Graph& target,
+                    const std::function<bool(ValueId)>& is_given) {
+  for (const uint32_t index : ancestors(graph, wanted, is_given)) {
+    const Node& node = graph.nodes()[index];
+    const auto& [shape, dtype] = node.results[0];
+    if (copies[{index, 0}]) continue;
+    if (node.kind == OpKind::Input || node.kind == OpKind::Parameter) {
+      copies[{index, 0}] =
+          node.kind == OpKind::Input ? target.input(node.name, shape, dtype) : target.param(node.name, shape, dtype);
+      continue;
+    }
+    Application op{target, node};
+    for (const ValueId operand : node.operands) op.operands.push_back(copies[operand]);
+    uint32_t result = 0;
+    for (Value& copy : copy_node(op)) copies[{index, result++}] = std::move(copy);
+  }
+}
+
+Graph extract(const Graph& graph, const std::vector<ValueId>& outputs) {
+  Graph part(graph.name());
+  ValueMap<Value> copies(graph);
+  copy_ancestors(graph, outputs, copies, part, [](ValueId) { return false; });
+  Values results;
+  for (const ValueId id : outputs) results.push_back(copies[id]);
+  part.set_outputs(results);
+  return part;
+}
+
+}  // namespace
+
+std::vector<bool> frozen_nodes(const Graph& graph) {
+  std::vector<bool> frozen(graph.nodes().size(), true);
+  for (const auto& input : graph.inputs()) frozen[input.id.node] = false;
+  for (const auto& update : graph.updates()) frozen[update.param.node] = false;
+  size_t index = 0;
+  for (const Node& node : graph.nodes()) {
+    for (const ValueId operand : node.operands) frozen[index] = frozen[index] && frozen[operand.node];
+    ++index;
+  }
+  return frozen;
+}
+
+HoistedGraph hoist(const Graph& graph, bool enabled) {
+  const std::vector<bool> frozen = enabled ? frozen_nodes(graph) : std::vector<bool>(graph.nodes().size());
+  const std::vector<bool> is_worth = worth_keeping(graph, frozen);
+  const std::vector<ValueId> roots = find_roots(graph, is_worth);
+  const std::vector<XXH128_hash_t> hashes = hash_nodes(graph, frozen);
+  HoistedGraph split{Graph(graph.name()), extract(graph, roots)};
+
+  std::vector<ValueId> wanted;
+  for (const auto& output : graph.outputs()) wanted.push_back(output.id);
+  for (const auto& update : graph.updates()) wanted.insert(wanted.end(), {update.param, update.value});
+  const auto is_root = [&](ValueId id) { return is_worth[id.node]; };
+  std::vector<ValueId> sources;
+  for (const uint32_t index : ancestors(graph, wanted, is_root)) {
+    const OpKind kind = graph.nodes()[index].kind;
+    if (kind == OpKind::Input || kind == OpKind::Parameter) sources.push_back({index, 0});
+  }
+  ValueMap<Value> copies(graph);
+  copy_ancestors(graph, sources, copies, split.main, is_root);
+
+  for (const ValueId root : roots) {
+    HoistedValue& value = split.values.emplace_back();
+    value.key = fmt::format("{:016x}{:016x}.{}", hashes[root.node].high64, hashes[root.node].low64, root.result);
+    for (const uint32_t index : ancestors(graph, {root}, [](ValueId) { return false; })) {
+      if (graph.nodes()[index].kind == OpKind::Parameter) value.params.push_back(graph.nodes()[index].name);
+    }
+    const auto& [shape, dtype] = graph.type(root);
+    copies[root] = split.main.param(fmt::format("{}#{}", value.key, split.values.size()), shape, dtype);
+  }
+  copy_ancestors(graph, wanted, copies, split.main, is_root);
+  for (const auto& [name, id] : graph.outputs()) split.main.add_output(name, copies[id]);
+  for (const auto& [param, value] : graph.updates()) split.main.update(copies[param], copies[value]);
+  return split;
+}
+
+Graph select_outputs(const Graph& prologue, const std::vector<size_t>& outputs) {
+  std::vector<ValueId> ids;
+  for (const size_t output : outputs) ids.push_back(prologue.outputs()[output].id);
+  return extract(prologue, ids);
+}
+
+}  // namespace cotan

@@ -1,0 +1,43 @@
+// The way from a user's graph to one that a backend can take.
+#include "compiler/pipeline.h"
+
+#include <cstring>
+
+#include "ops/rewrite.h"
+#include "transforms/passes.h"
+
+namespace cotan {
+
+void Backend::copy(const Tensor& from, const Tensor& to) const {
+  if (to.byte_count() > 0) std::memmove(to.mutable_raw(), from.raw(), to.byte_count());
+}
+
+Graph lower(const Graph& graph, const Backend& backend, PrecisionPolicy policy) {
+  // Widening comes first, so that constants fold in f64. Narrowing comes after raising, since it must know a mask or a
+  // statistic when it sees one.
+  const bool widens = policy == PrecisionPolicy::F64;
+  const bool narrows = policy == PrecisionPolicy::AutoMixed || policy == PrecisionPolicy::AutoMixedBf16;
+  std::optional<Graph> rewritten;
+  const auto current = [&]() -> const Graph& { return rewritten ? *rewritten : graph; };
+  if (widens) rewritten = apply_policy(current(), policy);
+  if (backend.optimizes() || narrows) rewritten = raise(simplify(current()));
+  if (narrows) rewritten = apply_policy(current(), policy);
+  rewritten = decompose(current(), [&](const Graph& owner, const Node& node) { return backend.claims(owner, node); });
+  rewritten = rewrite(current(), [](const Application& op, size_t) {
+    return op.node.kind == OpKind::StopGradient ? op.operands : Values();
+  });
+  return backend.optimizes() ? simplify(current()) : std::move(*rewritten);
+}
+
+std::optional<UnsupportedOp> first_refusal(const Graph& lowered, const Backend& backend) {
+  const std::vector<bool> live = live_nodes(lowered);
+  for (size_t index = 0; index < live.size(); ++index) {
+    const Node& node = lowered.nodes()[index];
+    if (!live[index] || op_of(node).is_composite()) continue;
+    if (auto reason = backend.refusal(lowered, node))
+      return UnsupportedOp{index, node.kind, node.name, std::move(*reason)};
+  }
+  return std::nullopt;
+}
+
+}  // namespace cotan

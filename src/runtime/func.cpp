@@ -1,0 +1,176 @@
+// Func: building a graph for a call, and running it.
+#include "ir/node.h"
+#include "runtime/func_state.h"
+#include "runtime/program.h"
+#include "runtime/program_cache.h"
+
+namespace cotan {
+namespace {
+
+/// Throws if a value or an argument is for something that `declared` lacks.
+template <class Given>
+void check_names(const std::string& owner, const char* role, const Given& given,
+                 const std::vector<std::string>& declared) {
+  for (const auto& entry : given) {
+    const std::string& name = entry.first;
+    if (std::find(declared.begin(), declared.end(), name) != declared.end()) continue;
+    fail(ErrorKind::InvalidArgument, "\"{}\" has no {} \"{}\"; {}", owner, role, name, suggest(name, declared));
+  }
+}
+
+/// A frame that shows the feeds to a builder, and notes in `decisive` those whose values it reads.
+Frame frame_for(const Feeds& feeds, Feeds& decisive) {
+  Frame frame;
+  for (const Feed& feed : feeds) {
+    require(bool(feed.value.tensor), "input \"{}\" was given a null tensor", feed.name);
+    const auto read = [&feed, &decisive] {
+      decisive.push_back({feed.name, feed.value.tensor.to(Device::Cpu).frozen()});
+      return decisive.back().value.tensor;
+    };
+    const bool is_new =
+        frame.arguments.emplace(feed.name, Argument{feed.value.tensor.type(), feed.value.is_flat, read}).second;
+    require(is_new, "input \"{}\" is given twice", feed.name);
+  }
+  return frame;
+}
+
+/// The builder's inputs, as far as it gets with any sizes. Those may not suit it, but it has declared its inputs by
+/// then.
+std::vector<InputSpec> probe_inputs(const Definition& definition) {
+  Graph graph(definition.name);
+  graph.state().frames[0].is_probe = true;
+  try {
+    definition.build(graph);
+  } catch (const Error&) {
+    if (graph.state().frames[0].declared.empty()) throw;
+  }
+  return graph.state().frames[0].declared;
+}
+
+Graph build(const Definition& definition, Frame frame) {
+  Graph graph(definition.name);
+  auto& frames = graph.state().frames;
+  frames[0] = std::move(frame);
+  try {
+    definition.build(graph);
+  } catch (const Error&) {
+    // A misspelt input first shows as a dynamic axis with no size. The spelling is the better message.
+    const std::vector<InputSpec> inputs = probe_inputs(definition);
+    const auto is_missing = [&](const InputSpec& input) { return !input.is_optional && !is_fed(graph, input.name); };
+    if (std::any_of(inputs.begin(), inputs.end(), is_missing)) {
+      check_names(definition.name, "input", frames[0].arguments, names_of(inputs));
+    }
+    throw;
+  }
+  check_names(definition.name, "input", frames[0].arguments, names_of(graph.inputs()));
+  require(graph.updates().empty(),
+          "\"{}\" updates a parameter, but a Func is immutable; use a Trainer or a CompiledGraph", definition.name);
+  require(!graph.outputs().empty(), "the builder of \"{}\" gave no outputs", definition.name);
+  frames[0].arguments.clear();  // these refer to the caller's feeds
+  frames[0].values = nullptr;
+  return graph;
+}
+
+ParameterStore& store_for(const Weights& weights, const CompileOptions& options) {
+  const std::lock_guard lock(weights.mutex);
+  auto& store = weights.stores[{options.device.kind, options.device.index, options.policy == PrecisionPolicy::F64}];
+  if (!store) {
+    store = std::make_unique<ParameterStore>(options.device);
+    for (const auto& [name, value] : weights.values) store->set(name, value);
+  }
+  return *store;
+}
+
+std::shared_ptr<const Program> program_for(const Func::State& func, const Session& session, const Feeds& feeds) {
+  auto program = find_program(func.definition.get(), session, feeds, [&func, &feeds](Feeds& decisive) {
+    return build(*func.definition, frame_for(feeds, decisive));
+  });
+  if (!func.weights->names_checked) {
+    check_names(func.definition->name, "parameter", func.weights->values, names_of(program->interface().params()));
+    func.weights->names_checked = true;
+  }
+  return program;
+}
+
+/// Leaves a nested frame, however the builder ends.
+struct NestedFrame {
+  std::vector<Frame>& frames;
+  ~NestedFrame() { frames.pop_back(); }
+};
+
+}  // namespace
+
+Definition::~Definition() { forget_programs(this); }
+
+Func Func::define(std::string name, std::function<void(Graph&)> builder) {
+  auto definition = std::make_shared<Definition>(std::move(name), std::move(builder));
+  return Func(std::make_shared<State>(State{std::move(definition), std::make_shared<Weights>()}));
+}
+
+Func Func::with_param(const std::string& name, TensorArg value) const {
+  Feeds one;
+  one.push_back({name, std::move(value)});
+  return with_params(std::move(one));
+}
+
+Func Func::with_params(Feeds values) const {
+  const Weights& old = *state_->weights;
+  auto weights = std::make_shared<Weights>();
+  weights->values = old.values;
+  {
+    const std::lock_guard lock(old.mutex);
+    for (const auto& [key, store] : old.stores) weights->stores[key] = std::make_unique<ParameterStore>(*store);
+  }
+  for (auto& [name, value] : values) {
+    require(bool(value.tensor), "parameter \"{}\" was given a null tensor", name);
+    value.tensor = std::move(value.tensor).frozen();
+    weights->values.insert_or_assign(name, value);
+    for (const auto& [key, store] : weights->stores) store->set(name, value);
+  }
+  return Func(std::make_shared<State>(State{state_->definition, std::move(weights)}));
+}
+
+const std::string& Func::name() const { return state_->definition->name; }
+std::vector<InputSpec> Func::inputs() const { return probe_inputs(*state_->definition); }
+
+Graph Func::graph(const Feeds& feeds, const std::map<std::string, int64_t>& axes) const {
+  Feeds decisive;
+  Frame frame = frame_for(feeds, decisive);
+  frame.axes = axes;
+  frame.values = &state_->weights->values;
+  Graph graph = build(*state_->definition, std::move(frame));
+  check_names(name(), "parameter", state_->weights->values, names_of(graph.params()));
+  return graph;
+}
+
+std::vector<Tensor> Func::run(const Feeds& feeds) const { return run_on(Device::Auto, feeds); }
+
+std::vector<Tensor> Func::run_on(const Session& session, const Feeds& feeds) const {
+  const auto program = program_for(*state_, session, feeds);
+  return program->run(store_for(*state_->weights, program->options()), feeds);
+}
+
+void Func::run_on(const Session& session, const Feeds& feeds, std::span<const Tensor> outputs) const {
+  const auto program = program_for(*state_, session, feeds);
+  program->run(store_for(*state_->weights, program->options()), feeds, outputs);
+}
+
+Values Func::call(Graph& graph, const std::map<std::string, Value>& arguments) const {
+  Frame frame{.values = &state_->weights->values};
+  for (const auto& [input, value] : arguments) {
+    ids_of({value}, graph);
+    frame.arguments[input] = {value.type(), false, [given = value] { return known_value(given); }, value};
+  }
+  auto& frames = graph.state().frames;
+  frames.push_back(std::move(frame));
+  const NestedFrame nested{frames};
+  state_->definition->build(graph);
+
+  check_names(name(), "input", arguments, names_of(frames.back().declared));
+  check_names(name(), "parameter", state_->weights->values, names_of(graph.params()));
+  Values outputs;
+  for (const auto& output : graph.outputs()) outputs.push_back(graph.value(output.id));
+  return outputs;
+}
+
+}  // namespace cotan

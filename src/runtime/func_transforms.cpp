@@ -1,0 +1,146 @@
+// Funcs made from other Funcs. Each builds the other's graph for its own call, and transforms that.
+#include "ir/node.h"
+#include "ops/rewrite.h"
+#include "runtime/func_state.h"
+
+namespace cotan {
+namespace {
+
+constexpr const char* kMappedAxis = "vmap";
+
+/// The call that `outer` is being built for, as the first frame of another graph.
+Frame inherited_frame(const Graph& outer) {
+  Frame frame{.is_probe = outer.state().frames.front().is_probe};
+  for (const Frame& enclosing : outer.state().frames) {
+    for (const auto& [axis, size] : enclosing.axes) frame.axes[axis] = size;
+    for (const auto& [name, argument] : enclosing.arguments) {
+      frame.arguments[name] = {argument.type, argument.is_flat, argument.read};
+    }
+  }
+  // A name of an axis binds only the builder that uses it, so arguments take precedence.
+  if (outer.state().frames.size() > 1 && !outer.state().frames.back().arguments.empty()) frame.axes.clear();
+  return frame;
+}
+
+/// Builds `base` apart. A probe of `outer` learns the inputs as `base` declares them, even if the build then fails.
+Graph build_apart(const Definition& base, Graph& outer, Frame frame,
+                  const std::function<void(InputSpec&)>& adapt = nullptr) {
+  Graph inner(base.name);
+  inner.state().frames[0] = std::move(frame);
+  const auto report = [&] {
+    for (InputSpec& input : inner.state().frames[0].declared) {
+      if (adapt) adapt(input);
+      for (Frame& enclosing : outer.state().frames) {
+        const std::vector<std::string> seen = names_of(enclosing.declared);
+        const bool is_new = std::find(seen.begin(), seen.end(), input.name) == seen.end();
+        if (is_new) enclosing.declared.push_back(input);
+      }
+    }
+  };
+  try {
+    base.build(inner);
+  } catch (const Error&) {
+    report();
+    throw;
+  }
+  report();
+  return inner;
+}
+
+void splice(const Graph& inner, Graph& outer) {
+  Rewriter rewriter(inner, outer);
+  rewriter.declare_sources();
+  rewriter.run();
+  rewriter.finish();
+}
+
+/// Takes the first axis off the mapped arguments, and gives its size.
+int64_t unmap_arguments(Frame& frame, const Names& inputs) {
+  std::optional<int64_t> size;
+  for (const Name& name : inputs) {
+    const auto found = frame.arguments.find(name.text);
+    if (found == frame.arguments.end()) continue;
+    Argument& argument = found->second;
+    const Shape shape = argument.type.shape;
+    require(!argument.is_flat && shape.rank() > 0, "vmap: input \"{}\" must be a tensor with an axis to map",
+            name.text);
+    require(size.value_or(shape[0]) == shape[0], "vmap: input \"{}\" is {}, but another has {} entries", name.text,
+            shape, size.value_or(0));
+    size = shape[0];
+    argument = {{std::span(shape.begin() + 1, shape.end()), argument.type.dtype}};
+  }
+  if (const auto axis = frame.axes.find(kMappedAxis); !size && axis != frame.axes.end()) size = axis->second;
+  require(size || frame.is_probe, "vmap: none of the mapped inputs was given");
+  return size.value_or(1);
+}
+
+}  // namespace
+
+Func Func::derive(const char* transform, std::function<Graph(const Graph&)> apply) const {
+  return rebuilt(fmt::format("{}({})", transform, name()),
+                 [base = state_->definition, apply = std::move(apply)](Graph& outer) {
+                   splice(apply(build_apart(*base, outer, inherited_frame(outer))), outer);
+                 });
+}
+
+Func Func::rebuilt(std::string name, std::function<void(Graph&)> builder) const {
+  auto definition = std::make_shared<Definition>(std::move(name), std::move(builder));
+  return Func(std::make_shared<State>(State{std::move(definition), state_->weights}));
+}
+
+Func Func::with_outputs(std::vector<std::string> names) const {
+  return rebuilt(name(), [base = state_->definition, names = std::move(names)](Graph& graph) {
+    base->build(graph);
+    std::vector<Graph::Output> outputs;
+    for (const std::string& wanted : names) {
+      const Value value = graph.find(wanted);
+      if (!value) {
+        std::vector<std::string> known = names_of(graph.outputs());
+        for (const auto& [label, id] : graph.state().labels) known.push_back(label);
+        fail(ErrorKind::InvalidArgument, "\"{}\" has no value \"{}\"; {}", base->name, wanted, suggest(wanted, known));
+      }
+      outputs.push_back({wanted, value.id()});
+    }
+    graph.set_outputs({});
+    for (const auto& [output, id] : outputs) graph.add_output(output, graph.value(id));
+  });
+}
+
+Func Func::grad(const Names& wrt, const GradOptions& options) const {
+  return derive("grad", [=](const Graph& graph) {
+    Graph gradient = grad_with_loss(graph, wrt, options);
+    auto& outputs = gradient.state().frames[0].outputs;
+    outputs.erase(outputs.begin(), outputs.end() - std::ssize(wrt));
+    return gradient;
+  });
+}
+
+Func Func::value_and_grad(const Names& wrt, const GradOptions& options) const {
+  return derive("value_and_grad", [=](const Graph& graph) { return grad_with_loss(graph, wrt, options); });
+}
+
+Func Func::jvp(const Names& wrt) const {
+  return derive("jvp", [=](const Graph& graph) { return cotan::jvp(graph, wrt); });
+}
+
+Func Func::hvp(const Names& wrt, const GradOptions& options) const {
+  return derive("hvp", [=](const Graph& graph) { return cotan::hvp(graph, wrt, options); });
+}
+
+Func Func::jacobian(const Names& wrt, const GradOptions& options) const {
+  return derive("jacobian", [=](const Graph& graph) { return cotan::jacobian(graph, wrt, options); });
+}
+
+Func Func::vmap(const Names& inputs) const {
+  return rebuilt(fmt::format("vmap({})", name()), [base = state_->definition, inputs](Graph& outer) {
+    Frame frame = inherited_frame(outer);
+    const int64_t size = unmap_arguments(frame, inputs);
+    const Graph inner = build_apart(*base, outer, std::move(frame), [&](InputSpec& input) {
+      const auto is_this = [&](const Name& name) { return name.text == input.name; };
+      if (std::any_of(inputs.begin(), inputs.end(), is_this)) input.shape.insert(input.shape.begin(), Dim(kMappedAxis));
+    });
+    splice(cotan::vmap(inner, inputs, size), outer);
+  });
+}
+
+}  // namespace cotan

@@ -1,0 +1,220 @@
+// A graph compiled for a device: compiling it, checking a call, and binding it to a store's parameters.
+#include "runtime/program.h"
+
+#include "compiler/pipeline.h"
+#include "ir/elements.h"
+#include "ir/graph_state.h"
+#include "ops/rewrite.h"
+#include "runtime/registry.h"
+
+namespace cotan {
+namespace {
+
+bool overlap(const Tensor& a, const Tensor& b) {
+  const auto first = reinterpret_cast<uintptr_t>(a.raw()), second = reinterpret_cast<uintptr_t>(b.raw());
+  return a.device() == b.device() &&
+         std::max(first, second) < std::min(first + a.byte_count(), second + b.byte_count());
+}
+
+/// Lists that each thread reuses, so that a warm call allocates nothing. They hold no tensor between calls.
+struct CallLists {
+  std::vector<Tensor>& given = storage()[0];
+  std::vector<Tensor>& inputs = storage()[1];
+
+  ~CallLists() {
+    given.clear();
+    inputs.clear();
+  }
+
+  static std::vector<Tensor>* storage() {
+    thread_local std::vector<Tensor> lists[2];
+    return lists;
+  }
+};
+
+}  // namespace
+
+Program::Program(const Graph& graph, const Session& session)
+    : options_{session.device(), session.policy(), session.threads()},
+      backend_(available_backend(options_.device)),
+      interface_(graph.name()),
+      inputs_(graph.inputs().size()) {
+  require(!graph.outputs().empty() || !graph.updates().empty(), "\"{}\" has no outputs; call set_outputs",
+          graph.name());
+  Graph lowered = lower(graph, backend_, options_.policy);
+  if (const auto refused = first_refusal(lowered, backend_)) {
+    fail(ErrorKind::Unsupported, "{} cannot run on {}: {}", describe_node(to_string(refused->kind), refused->name),
+         options_.device, refused->reason);
+  }
+  Rewriter(lowered, interface_).declare_sources();
+  output_names_ = names_of(lowered.outputs());
+  for (const auto& output : lowered.outputs()) output_types_.push_back(lowered.type(output.id));
+
+  HoistedGraph split = hoist(backend_.prepare(std::move(lowered), options_), backend_.optimizes());
+  const Graph& main = split.main;
+  executable_ = backend_.compile(main, options_);
+  prologue_ = std::move(split.prologue);
+  hoisted_ = std::move(split.values);
+
+  const std::vector<bool> live = live_nodes(graph);
+  for (const auto& input : graph.inputs()) {
+    Input& known = inputs_[interface_.state().input_index.at(input.name)];
+    known.is_needed = live[input.id.node];
+    if (const auto* slot = find_input(main, input.name)) known.slot = static_cast<int>(slot - main.inputs().data());
+  }
+  slot_count_ = main.inputs().size();
+  params_ = names_of(main.params());
+  params_.resize(params_.size() - hoisted_.size());
+  is_updated_.resize(params_.size());
+  for (const auto& update : main.updates()) {
+    is_updated_[main.state().param_index.at(main.nodes()[update.param.node].name)] = true;
+  }
+  updates_ = !main.updates().empty();
+}
+
+void Program::gather_inputs(const Feeds& feeds, std::vector<Tensor>& given, std::vector<Tensor>& inputs) const {
+  const auto& declared = interface_.inputs();
+  given.resize(declared.size());
+  for (const Feed& feed : feeds) {
+    const Graph::Input* input = find_input(interface_, feed.name);
+    if (!input) {
+      require(!find_param(interface_, feed.name), "\"{}\" is a parameter, not an input; set it before the run",
+              feed.name);
+      fail(ErrorKind::InvalidArgument, "\"{}\" has no input \"{}\"; {}", interface_.name(), feed.name,
+           suggest(feed.name, names_of(declared)));
+    }
+    Tensor& tensor = given[input - declared.data()];
+    require(!tensor, "input \"{}\" is given twice", feed.name);
+    tensor =
+        conform(feed.value, interface_.type(input->id), "input", feed.name, options_.policy == PrecisionPolicy::F64);
+    if (tensor.device() != options_.device) tensor = tensor.to(Device::Cpu);
+  }
+
+  inputs.resize(slot_count_);
+  for (size_t i = 0; i < declared.size(); ++i) {
+    const Input& input = inputs_[i];
+    const TensorType& type = interface_.type(declared[i].id);
+    require(given[i] || declared[i].fill || !input.is_needed, "input \"{}\", {}, was not given", declared[i].name,
+            type);
+    if (input.slot < 0) continue;
+    if (!given[i]) {
+      std::call_once(input.fill_made,
+                     [&] { input.fill = Tensor::full(type.shape, *declared[i].fill, type.dtype).to(options_.device); });
+    }
+    inputs[input.slot] = given[i] ? given[i] : input.fill;
+  }
+}
+
+void Program::check_outputs(std::span<const Tensor> inputs, std::span<const Tensor> outputs) const {
+  require(outputs.size() == output_types_.size(), "\"{}\" has {} outputs, but was given {} tensors for them",
+          interface_.name(), output_types_.size(), outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Tensor& output = outputs[i];
+    const std::string& name = output_names_[i];
+    require(output.is_writable(), "the tensor for output \"{}\" is null or read-only", name);
+    require(output.type() == output_types_[i], "output \"{}\" is {}, but its tensor is {}", name, output_types_[i],
+            output.type());
+    require(output.device() == Device::Cpu || output.device() == options_.device,
+            "the tensor for output \"{}\" is on {}, but the graph runs on {}", name, output.device(), options_.device);
+    const auto overlaps = [&](const Tensor& other) { return overlap(output, other); };
+    require(std::none_of(inputs.begin(), inputs.end(), overlaps) &&
+                std::none_of(outputs.begin(), outputs.begin() + i, overlaps),
+            "the tensor for output \"{}\" overlaps an input or another output", name);
+  }
+}
+
+ParameterStore::Entry& Program::resident(ParameterStore& store, const std::string& name) const {
+  const Graph::Param& param = *find_param(interface_, name);
+  return store.resident(name, interface_.type(param.id), param.value, options_.policy == PrecisionPolicy::F64);
+}
+
+std::shared_ptr<Program::Binding> Program::bind(ParameterStore& store) const {
+  if (auto binding = store.find_binding(this)) return binding;
+  const std::lock_guard one_at_a_time(binding_);
+  if (auto binding = store.find_binding(this)) return binding;
+
+  auto binding = std::make_shared<Binding>(Binding{weak_from_this(), store.epoch_});
+  for (size_t i = 0; i < params_.size(); ++i) {
+    const std::lock_guard tables(store.tables_);
+    ParameterStore::Entry& entry = resident(store, params_[i]);
+    if (is_updated_[i]) {
+      if (!entry.value.tensor.is_writable()) entry.value = entry.value.tensor.clone();
+      binding->updated.push_back(&entry);
+    }
+    binding->params.push_back(entry.value.tensor);
+  }
+  bind_hoisted(store, *binding);
+  store.add_binding(this, binding);
+  return binding;
+}
+
+void Program::bind_hoisted(ParameterStore& store, Binding& binding) const {
+  std::unique_lock tables(store.tables_);
+  std::vector<size_t> missing;
+  std::vector<Tensor> results;
+  for (size_t i = 0; i < hoisted_.size(); ++i) {
+    std::vector<uint64_t> versions;
+    for (const std::string& name : hoisted_[i].params) versions.push_back(resident(store, name).version);
+    auto value = store.find_hoisted(hoisted_[i].key, versions);
+    if (!value) {
+      missing.push_back(i);
+      results.push_back(backend_.allocate(prologue_.type(prologue_.outputs()[i].id), options_.device));
+      value = std::make_shared<ParameterStore::Hoisted>(ParameterStore::Hoisted{results.back(), std::move(versions)});
+    }
+    binding.params.push_back(value->value);
+    binding.hoisted.push_back(std::move(value));
+  }
+  if (missing.empty()) return;
+
+  tables.unlock();  // compiling and computing must not hold up the store's other programs
+  if (missing != part_.outputs) {
+    const Graph part = select_outputs(prologue_, missing);
+    part_ = {missing, names_of(part.params()), backend_.compile(part, options_)};
+  }
+  std::vector<Tensor> params;
+  tables.lock();
+  for (const std::string& name : part_.params) params.push_back(resident(store, name).value.tensor);
+  tables.unlock();
+  part_.executable->run({.params = params, .outputs = results});
+  tables.lock();
+  for (const size_t i : missing) store.hoisted_[hoisted_[i].key] = binding.hoisted[i];
+}
+
+void Program::run(ParameterStore& store, const Feeds& feeds, std::span<const Tensor> outputs, Plan* profile) const {
+  const CallLists lists;
+  gather_inputs(feeds, lists.given, lists.inputs);
+  check_outputs(lists.inputs, outputs);
+  if (profile) *profile = plan();
+
+  std::shared_lock reading(store.contents_, std::defer_lock);
+  std::unique_lock writing(store.contents_, std::defer_lock);
+  updates_ ? writing.lock() : reading.lock();
+  const std::shared_ptr<Binding> binding = bind(store);
+  if (updates_) {
+    // Every other binding goes stale. This one does not: nothing is hoisted from what it updates.
+    binding->epoch = ++store.epoch_;
+    for (ParameterStore::Entry* entry : binding->updated) entry->version = store.epoch_;
+  }
+  executable_->run({lists.inputs, binding->params, outputs, profile});
+}
+
+std::vector<Tensor> Program::run(ParameterStore& store, const Feeds& feeds, Plan* profile) const {
+  std::vector<Tensor> outputs;
+  outputs.reserve(output_types_.size());
+  for (const TensorType& type : output_types_) outputs.push_back(backend_.allocate(type, options_.device));
+  run(store, feeds, outputs, profile);
+  return outputs;
+}
+
+Plan Program::plan() const {
+  Plan plan = executable_->plan();
+  for (const auto& output : prologue_.outputs()) plan.hoisted_bytes += prologue_.type(output.id).byte_count();
+  return plan;
+}
+
+size_t Program::resident_bytes() const {
+  constexpr size_t kBytesPerNode = 512;  // with its types, names and table entries
+  return executable_->resident_bytes() + (interface_.nodes().size() + prologue_.nodes().size()) * kBytesPerNode;
+}
+
+}  // namespace cotan

@@ -1,0 +1,199 @@
+// The programs that every Func of the process has compiled, by signature, least recently used first to go.
+#include "runtime/program_cache.h"
+
+#include <cstring>
+#include <list>
+#include <unordered_map>
+
+#include "runtime/program.h"
+
+namespace cotan {
+namespace {
+
+struct Key {
+  const void* owner;
+  Device device;
+  PrecisionPolicy policy;
+  int threads;
+  bool operator==(const Key&) const = default;
+};
+
+/// The same for feeds in any order.
+size_t hash_of(const Key& key, const Feeds& feeds) {
+  size_t total = std::hash<const void*>()(key.owner);
+  for (const Feed& feed : feeds) {
+    size_t hash = std::hash<std::string>()(feed.name);
+    for (const int64_t size : feed.value.tensor.shape()) hash = (hash + size) * 0x9e3779b97f4a7c15;
+    total += hash ^ hash >> 32;
+  }
+  return total;
+}
+
+struct Entry {
+  struct Fed {
+    std::string name;
+    TensorType type;
+    bool is_flat;
+    Tensor value;  ///< Only of a feed that decided a shape or a branch.
+  };
+
+  bool matches(const Key& other, const Feeds& feeds) const {
+    if (key != other || signature.size() != feeds.size()) return false;
+    return std::all_of(signature.begin(), signature.end(), [&](const Fed& fed) {
+      return std::any_of(feeds.begin(), feeds.end(), [&](const Feed& feed) {
+        const Tensor& tensor = feed.value.tensor;
+        if (feed.name != fed.name || tensor.type() != fed.type || feed.value.is_flat != fed.is_flat) return false;
+        return !fed.value || tensor.byte_count() == 0 ||
+               std::memcmp(tensor.to(Device::Cpu).raw(), fed.value.raw(), tensor.byte_count()) == 0;
+      });
+    });
+  }
+
+  Key key;
+  size_t hash = 0;
+  std::vector<Fed> signature;
+  size_t bytes = 0;  ///< Guarded by the cache's mutex.
+
+  std::mutex compiling;
+  std::optional<Graph> graph;  ///< Until it is compiled.
+  std::shared_ptr<const Program> program;
+};
+using EntryPtr = std::shared_ptr<Entry>;
+
+class Cache {
+ public:
+  EntryPtr find(const Key& key, size_t hash, const Feeds& feeds) {
+    const std::lock_guard lock(mutex_);
+    return find_locked(key, hash, feeds);
+  }
+
+  /// Gives the entry that is there instead, if another thread was faster.
+  EntryPtr insert(const EntryPtr& entry, const Feeds& feeds) {
+    const std::lock_guard lock(mutex_);
+    if (EntryPtr other = find_locked(entry->key, entry->hash, feeds)) return other;
+    by_hash_.emplace(entry->hash, by_use_.insert(by_use_.end(), entry));
+    return entry;
+  }
+
+  /// Counts a newly compiled entry, unless it was dropped meanwhile.
+  void charge(Entry& entry, size_t bytes) {
+    Removed removed;
+    const std::lock_guard lock(mutex_);
+    if (find_index(entry) != by_hash_.end()) bytes_ += entry.bytes = bytes;
+    trim(removed);
+  }
+
+  template <class Predicate>
+  void remove_if(Predicate should_go) {
+    Removed removed;
+    const std::lock_guard lock(mutex_);
+    for (auto at = by_use_.begin(); at != by_use_.end();) {
+      if (const auto place = at++; should_go(**place)) remove(place, removed);
+    }
+  }
+
+  void set_limit(size_t bytes) {
+    Removed removed;
+    const std::lock_guard lock(mutex_);
+    limit_ = bytes;
+    trim(removed);
+  }
+
+  size_t bytes() {
+    const std::lock_guard lock(mutex_);
+    return bytes_;
+  }
+
+ private:
+  using Order = std::list<EntryPtr>;
+  using Index = std::unordered_multimap<size_t, Order::iterator>;
+  /// Declared before the lock, so that programs are destroyed after it is released.
+  using Removed = Order;
+
+  EntryPtr find_locked(const Key& key, size_t hash, const Feeds& feeds) {
+    for (auto [at, end] = by_hash_.equal_range(hash); at != end; ++at) {
+      if (!(*at->second)->matches(key, feeds)) continue;
+      by_use_.splice(by_use_.end(), by_use_, at->second);
+      return *at->second;
+    }
+    return nullptr;
+  }
+
+  Index::iterator find_index(const Entry& entry) {
+    for (auto [at, end] = by_hash_.equal_range(entry.hash); at != end; ++at) {
+      if (at->second->get() == &entry) return at;
+    }
+    return by_hash_.end();
+  }
+
+  void remove(Order::iterator place, Removed& removed) {
+    bytes_ -= (*place)->bytes;
+    by_hash_.erase(find_index(**place));
+    removed.splice(removed.end(), by_use_, place);
+  }
+
+  void trim(Removed& removed) {
+    while (bytes_ > limit_) remove(by_use_.begin(), removed);
+  }
+
+  std::mutex mutex_;
+  Order by_use_;
+  Index by_hash_;
+  size_t bytes_ = 0;
+  size_t limit_ = size_t{1} << 30;
+};
+
+Cache& cache() {
+  static Cache& instance = *new Cache;  // never destroyed: a static Func, or another thread, may outlive it
+  return instance;
+}
+
+EntryPtr make_entry(const Key& key, size_t hash, const Feeds& feeds, const BuildForCall& build) {
+  auto entry = std::make_shared<Entry>();
+  entry->key = key;
+  entry->hash = hash;
+  Feeds decisive;
+  entry->graph = build(decisive);
+  for (const auto& [name, given] : feeds) {
+    entry->signature.push_back({name, given.tensor.type(), given.is_flat});
+    for (const Feed& read : decisive) {
+      if (read.name == name) entry->signature.back().value = read.value.tensor;
+    }
+  }
+  return entry;
+}
+
+}  // namespace
+
+std::shared_ptr<const Program> find_program(const void* owner, const Session& session, const Feeds& feeds,
+                                            const BuildForCall& build) {
+  const Key key{owner, session.device(), session.policy(), session.threads()};
+  const size_t hash = hash_of(key, feeds);
+  EntryPtr entry = cache().find(key, hash, feeds);
+  if (!entry) entry = cache().insert(make_entry(key, hash, feeds, build), feeds);
+
+  const std::lock_guard lock(entry->compiling);
+  if (entry->program) return entry->program;
+  try {
+    entry->program = std::make_shared<Program>(*entry->graph, session);
+  } catch (...) {
+    cache().remove_if([&](const Entry& other) { return &other == entry.get(); });
+    throw;
+  }
+  entry->graph.reset();
+  cache().charge(*entry, entry->program->resident_bytes());
+  return entry->program;
+}
+
+void forget_programs(const void* owner) {
+  cache().remove_if([&](const Entry& entry) { return entry.key.owner == owner; });
+}
+
+void clear_cache() {
+  cache().remove_if([](const Entry&) { return true; });
+}
+
+void set_cache_limit(size_t bytes) { cache().set_limit(bytes); }
+size_t cache_bytes() { return cache().bytes(); }
+
+}  // namespace cotan

@@ -1,0 +1,112 @@
+// Which backend serves which device, and the questions about devices that users can ask.
+#include "runtime/registry.h"
+
+#include <charconv>
+
+#include "backends/reference/backend.h"
+#include "compiler/pipeline.h"
+#include "ir/graph_state.h"
+#include "ops/op.h"
+
+namespace cotan {
+namespace {
+
+/// Null if this build has none.
+const Backend* find_backend(Device device) {
+  switch (device.kind) {
+    case DeviceKind::Auto: return find_backend(best_device());
+    case DeviceKind::Reference: return &reference_backend();
+    default: return nullptr;
+  }
+}
+
+std::string absence(Device device) {
+  return fmt::format("this build of cotan has no {} backend", device.with_index(0));
+}
+
+std::vector<DeviceStatus> status_of_kind(Device device) {
+  const Backend* backend = find_backend(device);
+  return backend ? backend->status() : std::vector<DeviceStatus>{{device.with_index(0), false, absence(device)}};
+}
+
+DeviceStatus status_of(Device device) {
+  if (device.kind == DeviceKind::Auto) device = best_device().with_index(device.index);
+  const std::vector<DeviceStatus> all = status_of_kind(device);
+  if (device.index >= 0 && device.index < all.size()) return all[device.index];
+  if (!all[0].available) return all[0];
+  return {device, false, fmt::format("this machine has {} of that kind, counted from 0", all.size())};
+}
+
+/// A copy whose computing nodes are named by their positions, which every pass then carries along.
+Graph numbered(Graph graph) {
+  size_t index = 0;
+  for (Node& node : graph.state().nodes) {
+    if (node.kind != OpKind::Input && node.kind != OpKind::Parameter) node.name = std::to_string(index);
+    ++index;
+  }
+  return graph;
+}
+
+}  // namespace
+
+const Backend& available_backend(Device device) {
+  const DeviceStatus status = status_of(device);
+  if (!status.available) fail(ErrorKind::Device, "device {} is not available: {}", device, status.detail);
+  return *find_backend(device);
+}
+
+Device best_device() {
+  static const Device best = is_available(Device::Cuda) ? Device::Cuda : Device::Cpu;
+  return best;
+}
+
+std::vector<DeviceStatus> devices() {
+  std::vector<DeviceStatus> all;
+  for (int kind = 0; kind < static_cast<int>(DeviceKind::Auto); ++kind) {
+    const std::vector<DeviceStatus> some = status_of_kind({static_cast<DeviceKind>(kind)});
+    all.insert(all.end(), some.begin(), some.end());
+  }
+  return all;
+}
+
+bool is_available(Device device) { return status_of(device).available; }
+
+bool supports(Device device, OpKind kind) {
+  const Backend* backend = find_backend(device);
+  if (!backend || kind == OpKind::BackendOp) return false;
+  // `StopGradient` never reaches a backend, and sources need no lowering.
+  const auto is_covered = [&](const Op& op) {
+    const bool is_free = op.kind == OpKind::StopGradient || op.kind == OpKind::Input || op.kind == OpKind::Parameter;
+    return is_free || backend->lowers(op.kind);
+  };
+  if (is_covered(op_of(kind))) return true;
+  return op_of(kind).is_composite() && std::all_of(op_table().begin(), op_table().end(),
+                                                   [&](const Op& op) { return !op.evaluate || is_covered(op); });
+}
+
+std::optional<UnsupportedOp> first_unsupported_op(Device device, const Graph& graph, PrecisionPolicy policy) {
+  UnsupportedOp found{.kind = OpKind::Input};
+  if (const Backend* backend = find_backend(device)) {
+    const std::optional<UnsupportedOp> refused = first_refusal(lower(numbered(graph), *backend, policy), *backend);
+    if (!refused) return std::nullopt;
+    found.reason = refused->reason;
+    if (refused->kind == OpKind::Input || refused->kind == OpKind::Parameter) {
+      found.node = find_source(graph, refused->name).id().node;
+    } else {
+      std::from_chars(refused->name.data(), refused->name.data() + refused->name.size(), found.node);
+    }
+  } else {
+    found.reason = absence(device);
+  }
+  if (found.node < graph.nodes().size()) {
+    found.kind = graph.nodes()[found.node].kind;
+    found.name = graph.nodes()[found.node].name;
+  }
+  return found;
+}
+
+bool supports_graph(Device device, const Graph& graph, PrecisionPolicy policy) {
+  return !first_unsupported_op(device, graph, policy);
+}
+
+}  // namespace cotan

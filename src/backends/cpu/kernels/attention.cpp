@@ -74,7 +74,7 @@ class Workspace {
                 bool adds) const {
     kernels_.multiply({rows, columns, depth, a.data, table(0, rows, a.row_stride), table(1, depth, a.column_stride),
                        b.data, b.depth * b.width, b.width, c.data, table(2, rows, c.row_stride),
-                       adds ? c.data : nullptr});
+                       adds ? c.data : nullptr, nullptr, -INFINITY, INFINITY, a.column_stride == 1});
   }
 
  private:

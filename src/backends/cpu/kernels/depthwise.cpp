@@ -34,7 +34,8 @@ template <int Pixels>
 void convolve_pixels(const Line& line, const Epilogue& epilogue, int64_t x, Interval taps) {
   for_each_vector(line.channels, [&](int64_t channel, auto lanes) COTAN_INLINE {
     Floats sums[Pixels];
-    COTAN_UNROLL for (Floats& sum : sums) sum = epilogue.bias ? load(epilogue.bias + channel, lanes) : zeros();
+    COTAN_UNROLL
+    for (Floats& sum : sums) sum = epilogue.bias ? load(epilogue.bias + channel, lanes) : zeros();
     for (int64_t plane = 0; plane < line.planes; ++plane) {
       for (int64_t row = 0; row < line.rows; ++row) {
         const float* source =
@@ -44,12 +45,14 @@ void convolve_pixels(const Line& line, const Epilogue& epilogue, int64_t x, Inte
           const Floats weight = load(weights + tap * line.weight_stride[2], lanes);
           const float* first = source + tap * line.tap_stride[2];
           keep_in_register(first);
-          COTAN_UNROLL for (int i = 0; i < Pixels; ++i) sums[i] =
-              hn::MulAdd(load(first + i * line.source_stride, lanes), weight, sums[i]);
+          COTAN_UNROLL
+          for (int i = 0; i < Pixels; ++i)
+            sums[i] = hn::MulAdd(load(first + i * line.source_stride, lanes), weight, sums[i]);
         }
       }
     }
-    COTAN_UNROLL for (int i = 0; i < Pixels; ++i) {
+    COTAN_UNROLL
+    for (int i = 0; i < Pixels; ++i) {
       const int64_t at = (x + i) * line.result_stride + channel;
       if (line.residual) sums[i] += load(line.residual + at, lanes);
       store(at_most(at_least(sums[i], splat(epilogue.low)), splat(epilogue.high)), line.result + at, lanes);

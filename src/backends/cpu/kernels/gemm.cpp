@@ -12,47 +12,54 @@ namespace {
 
 // Further apart than this, each step of depth along a row of A would land on a cache line of its own.
 constexpr int64_t kWidestDepthStride = 16;
-// The piece of A that one task transposes.
-constexpr int64_t kTransposedRows = 64, kTransposedDepth = 256;
+// Rows of a column-major A that are read side by side, few enough for the hardware prefetcher to follow.
+constexpr int64_t kCopiedDepth = 32;
 
-/// A copy of a column-major A, row by row, in scratch memory.
-class RowMajorCopy {
+/// A copy of a column-major A as [k / kCopiedDepth, m, kCopiedDepth], which is both read and written in long runs.
+class BlockedCopy {
  public:
-  /// Changes `shape` to describe the copy.
-  RowMajorCopy(GemmShape& shape, int threads)
+  /// Changes the strides of A's batches and rows to the copy's.
+  BlockedCopy(GemmShape& shape, int threads)
       : kernels_(&microkernels(active_isa())),
         rows_(shape.m),
         depth_(shape.k),
         depth_stride_(shape.a.column),
-        pitch_(odd_lines(shape.k)) {
+        blocks_(ceil_div(shape.k, kCopiedDepth)),
+        block_floats_(odd_lines(shape.m * kCopiedDepth)),
+        threads_(threads) {
     for (const BatchAxis& axis : shape.batch)
       if (axis.a_stride != 0) matrices_.append({axis.size, axis.a_stride});
-    int64_t stride = rows_ * pitch_;
+    int64_t stride = blocks_ * block_floats_;
     for (auto axis = shape.batch.rbegin(); axis != shape.batch.rend(); ++axis) {
       if (axis->a_stride == 0) continue;
       axis->a_stride = stride;
       stride *= axis->size;
     }
-    shape.a = {pitch_, 1};
-    threads_ = useful_threads(threads, static_cast<double>(floats()));
+    shape.a.row = kCopiedDepth;
   }
 
-  int64_t floats() const { return matrices_.size() * rows_ * pitch_; }
+  int64_t floats() const { return matrices_.size() * blocks_ * block_floats_; }
+
+  IndexMap depth() const {
+    IndexMap map{{blocks_, block_floats_}, {kCopiedDepth, 1}};
+    map.truncate(depth_);
+    return map;
+  }
 
   void run(const float* a, float* copy) const {
-    const int64_t down = ceil_div(rows_, kTransposedRows), across = ceil_div(depth_, kTransposedDepth);
-    parallel_for(threads_, matrices_.size() * down * across, [&](int64_t task, int) {
-      const int64_t matrix = task / (down * across);
-      const int64_t row = task / across % down * kTransposedRows, k = task % across * kTransposedDepth;
-      kernels_->transpose(a + matrices_[matrix] + k * depth_stride_ + row, depth_stride_,
-                          std::min(kTransposedDepth, depth_ - k), std::min(kTransposedRows, rows_ - row),
-                          copy + (matrix * rows_ + row) * pitch_ + k, pitch_);
+    const auto cycles = static_cast<double>(block_floats_) / 2;
+    parallel_ranges(threads_, matrices_.size() * blocks_, cycles, [&](int64_t begin, int64_t end, int) {
+      for (int64_t block = begin; block < end; ++block) {
+        const int64_t k = block % blocks_ * kCopiedDepth;
+        kernels_->transpose(a + matrices_[block / blocks_] + k * depth_stride_, depth_stride_,
+                            std::min(kCopiedDepth, depth_ - k), rows_, copy + block * block_floats_, kCopiedDepth);
+      }
     });
   }
 
  private:
   const Microkernels* kernels_;
-  int64_t rows_, depth_, depth_stride_, pitch_;
+  int64_t rows_, depth_, depth_stride_, blocks_, block_floats_;
   IndexMap matrices_;
   int threads_;
 };
@@ -86,16 +93,18 @@ Product packer(int64_t k, int64_t n, MatrixStrides strides, int threads) {
 }  // namespace
 
 struct Gemm::Plan {
-  std::optional<RowMajorCopy> copy;
+  std::optional<BlockedCopy> copy;
   Product product;
 };
 
 Gemm::Gemm(const GemmShape& shape, int threads) {
   GemmShape actual = shape;
-  std::optional<RowMajorCopy> copy;
+  std::optional<BlockedCopy> copy;
   if (shape.a.row == 1 && shape.a.column > kWidestDepthStride && shape.k > kWidestDepthStride)
     copy.emplace(actual, threads);
-  plan_ = std::make_shared<Plan>(Plan{copy, Product(describe(actual), threads)});
+  ProductShape product = describe(actual);
+  if (copy) product.a_depth = copy->depth();
+  plan_ = std::make_shared<Plan>(Plan{copy, Product(product, threads)});
 }
 
 size_t Gemm::scratch_bytes() const {

@@ -26,6 +26,9 @@ class IndexMap {
     axes_.at(rank_++) = axis;
   }
 
+  /// Drops the indices from `size` on. Nothing may be appended afterwards.
+  void truncate(int64_t size) { size_ = size; }
+
   int64_t size() const { return size_; }
   /// Whether index i is at i * inner_stride().
   bool is_uniform() const { return rank_ <= 1; }

@@ -16,7 +16,7 @@ namespace {
 
 constexpr int kPanelVectors = kRegisters / 8;
 constexpr int64_t kPanelColumns = kPanelVectors * kLanes;
-constexpr int kUnroll = 4;  // steps of depth between two prefetches
+constexpr int kUnroll = 8;  // steps of depth for each pair of prefetches
 
 /// The part of a block product that one strip of rows does.
 struct Strip {
@@ -46,82 +46,106 @@ struct Tile {
 
   template <class Body>
   HWY_INLINE void for_each(const Body& body) {
-    COTAN_UNROLL for (int row = 0; row < Rows; ++row) {
-      COTAN_UNROLL for (int vector = 0; vector < Vectors; ++vector) body(sums[row][vector], row, vector * kLanes);
+    COTAN_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      COTAN_UNROLL
+      for (int vector = 0; vector < Vectors; ++vector) body(sums[row][vector], row, vector * kLanes);
     }
   }
 
   HWY_INLINE void add_outer_product(const float* const* a, int64_t offset, const float* b) {
     Floats right[Vectors];
-    COTAN_UNROLL for (int vector = 0; vector < Vectors; ++vector) right[vector] = load(b + vector * kLanes);
-    COTAN_UNROLL for (int row = 0; row < Rows; ++row) {
+    COTAN_UNROLL
+    for (int vector = 0; vector < Vectors; ++vector) right[vector] = load(b + vector * kLanes);
+    COTAN_UNROLL
+    for (int row = 0; row < Rows; ++row) {
       const Floats left = splat(a[row][offset]);
-      COTAN_UNROLL for (int vector = 0; vector < Vectors; ++vector) {
-        sums[row][vector] = hn::MulAdd(left, right[vector], sums[row][vector]);
-        pin(sums[row][vector]);
+      COTAN_UNROLL
+      for (int vector = 0; vector < Vectors; ++vector) {
+        accumulate(sums[row][vector], left, right[vector]);
       }
     }
   }
 
-  HWY_INLINE void finish(const BlockProduct& p, const Strip& strip, int64_t column) {
+  /// Adds all of the depth, for one panel.
+  HWY_INLINE void add_products(const BlockProduct& p, const float* (&a)[Rows], const float* b, uintptr_t upcoming,
+                               int64_t upcoming_step) {
+    const auto add_steps = [&](const auto& offset_of) COTAN_INLINE {
+      __builtin_prefetch(reinterpret_cast<const void*>(upcoming), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(upcoming + upcoming_step), 0, 2);
+      upcoming += 2 * upcoming_step;
+      COTAN_UNROLL
+      for (int step = 0; step < kUnroll; ++step) add_outer_product(a, offset_of(step), b + step * kPanelColumns);
+      b += kUnroll * kPanelColumns;
+    };
+    const auto advance = [&](int64_t distance) COTAN_INLINE {
+      COTAN_UNROLL
+      for (const float*& row : a) keep_in_register(row += distance);
+    };
+    const int64_t unrolled = p.b_depth_stride == kPanelColumns ? p.depth & -kUnroll : 0;
+    const int64_t* offset = p.a_depth;
+    if (Rows >= 5 && Vectors == kPanelVectors && p.a_is_contiguous) {
+      for (const float* end = b + unrolled * kPanelColumns; b != end; advance(kUnroll))
+        add_steps([](int step) { return step; });
+      advance(-unrolled);
+      offset += unrolled;
+    } else {
+      for (const int64_t* end = offset + unrolled; offset != end; offset += kUnroll)
+        add_steps([&](int step) { return offset[step]; });
+    }
+    const int64_t b_step = p.b_depth_stride;
+    for (const int64_t* end = p.a_depth + p.depth; offset != end; ++offset, b += b_step)
+      add_outer_product(a, *offset, b);
+  }
+
+  HWY_INLINE void finish(const BlockProduct& p, const Strip& strip, int64_t column, bool clamps) {
     if (column + Vectors * kLanes > p.columns) [[unlikely]] {
       float spilled[Rows][kPanelColumns];
       for_each([&](Floats sum, int row, int j) COTAN_INLINE { store(sum, &spilled[row][j]); });
       return finish_ragged(p, strip, Rows, column, spilled[0]);
     }
-    if (const float* bias = p.bias)
-      for_each([&](Floats& sum, int, int j) COTAN_INLINE { sum += load(bias + column + j); });
-    if (const float* addend = p.addend)
-      for_each([&](Floats& sum, int row, int j) COTAN_INLINE { sum += load(addend + column + strip.c_rows[row] + j); });
-    if (p.low != -kInfinity || p.high != kInfinity)
+    const int64_t* const rows = strip.c_rows;
+    const auto at_column = [&](auto* start) COTAN_INLINE { return keep_in_register(start += column), start; };
+    if (p.bias) for_each([bias = p.bias + column](Floats& sum, int, int j) COTAN_INLINE { sum += load(bias + j); });
+    if (p.addend)
+      for_each([&, addend = at_column(p.addend)](Floats& sum, int row, int j)
+                   COTAN_INLINE { sum += load(addend + rows[row] + j); });
+    if (clamps)
       for_each([&](Floats& sum, int, int) COTAN_INLINE { sum = at_most(at_least(sum, splat(p.low)), splat(p.high)); });
-    float* c[Rows];
-    COTAN_UNROLL for (int row = 0; row < Rows; ++row) c[row] = p.c + column + strip.c_rows[row];
-    for_each([&](Floats sum, int row, int j) COTAN_INLINE { store(sum, c[row] + j); });
+    float *const c = at_column(p.c), *row_start = nullptr;
+    for_each([&](Floats sum, int row, int j) COTAN_INLINE {
+      if (j == 0) row_start = c + rows[row];
+      store(sum, row_start + j);
+    });
   }
 };
 
-template <int Rows, int Vectors>
-HWY_NOINLINE void multiply_tile(const BlockProduct& p, const Strip& strip, int64_t panel) {
-  Tile<Rows, Vectors> tile;
-  tile.for_each([](Floats& sum, int, int) COTAN_INLINE { sum = zeros(); });
-  const float* a[Rows];
-  const float* const wanted = (p.addend ? p.addend : p.c) + panel * kPanelColumns;
-  COTAN_UNROLL for (int row = 0; row < Rows; ++row) {
-    a[row] = p.a + strip.a_rows[row];
-    keep_in_register(a[row]);
-    __builtin_prefetch(wanted + strip.c_rows[row]);
-  }
-  const float* b = p.b + panel * p.b_panel_stride;
-  const int64_t b_step = p.b_depth_stride, upcoming_step = strip.upcoming_step;
-  uintptr_t upcoming = strip.upcoming + panel * p.b_panel_stride * sizeof(float);
-  const int64_t* offset = p.a_depth;
-  for (const int64_t* end = offset + (p.depth & -kUnroll); offset != end; offset += kUnroll) {
-    __builtin_prefetch(reinterpret_cast<const void*>(upcoming), 0, 2);
-    upcoming += upcoming_step;
-    COTAN_UNROLL for (int step = 0; step < kUnroll; ++step) {
-      tile.add_outer_product(a, offset[step], b);
-      b += b_step;
-      keep_in_register(b);
-    }
-  }
-  for (const int64_t* end = p.a_depth + p.depth; offset != end; ++offset, b += b_step)
-    tile.add_outer_product(a, *offset, b);
-  tile.finish(p, strip, panel * kPanelColumns);
-}
-
-/// Covers the columns from `panel` on with tiles that are `Vectors` wide, and what is left with a narrower one.
+/// Covers the columns from `column` on with tiles that are `Vectors` wide, and what is left with a narrower one.
 template <int Rows, int Vectors = kPanelVectors>
-void multiply_strip(const BlockProduct& p, const Strip& strip, int64_t panel) {
-  for (; p.columns - panel * kPanelColumns > (Vectors - 1) * kLanes; ++panel)
-    multiply_tile<Rows, Vectors>(p, strip, panel);
-  if constexpr (Vectors > 1) multiply_strip<Rows, Vectors - 1>(p, strip, panel);
+HWY_NOINLINE void multiply_strip(const BlockProduct& p, const Strip& strip, int64_t column) {
+  const bool clamps = p.low != -kInfinity || p.high != kInfinity;
+  const float* a[Rows];
+  COTAN_UNROLL
+  for (int row = 0; row < Rows; ++row) keep_in_register(a[row] = p.a + strip.a_rows[row]);
+  for (; p.columns - column > (Vectors - 1) * kLanes; column += kPanelColumns) {
+    const float* wanted = (p.addend ? p.addend : p.c) + column;
+    keep_in_register(wanted);
+    COTAN_UNROLL
+    for (int row = 0; row < Rows; ++row) __builtin_prefetch(wanted + strip.c_rows[row]);
+    const int64_t panel = static_cast<uint64_t>(column) / kPanelColumns * p.b_panel_stride;
+    Tile<Rows, Vectors> tile;
+    tile.for_each([](Floats& sum, int, int) COTAN_INLINE { sum = zeros(); });
+    tile.add_products(p, a, p.b + panel, strip.upcoming + panel * sizeof(float), strip.upcoming_step);
+    tile.finish(p, strip, column, clamps);
+  }
+  if constexpr (Vectors > 1)
+    if (column < p.columns) multiply_strip<Rows, Vectors - 1>(p, strip, column);
 }
 
 void multiply(const BlockProduct& p) {
   constexpr decltype(&multiply_strip<1>) kByRows[kStripRows] = {
       multiply_strip<1>, multiply_strip<2>, multiply_strip<3>, multiply_strip<4>, multiply_strip<5>, multiply_strip<6>};
-  const int64_t strips = ceil_div(p.rows, kStripRows), steps = p.depth / kUnroll;
+  const int64_t strips = ceil_div(p.rows, kStripRows), steps = p.depth / kUnroll * 2;
   Strip strip{p.a_rows, p.c_rows, reinterpret_cast<uintptr_t>(p.upcoming ? p.upcoming : p.b), 0};
   if (p.upcoming && strips * steps > 0)
     strip.upcoming_step =
@@ -152,7 +176,8 @@ HWY_INLINE hn::Vec<Tag> load_blocks(Tag tag, const float* from, int64_t stride) 
 /// Transposes kLanes rows of four floats into four rows of kLanes.
 HWY_INLINE void transpose_four(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
   Floats rows[4];
-  COTAN_UNROLL for (int i = 0; i < 4; ++i) rows[i] = load_blocks(kFloats, from + i * from_stride, 4 * from_stride);
+  COTAN_UNROLL
+  for (int i = 0; i < 4; ++i) rows[i] = load_blocks(kFloats, from + i * from_stride, 4 * from_stride);
   const Floats even_low = hn::InterleaveLower(kFloats, rows[0], rows[2]);
   const Floats odd_low = hn::InterleaveLower(kFloats, rows[1], rows[3]);
   const Floats even_high = hn::InterleaveUpper(kFloats, rows[0], rows[2]);
@@ -194,8 +219,8 @@ void pack_contiguous_rows(const PackSource& source, float* panels, int64_t panel
       for (int64_t k = first; k < last; ++k) {
         const float* row = data + offsets[k] + column;
         __builtin_prefetch(data + offsets[std::min(k + kRowsAtOnce, depth - 1)] + column);
-        COTAN_UNROLL for (int j = 0; j < kPanelColumns; j += kLanes)
-            store(load(row + j), panel + k * kPanelColumns + j);
+        COTAN_UNROLL
+        for (int j = 0; j < kPanelColumns; j += kLanes) store(load(row + j), panel + k * kPanelColumns + j);
       }
     }
     for (int64_t j = 0; column + j < columns; j += kLanes)
@@ -219,7 +244,8 @@ void pack(const PackSource& source, float* panels, int64_t panel_stride) {
         k += 4;
       } else {
         const float* row = from + *at;
-        COTAN_UNROLL for (int j = 0; j < kLanes; ++j) to[k * kPanelColumns + j] = j < lanes ? row[j * stride] : 0;
+        COTAN_UNROLL
+        for (int j = 0; j < kLanes; ++j) to[k * kPanelColumns + j] = j < lanes ? row[j * stride] : 0;
         k += 1;
       }
     }

@@ -29,6 +29,8 @@ struct BlockProduct {
   const float* bias = nullptr;
   float low = -std::numeric_limits<float>::infinity();
   float high = std::numeric_limits<float>::infinity();
+  /// A promise that a_depth[k] is k, which spares the innermost loop the table.
+  bool a_is_contiguous = false;
   /// What to fetch into L2 meanwhile: `upcoming_floats` from each panel of a B with the same panel stride.
   const float* upcoming = nullptr;
   int64_t upcoming_floats = 0;

@@ -28,17 +28,19 @@ template <int Vectors, class Fold, class Lanes>
 HWY_INLINE void fold_window(const Fold& empty, const Footprint& under, const float* x, int64_t channels, int64_t at,
                             Lanes lanes) {
   Fold folds[Vectors];
-  COTAN_UNROLL for (Fold& fold : folds) fold = empty;
+  COTAN_UNROLL
+  for (Fold& fold : folds) fold = empty;
   for (int64_t plane = 0; plane < under.count[0]; ++plane) {
     for (int64_t row = 0; row < under.count[1]; ++row) {
       int64_t pixel = under.first + plane * under.step[0] + row * under.step[1];
       for (int64_t tap = 0; tap < under.count[2]; ++tap, pixel += under.step[2]) {
-        COTAN_UNROLL for (int i = 0; i < Vectors; ++i) folds[i].add(load(x + pixel * channels + i * kLanes, lanes),
-                                                                    pixel);
+        COTAN_UNROLL
+        for (int i = 0; i < Vectors; ++i) folds[i].add(load(x + pixel * channels + i * kLanes, lanes), pixel);
       }
     }
   }
-  COTAN_UNROLL for (int i = 0; i < Vectors; ++i) folds[i].write(at + i * kLanes, lanes);
+  COTAN_UNROLL
+  for (int i = 0; i < Vectors; ++i) folds[i].write(at + i * kLanes, lanes);
 }
 
 template <class Fold>

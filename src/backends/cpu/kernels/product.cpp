@@ -23,8 +23,8 @@ constexpr int64_t kRowGroup = 16 * kStripRows;
 // sum.
 constexpr double kCyclesPerA = 0.25, kCyclesPerB = 0.5, kCyclesPerPartial = 3;
 
-/// This block of B and the one being prefetched leave a quarter of L2 to A and C.
-int64_t block_floats() { return cache_sizes().l2_bytes * 3 / 8 / static_cast<int64_t>(sizeof(float)); }
+/// This block of B and the one being prefetched leave half of L2 to A and C.
+int64_t block_floats() { return cache_sizes().l2_bytes / 4 / static_cast<int64_t>(sizeof(float)); }
 
 }  // namespace
 
@@ -76,8 +76,8 @@ void Product::share_among_threads() {
 void Product::choose_blocks() {
   const int64_t width = kernels_->panel_columns;
   const int64_t rows = ceil_div(rows_, row_cut_.parts), depth = std::max<int64_t>(1, ceil_div(depth_, splits_));
-  // B needs no packing if it is hardly reused, or is as narrow as a panel already.
-  const bool is_narrow = std::abs(shape_.b_depth.inner_stride()) <= 2 * width;
+  // B needs no packing if it is hardly reused, or is one panel already.
+  const bool is_narrow = shape_.b_depth.inner_stride() == width;
   b_in_place_ = !shape_.b_is_packed && shape_.b_column_stride == 1 && shape_.b_depth.is_uniform() &&
                 shape_.columns % kernels_->lanes == 0 && (is_narrow || rows <= 2 * kStripRows);
   depth_block_ = ceil_div(depth, ceil_div(depth, b_in_place_ && !is_narrow ? kStreamedRows : kDepthBlock));
@@ -168,7 +168,9 @@ void Product::run_task(const Operands& operands, int64_t index, int worker) cons
   const int64_t width = kernels_->panel_columns, end = task.depth.first + task.depth.count;
   const float* b = operands.b + shape_.b_batch[task.batch] + task.columns.first * shape_.b_column_stride;
   int64_t offsets[kDepthBlock];
-  BlockProduct block{.columns = task.columns.count, .a = operands.a + shape_.a_batch[task.batch], .a_depth = offsets};
+  BlockProduct block{.columns = task.columns.count,
+                     .a_depth = offsets,
+                     .a_is_contiguous = shape_.a_depth.is_uniform() && shape_.a_depth.inner_stride() == 1};
   int64_t first = task.depth.first;
   do {
     block.depth = std::min(depth_block_, end - first);
@@ -193,7 +195,8 @@ void Product::run_task(const Operands& operands, int64_t index, int worker) cons
       shape_.b_depth.fill(first, block.depth, offsets);
       kernels_->pack({b, offsets, block.depth, block.columns, shape_.b_column_stride}, panels, block.b_panel_stride);
     }
-    shape_.a_depth.fill(first, block.depth, offsets);
+    shape_.a_depth.fill(block.a_is_contiguous ? 0 : first, block.depth, offsets);
+    block.a = operands.a + shape_.a_batch[task.batch] + (block.a_is_contiguous ? first : 0);
     run_rows(operands, task, block, first == task.depth.first, next == end, worker);
     first = next;
   } while (first < end);

@@ -99,10 +99,12 @@ HWY_INLINE Floats at_least(Floats x, Floats low) { return hn::IfThenElse(x < low
 HWY_INLINE Floats at_most(Floats x, Floats high) { return hn::IfThenElse(x > high, high, x); }
 #endif
 
-/// Has a value computed here and now. With nearly every register in use, GCC otherwise reorders until it must spill.
-HWY_INLINE void pin([[maybe_unused]] Floats& value) {
-#if HWY_ARCH_X86_64
-  asm volatile("" : "+v"(value.raw));
+/// sum += a * b, leaving the sum in its register. Left to itself, GCC shuffles and spills a large tile of sums.
+HWY_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+#else
+  sum = hn::MulAdd(a, b, sum);
 #endif
 }
 

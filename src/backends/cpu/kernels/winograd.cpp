@@ -16,13 +16,16 @@ constexpr int64_t kMostTiles = 16 * kStripRows;
 constexpr int64_t kLateTiles = 32;
 constexpr int64_t kDepthBlock = 512;
 constexpr int64_t kWidestPanel = 64;
+// Result channels that are finished together.
+constexpr int64_t kWidestBlock = 128;
 // Source channels whose taps are on the stack at a time, on their way into or out of the filter transform.
 constexpr int64_t kFiltersAtOnce = 16;
 // The weight gradient's blocks of channels, whose products take under half of L2, and the depth of those products.
 constexpr int64_t kBlockRows = 32, kBlockColumns = 32;
 constexpr int64_t kChunkTiles = 256;
-// Cycles for each transformed vector, of an image and of the filters.
-constexpr double kImageCycles = 3, kFilterCycles = 2;
+// Measured cycles: for a vector multiply-add, for each transformed vector of an image and of the filters, and to place
+// a tile.
+constexpr double kProductCycles = 0.55, kImageCycles = 4, kFilterCycles = 2, kTileCycles = 300;
 
 int64_t l2_floats() { return cache_sizes().l2_bytes / static_cast<int64_t>(sizeof(float)); }
 
@@ -30,7 +33,9 @@ double winograd_cycles(const Tiling& tiling, int64_t lanes) {
   const auto sources = static_cast<double>(tiling.source_channels), tiles = static_cast<double>(tiling.count);
   const auto vectors = static_cast<double>(ceil_div(tiling.result_channels, lanes));
   const double transformed = static_cast<double>(ceil_div(tiling.source_channels, lanes)) + vectors;
-  return tiling.points() * (sources * vectors * (0.55 * tiles + kFilterCycles) + tiles * transformed * kImageCycles);
+  return tiling.points() *
+             (sources * vectors * (kProductCycles * tiles + kFilterCycles) + tiles * transformed * kImageCycles) +
+         tiles * kTileCycles;
 }
 
 Interval part_of(Interval whole, int64_t parts, int64_t index) {
@@ -49,7 +54,7 @@ int winograd_tile(const ConvolutionShape& shape) {
   if (shape.groups != 1 || !is_flat || !fits(height) || !fits(width) || input_pixels(shape.window) == 0) return 0;
   const int64_t lanes = microkernels(active_isa()).lanes;
   const auto products = static_cast<double>(shape.batch * output_pixels(shape.window) * 9 * shape.in_channels);
-  const double plain = 0.55 * products * static_cast<double>(ceil_div(shape.out_channels, lanes));
+  const double plain = kProductCycles * products * static_cast<double>(ceil_div(shape.out_channels, lanes));
   const double small = winograd_cycles({2, shape, ConvolutionPass::Forward}, lanes);
   const double large = winograd_cycles({4, shape, ConvolutionPass::Forward}, lanes);
   // The plain algorithm rounds less, so it takes any close contest.
@@ -98,7 +103,7 @@ Winograd::Winograd(int tile, const ConvolutionShape& shape, ConvolutionPass pass
                 sources = whole_lines(tiling_.source_channels);
   const int64_t deepest = transforms_late_ ? whole_lines(l2_floats() / 4 / (points * width)) : kDepthBlock;
   depth_block_ = whole_lines(ceil_div(sources, ceil_div(sources, deepest)));
-  block_panels_ = transforms_late_ ? 1 : std::min(panels_, 2 * kWidestPanel / width);
+  block_panels_ = transforms_late_ ? 1 : std::min(panels_, kWidestBlock / width);
   const int64_t fitting = l2_floats() * 3 / 4 / (points * (sources + block_panels_ * width));
   const int64_t wanted = std::clamp(fitting, kFewestTiles, kMostTiles / 2);
   tile_blocks_ = transforms_late_ ? 1 : std::max<int64_t>(1, tiling_.count / wanted);
@@ -208,7 +213,8 @@ void Winograd::multiply(const Buffers& buffers, const float* weights, int64_t ti
                        .a_depth = channels,
                        .b_panel_stride = sources * width,
                        .b_depth_stride = width,
-                       .c_rows = product_rows};
+                       .c_rows = product_rows,
+                       .a_is_contiguous = true};
   product.columns = round_up(product.columns, kernels_->lanes);  // the padding is zero, and whole vectors are quicker
   for (int64_t first = 0; first < sources; first += depth_block_) {
     product.depth = std::min(depth_block_, sources - first);

@@ -87,13 +87,16 @@ HWY_INLINE void transform(Line<To> (*map)(const Line<From>&), const Read& read, 
   Line<From> halfway[To];
   for (int column = 0; column < From; ++column) {
     Line<From> line;
-    COTAN_UNROLL for (int row = 0; row < From; ++row) line.at[row] = read(row, column);
+    COTAN_UNROLL
+    for (int row = 0; row < From; ++row) line.at[row] = read(row, column);
     const Line<To> mapped = map(line);
-    COTAN_UNROLL for (int row = 0; row < To; ++row) halfway[row].at[column] = mapped[row];
+    COTAN_UNROLL
+    for (int row = 0; row < To; ++row) halfway[row].at[column] = mapped[row];
   }
   for (int row = 0; row < To; ++row) {
     const Line<To> mapped = map(halfway[row]);
-    COTAN_UNROLL for (int column = 0; column < To; ++column) write(row, column, mapped[column]);
+    COTAN_UNROLL
+    for (int column = 0; column < To; ++column) write(row, column, mapped[column]);
   }
 }
 

@@ -1,0 +1,141 @@
+// Chooses a tensor file's format, and holds what the formats share.
+#include <cstring>
+
+#include "formats/tensor_formats.h"
+
+namespace cotan {
+namespace {
+
+[[noreturn]] void refuse(Bytes bytes, std::string_view expected) {
+  const std::string found = identify_file(bytes);
+  if (found.empty()) fail(ErrorKind::BadFile, "not {}", expected);
+  fail(ErrorKind::BadFile, "not {}, but {}", expected, found);
+}
+
+TensorFile read_named(const FileContents& file) {
+  if (is_safetensors(file.bytes)) return read_safetensors(file);
+  if (is_zip(file.bytes)) return read_npz(file);
+  refuse(file.bytes, "an npz or safetensors file");
+}
+
+Tensor read_single(const FileContents& file) {
+  if (!is_npy(file.bytes)) refuse(file.bytes, "an npy file");
+  return read_npy(file);
+}
+
+template <class Result>
+Result load(Result (*read)(const FileContents&), std::string_view name, const FileContents& file) {
+  try {
+    return read(file);
+  } catch (const Error& error) {
+    blame(name, error);
+  }
+}
+
+/// The file is always mapped, since that is the cheapest way to read it. Without its owner, tensors are copied out.
+template <class Result>
+Result load(Result (*read)(const FileContents&), const std::string& path, const TensorFileOptions& options) {
+  const FileContents file = map_file(path);
+  return load(read, path, {file.bytes, options.map_file ? file.owner : nullptr});
+}
+
+void write_npy(const Tensor& tensor, Sink& sink) {
+  require(bool(tensor), "cannot save a null tensor");
+  sink.write(bytes_of(npy_header(tensor.type())));
+  sink.write(tensor);
+}
+
+const TensorFile& checked(const TensorFile& file) {
+  for (const auto& [name, tensor] : file.tensors)
+    require(bool(tensor), "cannot save \"{}\": it is a null tensor", name);
+  return file;
+}
+
+template <class Contents>
+void save(void (*write)(const Contents&, Sink&), const Contents& contents, const std::string& path) {
+  FileWriter file(path);
+  Sink sink(file);
+  write(contents, sink);
+  file.commit();
+}
+
+template <class Contents>
+std::vector<std::byte> to_bytes(void (*write)(const Contents&, Sink&), const Contents& contents) {
+  Sink sink;
+  write(contents, sink);
+  return sink.take();
+}
+
+}  // namespace
+
+void blame(std::string_view place, const Error& error) {
+  const ErrorKind kind = error.kind() == ErrorKind::InvalidArgument ? ErrorKind::BadFile : error.kind();
+  fail(kind, "{}: {}", place, error.what());
+}
+
+Tensor stored_tensor(const FileContents& data, const TensorType& type) {
+  expect(data.bytes.size() >= type.byte_count(), "truncated: {} needs {} bytes, but there are {}", type,
+         type.byte_count(), data.bytes.size());
+  expect(data.bytes.size() == type.byte_count(), "{} needs {} bytes, but there are {}", type, type.byte_count(),
+         data.bytes.size());
+  const void* start = data.bytes.data();
+  // A C++ bool must be 0 or 1, where NumPy takes any other byte for true as well.
+  const auto is_wide = [](std::byte flag) { return flag > std::byte{1}; };
+  if (type.dtype == DType::Bool && std::any_of(data.bytes.begin(), data.bytes.end(), is_wide)) {
+    return Tensor::wrap(start, {type.shape, DType::U8}).cast(DType::Bool).frozen();
+  }
+  if (data.owner && reinterpret_cast<uintptr_t>(start) % size_of(type.dtype) == 0) {
+    return Tensor::wrap(start, type, data.owner);
+  }
+  Tensor copy = Tensor::empty(type.shape, type.dtype);
+  std::copy(data.bytes.begin(), data.bytes.end(), static_cast<std::byte*>(copy.mutable_raw()));
+  return std::move(copy).frozen();
+}
+
+void Sink::write(Bytes bytes) {
+  if (file_) {
+    file_->write(bytes);
+  } else {
+    memory_.resize(std::max<size_t>(memory_.size(), position_ + bytes.size()));
+    std::copy(bytes.begin(), bytes.end(), memory_.begin() + position_);
+  }
+  position_ += bytes.size();
+}
+
+void Sink::write(const Tensor& tensor) {
+  const Tensor host = tensor.to(Device::Cpu);
+  write({static_cast<const std::byte*>(host.raw()), host.byte_count()});
+}
+
+void Sink::seek(uint64_t position) {
+  if (file_) file_->seek(position);
+  position_ = position;
+}
+
+Feeds TensorFile::feeds() const {
+  Feeds result;
+  for (const auto& [name, tensor] : tensors) result.push_back({name, tensor});
+  return result;
+}
+
+TensorFile load_tensors(const std::filesystem::path& path, const TensorFileOptions& options) {
+  return load(read_named, path.string(), options);
+}
+Tensor load_npy(const std::filesystem::path& path, const TensorFileOptions& options) {
+  return load(read_single, path.string(), options);
+}
+TensorFile load_tensors(Bytes bytes) { return load(read_named, "tensors in memory", FileContents{bytes}); }
+Tensor load_npy(Bytes bytes) { return load(read_single, "npy in memory", FileContents{bytes}); }
+
+void save_tensors(const TensorFile& file, const std::filesystem::path& path) {
+  const bool as_npz = path.extension() == ".npz";
+  require(as_npz || path.extension() == ".safetensors", "{}: the name must end in .npz or .safetensors", path.string());
+  save(as_npz ? write_npz : write_safetensors, checked(file), path);
+}
+void save_npy(const Tensor& tensor, const std::filesystem::path& path) { save(write_npy, tensor, path); }
+
+std::vector<std::byte> to_safetensors(const TensorFile& file) { return to_bytes(write_safetensors, checked(file)); }
+std::vector<std::byte> to_npz(const TensorFile& file) { return to_bytes(write_npz, checked(file)); }
+std::vector<std::byte> to_npy(const Tensor& tensor) { return to_bytes(write_npy, tensor); }
+
+}  // namespace cotan

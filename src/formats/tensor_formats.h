@@ -1,0 +1,64 @@
+// The readers and writers behind cotan/tensor_files.h. Their errors give the cause, and the caller adds the path.
+#pragma once
+
+#include <bit>
+
+#include "cotan/tensor_files.h"
+#include "formats/file.h"
+#include "ir/fail.h"
+#include "ir/format.h"
+
+namespace cotan {
+
+static_assert(std::endian::native == std::endian::little);
+
+/// What written data is aligned to, so that it can be mapped: a cache line.
+inline constexpr size_t kDataAlignment = 64;
+
+/// Fails with ErrorKind::BadFile unless the condition holds.
+template <class... Args>
+void expect(bool condition, fmt::format_string<const Args&...> format, const Args&... arguments) {
+  if (!condition) throw_error(ErrorKind::BadFile, format, fmt::make_format_args(arguments...));
+}
+
+/// Throws `error` again as a fault of the file, after `place`.
+[[noreturn]] void blame(std::string_view place, const Error& error);
+
+/// A frozen tensor of the data, which must be of the type's size. It is a copy, unless the data has an owner and can be
+/// used where it is.
+Tensor stored_tensor(const FileContents& data, const TensorType& type);
+
+/// Where a writer puts its bytes: a file, or else memory.
+class Sink {
+ public:
+  Sink() = default;
+  explicit Sink(FileWriter& file) : file_(&file) {}
+
+  void write(Bytes bytes);
+  /// The elements, fetched from the tensor's device.
+  void write(const Tensor& tensor);
+  /// To a place that has been written, or to the end.
+  void seek(uint64_t position);
+  uint64_t position() const { return position_; }
+  std::vector<std::byte> take() { return std::move(memory_); }
+
+ private:
+  FileWriter* file_ = nullptr;
+  std::vector<std::byte> memory_;
+  uint64_t position_ = 0;
+};
+
+bool is_npy(Bytes bytes);
+Tensor read_npy(const FileContents& file);
+/// What comes before the elements. Its size is a multiple of `kDataAlignment`.
+std::string npy_header(const TensorType& type);
+
+bool is_zip(Bytes bytes);
+TensorFile read_npz(const FileContents& file);
+void write_npz(const TensorFile& file, Sink& sink);
+
+bool is_safetensors(Bytes bytes);
+TensorFile read_safetensors(const FileContents& file);
+void write_safetensors(const TensorFile& file, Sink& sink);
+
+}  // namespace cotan

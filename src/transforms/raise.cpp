@@ -1,8 +1,50 @@
-// Recognising composites that an exporter spelled out in small ops.
+// Raising: copies a graph node by node, and offers each copy to the raisers. They build on each other's results, so
+// that a norm is found first and takes its weights later, and a spelled-out softmax can end up within attention.
+#include "ops/rewrite.h"
 #include "transforms/passes.h"
+#include "transforms/raise_matchers.h"
 
 namespace cotan {
+namespace {
 
-Graph raise(const Graph& graph) { return graph; }
+using Raiser = Value (*)(const Value& root, const Uses& uses);
+
+/// The raisers whose patterns can end in a node of that kind.
+std::vector<Raiser> raisers_for(OpKind kind) {
+  switch (kind) {
+    case OpKind::Mul: return {raise_activation, raise_norm, raise_norm_weights, raise_softmax};
+    case OpKind::Div: return {raise_activation, raise_norm, raise_softmax};
+    case OpKind::Add: return {raise_norm_weights, raise_rotary};
+    case OpKind::Concat:
+    case OpKind::Reshape: return {raise_rotary};
+    case OpKind::MatMul: return {raise_attention};
+    default: return {};
+  }
+}
+
+}  // namespace
+
+Graph raise(const Graph& graph) {
+  const ValueMap<int> counts = count_uses(graph);
+  Uses uses;
+  bool has_changed = false;
+  const Graph raised = rewrite(graph, [&](const Application& op, size_t index) {
+    Values results = copy_node(op);
+    const int count = counts[{static_cast<uint32_t>(index), 0}];
+    uses.set(results[0], count);
+    if (!is_float(op.type().dtype) || op.type().shape.element_count() == 0) return results;
+    for (const Raiser raiser : raisers_for(op.node.kind)) {
+      if (const Value composite = raiser(results[0], uses)) {
+        uses.set(composite, count);
+        // Its maximum no longer counts among the readers of the scores, which would keep them out of attention.
+        if (is(composite, OpKind::Softmax)) uses.set(operand(composite), uses.of(operand(composite)) - 1);
+        has_changed = true;
+        return Values{composite};
+      }
+    }
+    return results;
+  });
+  return has_changed ? simplify(raised) : graph;
+}
 
 }  // namespace cotan

@@ -1,5 +1,5 @@
-// The rewrites that a backend may run in `prepare`, in the order given here. Each expects a simplified graph, and
-// leaves dead nodes and common subexpressions for `simplify`.
+// The rewrites that a backend may run in `prepare`, in the order given here. Each expects a simplified graph.
+// They may leave dead nodes, and give the graph back untouched if it has nothing for them.
 #pragma once
 
 #include "cotan/graph.h"
@@ -8,13 +8,13 @@ namespace cotan {
 
 /// Makes every convolution, pool and batch norm `channels_last`. The transposes that this takes are pushed through the
 /// ops between them until they cancel, so that a network converts once on the way in and at most once on the way out.
-Graph to_channels_last(const Graph& graph);
+Graph to_channels_last(Graph graph);
 
 /// Moves per-channel scales that follow a convolution or matmul into its weights, and gathers the shifts into one bias,
 /// where all of them are frozen. Hoisting then computes both once. Inference batch norm is the usual case.
-Graph fold_channel_scales(const Graph& graph);
+Graph fold_channel_scales(Graph graph);
 
 /// Splits each reduction of a few very long rows in two, so that the first half has rows enough for every thread.
-Graph split_long_reductions(const Graph& graph);
+Graph split_long_reductions(Graph graph);
 
 }  // namespace cotan

@@ -3,6 +3,7 @@
 
 #include <charconv>
 
+#include "backends/cpu/backend.h"
 #include "backends/reference/backend.h"
 #include "compiler/pipeline.h"
 #include "ir/graph_state.h"
@@ -15,6 +16,7 @@ namespace {
 const Backend* find_backend(Device device) {
   switch (device.kind) {
     case DeviceKind::Auto: return find_backend(best_device());
+    case DeviceKind::Cpu: return &cpu_backend();
     case DeviceKind::Reference: return &reference_backend();
     default: return nullptr;
   }

@@ -1,0 +1,82 @@
+// What the CPU claims, and the rewrites that it wants before hoisting.
+#include "backends/cpu/backend.h"
+
+#include "backends/cpu/calls.h"
+#include "backends/cpu/executable.h"
+#include "backends/cpu/fused/tile_program.h"
+#include "compiler/hoisting.h"
+#include "compiler/rewrites.h"
+#include "ops/rewrite.h"
+#include "transforms/passes.h"
+
+namespace cotan::cpu {
+namespace {
+
+bool is_activation(OpKind kind) {
+  return kind == OpKind::Relu || kind == OpKind::ReluBackward || kind == OpKind::Activation ||
+         kind == OpKind::ActivationBackward;
+}
+
+/// Lets each lowering that has a frozen operand split off the work on it.
+Graph specialize(Graph graph, int threads) {
+  const std::vector<bool> frozen = frozen_nodes(graph);
+  const auto specializer_of = [&](size_t index) -> const Lowering* {
+    const Node& node = graph.nodes()[index];
+    if (frozen[index] || std::ranges::none_of(node.operands, [&](ValueId operand) { return frozen[operand.node]; }))
+      return nullptr;
+    const Lowering* lowering = find_direct_lowering(graph, node);
+    return lowering && lowering->specialize ? lowering : nullptr;
+  };
+  bool has_work = false;
+  for (size_t index = 0; index < frozen.size() && !has_work; ++index) has_work = specializer_of(index) != nullptr;
+  if (!has_work) return graph;
+
+  return rewrite(graph, [&](const Application& op, size_t index) -> Values {
+    const Lowering* lowering = specializer_of(index);
+    if (!lowering) return {};
+    std::vector<bool> frozen_operands;
+    for (const ValueId operand : op.node.operands) frozen_operands.push_back(frozen[operand.node]);
+    return lowering->specialize(op, frozen_operands, threads);
+  });
+}
+
+class CpuBackend : public Backend {
+ public:
+  bool lowers(OpKind kind) const override {
+    return !op_of(kind).is_composite() || is_activation(kind) || lowering_for(kind);
+  }
+
+  bool claims(const Graph& graph, const Node& node) const override {
+    return is_activation(node.kind) ? can_interpret(node, operand_types(graph, node))
+                                    : find_lowering(graph, node) != nullptr;
+  }
+
+  std::optional<std::string> refusal(const Graph&, const Node&) const override { return std::nullopt; }
+
+  std::vector<DeviceStatus> status() const override {
+    const int cores = available_cores();
+    return {
+        {Device::Cpu, true, fmt::format("{} {}, {}", cores, cores == 1 ? "core" : "cores", isa_name(active_isa()))}};
+  }
+
+  Graph prepare(Graph graph, const CompileOptions& options) const override {
+    graph = split_long_reductions(fold_channel_scales(to_channels_last(std::move(graph))));
+    return specialize(std::move(graph), options.threads);
+  }
+
+  std::unique_ptr<Executable> compile(const Graph& graph, const CompileOptions& options) const override {
+    return make_executable(graph, options.threads);
+  }
+};
+
+}  // namespace
+}  // namespace cotan::cpu
+
+namespace cotan {
+
+const Backend& cpu_backend() {
+  static const cpu::CpuBackend backend;
+  return backend;
+}
+
+}  // namespace cotan

@@ -1,0 +1,24 @@
+// Finding what runs a node that is not fused: its lowering, that with conversions round it, or its plain evaluation.
+#pragma once
+
+#include "backends/cpu/lowering.h"
+
+namespace cotan::cpu {
+
+/// More than any op has operands or results, apart from concat, which is never a call.
+inline constexpr size_t kMaxCallTensors = 16;
+
+/// The lowering for nodes of a kind, whether or not it takes a given one. Null if there is none.
+const Lowering* lowering_for(OpKind kind);
+/// Null if none takes the node, even with its 16-bit floats as f32.
+const Lowering* find_lowering(const Graph& graph, const Node& node);
+/// Null unless a lowering takes the node as it is.
+const Lowering* find_direct_lowering(const Graph& graph, const Node& node);
+
+/// It never fails: a node that no lowering takes is evaluated plainly.
+Routine lower_call(const Graph& graph, const Site& site);
+
+/// Scatter and the ops along one axis, which need no kernels of their own.
+std::vector<Lowering> indexing_lowerings();
+
+}  // namespace cotan::cpu

@@ -1,0 +1,85 @@
+// Follows a call's result through the instructions that alone read it, for as long as `Epilogue` can express them.
+#include "backends/cpu/epilogue_plan.h"
+
+#include <cmath>
+
+namespace cotan::cpu {
+namespace {
+
+constexpr int kProduct = 0;  // the instruction that loads the call's result
+
+/// The instruction that reads a value, or -1 if there are several reads.
+int only_reader(const Kernel& kernel, int value) {
+  int reader = -1;
+  for (int index = 0; index < std::ssize(kernel.instructions); ++index) {
+    for (const int operand : kernel.instructions[index].inputs()) {
+      if (operand != value) continue;
+      if (reader >= 0) return -1;
+      reader = index;
+    }
+  }
+  return reader;
+}
+
+bool absorb_addend(const Kernel& kernel, const Instruction& addend, EpiloguePlan& plan) {
+  if (addend.opcode != Opcode::Load || plan.low != Epilogue().low || plan.high != Epilogue().high) return false;
+  const Strides& strides = kernel.accesses[addend.access].strides;
+  const Strides& dense = kernel.accesses[kernel.instructions[kProduct].access].strides;
+  Strides along_columns = dense;
+  std::fill_n(along_columns.begin(), kernel.first_column_axis, 0);
+  if (strides == along_columns && plan.bias_access < 0) return plan.bias_access = addend.access, true;
+  if (strides == dense && plan.residual_access < 0) return plan.residual_access = addend.access, true;
+  return false;
+}
+
+bool absorb_clamp(float low, float high, EpiloguePlan& plan) {
+  if (std::isnan(low) || std::isnan(high) || std::max(low, plan.low) > std::min(high, plan.high)) return false;
+  plan.low = std::max(low, plan.low);
+  plan.high = std::min(high, plan.high);
+  return true;
+}
+
+bool absorb(const Kernel& kernel, const Instruction& instruction, int value, EpiloguePlan& plan) {
+  if (instruction.opcode != Opcode::Compute) return false;
+  const Instruction& other =
+      kernel.instructions[instruction.operands[0] == value ? instruction.inputs().back() : instruction.operands[0]];
+  const bool is_bound = other.opcode == Opcode::Constant;
+  const auto& [activation, alpha, beta] = instruction.activation;
+  switch (instruction.op) {
+    case OpKind::Add: return absorb_addend(kernel, other, plan);
+    case OpKind::Relu: return absorb_clamp(0, INFINITY, plan);
+    case OpKind::Max: return is_bound && absorb_clamp(other.constant.as<float>(), INFINITY, plan);
+    case OpKind::Min: return is_bound && absorb_clamp(-INFINITY, other.constant.as<float>(), plan);
+    case OpKind::Activation:
+      return activation == Activation::Clip && absorb_clamp(static_cast<float>(alpha), static_cast<float>(beta), plan);
+    default: return false;
+  }
+}
+
+/// Whether all that a kernel does is to store the call's result where it already is.
+bool does_nothing(const Kernel& kernel, std::span<const Buffer> buffers) {
+  const Access& product = kernel.accesses[kernel.instructions[kProduct].access];
+  return std::ranges::all_of(kernel.instructions, [&](const Instruction& store) {
+    if (store.opcode != Opcode::Store) return true;
+    return store.operands[0] == kProduct &&
+           buffers[kernel.accesses[store.access].buffer].place == buffers[product.buffer].place;
+  });
+}
+
+}  // namespace
+
+EpiloguePlan plan_epilogue(const Step& step, std::span<const Buffer> buffers, int threads) {
+  EpiloguePlan plan;
+  Kernel kernel = *step.kernel;
+  int value = kProduct;
+  while (!step.keeps_result) {
+    const int reader = only_reader(kernel, value);
+    if (reader < 0 || !absorb(kernel, kernel.instructions[reader], value, plan)) break;
+    value = reader;
+  }
+  for (Instruction& instruction : kernel.instructions) std::ranges::replace(instruction.operands, value, kProduct);
+  if (!does_nothing(kernel, buffers)) plan.rest.emplace(kernel, buffers, threads);
+  return plan;
+}
+
+}  // namespace cotan::cpu

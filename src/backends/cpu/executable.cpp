@@ -1,0 +1,201 @@
+// Schedules a graph, compiles each step, and runs the steps in order on one arena.
+#include "backends/cpu/executable.h"
+
+#include <chrono>
+#include <variant>
+
+#include "backends/cpu/arena_pool.h"
+#include "backends/cpu/calls.h"
+#include "backends/cpu/epilogue_plan.h"
+#include "backends/cpu/fused/strided_copy.h"
+#include "backends/cpu/thread_pool.h"
+
+namespace cotan::cpu {
+namespace {
+
+// More streams than the hardware prefetches gain nothing from sharing a loop.
+constexpr int kMaxKernelAccesses = 24;
+// About what a step's tables and code take. It only has to make the cache's limit count executables too.
+constexpr size_t kBytesPerStep = 2048;
+
+class CpuTarget : public Target {
+ public:
+  CpuTarget() {
+    alignment = kCacheLineBytes;
+    max_kernel_accesses = kMaxKernelAccesses;
+  }
+
+  bool fuses(const Graph& graph, const Node& node) const override {
+    return can_interpret(node, operand_types(graph, node));
+  }
+
+  bool reads_in_place(const Graph& graph, const Node& node, size_t operand, const View& view) const override {
+    if (view.is_contiguous()) return true;
+    const Lowering* lowering = find_direct_lowering(graph, node);
+    return lowering && lowering->reads_strided && lowering->reads_strided(node, operand, view);
+  }
+
+  bool takes_epilogue(const Graph& graph, const Node& node) const override {
+    const Lowering* lowering = find_direct_lowering(graph, node);
+    return lowering && lowering->takes_epilogue;
+  }
+
+  bool may_overwrite(const Graph& graph, const Node& node, size_t operand) const override {
+    const Lowering* lowering = find_direct_lowering(graph, node);
+    return lowering && (lowering->overwritable_operands >> operand & 1);
+  }
+
+  bool may_omit(const Graph& graph, const Node& node, size_t result) const override {
+    const Lowering* lowering = find_direct_lowering(graph, node);
+    return lowering && (lowering->optional_results >> result & 1);
+  }
+};
+
+/// Where a step finds one of its tensors.
+struct Address {
+  std::optional<Place> place;  // nothing gives a null pointer
+  int64_t byte_offset = 0;
+};
+
+struct CompiledStep {
+  Routine call;
+  std::variant<std::monostate, FusedKernel, StridedCopy, EpiloguePlan> kernel;
+  std::vector<Address> addresses;  // of the call's operands, its results, and the kernel's accesses
+  size_t operand_count = 0, result_count = 0;
+
+  /// The call's scratch memory comes first.
+  size_t kernel_scratch_offset() const { return round_up(call.scratch_bytes, kCacheLineBytes); }
+
+  size_t scratch_bytes() const {
+    const FusedKernel* fused = std::get_if<FusedKernel>(&kernel);
+    if (const auto* epilogue = std::get_if<EpiloguePlan>(&kernel); epilogue && epilogue->rest) fused = &*epilogue->rest;
+    return kernel_scratch_offset() + (fused ? fused->scratch_bytes() : 0);
+  }
+
+  void run(void* const* pointers, char* scratch) const {
+    if (const auto* fused = std::get_if<FusedKernel>(&kernel)) return fused->run(pointers, scratch);
+    if (const auto* copy = std::get_if<StridedCopy>(&kernel)) return copy->run(pointers);
+
+    void* const* accesses = pointers + operand_count + result_count;
+    const auto* plan = std::get_if<EpiloguePlan>(&kernel);
+    const auto on_block = [&](const ResultBlock& block, int worker) {
+      plan->rest->run_block(block, accesses, scratch + kernel_scratch_offset(), worker);
+    };
+    Epilogue epilogue;
+    if (plan) {
+      const auto at = [&](int access) { return access >= 0 ? static_cast<const float*>(accesses[access]) : nullptr; };
+      epilogue = {at(plan->bias_access), at(plan->residual_access), plan->low, plan->high};
+      if (plan->rest) epilogue.on_block = on_block;
+    }
+    call.run({pointers, pointers + operand_count, scratch, epilogue});
+  }
+};
+
+CompiledStep compile_step(const Graph& graph, const Schedule& schedule, const Step& step, int threads) {
+  CompiledStep compiled{.operand_count = step.operands.size(), .result_count = step.results.size()};
+  const auto add_address = [&](BufferId id, int64_t offset) {
+    if (id == kNoBuffer) return compiled.addresses.push_back({});
+    const auto& [type, place] = schedule.buffers[id];
+    compiled.addresses.push_back({place, offset * static_cast<int64_t>(size_of(type.dtype))});
+  };
+  if (step.call) {
+    Site site{.node = *step.call, .threads = threads};
+    for (const auto& [buffer, view] : step.operands) {
+      site.operands.push_back(view);
+      site.dtypes.push_back(schedule.buffers[buffer].type.dtype);
+      add_address(buffer, view.offset);
+    }
+    for (const BufferId result : step.results) add_address(result, 0);
+    compiled.call = lower_call(graph, site);
+  }
+  if (!step.kernel) return compiled;
+  for (const Access& access : step.kernel->accesses) add_address(access.buffer, access.offset);
+  if (step.call) {
+    compiled.kernel = plan_epilogue(step, schedule.buffers, threads);
+  } else if (const std::optional<StridedCopy> copy = StridedCopy::from(*step.kernel, threads)) {
+    compiled.kernel = *copy;
+  } else {
+    compiled.kernel.emplace<FusedKernel>(*step.kernel, schedule.buffers, threads);
+  }
+  return compiled;
+}
+
+class CpuExecutable : public Executable {
+ public:
+  CpuExecutable(const Graph& graph, int threads) {
+    Schedule schedule = make_schedule(graph, CpuTarget());
+    // Every step has the same scratch memory, so that it stays in each core's cache.
+    size_t scratch_bytes = 0;
+    steps_.reserve(schedule.steps.size());
+    for (const Step& step : schedule.steps) {
+      steps_.push_back(compile_step(graph, schedule, step, threads));
+      plan_.steps.push_back(describe_step(schedule, step, steps_.back().call.name));
+      scratch_bytes = std::max(scratch_bytes, steps_.back().scratch_bytes());
+    }
+    constants_ = std::move(schedule.constants);
+    scratch_offset_ = schedule.arena_bytes;
+    plan_.arena_bytes = schedule.arena_bytes + scratch_bytes;
+    demand_.emplace(plan_.arena_bytes);
+  }
+
+  void run(const Call& call) const override {
+    const ArenaLease arena(*demand_);
+    if (call.profile) return profile(call, arena.data());
+    for (const CompiledStep& step : steps_) run_step(step, call, arena.data());
+  }
+
+  Plan plan() const override { return plan_; }
+
+  size_t resident_bytes() const override {
+    size_t bytes = steps_.size() * kBytesPerStep;
+    for (const Tensor& constant : constants_) bytes += constant.byte_count();
+    return bytes;
+  }
+
+ private:
+  void run_step(const CompiledStep& step, const Call& call, char* arena) const {
+    void* pointers[2 * kMaxCallTensors + kMaxKernelAccesses];
+    for (size_t index = 0; index < step.addresses.size(); ++index) {
+      const auto& [place, byte_offset] = step.addresses[index];
+      pointers[index] = place ? locate(*place, call, arena) + byte_offset : nullptr;
+    }
+    step.run(pointers, arena + scratch_offset_);
+  }
+
+  char* locate(const Place& place, const Call& call, char* arena) const {
+    const auto data_of = [](const Tensor& tensor) { return static_cast<char*>(const_cast<void*>(tensor.raw())); };
+    switch (place.storage) {
+      case Storage::Input: return data_of(call.inputs[place.position]);
+      case Storage::Parameter: return data_of(call.params[place.position]);
+      case Storage::Output: return data_of(call.outputs[place.position]);
+      case Storage::Constant: return data_of(constants_[place.position]);
+      default: return arena + place.position;
+    }
+  }
+
+  void profile(const Call& call, char* arena) const {
+    const auto start = std::chrono::steady_clock::now();
+    double seconds = 0;
+    for (size_t index = 0; index < steps_.size(); ++index) {
+      run_step(steps_[index], call, arena);
+      Plan::Step& timed = call.profile->steps[index];
+      timed.start_seconds = seconds;
+      seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+      timed.seconds = seconds - timed.start_seconds;
+    }
+  }
+
+  std::vector<CompiledStep> steps_;
+  std::vector<Tensor> constants_;
+  size_t scratch_offset_ = 0;
+  Plan plan_;
+  std::optional<ArenaDemand> demand_;
+};
+
+}  // namespace
+
+std::unique_ptr<Executable> make_executable(const Graph& graph, int threads) {
+  return std::make_unique<CpuExecutable>(graph, threads);
+}
+
+}  // namespace cotan::cpu

@@ -1,0 +1,261 @@
+// Strided copies and reductions of small matrices, for each instruction set.
+#include "backends/cpu/fused/blocks.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "backends/cpu/kernels/dispatch.h"
+#define HWY_TARGET_INCLUDE "backends/cpu/fused/blocks.cpp"
+#include <hwy/foreach_target.h>
+#include "backends/cpu/fused/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cotan::cpu::HWY_NAMESPACE {
+namespace {
+
+// From this length on, the C library's copy repays its call.
+constexpr int64_t kLongCopyBytes = 1024;
+// A longer f32 sum is made of pieces that are added in f64, which keeps its error from growing with its length.
+constexpr int64_t kSumPiece = 4096;
+
+HWY_INLINE Block flipped(Block block) { return {block.data, block.column_stride, block.row_stride}; }
+
+template <class T>
+HWY_INLINE T* at(Block block, int64_t row, int64_t column) {
+  return static_cast<T*>(block.data) + row * block.row_stride + column * block.column_stride;
+}
+
+template <class T>
+void copy_elements(Block from, Block to, int64_t rows, int64_t columns) {
+  if (columns < std::min<int64_t>(rows, 8)) return copy_elements<T>(flipped(from), flipped(to), columns, rows);
+  for (int64_t row = 0; row < rows; ++row) {
+    const T* source = at<T>(from, row, 0);
+    T* target = at<T>(to, row, 0);
+#pragma GCC unroll 4
+    for (int64_t column = 0; column < columns; ++column)
+      std::memcpy(target + column * to.column_stride, source + column * from.column_stride, sizeof(T));
+  }
+}
+
+/// Rows of a vector or more. The last vector of each overlaps the one before.
+template <class T>
+void copy_rows(Block from, Block to, int64_t rows, int64_t columns) {
+  const hn::ScalableTag<T> tag;
+  const int64_t lanes = hn::Lanes(tag), last = columns - lanes;
+  for (int64_t row = 0; row < rows; ++row) {
+    const T* source = at<T>(from, row, 0);
+    T* target = at<T>(to, row, 0);
+    if (from.column_stride == 0) {
+      T element;
+      std::memcpy(&element, source, sizeof(T));
+      const auto value = hn::Set(tag, element);
+#pragma GCC unroll 2
+      for (int64_t column = 0; column < last; column += lanes) hn::StoreU(value, tag, target + column);
+      hn::StoreU(value, tag, target + last);
+    } else if (columns * sizeof(T) >= kLongCopyBytes) {
+      std::memcpy(target, source, columns * sizeof(T));
+    } else {
+      for (int64_t column = 0; column < last; column += lanes)
+        hn::StoreU(hn::LoadU(tag, source + column), tag, target + column);
+      hn::StoreU(hn::LoadU(tag, source + last), tag, target + last);
+    }
+  }
+}
+
+/// From contiguous columns to contiguous rows, four by four. The last squares overlap those before.
+void transpose_words(Block from, Block to, int64_t rows, int64_t columns) {
+  const hn::Full128<uint32_t> four;
+  const hn::Full128<uint64_t> two;
+  for (int64_t next_row = 0; next_row < rows; next_row += 4) {
+    for (int64_t next_column = 0; next_column < columns; next_column += 4) {
+      const int64_t row = std::min(next_row, rows - 4), column = std::min(next_column, columns - 4);
+      const uint32_t* source = at<uint32_t>(from, row, column);
+      uint32_t* target = at<uint32_t>(to, row, column);
+      const auto a = hn::LoadU(four, source), b = hn::LoadU(four, source + from.column_stride);
+      const auto c = hn::LoadU(four, source + 2 * from.column_stride),
+                 d = hn::LoadU(four, source + 3 * from.column_stride);
+      const auto ab_low = hn::BitCast(two, hn::InterleaveLower(four, a, b)),
+                 cd_low = hn::BitCast(two, hn::InterleaveLower(four, c, d));
+      const auto ab_high = hn::BitCast(two, hn::InterleaveUpper(four, a, b)),
+                 cd_high = hn::BitCast(two, hn::InterleaveUpper(four, c, d));
+      hn::StoreU(hn::BitCast(four, hn::InterleaveLower(two, ab_low, cd_low)), four, target);
+      hn::StoreU(hn::BitCast(four, hn::InterleaveUpper(two, ab_low, cd_low)), four, target + to.row_stride);
+      hn::StoreU(hn::BitCast(four, hn::InterleaveLower(two, ab_high, cd_high)), four, target + 2 * to.row_stride);
+      hn::StoreU(hn::BitCast(four, hn::InterleaveUpper(two, ab_high, cd_high)), four, target + 3 * to.row_stride);
+    }
+  }
+}
+
+template <class T>
+void copy_block(Block from, Block to, int64_t rows, int64_t columns) {
+  if (rows > 1 && to.row_stride == 1 && (columns == 1 || to.column_stride != 1)) {
+    from = flipped(from), to = flipped(to);
+    std::swap(rows, columns);
+  }
+  if (to.column_stride == 1) {
+    if (to.row_stride == columns && from.row_stride == columns * from.column_stride) columns *= std::exchange(rows, 1);
+    if ((from.column_stride == 0 || from.column_stride == 1) && columns * sizeof(T) >= sizeof(Floats))
+      return copy_rows<T>(from, to, rows, columns);
+    if (sizeof(T) == 4 && from.row_stride == 1 && rows >= 4 && columns >= 4)
+      return transpose_words(from, to, rows, columns);
+  }
+  copy_elements<T>(from, to, rows, columns);
+}
+
+CopyBlock find_copy(size_t element_bytes) {
+  switch (element_bytes) {
+    case 1: return copy_block<uint8_t>;
+    case 2: return copy_block<uint16_t>;
+    case 4: return copy_block<uint32_t>;
+    default: return copy_block<uint64_t>;
+  }
+}
+
+template <Floats combine(Floats, Floats), OpKind kKind>
+struct FloatReduction {
+  static constexpr float kIdentity = kKind == OpKind::ReduceSum    ? 0
+                                     : kKind == OpKind::ReduceProd ? 1
+                                     : kKind == OpKind::ReduceMax  ? -kInfinity
+                                                                   : kInfinity;
+
+  static HWY_INLINE float across_lanes(Floats x) {
+    alignas(Floats) float lanes[kLanes];
+    store(x, lanes);
+    x = hn::LoadDup128(kFloats, lanes);
+    for (int64_t lane = 4; lane < kLanes; lane += 4) x = combine(x, hn::LoadDup128(kFloats, lanes + lane));
+    x = combine(x, hn::Shuffle1032(x));
+    return hn::GetLane(combine(x, hn::Shuffle2301(x)));
+  }
+
+  static HWY_INLINE float of_run(const float* values, int64_t count) {
+    Floats a = splat(kIdentity);
+    int64_t index = 0;
+    if (count >= 4 * kLanes) {
+      Floats b = a, c = a, d = a;
+      for (; index + 4 * kLanes <= count; index += 4 * kLanes) {
+        a = combine(a, load(values + index));
+        b = combine(b, load(values + index + kLanes));
+        c = combine(c, load(values + index + 2 * kLanes));
+        d = combine(d, load(values + index + 3 * kLanes));
+      }
+      a = combine(combine(a, b), combine(c, d));
+    }
+    for (; index + kLanes <= count; index += kLanes) a = combine(a, load(values + index));
+    if (index < count) a = combine(a, fill_tail(load(values + index, count - index), count - index, kIdentity));
+    return across_lanes(a);
+  }
+
+  static void rows(const void* matrix, int64_t rows, int64_t columns, void* results) {
+    const int64_t piece = kKind == OpKind::ReduceSum ? kSumPiece : columns;
+    for (int64_t row = 0; row < rows; ++row) {
+      const float* values = static_cast<const float*>(matrix) + row * columns;
+      double total = 0;
+      for (int64_t start = 0; start < columns; start += piece)
+        total += of_run(values + start, std::min(piece, columns - start));
+      static_cast<float*>(results)[row] = static_cast<float>(total);
+    }
+  }
+
+  static void columns(const void* matrix, int64_t rows, int64_t columns, void* totals) {
+    for_each_vector(columns, [&](int64_t column, auto lanes) HWY_ATTR {
+      const float* values = static_cast<const float*>(matrix) + column;
+      float* total = static_cast<float*>(totals) + column;
+      Floats even = load(values, lanes), odd = splat(kIdentity);
+      int64_t row = 1;
+      for (; row + 1 < rows; row += 2) {
+        odd = combine(odd, load(values + row * columns, lanes));
+        even = combine(even, load(values + (row + 1) * columns, lanes));
+      }
+      if (row < rows) odd = combine(odd, load(values + row * columns, lanes));
+      store(combine(load(total, lanes), combine(even, odd)), total, lanes);
+    });
+  }
+
+  static void clear(void* totals, int64_t count) { std::fill_n(static_cast<float*>(totals), count, kIdentity); }
+};
+
+template <class T, T combine(T, T), T kIdentity>
+struct IntegerReduction {
+  static constexpr int64_t kWidth = sizeof(Floats) / sizeof(T);
+
+  /// A fixed count, through memory that nothing can alias, is what lets -O2 vectorise.
+  static HWY_INLINE void combine_vector(T (&totals)[kWidth], const T* values) {
+    for (int64_t lane = 0; lane < kWidth; ++lane) totals[lane] = combine(totals[lane], values[lane]);
+  }
+
+  static void rows(const void* matrix, int64_t rows, int64_t columns, void* results) {
+    for (int64_t row = 0; row < rows; ++row) {
+      const T* values = static_cast<const T*>(matrix) + row * columns;
+      T totals[kWidth], total = kIdentity;
+      clear(totals, kWidth);
+      int64_t column = 0;
+      for (; column + kWidth <= columns; column += kWidth) combine_vector(totals, values + column);
+      for (; column < columns; ++column) total = combine(total, values[column]);
+      for (const T lane : totals) total = combine(total, lane);
+      static_cast<T*>(results)[row] = total;
+    }
+  }
+
+  static void columns(const void* matrix, int64_t rows, int64_t columns, void* results) {
+    const T* values = static_cast<const T*>(matrix);
+    T* all = static_cast<T*>(results);
+    int64_t column = 0;
+    for (; column + kWidth <= columns; column += kWidth) {
+      T totals[kWidth];
+      std::memcpy(totals, all + column, sizeof totals);
+      for (int64_t row = 0; row < rows; ++row) combine_vector(totals, values + row * columns + column);
+      std::memcpy(all + column, totals, sizeof totals);
+    }
+    for (; column < columns; ++column)
+      for (int64_t row = 0; row < rows; ++row) all[column] = combine(all[column], values[row * columns + column]);
+  }
+
+  static void clear(void* totals, int64_t count) { std::fill_n(static_cast<T*>(totals), count, kIdentity); }
+};
+
+template <class Reduction>
+BlockReduction functions_of() {
+  return {Reduction::rows, Reduction::columns, Reduction::clear};
+}
+
+template <class T>
+BlockReduction integer_reduction(OpKind kind) {
+  using Plain = lanes::Plain<T>;
+  switch (kind) {
+    case OpKind::ReduceSum: return functions_of<IntegerReduction<T, Plain::add, 0>>();
+    case OpKind::ReduceMax: return functions_of<IntegerReduction<T, Plain::max, std::numeric_limits<T>::min()>>();
+    case OpKind::ReduceMin: return functions_of<IntegerReduction<T, Plain::min, std::numeric_limits<T>::max()>>();
+    default: return functions_of<IntegerReduction<T, Plain::mul, 1>>();
+  }
+}
+
+BlockReduction find_reduction(OpKind kind, DType lane) {
+  if (lane == DType::I32) return integer_reduction<int32_t>(kind);
+  if (lane == DType::I64) return integer_reduction<int64_t>(kind);
+  if (lane == DType::U32 || (lane == DType::Bool && (kind == OpKind::ReduceMax || kind == OpKind::ReduceMin)))
+    return integer_reduction<uint32_t>(kind);
+  if (lane != DType::F32) return {};
+  switch (kind) {
+    case OpKind::ReduceSum: return functions_of<FloatReduction<lanes::add<float>, OpKind::ReduceSum>>();
+    case OpKind::ReduceMax: return functions_of<FloatReduction<lanes::max<float>, OpKind::ReduceMax>>();
+    case OpKind::ReduceMin: return functions_of<FloatReduction<lanes::min<float>, OpKind::ReduceMin>>();
+    default: return functions_of<FloatReduction<lanes::mul<float>, OpKind::ReduceProd>>();
+  }
+}
+
+}  // namespace
+}  // namespace cotan::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace cotan::cpu {
+
+CopyBlock find_block_copy(Isa isa, size_t element_bytes) { return COTAN_DISPATCH(isa, find_copy)(element_bytes); }
+
+BlockReduction find_block_reduction(Isa isa, OpKind kind, DType lane) {
+  return COTAN_DISPATCH(isa, find_reduction)(kind, lane);
+}
+
+}  // namespace cotan::cpu
+#endif

@@ -1,0 +1,219 @@
+// What each elementwise op does to a vector of lanes, or to one i64. Included once per target.
+//
+// Every lane travels as `Floats`, so that all instructions have one signature. Bit casts cost nothing.
+#if defined(COTAN_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef COTAN_LANES_INL_H
+#undef COTAN_LANES_INL_H
+#else
+#define COTAN_LANES_INL_H
+#endif
+
+#include <cmath>
+#include <type_traits>
+
+#include "backends/cpu/kernels/vector_math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cotan::cpu::HWY_NAMESPACE::lanes {
+
+template <class T>
+HWY_INLINE auto as(Floats x) {
+  return hn::BitCast(hn::ScalableTag<T>(), x);
+}
+template <class Vector>
+HWY_INLINE Floats bits(Vector x) {
+  return hn::BitCast(kFloats, x);
+}
+template <class T, class Mask>
+HWY_INLINE Floats truth(Mask mask) {
+  return bits(hn::VecFromMask(hn::ScalableTag<T>(), mask));
+}
+HWY_INLINE Ints ints(int32_t value) { return hn::Set(kInts, value); }
+
+// For any of float, int32_t and uint32_t.
+
+template <class T>
+HWY_INLINE Floats add(Floats a, Floats b) {
+  return bits(as<T>(a) + as<T>(b));
+}
+template <class T>
+HWY_INLINE Floats sub(Floats a, Floats b) {
+  return bits(as<T>(a) - as<T>(b));
+}
+template <class T>
+HWY_INLINE Floats mul(Floats a, Floats b) {
+  return bits(as<T>(a) * as<T>(b));
+}
+template <class T>
+HWY_INLINE Floats equal(Floats a, Floats b) {
+  return truth<T>(as<T>(a) == as<T>(b));
+}
+template <class T>
+HWY_INLINE Floats less(Floats a, Floats b) {
+  return truth<T>(as<T>(a) < as<T>(b));
+}
+template <class T>
+HWY_INLINE Floats nonzero(Floats x) {
+  return hn::Not(equal<T>(x, zeros()));
+}
+
+template <class T>
+HWY_INLINE Floats less_equal(Floats a, Floats b) {
+  if constexpr (std::is_same_v<T, float>) return truth<float>(a <= b);
+  return hn::Not(less<T>(b, a));
+}
+
+template <class T>
+HWY_INLINE Floats max(Floats a, Floats b) {
+  if constexpr (std::is_same_v<T, float>) return hn::IfThenElse(hn::IsNaN(b), b, at_least(a, b));
+  return bits(hn::Max(as<T>(a), as<T>(b)));
+}
+
+template <class T>
+HWY_INLINE Floats min(Floats a, Floats b) {
+  if constexpr (std::is_same_v<T, float>) return hn::IfThenElse(hn::IsNaN(b), b, at_most(a, b));
+  return bits(hn::Min(as<T>(a), as<T>(b)));
+}
+
+// For integers and masks.
+
+HWY_INLINE Floats bit_not(Floats x) { return hn::Not(x); }
+HWY_INLINE Floats bit_and(Floats a, Floats b) { return hn::And(a, b); }
+HWY_INLINE Floats bit_or(Floats a, Floats b) { return hn::Or(a, b); }
+HWY_INLINE Floats bit_xor(Floats a, Floats b) { return hn::Xor(a, b); }
+HWY_INLINE Floats select(Floats condition, Floats a, Floats b) {
+  return hn::IfThenElse(hn::MaskFromVec(condition), a, b);
+}
+
+HWY_INLINE auto is_short_shift(Floats by) { return as<uint32_t>(by) < hn::Set(kWords, 32); }
+HWY_INLINE Words low_five_bits(Floats by) { return as<uint32_t>(by) & hn::Set(kWords, 31); }
+HWY_INLINE Floats shift_left(Floats x, Floats by) {
+  return bits(hn::IfThenElseZero(is_short_shift(by), as<uint32_t>(x) << low_five_bits(by)));
+}
+HWY_INLINE Floats shift_right(Floats x, Floats by) {
+  return bits(hn::IfThenElseZero(is_short_shift(by), as<uint32_t>(x) >> low_five_bits(by)));
+}
+
+// For floats.
+
+HWY_INLINE Floats neg(Floats x) { return hn::Neg(x); }
+HWY_INLINE Floats abs(Floats x) { return hn::Abs(x); }
+HWY_INLINE Floats sign(Floats x) { return hn::IfThenElse(hn::Abs(x) > zeros(), hn::CopySignToAbs(splat(1), x), x); }
+HWY_INLINE Floats sqrt(Floats x) { return hn::Sqrt(x); }
+HWY_INLINE Floats rsqrt(Floats x) { return splat(1) / hn::Sqrt(x); }
+HWY_INLINE Floats floor(Floats x) { return hn::Floor(x); }
+HWY_INLINE Floats ceil(Floats x) { return hn::Ceil(x); }
+HWY_INLINE Floats round(Floats x) { return hn::Round(x); }
+HWY_INLINE Floats div(Floats a, Floats b) { return a / b; }
+HWY_INLINE Floats product_plus(Floats a, Floats b, Floats c) { return hn::MulAdd(a, b, c); }
+HWY_INLINE Floats product_minus(Floats a, Floats b, Floats c) { return hn::MulSub(a, b, c); }
+HWY_INLINE Floats minus_product(Floats a, Floats b, Floats c) { return hn::NegMulAdd(a, b, c); }
+HWY_INLINE Floats relu(Floats x) { return at_least(x, zeros()); }
+HWY_INLINE Floats relu_backward(Floats x, Floats dy) { return hn::IfThenZeroElse(x <= zeros(), dy); }
+
+/// The derivative of x sigmoid(u), given x u'. It must be finite.
+HWY_INLINE Floats gate_derivative(Floats u, Floats slope) {
+  const Floats small = math::exp(hn::Neg(hn::Abs(u))), large = splat(1) / (small + splat(1));
+  return hn::MulAdd(slope * small, large, hn::IfThenElse(u < zeros(), small, splat(1))) * large;
+}
+
+/// Far beyond where the gates below have saturated.
+HWY_INLINE Floats bounded(Floats x) { return at_most(at_least(x, splat(-1e4f)), splat(1e4f)); }
+
+HWY_INLINE Floats silu_derivative(Floats x) { return gate_derivative(x, bounded(x)); }
+HWY_INLINE Floats gelu_tanh_derivative(Floats unbounded) {
+  const Floats x = bounded(unbounded), square = x * x;
+  return gate_derivative(x * math::polynomial(square, 1.59576912f, 0.0713548163f),
+                         x * math::polynomial(square, 1.59576912f, 0.214064449f));
+}
+
+// Casts.
+
+HWY_INLINE Floats unchanged(Floats x) { return x; }
+HWY_INLINE Floats bool_to_float(Floats x) { return hn::And(x, splat(1)); }
+HWY_INLINE Floats bool_to_int(Floats x) { return hn::And(x, bits(ints(1))); }
+HWY_INLINE Floats int_to_float(Floats x) { return hn::ConvertTo(kFloats, as<int32_t>(x)); }
+HWY_INLINE Floats float_to_int(Floats x) { return bits(hn::ConvertTo(kInts, hn::IfThenZeroElse(hn::IsNaN(x), x))); }
+HWY_INLINE Floats word_to_float(Floats x) {
+  const Floats high = int_to_float(bits(hn::ShiftRight<16>(as<uint32_t>(x))));
+  return hn::MulAdd(high, splat(65536), int_to_float(hn::And(x, bits(ints(0xFFFF)))));
+}
+
+// The 16-bit floats, as the low halves of lanes. Highway's own conversions do not round to nearest on every target.
+
+HWY_INLINE Floats from_bf16(Floats x) { return bits(hn::ShiftLeft<16>(as<int32_t>(x))); }
+HWY_INLINE Floats to_bf16(Floats x) {
+  const Words word = as<uint32_t>(x), odd = hn::ShiftRight<16>(word) & hn::Set(kWords, 1);
+  const Floats rounded = bits(hn::ShiftRight<16>(word + odd + hn::Set(kWords, 0x7FFF)));
+  return hn::IfThenElse(hn::IsNaN(x), bits(ints(0x7FC0)), rounded);
+}
+
+HWY_INLINE Floats from_f16(Floats x) {
+  const Ints size = as<int32_t>(x) & ints(0x7FFF), moved = hn::ShiftLeft<13>(size);
+  const Ints normal = moved + hn::IfThenElse(size < ints(0x7C00), ints(112 << 23), ints(224 << 23));
+  const Ints denormal = as<int32_t>(hn::ConvertTo(kFloats, size) * splat(0x1p-24f));
+  return bits(hn::IfThenElse(size < ints(0x400), denormal, normal) | hn::ShiftLeft<16>(as<int32_t>(x) ^ size));
+}
+
+HWY_INLINE Floats to_f16(Floats x) {
+  const Ints size = as<int32_t>(hn::Abs(x)), odd = hn::ShiftRight<13>(size) & ints(1);
+  const Ints normal = hn::Min(hn::ShiftRight<13>(size + odd + ints(0xFFF - (112 << 23))), ints(0x7C00));
+  // Beside 0.5 the last place is worth 2^-24, the spacing of f16's denormals, so the addition rounds to it.
+  const Ints denormal = as<int32_t>(hn::Abs(x) + splat(0.5f)) - as<int32_t>(splat(0.5f));
+  const Ints finite = hn::IfThenElse(size < ints(113 << 23), denormal, normal);
+  const Ints sign = hn::ShiftRight<16>(as<int32_t>(x)) & ints(0x8000);
+  return bits(hn::IfThenElse(size > ints(0x7F800000), ints(0x7E00), finite) | sign);
+}
+
+HWY_INLINE Floats round_to_f16(Floats x) { return from_f16(to_f16(x)); }
+HWY_INLINE Floats round_to_bf16(Floats x) { return from_bf16(to_bf16(x)); }
+
+/// Ops on one element, for i64 and for the rare ops that vectors lack. Arithmetic wraps.
+template <class T>
+struct Plain {
+  using Unsigned = std::make_unsigned_t<T>;
+  static constexpr Unsigned kBits = 8 * sizeof(T);
+
+  static T neg(T x) { return sub(0, x); }
+  static T abs(T x) { return x < 0 ? neg(x) : x; }
+  static T sign(T x) { return (x > 0) - (x < 0); }
+  static T bit_not(T x) { return ~x; }
+  static T add(T a, T b) { return static_cast<Unsigned>(a) + static_cast<Unsigned>(b); }
+  static T sub(T a, T b) { return static_cast<Unsigned>(a) - static_cast<Unsigned>(b); }
+  static T mul(T a, T b) { return static_cast<Unsigned>(a) * static_cast<Unsigned>(b); }
+  static bool is_minus_one(T x) { return std::is_signed_v<T> && x == T(-1); }
+  static T div(T a, T b) { return b == 0 ? 0 : is_minus_one(b) ? neg(a) : a / b; }
+  static T rem(T a, T b) { return b == 0 || is_minus_one(b) ? 0 : a % b; }
+  static T max(T a, T b) { return a < b ? b : a; }
+  static T min(T a, T b) { return b < a ? b : a; }
+  static T bit_and(T a, T b) { return a & b; }
+  static T bit_or(T a, T b) { return a | b; }
+  static T bit_xor(T a, T b) { return a ^ b; }
+  static T shift_left(T x, T by) { return static_cast<Unsigned>(by) < kBits ? static_cast<Unsigned>(x) << by : 0; }
+  static T shift_right(T x, T by) { return static_cast<Unsigned>(by) < kBits ? x >> by : (x < 0 ? T(-1) : 0); }
+  static int32_t equal(T a, T b) { return -(a == b); }
+  static int32_t less(T a, T b) { return -(a < b); }
+  static int32_t less_equal(T a, T b) { return -(a <= b); }
+  static T select(int32_t condition, T a, T b) { return condition ? a : b; }
+
+  static int32_t to_bool(T x) { return -(x != 0); }
+  static T from_bool(int32_t x) { return x & 1; }
+  template <class To>
+  static To to(T x) {
+    return static_cast<To>(x);
+  }
+  static T from_float(float x) {
+    constexpr T kLowest = std::numeric_limits<T>::min(), kHighest = std::numeric_limits<T>::max();
+    if (x <= static_cast<float>(kLowest)) return kLowest;
+    if (x >= static_cast<float>(kHighest)) return kHighest;
+    return std::isnan(x) ? 0 : static_cast<T>(x);
+  }
+};
+
+inline float plain_pow(float a, float b) { return std::pow(a, b); }
+inline float plain_rem(float a, float b) { return std::fmod(a, b); }
+
+}  // namespace cotan::cpu::HWY_NAMESPACE::lanes
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,340 @@
+// Orders a kernel's terms into phases, gives them slots, and writes the strip machine's code.
+//
+// Each row reduction starts a new stage. A stage has one run of strips over the rows' values and one over the elements.
+#include "backends/cpu/fused/tile_program.h"
+
+#include <utility>
+
+#include "backends/cpu/fused/terms.h"
+#include "ir/elements.h"
+
+namespace cotan::cpu {
+namespace {
+
+class Assembler {
+ public:
+  Assembler(const Kernel& kernel, std::span<const Buffer> buffers, Isa isa)
+      : kernel_(kernel),
+        buffers_(buffers),
+        isa_(isa),
+        machine_(strip_machine(isa)),
+        terms_(make_terms(kernel, machine_)),
+        states_(terms_.size()) {}
+
+  TileProgram run() && {
+    const int last_stage = analyse();
+    program_.lookups = kernel_.lookups;
+    for (int term = 0; term < std::ssize(terms_); ++term)
+      if (terms_[term].kind == Term::Kind::Leaf) add_leaf(term);
+    for (int stage = 0; stage <= last_stage; ++stage) {
+      add_strips(stage, true);
+      for_each_in(stage, Term::Kind::Spread, [&](int term) { add_move(term, home_of(term)); });
+      add_strips(stage, false);
+      for_each_in(stage + 1, Term::Kind::Reduce, [&](int term) { add_reduction(term); });
+    }
+    for (int term = 0; term < std::ssize(terms_); ++term)
+      if (terms_[term].kind == Term::Kind::Store && states_[term].slot < 0) add_late_store(term);
+    return std::move(program_);
+  }
+
+ private:
+  struct State {
+    int stage = 0;
+    int uses_left = 0;
+    bool outlives_strip = false;  // a phase other than its own run of strips reads it
+    bool needs_tile = false;      // a phase other than strips reads it
+    int store = -1;               // the store that takes it straight from the phase that makes it
+    int slot = -1;
+    bool is_computed = false;
+  };
+
+  bool is_in_strips(int term) const {
+    return terms_[term].kind == Term::Kind::Op || terms_[term].kind == Term::Kind::Widen;
+  }
+
+  int analyse() {
+    int last_stage = 0;
+    for (int index = 0; index < std::ssize(terms_); ++index) {
+      const Term& term = terms_[index];
+      State& state = states_[index];
+      for (const int operand : term.inputs())
+        state.stage = std::max(state.stage, states_[operand].stage + (term.kind == Term::Kind::Reduce));
+      last_stage = std::max(last_stage, state.stage);
+      for (const int operand : term.inputs()) {
+        State& used = states_[operand];
+        if (term.kind == Term::Kind::Store && used.store < 0 && can_store_directly(operand)) {
+          used.store = index;
+          continue;
+        }
+        ++used.uses_left;
+        used.needs_tile |= !is_in_strips(index);
+        used.outlives_strip |= !is_in_strips(index) || used.stage != state.stage;
+      }
+    }
+    return last_stage;
+  }
+
+  bool can_store_directly(int term) const {
+    return is_in_strips(term) || (terms_[term].kind == Term::Kind::Leaf && is_made_here(terms_[term]));
+  }
+  static bool is_made_here(const Term& leaf) {
+    return leaf.source.opcode == Opcode::Index || leaf.source.opcode == Opcode::Gather;
+  }
+
+  template <class Body>
+  void for_each_in(int stage, Term::Kind kind, Body body) {
+    for (int term = 0; term < std::ssize(terms_); ++term)
+      if (states_[term].stage == stage && terms_[term].kind == kind) body(term);
+  }
+
+  void add_leaf(int index) {
+    const Term& term = terms_[index];
+    const Instruction& source = term.source;
+    Stream stream = stream_of(source.access, term.dtype);
+    if (!is_made_here(term)) {
+      if (source.opcode == Opcode::Constant) stream.constant = stored_form(source.constant, term.dtype);
+      const bool is_uniform = stream.rows.stands_still() && stream.columns.stands_still();
+      stream.slot = states_[index].slot =
+          add_slot(size_of(term.dtype), term.per_row, is_uniform && !states_[index].needs_tile);
+      program_.loads.push_back(stream);
+      return;
+    }
+    Phase phase{Phase::Kind::Index, term.per_row};
+    phase.stream = std::ssize(program_.tables);
+    phase.offset = kernel_.accesses[source.access].offset;
+    program_.tables.push_back(stream);
+    if (source.opcode == Opcode::Gather) {
+      const int access = kernel_.lookups[source.lookup].index_access;
+      Stream indices = stream_of(access, kernel_.accesses[access].dtype);
+      indices.slot = add_slot(size_of(kernel_.accesses[access].dtype), indices.columns.stands_still(), false);
+      program_.loads.push_back(indices);
+      phase.kind = Phase::Kind::Gather;
+      phase.from = indices.slot;
+      phase.lookup = source.lookup;
+    }
+    const int store = states_[index].store;
+    phase.to = states_[index].slot =
+        store >= 0 ? open_store(store) : add_slot(size_of(term.dtype), term.per_row, false);
+    program_.phases.push_back(phase);
+  }
+
+  void add_strips(int stage, bool per_row) {
+    const int first = std::ssize(program_.code);
+    held_ = -1;
+    for (int term = 0; term < std::ssize(terms_); ++term) {
+      const State& state = states_[term];
+      const bool is_needed = state.store >= 0 || state.outlives_strip;
+      if (is_in_strips(term) && is_needed && state.stage == stage && terms_[term].per_row == per_row) compute(term);
+    }
+    if (std::ssize(program_.code) == first) return;
+    program_.code.push_back({machine_.finish});
+    program_.phases.push_back({.kind = Phase::Kind::Strips, .per_row = per_row, .first_instruction = first});
+  }
+
+  /// Leaves the term in the accumulator, or in its slot, or in both. Terms come in the order that a depth-first walk
+  /// finishes them, so the one that is computed last is usually the next one's operand.
+  void compute(int index) {
+    const Term& term = terms_[index];
+    if (!is_in_strips(index) || std::exchange(states_[index].is_computed, true)) return;
+    if (term.kind == Term::Kind::Widen) {
+      emit(machine_.load(terms_[term.operands[0]].dtype), term.operands[0]);
+    } else {
+      for (const int operand : term.inputs()) compute(operand);
+      if (term.op.plain) return emit_plain(index);
+      emit_op(term);
+    }
+    for (const int operand : term.inputs()) --states_[operand].uses_left;
+    held_ = index;
+    if (const int store = states_[index].store; store >= 0) {
+      const int slot = open_store(store);
+      program_.code.push_back({machine_.store(terms_[store].dtype), {static_cast<uint16_t>(slot)}});
+      if (size_of(terms_[store].dtype) == 4) states_[index].slot = slot;
+    }
+    if (states_[index].outlives_strip) save_held();
+  }
+
+  void emit_op(const Term& term) {
+    const std::span<const int> inputs = term.inputs();
+    auto position = std::ranges::find(inputs, held_) - inputs.begin();
+    if (position == std::ssize(inputs)) {
+      position = 0;
+      emit(machine_.load(DType::U32), inputs[0]);
+      held_ = inputs[0];
+    }
+    if (states_[held_].uses_left > 1) save_held();
+    StripInstruction instruction{term.op.handlers[position]};
+    for (int input = 0, next = 0; input < std::ssize(inputs); ++input)
+      if (input != position) instruction.slots[next++] = states_[inputs[input]].slot;
+    program_.code.push_back(instruction);
+  }
+
+  void emit_plain(int index) {
+    const Term& term = terms_[index];
+    save_held();
+    held_ = -1;
+    StripInstruction instruction{.handler = machine_.call_plain, .plain = term.op.plain};
+    const auto set = [&](size_t position, int slot) {
+      instruction.slots[position] = slot;
+      instruction.element_bytes[position] = program_.slots[slot].element_bytes;
+    };
+    for (size_t position = 0; position < term.inputs().size(); ++position) {
+      set(position, states_[term.operands[position]].slot);
+      --states_[term.operands[position]].uses_left;
+    }
+    const int store = states_[index].store;
+    const bool is_stored_as_lanes = store >= 0 && size_of(terms_[store].dtype) >= 4;
+    if (is_stored_as_lanes) states_[index].slot = open_store(store);
+    set(3, home_of(index));
+    program_.code.push_back(instruction);
+    if (store >= 0 && !is_stored_as_lanes) narrow_into(store);
+  }
+
+  /// An instruction that overwrites the accumulator from a slot.
+  void emit(StripHandler handler, int from) {
+    save_held();
+    program_.code.push_back({handler, {static_cast<uint16_t>(states_[from].slot)}});
+  }
+
+  void narrow_into(int store) {
+    const int value = terms_[store].operands[0];
+    emit(machine_.load(DType::U32), value);
+    held_ = value;
+    program_.code.push_back({machine_.store(terms_[store].dtype), {static_cast<uint16_t>(open_store(store))}});
+  }
+
+  /// Puts what the accumulator holds in a slot, unless it is in one or nothing else will read it.
+  void save_held() {
+    if (held_ < 0 || states_[held_].slot >= 0 || states_[held_].uses_left == 0) return;
+    program_.code.push_back({machine_.store(DType::U32), {static_cast<uint16_t>(home_of(held_))}});
+  }
+
+  int home_of(int term) {
+    State& state = states_[term];
+    if (state.slot < 0)
+      state.slot =
+          add_slot(lane_bytes(terms_[term].dtype), terms_[term].per_row, is_in_strips(term) && !state.outlives_strip);
+    return state.slot;
+  }
+
+  void add_move(int term, int to) {
+    const int from = states_[terms_[term].operands[0]].slot;
+    program_.phases.push_back({.kind = Phase::Kind::Move,
+                               .per_row = terms_[term].per_row,
+                               .from = from,
+                               .to = to,
+                               .copy = find_block_copy(isa_, program_.slots[to].element_bytes)});
+  }
+
+  void add_reduction(int index) {
+    const Term& term = terms_[index];
+    Phase phase{.kind = Phase::Kind::ReduceRows,
+                .from = states_[term.operands[0]].slot,
+                .reduction = find_block_reduction(isa_, term.source.op, term.dtype)};
+    --states_[term.operands[0]].uses_left;
+    if (term.per_row) {
+      phase.to = home_of(index);
+    } else {
+      phase.kind = Phase::Kind::ReduceColumns;
+      phase.to = std::ssize(program_.column_stores);
+      const auto store = std::ranges::find_if(terms_, [&](const Term& other) { return other.operands[0] == index; });
+      Stream stream = stream_of(store->source.access, store->dtype);
+      stream.rows = AxisWalk(kernel_.domain, kernel_.accesses[stream.access].strides, 0, kernel_.first_row_axis);
+      program_.column_stores.push_back({stream, phase.reduction, store->dtype});
+      states_[store - terms_.begin()].slot = 0;
+    }
+    program_.phases.push_back(phase);
+  }
+
+  /// A store of something that already has a slot.
+  void add_late_store(int store) {
+    const Term& term = terms_[store];
+    const int value = term.operands[0];
+    if (program_.slots[states_[value].slot].element_bytes == size_of(term.dtype)) {
+      add_move(store, open_store(store));
+    } else {
+      program_.phases.push_back({.kind = Phase::Kind::Strips,
+                                 .per_row = term.per_row,
+                                 .first_instruction = static_cast<int>(program_.code.size())});
+      held_ = -1;
+      narrow_into(store);
+      program_.code.push_back({machine_.finish});
+    }
+    --states_[value].uses_left;
+  }
+
+  /// Gives a store its slot, at the point where that is written.
+  int open_store(int store) {
+    const Term& term = terms_[store];
+    Stream stream = stream_of(term.source.access, term.dtype);
+    for (int load = 0; load < std::ssize(terms_); ++load) {
+      const bool is_still_read = terms_[load].kind == Term::Kind::Leaf && terms_[load].source.opcode == Opcode::Load &&
+                                 states_[load].uses_left > 0;
+      if (is_still_read && place_of(terms_[load]) == place_of(term)) stream.is_buffered = true;
+    }
+    stream.slot = states_[store].slot = add_slot(size_of(term.dtype), term.per_row, false);
+    program_.stores.push_back(stream);
+    return stream.slot;
+  }
+
+  Place place_of(const Term& term) const { return buffers_[kernel_.accesses[term.source.access].buffer].place; }
+
+  Stream stream_of(int access, DType dtype) const {
+    const Strides strides = access >= 0 ? kernel_.accesses[access].strides : Strides{};
+    return {.access = access,
+            .rows = AxisWalk(kernel_.domain, strides, 0, kernel_.first_column_axis),
+            .columns = AxisWalk(kernel_.domain, strides, kernel_.first_column_axis, kernel_.domain.rank()),
+            .copy = find_block_copy(isa_, size_of(dtype))};
+  }
+
+  int add_slot(size_t element_bytes, bool per_row, bool is_one_strip) {
+    program_.slots.push_back({static_cast<uint8_t>(element_bytes), per_row, is_one_strip});
+    return static_cast<int>(program_.slots.size() - 1);
+  }
+
+  const Kernel& kernel_;
+  std::span<const Buffer> buffers_;
+  Isa isa_;
+  const StripMachine& machine_;
+  std::vector<Term> terms_;
+  std::vector<State> states_;
+  int held_ = -1;  // the term in the accumulator
+  TileProgram program_;
+};
+
+}  // namespace
+
+uint64_t stored_form(Scalar value, DType dtype) {
+  const uint64_t bits =
+      value.dtype() == DType::F64 ? std::bit_cast<uint64_t>(value.as<double>()) : value.as<uint64_t>();
+  uint64_t stored = 0;
+  convert(&bits, value.dtype(), &stored, dtype, 1);
+  return stored;
+}
+
+AxisWalk::AxisWalk(const Shape& domain, const Strides& strides, int first_axis, int end_axis) {
+  for (int axis = end_axis - 1; axis >= first_axis; --axis) {
+    if (axis == end_axis - 1) {
+      strides_[0] = strides[axis];
+    } else if (strides[axis] != sizes_[rank_ - 1] * strides_[rank_ - 1]) {
+      sizes_[rank_] = 1;
+      strides_[rank_++] = strides[axis];
+    }
+    sizes_[rank_ - 1] *= domain[axis];
+  }
+}
+
+AxisWalk::Run AxisWalk::from_any_axis(int64_t position) const {
+  Run run{0, strides_[0], sizes_[0] - position % sizes_[0]};
+  for (int axis = 0; axis + 1 < rank_; ++axis) {
+    run.offset += position % sizes_[axis] * strides_[axis];
+    position /= sizes_[axis];
+  }
+  run.offset += position * strides_[rank_ - 1];
+  return run;
+}
+
+TileProgram make_tile_program(const Kernel& kernel, std::span<const Buffer> buffers, Isa isa) {
+  return Assembler(kernel, buffers, isa).run();
+}
+
+}  // namespace cotan::cpu

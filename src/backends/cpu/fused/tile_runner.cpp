@@ -1,0 +1,220 @@
+// Binds a tile's slots to memory or to buffers, and takes it through the phases.
+#include "backends/cpu/fused/tile_runner.h"
+
+#include <cstring>
+
+namespace cotan::cpu {
+namespace {
+
+/// The part of a tile that a per-row slot covers.
+ResultBlock first_column_if(bool per_row, const ResultBlock& tile) {
+  return per_row ? ResultBlock{tile.first_row, tile.rows, 0, 1} : tile;
+}
+
+/// Calls `body(row, column, along_rows, along_columns)` for rectangles that cover the tile, each with even strides in
+/// the stream's memory. `row` and `column` count from the tile's corner.
+template <class Body>
+void for_each_even_block(const Stream& stream, const ResultBlock& tile, Body body) {
+  for (int64_t row = 0; row < tile.rows;) {
+    AxisWalk::Run rows = stream.rows.from(tile.first_row + row);
+    rows.length = std::min(rows.length, tile.rows - row);
+    for (int64_t column = 0; column < tile.columns;) {
+      AxisWalk::Run columns = stream.columns.from(tile.first_column + column);
+      columns.length = std::min(columns.length, tile.columns - column);
+      body(row, column, rows, columns);
+      column += columns.length;
+    }
+    row += rows.length;
+  }
+}
+
+/// Calls `body(position, offset, stride, length)` for runs along the rows: in the dense tile, and in the stream.
+template <class Body>
+void for_each_run(const Stream& stream, const ResultBlock& tile, Body body) {
+  for_each_even_block(stream, tile, [&](int64_t row, int64_t column, AxisWalk::Run rows, AxisWalk::Run columns) {
+    for (int64_t step = 0; step < rows.length; ++step)
+      body((row + step) * tile.columns + column, rows.offset + step * rows.stride + columns.offset, columns.stride,
+           columns.length);
+  });
+}
+
+template <class Unsigned>
+void write_indices(const Stream& stream, int64_t first, const ResultBlock& tile, void* slot) {
+  constexpr int kBunch = 8;  // a fixed count lets -O2 vectorise
+  for_each_run(stream, tile, [&](int64_t position, int64_t offset, int64_t stride, int64_t length) {
+    Unsigned* to = static_cast<Unsigned*>(slot) + position;
+    Unsigned value = first + offset;
+    const Unsigned step = stride;
+    for (; length >= kBunch; length -= kBunch, to += kBunch, value += kBunch * step)
+      for (Unsigned lane = 0; lane < kBunch; ++lane) to[lane] = value + lane * step;
+    for (; length > 0; --length, value += step) *to++ = value;
+  });
+}
+
+/// The indices of a tile, checked, as offsets in the table.
+struct IndexReader {
+  const Lookup& lookup;
+  const void* indices;
+  bool are_long;
+
+  int64_t operator[](int64_t position) const {
+    const int64_t given =
+        are_long ? static_cast<const int64_t*>(indices)[position] : static_cast<const int32_t*>(indices)[position];
+    const int64_t index = given < 0 && lookup.wraps ? given + lookup.length : given;
+    if (index < 0 || index >= lookup.length) [[unlikely]]
+      fail_index(lookup.node, given, lookup.length);
+    return index * lookup.stride;
+  }
+};
+
+template <int64_t kBytes>
+void gather_elements(const Stream& stream, const char* table, const IndexReader& indices, const ResultBlock& tile,
+                     char* to) {
+  for_each_run(stream, tile, [&](int64_t position, int64_t offset, int64_t stride, int64_t length) {
+    for (const int64_t end = position + length; position < end; ++position, offset += stride)
+      std::memcpy(to + position * kBytes, table + (offset + indices[position]) * kBytes, kBytes);
+  });
+}
+
+}  // namespace
+
+void fail_index(std::string_view node, int64_t index, int64_t length) {
+  fail(ErrorKind::InvalidArgument, "{}: index {} is out of range for an axis of size {}", node, index, length);
+}
+
+void transfer(const Stream& stream, Direction direction, char* memory, char* buffer, int64_t element_bytes,
+              const ResultBlock& tile) {
+  for_each_even_block(stream, tile, [&](int64_t row, int64_t column, AxisWalk::Run rows, AxisWalk::Run columns) {
+    Block from{memory + (rows.offset + columns.offset) * element_bytes, rows.stride, columns.stride};
+    Block to{buffer + (row * tile.columns + column) * element_bytes, tile.columns, 1};
+    if (direction == Direction::ToMemory) std::swap(from, to);
+    stream.copy(from, to, rows.length, columns.length);
+  });
+}
+
+size_t TileRunner::table_bytes(const TileProgram& program) {
+  return program.slots.size() * sizeof(Slot) + program.loads.size() * sizeof(Buffered);
+}
+
+TileRunner::TileRunner(const FusedKernel& kernel, void* const* pointers, char* scratch, int worker)
+    : kernel_(kernel),
+      program_(kernel.program_),
+      pointers_(pointers),
+      scratch_(scratch + worker * kernel.worker_bytes_),
+      slots_(reinterpret_cast<Slot*>(scratch_)),
+      buffered_(reinterpret_cast<Buffered*>(slots_ + program_.slots.size())) {
+  for (int slot = 0; slot < std::ssize(program_.slots); ++slot)
+    slots_[slot] = {buffer_of(slot), program_.slots[slot].is_one_strip ? 0 : -1};
+  for (size_t load = 0; load < program_.loads.size(); ++load) {
+    const Stream& stream = program_.loads[load];
+    buffered_[load] = {};
+    if (program_.slots[stream.slot].is_one_strip)
+      stream.copy({memory_of(stream), 0, 0}, {buffer_of(stream.slot), 0, 1}, 1, kernel.machine_->strip_length);
+  }
+}
+
+void TileRunner::run(const ResultBlock& block, FusedKernel::TileShape shape, char* totals, size_t totals_stride) {
+  totals_ = totals;
+  totals_stride_ = totals_stride;
+  const int64_t strip = kernel_.machine_->strip_length;
+  const int64_t end_row = block.first_row + block.rows, end_column = block.first_column + block.columns;
+  for (int64_t row = block.first_row; row < end_row; row += shape.rows) {
+    for (int64_t column = block.first_column; column < end_column;) {
+      ResultBlock tile{row, std::min(shape.rows, end_row - row), column, std::min(shape.columns, end_column - column)};
+      // A long row leaves its last few columns to a tile of their own, so that only those go through buffers.
+      if (shape.rows == 1 && tile.columns > strip && !kernel_.needs_whole_rows_) tile.columns &= -strip;
+      run_tile(tile);
+      column += tile.columns;
+    }
+  }
+}
+
+void TileRunner::run_tile(const ResultBlock& tile) {
+  for (size_t load = 0; load < program_.loads.size(); ++load) bind_load(program_.loads[load], buffered_[load], tile);
+  for (const Stream& store : program_.stores) {
+    char* const memory = store.is_buffered ? nullptr : in_place(store, tile);
+    slots_[store.slot].data = memory ? memory : buffer_of(store.slot);
+  }
+  for (const Phase& phase : program_.phases) run_phase(phase, first_column_if(phase.per_row, tile));
+  for (const Stream& store : program_.stores) {
+    const SlotSpec& slot = program_.slots[store.slot];
+    if (slots_[store.slot].data == buffer_of(store.slot))
+      transfer(store, Direction::ToMemory, memory_of(store), buffer_of(store.slot), slot.element_bytes,
+               first_column_if(slot.per_row, tile));
+  }
+}
+
+void TileRunner::bind_load(const Stream& stream, Buffered& buffered, const ResultBlock& tile) {
+  const SlotSpec& slot = program_.slots[stream.slot];
+  if (slot.is_one_strip) return;
+  char* const memory = in_place(stream, tile);
+  slots_[stream.slot].data = memory ? memory : buffer_of(stream.slot);
+  if (memory) return;
+  if (stream.rows.stands_still()) {
+    if (buffered.first_column == tile.first_column && buffered.columns == tile.columns && buffered.rows >= tile.rows)
+      return;
+    buffered = {tile.first_column, tile.columns, tile.rows};
+  }
+  transfer(stream, Direction::ToBuffer, memory_of(stream), buffer_of(stream.slot), slot.element_bytes,
+           first_column_if(slot.per_row, tile));
+}
+
+char* TileRunner::in_place(const Stream& stream, const ResultBlock& tile) const {
+  const SlotSpec& slot = program_.slots[stream.slot];
+  if (slot.per_row || (tile.rows * tile.columns & (kernel_.machine_->strip_length - 1)) != 0) return nullptr;
+  const AxisWalk::Run rows = stream.rows.from(tile.first_row), columns = stream.columns.from(tile.first_column);
+  if (tile.columns > 1 && (columns.stride != 1 || columns.length < tile.columns)) return nullptr;
+  if (tile.rows > 1 && (rows.stride != tile.columns || rows.length < tile.rows)) return nullptr;
+  return memory_of(stream) + (rows.offset + columns.offset) * slot.element_bytes;
+}
+
+char* TileRunner::memory_of(const Stream& stream) const {
+  return static_cast<char*>(stream.access >= 0 ? pointers_[stream.access] : const_cast<uint64_t*>(&stream.constant));
+}
+
+void TileRunner::run_phase(const Phase& phase, const ResultBlock& tile) {
+  switch (phase.kind) {
+    case Phase::Kind::Strips:
+      return kernel_.machine_->run(&program_.code[phase.first_instruction], slots_, tile.rows * tile.columns);
+    case Phase::Kind::Index: {
+      const auto write =
+          program_.slots[phase.to].element_bytes == 8 ? write_indices<uint64_t> : write_indices<uint32_t>;
+      return write(program_.tables[phase.stream], phase.offset, tile, slots_[phase.to].data);
+    }
+    case Phase::Kind::Gather: return gather(phase, tile);
+    case Phase::Kind::Move: {
+      void *const from = slots_[phase.from].data, *const to = slots_[phase.to].data;
+      if (from == to) return;
+      const Block source = program_.slots[phase.from].per_row ? Block{from, 1, 0} : Block{from, tile.columns, 1};
+      return phase.copy(source, {to, tile.columns, 1}, tile.rows, tile.columns);
+    }
+    case Phase::Kind::ReduceRows:
+      return phase.reduction.rows(slots_[phase.from].data, tile.rows, tile.columns, slots_[phase.to].data);
+    case Phase::Kind::ReduceColumns: {
+      char* const totals =
+          totals_ + phase.to * totals_stride_ + tile.first_column * program_.slots[phase.from].element_bytes;
+      return phase.reduction.columns(slots_[phase.from].data, tile.rows, tile.columns, totals);
+    }
+  }
+}
+
+void TileRunner::gather(const Phase& phase, const ResultBlock& tile) {
+  const Stream& table = program_.tables[phase.stream];
+  const IndexReader indices{program_.lookups[phase.lookup], slots_[phase.from].data,
+                            program_.slots[phase.from].element_bytes == 8};
+  const int64_t bytes = program_.slots[phase.to].element_bytes;
+  char* const to = static_cast<char*>(slots_[phase.to].data);
+  if (program_.slots[phase.from].per_row && tile.columns > 1) {
+    for (int64_t row = 0; row < tile.rows; ++row)
+      transfer(table, Direction::ToBuffer, memory_of(table) + indices[row] * bytes, to + row * tile.columns * bytes,
+               bytes, {tile.first_row + row, 1, tile.first_column, tile.columns});
+    return;
+  }
+  const auto gather = bytes == 1   ? gather_elements<1>
+                      : bytes == 2 ? gather_elements<2>
+                      : bytes == 4 ? gather_elements<4>
+                                   : gather_elements<8>;
+  gather(table, memory_of(table), indices, tile, to);
+}
+
+}  // namespace cotan::cpu

@@ -1,0 +1,154 @@
+// Folds chains such as (conv(x, w) - mean) * scale + beta into conv(x, w * scale) + (beta - mean * scale).
+#include <map>
+#include <utility>
+
+#include "compiler/hoisting.h"
+#include "compiler/rewrites.h"
+#include "compiler/view.h"
+#include "ops/building.h"
+#include "ops/rewrite.h"
+
+namespace cotan {
+namespace {
+
+/// A product, and the nodes that follow it one after another: reshapes, and arithmetic with a frozen value per channel.
+struct Chain {
+  uint32_t product;
+  int weight_axis;    ///< The channels' axis in the weights.
+  int axis_from_end;  ///< Their axis in each value of the chain, as a negative number.
+  std::vector<uint32_t> links;
+  int scales = 0, shifts = 0;
+};
+
+class ChainFinder {
+ public:
+  explicit ChainFinder(const Graph& graph) : graph_(graph), frozen_(frozen_nodes(graph)), uses_(count_uses(graph)) {}
+
+  /// Those that are worth folding, by their last node.
+  std::map<uint32_t, Chain> find() && {
+    const std::vector<bool> live = live_nodes(graph_);
+    for (uint32_t index = 0; index < live.size(); ++index) {
+      if (!live[index] || frozen_[index]) continue;
+      start_at(index);
+      extend_with(index);
+    }
+    std::erase_if(chains_, [](const auto& entry) { return entry.second.scales == 0 && entry.second.shifts < 2; });
+    return std::move(chains_);
+  }
+
+ private:
+  void start_at(uint32_t index) {
+    const Node& node = graph_.nodes()[index];
+    const auto* window = find_attributes<WindowAttributes>(node);
+    const bool is_transposed = node.kind == OpKind::ConvBackwardInput && window->groups == 1;
+    if (node.kind != OpKind::MatMul && node.kind != OpKind::Conv && !is_transposed) return;
+    // Scaling 16-bit weights would round them again, and scaling shared ones would keep them twice.
+    const auto& [shape, dtype] = node.results[0];
+    if (dtype != DType::F32 || shape.element_count() == 0 || !frozen_[node.operands[1].node] ||
+        uses_[node.operands[1]] > 1)
+      return;
+    if (window) {
+      chains_[index] = {index, is_transposed ? 1 : 0, window->channel_axis() - shape.rank()};
+    } else if (graph_.nodes()[node.operands[1].node].kind != OpKind::Broadcast) {
+      chains_[index] = {index, shape.rank() - 1, -1};
+    }
+  }
+
+  void extend_with(uint32_t index) {
+    const Node& node = graph_.nodes()[index];
+    for (size_t side = 0; side < node.operands.size(); ++side) {
+      const auto found = chains_.find(node.operands[side].node);
+      if (found == chains_.end() || uses_[node.operands[side]] > 1 || !continues(found->second, node, side)) continue;
+      auto entry = chains_.extract(found);
+      entry.key() = index;
+      entry.mapped().links.push_back(index);
+      entry.mapped().scales += node.kind == OpKind::Mul || node.kind == OpKind::Div;
+      entry.mapped().shifts += node.kind == OpKind::Add || node.kind == OpKind::Sub;
+      chains_.insert(std::move(entry));
+      return;
+    }
+  }
+
+  bool continues(const Chain& chain, const Node& node, size_t side) const {
+    const Shape& shape = node.results[0].shape;
+    switch (node.kind) {
+      case OpKind::Reshape:
+        return chain.axis_from_end == -1 && shape.rank() > 0 && shape[-1] == graph_.type(node.operands[0]).shape[-1];
+      case OpKind::Sub:
+      case OpKind::Div: return side == 0 && is_per_channel(node.operands[1], shape.rank() + chain.axis_from_end);
+      case OpKind::Add:
+      case OpKind::Mul: return is_per_channel(node.operands[1 - side], shape.rank() + chain.axis_from_end);
+      default: return false;
+    }
+  }
+
+  bool is_per_channel(ValueId value, int channel_axis) const {
+    if (!frozen_[value.node]) return false;
+    std::vector<const Node*> views;
+    for (; op_of(graph_.nodes()[value.node]).op_class == OpClass::View; value = views.back()->operands[0])
+      views.push_back(&graph_.nodes()[value.node]);
+    if (graph_.nodes()[value.node].kind == OpKind::Fill) return true;
+    std::optional<View> view = dense_view(graph_.type(value).shape);
+    for (; view && !views.empty(); views.pop_back()) view = view_through(*views.back(), *view);
+    if (!view) return false;
+    view->strides[channel_axis] = 0;
+    return view->strides == Strides{};
+  }
+
+  const Graph& graph_;
+  std::vector<bool> frozen_;
+  ValueMap<int> uses_;
+  std::map<uint32_t, Chain> chains_;
+};
+
+/// The vector that a per-channel value repeats.
+Value channel_vector(const Value& x, int axis_from_end) {
+  const Shape channels{x.shape()[axis_from_end]};
+  if (const std::optional<Scalar> value = fill_value(x)) return x.graph().full(channels, *value, x.dtype());
+  const Shape line = Shape(Ints(x.rank(), 1)).with(x.rank() + axis_from_end, channels[0]);
+  const SliceAttributes corner{Ints(x.rank(), 0), Ints(x.rank(), 1)};
+  return reshape_to(emit(OpKind::Slice, {x}, make_attributes(corner), {{line, x.dtype()}}), channels);
+}
+
+Value fold(const Graph& graph, const Chain& chain, Rewriter& rewriter, Graph& target) {
+  Value scale, shift;
+  uint32_t previous = chain.product;
+  for (const uint32_t index : chain.links) {
+    const Node& link = graph.nodes()[index];
+    const bool follows_first = link.operands[0].node == std::exchange(previous, index);
+    if (link.kind == OpKind::Reshape) continue;
+    const Value vector = channel_vector(rewriter[link.operands[follows_first ? 1 : 0]], chain.axis_from_end);
+    if (link.kind == OpKind::Add || link.kind == OpKind::Sub) {
+      shift = add_optional(shift, link.kind == OpKind::Add ? vector : -vector);
+    } else {
+      const Value factor = link.kind == OpKind::Mul ? vector : reciprocal(vector);
+      scale = scale ? scale * factor : factor;
+      if (shift) shift = shift * factor;
+    }
+  }
+  const Node& product = graph.nodes()[chain.product];
+  Value weights = rewriter[product.operands[1]];
+  if (scale) weights = weights * along_axis(scale, chain.weight_axis, weights.rank());
+  const Value scaled = copy_node({target, product, {rewriter[product.operands[0]], weights}})[0];
+  const Value result = reshape_to(scaled, graph.nodes()[previous].results[0].shape);
+  return shift ? result + along_axis(shift, result.rank() + chain.axis_from_end, result.rank()) : result;
+}
+
+}  // namespace
+
+Graph fold_channel_scales(Graph graph) {
+  const std::map<uint32_t, Chain> chains = ChainFinder(graph).find();
+  if (chains.empty()) return graph;
+  Graph target(graph.name());
+  Rewriter rewriter(graph, target);
+  rewriter.declare_sources();
+  rewriter.run([&](const Application&, size_t index) -> Values {
+    const auto chain = chains.find(index);
+    if (chain == chains.end()) return {};
+    return {fold(graph, chain->second, rewriter, target)};
+  });
+  rewriter.finish();
+  return target;
+}
+
+}  // namespace cotan

@@ -1,9 +1,8 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.22)
 project(cotan VERSION 0.1.0 DESCRIPTION "An ML compiler and runtime that trains" LANGUAGES C CXX)
 
 option(COTAN_BUILD_COMMAND "Build the cotan command" ${PROJECT_IS_TOP_LEVEL})
 option(COTAN_BUILD_TESTS "Build the tests, examples and benchmarks" OFF)
-option(COTAN_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
@@ -24,7 +23,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare $<$<BOOL:${COTAN_WERROR}>:-Werror>)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
 
 # The tests link these objects directly, which lets them reach what the shared library hides.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)

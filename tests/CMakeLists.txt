@@ -1,5 +1,5 @@
 # One program holds every C++ test. It is not optimised: the library does the work, and the build is much shorter.
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp conformance/table.cpp)
 add_executable(cotan_tests ${sources})
 target_include_directories(cotan_tests PRIVATE .)
 target_compile_options(cotan_tests PRIVATE -O0)

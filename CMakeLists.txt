@@ -33,6 +33,10 @@ target_compile_definitions(cotan_objects PRIVATE COTAN_VERSION="${PROJECT_VERSIO
 target_link_libraries(cotan_objects PUBLIC fmt::fmt hwy::hwy minizip::minizip nlohmann_json::nlohmann_json
                       protozero::protozero xxhash::xxhash Threads::Threads ${CMAKE_DL_LIBS})
 
+# The ONNX code only describes graphs, and there is much of it: optimised for size, it also builds faster.
+file(GLOB_RECURSE onnx_sources src/formats/onnx/*.cpp)
+set_source_files_properties(${onnx_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
+
 add_library(cotan SHARED)
 add_library(cotan::cotan ALIAS cotan)
 target_link_libraries(cotan PRIVATE cotan_objects)

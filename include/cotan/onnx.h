@@ -10,8 +10,6 @@ namespace COTAN_PUBLIC cotan {
 struct OnnxOptions {
   /// Stored float tensors that become trainable parameters, whatever they look like. Inputs may be named too.
   std::vector<std::string> trainable;
-  /// Batch norm uses each batch's own statistics, and keeps the running ones with `Graph::update`, for a `Trainer`.
-  bool batch_statistics = false;
   /// Maps the files instead of reading them. They must not change while the model lives.
   bool map_files = false;
 };

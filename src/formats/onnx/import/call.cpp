@@ -1,0 +1,178 @@
+// Checked access to a node's inputs and attributes, and finding its importer.
+#include "formats/onnx/import/call.h"
+
+#include "cotan/transforms.h"
+#include "formats/onnx/import/scope.h"
+
+namespace cotan::onnx {
+
+const Importer* find_importer(std::string_view domain, std::string_view op_type) {
+  static const auto kTable = [] {
+    std::map<std::pair<std::string_view, std::string_view>, const Importer*> table;
+    for (const Importers family :
+         {activation_importers(), attention_importers(), control_flow_importers(), convolution_importers(),
+          elementwise_importers(), indexing_importers(), linear_importers(), loss_importers(), microsoft_importers(),
+          ml_importers(), normalization_importers(), optimizer_importers(), quantization_importers(),
+          recurrent_importers(), reduction_importers(), resize_importers(), sampling_importers(), shape_importers(),
+          signal_importers()}) {
+      for (const Importer& importer : family) table[{importer.op_type, importer.domain}] = &importer;
+    }
+    return table;
+  }();
+  const auto found = kTable.find({op_type, domain});
+  return found == kTable.end() ? nullptr : found->second;
+}
+
+Call::Call(Scope& scope, const NodeDef& definition, Items inputs)
+    : graph(scope.graph()),
+      node(definition),
+      opset(definition.opset),
+      check(definition.op_type, definition.display_name()),
+      scope_(scope),
+      inputs_(std::move(inputs)) {}
+
+const Item& Call::item(size_t input) const {
+  static const Item kAbsent;
+  return input < inputs_.size() ? inputs_[input] : kAbsent;
+}
+
+const Value& Call::operator[](size_t input) const {
+  const Item& given = item(input);
+  check(static_cast<bool>(given.tensor), "input {} is {}", input, given ? "a sequence, not a tensor" : "missing");
+  return given.tensor;
+}
+
+const Value& Call::of_rank(size_t input, int rank) const {
+  const Value& value = operator[](input);
+  check(value.rank() == rank, "\"{}\" must have rank {}, but is {}", node.inputs[input], rank, value.shape());
+  return value;
+}
+
+Values Call::tensors() const {
+  Values values = {operator[](0)};
+  for (size_t i = 1; i < inputs_.size(); ++i) values.push_back(operator[](i));
+  return values;
+}
+
+const Values& Call::sequence(size_t input) const {
+  check(item(input).sequence != nullptr, "input {} must be a sequence", input);
+  return *item(input).sequence;
+}
+
+Tensor Call::known(const Value& value, std::string_view role) const {
+  try {
+    return known_value(value);
+  } catch (const Error& error) {
+    fail(error.kind(), "{}: {} decides a shape or a branch, so it must be known before the model runs: {}",
+         describe_node(node.op_type, node.display_name()), role, error.what());
+  }
+}
+
+int64_t Call::known_int(size_t input) const {
+  const Ints values = known_ints(input);
+  check(values.size() == 1, "\"{}\" must be one number, but has {}", node.inputs[input], values.size());
+  return values[0];
+}
+
+std::optional<Ints> Call::attribute_or_input(std::string_view attribute, int64_t moved_in, size_t input) const {
+  if (opset < moved_in) return has(attribute) ? std::optional(ints(attribute)) : std::nullopt;
+  return has_input(input) ? std::optional(known_ints(input)) : std::nullopt;
+}
+
+const Attribute* Call::find(std::string_view attribute, bool is_required) const {
+  const Attribute* found = node.find(attribute);
+  check(found || !is_required, "the attribute \"{}\" is missing", attribute);
+  return found;
+}
+
+int64_t Call::integer(std::string_view attribute, std::optional<int64_t> fallback) const {
+  const Attribute* found = find(attribute, !fallback);
+  if (!found) return *fallback;
+  check(found->ints.size() == 1, "the attribute \"{}\" must be an integer", attribute);
+  return found->ints[0];
+}
+
+double Call::real(std::string_view attribute, std::optional<double> fallback) const {
+  const Attribute* found = find(attribute, !fallback);
+  if (!found) return *fallback;
+  check(found->floats.size() == 1, "the attribute \"{}\" must be a float", attribute);
+  return found->floats[0];
+}
+
+std::string Call::text(std::string_view attribute, const char* fallback) const {
+  const Attribute* found = find(attribute, !fallback);
+  if (!found) return fallback;
+  check(found->strings.size() == 1, "the attribute \"{}\" must be a string", attribute);
+  return found->strings[0];
+}
+
+size_t Call::choice(std::string_view attribute, std::initializer_list<std::string_view> choices) const {
+  if (!has(attribute)) return 0;
+  const std::string given = text(attribute);
+  const auto* found = std::find(choices.begin(), choices.end(), given);
+  if (found == choices.end()) refuse(fmt::format("{} \"{}\" is not supported", attribute, given));
+  return found - choices.begin();
+}
+
+int64_t Call::axis(int rank, std::optional<int64_t> fallback) const {
+  return check.axis(integer("axis", fallback), rank);
+}
+
+DType Call::dtype(std::string_view attribute, std::optional<DType> fallback) const {
+  if (fallback && integer(attribute, 0) == 0) return *fallback;
+  const auto type = static_cast<ElementType>(integer(attribute));
+  if (!to_dtype(type)) refuse(fmt::format("the type {} is not supported", type_name(type)));
+  return *to_dtype(type);
+}
+
+Ints Call::ints(std::string_view attribute) const { return has(attribute) ? node.find(attribute)->ints : Ints(); }
+
+std::vector<float> Call::reals(std::string_view attribute) const {
+  return has(attribute) ? node.find(attribute)->floats : std::vector<float>();
+}
+
+Strings Call::texts(std::string_view attribute) const {
+  return has(attribute) ? node.find(attribute)->strings : Strings();
+}
+
+const GraphDef& Call::subgraph(std::string_view attribute) const {
+  const Attribute* found = find(attribute, true);
+  check(found->graphs.size() == 1, "the attribute \"{}\" must be a graph", attribute);
+  return found->graphs[0];
+}
+
+Value Call::stored(const StoredTensor& tensor) const { return scope_.stored(tensor); }
+
+ElementType Call::element_type(size_t input) const {
+  const Value& value = operator[](input);
+  return scope_.stored_type(value).value_or(to_element_type(value.dtype()));
+}
+
+Value Call::constant(const Ints& values) const { return graph.constant(Tensor(values, {std::ssize(values)})); }
+
+Value Call::constant(const std::vector<double>& values, DType dtype) const {
+  return graph.constant(Tensor(values, {std::ssize(values)}).cast(dtype));
+}
+
+Items Call::run(const GraphDef& body, const Items& arguments) const {
+  check(arguments.size() == body.inputs.size(), "the graph \"{}\" takes {} inputs, but is given {}", body.name,
+        body.inputs.size(), arguments.size());
+  Scope inner = scope_.nested();
+  for (size_t i = 0; i < arguments.size(); ++i) inner.define(body.inputs[i].name, arguments[i]);
+  return inner.run(body);
+}
+
+Value& Call::unrounded(const Value& quantized) const { return scope_.unrounded(quantized); }
+
+void Call::allow_only(std::initializer_list<std::string_view> attributes) const {
+  for (const Attribute& attribute : node.attributes) {
+    if (std::find(attributes.begin(), attributes.end(), attribute.name) != attributes.end()) continue;
+    if (attribute.ints != Ints{0}) refuse(fmt::format("the attribute \"{}\" is not supported", attribute.name));
+  }
+}
+
+void Call::refuse(std::string_view reason) const {
+  fail(ErrorKind::Unsupported, "{}: {}", describe_node(node.op_type, node.display_name()), reason);
+}
+
+}  // namespace cotan::onnx

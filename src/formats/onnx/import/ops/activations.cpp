@@ -1,0 +1,73 @@
+// Importers for activations, the softmax family and dropout.
+#include "formats/onnx/import/call.h"
+
+namespace cotan::onnx {
+namespace {
+
+/// Before opset 13 these ops treat all axes from `axis` on as one.
+Value along_rows(const Call& op, Value (*function)(const Value&, int64_t axis)) {
+  const Value& x = op[0];
+  if (op.opset >= 13) return function(x, op.axis(x.rank(), -1));
+  const int64_t axis = op.axis(x.rank(), std::min(1, x.rank() - 1));
+  return reshape_like(function(flatten(x, axis), axis), x);
+}
+
+Value hardmax(const Value& x, int64_t axis) {
+  return cast(equal(argmax(x, axis, {.keep_dims = true}), x.graph().iota(x.shape(), axis)), x.dtype());
+}
+
+Value selu(const Call& op) {
+  return elu(op[0], op.real("alpha", 1.67326319217681884765625)) * op.real("gamma", 1.05070102214813232421875);
+}
+
+Value shrink(const Call& op) {
+  const Value x = is_float(op[0].dtype()) ? op[0] : cast(op[0], DType::F64);
+  const double bias = op.real("bias", 0), threshold = op.real("lambd", 0.5);
+  return cast(where(x < -threshold, x + bias, where(x > threshold, x - bias, 0)), op[0].dtype());
+}
+
+Value swish(const Call& op) {
+  const double alpha = op.real("alpha", 1);
+  return alpha == 1 ? silu(op[0]) : op[0] * sigmoid(op[0] * alpha);
+}
+
+Values inference_dropout(const Call& op) {
+  if (op.has_input(2) && op.known_int(2) != 0 && (!op.has_input(1) || op.known(1).item<double>() != 0)) {
+    op.refuse("training mode needs a random state, which a model has none of; export it in evaluation mode");
+  }
+  if (!op.wants_output(1)) return {op[0]};
+  return {op[0], op.graph.full(op[0].shape(), 1, op.opset < 10 ? op[0].dtype() : DType::Bool)};
+}
+
+constexpr Importer kImporters[] = {
+    {"Celu", [](const Call& op) { return elu(op[0] / op.real("alpha", 1)) * op.real("alpha", 1); }},
+    {"Dropout", inference_dropout},
+    {"Elu", [](const Call& op) { return elu(op[0], op.real("alpha", 1)); }},
+    {"Gelu",
+     [](const Call& op) { return op.choice("approximate", {"none", "tanh"}) ? gelu_tanh(op[0]) : gelu(op[0]); }},
+    {"HardSigmoid",
+     [](const Call& op) {
+       return activation(Activation::HardSigmoid, op[0], {op.real("alpha", 0.2), op.real("beta", 0.5)});
+     }},
+    {"HardSwish", [](const Call& op) { return hard_swish(op[0]); }},
+    {"Hardmax", [](const Call& op) { return along_rows(op, hardmax); }},
+    {"LeakyRelu", [](const Call& op) { return leaky_relu(op[0], op.real("alpha", 0.01)); }},
+    {"LogSoftmax", [](const Call& op) { return along_rows(op, log_softmax); }},
+    {"Mish", [](const Call& op) { return mish(op[0]); }},
+    {"PRelu", [](const Call& op) { return where(op[0] > 0, op[0], op[0] * op[1]); }},
+    {"Relu", [](const Call& op) { return is_float(op[0].dtype()) ? relu(op[0]) : maximum(op[0], 0); }},
+    {"Selu", selu},
+    {"Shrink", shrink},
+    {"Sigmoid", [](const Call& op) { return sigmoid(op[0]); }},
+    {"Softmax", [](const Call& op) { return along_rows(op, softmax); }},
+    {"Softplus", [](const Call& op) { return softplus(op[0]); }},
+    {"Softsign", [](const Call& op) { return softsign(op[0]); }},
+    {"Swish", swish},
+    {"ThresholdedRelu", [](const Call& op) { return where(op[0] > op.real("alpha", 1), op[0], 0); }},
+};
+
+}  // namespace
+
+Importers activation_importers() { return kImporters; }
+
+}  // namespace cotan::onnx

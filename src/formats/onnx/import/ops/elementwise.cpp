@@ -1,0 +1,156 @@
+// Importers for arithmetic, logic, comparisons and casts.
+#include <cmath>
+#include <numbers>
+
+#include "formats/onnx/import/call.h"
+
+namespace cotan::onnx {
+namespace {
+
+template <Value (*function)(const Value&)>
+Value unary(const Call& op) {
+  return function(op[0]);
+}
+
+template <Value (*function)(const Operand&, const Operand&)>
+Value binary(const Call& op) {
+  return function(op[0], op[1]);
+}
+
+template <Value (*function)(const Operand&, const Operand&)>
+Value variadic(const Call& op) {
+  Value result = op[0];
+  for (size_t i = 1; i < op.input_count(); ++i) result = function(result, op[i]);
+  return result;
+}
+
+/// For a function that is spelled in several ops, whose roundings would add up in 16 bits.
+template <Value (*function)(const Value&)>
+Value widened(const Call& op) {
+  op.check.is_float(op[0].type());
+  return cast(function(widen(op[0])), op[0].dtype());
+}
+
+Value asin(const Value& x) { return 2 * atan(x / (1 + sqrt((1 - x) * (1 + x)))); }
+Value acos(const Value& x) { return 2 * atan(sqrt((1 - x) / (1 + x))); }
+Value sinh(const Value& x) { return (expm1(x) - expm1(-x)) * 0.5; }
+Value cosh(const Value& x) { return (exp(x) + exp(-x)) * 0.5; }
+Value atanh(const Value& x) { return (log1p(x) - log1p(-x)) * 0.5; }
+
+/// log(x + sqrt(x^2 +- 1)) from `near`, which would overflow where the one no longer matters.
+Value inverse_hyperbolic(const Value& x, Value (*near)(const Value&)) {
+  constexpr double kLarge = 1e9;  // its square swallows a one even in f64
+  const Value is_large = x > kLarge;
+  return where(is_large, log(where(is_large, x, kLarge)) + std::numbers::ln2, near(where(is_large, kLarge, x)));
+}
+
+Value asinh(const Value& x) {
+  // Unlike abs and sign, this keeps the slope at 0.
+  const Value side = where(x < 0, full_like(x, -1), 1);
+  return side * inverse_hyperbolic(x * side, [](const Value& a) { return log1p(a + a * a / (1 + sqrt(1 + a * a))); });
+}
+
+Value acosh(const Value& x) {
+  return inverse_hyperbolic(x, [](const Value& a) { return log1p(a - 1 + sqrt(a - 1) * sqrt(a + 1)); });
+}
+
+Value is_inf(const Call& op) {
+  Value result = op.graph.full(op[0].shape(), false, DType::Bool);
+  if (op.flag("detect_positive", true)) result = result | equal(op[0], INFINITY);
+  if (op.flag("detect_negative", true)) result = result | equal(op[0], -INFINITY);
+  return result;
+}
+
+/// The exponent may have any type, and the result has the base's.
+Value power(const Call& op) {
+  const DType base = op[0].dtype(), exponent = op[1].dtype();
+  if (base == exponent || (is_integer(base) && is_integer(exponent))) return pow(op[0], cast(op[1], base));
+  const DType common = is_float(base) ? accumulator_type(base) : DType::F64;
+  return cast(pow(cast(op[0], common), cast(op[1], common)), base);
+}
+
+Value clip_to_bounds(const Call& op) {
+  const Value& x = op[0];
+  if (op.opset < 11) return clip(x, op.real("min", -INFINITY), op.real("max", INFINITY));
+  const auto constant_bound = [&](size_t input, double absent) {
+    return op.has_input(input) ? fill_value(op[input]) : std::optional<Scalar>(absent);
+  };
+  const std::optional<Scalar> low = constant_bound(1, -INFINITY), high = constant_bound(2, INFINITY);
+  if (is_float(x.dtype()) && low && high && low->as<double>() < high->as<double>()) {
+    return clip(x, low->as<double>(), high->as<double>());
+  }
+  const Value raised = op.has_input(1) ? maximum(x, op[1]) : x;
+  return op.has_input(2) ? minimum(raised, op[2]) : raised;
+}
+
+/// Only between integers: no op gives the bits of a float.
+Value bit_cast(const Call& op) {
+  const DType from = op[0].dtype(), to = op.dtype("to");
+  op.check(size_of(from) == size_of(to), "{} and {} differ in width", from, to);
+  if (from != to && (is_float(from) || is_float(to))) op.refuse("the bits of floats cannot be reinterpreted");
+  return cast(op[0], to);
+}
+
+constexpr Importer kImporters[] = {
+    {"Abs", unary<abs>},
+    {"Acos", widened<acos>},
+    {"Acosh", widened<acosh>},
+    {"Add", binary<(operator+)>},
+    {"And", binary<(operator&)>},
+    {"Asin", widened<asin>},
+    {"Asinh", widened<asinh>},
+    {"Atan", unary<atan>},
+    {"Atanh", widened<atanh>},
+    {"BitCast", bit_cast},
+    {"BitShift",
+     [](const Call& op) { return op.choice("direction", {"LEFT", "RIGHT"}) ? op[0] >> op[1] : op[0] << op[1]; }},
+    {"BitwiseAnd", binary<(operator&)>},
+    {"BitwiseNot", unary<(operator~)>},
+    {"BitwiseOr", binary<(operator|)>},
+    {"BitwiseXor", binary<(operator^)>},
+    {"Cast", [](const Call& op) { return cast(op[0], op.dtype("to")); }},
+    {"CastLike", [](const Call& op) { return cast(op[0], op[1].dtype()); }},
+    {"Ceil", unary<ceil>},
+    {"Clip", clip_to_bounds},
+    {"Cos", unary<cos>},
+    {"Cosh", widened<cosh>},
+    {"Div", binary<(operator/)>},
+    {"Equal", binary<equal>},
+    {"Erf", unary<erf>},
+    {"Exp", unary<exp>},
+    {"Floor", unary<floor>},
+    {"Greater", [](const Call& op) { return op[0] > op[1]; }},
+    {"GreaterOrEqual", [](const Call& op) { return op[0] >= op[1]; }},
+    {"IsInf", is_inf},
+    {"IsNaN", unary<is_nan>},
+    {"Less", [](const Call& op) { return op[0] < op[1]; }},
+    {"LessOrEqual", [](const Call& op) { return op[0] <= op[1]; }},
+    {"Log", unary<log>},
+    {"Max", variadic<maximum>},
+    {"Mean", [](const Call& op) { return variadic<(operator+)>(op) / op.input_count(); }},
+    {"Min", variadic<minimum>},
+    {"Mod", [](const Call& op) { return op.flag("fmod") ? fmod(op[0], op[1]) : remainder(op[0], op[1]); }},
+    {"Mul", binary<(operator*)>},
+    {"Neg", unary<neg>},
+    {"Not", unary<(operator~)>},
+    {"Or", binary<(operator|)>},
+    {"Pow", power},
+    {"Reciprocal", unary<reciprocal>},
+    {"Round", unary<round>},
+    {"Sign", unary<sign>},
+    {"Sin", unary<sin>},
+    {"Sinh", widened<sinh>},
+    {"Sqrt", unary<sqrt>},
+    {"Sub", binary<(operator-)>},
+    {"Sum", variadic<(operator+)>},
+    {"Tan", unary<tan>},
+    {"Tanh", unary<tanh>},
+    {"Where", [](const Call& op) { return where(op[0], op[1], op[2]); }},
+    {"Xor", binary<(operator^)>},
+};
+
+}  // namespace
+
+Importers elementwise_importers() { return kImporters; }
+
+}  // namespace cotan::onnx

@@ -1,0 +1,199 @@
+// Sorting a model's nodes, inlining its functions, and checking that all of it can be imported.
+#include "formats/onnx/import/prepare.h"
+
+#include <queue>
+#include <set>
+#include <unordered_map>
+
+#include "formats/onnx/import/call.h"
+
+namespace cotan::onnx {
+namespace {
+
+constexpr int64_t kOldestOpset = 7;  // older ones broadcast by other rules
+constexpr int64_t kNewestOpset = 26;
+constexpr int kMaxCallDepth = 64;             // each level of a model's modules may be a function
+constexpr size_t kMaxInlinedNodes = 2000000;  // functions that call each other twice grow exponentially
+
+void sort_nodes(std::vector<NodeDef>& nodes) {
+  std::unordered_map<std::string_view, size_t> producers;
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    for (const std::string& output : nodes[i].outputs) {
+      if (!output.empty() && !producers.emplace(output, i).second) {
+        fail(ErrorKind::BadFile, "two nodes compute \"{}\"", output);
+      }
+    }
+  }
+  std::vector<std::vector<size_t>> readers(nodes.size());
+  std::vector<size_t> waiting(nodes.size());
+  std::priority_queue<size_t, std::vector<size_t>, std::greater<>> ready;
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    for_each_read(nodes[i], [&](const std::string& name) {
+      const auto producer = producers.find(name);
+      if (producer == producers.end()) return;
+      readers[producer->second].push_back(i);
+      ++waiting[i];
+    });
+    if (waiting[i] == 0) ready.push(i);
+  }
+  std::vector<NodeDef> sorted;
+  sorted.reserve(nodes.size());
+  while (!ready.empty()) {
+    const size_t next = ready.top();
+    ready.pop();
+    sorted.push_back(std::move(nodes[next]));
+    for (const size_t reader : readers[next]) {
+      if (--waiting[reader] == 0) ready.push(reader);
+    }
+  }
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (waiting[i] > 0) fail(ErrorKind::BadFile, "node \"{}\" depends on a cycle", nodes[i].display_name());
+  }
+  nodes = std::move(sorted);
+}
+
+/// Gives the attributes that refer to the caller's their values, and drops those that have none.
+void bind_attributes(NodeDef& node, const NodeDef& caller, const FunctionDef& function) {
+  std::vector<Attribute> bound;
+  for (Attribute& attribute : node.attributes) {
+    for (GraphDef& graph : attribute.graphs) {
+      for (NodeDef& inner : graph.nodes) bind_attributes(inner, caller, function);
+    }
+    const Attribute* given = attribute.reference.empty() ? &attribute : caller.find(attribute.reference);
+    for (const Attribute& fallback : function.defaults) {
+      if (!given && fallback.name == attribute.reference) given = &fallback;
+    }
+    if (given) bound.emplace_back(*given).name = attribute.name;
+  }
+  node.attributes = std::move(bound);
+}
+
+class Inliner {
+ public:
+  explicit Inliner(const Model& model) {
+    for (const FunctionDef& function : model.functions) {
+      functions_[{function.domain, function.name, function.overload}] = &function;
+    }
+  }
+
+  void expand(std::vector<NodeDef>& nodes, const Opsets& opsets, int depth) {
+    if (depth > kMaxCallDepth)
+      fail(ErrorKind::Unsupported, "its functions nest deeper than the limit, {}", kMaxCallDepth);
+    std::vector<NodeDef> expanded;
+    expanded.reserve(nodes.size());
+    for (NodeDef& node : nodes) {
+      const auto function = functions_.find({node.domain, node.op_type, node.overload});
+      if (function != functions_.end()) {
+        std::vector<NodeDef> body = instantiate(*function->second, node);
+        Opsets inner = function->second->opsets;
+        inner.insert(opsets.begin(), opsets.end());
+        expand(body, inner, depth + 1);
+        std::move(body.begin(), body.end(), std::back_inserter(expanded));
+        continue;
+      }
+      if (const auto opset = opsets.find(node.domain); opset != opsets.end()) node.opset = opset->second;
+      for (Attribute& attribute : node.attributes) {
+        for (GraphDef& graph : attribute.graphs) expand(graph.nodes, opsets, depth + 1);
+      }
+      expanded.push_back(std::move(node));
+    }
+    nodes = std::move(expanded);
+  }
+
+ private:
+  std::vector<NodeDef> instantiate(const FunctionDef& function, const NodeDef& caller) {
+    node_count_ += function.nodes.size() + 1;
+    if (node_count_ > kMaxInlinedNodes) {
+      fail(ErrorKind::Unsupported, "its functions expand to more than the limit, {} nodes", kMaxInlinedNodes);
+    }
+    std::map<std::string, std::string> names;
+    for (size_t i = 0; i < function.inputs.size(); ++i) {
+      names[function.inputs[i]] = i < caller.inputs.size() ? caller.inputs[i] : "";
+    }
+    std::vector<NodeDef> body = function.nodes;
+    std::vector<NodeDef> copies;  // for outputs that are an input or another output
+    for (size_t i = 0; i < std::min(function.outputs.size(), caller.outputs.size()); ++i) {
+      if (caller.outputs[i].empty()) continue;
+      const auto [known, is_new] = names.emplace(function.outputs[i], caller.outputs[i]);
+      if (!is_new) copies.push_back({"Identity", {known->second}, {caller.outputs[i]}});
+    }
+    const std::string prefix = fmt::format("{}#{}/", function.name, ++call_count_);
+    for (NodeDef& node : body) {
+      node.name = caller.display_name() + "/" + node.display_name();
+      rename_values(node, [&](const std::string& name) { return names.emplace(name, prefix + name).first->second; });
+      bind_attributes(node, caller, function);
+    }
+    body.insert(body.end(), copies.begin(), copies.end());
+    return body;
+  }
+
+  std::map<std::array<std::string_view, 3>, const FunctionDef*> functions_;
+  size_t node_count_ = 0;
+  size_t call_count_ = 0;
+};
+
+/// What a model needs and cotan lacks.
+struct Gaps {
+  std::map<std::string, std::string> ops;  ///< With the first node of each type.
+  std::set<std::string> others;
+
+  void add_tensor(const StoredTensor& tensor) {
+    if (!tensor.value) others.insert("tensors of type " + type_name(tensor.type));
+  }
+
+  void add_node(const NodeDef& node) {
+    if (!find_importer(node.domain, node.op_type)) {
+      ops.emplace(node.domain.empty() ? node.op_type : node.domain + "." + node.op_type, node.display_name());
+    } else if (node.domain.empty() && node.opset > kNewestOpset) {
+      others.insert(fmt::format("opset {} (the newest is {})", node.opset, kNewestOpset));
+    } else if (node.domain.empty() && node.opset < kOldestOpset && node.find("broadcast")) {
+      others.insert(fmt::format("the broadcasting of opset {} (the oldest is {})", node.opset, kOldestOpset));
+    }
+    for (const Attribute& attribute : node.attributes) {
+      for (const StoredTensor& tensor : attribute.tensors) add_tensor(tensor);
+    }
+  }
+
+  void add_interface(const ValueInfo& info) {
+    if (info.kind == ValueInfo::Kind::Other) others.insert("inputs and outputs that are not tensors");
+    if (info.type != ElementType::Undefined && !to_dtype(info.type)) {
+      others.insert("inputs and outputs of type " + type_name(info.type));
+    }
+  }
+};
+
+}  // namespace
+
+void sort_nodes(Model& model) {
+  for_each_mutable_graph(model.graph, [](GraphDef& graph) { sort_nodes(graph.nodes); });
+  for (FunctionDef& function : model.functions) sort_nodes(function.nodes);
+}
+
+GraphDef inline_functions(const Model& model) {
+  GraphDef graph = model.graph;
+  Inliner(model).expand(graph.nodes, model.opsets, 0);
+  return graph;
+}
+
+void check_support(const GraphDef& graph) {
+  Gaps gaps;
+  for_each_graph(graph, [&](const GraphDef& each) {
+    for (const NodeDef& node : each.nodes) gaps.add_node(node);
+    for (const StoredTensor& initializer : each.initializers) gaps.add_tensor(initializer);
+  });
+  std::set<std::string_view> stored;
+  for (const StoredTensor& initializer : graph.initializers) stored.insert(initializer.name);
+  for (const ValueInfo& input : graph.inputs) {
+    if (!stored.contains(input.name)) gaps.add_interface(input);
+  }
+  for (const ValueInfo& output : graph.outputs) gaps.add_interface(output);
+
+  std::string list;
+  for (const auto& [op, node] : gaps.ops) {
+    list += fmt::format("{}{} (node \"{}\")", list.empty() ? "these op types: " : ", ", op, node);
+  }
+  for (const std::string& other : gaps.others) list += (list.empty() ? "" : "; ") + other;
+  if (!list.empty()) fail(ErrorKind::Unsupported, "cotan does not support {}", list);
+}
+
+}  // namespace cotan::onnx

@@ -1,0 +1,171 @@
+// The walk over a model's nodes, and the declarations of its inputs and outputs.
+#include "formats/onnx/import/scope.h"
+
+#include <unordered_set>
+
+#include "ir/graph_state.h"
+
+namespace cotan::onnx {
+namespace {
+
+constexpr size_t kMaxSteps = 2000000;  // nodes and loop iterations in one build; the largest real models have 100,000
+
+/// An input whose rank the file leaves open takes that of its argument.
+Dims shape_of(const ValueInfo& input, const Graph& graph) {
+  if (input.shape) return *input.shape;
+  const auto& arguments = graph.state().frames.back().arguments;
+  const auto argument = arguments.find(input.name);
+  Dims dims;
+  dims.assign(argument == arguments.end() ? 1 : argument->second.type.shape.rank(), Dim(""));
+  return dims;
+}
+
+void declare_inputs(Scope& scope) {
+  Graph& graph = scope.graph();
+  const GraphDef& definition = scope.source().graph;
+  std::unordered_set<std::string_view> stored;
+  for (const StoredTensor& initializer : definition.initializers) stored.insert(initializer.name);
+  for (const ValueInfo& input : definition.inputs) {
+    if (stored.contains(input.name)) continue;
+    const std::optional<DType> dtype = to_dtype(input.type);
+    if (!dtype) fail(ErrorKind::BadFile, "input \"{}\" has no type", input.name);
+    if (input.kind != ValueInfo::Kind::OptionalTensor) {
+      scope.define(input.name, graph.input(input.name, shape_of(input, graph), *dtype));
+    } else if (is_fed(graph, input.name) || graph.state().frames.back().is_probe) {
+      scope.define(input.name, graph.input(input.name, shape_of(input, graph), *dtype, {.fill = 0}));
+    } else {
+      scope.define(input.name, {});
+    }
+  }
+}
+
+/// Defines each output as a value that nothing can be computed from.
+Items build_interface(Scope& scope, const Source& source) {
+  Items outputs;
+  for (const ValueInfo& output : source.graph.outputs) {
+    outputs.emplace_back(scope.graph().full(Ints(kMaxRank, 3), std::ssize(outputs), DType::U16));
+    scope.define(output.name, outputs.back());
+  }
+  return outputs;
+}
+
+bool wants_interface_only(const Graph& graph) {
+  const std::vector<std::any>& annotations = graph.state().annotations;
+  return !annotations.empty() && annotations[0].type() == typeid(InterfaceOnly);
+}
+
+void build_in(Scope& scope, const std::shared_ptr<const Source>& source) {
+  Graph& graph = scope.graph();
+  ImportRecord record{source, static_cast<uint32_t>(graph.nodes().size())};
+  declare_inputs(scope);
+  // Every signature has all the parameters, whichever branches it takes.
+  for (const StoredTensor* tensor : source->weights) scope.stored(*tensor);
+  const Items outputs = wants_interface_only(graph) ? build_interface(scope, *source) : scope.run(source->graph);
+
+  for (const auto& [name, item] : scope.items()) {
+    if (!item.tensor) continue;
+    graph.label(std::string(name), item.tensor);
+    record.values[name] = item.tensor.id();
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const std::string& name = source->graph.outputs[i].name;
+    if (!outputs[i].tensor) fail(ErrorKind::Unsupported, "output \"{}\" is not a tensor", name);
+    graph.add_output(name, outputs[i].tensor);
+  }
+  record.end_node = graph.nodes().size();
+  graph.state().annotations.emplace_back(std::move(record));
+}
+
+Items to_items(const Value& value) { return {value}; }
+Items to_items(const Values& values) { return {values.begin(), values.end()}; }
+Items to_items(Items items) { return items; }
+
+}  // namespace
+
+void build(const std::shared_ptr<const Source>& source, Graph& graph) {
+  Scope::Build build{*source, graph};
+  Scope scope(build);
+  try {
+    build_in(scope, source);
+  } catch (const Error& error) {
+    fail(error.kind(), "{}: {}", source->origin, error.what());
+  }
+}
+
+void Scope::define(const std::string& name, Item item) {
+  if (!name.empty()) items_[name] = std::move(item);
+}
+
+const Item* Scope::find(std::string_view name) const {
+  const auto found = items_.find(name);
+  if (found != items_.end()) return &found->second;
+  return outer_ ? outer_->find(name) : nullptr;
+}
+
+Value Scope::stored(const StoredTensor& tensor) {
+  Value& value = build_.stored[&tensor];
+  if (value) return value;
+  const std::string& name = tensor.parameter;
+  value =
+      name.empty() ? graph().constant(tensor.value) : graph().param(name, tensor.value, source().parameters.at(name));
+  if (!to_dtype(tensor.type)) build_.widened[value.id()] = tensor.type;
+  return value;
+}
+
+std::optional<ElementType> Scope::stored_type(const Value& value) const {
+  const auto found = build_.widened.find(value.id());
+  return found == build_.widened.end() ? std::nullopt : std::optional(found->second);
+}
+
+void Scope::count_step() {
+  if (++build_.steps > kMaxSteps)
+    fail(ErrorKind::Unsupported, "it unrolls to more than the limit, {} nodes", kMaxSteps);
+}
+
+Items Scope::run(const GraphDef& definition) {
+  count_step();
+  for (const StoredTensor& initializer : definition.initializers) {
+    if (!items_.contains(initializer.name)) define(initializer.name, stored(initializer));
+  }
+  for (const NodeDef& node : definition.nodes) run(node);
+  Items outputs;
+  for (const ValueInfo& output : definition.outputs) {
+    const Item* item = find(output.name);
+    if (!item) fail(ErrorKind::BadFile, "no node computes the output \"{}\"", output.name);
+    outputs.push_back(*item);
+  }
+  return outputs;
+}
+
+void Scope::run(const NodeDef& node) {
+  count_step();
+  Items inputs(node.inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (node.inputs[i].empty()) continue;
+    const Item* item = find(node.inputs[i]);
+    if (!item) {
+      fail(ErrorKind::BadFile, "{}: nothing computes its input \"{}\"",
+           describe_node(node.op_type, node.display_name()), node.inputs[i]);
+    }
+    inputs[i] = *item;
+  }
+
+  const NameScope named(graph(), node.display_name());
+  const Call call(*this, node, std::move(inputs));
+  Items outputs;
+  try {
+    outputs =
+        std::visit([&](auto build) { return to_items(build(call)); }, find_importer(node.domain, node.op_type)->build);
+  } catch (const Error& error) {
+    // Ops name the node themselves, but shapes and tensors know of none.
+    if (std::string_view(error.what()).find("(node \"") != std::string_view::npos) throw;
+    fail(error.kind(), "{}: {}", describe_node(node.op_type, node.display_name()), error.what());
+  }
+  for (size_t i = 0; i < node.outputs.size(); ++i) {
+    if (!call.wants_output(i)) continue;
+    if (i >= outputs.size()) call.refuse(fmt::format("output {}, \"{}\", is not supported", i, node.outputs[i]));
+    define(node.outputs[i], std::move(outputs[i]));
+  }
+}
+
+}  // namespace cotan::onnx

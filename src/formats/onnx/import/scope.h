@@ -1,0 +1,51 @@
+// Building an ONNX graph inside a cotan graph, node by node.
+#pragma once
+
+#include "formats/onnx/import/call.h"
+#include "formats/onnx/source.h"
+
+namespace cotan::onnx {
+
+/// A `Func`'s builder for an opened model.
+void build(const std::shared_ptr<const Source>& source, Graph& graph);
+
+/// The names of one run of one ONNX graph.
+class Scope {
+ public:
+  /// What the scopes of one build share.
+  struct Build {
+    const Source& source;
+    Graph& graph;
+    std::unordered_map<const StoredTensor*, Value> stored;
+    std::map<ValueId, ElementType> widened;  ///< Stored tensors whose own type is narrower than their value's.
+    std::map<ValueId, Value> unrounded;
+    size_t steps = 0;
+  };
+
+  explicit Scope(Build& build, const Scope* outer = nullptr) : build_(build), outer_(outer) {}
+  Scope nested() const { return Scope(build_, this); }
+
+  Graph& graph() const { return build_.graph; }
+  const Source& source() const { return build_.source; }
+  const std::unordered_map<std::string_view, Item>& items() const { return items_; }
+
+  /// The name must outlive the scope.
+  void define(const std::string& name, Item item);
+  /// Builds the graph's initializers and nodes, once its inputs are defined, and gives its outputs.
+  Items run(const GraphDef& definition);
+
+  Value stored(const StoredTensor& tensor);
+  std::optional<ElementType> stored_type(const Value& value) const;
+  Value& unrounded(const Value& quantized) { return build_.unrounded[quantized.id()]; }
+
+ private:
+  const Item* find(std::string_view name) const;
+  void run(const NodeDef& node);
+  void count_step();
+
+  Build& build_;
+  const Scope* outer_;
+  std::unordered_map<std::string_view, Item> items_;
+};
+
+}  // namespace cotan::onnx

@@ -1,0 +1,84 @@
+// Opens an ONNX model, from a file with its external data or from bytes, as a Func.
+#include "cotan/onnx.h"
+#include "formats/onnx/import/prepare.h"
+#include "formats/onnx/import/scope.h"
+#include "formats/onnx/import/weights.h"
+#include "formats/onnx/reader.h"
+
+namespace cotan {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_inside(const fs::path& folder, const fs::path& path) {
+  return std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first == folder.end();
+}
+
+/// A model is untrusted, so its data must lie in its own folder. Where the model is a link, as in Hugging Face's cache,
+/// its data may also be a link to a neighbour of the real file.
+fs::path locate_external(const fs::path& model, const std::string& location) {
+  const fs::path relative = fs::path(location).lexically_normal();
+  const auto refuse = [&] {
+    fail(ErrorKind::BadFile, "its external data, \"{}\", lies outside the model's folder", location);
+  };
+  if (relative.empty() || relative.has_root_path() || *relative.begin() == "..") refuse();
+  std::error_code error;
+  const fs::path folder = fs::canonical(fs::absolute(model, error).parent_path(), error);
+  fs::path target = fs::canonical(folder / relative, error);
+  if (error || location.find('\0') != std::string::npos || !fs::is_regular_file(target, error)) {
+    fail(ErrorKind::BadFile, "its external data is missing: there is no file \"{}\" beside the model", location);
+  }
+  if (!is_inside(folder, target) && target.parent_path() != fs::canonical(model, error).parent_path()) refuse();
+  return target;
+}
+
+onnx::Model read(const FileContents& file, const onnx::OpenExternal& open_external) {
+  try {
+    return onnx::read_model(file, open_external);
+  } catch (const Error& error) {
+    const std::string instead = error.kind() == ErrorKind::BadFile ? identify_file(file.bytes) : "";
+    if (instead.empty()) throw;
+    fail(ErrorKind::BadFile, "it is not an ONNX model, but {}", instead);
+  }
+}
+
+Func open(const std::string& origin, const FileContents& file, const onnx::OpenExternal& open_external,
+          const OnnxOptions& options) {
+  auto source = std::make_shared<onnx::Source>();
+  source->origin = origin;
+  try {
+    source->file = read(file, open_external);
+    onnx::sort_nodes(source->file);
+    onnx::name_parameters(source->file.graph);
+    source->graph = onnx::inline_functions(source->file);
+    onnx::check_support(source->graph);
+    onnx::choose_weights(*source, options.trainable);
+  } catch (const Error& error) {
+    fail(error.kind(), "{}: {}", origin, error.what());
+  }
+  const std::string& name = source->graph.name;
+  return {name.empty() ? "model" : name, [source](Graph& graph) { onnx::build(source, graph); }};
+}
+
+}  // namespace
+
+Func load_onnx(const fs::path& path, const OnnxOptions& options) {
+  // Files are always mapped while they are read, so that each weight is copied at most once, to an aligned place.
+  std::map<fs::path, FileContents> files;
+  const auto contents = [&](const fs::path& file) {
+    FileContents& mapped = files[file];
+    if (!mapped.owner) mapped = map_file(file.string());
+    return options.map_files ? mapped : FileContents{mapped.bytes};
+  };
+  const auto open_external = [&](const std::string& location) { return contents(locate_external(path, location)); };
+  return open(path.string(), contents(path), open_external, options);
+}
+
+Func load_onnx(std::span<const std::byte> bytes, const OnnxOptions& options) {
+  const auto open_external = [](const std::string& location) -> FileContents {
+    fail(ErrorKind::BadFile, "its data is in the file \"{}\", so the model must be loaded from a path", location);
+  };
+  return open("ONNX model", {bytes}, open_external, options);
+}
+
+}  // namespace cotan

@@ -1,0 +1,144 @@
+// Decodes a TensorProto, whose data is raw, typed or in another file. Nothing is allocated for data that is not there.
+#include <charconv>
+#include <cstring>
+
+#include "formats/onnx/fields.h"
+#include "formats/onnx/reader.h"
+#include "formats/onnx/schema.h"
+#include "ir/format.h"
+
+namespace cotan::onnx {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "ONNX data is little-endian");
+
+/// Where a tensor's data is. Only one place is in use.
+struct Payload {
+  std::string_view raw;
+  std::string reals;  ///< Floats or doubles that came in several pieces.
+  Ints integers;
+  bool is_external = false;
+  std::map<std::string_view, std::string_view> external;
+
+  void add_reals(std::string_view piece) {
+    if (raw.empty()) {
+      raw = piece;
+      return;
+    }
+    if (reals.empty()) reals = raw;
+    raw = reals.append(piece);
+  }
+};
+
+bool is_four_bit(ElementType type) { return type == ElementType::Int4 || type == ElementType::Uint4; }
+
+std::optional<size_t> external_number(const Payload& payload, std::string_view key) {
+  const auto found = payload.external.find(key);
+  if (found == payload.external.end()) return std::nullopt;
+  const std::string_view text = found->second;
+  size_t number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || end != text.data() + text.size()) {
+    fail(ErrorKind::BadFile, "the {} of its external data is \"{}\", which is not a size", key, text);
+  }
+  return number;
+}
+
+FileContents external_bytes(const Payload& payload, size_t expected, const OpenExternal& open_external) {
+  const auto location = payload.external.find("location");
+  if (location == payload.external.end()) fail(ErrorKind::BadFile, "its external data has no location");
+  FileContents file = open_external(std::string(location->second));
+  const size_t offset = external_number(payload, "offset").value_or(0);
+  const size_t length = external_number(payload, "length").value_or(expected);
+  if (offset > file.bytes.size() || length > file.bytes.size() - offset) {
+    fail(ErrorKind::BadFile, "it takes {} bytes from offset {} of \"{}\", which has only {}; is that file truncated?",
+         length, offset, location->second, file.bytes.size());
+  }
+  file.bytes = file.bytes.subspan(offset, length);
+  return file;
+}
+
+/// Each integer field holds the bits of one element, or of a pair of four-bit ones.
+std::string narrow(const Ints& integers, size_t width) {
+  std::string bytes(integers.size() * width, '\0');
+  for (size_t i = 0; i < integers.size(); ++i) std::memcpy(&bytes[i * width], &integers[i], width);
+  return bytes;
+}
+
+Tensor unpack_four_bit(Bytes bytes, const TensorType& type) {
+  Tensor result = Tensor::empty(type.shape, type.dtype);
+  auto* elements = static_cast<int8_t*>(result.mutable_raw());
+  for (int64_t i = 0; i < result.element_count(); ++i) {
+    const int nibble = (static_cast<uint8_t>(bytes[i / 2]) >> (i % 2 * 4)) & 15;
+    elements[i] = static_cast<int8_t>(type.dtype == DType::I8 && nibble > 7 ? nibble - 16 : nibble);
+  }
+  return result;
+}
+
+Tensor from_bytes(const FileContents& data, const TensorType& type) {
+  const void* first = data.bytes.data();
+  const bool is_aligned = reinterpret_cast<uintptr_t>(first) % size_of(type.dtype) == 0;
+  if (data.owner && is_aligned && type.dtype != DType::Bool) return Tensor::wrap(first, type, data.owner);
+  Tensor result = Tensor::empty(type.shape, type.dtype);
+  auto* to = static_cast<std::byte*>(result.mutable_raw());
+  if (type.dtype == DType::Bool) {
+    std::transform(data.bytes.begin(), data.bytes.end(), to,
+                   [](std::byte byte) { return std::byte(byte != std::byte{}); });
+  } else {
+    std::copy(data.bytes.begin(), data.bytes.end(), to);
+  }
+  return result;
+}
+
+Tensor decode(ElementType element, const Ints& dims, const Payload& payload, const FileContents& file,
+              const OpenExternal& open_external) {
+  const bool is_packed = is_four_bit(element);
+  const std::optional<DType> dtype =
+      is_packed ? (element == ElementType::Int4 ? DType::I8 : DType::U8) : to_dtype(element);
+  if (!dtype) return {};
+  const TensorType type{dims, *dtype};
+  const size_t expected = is_packed ? (type.byte_count() + 1) / 2 : type.byte_count();
+
+  const std::string narrowed = narrow(payload.integers, size_of(*dtype));
+  FileContents data{bytes_of(payload.raw), payload.reals.empty() ? file.owner : nullptr};
+  if (!narrowed.empty()) data = {bytes_of(narrowed)};
+  if (payload.is_external) data = external_bytes(payload, expected, open_external);
+  if (data.bytes.size() != expected) {
+    fail(ErrorKind::BadFile, "{} takes {} bytes, but the file has {} for it", type, expected, data.bytes.size());
+  }
+  return (is_packed ? unpack_four_bit(data.bytes, type) : from_bytes(data, type)).frozen();
+}
+
+}  // namespace
+
+StoredTensor read_tensor(std::string_view message, const FileContents& file, const OpenExternal& open_external) {
+  StoredTensor tensor;
+  Ints dims;
+  Payload payload;
+  for (Fields field(message); field.next();) {
+    switch (field.number()) {
+      case tensor_field::kDims: field.append_integers(dims); break;
+      case tensor_field::kType: tensor.type = static_cast<ElementType>(field.integer()); break;
+      case tensor_field::kName: tensor.name = field.bytes(); break;
+      case tensor_field::kRaw: payload.raw = field.bytes(); break;
+      case tensor_field::kFloats: payload.add_reals(field.fixed_width(sizeof(float))); break;
+      case tensor_field::kDoubles: payload.add_reals(field.fixed_width(sizeof(double))); break;
+      case tensor_field::kInt32s:
+      case tensor_field::kInt64s:
+      case tensor_field::kUint64s: field.append_integers(payload.integers); break;
+      case tensor_field::kStrings: field.skip(); break;
+      case tensor_field::kExternal: payload.external.insert(read_entry(field.bytes())); break;
+      case tensor_field::kLocation: payload.is_external = field.integer() == kExternalLocation; break;
+      default: field.keep_in(tensor.other_fields);
+    }
+  }
+  try {
+    tensor.value = decode(tensor.type, dims, payload, file, open_external);
+  } catch (const Error& error) {
+    const ErrorKind kind = error.kind() == ErrorKind::InvalidArgument ? ErrorKind::BadFile : error.kind();
+    fail(kind, "tensor \"{}\": {}", tensor.name, error.what());
+  }
+  return tensor;
+}
+
+}  // namespace cotan::onnx

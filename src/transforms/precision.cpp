@@ -1,4 +1,6 @@
 // Rewriting a graph's types as a precision policy says.
+#include "ir/graph_state.h"
+#include "ops/building.h"
 #include "ops/rewrite.h"
 #include "transforms/passes.h"
 
@@ -31,12 +33,137 @@ Graph widen_to_f64(const Graph& graph) {
   return wide;
 }
 
+/// Whether a result stays as small as the operand, so that what fits in f16 still does.
+bool is_tame(Activation kind) {
+  using enum Activation;
+  constexpr Activation kTame[] = {Relu,      Gelu,        GeluTanh, Silu,     Elu, LeakyRelu,
+                                  HardSwish, HardSigmoid, Mish,     Softsign, Clip};
+  return std::find(std::begin(kTame), std::end(kTame), kind) != std::end(kTame);
+}
+
+/// Runs the products of a graph in a 16-bit type, and keeps what they give in that type through views, biases,
+/// residual sums, activations, pools and norms. Every other op gets f32, so sums, softmax, losses and masks stay exact.
+class MixedPrecision {
+ public:
+  MixedPrecision(const Graph& source, DType half)
+      : source_(source), half_(half), target_(source.name()), rewriter_(source, target_) {}
+
+  Graph run() && {
+    rewriter_.declare_sources();
+    rewriter_.run([this](const Application& op, size_t) { return lower(op); });
+    for (const Graph::Output& output : source_.outputs()) restore(output.id);
+    for (const Graph::Update& update : source_.updates()) restore(update.value);
+    rewriter_.finish();
+    return remove_dead_nodes(target_);
+  }
+
+ private:
+  void restore(ValueId id) { rewriter_[id] = cast(rewriter_[id], source_.type(id).dtype); }
+
+  bool is_lowered(const Application& op, size_t operand) const {
+    return op[operand].dtype() != source_.type(op.node.operands[operand]).dtype;
+  }
+
+  /// The value that `x` is a view of.
+  Value viewed(Value x) const {
+    while (op_of(x.node()).op_class == OpClass::View) x = target_.value(x.node().operands[0]);
+    return x;
+  }
+
+  /// Casts before any views, so that a weight is cast once however it is transposed or broadcast.
+  Value narrow(const Value& x) {
+    Values views;
+    Value result = x;
+    for (; op_of(result.node()).op_class == OpClass::View; result = target_.value(result.node().operands[0])) {
+      views.push_back(result);
+    }
+    result = cast(result, half_);
+    for (auto view = views.rbegin(); view != views.rend(); ++view) result = emit_like(view->node(), {result})[0];
+    return result;
+  }
+
+  Values emit_like(const Node& node, const Values& operands) const {
+    Types stated = node.results;
+    for (TensorType& type : stated) type.dtype = type.dtype == DType::F32 ? half_ : type.dtype;
+    return emit_all(node.kind, operands, node.attributes, stated);
+  }
+
+  /// A vector of parameters, and so no mask, whose values may be far beyond f16.
+  bool is_bias(const Value& x) const {
+    const Value stored = viewed(x);
+    return stored.node().kind == OpKind::Parameter && stored.rank() == 1 &&
+           find_param(target_, Name(stored).text)->trainable;
+  }
+
+  /// The operands that the node takes in the 16-bit type. None if it runs as written.
+  Ints half_operands(const Application& op) const {
+    const auto if_lowered = [&](size_t operand, Ints which) {
+      return is_lowered(op, operand) ? std::move(which) : Ints();
+    };
+    if (op.node.operands.empty() || op.type().dtype != DType::F32) return {};
+    if (op_of(op.node).op_class == OpClass::View) return if_lowered(0, {0});
+    const Ints all = all_axes(std::ssize(op.operands));
+    switch (op.node.kind) {
+      case OpKind::MatMul:  // an outer product gains nothing, and exporters make rotary angles with one
+        return op[0].shape()[-1] > 1 ? all : Ints();
+      case OpKind::Conv:
+      case OpKind::ConvBackwardInput:
+      case OpKind::ConvBackwardWeight: return all;
+      case OpKind::Attention: return {0, 1, 2};
+      case OpKind::AttentionBackward: return {0, 1, 2, all.back() - 3, all.back()};
+      case OpKind::Add:
+        return (is_lowered(op, 0) && (is_lowered(op, 1) || is_bias(op[1]))) || (is_lowered(op, 1) && is_bias(op[0]))
+                   ? all
+                   : Ints();
+      case OpKind::Concat:
+        return std::all_of(all.begin(), all.end(), [&](int64_t i) { return is_lowered(op, i); }) ? all : Ints();
+      case OpKind::Activation:
+      case OpKind::ActivationBackward:
+        return is_tame(op.attributes<ActivationAttributes>().kind) ? if_lowered(0, all) : Ints();
+      case OpKind::Relu:
+      case OpKind::ReluBackward:
+      case OpKind::MaxPool: return if_lowered(0, all);
+      case OpKind::Pad: return op.attributes<PadAttributes>().value.as<double>() == 0 ? if_lowered(0, all) : Ints();
+      case OpKind::MaxPoolBackward: return if_lowered(1, {1});
+      case OpKind::StopGradient:
+      case OpKind::Barrier:
+      case OpKind::LayerNorm:
+      case OpKind::RmsNorm:
+      case OpKind::GroupNorm:
+      case OpKind::BatchNorm:
+      case OpKind::AdaLayerNorm: return if_lowered(0, {0});
+      case OpKind::LayerNormBackward:
+      case OpKind::RmsNormBackward:
+      case OpKind::GroupNormBackward:
+      case OpKind::BatchNormBackward:
+      case OpKind::AdaLayerNormBackward: return if_lowered(0, {0, 1});
+      default: return {};
+    }
+  }
+
+  Values lower(const Application& op) {
+    const Ints half = half_operands(op);
+    Application typed = op;
+    for (size_t i = 0; i < op.operands.size(); ++i) {
+      if (op.node.kind == OpKind::Barrier && i > 0) break;  // these only give an order
+      const bool narrows = std::find(half.begin(), half.end(), i) != half.end();
+      typed.operands[i] = narrows ? narrow(op[i]) : cast(op[i], source_.type(op.node.operands[i]).dtype);
+    }
+    return half.empty() ? copy_node(typed) : emit_like(op.node, typed.operands);
+  }
+
+  const Graph& source_;
+  DType half_;
+  Graph target_;
+  Rewriter rewriter_;
+};
+
 }  // namespace
 
 Graph apply_policy(const Graph& graph, PrecisionPolicy policy) {
   if (policy == PrecisionPolicy::F64) return widen_to_f64(graph);
   if (policy == PrecisionPolicy::AlwaysF32 || policy == PrecisionPolicy::Tf32) return graph;
-  fail(ErrorKind::Unsupported, "the precision \"{}\" is not supported", to_string(policy));
+  return MixedPrecision(graph, policy == PrecisionPolicy::AutoMixed ? DType::F16 : DType::BF16).run();
 }
 
 }  // namespace cotan

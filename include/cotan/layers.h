@@ -5,7 +5,8 @@
 
 namespace COTAN_PUBLIC cotan {
 
-/// Whether a builder is being run for a `Trainer`'s step. All other calls, `Trainer::evaluate` too, are evaluation.
+/// Whether a builder is being run for a `Trainer`'s step. All other calls, `Trainer::evaluate` too, are evaluation,
+/// and so is a `Func` that a transform such as `vmap` or `grad` has made.
 bool is_training(const Graph& graph);
 
 /// A key for the random ops that depends only on the trainer's seed, the batch's number, `name`, and how often the

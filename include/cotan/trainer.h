@@ -100,8 +100,9 @@ class Trainer {
   /// Takes a step, and gives the plan with the time of each part.
   Plan profile(const Feeds& batch);
 
-  /// Steps through `data`, whose tensors have a row for each sample, until `epochs` are done in all. A last short batch
-  /// is used. Floats and integers are converted to the widths that the model takes. False if it was stopped.
+  /// Steps through `data`, whose tensors have a row for each sample, and uses a last short batch. Numbers are converted
+  /// to the widths that the model takes. A run that was stopped, or loaded from a checkpoint, goes on until it has done
+  /// `epochs` in all. False if it was stopped.
   bool fit(const Feeds& data, const FitOptions& options = {});
   /// The mean over all rows of `data`, in evaluation mode.
   Metrics evaluate(const Feeds& data, const EvaluateOptions& options = {});

@@ -27,6 +27,7 @@ struct Frame {
   const ParamValues* values = nullptr;  ///< Take the place of the initial values that the builder gives.
   std::vector<InputSpec> declared;
   std::vector<Graph::Output> outputs;
+  std::vector<Graph::Output> returned;  ///< The outputs of the last call that this builder made, with their names.
 };
 
 struct GraphState {

@@ -168,6 +168,7 @@ Values Func::call(Graph& graph, const std::map<std::string, Value>& arguments) c
 
   check_names(name(), "input", arguments, names_of(frames.back().declared));
   check_names(name(), "parameter", state_->weights->values, names_of(graph.params()));
+  frames[frames.size() - 2].returned = graph.outputs();
   Values outputs;
   for (const auto& output : graph.outputs()) outputs.push_back(graph.value(output.id));
   return outputs;

@@ -1,4 +1,5 @@
 // Importers for the norms.
+#include "cotan/layers.h"
 #include "formats/onnx/import/call.h"
 
 namespace cotan::onnx {
@@ -15,9 +16,8 @@ Values batch_normalization(const Call& op) {
   const double momentum = op.real("momentum", 0.9);
   if (!op.flag("training_mode")) {
     if (op.wants_output(1)) op.refuse("training mode before opset 14 is not supported");
-    const BatchNormOptions options{epsilon(op)};
-    return {
-        reshape_like(batch_norm(x, gamma, beta, cast(op[3], x.dtype()), cast(op[4], x.dtype()), options), op[0])};
+    const BatchNormLayerOptions options{epsilon(op), std::clamp(1 - momentum, 0.0, 1.0), /*frozen=*/true};
+    return {reshape_like(batch_norm_layer(x, gamma, beta, op[3], op[4], options), op[0])};
   }
   const BatchNormResults batch = batch_norm_training(x, gamma, beta, {epsilon(op)});
   const auto blend = [&](const Value& running, const Value& current) {

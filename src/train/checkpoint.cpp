@@ -1,0 +1,199 @@
+// Checkpoints: safetensors files of all that a step writes, with the position and the run's identity as metadata.
+#include <xxhash.h>
+
+#include <nlohmann/json.hpp>
+
+#include "cotan/tensor_files.h"
+#include "formats/file.h"
+#include "ir/node.h"
+#include "train/selection.h"
+#include "train/trainer_state.h"
+
+namespace cotan {
+namespace {
+
+using nlohmann::json;
+
+constexpr const char* kFormat = "cotan-checkpoint";
+constexpr const char* kVersion = "1";
+constexpr const char* kExamplePrefix = "training/example/";
+constexpr int64_t kLargestExampleBytes = int64_t{1} << 36;  // more than any batch, so only damage can ask for it
+
+std::string describe(const Schedule& schedule) {
+  constexpr const char* kDecays[] = {"none", "cosine", "linear", "step"};
+  return fmt::format("warm-up {}, decay {} over {} steps to {}", schedule.warmup_steps,
+                     kDecays[static_cast<int>(schedule.decay)], schedule.decay_steps, schedule.decay_to);
+}
+
+/// The device, the threads and recomputation are left out: they change no more than rounding.
+Identity settings_of(const Trainer::State& state) {
+  const TrainerOptions& options = state.options;
+  const LoraOptions& lora = options.lora;
+  return {{"loss", state.loss.name},
+          {"optimizer", state.optimizer.name},
+          {"learning rate", fmt::format("{}", state.optimizer.lr)},
+          {"schedule", describe(options.schedule)},
+          {"precision", to_string(options.policy)},
+          {"seed", std::to_string(options.seed)},
+          {"clipping norm", fmt::format("{}", options.clip_norm)},
+          {"accumulation", std::to_string(options.accumulate)},
+          {"train-only", to_string(options.train_only)},
+          {"freeze", to_string(options.freeze)},
+          {"unfreeze", to_string(options.unfreeze)},
+          {"LoRA", lora.rank > 0 ? fmt::format("rank {}, alpha {}", lora.rank, lora.alpha.value_or(lora.rank)) : "off"},
+          {"updating of statistics", options.update_statistics ? "on" : "off"}};
+}
+
+Identity model_of(const Survey& survey) {
+  Identity identity;
+  for (const auto& [name, value] : survey.params) {
+    identity["model's parameter \"" + name + "\""] = fingerprint(value.to(Device::Cpu));
+  }
+  for (const auto& [kind, count] : survey.layers)
+    identity["model's number of " + kind + " ops"] = std::to_string(count);
+  return identity;
+}
+
+json write_position(const Position& position) {
+  json fields{
+      {"lr", position.lr}, {"step", position.steps}, {"batches", position.batches}, {"pending", position.pending}};
+  if (const std::optional<Run>& run = position.run) {
+    fields["run"] = {{"data", run->data}, {"first_step", run->first_step}, {"epoch", run->epoch}, {"row", run->row}};
+  }
+  return fields;
+}
+
+Position read_position(const json& fields) {
+  const auto count = [](const json& object, const char* key) {
+    const auto value = object.at(key).get<int64_t>();
+    if (value < 0) fail(ErrorKind::BadFile, "its {} is negative", key);
+    return value;
+  };
+  Position position{fields.at("lr"), count(fields, "step"), count(fields, "batches"), count(fields, "pending")};
+  if (const auto run = fields.find("run"); run != fields.end()) {
+    position.run = {run->at("data").get<Identity>(), count(*run, "first_step"), count(*run, "epoch"),
+                    count(*run, "row"), true};
+  }
+  return position;
+}
+
+/// The signature of a batch lets a new Trainer build its step, and so check a checkpoint, before it has seen any data.
+json write_signature(const BatchSignature& signature, TensorFile& file) {
+  json entries = json::object();
+  for (const BatchSignature::Entry& entry : signature.entries) {
+    entries[entry.name] = {
+        {"dtype", to_string(entry.type.dtype)}, {"shape", entry.type.shape.to_vector()}, {"flat", entry.is_flat}};
+    if (entry.value) file.tensors[kExamplePrefix + entry.name] = entry.value;
+  }
+  return entries;
+}
+
+DType parse_dtype(const std::string& name) {
+  for (int i = 0; i <= static_cast<int>(DType::U64); ++i) {
+    if (to_string(static_cast<DType>(i)) == name) return static_cast<DType>(i);
+  }
+  fail(ErrorKind::BadFile, "it names the unknown type \"{}\"", name);
+}
+
+BatchSignature read_signature(const json& entries, const TensorFile& file) {
+  BatchSignature signature;
+  for (const auto& [name, entry] : entries.items()) {
+    const TensorType type{entry.at("shape").get<Ints>(), parse_dtype(entry.at("dtype"))};
+    if (type.byte_count() > kLargestExampleBytes) fail(ErrorKind::BadFile, "its batch has \"{}\" as {}", name, type);
+    const auto value = file.tensors.find(kExamplePrefix + name);
+    signature.entries.push_back({name, type, entry.at("flat"), value == file.tensors.end() ? Tensor() : value->second});
+  }
+  return signature;
+}
+
+TensorFile to_checkpoint(const Trainer::State& state) {
+  require(state.survey.has_value(), "there is nothing to save in a checkpoint before the first batch");
+  TensorFile file;
+  for (const auto& [name, type] : state.variables) file.tensors[name] = state.store.get(name);
+  // Names from a model need not be UTF-8, and JSON must be.
+  const auto text = [](const json& value) { return value.dump(-1, ' ', false, json::error_handler_t::replace); };
+  file.metadata = {{"format", kFormat},
+                   {"version", kVersion},
+                   {"settings", text(settings_of(state))},
+                   {"model", text(model_of(*state.survey))},
+                   {"batch", text(write_signature(state.survey->signature, file))},
+                   {"position", text(write_position(state.position))}};
+  return file;
+}
+
+void check_and_load(Trainer::State& state, TensorFile& file, const Identity* data) {
+  if (file.metadata["format"] != kFormat) fail(ErrorKind::BadFile, "it is not a cotan checkpoint");
+  if (file.metadata["version"] != kVersion) {
+    fail(ErrorKind::BadFile, "its format has version {}, and this cotan reads {}", file.metadata["version"], kVersion);
+  }
+  const auto field = [&](const char* key) { return json::parse(file.metadata[key]); };
+  require_same(field("settings").get<Identity>(), settings_of(state), "it");
+  Position position = read_position(field("position"));
+  if (data && position.run) require_same(position.run->data, *data, "it");
+  if (!state.survey) {
+    const Feeds example = read_signature(field("batch"), file).example();
+    try {
+      state.prepare(example);
+    } catch (const Error& error) {
+      fail(error.kind(), "its batches do not suit this model: {}", error.what());
+    }
+  }
+  require_same(field("model").get<Identity>(), model_of(*state.survey), "it");
+  for (const auto& [name, type] : state.variables) {
+    const auto saved = file.tensors.find(name);
+    if (saved == file.tensors.end()) fail(ErrorKind::BadFile, "it lacks \"{}\"", name);
+    if (saved->second.type() != type)
+      fail(ErrorKind::BadFile, "its \"{}\" is {}, not {}", name, saved->second.type(), type);
+  }
+  for (const auto& [name, tensor] : file.tensors) {
+    if (name.starts_with(kExamplePrefix)) continue;
+    state.store.set(name, tensor.clone());  // a view would keep the whole file in memory
+    state.variables[name] = tensor.type();
+  }
+  state.position = std::move(position);
+}
+
+void load(Trainer::State& state, TensorFile file, const std::string& source, const Identity* data) {
+  try {
+    check_and_load(state, file, data);
+  } catch (const json::exception& error) {
+    fail(ErrorKind::BadFile, "cannot resume from {}: its metadata is damaged: {}", source, error.what());
+  } catch (const Error& error) {
+    fail(error.kind(), "cannot resume from {}: {}", source, error.what());
+  }
+}
+
+}  // namespace
+
+std::string fingerprint(const Tensor& tensor) {
+  return fmt::format("{} with hash {:016x}", tensor.type(), XXH3_64bits(tensor.raw(), tensor.byte_count()));
+}
+
+void require_same(const Identity& saved, const Identity& current, std::string_view source) {
+  const auto entry = [](const Identity& identity, const std::string& subject) {
+    return identity.contains(subject) ? identity.at(subject) : "none";
+  };
+  for (const Identity* side : {&saved, &current}) {
+    for (const auto& [subject, description] : *side) {
+      require(entry(saved, subject) == entry(current, subject), "the {} differs: {} has {}, and this run has {}",
+              subject, source, entry(saved, subject), entry(current, subject));
+    }
+  }
+}
+
+void Trainer::State::restore(const std::filesystem::path& path, const Identity* data) {
+  load(*this, load_tensors(path), path.string(), data);
+}
+
+void Trainer::save_checkpoint(const std::filesystem::path& path) const {
+  if (path.extension() == ".safetensors") return save_tensors(to_checkpoint(*state_), path);  // without a second copy
+  write_file(path, save_checkpoint());
+}
+std::vector<std::byte> Trainer::save_checkpoint() const { return to_safetensors(to_checkpoint(*state_)); }
+
+void Trainer::load_checkpoint(const std::filesystem::path& path) { state_->restore(path, nullptr); }
+void Trainer::load_checkpoint(std::span<const std::byte> bytes) {
+  load(*state_, load_tensors(bytes), "the checkpoint", nullptr);
+}
+
+}  // namespace cotan

@@ -1,0 +1,71 @@
+#include "train/dataset.h"
+
+#include "ops/building.h"
+#include "train/mode.h"
+
+namespace cotan {
+namespace {
+
+/// A type that would not suit the input is left as it is, for the step to refuse.
+DType batch_type_of(const Feed& feed, const std::vector<InputSpec>& inputs, PrecisionPolicy policy) {
+  const DType given = feed.value.tensor.dtype();
+  if (given == DType::F64 && policy == PrecisionPolicy::F64) return given;
+  for (const InputSpec& input : inputs) {
+    if (input.name != feed.name) continue;
+    return (is_float(input.dtype) ? given != DType::U8 : !is_float(given)) ? input.dtype : given;
+  }
+  return given == DType::F64 ? DType::F32 : given;
+}
+
+Feed converted(const Dataset::Column& column, const Tensor& rows) {
+  const Tensor result = rows.cast(column.batch_type);
+  if (!is_float(column.batch_type) && column.batch_type != rows.dtype()) {
+    require(result.to_vector<int64_t>() == rows.to_vector<int64_t>(),
+            "the data's \"{}\" has values that the model's {} cannot hold", column.name, column.batch_type);
+  }
+  return {column.name, result};
+}
+
+}  // namespace
+
+Dataset::Dataset(const Feeds& data, const std::vector<InputSpec>& inputs, PrecisionPolicy policy) {
+  require(!data.empty(), "the data has no tensors");
+  for (const Feed& feed : data) {
+    const Tensor& tensor = feed.value.tensor;
+    require(tensor && tensor.shape().rank() > 0, "the data's \"{}\" needs a row for each sample", feed.name);
+    columns_.push_back({feed.name, tensor.to(Device::Cpu), batch_type_of(feed, inputs, policy)});
+    require(tensor.shape()[0] == size(), "the data's \"{}\" has {} rows, but \"{}\" has {}", feed.name,
+            tensor.shape()[0], columns_[0].name, size());
+  }
+  require(size() > 0, "the data has no rows");
+}
+
+Feeds Dataset::batch(int64_t begin, int64_t end) const {
+  Feeds feeds;
+  for (const Column& column : columns_) feeds.push_back(converted(column, column.tensor.rows(begin, end)));
+  return feeds;
+}
+
+Feeds Dataset::batch(std::span<const int64_t> rows) const {
+  Feeds feeds;
+  for (const Column& column : columns_) {
+    const Tensor picked = Tensor::empty(column.tensor.shape().with(0, std::ssize(rows)), column.tensor.dtype());
+    const size_t row_bytes = column.tensor.byte_count() / size();
+    const auto* from = static_cast<const std::byte*>(column.tensor.raw());
+    auto* to = static_cast<std::byte*>(picked.mutable_raw());
+    for (const int64_t row : rows) to = std::copy_n(from + row * row_bytes, row_bytes, to);
+    feeds.push_back(converted(column, picked));
+  }
+  return feeds;
+}
+
+Ints shuffled(int64_t count, uint64_t seed) {
+  Ints order = all_axes(count);
+  for (int64_t last = count - 1; last > 0; --last) {
+    seed = derive_seed(seed, "swap");
+    std::swap(order[last], order[seed % static_cast<uint64_t>(last + 1)]);
+  }
+  return order;
+}
+
+}  // namespace cotan

@@ -1,0 +1,32 @@
+// Tensors with a row for each sample, and the batches that are cut from them.
+#pragma once
+
+#include "cotan/func.h"
+
+namespace cotan {
+
+/// It copies only the rows of a batch, so mapped data stays on disk until it is needed.
+class Dataset {
+ public:
+  /// Batches come in the types of `inputs`, and with no wider float than `policy` computes in.
+  Dataset(const Feeds& data, const std::vector<InputSpec>& inputs, PrecisionPolicy policy);
+
+  struct Column {
+    std::string name;
+    Tensor tensor;
+    DType batch_type;
+  };
+  const std::vector<Column>& columns() const { return columns_; }
+  int64_t size() const { return columns_[0].tensor.shape()[0]; }
+
+  Feeds batch(int64_t begin, int64_t end) const;
+  Feeds batch(std::span<const int64_t> rows) const;
+
+ private:
+  std::vector<Column> columns_;
+};
+
+/// The numbers below `count` in a random order, which a seed fixes for every platform and release.
+Ints shuffled(int64_t count, uint64_t seed);
+
+}  // namespace cotan

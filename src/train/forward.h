@@ -1,0 +1,35 @@
+// The model's part of a step: its graph for one signature of batch, at any number of rows.
+#pragma once
+
+#include "cotan/trainer.h"
+
+namespace cotan {
+
+/// All that a graph depends on in the batch that it was built for.
+struct BatchSignature {
+  struct Entry {
+    std::string name;
+    TensorType type;
+    bool is_flat = false;
+    Tensor value;  ///< Only if it decided a shape or a branch.
+  };
+  std::vector<Entry> entries;
+
+  BatchSignature() = default;
+  explicit BatchSignature(const Feeds& batch);
+  bool matches(const Feeds& batch) const;
+  /// A batch that matches, of zeros where the values do not matter.
+  Feeds example() const;
+};
+
+/// Lets builders on `graph` see the batch, as they would in a `Func`. The values that they read join `signature`.
+void show_batch(Graph& graph, const Feeds& batch, BatchSignature& signature);
+
+/// The input through which a step gets its random key.
+inline constexpr const char* kKeyInput = "training/key";
+
+/// The model's graph, simplified and raised, whose updates are those of its running statistics.
+Graph build_forward(const Func& model, const Feeds& batch, BatchSignature& signature, const TrainerOptions& options,
+                    bool training);
+
+}  // namespace cotan

@@ -1,0 +1,75 @@
+#include "train/output_layer.h"
+
+#include "ops/building.h"
+#include "ops/rewrite.h"
+
+namespace cotan {
+namespace {
+
+Value operand(const Value& value, size_t index = 0) { return value.graph().value(value.node().operands[index]); }
+
+bool only_rearranges(const Node& node) { return op_of(node).op_class == OpClass::View || node.kind == OpKind::Cast; }
+
+Value behind_views(Value value) {
+  while (only_rearranges(value.node())) value = operand(value);
+  return value;
+}
+
+/// The x of a log-softmax, which is (x - max(x)) - log(sum(exp(x - max(x)))). Null for anything else.
+Value log_softmax_operand(const Value& value) {
+  if (value.node().kind != OpKind::Sub) return {};
+  Value term = operand(value, 1);
+  for (const OpKind kind : {OpKind::Log, OpKind::ReduceSum, OpKind::Exp}) {
+    term = behind_views(term);
+    if (term.node().kind != kind) return {};
+    term = operand(term);
+  }
+  return term.id() == value.node().operands[0] && term.node().kind == OpKind::Sub ? operand(term) : Value();
+}
+
+/// The logits that `value` is the activation of, in the shape of `value`.
+Logits undo_activation(const Value& value) {
+  if (value.node().kind == OpKind::Softmax) return {operand(value), FinalActivation::Softmax};
+  if (value.node().kind == OpKind::Sigmoid) return {operand(value), FinalActivation::Sigmoid};
+  if (const Value x = log_softmax_operand(value)) return {x, FinalActivation::LogSoftmax};
+  return {value};
+}
+
+}  // namespace
+
+std::vector<bool> input_dependent_nodes(const Graph& graph) {
+  std::vector<bool> depends;
+  for (const Node& node : graph.nodes()) {
+    const auto flagged = [&](ValueId id) { return depends[id.node]; };
+    depends.push_back(node.kind == OpKind::Input || std::any_of(node.operands.begin(), node.operands.end(), flagged));
+  }
+  return depends;
+}
+
+Logits logits_of(const Value& output) {
+  Values views;
+  Value inner = output;
+  for (; only_rearranges(inner.node()); inner = operand(inner)) views.push_back(inner);
+  Logits logits = undo_activation(inner);
+  if (logits.activation == FinalActivation::None) return {output};
+  for (auto view = views.rbegin(); view != views.rend(); ++view) {
+    logits.value = copy_node({output.graph(), view->node(), {logits.value}})[0];
+  }
+  return logits;
+}
+
+Value final_matmul(const Value& output) {
+  const std::vector<bool> depends = input_dependent_nodes(output.graph());
+  Value value = undo_activation(behind_views(output)).value;
+  while (true) {
+    value = behind_views(value);
+    const Node& node = value.node();
+    if (node.kind != OpKind::MatMul && node.kind != OpKind::Add && node.kind != OpKind::Mul) return {};
+    const bool left = depends[node.operands[0].node];
+    if (left == depends[node.operands[1].node]) return {};
+    if (node.kind == OpKind::MatMul) return value;
+    value = operand(value, left ? 0 : 1);
+  }
+}
+
+}  // namespace cotan

@@ -1,0 +1,24 @@
+// Reading the end of a model: the activation that it finishes with, and the linear layer before that.
+#pragma once
+
+#include "cotan/graph.h"
+
+namespace cotan {
+
+inline constexpr std::string_view kNewHeadPrefix = "new_head.";
+
+/// For each node, whether it depends on an input.
+std::vector<bool> input_dependent_nodes(const Graph& graph);
+
+enum class FinalActivation { None, Softmax, LogSoftmax, Sigmoid };
+struct Logits {
+  Value value;  ///< In the output's shape.
+  FinalActivation activation = FinalActivation::None;
+};
+/// What `output` was before a final softmax or sigmoid, or else `output` itself.
+Logits logits_of(const Value& output);
+
+/// The matmul that gives `output`, apart from views, a bias, a scale and a final activation. Null if there is none.
+Value final_matmul(const Value& output);
+
+}  // namespace cotan

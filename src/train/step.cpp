@@ -1,0 +1,214 @@
+#include "train/step.h"
+
+#include "ops/building.h"
+#include "ops/rewrite.h"
+#include "train/selection.h"
+#include "transforms/differentiate.h"
+#include "transforms/recompute.h"
+
+namespace cotan {
+namespace {
+
+// Dynamic loss scaling, with the constants that mixed-precision training has settled on. Powers of two scale exactly.
+constexpr double kFirstLossScale = 65536;
+constexpr double kLargestLossScale = 1 << 24;
+constexpr int kStepsBeforeDoubling = 2000;
+
+const ParamOptions kNotTrainable{.trainable = false};
+
+Value declare_variable(Graph& graph, const std::string& name, const TensorType& type) {
+  return graph.param("training/" + name, type.shape, type.dtype, kNotTrainable);
+}
+
+LossTerms build_loss(Graph& graph, const Loss& loss) {
+  Values outputs;
+  for (const Graph::Output& output : graph.outputs()) outputs.push_back(graph.value(output.id));
+  const NameScope scope(graph, "loss");
+  LossTerms terms = loss.terms(graph, outputs);
+  require(terms.sum && terms.count && terms.sum.rank() == 0 && terms.count.rank() == 0 && is_float(terms.sum.dtype()),
+          "the loss \"{}\" must give a float scalar as its sum, and a scalar as its count", loss.name);
+  terms.sum = widen(terms.sum);
+  terms.count = stop_gradient(cast(terms.count, terms.sum.dtype()));
+  return terms;
+}
+
+/// The chosen parameters that a gradient can reach. Weight decay must leave the others alone, such as an unused head.
+std::vector<Graph::Param> trained_params(const Value& loss, const TrainerOptions& options) {
+  const Graph& graph = loss.graph();
+  std::vector<bool> reached(graph.nodes().size());
+  reached[loss.id().node] = true;
+  for (size_t i = reached.size(); i-- > 0;) {
+    if (!reached[i] || graph.nodes()[i].kind == OpKind::StopGradient) continue;
+    for (const ValueId operand : graph.nodes()[i].operands) {
+      if (is_float(graph.type(operand).dtype)) reached[operand.node] = true;
+    }
+  }
+  std::vector<Graph::Param> params;
+  for (const Graph::Param& param : graph.params()) {
+    if (reached[param.id.node] && treatment_of(param, options) == Treatment::Trained) params.push_back(param);
+  }
+  require(!params.empty(),
+          "there is nothing to train: the loss depends on no trainable float parameter that is chosen");
+  // By name, so that the global norm's rounding does not depend on the order of declaration.
+  std::sort(params.begin(), params.end(), [](const auto& a, const auto& b) { return a.name < b.name; });
+  return params;
+}
+
+/// A count to divide by. With every label ignored the sum is 0, and so is the mean.
+Value divisor(const Value& count) { return where(count > 0, count, 1); }
+
+Value times(const Value& x, const Value& factor) { return x * cast(factor, x.dtype()); }
+
+bool computes_in_f16(const Graph& graph, PrecisionPolicy policy) {
+  const auto is_f16 = [](const Node& node) { return node.results[0].dtype == DType::F16; };
+  return policy == PrecisionPolicy::AutoMixed || std::any_of(graph.nodes().begin(), graph.nodes().end(), is_f16);
+}
+
+/// Builds one step on a graph, part by part.
+class StepBuilder {
+ public:
+  StepBuilder(Graph& graph, const Loss& loss, const TrainerOptions& options)
+      : graph_(graph),
+        options_(options),
+        terms_(build_loss(graph, loss)),
+        params_(trained_params(terms_.sum, options)) {
+    is_good_ = is_finite(terms_.sum);
+    for (Graph::Update& statistic : graph.state().updates) {
+      statistic.value = where(is_good_, graph.value(statistic.value), graph.value(statistic.param)).id();
+    }
+  }
+
+  /// Gives the value that the backward pass starts from.
+  Value differentiate() {
+    if (computes_in_f16(graph_, options_.policy)) {
+      loss_scale_ = graph_.param("training/loss_scale", Tensor::full({}, kFirstLossScale), kNotTrainable);
+    }
+    Value cotangent = 1 / divisor(terms_.count);
+    if (loss_scale_) cotangent = times(cotangent, loss_scale_);
+    Values wrt;
+    for (const Graph::Param& param : params_) wrt.push_back(graph_.value(param.id));
+    gradients_ = append_gradients(terms_.sum, cotangent, wrt);
+    if (loss_scale_) scale_gradients(1 / loss_scale_);
+    return cotangent;
+  }
+
+  /// Adds this batch to those before it, each weighted by its count. The last one takes the mean and clears the sums.
+  void accumulate(bool is_last) {
+    const auto add_up = [&](const std::string& name, const Value& value) {
+      const Value before = declare_variable(graph_, "accumulated/" + name, value.type());
+      const Value total = before + value;
+      graph_.update(before, is_last ? full_like(total, 0) : total);
+      return total;
+    };
+    scale_gradients(terms_.count);
+    for (size_t i = 0; i < params_.size(); ++i) gradients_[i] = add_up("gradient/" + params_[i].name, gradients_[i]);
+    terms_ = {add_up("loss", terms_.sum), add_up("count", terms_.count)};
+    scale_gradients(1 / divisor(terms_.count));
+    is_good_ = is_finite(terms_.sum);
+  }
+
+  /// Only clipping and loss scaling look at the norm, since waiting for it keeps every gradient in memory.
+  void inspect_gradients() {
+    if (options_.clip_norm == 0 && !loss_scale_) return;
+    const NameScope scope(graph_, "gradient_norm");
+    Value squares;
+    for (const Value& g : gradients_) squares = add_optional(squares, cast(sum(g * g), terms_.sum.dtype()));
+    const Value gradients_are_finite = is_finite(squares);
+    if (loss_scale_) adjust_loss_scale(gradients_are_finite);
+    is_good_ = is_good_ & gradients_are_finite;
+    if (options_.clip_norm > 0) scale_gradients(options_.clip_norm / maximum(sqrt(squares), options_.clip_norm));
+  }
+
+  void apply(const Optimizer& optimizer) {
+    const NameScope scope(graph_, "optimizer");
+    const Value lr = graph_.input(kLrInput, {});
+    const Value updates = declare_variable(graph_, "updates", {{}, DType::I32});
+    const Value count = updates + 1;
+    update_if_good(updates, count);
+    for (size_t i = 0; i < params_.size(); ++i) {
+      const Value param = graph_.value(params_[i].id);
+      ParamStep step{params_[i].name, param, gradients_[i], cast(lr, param.dtype()), cast(count, param.dtype())};
+      const Value next = optimizer.rule(step);
+      require(next && next.type() == param.type(), "the optimizer \"{}\" must give {} for \"{}\"", optimizer.name,
+              param.type(), step.name);
+      for (const auto& [slot, value] : step.kept) update_if_good(step.state(slot), value);
+      update_if_good(param, next);
+    }
+  }
+
+  std::vector<TrainedParam> finish() {
+    graph_.set_outputs({stack({terms_.sum / divisor(terms_.count), cast(~is_good_, terms_.sum.dtype())})});
+    std::vector<TrainedParam> trained;
+    for (const Graph::Param& param : params_) trained.push_back({param.name, graph_.type(param.id), param.aliases});
+    return trained;
+  }
+
+ private:
+  void scale_gradients(const Value& factor) {
+    for (Value& gradient : gradients_) gradient = times(gradient, factor);
+  }
+
+  void update_if_good(const Value& param, const Value& next) { graph_.update(param, where(is_good_, next, param)); }
+
+  /// A loss that is not finite comes from the data and not from the scale, and leaves the scale alone.
+  void adjust_loss_scale(const Value& gradients_are_finite) {
+    const Value good_steps = declare_variable(graph_, "good_steps", {{}, DType::I32});
+    const Value streak = where(gradients_are_finite, good_steps + 1, 0);
+    const Value doubles = streak >= kStepsBeforeDoubling;
+    const Value grown = where(doubles, minimum(loss_scale_ * 2, kLargestLossScale), loss_scale_);
+    update_if_good(loss_scale_, where(gradients_are_finite, grown, maximum(loss_scale_ * 0.5, 1)));
+    update_if_good(good_steps, where(doubles, 0, streak));
+  }
+
+  Graph& graph_;
+  const TrainerOptions& options_;
+  LossTerms terms_;
+  std::vector<Graph::Param> params_;
+  Values gradients_;
+  Value loss_scale_;  ///< Null unless something is computed in f16.
+  Value is_good_;     ///< Whether the step may change anything.
+};
+
+}  // namespace
+
+Value declare_state(const std::string& slot, const std::string& name, const Value& like) {
+  return declare_variable(like.graph(), "optimizer/" + slot + "/" + name, like.type());
+}
+
+Graph with_master_weights(const Graph& model, const TrainerOptions& options) {
+  Graph graph(model.name());
+  Rewriter rewriter(model, graph);
+  for (const Graph::Param& param : model.params()) {
+    const DType dtype = model.type(param.id).dtype;
+    const bool is_half = dtype == DType::F16 || dtype == DType::BF16;
+    if (!is_half || !param.value || treatment_of(param, options) != Treatment::Trained) continue;
+    rewriter[param.id] = cast(graph.param(param.name, param.value.cast(DType::F32), param), dtype);
+  }
+  rewriter.declare_sources();
+  rewriter.run();
+  rewriter.finish();
+  return graph;
+}
+
+void append_evaluation(Graph& graph, const Loss& loss) {
+  const LossTerms terms = build_loss(graph, loss);
+  Values totals{terms.sum, terms.count};
+  if (terms.correct) totals.push_back(cast(terms.correct, terms.sum.dtype()));
+  graph.set_outputs({stack(totals)});
+}
+
+std::vector<TrainedParam> append_step(Graph& graph, const Loss& loss, const Optimizer& optimizer,
+                                      const TrainerOptions& options, Phase phase) {
+  StepBuilder step(graph, loss, options);
+  const Value cotangent = step.differentiate();
+  if (options.accumulate > 1) step.accumulate(phase == Phase::Update);
+  if (phase == Phase::Update) {
+    step.inspect_gradients();
+    step.apply(optimizer);
+  }
+  std::vector<TrainedParam> trained = step.finish();
+  if (options.recompute) graph = recompute_activations(graph, cotangent.id());
+  return trained;
+}
+
+}  // namespace cotan

@@ -29,6 +29,8 @@
 #else
 #define HWY_COMPILE_ONLY_STATIC
 #define HWY_BROKEN_EMU128 0
+// Keeps Highway 1.0 from targeting Arm's crypto extension, which GCC forgets in implicit constructors.
+#define TOOLCHAIN_MISS_SYS_AUXV_H
 #define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
 #endif
 

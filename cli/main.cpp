@@ -6,7 +6,7 @@ namespace {
 
 std::vector<Verb> all_verbs() {
   return {
-      devices_verb(),
+      devices_verb(), inspect_verb(), run_verb(), grad_verb(), check_verb(), bench_verb(),
   };
 }
 

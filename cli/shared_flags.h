@@ -7,6 +7,9 @@
 
 namespace cotan::cli {
 
+/// The argument MODEL.
+inline Flag model_argument(std::string& path) { return {"MODEL", &path, "FILE", "An ONNX model", true}; }
+
 struct SharedFlags {
   std::string device = "auto";
   std::string precision = "f32";

@@ -1,0 +1,142 @@
+// cotan check: holds each available device against Reference.
+#include <cotan/onnx.h>
+#include <fmt/core.h>
+
+#include "divergence.h"
+#include "inputs.h"
+#include "json.h"
+#include "shared_flags.h"
+#include "terminal.h"
+
+namespace cotan::cli {
+namespace {
+
+struct CheckFlags {
+  std::string model;
+  Strings inputs;
+  bool grad = false;
+  double tolerance = 0;
+  SharedFlags shared;
+};
+
+struct Verdict {
+  std::string device;
+  std::string status;  ///< "ok", "diverges", "unsupported" or "failed".
+  std::string detail;
+  Json::Fields fields;
+};
+
+double default_tolerance(const Graph& graph, PrecisionPolicy policy) {
+  if (policy == PrecisionPolicy::F64) return 1e-9;
+  const auto is_narrow = [](const Node& node) {
+    return is_float(node.results[0].dtype) && size_of(node.results[0].dtype) == 2;
+  };
+  const bool is_exact =
+      policy == PrecisionPolicy::AlwaysF32 && std::none_of(graph.nodes().begin(), graph.nodes().end(), is_narrow);
+  return is_exact ? 1e-3 : 5e-2;
+}
+
+std::vector<Session> sessions_to_check(const SharedFlags& shared) {
+  if (shared.device != "auto") return shared.sessions();
+  const Session settings = shared.session();
+  std::vector<Session> sessions;
+  for (const DeviceStatus& status : devices()) {
+    if (!status.available || status.device == Device::Reference || status.device == Device::Auto) continue;
+    sessions.push_back(Session(status.device).with_policy(settings.policy()).with_threads(settings.threads()));
+  }
+  return sessions;
+}
+
+/// Differentiates by every float input and trainable parameter. The cotangent is random, since ones can hide a fault:
+/// the gradient of a softmax's sum is zero.
+Graph with_gradients(const Graph& forward, Feeds& feeds) {
+  Names wrt;
+  for (const Graph::Input& input : forward.inputs()) {
+    if (is_float(forward.type(input.id).dtype)) wrt.emplace_back(input.name);
+  }
+  for (const Graph::Param& param : forward.params()) {
+    if (param.trainable && is_float(forward.type(param.id).dtype)) wrt.emplace_back(param.name);
+  }
+  if (wrt.empty())
+    throw Error(ErrorKind::InvalidArgument, "--grad: the model has no float input or trainable parameter");
+  Graph graph = grad_with_loss(forward, wrt);
+  const Graph::Input& cotangent = graph.inputs().back();
+  const auto& [shape, dtype] = graph.type(cotangent.id);
+  feeds.push_back({cotangent.name, Tensor::normal(shape, /*seed=*/feeds.size(), 1, dtype)});
+  return graph;
+}
+
+Verdict judge(const Graph& graph, const Comparison& comparison, const std::vector<Tensor>& expected) {
+  const std::string device = to_string(comparison.device.device());
+  const auto [worst, error] = largest_difference(comparison.device.compile(graph).run(comparison.feeds), expected);
+  const Graph::Output& output = graph.outputs()[worst];
+  const std::string detail = fmt::format("largest error {:.1e}, in \"{}\"", error, output.name);
+  if (error <= comparison.tolerance) return {device, "ok", detail, {{"error", error}, {"output", output.name}}};
+
+  const size_t index = first_diverging_node(graph, output.id, comparison);
+  const Node& node = graph.nodes()[index];
+  const std::string name = node.name.empty() ? fmt::format("node {}", index) : fmt::format("node \"{}\"", node.name);
+  return {device,
+          "diverges",
+          fmt::format("first at {} ({}); {}", to_string(node.kind), name, detail),
+          {{"error", error}, {"output", output.name}, {"node", node.name}, {"op", to_string(node.kind)}}};
+}
+
+void report(const std::vector<Verdict>& verdicts, double tolerance, bool as_json) {
+  std::vector<Strings> rows;
+  std::vector<Json> entries;
+  for (auto [device, status, detail, fields] : verdicts) {
+    rows.push_back({device, status, detail});
+    fields.insert(fields.begin(), {{"device", device}, {"status", status}, {"detail", detail}});
+    entries.push_back(Json::object(fields));
+  }
+  if (as_json) return print(Json::object({{"tolerance", tolerance}, {"devices", entries}}).text());
+  print_table(rows, "");
+}
+
+void check(const CheckFlags& flags) {
+  const std::vector<Session> sessions = sessions_to_check(flags.shared);
+  const PrecisionPolicy policy = parse_policy(flags.shared.precision);
+  const Session reference =
+      Session(Device::Reference).with_policy(policy == PrecisionPolicy::F64 ? policy : PrecisionPolicy::AlwaysF32);
+  const Func model = load_onnx(flags.model);
+  Feeds feeds = complete_inputs(read_inputs(flags.inputs, model), model, flags.shared.shapes);
+  Graph graph = model.graph(feeds);
+  if (flags.grad) graph = with_gradients(graph, feeds);
+  const double tolerance = flags.tolerance > 0 ? flags.tolerance : default_tolerance(graph, policy);
+
+  say(fmt::format("Running {} FLOPs on reference, which is slow.", format_count(count_flops(graph))));
+  const std::vector<Tensor> expected = reference.compile(graph).run(feeds);
+  std::vector<Verdict> verdicts;
+  Strings failures;
+  for (const Session& session : sessions) {
+    try {
+      verdicts.push_back(judge(graph, {session, reference, feeds, tolerance}, expected));
+    } catch (const Error& error) {
+      verdicts.push_back({to_string(session.device()),
+                          error.kind() == ErrorKind::Unsupported ? "unsupported" : "failed", error.what()});
+    }
+    // A device that declines a model is only at fault if the user asked for it.
+    const Verdict& verdict = verdicts.back();
+    if (verdict.status == "ok" || (verdict.status == "unsupported" && flags.shared.device == "auto")) continue;
+    failures.push_back(fmt::format("{} {}: {}", verdict.device, verdict.status, verdict.detail));
+  }
+  report(verdicts, tolerance, flags.shared.json);
+  if (!failures.empty()) throw std::runtime_error(join(failures, "; "));
+}
+
+}  // namespace
+
+Verb check_verb() {
+  auto flags = std::make_shared<CheckFlags>();
+  const Flag grad{"--grad", &flags->grad, "", "Check the gradients of all float inputs and trainable parameters too"};
+  const Flag tolerance{"--tolerance", &flags->tolerance, "X",
+                       "The error allowed, as a share of each output's scale (default 0.001 in f32)"};
+  return {.name = "check",
+          .summary = "Compare each available device with reference, and name the first node that diverges",
+          .example = "cotan check model.onnx --grad --shape input_ids=2x16",
+          .flags = flags->shared.after({model_argument(flags->model), input_flag(flags->inputs), grad, tolerance}),
+          .run = [flags] { check(*flags); }};
+}
+
+}  // namespace cotan::cli

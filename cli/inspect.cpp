@@ -1,0 +1,149 @@
+// cotan inspect: what a model takes, gives and holds, and what a device makes of it.
+#include <cotan/onnx.h>
+#include <fmt/core.h>
+
+#include "inputs.h"
+#include "plan_report.h"
+#include "shared_flags.h"
+#include "terminal.h"
+
+namespace cotan::cli {
+namespace {
+
+struct InspectFlags {
+  std::string model;
+  Strings inputs;
+  bool dot = false;
+  SharedFlags shared{.device = ""};
+};
+
+struct ParameterTotals {
+  int64_t all = 0, trainable = 0;
+  size_t bytes = 0;
+};
+
+ParameterTotals total_parameters(const Graph& graph) {
+  ParameterTotals totals;
+  for (const Graph::Param& param : graph.params()) {
+    const TensorType& type = graph.type(param.id);
+    totals.all += type.shape.element_count();
+    totals.trainable += param.trainable ? type.shape.element_count() : 0;
+    totals.bytes += type.byte_count();
+  }
+  return totals;
+}
+
+/// A plan, or else why there is none.
+struct DeviceReport {
+  std::string device;
+  bool supported = true;
+  std::string problem;
+  Plan plan;
+};
+
+DeviceReport try_device(const Session& session, const Graph& graph) {
+  DeviceReport report{to_string(session.device())};
+  if (const auto refused = first_unsupported_op(session.device(), graph, session.policy())) {
+    const std::string node = refused->name.empty() ? "" : fmt::format(" (node \"{}\")", refused->name);
+    report.supported = false;
+    report.problem = fmt::format("{}{} is unsupported: {}", to_string(refused->kind), node, refused->reason);
+  } else if (!is_available(session.device())) {
+    report.problem = "every op is supported, but the device is unavailable here; see `cotan devices`";
+  } else {
+    report.plan = session.compile(graph).plan();
+  }
+  return report;
+}
+
+void print_model(const std::vector<InputSpec>& inputs, const Graph& graph) {
+  std::vector<Strings> rows;
+  for (const InputSpec& input : inputs) {
+    rows.push_back({input.name, to_string(input.dtype) + to_string(input.shape), input.is_optional ? "optional" : ""});
+  }
+  print("Inputs");
+  print_table(std::exchange(rows, {}));
+
+  for (const Graph::Output& output : graph.outputs()) rows.push_back({output.name, to_string(graph.type(output.id))});
+  print("Outputs");
+  print_table(std::exchange(rows, {}));
+
+  for (const Graph::Param& param : graph.params()) {
+    Strings remarks;
+    if (!param.note.empty()) remarks.push_back(param.note);
+    if (!param.aliases.empty()) remarks.push_back("also matched as " + param.aliases[0]);
+    rows.push_back(
+        {param.name, to_string(graph.type(param.id)), param.trainable ? "trainable" : "frozen", join(remarks, "; ")});
+  }
+  print("Parameters");
+  print_table(rows);
+  const auto [all, trainable, bytes] = total_parameters(graph);
+  print(fmt::format("  {} values in {} tensors, {}; {} trainable", format_count(all), rows.size(), format_bytes(bytes),
+                    format_count(trainable)));
+  print(fmt::format("FLOPs\n  {} in matmuls, convolutions and attention", format_count(count_flops(graph))));
+}
+
+Json::Fields model_fields(const std::vector<InputSpec>& specs, const Graph& graph) {
+  std::vector<Json> inputs, outputs, parameters;
+  for (const InputSpec& input : specs) {
+    std::vector<Json> shape;
+    for (const Dim& dim : input.shape) shape.push_back(dim.is_dynamic ? Json(dim.name) : Json(dim.size));
+    inputs.push_back(Json::object(
+        {{"name", input.name}, {"dtype", to_string(input.dtype)}, {"shape", shape}, {"optional", input.is_optional}}));
+  }
+  const auto fields_of = [&](const std::string& name, ValueId id) -> Json::Fields {
+    return {{"name", name}, {"dtype", to_string(graph.type(id).dtype)}, {"shape", graph.type(id).shape.to_vector()}};
+  };
+  for (const Graph::Output& output : graph.outputs())
+    outputs.push_back(Json::object(fields_of(output.name, output.id)));
+  for (const Graph::Param& param : graph.params()) {
+    Json::Fields fields = fields_of(param.name, param.id);
+    fields.insert(fields.end(), {{"trainable", param.trainable}, {"aliases", param.aliases}, {"note", param.note}});
+    parameters.push_back(Json::object(fields));
+  }
+  const ParameterTotals totals = total_parameters(graph);
+  return {{"inputs", inputs},
+          {"outputs", outputs},
+          {"parameters", parameters},
+          {"parameter_count", totals.all},
+          {"trainable_count", totals.trainable},
+          {"flops", count_flops(graph)}};
+}
+
+void inspect(const InspectFlags& flags) {
+  std::optional<Session> session;
+  if (!flags.shared.device.empty()) session = flags.shared.session();
+  if (flags.dot && (flags.shared.json || session)) throw UsageError("--dot cannot be combined with --json or --device");
+  const Func model = load_onnx(flags.model, {.map_files = true});
+  const Graph graph = model.graph(complete_inputs(read_inputs(flags.inputs, model), model, flags.shared.shapes));
+  if (flags.dot) return print(to_dot(graph));
+
+  const DeviceReport report = session ? try_device(*session, graph) : DeviceReport();
+  if (flags.shared.json) {
+    Json::Fields fields = model_fields(model.inputs(), graph);
+    if (session) {
+      fields.insert(fields.end(), {{"device", report.device}, {"supported", report.supported}});
+      fields.push_back(report.problem.empty() ? std::pair("plan", plan_json(report.plan))
+                                              : std::pair("problem", Json(report.problem)));
+    }
+    return print(Json::object(fields).text());
+  }
+  print_model(model.inputs(), graph);
+  if (!session) return;
+  print("Plan on " + report.device);
+  if (!report.problem.empty()) return print("  " + report.problem);
+  print_plan(report.plan);
+}
+
+}  // namespace
+
+Verb inspect_verb() {
+  auto flags = std::make_shared<InspectFlags>();
+  const Flag dot{"--dot", &flags->dot, "", "Print the graph in Graphviz's language"};
+  return {.name = "inspect",
+          .summary = "Show a model's inputs, outputs, parameters and FLOPs, and with --device its plan",
+          .example = "cotan inspect model.onnx --shape input_ids=1x128 --device cpu",
+          .flags = flags->shared.after({model_argument(flags->model), input_flag(flags->inputs), dot}),
+          .run = [flags] { inspect(*flags); }};
+}
+
+}  // namespace cotan::cli

@@ -1,0 +1,105 @@
+// Repeats a call against the clock.
+#include "measure.h"
+
+#include <fmt/core.h>
+#include <sys/resource.h>
+
+#include <fstream>
+
+#include "plan_report.h"
+#include "terminal.h"
+
+namespace cotan::cli {
+namespace {
+
+constexpr double kWarmUpShare = 0.1;
+constexpr size_t kFewestCalls = 5;
+constexpr size_t kMostCalls = 100'000;  // more would show in the peak memory, and say nothing new
+constexpr int kProfileTries = 5;
+
+/// The most memory that the process has had resident.
+size_t peak_memory() {
+  // Linux's getrusage also counts what the parent had when it forked.
+  std::ifstream status("/proc/self/status");
+  size_t kibibytes = 0;
+  for (std::string word; status >> word;) {
+    if (word == "VmHWM:" && status >> kibibytes) return kibibytes * 1024;
+  }
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_maxrss;  // in bytes, on macOS
+}
+
+/// Sorted.
+std::vector<double> time_calls(const std::function<void()>& call, double seconds) {
+  const double warm = now() + kWarmUpShare * seconds;
+  do {
+    call();
+  } while (now() < warm);
+  ProgressBar progress("Timing", 100);
+  std::vector<double> times;
+  for (double spent = 0; times.size() < kFewestCalls || (spent < seconds && times.size() < kMostCalls);) {
+    const double start = now();
+    call();
+    times.push_back(now() - start);
+    spent += times.back();
+    progress.update(100 * std::min({spent / seconds, double(times.size()) / kFewestCalls, 1.0}));
+  }
+  std::sort(times.begin(), times.end());
+  return times;
+}
+
+/// The fastest of several, which is the least disturbed.
+Plan best_profile(const std::function<Plan()>& profile) {
+  const auto seconds = [](const Plan& plan) {
+    return plan.steps.empty() ? 0 : plan.steps.back().start_seconds + plan.steps.back().seconds;
+  };
+  Plan best = profile();
+  for (int attempt = 1; attempt < kProfileTries; ++attempt) {
+    if (Plan next = profile(); seconds(next) < seconds(best)) best = std::move(next);
+  }
+  return best;
+}
+
+}  // namespace
+
+std::vector<Flag> MeasureFlags::after(std::vector<Flag> flags) {
+  flags.push_back(
+      {.name = "--seconds", .target = &seconds, .value = "X", .help = "How long to time it for", .minimum = 0.001});
+  flags.push_back({"--profile", &profile, "FILE.json", "Write each kernel's time as a Chrome trace"});
+  return shared.after(std::move(flags));
+}
+
+void measure(const Workload& workload, const MeasureFlags& flags) {
+  const std::vector<double> times = time_calls(workload.call, flags.seconds);
+  const double median = times[times.size() / 2];
+  const size_t peak = peak_memory();
+  const double flops = workload.count_flops ? workload.count_flops() : 0;
+  const Plan profile = flags.profile.empty() ? Plan() : best_profile(workload.profile);
+  if (!flags.profile.empty()) write_trace(profile, flags.profile);
+
+  const Session session = flags.shared.session();
+  const std::string device = to_string(session.device());
+  if (flags.shared.json) {
+    return print(Json::object({{"device", device},
+                               {"precision", to_string(session.policy())},
+                               {"threads", session.threads()},
+                               {"compile_ms", workload.first_result_seconds * 1e3},
+                               {"median_ms", median * 1e3},
+                               {"min_ms", times[0] * 1e3},
+                               {"runs", times.size()},
+                               {"peak_bytes", peak},
+                               {"flops", workload.count_flops ? Json(flops) : Json()}})
+                     .text());
+  }
+  const std::string rate = flops > 0 ? fmt::format("{:.1f} GFLOP/s", flops / median / 1e9) : "";
+  print_table({{"device", device, fmt::format("{}, {} threads", to_string(session.policy()), session.threads())},
+               {"first result", format_seconds(workload.first_result_seconds)},
+               {"median", format_seconds(median), rate},
+               {"fastest", format_seconds(times[0]), fmt::format("of {} runs", times.size())},
+               {"peak memory", format_bytes(peak)}},
+              "");
+  if (!flags.profile.empty()) print_profile(profile);
+}
+
+}  // namespace cotan::cli

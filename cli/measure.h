@@ -1,0 +1,30 @@
+// Timing a call, and reporting its speed, memory and profile.
+#pragma once
+
+#include <cotan/session.h>
+
+#include "shared_flags.h"
+
+namespace cotan::cli {
+
+struct MeasureFlags {
+  double seconds = 2;
+  std::string profile;
+  SharedFlags shared;
+
+  /// `flags`, followed by --seconds, --profile and the shared flags.
+  std::vector<Flag> after(std::vector<Flag> flags);
+};
+
+/// Work that has been done once.
+struct Workload {
+  double first_result_seconds;
+  std::function<void()> call;  ///< Returns when the result is ready.
+  std::function<Plan()> profile;
+  std::function<double()> count_flops;  ///< May be null.
+};
+
+/// Prints the times and the memory, and writes the trace if one is asked for.
+void measure(const Workload& workload, const MeasureFlags& flags);
+
+}  // namespace cotan::cli

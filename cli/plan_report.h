@@ -1,0 +1,19 @@
+// A compiled graph's plan as a table, as JSON and as a trace.
+#pragma once
+
+#include <cotan/session.h>
+
+#include "json.h"
+
+namespace cotan::cli {
+
+/// Each step with its results and the model's nodes in it, and then the memory.
+void print_plan(const Plan& plan);
+Json plan_json(const Plan& plan);
+
+/// The time in each kernel, the largest first.
+void print_profile(const Plan& profile);
+/// Writes Chrome's trace format, which chrome://tracing and Perfetto open.
+void write_trace(const Plan& profile, const std::string& path);
+
+}  // namespace cotan::cli

@@ -1,0 +1,158 @@
+// cotan run and cotan grad: compute a model's outputs, or those and its gradients, and save or summarise them.
+#include <cotan/onnx.h>
+#include <cotan/tensor_files.h>
+#include <fmt/core.h>
+
+#include <cmath>
+#include <numeric>
+
+#include "inputs.h"
+#include "json.h"
+#include "shared_flags.h"
+#include "terminal.h"
+
+namespace cotan::cli {
+namespace {
+
+constexpr size_t kShownElements = 6;
+
+struct RunFlags {
+  std::string model;
+  Strings inputs;
+  std::string output;
+  Strings wrt;
+  bool jacobian = false;
+  SharedFlags shared;
+};
+
+struct Summary {
+  double min = NAN, mean = NAN, max = NAN;  ///< Of the finite elements.
+  size_t not_finite = 0;
+};
+
+Summary summarise(const Tensor& tensor) {
+  std::vector<double> values = tensor.to_vector<double>();
+  const size_t not_finite = std::erase_if(values, [](double value) { return !std::isfinite(value); });
+  if (values.empty()) return {.not_finite = not_finite};
+  const auto [min, max] = std::minmax_element(values.begin(), values.end());
+  return {*min, std::accumulate(values.begin(), values.end(), 0.0) / values.size(), *max, not_finite};
+}
+
+std::string describe_values(const Tensor& tensor) {
+  const int64_t count = tensor.element_count();
+  const Tensor first = tensor.reshape({count}).rows(0, std::min<int64_t>(count, kShownElements));
+  Strings shown;
+  if (is_float(tensor.dtype())) {
+    for (const double value : first.to_vector<double>()) shown.push_back(fmt::format("{:.6g}", value));
+  } else if (tensor.dtype() == DType::U64) {
+    for (const uint64_t value : first.to_vector<uint64_t>()) shown.push_back(std::to_string(value));
+  } else {
+    for (const int64_t value : first.to_vector<int64_t>()) shown.push_back(std::to_string(value));
+  }
+  if (count <= kShownElements) return join(shown, " ");
+  const auto [min, mean, max, not_finite] = summarise(tensor);
+  return fmt::format("{} ...  min {:.4g}, mean {:.4g}, max {:.4g}{}", join(shown, " "), min, mean, max,
+                     not_finite > 0 ? fmt::format(", {} not finite", not_finite) : "");
+}
+
+void report(const CompiledGraph& compiled, const std::vector<Tensor>& outputs, const RunFlags& flags) {
+  const Strings& names = compiled.output_names();
+  if (!flags.output.empty()) {
+    TensorFile file;
+    for (size_t i = 0; i < names.size(); ++i) file.tensors[names[i]] = outputs[i];
+    save_tensors(file, flags.output);
+  }
+  if (flags.shared.json) {
+    std::vector<Json> entries;
+    for (size_t i = 0; i < names.size(); ++i) {
+      const auto [min, mean, max, not_finite] = summarise(outputs[i]);
+      entries.push_back(Json::object({{"name", names[i]},
+                                      {"dtype", to_string(outputs[i].dtype())},
+                                      {"shape", outputs[i].shape().to_vector()},
+                                      {"min", min},
+                                      {"mean", mean},
+                                      {"max", max},
+                                      {"not_finite", not_finite}}));
+    }
+    print(Json::object({{"device", to_string(compiled.device())}, {"outputs", entries}}).text());
+  } else if (flags.output.empty()) {
+    std::vector<Strings> rows;
+    for (size_t i = 0; i < names.size(); ++i) {
+      rows.push_back({names[i], to_string(outputs[i].type()), describe_values(outputs[i])});
+    }
+    print_table(rows, "");
+  }
+}
+
+/// Converts the data for the graph's inputs, but leaves floats as they are where all will be f64.
+Feeds feeds_for(const Graph& graph, const Feeds& stored, PrecisionPolicy policy) {
+  std::vector<InputSpec> inputs;
+  for (const Graph::Input& input : graph.inputs()) {
+    const auto& [shape, dtype] = graph.type(input.id);
+    inputs.push_back({input.name, shape, policy == PrecisionPolicy::F64 && is_float(dtype) ? DType::F64 : dtype});
+  }
+  return convert_inputs(stored, inputs);
+}
+
+Graph differentiate(const Graph& forward, const Strings& wrt, const Feeds& stored, bool as_jacobian) {
+  const Names names(wrt.begin(), wrt.end());
+  if (as_jacobian) return jacobian(forward, names);
+  Graph graph = grad_with_loss(forward, names);
+  const std::string& cotangent = graph.inputs().back().name;
+  if (!find_named(stored, cotangent)) {
+    say(fmt::format("No {} was given, so \"{}\" is summed, and these are the gradients of that sum.", cotangent,
+                    forward.outputs()[0].name));
+  }
+  return graph;
+}
+
+void run_model(const RunFlags& flags) {
+  if (!flags.output.empty() && !flags.output.ends_with(".npz") && !flags.output.ends_with(".safetensors")) {
+    throw UsageError(fmt::format("--output must end in .npz or .safetensors, unlike \"{}\"", flags.output));
+  }
+  const Session session = flags.shared.session();
+  const Strings wrt = flags.wrt.empty() ? Strings() : split(join(flags.wrt, ","), ',');
+  const Func model = load_onnx(flags.model, {.trainable = wrt});
+  const std::vector<InputSpec> inputs = model.inputs();
+  const Feeds stored = read_stored_inputs(flags.inputs, model);
+  check_shapes(stored, model, flags.shared.shapes);
+
+  Feeds own = stored;
+  std::erase_if(own,
+                [&](const Feed& feed) { return feed.name.starts_with("d_output") && !find_named(inputs, feed.name); });
+  Graph graph = model.graph(convert_inputs(own, inputs));
+  if (!wrt.empty()) graph = differentiate(graph, wrt, stored, flags.jacobian);
+  const CompiledGraph compiled = session.compile(graph);
+  report(compiled, compiled.run(feeds_for(graph, stored, session.policy())), flags);
+}
+
+std::vector<Flag> run_flags(RunFlags& flags, std::vector<Flag> more = {}) {
+  more.insert(more.begin(), {model_argument(flags.model), input_flag(flags.inputs)});
+  more.push_back(
+      {"--output", &flags.output, "FILE", "A .npz or .safetensors file for the results, in place of a summary"});
+  return flags.shared.after(more);
+}
+
+}  // namespace
+
+Verb run_verb() {
+  auto flags = std::make_shared<RunFlags>();
+  return {.name = "run",
+          .summary = "Compute a model's outputs",
+          .example = "cotan run model.onnx --input x=images.npy --output out.npz",
+          .flags = run_flags(*flags),
+          .run = [flags] { run_model(*flags); }};
+}
+
+Verb grad_verb() {
+  auto flags = std::make_shared<RunFlags>();
+  const Flag wrt{"--wrt", &flags->wrt, "NAME,NAME", "The inputs and parameters to differentiate by", true};
+  const Flag jacobian{"--jacobian", &flags->jacobian, "", "Give the gradient of every element of the output"};
+  return {.name = "grad",
+          .summary = "Compute the gradients of the first output, weighted by the input d_output or else summed",
+          .example = "cotan grad model.onnx --input inputs.npz --wrt x,fc.weight --output gradients.npz",
+          .flags = run_flags(*flags, {wrt, jacobian}),
+          .run = [flags] { run_model(*flags); }};
+}
+
+}  // namespace cotan::cli

@@ -1,0 +1,70 @@
+"""One peer on one workload, in a process of its own. run.py starts it.
+
+It saves its first result and answers with a line of JSON. Then for each line of input, a number of seconds, it times
+the workload for that long, as cotan's command does, and answers again.
+"""
+
+import importlib
+import json
+import os
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from networks import COMPARED_STEPS
+from workloads import Workload
+
+WARM_UP_SHARE = 0.1
+FEWEST_CALLS = 5
+
+
+def memory(field: str) -> int:
+    found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(found[1]) * 1024 if found else 0
+
+
+def median_seconds(call: Callable[[], Any], seconds: float) -> float:
+    warm = time.perf_counter() + WARM_UP_SHARE * seconds
+    while time.perf_counter() < warm:
+        call()
+    times: list[float] = []
+    spent = 0.0
+    while spent < seconds or len(times) < FEWEST_CALLS:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+        spent += times[-1]
+    return statistics.median(times)
+
+
+def main() -> None:
+    side, table, name, batch, threads, result_path = sys.argv[1:]
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever a library prints stays out of the answers
+    workload = Workload(table, name, int(batch))
+    library = importlib.import_module(side.removesuffix("-compile") + "_side")
+    idle_bytes = memory("VmRSS")
+    data = dict(np.load(workload.inputs))
+
+    start = time.perf_counter()
+    call = library.prepare(workload, data, side, int(threads))
+    result = call()
+    answer = {"compile_ms": (time.perf_counter() - start) * 1e3}
+    if table == "training":
+        result = [result] + [call() for _ in range(COMPARED_STEPS - 1)]
+    np.save(result_path, np.asarray(result))
+    print(json.dumps(answer), file=answers, flush=True)
+
+    for line in sys.stdin:
+        answer["median_ms"] = median_seconds(call, float(line)) * 1e3
+        answer["peak_bytes"] = memory("VmHWM") - idle_bytes
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

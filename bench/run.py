@@ -1,0 +1,163 @@
+"""Times cotan beside its peers, and prints the tables of docs/performance.md.
+
+python bench/run.py --build build                                everything
+python bench/run.py --build build training inference/minilm      one table, and one workload
+python bench/run.py --build build conv --sides cotan --quick     one side, for one short round
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import report
+from workloads import TABLES, Workload
+
+HERE = Path(__file__).resolve().parent
+TOOLS = HERE.parent / "tools"
+PEERS = {
+    "inference": ["onnxruntime", "openvino", "torch-compile", "torch"],
+    "training": ["torch", "torch-compile", "jax"],
+    "conv": ["onnxruntime", "openvino", "torch"],
+}
+PEER_ENVIRONMENT = {
+    "PYTHONPATH": str(TOOLS),
+    "JAX_PLATFORMS": "cpu",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+}
+ROUND_SECONDS = {"inference": 1.0, "training": 1.5, "conv": 0.3}
+SETTLE_SECONDS = 0.25  # a side's threads spin for a while after its round
+TOLERANCE = 1e-3  # of the result's scale: this only guards against timing different computations
+
+
+class Cotan:
+    """Runs cotan's own programs, afresh for each round."""
+
+    def __init__(self, workload: Workload, options: argparse.Namespace, scratch: Path) -> None:
+        flags = ["--input", workload.inputs, "--device", options.device, "--threads", str(options.threads), "--json"]
+        programs, saved = options.build / "bin", scratch / "cotan.npz"
+        if workload.table == "training":
+            self.command = [programs / "cotan_bench_training", workload.name, *flags]
+            first = [*self.command, "--seconds", "0.001"]
+        else:
+            self.command = [programs / "cotan", "bench", workload.model, *flags]
+            first = [programs / "cotan", "run", workload.model, *flags]
+        subprocess.run([*first, "--output", saved], check=True, stdout=subprocess.DEVNULL)
+        (self.result,) = np.load(saved).values()
+
+    def time(self, seconds: float) -> Any:
+        return json.loads(subprocess.check_output([*self.command, "--seconds", str(seconds)]))
+
+
+class Peer:
+    """Talks to a peer.py, which sleeps between its rounds."""
+
+    def __init__(self, process: "subprocess.Popen[str]", saved: Path) -> None:
+        self.process = process
+        self.answer()
+        self.result = np.load(saved)
+
+    def answer(self) -> Any:
+        assert self.process.stdout
+        line = self.process.stdout.readline()
+        if not line:
+            sys.exit(f"{self.process.args!r} failed")
+        return json.loads(line)
+
+    def time(self, seconds: float) -> Any:
+        print(seconds, file=self.process.stdin, flush=True)
+        return self.answer()
+
+
+@contextmanager
+def start(side: str, workload: Workload, options: argparse.Namespace) -> Iterator[Cotan | Peer]:
+    with tempfile.TemporaryDirectory() as scratch:
+        if side == "cotan":
+            yield Cotan(workload, options, Path(scratch))
+            return
+        saved = Path(scratch, "result.npy")
+        words = [HERE / "peer.py", side, workload.table, workload.name, workload.batch, options.threads, saved]
+        with subprocess.Popen(
+            [sys.executable, *map(str, words)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | PEER_ENVIRONMENT,
+        ) as process:
+            yield Peer(process, saved)
+
+
+def check_agreement(workload: Workload, sides: dict[str, Cotan | Peer]) -> None:
+    (first, expected), *others = ((name, side.result) for name, side in sides.items())
+    for name, result in others:
+        error = np.abs(result - expected).max() / np.abs(expected).max()
+        if not error <= TOLERANCE:
+            sys.exit(f"{workload}: {name} and {first} differ by {error:.1e} of the result's scale")
+
+
+def measure(workload: Workload, options: argparse.Namespace) -> report.Row:
+    """Each side's round with the best median."""
+    names = [name for name in ["cotan", *PEERS[workload.table]] if not options.sides or name in options.sides]
+    if not names:
+        return {}
+    workload.write_files()
+    seconds = ROUND_SECONDS[workload.table] * (0.5 if options.quick else 1)
+    rounds: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+    with ExitStack() as stack:
+        sides = {name: stack.enter_context(start(name, workload, options)) for name in names}
+        check_agreement(workload, sides)
+        for _ in range(1 if options.quick else options.rounds):
+            for name, side in sides.items():
+                time.sleep(SETTLE_SECONDS if names != ["cotan"] else 0)
+                rounds[name].append(side.time(seconds))
+    return {name: min(results, key=lambda result: result["median_ms"]) for name, results in rounds.items()}
+
+
+def chosen_workloads(words: list[str], batch: int) -> list[Workload]:
+    chosen = []
+    for word in words:
+        table, _, name = word.partition("/")
+        if table not in TABLES or (name and table != "inference" and name not in TABLES[table]):
+            sys.exit(f"{word} is unknown; the workloads are {TABLES}, and inference takes any model of tools/zoo.py")
+        names = [name] if name else TABLES[table]
+        chosen += [Workload(table, name, batch if table == "inference" else 1) for name in names]
+    return chosen
+
+
+def main() -> None:
+    cores = sorted(os.sched_getaffinity(0))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=list(TABLES), metavar="TABLE[/NAME]")
+    parser.add_argument("--build", type=Path, required=True, help="cotan's build folder")
+    parser.add_argument("--sides", nargs="+", choices=["cotan", *report.PEER_NAMES])
+    parser.add_argument("--quick", action="store_true", help="one short round")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=len(cores))
+    parser.add_argument("--batch", type=int, default=1, help="for inference")
+    parser.add_argument("--device", default="cpu", help="for cotan's side")
+    parser.add_argument("--results", type=Path, help="a JSON file to add the results to; the tables show all of it")
+    options = parser.parse_args()
+    os.sched_setaffinity(0, cores[: options.threads])
+    sys.path.append(str(TOOLS))
+
+    results = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
+    for workload in chosen_workloads(options.workloads, options.batch):
+        if row := measure(workload, options):
+            results[str(workload)] = row
+            print(workload, *(f"{name} {side['median_ms']:.4g} ms" for name, side in row.items()), sep="  ", file=sys.stderr)
+        if options.results:
+            options.results.write_text(json.dumps(results, indent=1))
+    print(report.tables(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""PyTorch's side of the benchmarks, eager and compiled."""
+
+import math
+import timeit
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import zoo
+from networks import LEARNING_RATE, NETWORKS, WEIGHT_DECAY
+from torch import Tensor
+from torch.nn import functional
+from workloads import CONVOLUTIONS, Arrays, Workload, conv_weights
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+
+class TorchLayers:
+    """Makes each parameter at its first use, from `stored` if it is there."""
+
+    def __init__(self, stored: Arrays) -> None:
+        self.stored = stored
+        self.parameters: dict[str, Tensor] = {}
+        self.statistics: dict[str, tuple[Tensor, Tensor]] = {}
+
+    def weight(self, name: str, shape: tuple[int, ...], fill: float | None = None) -> Tensor:
+        if name not in self.parameters:
+            if name in self.stored:
+                value = torch.from_numpy(self.stored.pop(name))
+            else:
+                value = torch.randn(shape) / math.sqrt(math.prod(shape[1:])) if fill is None else torch.full(shape, fill)
+            self.parameters[name] = channels_last(value).requires_grad_()
+        return self.parameters[name]
+
+    def bias(self, name: str, size: int) -> Tensor:
+        return self.weight(f"{name}.bias", (size,), 0.0)
+
+    def linear(self, x: Tensor, name: str, width: int) -> Tensor:
+        return functional.linear(x, self.weight(f"{name}.weight", (width, x.shape[-1])), self.bias(name, width))
+
+    def conv(self, x: Tensor, name: str, channels: int, side: int, stride: int, has_bias: bool) -> Tensor:
+        w = self.weight(f"{name}.weight", (channels, x.shape[1], side, side))
+        return functional.conv2d(x, w, self.bias(name, channels) if has_bias else None, stride, side // 2)
+
+    def batch_norm(self, x: Tensor, name: str) -> Tensor:
+        size = x.shape[1]
+        if name not in self.statistics:
+            self.statistics[name] = torch.zeros(size), torch.ones(size)
+        gamma = self.weight(f"{name}.weight", (size,), 1.0)
+        return functional.batch_norm(x, *self.statistics[name], gamma, self.bias(name, size), training=True)
+
+    def layer_norm(self, x: Tensor, name: str) -> Tensor:
+        size = x.shape[-1]
+        return functional.layer_norm(x, (size,), self.weight(f"{name}.weight", (size,), 1.0), self.bias(name, size))
+
+    def embed(self, table: Tensor, ids: Tensor) -> Tensor:
+        return functional.embedding(ids, table)
+
+    def causal_attention(self, qkv: Tensor, heads: int) -> Tensor:
+        q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in qkv.chunk(3, 2))
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+
+    def max_pool(self, x: Tensor, side: int, stride: int, padding: int) -> Any:
+        return functional.max_pool2d(x, side, stride, padding)
+
+    def mean_pool(self, x: Tensor) -> Tensor:
+        return self.flatten(functional.adaptive_avg_pool2d(x, 1))
+
+    def flatten(self, x: Tensor) -> Tensor:
+        return x.flatten(1)
+
+    def relu(self, x: Tensor) -> Tensor:
+        return functional.relu(x, inplace=True)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return functional.gelu(x)
+
+
+def training_data(name: str) -> Arrays:
+    """A seeded batch and first weights, which every side starts from."""
+    network = NETWORKS[name]
+    torch.manual_seed(0)
+    x = torch.randint(network.classes, network.input_shape) if network.takes_tokens else torch.randn(network.input_shape)
+    layers = TorchLayers({})
+    labels = torch.randint(network.classes, network.forward(layers, x).shape[:-1])
+    tensors = layers.parameters | {"x": x, "labels": labels}
+    return {key: np.ascontiguousarray(tensor.detach().numpy()) for key, tensor in tensors.items()}
+
+
+def training(name: str, data: Arrays, compiled: bool) -> Callable[[], Any]:
+    x, labels = channels_last(torch.from_numpy(data["x"])), torch.from_numpy(data["labels"]).flatten()
+    layers, forward = TorchLayers(data), NETWORKS[name].forward
+
+    def loss_of(x: Tensor, labels: Tensor) -> Any:
+        return functional.cross_entropy(forward(layers, x).flatten(0, -2), labels)
+
+    with torch.no_grad():
+        loss_of(x, labels)
+    optimizer = torch.optim.AdamW(layers.parameters.values(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
+    objective = torch.compile(loss_of) if compiled else loss_of
+
+    def step() -> Any:
+        optimizer.zero_grad()
+        loss = objective(x, labels)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def inference(name: str, data: Arrays, compiled: bool) -> Callable[[], Any]:
+    torch.set_grad_enabled(False)
+    model: Any = zoo.module(name)
+    model = model.to(memory_format=torch.channels_last)
+    if compiled:
+        model = torch.compile(model, options={"freezing": True})
+    arguments = [channels_last(torch.from_numpy(data[entry.name])) for entry in zoo.MODELS[name].inputs]
+    return lambda: model(*arguments)
+
+
+def convolution(name: str, data: Arrays) -> Callable[[], Any]:
+    """In whichever layout is faster. Converting to it is left out of the time."""
+    torch.set_grad_enabled(False)
+    conv = CONVOLUTIONS[name]
+
+    def call_on(x: Tensor, w: Tensor) -> Callable[[], Any]:
+        return lambda: functional.conv2d(x, w, None, conv.stride, conv.padding, 1, conv.groups)
+
+    x, w = torch.from_numpy(data["x"]), torch.from_numpy(conv_weights(conv))
+    calls = call_on(x, w), call_on(channels_last(x), channels_last(w))
+    return min(calls, key=lambda call: min(timeit.repeat(call, number=1, repeat=20)))
+
+
+def prepare(workload: Workload, data: Arrays, side: str, threads: int) -> Callable[[], Any]:
+    torch.set_num_threads(threads)
+    if workload.table == "conv":
+        return convolution(workload.name, data)
+    return (training if workload.table == "training" else inference)(workload.name, data, side == "torch-compile")

@@ -1,0 +1,112 @@
+"""What is timed, and the files that every side reads for it. They are made once, in COTAN_CACHE."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from networks import NETWORKS
+
+Arrays = dict[str, np.ndarray]
+
+FOLDER = Path(os.environ.get("COTAN_CACHE", Path.home() / ".cache" / "cotan")) / "bench"
+TOKENS = 128
+
+
+class Convolution(NamedTuple):
+    batch: int
+    channels_in: int
+    channels_out: int
+    height: int
+    width: int
+    side: int
+    stride: int
+    padding: int
+    groups: int
+
+
+CONVOLUTIONS = {
+    "regular": Convolution(1, 4, 6, 6, 6, 3, 1, 1, 1),
+    "depthwise-3x3": Convolution(1, 8, 8, 6, 6, 3, 1, 1, 8),
+    "depthwise-s2": Convolution(1, 8, 8, 7, 7, 3, 2, 1, 8),
+    "grouped-2": Convolution(2, 8, 8, 5, 5, 3, 1, 1, 2),
+    "large-regular": Convolution(1, 64, 64, 64, 64, 3, 1, 1, 1),
+    "large-depthwise": Convolution(1, 128, 128, 50, 50, 3, 1, 1, 128),
+    "large-1x1": Convolution(1, 128, 64, 50, 50, 1, 1, 0, 1),
+    "hires-3x3": Convolution(1, 8, 8, 800, 600, 3, 1, 1, 1),
+    "hires-dw": Convolution(1, 8, 8, 800, 600, 3, 1, 1, 8),
+    "hires-1x1": Convolution(1, 8, 8, 800, 600, 1, 1, 0, 1),
+    "hires-1ch": Convolution(1, 1, 8, 800, 600, 1, 1, 0, 1),
+}
+TABLES = {
+    "inference": ["resnet18", "resnet50", "mobilenetv2", "minilm"],
+    "training": list(NETWORKS),
+    "conv": list(CONVOLUTIONS),
+}
+
+
+def pattern(shape: tuple[int, ...], step: int, period: int, scale: float) -> np.ndarray:
+    return ((np.arange(math.prod(shape)) * step % period - period // 2) * scale).astype(np.float32).reshape(shape)
+
+
+def conv_weights(conv: Convolution) -> np.ndarray:
+    return pattern((conv.channels_out, conv.channels_in // conv.groups, conv.side, conv.side), 5, 17, 0.03)
+
+
+def write_convolution(conv: Convolution, path: Path) -> Arrays:
+    import onnx
+
+    x = pattern((conv.batch, conv.channels_in, conv.height, conv.width), 7, 23, 0.05)
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["": 17]>
+        conv (float{list(x.shape)} x) => (float[?, ?, ?, ?] y) {{
+            y = Conv<strides = {[conv.stride] * 2}, pads = {[conv.padding] * 4}, group = {conv.groups}>(x, w)
+        }}""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(conv_weights(conv), "w"))
+    onnx.save(model, path)
+    return {"x": x}
+
+
+@dataclass(frozen=True)
+class Workload:
+    table: str
+    name: str
+    batch: int = 1  # of inference
+
+    def __str__(self) -> str:
+        return f"{self.table}/{self.name}"
+
+    @property
+    def folder(self) -> Path:
+        return FOLDER / self.table / (self.name if self.batch == 1 else f"{self.name}-batch{self.batch}")
+
+    @property
+    def model(self) -> Path:
+        return (self.folder / "model.onnx").resolve()
+
+    @property
+    def inputs(self) -> Path:
+        return self.folder / "inputs.npz"
+
+    def write_files(self) -> None:
+        if self.inputs.exists() and (self.table == "training" or self.model.exists()):
+            return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if self.table == "conv":
+            arrays = write_convolution(CONVOLUTIONS[self.name], self.model)
+        elif self.table == "training":
+            import torch_side
+
+            arrays = torch_side.training_data(self.name)
+        else:
+            import zoo
+
+            link = self.folder / "model.onnx"
+            link.unlink(missing_ok=True)
+            link.symlink_to(zoo.onnx_file(self.name))
+            arrays = zoo.inputs(self.name, self.batch, TOKENS)
+        staged = self.inputs.with_name("partial.npz")
+        np.savez(staged, allow_pickle=False, **arrays)
+        staged.rename(self.inputs)

@@ -1,0 +1,62 @@
+// Writing cotan's nodes in the standard's ops.
+#pragma once
+
+#include "formats/onnx/export/samples.h"
+#include "formats/onnx/export/sizes.h"
+#include "ops/op.h"
+
+namespace cotan::onnx {
+
+/// A tensor of the file that broadcasts to a value. Most ONNX ops broadcast by themselves, so few are ever expanded.
+struct Written {
+  std::string name;
+  Shapes shapes;
+};
+
+Shapes shapes_of(const Sampled& value);
+
+/// The tensor with exactly the value's shape. `written` then stands for that.
+const std::string& expand(Written& written, const Shapes& shapes, Emitter& out, Sizes& sizes);
+
+/// One result of a node, with the node's operands already written.
+struct Export {
+  Emitter& out;
+  Sizes& sizes;
+  const Sampled& value;
+  std::vector<Written*> operands;
+
+  const Node& node() const { return value[0].node(); }
+  Shapes operand_shapes(size_t operand) const;
+  const TensorType& operand_type(size_t operand) const { return value[0].graph().type(node().operands[operand]); }
+  const std::string& full(size_t operand) const {
+    return expand(*operands[operand], operand_shapes(operand), out, sizes);
+  }
+  /// For a tensor that has the value's whole shape.
+  Written result(std::string name) const { return {std::move(name), shapes_of(value)}; }
+  /// A number, from each sample's node.
+  Series series(const std::function<int64_t(const Value&)>& read) const;
+
+  /// Throws unless every sample has the same attributes.
+  template <class T>
+  const T& attributes() const {
+    check_attributes_agree();
+    return cotan::attributes<T>(node());
+  }
+  void check_attributes_agree() const;
+};
+
+/// Whether `write_node` takes this node. Any other is first rewritten by `lower`.
+bool is_standard(const Value& value, int64_t opset);
+Values lower(const Application& op);
+
+Written write_node(const Export& op);
+/// For `Fill`, `Constant` and `Iota`.
+Written write_constant(const Export& op);
+/// For convolutions and pools.
+Written write_window(const Export& op);
+
+/// Takes `counts` elements from `starts` on each of `axes`.
+std::string write_slice(const Export& op, const std::string& x, const Ints& axes, const std::vector<Series>& starts,
+                        const std::vector<Series>& counts, const Ints& steps);
+
+}  // namespace cotan::onnx

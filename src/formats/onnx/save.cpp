@@ -1,0 +1,30 @@
+// Saves a Func or a Graph as ONNX.
+#include "cotan/onnx.h"
+#include "formats/onnx/export/exporter.h"
+#include "formats/onnx/writer.h"
+#include "ir/fail.h"
+
+namespace cotan {
+namespace {
+
+template <class Program>
+onnx::Model convert(const Program& program) {
+  try {
+    return onnx::to_model(onnx::take_samples(program));
+  } catch (const Error& error) {
+    fail(error.kind(), "\"{}\" cannot be saved as ONNX: {}", program.name(), error.what());
+  }
+}
+
+}  // namespace
+
+void save_onnx(const Func& model, const std::filesystem::path& path) {
+  onnx::write_model(convert(model), path.string());
+}
+void save_onnx(const Graph& graph, const std::filesystem::path& path) {
+  onnx::write_model(convert(graph), path.string());
+}
+std::vector<std::byte> to_onnx(const Func& model) { return onnx::write_model(convert(model)); }
+std::vector<std::byte> to_onnx(const Graph& graph) { return onnx::write_model(convert(graph)); }
+
+}  // namespace cotan

@@ -55,15 +55,6 @@ std::map<std::string, std::string> read_metadata(const json& metadata) {
   return result;
 }
 
-template <class Action>
-void for_entry(const std::string& name, const Action& action) {
-  try {
-    action();
-  } catch (const Error& error) {
-    blame(fmt::format("entry \"{}\"", name), error);
-  }
-}
-
 }  // namespace
 
 bool is_safetensors(Bytes bytes) {
@@ -135,7 +126,7 @@ void write_safetensors(const TensorFile& file, Sink& sink) {
   require(length <= kLargestHeader, "a safetensors header of {} bytes is past the limit of {}", length, kLargestHeader);
   sink.write(std::as_bytes(std::span(&length, 1)));
   sink.write(bytes_of(text));
-  for (const Tensor* tensor : order) sink.write(*tensor);
+  for (const Tensor* tensor : order) sink.write(bytes_of(tensor->to(Device::Cpu)));
 }
 
 }  // namespace cotan

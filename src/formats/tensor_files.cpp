@@ -42,7 +42,7 @@ Result load(Result (*read)(const FileContents&), const std::string& path, const 
 void write_npy(const Tensor& tensor, Sink& sink) {
   require(bool(tensor), "cannot save a null tensor");
   sink.write(bytes_of(npy_header(tensor.type())));
-  sink.write(tensor);
+  sink.write(bytes_of(tensor.to(Device::Cpu)));
 }
 
 const TensorFile& checked(const TensorFile& file) {
@@ -100,11 +100,6 @@ void Sink::write(Bytes bytes) {
     std::copy(bytes.begin(), bytes.end(), memory_.begin() + position_);
   }
   position_ += bytes.size();
-}
-
-void Sink::write(const Tensor& tensor) {
-  const Tensor host = tensor.to(Device::Cpu);
-  write({static_cast<const std::byte*>(host.raw()), host.byte_count()});
 }
 
 void Sink::seek(uint64_t position) {

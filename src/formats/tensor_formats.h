@@ -24,6 +24,18 @@ void expect(bool condition, fmt::format_string<const Args&...> format, const Arg
 /// Throws `error` again as a fault of the file, after `place`.
 [[noreturn]] void blame(std::string_view place, const Error& error);
 
+/// Runs `action`, and names the entry in any error.
+template <class Action>
+void for_entry(const std::string& name, const Action& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    blame(fmt::format("entry \"{}\"", name), error);
+  }
+}
+
+inline Bytes bytes_of(const Tensor& host) { return {static_cast<const std::byte*>(host.raw()), host.byte_count()}; }
+
 /// A frozen tensor of the data, which must be of the type's size. It is a copy, unless the data has an owner and can be
 /// used where it is.
 Tensor stored_tensor(const FileContents& data, const TensorType& type);
@@ -35,8 +47,6 @@ class Sink {
   explicit Sink(FileWriter& file) : file_(&file) {}
 
   void write(Bytes bytes);
-  /// The elements, fetched from the tensor's device.
-  void write(const Tensor& tensor);
   /// To a place that has been written, or to the end.
   void seek(uint64_t position);
   uint64_t position() const { return position_; }

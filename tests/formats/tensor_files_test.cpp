@@ -168,9 +168,7 @@ TEST(TensorFiles, ATruncatedFileIsRefusedAndADamagedOneNeverCrashes) {
   const TensorFile small{{{"a", Tensor::full({2}, 1)}, {"b", Tensor::full({1, 3}, 2, DType::I16)}}};
   for (std::vector<std::byte> bytes : {to_npz(small), to_safetensors(small)}) {
     for (size_t at = 0; at < bytes.size(); ++at) {
-      // An archive's last few bytes are zeros, which minizip does not miss.
-      const size_t kept = std::min(at, bytes.size() - 6);
-      EXPECT_ERROR(BadFile, load_tensors(std::span(bytes).first(kept)), "in memory: ");
+      EXPECT_ERROR(BadFile, load_tensors(std::span(bytes).first(at)), "in memory: ");
       bytes[at] = ~bytes[at];
       error_of(ErrorKind::BadFile, [&] { load_tensors(bytes); });
       bytes[at] = ~bytes[at];

@@ -208,7 +208,6 @@ TEST(Raise, KeepsWhatARowWithNoVisibleKeyGives) {
 }
 
 TEST(Raise, KeepsResultsOnTheCpu) {
-  if (!is_available(Device::Cpu)) GTEST_SKIP() << "this build has no CPU device";
   for (const Spelling& spelling : kSpellings) {
     SCOPED_TRACE(spelling.name);
     const Graph graph = graph_of(spelling, DType::F32);

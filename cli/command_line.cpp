@@ -58,7 +58,7 @@ void declare(CLI::App& command, const Flag& flag) {
   };
   CLI::Option* option = command.add_option(flag.name, callback, help_with_default(flag));
   option->required(flag.required)->type_name(flag.choices.empty() ? flag.value : join(flag.choices, "|"));
-  if (std::holds_alternative<Strings*>(flag.target)) option->expected(1, -1)->allow_extra_args();
+  if (std::holds_alternative<Strings*>(flag.target)) option->take_all();
 }
 
 void run(const Command& program, int count, char** words) {

@@ -10,7 +10,7 @@ import pytest
 @pytest.fixture(scope="session")
 def command():
     """The path of the command. Other built programs are beside it."""
-    return Path(os.environ.get("COTAN", Path(__file__).parents[2] / "build/bin/cotan"))
+    return Path(os.environ.get("COTAN", Path(__file__).parents[1] / "build/bin/cotan"))
 
 
 @pytest.fixture(scope="session")

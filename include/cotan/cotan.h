@@ -18,4 +18,4 @@ namespace COTAN_PUBLIC cotan {
 /// Such as "0.1.0".
 std::string version();
 
-}  // namespace COTAN_PUBLIC cotan
+}  // namespace cotan

@@ -79,4 +79,4 @@ void clear_cache();
 void set_cache_limit(size_t bytes);
 size_t cache_bytes();
 
-}  // namespace COTAN_PUBLIC cotan
+}  // namespace cotan

@@ -106,6 +106,10 @@ class Graph {
   Value input(const std::string& name, const Dims& shape, DType dtype = DType::F32, const InputOptions& options = {});
   /// Declaring a parameter again, with the same type, gives the same `Value`.
   Value param(const std::string& name, const Shape& shape, DType dtype = DType::F32, const ParamOptions& options = {});
+  Value param(const std::string& name, std::initializer_list<int64_t> shape, DType dtype = DType::F32,
+              const ParamOptions& options = {}) {
+    return param(name, Shape(shape), dtype, options);  // so that {} is a scalar's shape, and not a null tensor
+  }
   /// Declares a parameter and binds it, if it has no value yet.
   Value param(const std::string& name, Tensor initial, const ParamOptions& options = {});
   Value constant(Tensor value);

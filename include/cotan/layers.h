@@ -43,4 +43,4 @@ struct HeadOptions {
 /// The parameters are `new_head.weight` and `new_head.bias`, and a `Trainer` always trains them.
 Func with_new_head(const Func& model, int64_t classes, HeadOptions options = {});
 
-}  // namespace COTAN_PUBLIC cotan
+}  // namespace cotan

@@ -45,4 +45,4 @@ Loss mse_loss(const std::string& target);
 /// Binary cross-entropy with logits. The shapes must match, apart from a trailing 1.
 Loss bce_loss(const std::string& target);
 
-}  // namespace COTAN_PUBLIC cotan
+}  // namespace cotan

@@ -169,7 +169,7 @@ Value matmul(const Value& a, const Value& b);
 
 /// A key that is independent of `key` and of those for other values of `data`, an integer scalar.
 Value fold_in(const Value& key, const Operand& data);
-Value random_bits(const Value& key, const Shape& shape);  ///< u32.
+Value random_bits(const Value& key, const Shape& shape);                               ///< u32.
 Value random_uniform(const Value& key, const Shape& shape, DType dtype = DType::F32);  ///< In [0, 1).
 Value random_normal(const Value& key, const Shape& shape, DType dtype = DType::F32);
 

@@ -92,4 +92,4 @@ struct Schedule {
   double factor(int64_t step) const;
 };
 
-}  // namespace COTAN_PUBLIC cotan
+}  // namespace cotan

@@ -23,6 +23,8 @@ class Tensor {
   Tensor(const std::vector<T>& values, const Shape& shape) : Tensor(allocate(values.size(), {shape, dtype_of<T>()})) {
     std::copy(values.begin(), values.end(), static_cast<T*>(data_));
   }
+  template <Number T>
+  Tensor(std::initializer_list<T> values, const Shape& shape) : Tensor(std::vector<T>(values), shape) {}
 
   /// Uninitialised host memory.
   static Tensor empty(const Shape& shape, DType dtype = DType::F32);

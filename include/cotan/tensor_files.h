@@ -40,4 +40,4 @@ std::vector<std::byte> to_safetensors(const TensorFile& file);
 std::vector<std::byte> to_npz(const TensorFile& file);
 std::vector<std::byte> to_npy(const Tensor& tensor);
 
-}  // namespace COTAN_PUBLIC cotan
+}  // namespace cotan

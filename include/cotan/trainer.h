@@ -132,4 +132,4 @@ class Trainer {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace COTAN_PUBLIC cotan
+}  // namespace cotan

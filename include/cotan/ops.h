@@ -8,7 +8,7 @@ namespace COTAN_PUBLIC cotan {
 
 /// A `Value`, or a C++ number that takes the type of the `Value` beside it.
 struct Operand {
-  Operand(Value tensor) : value(std::move(tensor)) {}
+  Operand(Value tensor) : value(std::move(tensor)) { value.node(); }  // throws if it is null
   Operand(Scalar number) : scalar(number) {}
   template <Number T>
   Operand(T number) : scalar(number) {}

@@ -1,0 +1,50 @@
+"""Includes point one way only."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+CORE = ["ir", "ops", "transforms", "compiler", "codegen"]
+MAY_INCLUDE = {
+    "ir": ["ir"],
+    "ops": CORE[:2],
+    "transforms": CORE[:3],
+    "compiler": CORE,  # fusion makes the kernel IR, which is written in terms of the compiler's views
+    "codegen": CORE,
+    "backends": CORE,
+    "runtime": [*CORE, "backends", "runtime"],
+    "train": [*CORE, "runtime", "train", "formats/file.h"],
+    "formats": [*CORE[:3], "formats"],
+}
+
+
+def includes(*folders):
+    found = [
+        (path.relative_to(ROOT), header)
+        for folder in folders
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in {".h", ".cpp"}
+        for header in re.findall(r'^#include ["<](.+?)[">]', path.read_text(), re.MULTILINE)
+    ]
+    assert found
+    return found
+
+
+def is_internal(header):
+    return (ROOT / "src" / header).exists()
+
+
+def test_each_layer_includes_only_those_below_it():
+    def is_allowed(path, header):
+        own_backend = ["/".join(path.parts[1:3]) + "/"] if path.parts[1] == "backends" else []
+        return header.startswith((*MAY_INCLUDE[path.parts[1]], *own_backend))
+
+    assert [(p, h) for p, h in includes("src") if is_internal(h) and not is_allowed(p, h)] == []
+
+
+def test_users_of_the_library_include_only_public_headers():
+    assert [(p, h) for p, h in includes("cli", "python", "examples", "bench") if is_internal(h)] == []
+
+
+def test_public_headers_include_only_each_other_and_the_standard_library():
+    assert [(p, h) for p, h in includes("include") if "." in h and not (ROOT / "include" / h).exists()] == []

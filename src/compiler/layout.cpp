@@ -1,4 +1,5 @@
-// Layout: windows and batch norms go channels-last, and the ops between them follow.
+// Layout: matmuls give their results in the order that is wanted, windows and batch norms go channels-last, and the ops
+// between those follow.
 //
 // A value that is held in another order appears in the new graph as a transpose of what is held. An op that meets such
 // a transpose works on what is held instead, and gives a transpose itself. Those that end up unread are dead nodes.
@@ -148,6 +149,24 @@ Graph to_channels_last(Graph graph) {
   if (std::ranges::none_of(graph.nodes(), [](const Node& node) { return images_of(node).operands > 0; })) return graph;
   LayoutRule rule;
   return rewrite(graph, [&](const Application& op, size_t) { return rule.apply(op); });
+}
+
+Graph orient_products(Graph graph) {
+  const ValueMap<int> uses = count_uses(graph);
+  const auto is_transposed_product = [&](const Node& node) {
+    if (node.kind != OpKind::Transpose || graph.nodes()[node.operands[0].node].kind != OpKind::MatMul) return false;
+    Order swapped = all_axes(node.results[0].shape.rank());
+    std::swap(swapped.back(), swapped[swapped.size() - 2]);
+    return uses[node.operands[0]] == 1 && attributes<TransposeAttributes>(node).order == swapped;
+  };
+  if (std::ranges::none_of(graph.nodes(), is_transposed_product)) return graph;
+  return rewrite(graph, [&](const Application& op, size_t) -> Values {
+    if (!is_transposed_product(op.node)) return {};
+    const Node& product = op[0].node();
+    const NameScope scope(op.graph, product.name);
+    const Values factors = values_of(product.operands, op.graph);
+    return emit_all(OpKind::MatMul, {transpose(factors[1]), transpose(factors[0])});
+  });
 }
 
 }  // namespace cotan

@@ -10,6 +10,10 @@ namespace cotan {
 /// ops between them until they cancel, so that a network converts once on the way in and at most once on the way out.
 Graph to_channels_last(Graph graph);
 
+/// Turns the transpose of a matmul into the matmul of the transposes, where nothing else reads it. A matmul takes any
+/// strides for nothing, and its result is then in the order that its readers want: that of the weights, for a gradient.
+Graph orient_products(Graph graph);
+
 /// Moves per-channel scales that follow a convolution or matmul into its weights, and gathers the shifts into one bias,
 /// where all of them are frozen. Hoisting then computes both once. Inference batch norm is the usual case.
 Graph fold_channel_scales(Graph graph);

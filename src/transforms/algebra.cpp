@@ -1,4 +1,4 @@
-// Algebraic identities. None changes a value beyond the sign of a zero, or the rounding of a small power.
+// Algebraic identities. None changes a value beyond the sign of a zero, or the rounding of a small power or a sum.
 #include "ops/building.h"
 #include "transforms/simplifier.h"
 
@@ -26,7 +26,7 @@ class Identities {
   Value apply() const {
     switch (op_of(op_.node).op_class) {
       case OpClass::Source: return {};
-      case OpClass::Reduction: return op_[0].type() == op_.type() ? op_[0] : Value();
+      case OpClass::Reduction: return op_[0].type() == op_.type() ? op_[0] : sum_before_unpooling();
       case OpClass::View: return view();
       case OpClass::Elementwise: {
         const Value simpler = elementwise();
@@ -129,6 +129,7 @@ class Identities {
       case OpKind::Pow: return power(a, b);
       case OpKind::Cast: return cast(a);
       case OpKind::Select: return select(a, op_[1], b);
+      case OpKind::ReluBackward: return mask_before_unpooling(a, b);
       default: return {};
     }
   }
@@ -181,6 +182,28 @@ class Identities {
     const Value joined = make(OpKind::Concat, {front, back}, shape, make_attributes(AxisAttributes{axis}));
     return make(OpKind::Pad, {joined},
                 make_attributes(PadAttributes{low->before, high->after, low->interior, low->value}));
+  }
+
+  /// A pool's gradient reaches only the winners, whose values are the pooled image. So that can mask it, which is less
+  /// work, and lets the larger image go after the forward pass.
+  Value mask_before_unpooling(const Value& image, const Value& gradient) const {
+    if (!is(gradient, OpKind::MaxPoolBackward)) return {};
+    const Value winners = operand_of(gradient), dy = operand_of(gradient, 1);
+    if (!is(winners, OpKind::MaxPool) || operand_of(winners).id() != image.id()) return {};
+    const Value masked = make(OpKind::ReluBackward, {op_.graph.value({winners.id().node, 0}), dy}, dy.shape());
+    return make(OpKind::MaxPoolBackward, {winners, masked}, gradient.node().attributes);
+  }
+
+  /// A pool's gradient only moves numbers within each image, provided that no window lies wholly in the padding.
+  Value sum_before_unpooling() const {
+    if (op_.node.kind != OpKind::ReduceSum || !is(op_[0], OpKind::MaxPoolBackward)) return {};
+    const auto& pool = attributes<WindowAttributes>(op_[0].node());
+    const Ints& axes = op_.attributes<AxesAttributes>().axes;
+    for (int axis = 0; axis < pool.spatial_rank(); ++axis) {
+      const bool is_summed = std::binary_search(axes.begin(), axes.end(), pool.first_spatial_axis() + axis);
+      if (!is_summed || pool.before[axis] > 0 || pool.after[axis] >= pool.window[axis]) return {};
+    }
+    return make(OpKind::ReduceSum, {operand_of(op_[0], 1)}, op_.node.attributes);
   }
 
   /// When every operand is broadcast, the op is done on the fewest elements, and its result is broadcast.

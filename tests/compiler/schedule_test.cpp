@@ -37,7 +37,8 @@ bool stays_whole(const Graph&, const Node& node) {
 
 struct Scheduled {
   explicit Scheduled(const Graph& source)
-      : graph(split_long_reductions(fold_channel_scales(to_channels_last(simplify(decompose(source, stays_whole)))))),
+      : graph(split_long_reductions(
+            fold_channel_scales(orient_products(to_channels_last(simplify(decompose(source, stays_whole))))))),
         schedule(make_schedule(graph, TestTarget())) {}
 
   /// For each step: its call's op, with a "+" if it has an epilogue, or else "kernel", "copy" or "fill".
@@ -196,6 +197,17 @@ TEST(Layout, ANetworkConvertsOnlyItsInputForwardAndBackward) {
   }
 }
 
+TEST(Layout, GradientsBehindAMaxPoolAreTakenOnThePooledImage) {
+  Graph g;
+  const Value bias = g.input("bias", {4}), x = g.input("x", {2, 4, 8, 8});
+  const Value y = maxpool2d(relu(conv2d(x, g.input("w", {4, 4, 1, 1}), bias)), {.window = {2}});
+  const Scheduled backward = scheduled(g, append_gradients(y, g.input("dy", y.shape()), {x, bias}));
+  const auto reduces = [](const Step& step) { return step.kernel && step.kernel->has(Opcode::ReduceColumn); };
+  const Kernel& kernel = *std::ranges::find_if(backward.schedule.steps, reduces)->kernel;
+  EXPECT_EQ(summarize(kernel), "relu_backward+reduce_sum");
+  EXPECT_EQ(kernel.domain.element_count(), y.shape().element_count());
+}
+
 TEST(Layout, FrozenBatchNormFoldsIntoTheWeights) {
   Graph g;
   const Value y = conv2d(g.input("x", {1, 4, 6, 6}), g.param("w", {8, 4, 3, 3}));
@@ -224,7 +236,7 @@ TEST(MemoryPlan, EachGradientIsAppliedInPlaceAndAtOnce) {
   Value x = g.input("x", {2, 256});
   Values weights;
   for (int layer = 0; layer < kLayers; ++layer)
-    x = tanh(matmul(x, weights.emplace_back(g.param("w" + std::to_string(layer), {256, 256}))));
+    x = tanh(matmul(x, transpose(weights.emplace_back(g.param("w" + std::to_string(layer), {256, 256})))));
   const Values gradients = append_gradients(x, g.input("dy", x.shape()), weights);
   for (int layer = 0; layer < kLayers; ++layer) {
     const Value& w = weights[layer];

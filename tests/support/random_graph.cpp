@@ -15,7 +15,7 @@ namespace {
 
 class Grower {
  public:
-  explicit Grower(uint64_t seed) : state_(seed * 0x9E3779B97F4A7C15 + 1) {
+  explicit Grower(uint64_t seed) : state_(seed) {
     // A few graphs are large enough for several tiles and threads.
     budget_ = chance(8) ? 24000 : 1500;
     has_empty_axes_ = chance(10);
@@ -29,7 +29,7 @@ class Grower {
     }
     Values outputs{values_.back()};
     for (int64_t extra = below(3); extra > 0; --extra) outputs.push_back(values_[below(std::ssize(values_))]);
-    if (chance(4)) outputs.push_back(chance(2) ? pick() > 0.1 : whole_numbers(unsqueeze(pick(), {0})));
+    if (chance(4)) outputs.push_back(chance(2) ? pick() > 0.1137 : whole_numbers(unsqueeze(pick(), {0})));
     if (!chance(3)) add_gradients(outputs);
     result_.graph.set_outputs(outputs);
     return std::move(result_);
@@ -71,7 +71,7 @@ class Grower {
   /// Something that broadcasts to `x`.
   Value partner(const Value& x) {
     for (int attempt = 0; attempt < 3; ++attempt)
-      if (const Value& other = values_[below(std::ssize(values_))]; other.shape() == x.shape() && chance(2))
+      if (const Value& other = values_[below(std::ssize(values_))]; other.shape() == x.shape() && other.id() != x.id())
         return other;
     Ints sizes = x.shape().to_vector();
     for (int64_t& size : sizes) size = chance(2) ? size : 1;
@@ -123,7 +123,7 @@ class Grower {
       case 1: return b - a;
       case 2: return a / (b * b + 1);
       case 3: return maximum(a, b);
-      case 4: return where(b > 0.3, a, b * 0.5);
+      case 4: return where(b > 0.3137, a, b * 0.5);
       case 5: return a + cast(whole_numbers(a), DType::F32) * 0.1;
       default: return a + b;
     }

@@ -60,7 +60,7 @@ class CpuBackend : public Backend {
   }
 
   Graph prepare(Graph graph, const CompileOptions& options) const override {
-    graph = split_long_reductions(fold_channel_scales(to_channels_last(std::move(graph))));
+    graph = split_long_reductions(fold_channel_scales(orient_products(to_channels_last(std::move(graph)))));
     return specialize(std::move(graph), options.threads);
   }
 

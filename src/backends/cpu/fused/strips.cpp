@@ -11,17 +11,6 @@
 #include <hwy/foreach_target.h>
 #include "backends/cpu/fused/lanes-inl.h"
 
-// Only separate arguments travel in registers. Eight is as many as the x86-64 and Arm conventions pass.
-#undef COTAN_STRIP_STATE
-#define COTAN_STRIP_STATE                                                                                     \
-  const StripInstruction *instruction, const Slot *slots, int64_t index, int64_t count, Floats r0, Floats r1, \
-      Floats r2, Floats r3, Floats r4, Floats r5, Floats r6, Floats r7
-#undef COTAN_NEXT
-#define COTAN_NEXT(...) \
-  reinterpret_cast<Handler*>(instruction[1].handler)(instruction + 1, slots, index, count, __VA_ARGS__)
-#undef COTAN_EACH
-#define COTAN_EACH(f) f(r0, 0), f(r1, 1), f(r2, 2), f(r3, 3), f(r4, 4), f(r5, 5), f(r6, 6), f(r7, 7)
-
 HWY_BEFORE_NAMESPACE();
 namespace cotan::cpu::HWY_NAMESPACE {
 namespace {
@@ -29,7 +18,10 @@ namespace {
 constexpr int kVectors = 8;
 constexpr int64_t kStrip = kVectors * kLanes;
 
-using Handler = void(COTAN_STRIP_STATE);
+// Only separate arguments travel in registers. Eight is as many as the x86-64 and Arm conventions pass.
+using Handler = void(const StripInstruction*, const Slot*, int64_t index, int64_t count, Floats, Floats, Floats, Floats,
+                     Floats, Floats, Floats, Floats);
+using Strip = Floats[kVectors];
 using Unary = Floats(Floats);
 using Binary = Floats(Floats, Floats);
 using Ternary = Floats(Floats, Floats, Floats);
@@ -51,78 +43,115 @@ void run_strips(const StripInstruction* program, const Slot* slots, int64_t coun
 void finish(const StripInstruction*, const Slot*, int64_t, int64_t, Floats, Floats, Floats, Floats, Floats, Floats,
             Floats, Floats) {}
 
+/// Calls `body` with each vector's number, in order and unrolled.
+template <class Body>
+HWY_INLINE void each_vector(const Body& body) {
+#pragma GCC unroll 8
+  for (int vector = 0; vector < kVectors; ++vector) body(vector);
+}
+
+using Action = void(Strip& strip, const Slot* slots, const std::array<uint16_t, 3>& operands, int64_t index);
+
+template <Action act>
+void handle(const StripInstruction* instruction, const Slot* slots, int64_t index, int64_t count, Floats r0, Floats r1,
+            Floats r2, Floats r3, Floats r4, Floats r5, Floats r6, Floats r7) {
+  Strip r = {r0, r1, r2, r3, r4, r5, r6, r7};
+  if (instruction->load != kNoSlot) {
+    const float* from = strip_of(slots[instruction->load], index);
+    each_vector([&](int vector) HWY_ATTR { r[vector] = load(from + vector * kLanes); });
+  }
+  act(r, slots, instruction->operands, index);
+  if (instruction->store != kNoSlot) {
+    float* to = strip_of(slots[instruction->store], index);
+    each_vector([&](int vector) HWY_ATTR { store(r[vector], to + vector * kLanes); });
+  }
+  ++instruction;
+  reinterpret_cast<Handler*>(instruction->handler)(instruction, slots, index, count, r[0], r[1], r[2], r[3], r[4], r[5],
+                                                   r[6], r[7]);
+}
+
+template <Action act>
+StripHandler handler() {
+  return erased(handle<act>);
+}
+
+/// An operand in a slot.
+template <bool kIsOneNumber>
+class Operand {
+ public:
+  HWY_INLINE Operand(const Slot& slot, int64_t index)
+      : data_(kIsOneNumber ? static_cast<const float*>(slot.data) : strip_of(slot, index)) {}
+  HWY_INLINE Floats operator[](int vector) const {
+    return kIsOneNumber ? splat(*data_) : load(data_ + vector * kLanes);
+  }
+
+ private:
+  const float* data_;
+};
+
 template <class Stored, Unary widen>
-void load_strip(COTAN_STRIP_STATE) {
-  const Stored* from = strip_of<Stored>(slots[instruction->slots[0]], index);
-  const auto read = [&](Floats, int vector) HWY_ATTR {
-    const auto stored = hn::LoadU(hn::Rebind<Stored, hn::ScalableTag<float>>(), from + vector * kLanes);
-    if constexpr (sizeof(Stored) == 4)
-      return stored;
-    else
-      return widen(lanes::bits(hn::PromoteTo(kInts, stored)));
-  };
-  COTAN_NEXT(COTAN_EACH(read));
+HWY_INLINE void widen_strip(Strip& strip, const Slot* slots, const std::array<uint16_t, 3>& operands, int64_t index) {
+  const hn::Rebind<Stored, hn::ScalableTag<float>> tag;
+  const Stored* from = strip_of<Stored>(slots[operands[0]], index);
+  each_vector([&](int vector) HWY_ATTR {
+    strip[vector] = widen(lanes::bits(hn::PromoteTo(kInts, hn::LoadU(tag, from + vector * kLanes))));
+  });
 }
 
 template <class Stored, Unary narrow>
-void store_strip(COTAN_STRIP_STATE) {
-  Stored* to = strip_of<Stored>(slots[instruction->slots[0]], index);
-  const auto write = [&](Floats value, int vector) HWY_ATTR {
-    const hn::Rebind<Stored, hn::ScalableTag<float>> tag;
-    if constexpr (sizeof(Stored) == 4)
-      hn::StoreU(value, tag, to + vector * kLanes);
-    else
-      hn::StoreU(hn::DemoteTo(tag, lanes::as<int32_t>(narrow(value))), tag, to + vector * kLanes);
-  };
-  COTAN_EACH(write);
-  COTAN_NEXT(r0, r1, r2, r3, r4, r5, r6, r7);
+HWY_INLINE void narrow_strip(Strip& strip, const Slot* slots, const std::array<uint16_t, 3>& operands, int64_t index) {
+  const hn::Rebind<Stored, hn::ScalableTag<float>> tag;
+  Stored* to = strip_of<Stored>(slots[operands[0]], index);
+  each_vector([&](int vector) HWY_ATTR {
+    hn::StoreU(hn::DemoteTo(tag, lanes::as<int32_t>(narrow(strip[vector]))), tag, to + vector * kLanes);
+  });
 }
 
 template <Unary f>
-void apply_unary(COTAN_STRIP_STATE) {
-  COTAN_NEXT(f(r0), f(r1), f(r2), f(r3), f(r4), f(r5), f(r6), f(r7));
+HWY_INLINE void apply_unary(Strip& strip, const Slot*, const std::array<uint16_t, 3>&, int64_t) {
+  each_vector([&](int vector) HWY_ATTR { strip[vector] = f(strip[vector]); });
 }
 
 /// For functions that need the registers themselves. Eight copies of them would also crowd the instruction cache.
 template <Unary f>
-void apply_long_unary(COTAN_STRIP_STATE) {
-  Floats strip[] = {r0, r1, r2, r3, r4, r5, r6, r7};
+HWY_INLINE void apply_long_unary(Strip& strip, const Slot*, const std::array<uint16_t, 3>&, int64_t) {
+  Strip spilled;
+  each_vector([&](int vector) HWY_ATTR { spilled[vector] = strip[vector]; });
 #pragma GCC unroll 1
-  for (Floats& value : strip) value = f(value);
-  COTAN_NEXT(strip[0], strip[1], strip[2], strip[3], strip[4], strip[5], strip[6], strip[7]);
+  for (Floats& value : spilled) value = f(value);
+  each_vector([&](int vector) HWY_ATTR { strip[vector] = spilled[vector]; });
 }
 
-template <Binary f, int kHeld>
-void apply_binary(COTAN_STRIP_STATE) {
-  const float* other = strip_of(slots[instruction->slots[0]], index);
-  const auto apply = [&](Floats held, int vector) HWY_ATTR {
-    const Floats a = load(other + vector * kLanes);
-    return kHeld == 0 ? f(held, a) : f(a, held);
-  };
-  COTAN_NEXT(COTAN_EACH(apply));
+template <Binary f, int kHeld, bool kIsOneNumber>
+HWY_INLINE void apply_binary(Strip& strip, const Slot* slots, const std::array<uint16_t, 3>& operands, int64_t index) {
+  const Operand<kIsOneNumber> a(slots[operands[0]], index);
+  each_vector([&](int vector)
+                  HWY_ATTR { strip[vector] = kHeld == 0 ? f(strip[vector], a[vector]) : f(a[vector], strip[vector]); });
 }
 
-template <Ternary f, int kHeld>
-void apply_ternary(COTAN_STRIP_STATE) {
-  const float* first = strip_of(slots[instruction->slots[0]], index);
-  const float* second = strip_of(slots[instruction->slots[1]], index);
-  const auto apply = [&](Floats held, int vector) HWY_ATTR {
-    const Floats a = load(first + vector * kLanes), b = load(second + vector * kLanes);
-    return kHeld == 0 ? f(held, a, b) : kHeld == 1 ? f(a, held, b) : f(a, b, held);
-  };
-  COTAN_NEXT(COTAN_EACH(apply));
+template <Ternary f, int kHeld, int kNumbers>
+HWY_INLINE void apply_ternary(Strip& strip, const Slot* slots, const std::array<uint16_t, 3>& operands, int64_t index) {
+  const Operand<(kNumbers & 1) != 0> first(slots[operands[0]], index);
+  const Operand<(kNumbers & 2) != 0> second(slots[operands[1]], index);
+  each_vector([&](int vector) HWY_ATTR {
+    const Floats held = strip[vector], a = first[vector], b = second[vector];
+    strip[vector] = kHeld == 0 ? f(held, a, b) : kHeld == 1 ? f(a, held, b) : f(a, b, held);
+  });
 }
 
 void call_plain(const StripInstruction* instruction, const Slot* slots, int64_t index, int64_t count, Floats, Floats,
                 Floats, Floats, Floats, Floats, Floats, Floats) {
-  void* strips[4];
-  for (int operand = 0; operand < 4; ++operand) {
-    const Slot& slot = slots[instruction->slots[operand]];
-    strips[operand] = static_cast<char*>(slot.data) + (index & slot.mask) * instruction->element_bytes[operand];
-  }
-  instruction->plain(strips, strips[3], count - index);
+  const auto strip_in = [&](uint16_t slot, int64_t element_bytes) {
+    return static_cast<char*>(slots[slot].data) + (index & slots[slot].mask) * element_bytes;
+  };
+  const void* operands[3];
+  for (int operand = 0; operand < 3; ++operand)
+    operands[operand] = strip_in(instruction->operands[operand], instruction->operand_bytes[operand]);
+  instruction->plain(operands, strip_in(instruction->store, instruction->result_bytes), count - index);
   const Floats none = zeros();
-  COTAN_NEXT(none, none, none, none, none, none, none, none);
+  ++instruction;
+  reinterpret_cast<Handler*>(instruction->handler)(instruction, slots, index, count, none, none, none, none, none, none,
+                                                   none, none);
 }
 
 template <auto f, class Result, class... Operands, size_t... kPositions>
@@ -149,25 +178,42 @@ void apply_plain(const void* const* operands, void* result, int64_t count) {
   loop_over<f>(f, decltype(positions_of(f))(), operands, result, count);
 }
 
+using Forms = std::array<StripHandler, 4>;
+
+template <Binary f, int kHeld>
+Forms binary_forms() {
+  return {handler<apply_binary<f, kHeld, false>>(), handler<apply_binary<f, kHeld, true>>()};
+}
+template <Ternary f, int kHeld>
+Forms ternary_forms() {
+  return {handler<apply_ternary<f, kHeld, 0>>(), handler<apply_ternary<f, kHeld, 1>>(),
+          handler<apply_ternary<f, kHeld, 2>>(), handler<apply_ternary<f, kHeld, 3>>()};
+}
+
 template <Unary f>
 StripOp unary() {
-  return {{erased(apply_unary<f>)}};
+  return {{Forms{handler<apply_unary<f>>()}}};
 }
 template <Unary f>
 StripOp long_unary() {
-  return {{erased(apply_long_unary<f>)}};
+  return {{Forms{handler<apply_long_unary<f>>()}}};
 }
 template <Binary f>
 StripOp binary() {
-  return {{erased(apply_binary<f, 0>), erased(apply_binary<f, 1>)}};
+  return {{binary_forms<f, 0>(), binary_forms<f, 1>()}};
 }
 template <Binary f>
 StripOp commutative() {
-  return {{erased(apply_binary<f, 0>), erased(apply_binary<f, 0>)}};
+  return {{binary_forms<f, 0>(), binary_forms<f, 0>()}};
 }
 template <Ternary f>
 StripOp ternary() {
-  return {{erased(apply_ternary<f, 0>), erased(apply_ternary<f, 1>), erased(apply_ternary<f, 2>)}};
+  return {{ternary_forms<f, 0>(), ternary_forms<f, 1>(), ternary_forms<f, 2>()}};
+}
+/// Its first two operands commute.
+template <Ternary f>
+StripOp with_product() {
+  return {{ternary_forms<f, 0>(), ternary_forms<f, 0>(), ternary_forms<f, 2>()}};
 }
 template <auto f>
 StripOp plain() {
@@ -343,39 +389,38 @@ StripOp find_activation(Activation kind, bool derivative) {
 }
 
 StripOp find_multiply_add(FusedSign sign) {
-  if (sign == FusedSign::ProductPlus) return ternary<lanes::product_plus>();
-  return sign == FusedSign::ProductMinus ? ternary<lanes::product_minus>() : ternary<lanes::minus_product>();
+  if (sign == FusedSign::ProductPlus) return with_product<lanes::product_plus>();
+  return sign == FusedSign::ProductMinus ? with_product<lanes::product_minus>() : with_product<lanes::minus_product>();
 }
 
-StripHandler find_load(DType stored) {
+StripHandler find_widening(DType stored) {
   switch (stored) {
-    case DType::F16: return erased(load_strip<uint16_t, lanes::from_f16>);
-    case DType::BF16: return erased(load_strip<uint16_t, lanes::from_bf16>);
-    case DType::Bool: return erased(load_strip<uint8_t, lanes::nonzero<int32_t>>);
-    case DType::I8: return erased(load_strip<int8_t, lanes::unchanged>);
-    case DType::I16: return erased(load_strip<int16_t, lanes::unchanged>);
-    case DType::U8: return erased(load_strip<uint8_t, lanes::unchanged>);
-    case DType::U16: return erased(load_strip<uint16_t, lanes::unchanged>);
-    default: return erased(load_strip<float, lanes::unchanged>);
+    case DType::F16: return handler<widen_strip<uint16_t, lanes::from_f16>>();
+    case DType::BF16: return handler<widen_strip<uint16_t, lanes::from_bf16>>();
+    case DType::Bool: return handler<widen_strip<uint8_t, lanes::nonzero<int32_t>>>();
+    case DType::I8: return handler<widen_strip<int8_t, lanes::unchanged>>();
+    case DType::I16: return handler<widen_strip<int16_t, lanes::unchanged>>();
+    case DType::U8: return handler<widen_strip<uint8_t, lanes::unchanged>>();
+    default: return handler<widen_strip<uint16_t, lanes::unchanged>>();
   }
 }
 
-StripHandler find_store(DType stored) {
+StripHandler find_narrowing(DType stored) {
   switch (stored) {
-    case DType::F16: return erased(store_strip<uint16_t, lanes::to_f16>);
-    case DType::BF16: return erased(store_strip<uint16_t, lanes::to_bf16>);
-    case DType::Bool: return erased(store_strip<uint8_t, lanes::bool_to_int>);
-    case DType::I8: return erased(store_strip<int8_t, lanes::unchanged>);
-    case DType::I16: return erased(store_strip<int16_t, lanes::unchanged>);
-    case DType::U8: return erased(store_strip<uint8_t, lanes::unchanged>);
-    case DType::U16: return erased(store_strip<uint16_t, lanes::unchanged>);
-    default: return erased(store_strip<float, lanes::unchanged>);
+    case DType::F16: return handler<narrow_strip<uint16_t, lanes::to_f16>>();
+    case DType::BF16: return handler<narrow_strip<uint16_t, lanes::to_bf16>>();
+    case DType::Bool: return handler<narrow_strip<uint8_t, lanes::bool_to_int>>();
+    case DType::I8: return handler<narrow_strip<int8_t, lanes::unchanged>>();
+    case DType::I16: return handler<narrow_strip<int16_t, lanes::unchanged>>();
+    case DType::U8: return handler<narrow_strip<uint8_t, lanes::unchanged>>();
+    default: return handler<narrow_strip<uint16_t, lanes::unchanged>>();
   }
 }
 
 const StripMachine& machine() {
-  static const StripMachine kMachine{kStrip,     run_strips,   erased(finish), erased(call_plain), find_load,
-                                     find_store, find_compute, find_cast,      find_activation,    find_multiply_add};
+  static const StripMachine kMachine{kStrip,          run_strips,       erased(finish), erased(call_plain),
+                                     find_widening,   find_narrowing,   find_compute,   find_cast,
+                                     find_activation, find_multiply_add};
   return kMachine;
 }
 

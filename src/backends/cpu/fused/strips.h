@@ -31,20 +31,26 @@ using StripHandler = void (*)();
 /// Reads a strip from each operand and writes one. Only the first `count` lanes matter.
 using PlainFunction = void (*)(const void* const* operands, void* result, int64_t count);
 
+inline constexpr uint16_t kNoSlot = UINT16_MAX;
+
+/// An op, which may also fill the accumulator first and save it afterwards: a branch costs less than a dispatch.
 struct StripInstruction {
   StripHandler handler;
-  std::array<uint16_t, 4> slots{};  ///< The operands that are not in the accumulator. A plain op's result is the last.
-  std::array<uint8_t, 4> element_bytes{};  ///< For a plain op.
+  std::array<uint16_t, 3> operands{};  ///< The slots of those that are not in the accumulator.
+  uint16_t load = kNoSlot, store = kNoSlot;
+  std::array<uint8_t, 3> operand_bytes{};  ///< For a plain op.
+  uint8_t result_bytes = 0;
   PlainFunction plain = nullptr;
 };
 
 /// An op on one type of lane.
 struct StripOp {
-  /// By which of the operands the accumulator holds. Null for a plain op.
-  std::array<StripHandler, 3> handlers{};
+  /// By which operand the accumulator holds, and then by a bit for each other operand that is one number, which is read
+  /// once for the whole strip. Null for a plain op.
+  std::array<std::array<StripHandler, 4>, 3> handlers{};
   PlainFunction plain = nullptr;
 
-  explicit operator bool() const { return handlers[0] || plain; }
+  explicit operator bool() const { return handlers[0][0] || plain; }
 };
 
 enum class FusedSign : uint8_t { ProductPlus, ProductMinus, MinusProduct };
@@ -55,11 +61,11 @@ struct StripMachine {
   /// Runs a program, which ends in `finish`, on each strip of `count` elements. Slots must hold whole strips.
   void (*run)(const StripInstruction* program, const Slot* slots, int64_t count);
   StripHandler finish;
-  StripHandler call_plain;  ///< It leaves nothing in the accumulator.
+  StripHandler call_plain;  ///< It writes the slot `store`, and leaves nothing in the accumulator.
 
-  /// To and from memory of a type. U32 moves any lane unchanged.
-  StripHandler (*load)(DType stored);
-  StripHandler (*store)(DType stored);
+  /// From and to a slot of a type with fewer than 32 bits, which is the first operand.
+  StripHandler (*widen)(DType stored);
+  StripHandler (*narrow)(DType stored);
 
   /// `lane` is the type of the last operand.
   StripOp (*compute)(OpKind kind, DType lane);

@@ -137,7 +137,8 @@ class Assembler {
     const Term& term = terms_[index];
     if (!is_in_strips(index) || std::exchange(states_[index].is_computed, true)) return;
     if (term.kind == Term::Kind::Widen) {
-      emit(machine_.load(terms_[term.operands[0]].dtype), term.operands[0]);
+      save_held();
+      program_.code.push_back({machine_.widen(terms_[term.operands[0]].dtype), {slot_of(term.operands[0])}});
     } else {
       for (const int operand : term.inputs()) compute(operand);
       if (term.op.plain) return emit_plain(index);
@@ -146,25 +147,33 @@ class Assembler {
     for (const int operand : term.inputs()) --states_[operand].uses_left;
     held_ = index;
     if (const int store = states_[index].store; store >= 0) {
-      const int slot = open_store(store);
-      program_.code.push_back({machine_.store(terms_[store].dtype), {static_cast<uint16_t>(slot)}});
-      if (size_of(terms_[store].dtype) == 4) states_[index].slot = slot;
+      if (size_of(terms_[store].dtype) < 4) {
+        emit_narrowing(store);
+      } else {
+        program_.code.back().store = states_[index].slot = open_store(store);
+      }
     }
     if (states_[index].outlives_strip) save_held();
   }
 
   void emit_op(const Term& term) {
     const std::span<const int> inputs = term.inputs();
+    const auto is_one_number = [&](int operand) {
+      return terms_[operand].kind == Term::Kind::Leaf && program_.slots[states_[operand].slot].is_one_strip;
+    };
     auto position = std::ranges::find(inputs, held_) - inputs.begin();
-    if (position == std::ssize(inputs)) {
-      position = 0;
-      emit(machine_.load(DType::U32), inputs[0]);
-      held_ = inputs[0];
+    const bool is_held = position < std::ssize(inputs);
+    if (!is_held || states_[held_].uses_left > 1) save_held();
+    if (!is_held) position = (std::ranges::find_if_not(inputs, is_one_number) - inputs.begin()) % std::ssize(inputs);
+
+    StripInstruction instruction{.load = is_held ? kNoSlot : slot_of(inputs[position])};
+    int numbers = 0;
+    for (int input = 0, next = 0; input < std::ssize(inputs); ++input) {
+      if (input == position) continue;
+      numbers |= is_one_number(inputs[input]) << next;
+      instruction.operands[next++] = slot_of(inputs[input]);
     }
-    if (states_[held_].uses_left > 1) save_held();
-    StripInstruction instruction{term.op.handlers[position]};
-    for (int input = 0, next = 0; input < std::ssize(inputs); ++input)
-      if (input != position) instruction.slots[next++] = states_[inputs[input]].slot;
+    instruction.handler = term.op.handlers[position][numbers];
     program_.code.push_back(instruction);
   }
 
@@ -173,40 +182,34 @@ class Assembler {
     save_held();
     held_ = -1;
     StripInstruction instruction{.handler = machine_.call_plain, .plain = term.op.plain};
-    const auto set = [&](size_t position, int slot) {
-      instruction.slots[position] = slot;
-      instruction.element_bytes[position] = program_.slots[slot].element_bytes;
-    };
     for (size_t position = 0; position < term.inputs().size(); ++position) {
-      set(position, states_[term.operands[position]].slot);
+      instruction.operands[position] = slot_of(term.operands[position]);
+      instruction.operand_bytes[position] = lane_bytes(terms_[term.operands[position]].dtype);
       --states_[term.operands[position]].uses_left;
     }
     const int store = states_[index].store;
     const bool is_stored_as_lanes = store >= 0 && size_of(terms_[store].dtype) >= 4;
     if (is_stored_as_lanes) states_[index].slot = open_store(store);
-    set(3, home_of(index));
+    instruction.store = home_of(index);
+    instruction.result_bytes = lane_bytes(term.dtype);
     program_.code.push_back(instruction);
-    if (store >= 0 && !is_stored_as_lanes) narrow_into(store);
+    if (store >= 0 && !is_stored_as_lanes) emit_narrowing(store);
   }
 
-  /// An instruction that overwrites the accumulator from a slot.
-  void emit(StripHandler handler, int from) {
-    save_held();
-    program_.code.push_back({handler, {static_cast<uint16_t>(states_[from].slot)}});
-  }
-
-  void narrow_into(int store) {
+  /// The accumulator must hold the store's operand, or nothing.
+  void emit_narrowing(int store) {
     const int value = terms_[store].operands[0];
-    emit(machine_.load(DType::U32), value);
-    held_ = value;
-    program_.code.push_back({machine_.store(terms_[store].dtype), {static_cast<uint16_t>(open_store(store))}});
+    const uint16_t load = std::exchange(held_, value) == value ? kNoSlot : slot_of(value);
+    program_.code.push_back({machine_.narrow(terms_[store].dtype), {static_cast<uint16_t>(open_store(store))}, load});
   }
 
-  /// Puts what the accumulator holds in a slot, unless it is in one or nothing else will read it.
+  /// Has the instruction that left a term in the accumulator save it, unless it has a slot or no more readers.
   void save_held() {
-    if (held_ < 0 || states_[held_].slot >= 0 || states_[held_].uses_left == 0) return;
-    program_.code.push_back({machine_.store(DType::U32), {static_cast<uint16_t>(home_of(held_))}});
+    if (held_ >= 0 && states_[held_].slot < 0 && states_[held_].uses_left > 0)
+      program_.code.back().store = home_of(held_);
   }
+
+  uint16_t slot_of(int term) const { return states_[term].slot; }
 
   int home_of(int term) {
     State& state = states_[term];
@@ -256,7 +259,7 @@ class Assembler {
                                  .per_row = term.per_row,
                                  .first_instruction = static_cast<int>(program_.code.size())});
       held_ = -1;
-      narrow_into(store);
+      emit_narrowing(store);
       program_.code.push_back({machine_.finish});
     }
     --states_[value].uses_left;

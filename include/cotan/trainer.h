@@ -62,7 +62,7 @@ struct Progress {
 };
 
 struct FitOptions {
-  int64_t epochs = 1;
+  int64_t epochs = 1;  ///< 0 only compiles the step, as `prepare` does.
   int64_t batch = 32;
   bool shuffle = true;
   /// A folder. The run resumes from what is there, and saves there after each epoch, on a stop, and by the clock.

@@ -68,6 +68,7 @@ bool Trainer::fit(const Feeds& data, const FitOptions& options) {
   const Dataset dataset(data, state.model.inputs(), state.options.policy);
   const int64_t rows = dataset.size();
   state.prepare(dataset.batch(0, std::min(options.batch, rows)));
+  if (options.epochs == 0) return true;
 
   CheckpointFolder folder(*this, options);
   const Identity identity = identity_of(dataset, options);

@@ -139,9 +139,9 @@ Optimizer::Optimizer(const Muon& settings) : lr(settings.lr) {
 }
 
 double Schedule::factor(int64_t step) const {
+  require(decay == Decay::None || decay_steps > 0, "a schedule that decays needs decay_steps");
   if (step < warmup_steps) return static_cast<double>(step + 1) / static_cast<double>(warmup_steps);
   if (decay == Decay::None) return 1;
-  require(decay_steps > 0, "a schedule that decays needs decay_steps");
   const int64_t elapsed = step - warmup_steps;
   if (decay == Decay::Step) return std::pow(decay_to, elapsed / decay_steps);
   const double done = std::min(static_cast<double>(elapsed) / static_cast<double>(decay_steps), 1.0);

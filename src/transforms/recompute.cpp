@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <map>
+#include <numeric>
 
 #include "ops/rewrite.h"
 
@@ -52,37 +53,59 @@ struct Lifetimes {
   }
 };
 
-/// The segment of each of the first `count` nodes. With k segments, memory is that of k cuts and of one segment, which
-/// is least at k = sqrt(everything / one cut). Each cut is then moved to the narrowest place near its even share.
-std::vector<size_t> cut_into_segments(const Lifetimes& lifetimes, size_t count) {
-  std::vector<double> saved(count), crossing(count), released(count);
-  double total = 0, alive = 0;
-  for (size_t i = 0; i < count; ++i) {
-    saved[i] = total += lifetimes.is_read_backward[i] ? lifetimes.bytes[i] : 0;
-    released[std::max(i, lifetimes.last_forward_reader[i])] += lifetimes.bytes[i];
-    crossing[i] = alive += lifetimes.bytes[i] - released[i];
-  }
-  std::vector<double> sorted = crossing;
-  std::sort(sorted.begin(), sorted.end());
-  const double narrow_cut = std::max(sorted[count / 4], 1.0);
-  const double segments = std::max(std::round(std::sqrt(total / narrow_cut)), 2.0);
+/// For each place between forward nodes, from before the first to after the last.
+struct Places {
+  std::vector<double> crossing{0};  ///< The bytes that a cut there would keep.
+  std::vector<double> saved{0};     ///< The bytes before it that the backward pass reads.
 
-  std::map<int64_t, size_t> cuts;
-  for (size_t i = 0; i < count && total > 0; ++i) {
-    const double share = saved[i] / total * segments;
-    const int64_t nearest = std::llround(share);
-    if (nearest == 0 || static_cast<double>(nearest) >= segments) continue;
-    const auto badness = [&](size_t at) {
-      return std::pair(crossing[at], std::abs(saved[at] / total * segments - nearest));
-    };
-    size_t& best = cuts.try_emplace(nearest, i).first->second;
-    if (badness(i) < badness(best)) best = i;
+  Places(const Lifetimes& lifetimes, size_t count) {
+    std::vector<double> released(count);
+    for (size_t i = 0; i < count; ++i) {
+      released[std::max(i, lifetimes.last_forward_reader[i])] += lifetimes.bytes[i];
+      crossing.push_back(crossing.back() + lifetimes.bytes[i] - released[i]);
+      saved.push_back(saved.back() + (lifetimes.is_read_backward[i] ? lifetimes.bytes[i] : 0));
+    }
+  }
+};
+
+struct Cuts {
+  std::vector<size_t> places;
+  double peak = 0;  ///< All that the cuts keep, and the largest segment.
+};
+
+/// The cuts that keep least, among those whose segments are within `budget` or one node long.
+Cuts cheapest_cuts(const Places& places, double budget) {
+  const size_t end = places.saved.size() - 1;
+  std::vector<double> kept(end + 1);
+  std::vector<size_t> previous(end + 1);
+  std::deque<size_t> candidates{0};  // in order of place and of `kept`
+  for (size_t place = 1; place <= end; ++place) {
+    while (candidates.size() > 1 && places.saved[place] - places.saved[candidates[0]] > budget) candidates.pop_front();
+    previous[place] = candidates[0];
+    kept[place] = kept[previous[place]] + places.crossing[place];
+    while (!candidates.empty() && kept[candidates.back()] >= kept[place]) candidates.pop_back();
+    candidates.push_back(place);
+  }
+  Cuts cuts;
+  for (size_t place = end; place > 0; place = previous[place]) {
+    if (place < end) cuts.places.push_back(place);
+    cuts.peak = std::max(cuts.peak, kept[end] + places.saved[place] - places.saved[previous[place]]);
+  }
+  return cuts;
+}
+
+/// The segment of each of the first `count` nodes, under the budget that gives the lowest peak.
+std::vector<size_t> cut_into_segments(const Lifetimes& lifetimes, size_t count) {
+  constexpr int kBudgetsTried = 32;  // each 0.85 of the last, down to 1/150 of everything
+  const Places places(lifetimes, count);
+  Cuts best{.peak = INFINITY};
+  for (int i = 0; i < kBudgetsTried; ++i) {
+    Cuts cuts = cheapest_cuts(places, places.saved.back() * std::pow(0.85, i));
+    if (cuts.peak < best.peak) best = std::move(cuts);
   }
   std::vector<size_t> segment(count);
-  for (const auto& [number, last] : cuts) {
-    if (last + 1 < count) segment[last + 1] = 1;
-  }
-  for (size_t i = 1; i < count; ++i) segment[i] += segment[i - 1];
+  for (const size_t place : best.places) segment[place] = 1;
+  std::partial_sum(segment.begin(), segment.end(), segment.begin());
   return segment;
 }
 
@@ -95,7 +118,8 @@ class Recomputation {
     const size_t last_segment = segment_.back();  // the backward pass starts there, so dropping it would save nothing
     for (size_t i = 0; i < roles_.size(); ++i) {
       const Node& node = source.nodes()[i];
-      bool drop = roles_[i] == Role::Residual;
+      const auto is_dropped = [&](ValueId operand) { return bool(is_dropped_[operand.node]); };
+      bool drop = roles_[i] == Role::Residual && std::any_of(node.operands.begin(), node.operands.end(), is_dropped);
       if (roles_[i] == Role::Activation && node.kind != OpKind::Input) {
         const bool crosses = segment_[lifetimes.last_forward_reader[i]] > segment_[i];
         drop = segment_[i] < last_segment && (!crosses || op_of(node).op_class == OpClass::View);

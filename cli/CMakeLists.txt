@@ -1,7 +1,14 @@
 # Everything but main() is a library, which the benchmarks use too.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
-add_library(cotan_verbs STATIC ${sources})
+
+# The demo learns from the docs. They go into a file of their own, so that an edit to them rebuilds nothing else.
+file(GLOB docs CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README*.md ${PROJECT_SOURCE_DIR}/docs/*.md)
+add_custom_command(OUTPUT built_in_text.cpp DEPENDS embed_text.cmake ${docs} VERBATIM
+                   COMMAND ${CMAKE_COMMAND} "-DFILES=${docs}" -DOUTPUT=built_in_text.cpp
+                           -P ${CMAKE_CURRENT_SOURCE_DIR}/embed_text.cmake)
+
+add_library(cotan_verbs STATIC ${sources} ${CMAKE_CURRENT_BINARY_DIR}/built_in_text.cpp)
 target_include_directories(cotan_verbs INTERFACE .)
 target_link_libraries(cotan_verbs PUBLIC cotan::cotan fmt::fmt PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
 # These two are all templates of CLI11 and nlohmann-json, which take far longer to optimise than they ever run.

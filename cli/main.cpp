@@ -6,7 +6,8 @@ namespace {
 
 std::vector<Verb> all_verbs() {
   return {
-      devices_verb(), inspect_verb(), run_verb(), grad_verb(), check_verb(), bench_verb(),
+      devices_verb(), inspect_verb(), run_verb(),     grad_verb(), check_verb(),
+      bench_verb(),   train_verb(),   convert_verb(), demo_verb(),
   };
 }
 

@@ -50,5 +50,8 @@ Verb run_verb();
 Verb grad_verb();
 Verb check_verb();
 Verb bench_verb();
+Verb train_verb();
+Verb convert_verb();
+Verb demo_verb();
 
 }  // namespace cotan::cli

@@ -1,0 +1,150 @@
+#include "training_report.h"
+
+#include <fmt/core.h>
+
+#include <cerrno>
+#include <cmath>
+#include <cstring>
+#include <fstream>
+
+namespace cotan::cli {
+namespace {
+
+constexpr double kSecondsBetweenReads = 0.25;  // an accelerator runs ahead of the host for this long
+constexpr size_t kParamsListed = 40;
+constexpr int64_t kSkipsListed = 5;
+
+[[noreturn]] void fail_on_log(const std::string& path) {
+  throw Error(ErrorKind::BadFile, fmt::format("{}: cannot write the log: {}", path, std::strerror(errno)));
+}
+
+/// Drops the lines from `step` on, which a run that was killed may have written after its last checkpoint.
+void cut_log(const std::string& path, int64_t step) {
+  if (!std::filesystem::is_regular_file(path)) return;
+  std::ifstream log(path);
+  size_t kept = 0;
+  for (std::string line; std::getline(log, line) && !log.eof(); kept += line.size() + 1) {
+    const size_t colon = line.find(':');
+    if (!line.starts_with("{\"step\"") || step == 1 || std::strtoll(line.c_str() + colon + 1, nullptr, 10) >= step)
+      break;
+  }
+  std::filesystem::resize_file(path, kept);
+}
+
+std::string describe(const Metrics& metrics) {
+  const std::string loss = fmt::format("eval loss {:.4f}", metrics.loss);
+  return metrics.accuracy ? fmt::format("{}, accuracy {:.2f}%", loss, 100 * *metrics.accuracy) : loss;
+}
+
+Json::Fields fields_of(const Metrics& metrics) {
+  return {{"eval_loss", metrics.loss}, {"eval_accuracy", metrics.accuracy ? Json(*metrics.accuracy) : Json()}};
+}
+
+}  // namespace
+
+TrainingReport::TrainingReport(const Trainer& trainer, std::string log_path, bool as_json)
+    : trainer_(trainer), log_path_(std::move(log_path)), as_json_(as_json) {
+  if (!log_path_.empty()) log_.reset(std::fopen(log_path_.c_str(), "a"));
+  if (!log_path_.empty() && !log_) fail_on_log(log_path_);
+}
+
+void TrainingReport::tell(std::string_view line) {
+  if (bar_) bar_->clear();
+  as_json_ ? say(line) : print(line);
+  std::fflush(stdout);
+}
+
+void TrainingReport::baseline(const Metrics& held_out) {
+  tell("before training: " + describe(held_out));
+  baseline_ = Json::object(fields_of(held_out));
+  epoch_ = {};
+}
+
+void TrainingReport::announce() {
+  const std::vector<TrainedParam> params = trainer_.trained();
+  double values = 0;
+  for (const TrainedParam& param : params) values += static_cast<double>(param.type.shape.element_count());
+  tell(fmt::format("training {} values in {} parameters on {}:", format_count(values), params.size(),
+                   to_string(trainer_.device())));
+  for (size_t i = 0; i < std::min(params.size(), kParamsListed); ++i) {
+    const auto& [name, type, aliases] = params[i];
+    tell(fmt::format("  {}  {}{}", name, to_string(type), aliases.empty() ? "" : "  " + aliases[0]));
+  }
+  if (params.size() > kParamsListed)
+    tell(fmt::format("  and {} more; --json lists all", params.size() - kParamsListed));
+  epoch_ = {};
+}
+
+void TrainingReport::start(const Progress& first) {
+  if (first.step > 1) tell(fmt::format("resuming after step {} of {}", first.step - 1, first.total_steps));
+  if (log_) cut_log(log_path_, first.step);
+  bar_.emplace("training", first.total_steps, first.step - 1);
+}
+
+void TrainingReport::step(const Progress& progress) {
+  if (!bar_) start(progress);
+  unread_.push_back(progress);
+  if (trainer_.device() == Device::Cpu || now() - read_at_ > kSecondsBetweenReads) catch_up();
+}
+
+void TrainingReport::record(const Progress& progress) {
+  const double loss = progress.result.loss();
+  const bool skipped = progress.result.skipped();
+  if (log_) {
+    Json::Fields fields{{"step", progress.step}, {"epoch", progress.epoch}, {"loss", loss}, {"lr", progress.lr}};
+    if (skipped) fields.emplace_back("skipped", true);
+    std::fputs((Json::object(fields).text() + "\n").c_str(), log_.get());
+  }
+  if (skipped && ++skipped_ <= kSkipsListed) {
+    bar_->clear();
+    say(fmt::format("step {} skipped: {} not finite", progress.step,
+                    std::isfinite(loss) ? "a gradient is" : "the loss is"));
+  }
+  epoch_.samples += progress.samples;
+  if (!std::isfinite(loss)) return;
+  epoch_.loss += loss * static_cast<double>(progress.samples);
+  epoch_.counted += progress.samples;
+  recent_loss_ = 0.9 * recent_loss_.value_or(loss) + 0.1 * loss;
+}
+
+void TrainingReport::catch_up() {
+  if (unread_.empty()) return;
+  for (const Progress& progress : unread_) record(progress);
+  if (log_ && std::fflush(log_.get()) != 0) fail_on_log(log_path_);
+  read_at_ = now();
+  bar_->update(unread_.back().step, fmt::format("loss {:.4f}, {:.0f} samples/s", recent_loss_.value_or(NAN),
+                                                static_cast<double>(epoch_.samples) / (read_at_ - epoch_.start)));
+  unread_.clear();
+}
+
+void TrainingReport::epoch(const Progress& progress, const std::optional<Metrics>& held_out) {
+  catch_up();
+  const double loss = epoch_.counted > 0 ? epoch_.loss / static_cast<double>(epoch_.counted) : NAN;
+  const double speed = static_cast<double>(epoch_.samples) / (read_at_ - epoch_.start);
+  tell(fmt::format("epoch {}: loss {:.4f}, {:.0f} samples/s{}", progress.epoch, loss, speed,
+                   held_out ? ", " + describe(*held_out) : ""));
+  Json::Fields fields = held_out ? fields_of(*held_out) : Json::Fields();
+  fields.insert(fields.begin(), {{"epoch", progress.epoch}, {"loss", loss}, {"samples_per_second", speed}});
+  epochs_.push_back(Json::object(fields));
+  epoch_ = {};
+}
+
+void TrainingReport::finish(const std::string& output) {
+  if (!bar_) tell(fmt::format("the checkpoint has all {} steps done", trainer_.steps()));
+  bar_.reset();
+  if (skipped_ > 0) say(fmt::format("{} steps were skipped as not finite, and changed no weight", skipped_));
+  tell(output.empty() ? "no --output was given, so no model was saved" : "saved " + output);
+  if (!as_json_) return;
+  Strings trained;
+  for (const TrainedParam& param : trainer_.trained()) trained.push_back(param.name);
+  print(Json::object({{"device", to_string(trainer_.device())},
+                      {"steps", trainer_.steps()},
+                      {"skipped_steps", skipped_},
+                      {"trained", trained},
+                      {"before", baseline_},
+                      {"epochs", epochs_},
+                      {"output", output.empty() ? Json() : Json(output)}})
+            .text());
+}
+
+}  // namespace cotan::cli

@@ -1,0 +1,58 @@
+// Writes what Reference computes for each row of the conformance table to a folder, for outside oracles to check.
+#include <cstdio>
+
+#include "conformance/table.h"
+#include "cotan/cotan.h"
+
+namespace cotan::conformance {
+namespace {
+
+/// Saves a graph's inputs and outputs by name. Inputs that the row does not have are seeded.
+void record(const Graph& graph, Feeds feeds, const std::filesystem::path& path) {
+  for (const auto& input : graph.inputs()) {
+    const auto& [shape, dtype] = graph.type(input.id);
+    const auto given =
+        std::find_if(feeds.begin(), feeds.end(), [&](const Feed& feed) { return feed.name == input.name; });
+    if (given == feeds.end()) {
+      feeds.push_back({input.name, Tensor::normal(shape, 100 + feeds.size(), 1, dtype)});
+    } else if (given->value.tensor.shape() != shape) {
+      given->value = Tensor::normal(shape, 200, 1, dtype);
+    }
+  }
+  TensorFile file;
+  for (const auto& [name, value] : feeds) file.tensors[name] = value.tensor;
+  auto output = graph.outputs().begin();
+  for (const Tensor& result : Session(Device::Reference).compile(graph).run(feeds))
+    file.tensors[output++->name] = result;
+  save_tensors(file, path);
+}
+
+void export_row(const Case& row, const std::filesystem::path& folder) {
+  const Names wrt = row.differentiable();
+  const auto with_gradients = [&](DType floats) {
+    return wrt.empty() ? row.graph(floats) : grad_with_loss(row.graph(floats), wrt);
+  };
+  const auto path = [&](const char* suffix) { return folder / (row.name + suffix); };
+  const Graph exact = with_gradients(DType::F64), single = with_gradients(DType::F32);
+  record(exact, row.feeds(DType::F64), path(".f64.npz"));
+  record(single, row.feeds(), path(".f32.npz"));
+  save_onnx(single, path(".onnx"));
+
+  const bool composes = row.name == "matmul_epilogue" || row.name == "conv_strided" || row.name == "layer_norm" ||
+                        row.name == "attention_bias";
+  if (!composes) return;
+  record(grad_with_loss(exact, wrt, {.output = "grad.1"}), row.feeds(DType::F64), path(".grad_of_grad.npz"));
+  record(vmap(exact, {"0"}, 3), row.feeds(DType::F64), path(".vmap_of_grad.npz"));
+  record(hvp(row.graph(DType::F64), {"0"}), row.feeds(DType::F64), path(".hvp.npz"));
+}
+
+}  // namespace
+}  // namespace cotan::conformance
+
+int main(int count, char** arguments) {
+  if (count != 2) {
+    std::fputs("usage: export_conformance FOLDER\n", stderr);
+    return 2;
+  }
+  for (const auto& row : cotan::conformance::table()) cotan::conformance::export_row(row, arguments[1]);
+}

@@ -1,0 +1,280 @@
+"""Each row of tests/conformance/table.cpp, written again in JAX."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax, nn
+
+jax.config.update("jax_enable_x64", True)
+
+
+def joined(*parts):
+    return jnp.concatenate([part.ravel() for part in parts])
+
+
+def pulled_back(function, dy, *operands):
+    return jax.vjp(function, *operands)[1](dy)
+
+
+def random_bits(key, shape):
+    def mix(x):
+        x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
+        x = (x ^ x >> 15) * np.uint32(0x846CA68B)
+        return x ^ x >> 16
+
+    return mix(mix(jnp.arange(math.prod(shape), dtype=np.uint32) + key[0]) ^ key[1]).reshape(shape)
+
+
+def dropout(x, rate, key):
+    return jnp.where(random_bits(key, x.shape) >= np.uint32(round(rate * 2**32)), x / (1 - rate), 0)
+
+
+def scatter(combine):
+    def twin(x, indices, updates):
+        columns = jnp.arange(x.shape[1])
+        for rows, row in zip(indices, updates, strict=True):
+            x = x.at[rows, columns].set(combine(x[rows, columns], row), unique_indices=True)
+        return x
+
+    return twin
+
+
+def conv(stride=1, padding=0, dilation=1, groups=1):
+    def twin(x, w):
+        def each(option):
+            return option if isinstance(option, list) else [option] * (x.ndim - 2)
+
+        pads = [p if isinstance(p, tuple) else (p, p) for p in each(padding)]
+        return lax.conv_general_dilated(x, w, each(stride), pads, None, each(dilation), feature_group_count=groups)
+
+    return twin
+
+
+def conv_transpose(x, w):
+    return pulled_back(lambda image: conv(2, 1, groups=2)(image, w), x, jnp.zeros((2, 4, 10, 13)))[0]
+
+
+def windows(x, window, stride, pads, fill, dilation=None):
+    """The taps of each window, along a new first axis."""
+    dilation = dilation or [1] * len(window)
+    x = jnp.pad(x, [(0, 0), (0, 0), *pads], constant_values=fill)
+    axes = list(zip(x.shape[2:], window, stride, dilation, strict=True))
+
+    def tap(at):
+        ranges = [slice(i * d, n - (k - 1 - i) * d, s) for i, (n, k, s, d) in zip(at, axes, strict=True)]
+        return x[(..., *ranges)]
+
+    return jnp.stack([tap(at) for at in np.ndindex(*window)])
+
+
+def overlapping(x, fill):
+    return windows(x, [3, 3], [2, 2], [(1, 1)] * 2, fill)
+
+
+def maxpool(x):
+    return overlapping(x, -np.inf).max(0)
+
+
+def cross_entropy(logits, labels):
+    return jnp.where(labels < 9, 0, -jnp.take_along_axis(nn.log_softmax(logits), labels[..., None], -1)[..., 0])
+
+
+def standardized(x, axes=-1):
+    return (x - x.mean(axes, keepdims=True)) / jnp.sqrt(x.var(axes, keepdims=True) + 1e-5)
+
+
+def rms(x, eps=1e-5):
+    return x / jnp.sqrt((x * x).mean(-1, keepdims=True) + eps)
+
+
+def channels(vector):
+    return vector[:, None, None]
+
+
+def group_norm(x, gamma, beta):
+    return standardized(x.reshape(2, 3, -1)).reshape(x.shape) * channels(gamma) + channels(beta)
+
+
+def ada_norm(x, scale, shift):
+    return standardized(x) * (1 + scale) + shift
+
+
+def norm_backward(norm):
+    return lambda x, gamma, dy: joined(*pulled_back(norm, dy, x, gamma, gamma))
+
+
+def attention(q, k, v, visible=lambda ahead: True, mask=True, bias=0, scale=None, drop=lambda p: p):
+    """On [B, S, H, D]. `visible` takes how far a key is ahead of a query, with the last of each aligned."""
+    k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], 2) for x in (k, v))
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * (scale or q.shape[3] ** -0.5) + bias
+    ahead = np.arange(-k.shape[1], 0) - np.arange(-q.shape[1], 0)[:, None]
+    shown = jnp.broadcast_to(mask & visible(ahead), scores.shape)
+    return jnp.einsum("bhqk,bkhd->bqhd", drop(nn.softmax(jnp.where(shown, scores, -1e300)) * shown), v)
+
+
+def heads_first(**options):
+    return lambda *qkv: attention(*(x.swapaxes(1, 2) for x in qkv), **options).swapaxes(1, 2)
+
+
+def causal(ahead):
+    return ahead <= 0
+
+
+def rotary(x, cos, sin):
+    z = (x[..., :5] + 1j * x[..., 5:]) * (cos + 1j * sin)
+    return jnp.concatenate([z.real, z.imag], -1)
+
+
+def rotary_interleaved(x, cos, sin):
+    z = (x[..., ::2] + 1j * x[..., 1::2]) * (cos + 1j * sin)
+    return jnp.stack([z.real, z.imag], -1).reshape(x.shape)
+
+
+def padded(mode, **options):
+    return lambda x: jnp.pad(x, [(0, 1), (2, 0), (3, 4)], mode, **options)
+
+
+ACTIVATIONS = {
+    **{name: getattr(jnp, name) for name in ["tanh", "exp", "log", "sqrt", "abs", "reciprocal", "sin", "cos", "tan"]},
+    **{name: getattr(jnp, name) for name in ["atan", "round", "floor", "ceil", "sign"]},
+    **{name: getattr(nn, name) for name in ["relu", "silu", "sigmoid", "softplus", "elu", "leaky_relu", "mish"]},
+    **{name: getattr(nn, name) for name in ["hard_swish", "hard_sigmoid", "log_sigmoid"]},
+    "gelu": lambda x: nn.gelu(x, approximate=False),
+    "gelu_tanh": nn.gelu,
+    "rsqrt": lax.rsqrt,
+    "neg": jnp.negative,
+    "erf": lax.erf,
+    "softsign": nn.soft_sign,
+    "clip": nn.relu6,
+}
+STRIDED = conv([2, 1], [(1, 2), (0, 1)], [1, 2])
+
+TWINS = {
+    **ACTIVATIONS,
+    **{
+        f"{name}_backward": lambda x, dy, f=f: pulled_back(f, dy, x)[0] + x + dy * 0.5
+        for name, f in ACTIVATIONS.items()
+    },
+    "expm1": jnp.expm1,
+    "log1p": jnp.log1p,
+    "relu_backward_op": lambda x, dy: pulled_back(nn.relu, dy, x)[0] + x,
+    "add": jnp.add,
+    "sub": jnp.subtract,
+    "mul": jnp.multiply,
+    "div": jnp.divide,
+    "pow": jnp.power,
+    "pow_whole": lambda x: x**2 + x**3 + x**4,
+    "fmod": jnp.fmod,
+    "remainder": jnp.remainder,
+    "maximum": jnp.maximum,
+    "minimum": jnp.minimum,
+    "where": jnp.where,
+    "compare": lambda a, b: joined(a < b, a >= b, a.round() == b.round()),
+    "logic": lambda a, b: joined(a & b, a | ~b, a ^ b),
+    "cast_to_integer": lambda x: x.astype(np.int32),
+    "cast_from_integer": jnp.multiply,
+    "stop_gradient": lambda x: lax.stop_gradient(x.round()) * x,
+    "barrier": lambda x: jnp.sin(x) ** 2,
+    "custom_gradient": lambda a, b: jnp.exp(a) * b,
+    "integer_arithmetic": lambda a, b: joined(a * b - b, lax.div(a, b[None]), jnp.fmod(a, b), a % -b, a**b),
+    "integer_extrema": lambda a, b: joined(jnp.maximum(a, b), jnp.minimum(a, b), abs(a), jnp.sign(a)),
+    "narrow_integers": lambda a, b: (a * a).astype(np.int32) + (b + b).astype(np.int32),
+    "bitwise": lambda a, b: joined(a << b, a >> b, (a & ~b) ^ (a | b)),
+    "random_bits": lambda key: random_bits(key, (3, 37)),
+    "dropout": lambda x, key: dropout(x, 0.3, key),
+    "sum_all": jnp.sum,
+    "sum_rows": lambda x: x.sum(-1),
+    "sum_columns": lambda x: x.sum(0, keepdims=True),
+    "mean_apart": lambda x: x.mean((0, 2)),
+    "prod": lambda x: x.prod((0, 2)),
+    "reduce_max": lambda x: x.max(1),
+    "reduce_min": lambda x: x.min((0, 2)),
+    "integer_sum": lambda x: x.sum(1) + x.max(1),
+    "any_all": lambda x: joined(x.any(1), x.all(1)),
+    "argmax": lambda x: joined(x.argmax(-1), x.argmin(1)),
+    "cumsum": lambda x: x.cumsum(1) + x.cumsum(-1),
+    "sort": lambda x: jnp.sort(x, 1, descending=True),
+    "sum_empty": lambda x, y: x.sum(1) + y,
+    "transpose": lambda x: x.transpose(2, 0, 1).reshape(-1, 5),
+    "broadcast": lambda x: jnp.broadcast_to(x, (3, 7, 19)),
+    "slice": lambda x: x[:, 5::-2, 1:-1:3],
+    "split": lambda x: x[..., :6] * x[..., 6:12] + x[..., 12:18] * x[..., 18:],
+    "reverse": lambda x: x[::-1, :, ::-1],
+    "concat": lambda a, b: jnp.concatenate([a, b, a], 1),
+    "tile": lambda x: jnp.tile(x, (2, 3)),
+    "pad_constant": padded("constant", constant_values=1.5),
+    "pad_edge": padded("edge"),
+    "pad_reflect": padded("reflect"),
+    "pad_wrap": padded("wrap"),
+    "pad_crop": lambda x: lax.pad(x, 0.0, [(-1, 0, 0), (2, -4, 0), (-3, 1, 0)]),
+    "gather_rows": lambda x, i: x[i],
+    "gather_columns": lambda x, i: x[:, i],
+    "gather_along": lambda x, i: jnp.take_along_axis(x, i, 1),
+    "scatter_replace": scatter(lambda old, new: new),
+    "scatter_add": scatter(jnp.add),
+    "scatter_mul": scatter(jnp.multiply),
+    "scatter_max": scatter(jnp.maximum),
+    "scatter_min": scatter(jnp.minimum),
+    "one_hot": lambda i, x: nn.one_hot(i, 5) * x,
+    "resize_linear": lambda x: jax.image.resize(x, (2, 3, 11, 4), "linear", antialias=False),
+    "resize_nearest": lambda x: x[:, :, np.arange(11) * 5 // 11][..., np.arange(4) * 7 // 4],
+    **{f"matmul{kind}": jnp.matmul for kind in ["", "_shared", "_broadcast", "_vector", "_deep", "_integer"]},
+    "matmul_empty": lambda a, b, c: a @ b + c,
+    "matmul_transposed": lambda a, b: a.T @ b.T,
+    "matmul_epilogue": lambda x, w, b, r: ACTIVATIONS["gelu"](x @ w + b) + r,
+    "conv_3x3": conv(padding=1),
+    "conv_1x1": conv(),
+    "conv_strided": STRIDED,
+    "conv_first_layer": conv(2, 3),
+    "conv_wide_padding": conv(padding=3),
+    "conv_grouped": conv(padding=1, groups=3),
+    "conv_depthwise": conv(2, 1, groups=19),
+    "conv_depthwise_multiplied": conv(groups=5),
+    "conv_1d": conv(3, 2),
+    "conv_3d": conv([1, 2, 2], 1),
+    "conv_epilogue": lambda x, w, b: nn.relu(conv(padding=1)(x, w) + channels(b) + x),
+    "conv_transpose": conv_transpose,
+    "conv_backward": lambda x, w, dy: joined(*pulled_back(STRIDED, dy, x, w)),
+    "maxpool": maxpool,
+    "maxpool_ceil": lambda x: windows(x, [2, 2], [2, 2], [(0, 1), (0, 0)], -np.inf, [1, 2]).max(0),
+    "maxpool_3d": lambda x: windows(x, [2, 2, 3], [2, 2, 3], [(0, 0)] * 3, -np.inf).max(0),
+    "maxpool_backward": lambda x, dy: pulled_back(maxpool, dy, x)[0] + x,
+    "avgpool": lambda x: overlapping(x, 0).sum(0) / overlapping(jnp.ones_like(x), 0).sum(0),
+    "avgpool_counting_padding": lambda x: windows(x, [4], [3], [(2, 2)], 0).mean(0),
+    "softmax": nn.softmax,
+    "softmax_inner": lambda x: nn.softmax(x, 1),
+    "log_softmax": nn.log_softmax,
+    "cross_entropy": cross_entropy,
+    "cross_entropy_backward": lambda x, labels, dy: pulled_back(lambda z: cross_entropy(z, labels), dy, x)[0],
+    "layer_norm": lambda x, gamma, beta: standardized(x) * gamma + beta,
+    "layer_norm_plain": lambda x: standardized(x, (1, 2)),
+    "layer_norm_backward": norm_backward(lambda x, gamma, beta: standardized(x) * gamma + beta),
+    "rms_norm": lambda x, gamma, beta: rms(x) * gamma + rms(x, 0.1) * gamma + beta,
+    "rms_norm_backward": norm_backward(lambda x, gamma, beta: rms(x) * gamma + beta),
+    "group_norm": group_norm,
+    "group_norm_backward": norm_backward(group_norm),
+    "batch_norm": lambda x, g, b, m, v: (x - channels(m)) * channels(g / jnp.sqrt(v + 1e-5)) + channels(b),
+    "batch_norm_training": lambda x, g, b: standardized(x, (0, 2, 3)) * channels(g) + channels(b),
+    "batch_norm_statistics": lambda x, g, b: joined(standardized(x, 0) * g + b, x.mean(0), x.var(0)),
+    "ada_layer_norm": ada_norm,
+    "ada_rms_norm": lambda x, scale, shift: rms(x) * (1 + scale) + shift,
+    "ada_layer_norm_backward": norm_backward(ada_norm),
+    "attention": heads_first(),
+    "attention_causal": lambda *qkv: attention(*qkv, causal, scale=0.7),
+    "attention_top_left": lambda *qkv: attention(*qkv, mask=np.tri(7, 11, dtype=bool)),
+    "attention_fewer_keys": lambda *qkv: attention(*qkv, causal),
+    "attention_long_window": heads_first(visible=lambda ahead: (ahead <= 0) & (ahead > -37)),
+    "attention_both_sides": lambda *qkv: attention(*qkv, lambda ahead: abs(ahead) < 3),
+    "attention_grouped": attention,
+    "attention_masked": lambda q, k, v, a, b: attention(q, k, v, mask=a & b),
+    "attention_bias": lambda q, k, v, bias: attention(q, k, v, bias=bias),
+    "attention_dropout": lambda q, k, v, key: attention(q, k, v, drop=lambda p: dropout(p, 0.25, key)),
+    "attention_packed": lambda x: attention(*jnp.split(x, 3, 3), causal),
+    "attention_backward": lambda q, k, v, bias, dy: joined(
+        *pulled_back(lambda q, k, v, bias: attention(q, k, v, causal, bias=bias), dy, q, k, v, bias)
+    ),
+    "rotary": rotary,
+    "rotary_interleaved": rotary_interleaved,
+}

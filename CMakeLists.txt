@@ -43,10 +43,15 @@ target_link_libraries(cotan PRIVATE cotan_objects)
 target_include_directories(cotan PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(cotan PUBLIC cxx_std_20)
-set_target_properties(cotan PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+if(NOT SKBUILD)  # a wheel has no links, so each versioned name would be another copy
+  set_target_properties(cotan PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+endif()
 
 if(COTAN_BUILD_COMMAND AND EXISTS ${PROJECT_SOURCE_DIR}/cli)
   add_subdirectory(cli)
+endif()
+if(COTAN_BUILD_TESTS OR SKBUILD)
+  add_subdirectory(python)
 endif()
 if(COTAN_BUILD_TESTS)
   enable_testing()

@@ -1,16 +1,23 @@
-"""Runs the built command, which the COTAN environment variable names."""
+"""Finds what was built: the command, which the COTAN environment variable names, and the package of the same build."""
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+
+COMMAND = Path(os.environ.get("COTAN", Path(__file__).parents[1] / "build/bin/cotan"))
+
+# For `import cotan`, here and in the programs that tests start.
+sys.path.insert(0, str(COMMAND.parents[1] / "python"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [sys.path[0], os.environ.get("PYTHONPATH")]))
 
 
 @pytest.fixture(scope="session")
 def command():
     """The path of the command. Other built programs are beside it."""
-    return Path(os.environ.get("COTAN", Path(__file__).parents[1] / "build/bin/cotan"))
+    return COMMAND
 
 
 @pytest.fixture(scope="session")

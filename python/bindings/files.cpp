@@ -1,0 +1,94 @@
+// ONNX models and tensor files, from paths and from bytes.
+#include "conversions.h"
+
+COTAN_RECORD(cotan::TensorFile, TensorFile, it.tensors, it.metadata);
+
+namespace bindings {
+namespace {
+
+using Metadata = std::map<std::string, std::string>;
+
+TensorFile to_file(Like<Feeds> tensors, const Metadata& metadata) {
+  if (!nb::hasattr(tensors.object, "keys")) refuse(tensors.object, "a mapping from names to arrays");
+  TensorFile file{.metadata = metadata};
+  for (const nb::handle name : tensors.object) file.tensors[(*Like<Name>{name}).text] = to_tensor(tensors.object[name]);
+  return file;
+}
+
+template <class Model>
+void bind_saving(nb::module_& module) {
+  module.def(
+      "save_onnx",
+      [](const Model& model, Like<Path> path) { without_gil([&](const Path& to) { save_onnx(model, to); }, *path); },
+      "model"_a, "path"_a, "Writes the model with its parameters' values, whole or not at all.");
+  module.def(
+      "to_onnx", [](const Model& model) { return to_bytes(without_gil([&] { return to_onnx(model); })); }, "model"_a,
+      "The bytes that `save_onnx` would write.");
+}
+
+void bind_onnx(nb::module_& module) {
+  module.def(
+      "load_onnx",
+      [](Like<Source> source, Like<Strings> trainable, bool map_files) {
+        const OnnxOptions options{*trainable, map_files};
+        const Source from = *source;
+        const WithoutGil released;
+        return from.bytes ? load_onnx(*from.bytes, options) : load_onnx(from.path, options);
+      },
+      "source"_a, nb::kw_only(), "trainable"_a = nb::tuple(), "map_files"_a = false,
+      "Opens a path, or the bytes of a model. Dynamic axes stay dynamic, and float weights become parameters.\n"
+      "`trainable` names stored tensors that must become parameters. Mapped files must not change while it lives.");
+  bind_saving<Func>(module);
+  bind_saving<Graph>(module);
+}
+
+void bind_tensor_files(nb::module_& module) {
+  module.def(
+      "load_tensors",
+      [](Like<Source> source, bool map_file) {
+        const Source from = *source;
+        const WithoutGil released;
+        return from.bytes ? load_tensors(*from.bytes) : load_tensors(from.path, {map_file});
+      },
+      "source"_a, nb::kw_only(), "map_file"_a = false,
+      "Reads npz or safetensors, from a path or bytes, as read-only tensors.");
+  module.def(
+      "load_npy",
+      [](Like<Source> source, bool map_file) {
+        const Source from = *source;
+        const WithoutGil released;
+        return from.bytes ? load_npy(*from.bytes) : load_npy(from.path, {map_file});
+      },
+      "source"_a, nb::kw_only(), "map_file"_a = false, "Reads npy, from a path or bytes, as a read-only tensor.");
+  module.def(
+      "save_tensors",
+      [](Like<Feeds> tensors, Like<Path> path, const Metadata& metadata) {
+        without_gil(save_tensors, to_file(tensors, metadata), *path);
+      },
+      "tensors"_a, "path"_a, nb::kw_only(), "metadata"_a = nb::dict(),
+      "Writes .npz or .safetensors, as the path says, whole or not at all. Only safetensors holds metadata and bf16.");
+  module.def(
+      "save_npy", [](Like<Tensor> tensor, Like<Path> path) { without_gil(save_npy, *tensor, *path); }, "tensor"_a,
+      "path"_a, "Writes npy, whole or not at all.");
+  module.def(
+      "to_safetensors",
+      [](Like<Feeds> tensors, const Metadata& metadata) {
+        return to_bytes(without_gil(to_safetensors, to_file(tensors, metadata)));
+      },
+      "tensors"_a, nb::kw_only(), "metadata"_a = nb::dict(), "The bytes of a safetensors file.");
+  module.def(
+      "to_npz", [](Like<Feeds> tensors) { return to_bytes(without_gil(to_npz, to_file(tensors, {}))); }, "tensors"_a,
+      "The bytes of an npz file.");
+  module.def(
+      "to_npy", [](Like<Tensor> tensor) { return to_bytes(without_gil(to_npy, *tensor)); }, "tensor"_a,
+      "The bytes of an npy file.");
+}
+
+}  // namespace
+
+void bind_files(nb::module_& module) {
+  bind_onnx(module);
+  bind_tensor_files(module);
+}
+
+}  // namespace bindings

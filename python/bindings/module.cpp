@@ -1,0 +1,38 @@
+// The extension module, and how the library's errors become Python's.
+#include "callbacks.h"
+
+namespace bindings {
+namespace {
+
+void raise_in_python(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (CallbackError& error) {
+    error.original.restore();
+  } catch (const Error& error) {
+    // A message may quote a name from a damaged file, which need not be UTF-8.
+    const nb::object message = nb::bytes(error.what()).attr("decode")("utf-8", "replace");
+    const nb::object type = nb::module_::import_("cotan").attr("Error");
+    PyErr_SetObject(type.ptr(), type(message, error.kind()).ptr());
+  }
+}
+
+}  // namespace
+}  // namespace bindings
+
+NB_MODULE(_core, module) {
+  using namespace bindings;
+  nb::set_leak_warnings(false);  // a daemon thread's objects are still alive at exit, and the library never prints
+  nb::register_exception_translator(raise_in_python);
+  COTAN_ENUM(module, ErrorKind, "What an `Error` is about.", InvalidArgument, BadFile, Unsupported, Device, OutOfMemory,
+             Internal);
+  module.def("version", &version, "Such as \"0.1.0\".");
+
+  bind_tensors(module);
+  bind_graphs(module);
+  bind_ops(module);
+  bind_nn(module);
+  bind_models(module);
+  bind_files(module);
+  bind_training(module);
+}

@@ -1,0 +1,357 @@
+// Layers, losses, optimizers and the Trainer.
+#include <mutex>
+
+#include "callbacks.h"
+
+COTAN_RECORD(cotan::Metrics, Metrics, it.loss, it.accuracy);
+COTAN_RECORD(cotan::Progress, Progress, it.epoch, it.step, it.total_steps, it.samples, it.lr, it.result);
+COTAN_RECORD(cotan::TrainedParam, TrainedParam, it.name, it.type, it.aliases);
+
+namespace bindings {
+namespace {
+
+using LossFunction =
+    COTAN_TYPED("collections.abc.Callable[[cotan._core.Graph, list[cotan._core.Value]], cotan._core.Value]");
+using TermsFunction =
+    COTAN_TYPED("collections.abc.Callable[[cotan._core.Graph, list[cotan._core.Value]], cotan.records.LossTerms]");
+using RuleFunction = COTAN_TYPED("collections.abc.Callable[[cotan._core.ParamStep], cotan._core.Value]");
+using Listener = COTAN_TYPED("collections.abc.Callable[[cotan.records.Progress], object]");
+
+void bind_layers(nb::module_& module) {
+  module.def("is_training", &is_training, "graph"_a, "Whether a builder is being run for a `Trainer`'s step.");
+  module.def("random_key", &random_key, "graph"_a, "name"_a,
+             "A key for the random ops that depends on the trainer's seed, the batch's number and `name`.");
+  module.def("dropout_layer", &dropout_layer, "x"_a, "rate"_a, "name"_a, "Dropout in training, and `x` in evaluation.");
+
+  const BatchNormLayerOptions defaults;
+  const auto eps = "eps"_a = defaults.eps, momentum = "momentum"_a = defaults.momentum, frozen = "frozen"_a = false;
+  module.def(
+      "batch_norm_layer",
+      [](const Value& x, const std::string& name, double epsilon, double share, bool is_frozen) {
+        return batch_norm_layer(x, name, {epsilon, share, is_frozen});
+      },
+      "x"_a, "name"_a, nb::kw_only(), eps, momentum, frozen,
+      "Batch norm with new parameters under `name`, whose running statistics follow the batches in training.");
+  module.def(
+      "batch_norm_layer",
+      [](const Value& x, const Value& gamma, const Value& beta, const Value& mean, const Value& variance,
+         double epsilon, double share,
+         bool is_frozen) { return batch_norm_layer(x, gamma, beta, mean, variance, {epsilon, share, is_frozen}); },
+      "x"_a, "gamma"_a, "beta"_a, "mean"_a, "variance"_a, nb::kw_only(), eps, momentum, frozen,
+      "The same with parameters of your own.");
+
+  COTAN_ENUM(module, Pooling, "How a new head makes one row of features for each sample.", Mean, First);
+  module.def(
+      "with_new_head",
+      [](const Func& model, int64_t classes, Like<Pooling> pooling, uint64_t seed) {
+        return with_new_head(model, classes, {pooling.object.is_none() ? Pooling::None : *pooling, seed});
+      },
+      "model"_a, "classes"_a, nb::kw_only(), "pooling"_a = nb::none(), "seed"_a = 0, KeepsCallbacks(),
+      "Replaces the linear layer that gives the model's first output, or appends one. The other outputs are dropped.");
+}
+
+void define_mean_loss(Loss* self, const std::string& name, const LossFunction& function) {
+  new (self) Loss(name, [callback = Callback(nb::find(self), function.object)](Graph& graph, const Values& outputs) {
+    Value loss;
+    lend_graph(graph, [&](nb::handle lent) {
+      loss = returned<Value>(callback.function()(lent, outputs), "a loss function must return a Value");
+    });
+    return loss;
+  });
+}
+
+void define_loss_by_terms(Loss* self, const std::string& name, const TermsFunction& function) {
+  new (self) Loss(name, [callback = Callback(nb::find(self), function.object)](Graph& graph, const Values& outputs) {
+    std::vector<std::optional<Value>> terms;
+    lend_graph(graph, [&](nb::handle lent) {
+      terms = returned<decltype(terms)>(callback.function()(lent, outputs), "`terms` must return LossTerms");
+    });
+    terms.resize(3);
+    return LossTerms{terms[0].value_or(Value()), terms[1].value_or(Value()), terms[2].value_or(Value())};
+  });
+}
+
+void bind_losses(nb::module_& module) {
+  nb::class_<Loss>(module, "Loss", nb::dynamic_attr(),
+                   "What a `Trainer` minimises. `name` stands for it in checkpoints.")
+      .def("__init__", define_mean_loss, "name"_a, "function"_a,
+           "The mean of `function(graph, outputs)`, which declares its targets as inputs of the graph.")
+      .def("__init__", define_loss_by_terms, "name"_a, nb::kw_only(), "terms"_a,
+           "A loss that gives its own sum and count, so that it can leave labels out and report an accuracy.")
+      .def_ro("name", &Loss::name)
+      .def("__repr__", [](const Loss& self) { return "<Loss " + self.name + ">"; });
+
+  const auto over_classes = [&](const char* name, decltype(&next_token_loss) make, const char* doc) {
+    module.def(
+        name,
+        [make](const std::string& target, int64_t ignore_index, double smoothing) {
+          return make(target, {ignore_index, smoothing});
+        },
+        "target"_a, nb::kw_only(), "ignore_index"_a = CrossEntropyLossOptions().ignore_index, "label_smoothing"_a = 0.0,
+        doc);
+  };
+  over_classes("cross_entropy_loss", cross_entropy_loss,
+               "For logits [..., C]. The batch's entry `target` holds class numbers [...] or probabilities [..., C].");
+  over_classes("next_token_loss", next_token_loss,
+               "Position i of logits [batch, length, C] predicts position i + 1 of the batch's entry `target`.");
+  module.def("mse_loss", &mse_loss, "target"_a, "Mean squared error against the batch's entry `target`.");
+  module.def("bce_loss", &bce_loss, "target"_a, "Binary cross-entropy of logits against the batch's entry `target`.");
+}
+
+void define_optimizer(Optimizer* self, const std::string& name, double lr, const RuleFunction& rule) {
+  new (self) Optimizer(name, lr, [callback = Callback(nb::find(self), rule.object)](ParamStep& step) {
+    Value next;
+    lend_graph(step.param.graph(), [&](nb::handle /*graph*/) {
+      const nb::object copy = nb::cast(step, nb::rv_policy::copy);
+      next = returned<Value>(callback.function()(copy), "an optimizer's rule must return the parameter's next Value");
+      step = nb::cast<const ParamStep&>(copy);
+    });
+    return next;
+  });
+}
+
+template <class Settings>
+void bind_adam(nb::module_& module, const char* name, const char* doc) {
+  const Settings defaults;
+  module.def(
+      name,
+      [](double lr, double beta1, double beta2, double eps, double decay) {
+        return Optimizer(Settings{lr, beta1, beta2, eps, decay});
+      },
+      "lr"_a = defaults.lr, nb::kw_only(), "beta1"_a = defaults.beta1, "beta2"_a = defaults.beta2,
+      "eps"_a = defaults.eps, "weight_decay"_a = defaults.weight_decay, doc);
+}
+
+void bind_optimizers(nb::module_& module) {
+  nb::class_<ParamStep>(module, "ParamStep", "One parameter in one step, as an optimizer's rule sees it.")
+      .def_ro("name", &ParamStep::name)
+      .def_ro("param", &ParamStep::param)
+      .def_ro("gradient", &ParamStep::gradient, "Averaged and clipped.")
+      .def_ro("lr", &ParamStep::lr, "A scalar, with the schedule applied.")
+      .def_ro("count", &ParamStep::count, "A scalar: 1 in the first update.")
+      .def("state", &ParamStep::state, "slot"_a, "What the rule last kept under `slot`: at first, zeros.")
+      .def("keep", &ParamStep::keep, "slot"_a, "value"_a, "Keeps `value` for the next step, and gives it back.")
+      .def("__repr__", [](const ParamStep& self) { return "<ParamStep '" + self.name + "'>"; });
+  nb::class_<Optimizer>(module, "Optimizer", nb::dynamic_attr(), "A rule for updating parameters, written in ops.")
+      .def("__init__", define_optimizer, "name"_a, "lr"_a, "rule"_a,
+           "`rule(step)` gives a parameter's next value. `name` stands for it and its settings in checkpoints.")
+      .def_ro("name", &Optimizer::name)
+      .def_ro("lr", &Optimizer::lr)
+      .def("__repr__",
+           [](const Optimizer& self) { return nb::str("<Optimizer {} lr={}>").format(self.name, self.lr); });
+
+  module.def(
+      "SGD",
+      [](double lr, double momentum, bool nesterov, double decay) {
+        return Optimizer(SGD{lr, momentum, nesterov, decay});
+      },
+      "lr"_a = SGD().lr, nb::kw_only(), "momentum"_a = 0.0, "nesterov"_a = false, "weight_decay"_a = 0.0,
+      "Stochastic gradient descent. Weight decay is added to the gradient.");
+  bind_adam<Adam>(module, "Adam", "Adam. Weight decay is added to the gradient.");
+  bind_adam<AdamW>(module, "AdamW", "Adam with decoupled weight decay.");
+  const Lion lion;
+  module.def(
+      "Lion",
+      [](double lr, double beta1, double beta2, double decay) { return Optimizer(Lion{lr, beta1, beta2, decay}); },
+      "lr"_a = lion.lr, nb::kw_only(), "beta1"_a = lion.beta1, "beta2"_a = lion.beta2,
+      "weight_decay"_a = lion.weight_decay, "Steps by the sign of the momentum.");
+  const Muon muon;
+  module.def(
+      "Muon",
+      [](double lr, double momentum, double decay, Like<Strings> adamw_for) {
+        return Optimizer(Muon{lr, momentum, decay, *adamw_for});
+      },
+      "lr"_a = muon.lr, nb::kw_only(), "momentum"_a = muon.momentum, "weight_decay"_a = muon.weight_decay,
+      "adamw_for"_a = nb::tuple(), "Orthogonalised momentum for matrices, and AdamW for the rest and for `adamw_for`.");
+}
+
+void bind_schedule(nb::module_& module) {
+  COTAN_ENUM(module, Decay, "How the learning rate falls.", Cosine, Linear, Step);
+  nb::class_<Schedule>(module, "Schedule", "A factor on the learning rate: a linear warm-up, and then a decay.")
+      .def(
+          "__init__",
+          [](Schedule* self, int64_t warmup_steps, Like<Decay> decay, int64_t decay_steps, double decay_to) {
+            new (self) Schedule{warmup_steps, decay.object.is_none() ? Decay::None : *decay, decay_steps, decay_to};
+          },
+          nb::kw_only(), "warmup_steps"_a = 0, "decay"_a = nb::none(), "decay_steps"_a = 0, "decay_to"_a = 0.0,
+          "In `Trainer.fit`, 0 `decay_steps` is the rest of the run. With `Step`, both describe one stair.")
+      .def("factor", &Schedule::factor, "step"_a, "The factor at a step. The first step is 0.")
+      .def("__repr__", [](const Schedule& self) {
+        const auto decay = self.decay == Decay::None ? std::nullopt : std::optional(self.decay);
+        return nb::str("Schedule(warmup_steps={}, decay={}, decay_steps={}, decay_to={})")
+            .format(self.warmup_steps, decay, self.decay_steps, self.decay_to);
+      });
+}
+
+/// A `Trainer` serves one thread at a time, which the GIL no longer ensures once it is released.
+struct SharedTrainer {
+  template <class Function, class... Arguments>
+  auto use(Function&& function, Arguments&&... arguments) {
+    const WithoutGil released;
+    const std::lock_guard lock(mutex);
+    return std::invoke(std::forward<Function>(function), trainer, std::forward<Arguments>(arguments)...);
+  }
+
+  Trainer trainer;
+  std::recursive_mutex mutex;  ///< A listener of `fit` may call `evaluate`.
+};
+
+void define_trainer(SharedTrainer* self, const Func& model, const Loss& loss, const Optimizer& optimizer,
+                    Like<Device> device, Like<PrecisionPolicy> policy, int threads, uint64_t seed,
+                    const std::optional<Schedule>& schedule, double clip_norm, int64_t accumulate,
+                    Like<Strings> train_only, Like<Strings> freeze, Like<Strings> unfreeze, int64_t lora_rank,
+                    std::optional<double> lora_alpha, bool update_statistics, bool recompute) {
+  const TrainerOptions options{.device = *device,
+                               .policy = *policy,
+                               .threads = threads,
+                               .seed = seed,
+                               .schedule = schedule.value_or(Schedule()),
+                               .clip_norm = clip_norm,
+                               .accumulate = accumulate,
+                               .train_only = *train_only,
+                               .freeze = *freeze,
+                               .unfreeze = *unfreeze,
+                               .lora = {lora_rank, lora_alpha},
+                               .update_statistics = update_statistics,
+                               .recompute = recompute};
+  new (self) SharedTrainer{without_gil([&] { return Trainer(model, loss, optimizer, options); })};
+}
+
+/// An interrupt, or an exception from a listener, stops the run as a request would, so that it saves its checkpoint.
+bool fit(SharedTrainer& self, Like<Feeds> data, int64_t epochs, int64_t batch, bool shuffle, Like<Path> checkpoint,
+         double checkpoint_seconds, const COTAN_TYPED("threading.Event") & stop, const Listener& on_step,
+         const Listener& on_epoch) {
+  std::stop_source stopping;
+  std::exception_ptr raised;
+  const auto notifying = [&](nb::handle listener) {
+    return [&, listener](const Progress& progress) {
+      if (raised) return;
+      const nb::gil_scoped_acquire gil;
+      try {
+        if (!listener.is_none()) listener(progress);
+        if (PyErr_CheckSignals() != 0) throw nb::python_error();
+        if (!stop.object.is_none() && nb::bool_(stop.object.attr("is_set")())) stopping.request_stop();
+      } catch (const nb::python_error&) {
+        raised = std::current_exception();
+        stopping.request_stop();
+      }
+    };
+  };
+  const FitOptions options{.epochs = epochs,
+                           .batch = batch,
+                           .shuffle = shuffle,
+                           .checkpoint = checkpoint.object.is_none() ? Path() : *checkpoint,
+                           .checkpoint_seconds = checkpoint_seconds,
+                           .stop = stopping.get_token(),
+                           .on_step = notifying(on_step.object),
+                           .on_epoch = notifying(on_epoch.object)};
+  const bool finished = self.use(&Trainer::fit, *data, options);
+  if (raised) std::rethrow_exception(raised);
+  return finished;
+}
+
+void bind_stepping(nb::class_<SharedTrainer>& trainer) {
+  const auto on_batch = [&](const char* name, auto method, const char* doc) {
+    trainer.def(
+        name, [method](SharedTrainer& self, Like<Feeds> batch) { return self.use(method, *batch); }, "batch"_a, doc);
+  };
+  on_batch("step", &Trainer::step, "One step. `batch` has the model's inputs and the loss's targets.");
+  on_batch("prepare", &Trainer::prepare, "Compiles for batches like this one, and takes no step.");
+  on_batch("profile", &Trainer::profile, "Takes a step, and gives the plan with the time of each part.");
+
+  const FitOptions defaults;
+  trainer.def(
+      "fit", fit, "data"_a, nb::kw_only(), "epochs"_a = defaults.epochs, "batch"_a = defaults.batch,
+      "shuffle"_a = defaults.shuffle, "checkpoint"_a = nb::none(), "checkpoint_seconds"_a = defaults.checkpoint_seconds,
+      "stop"_a = nb::none(), "on_step"_a = nb::none(), "on_epoch"_a = nb::none(),
+      "Steps through `data`, whose arrays have a row for each sample. False if `stop` was set.\n"
+      "It resumes from the folder `checkpoint`, and saves there after each epoch, by the clock, and when it is\n"
+      "stopped or interrupted.");
+  trainer.def(
+      "evaluate",
+      [](SharedTrainer& self, Like<Feeds> data, int64_t batch) {
+        return self.use(&Trainer::evaluate, *data, EvaluateOptions{batch});
+      },
+      "data"_a, nb::kw_only(), "batch"_a = EvaluateOptions().batch,
+      "The mean over all rows of `data`, in evaluation mode.");
+  trainer.def(
+      "set_lr", [](SharedTrainer& self, double lr) { self.use(&Trainer::set_lr, lr); }, "lr"_a,
+      "Replaces the optimizer's learning rate. Nothing is compiled again.");
+}
+
+void bind_state(nb::class_<SharedTrainer>& trainer) {
+  trainer.def(
+      "model", [](SharedTrainer& self) { return self.use(&Trainer::model); }, KeepsCallbacks(),
+      "A snapshot: the model with `weights()`.");
+  trainer.def(
+      "weights",
+      [](SharedTrainer& self) {
+        std::map<std::string, Tensor> weights;
+        for (const auto& [name, value] : self.use(&Trainer::weights)) weights[name] = value.tensor;
+        return weights;
+      },
+      "The model's parameters that training changes, with LoRA's updates merged in.");
+  trainer.def(
+      "trained", [](SharedTrainer& self) { return self.use(&Trainer::trained); },
+      "What the optimizer updates. Empty until a batch has been seen.");
+  trainer.def_prop_ro("device", [](SharedTrainer& self) { return self.use(&Trainer::device); });
+  trainer.def_prop_ro("steps", [](SharedTrainer& self) { return self.use(&Trainer::steps); }, "The updates so far.");
+  trainer.def("__repr__", [](SharedTrainer& self) {
+    return "<Trainer on " + to_string(self.use(&Trainer::device)) + " at step " +
+           std::to_string(self.use(&Trainer::steps)) + ">";
+  });
+
+  trainer.def(
+      "save_checkpoint",
+      [](SharedTrainer& self, Like<Path> path) {
+        self.use([](Trainer& it, const Path& to) { it.save_checkpoint(to); }, *path);
+      },
+      "path"_a, "Writes all that training has changed, as safetensors, whole or not at all.");
+  trainer.def(
+      "save_checkpoint",
+      [](SharedTrainer& self) { return to_bytes(self.use([](Trainer& it) { return it.save_checkpoint(); })); },
+      "Gives the same as bytes.");
+  trainer.def(
+      "load_checkpoint",
+      [](SharedTrainer& self, Like<Source> source) {
+        self.use(
+            [](Trainer& it, const Source& from) {
+              from.bytes ? it.load_checkpoint(*from.bytes) : it.load_checkpoint(from.path);
+            },
+            *source);
+      },
+      "source"_a, "Reads a path or bytes. It refuses a checkpoint of another model or other settings.");
+}
+
+void bind_trainer(nb::module_& module) {
+  nb::class_<StepResult>(module, "StepResult", "What a step found. Only asking waits for the step.")
+      .def("loss", &StepResult::loss, ReleasesGil(), "The mean over the batches of this update so far.")
+      .def("skipped", &StepResult::skipped, ReleasesGil(), "Whether no weight changed, since something was not finite.")
+      .def("__repr__", [](const StepResult& self) {
+        return nb::str("<StepResult loss={:.6g}{}>").format(self.loss(), self.skipped() ? " skipped" : "");
+      });
+
+  nb::class_<SharedTrainer> trainer(module, "Trainer", nb::dynamic_attr(),
+                                    "Forward pass, backward pass and optimizer, compiled as one program.");
+  trainer.def("__init__", define_trainer, "model"_a, "loss"_a, "optimizer"_a, nb::kw_only(), "device"_a = "auto",
+              "policy"_a = PrecisionPolicy::AlwaysF32, "threads"_a = 0, "seed"_a = 0, "schedule"_a = nb::none(),
+              "clip_norm"_a = 0.0, "accumulate"_a = 1, "train_only"_a = nb::tuple(), "freeze"_a = nb::tuple(),
+              "unfreeze"_a = nb::tuple(), "lora_rank"_a = 0, "lora_alpha"_a = nb::none(), "update_statistics"_a = false,
+              "recompute"_a = false, KeepsCallbacks(),
+              "`train_only`, `freeze` and `unfreeze` are patterns for parameters' names, with `*` and `?`.\n"
+              "`accumulate` is the number of batches for each update. A `clip_norm` or `lora_rank` of 0 is off.");
+  bind_stepping(trainer);
+  bind_state(trainer);
+}
+
+}  // namespace
+
+void bind_training(nb::module_& module) {
+  bind_layers(module);
+  bind_losses(module);
+  bind_optimizers(module);
+  bind_schedule(module);
+  bind_trainer(module);
+}
+
+}  // namespace bindings

@@ -1,0 +1,54 @@
+"""The arrays and types that the extension cannot take as they are."""
+
+import re
+import reprlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cotan import Error
+from cotan._core import ErrorKind
+
+_LEGACY_DEFAULT_STREAM = 1  # DLPack's number for the CUDA stream that the library's is ordered with
+
+
+def dense(data: Any, wide_floats: bool) -> tuple[Any, bool]:
+    """`data` as a row-major, aligned array in the machine's byte order, and whether that holds the bits of bf16."""
+    if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
+        if hasattr(data, "contiguous"):  # PyTorch
+            return data.contiguous(), False
+        if hasattr(data, "__cuda_array_interface__"):  # CuPy
+            return data.copy(), False
+        data = np.asarray(data) if hasattr(data, "__array__") else np.from_dlpack(data)
+    array = np.asarray(data)
+    if array.dtype.name == "bfloat16":
+        return np.require(array.view(np.uint16), requirements="CA"), True
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8 or array.dtype.name.startswith("float8"):
+        message = f"{reprlib.repr(data)} holds {array.dtype}, not floats of 16 to 64 bits, integers or bool"
+        raise Error(message, ErrorKind.Unsupported)
+    has_own_floats = array.dtype == np.float64 and not hasattr(data, "dtype") and not isinstance(data, memoryview)
+    dtype = np.float32 if has_own_floats and not wide_floats else array.dtype.newbyteorder("=")
+    return np.require(array, dtype, "CA"), False
+
+
+def wait_for(array: Any) -> None:
+    """Makes the library's CUDA stream wait for whatever is still computing `array`."""
+    exportable = array.detach() if getattr(array, "requires_grad", False) else array
+    exportable.__dlpack__(stream=_LEGACY_DEFAULT_STREAM)
+
+
+def dtype_name(dtype: Any) -> str:
+    """Our name for a type of NumPy or PyTorch, or for its name."""
+    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    sized = re.fullmatch(r"(bf|f|i|u)(?:loat|nt|int)(\d+)", name)
+    return sized[1] + sized[2] if sized else name
+
+
+def as_bfloat16(bits: Any) -> NDArray[Any]:
+    try:
+        import ml_dtypes
+    except ImportError:
+        message = 'NumPy has no bf16: install ml_dtypes, or convert the tensor with cast("f32")'
+        raise Error(message, ErrorKind.Unsupported) from None
+    return np.asarray(bits).view(ml_dtypes.bfloat16)

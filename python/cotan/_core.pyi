@@ -1,0 +1,1590 @@
+from collections.abc import Callable, Mapping, Sequence
+import enum
+import os
+import threading
+from typing import Any, overload
+
+import numpy.typing
+
+import cotan.records
+
+
+class ErrorKind(enum.Enum):
+    """What an `Error` is about."""
+
+    InvalidArgument = 0
+
+    BadFile = 1
+
+    Unsupported = 2
+
+    Device = 3
+
+    OutOfMemory = 4
+
+    Internal = 5
+
+def version() -> str:
+    """Such as "0.1.0"."""
+
+class DType(enum.Enum):
+    """
+    An element type. Its name, such as "f32", or NumPy's or PyTorch's type serves as well.
+    """
+
+    F32 = 0
+
+    F16 = 1
+
+    BF16 = 2
+
+    F64 = 3
+
+    Bool = 4
+
+    I8 = 5
+
+    I16 = 6
+
+    I32 = 7
+
+    I64 = 8
+
+    U8 = 9
+
+    U16 = 10
+
+    U32 = 11
+
+    U64 = 12
+
+class DeviceKind(enum.Enum):
+    """A `Device` without its index."""
+
+    Cpu = 0
+
+    Reference = 1
+
+    Cuda = 2
+
+    Gpu = 3
+
+    Metal = 4
+
+    Mlx = 5
+
+    Ane = 6
+
+    Auto = 7
+
+class PrecisionPolicy(enum.Enum):
+    """
+    The widths that a model computes in. Also "f32", "tf32", "mixed", "mixed-bf16" or "f64".
+    """
+
+    AlwaysF32 = 0
+
+    Tf32 = 1
+
+    AutoMixed = 2
+
+    AutoMixedBf16 = 3
+
+    F64 = 4
+
+class Device:
+    """Where a graph runs and a tensor lives. Its name serves as well."""
+
+    def __init__(self, name: str) -> None:
+        """From a name such as "cpu" or "cuda:1"."""
+
+    @property
+    def kind(self) -> DeviceKind: ...
+
+    @property
+    def index(self) -> int: ...
+
+    def with_index(self, index: int) -> Device:
+        """Another card of the same kind."""
+
+    def __eq__(self, arg: object, /) -> bool: ...
+
+    def __hash__(self) -> int: ...
+
+    def __str__(self) -> str: ...
+
+    def __repr__(self) -> str: ...
+
+    def __reduce__(self) -> tuple: ...
+
+    Cpu: Device = ...
+
+    Reference: Device = ...
+
+    Cuda: Device = ...
+
+    Gpu: Device = ...
+
+    Metal: Device = ...
+
+    Mlx: Device = ...
+
+    Ane: Device = ...
+
+    Auto: Device = ...
+
+class Tensor:
+    """
+    Dense, row-major data on the host or a device. `numpy.asarray` and any `from_dlpack` share its memory.
+    """
+
+    def __init__(self, data: numpy.typing.ArrayLike, dtype: DType | numpy.typing.DTypeLike | None = None) -> None:
+        """
+        Shares the memory of a dense NumPy array or DLPack tensor, and copies anything else. Python floats are f32.
+        """
+
+    @staticmethod
+    def empty(shape: Sequence[int], dtype: DType | numpy.typing.DTypeLike = DType.F32) -> Tensor:
+        """Uninitialised host memory."""
+
+    @staticmethod
+    def zeros(shape: Sequence[int], dtype: DType | numpy.typing.DTypeLike = DType.F32) -> Tensor:
+        """Zeros in host memory."""
+
+    @staticmethod
+    def full(shape: Sequence[int], value: float, dtype: DType | numpy.typing.DTypeLike = DType.F32) -> Tensor:
+        """Every element is `value`."""
+
+    @staticmethod
+    def normal(shape: Sequence[int], seed: int, deviation: float = 1.0, dtype: DType | numpy.typing.DTypeLike = DType.F32) -> Tensor:
+        """
+        Normally distributed floats. A seed gives the same numbers in every release.
+        """
+
+    def __array__(self, dtype: object | None = None, copy: bool | None = None) -> numpy.typing.NDArray[Any]: ...
+
+    def __dlpack__(self, *, stream: int | None = None, max_version: object | None = None, dl_device: object | None = None, copy: bool | None = None) -> object: ...
+
+    def __dlpack_device__(self) -> tuple: ...
+
+    def __float__(self) -> float: ...
+
+    def __int__(self) -> int: ...
+
+    def __bool__(self) -> bool: ...
+
+    def __repr__(self) -> str: ...
+
+    def __reduce__(self) -> tuple: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+    @property
+    def device(self) -> Device: ...
+
+    @property
+    def element_count(self) -> int: ...
+
+    @property
+    def byte_count(self) -> int: ...
+
+    @property
+    def is_writable(self) -> bool: ...
+
+    def numpy(self) -> numpy.typing.NDArray[Any]:
+        """
+        The same memory as a NumPy array, or a copy if it is on a device. bf16 needs the package ml_dtypes.
+        """
+
+    def tolist(self) -> Any:
+        """Nested lists of Python numbers."""
+
+    def item(self) -> Any:
+        """The value of a tensor that has one element."""
+
+    def reshape(self, shape: Sequence[int]) -> Tensor:
+        """The same data under a shape with as many elements."""
+
+    def rows(self, begin: int, end: int) -> Tensor:
+        """Entries `begin` to `end` of the first axis, sharing the data."""
+
+    def cast(self, dtype: DType | numpy.typing.DTypeLike) -> Tensor:
+        """
+        A host tensor converted as the `cast` op does, or the same data if it has the type.
+        """
+
+    def to(self, device: Device | str) -> Tensor:
+        """A copy on `device`, or the same data if it is there."""
+
+    def clone(self) -> Tensor:
+        """A writable copy."""
+
+    def frozen(self) -> Tensor:
+        """
+        A read-only tensor whose data can never change, so that models share it instead of copying it.
+        """
+
+class OpKind(enum.Enum):
+    """The kinds of node that a graph can hold."""
+
+    Input = 0
+
+    Parameter = 1
+
+    Constant = 2
+
+    Fill = 3
+
+    Iota = 4
+
+    Neg = 5
+
+    Abs = 6
+
+    Sign = 7
+
+    Exp = 8
+
+    Expm1 = 9
+
+    Log = 10
+
+    Log1p = 11
+
+    Sqrt = 12
+
+    Rsqrt = 13
+
+    Sin = 14
+
+    Cos = 15
+
+    Tan = 16
+
+    Atan = 17
+
+    Tanh = 18
+
+    Sigmoid = 19
+
+    Erf = 20
+
+    Floor = 21
+
+    Ceil = 22
+
+    Round = 23
+
+    Not = 24
+
+    Add = 25
+
+    Sub = 26
+
+    Mul = 27
+
+    Div = 28
+
+    Rem = 29
+
+    Pow = 30
+
+    Max = 31
+
+    Min = 32
+
+    And = 33
+
+    Or = 34
+
+    Xor = 35
+
+    ShiftLeft = 36
+
+    ShiftRight = 37
+
+    Equal = 38
+
+    Less = 39
+
+    LessEqual = 40
+
+    Select = 41
+
+    Cast = 42
+
+    ReduceSum = 43
+
+    ReduceProd = 44
+
+    ReduceMax = 45
+
+    ReduceMin = 46
+
+    ArgMax = 47
+
+    ArgMin = 48
+
+    CumSum = 49
+
+    ArgSort = 50
+
+    Reshape = 51
+
+    Transpose = 52
+
+    Broadcast = 53
+
+    Slice = 54
+
+    Reverse = 55
+
+    Pad = 56
+
+    Concat = 57
+
+    Gather = 58
+
+    Scatter = 59
+
+    MatMul = 60
+
+    Conv = 61
+
+    ConvBackwardInput = 62
+
+    ConvBackwardWeight = 63
+
+    WindowSum = 64
+
+    WindowArgMax = 65
+
+    StopGradient = 66
+
+    Barrier = 67
+
+    Relu = 68
+
+    ReluBackward = 69
+
+    Activation = 70
+
+    ActivationBackward = 71
+
+    Softmax = 72
+
+    SoftmaxBackward = 73
+
+    SoftmaxCrossEntropy = 74
+
+    SoftmaxCrossEntropyBackward = 75
+
+    LayerNorm = 76
+
+    LayerNormBackward = 77
+
+    RmsNorm = 78
+
+    RmsNormBackward = 79
+
+    GroupNorm = 80
+
+    GroupNormBackward = 81
+
+    BatchNorm = 82
+
+    BatchNormBackward = 83
+
+    AdaLayerNorm = 84
+
+    AdaLayerNormBackward = 85
+
+    MaxPool = 86
+
+    MaxPoolBackward = 87
+
+    Attention = 88
+
+    AttentionBackward = 89
+
+    Rotary = 90
+
+    RandomBits = 91
+
+    CustomGradient = 92
+
+class Value:
+    """
+    A handle to one result in a graph. Its operators and indexing append ops to that graph.
+    """
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def kind(self) -> OpKind:
+        """The op that computes it."""
+
+    @property
+    def name(self) -> str:
+        """Its node's name, which may be empty."""
+
+    @property
+    def graph(self) -> Graph: ...
+
+    def __getitem__(self, index: object | None) -> Value: ...
+
+    def __bool__(self) -> bool: ...
+
+    def __hash__(self) -> int: ...
+
+    def __repr__(self) -> str: ...
+
+    def __add__(self, arg: Value | float, /) -> Value: ...
+
+    def __radd__(self, arg: Value | float, /) -> Value: ...
+
+    def __sub__(self, arg: Value | float, /) -> Value: ...
+
+    def __rsub__(self, arg: Value | float, /) -> Value: ...
+
+    def __mul__(self, arg: Value | float, /) -> Value: ...
+
+    def __rmul__(self, arg: Value | float, /) -> Value: ...
+
+    def __truediv__(self, arg: Value | float, /) -> Value: ...
+
+    def __rtruediv__(self, arg: Value | float, /) -> Value: ...
+
+    def __mod__(self, arg: Value | float, /) -> Value: ...
+
+    def __rmod__(self, arg: Value | float, /) -> Value: ...
+
+    def __pow__(self, arg: Value | float, /) -> Value: ...
+
+    def __rpow__(self, arg: Value | float, /) -> Value: ...
+
+    def __and__(self, arg: Value | float, /) -> Value: ...
+
+    def __rand__(self, arg: Value | float, /) -> Value: ...
+
+    def __or__(self, arg: Value | float, /) -> Value: ...
+
+    def __ror__(self, arg: Value | float, /) -> Value: ...
+
+    def __xor__(self, arg: Value | float, /) -> Value: ...
+
+    def __rxor__(self, arg: Value | float, /) -> Value: ...
+
+    def __lshift__(self, arg: Value | float, /) -> Value: ...
+
+    def __rshift__(self, arg: Value | float, /) -> Value: ...
+
+    def __eq__(self, arg: Value | float, /) -> Value: ...
+
+    def __ne__(self, arg: Value | float, /) -> Value: ...
+
+    def __lt__(self, arg: Value | float, /) -> Value: ...
+
+    def __le__(self, arg: Value | float, /) -> Value: ...
+
+    def __gt__(self, arg: Value | float, /) -> Value: ...
+
+    def __ge__(self, arg: Value | float, /) -> Value: ...
+
+    def __matmul__(self, arg: Value, /) -> Value: ...
+
+    def __neg__(self) -> Value: ...
+
+    def __abs__(self) -> Value: ...
+
+    def __invert__(self) -> Value: ...
+
+    __array_ufunc__: None = None
+
+class Graph:
+    """A program with static shapes. One thread may build it at a time."""
+
+    def __init__(self, name: str = 'graph') -> None: ...
+
+    def input(self, name: str, shape: Sequence[int | str | None], dtype: DType | numpy.typing.DTypeLike = DType.F32, *, fill: float | None = None) -> Value:
+        """
+        In a `Func`'s builder, an axis that is a name or None takes its size from the call.
+        With `fill` the input is optional: every element has that value when it is not fed.
+        """
+
+    def param(self, name: str, shape_or_value: Sequence[int] | numpy.typing.ArrayLike, dtype: DType | numpy.typing.DTypeLike | None = None, *, trainable: bool = True, aliases: str | Sequence[str] = (), note: str = '') -> Value:
+        """
+        Declares a parameter by its shape, a tuple or list, or by an array that is copied as its first value.
+        """
+
+    def constant(self, value: numpy.typing.ArrayLike) -> Value:
+        """A copy of the array, as part of the graph."""
+
+    def full(self, shape: Sequence[int], value: float, dtype: DType | numpy.typing.DTypeLike = DType.F32) -> Value:
+        """Every element is `value`."""
+
+    def iota(self, shape: Sequence[int], axis: int = 0, dtype: DType | numpy.typing.DTypeLike = DType.I64) -> Value:
+        """Each element is its position along `axis`."""
+
+    def set_outputs(self, values: Sequence[Value]) -> None:
+        """Replaces the outputs. They are called `output0` and on."""
+
+    def add_output(self, name: str, value: Value) -> None:
+        """Appends an output with a name of its own."""
+
+    def update(self, param: Value, value: Value) -> None:
+        """
+        Writes `value` to `param` at the end of each run. Within a run every reader sees the old value.
+        """
+
+    def bind(self, param: Value | str, value: numpy.typing.ArrayLike) -> None:
+        """Gives a parameter a copy of `value`."""
+
+    def label(self, name: str, value: Value) -> None:
+        """Lets `find` and `Func.with_outputs` reach an inner value."""
+
+    @property
+    def name(self) -> str: ...
+
+    def inputs(self) -> dict[str, Value]:
+        """The inputs by name, in order."""
+
+    def outputs(self) -> dict[str, Value]:
+        """The outputs by name, in order."""
+
+    def params(self) -> dict[str, cotan.records.Param]:
+        """The parameters by name, in order."""
+
+    def nodes(self) -> list[cotan.records.Node]:
+        """Every node, in dependency order."""
+
+    def find(self, name: str) -> Value | None:
+        """The input, parameter, output or label of that name, or else None."""
+
+    def __copy__(self) -> Graph: ...
+
+    def __str__(self) -> str: ...
+
+    def __repr__(self) -> str: ...
+
+def to_dot(graph: Graph) -> str:
+    """The graph in Graphviz's language."""
+
+def verify(graph: Graph) -> None:
+    """Raises unless every node agrees with its op's rules."""
+
+def count_flops(graph: Graph) -> float:
+    """
+    The operations in the matmuls, convolutions and attention that the outputs need.
+    """
+
+class NameScope:
+    """
+    In its `with` block, new nodes get a name that errors and profiles show.
+    """
+
+    def __init__(self, graph: Graph, name: str) -> None: ...
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *args) -> None: ...
+
+def grad_with_loss(graph: Graph, wrt: Value | str | Sequence[Value | str], *, output: str = '') -> Graph:
+    """
+    The graph's outputs, then `grad.NAME` for each of `wrt`. It differentiates `output`, or the first.
+    Adds the input `d_output`, the cotangent, which is all ones when not fed.
+    """
+
+def hvp(graph: Graph, wrt: Value | str | Sequence[Value | str], *, output: str = '') -> Graph:
+    """
+    The outputs of `grad_with_loss`, then `tangent.grad.NAME`: the Hessian times the inputs `tangent.NAME`.
+    """
+
+def jacobian(graph: Graph, wrt: Value | str | Sequence[Value | str], *, output: str = '') -> Graph:
+    """
+    The graph's outputs, then `grad.NAME` with the axes of the output followed by those of NAME.
+    """
+
+def jvp(graph: Graph, wrt: Value | str | Sequence[Value | str]) -> Graph:
+    """
+    The graph's outputs, then their tangents. Adds an input `tangent.NAME` for each of `wrt`.
+    """
+
+def vmap(graph: Graph, mapped: Value | str | Sequence[Value | str], size: int) -> Graph:
+    """
+    Gives the inputs and parameters in `mapped`, and every output, a new first axis.
+    """
+
+def decompose_backward_ops_except(graph: Graph, keep: Sequence[OpKind] = ()) -> Graph:
+    """
+    Rewrites every backward op whose kind is not in `keep` into primitives.
+    """
+
+def custom_gradient(result: Value, operands: Sequence[Value], rule: Callable[[list[Value], Value, Value], Sequence[Value | None]]) -> Value:
+    """
+    `result`, but differentiated by `rule(operands, result, dy)`, which gives a gradient for each operand.
+    """
+
+def known_value(value: Value) -> Tensor:
+    """
+    Computes `value` now, for a builder that needs it as a shape or a branch.
+    It may depend on constants and on a `Func`'s small inputs, whose values then join the signature.
+    """
+
+def stop_gradient(x: Value) -> Value:
+    """`x`, with no derivative."""
+
+def neg(x: Value) -> Value:
+    """-x."""
+
+def abs(x: Value) -> Value:
+    """|x|. The derivative at 0 is 0."""
+
+def sign(x: Value) -> Value:
+    """-1, 0 or 1."""
+
+def exp(x: Value) -> Value:
+    """e to the power x."""
+
+def expm1(x: Value) -> Value:
+    """exp(x) - 1, accurate near 0."""
+
+def log(x: Value) -> Value:
+    """The natural logarithm."""
+
+def log1p(x: Value) -> Value:
+    """log(1 + x), accurate near 0."""
+
+def sqrt(x: Value) -> Value:
+    """The square root. The derivative at 0 is 0."""
+
+def rsqrt(x: Value) -> Value:
+    """1 / sqrt(x)."""
+
+def reciprocal(x: Value) -> Value:
+    """1 / x."""
+
+def sin(x: Value) -> Value:
+    """The sine of radians."""
+
+def cos(x: Value) -> Value:
+    """The cosine of radians."""
+
+def tan(x: Value) -> Value:
+    """The tangent of radians."""
+
+def atan(x: Value) -> Value:
+    """The inverse of `tan`."""
+
+def tanh(x: Value) -> Value:
+    """The hyperbolic tangent."""
+
+def sigmoid(x: Value) -> Value:
+    """1 / (1 + exp(-x))."""
+
+def erf(x: Value) -> Value:
+    """The error function."""
+
+def floor(x: Value) -> Value:
+    """Rounds down."""
+
+def ceil(x: Value) -> Value:
+    """Rounds up."""
+
+def round(x: Value) -> Value:
+    """Rounds to the nearest whole number, and halves to the even one."""
+
+def is_nan(x: Value) -> Value:
+    """True for NaN."""
+
+def is_finite(x: Value) -> Value:
+    """False for NaN and the infinities."""
+
+def fmod(a: Value | float, b: Value | float) -> Value:
+    """The remainder, with the sign of `a`."""
+
+def remainder(a: Value | float, b: Value | float) -> Value:
+    """The remainder, with the sign of `b`, as `a % b`."""
+
+def pow(a: Value | float, b: Value | float) -> Value:
+    """`a ** b`."""
+
+def maximum(a: Value | float, b: Value | float) -> Value:
+    """The larger. NaN is passed on, and a tie shares the gradient."""
+
+def minimum(a: Value | float, b: Value | float) -> Value:
+    """The smaller. NaN is passed on, and a tie shares the gradient."""
+
+def equal(a: Value | float, b: Value | float) -> Value:
+    """`a == b`."""
+
+def not_equal(a: Value | float, b: Value | float) -> Value:
+    """`a != b`."""
+
+def where(condition: Value, if_true: Value | float, if_false: Value | float) -> Value:
+    """Chooses by element. Two numbers give f32."""
+
+def full_like(x: Value, value: float) -> Value:
+    """`value`, with the shape and type of `x`."""
+
+def cast(x: Value, dtype: DType | numpy.typing.DTypeLike) -> Value:
+    """
+    Floats become integers by truncating and saturating, with 0 for NaN. Integers wrap. Nonzero is true.
+    """
+
+def matmul(a: Value, b: Value) -> Value:
+    """NumPy's matmul, as `a @ b`."""
+
+def sum(x: Value, axes: int | Sequence[int] | None = None, *, keep_dims: bool = False) -> Value:
+    """The sum over `axes`, or over everything."""
+
+def mean(x: Value, axes: int | Sequence[int] | None = None, *, keep_dims: bool = False) -> Value:
+    """The mean over `axes`, or over everything."""
+
+def prod(x: Value, axes: int | Sequence[int] | None = None, *, keep_dims: bool = False) -> Value:
+    """The product over `axes`, or over everything."""
+
+def reduce_max(x: Value, axes: int | Sequence[int] | None = None, *, keep_dims: bool = False) -> Value:
+    """The maximum over `axes`, or over everything. Ties share the gradient."""
+
+def reduce_min(x: Value, axes: int | Sequence[int] | None = None, *, keep_dims: bool = False) -> Value:
+    """The minimum over `axes`, or over everything. Ties share the gradient."""
+
+def argmax(x: Value, axis: int = -1, *, keep_dims: bool = False) -> Value:
+    """The i64 position of the first maximum, or of the first NaN."""
+
+def argmin(x: Value, axis: int = -1, *, keep_dims: bool = False) -> Value:
+    """The i64 position of the first minimum, or of the first NaN."""
+
+def sort(x: Value, axis: int = -1, *, descending: bool = False) -> Value:
+    """A stable sort, with NaN as the largest value."""
+
+def argsort(x: Value, axis: int = -1, *, descending: bool = False) -> Value:
+    """The i64 positions that `sort` would take its elements from."""
+
+def cumsum(x: Value, axis: int = -1) -> Value:
+    """The running sum."""
+
+def reshape(x: Value, sizes: int | Sequence[int]) -> Value:
+    """The same elements under another shape. One size may be -1."""
+
+def squeeze(x: Value, axes: int | Sequence[int]) -> Value:
+    """Removes axes of size 1."""
+
+def unsqueeze(x: Value, axes: int | Sequence[int]) -> Value:
+    """Adds axes of size 1, at these positions in the result."""
+
+def reverse(x: Value, axes: int | Sequence[int]) -> Value:
+    """Reverses the order along these axes."""
+
+def tile(x: Value, repeats: int | Sequence[int]) -> Value:
+    """Repeats `x` along each axis."""
+
+def broadcast_to(x: Value, shape: int | Sequence[int]) -> Value:
+    """Repeats `x` as NumPy's broadcasting would."""
+
+def reshape_like(x: Value, like: Value) -> Value:
+    """`x` under the shape of `like`."""
+
+def flatten(x: Value, first_axis: int = 0) -> Value:
+    """Merges the axes from `first_axis` on."""
+
+def transpose(x: Value, order: Sequence[int] | None = None) -> Value:
+    """
+    Axis i of the result is axis `order[i]` of `x`. By default, swaps the last two.
+    """
+
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    """Moves one axis, keeping the others' order."""
+
+def slice(x: Value, axis: int, start: int | None = None, stop: int | None = None, step: int = 1) -> Value:
+    """`start:stop:step` along one axis."""
+
+def concat(parts: Sequence[Value], axis: int = 0) -> Value:
+    """Joins along an axis that the parts have."""
+
+def stack(parts: Sequence[Value], axis: int = 0) -> Value:
+    """Joins along a new axis."""
+
+def split(x: Value, sizes: Sequence[int], axis: int = 0) -> list[Value]:
+    """Cuts into parts whose sizes add up to the axis."""
+
+class PadMode(enum.Enum):
+    """What `pad` fills with."""
+
+    Constant = 0
+
+    Edge = 1
+
+    Reflect = 2
+
+    Wrap = 3
+
+def pad(x: Value, before: Sequence[int], after: Sequence[int], *, mode: PadMode | str = PadMode.Constant, value: float = 0) -> Value:
+    """
+    `before` and `after` have an entry for each axis. A negative one crops.
+    """
+
+def gather(x: Value, indices: Value, axis: int = 0) -> Value:
+    """Replaces `axis` by the axes of `indices`, as an embedding lookup does."""
+
+def gather_along(x: Value, indices: Value, axis: int) -> Value:
+    """NumPy's `take_along_axis`."""
+
+class ScatterMode(enum.Enum):
+    """How `scatter_along` combines. With `Replace` the last update wins."""
+
+    Replace = 0
+
+    Add = 1
+
+    Mul = 2
+
+    Max = 3
+
+    Min = 4
+
+def scatter_along(x: Value, indices: Value, updates: Value, axis: int, mode: ScatterMode | str = ScatterMode.Replace) -> Value:
+    """
+    `x`, with `updates` combined into the places that `gather_along` would read.
+    """
+
+def one_hot(indices: Value, classes: int, dtype: DType | numpy.typing.DTypeLike = DType.F32) -> Value:
+    """Adds a last axis. An index outside [0, classes) gives zeros."""
+
+def fold_in(key: Value, data: Value | float) -> Value:
+    """
+    A key, u32[2], that is independent of `key` and of those for other values of the integer `data`.
+    """
+
+def random_bits(key: Value, shape: Sequence[int]) -> Value:
+    """
+    Random u32, a pure function of the key and the position, and the same on every device.
+    """
+
+def random_uniform(key: Value, shape: Sequence[int], dtype: DType | numpy.typing.DTypeLike = DType.F32) -> Value:
+    """Uniform in [0, 1)."""
+
+def random_normal(key: Value, shape: Sequence[int], dtype: DType | numpy.typing.DTypeLike = DType.F32) -> Value:
+    """Normal, with mean 0 and deviation 1."""
+
+class Activation(enum.Enum):
+    """The functions that `activation` applies."""
+
+    Relu = 0
+
+    Gelu = 1
+
+    GeluTanh = 2
+
+    Silu = 3
+
+    Sigmoid = 4
+
+    Tanh = 5
+
+    Exp = 6
+
+    Log = 7
+
+    Sqrt = 8
+
+    Rsqrt = 9
+
+    Neg = 10
+
+    Abs = 11
+
+    Reciprocal = 12
+
+    Sin = 13
+
+    Cos = 14
+
+    Tan = 15
+
+    Atan = 16
+
+    Erf = 17
+
+    Round = 18
+
+    Floor = 19
+
+    Ceil = 20
+
+    Sign = 21
+
+    Softplus = 22
+
+    Elu = 23
+
+    LeakyRelu = 24
+
+    HardSwish = 25
+
+    HardSigmoid = 26
+
+    Mish = 27
+
+    Softsign = 28
+
+    LogSigmoid = 29
+
+    Clip = 30
+
+def activation(kind: Activation | str, x: Value, *, alpha: float | None = None, beta: float | None = None) -> Value:
+    """
+    Any activation. `Elu` and `LeakyRelu` take alpha, and `HardSigmoid` and `Clip` take beta too.
+    """
+
+def activation_backward(kind: Activation | str, x: Value, dy: Value, *, alpha: float | None = None, beta: float | None = None) -> Value:
+    """The gradient of `activation` for `x`."""
+
+def relu(x: Value) -> Value:
+    """max(x, 0). NaN is passed on, and the derivative at 0 is 0."""
+
+def gelu(x: Value) -> Value:
+    """GELU, in its exact form with erf."""
+
+def gelu_tanh(x: Value) -> Value:
+    """GELU, approximated with tanh."""
+
+def silu(x: Value) -> Value:
+    """x * sigmoid(x)."""
+
+def softplus(x: Value) -> Value:
+    """log(1 + exp(x))."""
+
+def hard_swish(x: Value) -> Value:
+    """x * hard_sigmoid(x)."""
+
+def hard_sigmoid(x: Value) -> Value:
+    """clip(x / 6 + 0.5, 0, 1)."""
+
+def mish(x: Value) -> Value:
+    """x * tanh(softplus(x))."""
+
+def softsign(x: Value) -> Value:
+    """x / (1 + |x|)."""
+
+def log_sigmoid(x: Value) -> Value:
+    """log(sigmoid(x))."""
+
+def relu_backward(x: Value, dy: Value) -> Value:
+    """The gradient of `relu` for `x`."""
+
+def elu(x: Value, alpha: float = 1.0) -> Value:
+    """x, or alpha * (exp(x) - 1) below 0."""
+
+def leaky_relu(x: Value, alpha: float = 0.01) -> Value:
+    """x, or alpha * x below 0."""
+
+def clip(x: Value, low: float, high: float) -> Value:
+    """Bounds `x`. The derivative at either bound is 0."""
+
+def dropout(x: Value, rate: float, key: Value) -> Value:
+    """
+    Zeroes each element with probability `rate`, and scales the rest by 1 / (1 - rate).
+    """
+
+def softmax(x: Value, axis: int = -1) -> Value:
+    """exp(x), scaled to sum to 1 along `axis`."""
+
+def log_softmax(x: Value, axis: int = -1) -> Value:
+    """log(softmax(x)), without its underflow."""
+
+def softmax_cross_entropy_with_logits(logits: Value, labels: Value, *, ignore_index: int = -100) -> Value:
+    """
+    A loss for each label, from logits [..., C] and labels [...]. The ignore index gives zero.
+    """
+
+def softmax_cross_entropy_backward(logits: Value, labels: Value, dy: Value, *, ignore_index: int = -100) -> Value:
+    """The gradient of that loss for the logits."""
+
+def layer_norm(x: Value, gamma: Value | None = None, beta: Value | None = None, *, axis: int = -1, eps: float = 1e-05) -> Value:
+    """
+    Gives the axes from `axis` on mean 0 and variance 1, then scales and shifts.
+    """
+
+def layer_norm_backward_input(x: Value, gamma: Value | None, dy: Value, *, axis: int = -1, eps: float = 1e-05) -> Value:
+    """The gradient of `layer_norm` for its input."""
+
+def layer_norm_backward_gamma(x: Value, gamma: Value | None, dy: Value, *, axis: int = -1, eps: float = 1e-05) -> Value:
+    """The gradient of `layer_norm` for its gamma."""
+
+def layer_norm_backward_beta(x: Value, gamma: Value | None, dy: Value, *, axis: int = -1, eps: float = 1e-05) -> Value:
+    """The gradient of `layer_norm` for its beta."""
+
+def rms_norm(x: Value, gamma: Value | None = None, beta: Value | None = None, *, axis: int = -1, eps: float = 1e-05) -> Value:
+    """
+    Gives the axes from `axis` on a mean square of 1, then scales and shifts.
+    """
+
+def rms_norm_backward_input(x: Value, gamma: Value | None, dy: Value, *, axis: int = -1, eps: float = 1e-05) -> Value:
+    """The gradient of `rms_norm` for its input."""
+
+def rms_norm_backward_gamma(x: Value, gamma: Value | None, dy: Value, *, axis: int = -1, eps: float = 1e-05) -> Value:
+    """The gradient of `rms_norm` for its gamma."""
+
+def rms_norm_backward_beta(x: Value, gamma: Value | None, dy: Value, *, axis: int = -1, eps: float = 1e-05) -> Value:
+    """The gradient of `rms_norm` for its beta."""
+
+def group_norm(x: Value, gamma: Value | None = None, beta: Value | None = None, *, groups: int = 1, eps: float = 1e-05) -> Value:
+    """
+    Normalises [N, C, ...] for each sample and group of channels. Gamma and beta are [C].
+    """
+
+def group_norm_backward_input(x: Value, gamma: Value | None, dy: Value, *, groups: int = 1, eps: float = 1e-05) -> Value:
+    """The gradient of `group_norm` for its input."""
+
+def group_norm_backward_gamma(x: Value, gamma: Value | None, dy: Value, *, groups: int = 1, eps: float = 1e-05) -> Value:
+    """The gradient of `group_norm` for its gamma."""
+
+def group_norm_backward_beta(x: Value, gamma: Value | None, dy: Value, *, groups: int = 1, eps: float = 1e-05) -> Value:
+    """The gradient of `group_norm` for its beta."""
+
+def batch_norm(x: Value, gamma: Value | None, beta: Value | None, mean: Value, variance: Value, *, eps: float = 1e-05) -> Value:
+    """Normalises [N, C, ...] with given statistics. All else is [C]."""
+
+def batch_norm_training(x: Value, gamma: Value | None = None, beta: Value | None = None, *, eps: float = 1e-05) -> cotan.records.BatchNormResults:
+    """Normalises `x` with its own statistics, and gives those too."""
+
+class AdaNormKind(enum.Enum):
+    """The norm inside `ada_layer_norm`."""
+
+    LayerNorm = 0
+
+    RmsNorm = 1
+
+def ada_layer_norm(x: Value, scale: Value, shift: Value, *, kind: AdaNormKind | str = AdaNormKind.LayerNorm, eps: float = 1e-05) -> Value:
+    """norm(x) * (1 + scale) + shift, over the last axis."""
+
+def ada_layer_norm_backward(x: Value, scale: Value, shift: Value, dy: Value, *, kind: AdaNormKind | str = AdaNormKind.LayerNorm, eps: float = 1e-05) -> cotan.records.AdaNormGradients:
+    """The three gradients of `ada_layer_norm`."""
+
+def ada_layer_norm_backward_packed(x: Value, scale: Value, shift: Value, dy: Value, *, kind: AdaNormKind | str = AdaNormKind.LayerNorm, eps: float = 1e-05) -> Value:
+    """Those gradients, flattened and joined."""
+
+def conv(x: Value, w: Value, bias: Value | None = None, *, stride: int | Sequence[int] = 1, padding: int | Sequence[int] = 0, dilation: int | Sequence[int] = 1, groups: int = 1) -> Value:
+    """
+    Convolves [N, C, ...], with one to three spatial axes, by weights [C_out, C / groups, ...].
+    An option is one number or one for each axis. Padding may also be all befores, then all afters.
+    """
+
+def conv2d(x: Value, w: Value, bias: Value | None = None, *, stride: int | Sequence[int] = 1, padding: int | Sequence[int] = 0, dilation: int | Sequence[int] = 1, groups: int = 1) -> Value:
+    """`conv`, for exactly two spatial axes."""
+
+def conv2d_backward_input(x: Value, w: Value, dy: Value | None, *, stride: int | Sequence[int] = 1, padding: int | Sequence[int] = 0, dilation: int | Sequence[int] = 1, groups: int = 1) -> Value:
+    """The gradient of `conv2d` for `x`."""
+
+def conv2d_backward_weight(x: Value, w: Value, dy: Value | None, *, stride: int | Sequence[int] = 1, padding: int | Sequence[int] = 0, dilation: int | Sequence[int] = 1, groups: int = 1) -> Value:
+    """The gradient of `conv2d` for `w`."""
+
+def conv_transpose(x: Value, w: Value, bias: Value | None = None, *, stride: int | Sequence[int] = 1, padding: int | Sequence[int] = 0, output_padding: int | Sequence[int] = 0, dilation: int | Sequence[int] = 1, groups: int = 1) -> Value:
+    """The adjoint of `conv`. Weights are [C_in, C_out / groups, ...]."""
+
+class ResizeMode(enum.Enum):
+    """How `resize` interpolates."""
+
+    Nearest = 0
+
+    Linear = 1
+
+def resize(x: Value, sizes: int | Sequence[int], *, mode: ResizeMode | str = ResizeMode.Linear, align_corners: bool = False) -> Value:
+    """Gives the last axes of `x` these sizes."""
+
+def maxpool(x: Value, window: int | Sequence[int], *, stride: int | Sequence[int] | None = None, padding: int | Sequence[int] = 0, dilation: int | Sequence[int] = 1, ceil_mode: bool = False, count_padding: bool = False) -> Value:
+    """
+    The maximum of each window of [N, C, ...]. The stride is the window's size by default.
+    """
+
+def maxpool2d(x: Value, window: int | Sequence[int], *, stride: int | Sequence[int] | None = None, padding: int | Sequence[int] = 0, dilation: int | Sequence[int] = 1, ceil_mode: bool = False, count_padding: bool = False) -> Value:
+    """`maxpool`, for exactly two spatial axes."""
+
+def maxpool_indices(x: Value, window: int | Sequence[int], *, stride: int | Sequence[int] | None = None, padding: int | Sequence[int] = 0, dilation: int | Sequence[int] = 1, ceil_mode: bool = False, count_padding: bool = False) -> Value:
+    """Each winner's i32 position in its channel's flattened spatial axes."""
+
+def avgpool(x: Value, window: int | Sequence[int], *, stride: int | Sequence[int] | None = None, padding: int | Sequence[int] = 0, dilation: int | Sequence[int] = 1, ceil_mode: bool = False, count_padding: bool = False) -> Value:
+    """
+    The mean of each window of [N, C, ...]. With `count_padding` it counts padded positions.
+    """
+
+def avgpool2d(x: Value, window: int | Sequence[int], *, stride: int | Sequence[int] | None = None, padding: int | Sequence[int] = 0, dilation: int | Sequence[int] = 1, ceil_mode: bool = False, count_padding: bool = False) -> Value:
+    """`avgpool`, for exactly two spatial axes."""
+
+def maxpool2d_backward(x: Value, dy: Value, window: int | Sequence[int], *, stride: int | Sequence[int] | None = None, padding: int | Sequence[int] = 0, dilation: int | Sequence[int] = 1, ceil_mode: bool = False) -> Value:
+    """
+    The gradient of `maxpool2d`. The first maximum in row-major order takes it whole.
+    """
+
+class AttentionLayout(enum.Enum):
+    """The order of batch, heads, sequence and depth."""
+
+    BHSD = 0
+
+    BSHD = 1
+
+def attention(q: Value, k: Value, v: Value, layout: AttentionLayout | str, *, scale: float | None = None, causal: bool = False, window: int | None = None, query_offset: int | None = None, mask: Value | None = None, bias: Value | None = None, dropout: float = 0.0, dropout_key: Value | None = None) -> Value:
+    """
+    softmax(scale * q k^T + bias) v. Fewer key heads than query heads is grouped-query attention.
+    `mask` is bool and False hides a key; it and `bias` broadcast to [B, H, queries, keys].
+    `query_offset` is the first query's position among the keys. By default the last query is at the last key.
+    """
+
+def attention_backward(q: Value, k: Value, v: Value, dy: Value, layout: AttentionLayout | str, *, scale: float | None = None, causal: bool = False, window: int | None = None, query_offset: int | None = None, mask: Value | None = None, bias: Value | None = None, dropout: float = 0.0, dropout_key: Value | None = None) -> cotan.records.AttentionGradients:
+    """The gradients of `attention`."""
+
+def rotary_embedding(x: Value, cos: Value, sin: Value, *, interleaved: bool = False) -> Value:
+    """
+    Rotates pairs in the last axis: its two halves, or neighbours. `cos` and `sin` are half as long there.
+    """
+
+def devices() -> list[cotan.records.DeviceStatus]:
+    """Every kind of device: its hardware, or why it is unavailable."""
+
+def is_available(device: Device | str) -> bool:
+    """Whether this machine can run on the device."""
+
+def supports(device: Device | str, kind: OpKind | str) -> bool:
+    """
+    Whether the device can run nodes of this kind, if need be by decomposing them. It needs no hardware.
+    """
+
+def supports_graph(device: Device | str, graph: Graph, policy: PrecisionPolicy | str = PrecisionPolicy.AlwaysF32) -> bool:
+    """Whether compiling would succeed on a machine that has the device."""
+
+def first_unsupported_op(device: Device | str, graph: Graph, policy: PrecisionPolicy | str = PrecisionPolicy.AlwaysF32) -> cotan.records.UnsupportedOp | None:
+    """The first node that the device cannot run and why, or None."""
+
+class CompiledGraph:
+    """
+    A graph that is ready to run, with its parameters. Threads may call it at once.
+    """
+
+    def set_param(self, name: Value | str, value: numpy.typing.ArrayLike) -> None:
+        """Gives a parameter a copy of `value`."""
+
+    def param(self, name: Value | str) -> Tensor:
+        """A read-only snapshot of a parameter."""
+
+    def run(self, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None, *, out: Sequence[numpy.typing.ArrayLike] | None = None) -> list[Tensor]:
+        """
+        The outputs, in order. With `out` they are written to those arrays, which must be dense and overlap nothing.
+        """
+
+    @property
+    def device(self) -> Device: ...
+
+    def output_names(self) -> list[str]:
+        """The outputs' names, in order."""
+
+    def output_types(self) -> list[cotan.records.TensorType]:
+        """The outputs' shapes and types, in order."""
+
+    def plan(self) -> cotan.records.Plan:
+        """What a run does, step by step."""
+
+    def profile(self, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None) -> cotan.records.Plan:
+        """Runs once, and gives the plan with the time of each step."""
+
+    def __repr__(self) -> str: ...
+
+class Session:
+    """A device and the options for compiling."""
+
+    def __init__(self, device: Device | str = 'auto', *, policy: PrecisionPolicy | str = PrecisionPolicy.AlwaysF32, threads: int = 0) -> None:
+        """0 threads uses every core that the process may."""
+
+    def with_policy(self, policy: PrecisionPolicy | str) -> Session:
+        """A copy with another precision policy."""
+
+    def with_threads(self, threads: int) -> Session:
+        """A copy with another number of threads."""
+
+    @property
+    def device(self) -> Device: ...
+
+    @property
+    def policy(self) -> PrecisionPolicy: ...
+
+    @property
+    def threads(self) -> int: ...
+
+    def compile(self, graph: Graph) -> CompiledGraph:
+        """
+        Raises if the device is unavailable or cannot run the graph. It never falls back to another device.
+        """
+
+    def __repr__(self) -> str: ...
+
+class Func:
+    """
+    A model: a graph for each input signature, and values for its parameters.
+    It is immutable and safe to share between threads, and compiles once for each signature.
+    """
+
+    def __init__(self, name: str, builder: Callable[[Graph], Value | Sequence[Value] | dict[str, Value] | None]) -> None:
+        """
+        `builder` takes a `Graph` and returns the outputs, or sets them itself.
+        It is called for each new signature, later and on the thread that runs the model.
+        """
+
+    def with_param(self, name: str, value: numpy.typing.ArrayLike) -> Func:
+        """
+        The model with a copy of `value`. It shares compiled code with this one.
+        """
+
+    def with_params(self, values: Mapping[str, numpy.typing.ArrayLike]) -> Func:
+        """`with_param`, for several at once."""
+
+    def with_outputs(self, names: str | Sequence[str]) -> Func:
+        """
+        Cuts the model at these outputs or labelled values. An ONNX model labels all its tensors.
+        """
+
+    @property
+    def name(self) -> str: ...
+
+    def inputs(self) -> list[cotan.records.InputSpec]:
+        """The inputs that the builder declares."""
+
+    def graph(self, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None, axes: Mapping[str, int] = {}) -> Graph:
+        """
+        The graph for these feeds, with the parameters bound. Inputs may be left out where `axes` sizes them.
+        """
+
+    def run(self, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None, *, out: Sequence[numpy.typing.ArrayLike] | None = None) -> list[Tensor]:
+        """`run_on` the fastest available device."""
+
+    def run_on(self, session: Session | Device | str, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None, *, out: Sequence[numpy.typing.ArrayLike] | None = None) -> list[Tensor]:
+        """
+        The outputs, in order. With `out` they are written to those arrays, which must be dense and overlap nothing.
+        """
+
+    def call(self, graph: Graph, arguments: Mapping[str, Value] = {}) -> list[Value]:
+        """
+        Builds the model inside `graph`, sharing parameters by name. An input with no argument becomes the graph's.
+        """
+
+    def __repr__(self) -> str: ...
+
+    def __copy__(self) -> Func: ...
+
+    def __deepcopy__(self, arg: object, /) -> Func: ...
+
+    def grad(self, wrt: Value | str | Sequence[Value | str], *, output: str = '') -> Func:
+        """
+        The gradients of `output`, or of the first, for these inputs and parameters.
+        The input `d_output` is the cotangent, which is all ones when not fed.
+        """
+
+    def value_and_grad(self, wrt: Value | str | Sequence[Value | str], *, output: str = '') -> Func:
+        """The outputs, then the gradients that `grad` gives."""
+
+    def hvp(self, wrt: Value | str | Sequence[Value | str], *, output: str = '') -> Func:
+        """
+        The outputs of `value_and_grad`, then the Hessian times the inputs `tangent.NAME`.
+        """
+
+    def jacobian(self, wrt: Value | str | Sequence[Value | str], *, output: str = '') -> Func:
+        """The outputs, then a Jacobian for each of `wrt`."""
+
+    def jvp(self, wrt: Value | str | Sequence[Value | str]) -> Func:
+        """The outputs, then their tangents for the inputs `tangent.NAME`."""
+
+    def vmap(self, inputs: Value | str | Sequence[Value | str]) -> Func:
+        """Gives these inputs and every output a new first axis."""
+
+def clear_cache() -> None:
+    """Forgets what every `Func` has compiled. Running calls finish."""
+
+def set_cache_limit(bytes: int) -> None:
+    """Bounds that cache, 1 GiB by default."""
+
+def cache_bytes() -> int:
+    """The size of that cache."""
+
+def load_onnx(source: str | os.PathLike[str] | bytes | bytearray | memoryview, *, trainable: str | Sequence[str] = (), map_files: bool = False) -> Func:
+    """
+    Opens a path, or the bytes of a model. Dynamic axes stay dynamic, and float weights become parameters.
+    `trainable` names stored tensors that must become parameters. Mapped files must not change while it lives.
+    """
+
+@overload
+def save_onnx(model: Func, path: str | os.PathLike[str]) -> None: ...
+
+@overload
+def save_onnx(model: Graph, path: str | os.PathLike[str]) -> None:
+    """Writes the model with its parameters' values, whole or not at all."""
+
+@overload
+def to_onnx(model: Func) -> bytes: ...
+
+@overload
+def to_onnx(model: Graph) -> bytes:
+    """The bytes that `save_onnx` would write."""
+
+def load_tensors(source: str | os.PathLike[str] | bytes | bytearray | memoryview, *, map_file: bool = False) -> cotan.records.TensorFile:
+    """Reads npz or safetensors, from a path or bytes, as read-only tensors."""
+
+def load_npy(source: str | os.PathLike[str] | bytes | bytearray | memoryview, *, map_file: bool = False) -> Tensor:
+    """Reads npy, from a path or bytes, as a read-only tensor."""
+
+def save_tensors(tensors: Mapping[str, numpy.typing.ArrayLike], path: str | os.PathLike[str], *, metadata: Mapping[str, str] = {}) -> None:
+    """
+    Writes .npz or .safetensors, as the path says, whole or not at all. Only safetensors holds metadata and bf16.
+    """
+
+def save_npy(tensor: numpy.typing.ArrayLike, path: str | os.PathLike[str]) -> None:
+    """Writes npy, whole or not at all."""
+
+def to_safetensors(tensors: Mapping[str, numpy.typing.ArrayLike], *, metadata: Mapping[str, str] = {}) -> bytes:
+    """The bytes of a safetensors file."""
+
+def to_npz(tensors: Mapping[str, numpy.typing.ArrayLike]) -> bytes:
+    """The bytes of an npz file."""
+
+def to_npy(tensor: numpy.typing.ArrayLike) -> bytes:
+    """The bytes of an npy file."""
+
+def is_training(graph: Graph) -> bool:
+    """Whether a builder is being run for a `Trainer`'s step."""
+
+def random_key(graph: Graph, name: str) -> Value:
+    """
+    A key for the random ops that depends on the trainer's seed, the batch's number and `name`.
+    """
+
+def dropout_layer(x: Value, rate: float, name: str) -> Value:
+    """Dropout in training, and `x` in evaluation."""
+
+@overload
+def batch_norm_layer(x: Value, name: str, *, eps: float = 1e-05, momentum: float = 0.1, frozen: bool = False) -> Value:
+    """
+    Batch norm with new parameters under `name`, whose running statistics follow the batches in training.
+    """
+
+@overload
+def batch_norm_layer(x: Value, gamma: Value, beta: Value, mean: Value, variance: Value, *, eps: float = 1e-05, momentum: float = 0.1, frozen: bool = False) -> Value:
+    """The same with parameters of your own."""
+
+class Pooling(enum.Enum):
+    """How a new head makes one row of features for each sample."""
+
+    Mean = 1
+
+    First = 2
+
+def with_new_head(model: Func, classes: int, *, pooling: Pooling | str | None = None, seed: int = 0) -> Func:
+    """
+    Replaces the linear layer that gives the model's first output, or appends one. The other outputs are dropped.
+    """
+
+class Loss:
+    """What a `Trainer` minimises. `name` stands for it in checkpoints."""
+
+    @overload
+    def __init__(self, name: str, function: Callable[[Graph, list[Value]], Value]) -> None:
+        """
+        The mean of `function(graph, outputs)`, which declares its targets as inputs of the graph.
+        """
+
+    @overload
+    def __init__(self, name: str, *, terms: Callable[[Graph, list[Value]], cotan.records.LossTerms]) -> None:
+        """
+        A loss that gives its own sum and count, so that it can leave labels out and report an accuracy.
+        """
+
+    @property
+    def name(self) -> str: ...
+
+    def __repr__(self) -> str: ...
+
+def cross_entropy_loss(target: str, *, ignore_index: int = -100, label_smoothing: float = 0.0) -> Loss:
+    """
+    For logits [..., C]. The batch's entry `target` holds class numbers [...] or probabilities [..., C].
+    """
+
+def next_token_loss(target: str, *, ignore_index: int = -100, label_smoothing: float = 0.0) -> Loss:
+    """
+    Position i of logits [batch, length, C] predicts position i + 1 of the batch's entry `target`.
+    """
+
+def mse_loss(target: str) -> Loss:
+    """Mean squared error against the batch's entry `target`."""
+
+def bce_loss(target: str) -> Loss:
+    """Binary cross-entropy of logits against the batch's entry `target`."""
+
+class ParamStep:
+    """One parameter in one step, as an optimizer's rule sees it."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def param(self) -> Value: ...
+
+    @property
+    def gradient(self) -> Value:
+        """Averaged and clipped."""
+
+    @property
+    def lr(self) -> Value:
+        """A scalar, with the schedule applied."""
+
+    @property
+    def count(self) -> Value:
+        """A scalar: 1 in the first update."""
+
+    def state(self, slot: str) -> Value:
+        """What the rule last kept under `slot`: at first, zeros."""
+
+    def keep(self, slot: str, value: Value) -> Value:
+        """Keeps `value` for the next step, and gives it back."""
+
+    def __repr__(self) -> str: ...
+
+class Optimizer:
+    """A rule for updating parameters, written in ops."""
+
+    def __init__(self, name: str, lr: float, rule: Callable[[ParamStep], Value]) -> None:
+        """
+        `rule(step)` gives a parameter's next value. `name` stands for it and its settings in checkpoints.
+        """
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def lr(self) -> float: ...
+
+    def __repr__(self) -> str: ...
+
+def SGD(lr: float = 0.01, *, momentum: float = 0.0, nesterov: bool = False, weight_decay: float = 0.0) -> Optimizer:
+    """Stochastic gradient descent. Weight decay is added to the gradient."""
+
+def Adam(lr: float = 0.001, *, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-08, weight_decay: float = 0.0) -> Optimizer:
+    """Adam. Weight decay is added to the gradient."""
+
+def AdamW(lr: float = 0.001, *, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-08, weight_decay: float = 0.01) -> Optimizer:
+    """Adam with decoupled weight decay."""
+
+def Lion(lr: float = 0.0001, *, beta1: float = 0.9, beta2: float = 0.99, weight_decay: float = 0.0) -> Optimizer:
+    """Steps by the sign of the momentum."""
+
+def Muon(lr: float = 0.001, *, momentum: float = 0.95, weight_decay: float = 0.01, adamw_for: str | Sequence[str] = ()) -> Optimizer:
+    """
+    Orthogonalised momentum for matrices, and AdamW for the rest and for `adamw_for`.
+    """
+
+class Decay(enum.Enum):
+    """How the learning rate falls."""
+
+    Cosine = 1
+
+    Linear = 2
+
+    Step = 3
+
+class Schedule:
+    """A factor on the learning rate: a linear warm-up, and then a decay."""
+
+    def __init__(self, *, warmup_steps: int = 0, decay: Decay | str | None = None, decay_steps: int = 0, decay_to: float = 0.0) -> None:
+        """
+        In `Trainer.fit`, 0 `decay_steps` is the rest of the run. With `Step`, both describe one stair.
+        """
+
+    def factor(self, step: int) -> float:
+        """The factor at a step. The first step is 0."""
+
+    def __repr__(self) -> str: ...
+
+class StepResult:
+    """What a step found. Only asking waits for the step."""
+
+    def loss(self) -> float:
+        """The mean over the batches of this update so far."""
+
+    def skipped(self) -> bool:
+        """Whether no weight changed, since something was not finite."""
+
+    def __repr__(self) -> str: ...
+
+class Trainer:
+    """Forward pass, backward pass and optimizer, compiled as one program."""
+
+    def __init__(self, model: Func, loss: Loss, optimizer: Optimizer, *, device: Device | str = 'auto', policy: PrecisionPolicy | str = PrecisionPolicy.AlwaysF32, threads: int = 0, seed: int = 0, schedule: Schedule | None = None, clip_norm: float = 0.0, accumulate: int = 1, train_only: str | Sequence[str] = (), freeze: str | Sequence[str] = (), unfreeze: str | Sequence[str] = (), lora_rank: int = 0, lora_alpha: float | None = None, update_statistics: bool = False, recompute: bool = False) -> None:
+        """
+        `train_only`, `freeze` and `unfreeze` are patterns for parameters' names, with `*` and `?`.
+        `accumulate` is the number of batches for each update. A `clip_norm` or `lora_rank` of 0 is off.
+        """
+
+    def step(self, batch: Mapping[str, numpy.typing.ArrayLike]) -> StepResult:
+        """One step. `batch` has the model's inputs and the loss's targets."""
+
+    def prepare(self, batch: Mapping[str, numpy.typing.ArrayLike]) -> cotan.records.Plan:
+        """Compiles for batches like this one, and takes no step."""
+
+    def profile(self, batch: Mapping[str, numpy.typing.ArrayLike]) -> cotan.records.Plan:
+        """Takes a step, and gives the plan with the time of each part."""
+
+    def fit(self, data: Mapping[str, numpy.typing.ArrayLike], *, epochs: int = 1, batch: int = 32, shuffle: bool = True, checkpoint: str | os.PathLike[str] | None = None, checkpoint_seconds: float = 180.0, stop: threading.Event | None = None, on_step: Callable[[cotan.records.Progress], object] | None = None, on_epoch: Callable[[cotan.records.Progress], object] | None = None) -> bool:
+        """
+        Steps through `data`, whose arrays have a row for each sample. False if `stop` was set.
+        It resumes from the folder `checkpoint`, and saves there after each epoch, by the clock, and when it is
+        stopped or interrupted.
+        """
+
+    def evaluate(self, data: Mapping[str, numpy.typing.ArrayLike], *, batch: int = 32) -> cotan.records.Metrics:
+        """The mean over all rows of `data`, in evaluation mode."""
+
+    def set_lr(self, lr: float) -> None:
+        """Replaces the optimizer's learning rate. Nothing is compiled again."""
+
+    def model(self) -> Func:
+        """A snapshot: the model with `weights()`."""
+
+    def weights(self) -> dict[str, Tensor]:
+        """
+        The model's parameters that training changes, with LoRA's updates merged in.
+        """
+
+    def trained(self) -> list[cotan.records.TrainedParam]:
+        """What the optimizer updates. Empty until a batch has been seen."""
+
+    @property
+    def device(self) -> Device: ...
+
+    @property
+    def steps(self) -> int:
+        """The updates so far."""
+
+    def __repr__(self) -> str: ...
+
+    @overload
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """
+        Writes all that training has changed, as safetensors, whole or not at all.
+        """
+
+    @overload
+    def save_checkpoint(self) -> bytes:
+        """Gives the same as bytes."""
+
+    def load_checkpoint(self, source: str | os.PathLike[str] | bytes | bytearray | memoryview) -> None:
+        """
+        Reads a path or bytes. It refuses a checkpoint of another model or other settings.
+        """

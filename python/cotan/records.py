@@ -1,0 +1,168 @@
+"""The library's plain structs, as named tuples."""
+
+from typing import NamedTuple
+
+from cotan._core import Device, DType, OpKind, StepResult, Tensor, Value
+
+__all__ = [
+    "AdaNormGradients",
+    "AttentionGradients",
+    "BatchNormResults",
+    "DeviceStatus",
+    "Dim",
+    "InputSpec",
+    "LossTerms",
+    "Metrics",
+    "Node",
+    "Param",
+    "Plan",
+    "PlanStep",
+    "Progress",
+    "TensorFile",
+    "TensorType",
+    "TrainedParam",
+    "UnsupportedOp",
+]
+
+
+class Dim(str):
+    """The name of a dynamic axis; a plain string serves too. Axes that share one must agree, and "" is anonymous."""
+
+    __slots__ = ()
+
+
+class TensorType(NamedTuple):
+    """A static shape and an element type."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+
+
+class InputSpec(NamedTuple):
+    """An input as a model declares it."""
+
+    name: str
+    shape: tuple[int | Dim, ...]
+    dtype: DType
+    is_optional: bool
+
+
+class Node(NamedTuple):
+    """One op in a graph. Its name comes from the user's model, and may be empty or shared."""
+
+    kind: OpKind
+    name: str
+    operands: list[Value]
+    results: list[Value]
+
+
+class Param(NamedTuple):
+    """A parameter of a graph. `tensor` is read-only, or None until one is bound. `note` may say why it is frozen."""
+
+    value: Value
+    tensor: Tensor | None
+    trainable: bool
+    aliases: list[str]
+    note: str
+
+
+class BatchNormResults(NamedTuple):
+    """What `batch_norm_training` gives."""
+
+    y: Value
+    mean: Value
+    variance: Value
+
+
+class AdaNormGradients(NamedTuple):
+    """What `ada_layer_norm_backward` gives."""
+
+    dx: Value
+    dscale: Value
+    dshift: Value
+
+
+class AttentionGradients(NamedTuple):
+    """What `attention_backward` gives."""
+
+    dq: Value
+    dk: Value
+    dv: Value
+    dbias: Value | None
+
+
+class PlanStep(NamedTuple):
+    """One kernel, and the names of the model's nodes that it computes. Only `profile` sets the times."""
+
+    kernel: str
+    nodes: list[str]
+    operands: list[TensorType]
+    results: list[TensorType]
+    start_seconds: float
+    seconds: float
+
+
+class Plan(NamedTuple):
+    """What a compiled graph does, its working memory for one run, and what it computed once from the parameters."""
+
+    steps: list[PlanStep]
+    arena_bytes: int
+    hoisted_bytes: int
+
+
+class DeviceStatus(NamedTuple):
+    """`detail` is the hardware, or why the device is unavailable and what to install."""
+
+    device: Device
+    available: bool
+    detail: str
+
+
+class UnsupportedOp(NamedTuple):
+    """A node that a device cannot run. `node` is an index into `Graph.nodes()`."""
+
+    node: int
+    kind: OpKind
+    name: str
+    reason: str
+
+
+class TensorFile(NamedTuple):
+    """What an npz or safetensors file holds."""
+
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+
+
+class LossTerms(NamedTuple):
+    """A batch's loss as scalars that add up across batches: the loss is sum / count, the accuracy correct / count."""
+
+    sum: Value
+    count: Value  # type: ignore[assignment]  # hides the method of tuple
+    correct: Value | None = None
+
+
+class Metrics(NamedTuple):
+    """What `Trainer.evaluate` gives. Only some losses have an accuracy."""
+
+    loss: float
+    accuracy: float | None
+
+
+class Progress(NamedTuple):
+    """Where `Trainer.fit` is. Epochs and steps count from 1, and steps run on over all epochs."""
+
+    epoch: int
+    step: int
+    total_steps: int
+    samples: int
+    lr: float
+    result: StepResult
+
+
+class TrainedParam(NamedTuple):
+    """A parameter that the optimizer updates."""
+
+    name: str
+    type: TensorType
+    aliases: list[str]

@@ -2,6 +2,8 @@
 #include <cotan/onnx.h>
 #include <fmt/core.h>
 
+#include <cmath>
+
 #include "divergence.h"
 #include "inputs.h"
 #include "json.h"
@@ -10,6 +12,8 @@
 
 namespace cotan::cli {
 namespace {
+
+constexpr double kSensitivityMargin = 2;  // the device crosses fewer kinks than the nudge does, but other ones too
 
 struct CheckFlags {
   std::string model;
@@ -66,13 +70,34 @@ Graph with_gradients(const Graph& forward, Feeds& feeds) {
   return graph;
 }
 
-Verdict judge(const Graph& graph, const Comparison& comparison, const std::vector<Tensor>& expected) {
+/// The output with the largest error among those past their limits, or else among all.
+size_t worst_output(const std::vector<double>& errors, const std::vector<double>& limits) {
+  const auto rank = [&](size_t i) { return std::pair(errors[i] > limits[i], errors[i]); };
+  size_t worst = 0;
+  for (size_t i = 1; i < errors.size(); ++i) worst = rank(i) > rank(worst) ? i : worst;
+  return worst;
+}
+
+Verdict judge(const Graph& graph, Comparison comparison, const std::vector<Tensor>& expected, bool allows_for_kinks) {
   const std::string device = to_string(comparison.device.device());
-  const auto [worst, error] = largest_difference(comparison.device.compile(graph).run(comparison.feeds), expected);
+  const std::vector<double> errors = errors_of(comparison.device.compile(graph).run(comparison.feeds), expected);
+  std::vector<double> limits;
+  for (const Tensor& output : expected) limits.push_back(is_float(output.dtype()) ? comparison.tolerance : 0);
+  size_t worst = worst_output(errors, limits);
+  std::string remark;
+  if (allows_for_kinks && errors[worst] > limits[worst] && std::isfinite(errors[worst])) {
+    say("Measuring how much of the difference is owed to rounding.");
+    const std::vector<double> moves = sensitivities(graph, comparison, expected);
+    for (size_t i = 0; i < limits.size(); ++i) limits[i] = std::max(limits[i], kSensitivityMargin * moves[i]);
+    worst = worst_output(errors, limits);
+    remark = ", which rounding explains";
+  }
+  const double error = errors[worst];
   const Graph::Output& output = graph.outputs()[worst];
   const std::string detail = fmt::format("largest error {:.1e}, in \"{}\"", error, output.name);
-  if (error <= comparison.tolerance) return {device, "ok", detail, {{"error", error}, {"output", output.name}}};
+  if (error <= limits[worst]) return {device, "ok", detail + remark, {{"error", error}, {"output", output.name}}};
 
+  comparison.tolerance = std::max(comparison.tolerance, limits[worst]);
   const size_t index = first_diverging_node(graph, output.id, comparison);
   const Node& node = graph.nodes()[index];
   const std::string name = node.name.empty() ? fmt::format("node {}", index) : fmt::format("node \"{}\"", node.name);
@@ -111,7 +136,8 @@ void check(const CheckFlags& flags) {
   Strings failures;
   for (const Session& session : sessions) {
     try {
-      verdicts.push_back(judge(graph, {session, reference, feeds, tolerance}, expected));
+      verdicts.push_back(
+          judge(graph, {session, reference, feeds, tolerance}, expected, flags.grad && flags.tolerance == 0));
     } catch (const Error& error) {
       verdicts.push_back({to_string(session.device()),
                           error.kind() == ErrorKind::Unsupported ? "unsupported" : "failed", error.what()});

@@ -1,8 +1,10 @@
 // Compares tensors, and bisects a graph for the first node that differs.
 #include "divergence.h"
 
+#include <bit>
 #include <cmath>
-#include <cstring>
+#include <numeric>
+#include <random>
 
 #include "terminal.h"
 
@@ -12,6 +14,7 @@ namespace {
 // What is zero in exact arithmetic, such as the gradient of a bias before a softmax, is all rounding error, and has no
 // scale of its own. So a tensor's scale is at least this share of the median scale among those that are compared.
 constexpr double kSmallestScale = 1e-2;
+constexpr double kNudge = 1e-5;  // well above the rounding of f32 kernels, and well below the tolerance
 
 double scale_of(const Tensor& tensor) {
   double scale = 0;
@@ -21,8 +24,21 @@ double scale_of(const Tensor& tensor) {
   return scale;
 }
 
+double share_differing(const Tensor& found, const Tensor& expected) {
+  const std::vector<int64_t> a = found.to_vector<int64_t>(), b = expected.to_vector<int64_t>();
+  const double count = std::inner_product(a.begin(), a.end(), b.begin(), 0.0, std::plus(), std::not_equal_to());
+  return count / std::max<size_t>(a.size(), 1);
+}
+
+Tensor nudged(const Tensor& tensor, double size, uint64_t seed) {
+  if (!is_float(tensor.dtype())) return tensor;
+  std::vector<double> values = tensor.to_vector<double>();
+  std::mt19937_64 bits(seed);
+  for (double& value : values) value *= 1 + (bits() % 2 ? size : -size);
+  return Tensor(values, tensor.shape()).cast(tensor.dtype());
+}
+
 double largest_error(const Tensor& found, const Tensor& expected) {
-  if (!is_float(expected.dtype())) return found.to_vector<int64_t>() == expected.to_vector<int64_t>() ? 0 : INFINITY;
   const std::vector<double> a = found.to_vector<double>(), b = expected.to_vector<double>();
   double error = 0;
   for (size_t i = 0; i < b.size(); ++i) {
@@ -65,16 +81,31 @@ Graph cut_after(const Graph& graph, const std::vector<size_t>& steps, size_t cou
 
 }  // namespace
 
-Difference largest_difference(const std::vector<Tensor>& found, const std::vector<Tensor>& expected) {
-  std::vector<double> scales;
-  for (const Tensor& tensor : expected) scales.push_back(scale_of(tensor));
+std::vector<double> errors_of(const std::vector<Tensor>& found, const std::vector<Tensor>& expected) {
+  std::vector<double> scales, errors;
+  for (const Tensor& tensor : expected) scales.push_back(is_float(tensor.dtype()) ? scale_of(tensor) : 0);
   std::vector<double> sorted = scales;
   std::sort(sorted.begin(), sorted.end());
-  Difference largest;
   for (size_t i = 0; i < expected.size(); ++i) {
     const double scale = std::max(scales[i], kSmallestScale * sorted[sorted.size() / 2]);
-    const double error = largest_error(found[i], expected[i]) / (scale > 0 ? scale : 1);
-    if (error > largest.error) largest = {i, error};
+    errors.push_back(is_float(expected[i].dtype()) ? largest_error(found[i], expected[i]) / (scale > 0 ? scale : 1)
+                                                   : share_differing(found[i], expected[i]));
+  }
+  return errors;
+}
+
+std::vector<double> sensitivities(const Graph& graph, const Comparison& comparison,
+                                  const std::vector<Tensor>& expected) {
+  std::vector<double> largest(expected.size());
+  for (const double size : {kNudge, -kNudge}) {  // what lies on a kink crosses it one way or the other
+    Graph moved = graph;
+    Feeds feeds = comparison.feeds;
+    uint64_t seed = 0;
+    for (const Graph::Param& param : graph.params()) moved.bind(param.name, nudged(param.value, size, ++seed));
+    for (Feed& feed : feeds) feed.value = nudged(feed.value.tensor, size, ++seed);
+    const std::vector<double> errors = errors_of(comparison.reference.compile(moved).run(feeds), expected);
+    for (size_t i = 0; i < errors.size(); ++i)
+      largest[i] = std::max(largest[i], std::isfinite(errors[i]) ? errors[i] : 0);
   }
   return largest;
 }
@@ -90,8 +121,8 @@ size_t first_diverging_node(const Graph& graph, ValueId output, const Comparison
     const size_t middle = (good + bad) / 2;
     const Graph cut = cut_after(graph, steps, middle);
     const auto run_on = [&](const Session& session) { return session.compile(cut).run(comparison.feeds); };
-    const Difference difference = largest_difference(run_on(comparison.device), run_on(comparison.reference));
-    (difference.error > comparison.tolerance ? bad : good) = middle;
+    const std::vector<double> errors = errors_of(run_on(comparison.device), run_on(comparison.reference));
+    (*std::max_element(errors.begin(), errors.end()) > comparison.tolerance ? bad : good) = middle;
     progress.update(round);
   }
   return steps[good];

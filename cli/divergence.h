@@ -12,14 +12,14 @@ struct Comparison {
   double tolerance;
 };
 
-struct Difference {
-  size_t output = 0;
-  double error = 0;
-};
+/// For each tensor, the largest difference as a share of its largest magnitude; infinities and NaNs must be the same.
+/// For integers, the share of them that differ.
+std::vector<double> errors_of(const std::vector<Tensor>& found, const std::vector<Tensor>& expected);
 
-/// The output with the largest difference, as a share of that output's largest magnitude. Integers, infinities and
-/// NaNs must be the same, or the error is infinite.
-Difference largest_difference(const std::vector<Tensor>& found, const std::vector<Tensor>& expected);
+/// How far each output moves on `Reference` when the float inputs and parameters change by a little more than rounding
+/// does. In a large network that moves some ReLUs across their kinks, and gradients by a percent or so.
+std::vector<double> sensitivities(const Graph& graph, const Comparison& comparison,
+                                  const std::vector<Tensor>& expected);
 
 /// The first node whose result is past the tolerance, given an output that is.
 size_t first_diverging_node(const Graph& graph, ValueId output, const Comparison& comparison);

@@ -122,7 +122,9 @@ def test_inspect_shows_the_model_and_its_plan(cotan):
 def test_inspect_tells_weights_from_statistics(cotan):
     text = "norm (float[2, 4] x) => (float[2, 4] y) { y = BatchNormalization(x, gamma, beta, mean, variance) }"
     write_model("norm.onnx", text, gamma=B, beta=B + 1, mean=B + 2, variance=B * B)
-    parameters = {entry["name"]: entry for entry in json.loads(cotan("inspect", "norm.onnx", "--json").stdout)["parameters"]}
+    parameters = {
+        entry["name"]: entry for entry in json.loads(cotan("inspect", "norm.onnx", "--json").stdout)["parameters"]
+    }
     assert {name for name, entry in parameters.items() if entry["trainable"]} == {"gamma", "beta"}
     (line,) = (line for line in cotan("inspect", "norm.onnx").stdout.splitlines() if line.startswith("  mean "))
     assert "frozen" in line and parameters["mean"]["note"] in line and parameters["mean"]["note"]
@@ -141,6 +143,17 @@ def test_check_passes_a_sound_device(cotan):
     verdicts = json.loads(cotan("check", "model.onnx", "--grad", "--shape", "x=9x3", "--json").stdout)["devices"]
     (cpu,) = (verdict for verdict in verdicts if verdict["device"] == "cpu")
     assert cpu["status"] == "ok" and cpu["error"] < 1e-5
+
+
+def test_check_allows_for_a_kink_that_rounding_decides(cotan):
+    # Each row sums to zero but for rounding, which f32 and reference's f64 sums do differently.
+    x = RANDOM.standard_normal((200, 64), dtype=np.float32)
+    np.save("x.npy", x - x.mean(1, keepdims=True))
+    text = "kink (float[200, 64] x) => (float[200, 2] y) { h = MatMul(x, w) r = Relu(h) y = Add(r, b) }"
+    write_model("kink.onnx", text, w=np.ones((64, 2), np.float32), b=B[:2])
+    words = ["check", "kink.onnx", "--input", "x.npy", "--grad", "--device", "cpu"]
+    assert "which rounding explains" in cotan(*words).stdout
+    assert "diverges" in cotan(*words, "--tolerance", 0.001, status=1).stdout
 
 
 def test_check_names_the_first_node_that_diverges(cotan):
@@ -174,7 +187,9 @@ def test_progress_is_a_bar_only_on_a_terminal(command, cotan):
     write_model("big.onnx", "big (float[99, 99] x) => (float[99, 99] y) { y = MatMul(x, x) }")
     words = ["bench", "big.onnx", "--seconds", "0.3"]
     reader, writer = pty.openpty()
-    subprocess.run([command, *words], stdout=subprocess.DEVNULL, stderr=writer, env=os.environ | {"TERM": "xterm"}, check=True)
+    subprocess.run(
+        [command, *words], stdout=subprocess.DEVNULL, stderr=writer, env=os.environ | {"TERM": "xterm"}, check=True
+    )
     os.close(writer)
     assert "█" in os.read(reader, 1000).decode(errors="replace")
     os.close(reader)
@@ -285,7 +300,10 @@ def test_every_layout_that_numpy_writes_is_read(cotan, compression, version):
 
     def described(prefix):
         element_type = onnx.helper.np_dtype_to_tensor_dtype
-        return [onnx.helper.make_tensor_value_info(prefix + name, element_type(a.dtype), a.shape) for name, a in native.items()]
+        return [
+            onnx.helper.make_tensor_value_info(prefix + name, element_type(a.dtype), a.shape)
+            for name, a in native.items()
+        ]
 
     nodes = [onnx.helper.make_node("Identity", [name], [f"/{name}"]) for name in arrays]
     onnx.save(onnx.helper.make_model(onnx.helper.make_graph(nodes, "copy", described(""), described("/"))), "copy.onnx")

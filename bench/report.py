@@ -37,7 +37,7 @@ def ratio(row: Row) -> Any:
     return min(side["median_ms"] for name, side in row.items() if name != "cotan") / row["cotan"]["median_ms"]
 
 
-def time_table(title: str, rows: dict[str, Row]) -> str:
+def time_table(title: str, rows: dict[str, Row], peak: float) -> str:
     cells = grid(f"{title}, ms", rows, lambda side: side["median_ms"])
 
     def add_column(header: str, texts: list[str]) -> None:
@@ -46,7 +46,9 @@ def time_table(title: str, rows: dict[str, Row]) -> str:
 
     if not all("cotan" in row for row in rows.values()):
         return markdown(cells)
-    add_column("cotan's GFLOP/s", [number(row["cotan"]["flops"] / row["cotan"]["median_ms"] / 1e6) for row in rows.values()])
+    if peak:
+        rates = [row["cotan"]["flops"] / row["cotan"]["median_ms"] * 1e3 for row in rows.values()]
+        add_column("Of peak", [f"{rate / peak:.0%}" for rate in rates])
     if all(len(row) > 1 for row in rows.values()):
         ratios = [ratio(row) for row in rows.values()]
         add_column("Ratio", [f"{value:.2f}" for value in ratios])
@@ -54,13 +56,16 @@ def time_table(title: str, rows: dict[str, Row]) -> str:
     return markdown(cells)
 
 
-def tables(results: dict[str, Row]) -> str:
-    parts = []
+def tables(results: dict[str, Any]) -> str:
+    peak = float(results.get("peak", 0))
+    parts = [f"The measured peak is {peak / 1e9:.0f} GFLOP/s."] if peak else []
     for table, title in TITLES.items():
         rows = {key.split("/")[1]: row for key, row in results.items() if key.startswith(f"{table}/")}
         if rows:
-            parts.append(time_table(title, rows))
+            parts.append(time_table(title, rows, peak))
         if rows and table != "conv":
             parts.append(markdown(grid("First result, ms", rows, lambda side: side["compile_ms"])))
             parts.append(markdown(grid("Peak memory, MiB", rows, lambda side: side["peak_bytes"] / 2**20)))
+    if "gemm" in results:
+        parts.append(results["gemm"])
     return "\n\n".join(parts)

@@ -34,6 +34,7 @@ PEER_ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "ORT_DISABLE_TELEMETRY": "1",
 }
+PROGRAMS = ["gemm", "peak"]  # cotan_bench_NAME measures these by itself
 ROUND_SECONDS = {"inference": 1.0, "training": 1.5, "conv": 0.3}
 SETTLE_SECONDS = 0.25  # a side's threads spin for a while after its round
 TOLERANCE = 1e-3  # of the result's scale: this only guards against timing different computations
@@ -43,7 +44,15 @@ class Cotan:
     """Runs cotan's own programs, afresh for each round."""
 
     def __init__(self, workload: Workload, options: argparse.Namespace, scratch: Path) -> None:
-        flags = ["--input", workload.inputs, "--device", options.device, "--threads", str(options.threads), "--json"]
+        flags: list[str | Path] = [
+            "--input",
+            workload.inputs,
+            "--device",
+            options.device,
+            "--threads",
+            str(options.threads),
+            "--json",
+        ]
         programs, saved = options.build / "bin", scratch / "cotan.npz"
         if workload.table == "training":
             self.command = [programs / "cotan_bench_training", workload.name, *flags]
@@ -127,16 +136,31 @@ def chosen_workloads(words: list[str], batch: int) -> list[Workload]:
     for word in words:
         table, _, name = word.partition("/")
         if table not in TABLES or (name and table != "inference" and name not in TABLES[table]):
-            sys.exit(f"{word} is unknown; the workloads are {TABLES}, and inference takes any model of tools/zoo.py")
+            sys.exit(
+                f"{word} is unknown; the workloads are {PROGRAMS} and {TABLES}; inference takes all of tools/zoo.py"
+            )
         names = [name] if name else TABLES[table]
         chosen += [Workload(table, name, batch if table == "inference" else 1) for name in names]
     return chosen
 
 
+def measure_all(options: argparse.Namespace) -> Iterator[tuple[str, Any]]:
+    workloads = chosen_workloads([word for word in options.workloads if word not in PROGRAMS], options.batch)
+    for name in PROGRAMS:
+        if name in options.workloads:
+            program = options.build / "bin" / f"cotan_bench_{name}"
+            yield name, subprocess.check_output([program, str(options.threads)], text=True).strip()
+    for workload in workloads:
+        if row := measure(workload, options):
+            times = (f"{name} {side['median_ms']:.4g} ms" for name, side in row.items())
+            print(workload, *times, sep="  ", file=sys.stderr)
+            yield str(workload), row
+
+
 def main() -> None:
     cores = sorted(os.sched_getaffinity(0))
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=list(TABLES), metavar="TABLE[/NAME]")
+    parser.add_argument("workloads", nargs="*", default=[*TABLES, *PROGRAMS], metavar="TABLE[/NAME]")
     parser.add_argument("--build", type=Path, required=True, help="cotan's build folder")
     parser.add_argument("--sides", nargs="+", choices=["cotan", *report.PEER_NAMES])
     parser.add_argument("--quick", action="store_true", help="one short round")
@@ -150,10 +174,8 @@ def main() -> None:
     sys.path.append(str(TOOLS))
 
     results = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
-    for workload in chosen_workloads(options.workloads, options.batch):
-        if row := measure(workload, options):
-            results[str(workload)] = row
-            print(workload, *(f"{name} {side['median_ms']:.4g} ms" for name, side in row.items()), sep="  ", file=sys.stderr)
+    for name, result in measure_all(options):
+        results[name] = result
         if options.results:
             options.results.write_text(json.dumps(results, indent=1))
     print(report.tables(results))

@@ -31,7 +31,9 @@ class TorchLayers:
             if name in self.stored:
                 value = torch.from_numpy(self.stored.pop(name))
             else:
-                value = torch.randn(shape) / math.sqrt(math.prod(shape[1:])) if fill is None else torch.full(shape, fill)
+                value = (
+                    torch.randn(shape) / math.sqrt(math.prod(shape[1:])) if fill is None else torch.full(shape, fill)
+                )
             self.parameters[name] = channels_last(value).requires_grad_()
         return self.parameters[name]
 
@@ -83,7 +85,11 @@ def training_data(name: str) -> Arrays:
     """A seeded batch and first weights, which every side starts from."""
     network = NETWORKS[name]
     torch.manual_seed(0)
-    x = torch.randint(network.classes, network.input_shape) if network.takes_tokens else torch.randn(network.input_shape)
+    x = (
+        torch.randint(network.classes, network.input_shape)
+        if network.takes_tokens
+        else torch.randn(network.input_shape)
+    )
     layers = TorchLayers({})
     labels = torch.randint(network.classes, network.forward(layers, x).shape[:-1])
     tensors = layers.parameters | {"x": x, "labels": labels}

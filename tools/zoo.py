@@ -131,7 +131,11 @@ MODELS = {
     "t5": Model(from_transformers("AutoModelForSeq2SeqLM", "google-t5/t5-small"), (*TEXT, DECODER), "logits"),
     "whisper": Model(
         from_transformers("AutoModelForSpeechSeq2Seq", "openai/whisper-tiny"),
-        (Input("input_features", ("batch", 80, 3000)), DECODER, Input("decoder_attention_mask", ("batch", "length"), 2)),
+        (
+            Input("input_features", ("batch", 80, 3000)),
+            DECODER,
+            Input("decoder_attention_mask", ("batch", "length"), 2),
+        ),
         "logits",
     ),
     "llama": Model(seeded_llama, TEXT, "logits"),

@@ -8,13 +8,14 @@
 #include <cstring>
 
 #include "formats/file.h"
+#include "support/testing.h"
 
 namespace cotan {
 namespace {
 
 namespace fs = std::filesystem;
 
-class Files : public testing::Test {
+class Files : public ::testing::Test {
  protected:
   Files() : folder_(fs::temp_directory_path() / ("cotan é " + std::to_string(getpid()))) { create_directory(folder_); }
   ~Files() override { remove_all(folder_); }
@@ -26,18 +27,7 @@ class Files : public testing::Test {
   fs::path folder_;
 };
 
-template <class Action>
-std::string error_of(ErrorKind kind, const Action& action) {
-  try {
-    action();
-  } catch (const Error& error) {
-    EXPECT_EQ(error.kind(), kind) << error.what();
-    return error.what();
-  }
-  return "no error";
-}
-#define EXPECT_ERROR(kind, statement, part) \
-  EXPECT_PRED_FORMAT2(testing::IsSubstring, part, error_of(ErrorKind::kind, [&] { statement; }))
+#define EXPECT_ERROR(kind, statement, part) EXPECT_TRUE(testing::fails_with(part, [&] { statement; }, ErrorKind::kind))
 
 TensorFile every_type() {
   TensorFile file;
@@ -170,7 +160,11 @@ TEST(TensorFiles, ATruncatedFileIsRefusedAndADamagedOneNeverCrashes) {
     for (size_t at = 0; at < bytes.size(); ++at) {
       EXPECT_ERROR(BadFile, load_tensors(std::span(bytes).first(at)), "in memory: ");
       bytes[at] = ~bytes[at];
-      error_of(ErrorKind::BadFile, [&] { load_tensors(bytes); });
+      try {
+        load_tensors(bytes);
+      } catch (const Error& error) {
+        EXPECT_EQ(error.kind(), ErrorKind::BadFile) << error.what();
+      }
       bytes[at] = ~bytes[at];
     }
   }
@@ -185,7 +179,7 @@ TEST_F(Files, AnAbandonedOrKilledWriteLeavesTheOldFile) {
     file.write(bytes_of("new"));
     std::raise(SIGKILL);
   };
-  EXPECT_EXIT(write_and_die(), testing::KilledBySignal(SIGKILL), "");
+  EXPECT_EXIT(write_and_die(), ::testing::KilledBySignal(SIGKILL), "");
   EXPECT_EQ(text("f"), "old");
 }
 
@@ -198,9 +192,10 @@ TEST_F(Files, AFullDiskLeavesTheOldFile) {
   for (const char* name : {"f.npz", "f.safetensors"}) {
     write_file(path(name), bytes_of("old"));
     setrlimit(RLIMIT_FSIZE, &full);
-    const std::string message = error_of(ErrorKind::BadFile, [&] { save_tensors(large, path(name)); });
+    const auto refused = testing::fails_with(
+        path(name) + ": cannot write: File too large", [&] { save_tensors(large, path(name)); }, ErrorKind::BadFile);
     setrlimit(RLIMIT_FSIZE, &usual);
-    EXPECT_EQ(message, path(name) + ": cannot write: File too large");
+    EXPECT_TRUE(refused);
     EXPECT_EQ(text(name), "old");
   }
   std::signal(SIGXFSZ, handler);

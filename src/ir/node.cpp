@@ -15,7 +15,7 @@ std::string describe_node(const Node& node) { return describe_node(to_string(nod
 
 std::string describe(const ConstantAttributes& constant) {
   const std::string shown = to_string(constant.value);
-  const std::string elements = shown.substr(shown.find('{'));
+  std::string elements = shown.substr(shown.find('{'));
   if (!elements.ends_with("...}")) return elements;
   const XXH128_hash_t hash = XXH3_128bits(constant.value.raw(), constant.value.byte_count());
   return fmt::format("{} hash={:016x}{:016x}", elements, hash.high64, hash.low64);

@@ -142,7 +142,7 @@ Values emit_maxpool(const Value& x, const PoolOptions& options) {
   return emit_all(OpKind::MaxPool, {x}, make_attributes(make_pool(x, options, false, Check("maxpool", x)).window));
 }
 
-const Value& image(std::string_view op, const Value& x) {
+Value image(std::string_view op, const Value& x) {
   Check(op, x)(x.rank() == 4, "needs an input of [N,C,H,W], but was given {}", x.shape());
   return x;
 }

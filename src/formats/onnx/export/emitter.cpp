@@ -56,8 +56,23 @@ std::string Emitter::add(const std::string& op_type, Strings inputs, AttributeLi
   }
   NodeDef node{op_type, std::move(inputs), {}, std::move(attributes)};
   while (node.outputs.size() < outputs) node.outputs.push_back(claim(prefix_ + op_type));
+  added_[node.outputs.back()];
   node.name = claim_node(node.outputs[0]);
   return graph_.nodes.emplace_back(std::move(node)).outputs.back();
+}
+
+void Emitter::name_output(const std::string& tensor, const std::string& name) {
+  const auto found = added_.find(tensor);
+  (found != added_.end() && found->second.empty() ? found->second : added_[add("Identity", {tensor})]) = name;
+}
+
+void Emitter::apply_output_names() {
+  for (NodeDef& node : graph_.nodes) {
+    rename_values(node, [&](const std::string& name) {
+      const auto found = added_.find(name);
+      return found == added_.end() || found->second.empty() ? name : found->second;
+    });
+  }
 }
 
 void Emitter::add_initializer(const std::string& name, const Tensor& value) {

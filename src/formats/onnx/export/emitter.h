@@ -31,6 +31,10 @@ class Emitter {
 
   /// Adds a node, and gives the name of its last output.
   std::string add(const std::string& op_type, Strings inputs, AttributeList attributes = {}, size_t outputs = 1);
+  /// Makes a tensor an output under a name that was claimed for it. One that `add` named is renamed at the end.
+  void name_output(const std::string& tensor, const std::string& name);
+  void apply_output_names();
+
   /// The name must have been claimed.
   void add_initializer(const std::string& name, const Tensor& value);
   /// Equal small constants are stored once.
@@ -48,6 +52,7 @@ class Emitter {
   int64_t opset_;
   std::string prefix_;
   Names values_, nodes_;
+  std::unordered_map<std::string, std::string> added_;  ///< The results of `add`, each with its name as an output.
   std::map<std::string, std::string> small_constants_;
 };
 

@@ -67,6 +67,7 @@ class Exporter {
         splice->rename(graph.outputs()[i].name, graph.outputs()[i].name);
     }
     for (size_t i = 0; i < is_free.size(); ++i) add_output(i, is_free[i]);
+    out_.apply_output_names();
     if (splices_.size() == 1 && keeps_file_inputs_) splices_[0].copy_value_infos(model_.graph);
     return std::move(model_);
   }
@@ -193,8 +194,7 @@ class Exporter {
     }
     if (saved != name) {
       require(is_free, "output \"{}\" has the name of an input or of another output", name);
-      out_.add("Identity", {saved});
-      model_.graph.nodes.back().outputs = {name};
+      out_.name_output(saved, name);
     }
     const ValueInfo* own = keeps_file_inputs_ ? declared_in_file(&GraphDef::outputs, name, value) : nullptr;
     model_.graph.outputs.push_back(own && own->shape ? *own : describe(name, value));
@@ -245,7 +245,7 @@ class Exporter {
       Graph& graph = value[i].graph();
       const Node& node = value[i].node();
       const NameScope named(graph, node.name);
-      const Values own = lower({graph, node, values_of(node.operands, graph)});
+      const Values own = lower({graph, node, values_of(node.operands, graph), {value[i]}});
       results.resize(own.size());
       for (size_t result = 0; result < own.size(); ++result) results[result].push_back(own[result]);
     }
@@ -300,9 +300,12 @@ class Exporter {
     }
     const std::vector<Sampled> operands = operands_of(value);
     if (value[0].node().kind == OpKind::Parameter) return write_param(value);
-    if (!is_standard(value[0], out_.opset())) {
+    const auto is_lowered = [&](const Value& each) { return !is_standard(each, out_.opset()); };
+    if (std::all_of(value.begin(), value.end(), is_lowered)) {
       const Sampled& simpler = lowered(value);
       if (are_ready({simpler})) record(value, written_.at(key_of(simpler)));
+    } else if (std::any_of(value.begin(), value.end(), is_lowered) && value[0].node().kind != OpKind::Reshape) {
+      fail_on_structure(describe_node(value[0].node()));
     } else if (are_ready(operands)) {
       write_standard(value, operands);
     }

@@ -195,6 +195,24 @@ Written write_layer_norm(const Export& op) {
       op.out.add("LayerNormalization", inputs, {real_attribute("epsilon", op.attributes<NormAttributes>().eps)}));
 }
 
+/// `matmul` merges the leading axes of x when they share one matrix w. Gives x and w, if the value is such a product.
+Values shared_product(const Value& value) {
+  const auto operand = [](const Value& of, size_t index) { return of.graph().value(of.node().operands[index]); };
+  const Value product = operand(value, 0);
+  if (product.node().kind != OpKind::MatMul || product.rank() != 2) return {};
+  const Value rows = operand(product, 0), w = operand(product, 1);
+  if (rows.node().kind != OpKind::Reshape) return {};
+  const Value x = operand(rows, 0);
+  const bool is_merged =
+      x.rank() > 2 && x.shape()[-1] == w.shape()[0] && x.shape().with(-1, w.shape()[1]) == value.shape();
+  return is_merged ? Values{x, w} : Values();
+}
+
+/// One MatMul with leading axes, which the file can broadcast without knowing their sizes.
+Value unmerged_product(const Value& x, const Value& w) {
+  return emit(OpKind::MatMul, {x, broadcast_to(w, x.shape().with(-2, w.shape()[0]).with(-1, w.shape()[1]))});
+}
+
 /// Puts a pad's interior zeros on a new axis, and merges that away.
 Value pad_without_interior(const Application& op) {
   const PadAttributes& padding = op.attributes<PadAttributes>();
@@ -271,6 +289,7 @@ bool is_standard(const Value& value, int64_t opset) {
     case OpKind::Relu:
     case OpKind::Softmax:
     case OpKind::MaxPool: return true;
+    case OpKind::Reshape: return shared_product(value).empty();
     case OpKind::LessEqual: return opset >= 12;
     case OpKind::Select: return value.dtype() != DType::Bool;  // which runtimes tend to lack
     case OpKind::Pad: return attributes<PadAttributes>(node).interior == Ints(value.rank());
@@ -294,6 +313,10 @@ Values lower(const Application& op) {
     case OpKind::Rsqrt: return {1 / sqrt(x)};
     case OpKind::LessEqual: return {(x < op[1]) | equal(x, op[1])};
     case OpKind::Select: return {(x & op[1]) | (~x & op[2])};
+    case OpKind::Reshape: {
+      const Values factors = shared_product(op.results[0]);
+      return {unmerged_product(factors[0], factors[1])};
+    }
     case OpKind::Pad: return {pad_without_interior(op)};
     default: return op_of(op.node).decompose(op);
   }

@@ -35,6 +35,7 @@ struct Role {
 // clang-format off
 constexpr Role kFixedRoles[] = {
     {"BatchNormalization", 3, 4, kStatistics}, {"RotaryEmbedding", 1, 3, kRotary}, {"GroupQueryAttention", 7, 8, kRotary},
+    {"Sin", 0, 0, kRotary}, {"Cos", 0, 0, kRotary},
     {"QuantizeLinear", 1, 2, kScale}, {"DequantizeLinear", 1, 2, kScale}, {"QLinearMatMul", 1, 7, kScale},
     {"QLinearConv", 1, 7, kScale}, {"MatMulNBits", 2, 3, kScale},
     {"LSTM", 5, 6, kInitialState}, {"GRU", 5, 5, kInitialState}, {"RNN", 5, 5, kInitialState},

@@ -32,22 +32,21 @@ fs::path locate_external(const fs::path& model, const std::string& location) {
   return target;
 }
 
-onnx::Model read(const FileContents& file, const onnx::OpenExternal& open_external) {
+onnx::Model read(const onnx::ModelFile& file) {
   try {
-    return onnx::read_model(file, open_external);
+    return onnx::read_model(file);
   } catch (const Error& error) {
-    const std::string instead = error.kind() == ErrorKind::BadFile ? identify_file(file.bytes) : "";
+    const std::string instead = error.kind() == ErrorKind::BadFile ? identify_file(file.contents.bytes) : "";
     if (instead.empty()) throw;
     fail(ErrorKind::BadFile, "it is not an ONNX model, but {}", instead);
   }
 }
 
-Func open(const std::string& origin, const FileContents& file, const onnx::OpenExternal& open_external,
-          const OnnxOptions& options) {
+Func open(const std::string& origin, const onnx::ModelFile& file, const OnnxOptions& options) {
   auto source = std::make_shared<onnx::Source>();
   source->origin = origin;
   try {
-    source->file = read(file, open_external);
+    source->file = read(file);
     onnx::sort_nodes(source->file);
     onnx::name_parameters(source->file.graph);
     source->graph = onnx::inline_functions(source->file);
@@ -63,22 +62,22 @@ Func open(const std::string& origin, const FileContents& file, const onnx::OpenE
 }  // namespace
 
 Func load_onnx(const fs::path& path, const OnnxOptions& options) {
-  // Files are always mapped while they are read, so that each weight is copied at most once, to an aligned place.
+  const auto load = options.map_files ? map_file : read_file;
   std::map<fs::path, FileContents> files;
-  const auto contents = [&](const fs::path& file) {
-    FileContents& mapped = files[file];
-    if (!mapped.owner) mapped = map_file(file.string());
-    return options.map_files ? mapped : FileContents{mapped.bytes};
+  const auto open_external = [&](const std::string& location) {
+    const fs::path file = locate_external(path, location);
+    FileContents& contents = files[file];
+    if (!contents.owner) contents = load(file.string());
+    return contents;
   };
-  const auto open_external = [&](const std::string& location) { return contents(locate_external(path, location)); };
-  return open(path.string(), contents(path), open_external, options);
+  return open(path.string(), {load(path.string()), !options.map_files, open_external}, options);
 }
 
 Func load_onnx(std::span<const std::byte> bytes, const OnnxOptions& options) {
   const auto open_external = [](const std::string& location) -> FileContents {
     fail(ErrorKind::BadFile, "its data is in the file \"{}\", so the model must be loaded from a path", location);
   };
-  return open("ONNX model", {bytes}, open_external, options);
+  return open("ONNX model", {{bytes}, false, open_external}, options);
 }
 
 }  // namespace cotan

@@ -120,12 +120,12 @@ void complete(Attribute& attribute) {
 
 class Reader {
  public:
-  Reader(const FileContents& file, const OpenExternal& open_external) : file_(file), open_external_(open_external) {}
+  explicit Reader(const ModelFile& file) : file_(file) {}
 
   Model model() {
     Model model;
     bool has_graph = false;
-    for (Fields field(text_of(file_.bytes)); field.next();) {
+    for (Fields field(text_of(file_.contents.bytes)); field.next();) {
       switch (field.number()) {
         case model_field::kIrVersion: model.ir_version = field.integer(); break;
         case model_field::kProducerName: model.producer = field.bytes(); break;
@@ -144,7 +144,7 @@ class Reader {
   }
 
  private:
-  StoredTensor tensor(std::string_view message) const { return read_tensor(message, file_, open_external_); }
+  StoredTensor tensor(std::string_view message) const { return read_tensor(message, file_); }
 
   Attribute attribute(std::string_view message) {
     Attribute attribute;
@@ -228,8 +228,7 @@ class Reader {
     return function;
   }
 
-  const FileContents& file_;
-  const OpenExternal& open_external_;
+  const ModelFile& file_;
   int depth_ = 0;
 };
 
@@ -247,9 +246,9 @@ std::pair<std::string_view, std::string_view> read_entry(std::string_view messag
   return {key, value};
 }
 
-Model read_model(const FileContents& file, const OpenExternal& open_external) {
+Model read_model(const ModelFile& file) {
   try {
-    return Reader(file, open_external).model();
+    return Reader(file).model();
   } catch (const protozero::end_of_buffer_exception&) {
     fail(ErrorKind::BadFile, "it ends inside a field: it is truncated, or not an ONNX model");
   } catch (const protozero::exception&) {

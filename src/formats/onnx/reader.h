@@ -6,14 +6,18 @@
 
 namespace cotan::onnx {
 
-/// Gives the file that holds external data, from the location that the model states.
-using OpenExternal = std::function<FileContents(const std::string& location)>;
-
 /// Tensors point into contents that have an owner, where alignment allows, and copy the others.
+struct ModelFile {
+  FileContents contents;
+  bool is_own_copy = false;  ///< The reader may then move data within it, to align it.
+  /// Gives the file that holds external data, from the location that the model states.
+  std::function<FileContents(const std::string& location)> open_external;
+};
+
 /// Throws `ErrorKind::BadFile` with a message that leaves it to the caller to name the file.
-Model read_model(const FileContents& file, const OpenExternal& open_external);
+Model read_model(const ModelFile& file);
 
 /// Reads a `TensorProto` that lies inside `file`.
-StoredTensor read_tensor(std::string_view message, const FileContents& file, const OpenExternal& open_external);
+StoredTensor read_tensor(std::string_view message, const ModelFile& file);
 
 }  // namespace cotan::onnx

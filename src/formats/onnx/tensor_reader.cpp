@@ -44,10 +44,10 @@ std::optional<size_t> external_number(const Payload& payload, std::string_view k
   return number;
 }
 
-FileContents external_bytes(const Payload& payload, size_t expected, const OpenExternal& open_external) {
+FileContents external_bytes(const Payload& payload, size_t expected, const ModelFile& model) {
   const auto location = payload.external.find("location");
   if (location == payload.external.end()) fail(ErrorKind::BadFile, "its external data has no location");
-  FileContents file = open_external(std::string(location->second));
+  FileContents file = model.open_external(std::string(location->second));
   const size_t offset = external_number(payload, "offset").value_or(0);
   const size_t length = external_number(payload, "length").value_or(expected);
   if (offset > file.bytes.size() || length > file.bytes.size() - offset) {
@@ -75,6 +75,16 @@ Tensor unpack_four_bit(Bytes bytes, const TensorType& type) {
   return result;
 }
 
+/// Protobuf aligns nothing. Moving the data back over the fields before it, which have been read, takes no new memory,
+/// whose page faults would cost several times as much.
+Bytes align_in_place(Bytes data, size_t alignment, std::string_view message) {
+  const size_t excess = reinterpret_cast<uintptr_t>(data.data()) % alignment;
+  if (excess == 0 || data.data() - bytes_of(message).data() < excess) return data;
+  auto* aligned = const_cast<std::byte*>(data.data()) - excess;
+  std::memmove(aligned, data.data(), data.size());
+  return {aligned, data.size()};
+}
+
 Tensor from_bytes(const FileContents& data, const TensorType& type) {
   const void* first = data.bytes.data();
   const bool is_aligned = reinterpret_cast<uintptr_t>(first) % size_of(type.dtype) == 0;
@@ -90,8 +100,8 @@ Tensor from_bytes(const FileContents& data, const TensorType& type) {
   return result;
 }
 
-Tensor decode(ElementType element, const Ints& dims, const Payload& payload, const FileContents& file,
-              const OpenExternal& open_external) {
+Tensor decode(ElementType element, const Ints& dims, const Payload& payload, std::string_view message,
+              const ModelFile& file) {
   const bool is_packed = is_four_bit(element);
   const std::optional<DType> dtype =
       is_packed ? (element == ElementType::Int4 ? DType::I8 : DType::U8) : to_dtype(element);
@@ -100,9 +110,13 @@ Tensor decode(ElementType element, const Ints& dims, const Payload& payload, con
   const size_t expected = is_packed ? (type.byte_count() + 1) / 2 : type.byte_count();
 
   const std::string narrowed = narrow(payload.integers, size_of(*dtype));
-  FileContents data{bytes_of(payload.raw), payload.reals.empty() ? file.owner : nullptr};
+  FileContents data{bytes_of(payload.raw), payload.reals.empty() ? file.contents.owner : nullptr};
   if (!narrowed.empty()) data = {bytes_of(narrowed)};
-  if (payload.is_external) data = external_bytes(payload, expected, open_external);
+  if (payload.is_external) {
+    data = external_bytes(payload, expected, file);
+  } else if (file.is_own_copy && data.owner) {
+    data.bytes = align_in_place(data.bytes, size_of(*dtype), message);
+  }
   if (data.bytes.size() != expected) {
     fail(ErrorKind::BadFile, "{} takes {} bytes, but the file has {} for it", type, expected, data.bytes.size());
   }
@@ -111,7 +125,7 @@ Tensor decode(ElementType element, const Ints& dims, const Payload& payload, con
 
 }  // namespace
 
-StoredTensor read_tensor(std::string_view message, const FileContents& file, const OpenExternal& open_external) {
+StoredTensor read_tensor(std::string_view message, const ModelFile& file) {
   StoredTensor tensor;
   Ints dims;
   Payload payload;
@@ -133,7 +147,7 @@ StoredTensor read_tensor(std::string_view message, const FileContents& file, con
     }
   }
   try {
-    tensor.value = decode(tensor.type, dims, payload, file, open_external);
+    tensor.value = decode(tensor.type, dims, payload, message, file);
   } catch (const Error& error) {
     const ErrorKind kind = error.kind() == ErrorKind::InvalidArgument ? ErrorKind::BadFile : error.kind();
     fail(kind, "tensor \"{}\": {}", tensor.name, error.what());

@@ -153,6 +153,8 @@ class Exporter {
       if (spec.name == input.name && !input.fill) info.shape = spec.shape;
     }
     for (int64_t axis = 0; axis < value[0].rank(); ++axis) {
+      // Only an imported file's own nodes are known to work at other sizes of an axis that the samples did not vary.
+      if (splices_.empty() && is_constant(series_of(shapes, axis))) (*info.shape)[axis] = shapes[0][axis];
       // Axes that the samples cannot tell apart leave each other unnamed.
       const std::string& name = (*info.shape)[axis].name;
       if (auto [entry, is_new] = axis_names_.emplace(series_of(shapes, axis), name); entry->second != name)

@@ -59,6 +59,11 @@ const Values& Call::sequence(size_t input) const {
   return *item(input).sequence;
 }
 
+Tensor Call::known(size_t input) const {
+  const Value& value = operator[](input);
+  return known(value, fmt::format("\"{}\"", node.inputs[input]));
+}
+
 Tensor Call::known(const Value& value, std::string_view role) const {
   try {
     return known_value(value);

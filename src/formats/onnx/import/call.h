@@ -47,7 +47,7 @@ class Call {
 
   // The data of an input that decides a shape or a branch. It must follow from constants and the signature.
 
-  Tensor known(size_t input) const { return known(operator[](input), fmt::format("\"{}\"", node.inputs[input])); }
+  Tensor known(size_t input) const;
   /// `role` names the value in the error.
   Tensor known(const Value& value, std::string_view role) const;
   Ints known_ints(size_t input) const { return known(input).to_vector<int64_t>(); }

@@ -112,12 +112,35 @@ Value quantized_conv(const Call& op) {
   return requantize(op, op.has_input(8) ? sums + along_axis(op.of_rank(8, 1), 1, sums.rank()) : sums, 1, 1);
 }
 
+/// The numbers of `bits` bits in the bytes of the last axis, lowest first.
+Value unpack(const Value& bytes, int64_t bits) {
+  const Value shifts = bytes.graph().iota({8 / bits}, 0, DType::U8) * bits;
+  return flatten((unsqueeze(bytes, {-1}) >> shifts) & ((1 << bits) - 1), bytes.rank() - 1);
+}
+
+/// Each column of the weights is stored in blocks of narrow integers, with a scale and a zero point for each block.
+Value matmul_with_packed_weights(const Call& op) {
+  op.allow_only({"K", "N", "bits", "block_size", "accuracy_level"});
+  const int64_t bits = op.integer("bits", 4);
+  if (op.has_input(4) || (bits != 2 && bits != 4 && bits != 8))
+    op.refuse("only consecutive blocks of 2, 4 or 8 bits are supported");
+  const int64_t columns = op.integer("N");
+  const Value scales = reshape(op[2], {columns, -1, 1});
+  const int64_t blocks = scales.shape()[1];
+  const Value steps = cast(unpack(reshape(op[1], {columns, blocks, -1}), bits), scales.dtype());
+  Value zero_points = op.has_input(3) ? reshape(op[3], {columns, -1}) : op.graph.full({1, 1}, 1 << (bits - 1));
+  if (zero_points.dtype() == DType::U8) zero_points = slice(unpack(zero_points, bits), 1, {0, blocks});
+  const Value weights = flatten((steps - unsqueeze(cast(zero_points, scales.dtype()), {2})) * scales, 1);
+  return add_optional(matmul(op[0], transpose(slice(weights, 1, {0, op.integer("K")}))), op.optional(5));
+}
+
 constexpr Importer kImporters[] = {
     {"ConvInteger", [](const Call& op) { return exact_conv(op, centred(op, 0, 2, 1), centred(op, 1, 3, 0)); }},
     {"DequantizeLinear", dequantize_linear},
     {"DequantizeLinear", dequantize_linear, kMicrosoftDomain},
     {"DynamicQuantizeLinear", dynamic_quantize},
     {"MatMulInteger", [](const Call& op) { return exact_matmul(op, centred(op, 0, 2, -2), centred(op, 1, 3, -1)); }},
+    {"MatMulNBits", matmul_with_packed_weights, kMicrosoftDomain},
     {"QLinearConv", quantized_conv},
     {"QLinearMatMul",
      [](const Call& op) {

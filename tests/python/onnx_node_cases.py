@@ -1,27 +1,20 @@
-"""Runs the onnx package's node cases through the command. As a program, it rewrites the table in docs/onnx.md."""
+"""Runs the onnx package's node cases through cotan.onnx_backend. As a program, it rewrites docs/onnx.md's table."""
 
-import os
 import re
-import subprocess
 import sys
-import tempfile
 from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import ml_dtypes
+import cotan.onnx_backend
 import numpy as np
 import onnx
 import onnx.reference
 import onnxruntime
-import safetensors.numpy
 
 CASES = Path(onnx.__file__).parent / "backend/test/data/node"
 DOCS = Path(__file__).parents[2] / "docs/onnx.md"
 START, END = "<!-- generated from here -->\n", "<!-- to here -->\n"
-DTYPES = {"BOOL": "bool", "BF16": ml_dtypes.bfloat16}
-KINDS = {"F": "float", "I": "int", "U": "uint"}
 
 # The stored outputs of these cases contradict the standard. cotan is held to another runtime's instead, and they are
 # not counted as passed.
@@ -32,10 +25,6 @@ DISPUTED = {
 }
 
 
-class RefusedError(Exception):
-    pass
-
-
 @dataclass
 class Result:
     case: str
@@ -44,50 +33,23 @@ class Result:
     detail: str = ""
 
 
-def run_model(command: Path, model: Path, feeds: dict[str, np.ndarray], device: str) -> dict[str, np.ndarray]:
-    """The only function that knows how cotan is reached."""
-    with tempfile.TemporaryDirectory() as scratch:
-        inputs, outputs = Path(scratch, "in.safetensors"), Path(scratch, "out.safetensors")
-        safetensors.numpy.save_file(feeds, inputs)
-        arguments = ["run", model, "--input", inputs, "--output", outputs, "--device", device, "--threads", "1"]
-        done = subprocess.run([command, *arguments], capture_output=True, text=True, check=False, timeout=60)
-        if done.returncode == 1:
-            raise RefusedError(done.stderr.strip().replace(f"{model}: ", ""))
-        done.check_returncode()
-        results = {}
-        for name, entry in safetensors.deserialize(outputs.read_bytes()):
-            kind = entry["dtype"]
-            dtype = DTYPES.get(kind) or KINDS[kind[0]] + kind[1:]
-            results[name] = np.frombuffer(entry["data"], dtype).reshape(entry["shape"])
-        return results
-
-
 def read_values(folder: Path, role: str, infos: list[onnx.ValueInfoProto]) -> dict[str, np.ndarray]:
-    """The values that are tensors of a type that a file of tensors holds. cotan must refuse a model with others."""
+    """For a model that cotan has loaded, whose inputs and outputs are tensors or optional ones."""
     values = {}
     for index, info in enumerate(infos):
-        path = folder / f"{role}_{index}.pb"
+        data = (folder / f"{role}_{index}.pb").read_bytes()
         if info.type.HasField("tensor_type"):
-            value = onnx.numpy_helper.to_array(onnx.load_tensor(str(path)))
-        elif info.type.optional_type.elem_type.HasField("tensor_type"):
-            value = onnx.numpy_helper.to_optional(onnx.OptionalProto.FromString(path.read_bytes()))
-        else:
-            continue
-        if (
-            value is not None
-            and value.dtype != object
-            and (value.dtype.isbuiltin == 1 or value.dtype == DTYPES["BF16"])
-        ):
+            values[info.name] = onnx.numpy_helper.to_array(onnx.TensorProto.FromString(data))
+        elif (value := onnx.numpy_helper.to_optional(onnx.OptionalProto.FromString(data))) is not None:
             values[info.name] = value
     return values
 
 
 def check_outputs(got: dict[str, np.ndarray], expected: dict[str, np.ndarray], atol: float = 1e-7) -> None:
     """By default with the tolerances of the onnx package's own runner."""
-    assert got.keys() == expected.keys(), f"outputs {list(got)}"
     for name, want in expected.items():
         assert (got[name].dtype, got[name].shape) == (want.dtype, want.shape), f"{got[name].dtype}{got[name].shape}"
-        if want.dtype == ml_dtypes.bfloat16:
+        if want.dtype.name == "bfloat16":
             np.testing.assert_allclose(got[name].astype("f"), want.astype("f"), rtol=2**-6, atol=atol)
         elif want.dtype.kind == "f":
             np.testing.assert_allclose(got[name], want, rtol=1e-3, atol=atol)
@@ -102,28 +64,27 @@ def op_of(case: Path) -> str:
     return str(nodes[-1].op_type)
 
 
-def run_case(command: Path, case: Path, device: str) -> Result:
-    model, data = case / "model.onnx", case / "test_data_set_0"
-    graph = onnx.load(model).graph
-    feeds, expected = read_values(data, "input", graph.input), read_values(data, "output", graph.output)
+def run_case(case: Path, device: str) -> Result:
+    model, data = onnx.load(case / "model.onnx"), case / "test_data_set_0"
     try:
-        got = run_model(command, model, feeds, device)
+        prepared = cotan.onnx_backend.prepare(model, device)
+        feeds, expected = read_values(data, "input", model.graph.input), read_values(data, "output", model.graph.output)
+        got = dict(zip(expected, prepared.run(feeds), strict=True))
         for pattern, runtime in DISPUTED.items():
             if re.match(pattern, case.name):
-                check_outputs(got, dict(zip(expected, runtime(str(model)).run(None, feeds), strict=True)), atol=1e-4)
+                theirs = runtime(model.SerializeToString()).run(None, feeds)
+                check_outputs(got, dict(zip(expected, theirs, strict=True)), atol=1e-4)
                 return Result(case.name, op_of(case), "disputed")
         check_outputs(got, expected)
-    except RefusedError as refusal:
+    except cotan.Error as refusal:
         return Result(case.name, op_of(case), "refused", str(refusal))
-    except (AssertionError, subprocess.SubprocessError) as fault:
+    except AssertionError as fault:
         return Result(case.name, op_of(case), "wrong", " ".join(str(fault).split()))
     return Result(case.name, op_of(case), "passed")
 
 
-def run_cases(command: Path, device: str = "cpu", pattern: str = "") -> list[Result]:
-    cases = [case for case in sorted(CASES.iterdir()) if re.search(pattern, case.name)]
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return list(pool.map(lambda case: run_case(command, case, device), cases))
+def run_cases(device: str = "cpu") -> list[Result]:
+    return [run_case(case, device) for case in sorted(CASES.iterdir())]
 
 
 def support_table(results: list[Result]) -> str:
@@ -147,7 +108,7 @@ def support_table(results: list[Result]) -> str:
 
 
 def main() -> None:
-    results = run_cases(Path(os.environ.get("COTAN", DOCS.parents[1] / "build/bin/cotan")))
+    results = run_cases()
     for result in results:
         if result.status == "wrong":
             print(f"{result.case}: {result.detail}", file=sys.stderr)

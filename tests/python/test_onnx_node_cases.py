@@ -6,8 +6,8 @@ from onnx_node_cases import DOCS, run_cases, support_table
 
 
 @pytest.fixture(scope="module")
-def results(command):
-    return run_cases(command)
+def results():
+    return run_cases()
 
 
 def test_no_case_gives_a_wrong_answer(results):
@@ -21,4 +21,4 @@ def test_more_than_84_percent_pass(results):
 def test_the_manual_has_the_table_of_this_run(results):
     if f"onnx {onnx.__version__}," not in DOCS.read_text():
         pytest.skip("the table was made with another version of onnx")
-    assert support_table(results) in DOCS.read_text(), "run tests/python/onnx_node_cases.py"
+    assert support_table(results) in DOCS.read_text(), "docs/onnx.md says how to rewrite it"

@@ -116,9 +116,18 @@ Written write_folded(const Export& op) {
        op.value[0].type());
 }
 
+/// Runtimes mishandle broadcasts to an empty shape, so these are made directly.
+Written write_empty(const Export& op) {
+  const Shapes shapes = shapes_of(op.value);
+  const DType dtype = op.value[0].dtype();
+  if (is_constant(shapes)) return op.result(op.out.constant(Tensor::zeros(shapes[0], dtype)));
+  return op.result(op.out.cast(op.out.add("ConstantOfShape", {op.sizes.shape(shapes)}), dtype));
+}
+
 }  // namespace
 
 Written write_constant(const Export& op) {
+  if (is_empty(op.value)) return write_empty(op);
   const Node& node = op.node();
   const auto all_are = [&](OpKind kind, bool must_equal) {
     return std::all_of(op.value.begin(), op.value.end(), [&](const Value& each) {

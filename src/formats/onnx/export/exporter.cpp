@@ -302,6 +302,7 @@ class Exporter {
     }
     const std::vector<Sampled> operands = operands_of(value);
     if (value[0].node().kind == OpKind::Parameter) return write_param(value);
+    if (is_empty(value)) return write_standard(value, {});
     const auto is_lowered = [&](const Value& each) { return !is_standard(each, out_.opset()); };
     if (std::all_of(value.begin(), value.end(), is_lowered)) {
       const Sampled& simpler = lowered(value);

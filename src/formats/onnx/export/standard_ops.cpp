@@ -74,27 +74,23 @@ Written write_sort(const Export& op) {
 Written write_reshape(const Export& op) {
   const Shapes from = op.operand_shapes(0), to = shapes_of(op.value);
   const auto is_padded = [](const Shape& a, const Shape& b) {
-    return b.rank() >= a.rank() && std::equal(a.begin(), a.end(), b.end() - a.rank()) && a.element_count() > 0;
+    return b.rank() >= a.rank() && std::equal(a.begin(), a.end(), b.end() - a.rank());
   };
   if (std::equal(from.begin(), from.end(), to.begin(), is_padded)) return *op.operands[0];
 
   // A 0 copies the operand's size, and one -1 takes the rest, so most shapes stay constants.
-  const bool is_empty = to[0].element_count() == 0;
   std::vector<Series> entries;
-  bool has_rest = is_empty;
+  bool has_rest = false;
   for (int64_t axis = 0; axis < to[0].rank(); ++axis) {
     Series& entry = entries.emplace_back(series_of(to, axis));
-    if (is_constant(entry) || is_empty) continue;
+    if (is_constant(entry)) continue;
     if (axis < from[0].rank() && entry == series_of(from, axis)) {
       entry = {0};
     } else if (!std::exchange(has_rest, true)) {
       entry = {-1};
     }
   }
-  const Strings inputs = {op.full(0), op.sizes.integers(entries)};
-  if (!is_empty) return op.result(op.out.add("Reshape", inputs));
-  op.out.need_opset(14, "Reshape");
-  return op.result(op.out.add("Reshape", inputs, {integer_attribute("allowzero", 1)}));
+  return op.result(op.out.add("Reshape", {op.full(0), op.sizes.integers(entries)}));
 }
 
 Written write_strided_slice(const Export& op) {
@@ -237,6 +233,10 @@ Shapes shapes_of(const Sampled& value) {
   return shapes;
 }
 
+bool is_empty(const Sampled& value) {
+  return std::all_of(value.begin(), value.end(), [](const Value& each) { return each.shape().element_count() == 0; });
+}
+
 const std::string& expand(Written& written, const Shapes& shapes, Emitter& out, Sizes& sizes) {
   if (written.shapes == shapes) return written.name;
   // Expand keeps the axes that are right already, so only the others need a size.
@@ -324,7 +324,7 @@ Values lower(const Application& op) {
 
 Written write_node(const Export& op) {
   const Node& node = op.node();
-  if (node.operands.empty()) return write_constant(op);
+  if (op.operands.empty()) return write_constant(op);
   if (const std::string op_type = same_op(node.kind, op.operand_type(0).dtype); !op_type.empty())
     return elementwise(op, op_type);
   switch (node.kind) {

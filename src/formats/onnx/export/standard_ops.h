@@ -15,6 +15,8 @@ struct Written {
 
 Shapes shapes_of(const Sampled& value);
 
+bool is_empty(const Sampled& value);
+
 /// The tensor with exactly the value's shape. `written` then stands for that.
 const std::string& expand(Written& written, const Shapes& shapes, Emitter& out, Sizes& sizes);
 
@@ -50,7 +52,7 @@ bool is_standard(const Value& value, int64_t opset);
 Values lower(const Application& op);
 
 Written write_node(const Export& op);
-/// For `Fill`, `Constant` and `Iota`.
+/// For `Fill`, `Constant` and `Iota`, and for any value that is empty in every sample.
 Written write_constant(const Export& op);
 /// For convolutions and pools.
 Written write_window(const Export& op);

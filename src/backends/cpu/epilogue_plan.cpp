@@ -6,6 +6,8 @@
 namespace cotan::cpu {
 namespace {
 
+// A wider result is finished in blocks of a few cache lines from each row, and a larger one is not in L2.
+constexpr int64_t kNarrowColumns = 128, kSmallElements = 1 << 16;
 constexpr int kProduct = 0;  // the instruction that loads the call's result
 
 /// The instruction that reads a value, or -1 if there are several reads.
@@ -66,6 +68,20 @@ bool does_nothing(const Kernel& kernel, std::span<const Buffer> buffers) {
   });
 }
 
+/// Whether the kernel would go through other large tensors in short pieces. Memory serves those so much more slowly
+/// than whole rows that it is better to read the call's result again.
+bool has_scattered_streams(const Kernel& kernel, std::span<const Buffer> buffers, const EpiloguePlan& plan) {
+  const int64_t count = kernel.domain.element_count();
+  if (kernel.column_count() <= kNarrowColumns || count <= kSmallElements) return false;
+  const Place product = buffers[kernel.accesses[kernel.instructions[kProduct].access].buffer].place;
+  for (int index = 0; index < std::ssize(kernel.accesses); ++index) {
+    const BufferId id = kernel.accesses[index].buffer;
+    if (id == kNoBuffer || index == plan.residual_access) continue;
+    if (buffers[id].place != product && buffers[id].type.shape.element_count() >= count) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 EpiloguePlan plan_epilogue(const Step& step, std::span<const Buffer> buffers, int threads) {
@@ -79,6 +95,7 @@ EpiloguePlan plan_epilogue(const Step& step, std::span<const Buffer> buffers, in
   }
   for (Instruction& instruction : kernel.instructions) std::ranges::replace(instruction.operands, value, kProduct);
   if (!does_nothing(kernel, buffers)) plan.rest.emplace(kernel, buffers, threads);
+  plan.runs_by_block = !has_scattered_streams(kernel, buffers, plan);
   return plan;
 }
 

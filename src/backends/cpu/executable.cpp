@@ -85,9 +85,10 @@ struct CompiledStep {
     if (plan) {
       const auto at = [&](int access) { return access >= 0 ? static_cast<const float*>(accesses[access]) : nullptr; };
       epilogue = {at(plan->bias_access), at(plan->residual_access), plan->low, plan->high};
-      if (plan->rest) epilogue.on_block = on_block;
+      if (plan->rest && plan->runs_by_block) epilogue.on_block = on_block;
     }
     call.run({pointers, pointers + operand_count, scratch, epilogue});
+    if (plan && plan->rest && !plan->runs_by_block) plan->rest->run(accesses, scratch + kernel_scratch_offset());
   }
 };
 

@@ -10,8 +10,6 @@
 namespace cotan::cpu {
 namespace {
 
-// 8 KiB of f32, so that a few buffers fit L1 together.
-constexpr int64_t kTileElements = 2048;
 // From this length on a row is a tile by itself: binding the slots again costs less than copying a bias for each row.
 constexpr int64_t kLongRow = 256;
 // A transposed stream is read a few whole cache lines at a time on both of its axes.
@@ -35,6 +33,8 @@ FusedKernel::FusedKernel(const Kernel& kernel, std::span<const Buffer> buffers, 
       rows_per_batch_(kernel.rows_per_batch()),
       columns_(kernel.column_count()) {
   needs_whole_rows_ = std::ranges::any_of(kernel.instructions, &Instruction::per_row);
+  // A worker's buffers hold whole rows then, however long.
+  if (needs_whole_rows_) threads_ = static_cast<int>(std::min<int64_t>(threads, kernel.row_count()));
   has_transposed_stream_ =
       std::ranges::any_of(program_.loads, is_transposed) || std::ranges::any_of(program_.stores, is_transposed);
   cycles_per_element_ = kCyclesPerStream * static_cast<double>(kernel.accesses.size()) +
@@ -42,6 +42,37 @@ FusedKernel::FusedKernel(const Kernel& kernel, std::span<const Buffer> buffers, 
   tile_ = tile_shape(columns_);
   lay_out_scratch();
   if (!program_.column_stores.empty()) split_column_reductions();
+  if (kernel.domain.element_count() >= kTileElements) specialize_for_flag(kernel, buffers);
+}
+
+size_t FusedKernel::scratch_bytes() const {
+  return std::max(threads_ * worker_bytes_ + totals_bytes_, if_flag_ ? if_flag_->scratch_bytes() : 0);
+}
+
+/// An optimizer that may skip a step selects each new value by one flag, which is nearly always true.
+void FusedKernel::specialize_for_flag(const Kernel& kernel, std::span<const Buffer> buffers) {
+  const auto is_flag = [&](const Instruction& load) {
+    return load.opcode == Opcode::Load && load.dtype == DType::Bool &&
+           kernel.accesses[load.access].strides == Strides{};
+  };
+  const auto flag = std::ranges::find_if(kernel.instructions, is_flag);
+  if (flag == kernel.instructions.end()) return;
+  Kernel chosen = kernel;
+  Instruction& constant = chosen.instructions[flag - kernel.instructions.begin()];
+  constant = {.dtype = DType::Bool, .per_row = flag->per_row, .constant = true};
+  for (int index = 0; index < std::ssize(chosen.instructions); ++index) {
+    Instruction& select = chosen.instructions[index];
+    if (select.op != OpKind::Select || &chosen.instructions[select.operands[0]] != &constant) continue;
+    const int if_true = select.operands[1];
+    select = {};
+    for (Instruction& reader : chosen.instructions) std::ranges::replace(reader.operands, index, if_true);
+  }
+  flag_access_ = flag->access;
+  if_flag_ = std::make_shared<FusedKernel>(chosen, buffers, threads_);
+}
+
+bool FusedKernel::flag_is_set(void* const* pointers) const {
+  return if_flag_ && *static_cast<const uint8_t*>(pointers[flag_access_]) != 0;
 }
 
 /// For a block that has this many of the columns.
@@ -50,7 +81,7 @@ FusedKernel::TileShape FusedKernel::tile_shape(int64_t columns) const {
   if (!needs_whole_rows_) {
     if (has_transposed_stream_) {
       columns = std::min(columns, kTransposedColumns);
-    } else if (columns >= kLongRow || (columns < columns_ && columns % strip == 0)) {
+    } else if (columns >= kLongRow || (columns < columns_ && columns >= strip)) {
       return {1, std::min(columns, kTileElements)};
     }
   }
@@ -97,6 +128,7 @@ char* FusedKernel::totals(char* scratch, int64_t batch, int64_t part) const {
 }
 
 void FusedKernel::run(void* const* pointers, void* scratch) const {
+  if (flag_is_set(pointers)) return if_flag_->run(pointers, scratch);
   char* const memory = static_cast<char*>(scratch);
   if (!program_.column_stores.empty()) return run_with_column_reductions(pointers, memory);
   const int64_t rows = batches_ * rows_per_batch_;
@@ -106,15 +138,20 @@ void FusedKernel::run(void* const* pointers, void* scratch) const {
   const double cycles = cycles_per_element_ * static_cast<double>(std::min(rows, tile_.rows) * tile_.columns);
   parallel_ranges(threads_, row_tiles * column_tiles, cycles, [&](int64_t begin, int64_t end, int worker) {
     TileRunner runner(*this, pointers, memory, worker);
-    int64_t row = begin / column_tiles * tile_.rows, column = begin % column_tiles * tile_.columns;
-    for (int64_t tile = begin; tile < end; ++tile) {
-      runner.run({row, std::min(tile_.rows, rows - row), column, std::min(tile_.columns, columns_ - column)}, tile_);
-      if ((column += tile_.columns) >= columns_) column = 0, row += tile_.rows;
+    while (begin < end) {
+      const int64_t row = begin / column_tiles * tile_.rows, first = begin % column_tiles;
+      const int64_t across = std::min(column_tiles - first, end - begin), down = column_tiles == 1 ? end - begin : 1;
+      const int64_t column = first * tile_.columns;
+      runner.run(
+          {row, std::min(down * tile_.rows, rows - row), column, std::min(across * tile_.columns, columns_ - column)},
+          tile_);
+      begin += across * down;
     }
   });
 }
 
 void FusedKernel::run_block(const ResultBlock& block, void* const* pointers, void* scratch, int worker) const {
+  if (flag_is_set(pointers)) return if_flag_->run_block(block, pointers, scratch, worker);
   if (block.rows > 0 && block.columns > 0)
     TileRunner(*this, pointers, static_cast<char*>(scratch), worker).run(block, tile_shape(block.columns));
 }

@@ -12,7 +12,7 @@ class FusedKernel {
   /// `buffers` tell which accesses share memory.
   FusedKernel(const Kernel& kernel, std::span<const Buffer> buffers, int threads);
 
-  size_t scratch_bytes() const { return threads_ * worker_bytes_ + totals_bytes_; }
+  size_t scratch_bytes() const;
 
   /// `pointers` has the address of each access, with its offset applied. Scratch is aligned to a cache line.
   void run(void* const* pointers, void* scratch) const;
@@ -25,6 +25,8 @@ class FusedKernel {
     int64_t rows, columns;
   };
 
+  void specialize_for_flag(const Kernel& kernel, std::span<const Buffer> buffers);
+  bool flag_is_set(void* const* pointers) const;
   TileShape tile_shape(int64_t columns) const;
   void lay_out_scratch();
   void split_column_reductions();
@@ -41,6 +43,10 @@ class FusedKernel {
   bool needs_whole_rows_ = false, has_transposed_stream_ = false;
   double cycles_per_element_ = 0;
   TileShape tile_{};
+
+  // A scalar flag, and the simpler kernel that runs when it is true.
+  int flag_access_ = -1;
+  std::shared_ptr<const FusedKernel> if_flag_;
 
   std::vector<size_t> slot_offsets_;
   size_t worker_bytes_ = 0, totals_bytes_ = 0;

@@ -33,11 +33,18 @@ HWY_INLINE T* strip_of(const Slot& slot, int64_t index) {
   return static_cast<T*>(slot.data) + (index & slot.mask);
 }
 
-void run_strips(const StripInstruction* program, const Slot* slots, int64_t count) {
+void run_strips(const StripInstruction* program, const Slot* slots, int64_t count,
+                std::span<const Prefetch> prefetches) {
   const Floats none = zeros();
-  for (int64_t index = 0; index < count; index += kStrip)
+  for (int64_t index = 0; index < count; index += kStrip) {
+    for (const auto& [slot, elements_ahead] : prefetches) {
+      const float* strip = static_cast<const float*>(slots[slot].data) + index + elements_ahead;
+#pragma GCC unroll 8
+      for (int64_t line = 0; line < kStrip; line += kCacheLineBytes / sizeof(float)) __builtin_prefetch(strip + line);
+    }
     reinterpret_cast<Handler*>(program->handler)(program, slots, index, count, none, none, none, none, none, none, none,
                                                  none);
+  }
 }
 
 void finish(const StripInstruction*, const Slot*, int64_t, int64_t, Floats, Floats, Floats, Floats, Floats, Floats,

@@ -9,6 +9,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 
 #include "backends/cpu/platform.h"
 #include "cotan/dtype.h"
@@ -24,6 +25,12 @@ namespace cotan::cpu {
 struct Slot {
   void* data;
   int64_t mask;
+};
+
+/// Asks for the memory that a slot of 32-bit elements will reach later, a strip of it with each strip that runs.
+struct Prefetch {
+  int slot;
+  int64_t elements_ahead;
 };
 
 /// An instruction's code. Its real type depends on the instruction set.
@@ -59,7 +66,7 @@ enum class FusedSign : uint8_t { ProductPlus, ProductMinus, MinusProduct };
 struct StripMachine {
   int64_t strip_length;
   /// Runs a program, which ends in `finish`, on each strip of `count` elements. Slots must hold whole strips.
-  void (*run)(const StripInstruction* program, const Slot* slots, int64_t count);
+  void (*run)(const StripInstruction* program, const Slot* slots, int64_t count, std::span<const Prefetch> prefetches);
   StripHandler finish;
   StripHandler call_plain;  ///< It writes the slot `store`, and leaves nothing in the accumulator.
 

@@ -3,8 +3,14 @@
 
 #include <cstring>
 
+#include "backends/cpu/thread_pool.h"
+
 namespace cotan::cpu {
 namespace {
+
+constexpr size_t kMostCursors = 24;
+// About what a core works through while a line comes from memory.
+constexpr int64_t kPrefetchElements = 512;
 
 /// The part of a tile that a per-row slot covers.
 ResultBlock first_column_if(bool per_row, const ResultBlock& tile) {
@@ -116,16 +122,50 @@ TileRunner::TileRunner(const FusedKernel& kernel, void* const* pointers, char* s
 void TileRunner::run(const ResultBlock& block, FusedKernel::TileShape shape, char* totals, size_t totals_stride) {
   totals_ = totals;
   totals_stride_ = totals_stride;
-  const int64_t strip = kernel_.machine_->strip_length;
-  const int64_t end_row = block.first_row + block.rows, end_column = block.first_column + block.columns;
-  for (int64_t row = block.first_row; row < end_row; row += shape.rows) {
-    for (int64_t column = block.first_column; column < end_column;) {
-      ResultBlock tile{row, std::min(shape.rows, end_row - row), column, std::min(shape.columns, end_column - column)};
-      // A long row leaves its last few columns to a tile of their own, so that only those go through buffers.
-      if (shape.rows == 1 && tile.columns > strip && !kernel_.needs_whole_rows_) tile.columns &= -strip;
-      run_tile(tile);
-      column += tile.columns;
-    }
+  if (shape.rows > 1 || kernel_.needs_whole_rows_) return run_tiles(block, shape);
+  // Long rows leave their last few columns to tiles of their own, so that only those go through buffers.
+  const int64_t rest = block.columns % kernel_.machine_->strip_length, end = block.first_column + block.columns - rest;
+  for (int64_t column = block.first_column; column < end; column += kTileElements)
+    run_rows({block.first_row, block.rows, column, std::min(kTileElements, end - column)});
+  if (rest > 0) run_tiles({block.first_row, block.rows, end, rest}, {kTileElements / rest, rest});
+}
+
+void TileRunner::run_tiles(const ResultBlock& block, FusedKernel::TileShape shape) {
+  for (int64_t row = 0; row < block.rows; row += shape.rows)
+    for (int64_t column = 0; column < block.columns; column += shape.columns)
+      run_tile({block.first_row + row, std::min(shape.rows, block.rows - row), block.first_column + column,
+                std::min(shape.columns, block.columns - column)});
+}
+
+/// Each row is a tile. Where all streams are in place, going to the next only has to move their pointers.
+void TileRunner::run_rows(const ResultBlock& block) {
+  ResultBlock tile{block.first_row, 1, block.first_column, block.columns};
+  struct Cursor {
+    Slot* slot;
+    int64_t step;
+  };
+  Cursor cursors[kMostCursors];
+  Prefetch prefetches[kMostCursors];
+  size_t count = 0, prefetch_count = 0;
+  const auto follow = [&](const Stream& stream) {
+    const SlotSpec& spec = program_.slots[stream.slot];
+    if (spec.is_one_strip) return true;
+    const AxisWalk::Run rows = stream.rows.from(block.first_row);
+    char* const memory = in_place(stream, tile);
+    if (!memory || stream.is_buffered || rows.length < block.rows || count == kMostCursors) return false;
+    slots_[stream.slot].data = memory;
+    cursors[count++] = {&slots_[stream.slot], rows.stride * spec.element_bytes};
+    // The hardware follows a stream, but not its jumps between the rows of a block of a wider matrix.
+    if (spec.element_bytes == 4 && block.rows > 1 && rows.stride > block.columns)
+      prefetches[prefetch_count++] = {stream.slot, ceil_div(kPrefetchElements, block.columns) * rows.stride};
+    return true;
+  };
+  if (!std::ranges::all_of(program_.loads, follow) || !std::ranges::all_of(program_.stores, follow))
+    return run_tiles(block, {1, block.columns});
+
+  for (; tile.first_row < block.first_row + block.rows; ++tile.first_row) {
+    for (const Phase& phase : program_.phases) run_phase(phase, tile, {prefetches, prefetch_count});
+    for (const auto& [slot, step] : std::span(cursors, count)) slot->data = static_cast<char*>(slot->data) + step;
   }
 }
 
@@ -172,10 +212,11 @@ char* TileRunner::memory_of(const Stream& stream) const {
   return static_cast<char*>(stream.access >= 0 ? pointers_[stream.access] : const_cast<uint64_t*>(&stream.constant));
 }
 
-void TileRunner::run_phase(const Phase& phase, const ResultBlock& tile) {
+void TileRunner::run_phase(const Phase& phase, const ResultBlock& tile, std::span<const Prefetch> prefetches) {
   switch (phase.kind) {
     case Phase::Kind::Strips:
-      return kernel_.machine_->run(&program_.code[phase.first_instruction], slots_, tile.rows * tile.columns);
+      return kernel_.machine_->run(&program_.code[phase.first_instruction], slots_, tile.rows * tile.columns,
+                                   prefetches);
     case Phase::Kind::Index: {
       const auto write =
           program_.slots[phase.to].element_bytes == 8 ? write_indices<uint64_t> : write_indices<uint32_t>;

@@ -5,6 +5,9 @@
 
 namespace cotan::cpu {
 
+/// 8 KiB of f32, so that a few buffers fit L1 together.
+inline constexpr int64_t kTileElements = 2048;
+
 class TileRunner {
  public:
   /// The start of a worker's scratch memory, before the slots' buffers.
@@ -21,9 +24,11 @@ class TileRunner {
     int64_t first_column, columns, rows;
   };
 
+  void run_tiles(const ResultBlock& block, FusedKernel::TileShape shape);
+  void run_rows(const ResultBlock& block);
   void run_tile(const ResultBlock& tile);
   void bind_load(const Stream& stream, Buffered& buffered, const ResultBlock& tile);
-  void run_phase(const Phase& phase, const ResultBlock& tile);
+  void run_phase(const Phase& phase, const ResultBlock& tile, std::span<const Prefetch> prefetches = {});
   void gather(const Phase& phase, const ResultBlock& tile);
 
   /// Null unless the tile is whole strips, and contiguous in the stream's memory.

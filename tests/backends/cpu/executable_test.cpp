@@ -1,0 +1,284 @@
+// The CPU's executor and its fused kernels: values at the edges, updates, errors and memory.
+#include <atomic>
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+
+#include "backends/cpu/arena_pool.h"
+#include "ir/fail.h"
+#include "ir/format.h"
+#include "support/testing.h"
+#include "transforms/differentiate.h"
+
+namespace {
+std::atomic<int64_t> allocations = 0;
+}
+
+// These count for the whole test program. The library's other forms of `new` all lead to them.
+void* operator new(size_t bytes) {
+  ++allocations;
+  if (void* memory = std::malloc(std::max<size_t>(bytes, 1))) return memory;
+  throw std::bad_alloc();
+}
+void* operator new(size_t bytes, std::align_val_t alignment) {
+  ++allocations;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, static_cast<size_t>(alignment), std::max<size_t>(bytes, 1)) != 0) throw std::bad_alloc();
+  return memory;
+}
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, size_t) noexcept { std::free(memory); }
+void operator delete(void* memory, std::align_val_t) noexcept { std::free(memory); }
+void operator delete(void* memory, size_t, std::align_val_t) noexcept { std::free(memory); }
+
+namespace cotan::testing {
+namespace {
+
+void for_each_isa(const std::function<void()>& body) {
+  for_each_target([&](Device device) {
+    if (device == Device::Cpu) body();
+  });
+}
+
+/// Integers are equal, and floats within `tolerance` of each other's size, or both NaN.
+void expect_as_reference(const Graph& graph, const Feeds& feeds, double tolerance = 0) {
+  const std::vector<Tensor> expected = run(Device::Reference, graph, feeds);
+  for_each_isa([&] {
+    const std::vector<Tensor> actual = run(Device::Cpu, graph, feeds);
+    for (size_t output = 0; output < expected.size(); ++output) {
+      const std::string what =
+          fmt::format("output {}, {}", output, graph.nodes()[graph.outputs()[output].id.node].kind);
+      if (!is_float(expected[output].dtype())) {
+        EXPECT_TRUE(actual[output].to_vector<int64_t>() == expected[output].to_vector<int64_t>()) << what;
+        continue;
+      }
+      const std::vector<double> got = actual[output].to_vector<double>(), wanted = expected[output].to_vector<double>();
+      const auto agree = [&](double a, double b) {
+        return a == b || (std::isnan(a) && std::isnan(b)) ||
+               (tolerance > 0 && std::isfinite(b) && std::abs(a - b) <= tolerance * (1 + std::abs(b)));
+      };
+      const auto [a, b] = std::ranges::mismatch(got, wanted, agree);
+      EXPECT_TRUE(a == got.end()) << what << ", element " << a - got.begin() << ": " << *a << " is not " << *b;
+    }
+  });
+}
+
+Tensor edge_values(DType dtype) {
+  if (is_float(dtype)) {
+    const std::vector<double> values{0,   -0.0, 1,   -1,   0.5,  2.5,   -3.5,     0.3,       7,
+                                     -20, 300,  3e9, -3e9, 1e19, 1e-30, INFINITY, -INFINITY, NAN};
+    return Tensor(values, {std::ssize(values)}).cast(dtype);
+  }
+  const Ints values{0,  1,   -1,       2,         -7,        31,         32,        33,       63,
+                    64, 255, 16777217, INT32_MAX, INT32_MIN, UINT32_MAX, INT64_MAX, INT64_MIN};
+  return Tensor(values, {std::ssize(values)}).cast(dtype);
+}
+
+TEST(CpuKernels, EveryPairOfEdgeValuesFollowsTheOpTable) {
+  using enum DType;
+  for (const DType dtype : {F32, F16, BF16, F64, Bool, I8, I16, I32, I64, U8, U16, U32, U64}) {
+    SCOPED_TRACE(to_string(dtype));
+    const Tensor values = edge_values(dtype);
+    Graph g;
+    const Value a = g.input("a", values.shape(), dtype), b = unsqueeze(a, {1});
+    Values outputs{equal(a, b), a < b, a <= b, where(a < b, a, b)};
+    const auto add = [&](const Values& more) { outputs.insert(outputs.end(), more.begin(), more.end()); };
+    for (const DType other : {F32, Bool, I32, I64, U32, U8}) outputs.push_back(cast(a, other));
+    if (!is_float(dtype)) add({~a, a & b, a | b, a ^ b});
+    if (is_integer(dtype)) add({a << b, a >> b});
+    if (is_float(dtype))
+      add({floor(a), ceil(a), round(a), sqrt(a), relu(a), relu_backward(a + b, b + a * 0), clip(a, -1, 2)});
+    if (dtype != Bool) {
+      add({a + b, a - b, a * b, a / b, fmod(a, b), maximum(a, b), minimum(a, b), -a, abs(a), sign(a)});
+      for (const int64_t axis : {0, 1})
+        add({reduce_max(minimum(a, b), {axis}), reduce_min(where(a < b, b, 1), {axis}),
+             argmax(where(a < b, a, b), axis)});
+    }
+    g.set_outputs(outputs);
+    expect_as_reference(g, {{"a", values}});
+  }
+}
+
+TEST(CpuKernels, GatedActivationsAndTheirGradientsStayFinite) {
+  const std::vector<float> values{0, 0.3, -0.7, 2, -4, 9, -13, 40, -100, 1e6, -1e6, 1e30, -1e30, NAN};
+  Graph g;
+  const Value x = g.input("x", {std::ssize(values)});
+  Values outputs;
+  for (const Activation kind : {Activation::Gelu, Activation::GeluTanh, Activation::Silu})
+    outputs.insert(outputs.end(), {activation(kind, x), activation_backward(kind, x, full_like(x, 2))});
+  g.set_outputs(outputs);
+  expect_as_reference(g, {{"x", values}}, 1e-6);
+}
+
+TEST(CpuKernels, SixteenBitFloatsRoundToNearestEven) {
+  for (const DType dtype : {DType::F16, DType::BF16}) {
+    std::vector<uint16_t> patterns(1 << 16);
+    for (size_t index = 0; index < patterns.size(); ++index) patterns[index] = index;
+    Graph g;
+    const Value wide = cast(g.input("x", {std::ssize(patterns)}, dtype), DType::F32);
+    // Between neighbours, and so often just at a tie.
+    const Value between = slice(wide, 0, {1}) * 0.5 + slice(wide, 0, {0, -1}) * 0.5;
+    g.set_outputs({wide, cast(between, dtype), cast(wide * 1.0001, dtype)});
+    expect_as_reference(g, {{"x", Tensor::wrap(patterns.data(), {{std::ssize(patterns)}, dtype})}});
+  }
+}
+
+TEST(CpuKernels, StridedCopiesMoveElementsOfEverySize) {
+  for (const DType dtype : {DType::U8, DType::I16, DType::F32, DType::F64}) {
+    Graph g;
+    const Value x = g.input("x", {3, 70, 133}, dtype);
+    g.set_outputs({transpose(x, {0, 2, 1}), transpose(x, {1, 2, 0}), transpose(x, {2, 0, 1}), reverse(x, {2}),
+                   tile(x, {1, 1, 2}), pad(x, {0, 1, 2}, {1, 0, 40}, {.value = 7}),
+                   gather(x, g.constant(Tensor(Ints{2, -1, 0, 2}, {4})), 1)});
+    expect_as_reference(g, {{"x", Tensor::normal({3, 70, 133}, 1, 50).cast(dtype)}});
+  }
+}
+
+TEST(CpuKernels, LongSumsKeepTheirPrecision) {
+  for (const Shape& shape : {Shape{1 << 21, 1}, Shape{1000003, 1}, Shape{1 << 19, 4}}) {
+    Graph g;
+    g.set_outputs({mean(g.input("x", shape), {0})});
+    EXPECT_TRUE(holds(run(Device::Cpu, g, {{"x", Tensor::full(shape, 0.1)}})[0], std::vector(shape[1], 0.1), 1e-6));
+  }
+}
+
+TEST(CpuKernels, EpiloguesAreRightOnNarrowAndWideResultsWhicheverWayAFlagIsSet) {
+  for (const int64_t width : {40, 128, 333, 2200}) {
+    Graph g;
+    const Value product = matmul(g.input("x", {210, 8}), g.input("w", {8, width})) + g.input("bias", {width});
+    const Value old = g.input("old", product.shape()), flag = g.input("flag", {}, DType::Bool);
+    const Value hidden = matmul(tanh(g.input("y", {210, 8})), g.find("w"));
+    g.set_outputs({where(flag, old * 0.9 + product, old), where(flag, sqrt(abs(product)), 1) + cast(flag, DType::F32),
+                   gelu(hidden)});
+    Feeds feeds = seed_graph(g);
+    for (const bool is_set : {true, false}) {
+      std::erase_if(feeds, [](const Feed& feed) { return feed.name == "flag"; });
+      feeds.push_back({"flag", Tensor::full({}, is_set, DType::Bool)});
+      expect_as_reference(g, feeds, 1e-3);
+    }
+  }
+}
+
+TEST(CpuExecutable, EveryReaderSeesAParametersOldValue) {
+  Graph g;
+  const Value a = g.param("a", Tensor::normal({70, 70}, 1)), b = g.param("b", Tensor::normal({70, 70}, 2));
+  const Value c = g.param("c", Tensor::normal({70, 70}, 3)), d = g.param("d", Tensor::normal({70, 70}, 4));
+  const Value e = g.param("e", Tensor::normal({70, 70}, 5)), f = g.param("f", Tensor::normal({70, 70}, 6));
+  const Value next = c * 0.5 + d;
+  g.update(a, b);
+  g.update(b, transpose(a));
+  g.update(c, next);
+  g.update(d, next * c - d);
+  g.update(e, next);
+  g.update(f, reverse(f, {0}) + matmul(e, f) * 0.01);
+  g.set_outputs({a, next, next, c, matmul(next, c), f});
+  for_each_isa([&] {
+    const CompiledGraph tested = Session(Device::Cpu).compile(g), oracle = Session(Device::Reference).compile(g);
+    for (int turn = 0; turn < 3; ++turn) EXPECT_TRUE(close(tested.run(), oracle.run()));
+    for (const Graph::Param& param : g.params()) EXPECT_TRUE(close(tested.param(param.name), oracle.param(param.name)));
+  });
+}
+
+TEST(CpuExecutable, AnIndexOutOfRangeNamesItsNodeAndChangesNothing) {
+  Graph g;
+  const Value table = g.param("table", Tensor::normal({5, 4}, 1)), count = g.param("count", Tensor::zeros({}));
+  const Value ids = g.input("ids", {3}, DType::I64), places = g.input("places", {3, 1}, DType::I32);
+  g.update(count, count + 1);
+  const Value rows = [&] {
+    const NameScope scope(g, "embedding");
+    return gather(table, ids) * 2;
+  }();
+  const NameScope scope(g, "cache");
+  g.set_outputs({scatter_along(table, places, rows, 0)});
+  const CompiledGraph compiled = Session(Device::Cpu).compile(g);
+  EXPECT_TRUE(fails_with("gather (node \"embedding\"): index -6 is out of range",
+                         [&] { compiled.run({{"ids", {0, -6, 1}}, {"places", {0, 1, 2}}}); }));
+  EXPECT_TRUE(holds(compiled.param("count"), {0}));
+  EXPECT_TRUE(fails_with("scatter (node \"cache\"): index 5 is out of range",
+                         [&] { compiled.run({{"ids", {0, -5, 1}}, {"places", {0, 5, 2}}}); }));
+}
+
+/// A little of every kind of layer, from "image" and "tokens" to a loss for "labels".
+Value small_network(Graph& g) {
+  const auto weight = [&](const Shape& shape) {
+    return g.param("w" + std::to_string(g.params().size()), Tensor::normal(shape, g.params().size(), 0.2));
+  };
+  Value image = conv2d(g.input("image", {8, 3, 16, 16}), weight({16, 3, 3, 3}), weight({16}), {.padding = {1}});
+  image = maxpool2d(relu(batch_norm_training(image, weight({16}), weight({16})).y), {.window = {2}});
+  Value x = gather(weight({10, 64}), g.input("tokens", {8, 16}, DType::I64)) + reshape(image, {8, 16, 64});
+  const Value heads = reshape(layer_norm(x, weight({64}), weight({64})), {8, 16, 2, 32});
+  x = x + reshape_like(attention(heads, heads, heads, AttentionLayout::BSHD, MaskKind::Causal), x);
+  x = dropout(gelu(matmul(x, weight({64, 96})) + weight({96})), 0.1, g.input("key", {2}, DType::U32, {.fill = 7}));
+  return mean(softmax_cross_entropy_with_logits(log_softmax(mean(x, {1})), g.input("labels", {8}, DType::I64)));
+}
+
+Graph small_network(bool trains) {
+  Graph g;
+  const Value loss = small_network(g);
+  g.set_outputs({loss});
+  if (!trains) return g;
+  Values weights;
+  for (const Graph::Param& param : g.params()) weights.push_back(g.value(param.id));
+  const Values gradients = append_gradients(loss, full_like(loss, 1), weights);
+  for (size_t index = 0; index < weights.size(); ++index)
+    g.update(weights[index], weights[index] - gradients[index] * 0.1);
+  return g;
+}
+
+Feeds small_batch() {
+  return {{"image", Tensor::normal({8, 3, 16, 16}, 1)},
+          {"tokens", Tensor::normal({8, 16}, 2, 2).cast(DType::I64)},
+          {"labels", Tensor::full({8}, 3, DType::I64)}};
+}
+
+TEST(CpuExecutable, AWarmRunAllocatesNothing) {
+  const Feeds batch = small_batch();
+  for (const bool trains : {false, true}) {
+    const CompiledGraph compiled = Session(Device::Cpu).with_threads(2).compile(small_network(trains));
+    const int64_t cold = allocations;
+    const std::vector<Tensor> outputs = compiled.run(batch);
+    compiled.run(batch, outputs);
+    const int64_t warm = allocations;
+    ASSERT_GT(warm, cold);
+    compiled.run(batch, outputs);
+    EXPECT_EQ(allocations, warm) << (trains ? "training" : "inference");
+  }
+}
+
+TEST(CpuExecutable, TrainingRepeatsBitForBit) {
+  const Graph step = small_network(true);
+  const auto trained = [&] {
+    const CompiledGraph compiled = Session(Device::Cpu).with_threads(3).compile(step);
+    for (int turn = 0; turn < 4; ++turn) compiled.run(small_batch());
+    return compiled.param("w0").to_vector<float>();
+  };
+  EXPECT_EQ(trained(), trained());
+}
+
+TEST(CpuExecutable, AProfileTimesEachStepOfThePlan) {
+  const CompiledGraph compiled = Session(Device::Cpu).compile(small_network(false));
+  const Plan profile = compiled.profile(small_batch());
+  ASSERT_EQ(profile.steps.size(), compiled.plan().steps.size());
+  EXPECT_GT(profile.steps.back().start_seconds, 0);
+  for (const Plan::Step& step : profile.steps) EXPECT_EQ(step.kernel.find("plain"), std::string::npos) << step.kernel;
+}
+
+TEST(CpuArenas, ManyExecutablesShareOneAndItGoesWithThem) {
+  const size_t before = cpu::idle_arena_bytes();
+  {
+    std::vector<CompiledGraph> all;
+    for (int64_t rows = 1024; rows < 1040; ++rows) {
+      Graph g;
+      g.set_outputs({sum(cumsum(g.input("x", {rows, 1024}, DType::F32, {.fill = 1}), 0), {0})});
+      all.push_back(Session(Device::Cpu).compile(g));
+      all.back().run();
+    }
+    ASSERT_GT(all.back().plan().arena_bytes, 4 << 20);
+    EXPECT_LE(cpu::idle_arena_bytes(), before + all.back().plan().arena_bytes);
+  }
+  EXPECT_LE(cpu::idle_arena_bytes(), before);
+}
+
+}  // namespace
+}  // namespace cotan::testing

@@ -5,3 +5,12 @@ if(TARGET cotan_verbs)
   target_link_libraries(cotan_bench_peak PRIVATE cotan_verbs Threads::Threads)
   target_compile_options(cotan_bench_peak PRIVATE -ffp-contract=fast)
 endif()
+
+# Built only where both of its peers are installed.
+find_library(dnnl_LIBRARY dnnl)
+find_library(openblas_LIBRARY openblas)
+find_package(OpenMP QUIET COMPONENTS CXX)
+if(dnnl_LIBRARY AND openblas_LIBRARY AND OpenMP_CXX_FOUND)
+  add_executable(cotan_bench_gemm gemm.cpp)
+  target_link_libraries(cotan_bench_gemm PRIVATE cotan::cotan ${dnnl_LIBRARY} ${openblas_LIBRARY} OpenMP::OpenMP_CXX)
+endif()

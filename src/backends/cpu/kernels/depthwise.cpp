@@ -30,34 +30,111 @@ struct Line {
   int64_t source_stride, result_stride;
 };
 
-template <int Pixels>
-void convolve_pixels(const Line& line, const Epilogue& epilogue, int64_t x, Interval taps) {
+/// Computes `Pixels` results from `x` on, for all channels. `add_row(sums, source, weights, lanes)` adds one row of
+/// taps.
+template <int Pixels, class AddRow>
+HWY_INLINE void convolve_pixels(const Line& given, const Epilogue& epilogue, int64_t x, const AddRow& add_row) {
+  const Line line = given;  // a copy cannot alias the stores
+  const Floats low = splat(epilogue.low), high = splat(epilogue.high);
   for_each_vector(line.channels, [&](int64_t channel, auto lanes) COTAN_INLINE {
     Floats sums[Pixels];
+    const Floats bias = epilogue.bias ? load(epilogue.bias + channel, lanes) : zeros();
     COTAN_UNROLL
-    for (Floats& sum : sums) sum = epilogue.bias ? load(epilogue.bias + channel, lanes) : zeros();
+    for (Floats& sum : sums) sum = bias;
     for (int64_t plane = 0; plane < line.planes; ++plane) {
-      for (int64_t row = 0; row < line.rows; ++row) {
-        const float* source =
-            line.source + plane * line.tap_stride[0] + row * line.tap_stride[1] + x * line.source_stride + channel;
-        const float* weights = line.weights + plane * line.weight_stride[0] + row * line.weight_stride[1] + channel;
-        for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
-          const Floats weight = load(weights + tap * line.weight_stride[2], lanes);
-          const float* first = source + tap * line.tap_stride[2];
-          keep_in_register(first);
-          COTAN_UNROLL
-          for (int i = 0; i < Pixels; ++i)
-            sums[i] = hn::MulAdd(load(first + i * line.source_stride, lanes), weight, sums[i]);
-        }
-      }
+      const float* source = line.source + plane * line.tap_stride[0] + x * line.source_stride + channel;
+      const float* weights = line.weights + plane * line.weight_stride[0] + channel;
+      for (int64_t row = 0; row < line.rows; ++row, source += line.tap_stride[1], weights += line.weight_stride[1])
+        add_row(sums, source, weights, lanes);
     }
+    const int64_t at = x * line.result_stride + channel;
+    if (line.residual) {
+      COTAN_UNROLL
+      for (int i = 0; i < Pixels; ++i) sums[i] += load(line.residual + at + i * line.result_stride, lanes);
+    }
+    float* result = line.result + at;
     COTAN_UNROLL
-    for (int i = 0; i < Pixels; ++i) {
-      const int64_t at = (x + i) * line.result_stride + channel;
-      if (line.residual) sums[i] += load(line.residual + at, lanes);
-      store(at_most(at_least(sums[i], splat(epilogue.low)), splat(epilogue.high)), line.result + at, lanes);
+    for (const Floats sum : sums) {
+      store(at_most(at_least(sum, low), high), result, lanes);
+      keep_in_register(result += line.result_stride);
     }
   });
+}
+
+/// For any window. All the pixels have the same `taps` inside the source.
+template <int Pixels>
+void convolve_any(const Line& line, const Epilogue& epilogue, int64_t x, Interval taps) {
+  const int64_t tap_stride = line.tap_stride[2], weight_stride = line.weight_stride[2], stride = line.source_stride;
+  convolve_pixels<Pixels>(line, epilogue, x,
+                          [&](auto& sums, const float* source, const float* weights, auto lanes) COTAN_INLINE {
+                            for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
+                              const Floats weight = load(weights + tap * weight_stride, lanes);
+                              const float* pixel = source + tap * tap_stride;
+                              COTAN_UNROLL
+                              for (Floats& sum : sums) {
+                                accumulate(sum, load(pixel, lanes), weight);
+                                keep_in_register(pixel += stride);
+                              }
+                            }
+                          });
+}
+
+/// For `Taps` adjacent taps, which lets one load of a source pixel serve them all. Of the source pixels under these
+/// results, only those `inside` exist, and they include all but the outer Taps / 2 at each end.
+template <int Taps, int Step>
+void convolve_sliding(const Line& line, const Epilogue& epilogue, int64_t x, Interval inside) {
+  constexpr int kSpan = (kPixelsAtOnce - 1) * Step + Taps;
+  const int64_t stride = line.channels, weight_stride = line.weight_stride[2];
+  convolve_pixels<kPixelsAtOnce>(
+      line, epilogue, x, [&](auto& sums, const float* source, const float* weights, auto lanes) COTAN_INLINE {
+        Floats row[Taps];
+        COTAN_UNROLL
+        for (int tap = 0; tap < Taps; ++tap) row[tap] = load(weights + tap * weight_stride, lanes);
+        COTAN_UNROLL
+        for (int at = 0; at < kSpan; ++at, keep_in_register(source += stride)) {
+          if ((at < Taps / 2 && at < inside.begin) || (at >= kSpan - Taps / 2 && at >= inside.end)) continue;
+          const Floats value = load(source, lanes);
+          COTAN_UNROLL
+          for (int tap = at % Step; tap < Taps; tap += Step)
+            if (tap <= at && (at - tap) / Step < kPixelsAtOnce) accumulate(sums[(at - tap) / Step], value, row[tap]);
+        }
+      });
+}
+
+/// Null unless the window is one of the usual ones.
+auto sliding_kernel(const AxisSweep& width) -> decltype(&convolve_sliding<3, 1>) {
+  const auto is = [&](int taps, int step) {
+    return width.taps == taps && width.source_step == step && width.tap_step == 1;
+  };
+  if (is(3, 1)) return convolve_sliding<3, 1>;
+  if (is(3, 2)) return convolve_sliding<3, 2>;
+  if (is(5, 1)) return convolve_sliding<5, 1>;
+  if (is(7, 1)) return convolve_sliding<7, 1>;
+  return nullptr;
+}
+
+/// Covers a line with runs of pixels where it can, and single pixels at the edges.
+void convolve_pixels_of(const Line& line, const AxisSweep& width, const Epilogue& epilogue) {
+  const auto sliding = sliding_kernel(width);
+  const int64_t slack = sliding ? width.taps / 2 : 0, last_tap = (width.taps - 1) * width.tap_step;
+  const int64_t begin =
+      steps_inside(width.source_first + slack, width.source_step, width.count, width.source_size).begin;
+  const int64_t end =
+      steps_inside(width.source_first + last_tap - slack, width.source_step, width.count, width.source_size).end;
+  for (int64_t x = 0; x < width.count;) {
+    if (x < begin || x >= end || end - begin < kPixelsAtOnce) {
+      convolve_any<1>(line, epilogue, x, taps_inside(width, x));
+      x += 1;
+      continue;
+    }
+    x = std::min(x, end - kPixelsAtOnce);  // computing some pixels again beats computing the last ones singly
+    const int64_t first = width.source_first + x * width.source_step;
+    if (sliding)
+      sliding(line, epilogue, x, {-first, width.source_size - first});
+    else
+      convolve_any<kPixelsAtOnce>(line, epilogue, x, {0, width.taps});
+    x += kPixelsAtOnce;
+  }
 }
 
 /// Computes line `index` of a sweep, counting through the batch.
@@ -85,26 +162,7 @@ void convolve_line(const Sweep& sweep, int64_t channels, int64_t index, const fl
   at += image * result_stride;
   line.source = source + image * source_stride, line.weights = weights, line.result = result + at;
   line.residual = epilogue.residual ? epilogue.residual + at : nullptr;
-
-  // The pixels whose first and last taps are both inside go several at a time.
-  const int64_t last_tap = width.source_first + (width.taps - 1) * width.tap_step;
-  const Interval first_inside = steps_inside(width.source_first, width.source_step, width.count, width.source_size);
-  const Interval last_inside = steps_inside(last_tap, width.source_step, width.count, width.source_size);
-  const int64_t begin = std::max(first_inside.begin, last_inside.begin),
-                end = std::min(first_inside.end, last_inside.end);
-  for (int64_t x = 0; x < width.count;) {
-    if (x >= begin && x + 2 <= end && end - begin >= kPixelsAtOnce) {
-      x = std::min(x, end - kPixelsAtOnce);  // computing some pixels again beats computing the last ones singly
-      convolve_pixels<kPixelsAtOnce>(line, epilogue, x, {0, width.taps});
-      x += kPixelsAtOnce;
-    } else if (x >= begin && x + 2 <= end) {
-      convolve_pixels<2>(line, epilogue, x, {0, width.taps});
-      x += 2;
-    } else {
-      convolve_pixels<1>(line, epilogue, x, taps_inside(width, x));
-      x += 1;
-    }
-  }
+  convolve_pixels_of(line, width, epilogue);
 }
 
 /// sums[c] += the sum over `pixels` of x[pixel * x_stride + c] * dy[pixel * channels + c]
@@ -141,7 +199,14 @@ Depthwise::Depthwise(const ConvolutionShape& shape, ConvolutionPass pass, bool w
       sweeps_(sweeps_of(shape.window, pass)),
       weights_are_packed_(weights_are_packed),
       threads_(threads),
-      isa_(active_isa()) {}
+      isa_(active_isa()) {
+  for (Sweep& sweep : sweeps_) {
+    AxisSweep& width = sweep[2];
+    if (width.tap_step > 0) continue;  // otherwise take the taps last to first, so that they go up the source
+    width.source_first += (width.taps - 1) * width.tap_step, width.tap_step *= -1;
+    width.weight_first += (width.taps - 1) * width.weight_step, width.weight_step *= -1;
+  }
+}
 
 void Depthwise::pack_weights(const float* weights, float* packed) const {
   const int64_t taps = kernel_taps(shape_.window);

@@ -1,68 +1,10 @@
 // States a batched GEMM as a Product.
 #include "backends/cpu/kernels/gemm.h"
 
-#include <algorithm>
-#include <optional>
-
 #include "backends/cpu/kernels/product.h"
-#include "backends/cpu/thread_pool.h"
 
 namespace cotan::cpu {
 namespace {
-
-// Further apart than this, each step of depth along a row of A would land on a cache line of its own.
-constexpr int64_t kWidestDepthStride = 16;
-// Rows of a column-major A that are read side by side, few enough for the hardware prefetcher to follow.
-constexpr int64_t kCopiedDepth = 32;
-
-/// A copy of a column-major A as [k / kCopiedDepth, m, kCopiedDepth], which is both read and written in long runs.
-class BlockedCopy {
- public:
-  /// Changes the strides of A's batches and rows to the copy's.
-  BlockedCopy(GemmShape& shape, int threads)
-      : kernels_(&microkernels(active_isa())),
-        rows_(shape.m),
-        depth_(shape.k),
-        depth_stride_(shape.a.column),
-        blocks_(ceil_div(shape.k, kCopiedDepth)),
-        block_floats_(odd_lines(shape.m * kCopiedDepth)),
-        threads_(threads) {
-    for (const BatchAxis& axis : shape.batch)
-      if (axis.a_stride != 0) matrices_.append({axis.size, axis.a_stride});
-    int64_t stride = blocks_ * block_floats_;
-    for (auto axis = shape.batch.rbegin(); axis != shape.batch.rend(); ++axis) {
-      if (axis->a_stride == 0) continue;
-      axis->a_stride = stride;
-      stride *= axis->size;
-    }
-    shape.a.row = kCopiedDepth;
-  }
-
-  int64_t floats() const { return matrices_.size() * blocks_ * block_floats_; }
-
-  IndexMap depth() const {
-    IndexMap map{{blocks_, block_floats_}, {kCopiedDepth, 1}};
-    map.truncate(depth_);
-    return map;
-  }
-
-  void run(const float* a, float* copy) const {
-    const auto cycles = static_cast<double>(block_floats_) / 2;
-    parallel_ranges(threads_, matrices_.size() * blocks_, cycles, [&](int64_t begin, int64_t end, int) {
-      for (int64_t block = begin; block < end; ++block) {
-        const int64_t k = block % blocks_ * kCopiedDepth;
-        kernels_->transpose(a + matrices_[block / blocks_] + k * depth_stride_, depth_stride_,
-                            std::min(kCopiedDepth, depth_ - k), rows_, copy + block * block_floats_, kCopiedDepth);
-      }
-    });
-  }
-
- private:
-  const Microkernels* kernels_;
-  int64_t rows_, depth_, depth_stride_, blocks_, block_floats_;
-  IndexMap matrices_;
-  int threads_;
-};
 
 ProductShape describe(const GemmShape& shape) {
   ProductShape product{.a_depth = {{shape.k, shape.a.column}},
@@ -70,9 +12,9 @@ ProductShape describe(const GemmShape& shape) {
                        .columns = shape.n,
                        .b_column_stride = shape.n == 1 ? 1 : shape.b.column,
                        .b_is_packed = shape.b_is_packed};
-  // Inner batch axes that share one B are just more rows.
+  // Inner batch axes that share one B are just more rows, except that a column-major A is copied a matrix at a time.
   size_t batched = shape.batch.size();
-  while (batched > 0 &&
+  while (batched > 0 && !(shape.a.row == 1 && shape.m > 1 && !shape.b_is_packed) &&
          (shape.b_is_packed || shape.batch[batched - 1].b_stride == 0 || shape.batch[batched - 1].size == 1))
     --batched;
   for (size_t index = 0; index < shape.batch.size(); ++index) {
@@ -92,33 +34,12 @@ Product packer(int64_t k, int64_t n, MatrixStrides strides, int threads) {
 
 }  // namespace
 
-struct Gemm::Plan {
-  std::optional<BlockedCopy> copy;
-  Product product;
-};
+Gemm::Gemm(const GemmShape& shape, int threads) : product_(std::make_shared<Product>(describe(shape), threads)) {}
 
-Gemm::Gemm(const GemmShape& shape, int threads) {
-  GemmShape actual = shape;
-  std::optional<BlockedCopy> copy;
-  if (shape.a.row == 1 && shape.a.column > kWidestDepthStride && shape.k > kWidestDepthStride)
-    copy.emplace(actual, threads);
-  ProductShape product = describe(actual);
-  if (copy) product.a_depth = copy->depth();
-  plan_ = std::make_shared<Plan>(Plan{copy, Product(product, threads)});
-}
-
-size_t Gemm::scratch_bytes() const {
-  return (plan_->product.scratch_floats() + (plan_->copy ? plan_->copy->floats() : 0)) * sizeof(float);
-}
+size_t Gemm::scratch_bytes() const { return product_->scratch_floats() * sizeof(float); }
 
 void Gemm::run(const float* a, const float* b, float* c, const Epilogue& epilogue, void* scratch) const {
-  auto* floats = static_cast<float*>(scratch);
-  if (plan_->copy) {
-    float* copy = floats + plan_->product.scratch_floats();
-    plan_->copy->run(a, copy);
-    a = copy;
-  }
-  plan_->product.run(a, b, c, epilogue, floats);
+  product_->run(a, b, c, epilogue, static_cast<float*>(scratch));
 }
 
 int64_t packed_matrix_floats(int64_t k, int64_t n) { return packer(k, n, {n, 1}, 1).packed_floats(); }

@@ -40,8 +40,7 @@ class Gemm {
   void run(const float* a, const float* b, float* c, const Epilogue& epilogue, void* scratch) const;
 
  private:
-  struct Plan;
-  std::shared_ptr<const Plan> plan_;
+  std::shared_ptr<const class Product> product_;
 };
 
 /// Rearranges a [k, n] matrix for use as B. The format depends on k, n and the active instruction set alone.

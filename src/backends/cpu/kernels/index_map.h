@@ -26,12 +26,10 @@ class IndexMap {
     axes_.at(rank_++) = axis;
   }
 
-  /// Drops the indices from `size` on. Nothing may be appended afterwards.
-  void truncate(int64_t size) { size_ = size; }
-
   int64_t size() const { return size_; }
   /// Whether index i is at i * inner_stride().
   bool is_uniform() const { return rank_ <= 1; }
+  int64_t outer_stride() const { return axes_[0].stride; }
   int64_t inner_stride() const { return rank_ == 0 ? 0 : axes_[rank_ - 1].stride; }
 
   int64_t operator[](int64_t index) const {

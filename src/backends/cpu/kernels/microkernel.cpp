@@ -16,13 +16,14 @@ namespace {
 
 constexpr int kPanelVectors = kRegisters / 8;
 constexpr int64_t kPanelColumns = kPanelVectors * kLanes;
-constexpr int kUnroll = 8;  // steps of depth for each pair of prefetches
+constexpr int kUnroll = Lookahead::kDepthPerPrefetch;
 
 /// The part of a block product that one strip of rows does.
 struct Strip {
   const int64_t *a_rows, *c_rows;
-  uintptr_t upcoming;     // an address, which may lie past the end of B
-  int64_t upcoming_step;  // in bytes
+  int64_t later_rows;  // in the strips after this one
+  const uintptr_t *walks, *walks_end;
+  int64_t walks_per_tile, walk_step;
 };
 
 /// Finishes a tile whose last vector is not full, from the sums in memory.
@@ -67,13 +68,19 @@ struct Tile {
     }
   }
 
-  /// Adds all of the depth, for one panel.
-  HWY_INLINE void add_products(const BlockProduct& p, const float* (&a)[Rows], const float* b, uintptr_t upcoming,
-                               int64_t upcoming_step) {
+  /// Adds all of the depth, for one panel. Meanwhile it takes the next walks, and fetches two rows of the next strip.
+  HWY_INLINE void add_products(const BlockProduct& p, Strip& strip, const float* (&a)[Rows], int64_t panel) {
+    const float* b = p.b + panel * p.b_panel_stride;
+    uintptr_t walk = reinterpret_cast<uintptr_t>(b), walk_step = 0, other_walk = 0;
+    if (strip.walks != strip.walks_end) {
+      const int64_t count = std::min<int64_t>(strip.walks_per_tile, strip.walks_end - strip.walks);
+      walk = strip.walks[0], other_walk = strip.walks[count - 1] - walk, walk_step = strip.walk_step;
+      strip.walks += count;
+    }
     const auto add_steps = [&](const auto& offset_of) COTAN_INLINE {
-      __builtin_prefetch(reinterpret_cast<const void*>(upcoming), 0, 2);
-      __builtin_prefetch(reinterpret_cast<const void*>(upcoming + upcoming_step), 0, 2);
-      upcoming += 2 * upcoming_step;
+      __builtin_prefetch(reinterpret_cast<const void*>(walk), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(walk + other_walk), 0, 2);
+      walk += walk_step;
       COTAN_UNROLL
       for (int step = 0; step < kUnroll; ++step) add_outer_product(a, offset_of(step), b + step * kPanelColumns);
       b += kUnroll * kPanelColumns;
@@ -85,8 +92,13 @@ struct Tile {
     const int64_t unrolled = p.b_depth_stride == kPanelColumns ? p.depth & -kUnroll : 0;
     const int64_t* offset = p.a_depth;
     if (Rows >= 5 && Vectors == kPanelVectors && p.a_is_contiguous) {
-      for (const float* end = b + unrolled * kPanelColumns; b != end; advance(kUnroll))
+      const int64_t ahead =
+          2 * panel + 1 < std::min(strip.later_rows, kStripRows) ? strip.a_rows[Rows + 2 * panel] - strip.a_rows[0] : 0;
+      for (const float* end = b + unrolled * kPanelColumns; b != end; advance(kUnroll)) {
+        __builtin_prefetch(a[0] + ahead);
+        __builtin_prefetch(a[1] + ahead);
         add_steps([](int step) { return step; });
+      }
       advance(-unrolled);
       offset += unrolled;
     } else {
@@ -122,7 +134,7 @@ struct Tile {
 
 /// Covers the columns from `column` on with tiles that are `Vectors` wide, and what is left with a narrower one.
 template <int Rows, int Vectors = kPanelVectors>
-HWY_NOINLINE void multiply_strip(const BlockProduct& p, const Strip& strip, int64_t column) {
+HWY_NOINLINE void multiply_strip(const BlockProduct& p, Strip& strip, int64_t column) {
   const bool clamps = p.low != -kInfinity || p.high != kInfinity;
   const float* a[Rows];
   COTAN_UNROLL
@@ -132,10 +144,9 @@ HWY_NOINLINE void multiply_strip(const BlockProduct& p, const Strip& strip, int6
     keep_in_register(wanted);
     COTAN_UNROLL
     for (int row = 0; row < Rows; ++row) __builtin_prefetch(wanted + strip.c_rows[row]);
-    const int64_t panel = static_cast<uint64_t>(column) / kPanelColumns * p.b_panel_stride;
     Tile<Rows, Vectors> tile;
     tile.for_each([](Floats& sum, int, int) COTAN_INLINE { sum = zeros(); });
-    tile.add_products(p, a, p.b + panel, strip.upcoming + panel * sizeof(float), strip.upcoming_step);
+    tile.add_products(p, strip, a, static_cast<uint64_t>(column) / kPanelColumns);
     tile.finish(p, strip, column, clamps);
   }
   if constexpr (Vectors > 1)
@@ -145,18 +156,18 @@ HWY_NOINLINE void multiply_strip(const BlockProduct& p, const Strip& strip, int6
 void multiply(const BlockProduct& p) {
   constexpr decltype(&multiply_strip<1>) kByRows[kStripRows] = {
       multiply_strip<1>, multiply_strip<2>, multiply_strip<3>, multiply_strip<4>, multiply_strip<5>, multiply_strip<6>};
-  const int64_t strips = ceil_div(p.rows, kStripRows), steps = p.depth / kUnroll * 2;
-  Strip strip{p.a_rows, p.c_rows, reinterpret_cast<uintptr_t>(p.upcoming ? p.upcoming : p.b), 0};
-  if (p.upcoming && strips * steps > 0)
-    strip.upcoming_step =
-        std::min<int64_t>(kCacheLineBytes, ceil_div(p.upcoming_floats * sizeof(float), strips * steps));
+  Strip strip{p.a_rows, p.c_rows};
+  if (const Lookahead* ahead = p.lookahead) {
+    strip.walks = ahead->starts, strip.walks_end = ahead->starts + ahead->walks, strip.walk_step = ahead->step_bytes;
+    strip.walks_per_tile = ahead->walks > ceil_div(p.rows, kStripRows) * ceil_div(p.columns, kPanelColumns) ? 2 : 1;
+  }
   for (int64_t left = p.rows; left > 0;) {
     // Fewer than four rows cannot hide the latency of a multiply-add, so the last strips share what is left evenly.
     const int64_t rows = left > 3 * kStripRows ? kStripRows : ceil_div(left, ceil_div(left, kStripRows));
+    strip.later_rows = left - rows;
     kByRows[rows - 1](p, strip, 0);
     strip.a_rows += rows;
     strip.c_rows += rows;
-    strip.upcoming += steps * strip.upcoming_step;
     left -= rows;
   }
 }
@@ -263,6 +274,28 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace cotan::cpu {
+
+void Lookahead::cover(const float* first, int64_t runs, int64_t run_stride, int64_t run_floats, int64_t depth) {
+  constexpr auto kFloatBytes = static_cast<int64_t>(sizeof(float)), kLineBytes = static_cast<int64_t>(kCacheLineBytes);
+  const int64_t length = depth / kDepthPerPrefetch, run_bytes = run_floats * kFloatBytes;
+  walks = 0;
+  if (length == 0 || run_floats <= 0) return;
+  const int64_t lines = ceil_div(run_bytes, kLineBytes), along = ceil_div(lines, length),
+                across = ceil_div(runs, length);
+  const auto add = [&](int64_t run, int64_t byte) {
+    if (walks < kMostWalks)
+      starts[walks++] = reinterpret_cast<uintptr_t>(first) + run * run_stride * kFloatBytes + byte;
+  };
+  if (runs * along <= lines * across) {
+    step_bytes = ceil_div(run_bytes, along * length);
+    for (int64_t run = 0; run < runs; ++run)
+      for (int64_t piece = 0; piece < along; ++piece) add(run, piece * length * step_bytes);
+  } else {
+    step_bytes = run_stride * kFloatBytes;
+    for (int64_t piece = 0; piece < across; ++piece)
+      for (int64_t line = 0; line < lines; ++line) add(piece * length, line * kLineBytes);
+  }
+}
 
 const Microkernels& microkernels(Isa isa) { return COTAN_DISPATCH(isa, table)(); }
 

@@ -11,6 +11,18 @@ namespace cotan::cpu {
 /// The rows of A that one register tile spans. Six rows of two vectors fill 16 registers, and of four vectors, 32.
 inline constexpr int64_t kStripRows = 6;
 
+/// Memory to prefetch from within a block product's innermost loop, where waiting for it costs nothing. It is cut into
+/// walks of one cache line for each kDepthPerPrefetch steps of depth, and each register tile takes up to two walks.
+struct Lookahead {
+  static constexpr int64_t kDepthPerPrefetch = 8, kMostWalks = 256;
+
+  /// Covers `runs` runs of floats, for a product of the given depth.
+  void cover(const float* first, int64_t runs, int64_t run_stride, int64_t run_floats, int64_t depth);
+
+  int64_t walks = 0, step_bytes = 0;
+  uintptr_t starts[kMostWalks];  // not pointers, since a walk may leave its array
+};
+
 /// C = clamp(A B + bias + addend), for a B that fits the L2 cache. A strip of A stays in L1 while all of B streams
 /// past.
 ///
@@ -31,9 +43,8 @@ struct BlockProduct {
   float high = std::numeric_limits<float>::infinity();
   /// A promise that a_depth[k] is k, which spares the innermost loop the table.
   bool a_is_contiguous = false;
-  /// What to fetch into L2 meanwhile: `upcoming_floats` from each panel of a B with the same panel stride.
-  const float* upcoming = nullptr;
-  int64_t upcoming_floats = 0;
+  /// What to fetch meanwhile, for a later product.
+  const Lookahead* lookahead = nullptr;
 };
 
 /// A matrix whose element [k, j] is at data[depth_offsets[k] + j * column_stride].

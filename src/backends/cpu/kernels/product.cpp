@@ -19,6 +19,9 @@ constexpr int64_t kStreamedRows = 16;
 constexpr int64_t kRowBlock = 768;
 // The rows of C that are finished, and handed to the epilogue's callback, at a time.
 constexpr int64_t kRowGroup = 16 * kStripRows;
+// Further apart than this, each step of depth along a row of A would land on a cache line of its own. Such an A is
+// transposed a group of rows at a time, which is repeated for each block of B: so those blocks are wider and shallower.
+constexpr int64_t kWidestDepthStride = 16;
 // Cycles for each element, beside the multiply-adds: to fetch one of A, to fetch or pack one of B, to add a partial
 // sum.
 constexpr double kCyclesPerA = 0.25, kCyclesPerB = 0.5, kCyclesPerPartial = 3;
@@ -80,17 +83,23 @@ void Product::choose_blocks() {
   const bool is_narrow = shape_.b_depth.inner_stride() == width;
   b_in_place_ = !shape_.b_is_packed && shape_.b_column_stride == 1 && shape_.b_depth.is_uniform() &&
                 shape_.columns % kernels_->lanes == 0 && (is_narrow || rows <= 2 * kStripRows);
-  depth_block_ = ceil_div(depth, ceil_div(depth, b_in_place_ && !is_narrow ? kStreamedRows : kDepthBlock));
+  copies_a_ = shape_.a_rows.is_uniform() && shape_.a_rows.inner_stride() == 1 && shape_.a_depth.is_uniform() &&
+              shape_.a_depth.inner_stride() > kWidestDepthStride;
+  row_group_ = copies_a_ ? kRowGroup / 2 : kRowGroup;
+  const int64_t deepest = b_in_place_ && !is_narrow ? kStreamedRows : copies_a_ ? kDepthBlock / 2 : kDepthBlock;
+  depth_block_ = std::min(depth, round_up(ceil_div(depth, ceil_div(depth, deepest)), Lookahead::kDepthPerPrefetch));
   // However shallow B is, a group of rows of C should stay in L2 too.
-  const int64_t block_panels =
-      std::max<int64_t>(1, block_floats() / std::max(depth_block_, std::min(rows, kRowGroup)) / width);
+  const int64_t block_panels = std::max<int64_t>(
+      1, (copies_a_ ? 2 : 1) * block_floats() / std::max(depth_block_, std::min(rows, kRowGroup)) / width);
   column_cut_.blocks = ceil_div(ceil_div(panels_, column_cut_.parts), block_panels);
   column_block_ = ceil_div(panels_, column_cut_.parts * column_cut_.blocks) * width;
   row_cut_.blocks = ceil_div(rows, kRowBlock);
 
   panel_floats_ = shape_.b_is_packed || b_in_place_ ? 0 : whole_lines(depth_block_ * column_block_);
   const int64_t staged_rows = std::min(rows, depth > depth_block_ ? kRowBlock : kRowGroup) + kStripRows;
-  worker_floats_ = panel_floats_ + (shape_.c_is_transposed ? whole_lines(staged_rows * (column_block_ + width)) : 0);
+  copy_floats_ = copies_a_ ? row_group_ * odd_lines(depth_block_) : 0;
+  worker_floats_ =
+      panel_floats_ + copy_floats_ + (shape_.c_is_transposed ? whole_lines(staged_rows * (column_block_ + width)) : 0);
 }
 
 int64_t Product::task_count() const {
@@ -150,6 +159,24 @@ const float* Product::packed_block(const float* b, const Task& task, int64_t fir
   return b + first_column * depth_ + first_depth * width;
 }
 
+/// Has a task's block of B prefetched during a product of the given depth.
+void Product::look_at_b(const float* b, const Task& task, int64_t first_depth, int64_t depth,
+                        Lookahead& lookahead) const {
+  const int64_t width = kernels_->panel_columns, stride = shape_.b_column_stride;
+  const int64_t rows = std::min(depth_block_, task.depth.first + task.depth.count - first_depth);
+  if (b_in_place_ || rows <= 0) return;
+  if (shape_.b_is_packed)
+    return lookahead.cover(packed_block(b, task, first_depth), ceil_div(task.columns.count, width), depth_ * width,
+                           rows * width, depth);
+  const int64_t first = shape_.b_depth[first_depth], span = shape_.b_depth[first_depth + rows - 1] - first;
+  const int64_t row_stride = shape_.b_depth.outer_stride();
+  b += shape_.b_batch[task.batch] + task.columns.first * stride + first;
+  if (row_stride > stride && stride > 0)
+    lookahead.cover(b, span / row_stride + 1, row_stride, task.columns.count * stride, depth);
+  else
+    lookahead.cover(b, task.columns.count, stride, span + 1, depth);
+}
+
 ResultBlock Product::result_block(int64_t batch, Range rows, Range columns) const {
   if (shape_.is_grouped) return {rows.first, rows.count, batch * shape_.columns + columns.first, columns.count};
   return {batch * rows_ + rows.first, rows.count, columns.first, columns.count};
@@ -168,9 +195,10 @@ void Product::run_task(const Operands& operands, int64_t index, int worker) cons
   const int64_t width = kernels_->panel_columns, end = task.depth.first + task.depth.count;
   const float* b = operands.b + shape_.b_batch[task.batch] + task.columns.first * shape_.b_column_stride;
   int64_t offsets[kDepthBlock];
-  BlockProduct block{.columns = task.columns.count,
-                     .a_depth = offsets,
-                     .a_is_contiguous = shape_.a_depth.is_uniform() && shape_.a_depth.inner_stride() == 1};
+  BlockProduct block{
+      .columns = task.columns.count,
+      .a_depth = offsets,
+      .a_is_contiguous = copies_a_ || (shape_.a_depth.is_uniform() && shape_.a_depth.inner_stride() == 1)};
   int64_t first = task.depth.first;
   do {
     block.depth = std::min(depth_block_, end - first);
@@ -179,11 +207,6 @@ void Product::run_task(const Operands& operands, int64_t index, int worker) cons
     if (shape_.b_is_packed) {
       block.b = packed_block(operands.b, task, first);
       block.b_panel_stride = depth_ * width;
-      block.upcoming = block.b + block.depth * width;
-      if (next == end) {
-        const Task following = task_at(std::min(index + 1, task_count() - 1));
-        block.upcoming = packed_block(operands.b, following, following.depth.first);
-      }
     } else if (b_in_place_) {
       block.b_depth_stride = shape_.b_depth.inner_stride();
       block.b = b + first * block.b_depth_stride;
@@ -195,16 +218,28 @@ void Product::run_task(const Operands& operands, int64_t index, int worker) cons
       shape_.b_depth.fill(first, block.depth, offsets);
       kernels_->pack({b, offsets, block.depth, block.columns, shape_.b_column_stride}, panels, block.b_panel_stride);
     }
-    shape_.a_depth.fill(block.a_is_contiguous ? 0 : first, block.depth, offsets);
-    block.a = operands.a + shape_.a_batch[task.batch] + (block.a_is_contiguous ? first : 0);
-    run_rows(operands, task, block, first == task.depth.first, next == end, worker);
+    if (block.a_is_contiguous)
+      std::iota(offsets, offsets + block.depth, 0);
+    else
+      shape_.a_depth.fill(first, block.depth, offsets);
+    Lookahead lookahead;
+    block.lookahead = &lookahead;
+    if (next < end) {
+      look_at_b(operands.b, task, next, block.depth, lookahead);
+    } else if (index + 1 < task_count()) {
+      const Task following = task_at(index + 1);
+      look_at_b(operands.b, following, following.depth.first, block.depth, lookahead);
+    }
+    run_rows(operands, task, block, first, worker);
     first = next;
   } while (first < end);
 }
 
-/// Multiplies all of a task's rows by one block of B, the `first` or the `last` of its depth or neither.
-void Product::run_rows(const Operands& operands, const Task& task, BlockProduct block, bool first, bool last,
+/// Multiplies all of a task's rows by one block of B.
+void Product::run_rows(const Operands& operands, const Task& task, BlockProduct block, int64_t first_depth,
                        int worker) const {
+  const bool first = first_depth == task.depth.first,
+             last = first_depth + block.depth == task.depth.first + task.depth.count;
   const Epilogue& epilogue = operands.epilogue;
   const int64_t c_offset = shape_.c_batch[task.batch] + task.columns.first;
   const bool is_partial = splits_ > 1, is_staged = shape_.c_is_transposed && !is_partial;
@@ -214,7 +249,7 @@ void Product::run_rows(const Operands& operands, const Task& task, BlockProduct 
     block.c = operands.partials + ((task.batch * splits_ + task.split) * rows_ + task.rows.first) * pitch +
               task.columns.first;
   } else if (is_staged) {
-    block.c = operands.scratch + worker * worker_floats_ + panel_floats_;
+    block.c = operands.scratch + worker * worker_floats_ + panel_floats_ + copy_floats_;
   } else {
     block.c = operands.c + c_offset;
     if (first && epilogue.residual) block.addend = epilogue.residual + c_offset;
@@ -225,13 +260,25 @@ void Product::run_rows(const Operands& operands, const Task& task, BlockProduct 
 
   int64_t a_rows[kRowGroup], c_rows[kRowGroup];
   block.a_rows = a_rows, block.c_rows = c_rows;
-  const int64_t strips = ceil_div(task.rows.count, kStripRows), groups = ceil_div(task.rows.count, kRowGroup);
-  block.upcoming_floats = block.depth * kernels_->panel_columns / groups;
+  const int64_t strips = ceil_div(task.rows.count, kStripRows), groups = ceil_div(task.rows.count, row_group_);
+  const int64_t depth_stride = shape_.a_depth.inner_stride();
+  const float* a = operands.a + shape_.a_batch[task.batch] + (block.a_is_contiguous ? first_depth * depth_stride : 0);
+  float* a_copy = operands.scratch + worker * worker_floats_ + panel_floats_;
+  block.a = copies_a_ ? a_copy : a;
+  const Lookahead* next_b = block.lookahead;
+  Lookahead next_a;
   for (int64_t group = 0; group < groups; ++group) {
     const int64_t begin = part_start(strips, groups, group) * kStripRows;
     block.rows = std::min(task.rows.count, part_start(strips, groups, group + 1) * kStripRows) - begin;
     const Range rows{task.rows.first + begin, block.rows};
-    shape_.a_rows.fill(rows.first, rows.count, a_rows);
+    block.lookahead = group + 1 == groups ? next_b : &next_a;
+    if (copies_a_) {
+      kernels_->transpose(a + rows.first, depth_stride, block.depth, rows.count, a_copy, odd_lines(depth_block_));
+      IndexMap{{rows.count, odd_lines(depth_block_)}}.fill(0, rows.count, a_rows);
+      next_a.cover(a + rows.first + rows.count, block.depth, depth_stride, row_group_ + 15, block.depth);
+    } else {
+      shape_.a_rows.fill(rows.first, rows.count, a_rows);
+    }
     if (is_partial || is_staged) {
       const int64_t top = is_staged && first && last ? 0 : begin;
       for (int64_t row = 0; row < rows.count; ++row) c_rows[row] = (top + row) * pitch;
@@ -239,7 +286,6 @@ void Product::run_rows(const Operands& operands, const Task& task, BlockProduct 
       shape_.c_rows.fill(rows.first, rows.count, c_rows);
     }
     kernels_->multiply(block);
-    if (block.upcoming) block.upcoming += block.upcoming_floats;
     if (last && is_staged) {
       float* to = operands.c + shape_.c_batch[task.batch] + task.columns.first * rows_ + rows.first;
       kernels_->transpose(block.c + c_rows[0], pitch, rows.count, block.columns, to, rows_);

@@ -63,9 +63,9 @@ class Product {
   int64_t partial_floats() const;
   Task task_at(int64_t index) const;
   const float* packed_block(const float* b, const Task& task, int64_t first_depth) const;
+  void look_at_b(const float* b, const Task& task, int64_t first_depth, int64_t depth, Lookahead& lookahead) const;
   void run_task(const Operands& operands, int64_t index, int worker) const;
-  void run_rows(const Operands& operands, const Task& task, BlockProduct block, bool first, bool last,
-                int worker) const;
+  void run_rows(const Operands& operands, const Task& task, BlockProduct block, int64_t first_depth, int worker) const;
   void add_partials(const Operands& operands) const;
   ResultBlock result_block(int64_t batch, Range rows, Range columns) const;
 
@@ -73,11 +73,12 @@ class Product {
   const Microkernels* kernels_;
   int64_t batches_, rows_, depth_, panels_;
   int threads_, workers_;
-  bool b_in_place_ = false;
+  bool b_in_place_ = false, copies_a_ = false;
   Cut row_cut_, column_cut_;
   int64_t splits_ = 1;  // of the depth, whose partial products are added at the end
-  int64_t depth_block_ = 0, column_block_ = 0;
-  int64_t panel_floats_ = 0, worker_floats_ = 0;  // a worker's scratch is its packed block, then its block of C
+  int64_t depth_block_ = 0, column_block_ = 0, row_group_ = 0;
+  // A worker's scratch is its packed block of B, then its copy of some rows of A, then its block of C.
+  int64_t panel_floats_ = 0, copy_floats_ = 0, worker_floats_ = 0;
 };
 
 }  // namespace cotan::cpu

@@ -201,12 +201,41 @@ void Winograd::run(const float* source, const float* weights, float* result, con
   });
 }
 
+/// Has the next point's filters prefetched or, if they are transformed late, this point's share of the next block's
+/// taps.
+void Winograd::look_ahead(const float* weights, Interval panels, int64_t first_channel, int64_t point,
+                          Lookahead& lookahead) const {
+  const int64_t width = kernels_->panel_columns, sources = tiling_.source_channels, points = tiling_.points();
+  const int64_t depth = std::min(depth_block_, sources - first_channel), panel_count = panels.end - panels.begin;
+  int64_t panel = panels.begin;
+  if (transforms_late_ || ++point == points) {
+    first_channel += depth;
+    if (first_channel == sources) first_channel = 0, panel = panels.end % panels_;
+  }
+  const int64_t channels = std::min(depth_block_, sources - first_channel),
+                at = (panel * sources + first_channel) * width;
+  if (!transforms_late_)
+    return lookahead.cover(weights + point % points * filter_floats_ + at, panel_count, sources * width,
+                           channels * width, depth);
+  if (weights_are_packed_) {
+    const Interval share = part_of({0, channels * 9 * width}, points, point);
+    return lookahead.cover(weights + at * 9 + share.begin, 1, 0, share.end - share.begin, depth);
+  }
+  const Interval summed{first_channel, first_channel + channels},
+      kept{panel * width, std::min(panel * width + width, tiling_.result_channels)};
+  const Interval rows = part_of(is_forward_ ? kept : summed, points, point), run = is_forward_ ? summed : kept;
+  const int64_t row_floats = 9 * (is_forward_ ? sources : tiling_.result_channels);
+  lookahead.cover(weights + rows.begin * row_floats + run.begin * 9, rows.end - rows.begin, row_floats,
+                  (run.end - run.begin) * 9, depth);
+}
+
 void Winograd::multiply(const Buffers& buffers, const float* weights, int64_t tiles, Interval panels) const {
   const int64_t width = kernels_->panel_columns, sources = tiling_.source_channels, points = tiling_.points();
   int64_t input_rows[kMostTiles], product_rows[kMostTiles], channels[kDepthBlock];
   IndexMap{{tiles, odd_lines(depth_block_)}}.fill(0, tiles, input_rows);
   IndexMap{{tiles, block_panels_ * width}}.fill(0, tiles, product_rows);
   IndexMap{{depth_block_, 1}}.fill(0, std::min(depth_block_, sources), channels);
+  Lookahead lookahead;
   BlockProduct product{.rows = tiles,
                        .columns = std::min(panels.end * width, tiling_.result_channels) - panels.begin * width,
                        .a_rows = input_rows,
@@ -214,7 +243,8 @@ void Winograd::multiply(const Buffers& buffers, const float* weights, int64_t ti
                        .b_panel_stride = sources * width,
                        .b_depth_stride = width,
                        .c_rows = product_rows,
-                       .a_is_contiguous = true};
+                       .a_is_contiguous = true,
+                       .lookahead = &lookahead};
   product.columns = round_up(product.columns, kernels_->lanes);  // the padding is zero, and whole vectors are quicker
   for (int64_t first = 0; first < sources; first += depth_block_) {
     product.depth = std::min(depth_block_, sources - first);
@@ -229,13 +259,7 @@ void Winograd::multiply(const Buffers& buffers, const float* weights, int64_t ti
       product.b = filters + point * filter_floats_;
       product.c = buffers.products + point * product_floats_;
       product.addend = first > 0 ? product.c : nullptr;
-      if (!transforms_late_) {
-        product.upcoming_floats = product.depth * width;
-        product.upcoming = point + 1 < points ? product.b + filter_floats_ : nullptr;
-      } else if (weights_are_packed_) {
-        product.upcoming_floats = ceil_div(depth_block_ * 9 * width, points);
-        product.upcoming = weights + (at + product.depth * width) * 9 + point * product.upcoming_floats;
-      }
+      look_ahead(weights, panels, first, point, lookahead);
       kernels_->multiply(product);
     }
   }
@@ -343,6 +367,9 @@ void WinogradWeightGradient::multiply(const float* inputs, const float* gradient
   for (int64_t point = points.begin; point < points.end; ++point) {
     float* sums = products + point * block_floats();
     const float* b = gradients + point * gradients_.point_stride;
+    Lookahead lookahead;
+    lookahead.cover(b + gradients_.point_stride, ceil_div(columns, gradients_.block), gradients_.block_stride,
+                    tiles * gradients_.block, tiles);
     kernels_->multiply({.rows = block.rows,
                         .columns = columns,
                         .depth = tiles,
@@ -355,8 +382,7 @@ void WinogradWeightGradient::multiply(const float* inputs, const float* gradient
                         .c = sums,
                         .c_rows = product_rows,
                         .addend = adds ? sums : nullptr,
-                        .upcoming = b + gradients_.point_stride,
-                        .upcoming_floats = tiles * gradients_.block});
+                        .lookahead = &lookahead});
   }
 }
 

@@ -46,6 +46,8 @@ class Winograd {
   void pack_taps(const float* weights, int64_t panel, Interval channels, float* taps) const;
   void transform_filters(const float* weights, int64_t panel, Interval channels, float* points,
                          int64_t point_stride) const;
+  void look_ahead(const float* weights, Interval panels, int64_t first_channel, int64_t point,
+                  Lookahead& lookahead) const;
   void multiply(const Buffers& buffers, const float* weights, int64_t tiles, Interval panels) const;
   void finish(const float* products, Interval tiles, Interval panels, float* result, const Epilogue& epilogue,
               int worker) const;

@@ -60,7 +60,8 @@ class CpuBackend : public Backend {
   }
 
   Graph prepare(Graph graph, const CompileOptions& options) const override {
-    graph = split_long_reductions(fold_channel_scales(orient_products(to_channels_last(std::move(graph)))));
+    if (!stays_channels_first(graph)) graph = to_channels_last(std::move(graph));
+    graph = split_long_reductions(fold_channel_scales(orient_products(std::move(graph))));
     return specialize(std::move(graph), options.threads);
   }
 

@@ -5,6 +5,7 @@
 #include "backends/cpu/kernels/convolution.h"
 #include "backends/cpu/kernels/gemm.h"
 #include "backends/cpu/kernels/normalization.h"
+#include "backends/cpu/kernels/planar_convolution.h"
 #include "backends/cpu/kernels/pooling.h"
 #include "backends/cpu/kernels/softmax.h"
 #include "backends/cpu/lowering.h"
@@ -71,13 +72,15 @@ Values pack_frozen_matrix(const Application& op, const std::vector<bool>& frozen
 
 // Windows
 
-/// `input` and `output` are the forward pass's, channels-last.
+/// `input` and `output` are the forward pass's.
 Window window_of(const Node& node, const Shape& input, const Shape& output) {
   const auto& along = attributes<WindowAttributes>(node);
-  if (!along.channels_last) fail(ErrorKind::Internal, "{}: the kernels need channels last", describe_node(node));
+  if (!along.channels_last && node.kind != OpKind::Conv)
+    fail(ErrorKind::Internal, "{}: its kernel needs channels last", describe_node(node));
+  const int first = along.first_spatial_axis();
   Window window;
   for (int axis = 0; axis < along.spatial_rank(); ++axis)
-    window[window.size() - along.spatial_rank() + axis] = {input[axis + 1],      output[axis + 1],
+    window[window.size() - along.spatial_rank() + axis] = {input[first + axis],  output[first + axis],
                                                            along.window[axis],   along.stride[axis],
                                                            along.dilation[axis], along.before[axis]};
   return window;
@@ -88,8 +91,11 @@ bool takes_window(const Node& node, const Types& operands) {
 }
 
 ConvolutionShape convolution_of(const Node& node, const Shape& x, const Shape& y) {
-  return {x[0], x[-1], y[-1], attributes<WindowAttributes>(node).groups, window_of(node, x, y)};
+  const auto& along = attributes<WindowAttributes>(node);
+  return {x[0], x[along.channel_axis()], y[along.channel_axis()], along.groups, window_of(node, x, y)};
 }
+
+bool is_planar(const Node& node) { return !attributes<WindowAttributes>(node).channels_last; }
 
 Convolution plan_convolution(const Node& node, const Shape& source, bool weights_are_packed, int threads) {
   if (node.kind == OpKind::Conv)
@@ -106,12 +112,19 @@ Routine convolution_routine(const Node& node, const Convolution& plan) {
 }
 
 Routine lower_convolution(const Site& site) {
+  if (is_planar(site.node)) {
+    const PlanarConvolution plan(convolution_of(site.node, site.operands[0].shape, result_shape(site.node)),
+                                 site.threads);
+    return {"conv (planar)", plan.scratch_bytes(), [plan](const Invocation& run) {
+              plan.run(run.operand(0), run.operand(1), run.result(), run.epilogue, run.scratch);
+            }};
+  }
   return convolution_routine(site.node, plan_convolution(site.node, site.operands[0].shape, false, site.threads));
 }
 
 Values pack_frozen_filters(const Application& op, const std::vector<bool>& frozen, int threads) {
   const auto is_empty = [](const Shape& shape) { return shape.element_count() == 0; };
-  if (frozen[0] || !frozen[1] || is_empty(op[0].shape()) || is_empty(op.type().shape)) return {};
+  if (frozen[0] || !frozen[1] || is_planar(op.node) || is_empty(op[0].shape()) || is_empty(op.type().shape)) return {};
   const Convolution plan = plan_convolution(op.node, op[0].shape(), true, threads);
   const std::string identity = fmt::format("{} {} {}", op_of(op.node).name, plan.algorithm(), op.node.attributes->text);
   const Routine packing{"pack filters", 0,
@@ -271,6 +284,18 @@ Routine lower_attention_backward(const Site& site) {
 }
 
 }  // namespace
+
+bool stays_channels_first(const Graph& graph) {
+  return std::ranges::all_of(graph.nodes(), [&](const Node& node) {
+    if (node.kind == OpKind::BatchNorm || node.kind == OpKind::BatchNormBackward) return false;
+    const auto* along = find_attributes<WindowAttributes>(node);
+    if (!along) return true;
+    const ValueId x = node.operands[0];
+    // A transposed image is most likely channels-last already.
+    return node.kind == OpKind::Conv && along->spatial_rank() <= 2 && graph.nodes()[x.node].kind != OpKind::Transpose &&
+           PlanarConvolution::suits(convolution_of(node, graph.type(x).shape, result_shape(node)));
+  });
+}
 
 std::vector<Lowering> kernel_lowerings() {
   using enum OpKind;

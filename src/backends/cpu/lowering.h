@@ -69,6 +69,9 @@ struct Lowering {
 /// results of the same types from the same operands, since hoisted results are shared by it.
 Values emit_step(std::string identity, Lowering lowering, const Values& operands, Types results);
 
+/// Whether a graph's only windows are convolutions so thin that it should not be made `channels_last`.
+bool stays_channels_first(const Graph& graph);
+
 /// The lowerings that call the kernels in kernels/, at most one for each kind.
 std::vector<Lowering> kernel_lowerings();
 

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <utility>
 
 #include "backends/cpu/kernels/attention_rows.h"
 #include "backends/cpu/kernels/product.h"
@@ -48,7 +50,7 @@ class Workspace {
   static constexpr int kSlots = 5;
 
   static int64_t floats(const AttentionShape& shape) {
-    return 2 * kBackwardQueryGroup * kScorePitch + kSlots * slot_floats(shape) + 3 * 2 * table_size(shape);
+    return 2 * kBackwardQueryGroup * kScorePitch + kSlots * slot_floats(shape) + 4 * 2 * table_size(shape);
   }
 
   Workspace(const AttentionShape& shape, Isa isa, void* scratch, int worker)
@@ -57,7 +59,9 @@ class Workspace {
         slots_(scores_ + 2 * kBackwardQueryGroup * kScorePitch),
         slot_floats_(slot_floats(shape)),
         tables_(reinterpret_cast<int64_t*>(slots_ + kSlots * slot_floats_)),
-        table_size_(table_size(shape)) {}
+        table_size_(table_size(shape)) {
+    std::iota(tables_, tables_ + table_size_, 0);
+  }
 
   int64_t panel_columns() const { return kernels_.panel_columns; }
   Strided<float> scores(int which) const { return {scores_ + which * kBackwardQueryGroup * kScorePitch, kScorePitch}; }
@@ -69,12 +73,30 @@ class Workspace {
     return {panels, panel_columns(), depth};
   }
 
-  /// c = a b, or c += a b.
+  /// c = a b, or c += a b. Meanwhile it prefetches what `expect` named.
   void multiply(Strided<const float> a, Panels b, Strided<float> c, int64_t rows, int64_t columns, int64_t depth,
-                bool adds) const {
-    kernels_.multiply({rows, columns, depth, a.data, table(0, rows, a.row_stride), table(1, depth, a.column_stride),
-                       b.data, b.depth * b.width, b.width, c.data, table(2, rows, c.row_stride),
-                       adds ? c.data : nullptr, nullptr, -INFINITY, INFINITY, a.column_stride == 1});
+                bool adds) {
+    Lookahead lookahead;
+    lookahead.cover(expected_.data, std::exchange(expected_rows_, 0), expected_.row_stride, expected_columns_, depth);
+    kernels_.multiply({.rows = rows,
+                       .columns = columns,
+                       .depth = depth,
+                       .a = a.data,
+                       .a_rows = table(0, rows, a.row_stride),
+                       .a_depth = table(1, depth, a.column_stride),
+                       .b = b.data,
+                       .b_panel_stride = b.depth * b.width,
+                       .b_depth_stride = b.width,
+                       .c = c.data,
+                       .c_rows = table(2, rows, c.row_stride),
+                       .addend = adds ? c.data : nullptr,
+                       .a_is_contiguous = a.column_stride == 1,
+                       .lookahead = &lookahead});
+  }
+
+  /// One head's rows are short and far apart, which the hardware prefetcher does not follow.
+  void expect(Strided<const float> matrix, Interval rows, int64_t columns) {
+    expected_ = matrix.from_row(rows.begin), expected_rows_ = rows.end - rows.begin, expected_columns_ = columns;
   }
 
  private:
@@ -83,7 +105,8 @@ class Workspace {
   static int64_t table_size(const AttentionShape& shape) { return std::max(kKeyTile, widest(shape)); }
 
   const int64_t* table(int which, int64_t count, int64_t stride) const {
-    int64_t* offsets = tables_ + which * table_size_;
+    if (stride == 1) return tables_;
+    int64_t* offsets = tables_ + (which + 1) * table_size_;
     for (int64_t index = 0; index < count; ++index) offsets[index] = index * stride;
     return offsets;
   }
@@ -93,6 +116,8 @@ class Workspace {
   int64_t slot_floats_;
   int64_t* tables_;
   int64_t table_size_;
+  Strided<const float> expected_{};
+  int64_t expected_rows_ = 0, expected_columns_ = 0;
 };
 
 /// One head of one batch entry.
@@ -155,7 +180,7 @@ void clear_rows(Strided<float> matrix, Interval rows, int64_t columns) {
 }
 
 /// Leaves each query's weighted sum of values in y, and the sum of its weights in `softmaxes`.
-void attend(const Head& head, Interval queries, Strided<float> y, RunningSoftmax* softmaxes, const Workspace& work,
+void attend(const Head& head, Interval queries, Strided<float> y, RunningSoftmax* softmaxes, Workspace work,
             const AttentionRowKernels& rows) {
   const AttentionShape& shape = head.shape;
   const Strided<float> scores = work.scores(0);
@@ -170,6 +195,8 @@ void attend(const Head& head, Interval queries, Strided<float> y, RunningSoftmax
       const Interval keys = head.visible_panels(first, count, {first_key, first_key + size}, work.panel_columns());
       const int64_t width = keys.end - keys.begin, skipped = keys.begin - first_key;
       if (width == 0) continue;
+      const Interval next{first + count, std::min(queries.end, first + count + kQueryGroup)};
+      work.expect(head.q(), next, shape.depth);
       work.multiply(head.q().from_row(first), k.from_column(skipped), scores, count, width, shape.depth, false);
       for (int64_t query = first; query < first + count; ++query) {
         float* row = scores.from_row(query - first).data;
@@ -193,7 +220,7 @@ struct HeadGradients {
   ScoreStrides dbias_strides;
 };
 
-void differentiate_tile(const Head& head, const HeadGradients& g, Interval tile, const Workspace& work,
+void differentiate_tile(const Head& head, const HeadGradients& g, Interval tile, Workspace work,
                         const AttentionRowKernels& rows) {
   const AttentionShape& shape = head.shape;
   const Strided<float> weights = work.scores(0), dscores = work.scores(1);
@@ -208,6 +235,9 @@ void differentiate_tile(const Head& head, const HeadGradients& g, Interval tile,
     if (width == 0) continue;
     const Strided<const float> q = head.q().from_row(first), dy = g.dy.from_row(first);
     const Panels packed_q = work.pack(3, q, count, shape.depth), packed_dy = work.pack(4, dy, count, shape.value_depth);
+    const Interval group{first, first + count},
+        next{group.end, std::min(shape.queries, group.end + kBackwardQueryGroup)};
+    work.expect(g.y, group, shape.value_depth);
     work.multiply(q, k_transposed.from_column(skipped), weights, count, width, shape.depth, false);
     work.multiply(dy, v_transposed.from_column(skipped), dscores, count, width, shape.value_depth, false);
     for (int64_t query = first; query < first + count; ++query) {
@@ -220,7 +250,9 @@ void differentiate_tile(const Head& head, const HeadGradients& g, Interval tile,
       clear_unseen(row, keys, seen);
       clear_unseen(gradients, keys, seen);
     }
+    work.expect(g.dy, next, shape.value_depth);
     work.multiply(weights.transposed(), packed_dy, g.dv.from_row(keys.begin), width, shape.value_depth, count, true);
+    work.expect(head.q(), next, shape.depth);
     work.multiply(dscores.transposed(), packed_q, g.dk.from_row(keys.begin), width, shape.depth, count, true);
     work.multiply(dscores.readable(), k.from_row(skipped), g.dq.from_row(first), count, shape.depth, width, true);
   }

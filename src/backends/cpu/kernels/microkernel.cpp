@@ -26,7 +26,7 @@ struct Strip {
   int64_t walks_per_tile, walk_step;
 };
 
-/// Finishes a tile whose last vector is not full, from the sums in memory.
+/// Finishes a tile whose last vector is not full, from sums in memory that still lack the bias.
 HWY_NOINLINE void finish_ragged(const BlockProduct& p, const Strip& strip, int rows, int64_t column,
                                 const float* sums) {
   for (int row = 0; row < rows; ++row) {
@@ -118,7 +118,6 @@ struct Tile {
     }
     const int64_t* const rows = strip.c_rows;
     const auto at_column = [&](auto* start) COTAN_INLINE { return keep_in_register(start += column), start; };
-    if (p.bias) for_each([bias = p.bias + column](Floats& sum, int, int j) COTAN_INLINE { sum += load(bias + j); });
     if (p.addend)
       for_each([&, addend = at_column(p.addend)](Floats& sum, int row, int j)
                    COTAN_INLINE { sum += load(addend + rows[row] + j); });
@@ -145,7 +144,10 @@ HWY_NOINLINE void multiply_strip(const BlockProduct& p, Strip& strip, int64_t co
     COTAN_UNROLL
     for (int row = 0; row < Rows; ++row) __builtin_prefetch(wanted + strip.c_rows[row]);
     Tile<Rows, Vectors> tile;
-    tile.for_each([](Floats& sum, int, int) COTAN_INLINE { sum = zeros(); });
+    if (p.bias && column + Vectors * kLanes <= p.columns)
+      tile.for_each([bias = p.bias + column](Floats& sum, int, int j) COTAN_INLINE { sum = load(bias + j); });
+    else
+      tile.for_each([](Floats& sum, int, int) COTAN_INLINE { sum = zeros(); });
     tile.add_products(p, strip, a, static_cast<uint64_t>(column) / kPanelColumns);
     tile.finish(p, strip, column, clamps);
   }

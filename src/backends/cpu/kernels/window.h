@@ -5,6 +5,8 @@
 #include <array>
 #include <cstdint>
 
+#include "backends/cpu/thread_pool.h"
+
 namespace cotan::cpu {
 
 /// Along one spatial axis, tap `t` of output `o` reads input `o * stride + t * dilation - pad_before`. Whatever falls
@@ -19,11 +21,19 @@ using Window = std::array<WindowAxis, 3>;
 constexpr int64_t input_pixels(const Window& w) { return w[0].input * w[1].input * w[2].input; }
 constexpr int64_t output_pixels(const Window& w) { return w[0].output * w[1].output * w[2].output; }
 constexpr int64_t kernel_taps(const Window& w) { return w[0].kernel * w[1].kernel * w[2].kernel; }
+/// Whether there are at most two spatial axes.
+constexpr bool is_flat(const Window& w) { return w[0].input * w[0].output * w[0].kernel == 1 && w[0].pad_before == 0; }
 
 /// The indices from `begin` up to `end`.
 struct Interval {
   int64_t begin, end;
 };
+
+/// One of `parts` nearly equal pieces.
+constexpr Interval part_of(Interval whole, int64_t parts, int64_t index) {
+  const int64_t count = whole.end - whole.begin;
+  return {whole.begin + part_start(count, parts, index), whole.begin + part_start(count, parts, index + 1)};
+}
 
 /// The t below `count` for which `first + t * step` lies in [0, size). `step` is not zero.
 constexpr Interval steps_inside(int64_t first, int64_t step, int64_t count, int64_t size) {

@@ -38,11 +38,6 @@ double winograd_cycles(const Tiling& tiling, int64_t lanes) {
          tiles * kTileCycles;
 }
 
-Interval part_of(Interval whole, int64_t parts, int64_t index) {
-  const int64_t count = whole.end - whole.begin;
-  return {whole.begin + part_start(count, parts, index), whole.begin + part_start(count, parts, index + 1)};
-}
-
 WindowAxis reversed(const WindowAxis& axis) { return {axis.output, axis.input, 3, 1, 1, 2 - axis.pad_before}; }
 
 }  // namespace
@@ -50,8 +45,8 @@ WindowAxis reversed(const WindowAxis& axis) { return {axis.output, axis.input, 3
 int winograd_tile(const ConvolutionShape& shape) {
   const auto fits = [](const WindowAxis& axis) { return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1; };
   const auto& [depth, height, width] = shape.window;
-  const bool is_flat = depth.input == 1 && depth.output == 1 && depth.kernel == 1 && depth.pad_before == 0;
-  if (shape.groups != 1 || !is_flat || !fits(height) || !fits(width) || input_pixels(shape.window) == 0) return 0;
+  if (shape.groups != 1 || !is_flat(shape.window) || !fits(height) || !fits(width) || input_pixels(shape.window) == 0)
+    return 0;
   const int64_t lanes = microkernels(active_isa()).lanes;
   const auto products = static_cast<double>(shape.batch * output_pixels(shape.window) * 9 * shape.in_channels);
   const double plain = kProductCycles * products * static_cast<double>(ceil_div(shape.out_channels, lanes));

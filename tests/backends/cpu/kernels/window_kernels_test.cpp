@@ -5,6 +5,7 @@
 
 #include "backends/cpu/kernels/convolution.h"
 #include "backends/cpu/kernels/kernel_testing.h"
+#include "backends/cpu/kernels/planar_convolution.h"
 #include "backends/cpu/kernels/pooling.h"
 #include "backends/cpu/platform.h"
 
@@ -121,6 +122,33 @@ TEST(Convolution, MatchesAPlainLoopWhereWinogradIsChosen) {
     const ScopedIsa forced(supported_isas().front());
     EXPECT_EQ(Convolution(shape, ConvolutionPass::Forward, true, 1).algorithm(), algorithm);
     check_convolution(shape);
+  }
+}
+
+TEST(Convolution, MatchesAPlainLoopOnPlanarImages) {
+  const ConvolutionShape shapes[] = {{2, 6, 10, 2, {WindowAxis{}, axis(7, 3, 2, 4, 1), axis(101, 3, 1, 1, 2, 2)}},
+                                     {1, 3, 3, 3, {WindowAxis{}, axis(90, 2, 1, -1, 1), axis(50, 2, 1, 3, -1)}},
+                                     {1, 2, 4, 1, {WindowAxis{}, axis(5, 2, 1, -1, 0), axis(4200, 2, 1, -2, 0)}},
+                                     {1, 1, 1, 1, {WindowAxis{}, WindowAxis{}, axis(9000, 5, 1, 2, 2)}}};
+  for (const ConvolutionShape& shape : shapes) {
+    ASSERT_TRUE(PlanarConvolution::suits(shape));
+    const int64_t inputs = input_pixels(shape.window), outputs = output_pixels(shape.window),
+                  taps = kernel_taps(shape.window);
+    const int64_t group_in = shape.in_channels / shape.groups, group_out = shape.out_channels / shape.groups;
+    const Fenced x(shape.batch * shape.in_channels * inputs, 1), w(shape.out_channels * group_in * taps, 2);
+    std::vector<double> y(shape.batch * shape.out_channels * outputs);
+    for_each_tap(1, shape.window, [&](int64_t output, int64_t tap, int64_t input) {
+      for (int64_t plane = 0; plane < shape.batch * shape.out_channels; ++plane)
+        for (int64_t i = 0; i < group_in; ++i)
+          y[plane * outputs + output] += double{x[(plane / group_out * group_in + i) * inputs + input]} *
+                                         w[(plane % shape.out_channels * group_in + i) * taps + tap];
+    });
+    on_every_isa([&](int threads) {
+      const PlanarConvolution plan(shape, threads);
+      check_with_epilogues(y, shape.window[2].output, threads, 1e-5, [&](float* result, const Epilogue& epilogue) {
+        plan.run(x, w, result, epilogue, scratch_of(plan.scratch_bytes()));
+      });
+    });
   }
 }
 

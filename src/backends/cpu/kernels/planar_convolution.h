@@ -1,0 +1,49 @@
+// Forward convolution of channels-first images, with a row's pixels across the lanes of a vector.
+//
+// With few channels to a group, converting an image to channels-last and back costs more than convolving it.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "backends/cpu/kernels/convolution.h"
+#include "backends/cpu/platform.h"
+
+namespace cotan::cpu {
+
+/// One row of results, in each of `channels` planes. It is at least a vector long.
+struct PlanarRow {
+  const float* source;
+  std::span<const int64_t> offsets;
+  const float* weights;  // [channels, offsets]
+  int64_t channels, columns, plane_stride;
+  const float *bias, *residual;
+  float* result;
+  float low, high;
+};
+
+/// x is [batch, in_channels, height, width], and y likewise. An epilogue's columns are y's, and its rows all else.
+class PlanarConvolution {
+ public:
+  /// Whether this kernel can run a shape, and run it well.
+  static bool suits(const ConvolutionShape& shape);
+
+  PlanarConvolution(const ConvolutionShape& shape, int threads);
+  size_t scratch_bytes() const { return threads_ * copy_floats_ * sizeof(float); }
+  void run(const float* x, const float* weights, float* y, const Epilogue& epilogue, void* scratch) const;
+
+ private:
+  void copy_padded(const float* planes, Interval rows, Interval columns, float* copy) const;
+
+  WindowAxis height_, width_;
+  int64_t batch_, groups_, inputs_, outputs_;  // channels in each group
+  int threads_;
+  Isa isa_;
+  int64_t bands_, segments_;  // into which tasks cut the height and the width
+  int64_t copy_floats_ = 0;   // 0 if there is no padding, and x is read where it lies
+  int64_t row_stride_, plane_stride_;
+  std::vector<int64_t> offsets_;  // of each input channel and tap
+};
+
+}  // namespace cotan::cpu

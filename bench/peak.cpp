@@ -12,10 +12,14 @@ namespace {
 constexpr int kSteps = 50'000'000;
 constexpr int kRounds = 5;
 
+using Floats4 [[gnu::vector_size(16)]] = float;
+using Floats8 [[gnu::vector_size(32)]] = float;
+using Floats16 [[gnu::vector_size(64)]] = float;
+
 /// Gives the operations that it did. The chains must be enough to hide the latency, and few enough for the registers.
-template <int kLanes, int kChains>
+template <class Vector, int kChains>
 [[gnu::always_inline]] inline double multiply_add() {
-  typedef float Vector __attribute__((vector_size(kLanes * sizeof(float))));  // GCC ignores it on a `using`
+  constexpr int kLanes = sizeof(Vector) / sizeof(float);
   volatile float opaque = 0.5F;
   const Vector half = Vector{} + opaque;
   Vector chains[kChains];
@@ -31,14 +35,14 @@ template <int kLanes, int kChains>
 }
 
 #ifdef __x86_64__
-[[gnu::target("avx512f")]] double with_avx512() { return multiply_add<16, 12>(); }
-[[gnu::target("avx2,fma")]] double with_avx2() { return multiply_add<8, 12>(); }
+[[gnu::target("avx512f")]] double with_avx512() { return multiply_add<Floats16, 12>(); }
+[[gnu::target("avx2,fma")]] double with_avx2() { return multiply_add<Floats8, 12>(); }
 double with_widest() {
   if (__builtin_cpu_supports("avx512f")) return with_avx512();
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? with_avx2() : multiply_add<4, 12>();
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? with_avx2() : multiply_add<Floats4, 12>();
 }
 #else
-double with_widest() { return multiply_add<4, 24>(); }
+double with_widest() { return multiply_add<Floats4, 24>(); }
 #endif
 
 }  // namespace

@@ -22,7 +22,7 @@
 
 namespace cotan {
 
-/// An index into `Schedule::buffers`.
+/// An index into `ScheduledGraph::buffers`.
 using BufferId = int32_t;
 inline constexpr BufferId kNoBuffer = -1;
 

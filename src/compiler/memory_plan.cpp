@@ -91,7 +91,7 @@ Step copy_step(const TensorType& type, BufferId from, BufferId to) {
 
 class MemoryPlanner {
  public:
-  MemoryPlanner(const Graph& graph, const Target& target, Schedule& schedule)
+  MemoryPlanner(const Graph& graph, const Target& target, ScheduledGraph& schedule)
       : graph_(graph), target_(target), schedule_(schedule), lives_(schedule.buffers.size()) {}
 
   void run(std::span<const PendingUpdate> updates) && {
@@ -201,14 +201,15 @@ class MemoryPlanner {
 
   const Graph& graph_;
   const Target& target_;
-  Schedule& schedule_;
+  ScheduledGraph& schedule_;
   std::vector<Life> lives_;  // for each buffer
   std::vector<Slot> slots_;  // by first step
 };
 
 }  // namespace
 
-void plan_memory(const Graph& graph, const Target& target, std::span<const PendingUpdate> updates, Schedule& schedule) {
+void plan_memory(const Graph& graph, const Target& target, std::span<const PendingUpdate> updates,
+                 ScheduledGraph& schedule) {
   MemoryPlanner(graph, target, schedule).run(updates);
 }
 

@@ -105,7 +105,7 @@ std::vector<BufferId> Step::writes() const {
   return buffers;
 }
 
-Schedule make_schedule(const Graph& graph, const Target& target) {
+ScheduledGraph make_schedule(const Graph& graph, const Target& target) {
   TaskGraph tasks = make_tasks(graph, target);
   const std::vector<Group> groups = fuse(graph, tasks, target);
   std::vector<Step> steps;
@@ -114,14 +114,14 @@ Schedule make_schedule(const Graph& graph, const Target& target) {
   const std::vector<int> order = order_steps(find_needs(tasks, groups, steps), tasks);
   if (order.size() != steps.size()) fail(ErrorKind::Internal, "fusion made steps that wait for each other");
 
-  Schedule schedule{std::move(tasks.buffers), std::move(tasks.constants)};
+  ScheduledGraph schedule{std::move(tasks.buffers), std::move(tasks.constants)};
   for (const int index : order)
     if (steps[index].call || steps[index].kernel) schedule.steps.push_back(std::move(steps[index]));
   plan_memory(graph, target, tasks.updates, schedule);
   return schedule;
 }
 
-Plan::Step describe_step(const Schedule& schedule, const Step& step, std::string_view call_name) {
+Plan::Step describe_step(const ScheduledGraph& schedule, const Step& step, std::string_view call_name) {
   Plan::Step result{std::string(call_name)};
   if (step.kernel) result.kernel += (step.call ? "+" : "") + summarize(*step.kernel);
   for (const Node* node : step.nodes)

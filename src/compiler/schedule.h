@@ -33,7 +33,8 @@ enum class Storage : uint8_t { Arena, Input, Parameter, Output, Constant };
 
 struct Place {
   Storage storage = Storage::Arena;
-  /// A byte offset in the arena, or an index into the graph's inputs, parameters or outputs, or `Schedule::constants`.
+  /// A byte offset in the arena, or an index into the graph's inputs, parameters or outputs, or
+  /// `ScheduledGraph::constants`.
   size_t position = 0;
 
   bool operator==(const Place&) const = default;
@@ -70,7 +71,7 @@ struct Step {
 };
 
 /// Steps must run in order: the memory plan adds dependencies that buffers alone do not show.
-struct Schedule {
+struct ScheduledGraph {
   std::vector<Buffer> buffers;
   std::vector<Tensor> constants;  ///< On the host.
   std::vector<Step> steps;
@@ -79,9 +80,9 @@ struct Schedule {
 
 /// The graph has only primitives and what the backend claimed, and must outlive the schedule's pointers to its nodes.
 /// Empty tensors have no steps, and only a call that has nothing else to do ever gets one as an operand.
-Schedule make_schedule(const Graph& graph, const Target& target);
+ScheduledGraph make_schedule(const Graph& graph, const Target& target);
 
 /// A step as a plan shows it. `call_name` is the backend's name for what runs its call, if it has one.
-Plan::Step describe_step(const Schedule& schedule, const Step& step, std::string_view call_name);
+Plan::Step describe_step(const ScheduledGraph& schedule, const Step& step, std::string_view call_name);
 
 }  // namespace cotan

@@ -55,7 +55,7 @@ struct Scheduled {
   int64_t count(const std::string& name) const { return std::ranges::count(steps(), name); }
 
   Graph graph;
-  Schedule schedule;
+  ScheduledGraph schedule;
 };
 
 Scheduled scheduled(Graph& graph, const Values& outputs) {
@@ -162,7 +162,7 @@ TEST(Fusion, ALongChainNeedsNeitherRecursionNorQuadraticTime) {
   Value x = g.input("x", {16});
   for (int link = 0; link < 30000; ++link) x = sin(x);
   g.set_outputs({x});
-  const Schedule schedule = make_schedule(g, TestTarget());
+  const ScheduledGraph schedule = make_schedule(g, TestTarget());
   EXPECT_LT(schedule.steps.size(), 500);
   EXPECT_EQ(schedule.arena_bytes, 0);
 }

@@ -92,7 +92,7 @@ struct CompiledStep {
   }
 };
 
-CompiledStep compile_step(const Graph& graph, const Schedule& schedule, const Step& step, int threads) {
+CompiledStep compile_step(const Graph& graph, const ScheduledGraph& schedule, const Step& step, int threads) {
   CompiledStep compiled{.operand_count = step.operands.size(), .result_count = step.results.size()};
   const auto add_address = [&](BufferId id, int64_t offset) {
     if (id == kNoBuffer) return compiled.addresses.push_back({});
@@ -124,7 +124,7 @@ CompiledStep compile_step(const Graph& graph, const Schedule& schedule, const St
 class CpuExecutable : public Executable {
  public:
   CpuExecutable(const Graph& graph, int threads) {
-    Schedule schedule = make_schedule(graph, CpuTarget());
+    ScheduledGraph schedule = make_schedule(graph, CpuTarget());
     // Every step has the same scratch memory, so that it stays in each core's cache.
     size_t scratch_bytes = 0;
     steps_.reserve(schedule.steps.size());

@@ -20,7 +20,7 @@ struct InputSpec {
 class Func {
  public:
   /// `builder` takes a `Graph&`. It returns the outputs, a `Value` or `Values`, or sets them itself.
-  /// The `Func` keeps it, and calls it for each new signature, later and on any thread: capture by value.
+  /// It is kept, and called for each signature, on any thread: capture by value, and give equal initial values.
   template <std::invocable<Graph&> Builder>
   Func(std::string name, Builder builder)
       : Func(define(std::move(name), [builder = std::move(builder)](Graph& graph) {

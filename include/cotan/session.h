@@ -32,7 +32,7 @@ class CompiledGraph {
   /// The outputs, in order.
   std::vector<Tensor> run(const Feeds& feeds = {}) const;
   /// Writes the outputs to the caller's tensors, which must not overlap the feeds or each other.
-  /// Once warm, this allocates nothing on `Cpu`.
+  /// Once warm, this allocates nothing on `Cpu`, unless the plan has a step marked "plain", such as a sort.
   void run(const Feeds& feeds, std::span<const Tensor> outputs) const;
 
   Device device() const;

@@ -40,19 +40,18 @@ Result load(Result (*read)(const FileContents&), const std::string& path, const 
 }
 
 void write_npy(const Tensor& tensor, Sink& sink) {
-  require(bool(tensor), "cannot save a null tensor");
   sink.write(bytes_of(npy_header(tensor.type())));
   sink.write(bytes_of(tensor.to(Device::Cpu)));
 }
 
-const TensorFile& checked(const TensorFile& file) {
-  for (const auto& [name, tensor] : file.tensors)
-    require(bool(tensor), "cannot save \"{}\": it is a null tensor", name);
-  return file;
+void check_present(const Tensor& tensor) { require(bool(tensor), "cannot save a null tensor"); }
+void check_present(const TensorFile& file) {
+  for (const auto& [name, tensor] : file.tensors) require(bool(tensor), "cannot save \"{}\": it is null", name);
 }
 
 template <class Contents>
 void save(void (*write)(const Contents&, Sink&), const Contents& contents, const std::string& path) {
+  check_present(contents);
   FileWriter file(path);
   Sink sink(file);
   write(contents, sink);
@@ -61,6 +60,7 @@ void save(void (*write)(const Contents&, Sink&), const Contents& contents, const
 
 template <class Contents>
 std::vector<std::byte> to_bytes(void (*write)(const Contents&, Sink&), const Contents& contents) {
+  check_present(contents);
   Sink sink;
   write(contents, sink);
   return sink.take();
@@ -125,12 +125,12 @@ Tensor load_npy(Bytes bytes) { return load(read_single, "npy in memory", FileCon
 void save_tensors(const TensorFile& file, const std::filesystem::path& path) {
   const bool as_npz = path.extension() == ".npz";
   require(as_npz || path.extension() == ".safetensors", "{}: the name must end in .npz or .safetensors", path.string());
-  save(as_npz ? write_npz : write_safetensors, checked(file), path);
+  save(as_npz ? write_npz : write_safetensors, file, path);
 }
 void save_npy(const Tensor& tensor, const std::filesystem::path& path) { save(write_npy, tensor, path); }
 
-std::vector<std::byte> to_safetensors(const TensorFile& file) { return to_bytes(write_safetensors, checked(file)); }
-std::vector<std::byte> to_npz(const TensorFile& file) { return to_bytes(write_npz, checked(file)); }
+std::vector<std::byte> to_safetensors(const TensorFile& file) { return to_bytes(write_safetensors, file); }
+std::vector<std::byte> to_npz(const TensorFile& file) { return to_bytes(write_npz, file); }
 std::vector<std::byte> to_npy(const Tensor& tensor) { return to_bytes(write_npy, tensor); }
 
 }  // namespace cotan

@@ -106,7 +106,7 @@ Value raise_norm(const Value& root, const Uses& uses) {
   factors.erase(root_factor);
   if (std::any_of(factors.begin(), factors.end(), [](const auto& factor) { return factor.exponent != 1; })) return {};
   for (size_t side = 0; side < factors.size(); ++side) {
-    const Value norm = factors[side].base.type() == root.type() ? bare_norm(factors[side].base, radicand) : Value();
+    Value norm = factors[side].base.type() == root.type() ? bare_norm(factors[side].base, radicand) : Value();
     if (!norm) continue;
     if (factors.size() == 1) return norm;
     // The weight came before the division, as in gamma * (x - mean) / deviation.

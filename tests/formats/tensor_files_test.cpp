@@ -88,7 +88,8 @@ TEST_F(Files, OnlySafetensorsHoldsMetadataAndBf16) {
 
 TEST_F(Files, OnlyAMappedTensorSeesItsFileChange) {
   for (const char* name : {"a.npz", "a.safetensors"}) {
-    save_tensors({{{"odd", Tensor::full({3}, 1, DType::U8)}, {"x", Tensor::full({2}, 'A', DType::I64)}}}, path(name));
+    save_tensors({{{"odd", Tensor::full({3}, 1, DType::U8)}, {"x", Tensor::full({2}, int{'A'}, DType::I64)}}},
+                 path(name));
     const Tensor copied = load_tensors(path(name)).tensors.at("x");
     const Tensor mapped = load_tensors(path(name), {.map_file = true}).tensors.at("x");
     FILE* file = std::fopen(path(name).c_str(), "r+");

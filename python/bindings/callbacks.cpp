@@ -34,14 +34,15 @@ CallbackError::CallbackError(const nb::python_error& raised)
     : Error(kind_of(raised), nb::str(raised.value()).c_str()), original(raised) {}
 
 void lend_graph(Graph& graph, const std::function<void(nb::handle graph)>& use) {
-  const nb::gil_scoped_acquire gil;
-  try {
-    const nb::object owner = nb::find(graph);
-    owner.is_valid() ? use(owner) : use(Loan(graph).borrower());
-  } catch (const nb::python_error& raised) {
-    if (!raised.matches(PyExc_Exception)) throw;  // nothing may swallow an interrupt
-    throw CallbackError(raised);
-  }
+  with_gil([&] {
+    try {
+      const nb::object owner = nb::find(graph);
+      owner.is_valid() ? use(owner) : use(Loan(graph).borrower());
+    } catch (const nb::python_error& raised) {
+      if (!raised.matches(PyExc_Exception)) throw;  // nothing may swallow an interrupt
+      throw CallbackError(raised);
+    }
+  });
 }
 
 Callback::Callback(nb::handle owner, nb::handle function) {

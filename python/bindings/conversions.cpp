@@ -8,6 +8,12 @@
 namespace bindings {
 namespace {
 
+/// Python ends a daemon thread that wants the GIL during shutdown by unwinding its stack, which aborts the process at
+/// the first C++ frame that must not throw. The thread stops here instead.
+[[noreturn]] void wait_for_exit() {
+  while (true) pause();
+}
+
 /// Lower case, with only letters and digits.
 std::string plain(std::string_view name) {
   std::string result;
@@ -45,9 +51,21 @@ WithoutGil::~WithoutGil() {
   try {
     PyEval_RestoreThread(thread_);
   } catch (...) {
-    // Python ends a daemon thread that comes back during shutdown by unwinding its stack, which would abort here.
-    while (true) pause();
+    wait_for_exit();
   }
+}
+
+void with_gil(const std::function<void()>& function) {
+  PyGILState_STATE state = PyGILState_UNLOCKED;
+  try {
+    state = PyGILState_Ensure();
+    function();
+  } catch (...) {
+    if (!std::current_exception()) wait_for_exit();  // this unwinding is no C++ exception
+    PyGILState_Release(state);
+    throw;
+  }
+  PyGILState_Release(state);
 }
 
 nb::object enum_member(nb::handle enumeration, nb::handle given) {

@@ -122,6 +122,9 @@ class WithoutGil {
 };
 using ReleasesGil = nb::call_guard<WithoutGil>;
 
+/// Calls `function` with the GIL, from any thread.
+void with_gil(const std::function<void()>& function);
+
 /// Calls `function` without the GIL. The arguments are converted before it is released, and destroyed after.
 template <class Function, class... Arguments>
 auto without_gil(Function&& function, Arguments&&... arguments) {

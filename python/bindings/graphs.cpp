@@ -115,7 +115,8 @@ void bind_value(nb::class_<Value>& value) {
   value.def("__bool__", [](const Value& /*self*/) -> bool {
     throw nb::type_error("a Value has no truth until its graph runs; use cotan.where or cotan.known_value");
   });
-  value.def("__hash__", [](const Value& self) { return self.id().node; });
+  // By identity, so that a dict never calls `==`, which is an op.
+  value.def("__hash__", [](const Value& self) { return reinterpret_cast<intptr_t>(&self); });
   value.def("__repr__", [](const Value& self) {
     const Node& node = self.node();
     return "<Value " + to_string(node.kind) + (node.name.empty() ? " " : " '" + node.name + "' ") +
@@ -193,7 +194,9 @@ void bind_name_scope(nb::module_& module) {
                          "In its `with` block, new nodes get a name that errors and profiles show.")
       .def(nb::init<Graph&, std::string>(), "graph"_a, "name"_a, nb::keep_alive<1, 2>())
       .def("__enter__", [](NamedBlock& self) { self.scope = std::make_unique<NameScope>(self.graph, self.name); })
-      .def("__exit__", [](NamedBlock& self, const nb::args& /*raised*/) { self.scope.reset(); });
+      .def(
+          "__exit__", [](NamedBlock& self, const nb::args& /*raised*/) { self.scope.reset(); },
+          nb::sig("def __exit__(self, *raised: object) -> None"));
 }
 
 using RuleArgument = COTAN_TYPED(

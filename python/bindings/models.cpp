@@ -105,6 +105,12 @@ void bind_session(nb::module_& module) {
       .def_prop_ro("threads", &Session::threads);
   session.def("compile", &Session::compile, "graph"_a, ReleasesGil(),
               "Raises if the device is unavailable or cannot run the graph. It never falls back to another device.");
+  session.def("__reduce__", [](const Session& self) {
+    const nb::object make =
+        nb::module_::import_("functools")
+            .attr("partial")(nb::type<Session>(), "policy"_a = self.policy(), "threads"_a = self.threads());
+    return nb::make_tuple(make, nb::make_tuple(self.device()));
+  });
   session.def("__repr__", [](const Session& self) {
     return "Session('" + to_string(self.device()) + "', policy='" + to_string(self.policy()) +
            "', threads=" + std::to_string(self.threads()) + ")";

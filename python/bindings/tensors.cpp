@@ -20,11 +20,15 @@ nb::dlpack::dtype dlpack_dtype(DType dtype) {
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * size_of(dtype)), 1};
 }
 
+[[noreturn]] void refuse_elements() {
+  throw Error(ErrorKind::Unsupported, "the array's elements are not floats of 16 to 64 bits, integers or bool");
+}
+
 DType dtype_of_array(const Array& array) {
   for (int i = 0; i <= static_cast<int>(DType::U64); ++i) {
     if (dlpack_dtype(static_cast<DType>(i)) == array.dtype()) return static_cast<DType>(i);
   }
-  throw Error(ErrorKind::Unsupported, "the array's elements are not floats of 16 to 64 bits, integers or bool");
+  refuse_elements();
 }
 
 Device device_of_array(const Array& array) {
@@ -188,6 +192,7 @@ Tensor to_tensor(nb::handle object, DType floats) {
     if (auto tensor = share(object)) return *tensor;
   }
   const nb::object dense = arrays().attr("dense")(object, floats == DType::F64);
+  if (dense[0].is_none()) refuse_elements();
   const bool is_bfloat16 = nb::cast<bool>(dense[1]);
   if (auto tensor = share(dense[0], is_bfloat16 ? std::optional(DType::BF16) : std::nullopt)) return *tensor;
   refuse(object, "an array that can be shared through DLPack");
@@ -218,9 +223,6 @@ void bind_tensors(nb::module_& module) {
       .def_prop_ro("byte_count", &Tensor::byte_count)
       .def_prop_ro("is_writable", &Tensor::is_writable);
   tensor.def(
-      "numpy", [](const Tensor& self) { return to_array(self, nb::none(), std::nullopt); },
-      "The same memory as a NumPy array, or a copy if it is on a device. bf16 needs the package ml_dtypes.");
-  tensor.def(
       "tolist", [](const Tensor& self) -> COTAN_TYPED("typing.Any") { return {to_list(self)}; },
       "Nested lists of Python numbers.");
   tensor.def(
@@ -241,6 +243,10 @@ void bind_tensors(nb::module_& module) {
   tensor.def(
       "frozen", [](const Tensor& self) { return self.frozen(); }, ReleasesGil(),
       "A read-only tensor whose data can never change, so that models share it instead of copying it.");
+  // Last, since in the stubs it hides the module of that name from what follows it.
+  tensor.def(
+      "numpy", [](const Tensor& self) { return to_array(self, nb::none(), std::nullopt); },
+      "The same memory as a NumPy array, or a copy if it is on a device. bf16 needs the package ml_dtypes.");
 }
 
 }  // namespace bindings

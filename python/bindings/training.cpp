@@ -226,11 +226,12 @@ bool fit(SharedTrainer& self, Like<Feeds> data, int64_t epochs, int64_t batch, b
   const auto notifying = [&](nb::handle listener) {
     return [&, listener](const Progress& progress) {
       if (raised) return;
-      const nb::gil_scoped_acquire gil;
       try {
-        if (!listener.is_none()) listener(progress);
-        if (PyErr_CheckSignals() != 0) throw nb::python_error();
-        if (!stop.object.is_none() && nb::bool_(stop.object.attr("is_set")())) stopping.request_stop();
+        with_gil([&] {
+          if (!listener.is_none()) listener(progress);
+          if (PyErr_CheckSignals() != 0) throw nb::python_error();
+          if (!stop.object.is_none() && nb::bool_(stop.object.attr("is_set")())) stopping.request_stop();
+        });
       } catch (const nb::python_error&) {
         raised = std::current_exception();
         stopping.request_stop();

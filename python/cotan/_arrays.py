@@ -1,7 +1,6 @@
 """The arrays and types that the extension cannot take as they are."""
 
 import re
-import reprlib
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,10 @@ _LEGACY_DEFAULT_STREAM = 1  # DLPack's number for the CUDA stream that the libra
 
 
 def dense(data: Any, wide_floats: bool) -> tuple[Any, bool]:
-    """`data` as a row-major, aligned array in the machine's byte order, and whether that holds the bits of bf16."""
+    """`data` as a row-major, aligned array in the machine's byte order, and whether that holds the bits of bf16.
+
+    The array is None if the library has no type for the elements.
+    """
     if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
         if hasattr(data, "contiguous"):  # PyTorch
             return data.contiguous(), False
@@ -23,13 +25,12 @@ def dense(data: Any, wide_floats: bool) -> tuple[Any, bool]:
         data = np.asarray(data) if hasattr(data, "__array__") else np.from_dlpack(data)
     array = np.asarray(data)
     if array.dtype.name == "bfloat16":
-        return np.require(array.view(np.uint16), requirements="CA"), True
+        return np.require(array.view(np.uint16), requirements=["C", "A"]), True
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8 or array.dtype.name.startswith("float8"):
-        message = f"{reprlib.repr(data)} holds {array.dtype}, not floats of 16 to 64 bits, integers or bool"
-        raise Error(message, ErrorKind.Unsupported)
+        return None, False
     has_own_floats = array.dtype == np.float64 and not hasattr(data, "dtype") and not isinstance(data, memoryview)
     dtype = np.float32 if has_own_floats and not wide_floats else array.dtype.newbyteorder("=")
-    return np.require(array, dtype, "CA"), False
+    return np.require(array, dtype, ["C", "A"]), False
 
 
 def wait_for(array: Any) -> None:

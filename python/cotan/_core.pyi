@@ -195,11 +195,6 @@ class Tensor:
     @property
     def is_writable(self) -> bool: ...
 
-    def numpy(self) -> numpy.typing.NDArray[Any]:
-        """
-        The same memory as a NumPy array, or a copy if it is on a device. bf16 needs the package ml_dtypes.
-        """
-
     def tolist(self) -> Any:
         """Nested lists of Python numbers."""
 
@@ -226,6 +221,11 @@ class Tensor:
     def frozen(self) -> Tensor:
         """
         A read-only tensor whose data can never change, so that models share it instead of copying it.
+        """
+
+    def numpy(self) -> numpy.typing.NDArray[Any]:
+        """
+        The same memory as a NumPy array, or a copy if it is on a device. bf16 needs the package ml_dtypes.
         """
 
 class OpKind(enum.Enum):
@@ -598,7 +598,7 @@ class NameScope:
 
     def __enter__(self) -> None: ...
 
-    def __exit__(self, *args) -> None: ...
+    def __exit__(self, *raised: object) -> None: ...
 
 def grad_with_loss(graph: Graph, wrt: Value | str | Sequence[Value | str], *, output: str = '') -> Graph:
     """
@@ -1226,6 +1226,8 @@ class Session:
         """
         Raises if the device is unavailable or cannot run the graph. It never falls back to another device.
         """
+
+    def __reduce__(self) -> tuple: ...
 
     def __repr__(self) -> str: ...
 

@@ -85,6 +85,7 @@ def test_a_graph_can_be_read_updated_and_planned():
         "next",
         ["count", "by"],
     )
+    assert {count: 1, graph.find("count"): 2}[count] == 1
     assert cotan.supports("cpu", cotan.OpKind.MatMul) and cotan.first_unsupported_op("cpu", graph) is None
 
     compiled = cotan.Session(cotan.Device.Cpu, threads=1).compile(graph)
@@ -108,6 +109,7 @@ def test_objects_have_a_useful_repr():
         "Device('cpu')",
         "<Tensor i64[2] {1, 2}>",
     ]
+    assert repr(pickle.loads(pickle.dumps(session))) == repr(session)
     assert func.inputs() == [("x", ("batch", 3), cotan.DType.F32, False)]
 
 

@@ -1,0 +1,79 @@
+"""Sharing tensors with PyTorch, and models inside its autograd."""
+
+import io
+import re
+from pathlib import Path
+
+import cotan
+import pytest
+import torch
+
+
+@pytest.fixture
+def network():
+    torch.manual_seed(0)
+    layers = [torch.nn.Conv2d(2, 4, 3), torch.nn.GELU(), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten()]
+    return torch.nn.Sequential(*layers, torch.nn.Linear(4, 3))
+
+
+@pytest.fixture
+def imported(network):
+    file = io.BytesIO()
+    axes = {"x": {0: "batch", 2: "height", 3: "width"}}
+    torch.onnx.export(network, (torch.zeros(1, 2, 5, 5),), file, dynamo=False, input_names=["x"], dynamic_axes=axes)
+    return cotan.load_onnx(file.getbuffer())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.int64])
+def test_tensors_are_shared(dtype):
+    original = torch.arange(6).reshape(2, 3).to(dtype).requires_grad_(dtype.is_floating_point)
+    back = torch.from_dlpack(cotan.Tensor(original, dtype))
+    assert (back.data_ptr(), back.dtype) == (original.data_ptr(), dtype)
+    assert cotan.Tensor(original.T).tolist() == original.T.tolist()
+
+
+def test_a_module_trains_as_the_original_does(network, imported):
+    module = cotan.torch.as_module(imported)
+    assert [name for name, _ in module.named_parameters()] == ["0/weight", "0/bias", "4/weight", "4/bias"]
+    for step in range(3):
+        data = torch.randn(step + 2, 2, 6, 7)
+        found = []
+        for model in network, module:
+            x = data.clone().requires_grad_()
+            loss = (model(x.transpose(2, 3)) ** 2).mean() + model(x).sum()
+            model.zero_grad()
+            loss.backward()
+            found.append([loss, x.grad, *(parameter.grad for parameter in model.parameters())])
+            for parameter in model.parameters():
+                parameter.data -= 0.1 * parameter.grad  # a write that PyTorch does not count
+        torch.testing.assert_close(found[1], found[0])
+    (saved,) = cotan.load_onnx(cotan.to_onnx(module.func())).run_on("cpu", {"x": data})
+    torch.testing.assert_close(torch.from_dlpack(saved), network(data))
+
+
+def test_a_fixed_module_has_gradients_for_its_inputs_only(network, imported):
+    module = cotan.torch.as_module(imported, "reference", trainable=False)
+    x = torch.randn(2, 2, 5, 5, requires_grad=True)
+    assert list(module.parameters()) == []
+    torch.testing.assert_close(*(torch.autograd.grad(y.exp().sum(), x) for y in (module(x=x), network(x))))
+    with pytest.raises(TypeError, match="inputs once: x"):
+        module(x, x)
+
+
+def test_every_float_output_is_differentiable():
+    def builder(g):
+        x, rows = g.input("x", ["n", 3], "f64"), g.input("rows", [2], "i64")
+        return [cotan.sin(x), cotan.gather(x, rows) * g.input("scale", [], "f64"), cotan.argmax(x)]
+
+    module = cotan.torch.as_module(cotan.Func("several", builder))
+    x = torch.randn(4, 3, dtype=torch.float64, requires_grad=True)
+    scale = torch.tensor(1.5, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(module, (x, torch.tensor([3, 1]), scale))
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    scope = {}
+    exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), scope)
+    assert all(parameter.grad.abs().max() > 0 for parameter in scope["module"].parameters())

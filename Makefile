@@ -8,7 +8,7 @@ export CCACHE_NOHASHDIR := 1
 export COTAN := $(abspath $(BUILD))/bin/cotan
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache)
 
-.PHONY: command everything demo install test test-models lint bench clean
+.PHONY: command everything demo install test test-models test-packages lint bench clean
 
 command:
 	@tools/setup build
@@ -29,11 +29,14 @@ install: command
 test: everything
 	$(BUILD)/bin/cotan_tests --gtest_brief=1
 	ctest --test-dir $(BUILD) --output-on-failure --exclude-regex '^cotan_tests$$'
-	.venv/test/bin/pytest tests/python
+	.venv/test/bin/pytest tests/python tests/packaging -m 'not rebuilds'
 
 test-models: everything
 	@tools/setup peers
 	.venv/peers/bin/pytest tests/models
+
+test-packages: everything
+	.venv/test/bin/pytest tests/packaging -m rebuilds
 
 bench: everything
 	@tools/setup peers

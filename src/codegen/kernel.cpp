@@ -4,10 +4,14 @@
 namespace cotan {
 namespace {
 
+bool is_activation(const Instruction& instruction) {
+  return instruction.op == OpKind::Activation || instruction.op == OpKind::ActivationBackward;
+}
+
 std::string op_name(const Instruction& instruction) {
-  if (instruction.op == OpKind::Activation) return describe(instruction.activation);
-  if (instruction.op == OpKind::ActivationBackward) return describe(instruction.activation) + "_backward";
-  return to_string(instruction.op);
+  if (!is_activation(instruction)) return to_string(instruction.op);
+  const std::string text = describe(instruction.activation);
+  return text.substr(0, text.find(' ')) + (instruction.op == OpKind::Activation ? "" : "_backward");
 }
 
 /// Writes a kernel in full, or with `?` for all that compiled code takes as an argument.
@@ -44,7 +48,9 @@ class Printer {
                            kernel_.accesses[lookup.index_access].dtype, access(lookup.index_access),
                            number(lookup.length, true), number(lookup.stride, true), lookup.wraps ? " wraps" : "");
       }
-      default: return op_name(instruction);
+      default:
+        return is_activation(instruction) ? fmt::format("{} ({})", instruction.op, describe(instruction.activation))
+                                          : op_name(instruction);
     }
   }
 

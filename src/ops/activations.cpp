@@ -1,4 +1,5 @@
 // Activations and their backward ops. A kink is written as a selection, so that every transform agrees on its side.
+#include <cmath>
 #include <numbers>
 
 #include "ops/family.h"
@@ -129,6 +130,15 @@ Values decompose_activation_backward(const Application& op) {
   return {dx ? cast(dx, op.type().dtype) : full_like(op[0], 0)};
 }
 
+/// A clip's result is at a bound just where its input was at or beyond it, so the input need not be kept. That takes
+/// bounds that no float type rounds, as relu6 has.
+Values activation_cotangent(const Application& op, const Value& dy) {
+  const auto& [kind, alpha, beta] = op.attributes<ActivationAttributes>();
+  const auto is_exact = [](double bound) { return std::abs(bound) <= 256 && bound == std::round(bound); };
+  const bool result_suffices = kind == Activation::Clip && is_exact(alpha) && is_exact(beta);
+  return emit_all(OpKind::ActivationBackward, {result_suffices ? op.results[0] : op[0], dy}, op.node.attributes);
+}
+
 Op elementwise(OpKind kind, std::string_view name, decltype(Op::decompose) decompose,
                decltype(Op::backward) backward = nullptr) {
   return {.kind = kind,
@@ -159,10 +169,7 @@ Ops activation_ops() {
           [](const Application& op, const Value& dy) { return Values{relu_backward(op.results[0], dy)}; }),
       elementwise(OpKind::ReluBackward, "relu_backward",
                   [](const Application& op) { return Values{where(op[0] <= 0, 0, op[1])}; }),
-      elementwise(OpKind::Activation, "activation", decompose_activation,
-                  [](const Application& op, const Value& dy) {
-                    return emit_all(OpKind::ActivationBackward, {op[0], dy}, op.node.attributes);
-                  }),
+      elementwise(OpKind::Activation, "activation", decompose_activation, activation_cotangent),
       elementwise(OpKind::ActivationBackward, "activation_backward", decompose_activation_backward),
   };
 }

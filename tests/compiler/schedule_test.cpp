@@ -253,6 +253,14 @@ TEST(MemoryPlan, EachGradientIsAppliedInPlaceAndAtOnce) {
   EXPECT_LT(step.schedule.arena_bytes, weights[0].type().byte_count() * 1.2);
 }
 
+TEST(MemoryPlan, TheBackwardPassOfAClipKeepsOnlyItsResult) {
+  Graph g;
+  const Value x = g.input("x", {8, 8}), y = clip(matmul(x, g.input("w", {8, 8})), 0, 6), z = cumsum(y);
+  const Scheduled step = scheduled(g, {z, append_gradients(z, z, {x})[0]});
+  EXPECT_FALSE(step.schedule.steps[0].keeps_result);
+  EXPECT_EQ(step.schedule.steps[0].writes().size(), 2);
+}
+
 TEST(MemoryPlan, ASwapGoesThroughTheArena) {
   Graph g;
   const Value a = g.param("a", {64}), b = g.param("b", {64});
@@ -263,22 +271,16 @@ TEST(MemoryPlan, ASwapGoesThroughTheArena) {
   EXPECT_EQ(swap.schedule.arena_bytes, a.type().byte_count());
 }
 
-TEST(MemoryPlan, ABarrierKeepsRecomputationLate) {
-  const auto arena_bytes = [](bool has_barriers) {
+TEST(MemoryPlan, ABarrierHoldsBackWhatWouldOtherwiseRunAtOnce) {
+  const auto steps = [](bool has_barrier) {
     Graph g;
-    const Value x = g.input("x", {64, 64});
-    Value y = x;
-    for (int layer = 0; layer < 6; ++layer) {
-      const Value wide = exp((has_barriers ? emit(OpKind::Barrier, {x, y}) : x) * (layer + 2));
-      y = cumsum(y) * cumsum(wide, 0);
-    }
-    const Scheduled plan = scheduled(g, {y});
-    if (has_barriers) {
-      EXPECT_EQ(plan.count("kernel"), 12);  // no product has fused with the exponential that waits for it
-    }
-    return plan.schedule.arena_bytes;
+    const Value x = g.input("x", {64, 64}), first = exp(x), late = matmul(cumsum(first), x);
+    const Value again = exp(has_barrier ? emit(OpKind::Barrier, {x, late}) : x);
+    return scheduled(g, {late, tanh(again)}).steps();
   };
-  EXPECT_LE(arena_bytes(true), arena_bytes(false));
+  const std::string scan = to_string(OpKind::CumSum);
+  EXPECT_EQ(steps(false), (Names{"kernel", scan, "matmul"}));
+  EXPECT_EQ(steps(true), (Names{"kernel", scan, "matmul", "kernel"}));
 }
 
 }  // namespace

@@ -17,7 +17,6 @@ struct StepAttributes {
 };
 std::string describe(const StepAttributes& step) { return step.identity; }
 
-bool is_half(DType dtype) { return dtype == DType::F16 || dtype == DType::BF16; }
 bool has_half(const Types& types) { return std::ranges::any_of(types, is_half, &TensorType::dtype); }
 
 bool suits_kernels(const TensorType& type) { return type.dtype != DType::F64 && type.shape.element_count() > 0; }

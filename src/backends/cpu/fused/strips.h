@@ -85,9 +85,11 @@ struct StripMachine {
 
 const StripMachine& strip_machine(Isa isa);
 
+constexpr bool is_half(DType dtype) { return dtype == DType::F16 || dtype == DType::BF16; }
+
 /// The type of the lanes that hold values of a type. It is the type itself for one that the machine cannot compute on.
 constexpr DType lane_type(DType dtype) {
-  if (dtype == DType::F16 || dtype == DType::BF16) return DType::F32;
+  if (is_half(dtype)) return DType::F32;
   return is_integer(dtype) && size_of(dtype) < 4 ? DType::I32 : dtype;
 }
 

@@ -6,8 +6,6 @@
 namespace cotan::cpu {
 namespace {
 
-bool is_half(DType dtype) { return dtype == DType::F16 || dtype == DType::BF16; }
-
 /// Whether the op only picks or rearranges bits, so that a 16-bit result needs no rounding.
 bool is_exact(OpKind kind) {
   using enum OpKind;

@@ -163,7 +163,7 @@ TEST(Trainer, F64AndRecomputationChangeOnlyRounding) {
   expect_same_weights(trained(model, {.policy = PrecisionPolicy::F64}, samples(16), 2, SGD{.lr = 0.1}), plain);
 }
 
-TEST(Trainer, DISABLED_RecomputationShrinksThePlannedMemory) {
+TEST(Trainer, RecomputationShrinksThePlannedMemory) {
   if (!is_available(Device::Cpu)) GTEST_SKIP() << "only the CPU device plans memory";
   const Func deep = mlp(Dim("batch"), [](Value x) {
     for (int i = 0; i < 16; ++i)
@@ -176,6 +176,20 @@ TEST(Trainer, DISABLED_RecomputationShrinksThePlannedMemory) {
         .arena_bytes;
   };
   EXPECT_LT(arena(true), arena(false) / 2);
+}
+
+TEST(Trainer, ProgramsForOtherShapesAndDecisiveValuesShareTheWeights) {
+  const Func model("model", [](Graph& g) {
+    const auto count = known_value(g.input("count", {}, DType::I64)).item<int64_t>();
+    return sum(slice(g.input("x", {Dim("n")}), 0, {0, count})) * g.param("w", Tensor::zeros({}));
+  });
+  Trainer trainer(model, {"negated", [](Graph&, const Values& out) { return -out[0]; }}, SGD{.lr = 1});
+  int64_t total = 0;
+  for (int64_t step = 0; step < 90; ++step) {  // more signatures than are kept, and then the first ones again
+    trainer.step({{"x", Tensor::full({2 + step % 70 / 2}, 1)}, {"count", {1 + step % 2}}});
+    total += 1 + step % 2;
+  }
+  EXPECT_EQ(weights_of(trainer)["w"][0], total);
 }
 
 TEST(Trainer, PatternsChooseWhatIsTrained) {

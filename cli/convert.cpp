@@ -43,7 +43,11 @@ void convert(const Settings& settings) {
     save_tensors(file, settings.output);
   } else {
     if (!wrt.empty()) model = model.value_and_grad({wrt.begin(), wrt.end()});
-    settings.shared.shapes.empty() ? save_onnx(model, settings.output) : save_onnx(sized_graph(model), settings.output);
+    if (settings.shared.shapes.empty()) {
+      save_onnx(model, settings.output);
+    } else {  // a graph that no transform has touched would be saved as the file that it came from, dynamic axes too
+      save_onnx(decompose_backward_ops_except(sized_graph(model)), settings.output);
+    }
   }
   const size_t bytes = std::filesystem::file_size(settings.output);
   print(settings.shared.json ? Json::object({{"output", settings.output}, {"bytes", bytes}}).text()

@@ -40,7 +40,8 @@ struct HeadOptions {
 };
 /// Replaces the linear layer that gives the model's first output, keeping its name and any softmax or sigmoid after it.
 /// If there is none, appends one with the output `logits`. The other outputs are dropped.
-/// The parameters are `new_head.weight` and `new_head.bias`, and a `Trainer` always trains them.
+/// The parameters are `new_head.weight` and `new_head.bias`, or `new_head2` and on where those are taken.
+/// A `Trainer` always trains them.
 Func with_new_head(const Func& model, int64_t classes, HeadOptions options = {});
 
 }  // namespace cotan

@@ -51,16 +51,32 @@ Value pool(const Value& features, const Value& mask, Pooling pooling) {
   return mean(features, spatial);
 }
 
-Value linear_head(const Value& features, int64_t classes, uint64_t seed) {
+/// "new_head", with a number if the model's output depends on an earlier head of that name.
+std::string head_name(const Value& output) {
+  const Graph& graph = output.graph();
+  std::vector<bool> is_read(graph.nodes().size());
+  is_read[output.id().node] = true;
+  for (size_t i = is_read.size(); i-- > 0;) {
+    if (!is_read[i]) continue;
+    for (const ValueId operand : graph.nodes()[i].operands) is_read[operand.node] = true;
+  }
+  for (int number = 1;; ++number) {
+    std::string name = number == 1 ? "new_head" : fmt::format("new_head{}", number);
+    const Graph::Param* earlier = find_param(graph, name + ".weight");
+    if (!earlier || !is_read[earlier->id.node]) return name;
+  }
+}
+
+Value linear_head(const Value& features, const std::string& name, int64_t classes, uint64_t seed) {
   require(features.rank() > 0 && is_float(features.dtype()), "new head: {} cannot serve as features", features.type());
   Graph& graph = features.graph();
-  const std::string prefix(kNewHeadPrefix);
   const int64_t width = features.shape()[-1];
   // Small enough that training starts near the uniform prediction, which spares the pretrained layers a jolt.
   const double deviation = 0.1 / std::sqrt(static_cast<double>(width));
-  const Tensor initial = Tensor::normal({width, classes}, derive_seed(seed, prefix), deviation, features.dtype());
-  const Value weight = graph.param(prefix + "weight", initial);
-  return matmul(features, weight) + graph.param(prefix + "bias", Tensor::zeros({classes}, features.dtype()));
+  const Tensor initial = Tensor::normal({width, classes}, derive_seed(seed, name), deviation, features.dtype());
+  const ParamOptions options{.note = kNewHeadNote};
+  const Value weight = graph.param(name + ".weight", initial, options);
+  return matmul(features, weight) + graph.param(name + ".bias", Tensor::zeros({classes}, features.dtype()), options);
 }
 
 Value activate(const Value& logits, FinalActivation activation) {
@@ -83,7 +99,7 @@ Func with_new_head(const Func& model, int64_t classes, HeadOptions options) {
             const NameScope scope(graph, "new_head");
             const Value features = features_of_final_layer(output);
             const Value pooled = pool(features ? features : output, attention_mask(graph, inputs), options.pooling);
-            const Value logits = linear_head(pooled, classes, options.seed);
+            const Value logits = linear_head(pooled, head_name(output), classes, options.seed);
             graph.add_output(features ? name : "logits",
                              features ? activate(logits, logits_of(output).activation) : logits);
           }};

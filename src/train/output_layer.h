@@ -5,7 +5,8 @@
 
 namespace cotan {
 
-inline constexpr std::string_view kNewHeadPrefix = "new_head.";
+/// The note on a new head's parameters. Their names would not do, since those outlive saving.
+inline constexpr const char* kNewHeadNote = "new head";
 
 /// For each node, whether it depends on an input.
 std::vector<bool> input_dependent_nodes(const Graph& graph);

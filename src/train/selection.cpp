@@ -80,7 +80,7 @@ void check_patterns(const Graph& model, const TrainerOptions& options) {
 
 Treatment treatment_of(const Graph::Param& param, const TrainerOptions& options) {
   const bool is_adapter = options.lora.rank > 0 && (param.name.ends_with(kLoraA) || param.name.ends_with(kLoraB));
-  if (is_adapter || param.name.starts_with(kNewHeadPrefix) || matches(options.unfreeze, param)) {
+  if (is_adapter || param.note == kNewHeadNote || matches(options.unfreeze, param)) {
     return Treatment::Trained;
   }
   if (matches(options.freeze, param) || !is_candidate(param, options.train_only)) return Treatment::Frozen;

@@ -102,7 +102,7 @@ class MixedPrecision {
     };
     if (op.node.operands.empty() || op.type().dtype != DType::F32) return {};
     if (op_of(op.node).op_class == OpClass::View) return if_lowered(0, {0});
-    const Ints all = all_axes(std::ssize(op.operands));
+    Ints all = all_axes(std::ssize(op.operands));
     switch (op.node.kind) {
       case OpKind::MatMul:  // an outer product gains nothing, and exporters make rotary angles with one
         return op[0].shape()[-1] > 1 ? all : Ints();

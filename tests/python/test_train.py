@@ -188,6 +188,11 @@ def test_a_new_head_replaces_the_last_layer(train):
     expected = cross_entropy(run_saved("tuned.onnx", x=X)[0], X[:, :5].argmax(1))
     assert result["epochs"][0]["eval_loss"] == pytest.approx(float(expected), abs=1e-5)
 
+    os.replace("tuned.onnx", "model.onnx")  # once saved, it is a layer like any other
+    assert json.loads(train("--target y --train-only b1 --json").stdout)["trained"] == ["b1"]
+    train("--target y --new-head 7")
+    assert run_saved("tuned.onnx", x=X)[0].shape == (40, 7)
+
 
 @pytest.mark.parametrize("pool", ["", "--pool first"])
 def test_a_new_head_is_appended_to_an_encoder(train, pool):
@@ -280,6 +285,9 @@ def test_convert_writes_weights_and_gradient_graphs(cotan):
     slope = 1 - np.tanh(X @ MLP["w1"] + MLP["b1"]) ** 2
     np.testing.assert_allclose(dx, (cotangent @ MLP["w2"].T * slope) @ MLP["w1"].T, atol=1e-5)
     np.testing.assert_allclose(db2, cotangent.sum(0), atol=1e-5)
+    cotan("convert", "model.onnx", "fixed.onnx", "--shape", "x=40x6")
+    assert onnxruntime.InferenceSession("fixed.onnx").get_inputs()[0].shape == [40, 6]
+    np.testing.assert_allclose(run_saved("fixed.onnx", x=X)[0], run_saved("model.onnx", x=X)[0], atol=1e-5)
     assert ".onnx" in cotan("convert", "model.onnx", "model.txt", status=2).stderr
 
 

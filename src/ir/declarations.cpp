@@ -1,9 +1,8 @@
 // Declaring inputs and parameters. In a Func's builder, this is where the call settles dynamic axes.
-#include <cstring>
-
 #include "ir/elements.h"
 #include "ir/graph_state.h"
 #include "ir/node.h"
+#include "ir/same_data.h"
 
 namespace cotan {
 namespace {
@@ -70,11 +69,6 @@ void require_fresh(const Graph& graph, const std::string& name) {
   require(!name.empty(), "an input or parameter needs a name");
   require(!find_input(graph, name) && !find_param(graph, name), "graph \"{}\" already has a different \"{}\"",
           graph.name(), name);
-}
-
-bool same_data(const Tensor& a, const Tensor& b) {
-  if (a.raw() == b.raw() || a.byte_count() == 0) return true;
-  return std::memcmp(a.to(Device::Cpu).raw(), b.to(Device::Cpu).raw(), a.byte_count()) == 0;
 }
 
 /// The value that an enclosing `Func` gives the parameter. The outermost has the last word.

@@ -3,6 +3,7 @@
 
 #include "ir/elements.h"
 #include "ir/fail.h"
+#include "ir/same_data.h"
 
 namespace cotan {
 
@@ -36,8 +37,11 @@ ParameterStore::Entry& ParameterStore::resident(const std::string& name, const T
   auto found = entries_.find(name);
   if (found == entries_.end()) {
     require(bool(initial), "parameter \"{}\" has no value; give it one with set_param or with_param", name);
-    found = entries_.emplace(name, Entry{initial, 0}).first;
+    found = entries_.emplace(name, Entry{initial, 0, initial}).first;
   }
+  const Tensor& first = found->second.initial;
+  require(!first || !initial || same_data(first, initial),
+          "parameter \"{}\" is shared by all signatures, but the builder gave it different initial values", name);
   TensorArg& value = found->second.value;
   const Tensor moved = conform(value, type, "parameter", name, widen).to(device_);
   if (moved.raw() == value.tensor.raw()) {

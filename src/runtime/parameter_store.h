@@ -29,6 +29,7 @@ class ParameterStore {
   struct Entry {
     TensorArg value;  ///< As given, until a program gives it its type and moves it to the device. Frozen if shared.
     uint64_t version;
+    Tensor initial;  ///< What a graph gave it, if it was never set.
   };
   struct Hoisted {
     Tensor value;

@@ -1,10 +1,10 @@
 // The programs that every Func of the process has compiled, by signature, least recently used first to go.
 #include "runtime/program_cache.h"
 
-#include <cstring>
 #include <list>
 #include <unordered_map>
 
+#include "ir/same_data.h"
 #include "runtime/program.h"
 
 namespace cotan {
@@ -43,8 +43,7 @@ struct Entry {
       return std::any_of(feeds.begin(), feeds.end(), [&](const Feed& feed) {
         const Tensor& tensor = feed.value.tensor;
         if (feed.name != fed.name || tensor.type() != fed.type || feed.value.is_flat != fed.is_flat) return false;
-        return !fed.value || tensor.byte_count() == 0 ||
-               std::memcmp(tensor.to(Device::Cpu).raw(), fed.value.raw(), tensor.byte_count()) == 0;
+        return !fed.value || same_data(tensor, fed.value);
       });
     });
   }

@@ -1,8 +1,7 @@
 #include "train/forward.h"
 
-#include <cstring>
-
 #include "ir/graph_state.h"
+#include "ir/same_data.h"
 #include "ops/building.h"
 #include "ops/rewrite.h"
 #include "train/lora.h"
@@ -131,8 +130,7 @@ bool BatchSignature::matches(const Feeds& batch) const {
   return batch.size() == entries.size() && std::all_of(entries.begin(), entries.end(), [&](const Entry& entry) {
            const TensorArg* given = find_feed(batch, entry.name);
            if (!given || given->tensor.type() != entry.type || given->is_flat != entry.is_flat) return false;
-           return !entry.value || entry.type.byte_count() == 0 ||
-                  std::memcmp(given->tensor.to(Device::Cpu).raw(), entry.value.raw(), entry.type.byte_count()) == 0;
+           return !entry.value || same_data(given->tensor, entry.value);
          });
 }
 

@@ -191,6 +191,16 @@ TEST(Func, AValueThatDecidesAShapeIsPartOfTheSignature) {
   EXPECT_TRUE(fails_with("depends on the parameter \"w\"", [&] { weighed.run(); }, ErrorKind::Unsupported));
 }
 
+TEST(Func, AnInitialValueCannotDependOnTheSignature) {
+  const Func scaled("scaled", [](Graph& g) {
+    const Value x = g.input("x", {Dim("n")});
+    return x * g.param("s", Tensor::full({}, x.shape()[0] / 2));
+  });
+  EXPECT_TRUE(holds(scaled.run({{"x", {1, 2}}})[0], {1, 2}));
+  EXPECT_TRUE(holds(scaled.run({{"x", {1, 2, 3}}})[0], {1, 2, 3}));
+  EXPECT_TRUE(fails_with("different initial values", [&] { scaled.run({{"x", {1, 2, 3, 4}}}); }));
+}
+
 TEST(Func, NamesEachMistake) {
   const Func model = counted_model();
   const Func pair("pair", [](Graph& g) {

@@ -183,9 +183,9 @@ Value build_attention(const Value& root, const Value& weights, const Scores& sco
     const Value mask = heads.of_term(value);
     terms.masks.push_back(factor > 0 ? mask : is(mask, OpKind::Not) ? operand(mask) : ~mask);
   }
-  std::optional<AttentionOptions> options = options_for(terms, v.shape()[-2], q);
-  if (!options) return {};
-  options->scale = scale;
+  std::optional<Masking> masking = masking_for(terms, q.shape()[2], heads.of(v));
+  if (!masking) return {};
+  masking->options.scale = scale;
 
   const Ints swap{0, 2, 1, 3};
   Value keys = distinct_heads(heads.of(k)), values = distinct_heads(heads.of(v));
@@ -193,8 +193,8 @@ Value build_attention(const Value& root, const Value& weights, const Scores& sco
     keys = transpose(heads.of(k), swap);
     values = transpose(heads.of(v), swap);
   }
-  return reshape_like(transpose(attention(transpose(q, swap), keys, values, AttentionLayout::BSHD, *options), swap),
-                      root);
+  const Value y = transpose(attention(transpose(q, swap), keys, values, AttentionLayout::BSHD, masking->options), swap);
+  return reshape_like(masking->is_empty ? where(masking->is_empty, masking->instead, y) : y, root);
 }
 
 }  // namespace

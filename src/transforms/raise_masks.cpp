@@ -5,10 +5,10 @@
 //   a huge finite value   equal weights for all keys
 //
 // Where such a row cannot be ruled out, each is kept to its own result.
+// A key that the model hides by adding to its score may still be hidden outright, so a NaN in it then goes no further.
 #include "transforms/raise_masks.h"
 
 #include <cmath>
-#include <utility>
 
 #include "transforms/passes.h"
 
@@ -97,6 +97,8 @@ Value total(const Values& biases) {
   return all;
 }
 
+Value empty_rows(const Value& bias) { return equal(reduce_max(stop_gradient(bias), {3}, kKeep), -HUGE_VAL); }
+
 /// Takes a causal constant out of the terms.
 std::optional<int64_t> take_causal(ScoreTerms& terms, int64_t queries, int64_t keys) {
   // Beside other terms, the keys that a causal one leaves may all be hidden, and then its spelling matters.
@@ -115,31 +117,28 @@ std::optional<int64_t> take_causal(ScoreTerms& terms, int64_t queries, int64_t k
 
 }  // namespace
 
-std::optional<AttentionOptions> options_for(const ScoreTerms& given, int64_t keys, Value& q) {
+std::optional<Masking> masking_for(const ScoreTerms& given, int64_t queries, const Value& v) {
   ScoreTerms terms = sorted(given);
   const bool is_finite_fill = terms.fill != -HUGE_VAL;
   // A bias could bring visible scores down to the fill, where only they would have gradients. No option says that.
-  if (is_finite_fill && (!drowns(terms.fill, q.dtype()) || !terms.biases.empty())) return std::nullopt;
+  if (is_finite_fill && (!drowns(terms.fill, v.dtype()) || !terms.biases.empty())) return std::nullopt;
 
   AttentionOptions options;
-  options.query_offset = take_causal(terms, q.shape()[2], keys);
+  options.query_offset = take_causal(terms, queries, v.shape()[2]);
   options.causal = options.query_offset.has_value();
   options.mask = conjunction(terms.masks);
   options.bias = total(terms.biases);
-  const auto choose = [&](const Value& visible, double hidden) {
-    return where(std::exchange(options.mask, {}), visible ? visible : q.graph().full({}, 0, q.dtype()), hidden);
-  };
-  if (options.mask && is_finite_fill) {
-    // A row with no visible key has equal weights that depend on neither q nor k, just as a query of zeros gives.
-    q = where(reduce_max(cast(options.mask, q.dtype()), {3}, kKeep) > 0, q, 0);
-    options.bias = choose({}, terms.fill);
-  } else if (!terms.is_guarded &&
-             (options.mask || terms.biases.size() > 1 || (options.bias && may_be_minus_infinity(options.bias)))) {
-    if (options.mask) options.bias = choose(options.bias, -HUGE_VAL);
-    const Value is_empty = equal(reduce_max(stop_gradient(options.bias), {3}, kKeep), -HUGE_VAL);
-    options.bias = where(is_empty, NAN, options.bias);
+  if (terms.is_guarded && !is_finite_fill) return Masking{options};
+
+  if (options.mask) {
+    const Value visible = options.bias ? options.bias : v.graph().full({}, 0);
+    const Value instead = is_finite_fill ? mean(v, {2}, kKeep) : v.graph().full({}, NAN, v.dtype());
+    return Masking{options, empty_rows(where(options.mask, visible, -HUGE_VAL)), instead};
   }
-  return options;
+  // The op passes a NaN in the bias on, and the bias is smaller than the result and is shared by the layers.
+  if (options.bias && may_be_minus_infinity(options.bias))
+    options.bias = where(empty_rows(options.bias), NAN, options.bias);
+  return Masking{options};
 }
 
 }  // namespace cotan

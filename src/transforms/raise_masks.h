@@ -14,7 +14,13 @@ struct ScoreTerms {
   bool is_guarded = false;
 };
 
-/// Options that give the same results and gradients, if there are any. It may change `q`, which is [B, H, queries, D].
-std::optional<AttentionOptions> options_for(const ScoreTerms& terms, int64_t keys, Value& q);
+struct Masking {
+  AttentionOptions options;
+  /// Where this is true, a query's result is `instead` and not the op's. It is null if that is never so.
+  Value is_empty, instead;
+};
+
+/// What gives the same results and gradients as the terms, if anything does. `v` is [B, H, keys, D].
+std::optional<Masking> masking_for(const ScoreTerms& terms, int64_t queries, const Value& v);
 
 }  // namespace cotan

@@ -43,6 +43,9 @@ Value standardised(const Value& x, const Ints& axes = {-1}) {
   return (x - row_mean(x, axes)) / sqrt(row_mean(pow(x - row_mean(x, axes), 2), axes) + 1e-3);
 }
 Value scores(Make make) { return matmul(make.heads(), transpose(make.heads())); }
+Value scores_of_unwritten_keys(Make make) {
+  return matmul(make.heads(), where(make.padding(), transpose(make.heads()), NAN));
+}
 Value attend(Make make, const Value& scores) { return matmul(softmax(scores), make.heads()); }
 Value guarded(Make make, const Value& scores) {
   return matmul(where(is_nan(softmax(scores)), 0, softmax(scores)), make.heads());
@@ -125,14 +128,17 @@ const Spelling kSpellings[] = {
     {"mask with a small fill", "softmax/1", [](Make m) { return attend(m, where(m.causal(), scores(m), -3)); }},
     {"guarded padding", "attention/4 scale=1 mask", [](Make m) { return guarded(m, scores(m) + where(m.padding(), m.zero(), -HUGE_VAL)); }},
     {"empty rows with a finite bias", "attention/4 scale=1 bias", [](Make m) { return guarded(m, scores(m) + where(m.causal() & m.padding(), m.zero(), kLowest)); }},
-    {"empty rows with a finite fill", "attention/4 scale=1 bias", [](Make m) { return attend(m, where(m.causal() & m.padding(), scores(m), kLowest)); }},
+    {"empty rows with a finite fill", "attention/4 scale=1 mask", [](Make m) { return attend(m, where(m.causal() & m.padding(), scores(m), kLowest)); }},
     {"empty rows with a finite fill and a bias", "softmax/1", [](Make m) { return attend(m, where(m.causal(), scores(m), kLowest) + where(m.padding(), m.zero(), kLowest)); }},
 };
 
 /// The spelled-out gradients of these are NaN, so only their results are compared.
 const Spelling kEmptyRows[] = {
     {"zeros with a guard", "attention/4 scale=1 offset=0 right=0 mask", [](Make m) { return guarded(m, scores(m) + where(m.causal() & m.padding(), m.zero(), -HUGE_VAL)); }},
-    {"NaN from a mask", "attention/4 scale=1 bias", [](Make m) { return attend(m, where(m.causal() & m.padding(), scores(m), -HUGE_VAL)); }},
+    {"NaN in a key under -inf", "attention/4 scale=1 mask", [](Make m) { return attend(m, where(m.padding(), scores_of_unwritten_keys(m), -HUGE_VAL)); }},
+    {"NaN in a key under a finite fill", "attention/4 scale=1 mask", [](Make m) { return attend(m, where(m.causal() & m.padding(), scores_of_unwritten_keys(m), -1e9)); }},
+    {"NaN from a mask and a bias", "attention/5 scale=1 mask bias", [](Make m) { return attend(m, where(m.causal(), scores(m), -HUGE_VAL) + log(cast(m.padding(), m.dtype))); }},
+    {"NaN from a mask", "attention/4 scale=1 mask", [](Make m) { return attend(m, where(m.causal() & m.padding(), scores(m), -HUGE_VAL)); }},
     {"NaN from a bias", "attention/4 scale=1 bias", [](Make m) { return attend(m, scores(m) + log(cast(m.causal() & m.padding(), m.dtype))); }},
 };
 // clang-format on

@@ -31,7 +31,7 @@ class Loan {
 }  // namespace
 
 CallbackError::CallbackError(const nb::python_error& raised)
-    : Error(kind_of(raised), nb::str(raised.value()).c_str()), original(raised) {}
+    : Error(kind_of(raised), nb::cast<std::string>(nb::str(raised.value()))), original(raised) {}
 
 void lend_graph(Graph& graph, const std::function<void(nb::handle graph)>& use) {
   with_gil([&] {

@@ -26,7 +26,7 @@ std::string plain(std::string_view name) {
 nb::object find_member(nb::handle enumeration, nb::handle given) {
   if (nb::isinstance(given, enumeration)) return nb::borrow(given);
   if (!nb::isinstance<nb::str>(given)) return {};
-  const std::string wanted = plain(nb::str(given).c_str());
+  const std::string wanted = plain(nb::cast<std::string>(given));
   for (const nb::handle member : enumeration) {
     if (plain(nb::str(member.attr("name")).c_str()) == wanted) return nb::borrow(member);
   }
@@ -106,14 +106,14 @@ DType Like<DType>::operator*() const {
 
 template <>
 Device Like<Device>::operator*() const {
-  if (nb::isinstance<nb::str>(object)) return parse_device(nb::str(object).c_str());
+  if (nb::isinstance<nb::str>(object)) return parse_device(nb::cast<std::string>(object));
   return cast_or_refuse<Device>(object, "a Device or its name");
 }
 
 template <>
 PrecisionPolicy Like<PrecisionPolicy>::operator*() const {
   const nb::object member = find_member(nb::type<PrecisionPolicy>(), object);
-  return member.is_valid() ? nb::cast<PrecisionPolicy>(member) : parse_policy(nb::str(object).c_str());
+  return member.is_valid() ? nb::cast<PrecisionPolicy>(member) : parse_policy(nb::cast<std::string>(nb::str(object)));
 }
 
 template <>
@@ -135,7 +135,7 @@ Dims Like<Dims>::operator*() const {
   Dims dims;
   for (const nb::handle axis : object) {
     if (axis.is_none() || nb::isinstance<nb::str>(axis)) {
-      dims.emplace_back(std::string(axis.is_none() ? "" : nb::str(axis).c_str()));
+      dims.emplace_back(axis.is_none() ? "" : nb::cast<std::string>(axis));
     } else {
       dims.emplace_back(cast_or_refuse<int64_t>(axis, "a size, or the name of a dynamic axis"));
     }

@@ -4,7 +4,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "cotan/cotan.h"
@@ -164,6 +163,24 @@ void bind_enum(nb::module_& module, const char* name, const char* doc, const cha
   }
 
 namespace nanobind::detail {
+
+/// In place of nanobind's own, since a name in a file need not be UTF-8. Stray bytes are escaped as in Python's paths.
+template <>
+struct type_caster<std::string> {
+  NB_TYPE_CASTER(std::string, const_name("str"))
+  bool from_python(handle source, uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    const object encoded = steal(PyUnicode_AsEncodedString(source.ptr(), "utf-8", "surrogateescape"));
+    if (!encoded.is_valid()) {
+      PyErr_Clear();
+      return false;
+    }
+    value.assign(PyBytes_AS_STRING(encoded.ptr()), PyBytes_GET_SIZE(encoded.ptr()));
+    return true;
+  }
+  static handle from_cpp(const std::string& text, rv_policy /*policy*/, cleanup_list* /*cleanup*/) noexcept {
+    return PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogateescape");
+  }
+};
 
 template <class T>
 struct type_caster<bindings::Like<T>> {

@@ -151,3 +151,9 @@ def test_tensor_files_agree_with_their_own_libraries(tmp_path):
         assert {name: loaded[name].tolist() for name in loaded} == {"a": GRID.T.tolist(), "b": [0, 1, 2]}
     assert cotan.load_tensors(tmp_path / "t.safetensors").metadata == {"by": "test"}
     assert cotan.load_npy(tmp_path / "t.npy").tolist() == cotan.load_npy(cotan.to_npy(GRID)).tolist() == GRID.tolist()
+
+
+def test_a_name_that_is_not_utf8_is_escaped_and_kept():
+    file = cotan.to_npz({"a?": GRID}).replace(b"a?.npy", b"a\xff.npy")
+    tensors = cotan.load_tensors(file).tensors
+    assert list(tensors) == ["a\udcff"] and cotan.to_npz(tensors) == file

@@ -271,14 +271,15 @@ def test_a_stopped_fit_resumes_from_its_checkpoint(cause, tmp_path):
     actions = {"signal": lambda: signal.raise_signal(signal.SIGINT), "exception": lambda: 1 / 0, "event": stop.set}
     first, second, unbroken = trainer(), trainer(), trainer()
     options = {"epochs": 2, "batch": 8, "checkpoint": tmp_path}
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     try:
         outcome = first.fit(DATA, **options, stop=stop, on_step=lambda at: at.step == 3 and actions[cause]())
     except (KeyboardInterrupt, ZeroDivisionError) as error:
         outcome = type(error)
-    assert (outcome, first.steps) == (
-        {"signal": KeyboardInterrupt, "exception": ZeroDivisionError, "event": False}[cause],
-        3,
-    )
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert outcome is {"signal": KeyboardInterrupt, "exception": ZeroDivisionError, "event": False}[cause]
+    assert first.steps == 3
 
     steps = []
     second.fit(DATA, **options, on_step=lambda at: steps.append(at.step))

@@ -126,7 +126,8 @@ Values pack_frozen_filters(const Application& op, const std::vector<bool>& froze
   const auto is_empty = [](const Shape& shape) { return shape.element_count() == 0; };
   if (frozen[0] || !frozen[1] || is_planar(op.node) || is_empty(op[0].shape()) || is_empty(op.type().shape)) return {};
   const Convolution plan = plan_convolution(op.node, op[0].shape(), true, threads);
-  const std::string identity = fmt::format("{} {} {}", op_of(op.node).name, plan.algorithm(), op.node.attributes->text);
+  std::string identity = fmt::format("{} {} {}", op_of(op.node).name, plan.algorithm(), op.node.attributes->text);
+  if (op.node.kind == OpKind::ConvBackwardInput) identity += to_string(op.type().shape.with(0, 1));
   const Routine packing{"pack filters", 0,
                         [plan](const Invocation& run) { plan.pack_weights(run.operand(0), run.result()); }};
   const Value packed =

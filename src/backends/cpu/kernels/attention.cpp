@@ -100,7 +100,9 @@ class Workspace {
   }
 
  private:
-  static int64_t widest(const AttentionShape& shape) { return round_up(std::max(shape.depth, shape.value_depth), 64); }
+  static int64_t widest(const AttentionShape& shape) {
+    return round_up(std::max(shape.depth, shape.value_depth), kWidestPanel);
+  }
   static int64_t slot_floats(const AttentionShape& shape) { return kKeyTile * widest(shape); }
   static int64_t table_size(const AttentionShape& shape) { return std::max(kKeyTile, widest(shape)); }
 

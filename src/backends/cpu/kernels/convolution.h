@@ -35,7 +35,8 @@ class Convolution {
 
   int64_t packed_floats() const;
   void pack_weights(const float* weights, float* packed) const;
-  /// Plans that differ only in batch and image size have the same packed weights if this and their size are equal.
+  /// Plans with the same algorithm have the same packed weights if they differ only in batch or, forwards, in image
+  /// size.
   const char* algorithm() const;
 
  private:

@@ -10,6 +10,8 @@ namespace cotan::cpu {
 
 /// The rows of A that one register tile spans. Six rows of two vectors fill 16 registers, and of four vectors, 32.
 inline constexpr int64_t kStripRows = 6;
+/// The columns of B that one register tile spans, on the widest instruction set.
+inline constexpr int64_t kWidestPanel = 64;
 
 /// Memory to prefetch from within a block product's innermost loop, where waiting for it costs nothing. It is cut into
 /// walks of one cache line for each kDepthPerPrefetch steps of depth, and each register tile takes up to two walks.

@@ -19,7 +19,10 @@ template <int Channels, int Vectors>
 HWY_INLINE void convolve_tile(const PlanarRow& row, int64_t x) {
   Floats sums[Channels][Vectors];
   COTAN_UNROLL
-  for (int i = 0; i < Channels * Vectors; ++i) sums[i / Vectors][i % Vectors] = zeros();
+  for (int channel = 0; channel < Channels; ++channel) {
+    COTAN_UNROLL
+    for (int i = 0; i < Vectors; ++i) sums[channel][i] = zeros();
+  }
   const float* weights = row.weights;
   for (const int64_t offset : row.offsets) {
     const float* source = row.source + x + offset;
@@ -36,20 +39,23 @@ HWY_INLINE void convolve_tile(const PlanarRow& row, int64_t x) {
     }
     ++weights;
   }
-  const bool is_plain = !row.bias && !row.residual;
+  const Floats low = splat(row.low), high = splat(row.high);
   COTAN_UNROLL
-  for (int i = 0; i < Channels * Vectors; ++i) {
-    const int64_t column = x + i % Vectors * kLanes, at = i / Vectors * row.plane_stride + column;
-    Floats sum = sums[i / Vectors][i % Vectors];
-    if (!is_plain)
-      sum += (row.bias ? load(row.bias + column) : zeros()) + (row.residual ? load(row.residual + at) : zeros());
-    store(at_most(at_least(sum, splat(row.low)), splat(row.high)), row.result + at);
+  for (int channel = 0; channel < Channels; ++channel) {
+    const int64_t at = channel * row.plane_stride + x;
+    COTAN_UNROLL
+    for (int i = 0; i < Vectors; ++i) {
+      Floats sum = sums[channel][i];
+      if (row.bias) sum += load(row.bias + x + i * kLanes);
+      if (row.residual) sum += load(row.residual + at + i * kLanes);
+      store(at_most(at_least(sum, low), high), row.result + at + i * kLanes);
+    }
   }
 }
 
-/// Takes `Channels` channels at a time for as long as there are that many.
+/// Takes `Channels` channels at a time for as long as there are that many, and returns the rest.
 template <int Channels, int Vectors>
-HWY_INLINE void convolve_channels(PlanarRow& row) {
+HWY_NOINLINE PlanarRow convolve_channels(PlanarRow row) {
   for (; row.channels >= Channels; row.channels -= Channels) {
     int64_t x = 0;
     for (; x + Vectors * kLanes <= row.columns; x += Vectors * kLanes) convolve_tile<Channels, Vectors>(row, x);
@@ -58,13 +64,10 @@ HWY_INLINE void convolve_channels(PlanarRow& row) {
     row.result += Channels * row.plane_stride;
     if (row.residual) row.residual += Channels * row.plane_stride;
   }
+  return row;
 }
 
-void convolve_row(const PlanarRow& given) {
-  PlanarRow row = given;
-  convolve_channels<4, 3>(row);
-  convolve_channels<1, 6>(row);
-}
+void convolve_row(const PlanarRow& row) { convolve_channels<1, 6>(convolve_channels<4, 3>(row)); }
 
 }  // namespace
 }  // namespace cotan::cpu::HWY_NAMESPACE

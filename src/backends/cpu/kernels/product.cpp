@@ -17,6 +17,9 @@ constexpr int64_t kDepthBlock = 512;
 constexpr int64_t kStreamedRows = 16;
 // Packing a block of B is then about 1% of the work done with it.
 constexpr int64_t kRowBlock = 768;
+// With fewer tasks than this, a thread that runs slower keeps the others waiting, and shorter blocks are worth their
+// cost.
+constexpr int64_t kTasksPerCell = 4;
 // The rows of C that are finished, and handed to the epilogue's callback, at a time.
 constexpr int64_t kRowGroup = 16 * kStripRows;
 // Further apart than this, each step of depth along a row of A would land on a cache line of its own. Such an A is
@@ -27,7 +30,7 @@ constexpr int64_t kWidestDepthStride = 16;
 constexpr double kCyclesPerA = 0.25, kCyclesPerB = 0.5, kCyclesPerPartial = 3;
 
 /// This block of B and the one being prefetched leave half of L2 to A and C.
-int64_t block_floats() { return cache_sizes().l2_bytes / 4 / static_cast<int64_t>(sizeof(float)); }
+int64_t block_floats() { return l2_floats() / 4; }
 
 }  // namespace
 
@@ -93,7 +96,7 @@ void Product::choose_blocks() {
       1, (copies_a_ ? 2 : 1) * block_floats() / std::max(depth_block_, std::min(rows, kRowGroup)) / width);
   column_cut_.blocks = ceil_div(ceil_div(panels_, column_cut_.parts), block_panels);
   column_block_ = ceil_div(panels_, column_cut_.parts * column_cut_.blocks) * width;
-  row_cut_.blocks = ceil_div(rows, kRowBlock);
+  row_cut_.blocks = ceil_div(rows, workers_ > 1 && column_cut_.blocks < kTasksPerCell ? kRowBlock / 3 : kRowBlock);
 
   panel_floats_ = shape_.b_is_packed || b_in_place_ ? 0 : whole_lines(depth_block_ * column_block_);
   const int64_t staged_rows = std::min(rows, depth > depth_block_ ? kRowBlock : kRowGroup) + kStripRows;

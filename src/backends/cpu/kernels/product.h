@@ -32,6 +32,8 @@ constexpr int64_t whole_lines(int64_t floats) { return (floats + 15) / 16 * 16; 
 /// The same, to an odd number of lines: things that far apart fall in different sets of a cache.
 constexpr int64_t odd_lines(int64_t floats) { return whole_lines(floats) | 16; }
 
+inline int64_t l2_floats() { return cache_sizes().l2_bytes / static_cast<int64_t>(sizeof(float)); }
+
 class Product {
  public:
   Product(const ProductShape& shape, int threads);

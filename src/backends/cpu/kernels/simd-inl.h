@@ -102,7 +102,9 @@ HWY_INLINE Floats at_most(Floats x, Floats high) { return hn::IfThenElse(x > hig
 /// sum += a * b, leaving the sum in its register. Left to itself, GCC shuffles and spills a large tile of sums.
 HWY_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  auto raw = sum.raw;  // an array with an element among the operands would stay in memory
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
+  sum.raw = raw;
 #else
   sum = hn::MulAdd(a, b, sum);
 #endif

@@ -15,28 +15,11 @@ constexpr int64_t kMostTiles = 16 * kStripRows;
 // Up to this many tiles in all, filters are transformed as they are needed.
 constexpr int64_t kLateTiles = 32;
 constexpr int64_t kDepthBlock = 512;
-constexpr int64_t kWidestPanel = 64;
 // Result channels that are finished together.
 constexpr int64_t kWidestBlock = 128;
-// Source channels whose taps are on the stack at a time, on their way into or out of the filter transform.
-constexpr int64_t kFiltersAtOnce = 16;
-// The weight gradient's blocks of channels, whose products take under half of L2, and the depth of those products.
-constexpr int64_t kBlockRows = 32, kBlockColumns = 32;
-constexpr int64_t kChunkTiles = 256;
 // Measured cycles: for a vector multiply-add, for each transformed vector of an image and of the filters, and to place
 // a tile.
 constexpr double kProductCycles = 0.55, kImageCycles = 4, kFilterCycles = 2, kTileCycles = 300;
-
-int64_t l2_floats() { return cache_sizes().l2_bytes / static_cast<int64_t>(sizeof(float)); }
-
-double winograd_cycles(const Tiling& tiling, int64_t lanes) {
-  const auto sources = static_cast<double>(tiling.source_channels), tiles = static_cast<double>(tiling.count);
-  const auto vectors = static_cast<double>(ceil_div(tiling.result_channels, lanes));
-  const double transformed = static_cast<double>(ceil_div(tiling.source_channels, lanes)) + vectors;
-  return tiling.points() *
-             (sources * vectors * (kProductCycles * tiles + kFilterCycles) + tiles * transformed * kImageCycles) +
-         tiles * kTileCycles;
-}
 
 WindowAxis reversed(const WindowAxis& axis) { return {axis.output, axis.input, 3, 1, 1, 2 - axis.pad_before}; }
 
@@ -50,8 +33,8 @@ int winograd_tile(const ConvolutionShape& shape) {
   const int64_t lanes = microkernels(active_isa()).lanes;
   const auto products = static_cast<double>(shape.batch * output_pixels(shape.window) * 9 * shape.in_channels);
   const double plain = kProductCycles * products * static_cast<double>(ceil_div(shape.out_channels, lanes));
-  const double small = winograd_cycles({2, shape, ConvolutionPass::Forward}, lanes);
-  const double large = winograd_cycles({4, shape, ConvolutionPass::Forward}, lanes);
+  const double small = Tiling(2, shape, ConvolutionPass::Forward).cycles(lanes);
+  const double large = Tiling(4, shape, ConvolutionPass::Forward).cycles(lanes);
   // The plain algorithm rounds less, so it takes any close contest.
   if (std::min(small, large) >= 0.8 * plain || shape.in_channels < lanes) return 0;
   return large < small ? 4 : 2;
@@ -69,6 +52,15 @@ Tiling::Tiling(int tile, const ConvolutionShape& shape, ConvolutionPass pass)
   }
   down = ceil_div(height.output, tile), across = ceil_div(width.output, tile);
   count = shape.batch * down * across;
+}
+
+double Tiling::cycles(int64_t lanes) const {
+  const auto sources = static_cast<double>(source_channels), tiles = static_cast<double>(count);
+  const auto vectors = static_cast<double>(ceil_div(result_channels, lanes));
+  const double transformed = static_cast<double>(ceil_div(source_channels, lanes)) + vectors;
+  const double for_each_point =
+      sources * vectors * (kProductCycles * tiles + kFilterCycles) + tiles * transformed * kImageCycles;
+  return static_cast<double>(points()) * for_each_point + tiles * kTileCycles;
 }
 
 TilePlace Tiling::source_place(int64_t index) const {
@@ -92,11 +84,13 @@ Winograd::Winograd(int tile, const ConvolutionShape& shape, ConvolutionPass pass
       is_forward_(pass == ConvolutionPass::Forward),
       weights_are_packed_(weights_are_packed),
       transforms_late_(tiling_.count <= kLateTiles),
-      threads_(useful_threads(threads, winograd_cycles(tiling_, kernels_->lanes))),
+      threads_(useful_threads(threads, tiling_.cycles(kernels_->lanes))),
       panels_(ceil_div(tiling_.result_channels, kernels_->panel_columns)) {
   const int64_t width = kernels_->panel_columns, points = tiling_.points(),
                 sources = whole_lines(tiling_.source_channels);
-  const int64_t deepest = transforms_late_ ? whole_lines(l2_floats() / 4 / (points * width)) : kDepthBlock;
+  const int64_t deepest = transforms_late_
+                              ? std::clamp<int64_t>(whole_lines(l2_floats() / 4 / (points * width)), 16, kDepthBlock)
+                              : kDepthBlock;
   depth_block_ = whole_lines(ceil_div(sources, ceil_div(sources, deepest)));
   block_panels_ = transforms_late_ ? 1 : std::min(panels_, kWidestBlock / width);
   const int64_t fitting = l2_floats() * 3 / 4 / (points * (sources + block_panels_ * width));
@@ -280,115 +274,6 @@ void Winograd::finish(const float* products, Interval tiles, Interval panels, fl
       for (int64_t row = 0; row < place.rows.end; ++row)
         epilogue.on_block({start + row * tiling_.width.output, pixels, first, columns}, worker);
     pixels = 0;
-  }
-}
-
-WinogradWeightGradient::WinogradWeightGradient(int tile, const ConvolutionShape& shape, int threads)
-    : tiling_(tile, shape, ConvolutionPass::Forward),
-      kernels_(&microkernels(active_isa())),
-      transforms_(&winograd_transforms(active_isa(), tile)),
-      threads_(useful_threads(threads, winograd_cycles(tiling_, kernels_->lanes))),
-      chunks_(ceil_div(tiling_.count, kChunkTiles)) {
-  const auto layout = [&](int64_t channels, int64_t block) {
-    const int64_t block_stride = odd_lines(ceil_div(tiling_.count, chunks_) * block);
-    return PointLayout{odd_lines(ceil_div(channels, block) * block_stride), block, block_stride};
-  };
-  inputs_ = layout(tiling_.source_channels, 16);
-  gradients_ = layout(tiling_.result_channels, kernels_->panel_columns);
-}
-
-int64_t WinogradWeightGradient::block_floats() const {
-  return odd_lines(kBlockRows * std::max(kBlockColumns, kernels_->panel_columns));
-}
-
-int64_t WinogradWeightGradient::block_count() const {
-  return ceil_div(tiling_.source_channels, kBlockRows) *
-         ceil_div(tiling_.result_channels, std::max(kBlockColumns, kernels_->panel_columns));
-}
-
-WinogradWeightGradient::Block WinogradWeightGradient::block_at(int64_t index) const {
-  const int64_t down = ceil_div(tiling_.source_channels, kBlockRows),
-                width = std::max(kBlockColumns, kernels_->panel_columns);
-  const int64_t row = index % down * kBlockRows, column = index / down * width;
-  return {row, std::min(kBlockRows, tiling_.source_channels - row), column,
-          std::min(width, tiling_.result_channels - column)};
-}
-
-/// The products of every block are kept if they must last from chunk to chunk, and otherwise one for each worker.
-int64_t WinogradWeightGradient::scratch_floats() const {
-  return tiling_.points() *
-         (inputs_.point_stride + gradients_.point_stride + (chunks_ > 1 ? block_count() : threads_) * block_floats());
-}
-
-void WinogradWeightGradient::run(const float* x, const float* dy, float* dweights, float* scratch) const {
-  const int64_t points = tiling_.points(), sources = tiling_.source_channels, results = tiling_.result_channels;
-  float *inputs = scratch, *gradients = inputs + points * inputs_.point_stride;
-  float* products = gradients + points * gradients_.point_stride;
-  const double tile_cycles = kImageCycles * static_cast<double>(points * (sources + results) / kernels_->lanes);
-  for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-    const Interval tiles = part_of({0, tiling_.count}, chunks_, chunk);
-    parallel_ranges(threads_, tiles.end - tiles.begin, tile_cycles, [&](int64_t begin, int64_t end, int) {
-      for (int64_t index = begin; index < end; ++index) {
-        transforms_->input(x, tiling_.source_place(tiles.begin + index), sources, inputs + index * inputs_.block,
-                           inputs_);
-        transforms_->output_gradient(dy, tiling_.result_place(tiles.begin + index), results,
-                                     gradients + index * gradients_.block, gradients_);
-      }
-    });
-    // Few channels make few blocks, so threads share the points too, wherever the products outlast a task.
-    const int64_t parts = chunks_ > 1 ? std::min(points, ceil_div(2 * threads_, block_count())) : 1;
-    parallel_for(threads_, block_count() * parts, [&](int64_t task, int worker) {
-      float* sums = products + (chunks_ > 1 ? task / parts : worker) * points * block_floats();
-      multiply(inputs, gradients, tiles.end - tiles.begin, block_at(task / parts),
-               part_of({0, points}, parts, task % parts), chunk > 0, sums);
-      if (chunks_ == 1) finish(sums, block_at(task), dweights);
-    });
-  }
-  if (chunks_ == 1) return;
-  parallel_for(threads_, block_count(), [&](int64_t index, int) {
-    finish(products + index * points * block_floats(), block_at(index), dweights);
-  });
-}
-
-void WinogradWeightGradient::multiply(const float* inputs, const float* gradients, int64_t tiles, const Block& block,
-                                      Interval points, bool adds, float* products) const {
-  const int64_t columns = round_up(block.columns, kernels_->lanes);
-  int64_t input_rows[kBlockRows], product_rows[kBlockRows], depth[kChunkTiles];
-  IndexMap{{tiling_.source_channels, inputs_.block_stride}, {inputs_.block, 1}}.fill(block.first_row, block.rows,
-                                                                                     input_rows);
-  IndexMap{{block.rows, columns}}.fill(0, block.rows, product_rows);
-  IndexMap{{tiles, inputs_.block}}.fill(0, tiles, depth);
-  gradients += block.first_column / gradients_.block * gradients_.block_stride;
-  for (int64_t point = points.begin; point < points.end; ++point) {
-    float* sums = products + point * block_floats();
-    const float* b = gradients + point * gradients_.point_stride;
-    Lookahead lookahead;
-    lookahead.cover(b + gradients_.point_stride, ceil_div(columns, gradients_.block), gradients_.block_stride,
-                    tiles * gradients_.block, tiles);
-    kernels_->multiply({.rows = block.rows,
-                        .columns = columns,
-                        .depth = tiles,
-                        .a = inputs + point * inputs_.point_stride,
-                        .a_rows = input_rows,
-                        .a_depth = depth,
-                        .b = b,
-                        .b_panel_stride = gradients_.block_stride,
-                        .b_depth_stride = gradients_.block,
-                        .c = sums,
-                        .c_rows = product_rows,
-                        .addend = adds ? sums : nullptr,
-                        .lookahead = &lookahead});
-  }
-}
-
-void WinogradWeightGradient::finish(const float* products, const Block& block, float* dweights) const {
-  const int64_t width = round_up(block.columns, kernels_->lanes), row_floats = tiling_.source_channels * 9;
-  alignas(kCacheLineBytes) float taps[kFiltersAtOnce * 9 * kWidestPanel];
-  for (int64_t first = 0; first < block.rows; first += kFiltersAtOnce) {
-    const int64_t count = std::min(kFiltersAtOnce, block.rows - first);
-    transforms_->filter_gradient(products + first * width, block_floats(), count, width, taps);
-    kernels_->transpose(taps, width, count * 9, block.columns,
-                        dweights + block.first_column * row_floats + (block.first_row + first) * 9, row_floats);
   }
 }
 

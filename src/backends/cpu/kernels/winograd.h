@@ -15,10 +15,15 @@ namespace cotan::cpu {
 /// The side of the tile that is quickest, or 0 if the plain algorithm is quicker or is the only one that applies.
 int winograd_tile(const ConvolutionShape& shape);
 
+/// Source channels whose taps are on the stack at a time, on their way into or out of the filter transform.
+inline constexpr int64_t kFiltersAtOnce = 16;
+
 /// Cuts a batch of images into tiles, numbered in row-major order.
 struct Tiling {
   Tiling(int tile, const ConvolutionShape& shape, ConvolutionPass pass);
   int64_t points() const { return (tile + 2) * (tile + 2); }
+  /// An estimate for one core.
+  double cycles(int64_t lanes) const;
   /// Where a tile reads its source, and where its results lie.
   TilePlace source_place(int64_t index) const;
   TilePlace result_place(int64_t index) const;
@@ -78,18 +83,29 @@ class WinogradWeightGradient {
     int64_t first_row, rows, first_column, columns;
   };
 
+  /// The scratch memory of one run of tiles.
+  struct Buffers {
+    float *inputs, *gradients, *products;
+  };
+
   int64_t block_floats() const;
   int64_t block_count() const;
+  int64_t part_floats() const;
   Block block_at(int64_t index) const;
-  void multiply(const float* inputs, const float* gradients, int64_t tiles, const Block& block, Interval points,
-                bool adds, float* products) const;
+  Buffers buffers_of(float* scratch, int64_t part) const;
+  void transform(const float* x, const float* dy, Interval tiles, const Buffers& buffers, int threads) const;
+  void multiply(const Buffers& buffers, int64_t tiles, const Block& block, bool adds, float* products) const;
   void finish(const float* products, const Block& block, float* dweights) const;
 
   Tiling tiling_;
   const Microkernels* kernels_;
   const WinogradTransforms* transforms_;
   int threads_;
-  int64_t chunks_;  // runs of tiles that are transformed at a time
+  int64_t block_columns_;
+  /// With few channels each thread takes a part of the tiles, and keeps its own products. Otherwise there is one part,
+  /// and threads share its blocks. A part's tiles are transformed a chunk at a time.
+  int64_t parts_, chunks_;
+  bool keeps_products_;  // of every block, since they outlast a task
   PointLayout inputs_, gradients_;
 };
 

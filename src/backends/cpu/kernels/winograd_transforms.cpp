@@ -161,14 +161,18 @@ void filter(const float* taps, int64_t filters, int64_t width, bool flips, float
 }
 
 template <class Tile>
-void filter_gradient(const float* points, int64_t point_stride, int64_t filters, int64_t width, float* taps) {
+void filter_gradient(const float* points, int64_t point_stride, int64_t filters, int64_t width, bool adds,
+                     float* taps) {
   for (int64_t index = 0; index < filters; ++index, taps += 9 * width, points += width)
     for (int64_t j = 0; j < width; j += kLanes)
       transform(
           Tile::filter_gradient,
           [&](int row, int column)
               COTAN_INLINE { return load(points + (row * Tile::kPoints + column) * point_stride + j); },
-          [&](int row, int column, Floats value) COTAN_INLINE { store(value, taps + (row * 3 + column) * width + j); });
+          [&](int row, int column, Floats value) COTAN_INLINE {
+            float* tap = taps + (row * 3 + column) * width + j;
+            store(adds ? value + load(tap) : value, tap);
+          });
 }
 
 template <class Tile>

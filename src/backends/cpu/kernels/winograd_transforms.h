@@ -31,7 +31,8 @@ struct WinogradTransforms {
   /// The transposes of the last two.
   void (*output_gradient)(const float* image, const TilePlace& place, int64_t channels, float* points,
                           const PointLayout& layout);
-  void (*filter_gradient)(const float* points, int64_t point_stride, int64_t filters, int64_t width, float* taps);
+  void (*filter_gradient)(const float* points, int64_t point_stride, int64_t filters, int64_t width, bool adds,
+                          float* taps);
 };
 
 const WinogradTransforms& winograd_transforms(Isa isa, int tile);

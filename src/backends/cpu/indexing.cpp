@@ -1,4 +1,4 @@
-// The ops that walk along one axis and do not fuse: scatter, argmax and cumulative sum.
+// The ops that walk along one axis and do not fuse: scatter, argmax, cumulative sum and sorting.
 #include <cmath>
 #include <cstring>
 
@@ -11,7 +11,7 @@
 namespace cotan::cpu {
 namespace {
 
-constexpr double kCyclesPerByte = 0.1, kCyclesPerScalar = 3;
+constexpr double kCyclesPerByte = 0.1, kCyclesPerScalar = 3, kCyclesPerComparison = 10;
 
 bool has_lanes(const Node&, const Types& operands) {
   const DType dtype = operands[0].dtype;
@@ -101,6 +101,11 @@ bool can_scatter(const Node& node, const Types& operands) {
   return attributes<IndexAttributes>(node).mode == ScatterMode::Replace || has_lanes(node, operands);
 }
 
+/// Where one of the lines along the axis begins.
+int64_t line_start(const AxisSplit& split, int64_t line) {
+  return line / split.inner * split.length * split.inner + line % split.inner;
+}
+
 /// The position of the first NaN or extreme among evenly spaced values.
 template <class T>
 int64_t find_extreme(const T* values, int64_t count, int64_t stride, bool is_max, const BlockReduction& reduction) {
@@ -129,8 +134,7 @@ Routine lower_arg_extreme(const Site& site) {
               parallel_ranges(threads, split.outer * split.inner, static_cast<double>(split.length),
                               [&](int64_t begin, int64_t end, int) {
                                 for (int64_t line = begin; line < end; ++line) {
-                                  const T* first = call.operand<T>(0) +
-                                                   line / split.inner * split.length * split.inner + line % split.inner;
+                                  const T* first = call.operand<T>(0) + line_start(split, line);
                                   call.result<int64_t>()[line] =
                                       find_extreme(first, split.length, split.inner, is_max, reduction);
                                 }
@@ -167,6 +171,37 @@ Routine lower_cumulative_sum(const Site& site) {
   });
 }
 
+/// Ties go by position, which makes the order stable without the memory that `std::stable_sort` would allocate.
+template <class T>
+void sort_line(const T* values, int64_t* order, const AxisSplit& split, bool descending,
+               std::pair<T, int64_t>* entries) {
+  for (int64_t index = 0; index < split.length; ++index) entries[index] = {values[index * split.inner], index};
+  const auto is_less = [](T a, T b) { return a < b || (std::isnan(b) && !std::isnan(a)); };
+  std::sort(entries, entries + split.length, [&](const auto& a, const auto& b) {
+    if (is_less(a.first, b.first)) return !descending;
+    return is_less(b.first, a.first) ? descending : a.second < b.second;
+  });
+  for (int64_t index = 0; index < split.length; ++index) order[index * split.inner] = entries[index].second;
+}
+
+Routine lower_sort(const Site& site) {
+  const SortAttributes sort = attributes<SortAttributes>(site.node);
+  const AxisSplit split = split_at(site.operands[0].shape, sort.axis);
+  const int threads = static_cast<int>(std::min<int64_t>(site.threads, split.outer * split.inner));
+  const double cycles = kCyclesPerComparison * static_cast<double>(split.length) * std::log2(split.length);
+  return for_type(site.dtypes[0], [&]<class T>(T) -> Routine {
+    using Entry = std::pair<T, int64_t>;
+    return {to_string(site.node.kind), threads * split.length * sizeof(Entry), [=](const Invocation& call) {
+              parallel_ranges(threads, split.outer * split.inner, cycles, [&](int64_t begin, int64_t end, int worker) {
+                for (int64_t line = begin; line < end; ++line)
+                  sort_line(call.operand<T>(0) + line_start(split, line),
+                            call.result<int64_t>() + line_start(split, line), split, sort.descending,
+                            static_cast<Entry*>(call.scratch) + worker * split.length);
+              });
+            }};
+  });
+}
+
 }  // namespace
 
 std::vector<Lowering> indexing_lowerings() {
@@ -177,6 +212,7 @@ std::vector<Lowering> indexing_lowerings() {
        .overwritable_operands = 1},
       {.kind = OpKind::ArgMax, .lower = lower_arg_extreme, .accepts = has_lanes},
       {.kind = OpKind::ArgMin, .lower = lower_arg_extreme, .accepts = has_lanes},
+      {.kind = OpKind::ArgSort, .lower = lower_sort, .accepts = has_lanes},
       {.kind = OpKind::CumSum, .lower = lower_cumulative_sum, .accepts = has_lanes, .overwritable_operands = 1},
   };
 }

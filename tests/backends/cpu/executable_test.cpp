@@ -93,7 +93,7 @@ TEST(CpuKernels, EveryPairOfEdgeValuesFollowsTheOpTable) {
       add({a + b, a - b, a * b, a / b, fmod(a, b), maximum(a, b), minimum(a, b), -a, abs(a), sign(a)});
       for (const int64_t axis : {0, 1})
         add({reduce_max(minimum(a, b), {axis}), reduce_min(where(a < b, b, 1), {axis}),
-             argmax(where(a < b, a, b), axis)});
+             argmax(where(a < b, a, b), axis), argsort(where(a < b, b, a), {axis, axis == 0})});
     }
     g.set_outputs(outputs);
     expect_as_reference(g, {{"a", values}});

@@ -8,6 +8,7 @@
 #include <charconv>
 #include <cmath>
 #include <csignal>
+#include <fstream>
 
 #include "shared_flags.h"
 #include "training_data.h"
@@ -95,6 +96,11 @@ void check_settings(const Settings& settings) {
   require_usage(settings.label_smoothing == 0 || settings.loss == "cross-entropy" || settings.loss == "next-token",
                 "--label-smoothing needs --loss cross-entropy or next-token");
   require_usage(settings.shared.shapes.empty(), "train takes its shapes from the data, and not from --shape");
+  if (std::filesystem::is_regular_file(settings.log)) {
+    const int first = std::ifstream(settings.log).get();
+    require_usage(first == '{' || first == EOF,
+                  fmt::format("--log would overwrite {}, which is not a log", settings.log));
+  }
   if (settings.output.empty()) return;
   const std::filesystem::path output = std::filesystem::absolute(settings.output);
   require_usage(output.extension() == ".onnx" || output.extension() == ".safetensors",
@@ -104,9 +110,10 @@ void check_settings(const Settings& settings) {
   }
 }
 
-/// A stored scalar is a constant unless it is named when loading, so --unfreeze has a say there too.
+/// A stored scalar is a constant unless it is named when loading, so these flags have a say there too.
 Func load_model(const Settings& settings) {
   Strings names = settings.trainer.unfreeze;
+  names.insert(names.end(), settings.trainer.train_only.begin(), settings.trainer.train_only.end());
   std::erase_if(names, [](const std::string& pattern) { return pattern.find_first_of("*?") != std::string::npos; });
   try {
     return load_onnx(settings.model, {.trainable = names});
@@ -126,6 +133,35 @@ std::stop_token stop_on_signals() {
   return source.get_token();
 }
 
+/// Tries the rows that have the lowest and the highest target, so that a bad one is found now and not hours in.
+void check_targets(Trainer& trainer, const Feeds& data, const Settings& settings) {
+  if (settings.loss == "mse") return;
+  const Tensor target = find_entry(data, settings.target);
+  struct Extreme {
+    double value;
+    int64_t row = 0;
+  } low{HUGE_VAL}, high{-HUGE_VAL};
+  for (int64_t row = 0; row < target.shape()[0]; ++row) {
+    for (const double value : target.rows(row, row + 1).to_vector<double>()) {
+      if (value < low.value && value != CrossEntropyLossOptions().ignore_index) low = {value, row};
+      if (value > high.value) high = {value, row};
+    }
+  }
+  for (const auto& [value, row] : {low, high}) {
+    const std::string place = fmt::format("{}, row {} of \"{}\"", settings.data, row, settings.target);
+    if (settings.loss == "bce" && (value < 0 || value > 1)) {
+      throw Error(ErrorKind::InvalidArgument, fmt::format("{}: bce takes targets from 0 to 1, not {}", place, value));
+    }
+    Feeds sample;
+    for (const Feed& entry : data) sample.push_back({entry.name, entry.value.tensor.rows(row, row + 1)});
+    try {
+      trainer.evaluate(sample);
+    } catch (const Error& error) {
+      throw Error(error.kind(), fmt::format("{}: {}", place, error.what()));
+    }
+  }
+}
+
 void fit(Trainer& trainer, const Feeds& data, const Feeds& held_out, const Settings& settings, TrainingReport& report) {
   const std::stop_token stop = stop_on_signals();
   const auto evaluate = [&]() -> std::optional<Metrics> {
@@ -134,6 +170,7 @@ void fit(Trainer& trainer, const Feeds& data, const Feeds& held_out, const Setti
     return stop.stop_requested() ? std::nullopt : std::optional(metrics);
   };
   trainer.fit(data, {.epochs = 0, .batch = settings.batch});
+  check_targets(trainer, data, settings);
   report.announce();
   if (const std::optional<Metrics> before = evaluate()) report.baseline(*before);
   const bool finished = trainer.fit(data, {.epochs = settings.epochs,
@@ -153,6 +190,27 @@ void fit(Trainer& trainer, const Feeds& data, const Feeds& held_out, const Setti
   throw std::runtime_error(fmt::format("interrupted after step {}; {}", trainer.steps(),
                                        settings.checkpoint.empty() ? "with --checkpoint a run can be resumed"
                                                                    : "the same command resumes from the checkpoint"));
+}
+
+/// Saves the tuned model, or if that cannot be done the weights, so that the training is not lost.
+void save(const Func& model, const Feeds& weights, const std::string& output) {
+  TensorFile file;
+  for (const auto& [name, value] : weights) {
+    const std::vector<float> numbers = value.tensor.to_vector<float>();
+    if (!std::all_of(numbers.begin(), numbers.end(), [](float number) { return std::isfinite(number); })) {
+      throw std::runtime_error(
+          fmt::format("training has made \"{}\" not finite, so nothing was saved; try --clip", name));
+    }
+    file.tensors[name] = value.tensor;
+  }
+  if (output.ends_with(".safetensors")) return save_tensors(file, output);
+  try {
+    save_onnx(model.with_params(weights), output);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::BadFile) throw;
+    save_tensors(file, output + ".safetensors");
+    throw Error(error.kind(), fmt::format("{}. The tuned weights are in {}.safetensors", error.what(), output));
+  }
 }
 
 void train(Settings& settings) {
@@ -175,13 +233,9 @@ void train(Settings& settings) {
   TrainingReport report(trainer, settings.log, settings.shared.json);
   fit(trainer, data, held_out, settings, report);
 
-  if (settings.output.ends_with(".safetensors")) {
-    TensorFile file;
-    for (const auto& [name, value] : trainer.weights()) file.tensors[name] = value.tensor;
-    save_tensors(file, settings.output);
-  } else if (!settings.output.empty()) {
-    save_onnx(model.with_params(trainer.weights()), settings.output);  // with all of its inputs again
-  }
+  if (report.skipped_every_step())
+    throw std::runtime_error("every step was skipped as not finite, so nothing was saved");
+  if (!settings.output.empty()) save(model, trainer.weights(), settings.output);  // with all of its inputs again
   report.finish(settings.output);
 }
 

@@ -23,6 +23,7 @@ class TrainingReport {
   void epoch(const Progress& progress, const std::optional<Metrics>& held_out);
   /// Reads the results of the steps so far, which waits for the device.
   void catch_up();
+  bool skipped_every_step() const { return skipped_ > 0 && skipped_ == trainer_.steps(); }
   void finish(const std::string& output);
 
  private:

@@ -1,8 +1,10 @@
 // Checkpoints: safetensors files of all that a step writes, with the position and the run's identity as metadata.
 #include <xxhash.h>
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "cotan/ops.h"
 #include "cotan/tensor_files.h"
 #include "formats/file.h"
 #include "ir/node.h"
@@ -49,9 +51,57 @@ Identity model_of(const Survey& survey) {
   for (const auto& [name, value] : survey.params) {
     identity["model's parameter \"" + name + "\""] = fingerprint(value.to(Device::Cpu));
   }
-  for (const auto& [kind, count] : survey.layers)
-    identity["model's number of " + kind + " ops"] = std::to_string(count);
   return identity;
+}
+
+/// How the untrained model answers a made-up batch: the norm of its first output, and two projections of that. This
+/// tells apart models with equal weights, and unlike a hash of the graph it outlasts changes to the compiler.
+/// Empty if the model has no finite answer.
+std::vector<double> response_of(const Trainer::State& state, const BatchSignature& shapes) {
+  Feeds batch = shapes.example();
+  for (size_t i = 0; i < batch.size(); ++i) {
+    Tensor& tensor = batch[i].value.tensor;
+    if (shapes.entries[i].value || !is_float(tensor.dtype())) continue;
+    const Tensor ramp = Tensor::empty(tensor.shape());  // inside (0, 1), where nearly every function is defined
+    int64_t position = 0;
+    for (float& element : ramp.mutable_data<float>()) element = static_cast<float>(position++ * 37 % 101 + 1) / 103;
+    tensor = ramp.cast(tensor.dtype());
+  }
+  try {
+    BatchSignature signature(batch);
+    Graph graph = build_forward(state.model, batch, signature, state.options, false);
+    const Value y = cast(flatten(graph.value(graph.outputs().at(0).id)), DType::F32);
+    const Value angle = cast(fmod(graph.iota(y.shape()), 1009), DType::F32);
+    graph.set_outputs({stack({sqrt(sum(y * y)), sum(y * sin(angle)), sum(y * cos(angle))})});
+    std::erase_if(batch, [&](const Feed& feed) { return !graph.find(feed.name); });
+    const bool is_wide = state.options.policy == PrecisionPolicy::F64;
+    const Session session = is_wide ? state.session : state.session.with_policy(PrecisionPolicy::AlwaysF32);
+    std::vector<double> response = session.compile(graph).run(batch)[0].to_vector<double>();
+    if (std::isfinite(response[0])) return response;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::InvalidArgument) throw;
+  }
+  return {};
+}
+
+void require_same_response(const std::vector<double>& saved, const std::vector<double>& current) {
+  constexpr double kTolerance = 0.02;  // of the norm: another device may round a model in f16 otherwise
+  if (saved.size() != current.size()) return;
+  for (size_t i = 0; i < current.size(); ++i) {
+    require(
+        std::abs(saved[i] - current[i]) <= kTolerance * std::max(saved[0], current[0]),
+        "the model differs: with the same weights it computes something else, as with another activation or pooling");
+  }
+}
+
+/// A finite loss can have a gradient that is not. What that leaves must not replace a good checkpoint.
+void require_finite(const std::string& name, const Tensor& weights) {
+  const Tensor wide = weights.cast(size_of(weights.dtype()) == 8 ? DType::F64 : DType::F32);
+  const auto all_finite = [](auto numbers) {
+    return std::all_of(numbers.begin(), numbers.end(), [](auto x) { return std::isfinite(x); });
+  };
+  require(wide.dtype() == DType::F64 ? all_finite(wide.data<double>()) : all_finite(wide.data<float>()),
+          "training has made \"{}\" not finite, so nothing was saved; clipping skips the steps that do this", name);
 }
 
 json write_position(const Position& position) {
@@ -110,12 +160,15 @@ TensorFile to_checkpoint(const Trainer::State& state) {
   require(state.survey.has_value(), "there is nothing to save in a checkpoint before the first batch");
   TensorFile file;
   for (const auto& [name, type] : state.variables) file.tensors[name] = state.store.get(name);
+  for (const auto& [name, param] : state.trained) require_finite(name, file.tensors.at(name));
+  if (!state.survey->response) state.survey->response = response_of(state, state.survey->signature);
   // Names from a model need not be UTF-8, and JSON must be.
   const auto text = [](const json& value) { return value.dump(-1, ' ', false, json::error_handler_t::replace); };
   file.metadata = {{"format", kFormat},
                    {"version", kVersion},
                    {"settings", text(settings_of(state))},
                    {"model", text(model_of(*state.survey))},
+                   {"response", text(*state.survey->response)},
                    {"batch", text(write_signature(state.survey->signature, file))},
                    {"position", text(write_position(state.position))}};
   return file;
@@ -139,6 +192,7 @@ void check_and_load(Trainer::State& state, TensorFile& file, const Identity* dat
     }
   }
   require_same(field("model").get<Identity>(), model_of(*state.survey), "it");
+  require_same_response(field("response"), response_of(state, read_signature(field("batch"), file)));
   for (const auto& [name, type] : state.variables) {
     const auto saved = file.tensors.find(name);
     if (saved == file.tensors.end()) fail(ErrorKind::BadFile, "it lacks \"{}\"", name);

@@ -1,5 +1,6 @@
 // The loops over a whole set of data: training for some epochs, and evaluating.
 #include <chrono>
+#include <cmath>
 #include <utility>
 
 #include "ops/building.h"
@@ -131,7 +132,7 @@ Metrics Trainer::evaluate(const Feeds& data, const EvaluateOptions& options) {
     count += terms[1];
     if (terms.size() > 2) correct = correct.value_or(0) + terms[2];
   }
-  if (count == 0) return {};
+  if (count == 0) return {.loss = NAN};
   return {sum / count, correct ? std::optional(*correct / count) : std::nullopt};
 }
 

@@ -78,6 +78,10 @@ Value batch_norm_layer(const Value& x, const Value& gamma, const Value& beta, co
   }
   check(mean.node().kind == OpKind::Parameter && variance.node().kind == OpKind::Parameter,
         "running statistics must be parameters");
+  const auto is_statistic = [&](const Value& v) { return v && (v.id() == mean.id() || v.id() == variance.id()); };
+  check(!is_statistic(gamma) && !is_statistic(beta) && mean.id() != variance.id(),
+        "its statistics cannot be updated, since they share a tensor with each other or with its weights, as when an "
+        "exporter merges equal vectors");
   if (!mode_of(graph).is_partial) return normalize_and_track(x, gamma, beta, mean, variance, options);
   const Values operands{x, gamma ? gamma : full_like(mean, 1), beta ? beta : full_like(mean, 0)};
   return emit(OpKind::Barrier, operands,

@@ -59,10 +59,8 @@ struct Uses {
 std::vector<Uses> find_uses(const Graph& graph) {
   const WeightViews views = find_weight_views(graph);
   const std::vector<bool> live = live_nodes(graph);
-  std::set<uint32_t> heads;
-  for (const Graph::Output& output : graph.outputs()) {
-    if (const Value head = final_matmul(graph.value(output.id))) heads.insert(head.id().node);
-  }
+  // Only the first output has a head. A language model's cache outputs are views of its attention projections.
+  const Value head = final_matmul(graph.value(graph.outputs().at(0).id));
   std::vector<Uses> uses(graph.params().size());
   for (uint32_t i = 0; i < graph.nodes().size(); ++i) {
     if (!live[i] || views[{i}]) continue;
@@ -70,7 +68,7 @@ std::vector<Uses> find_uses(const Graph& graph) {
     for (size_t k = 0; k < node.operands.size(); ++k) {
       const std::optional<WeightView>& view = views[node.operands[k]];
       if (!view) continue;
-      if (node.kind == OpKind::MatMul && !views[node.operands[1 - k]] && !heads.contains(i)) {
+      if (node.kind == OpKind::MatMul && !views[node.operands[1 - k]] && !(head && head.id().node == i)) {
         uses[view->param].matmuls.emplace(node.name, view->input_axis(k));
       } else {
         uses[view->param].others = true;

@@ -45,13 +45,39 @@ Value elementwise_target(const Value& prediction, const std::string& name, std::
   return cast(reshape_like(target, prediction), prediction.dtype());
 }
 
-Value class_logits(const Values& outputs, std::string_view loss) {
-  const Value logits = widen(logits_of(prediction_of(outputs, loss)).value);
-  require(logits.rank() > 0 && logits.shape()[-1] > 1,
-          "{}: the model's output {} needs two or more classes on its last axis; for one, use binary cross-entropy",
-          loss, logits.shape());
-  return logits;
-}
+/// The first output's logits, with the classes on the last axis.
+class ClassLogits {
+ public:
+  ClassLogits(const Values& outputs, std::string_view loss) {
+    const Logits found = logits_of(prediction_of(outputs, loss));
+    output_ = found.value.shape();
+    is_pooled_ = output_.rank() == 4 && output_[2] == 1 && output_[3] == 1;  // as a classifier of convolutions alone
+    axis_ = found.class_axis ? found.class_axis : (is_pooled_ ? std::optional<int64_t>(1) : std::nullopt);
+    require(output_.rank() > 0 && output_[axis_.value_or(-1)] > 1,
+            "{}: the model's output {} needs two or more classes on its last axis; for one, use binary cross-entropy",
+            loss, output_);
+    value = arrange(widen(found.value));
+  }
+
+  /// Probabilities in the arrangement of `value`, or null if the target has not the output's shape.
+  Value as_probabilities(const Value& target) const {
+    if (is_pooled_ && target.shape() == value.shape()) return target;
+    if (target.shape() != output_) return {};
+    require(axis_ || output_.rank() < 4,
+            "cross-entropy: nothing shows which axis of {} has the classes; end the model in a softmax over it",
+            output_);
+    return arrange(target);
+  }
+
+  Value value;
+
+ private:
+  Value arrange(const Value& x) const { return is_pooled_ ? flatten(x, 1) : move_axis(x, axis_.value_or(-1), -1); }
+
+  Shape output_;
+  bool is_pooled_ = false;
+  std::optional<int64_t> axis_;
+};
 
 Value as_labels(const Value& target) { return is_float(target.dtype()) ? widen(target) : cast(target, DType::I64); }
 
@@ -92,11 +118,12 @@ Loss::Loss(std::string name, std::function<Value(Graph&, const Values&)> functio
 
 Loss cross_entropy_loss(const std::string& target, CrossEntropyLossOptions options) {
   return {name_of("cross-entropy", target, options), [=](Graph& graph, const Values& outputs) {
-            const Value logits = class_logits(outputs, "cross-entropy");
+            const ClassLogits classes(outputs, "cross-entropy");
+            const Value& logits = classes.value;
             const Shape shape = without_last_axis(logits.shape());
             const Value given = declare_target(graph, target, {shape, DType::I64});
-            if (given.shape() == logits.shape()) {
-              return against_probabilities(logits, cast(given, logits.dtype()), options.label_smoothing);
+            if (const Value probabilities = classes.as_probabilities(given)) {
+              return against_probabilities(logits, cast(probabilities, logits.dtype()), options.label_smoothing);
             }
             require(equal_but_for_trailing_one(given.shape(), shape),
                     "cross-entropy: the target \"{}\" is {}, but the model's output {} needs labels {}", target,
@@ -107,7 +134,7 @@ Loss cross_entropy_loss(const std::string& target, CrossEntropyLossOptions optio
 
 Loss next_token_loss(const std::string& target, CrossEntropyLossOptions options) {
   return {name_of("next-token", target, options), [=](Graph& graph, const Values& outputs) {
-            const Value logits = class_logits(outputs, "next-token");
+            const Value logits = ClassLogits(outputs, "next-token").value;
             require(logits.rank() == 3 && logits.shape()[1] > 1,
                     "next-token: the model's output is {}, not [batch, two or more positions, vocabulary]",
                     logits.shape());

@@ -1,5 +1,6 @@
 #include "train/output_layer.h"
 
+#include "ir/elements.h"
 #include "ops/building.h"
 #include "ops/rewrite.h"
 
@@ -29,10 +30,26 @@ Value log_softmax_operand(const Value& value) {
 
 /// The logits that `value` is the activation of, in the shape of `value`.
 Logits undo_activation(const Value& value) {
-  if (value.node().kind == OpKind::Softmax) return {operand(value), FinalActivation::Softmax};
+  if (value.node().kind == OpKind::Softmax) return {operand(value), FinalActivation::Softmax, value.rank() - 1};
   if (value.node().kind == OpKind::Sigmoid) return {operand(value), FinalActivation::Sigmoid};
-  if (const Value x = log_softmax_operand(value)) return {x, FinalActivation::LogSoftmax};
+  if (const Value x = log_softmax_operand(value)) {
+    const Value total = behind_views(operand(behind_views(operand(value, 1))));
+    return {x, FinalActivation::LogSoftmax, attributes<AxesAttributes>(total.node()).axes.back()};
+  }
   return {value};
+}
+
+/// Where an axis of a view's operand lies in the view, if it is still one axis.
+std::optional<int64_t> axis_through(const Value& view, int64_t axis) {
+  if (const auto* transpose = find_attributes<TransposeAttributes>(view.node()))
+    return inverse_order(transpose->order)[axis];
+  if (view.node().kind != OpKind::Reshape) return axis;
+  const AxisSplit before = split_at(operand(view).shape(), axis);
+  for (int64_t candidate = view.rank() - 1; candidate >= 0; --candidate) {
+    const AxisSplit after = split_at(view.shape(), candidate);
+    if (after.length == before.length && after.inner == before.inner) return candidate;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -54,6 +71,7 @@ Logits logits_of(const Value& output) {
   if (logits.activation == FinalActivation::None) return {output};
   for (auto view = views.rbegin(); view != views.rend(); ++view) {
     logits.value = copy_node({output.graph(), view->node(), {logits.value}})[0];
+    if (logits.class_axis) logits.class_axis = axis_through(*view, *logits.class_axis);
   }
   return logits;
 }

@@ -15,6 +15,7 @@ enum class FinalActivation { None, Softmax, LogSoftmax, Sigmoid };
 struct Logits {
   Value value;  ///< In the output's shape.
   FinalActivation activation = FinalActivation::None;
+  std::optional<int64_t> class_axis;  ///< The axis of `value` that a softmax ran along.
 };
 /// What `output` was before a final softmax or sigmoid, or else `output` itself.
 Logits logits_of(const Value& output);

@@ -33,20 +33,9 @@ TrainerOptions checked(TrainerOptions options) {
   return options;
 }
 
-/// Only the kinds that tell architectures apart, and that no simplification is likely to add or remove.
-std::map<std::string, int64_t> count_layers(const Graph& model) {
-  std::map<std::string, int64_t> counts;
-  for (const Node& node : model.nodes()) {
-    for (const OpKind kind : {OpKind::Conv, OpKind::MaxPool, OpKind::Relu, OpKind::Sigmoid, OpKind::Tanh}) {
-      if (node.kind == kind) ++counts[to_string(kind)];
-    }
-  }
-  return counts;
-}
-
 Survey survey_of(const Graph& model, const TrainerOptions& options) {
   check_patterns(model, options);
-  Survey survey{.layers = count_layers(model)};
+  Survey survey;
   for (const Graph::Param& param : model.params()) {
     if (param.value) survey.params[param.name] = param.value;
   }

@@ -20,9 +20,9 @@ std::string fingerprint(const Tensor& tensor);
 /// What the first training batch showed of the model.
 struct Survey {
   BatchSignature signature;
-  std::map<std::string, Tensor> params;   ///< The model's own, as they were before training.
-  std::map<std::string, int64_t> layers;  ///< How many there are of each kind.
+  std::map<std::string, Tensor> params;  ///< The model's own, as they were before training.
   std::vector<Adapter> adapters;
+  mutable std::optional<std::vector<double>> response;  ///< To a made-up batch. The first checkpoint computes it.
 };
 
 /// The place of `fit` in its data.

@@ -248,6 +248,11 @@ def test_a_step_that_is_not_finite_is_reported_and_changes_nothing(train):
         ("--target y", {"x": X.astype(np.uint8)}, 1, "normalise"),
         ("--target y", {"y": Y[:7]}, 1, "7 rows"),
         ("--target y", {"y": Y + 1}, 1, "out of range"),
+        ("--target y", {"y": np.append(Y[:39], -1)}, 1, 'data.npz, row 39 of "y"'),
+        ("--target y --loss bce", {"y": np.sign(X[:, :3])}, 1, "from 0 to 1, not -1"),
+        ("--target y", {"x": X * np.nan}, 1, "every step was skipped"),
+        ("--target y", {"x": np.where(X == X.max(), np.inf, X)}, 1, '"w1" not finite'),
+        ("--target y --checkpoint run", {"x": np.where(X == X.max(), np.inf, X)}, 1, '"w1" not finite'),
         ("--target labels", {}, 1, 'lacks the target "labels"'),
         ("--target y --loss mse", {}, 1, "the model's output is [32,3]"),
         ("--target y --train-only nothing*", {}, 1, "matches no parameter"),
@@ -272,8 +277,65 @@ def test_a_scalar_is_trained_only_when_it_is_named(train):
     np.savez("data.npz", x=X, target=3 * X)
     flags = "--target target --loss mse --optimizer sgd --lr 0.3 --epochs 10"
     assert "nothing to train" in train(flags, status=1).stderr
-    train(f"{flags} --unfreeze scale")
-    assert weights_of("tuned.onnx")["scale"] == pytest.approx(3)
+    for flag in ["--unfreeze", "--train-only"]:
+        train(f"{flags} {flag} scale")
+        assert weights_of("tuned.onnx")["scale"] == pytest.approx(3)
+
+
+def test_the_log_never_overwrites_another_kind_of_file(cotan):
+    run = cotan("train", "model.onnx", "--data", "data.npz", "--target", "y", "--log", "data.npz", status=2)
+    assert "not a log" in run.stderr
+    np.testing.assert_equal(np.load("data.npz")["x"], X)
+
+
+def test_lora_adapts_a_projection_that_is_also_a_cache_output(train):
+    text = """cached (float[N, 6] x) => (float[N, 3] logits, float[N, 16] present) {
+        present = MatMul(x, w1)
+        hidden = Tanh(present)
+        logits = MatMul(hidden, w2)
+    }"""
+    write_model(text, {name: MLP[name] for name in ["w1", "w2"]})
+    assert json.loads(train("--target y --lora 2 --json").stdout)["trained"] == ["w1.lora_a", "w1.lora_b"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "size", "one_hot"),
+    [
+        ("Softmax<axis = 1>", 4, True),
+        ("Softmax<axis = 1>", 3, False),
+        ("LogSoftmax<axis = 1>", 4, True),
+        ("Identity", 1, False),
+    ],
+)
+def test_classes_on_the_channel_axis_are_found(train, ending, size, one_hot):
+    w, x = normal(3, 2, 1, 1), normal(5, 2, size, size)
+    write_model(
+        f"seg (float[N, 2, H, W] x) => (float[N, 3, H, W] out) {{ z = Conv(x, w) out = {ending}(z) }}", {"w": w}
+    )
+    labels = RANDOM.integers(3, size=(5, size, size))
+    np.savez(
+        "data.npz", x=x, y=np.eye(3, dtype=np.float32)[labels].transpose(0, 3, 1, 2) if one_hot else labels.squeeze()
+    )
+    train("--target y")
+    expected = cross_entropy(np.einsum("nihw,oi->nhwo", x, w[..., 0, 0]), labels)
+    assert read_log()[0]["loss"] == pytest.approx(float(expected), abs=1e-5)
+
+
+def test_statistics_that_share_a_tensor_with_weights_are_not_updated(train):
+    text = (
+        "fresh (float[N, 6] x) => (float[N, 6] logits) { z = MatMul(x, w) logits = BatchNormalization(z, g, b, b, g) }"
+    )
+    write_model(text, {"w": normal(6, 6), "g": np.ones(6, np.float32), "b": np.zeros(6, np.float32)})
+    assert "share a tensor" in train("--target y --update-statistics", status=1).stderr
+
+
+def test_a_checkpoint_of_a_model_that_computes_otherwise_is_refused(train):
+    write_model("encoder (float[N, S, 6] x) => (float[N, S, 6] out) { z = Mul(x, g) out = Tanh(z) }", {"g": normal(6)})
+    np.savez("data.npz", x=X.reshape(10, 4, 6), y=Y[:10])
+    flags = "--target y --new-head 3 --checkpoint run"
+    train(f"{flags} --pool mean")
+    assert "the model differs" in train(f"{flags} --pool first --epochs 2", status=1).stderr
+    assert "resuming" in train(f"{flags} --pool mean --epochs 2").stdout
 
 
 def test_convert_writes_weights_and_gradient_graphs(cotan):

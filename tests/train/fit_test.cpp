@@ -112,7 +112,7 @@ TEST_F(Fit, RefusesTheCheckpointOfAnotherRun) {
   expect_refusal([&] { resume(mlp(), SGD{}, {.seed = 1}, samples(8)); }, "seed differs");
   expect_refusal([&] { resume(mlp().with_param("head.b", {1, 2, 3}), SGD{}, {}, samples(8)); },
                  "parameter \"head.b\" differs");
-  expect_refusal([&] { resume(mlp(Dim("batch"), relu), SGD{}, {}, samples(8)); }, "relu ops differs");
+  expect_refusal([&] { resume(mlp(Dim("batch"), relu), SGD{}, {}, samples(8)); }, "the model differs");
   Trainer trainer(mlp(), kLabels, SGD{});
   expect_refusal([&] { trainer.fit(samples(8), {.batch = 2, .checkpoint = folder_}); }, "batch size differs");
   expect_refusal([&] { trainer.fit(samples(8), {.batch = 4, .checkpoint = folder_}); }, "already past epoch 1");

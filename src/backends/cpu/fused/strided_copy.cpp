@@ -47,7 +47,7 @@ std::optional<StridedCopy> StridedCopy::from(const Kernel& kernel, int threads) 
   Strides outer_from{}, outer_to{};
   for (int axis = 0; axis <= last; ++axis) {
     if (axis == last || axis == row_axis) {
-      (axis == last ? copy.columns_ : copy.rows_) = {domain[axis], 1, from[axis], to[axis]};
+      (axis == last ? copy.columns_ : copy.rows_) = Axis{domain[axis], 1, from[axis], to[axis]};
     } else {
       outer_from[outer_sizes.size()] = from[axis];
       outer_to[outer_sizes.size()] = to[axis];

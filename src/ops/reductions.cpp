@@ -1,4 +1,6 @@
 // Reductions, and the other primitives that work along whole axes: arg-reductions, cumulative sum and sort.
+#include "ops/reductions.h"
+
 #include <cmath>
 
 #include "ops/family.h"
@@ -18,17 +20,6 @@ Types infer_reduction(const Node& node, const Types& operands, const Check& chec
   return {type};
 }
 
-/// The result of reducing nothing.
-Scalar identity_of(OpKind kind, DType dtype) {
-  if (!is_extremum(kind)) return kind == OpKind::ReduceProd ? 1 : 0;
-  const bool wants_lowest = kind == OpKind::ReduceMax;
-  if (is_float(dtype)) return wants_lowest ? -HUGE_VAL : HUGE_VAL;
-  const int bits = dtype == DType::Bool ? 1 : 8 * static_cast<int>(size_of(dtype)) - is_signed_integer(dtype);
-  const uint64_t highest = ~uint64_t{0} >> (64 - bits);
-  if (!wants_lowest) return highest;
-  return is_signed_integer(dtype) ? static_cast<int64_t>(~highest) : 0;
-}
-
 template <auto kCombine>
 Tensor evaluate_reduction(const Node& node, const Tensors& operands) {
   const TensorType& type = node.results[0];
@@ -37,7 +28,7 @@ Tensor evaluate_reduction(const Node& node, const Tensors& operands) {
   const Ints targets = strided_offsets(operands[0].shape(), strides);
   return in_wide_type(type.dtype, [&]<class T>(T) {
     const std::vector<T> x = operands[0].to_vector<T>();
-    std::vector<T> y(type.shape.element_count(), identity_of(node.kind, type.dtype).as<T>());
+    std::vector<T> y(type.shape.element_count(), reduction_identity(node.kind, type.dtype).as<T>());
     for (size_t i = 0; i < x.size(); ++i) y[targets[i]] = kCombine(y[targets[i]], x[i]);
     return store(y, type);
   });
@@ -196,6 +187,16 @@ Value arg_reduce(OpKind kind, const Value& x, int64_t axis, ReduceOptions option
 }
 
 }  // namespace
+
+Scalar reduction_identity(OpKind kind, DType dtype) {
+  if (!is_extremum(kind)) return kind == OpKind::ReduceProd ? 1 : 0;
+  const bool wants_lowest = kind == OpKind::ReduceMax;
+  if (is_float(dtype)) return wants_lowest ? -HUGE_VAL : HUGE_VAL;
+  const int bits = dtype == DType::Bool ? 1 : 8 * static_cast<int>(size_of(dtype)) - is_signed_integer(dtype);
+  const uint64_t highest = ~uint64_t{0} >> (64 - bits);
+  if (!wants_lowest) return highest;
+  return is_signed_integer(dtype) ? static_cast<int64_t>(~highest) : 0;
+}
 
 std::string describe(const AxesAttributes& over) { return fmt::format("axes={}", over.axes); }
 

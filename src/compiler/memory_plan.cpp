@@ -2,6 +2,7 @@
 #include "compiler/memory_plan.h"
 
 #include <map>
+#include <queue>
 #include <set>
 
 namespace cotan {
@@ -187,11 +188,17 @@ class MemoryPlanner {
   void place_slots() {
     std::vector<std::vector<const Slot*>> ending(schedule_.steps.size());
     ArenaAllocator arena;
+    std::queue<const Slot*> resting;
+    size_t resting_bytes = 0;
     int step = 0;
     for (Slot& slot : slots_) {
       if (slot.place.storage != Storage::Arena || slot.bytes == 0) continue;
       for (; step < slot.first_step; ++step)
-        for (const Slot* ended : ending[step]) arena.free(ended->place.position, ended->bytes);
+        for (const Slot* ended : ending[step]) resting_bytes += resting.emplace(ended)->bytes;
+      for (; resting_bytes > target_.resting_bytes; resting.pop()) {
+        arena.free(resting.front()->place.position, resting.front()->bytes);
+        resting_bytes -= resting.front()->bytes;
+      }
       slot.bytes = (slot.bytes + target_.alignment - 1) / target_.alignment * target_.alignment;
       slot.place.position = arena.allocate(slot.bytes);
       ending[slot.last_step].push_back(&slot);

@@ -27,6 +27,8 @@ class Target {
 
   size_t alignment = 64;         ///< Of every buffer in the arena.
   int max_kernel_accesses = 24;  ///< Loads and stores in a group, beyond which fusion stops. At least 4.
+  /// So much freed memory is kept from reuse, oldest out first. Steps that share none can then run side by side.
+  size_t resting_bytes = 0;
 };
 
 enum class Storage : uint8_t { Arena, Input, Parameter, Output, Constant };

@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "backends/cpu/backend.h"
+#include "backends/cuda/backend.h"
 #include "backends/reference/backend.h"
 #include "compiler/pipeline.h"
 #include "ir/graph_state.h"
@@ -18,6 +19,7 @@ const Backend* find_backend(Device device) {
     case DeviceKind::Auto: return find_backend(best_device());
     case DeviceKind::Cpu: return &cpu_backend();
     case DeviceKind::Reference: return &reference_backend();
+    case DeviceKind::Cuda: return &cuda_backend();
     default: return nullptr;
   }
 }

@@ -114,7 +114,8 @@ TEST_P(Conformance, OtherFloatTypesAreRightToAFewRoundings) {
       const std::vector<Tensor> results = run(device, graph, feeds);
       for (size_t i = 0; i < results.size(); ++i) {
         EXPECT_EQ(results[i].type(), graph.type(graph.outputs()[i].id));
-        const Tensor wanted = exact[i].cast(DType::F64), error = moved(results[i].cast(DType::F64), wanted, -1);
+        const Tensor wanted = exact[i].cast(DType::F64),
+                     error = moved(results[i].to(Device::Cpu).cast(DType::F64), wanted, -1);
         EXPECT_LE(std::sqrt(dot(error, error)), type.second * (1 + std::sqrt(dot(wanted, wanted)))) << "output " << i;
       }
     });

@@ -219,7 +219,7 @@ TEST(Trainer, BadBatchesAndSettingsAreRefused) {
   expect_refusal([&] { trainer.step({good[0], good[1], {"z", {1}}}); }, "\"z\"");
   expect_refusal([&] { trainer.step({good[0], samples(5)[1]}); }, "needs labels [4]");
   expect_refusal([&] { trainer.step({{"x", Tensor::zeros({4, 5}, DType::U8)}, good[1]}); }, "normalise");
-  expect_refusal([&] { trainer.step({good[0], {"y", {0, 1, 2, 3}}}); }, "out of range");
+  expect_refusal([&] { trainer.step({good[0], {"y", {0, 1, 2, 3}}}).loss(); }, "out of range");
   expect_refusal([&] { Trainer(mlp(), kLabels, SGD{.lr = NAN}); }, "learning rate");
   expect_refusal([&] { Trainer(mlp(), kLabels, Adam{.beta1 = 1}); }, "beta1");
   expect_refusal([&] { Trainer(mlp(), kLabels, SGD{}, {.accumulate = 0}); }, "accumulate");

@@ -1,0 +1,129 @@
+// What CUDA claims, and what a machine has or lacks for it.
+#include "backends/cuda/backend.h"
+
+#include "backends/cuda/calls/calls.h"
+#include "backends/cuda/cublas.h"
+#include "backends/cuda/cudnn.h"
+#include "backends/cuda/executable.h"
+#include "backends/cuda/nvrtc.h"
+#include "backends/cuda/queue.h"
+#include "backends/cuda/rewrites.h"
+#include "compiler/rewrites.h"
+#include "ops/op.h"
+
+namespace cotan::cuda {
+namespace {
+
+constexpr int kFirstUnsuffixedToolkit = 13;  // from which most of NVIDIA's pip packages have no version in their names
+
+std::string pip_advice(const std::string& package, bool is_always_suffixed = false) {
+  const int version = toolkit_version();
+  const bool is_suffixed = is_always_suffixed || version < kFirstUnsuffixedToolkit;
+  return fmt::format(fmt::runtime(is_suffixed ? "`pip install {}-cu{}`" : "`pip install '{}=={}.*'`"), package,
+                     version);
+}
+
+/// Why no card can be used.
+std::optional<std::string> machine_problem(int& count) {
+  if (!driver().library)
+    return fmt::format("NVIDIA's driver (libcuda.so.1) {}; install one for CUDA 12 or later",
+                       driver().library.problem());
+  Result result = driver().initialize(0);
+  if (result == Result::Success) result = driver().count_cards(&count);
+  if (result != Result::Success) return fmt::format("NVIDIA's driver did not start: {}", explain(result));
+  if (count == 0) return "NVIDIA's driver found no card";
+  if (toolkit_files("").empty()) return "NVIDIA's driver is too old; install one for CUDA 12 or later";
+  if (const auto problem = nvrtc_problem())
+    return fmt::format("NVRTC {}; install the CUDA toolkit, or {}", *problem, pip_advice("nvidia-cuda-nvrtc"));
+  return std::nullopt;
+}
+
+std::string describe_libraries() {
+  std::string text = "NVRTC " + nvrtc_version();
+  const auto lacking = [](const char* name, const std::string& problem, const char* work, const std::string& advice) {
+    return fmt::format("; {} {}, so {} will be slow: {}", name, problem, work, advice);
+  };
+  const auto no_cublas = cublas_problem(), no_cudnn = cudnn_problem();
+  if (!no_cublas) text += ", cuBLASLt " + cublas_version();
+  if (!no_cudnn) text += ", cuDNN " + cudnn_version();
+  if (no_cublas) text += lacking("cuBLASLt", *no_cublas, "matmul", pip_advice("nvidia-cublas"));
+  if (no_cudnn) text += lacking("cuDNN", *no_cudnn, "convolution", pip_advice("nvidia-cudnn", true));
+  return text;
+}
+
+DeviceStatus survey_card(int index) try {
+  const Device device = Device::Cuda.with_index(index);
+  const CardFacts facts = read_card_facts(index);
+  if (!nvrtc_target(facts.architecture))
+    return {device, false, fmt::format("{} is too old for NVRTC {}", facts.name, nvrtc_version())};
+  if (!facts.has_memory_pools) return {device, false, facts.name + " has no stream-ordered memory, which cotan needs"};
+  return {device, true, fmt::format("{}, {} GiB; {}", facts.name, facts.memory_bytes >> 30, describe_libraries())};
+} catch (const Error& error) {
+  return {Device::Cuda.with_index(index), false, error.what()};
+}
+
+std::vector<DeviceStatus> survey() {
+  int count = 0;
+  if (auto problem = machine_problem(count)) return {{Device::Cuda, false, std::move(*problem)}};
+  std::vector<DeviceStatus> cards;
+  for (int index = 0; index < count; ++index) cards.push_back(survey_card(index));
+  return cards;
+}
+
+bool is_attention(OpKind kind) { return kind == OpKind::Attention || kind == OpKind::AttentionBackward; }
+
+Queue& queue_of(Device device) { return per_card<Queue>(Card::at(device.index)); }
+
+class CudaBackend : public Backend {
+ public:
+  bool lowers(OpKind kind) const override {
+    using enum OpKind;
+    return !op_of(kind).is_composite() || is_expanded_late(kind) || is_attention(kind) || kind == Relu ||
+           kind == ReluBackward || kind == MaxPool || kind == MaxPoolBackward;
+  }
+
+  bool claims(const Graph& graph, const Node& node) const override {
+    const Types operands = operand_types(graph, node);
+    const auto is_empty = [](const TensorType& type) { return type.shape.element_count() == 0; };
+    if (!lowers(node.kind) || std::ranges::any_of(operands, is_empty)) return false;
+    if (!is_attention(node.kind)) return true;
+    return operands[0].dtype != DType::F64 &&
+           std::max(operands[0].shape[3], operands[2].shape[3]) <= kMostAttentionDepth &&
+           operands[0].shape[1] + operands[1].shape[1] < INT32_MAX / 2;
+  }
+
+  std::optional<std::string> refusal(const Graph&, const Node&) const override { return std::nullopt; }
+
+  std::vector<DeviceStatus> status() const override {
+    static const auto& cards = *new std::vector(survey());
+    return cards;
+  }
+
+  Graph prepare(Graph graph, const CompileOptions& /*options*/) const override {
+    graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))));
+    return split_long_reductions(fit_calls(expand_composites(graph)));
+  }
+
+  std::unique_ptr<Executable> compile(const Graph& graph, const CompileOptions& options) const override {
+    return make_executable(graph, options);
+  }
+
+  Tensor allocate(const TensorType& type, Device device) const override { return queue_of(device).allocate(type); }
+
+  void copy(const Tensor& from, const Tensor& to) const override {
+    if (from.device() == Device::Cpu && to.device() == Device::Cpu) return Backend::copy(from, to);
+    queue_of(from.device() == Device::Cpu ? to.device() : from.device()).copy(from, to);
+  }
+};
+
+}  // namespace
+}  // namespace cotan::cuda
+
+namespace cotan {
+
+const Backend& cuda_backend() {
+  static const cuda::CudaBackend backend;
+  return backend;
+}
+
+}  // namespace cotan

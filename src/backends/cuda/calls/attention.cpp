@@ -1,0 +1,137 @@
+// Fits the attention kernels to a node: their tiles, constants and arguments.
+#include "backends/cuda/calls/attention_kernels.h"
+#include "backends/cuda/calls/calls.h"
+
+namespace cotan::cuda {
+namespace {
+
+constexpr int kTensorCoreArchitecture = 80;  // the first with the instructions that the kernels use
+constexpr int kRowsPerWarp = 16, kWarpThreads = 32;
+constexpr int kStatisticsBytes = 1024;  // of shared memory, beside the tiles
+
+struct Tiles {
+  DType dtype;
+  int warps = 4, met = 64;
+  int shared_bytes = 0;
+};
+
+Tiles choose_tiles(const Site& site, bool is_backward) {
+  const CardFacts& card = site.setting.facts;
+  Tiles tiles{card.architecture >= kTensorCoreArchitecture ? site.dtype(0) : DType::F32};
+  const auto row_bytes = [&](size_t operand) {
+    return static_cast<int>((site.view(operand).shape[3] + 15) / 16 * 16 * size_of(tiles.dtype)) + kVectorBytes;
+  };
+  const int both = row_bytes(0) + row_bytes(2);
+  // Fewer scores at a time leave registers for wide sums, and keep the unrolled f32 code short.
+  if (tiles.dtype == DType::F32 || site.view(0).shape[3] + site.view(2).shape[3] > 128) tiles.met = 32;
+  for (;; tiles.warps > 1 ? tiles.warps /= 2 : tiles.met /= 2) {
+    tiles.shared_bytes = tiles.warps * kRowsPerWarp * (is_backward ? both : row_bytes(0)) + tiles.met * both;
+    if (tiles.shared_bytes + kStatisticsBytes <= card.shared_bytes || tiles.met == kRowsPerWarp) return tiles;
+  }
+}
+
+class AttentionLowering {
+ public:
+  explicit AttentionLowering(Site& site)
+      : site_(site),
+        options_(attributes<AttentionAttributes>(site.node())),
+        is_backward_(site.node().kind != OpKind::Attention),
+        forward_(options_.forward_operand_count()),
+        tiles_(choose_tiles(site, is_backward_)) {}
+
+  void run() && {
+    const Shape &q = site_.view(0).shape, &k = site_.view(1).shape;
+    const Definitions definitions = define();
+    const Arguments arguments = problem();
+    const auto launch = [&](std::string_view kernel, const Shape& owned) {
+      const int64_t rows = int64_t{tiles_.warps} * kRowsPerWarp,
+                    blocks = owned[0] * owned[2] * ((owned[1] + rows - 1) / rows);
+      site_.launch(definitions.before(kernel), {blocks, tiles_.warps * kWarpThreads, tiles_.shared_bytes}, arguments);
+    };
+    if (!is_backward_) return launch(kAttentionForward, q);
+    if (site_.has_result(3)) site_.clear(site_.result(3));
+    launch(kAttentionBackwardByQueries, q);
+    launch(kAttentionBackwardByKeys, k);
+  }
+
+ private:
+  Strided operand(size_t index, bool is_there = true) const {
+    return is_there ? Strided{site_.operand(index), site_.view(index)} : Strided();
+  }
+  Strided result(size_t index) const {
+    return site_.has_result(index) ? Strided{site_.result(index), dense_view(site_.node().results[index].shape)}
+                                   : Strided();
+  }
+  Strided gradient(size_t index) const { return is_backward_ ? attention_gradient(site_, index) : Strided(); }
+  /// One of y, shift and log_sum.
+  Strided forward_result(size_t index) const { return is_backward_ ? operand(forward_ + index) : result(index); }
+
+  /// The most elements that every row of the inputs can be loaded by.
+  int64_t lanes() const {
+    int64_t all = kVectorBytes / static_cast<int64_t>(size_of(site_.dtype(0)));
+    for (const auto& [memory, view] :
+         {operand(0), operand(1), operand(2), forward_result(0), operand(forward_ + 3, is_backward_)})
+      if (view.shape.rank() > 0)
+        all |= view.offset | view.shape[3] | view.strides[0] | view.strides[1] | view.strides[2];
+    return all & -all;
+  }
+
+  Definitions define() const {
+    Definitions definitions;
+    definitions.type("T", site_.dtype(0)).type("S", tiles_.dtype);
+    definitions.type("Bias", options_.has_bias ? site_.dtype(options_.bias_operand()) : DType::F32);
+    definitions.number("kDepth", site_.view(0).shape[3]).number("kValueDepth", site_.view(2).shape[3]);
+    definitions.number("kWarps", tiles_.warps).number("kMet", tiles_.met).number("kLanes", lanes());
+    const bool is_vector = lanes() * size_of(site_.dtype(0)) == kVectorBytes;
+    definitions.number("kCopiesAside", is_vector && site_.setting.facts.architecture >= kTensorCoreArchitecture);
+    definitions.number("kHasMask", options_.has_mask)
+        .number("kHasBias", options_.has_bias)
+        .real("scale", options_.scale);
+    definitions.number("kDrops", options_.dropout > 0).number("kDropThreshold", dropout_threshold(options_.dropout));
+    return definitions.real("keep_scale", 1 / (1 - options_.dropout)).line(kAttentionTiles);
+  }
+
+  /// The kernels' `Problem`.
+  Arguments problem() const {
+    const Shape &q = site_.view(0).shape, &k = site_.view(1).shape;
+    const Shape rows{q[0], q[2], q[1]};
+    const Strided agreement{site_.scratch(is_backward_ ? TensorType{rows}.byte_count() : 0), dense_view(rows)};
+    Arguments arguments;
+    for (const auto& [memory, view] :
+         {operand(0), operand(1), operand(2), forward_result(0), operand(forward_ + 3, is_backward_), gradient(0),
+          gradient(1), gradient(2), operand(options_.mask_operand(), options_.has_mask),
+          operand(options_.bias_operand(), options_.has_bias), result(3), forward_result(1), forward_result(2),
+          agreement}) {
+      arguments.insert(arguments.end(), {memory, view.strides[0], view.strides[1], view.strides[2], view.strides[3]});
+    }
+    const int64_t nearest = options_.left ? std::clamp(options_.offset - *options_.left, -q[1], k[1]) : -q[1];
+    const int64_t farthest = options_.right ? std::clamp(options_.offset + *options_.right, -q[1], k[1]) : k[1];
+    arguments.insert(arguments.end(), {operand(options_.key_operand(), options_.dropout > 0).memory, q[1], k[1], q[2],
+                                       q[2] / k[2], nearest, farthest});
+    return arguments;
+  }
+
+  Site& site_;
+  const AttentionAttributes& options_;
+  bool is_backward_;
+  size_t forward_;  // the number of the forward op's operands
+  Tiles tiles_;
+};
+
+}  // namespace
+
+Strided attention_gradient(const Site& site, size_t operand) {
+  const Shape& shape = site.view(operand).shape;
+  if (site.node().kind == OpKind::AttentionBackward) return {site.result(operand), dense_view(shape)};
+  int64_t first_head = 0;
+  for (size_t earlier = 0; earlier < operand; ++earlier) first_head += site.view(earlier).shape[2];
+  const View part = sliced(dense_view(site.node().results[0].shape), shape, {0, 0, first_head, 0}, Ints(4, 1));
+  return {site.write(site.step.results[0], part.offset), part};
+}
+
+void lower_attention(Site& site) {
+  if (site.node().kind == OpKind::BackendOp) site.call_name = to_string(OpKind::AttentionBackward);
+  if (!attend_by_cudnn(site)) AttentionLowering(site).run();
+}
+
+}  // namespace cotan::cuda

@@ -1,0 +1,360 @@
+// A block owns `kOwned` queries or keys of one head, 16 for each warp, and meets the other side `kMet` at a time.
+//
+// A warp's sums lie as the tensor cores have them: in each 16 x 8 piece, a thread has two neighbouring columns of two
+// rows. Where the tiles are f32 the same layout is filled by plain arithmetic, so one set of kernels serves both.
+#include "backends/cuda/calls/attention_kernels.h"
+
+namespace cotan::cuda {
+
+const std::string_view kAttentionTiles = R"(
+template <class Element> struct Strided {
+  Element* data;
+  i64 strides[4];
+  INLINE Element* at(i64 a, i64 b, i64 c, i64 d = 0) const {
+    return data + a * strides[0] + b * strides[1] + c * strides[2] + d * strides[3];
+  }
+};
+
+struct Problem {
+  Strided<T> q, k, v, y, dy, dq, dk, dv;  // [B, S, H, D]
+  Strided<truth> mask;                    // [B, H, queries, keys]
+  Strided<Bias> bias;
+  Strided<f32> dbias;
+  Strided<f32> shift, log_sum, agreement;  // [B, H, queries]; the last is the sum of y * dy
+  const u32* key;
+  i64 queries, keys, heads, sharing;  // `sharing` query heads have one key head
+  i64 nearest, farthest;              // the bounds on a visible key's position less the query's
+};
+
+constexpr int kOwned = kWarps * 16, kPieces = kMet / 8;
+constexpr int padded(int depth) { return (depth + 15) / 16 * 16; }
+constexpr int pitch(int depth) { return padded(depth) + 16 / sizeof(S); }  // neighbouring rows begin in other banks
+template <int Depth> using Sums = f32[padded(Depth) / 8][4];
+using Scores = f32[kPieces][4];
+
+INLINE S* shared_tiles() { extern __shared__ uint4 all_tiles[]; return reinterpret_cast<S*>(all_tiles); }
+
+// Where the thread's entry `slot` of a piece lies, in the block's tile.
+INLINE int row_of(int slot) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + slot / 2 * 8; }
+INLINE int column_of(int piece, int slot) { return piece * 8 + threadIdx.x % 4 * 2 + slot % 2; }
+
+template <int Pieces, class Visit> INLINE void for_each_entry(Visit visit) {
+#pragma unroll
+  for (int piece = 0; piece < Pieces; ++piece)
+#pragma unroll
+    for (int slot = 0; slot < 4; ++slot) visit(piece, slot);
+}
+
+// Rows and depth beyond the tensor's are zero.
+template <int Rows, int Depth>
+INLINE void load_tile(S* tile, const Strided<T>& from, int batch, int head, int first, int count) {
+  constexpr int across = padded(Depth) / kLanes;
+  const T* source = from.at(batch, first, head);
+#pragma unroll 2
+  for (int at = threadIdx.x; at < Rows * across; at += kWarps * 32) {
+    const int row = at / across, column = at % across * kLanes;
+    const bool is_there = first + row < count && column < Depth;
+    const T* start = is_there ? source + row * from.strides[1] + column : source;
+    if constexpr (kCopiesAside) {
+      const u32 address = __cvta_generic_to_shared(tile + row * pitch(Depth) + column);
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                   :: "r"(address), "l"(start), "r"(is_there ? 16 : 0) : "memory");
+    } else {
+      f32 values[kLanes] = {};
+      if (is_there) load_lanes(values, start);
+      store_lanes(values, tile + row * pitch(Depth) + column);
+    }
+  }
+}
+
+INLINE void wait_for_tiles() {
+  if constexpr (kCopiesAside) asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+template <int Depth>
+INLINE void store_sums(const Sums<Depth>& sums, const Strided<T>& to, int batch, int head, int first, int count) {
+  constexpr int lanes = 2 - Depth % 2;
+  for_each_entry<padded(Depth) / 8>([&](int piece, int slot) {
+    if (slot % lanes != 0 || first + row_of(slot) >= count || column_of(piece, slot) >= Depth) return;
+    f32 values[lanes];
+    for (int lane = 0; lane < lanes; ++lane) values[lane] = op_cast<T>(sums[piece][slot + lane]);
+    store_lanes(values, to.at(batch, first + row_of(slot), head) + column_of(piece, slot));
+  });
+}
+
+template <bool Transposes> INLINE void load_fragments(u32 (&to)[4], const void* row) {
+  const u32 address = __cvta_generic_to_shared(row);
+  if constexpr (Transposes)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+}
+
+#define MULTIPLY_FRAGMENTS(type)                                                                               \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                               \
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                                 \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+template <class Tile> INLINE void multiply_fragments(f32 (&sums)[4], const u32 (&a)[4], const u32* b) {
+  if constexpr (is_same<Tile, bf16>) MULTIPLY_FRAGMENTS("bf16"); else MULTIPLY_FRAGMENTS("f16");
+}
+
+template <class Tile> INLINE u32 pack(f32 low, f32 high) {
+  u32 pair;
+  if constexpr (is_same<Tile, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// scores = owned x met^T
+template <int Depth, class Tile> INLINE void compare(Scores& scores, const Tile* owned, const Tile* met) {
+  const int lane = threadIdx.x % 32;
+  for_each_entry<kPieces>([&](int piece, int slot) { scores[piece][slot] = 0; });
+  if constexpr (is_half<Tile>) {
+#pragma unroll
+    for (int at = 0; at < padded(Depth); at += 16) {
+      u32 a[4], b[4];
+      load_fragments<false>(a, owned + (threadIdx.x / 32 * 16 + lane % 16) * pitch(Depth) + at + lane / 16 * 8);
+#pragma unroll
+      for (int piece = 0; piece < kPieces; piece += 2) {
+        load_fragments<false>(b, met + (piece * 8 + lane / 16 * 8 + lane % 8) * pitch(Depth) + at + lane / 8 % 2 * 8);
+        multiply_fragments<Tile>(scores[piece], a, b);
+        multiply_fragments<Tile>(scores[piece + 1], a, b + 2);
+      }
+    }
+  } else {
+#pragma unroll 1
+    for (int at = 0; at < Depth; at += 4) {
+      for_each_entry<kPieces>([&](int piece, int slot) {
+        f32 a[4], b[4];
+        load_lanes(a, owned + row_of(slot) * pitch(Depth) + at);
+        load_lanes(b, met + column_of(piece, slot) * pitch(Depth) + at);
+        for (int i = 0; i < 4; ++i) scores[piece][slot] = fmaf(a[i], b[i], scores[piece][slot]);
+      });
+    }
+  }
+}
+
+// sums += weights x met
+template <int Depth, class Tile> INLINE void blend(Sums<Depth>& sums, const Scores& weights, const Tile* met) {
+  const int lane = threadIdx.x % 32;
+  if constexpr (is_half<Tile>) {
+#pragma unroll
+    for (int piece = 0; piece < kPieces; piece += 2) {
+      const f32 *left = weights[piece], *right = weights[piece + 1];
+      const u32 a[4] = {pack<Tile>(left[0], left[1]), pack<Tile>(left[2], left[3]),
+                        pack<Tile>(right[0], right[1]), pack<Tile>(right[2], right[3])};
+#pragma unroll
+      for (int at = 0; at < padded(Depth) / 8; at += 2) {
+        u32 b[4];
+        load_fragments<true>(b, met + (piece * 8 + lane % 16) * pitch(Depth) + at * 8 + lane / 16 * 8);
+        multiply_fragments<Tile>(sums[at], a, b);
+        multiply_fragments<Tile>(sums[at + 1], a, b + 2);
+      }
+    }
+  } else {
+#pragma unroll 1
+    for (int holder = 0; holder < 4; ++holder) {  // among the four threads of a row
+      for_each_entry<kPieces>([&](int piece, int slot) {
+        const f32 weight = __shfl_sync(~0u, weights[piece][slot], holder, 4);
+#pragma unroll
+        for (int at = 0; at < padded(Depth) / 8; ++at) {
+          f32 b[2];
+          load_lanes(b, met + (piece * 8 + holder * 2 + slot % 2) * pitch(Depth) + column_of(at, 0));
+          for (int i = 0; i < 2; ++i) sums[at][slot / 2 * 2 + i] = fmaf(weight, b[i], sums[at][slot / 2 * 2 + i]);
+        }
+      });
+    }
+  }
+}
+
+INLINE u32 mix(u32 x) {
+  x = (x ^ x >> 16) * 0x7feb352du;
+  x = (x ^ x >> 15) * 0x846ca68bu;
+  return x ^ x >> 16;
+}
+
+struct Head {
+  const Problem& problem;
+  int batch, head;
+
+  INLINE f32 score(f32 product, int query, int key) const {
+    const int ahead = key - query;
+    bool is_visible = (query < int(problem.queries)) & (key < int(problem.keys)) &  // without branches
+                      (ahead >= int(problem.nearest)) & (ahead <= int(problem.farthest));
+    query = min(query, int(problem.queries) - 1), key = min(key, int(problem.keys) - 1);
+    if (kHasMask) is_visible &= held(*problem.mask.at(batch, head, query, key));
+    product *= scale();
+    if (kHasBias) product += f32(held(*problem.bias.at(batch, head, query, key)));
+    return is_visible ? product : -infinity();
+  }
+
+  INLINE f32 dropped(f32 x, int query, int key) const {
+    if (!kDrops) return x;
+    const u32 position = ((batch * problem.heads + head) * problem.queries + query) * problem.keys + key;
+    return mix(mix(position + problem.key[0]) ^ problem.key[1]) >= kDropThreshold ? x * keep_scale() : 0;
+  }
+
+  INLINE f32* statistic(const Strided<f32>& of, int query) const {
+    return of.at(batch, head, min(query, int(problem.queries) - 1));
+  }
+};
+
+// The block's tile, and the run of the other side that the band lets it see.
+struct Place {
+  int batch, head, first, begin, end;
+
+  INLINE Place(int own_count, int heads, int met_count, i64 nearest, i64 farthest, bool starts_at_end) {
+    const int tiles = (own_count + kOwned - 1) / kOwned, all_heads = gridDim.x / tiles, tile = blockIdx.x / all_heads;
+    batch = blockIdx.x % all_heads / heads, head = blockIdx.x % heads;
+    first = (starts_at_end ? tiles - 1 - tile : tile) * kOwned;  // under a causal mask, the longest runs start first
+    begin = min(max(first + nearest, 0ll), i64(met_count));
+    end = min(max(first + kOwned + farthest, 0ll), i64(met_count));
+  }
+};
+)";
+
+const std::string_view kAttentionForward = R"(
+KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
+  const Place place(p.queries, p.heads, p.keys, p.nearest, p.farthest, true);
+  const Head head{p, place.batch, place.head};
+  const int key_head = place.head / int(p.sharing);
+  S *q = shared_tiles(), *k = q + kOwned * pitch(kDepth), *v = k + kMet * pitch(kDepth);
+  load_tile<kOwned, kDepth>(q, p.q, place.batch, place.head, place.first, p.queries);
+
+  Sums<kValueDepth> y = {};
+  f32 largest[2] = {-infinity(), -infinity()}, shift[2] = {}, total[2] = {};
+  for (int first = place.begin; first < place.end; first += kMet) {
+    __syncthreads();
+    load_tile<kMet, kDepth>(k, p.k, place.batch, key_head, first, p.keys);
+    load_tile<kMet, kValueDepth>(v, p.v, place.batch, key_head, first, p.keys);
+    wait_for_tiles();
+    Scores scores;
+    compare<kDepth>(scores, q, k);
+    f32 rescale[2] = {largest[0], largest[1]};
+    for_each_entry<kPieces>([&](int piece, int slot) {
+      scores[piece][slot] = head.score(scores[piece][slot], place.first + row_of(slot), first + column_of(piece, slot));
+      largest[slot / 2] = op_max(largest[slot / 2], scores[piece][slot]);
+    });
+    for (int row = 0; row < 2; ++row) {
+      combine_members<4>(largest[row], [](f32 a, f32 b) { return op_max(a, b); });
+      shift[row] = largest[row] == -infinity() ? 0 : largest[row];
+      rescale[row] = __expf(rescale[row] - shift[row]);
+      total[row] *= rescale[row];
+    }
+    for_each_entry<padded(kValueDepth) / 8>([&](int piece, int slot) { y[piece][slot] *= rescale[slot / 2]; });
+    for_each_entry<kPieces>([&](int piece, int slot) {
+      const f32 weight = __expf(scores[piece][slot] - shift[slot / 2]);
+      total[slot / 2] += weight;
+      scores[piece][slot] = head.dropped(weight, place.first + row_of(slot), first + column_of(piece, slot));
+    });
+    blend<kValueDepth>(y, scores, v);
+  }
+
+  wait_for_tiles();  // even if it met no key
+  for (int row = 0; row < 2; ++row) {
+    combine_members<4>(total[row], [](f32 a, f32 b) { return a + b; });
+    if (total[row] == 0) total[row] = 1;  // every key is hidden
+    const int query = place.first + row_of(2 * row);
+    if (p.shift.data && query < p.queries) *head.statistic(p.shift, query) = shift[row];
+    if (p.log_sum.data && query < p.queries) *head.statistic(p.log_sum, query) = logf(total[row]);
+    total[row] = 1 / total[row];
+  }
+  for_each_entry<padded(kValueDepth) / 8>([&](int piece, int slot) { y[piece][slot] *= total[slot / 2]; });
+  store_sums<kValueDepth>(y, p.y, place.batch, place.head, place.first, p.queries);
+}
+)";
+
+const std::string_view kAttentionBackwardByQueries = R"(
+KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
+  const Place place(p.queries, p.heads, p.keys, p.nearest, p.farthest, true);
+  const Head head{p, place.batch, place.head};
+  const int key_head = place.head / int(p.sharing);
+  S *q = shared_tiles(), *k = q + kOwned * pitch(kDepth), *v = k + kMet * pitch(kDepth);
+  S* dy = v + kMet * pitch(kValueDepth);
+  load_tile<kOwned, kDepth>(q, p.q, place.batch, place.head, place.first, p.queries);
+  load_tile<kOwned, kValueDepth>(dy, p.dy, place.batch, place.head, place.first, p.queries);
+
+  f32 shift[2], log_sum[2], agreement[2] = {};
+  for (int row = 0; row < 2; ++row) {
+    const int query = min(place.first + row_of(2 * row), int(p.queries) - 1);
+    shift[row] = *head.statistic(p.shift, query), log_sum[row] = *head.statistic(p.log_sum, query);
+    for (int at = threadIdx.x % 4 * kLanes; at < kValueDepth; at += 4 * kLanes) {
+      f32 a[kLanes], b[kLanes];
+      load_lanes(a, p.y.at(place.batch, query, place.head) + at);
+      load_lanes(b, p.dy.at(place.batch, query, place.head) + at);
+      for (int lane = 0; lane < kLanes; ++lane) agreement[row] = fmaf(a[lane], b[lane], agreement[row]);
+    }
+    combine_members<4>(agreement[row], [](f32 a, f32 b) { return a + b; });
+    *head.statistic(p.agreement, query) = agreement[row];
+  }
+
+  Sums<kDepth> dq = {};
+  for (int first = place.begin; first < place.end; first += kMet) {
+    __syncthreads();
+    load_tile<kMet, kDepth>(k, p.k, place.batch, key_head, first, p.keys);
+    load_tile<kMet, kValueDepth>(v, p.v, place.batch, key_head, first, p.keys);
+    wait_for_tiles();
+    Scores scores, slopes;
+    compare<kDepth>(scores, q, k);
+    compare<kValueDepth>(slopes, dy, v);
+    for_each_entry<kPieces>([&](int piece, int slot) {
+      const int query = place.first + row_of(slot), key = first + column_of(piece, slot), row = slot / 2;
+      const f32 weight = __expf(head.score(scores[piece][slot], query, key) - shift[row] - log_sum[row]);
+      const f32 slope = slopes[piece][slot] = weight * (head.dropped(slopes[piece][slot], query, key) - agreement[row]);
+      if (kHasBias && p.dbias.data && query < p.queries && key < p.keys)
+        atomicAdd(p.dbias.at(place.batch, place.head, query, key), slope);
+    });
+    blend<kDepth>(dq, slopes, k);
+  }
+  wait_for_tiles();
+  for_each_entry<padded(kDepth) / 8>([&](int piece, int slot) { dq[piece][slot] *= scale(); });
+  store_sums<kDepth>(dq, p.dq, place.batch, place.head, place.first, p.queries);
+}
+)";
+
+const std::string_view kAttentionBackwardByKeys = R"(
+KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
+  const Place place(p.keys, int(p.heads) / int(p.sharing), p.queries, -p.farthest, -p.nearest, false);
+  S *k = shared_tiles(), *q = k + kOwned * pitch(kDepth), *dy = q + kMet * pitch(kDepth);
+  S* v = dy + kMet * pitch(kValueDepth);
+  __shared__ f32 shift[kMet], log_sum[kMet], agreement[kMet];
+  load_tile<kOwned, kDepth>(k, p.k, place.batch, place.head, place.first, p.keys);
+  load_tile<kOwned, kValueDepth>(v, p.v, place.batch, place.head, place.first, p.keys);
+
+  Sums<kDepth> dk = {};
+  Sums<kValueDepth> dv = {};
+  for (Head head{p, place.batch, place.head * int(p.sharing)}; head.head < (place.head + 1) * p.sharing; ++head.head) {
+    for (int first = place.begin; first < place.end; first += kMet) {
+      __syncthreads();
+      load_tile<kMet, kDepth>(q, p.q, place.batch, head.head, first, p.queries);
+      load_tile<kMet, kValueDepth>(dy, p.dy, place.batch, head.head, first, p.queries);
+      for (int at = threadIdx.x; at < kMet; at += kWarps * 32) {
+        shift[at] = *head.statistic(p.shift, first + at), log_sum[at] = *head.statistic(p.log_sum, first + at);
+        agreement[at] = *head.statistic(p.agreement, first + at);
+      }
+      wait_for_tiles();
+      Scores scores, slopes;
+      compare<kDepth>(scores, k, q);
+      compare<kValueDepth>(slopes, v, dy);
+      for_each_entry<kPieces>([&](int piece, int slot) {
+        const int at = column_of(piece, slot), query = first + at, key = place.first + row_of(slot);
+        const f32 weight = __expf(head.score(scores[piece][slot], query, key) - shift[at] - log_sum[at]);
+        scores[piece][slot] = head.dropped(weight, query, key);
+        slopes[piece][slot] = weight * (head.dropped(slopes[piece][slot], query, key) - agreement[at]);
+      });
+      blend<kValueDepth>(dv, scores, dy);
+      blend<kDepth>(dk, slopes, q);
+    }
+  }
+  wait_for_tiles();
+  for_each_entry<padded(kDepth) / 8>([&](int piece, int slot) { dk[piece][slot] *= scale(); });
+  store_sums<kDepth>(dk, p.dk, place.batch, place.head, place.first, p.keys);
+  store_sums<kValueDepth>(dv, p.dv, place.batch, place.head, place.first, p.keys);
+}
+)";
+
+}  // namespace cotan::cuda

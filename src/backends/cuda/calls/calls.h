@@ -1,0 +1,47 @@
+// The nodes that are not fused. Each has a kernel of cotan's own for every type, and some try a library first.
+#pragma once
+
+#include "backends/cuda/site.h"
+
+namespace cotan::cuda {
+
+/// Of the `BackendOp` that stands for a channels-last convolution or one of its adjoints. Its weights are
+/// [C_out, window..., C_in / groups].
+struct ConvolutionAttributes {
+  OpKind kind;
+  WindowAttributes window;
+};
+std::string describe(const ConvolutionAttributes& convolution);
+
+// These two also run the step's epilogue.
+void lower_matmul(Site& site);
+void lower_convolution(Site& site);
+
+/// `WindowSum`, `WindowArgMax`, `MaxPool` and `MaxPoolBackward`, all channels-last.
+void lower_pool(Site& site);
+void lower_arg_reduction(Site& site);
+void lower_cumsum(Site& site);
+void lower_argsort(Site& site);
+/// The result may have the memory of the first operand.
+void lower_scatter(Site& site);
+
+/// The deepest heads that `lower_attention` takes: its sums for one are all in registers.
+inline constexpr int64_t kMostAttentionDepth = 256;
+/// `Attention` or `AttentionBackward`, but not in f64. The latter's bias is f32. Each operand may have any strides that
+/// leave the depth dense. A `BackendOp` with attention's attributes is a backward op whose one result is dq, dk and dv
+/// joined along the heads.
+void lower_attention(Site& site);
+/// A tensor as attention's kernels take it.
+struct Strided {
+  Argument memory;
+  View view;
+};
+/// Where the gradient of operand 0, 1 or 2 goes.
+Strided attention_gradient(const Site& site, size_t operand);
+/// False if cuDNN is missing, or has no fast kernel for this node.
+bool attend_by_cudnn(Site& site);
+
+/// For the kernels of pools and convolutions: the sizes, `for_each_input` and `for_each_output`.
+Definitions define_window(const WindowAttributes& window, const Shape& input, const Shape& output);
+
+}  // namespace cotan::cuda

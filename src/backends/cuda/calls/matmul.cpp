@@ -1,0 +1,61 @@
+// Matrix products: by cuBLASLt, or else by a plain tiled kernel, which also has the integers.
+#include "backends/cuda/calls/calls.h"
+#include "backends/cuda/cublas.h"
+
+namespace cotan::cuda {
+namespace {
+
+constexpr int kSide = 16;
+
+constexpr std::string_view kTiledProduct = R"(
+struct Matrices { const T* data; i64 batch_stride, row_stride, column_stride; };
+
+INLINE Held<T> entry(const Matrices& matrices, i64 batch, i64 row, i64 column) {
+  const T* matrix = matrices.data + batch * matrices.batch_stride;
+  return held(matrix[row * matrices.row_stride + column * matrices.column_stride]);
+}
+
+KERNEL(kSide * kSide)(Matrices left, Matrices right, T* result, i64 rows, i64 columns, i64 depth) {
+  __shared__ Held<T> left_tile[kSide][kSide], right_tile[kSide][kSide];
+  const i64 across = (columns + kSide - 1) / kSide, down = (rows + kSide - 1) / kSide;
+  const int x = threadIdx.x % kSide, y = threadIdx.x / kSide;
+  const i64 column = blockIdx.x % across * kSide + x, row = blockIdx.x / across % down * kSide + y;
+  const i64 batch = blockIdx.x / across / down;
+  Held<T> sum = 0;
+  for (i64 start = 0; start < depth; start += kSide) {
+    left_tile[y][x] = row < rows && start + x < depth ? entry(left, batch, row, start + x) : 0;
+    right_tile[y][x] = column < columns && start + y < depth ? entry(right, batch, start + y, column) : 0;
+    __syncthreads();
+    Held<T> part = 0;
+    for (int k = 0; k < kSide; ++k) part = op_add(part, op_mul(left_tile[y][k], right_tile[k][x]));
+    sum = op_add(sum, part);
+    __syncthreads();
+  }
+  if (row < rows && column < columns) put(result[(batch * rows + row) * columns + column], sum);
+}
+)";
+
+void multiply_by_tiles(Site& site) {
+  const auto& [shape, dtype] = site.node().results[0];
+  const int64_t rows = shape[-2], columns = shape[-1], batch = shape.element_count() / rows / columns;
+  Arguments arguments;
+  for (size_t operand = 0; operand < 2; ++operand) {
+    const View& view = site.view(operand);
+    arguments.insert(arguments.end(), {site.operand(operand), as_matrices(view)->batch_stride,
+                                       view.strides[shape.rank() - 2], view.strides[shape.rank() - 1]});
+  }
+  arguments.insert(arguments.end(), {site.result(), rows, columns, site.view(0).shape[-1]});
+  const int64_t blocks = batch * ((rows + kSide - 1) / kSide) * ((columns + kSide - 1) / kSide);
+  site.launch(Definitions().type("T", dtype).number("kSide", kSide).before(kTiledProduct), {blocks, kSide * kSide},
+              arguments);
+}
+
+}  // namespace
+
+void lower_matmul(Site& site) {
+  lower_with_epilogue(
+      site, [&](const Epilogue& epilogue) { return multiply_by_cublas(site, epilogue); },
+      [&] { multiply_by_tiles(site); });
+}
+
+}  // namespace cotan::cuda

@@ -1,0 +1,116 @@
+// Opens cards, and takes kernels from source to launch.
+#include "backends/cuda/card.h"
+
+#include <atomic>
+#include <future>
+
+#include "backends/cuda/dialect.h"
+#include "backends/cuda/disk_cache.h"
+#include "backends/cuda/nvrtc.h"
+#include "ir/fail.h"
+
+namespace cotan::cuda {
+namespace {
+
+constexpr int kMostSharedBytesAttribute = 8;
+constexpr uintptr_t kArgumentsFollow = 1, kTheirSizeFollows = 2;
+constexpr int kDefaultSharedBytes = 48 << 10;
+
+std::vector<std::string> compile_all(const std::vector<std::string_view>& sources, const std::string& target) {
+  const DiskCache cache = DiskCache::of_user();
+  const std::string settings = nvrtc_settings(target);
+  std::vector<std::string> images(sources.size());
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t index = next++; index < sources.size(); index = next++) {
+      const std::string source(sources[index]);
+      const std::optional<std::string> kept = cache.find(settings + source);
+      images[index] = kept ? *kept : compile(source, target);
+      if (!kept) cache.keep(settings + source, images[index]);
+    }
+  };
+  std::vector<std::future<void>> helpers;
+  while (helpers.size() + 1 < std::min<size_t>(sources.size(), std::thread::hardware_concurrency()))
+    helpers.push_back(std::async(std::launch::async | std::launch::deferred, work));
+  work();
+  for (std::future<void>& helper : helpers) helper.get();
+  return images;
+}
+
+}  // namespace
+
+CardFacts read_card_facts(int index) {
+  const auto attribute = [&](CardAttribute which) {
+    int value = 0;
+    check(driver().get_card_attribute(&value, which, index), "describe the card");
+    return value;
+  };
+  char name[256] = {};
+  size_t bytes = 0;
+  check(driver().get_card_name(name, sizeof name - 1, index), "describe the card");
+  check(driver().get_card_bytes(&bytes, index), "describe the card");
+  return {.name = name,
+          .architecture = 10 * attribute(CardAttribute::MajorVersion) + attribute(CardAttribute::MinorVersion),
+          .processors = attribute(CardAttribute::Processors),
+          .shared_bytes = attribute(CardAttribute::SharedBytes),
+          .memory_bytes = bytes,
+          .has_memory_pools = attribute(CardAttribute::HasMemoryPools) != 0};
+}
+
+Card& Card::at(int index) {
+  static std::mutex mutex;
+  static auto& cards = *new std::map<int, Card*>;
+  const std::lock_guard lock(mutex);
+  Card*& card = cards[index];
+  if (!card) card = new Card(index);
+  return *card;
+}
+
+Card::Card(int index) : index_(index), facts_(read_card_facts(index)) {
+  check(driver().retain_context(&context_, index), "open the card");
+}
+
+Card::Scope::~Scope() {
+  Context popped = nullptr;
+  if (is_pushed_) (void)driver().pop_context(&popped);
+}
+
+std::vector<Function> Card::load(std::span<const std::string_view> sources) {
+  std::vector<std::string> keys;
+  for (const std::string_view source : sources) keys.push_back(digest(source));
+  std::map<std::string, size_t> places;  // in `missing`
+  std::vector<std::string_view> missing;
+  std::unique_lock lock(mutex_);
+  for (size_t index = 0; index < keys.size(); ++index)
+    if (!kernels_.contains(keys[index]) && places.emplace(keys[index], missing.size()).second)
+      missing.push_back(sources[index]);
+
+  lock.unlock();
+  const std::vector<std::string> images = compile_all(missing, *nvrtc_target(facts_.architecture));
+  lock.lock();
+  for (const auto& [key, place] : places) {
+    if (kernels_.contains(key)) continue;  // another thread was faster
+    Module module = nullptr;
+    Function kernel = nullptr;
+    check(driver().load_module(&module, images[place].c_str()), "load a kernel");
+    check(driver().get_function(&kernel, module, kKernelName), "load a kernel");
+    kernels_[key] = kernel;
+  }
+  std::vector<Function> kernels;
+  for (const std::string& key : keys) kernels.push_back(kernels_.at(key));
+  return kernels;
+}
+
+void Card::launch(Function kernel, const Launch& shape, std::span<const std::byte> arguments, Stream stream) const {
+  if (shape.blocks > INT32_MAX)
+    fail(ErrorKind::Unsupported, "a kernel needs {} blocks, which is more than CUDA allows", shape.blocks);
+  if (shape.shared_bytes > kDefaultSharedBytes)
+    check(driver().set_function_attribute(kernel, kMostSharedBytesAttribute, shape.shared_bytes), "size a kernel");
+  size_t size = arguments.size();
+  const void* const packed[] = {reinterpret_cast<void*>(kArgumentsFollow), arguments.data(),
+                                reinterpret_cast<void*>(kTheirSizeFollows), &size, nullptr};
+  check(driver().launch(kernel, shape.blocks, 1, 1, shape.threads, 1, 1, shape.shared_bytes, stream, nullptr, packed),
+        "launch a kernel");
+}
+
+}  // namespace cotan::cuda

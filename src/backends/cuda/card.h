@@ -1,0 +1,80 @@
+// One GPU: what it is, its context, and the kernels that are loaded on it.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <span>
+
+#include "backends/cuda/driver.h"
+
+namespace cotan::cuda {
+
+/// What code generation needs to know. The defaults describe a usual card, for planning without one.
+struct CardFacts {
+  std::string name;
+  int architecture = 80;  ///< Ten times the compute capability.
+  int processors = 108;
+  int shared_bytes = 99 << 10;  ///< The most that one block may have.
+  size_t memory_bytes = 0;
+  bool has_memory_pools = true;
+};
+
+/// Needs an initialised driver, but creates no context.
+CardFacts read_card_facts(int index);
+
+struct Launch {
+  int64_t blocks = 1;
+  int threads = 1;
+  int shared_bytes = 0;
+};
+
+/// Thread-safe, and never destroyed. It uses the primary context, which it shares with other libraries in the process.
+class Card {
+ public:
+  static Card& at(int index);
+
+  int index() const { return index_; }
+  const CardFacts& facts() const { return facts_; }
+
+  /// Makes the card this thread's current one while it lives. The driver's functions need that.
+  class Scope {
+   public:
+    explicit Scope(const Card& card) : is_pushed_(driver().push_context(card.context_) == Result::Success) {}
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    bool is_pushed_;
+  };
+
+  /// The kernel of each source. Those that neither this process nor the disk cache has are compiled side by side.
+  std::vector<Function> load(std::span<const std::string_view> sources);
+  /// The arguments are laid out as the kernel's parameters are, so a struct of pointers and i64s takes several.
+  void launch(Function kernel, const Launch& shape, std::span<const std::byte> arguments, Stream stream) const;
+
+ private:
+  explicit Card(int index);
+
+  int index_;
+  CardFacts facts_;
+  Context context_ = nullptr;
+  std::mutex mutex_;
+  std::map<std::string, Function> kernels_;  // by the digest of their source
+};
+
+/// The `T` that belongs to a card, made from the card when it is first asked for. It is never destroyed.
+template <class T>
+T& per_card(Card& card) {
+  static std::mutex mutex;
+  static auto& all = *new std::map<int, T*>;
+  const std::lock_guard lock(mutex);
+  T*& entry = all[card.index()];
+  if (!entry) {
+    const Card::Scope scope(card);
+    entry = new T(card);
+  }
+  return *entry;
+}
+
+}  // namespace cotan::cuda

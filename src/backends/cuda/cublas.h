@@ -1,0 +1,25 @@
+// Matrix products by cuBLASLt.
+#pragma once
+
+#include "backends/cuda/epilogue.h"
+
+namespace cotan::cuda {
+
+/// Why there is no cuBLASLt, such as "was not found".
+std::optional<std::string> cublas_problem();
+/// Such as "13.1".
+std::string cublas_version();
+
+/// A stack of matrices in which either the rows or the columns are dense.
+struct Matrices {
+  int64_t rows, columns;
+  bool is_transposed;  ///< Whether it is the columns.
+  int64_t line_stride, batch_stride;
+};
+/// Nothing if the view is no such stack.
+std::optional<Matrices> as_matrices(const View& view);
+
+/// Lowers the site's `MatMul`, or gives false if the library is missing or declines.
+bool multiply_by_cublas(Site& site, const Epilogue& epilogue);
+
+}  // namespace cotan::cuda

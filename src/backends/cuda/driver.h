@@ -1,0 +1,122 @@
+// The part of the CUDA driver's interface that cotan uses. It is declared here so that building needs no toolkit.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "backends/cuda/libraries.h"
+
+namespace cotan::cuda {
+
+using Context = struct OpaqueContext*;
+using Stream = struct OpaqueStream*;
+using Event = struct OpaqueEvent*;
+using MemoryPool = struct OpaqueMemoryPool*;
+using Module = struct OpaqueModule*;
+using Function = struct OpaqueFunction*;
+using CapturedGraph = struct OpaqueGraph*;
+using GraphNode = struct OpaqueGraphNode*;
+using ReadyGraph = struct OpaqueGraphExec*;
+
+enum class [[nodiscard]] Result : int { Success = 0, OutOfMemory = 2, NotReady = 600 };
+/// Throws unless it is `Success`. `action` finishes "CUDA failed to".
+void check(Result result, const char* action);
+std::string explain(Result result);
+
+enum class CardAttribute : int {
+  Processors = 16,
+  MajorVersion = 75,
+  MinorVersion = 76,
+  SharedBytes = 97,
+  HasMemoryPools = 115,
+};
+
+struct PoolProperties {
+  int allocation_type = 1;  // pinned
+  int handle_types = 0;
+  int location_type = 1;  // a card
+  int card = 0;
+  uint64_t reserved[9] = {};
+};
+
+struct Driver {
+  Library library = Library::from_system("libcuda.so.1");
+
+  Result (*initialize)(unsigned) = library["cuInit"];
+  Result (*get_version)(int*) = library["cuDriverGetVersion"];
+  Result (*get_error_text)(Result, const char**) = library["cuGetErrorString"];
+
+  Result (*count_cards)(int*) = library["cuDeviceGetCount"];
+  Result (*get_card_name)(char*, int size, int card) = library["cuDeviceGetName"];
+  Result (*get_card_bytes)(size_t*, int card) = library["cuDeviceTotalMem_v2"];
+  Result (*get_card_attribute)(int*, CardAttribute, int card) = library["cuDeviceGetAttribute"];
+  Result (*retain_context)(Context*, int card) = library["cuDevicePrimaryCtxRetain"];
+  Result (*push_context)(Context) = library["cuCtxPushCurrent_v2"];
+  Result (*pop_context)(Context*) = library["cuCtxPopCurrent_v2"];
+
+  Result (*create_stream)(Stream*, unsigned flags) = library["cuStreamCreate"];
+  Result (*destroy_stream)(Stream) = library["cuStreamDestroy_v2"];
+  Result (*wait_for_stream)(Stream) = library["cuStreamSynchronize"];
+  Result (*make_stream_wait)(Stream, Event, unsigned flags) = library["cuStreamWaitEvent"];
+  Result (*create_event)(Event*, unsigned flags) = library["cuEventCreate"];
+  Result (*destroy_event)(Event) = library["cuEventDestroy_v2"];
+  Result (*record_event)(Event, Stream, unsigned flags) = library["cuEventRecordWithFlags"];
+  Result (*query_event)(Event) = library["cuEventQuery"];
+  Result (*wait_for_event)(Event) = library["cuEventSynchronize"];
+  Result (*milliseconds_between)(float*, Event, Event) = library["cuEventElapsedTime"];
+
+  Result (*get_memory)(size_t* free, size_t* total) = library["cuMemGetInfo_v2"];
+  Result (*allocate)(void**, size_t) = library["cuMemAlloc_v2"];
+  Result (*free)(void*) = library["cuMemFree_v2"];
+  Result (*allocate_pinned)(void**, size_t) = library["cuMemAllocHost_v2"];
+  Result (*free_pinned)(void*) = library["cuMemFreeHost"];
+  Result (*create_pool)(MemoryPool*, const PoolProperties*) = library["cuMemPoolCreate"];
+  Result (*set_pool_attribute)(MemoryPool, int attribute, const void*) = library["cuMemPoolSetAttribute"];
+  Result (*trim_pool)(MemoryPool, size_t kept) = library["cuMemPoolTrimTo"];
+  Result (*allocate_in_order)(void**, size_t, MemoryPool, Stream) = library["cuMemAllocFromPoolAsync"];
+  Result (*free_in_order)(void*, Stream) = library["cuMemFreeAsync"];
+  Result (*copy)(void* to, const void* from, size_t, Stream) = library["cuMemcpyAsync"];
+  Result (*fill)(void*, unsigned char, size_t, Stream) = library["cuMemsetD8Async"];
+
+  Result (*load_module)(Module*, const void* image) = library["cuModuleLoadData"];
+  Result (*get_function)(Function*, Module, const char* name) = library["cuModuleGetFunction"];
+  Result (*set_function_attribute)(Function, int attribute, int value) = library["cuFuncSetAttribute"];
+  Result (*launch)(Function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
+                   unsigned shared_bytes, Stream, void** arguments,
+                   const void* const* packed) = library["cuLaunchKernel"];
+
+  Result (*begin_capture)(Stream, int mode) = library["cuStreamBeginCapture_v2"];
+  Result (*end_capture)(Stream, CapturedGraph*) = library["cuStreamEndCapture"];
+  Result (*get_capture)(Stream, int* status, uint64_t* id, CapturedGraph*, const GraphNode** last,
+                        size_t* count) = library["cuStreamGetCaptureInfo_v2"];
+  Result (*set_capture_dependencies)(Stream, const GraphNode*, size_t count,
+                                     unsigned flags) = library["cuStreamUpdateCaptureDependencies"];
+  Result (*destroy_graph)(CapturedGraph) = library["cuGraphDestroy"];
+  Result (*instantiate)(ReadyGraph*, CapturedGraph, uint64_t flags) = library["cuGraphInstantiateWithFlags"];
+  Result (*destroy_ready_graph)(ReadyGraph) = library["cuGraphExecDestroy"];
+  Result (*launch_graph)(ReadyGraph, Stream) = library["cuGraphLaunch"];
+};
+
+/// Its functions are null unless its library is true.
+const Driver& driver();
+
+/// Gives back what the driver made. Failures are ignored, since the driver may have shut down first.
+struct Release {
+  void operator()(Stream stream) const { (void)driver().destroy_stream(stream); }
+  void operator()(Event event) const { (void)driver().destroy_event(event); }
+  void operator()(CapturedGraph graph) const { (void)driver().destroy_graph(graph); }
+  void operator()(ReadyGraph graph) const { (void)driver().destroy_ready_graph(graph); }
+};
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release>;
+
+/// One that does not wait for the default stream.
+Owned<Stream> make_side_stream();
+Owned<Event> make_event(bool is_timed);
+
+/// The names of a toolkit library, such as "libnvrtc", in the major versions that the driver can run, newest first.
+std::vector<std::string> toolkit_files(const std::string& stem);
+/// The newest of those versions.
+int toolkit_version();
+
+}  // namespace cotan::cuda

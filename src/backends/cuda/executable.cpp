@@ -1,0 +1,207 @@
+// Runs the operations one by one the first time, and from then on as one CUDA graph in which branches overlap.
+#include "backends/cuda/executable.h"
+
+#include "backends/cuda/capture.h"
+#include "backends/cuda/dependencies.h"
+#include "backends/cuda/dialect.h"
+
+namespace cotan::cuda {
+namespace {
+
+constexpr size_t kMostReplays = 4;           // sets of parameters that can take turns without a new capture
+constexpr size_t kBytesPerOperation = 8192;  // about what the driver keeps for a graph's node
+
+/// The arena and then each parameter: all the addresses that can differ between runs.
+using Addresses = std::vector<char*>;
+
+char* address_of(const Tensor& tensor) { return static_cast<char*>(const_cast<void*>(tensor.raw())); }
+
+class CudaExecutable : public Executable {
+ public:
+  CudaExecutable(const Graph& graph, Card& card, const Setting& setting)
+      : card_(card),
+        queue_(per_card<Queue>(card)),
+        lowered_(lower_graph(graph, setting)),
+        demand_(queue_, lowered_.plan.arena_bytes),
+        checks_(std::make_shared<std::vector<IndexCheck>>(std::move(lowered_.checks))),
+        bundles_(find_bundles(lowered_)),
+        bundled_kernels_(bundles_.size()) {
+    load_kernels();
+    for (Tensor& constant : lowered_.constants) constant = on_card(constant);
+  }
+
+  void run(const Call& call) const override {
+    std::vector<Tensor> outputs(call.outputs.begin(), call.outputs.end()), realigned;
+    for (Tensor& output : outputs)
+      if (output.device() == Device::Cpu) output = queue_.allocate(output.type());
+    Addresses addresses{nullptr};
+    addresses.reserve(1 + call.params.size());
+    for (const Tensor& param : call.params) {
+      // Only a slice of the caller's memory can be out of line, and such a parameter is never written.
+      const bool is_aligned = reinterpret_cast<uintptr_t>(param.raw()) % kAlignment == 0;
+      addresses.push_back(address_of(is_aligned ? param : realigned.emplace_back(on_card(param))));
+    }
+    {
+      Queue::Turn turn(demand_);
+      addresses[0] = turn.arena();
+      turn.take_inputs(call.inputs, lowered_.places, !checks_->empty());
+      call.profile ? profile(addresses, turn.stream(), *call.profile) : replay(std::move(addresses), turn.stream());
+      turn.give_outputs(outputs, lowered_.places, checks_);
+    }
+    for (size_t index = 0; index < outputs.size(); ++index)
+      if (call.outputs[index].device() == Device::Cpu) queue_.copy(outputs[index], call.outputs[index]);
+  }
+
+  Plan plan() const override { return lowered_.plan; }
+
+  size_t resident_bytes() const override {
+    size_t bytes = operations_.size() * kBytesPerOperation;
+    for (const Tensor& constant : lowered_.constants) bytes += constant.byte_count();
+    return bytes;
+  }
+
+ private:
+  struct Loaded {
+    Operation& operation;
+    size_t step;
+    Function kernel = nullptr;
+  };
+  struct Replay {
+    Addresses addresses;
+    Owned<ReadyGraph> graph;  // made when the addresses come a second time
+  };
+
+  void load_kernels() {
+    std::vector<std::string> sources;
+    std::vector<Function*> targets;
+    for (size_t step = 0; step < lowered_.steps.size(); ++step)
+      for (Operation& operation : lowered_.steps[step].operations) operations_.push_back({operation, step});
+    for (size_t index = 0; index < bundles_.size(); ++index) {
+      if (bundles_[index].operations.size() == 1) continue;
+      const Operation& first = operations_[bundles_[index].operations[0]].operation;
+      sources.push_back(bundled(first.source, bundle_capacity(first)));
+      targets.push_back(&bundled_kernels_[index]);
+    }
+    for (Loaded& loaded : operations_) {
+      if (loaded.operation.call) continue;
+      sources.push_back(std::move(loaded.operation.source));
+      targets.push_back(&loaded.kernel);
+    }
+    const std::vector<Function> kernels = card_.load(std::vector<std::string_view>(sources.begin(), sources.end()));
+    for (size_t index = 0; index < kernels.size(); ++index) *targets[index] = kernels[index];
+  }
+
+  Tensor on_card(const Tensor& tensor) const {
+    Tensor copy = queue_.allocate(tensor.type());
+    queue_.copy(tensor, copy);
+    return copy;
+  }
+
+  void* resolve(const Argument& argument, size_t step, const Addresses& addresses) const {
+    switch (argument.kind) {
+      case Argument::Kind::Number: return reinterpret_cast<void*>(argument.value);
+      case Argument::Kind::Fault: return addresses[0];
+      case Argument::Kind::Scratch: return addresses[0] + lowered_.steps[step].scratch_offset + argument.value;
+      default: break;
+    }
+    const auto [storage, position] = lowered_.buffers[argument.buffer].place;
+    if (storage == Storage::Constant) return address_of(lowered_.constants[position]) + argument.value;
+    return (storage == Storage::Parameter ? addresses[1 + position] : addresses[0] + position) + argument.value;
+  }
+
+  void issue(const Loaded& loaded, const Addresses& addresses, Stream stream) const {
+    const auto& [operation, step, kernel] = loaded;
+    std::vector<void*> arguments;
+    for (const Argument& argument : operation.arguments) arguments.push_back(resolve(argument, step, addresses));
+    kernel ? card_.launch(kernel, operation.launch, std::as_bytes(std::span(arguments)), stream)
+           : operation.call(stream, arguments.data());
+  }
+
+  void replay(Addresses addresses, Stream stream) const {
+    const auto found = std::ranges::find(replays_, addresses, &Replay::addresses);
+    if (found == replays_.end()) {
+      for (const Loaded& loaded : operations_) issue(loaded, addresses, stream);
+      if (replays_.size() == kMostReplays) replays_.pop_back();
+      replays_.push_front({std::move(addresses)});
+      return;
+    }
+    replays_.splice(replays_.begin(), replays_, found);
+    if (!found->graph) found->graph = capture(addresses);
+    check(driver().launch_graph(found->graph.get(), stream), "launch a graph");
+  }
+
+  void issue_bundle(size_t index, const Addresses& addresses, Stream stream) const {
+    const Loaded& first = operations_[bundles_[index].operations[0]];
+    if (!bundled_kernels_[index]) return issue(first, addresses, stream);
+    Launch shape{0, first.operation.launch.threads};
+    std::vector<void*> arguments;
+    for (const int member : bundles_[index].operations) {
+      const auto& [operation, step, kernel] = operations_[member];
+      shape.blocks += operation.launch.blocks;
+      arguments.push_back(resolve(shape.blocks, step, addresses));
+      for (const Argument& argument : operation.arguments) arguments.push_back(resolve(argument, step, addresses));
+    }
+    arguments.resize(bundle_capacity(first.operation) * (first.operation.arguments.size() + 1));
+    card_.launch(bundled_kernels_[index], shape, std::as_bytes(std::span(arguments)), stream);
+  }
+
+  Owned<ReadyGraph> capture(const Addresses& addresses) const {
+    Capture capture;
+    std::vector<std::vector<GraphNode>> ends;
+    std::set<int> unawaited;
+    const auto follow = [&](const auto& bundles) {
+      std::vector<GraphNode> nodes;
+      for (const int bundle : bundles) nodes.insert(nodes.end(), ends[bundle].begin(), ends[bundle].end());
+      capture.continue_from(nodes);
+    };
+    for (int index = 0; index < std::ssize(bundles_); ++index) {
+      follow(bundles_[index].dependencies);
+      issue_bundle(index, addresses, capture.stream());
+      ends.push_back(capture.last_nodes());
+      for (const int other : bundles_[index].dependencies) unawaited.erase(other);
+      unawaited.insert(index);
+    }
+    follow(unawaited);  // a capture may end only once its stream follows every branch
+    return capture.finish();
+  }
+
+  /// The steps run one after another, as a graph, so that their times leave out the host's.
+  void profile(const Addresses& addresses, Stream stream, Plan& plan) const {
+    Capture capture;
+    std::vector<Owned<Event>> marks;
+    for (const Loaded& loaded : operations_) {
+      if (loaded.step == marks.size()) marks.push_back(capture.mark());
+      issue(loaded, addresses, capture.stream());
+    }
+    marks.push_back(capture.mark());
+    const Owned<ReadyGraph> graph = capture.finish();
+    check(driver().launch_graph(graph.get(), stream), "launch a graph");
+    check(driver().wait_for_stream(stream), "finish its work");
+    for (size_t step = 0; step + 1 < marks.size(); ++step) {
+      plan.steps[step].start_seconds = seconds_between(marks[0], marks[step]);
+      plan.steps[step].seconds = seconds_between(marks[step], marks[step + 1]);
+    }
+  }
+
+  Card& card_;
+  Queue& queue_;
+  LoweredGraph lowered_;
+  Queue::Demand demand_;
+  IndexChecks checks_;
+  std::vector<Bundle> bundles_;
+  std::vector<Function> bundled_kernels_;  // null for a bundle of one
+  std::vector<Loaded> operations_;
+  mutable std::list<Replay> replays_;  // the latest first; guarded by the turn
+};
+
+}  // namespace
+
+std::unique_ptr<Executable> make_executable(const Graph& graph, const CompileOptions& options, Libraries libraries) {
+  Card& card = Card::at(options.device.index);
+  const Card::Scope scope(card);
+  const Setting setting{card.facts(), libraries == Libraries::Installed ? &card : nullptr,
+                        options.policy == PrecisionPolicy::Tf32};
+  return std::make_unique<CudaExecutable>(graph, card, setting);
+}
+
+}  // namespace cotan::cuda

@@ -1,0 +1,51 @@
+// The log holds only runs that are under way or went wrong, so it is nearly always short.
+#include "backends/cuda/faults.h"
+
+#include "ir/fail.h"
+
+namespace cotan::cuda {
+
+void FaultLog::expect(const Fault* record, Event done, IndexChecks checks, std::span<const Tensor> outputs) {
+  Run run{record, done, std::move(checks), {}, std::this_thread::get_id()};
+  for (const Tensor& output : outputs) run.outputs.emplace_back(output.raw(), output.byte_count());
+  const std::lock_guard lock(mutex_);
+  runs_.push_back(std::move(run));
+}
+
+void FaultLog::collect() {
+  const std::lock_guard lock(mutex_);
+  for (Run& run : runs_) {
+    if (!run.record || driver().query_event(run.done) == Result::NotReady) continue;
+    if (const Fault& fault = *run.record; fault.is_set) {
+      const auto& [node, length] = run.checks->at(fault.check);
+      run.message = fmt::format("{}: index {} is out of range for an axis of size {}", node, fault.index, length);
+    }
+    run.record = nullptr;
+  }
+  runs_.remove_if([](const Run& run) {
+    return !run.record && (run.message.empty() || (run.outputs.empty() && run.uninformed == std::thread::id()));
+  });
+}
+
+void FaultLog::throw_for(const Tensor& tensor) {
+  collect();
+  const Range read(tensor.raw(), tensor.byte_count());
+  const std::thread::id reader = std::this_thread::get_id();
+  const std::lock_guard lock(mutex_);
+  const std::string* first = nullptr;
+  for (Run& run : runs_) {
+    const bool is_read = std::ranges::any_of(run.outputs, [&](const Range& output) { return output.overlaps(read); });
+    if (run.message.empty() || (!is_read && run.uninformed != reader)) continue;
+    run.uninformed = {};
+    if (!first) first = &run.message;
+  }
+  if (first) throw Error(ErrorKind::InvalidArgument, *first);
+}
+
+void FaultLog::forget(const void* memory, size_t bytes) {
+  const Range gone(memory, bytes);
+  const std::lock_guard lock(mutex_);
+  for (Run& run : runs_) std::erase_if(run.outputs, [&](const Range& output) { return output.overlaps(gone); });
+}
+
+}  // namespace cotan::cuda

@@ -1,0 +1,139 @@
+// Puts convolutions' weights channels-last, widens what is summed atomically, joins attention's gradients, and settles
+// ops on empty operands.
+#include "backends/cuda/calls/calls.h"
+#include "backends/cuda/rewrites.h"
+#include "ops/building.h"
+#include "ops/rewrite.h"
+
+namespace cotan::cuda {
+namespace {
+
+bool is_empty(const Value& x) { return x.shape().element_count() == 0; }
+
+/// A result that is not empty, from an operand that is. The schedule itself has those that are sums.
+Values without_data(const Application& op) {
+  switch (op.node.kind) {
+    case OpKind::Scatter: return {op[0]};
+    case OpKind::Gather:  // no index can be in range, which evaluating it reports
+    case OpKind::ReduceMax:
+    case OpKind::ReduceMin:
+    case OpKind::WindowArgMax: {
+      Tensors operands;
+      for (const Value& operand : op.operands) operands.push_back(Tensor::zeros(operand.shape(), operand.dtype()));
+      return {op.graph.constant(evaluate(op.node, operands)[0])};
+    }
+    default: return {};
+  }
+}
+
+Values with_wide_sums(const Application& op) {
+  if (op.attributes<IndexAttributes>().mode != ScatterMode::Add || accumulator_type(op[0].dtype()) == op[0].dtype())
+    return {};
+  return {cast(emit(OpKind::Scatter, {widen(op[0]), op[1], widen(op[2])}, op.node.attributes), op[0].dtype())};
+}
+
+Values with_f32_bias(Application op) {
+  const auto& options = op.attributes<AttentionAttributes>();
+  if (!options.has_bias) return {};
+  op.operands[options.bias_operand()] = cast(op[options.bias_operand()], DType::F32);
+  Values gradients = emit_all(op.node.kind, op.operands, op.node.attributes);
+  gradients[3] = cast(gradients[3], op.node.results[3].dtype);
+  return gradients;
+}
+
+/// The gradient of a fused projection joins dq, dk and dv, which attention can write side by side in the first place.
+Values with_joined_gradients(const Application& op, const Graph& source, const ValueMap<int>& uses) {
+  if (op.operands.size() != 3 || op.attributes<AxisAttributes>().axis != 2) return {};
+  const auto unshaped = [](const Graph& graph, ValueId id) {
+    return graph.nodes()[id.node].kind == OpKind::Reshape ? graph.nodes()[id.node].operands[0] : id;
+  };
+  const uint32_t producer = unshaped(op.graph, op[0].id()).node;
+  Node backward = op.graph.nodes()[producer];
+  if (backward.kind != OpKind::AttentionBackward || backward.results.size() != 3) return {};
+  const Shape dq = backward.results[0].shape;
+  if (op.type().shape[0] != dq[0] || op.type().shape[1] != dq[1]) return {};
+  int64_t heads = 0;
+  for (uint32_t index = 0; index < 3; ++index) {
+    const Shape& shape = backward.results[index].shape;
+    const ValueId part = op.node.operands[index];
+    if (unshaped(op.graph, op[index].id()) != ValueId{producer, index} || shape.with(2, 0) != dq.with(2, 0) ||
+        uses[part] > 1 || uses[unshaped(source, part)] > 1)
+      return {};
+    heads += shape[2];
+  }
+  backward.kind = OpKind::BackendOp;
+  backward.results = {{dq.with(2, heads), op.type().dtype}};
+  return {reshape_to(append(op.graph, std::move(backward))[0], op.type().shape)};
+}
+
+/// Whether each output is a product of the weights with the input at the same place.
+bool is_pointwise(const WindowAttributes& window) {
+  const Ints ones(window.spatial_rank(), 1), zeros(window.spatial_rank(), 0);
+  return window.window == ones && window.stride == ones && window.before == zeros && window.after == zeros &&
+         window.groups == 1;
+}
+
+Value as_matmul(const Application& op) {
+  const auto rows = [](const Value& image) { return reshape(image, {-1, image.shape()[-1]}); };
+  if (op.node.kind == OpKind::ConvBackwardWeight)
+    return reshape_to(matmul(transpose(rows(op[1])), rows(op[0])), op.type().shape);
+  const Value weights = flatten(op[1], 1);
+  return reshape_to(matmul(rows(op[0]), op.node.kind == OpKind::Conv ? transpose(weights) : weights), op.type().shape);
+}
+
+class ConvolutionRule {
+ public:
+  Value apply(const Application& op) {
+    const WindowAttributes& window = op.attributes<WindowAttributes>();
+    if (is_pointwise(window)) return as_matmul(op);
+    const bool gives_weights = op.node.kind == OpKind::ConvBackwardWeight;
+    TensorType type = op.type();
+    if (gives_weights) {
+      Ints sizes = type.shape.to_vector();
+      std::rotate(sizes.begin() + 1, sizes.begin() + 2, sizes.end());
+      type.shape = sizes;
+    }
+    const Value second = gives_weights ? op[1] : channels_last(op[1]);
+    const Value result =
+        append(op.graph, {.kind = OpKind::BackendOp,
+                          .operands = {op[0].id(), second.id()},
+                          .results = {type},
+                          .attributes = make_attributes(ConvolutionAttributes{op.node.kind, window})})[0];
+    return gives_weights ? move_axis(result, -1, 1) : result;
+  }
+
+ private:
+  /// One copy serves both directions. It is a cast, also to the same type, since a mere view would not be hoisted.
+  Value channels_last(const Value& weights) {
+    Value& copy = copies_[weights.id()];
+    if (copy) return copy;
+    const Value source =
+        weights.node().kind == OpKind::Cast ? weights.graph().value(weights.node().operands[0]) : weights;
+    const Value moved = move_axis(source, 1, -1);
+    return copy = emit(OpKind::Cast, {moved}, nullptr, {{moved.shape(), weights.dtype()}});
+  }
+
+  std::map<ValueId, Value> copies_;
+};
+
+}  // namespace
+
+Graph fit_calls(const Graph& graph) {
+  const ValueMap<int> uses = count_uses(graph);
+  ConvolutionRule convolutions;
+  return rewrite(graph, [&](const Application& op, size_t) -> Values {
+    if (op.type().shape.element_count() == 0) return {};
+    if (std::ranges::any_of(op.operands, is_empty)) return without_data(op);
+    switch (op.node.kind) {
+      case OpKind::Concat: return with_joined_gradients(op, graph, uses);
+      case OpKind::Scatter: return with_wide_sums(op);
+      case OpKind::AttentionBackward: return with_f32_bias(op);
+      case OpKind::Conv:
+      case OpKind::ConvBackwardInput:
+      case OpKind::ConvBackwardWeight: return {convolutions.apply(op)};
+      default: return {};
+    }
+  });
+}
+
+}  // namespace cotan::cuda

@@ -1,0 +1,107 @@
+// The order of all work on a card. Runs, copies and allocations go into one stream, and the host waits only to read.
+//
+// Runs therefore never overlap, and all of them share one arena. Their inputs are copied into it and their outputs out
+// of it, so that a graph can be replayed whatever tensors it is called with.
+#pragma once
+
+#include <array>
+#include <set>
+
+#include "backends/cuda/card.h"
+#include "backends/cuda/faults.h"
+
+namespace cotan::cuda {
+
+/// Thread-safe. Get it with `per_card`.
+class Queue {
+ public:
+  explicit Queue(Card& card);
+
+  Tensor allocate(const TensorType& type);
+  /// Returns at once if both are on the card. Reading to the host throws what the fault log has for `from`.
+  void copy(const Tensor& from, const Tensor& to);
+
+  /// Says that runs will need an arena of this size. The arena is freed once no demand is near its size.
+  class Demand {
+   public:
+    Demand(Queue& queue, size_t bytes);
+    Demand(const Demand&) = delete;
+    Demand& operator=(const Demand&) = delete;
+    ~Demand();
+
+   private:
+    friend class Queue;
+    Queue& queue_;
+    size_t bytes_;
+  };
+
+  /// Where a run has its tensors in the arena. Its `Fault` is at the start.
+  struct Places {
+    std::vector<size_t> inputs, outputs;
+  };
+
+  /// One thread's turn to add a run, with the card current.
+  class Turn {
+   public:
+    explicit Turn(const Demand& demand);
+
+    Stream stream() const { return queue_.stream_; }
+    char* arena() const { return queue_.arena_.data(); }
+    /// The caller may change the host's tensors as soon as this returns.
+    void take_inputs(std::span<const Tensor> inputs, const Places& places, bool checks_indices);
+    /// The tensors are on the card.
+    void give_outputs(std::span<const Tensor> outputs, const Places& places, const IndexChecks& checks);
+
+   private:
+    Queue& queue_;
+    std::lock_guard<std::mutex> lock_;
+    Card::Scope scope_;
+    Event staging_done_ = nullptr;
+    Fault* fault_ = nullptr;
+  };
+
+ private:
+  /// Memory that belongs to no tensor, and grows when it must.
+  class Block {
+   public:
+    char* data() const { return static_cast<char*>(data_); }
+    size_t size() const { return size_; }
+    /// The contents are lost. It waits for the work that may use them.
+    void resize(Queue& queue, size_t bytes, bool is_pinned);
+
+   private:
+    void* data_ = nullptr;
+    size_t size_ = 0;
+  };
+
+  /// Holds a run's inputs from the host, and its fault, until the run has ended.
+  struct Staging {
+    Block pinned, on_card;
+    Owned<Event> uploaded = make_event(false), done = make_event(false);
+  };
+  struct Copy {
+    const void* from;
+    void* to;
+    size_t bytes;
+  };
+
+  Staging& next_staging(size_t bytes);
+  void copy_all(std::span<const Copy> copies);
+  void* allocate_bytes(size_t bytes, bool is_from_pool, const std::string& purpose);
+  void wait() const;
+
+  Card& card_;
+  Stream stream_ = nullptr;
+  Owned<Stream> upload_stream_ = make_side_stream();
+  MemoryPool pool_ = nullptr;
+  Function copy_kernel_;
+  FaultLog faults_;
+
+  std::mutex turn_;  // guards all that follows
+  Block arena_;
+  std::multiset<size_t> demands_;
+  std::array<Staging, 4> stagings_;  // so the host gets at most this many runs ahead
+  size_t stagings_used_ = 0;
+};
+
+}  // namespace cotan::cuda

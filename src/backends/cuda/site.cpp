@@ -1,0 +1,89 @@
+// Collects a step's operations.
+#include "backends/cuda/site.h"
+
+#include <utility>
+
+#include "backends/cuda/dialect.h"
+
+namespace cotan::cuda {
+
+Argument Site::read(BufferId buffer, int64_t offset) const {
+  const TensorType& type = schedule.buffers[buffer].type;
+  const int64_t bytes = offset * static_cast<int64_t>(size_of(type.dtype));
+  return {Argument::Kind::Read, buffer, bytes, type.byte_count() - bytes};
+}
+
+Argument Site::write(BufferId buffer, int64_t offset) const {
+  Argument argument = read(buffer, offset);
+  argument.kind = Argument::Kind::Write;
+  return argument;
+}
+
+Argument Site::scratch(size_t bytes) {
+  if (bytes == 0) return {};
+  const size_t offset = std::exchange(scratch_bytes, scratch_bytes + aligned(bytes));
+  return {Argument::Kind::Scratch, kNoBuffer, static_cast<int64_t>(offset), bytes};
+}
+
+Arguments Site::index_check(std::string node, int64_t length) {
+  checks_.push_back({std::move(node), length});
+  return {{Argument::Kind::Fault, kNoBuffer, 0, 0}, std::ssize(checks_) - 1};
+}
+
+void Site::launch(std::string source, Launch shape, Arguments arguments) {
+  operations.push_back({std::move(arguments), std::move(source), shape});
+}
+
+void Site::call(HostCall call, Arguments arguments) {
+  operations.push_back({.arguments = std::move(arguments), .call = std::move(call)});
+}
+
+void Site::clear(const Argument& memory) {
+  call(
+      [bytes = memory.bytes](Stream stream, void* const* pointers) {
+        check(driver().fill(pointers[0], 0, bytes, stream), "clear memory");
+      },
+      {memory});
+}
+
+void Site::run(const Kernel& kernel) {
+  PrintedKernels printed = print_kernel(kernel, dialect(), {.processors = setting.facts.processors});
+  const Argument partials = scratch(printed.partials_bytes);
+  for (auto& [text, parameters, group_count, group_size] : printed.in_order) {
+    Arguments arguments;
+    for (const auto& [kind, name, access, value] : parameters) {
+      if (kind == KernelParameter::Kind::Number) {
+        arguments.emplace_back(value);
+      } else if (kind == KernelParameter::Kind::Lookup) {
+        for (const Argument& part : index_check(kernel.lookups[value].node, kernel.lookups[value].length))
+          arguments.push_back(part);
+      } else if (access.buffer == kPartials) {
+        const int64_t skipped = access.offset * static_cast<int64_t>(size_of(access.dtype));
+        arguments.emplace_back(partials.kind, kNoBuffer, partials.value + skipped, partials.bytes - skipped);
+      } else {
+        const bool writes = kind == KernelParameter::Kind::Write;
+        arguments.push_back(writes ? write(access.buffer, access.offset) : read(access.buffer, access.offset));
+      }
+    }
+    launch(std::move(text), {group_count, group_size}, std::move(arguments));
+  }
+}
+
+Definitions& Definitions::type(std::string_view name, DType dtype) {
+  return line(fmt::format("using {} = {};", name, stored_type(dtype)));
+}
+
+Definitions& Definitions::number(std::string_view name, int64_t value) {
+  return line(fmt::format("constexpr auto {} = {};", name, value));
+}
+
+Definitions& Definitions::real(std::string_view name, double value) {
+  return line(fmt::format("INLINE f32 {}() {{ return {}; }}", name, dialect().literal(DType::F32, value)));
+}
+
+Definitions& Definitions::line(std::string_view text) {
+  text_.append(text).push_back('\n');
+  return *this;
+}
+
+}  // namespace cotan::cuda

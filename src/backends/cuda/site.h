@@ -1,0 +1,111 @@
+// What a step of the schedule is lowered to: kernel launches and library calls, on memory that has no address yet.
+#pragma once
+
+#include <functional>
+
+#include "backends/cuda/card.h"
+#include "backends/cuda/faults.h"
+#include "compiler/schedule.h"
+
+namespace cotan::cuda {
+
+/// Eight bytes of a kernel's parameters.
+struct Argument {
+  enum class Kind : uint8_t { Number, Read, Write, Scratch, Fault };
+
+  Argument(int64_t number = 0) : value(number) {}
+  Argument(Kind kind, BufferId buffer, int64_t offset, size_t bytes)
+      : kind(kind), buffer(buffer), value(offset), bytes(bytes) {}
+
+  Kind kind = Kind::Number;
+  BufferId buffer = kNoBuffer;
+  int64_t value = 0;  ///< The number, or a byte offset in the buffer or in the step's scratch memory.
+  size_t bytes = 0;   ///< From there to the end of the memory.
+};
+using Arguments = std::vector<Argument>;
+
+/// Adds its work to a stream, given each argument as a pointer.
+using HostCall = std::function<void(Stream, void* const*)>;
+
+struct Operation {
+  Arguments arguments;
+  std::string source;  ///< Of a kernel. Without one there is a `call`.
+  Launch launch;
+  HostCall call;
+};
+
+/// What every step of a graph is lowered for.
+struct Setting {
+  CardFacts facts;
+  Card* card = nullptr;  ///< Without one, no library is used.
+  bool allows_tf32 = false;
+};
+
+/// One step, while it is lowered.
+class Site {
+ public:
+  Site(const Setting& setting, const ScheduledGraph& schedule, const Step& step, std::vector<IndexCheck>& checks)
+      : setting(setting), schedule(schedule), step(step), checks_(checks) {}
+
+  const Setting& setting;
+  const ScheduledGraph& schedule;
+  const Step& step;
+
+  const Node& node() const { return *step.call; }
+  const View& view(size_t operand) const { return step.operands[operand].view; }
+  DType dtype(size_t operand) const { return schedule.buffers[step.operands[operand].buffer].type.dtype; }
+  bool has_result(size_t index) const { return index < step.results.size() && step.results[index] != kNoBuffer; }
+  bool share_memory(BufferId a, BufferId b) const { return schedule.buffers[a].place == schedule.buffers[b].place; }
+
+  /// The offsets count elements.
+  Argument read(BufferId buffer, int64_t offset = 0) const;
+  Argument write(BufferId buffer, int64_t offset = 0) const;
+  Argument operand(size_t index) const { return read(step.operands[index].buffer, view(index).offset); }
+  /// A null pointer if the result is left out.
+  Argument result(size_t index = 0) const { return has_result(index) ? write(step.results[index]) : Argument(); }
+  /// Memory that lasts for this step.
+  Argument scratch(size_t bytes);
+  /// The two arguments that the prelude's `report` takes before the index.
+  Arguments index_check(std::string node, int64_t length);
+
+  void launch(std::string source, Launch shape, Arguments arguments);
+  void call(HostCall call, Arguments arguments);
+  void clear(const Argument& memory);
+  void run(const Kernel& kernel);
+
+  std::string call_name;  ///< For plans.
+  std::vector<Operation> operations;
+  size_t scratch_bytes = 0;
+
+ private:
+  std::vector<IndexCheck>& checks_;
+};
+
+/// Of every buffer, and of scratch memory.
+inline constexpr size_t kAlignment = 256;
+inline constexpr int kVectorBytes = 16;
+inline size_t aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+
+/// The largest power of two, up to `kAlignment`, that an argument's address is a multiple of.
+inline int alignment_of(const Argument& memory) { return 1 << std::countr_zero(memory.value | kAlignment); }
+
+/// What the hand-written kernels are launched with, unless they say otherwise.
+inline constexpr int kBlockThreads = 256;
+inline Launch launch_for(int64_t threads) { return {(threads + kBlockThreads - 1) / kBlockThreads, kBlockThreads}; }
+
+/// The lines that fit a hand-written kernel to its node.
+class Definitions {
+ public:
+  Definitions& type(std::string_view name, DType dtype);
+  Definitions& number(std::string_view name, int64_t value);
+  /// As a function, since no constant can be infinite.
+  Definitions& real(std::string_view name, double value);
+  Definitions& line(std::string_view text);
+
+  std::string before(std::string_view kernel) const { return text_ + std::string(kernel); }
+
+ private:
+  std::string text_;
+};
+
+}  // namespace cotan::cuda

@@ -6,6 +6,8 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 export COTAN := $(abspath $(BUILD))/bin/cotan
+# `make test DEVICE=cuda` fails, rather than skips, where that device is missing.
+export COTAN_TEST_DEVICE := $(DEVICE)
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache)
 
 .PHONY: command everything demo install test test-models test-packages lint bench clean
@@ -38,11 +40,17 @@ test-models: everything
 test-packages: everything
 	.venv/test/bin/pytest tests/packaging -m rebuilds
 
+# With an NVIDIA GPU, a plain `make bench` adds its table. DEVICE=cuda gives that one alone.
 bench: everything
 	@tools/setup peers
 	$(CONFIGURE)
 	cmake --build $(BUILD) -j $(JOBS)
+ifneq ($(DEVICE),cuda)
 	.venv/peers/bin/python bench/run.py --build $(BUILD) $(ARGS)
+endif
+ifneq ($(if $(DEVICE)$(ARGS),$(filter cuda,$(DEVICE)),$(shell nvidia-smi -L 2>/dev/null | grep ^GPU)),)
+	.venv/peers/bin/python bench/gpu/run.py --build $(BUILD) $(ARGS)
+endif
 
 lint:
 	@tools/setup build test lint

@@ -1,6 +1,8 @@
 if(TARGET cotan_verbs)
   add_executable(cotan_bench_training training.cpp)
   target_link_libraries(cotan_bench_training PRIVATE cotan_verbs)
+  add_executable(cotan_bench_gpu gpu/workloads.cpp)
+  target_link_libraries(cotan_bench_gpu PRIVATE cotan_verbs)
   add_executable(cotan_bench_peak peak.cpp)
   target_link_libraries(cotan_bench_peak PRIVATE cotan_verbs Threads::Threads)
   target_compile_options(cotan_bench_peak PRIVATE -ffp-contract=fast)

@@ -1,0 +1,198 @@
+// cotan's side of the GPU benchmarks, whose networks gpu_torch.py defines for PyTorch. It talks to run.py as that does.
+#include <iostream>
+
+#include "../layers.h"
+#include "inputs.h"
+#include "terminal.h"
+
+namespace cotan::cli {
+namespace {
+
+constexpr int64_t kCallsPerTiming = 20;  // back to back, as a training loop makes them, with one wait at the end
+
+Value self_attention(Layers& layers, const Value& x, const std::string& block, int64_t heads, MaskKind mask) {
+  const int64_t width = x.shape()[2];
+  const Value qkv = reshape(layers.linear(x, block + ".qkv", 3 * width), {x.shape()[0], x.shape()[1], 3 * heads, -1});
+  const Values parts = split(qkv, {heads, heads, heads}, 2);
+  return layers.linear(reshape_like(attention(parts[0], parts[1], parts[2], AttentionLayout::BSHD, mask), x),
+                       block + ".out", width);
+}
+
+Value feed_forward(Layers& layers, const Value& x, const std::string& block) {
+  return layers.linear(gelu(layers.linear(x, block + ".up", 4 * x.shape()[2])), block + ".down", x.shape()[2]);
+}
+
+struct Transformer {
+  int64_t depth, width, heads, vocabulary;
+  bool predicts;  ///< Causal, with tied logits. Otherwise it gives the features.
+
+  Value operator()(Layers& layers, const Values& inputs) const {
+    const Value tokens = layers.weight("tokens", {vocabulary, width}, width);
+    Value x = gather(tokens, inputs[0]) + layers.weight("positions", {inputs[0].shape()[1], width}, width);
+    for (int64_t index = 0; index < depth; ++index) {
+      const std::string block = "block" + std::to_string(index);
+      x = x + self_attention(layers, layers.norm(x, block + ".norm0"), block, heads,
+                             predicts ? MaskKind::Causal : MaskKind::None);
+      x = x + feed_forward(layers, layers.norm(x, block + ".norm1"), block);
+    }
+    x = layers.norm(x, "norm");
+    return predicts ? matmul(x, transpose(tokens)) : x;
+  }
+};
+
+Value mlp(Layers& layers, const Values& inputs) {
+  return layers.linear(relu(layers.linear(inputs[0], "hidden", 256)), "head", 10);
+}
+
+Value dit(Layers& layers, const Values& inputs) {
+  constexpr int64_t kDepth = 12, kWidth = 384, kHeads = 6;
+  const Value condition = unsqueeze(silu(inputs[1]), {1});
+  const auto modulation = [&](const std::string& name, int64_t count) {
+    return split(layers.linear(condition, name, count * kWidth), Ints(count, kWidth), 2);
+  };
+  Value x =
+      layers.linear(inputs[0], "patches", kWidth) + layers.weight("positions", {inputs[0].shape()[1], kWidth}, kWidth);
+  for (int64_t index = 0; index < kDepth; ++index) {
+    const std::string block = "block" + std::to_string(index);
+    const Values by = modulation(block + ".modulation", 6);
+    x = x + by[2] * self_attention(layers, ada_layer_norm(x, by[0], by[1]), block, kHeads, MaskKind::None);
+    x = x + by[5] * feed_forward(layers, ada_layer_norm(x, by[3], by[4]), block);
+  }
+  const Values by = modulation("modulation", 2);
+  return layers.linear(ada_layer_norm(x, by[0], by[1]), "head", inputs[0].shape()[2]);
+}
+
+struct ResNet50 {
+  bool is_folded;  ///< Its batch norms have become biases, as in an export for inference.
+
+  Value operator()(Layers& layers, const Values& inputs) const {
+    const auto conv = [&](const Value& x, const std::string& name, int64_t channels, int64_t side, int64_t stride) {
+      return is_folded ? layers.conv(x, name, channels, side, stride, true)
+                       : layers.normed_conv(x, name, channels, side, stride);
+    };
+    Value x = maxpool2d(relu(conv(inputs[0], "stem", 64, 7, 2)), {.window = {3}, .stride = {2}, .padding = {1}});
+    int64_t width = 32;
+    for (const int count : {3, 4, 6, 3}) {
+      width *= 2;
+      for (int index = 0; index < count; ++index) {
+        const std::string block = "block" + std::to_string(width) + "." + std::to_string(index);
+        const int64_t stride = index == 0 && width > 64 ? 2 : 1;
+        const Value shortcut = index == 0 ? conv(x, block + ".shortcut", 4 * width, 1, stride) : x;
+        x = relu(conv(relu(conv(x, block + ".conv0", width, 1, 1)), block + ".conv1", width, 3, stride));
+        x = relu(conv(x, block + ".conv2", 4 * width, 1, 1) + shortcut);
+      }
+    }
+    return layers.linear(mean(x, {2, 3}), "head", 1000);
+  }
+};
+
+struct Network {
+  const char* name;
+  std::function<Value(Layers&, const Values&)> build;
+  bool trains = true;
+};
+
+struct Flags {
+  std::string data, output, precision = "mixed-bf16";
+  int64_t compared_steps = 3;
+};
+
+/// A run or a training step. What it gives waits for the card, and fetches the result or the loss.
+using Call = std::function<std::function<Tensor()>()>;
+
+struct Prepared {
+  Call call;
+  std::function<Plan()> profile;
+};
+
+Prepared prepare(const Network& network, const TensorFile& data, const Session& session) {
+  Feeds batch;
+  for (const char* name : {"x", "condition", "labels"})
+    if (data.tensors.contains(name)) batch.push_back({name, data.tensors.at(name).to(Device::Cuda)});
+  const Func model(network.name, [=](Graph& graph) {
+    Values inputs;
+    for (const auto& [name, value] : batch)
+      if (name != "labels") inputs.push_back(graph.input(name, value.tensor.shape(), value.tensor.dtype()));
+    Layers layers(graph, data);
+    return network.build(layers, inputs);
+  });
+  if (!network.trains) {
+    const CompiledGraph compiled = session.compile(model.graph());
+    return {[=] { return [result = compiled.run(batch)[0]] { return result.to(Device::Cpu); }; },
+            [=] { return compiled.profile(batch); }};
+  }
+  const Loss loss = is_float(batch.back().value.tensor.dtype()) ? mse_loss("labels") : cross_entropy_loss("labels");
+  const auto trainer = std::make_shared<Trainer>(model, loss, AdamW{.lr = 1e-4},
+                                                 TrainerOptions{.device = Device::Cuda, .policy = session.policy()});
+  return {[=] { return [result = trainer->step(batch)] { return Tensor::full({}, result.loss()); }; },
+          [=] { return trainer->profile(batch); }};
+}
+
+double median_seconds(const Call& call, double seconds) {
+  std::vector<double> times;
+  for (const double end = now() + seconds; now() < end || times.size() < 3;) {
+    const double start = now();
+    for (int64_t index = 1; index < kCallsPerTiming; ++index) call();
+    call()();
+    times.push_back((now() - start) / kCallsPerTiming);
+  }
+  std::ranges::sort(times);
+  return times[times.size() / 2];
+}
+
+void print_profile(const Plan& plan) {
+  for (const Plan::Step& step : plan.steps) {
+    std::cerr << step.seconds * 1e6 << " us\t" << step.kernel << "\t";
+    for (const TensorType& type : step.operands) std::cerr << to_string(type) << " ";
+    std::cerr << "->";
+    for (const TensorType& type : step.results) std::cerr << " " << to_string(type);
+    std::cerr << "\n";
+  }
+}
+
+void serve(const Network& network, const Flags& flags) {
+  const TensorFile data = load_tensors(flags.data);
+  Tensor::zeros({}).to(Device::Cuda);  // PyTorch's clock also starts with the card open
+  const double start = now();
+  const auto [call, profile] = prepare(network, data, Session(Device::Cuda).with_policy(parse_policy(flags.precision)));
+  std::vector<float> results = call()().to_vector<float>();
+  const double first_seconds = now() - start;
+  while (network.trains && std::ssize(results) < flags.compared_steps) results.push_back(call()().item<float>());
+  save_tensors({{{"results", Tensor(results, {std::ssize(results)})}}}, flags.output);
+  std::cout << first_seconds << '\n' << std::flush;
+  for (std::string line; std::getline(std::cin, line);) {
+    if (line == "profile") print_profile(profile());
+    std::cout << (line == "profile" ? 0 : median_seconds(call, std::stod(line))) << '\n' << std::flush;
+  }
+}
+
+Verb verb_for(const Network& network) {
+  auto flags = std::make_shared<Flags>();
+  return {.name = network.name,
+          .summary = "Answer each line of input, a number of seconds or `profile`, with the time of a call",
+          .example =
+              std::string("echo 2 | cotan_bench_gpu ") + network.name + " --input data.safetensors --output first.npz",
+          .flags = {{"--input", &flags->data, "FILE", "The batch and the first weights"},
+                    {"--output", &flags->output, "FILE.npz", "Where to save the result, or the first losses"},
+                    {"--precision", &flags->precision, "POLICY", "As for the cotan command"},
+                    {"--steps", &flags->compared_steps, "N", "How many losses to save"}},
+          .run = [network, flags] { serve(network, *flags); }};
+}
+
+std::vector<Verb> all_verbs() {
+  return {verb_for({"mlp", mlp}),
+          verb_for({"gpt-mini", Transformer{4, 256, 4, 256, true}}),
+          verb_for({"gpt2", Transformer{12, 768, 12, 50304, true}}),
+          verb_for({"resnet50", ResNet50{false}}),
+          verb_for({"dit", dit}),
+          verb_for({"resnet50-inference", ResNet50{true}, false}),
+          verb_for({"minilm-inference", Transformer{6, 384, 12, 30522, false}, false})};
+}
+
+}  // namespace
+}  // namespace cotan::cli
+
+int main(int count, char** words) {
+  using namespace cotan::cli;
+  return run_command({"cotan_bench_gpu", "Times the GPU workloads.", all_verbs()}, count, words);
+}

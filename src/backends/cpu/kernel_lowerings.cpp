@@ -128,11 +128,11 @@ Values pack_frozen_filters(const Application& op, const std::vector<bool>& froze
   const Convolution plan = plan_convolution(op.node, op[0].shape(), true, threads);
   std::string identity = fmt::format("{} {} {}", op_of(op.node).name, plan.algorithm(), op.node.attributes->text);
   if (op.node.kind == OpKind::ConvBackwardInput) identity += to_string(op.type().shape.with(0, 1));
-  const Routine packing{"pack filters", 0,
-                        [plan](const Invocation& run) { plan.pack_weights(run.operand(0), run.result()); }};
+  Routine packing{"pack filters", 0,
+                  [plan](const Invocation& run) { plan.pack_weights(run.operand(0), run.result()); }};
   const Value packed =
       emit_packing(identity, op[1], plan.packed_floats(), {.lower = [packing](const Site&) { return packing; }});
-  const Routine routine = convolution_routine(op.node, plan);
+  Routine routine = convolution_routine(op.node, plan);
   return emit_step("packed " + identity, {.lower = [routine](const Site&) { return routine; }, .takes_epilogue = true},
                    {op[0], packed}, op.node.results);
 }

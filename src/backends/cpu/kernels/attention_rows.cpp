@@ -26,7 +26,7 @@ HWY_INLINE Floats scores_at(const AttentionShape& shape, const ScoreRow& row, in
   float biases[kLanes];
   const Floats bias = row.bias ? load(gather(row.bias, shape.bias.key, index, lanes, biases)) : zeros();
   Floats scores = hn::MulAdd(load(row.products + index), splat(shape.scale), bias);
-  if (row.mask) {
+  if (row.mask != nullptr) {
     uint8_t flags[kLanes];
     const uint8_t* bytes = gather(reinterpret_cast<const uint8_t*>(row.mask), shape.mask.key, index, lanes, flags);
     const Ints seen = hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<uint8_t, hn::ScalableTag<float>>(), bytes));

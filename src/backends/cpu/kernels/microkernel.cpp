@@ -94,10 +94,12 @@ struct Tile {
     if (Rows >= 5 && Vectors == kPanelVectors && p.a_is_contiguous) {
       const int64_t ahead =
           2 * panel + 1 < std::min(strip.later_rows, kStripRows) ? strip.a_rows[Rows + 2 * panel] - strip.a_rows[0] : 0;
-      for (const float* end = b + unrolled * kPanelColumns; b != end; advance(kUnroll)) {
+      const float* const end = b + unrolled * kPanelColumns;
+      while (b != end) {
         __builtin_prefetch(a[0] + ahead);
         __builtin_prefetch(a[1] + ahead);
         add_steps([](int step) { return step; });
+        advance(kUnroll);
       }
       advance(-unrolled);
       offset += unrolled;

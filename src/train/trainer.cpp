@@ -100,7 +100,8 @@ void Trainer::State::evict() {
   size_t bytes = 0, count = 0;
   const auto excess = std::find_if(compiled_.begin(), compiled_.end(), [&](const Compiled& entry) {
     bytes += entry.program->resident_bytes();
-    return ++count > kProgramsAlwaysKept && (count > kMostPrograms || bytes > kMostProgramBytes);
+    ++count;
+    return count > kProgramsAlwaysKept && (count > kMostPrograms || bytes > kMostProgramBytes);
   });
   compiled_.erase(excess, compiled_.end());
 }

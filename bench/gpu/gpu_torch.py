@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -192,10 +191,10 @@ def prepare(network: Network, data: Tensors, mode: str) -> Callable[[], Tensor]:
     first_weights = [tensor.detach().cpu() for tensor in layers.parameters.values()] if mode == "captured" else []
 
     def step() -> Tensor:
-        torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
+        torch.compiler.cudagraph_mark_step_begin()
         optimizer.zero_grad()
         loss = forward()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         return loss.detach()
 
@@ -209,7 +208,7 @@ def prepare(network: Network, data: Tensors, mode: str) -> Callable[[], Tensor]:
 
 
 def captured(call: Callable[[], Tensor], after_warm_up: Callable[[], None]) -> Callable[[], Tensor]:
-    stream: Any = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for _ in range(WARM_UP_CALLS):

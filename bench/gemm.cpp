@@ -4,7 +4,6 @@
 #include <cblas.h>
 #include <cotan/cotan.h>
 #include <dnnl.h>
-#include <omp.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -15,6 +14,9 @@
 #include <cstdlib>
 #include <functional>
 #include <stdexcept>
+
+// Declared here because clang-tidy cannot find GCC's omp.h.
+extern "C" void omp_set_num_threads(int threads);
 
 namespace {
 

@@ -157,6 +157,8 @@ def test_one_message_lists_every_missing_op(runner):
         ('["sum"] y = Add(x, nowhere)', ['"sum"', '"nowhere"']),
         ('["sum"] y = Add(x)', ['"sum"', "input 1 is missing"]),
         ('["fit"] y = Expand(x)', ['"fit"', "input 1 is missing"]),
+        ('["sum"] y = Add(x, x, x)', ['"sum"', "two inputs"]),
+        ("y = Softmax<axes = [0]>(x)", ['"axis", not "axes"']),
         ('["join"] y = Concat(x, x)', ['"join"', '"axis"']),
         ("a = Relu(y) y = Relu(a)", ["cycle"]),
         ("y = Relu(x) y = Abs(x)", ['two nodes compute "y"']),
@@ -166,6 +168,26 @@ def test_one_message_lists_every_missing_op(runner):
 def test_a_faulty_node_is_named(runner, body, parts):
     error = runner.error(make_model(body, {"x": X}, stored={"w": W}), {"x": X})
     assert all(part in error for part in ["model.onnx", *parts]), error
+
+
+@pytest.mark.parametrize(
+    ("body", "opset"),
+    [
+        ("y = ReduceMean<axes = [1]>(x)", 18),
+        ("y = ReduceMean(x, axes)", 17),
+        ("y = Clip<min = 0.0>(x)", 13),
+        ("y = Squeeze<axes = [0]>(x)", 13),
+        ('y = Resize(x, "", x)', 10),
+    ],
+)
+def test_the_spelling_of_another_opset_is_an_error(runner, body, opset):
+    model = make_model(body, {"x": X}, opset=opset, stored={"axes": [1]})
+    assert f"the model has opset {opset}" in runner.error(model, {"x": X})
+
+
+def test_an_endless_loop_meets_the_limit(runner):
+    body = 'y = Loop("", go, x) <body = step (i, again, h) => (again, next) { next = Neg(h) }>'
+    assert "limit" in runner.error(make_model(body, {"x": X}, stored={"go": True}), {"x": X})
 
 
 def test_a_newer_opset_is_refused(runner):

@@ -143,6 +143,24 @@ TEST(SaveOnnx, ATransformerAndItsGradientKeepTheirDynamicAxes) {
   expect_saved_alike(model.value_and_grad({"words", "places", "gain", "out"}), feeds);
 }
 
+TEST(SaveOnnx, AModelWithFewPositionsKeepsItsDynamicAxes) {
+  const Func model("short", [](Graph& graph) {
+    const Value x = graph.input("x", {Dim("batch"), Dim("length"), 3});
+    return mean(x * slice(weight(graph, "places", {8, 3}), 0, {0, x.shape()[1]}), {1});
+  });
+  expect_saved_alike(model, {{"x", Tensor::normal({4, 8, 3}, 1)}});
+}
+
+TEST(SaveOnnx, AFoldedCausalMaskIsComputedAgain) {
+  const Func model("masked", [](Graph& graph) {
+    const Value x = graph.input("x", {Dim("batch"), Dim("length"), 3});
+    const Shape square = {x.shape()[1], x.shape()[1]};
+    const Value mask = where(graph.iota(square, 1) > graph.iota(square, 0), -3, 0);
+    return mean(tanh(matmul(x, transpose(x)) + mask));
+  });
+  expect_saved_alike(model.value_and_grad({"x"}), sequences());
+}
+
 TEST(SaveOnnx, EveryPrimitiveHasASpelling) {
   Graph graph;
   const Value x = graph.input("x", {2, 3, 6}), size = abs(x) + 0.5, whole = cast(x * 9, DType::I32);
@@ -180,8 +198,12 @@ TEST(SaveOnnx, WhatAFileCannotHoldIsRefused) {
   };
   EXPECT_TRUE(refuses("other sizes", [](const Value& x) { return x.shape()[0] % 2 == 0 ? exp(x) : sin(x); }));
   EXPECT_TRUE(refuses("dynamic axis", [](const Value& x) { return x * std::log(x.shape()[0]); }));
-  EXPECT_TRUE(refuses("dynamic ax", [](const Value& x) { return exp(slice(x, 0, {0, 128})); }));
+  EXPECT_TRUE(refuses("dynamic ax", [](const Value& x) { return exp(slice(x, 0, {0, 512})); }));
   EXPECT_TRUE(refuses("decide a shape", [](const Value& x) { return known_value(sum(x)).item<float>() > 0 ? x : -x; }));
+
+  const Func front("front",
+                   [](Graph& graph) { return mean(slice(graph.input("x", {Dim("n"), Dim("m")}), 1, {0, 8})); });
+  EXPECT_TRUE(fails_with("[1,8]", [&] { load_onnx(to_onnx(front)).run({{"x", Tensor::zeros({1, 5})}}); }));
 
   Graph graph;
   const Value count = graph.param("count", {1});

@@ -2,6 +2,7 @@
 // recognised and computed again in the file.
 #include "formats/onnx/export/standard_ops.h"
 #include "ir/elements.h"
+#include "transforms/passes.h"
 
 namespace cotan::onnx {
 namespace {
@@ -35,7 +36,7 @@ Written positions_along(const Export& op, int64_t axis) {
 class Folded {
  public:
   explicit Folded(const Export& op) : op_(op) {
-    for (const Value& each : op.value) tensors_.push_back(evaluate(each.node(), {})[0]);
+    for (const Value& each : op.value) tensors_.push_back(constant_value(each));
   }
 
   std::optional<Written> as_uniform() const {
@@ -112,7 +113,7 @@ Written write_folded(const Export& op) {
   if (!written) written = folded.as_triangle();
   if (written) return *written;
   fail(ErrorKind::Unsupported,
-       "this constant, {}, was computed from a dynamic axis; save `graph(feeds)` for fixed sizes instead",
+       "this constant, {}, was computed from a dynamic axis; fix the sizes first, with `graph(feeds)` or --shape",
        op.value[0].type());
 }
 

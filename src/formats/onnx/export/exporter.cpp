@@ -5,6 +5,7 @@
 #include "formats/onnx/export/splice.h"
 #include "formats/onnx/export/standard_ops.h"
 #include "ir/graph_state.h"
+#include "transforms/passes.h"
 
 namespace cotan::onnx {
 namespace {
@@ -23,9 +24,22 @@ Key key_of(const Sampled& value) {
 
 [[noreturn]] void fail_on_structure(const std::string& what) {
   fail(ErrorKind::Unsupported,
-       "{}: the model builds other nodes for other sizes of its dynamic axes; save `graph(feeds)` for fixed sizes "
-       "instead",
+       "{}: the model builds other nodes for other sizes of its dynamic axes; fix the sizes first, with `graph(feeds)` "
+       "or --shape",
        what);
+}
+
+/// Thrown where only the large sample's constants were too large to fold, so that it cannot be compared.
+struct LargeSampleDiffers {};
+
+bool is_made_up(const Value& value) {
+  return value.node().kind >= OpKind::Constant && value.node().kind <= OpKind::Iota;
+}
+
+/// Simplifying folds constants only up to some size, so a value may be one node in some samples and many in others.
+bool is_partly_folded(const Sampled& value) {
+  const size_t count = std::count_if(value.begin(), value.end(), is_made_up);
+  return count > 0 && count < value.size();
 }
 
 std::vector<const ImportRecord*> records_of(const Graph& graph) {
@@ -34,6 +48,17 @@ std::vector<const ImportRecord*> records_of(const Graph& graph) {
     if (const auto* record = std::any_cast<ImportRecord>(&annotation)) records.push_back(record);
   }
   return records;
+}
+
+bool is_imported_input(const Graph& graph, const std::string& name) {
+  const ValueId id = find_source(graph, name).id();
+  for (const ImportRecord* record : records_of(graph)) {
+    for (const ValueInfo& input : record->source->graph.inputs) {
+      const auto found = record->values.find(input.name);
+      if (found != record->values.end() && found->second == id) return true;
+    }
+  }
+  return false;
 }
 
 /// Whether the graph is one imported model, with its own inputs and outputs.
@@ -259,8 +284,7 @@ class Exporter {
     std::vector<Sampled> operands(first.operands.size());
     for (const Value& each : value) {
       const Node& node = each.node();
-      const auto is_made_up = [](OpKind kind) { return kind >= OpKind::Constant && kind <= OpKind::Iota; };
-      const bool is_alike = node.kind == first.kind || (is_made_up(node.kind) && is_made_up(first.kind));
+      const bool is_alike = node.kind == first.kind || (is_made_up(each) && is_made_up(value[0]));
       const bool is_same_source = first.kind > OpKind::Parameter || node.name == first.name;
       if (!is_alike || !is_same_source || node.operands.size() != operands.size() || each.rank() != value[0].rank() ||
           each.id().result != value[0].id().result) {
@@ -300,6 +324,11 @@ class Exporter {
       if (are_ready(sources_of(splice, *name))) record(value, {copy(splice, *name), shapes_of(value)});
       return;
     }
+    if (is_partly_folded(value)) {
+      if (samples_.ends_with_large) throw LargeSampleDiffers();
+      const auto is_computed = [](const Value& each) { return !constant_value(each); };
+      if (std::none_of(value.begin(), value.end(), is_computed)) return write_standard(value, {});
+    }
     const std::vector<Sampled> operands = operands_of(value);
     if (value[0].node().kind == OpKind::Parameter) return write_param(value);
     if (is_empty(value)) return write_standard(value, {});
@@ -338,7 +367,7 @@ class Exporter {
 
 }  // namespace
 
-Model to_model(const Samples& samples) {
+Model to_model(Samples samples) {
   const Graph& graph = samples.graphs[0];
   require(!graph.outputs().empty(), "it has no outputs");
   if (!graph.updates().empty()) fail(ErrorKind::Unsupported, "it updates parameters, and an ONNX model has no state");
@@ -347,13 +376,21 @@ Model to_model(const Samples& samples) {
   }
   if (samples.is_interface_only) {
     fail(ErrorKind::Unsupported,
-         "it does not build at any of the sizes tried; save `graph(feeds)` for fixed sizes instead");
+         "it does not build at any of the sizes tried; fix the sizes first, with `graph(feeds)` or --shape");
   }
-  if (!samples.decisive_input.empty() && records_of(graph).empty()) {
+  for (const std::string& input : samples.decisive_inputs) {
+    // An imported file's own nodes make such a decision again when they run.
+    if (is_imported_input(graph, input)) continue;
     fail(ErrorKind::Unsupported, "the values of input \"{}\" decide a shape or a branch; save `graph(feeds)` instead",
-         samples.decisive_input);
+         input);
   }
-  return Exporter(samples).run();
+  try {
+    return Exporter(samples).run();
+  } catch (const LargeSampleDiffers&) {
+    samples.graphs.pop_back();
+    samples.ends_with_large = false;
+    return Exporter(samples).run();
+  }
 }
 
 }  // namespace cotan::onnx

@@ -7,6 +7,6 @@
 namespace cotan::onnx {
 
 /// What was imported keeps its nodes, and the rest is written in the standard's ops.
-Model to_model(const Samples& samples);
+Model to_model(Samples samples);
 
 }  // namespace cotan::onnx

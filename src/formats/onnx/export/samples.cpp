@@ -8,55 +8,64 @@
 namespace cotan::onnx {
 namespace {
 
-/// Two samples settle a line through a size, and the others check it. The sizes are small, for models with few
-/// positions, and of mixed parity, to expose what depends on that. No row is a line through another.
+/// Two samples settle a line through a size, and the others check it. Each axis takes a row of sizes. They are of mixed
+/// parity, to expose what depends on that, and no row is a line through another.
 constexpr int kSampleCount = 4;
-constexpr int64_t kSizes[][kSampleCount] = {{2, 3, 7, 5},     {11, 14, 13, 19}, {23, 17, 10, 26}, {6, 29, 22, 9},
-                                            {31, 12, 37, 15}, {18, 41, 25, 34}, {43, 21, 8, 47},  {27, 38, 53, 20}};
-/// One more sample, where the model accepts it, exposes a slice that only starts to cut at a greater length.
-constexpr int64_t kLargeOffset = 450;
+using SizeRow = std::array<int64_t, kSampleCount>;
+constexpr SizeRow kSizes[] = {{2, 3, 7, 5},     {11, 14, 13, 19}, {23, 17, 10, 26}, {6, 29, 22, 9},
+                              {31, 12, 37, 15}, {18, 41, 25, 34}, {43, 21, 8, 47},  {27, 38, 53, 20}};
+constexpr SizeRow kShortSizes[] = {{2, 3, 7, 5}, {5, 3, 4, 6}, {4, 6, 3, 5}, {6, 4, 5, 3}, {3, 6, 5, 4}};
+/// The large sample is the first one plus the first of these that the model accepts. They suit the usual greatest
+/// lengths.
+constexpr int64_t kLargeOffsets[] = {4200, 2000, 980, 470, 210, 100, 40};
 constexpr int64_t kImageSide = 224, kImageChannels = 3;
-constexpr int64_t kImageStride = 32;  // most CNNs halve an image five times
 
-/// A file says nothing of how its axes depend on each other, so each of these is tried in turn.
-enum class Guess {
-  Independent,
-  EqualLengths,  ///< All axes but the first agree, as masks and tokens do, and caches are empty.
-  Images,        ///< Independent multiples of `kImageStride`.
-  OneImageSize,  ///< Only the first axis varies.
+/// A file says nothing of which sizes it accepts, or of how its axes depend on each other.
+struct Guess {
+  std::span<const SizeRow> rows = kSizes;
+  bool has_one_length = false;  ///< All axes but the first agree, as masks and tokens do, and caches are empty.
+  int64_t multiple = 1;         ///< Of the axes after the first. Above 1, an image has `kImageChannels`.
+  bool has_one_image_size = false;
+};
+constexpr Guess kGuesses[] = {
+    {},
+    {.has_one_length = true},
+    {.multiple = 32},       // most CNNs halve an image five times
+    {.rows = kShortSizes},  // for a short table of positions
+    {.rows = kShortSizes, .has_one_length = true},
+    {.multiple = 32, .has_one_image_size = true},
 };
 
 class Chooser {
  public:
-  Chooser(Guess guess, int sample) : guess_(guess), sample_(sample) {}
+  Chooser(const Guess& guess, int sample, int64_t offset = 0) : guess_(guess), sample_(sample), offset_(offset) {}
 
   /// Fixes the axis in `input` if it does not vary.
   int64_t size(InputSpec& input, size_t axis) {
     Dim& dim = input.shape[axis];
-    if (!dim.is_dynamic) return dim.size;
-    const bool is_image = guess_ >= Guess::Images && axis > 0 && input.shape.size() > 2;
-    if (is_image && (axis == 1 || guess_ == Guess::OneImageSize)) {
+    const bool is_of_image = guess_.multiple > 1 && axis > 0 && input.shape.size() == 4;
+    if (dim.is_dynamic && is_of_image && (axis == 1 || guess_.has_one_image_size)) {
       dim = axis == 1 ? kImageChannels : kImageSide;
-      return dim.size;
     }
-    const std::string key = dim.name.empty() ? fmt::format("{}:{}", input.name, axis) : dim.name;
-    const auto [entry, is_new] = chosen_.try_emplace(key);
-    if (!is_new) return entry->second;
-    if (guess_ != Guess::EqualLengths)
-      return entry->second = varied(chosen_.size() - 1) * (is_image ? kImageStride : 1);
-    const bool is_cache = input.name.starts_with("past") && axis > 0;
-    return entry->second = is_cache ? 0 : varied(axis > 0);
+    if (!dim.is_dynamic) return dim.size;
+    const auto [entry, is_new] =
+        chosen_.try_emplace(dim.name.empty() ? fmt::format("{}:{}", input.name, axis) : dim.name);
+    const bool is_cache = guess_.has_one_length && axis > 0 && input.name.starts_with("past");
+    if (is_new && !is_cache) {
+      entry->second = varied(guess_.has_one_length ? axis > 0 : chosen_.size() - 1) * (axis > 0 ? guess_.multiple : 1);
+    }
+    return entry->second;
   }
 
  private:
   int64_t varied(size_t row) const {
-    const int64_t lap = row / std::size(kSizes), column = sample_ % kSampleCount;
-    const int64_t size = kSizes[row % std::size(kSizes)][column] + lap * (column * column + 1);
-    return sample_ < kSampleCount ? size : size + kLargeOffset;
+    const int64_t lap = row / guess_.rows.size();
+    return guess_.rows[row % guess_.rows.size()][sample_] + lap * (sample_ * sample_ + 1) + offset_;
   }
 
-  Guess guess_;
+  const Guess& guess_;
   int sample_;
+  int64_t offset_;
   std::map<std::string, int64_t> chosen_;
 };
 
@@ -69,7 +78,7 @@ void add_sample(const Func& model, std::vector<InputSpec> inputs, Chooser choose
     for (size_t axis = 0; axis < input.shape.size(); ++axis) sizes.push_back(chooser.size(input, axis));
     if (input.is_optional) continue;  // such as a cotangent, whose shape follows from the others
     const auto read = [&samples, name = input.name, sizes, dtype = input.dtype] {
-      samples.decisive_input = name;
+      samples.decisive_inputs.insert(name);
       return Tensor::zeros(sizes, dtype);
     };
     state.frames[0].arguments[input.name] = {{sizes, input.dtype}, false, read};
@@ -81,13 +90,18 @@ void add_sample(const Func& model, std::vector<InputSpec> inputs, Chooser choose
   samples.inputs = std::move(inputs);
 }
 
-Samples sample_with(const Func& model, const std::vector<InputSpec>& inputs, Guess guess) {
+Samples sample_with(const Func& model, const std::vector<InputSpec>& inputs, const Guess& guess) {
   Samples samples;
   for (int sample = 0; sample < kSampleCount; ++sample) add_sample(model, inputs, {guess, sample}, samples);
-  try {
-    if (guess <= Guess::EqualLengths) add_sample(model, inputs, {guess, kSampleCount}, samples);
-  } catch (const Error&) {
-    return samples;
+  if (guess.multiple > 1) return samples;
+  for (const int64_t offset : kLargeOffsets) {
+    try {
+      add_sample(model, inputs, {guess, 0, offset}, samples);
+    } catch (const Error&) {
+      continue;  // past the model's greatest length
+    }
+    samples.ends_with_large = true;
+    break;
   }
   return samples;
 }
@@ -100,7 +114,7 @@ Samples take_samples(const Func& model) {
     return std::any_of(input.shape.begin(), input.shape.end(), [](const Dim& dim) { return dim.is_dynamic; });
   });
   std::string first_failure;
-  for (const Guess guess : {Guess::Independent, Guess::EqualLengths, Guess::Images, Guess::OneImageSize}) {
+  for (const Guess& guess : kGuesses) {
     try {
       if (is_dynamic) return sample_with(model, inputs, guess);
       Samples samples;
@@ -114,11 +128,11 @@ Samples take_samples(const Func& model) {
   // An imported model that has only new weights can be saved without running its nodes.
   try {
     Samples samples{.is_interface_only = true};
-    add_sample(model, inputs, {Guess::Independent, 0}, samples);
+    add_sample(model, inputs, {kGuesses[0], 0}, samples);
     return samples;
   } catch (const Error&) {
     fail(ErrorKind::Unsupported,
-         "it does not build at any of the sizes tried, so save `graph(feeds)` for the sizes that you need: {}",
+         "it does not build at any of the sizes tried, so fix the sizes first, with `graph(feeds)` or --shape: {}",
          first_failure);
   }
 }

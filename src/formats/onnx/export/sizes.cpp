@@ -15,8 +15,8 @@ constexpr size_t kMaxFactors = 3;  // batch, height and width
 
 [[noreturn]] void fail_to_fit() {
   fail(ErrorKind::Unsupported,
-       "it has a number that depends on a dynamic axis in a way that cannot be written; "
-       "save `graph(feeds)` for fixed sizes instead");
+       "it has a number that depends on a dynamic axis in a way that cannot be written; fix the sizes first, with "
+       "`graph(feeds)` or --shape");
 }
 
 }  // namespace

@@ -109,7 +109,17 @@ Written write_strided_slice(const Export& op) {
     starts.push_back(op.series([&](const Value& value) { return range(value).start[axis]; }));
     counts.push_back(series_of(to, axis));
   }
-  return axes.empty() ? *op.operands[0] : op.result(write_slice(op, op.full(0), axes, starts, counts, steps));
+  if (axes.empty()) return *op.operands[0];
+  const std::string part = write_slice(op, op.full(0), axes, starts, counts, steps);
+
+  // A fixed count from a dynamic axis would clamp on a shorter one, unknown to the nodes after it. This makes that an
+  // error.
+  Ints fixed(to[0].rank());
+  for (size_t i = 0; i < axes.size(); ++i) {
+    if (is_constant(counts[i]) && counts[i][0] > 1 && !is_constant(series_of(from, axes[i])))
+      fixed[axes[i]] = counts[i][0];
+  }
+  return op.result(fixed == Ints(fixed.size()) ? part : op.out.add("Reshape", {part, op.out.integers(fixed)}));
 }
 
 Written write_reverse(const Export& op) {
@@ -265,7 +275,8 @@ Series Export::series(const std::function<int64_t(const Value&)>& read) const {
 void Export::check_attributes_agree() const {
   for (const Value& each : value) {
     if (each.node().attributes->text == node().attributes->text) continue;
-    fail(ErrorKind::Unsupported, "its options depend on a dynamic axis; save `graph(feeds)` for fixed sizes instead");
+    fail(ErrorKind::Unsupported,
+         "its options depend on a dynamic axis; fix the sizes first, with `graph(feeds)` or --shape");
   }
 }
 

@@ -52,7 +52,7 @@ bool is_standard(const Value& value, int64_t opset);
 Values lower(const Application& op);
 
 Written write_node(const Export& op);
-/// For `Fill`, `Constant` and `Iota`, and for any value that is empty in every sample.
+/// For a value that in every sample is empty, or depends on constants alone.
 Written write_constant(const Export& op);
 /// For convolutions and pools.
 Written write_window(const Export& op);

@@ -80,8 +80,15 @@ int64_t Call::known_int(size_t input) const {
 }
 
 std::optional<Ints> Call::attribute_or_input(std::string_view attribute, int64_t moved_in, size_t input) const {
+  check_spelling(attribute, moved_in, input);
   if (opset < moved_in) return has(attribute) ? std::optional(ints(attribute)) : std::nullopt;
   return has_input(input) ? std::optional(known_ints(input)) : std::nullopt;
+}
+
+void Call::check_spelling(std::string_view attribute, int64_t moved_in, size_t input) const {
+  check(opset < moved_in ? !has_input(input) : !has(attribute),
+        "\"{}\" is an attribute before opset {} and an input from then on, and the model has opset {}", attribute,
+        moved_in, opset);
 }
 
 const Attribute* Call::find(std::string_view attribute, bool is_required) const {
@@ -120,6 +127,7 @@ size_t Call::choice(std::string_view attribute, std::initializer_list<std::strin
 }
 
 int64_t Call::axis(int rank, std::optional<int64_t> fallback) const {
+  check(!has("axes"), "it takes the attribute \"axis\", not \"axes\"");
   return check.axis(integer("axis", fallback), rank);
 }
 

@@ -54,6 +54,8 @@ class Call {
   int64_t known_int(size_t input) const;
   /// The attribute, if the opset is older than `moved_in`, and otherwise the input. Nothing if that is absent.
   std::optional<Ints> attribute_or_input(std::string_view attribute, int64_t moved_in, size_t input) const;
+  /// Throws if the node has the spelling of the other opsets, as it does when a file's opset was changed by hand.
+  void check_spelling(std::string_view attribute, int64_t moved_in, size_t input) const;
 
   // Attributes. One that has no fallback must be there.
 

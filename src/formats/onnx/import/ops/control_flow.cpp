@@ -5,6 +5,8 @@
 namespace cotan::onnx {
 namespace {
 
+constexpr int64_t kMaxIterations = 32768;  // a loop that never ends is refused in well under a second
+
 Items branch(const Call& op) { return op.run(op.subgraph(op.known_int(0) != 0 ? "then_branch" : "else_branch"), {}); }
 
 /// The values that the iterations gave for one of the body's outputs, along a new axis.
@@ -67,6 +69,7 @@ Items loop(const Call& op) {
     const Value& condition = iterations.carried()[0].tensor;
     op.check(condition && condition.shape().element_count() == 1, "its condition is not one value");
     if (op.has_input(1) && !op.known(condition, "its condition").item<bool>()) break;
+    if (i == kMaxIterations) op.refuse(fmt::format("it runs longer than the limit, {} iterations", kMaxIterations));
     iterations.step({op.graph.full({}, i, DType::I64)}, {});
   }
   Items results = iterations.results();

@@ -9,11 +9,13 @@ namespace {
 
 template <Value (*function)(const Value&)>
 Value unary(const Call& op) {
+  op.check(op.input_count() <= 1, "it takes one input, but has {}", op.input_count());
   return function(op[0]);
 }
 
 template <Value (*function)(const Operand&, const Operand&)>
 Value binary(const Call& op) {
+  op.check(op.input_count() <= 2, "it takes two inputs, but has {}", op.input_count());
   return function(op[0], op[1]);
 }
 
@@ -71,6 +73,8 @@ Value power(const Call& op) {
 
 Value clip_to_bounds(const Call& op) {
   const Value& x = op[0];
+  op.check_spelling("min", 11, 1);
+  op.check_spelling("max", 11, 2);
   if (op.opset < 11) return clip(x, op.real("min", -INFINITY), op.real("max", INFINITY));
   const auto constant_bound = [&](size_t input, double absent) {
     return op.has_input(input) ? fill_value(op[input]) : std::optional<Scalar>(absent);

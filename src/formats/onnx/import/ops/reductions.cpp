@@ -9,6 +9,7 @@ using Reducer = Value (*)(const Value& x, const Ints& axes, ReduceOptions option
 template <Reducer reducer>
 Value reduce(const Call& op) {
   const int64_t axes_moved_in = op.node.op_type == "ReduceSum" ? 13 : 18;
+  op.check(!op.has("axis"), "it takes \"axes\", not \"axis\"");
   Ints axes = op.attribute_or_input("axes", axes_moved_in, 1).value_or(Ints());
   // With no axes at all, the steps before and after the reduction still apply.
   if (axes.empty() && !op.flag("noop_with_empty_axes")) axes = all_axes(op[0].rank());
@@ -76,6 +77,7 @@ Value cumulative(const Call& op) {
 Values top_k(const Call& op) {
   const Value& x = op[0];
   const int64_t axis = op.axis(x.rank(), -1);
+  op.check_spelling("k", 10, 1);
   const int64_t k = op.opset < 10 ? op.integer("k") : op.known_int(1);
   op.check(k >= 0 && k <= x.shape()[axis], "k is {}, but axis {} of {} has {}", k, axis, x.shape(), x.shape()[axis]);
   const Value order = slice(argsort(x, {.axis = axis, .descending = op.flag("largest", true)}), axis, {0, k});

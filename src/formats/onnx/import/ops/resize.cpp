@@ -158,6 +158,8 @@ Value resize_image(const Call& op) {
   auto mapping = static_cast<Mapping>(op.choice(
       "coordinate_transformation_mode", {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners",
                                          "asymmetric", "tf_crop_and_resize", "tf_half_pixel_for_nn"}));
+  op.check(op.opset >= 11 || op.input_count() <= 2, "it has the inputs of opset 11, but the model has opset {}",
+           op.opset);
   if (op.opset < 11) mapping = Mapping::Asymmetric;
 
   std::vector<Axis> axes;

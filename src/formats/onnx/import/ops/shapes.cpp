@@ -149,6 +149,7 @@ Value slice_axes(const Call& op) {
 
 Value pad_axes(const Call& op) {
   const Value& x = op[0];
+  op.check_spelling("value", 11, 2);
   const Ints pads = op.attribute_or_input("pads", 11, 1).value_or(Ints());
   const Ints axes = op.has_input(3) ? op.known_ints(3) : all_axes(x.rank());
   op.check(pads.size() == 2 * axes.size(), "the pads {} do not have two entries for each of {} axes", pads,

@@ -50,6 +50,7 @@ Value fourier(const Call& op, const Value& signal, const Transform& transform) {
 }
 
 Value discrete_fourier(const Call& op) {
+  op.check_spelling("axis", 20, 2);
   const int64_t axis = op.check.axis(op.opset < 20     ? op.integer("axis", 1)
                                      : op.has_input(2) ? op.known_int(2)
                                                        : -2,

@@ -35,7 +35,7 @@ ScatterMode scatter_mode(const Call& op) {
 Value scatter_elements(const Call& op) {
   const Value& x = op[0];
   const int64_t axis = op.axis(x.rank(), 0);
-  const Value part = scatter_along(reached_part(op, op[1].shape(), axis), op[1], op[2], axis, scatter_mode(op));
+  Value part = scatter_along(reached_part(op, op[1].shape(), axis), op[1], op[2], axis, scatter_mode(op));
   if (part.shape() == x.shape()) return part;
   Ints before(x.rank()), after;
   for (int64_t i = 0; i < x.rank(); ++i) after.push_back(x.shape()[i] - part.shape()[i]);
@@ -56,7 +56,7 @@ Value merged_positions(const Value& tuples, const Shape& shape, int64_t first_ax
   const int64_t length = tuples.shape()[-1];
   for (int64_t i = 0; i < length; ++i) {
     const int64_t size = shape[first_axis + i];
-    const Value index = cast(slice(tuples, -1, {i, i + 1}), DType::I64);
+    Value index = cast(slice(tuples, -1, {i, i + 1}), DType::I64);
     if (length == 1) return index;
     is_valid = is_valid & (index >= -size) & (index < size);
     position = position * size + where(index < 0, index + size, index);

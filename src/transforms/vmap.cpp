@@ -37,6 +37,17 @@ Values batch_custom_gradient(const Application& op, const Types& before, int64_t
                           batched_rule)};
 }
 
+/// In a model made for one sample, the new axis takes the place of that sample's. Convolutions and pools do the same,
+/// so the reshapes between them cancel, and the graph is the one that a larger batch would have had.
+Values batch_single_sample(const Application& op, const Mapped& mapped, int64_t size) {
+  const TensorType type{op.type().shape.with(0, size), op.type().dtype};
+  Values operands;
+  for (size_t i = 0; i < mapped.size(); ++i) {
+    operands.push_back(mapped[i] ? merge_axes(op[i], 0) : broadcast_to(op[i], type.shape));
+  }
+  return {split_axis(emit(op.node.kind, operands, op.node.attributes, {type}), 0, size, 1)};
+}
+
 RewriteRule batching_rule(const Graph& source, int64_t size) {
   return [&source, size](const Application& op, size_t /*index*/) -> Values {
     const Types before = operand_types(source, op.node);
@@ -45,6 +56,10 @@ RewriteRule batching_rule(const Graph& source, int64_t size) {
     if (std::find(mapped.begin(), mapped.end(), true) == mapped.end()) return {};
     if (op.node.kind == OpKind::CustomGradient) return batch_custom_gradient(op, before, size);
     const Op& row = op_of(op.node);
+    const Shape& shape = op.type().shape;
+    if (row.op_class == OpClass::Elementwise && shape.rank() > 0 && shape[0] == 1) {
+      return batch_single_sample(op, mapped, size);
+    }
     Values results = row.batch ? row.batch(op, mapped, size) : Values();
     return results.empty() ? batch_body(decomposition_of(op.node, before), op.graph, op.operands, size) : results;
   };

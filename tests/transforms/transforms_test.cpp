@@ -110,6 +110,20 @@ TEST(Transforms, BatchingKeepsTheFastOpsAndMakesNoLoop) {
   EXPECT_EQ(count_flops(batched), 50 * count_flops(g));
 }
 
+TEST(Transforms, BatchingAModelOfOneSampleGivesTheGraphOfALargerBatch) {
+  const auto network = [](const Shape& shape) {
+    Graph g;
+    const Value x = reshape(g.input("x", shape), {-1, 4, 6, 8}), w = g.param("w", Tensor::normal({4, 4, 1, 1}, 1));
+    g.set_outputs({conv2d(relu(conv2d(x, w, g.param("b", Tensor::normal({4}, 2))) + x), w)});
+    return g;
+  };
+  Graph whole = simplify(network({5, 1, 4, 6, 8}));
+  const Graph mapped = simplify(vmap(network({1, 4, 6, 8}), {"x"}, 5));
+  EXPECT_EQ(mapped.nodes().size(), whole.nodes().size() + 1);  // the output's reshape
+  const Feeds feeds = seed_graph(whole);
+  EXPECT_TRUE(close(run(Device::Cpu, mapped, feeds)[0].reshape({5, 4, 6, 8}), run(Device::Reference, whole, feeds)[0]));
+}
+
 TEST(Transforms, ACustomGradientHoldsUnderEveryTransform) {
   Graph g;
   const Value x = g.input("x", {2});

@@ -13,6 +13,7 @@
 namespace cotan::cli {
 namespace {
 
+constexpr double kSlowFlops = 1e9;        // a few seconds of reference
 constexpr double kSensitivityMargin = 2;  // the device crosses fewer kinks than the nudge does, but other ones too
 
 struct CheckFlags {
@@ -70,6 +71,26 @@ Graph with_gradients(const Graph& forward, Feeds& feeds) {
   return graph;
 }
 
+/// A graph with its inputs, and what `Reference` makes of them.
+struct Trial {
+  Graph graph;
+  Feeds feeds;
+  std::vector<Tensor> expected;
+};
+
+Trial run_trial(const Graph& graph, const Feeds& feeds, const Session& reference, bool is_made_up) {
+  const double flops = count_flops(graph);
+  if (flops > kSlowFlops) say(fmt::format("Running {} FLOPs on reference, which is slow.", format_count(flops)));
+  Trial trial{graph, feeds, reference.compile(graph).run(feeds)};
+  for (size_t i = 0; i < trial.expected.size(); ++i) {
+    const std::vector<double> values = trial.expected[i].to_vector<double>();
+    if (values.empty() || !std::all_of(values.begin(), values.end(), [](double x) { return std::isnan(x); })) continue;
+    throw std::runtime_error(fmt::format("\"{}\" is all NaN on reference, so there is nothing to compare{}",
+                                         graph.outputs()[i].name, is_made_up ? "; give real data with --input" : ""));
+  }
+  return trial;
+}
+
 /// The output with the largest error among those past their limits, or else among all.
 size_t worst_output(const std::vector<double>& errors, const std::vector<double>& limits) {
   const auto rank = [&](size_t i) { return std::pair(errors[i] > limits[i], errors[i]); };
@@ -125,19 +146,28 @@ void check(const CheckFlags& flags) {
   const Session reference =
       Session(Device::Reference).with_policy(policy == PrecisionPolicy::F64 ? policy : PrecisionPolicy::AlwaysF32);
   const Func model = load_onnx(flags.model);
-  Feeds feeds = complete_inputs(read_inputs(flags.inputs, model), model, flags.shared.shapes);
-  Graph graph = model.graph(feeds);
-  if (flags.grad) graph = with_gradients(graph, feeds);
-  const double tolerance = flags.tolerance > 0 ? flags.tolerance : default_tolerance(graph, policy);
+  const Feeds given = read_inputs(flags.inputs, model);
+  Feeds feeds = complete_inputs(given, model, flags.shared.shapes);
+  const bool is_made_up = feeds.size() > given.size();
+  // Differentiating rewrites the forward pass too, so the model as written is always checked on its own.
+  const Trial forward = run_trial(model.graph(feeds), feeds, reference, is_made_up);
+  std::optional<Trial> backward;
+  if (flags.grad) {
+    const Graph graph = with_gradients(forward.graph, feeds);
+    backward = run_trial(graph, feeds, reference, is_made_up);
+  }
+  const double tolerance = flags.tolerance > 0 ? flags.tolerance : default_tolerance(forward.graph, policy);
 
-  say(fmt::format("Running {} FLOPs on reference, which is slow.", format_count(count_flops(graph))));
-  const std::vector<Tensor> expected = reference.compile(graph).run(feeds);
   std::vector<Verdict> verdicts;
   Strings failures;
   for (const Session& session : sessions) {
     try {
-      verdicts.push_back(
-          judge(graph, {session, reference, feeds, tolerance}, expected, flags.grad && flags.tolerance == 0));
+      Verdict verdict = judge(forward.graph, {session, reference, forward.feeds, tolerance}, forward.expected, false);
+      if (backward && verdict.status == "ok") {
+        verdict = judge(backward->graph, {session, reference, backward->feeds, tolerance}, backward->expected,
+                        flags.tolerance == 0);
+      }
+      verdicts.push_back(verdict);
     } catch (const Error& error) {
       verdicts.push_back({to_string(session.device()),
                           error.kind() == ErrorKind::Unsupported ? "unsupported" : "failed", error.what()});

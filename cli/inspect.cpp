@@ -70,7 +70,7 @@ void print_model(const std::vector<InputSpec>& inputs, const Graph& graph) {
   for (const Graph::Param& param : graph.params()) {
     Strings remarks;
     if (!param.note.empty()) remarks.push_back(param.note);
-    if (!param.aliases.empty()) remarks.push_back("also matched as " + param.aliases[0]);
+    if (!param.aliases.empty()) remarks.push_back("also matched as " + join(param.aliases, ", "));
     rows.push_back(
         {param.name, to_string(graph.type(param.id)), param.trainable ? "trainable" : "frozen", join(remarks, "; ")});
   }

@@ -91,7 +91,7 @@ class Heads {
     heads_ = first.rank() > 2 ? first[-3] : 1;
     batch_ = first.element_count() / (heads_ * first[-2] * first[-1]);
     for (const Value& hint : hints) {
-      const Shape& shape = hint.rank() == 4 ? hint.shape() : skip(OpKind::Reshape, hint).shape();
+      const Shape shape = hint.rank() == 4 ? hint.shape() : skip(OpKind::Reshape, hint).shape();
       if (shape.rank() != 4 || !has_same_matrices(shape, hint.shape())) continue;
       batch_ = shape[0];
       heads_ = shape[1];
@@ -168,12 +168,12 @@ Value distinct_heads(const Value& x) {
 
 Value build_attention(const Value& root, const Value& weights, const Scores& scores, bool is_guarded) {
   double scale = scores.scale;
-  Value q = without_scale(operand(scores.product, 0), scale);
+  const Value queries = without_scale(operand(scores.product, 0), scale);
   const Value k = untranspose(without_scale(operand(scores.product, 1), scale)), v = operand(root, 1);
-  Values hints{q, v, weights};
+  Values hints{queries, v, weights};
   for (const Scores::Term& bias : scores.biases) hints.push_back(bias.value);
   const Heads heads(hints);
-  q = heads.of(q);
+  const Value q = heads.of(queries);
 
   ScoreTerms terms{.fill = scores.fill, .is_guarded = is_guarded};
   for (const auto& [value, factor] : scores.biases) {

@@ -207,6 +207,7 @@ def test_progress_is_a_bar_only_on_a_terminal(command, cotan):
         ("run model.onnx --device cpu,reference", ["one device"]),
         ("run model.onnx --precision f8", ["f8", "mixed-bf16"]),
         ("run model.onnx --threads -2", ["--threads", "-2"]),
+        ("run model.onnx --threads 9999", ["threads", "9999"]),
         ("run model.onnx --threads many", ["--threads", "many"]),
         ("run model.onnx --input in.npz --output out.txt", [".npz or .safetensors"]),
         ("grad model.onnx --input in.npz", ["--wrt"]),
@@ -223,6 +224,7 @@ def test_wrong_usage_exits_with_2(cotan, words, parts):
 def bad_files(tmp_path):
     write_model("unknown.onnx", "unknown (float[3] x) => (float[3] y) { y = Frobnicate(x) }")
     write_model("clash.onnx", "clash (float[5, 3] x) => (float[5, 3] y) { y = MatMul(x, w) }", w=W.T.copy())
+    write_model("nan.onnx", "root (float[9] x) => (float y) { r = Sqrt(x) y = ReduceSum<keepdims = 0>(r) }")
     np.save("wide.npy", np.zeros((5, 4), np.float32))
     np.save("pixels.npy", np.zeros((1, 3, 4, 4), np.uint8))
     np.save("nhwc.npy", np.zeros((1, 4, 4, 3), np.float32))
@@ -267,6 +269,7 @@ def bad_files(tmp_path):
         ("grad model.onnx --input in.npz --wrt ww", ['"ww"', '"w"']),
         ("grad model.onnx --input in.npz --input d_output=x.npy --wrt w", ['"d_output"', "[5,4]"]),
         ("grad lookup.onnx --input far.npy --wrt ids", ['"ids"']),
+        ("check nan.onnx", ['"y"', "all NaN", "--input"]),
         ("bench model.onnx --shape y=2x3", ["y=2x3", "x [batch,3]"]),
     ],
 )

@@ -14,10 +14,9 @@ std::string op_name(const Instruction& instruction) {
   return text.substr(0, text.find(' ')) + (instruction.op == OpKind::Activation ? "" : "_backward");
 }
 
-/// Writes a kernel in full, or with `?` for all that compiled code takes as an argument.
 class Printer {
  public:
-  Printer(const Kernel& kernel, bool hides_arguments) : kernel_(kernel), hides_arguments_(hides_arguments) {}
+  explicit Printer(const Kernel& kernel) : kernel_(kernel) {}
 
   std::string print() const {
     std::string text;
@@ -45,8 +44,8 @@ class Printer {
       case Opcode::Gather: {
         const Lookup& lookup = kernel_.lookups[instruction.lookup];
         return fmt::format("gather {} by {} {} length {} stride {}{}", access(instruction.access),
-                           kernel_.accesses[lookup.index_access].dtype, access(lookup.index_access),
-                           number(lookup.length, true), number(lookup.stride, true), lookup.wraps ? " wraps" : "");
+                           kernel_.accesses[lookup.index_access].dtype, access(lookup.index_access), lookup.length,
+                           lookup.stride, lookup.wraps ? " wraps" : "");
       }
       default:
         return is_activation(instruction) ? fmt::format("{} ({})", instruction.op, describe(instruction.activation))
@@ -54,31 +53,18 @@ class Printer {
     }
   }
 
-  std::string number(int64_t value, bool is_argument) const {
-    return hides_arguments_ && is_argument ? "?" : std::to_string(value);
-  }
-
   std::string sizes(int first_axis, int end_axis) const {
-    std::string text;
-    for (int axis = first_axis; axis < end_axis; ++axis) {
-      const bool is_argument = axis < kernel_.first_column_axis || kernel_.domain.rank() == 1;
-      text += (axis > first_axis ? "," : "") + number(kernel_.domain[axis], is_argument);
-    }
-    return "[" + text + "]";
+    return to_string(Ints(kernel_.domain.begin() + first_axis, kernel_.domain.begin() + end_axis));
   }
 
   std::string access(int index) const {
     const Access& access = kernel_.accesses[index];
-    std::string text = hides_arguments_ || access.buffer == kNoBuffer ? "[" : fmt::format("b{}[", access.buffer);
-    for (int axis = 0; axis < kernel_.domain.rank(); ++axis) {
-      const int64_t stride = access.strides[axis];
-      text += (axis > 0 ? "," : "") + number(stride, stride != 0 && axis < kernel_.first_column_axis);
-    }
-    return text + (hides_arguments_ || access.offset == 0 ? "]" : fmt::format("]+{}", access.offset));
+    return fmt::format("{}{}{}", access.buffer == kNoBuffer ? "" : fmt::format("b{}", access.buffer),
+                       Ints(access.strides.begin(), access.strides.begin() + kernel_.domain.rank()),
+                       access.offset == 0 ? "" : fmt::format("+{}", access.offset));
   }
 
   const Kernel& kernel_;
-  bool hides_arguments_;
 };
 
 }  // namespace
@@ -93,9 +79,7 @@ bool Kernel::has(Opcode opcode) const {
   return std::ranges::any_of(instructions, [&](const Instruction& each) { return each.opcode == opcode; });
 }
 
-std::string to_string(const Kernel& kernel) { return Printer(kernel, false).print(); }
-
-std::string structure_key(const Kernel& kernel) { return Printer(kernel, true).print(); }
+std::string to_string(const Kernel& kernel) { return Printer(kernel).print(); }
 
 std::string summarize(const Kernel& kernel) {
   std::vector<std::string> names;

@@ -98,9 +98,4 @@ std::string to_string(const Kernel& kernel);
 /// Its ops for a plan, such as "add+gelu", or "copy" if it has none.
 std::string summarize(const Kernel& kernel);
 
-/// Equal for kernels that can share compiled code. That code takes as arguments a pointer for each access, with the
-/// offset applied; the sizes and strides of the batch and row axes; and the lookups' lengths and strides. It may build
-/// in which strides are zero, and the column axes' sizes and strides, except the size of a domain's only axis.
-std::string structure_key(const Kernel& kernel);
-
 }  // namespace cotan

@@ -140,15 +140,6 @@ TEST(Fusion, NeverClosesACycleThroughACall) {
   EXPECT_EQ(scheduled(g, {x + cumsum(x)}).steps(), (Names{"kernel", to_string(OpKind::CumSum), "kernel"}));
 }
 
-TEST(Fusion, ANewBatchSizeReusesTheKernel) {
-  const auto key = [](int64_t batch, int64_t width) {
-    Graph g;
-    return structure_key(*scheduled(g, {softmax(g.input("x", {batch, width}))}).schedule.steps[0].kernel);
-  };
-  EXPECT_EQ(key(8, 100), key(13, 100));
-  EXPECT_NE(key(8, 100), key(8, 101));
-}
-
 TEST(Fusion, OneLongRowBecomesMany) {
   Graph g;
   const Value x = g.input("x", {1 << 20});

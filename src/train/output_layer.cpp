@@ -28,13 +28,23 @@ Value log_softmax_operand(const Value& value) {
   return term.id() == value.node().operands[0] && term.node().kind == OpKind::Sub ? operand(term) : Value();
 }
 
+std::optional<int64_t> axis_after_reshape(const Shape& from, int64_t axis, const Shape& to) {
+  const AxisSplit before = split_at(from, axis);
+  for (int64_t candidate = to.rank() - 1; candidate >= 0; --candidate) {
+    const AxisSplit after = split_at(to, candidate);
+    if (after.length == before.length && after.inner == before.inner) return candidate;
+  }
+  return std::nullopt;
+}
+
 /// The logits that `value` is the activation of, in the shape of `value`.
 Logits undo_activation(const Value& value) {
   if (value.node().kind == OpKind::Softmax) return {operand(value), FinalActivation::Softmax, value.rank() - 1};
   if (value.node().kind == OpKind::Sigmoid) return {operand(value), FinalActivation::Sigmoid};
   if (const Value x = log_softmax_operand(value)) {
     const Value total = behind_views(operand(behind_views(operand(value, 1))));
-    return {x, FinalActivation::LogSoftmax, attributes<AxesAttributes>(total.node()).axes.back()};
+    const int64_t axis = attributes<AxesAttributes>(total.node()).axes.back();
+    return {x, FinalActivation::LogSoftmax, axis_after_reshape(operand(total).shape(), axis, x.shape())};
   }
   return {value};
 }
@@ -44,12 +54,7 @@ std::optional<int64_t> axis_through(const Value& view, int64_t axis) {
   if (const auto* transpose = find_attributes<TransposeAttributes>(view.node()))
     return inverse_order(transpose->order)[axis];
   if (view.node().kind != OpKind::Reshape) return axis;
-  const AxisSplit before = split_at(operand(view).shape(), axis);
-  for (int64_t candidate = view.rank() - 1; candidate >= 0; --candidate) {
-    const AxisSplit after = split_at(view.shape(), candidate);
-    if (after.length == before.length && after.inner == before.inner) return candidate;
-  }
-  return std::nullopt;
+  return axis_after_reshape(operand(view).shape(), axis, view.shape());
 }
 
 }  // namespace

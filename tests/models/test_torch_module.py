@@ -51,6 +51,34 @@ def test_a_module_trains_as_the_original_does(network, imported):
     torch.testing.assert_close(torch.from_dlpack(saved), network(data))
 
 
+needs_cuda = pytest.mark.skipif(not (torch.cuda.is_available() and cotan.is_available("cuda")), reason="no CUDA card")
+
+
+@needs_cuda
+def test_cuda_tensors_go_in_and_out_without_a_copy():
+    x = torch.randn(300, 500, device="cuda")
+    assert torch.from_dlpack(cotan.Tensor(x)).data_ptr() == x.data_ptr()
+    double = cotan.Func("double", lambda g: g.input("x", ["rows", "columns"]) * 2)
+    for given in x, x.T, x[1:]:
+        (y,) = double.run_on("cuda", {"x": given})
+        shared = torch.from_dlpack(y)
+        assert (shared.device, shared.data_ptr()) == (x.device, torch.from_dlpack(y).data_ptr())
+        assert torch.equal(shared, given * 2)
+
+
+@needs_cuda
+def test_a_module_runs_where_its_inputs_are(network, imported):
+    module = cotan.torch.as_module(imported).cuda()
+    data = torch.randn(3, 2, 6, 7)
+    found = []
+    for model, x in (network, data.clone()), (module, data.cuda()):
+        y = model(x.requires_grad_())
+        assert y.device == x.device
+        y.square().sum().backward()
+        found.append([tensor.cpu() for tensor in (y, x.grad, *(parameter.grad for parameter in model.parameters()))])
+    torch.testing.assert_close(found[1], found[0])
+
+
 def test_a_fixed_module_has_gradients_for_its_inputs_only(network, imported):
     module = cotan.torch.as_module(imported, "reference", trainable=False)
     x = torch.randn(2, 2, 5, 5, requires_grad=True)

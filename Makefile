@@ -49,7 +49,7 @@ ifneq ($(DEVICE),cuda)
 	.venv/peers/bin/python bench/run.py --build $(BUILD) $(ARGS)
 endif
 ifneq ($(if $(DEVICE)$(ARGS),$(filter cuda,$(DEVICE)),$(shell nvidia-smi -L 2>/dev/null | grep ^GPU)),)
-	.venv/peers/bin/python bench/gpu/run.py --build $(BUILD) $(ARGS)
+	.venv/peers/bin/python bench/gpu/compare.py --build $(BUILD) $(ARGS)
 endif
 
 lint:

@@ -1,4 +1,4 @@
-"""PyTorch's side of the GPU benchmarks, in a process for each workload and mode. run.py starts it.
+"""PyTorch's side of the GPU benchmarks, in a process for each workload and mode. compare.py starts it.
 
 It saves its first results and answers with the seconds that the very first took. Then for each line of input, a number
 of seconds, it times the workload for that long and answers with the median.

@@ -1,4 +1,4 @@
-// cotan's side of the GPU benchmarks, whose networks gpu_torch.py defines for PyTorch. It talks to run.py as that does.
+// cotan's side of the GPU benchmarks, whose networks gpu_torch.py defines for PyTorch. compare.py starts both.
 #include <iostream>
 
 #include "../layers.h"

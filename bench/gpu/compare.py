@@ -1,7 +1,7 @@
 """Times cotan on an NVIDIA GPU beside PyTorch's three modes, and prints the GPU table of docs/performance.md.
 
-python bench/gpu/run.py --build build                             everything
-python bench/gpu/run.py --build build gpt2 --sides cotan --profile
+python bench/gpu/compare.py --build build                             everything
+python bench/gpu/compare.py --build build gpt2 --sides cotan --profile
 """
 
 import argparse

@@ -75,7 +75,7 @@ std::vector<XXH128_hash_t> hash_nodes(const Graph& graph, const std::vector<bool
 
 /// The nodes that these values depend on, in order, not looking past those for which `is_given` holds.
 template <class IsGiven>
-std::set<uint32_t> ancestors(const Graph& graph, std::vector<ValueId> pending, IsGiven is_given) {
+std::set<uint32_t> ancestors(const Graph& graph, std::vector<ValueId> pending, const IsGiven& is_given) {
   std::set<uint32_t> found;
   while (!pending.empty()) {
     const ValueId id = pending.back();

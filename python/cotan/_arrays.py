@@ -1,6 +1,7 @@
 """The arrays and types that the extension cannot take as they are."""
 
 import re
+import sys
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,8 @@ def wait_for(array: Any) -> None:
     """Makes the library's CUDA stream wait for whatever is still computing `array`."""
     exportable = array.detach() if getattr(array, "requires_grad", False) else array
     exportable.__dlpack__(stream=_LEGACY_DEFAULT_STREAM)
+    if hasattr(array, "record_stream"):  # on another stream, PyTorch could reuse the memory before it has been read
+        array.record_stream(sys.modules["torch"].cuda.default_stream(array.device))
 
 
 def dtype_name(dtype: Any) -> str:

@@ -176,6 +176,12 @@ void Program::bind_hoisted(ParameterStore& store, Binding& binding) const {
   for (const std::string& name : part_.params) params.push_back(resident(store, name).value.tensor);
   tables.unlock();
   part_.executable->run({.params = params, .outputs = results});
+  // A device that reports a bad index only when a result is read must do so before the results are kept.
+  for (const Tensor& result : results) {
+    if (result.element_count() == 0) continue;
+    result.reshape({result.element_count()}).rows(0, 1).to(Device::Cpu);
+    break;
+  }
   tables.lock();
   for (const size_t i : missing) store.hoisted_[hoisted_[i].key] = binding.hoisted[i];
 }

@@ -67,6 +67,21 @@ def test_cuda_tensors_go_in_and_out_without_a_copy():
 
 
 @needs_cuda
+def test_a_temporary_on_another_stream_is_read_before_it_is_reused():
+    double = cotan.Func("double", lambda g: g.input("x", [1000]) * 2)
+    for _ in range(3):
+        double.run_on("cuda", {"x": torch.ones(1000, device="cuda")})
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.full([1000], 3.0, device="cuda")
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            torch.cuda._sleep(10**9)  # holds up the run
+        (y,) = double.run_on("cuda", {"x": x})
+        del x
+        torch.full([1000], -1.0, device="cuda")
+    assert y.tolist() == [6] * 1000
+
+
+@needs_cuda
 def test_a_module_runs_where_its_inputs_are(network, imported):
     module = cotan.torch.as_module(imported).cuda()
     data = torch.randn(3, 2, 6, 7)

@@ -51,6 +51,29 @@ TEST(CompiledGraph, UpdatesAtTheEndOfEachRunAndLeavesSnapshotsAlone) {
   });
 }
 
+TEST(CompiledGraph, SeesAChangedParameterAfterManyRuns) {
+  for_each_device([](Device device) {
+    CompiledGraph step = Session(device).compile(affine());
+    step.set_param("w", {0, 0});
+    for (int b = 0; b < 6; ++b) {
+      step.set_param("b", {b});
+      for (int turn = 0; turn < 3; ++turn) EXPECT_TRUE(holds(step.run({{"x", {1, 2}}})[0], {1.0 + b, 2.0 + b}));
+    }
+  });
+}
+
+TEST(CompiledGraph, ReportsABadIndexAmongItsParametersOnEveryRun) {
+  Graph g;
+  const Value picked = gather(g.param("table", Tensor::zeros({3})), g.param("index", Tensor::full({2}, 3, DType::I64)));
+  g.set_outputs({g.input("x", {2}) + picked});
+  for_each_device([&](Device device) {
+    const CompiledGraph step = Session(device).compile(g);
+    for (int turn = 0; turn < 3; ++turn) {
+      EXPECT_TRUE(fails_with("out of range", [&] { step.run({{"x", {1, 2}}})[0].to_vector<float>(); }));
+    }
+  });
+}
+
 TEST(CompiledGraph, NamesEachMistakeInACall) {
   CompiledGraph step = Session(Device::Cpu).compile(affine());
   const Tensor x = Tensor::zeros({2});
@@ -93,7 +116,7 @@ TEST(Session, AnUnavailableDeviceIsAnErrorAndNeverAnother) {
   }
   EXPECT_TRUE(fails_with(
       "cpu:1 is not available", [] { Session(Device::Cpu.with_index(1)).compile(affine()); }, ErrorKind::Device));
-  EXPECT_TRUE(is_available(Session().device()));
+  EXPECT_EQ(Session().device(), is_available(Device::Cuda) ? Device::Cuda : Device::Cpu);
   EXPECT_FALSE(supports(Device::Ane, OpKind::Add));
   EXPECT_NE(first_unsupported_op(Device::Ane, affine())->reason.find("no ane backend"), std::string::npos);
 }

@@ -161,8 +161,7 @@ Tensor merge_adapter(const Adapter& adapter, const Tensor& a, const Tensor& b, c
   const Value before = cast(graph.input("weight", weight.shape(), weight.dtype()), update.dtype());
   const Value after = before + (adapter.input_axis == 0 ? transpose(update) : update) * scale_of(options.lora);
   graph.set_outputs({cast(after, weight.dtype())});
-  const Session host =
-      Session(is_available(Device::Cpu) ? Device::Cpu : Device::Reference).with_threads(options.threads);
+  const Session host = Session(Device::Cpu).with_threads(options.threads);
   return host.compile(graph).run({{"a", a}, {"b", b}, {"weight", weight}})[0];
 }
 

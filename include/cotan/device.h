@@ -52,4 +52,13 @@ enum class PrecisionPolicy {
 std::string to_string(PrecisionPolicy policy);
 PrecisionPolicy parse_policy(std::string_view text);
 
+/// The parts of an Apple chip that Core ML may use.
+enum class ComputeUnits {
+  Auto,  ///< `CpuAndGpu` for an f32 program, and `CpuAndNeuralEngine` for an f16 or mixed one.
+  CpuOnly,
+  CpuAndGpu,
+  CpuAndNeuralEngine,
+  All,
+};
+
 }  // namespace cotan

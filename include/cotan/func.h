@@ -16,6 +16,13 @@ struct InputSpec {
   bool is_optional = false;
 };
 
+struct ShardOptions {
+  /// Each worker's part of the rows, in any unit. By default they follow the workers' measured speeds.
+  std::vector<double> shares;
+  /// The inputs whose first axis is split. By default, all whose first axis is the first dynamic one.
+  std::vector<std::string> inputs;
+};
+
 /// Immutable, cheap to copy, and safe to share between threads. It compiles once for each signature and session.
 class Func {
  public:
@@ -49,6 +56,14 @@ class Func {
   std::vector<Tensor> run_on(const Session& session, const Feeds& feeds = {}) const;
   /// As `CompiledGraph::run` into the caller's tensors.
   void run_on(const Session& session, const Feeds& feeds, std::span<const Tensor> outputs) const;
+  /// Splits the batch over the workers, runs them at once, and joins each output's rows on the host.
+  std::vector<Tensor> run_sharded(const std::vector<Session>& workers, const Feeds& feeds,
+                                  const ShardOptions& options = {}) const;
+  template <std::same_as<Device> D>  // a template, so that a braced list is not ambiguous
+  std::vector<Tensor> run_sharded(const std::vector<D>& workers, const Feeds& feeds,
+                                  const ShardOptions& options = {}) const {
+    return run_sharded(std::vector<Session>(workers.begin(), workers.end()), feeds, options);
+  }
 
   /// Builds the model inside `graph`, and gives its outputs. Parameters are shared by name, so two calls share them.
   /// An input that has no argument becomes an input of `graph`.

@@ -26,6 +26,7 @@ enum class OpKind : uint8_t {
   LayerNorm, LayerNormBackward, RmsNorm, RmsNormBackward, GroupNorm, GroupNormBackward, BatchNorm, BatchNormBackward,
   AdaLayerNorm, AdaLayerNormBackward,
   MaxPool, MaxPoolBackward, Attention, AttentionBackward, Rotary, RandomBits, CustomGradient,
+  AllReduce,
 
   // A backend's private step, such as packing weights. Only graphs that are being compiled have it. Keep it last.
   BackendOp,

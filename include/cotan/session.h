@@ -32,7 +32,7 @@ class CompiledGraph {
   /// The outputs, in order.
   std::vector<Tensor> run(const Feeds& feeds = {}) const;
   /// Writes the outputs to the caller's tensors, which must not overlap the feeds or each other.
-  /// Once warm, this allocates nothing on `Cpu`, unless the plan has a step marked "plain", such as a sort.
+  /// Once warm, this allocates nothing on `Cpu`, unless the plan has a step marked "plain", as f64 arithmetic is.
   void run(const Feeds& feeds, std::span<const Tensor> outputs) const;
 
   Device device() const;
@@ -56,12 +56,15 @@ class Session {
   [[nodiscard]] Session with_policy(PrecisionPolicy policy) const;
   /// 0, the default, uses every core that the process may.
   [[nodiscard]] Session with_threads(int threads) const;
+  /// Only `Ane` heeds this.
+  [[nodiscard]] Session with_compute_units(ComputeUnits units) const;
 
   /// Never `Auto`: that is settled here.
   Device device() const;
   PrecisionPolicy policy() const { return policy_; }
   /// Never 0: that is settled here.
   int threads() const;
+  ComputeUnits compute_units() const { return compute_units_; }
 
   /// Throws if the device is unavailable or cannot run the graph. It never falls back to another device.
   CompiledGraph compile(const Graph& graph) const;
@@ -70,12 +73,14 @@ class Session {
   Device device_;
   PrecisionPolicy policy_ = PrecisionPolicy::AlwaysF32;
   int threads_ = 0;
+  ComputeUnits compute_units_ = ComputeUnits::Auto;
 };
 
 struct DeviceStatus {
   Device device;
   bool available = false;
-  std::string detail;  ///< The hardware, or why it is unavailable and what to install.
+  std::string detail;     ///< The hardware, or why it is unavailable and what to install.
+  bool emulated = false;  ///< A GPU interface that runs on the CPU here. `Auto` never picks one.
 };
 /// Every kind of device, with an entry for each card where there are several.
 std::vector<DeviceStatus> devices();

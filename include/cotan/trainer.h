@@ -32,6 +32,11 @@ struct TrainerOptions {
   LoraOptions lora;
   bool update_statistics = false;  ///< Frozen batch norms, as imported ones are, follow the batches too.
   bool recompute = false;          ///< Saves memory by computing most activations again in the backward pass.
+  std::vector<Device> devices;     ///< Splits each batch over these, in place of `device`.
+  /// Each worker's part of a batch, in any unit. By default they follow the workers' measured speeds.
+  std::vector<double> shares;
+  /// Under `mpirun` or `srun` the ranks train one model together, unless this is false.
+  bool across_ranks = true;
 };
 
 /// What a step found. It stays on the device, and only asking waits for the step.

@@ -9,6 +9,7 @@ struct CompileOptions {
   Device device;
   PrecisionPolicy policy = PrecisionPolicy::AlwaysF32;
   int threads = 1;
+  ComputeUnits compute_units = ComputeUnits::Auto;
 };
 
 /// The tensors of one run. They are in the graph's order and of its types, and no output overlaps another tensor.

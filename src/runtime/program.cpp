@@ -35,7 +35,7 @@ struct CallLists {
 }  // namespace
 
 Program::Program(const Graph& graph, const Session& session)
-    : options_{session.device(), session.policy(), session.threads()},
+    : options_{session.device(), session.policy(), session.threads(), session.compute_units()},
       backend_(available_backend(options_.device)),
       interface_(graph.name()),
       inputs_(graph.inputs().size()) {

@@ -15,6 +15,7 @@ struct Key {
   Device device;
   PrecisionPolicy policy;
   int threads;
+  ComputeUnits compute_units;
   bool operator==(const Key&) const = default;
 };
 
@@ -166,7 +167,7 @@ EntryPtr make_entry(const Key& key, size_t hash, const Feeds& feeds, const Build
 
 std::shared_ptr<const Program> find_program(const void* owner, const Session& session, const Feeds& feeds,
                                             const BuildForCall& build) {
-  const Key key{owner, session.device(), session.policy(), session.threads()};
+  const Key key{owner, session.device(), session.policy(), session.threads(), session.compute_units()};
   const size_t hash = hash_of(key, feeds);
   EntryPtr entry = cache().find(key, hash, feeds);
   if (!entry) entry = cache().insert(make_entry(key, hash, feeds, build), feeds);

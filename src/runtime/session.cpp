@@ -72,6 +72,12 @@ Session Session::with_threads(int threads) const {
   return session;
 }
 
+Session Session::with_compute_units(ComputeUnits units) const {
+  Session session = *this;
+  session.compute_units_ = units;
+  return session;
+}
+
 Device Session::device() const { return device_.kind == DeviceKind::Auto ? best_device() : device_; }
 
 int Session::threads() const {

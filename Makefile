@@ -6,7 +6,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 export COTAN := $(abspath $(BUILD))/bin/cotan
-# `make test DEVICE=cuda` fails, rather than skips, where that device is missing.
+# `make test DEVICE=gpu` tests that device alone, its slow cases too, and fails where it is missing.
 export COTAN_TEST_DEVICE := $(DEVICE)
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache)
 

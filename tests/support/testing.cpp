@@ -1,8 +1,10 @@
 // What the tests share: the devices to run on, seeded data, and comparisons.
 #include "support/testing.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <iostream>
 
 #include "backends/cpu/platform.h"
 
@@ -12,16 +14,43 @@ using ::testing::AssertionFailure;
 using ::testing::AssertionResult;
 using ::testing::AssertionSuccess;
 
-void for_each_target(const std::function<void(Device)>& body) {
-  // NOLINTNEXTLINE(concurrency-mt-unsafe)
-  if (const char* required = std::getenv("COTAN_TEST_DEVICE"); required && *required) {
-    ASSERT_TRUE(is_available(parse_device(required))) << required << " is not available";
-  }
+namespace {
+
+std::optional<Device> named_device() {
+  const char* name = std::getenv("COTAN_TEST_DEVICE");  // NOLINT(concurrency-mt-unsafe)
+  return name && *name ? std::optional(parse_device(name)) : std::nullopt;
+}
+
+std::vector<Device> targets() {
+  if (const std::optional<Device> named = named_device()) return {*named};
+  std::vector<Device> all;
   for (const DeviceStatus& status : devices()) {
-    if (!status.available || status.device == Device::Reference || status.device.index > 0) continue;
-    SCOPED_TRACE("on " + to_string(status.device));
-    if (status.device != Device::Cpu) {
-      body(status.device);
+    if (status.available && status.device != Device::Reference && status.device.index == 0) {
+      all.push_back(status.device);
+    }
+  }
+  return all;
+}
+
+}  // namespace
+
+bool is_named(Device device) { return named_device() && named_device()->kind == device.kind; }
+
+bool is_affordable(Device device) {
+  const auto is_emulation = [&](const DeviceStatus& status) { return status.device == device && status.emulated; };
+  if (is_named(device) || std::ranges::none_of(devices(), is_emulation)) return true;
+  const ::testing::TestInfo& test = *::testing::UnitTest::GetInstance()->current_test_info();
+  std::cout << "[  SKIPPED ] " << test.test_suite_name() << '.' << test.name() << " on " << to_string(device)
+            << ", which is emulated here: `make test DEVICE=" << to_string(device) << "` runs it\n";
+  return false;
+}
+
+void for_each_target(const std::function<void(Device)>& body) {
+  for (const Device device : targets()) {
+    SCOPED_TRACE("on " + to_string(device));
+    ASSERT_TRUE(is_available(device));
+    if (device != Device::Cpu) {
+      body(device);
       continue;
     }
     for (const cpu::Isa isa : cpu::supported_isas()) {

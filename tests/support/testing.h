@@ -9,10 +9,14 @@
 namespace cotan::testing {
 
 /// Calls `body` for each available device but `Reference`, and on `Cpu` for each instruction set that the machine has.
-/// A device that COTAN_TEST_DEVICE names must be available.
+/// If COTAN_TEST_DEVICE names a device, that one must be available, and is the only one.
 void for_each_target(const std::function<void(Device)>& body);
 /// The same, and `Reference`.
 void for_each_device(const std::function<void(Device)>& body);
+/// Whether COTAN_TEST_DEVICE names this kind of device.
+bool is_named(Device device);
+/// Whether a large case should run there: not on an emulated device, unless it is named. It prints what it declines.
+bool is_affordable(Device device);
 
 /// Equal types. Integers are equal. Floats are finite, each has |a - b| / (1 + |b|) < tolerance, and their cosine is
 /// above 0.99999 (or 1 - tolerance, if that is less). An expected tensor of all zeros fails, since it checks nothing.

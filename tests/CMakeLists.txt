@@ -6,6 +6,13 @@ target_compile_options(cotan_tests PRIVATE -O0)
 target_link_libraries(cotan_tests PRIVATE cotan_objects GTest::gmock_main)
 add_test(NAME cotan_tests COMMAND cotan_tests --gtest_brief=1)
 
+# The tests' wheels bring libraries that are loaded at run time. Through this link, all that is built here finds them.
+file(GLOB site_packages ${PROJECT_SOURCE_DIR}/.venv/test/lib/python3*/site-packages)
+foreach(folder IN LISTS site_packages)
+  file(MAKE_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+  file(CREATE_LINK ${folder} ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/site-packages SYMBOLIC)
+endforeach()
+
 add_executable(export_conformance conformance/export.cpp conformance/table.cpp)
 target_include_directories(export_conformance PRIVATE .)
 target_compile_options(export_conformance PRIVATE -O0)

@@ -6,6 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 CORE = ["ir", "ops", "transforms", "compiler", "codegen"]
 MAY_INCLUDE = {
+    "platform": [],  # which every layer may include
     "ir": ["ir"],
     "ops": CORE[:2],
     "transforms": CORE[:3],
@@ -37,7 +38,7 @@ def is_internal(header):
 def test_each_layer_includes_only_those_below_it():
     def is_allowed(path, header):
         own_backend = ["/".join(path.parts[1:3]) + "/"] if path.parts[1] == "backends" else []
-        return header.startswith((*MAY_INCLUDE[path.parts[1]], *own_backend))
+        return header.startswith((*MAY_INCLUDE[path.parts[1]], *own_backend, "platform/"))
 
     assert [(p, h) for p, h in includes("src") if is_internal(h) and not is_allowed(p, h)] == []
 

@@ -25,7 +25,7 @@ enum class Attribute : int {
 
 struct Cublas {
   using Setter = int (*)(Handle, Attribute, const void*, size_t);
-  Library library = Library::find(toolkit_files("libcublasLt"));
+  Library library = find_nvidia_library(toolkit_files("libcublasLt"));
 
   size_t (*get_version)() = library["cublasLtGetVersion"];
   const char* (*explain)(int status) = library["cublasLtGetStatusString"];

@@ -48,7 +48,7 @@ constexpr size_t kMostConfigs = 24;       // from each list, best first
 constexpr size_t kSmallWorkspaceBytes = 64 << 20;  // a larger one must not outweigh the tensors themselves
 
 struct Cudnn {
-  Library library = Library::find({"libcudnn.so.9"});
+  Library library = find_nvidia_library({"libcudnn.so.9"});
 
   size_t (*get_version)() = library["cudnnGetVersion"];
   void (*get_last_error)(char*, size_t) = library["cudnnGetLastErrorString"];

@@ -10,7 +10,7 @@ namespace {
 void list_devices(bool as_json) {
   std::vector<Strings> rows;
   std::vector<Json> entries;
-  for (const auto& [device, available, detail] : devices()) {
+  for (const auto& [device, available, detail, emulated] : devices()) {
     rows.push_back({to_string(device), available ? "available" : "unavailable", detail});
     entries.push_back(Json::object({{"device", to_string(device)}, {"available", available}, {"detail", detail}}));
   }

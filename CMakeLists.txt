@@ -27,6 +27,7 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-comp
 
 # The tests link these objects directly, which lets them reach what the shared library hides.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/src/backends/mlx/module/")
 add_library(cotan_objects OBJECT ${sources})
 target_include_directories(cotan_objects PUBLIC include src)
 target_compile_definitions(cotan_objects PRIVATE COTAN_VERSION="${PROJECT_VERSION}")
@@ -46,6 +47,7 @@ target_compile_features(cotan PUBLIC cxx_std_20)
 if(NOT SKBUILD)  # a wheel has no links, so each versioned name would be another copy
   set_target_properties(cotan PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 endif()
+include(cmake/mlx.cmake)
 
 if(COTAN_BUILD_COMMAND AND EXISTS ${PROJECT_SOURCE_DIR}/cli)
   add_subdirectory(cli)

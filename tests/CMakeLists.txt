@@ -4,6 +4,9 @@ add_executable(cotan_tests ${sources})
 target_include_directories(cotan_tests PRIVATE .)
 target_compile_options(cotan_tests PRIVATE -O0)
 target_link_libraries(cotan_tests PRIVATE cotan_objects GTest::gmock_main)
+if(TARGET cotan_mlx)
+  add_dependencies(cotan_tests cotan_mlx)
+endif()
 add_test(NAME cotan_tests COMMAND cotan_tests --gtest_brief=1)
 
 # The tests' wheels bring libraries that are loaded at run time. Through this link, all that is built here finds them.

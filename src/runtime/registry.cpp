@@ -5,6 +5,7 @@
 
 #include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"
+#include "backends/mlx/backend.h"
 #include "backends/reference/backend.h"
 #include "compiler/pipeline.h"
 #include "ir/graph_state.h"
@@ -20,6 +21,7 @@ const Backend* find_backend(Device device) {
     case DeviceKind::Cpu: return &cpu_backend();
     case DeviceKind::Reference: return &reference_backend();
     case DeviceKind::Cuda: return &cuda_backend();
+    case DeviceKind::Mlx: return &mlx_backend();
     default: return nullptr;
   }
 }

@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "ir/fail.h"
+#include "platform/system.h"
 
 namespace cotan {
 namespace {
@@ -65,9 +66,7 @@ class InputFile {
   std::byte* allocate(size_t size) const {
     void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (address == MAP_FAILED) fail(ErrorKind::OutOfMemory, "{}: no memory for its {} bytes", path_, size);
-#ifdef MADV_HUGEPAGE
-    if (size >= kHugePage) madvise(address, size, MADV_HUGEPAGE);  // page faults cost more than the copy does
-#endif
+    if (size >= kHugePage) prefer_huge_pages(address, size);  // page faults cost more than the copy does
     return static_cast<std::byte*>(address);
   }
 
@@ -96,16 +95,6 @@ std::string resolve_links(std::filesystem::path path) {
 }
 
 std::string folder_of(const std::string& path) { return std::filesystem::path(path).parent_path() / "."; }
-
-std::string descriptor_path(int descriptor) { return fmt::format("/proc/self/fd/{}", descriptor); }
-
-/// A file with no name, of which a kill leaves nothing behind, or -1 where the system has no such thing.
-int open_unnamed([[maybe_unused]] const std::string& folder) {
-#ifdef O_TMPFILE
-  if (access("/proc/self/fd", F_OK) == 0) return open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
-#endif
-  return -1;
-}
 
 /// Tries names beside `target` until `create` finds one free. Gives "" if it fails for another reason.
 template <class Create>
@@ -156,7 +145,7 @@ FileWriter::FileWriter(std::string path) : path_(std::move(path)) {
     return;
   }
   target_ = resolve_links(path_);
-  descriptor_ = open_unnamed(folder_of(target_));
+  descriptor_ = open_unnamed_file(folder_of(target_));
   if (descriptor_ < 0) {
     temporary_ = claim_temporary(target_, [&](const char* name) {
       descriptor_ = open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
@@ -188,11 +177,9 @@ void FileWriter::seek(uint64_t position) { check(lseek(descriptor_, position, SE
 
 void FileWriter::commit() {
   if (target_.empty()) return;
-  check(fsync(descriptor_) == 0);
+  check(flush_to_disk(descriptor_));
   if (temporary_.empty()) {
-    temporary_ = claim_temporary(target_, [&](const char* name) {
-      return linkat(AT_FDCWD, descriptor_path(descriptor_).c_str(), AT_FDCWD, name, AT_SYMLINK_FOLLOW) == 0;
-    });
+    temporary_ = claim_temporary(target_, [&](const char* name) { return name_file(descriptor_, name); });
     check(!temporary_.empty());
   }
   check(close(std::exchange(descriptor_, -1)) == 0);

@@ -1,0 +1,121 @@
+// The library's only calls that are not POSIX.
+#include "platform/system.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cmath>
+#include <fstream>
+#include <thread>
+
+#if defined(__linux__)
+#include <sched.h>
+#include <sys/mman.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
+
+namespace cotan {
+
+#if defined(__linux__)
+
+namespace {
+
+/// The number that a file opens with, or 0.
+double read_number(const std::string& path) {
+  double number = 0;
+  std::ifstream(path) >> number;
+  return number;
+}
+
+/// The cores' worth of time that one cgroup's folder allows, in version 2's files or version 1's.
+double cgroup_quota(const std::string& folder) {
+  double quota = 0, period = 0;
+  if (!(std::ifstream(folder + "/cpu.max") >> quota >> period)) {
+    quota = read_number(folder + "/cpu.cfs_quota_us");
+    period = read_number(folder + "/cpu.cfs_period_us");
+  }
+  return quota > 0 && period > 0 ? quota / period : INFINITY;
+}
+
+/// The tightest quota among this process's cgroups and their ancestors.
+double process_quota() {
+  double quota = INFINITY;
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string id, controllers, path;
+       std::getline(groups, id, ':') && std::getline(groups, controllers, ':') && std::getline(groups, path);) {
+    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
+    const std::string root = controllers.empty() ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu";
+    for (size_t end = path.size(); end != std::string::npos; end = path.rfind('/')) {
+      path.resize(end);
+      quota = std::min(quota, cgroup_quota(root + path));
+    }
+  }
+  return quota;
+}
+
+}  // namespace
+
+int permitted_cores() {
+  cpu_set_t allowed;
+  const bool known = sched_getaffinity(getpid(), sizeof allowed, &allowed) == 0;
+  const double cores = known ? CPU_COUNT(&allowed) : std::thread::hardware_concurrency();
+  return static_cast<int>(std::min(cores, std::ceil(process_quota())));
+}
+
+int64_t data_cache_bytes(int level) {
+  // The kernel lists the level 1 data cache, the instruction cache and level 2, in that order and in KiB.
+  const std::string index = level == 1 ? "index0" : "index2";
+  return static_cast<int64_t>(read_number("/sys/devices/system/cpu/cpu0/cache/" + index + "/size")) << 10;
+}
+
+void prefer_huge_pages(void* address, size_t bytes) { madvise(address, bytes, MADV_HUGEPAGE); }
+
+int open_unnamed_file(const std::string& folder) {
+  return access("/proc/self/fd", F_OK) == 0 ? open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666) : -1;
+}
+
+bool name_file(int descriptor, const char* path) {
+  const std::string link = "/proc/self/fd/" + std::to_string(descriptor);
+  return linkat(AT_FDCWD, link.c_str(), AT_FDCWD, path, AT_SYMLINK_FOLLOW) == 0;
+}
+
+#else
+
+int permitted_cores() { return static_cast<int>(std::thread::hardware_concurrency()); }
+
+int64_t data_cache_bytes([[maybe_unused]] int level) {
+#if defined(__APPLE__)
+  const auto setting = [](const char* name) {
+    int64_t value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 ? value : 0;
+  };
+  if (level == 1) return setting("hw.perflevel0.l1dcachesize");
+  return setting("hw.perflevel0.l2cachesize") / std::max<int64_t>(1, setting("hw.perflevel0.cpusperl2"));
+#else
+  return 0;
+#endif
+}
+
+void prefer_huge_pages(void* /*address*/, size_t /*bytes*/) {}
+
+int open_unnamed_file(const std::string& /*folder*/) { return -1; }
+
+bool name_file(int /*descriptor*/, const char* /*path*/) {
+  errno = ENOTSUP;
+  return false;
+}
+
+#endif
+
+bool flush_to_disk(int descriptor) {
+#if defined(__APPLE__)
+  if (fcntl(descriptor, F_FULLFSYNC) == 0) return true;  // its fsync stops at the drive's cache
+#endif
+  return fsync(descriptor) == 0;
+}
+
+}  // namespace cotan

@@ -1,0 +1,27 @@
+// What only some operating systems offer, each with an answer for the others.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace cotan {
+
+/// The cores that this process may keep busy, given its affinity mask and its CPU quota, or 0 if that is not known.
+int permitted_cores();
+
+/// One core's share of its data cache of level 1 or 2, or 0 if that is not known.
+int64_t data_cache_bytes(int level);
+
+/// Asks for large pages behind a mapping, where there are any.
+void prefer_huge_pages(void* address, size_t bytes);
+
+/// Opens for writing a file with no name, of which a kill leaves nothing behind. Gives -1 where there is no such thing.
+int open_unnamed_file(const std::string& folder);
+/// Gives such a file its name, or else false and `errno`.
+bool name_file(int descriptor, const char* path);
+
+/// Waits until the file is on the disk itself, or else gives false and `errno`.
+bool flush_to_disk(int descriptor);
+
+}  // namespace cotan

@@ -62,7 +62,13 @@ const Backend& available_backend(Device device) {
 }
 
 Device best_device() {
-  static const Device best = is_available(Device::Cuda) ? Device::Cuda : Device::Cpu;
+  static const Device best = [] {
+    for (const Device device : {Device::Cuda, Device::Mlx, Device::Gpu}) {
+      const DeviceStatus status = status_of(device);
+      if (status.available && !status.emulated) return device;
+    }
+    return Device::Cpu;
+  }();
   return best;
 }
 

@@ -84,11 +84,12 @@ def test_make_install_gives_the_command_and_a_cmake_package(run, command, tmp_pa
     run("cmake", "--build", "build")
     assert run("build/consumer") == CONSUMER_OUTPUT
 
-    run("strip", "-o", "stripped", next(prefix.glob("lib*/libcotan.so")))
+    run("strip", "-x" if sys.platform == "darwin" else "-s", "-o", "stripped", next(prefix.glob("lib*/libcotan.*")))
     assert (tmp_path / "stripped").stat().st_size < LIBRARY_LIMIT
 
 
 @pytest.mark.rebuilds
+@pytest.mark.skipif(sys.platform != "linux", reason="only a Linux wheel carries its libraries")
 def test_a_wheel_carries_all_that_it_needs(run, environment, tmp_path):
     # Built in the checkout with this environment's nanobind, so that the extension comes from ccache too.
     try:
@@ -104,10 +105,20 @@ def test_a_wheel_carries_all_that_it_needs(run, environment, tmp_path):
 
 
 @pytest.mark.rebuilds
-def test_pip_installs_from_git(run, repository, environment):
-    run(environment / "pip", "install", f"git+{repository.as_uri()}")
+def test_pip_installs_from_git_and_the_extras_bring_their_devices(run, repository, environment):
+    run(environment / "pip", "install", f"cotan[gpu,mlx] @ git+{repository.as_uri()}")
     shutil.rmtree(repository)
     check_package_and_command(run, environment)
+
+    elsewhere = {"PATH": "", "VIRTUAL_ENV": ""}  # so that no other environment can bring the libraries
+    for device in "gpu", "mlx":
+        script = f"""
+import cotan, numpy
+func = cotan.Func("squares", lambda g: cotan.sum(g.input("x", [2]) ** 2))
+print(func.run_on("{device}", {{"x": numpy.array([1.5, -2], "f4")}})[0].item())
+"""
+        assert run(environment / "python", "-c", script, **elsewhere) == "6.25\n"
+        run(environment / "cotan", "run", "squares.onnx", "--input", "x.npz", "--device", device, **elsewhere)
 
 
 @pytest.mark.rebuilds

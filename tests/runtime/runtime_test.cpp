@@ -108,6 +108,15 @@ TEST(Session, F64WidensInputsParametersAndOutputs) {
   });
 }
 
+TEST(Session, AutoTakesARealGpuOrElseTheCpu) {
+  std::vector<Device> real;
+  for (const DeviceStatus& status : devices())
+    if (status.available && !status.emulated) real.push_back(status.device);
+  const auto is_real = [&](Device device) { return std::ranges::count(real, device) > 0; };
+  const Device order[] = {Device::Cuda, Device::Mlx, Device::Gpu, Device::Cpu};
+  EXPECT_EQ(Session().device(), *std::ranges::find_if(order, is_real));
+}
+
 TEST(Session, AnUnavailableDeviceIsAnErrorAndNeverAnother) {
   for (const DeviceStatus& status : devices()) {
     EXPECT_FALSE(status.detail.empty());
@@ -116,7 +125,6 @@ TEST(Session, AnUnavailableDeviceIsAnErrorAndNeverAnother) {
   }
   EXPECT_TRUE(fails_with(
       "cpu:1 is not available", [] { Session(Device::Cpu.with_index(1)).compile(affine()); }, ErrorKind::Device));
-  EXPECT_EQ(Session().device(), is_available(Device::Cuda) ? Device::Cuda : Device::Cpu);
   EXPECT_FALSE(supports(Device::Ane, OpKind::Add));
   EXPECT_NE(first_unsupported_op(Device::Ane, affine())->reason.find("no ane backend"), std::string::npos);
 }

@@ -1,5 +1,7 @@
 // The mlx device, where MLX's rules differ from ours and the shared tests do not reach.
 #include <gmock/gmock.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <cmath>
 #include <future>
@@ -60,11 +62,6 @@ TEST(MlxSupport, WhatItLacksIsRefusedByNameWithoutLoadingIt) {
   EXPECT_THAT(first_unsupported_op(Device::Mlx, g, PrecisionPolicy::F64)->reason, HasSubstr("f64"));
   huge.set_outputs({-huge.input("x", {1 << 16, 1 << 15})});
   EXPECT_THAT(first_unsupported_op(Device::Mlx, huge)->reason, HasSubstr("[65536,32768] is larger"));
-}
-
-TEST_F(OnMlx, AutoPassesOverItsCpuBuild) {
-  if (!device_status().emulated) GTEST_SKIP() << "MLX has a GPU here";
-  EXPECT_NE(Session().device(), Device::Mlx);
 }
 
 TEST_F(OnMlx, RandomGraphsAgreeWithReference) {
@@ -250,10 +247,11 @@ TEST_F(OnMlx, WhatMlxThrowsBecomesAnError) {
 }
 
 TEST_F(OnMlx, AForkedChildGetsAnErrorAndDoesNotHang) {
-  const auto child = [] {
-    _exit(fails_with("forked", [] { Tensor::zeros({1}).to(Device::Mlx); }, ErrorKind::Device) ? 0 : 1);
-  };
-  EXPECT_EXIT(child(), ::testing::ExitedWithCode(0), "");
+  const pid_t child = fork();
+  if (child == 0) _exit(fails_with("forked", [] { Tensor::zeros({1}).to(Device::Mlx); }, ErrorKind::Device) ? 0 : 1);
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
 }
 
 TEST_F(OnMlx, TrainingFollowsCpuAndACheckpointMovesBothWays) {

@@ -190,7 +190,7 @@ class KernelPrinter {
       for (const int index : reductions) start_reduction(index);
       print_pass(reductions);
       for (const int index : reductions) {
-        out_.line(dialect_.combine_members(binary_op_of(at(index).op), value(index), tiling_));
+        out_.line(dialect_.combine_members(binary_op_of(at(index).op), at(index).dtype, value(index), tiling_));
         end_reduction(index);
       }
       for (const int index : where(is_due))
@@ -309,7 +309,8 @@ class KernelPrinter {
                                             at_lane(index, lookup.index_access, out_.offset(lookup.index_access)));
     out_.line(fmt::format("{} = {};", dialect_.define(given_type, "given"), given));
 
-    out_.open(fmt::format("if (given >= {} && given < {})", lookup.wraps ? "-" + length : "0", length));
+    const std::string bound = dialect_.promote(given_type, length);
+    out_.open(fmt::format("if (given >= {} && given < {})", lookup.wraps ? "-" + bound : "0", bound));
     out_.define_index("entry", as_index("given", given_type));
     if (lookup.wraps) out_.line(fmt::format("if (entry < 0) {{ entry += {}; }}", length));
     const std::string offset =
@@ -342,7 +343,7 @@ class KernelPrinter {
   void finish_columns(int store) {
     const int reduction = at(store).operands[0], access = at(store).access, row_axis = kernel_.first_row_axis;
     open_chunks();
-    out_.line(dialect_.combine_teams(binary_op_of(at(reduction).op), lanes(reduction), tiling_));
+    out_.line(dialect_.combine_teams(binary_op_of(at(reduction).op), at(reduction).dtype, lanes(reduction), tiling_));
     open_columns(tiling_.chunks > 1 ? as_index("chunk") : "tile", "team == 0");
     end_reduction(reduction);
     std::string offset = out_.offset(access, row_axis, kernel_.first_column_axis);
@@ -362,6 +363,17 @@ class KernelPrinter {
 };
 
 }  // namespace
+
+bool needs_rounding(OpKind op, DType dtype) {
+  using enum OpKind;
+  constexpr OpKind kExact[] = {Cast, Neg, Abs, Sign, Max, Min, Select, Relu, ReluBackward};
+  return accumulator_type(dtype) != dtype && std::ranges::find(kExact, op) == std::end(kExact);
+}
+
+PrintedKernel print_flat_kernel(const Kernel& kernel, const Dialect& dialect, int lanes) {
+  const Tiling tiling{.is_flat = true, .lanes = lanes};
+  return KernelPrinter(kernel, tiling, dialect).print();
+}
 
 PrintedKernels print_kernel(const Kernel& kernel, const Dialect& dialect, const GpuLimits& limits) {
   const Tiling tiling = choose_tiling(kernel, limits);

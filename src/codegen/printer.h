@@ -37,6 +37,8 @@ class Dialect {
   virtual std::string literal(DType dtype, Scalar value) const = 0;
   /// An elementwise op whose last operand is of the type `from`.
   virtual std::string compute(OpKind op, DType dtype, DType from, const std::vector<std::string>& operands) const = 0;
+  /// An index, as it must be written to be compared with an integer of this type.
+  virtual std::string promote(DType /*dtype*/, Text index) const { return index; }
 
   virtual std::string load(DType dtype, Text memory, Text offset) const = 0;
   /// These three give statements. `lanes` is an array, and its offset is a multiple of its size.
@@ -49,11 +51,14 @@ class Dialect {
   // Statements that every thread of the group runs. `op` is the binary op of a reduction.
 
   /// Combines a variable over each team, and gives every member the result.
-  virtual std::string combine_members(OpKind op, Text variable, const Tiling& tiling) const = 0;
+  virtual std::string combine_members(OpKind op, DType dtype, Text variable, const Tiling& tiling) const = 0;
   /// Combines an array over the teams, member by member, and gives the first team the result.
-  virtual std::string combine_teams(OpKind op, Text lanes, const Tiling& tiling) const = 0;
+  virtual std::string combine_teams(OpKind op, DType dtype, Text lanes, const Tiling& tiling) const = 0;
   virtual std::string wait_for_team(const Tiling& tiling) const = 0;
 };
+
+/// Whether an op on f16 or bf16 values that are held in f32 can give one that the type does not have.
+bool needs_rounding(OpKind op, DType dtype);
 
 /// Sizes and strides outside the columns are parameters, so that other batch sizes and lengths give the same text.
 struct PrintedKernel {
@@ -61,6 +66,7 @@ struct PrintedKernel {
   std::vector<KernelParameter> parameters;
   int64_t group_count = 1;
   int group_size = 1;
+  int lanes = 1;
 };
 
 struct PrintedKernels {
@@ -71,5 +77,9 @@ struct PrintedKernels {
 /// `Compute` may have primitives, `Relu` and `ReluBackward`. Buffers must be aligned to `limits.vector_bytes`.
 /// A gather whose index is out of range gives NaN, or an integer 0.
 PrintedKernels print_kernel(const Kernel& kernel, const Dialect& dialect, const GpuLimits& limits);
+
+/// A kernel with no reductions, in which thread t of group 0 takes the `lanes` positions from t * `lanes` on, whatever
+/// t is. So another kernel can call it as its epilogue. `lanes` divides the last axis.
+PrintedKernel print_flat_kernel(const Kernel& kernel, const Dialect& dialect, int lanes);
 
 }  // namespace cotan

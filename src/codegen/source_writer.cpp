@@ -101,7 +101,7 @@ std::string SourceWriter::offset(int access, int first_skipped, int end_skipped)
 
 PrintedKernel SourceWriter::finish() && {
   std::string text = dialect_.function(parameters_, tiling_.group_size(), body_);
-  return {std::move(text), std::move(parameters_), tiling_.group_count, tiling_.group_size()};
+  return {std::move(text), std::move(parameters_), tiling_.group_count, tiling_.group_size(), tiling_.lanes};
 }
 
 }  // namespace cotan

@@ -6,7 +6,8 @@
 namespace cotan {
 namespace {
 
-constexpr int kMostLanes = 8;           // more would spend registers without widening any 16-bit load
+constexpr int kFewKeptElements = 8;     // of a row, for each thread, where there are too few rows to fill the GPU
+constexpr int kHalfLanes = 8;           // a full vector of 16-bit values
 constexpr int kGroupSize = 256;         // several fit a processor, so that one's barrier does not idle it
 constexpr int kMostKeptElements = 32;   // of a row, for each thread; a few values of that length fill its registers
 constexpr int kKeepingGroupSize = 512;  // the largest that leaves each thread registers for so many
@@ -28,7 +29,7 @@ int choose_lanes(const Kernel& kernel, const GpuLimits& limits) {
   size_t narrowest = sizeof(float);
   for (const Access& access : kernel.accesses)
     if (access.strides[last] == 1) narrowest = std::min(narrowest, size_of(access.dtype));
-  int lanes = std::clamp(limits.vector_bytes / static_cast<int>(narrowest), 1, kMostLanes);
+  int lanes = std::clamp(limits.vector_bytes / static_cast<int>(narrowest), 1, limits.most_lanes);
   while (kernel.domain[last] % lanes != 0) lanes /= 2;
   return lanes;
 }
@@ -45,13 +46,13 @@ bool gains_from_hoisting(const Kernel& kernel) {
 void team_up_for_rows(const Kernel& kernel, const GpuLimits& limits, Tiling& tiling) {
   const int64_t columns = kernel.column_count();
   const int64_t subgroup_span = int64_t{limits.subgroup_size} * tiling.lanes;
-  if (tiling.lanes == kMostLanes && columns % subgroup_span == subgroup_span / 2)
+  if (tiling.lanes == kHalfLanes && columns % subgroup_span == subgroup_span / 2)
     tiling.lanes /= 2;  // leaves none idle
   const int64_t vectors = columns / tiling.lanes;
 
   // A subgroup combines its results without a barrier, so a team grows beyond one only for registers, or for few rows.
   const bool has_few_rows = kernel.row_count() < limits.processors;
-  const int64_t kept = has_few_rows ? kMostLanes : kMostKeptElements;
+  const int64_t kept = has_few_rows ? kFewKeptElements : kMostKeptElements;
   const int keeping_size = std::min(kKeepingGroupSize, limits.max_group_size);
   tiling.keeps_values = columns <= int64_t{keeping_size} * kMostKeptElements;
   tiling.team_size = std::max(power_of_two_for(vectors, limits.subgroup_size),

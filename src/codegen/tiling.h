@@ -13,6 +13,7 @@ struct GpuLimits {
   int max_group_size = 1024;
   int subgroup_size = 32;  ///< Threads that run in step. Groups are made of whole ones.
   int vector_bytes = 16;   ///< The widest load.
+  int most_lanes = 8;      ///< More would spend registers without widening any 16-bit load.
   int processors = 128;    ///< Enough groups are made to keep this many busy.
 };
 

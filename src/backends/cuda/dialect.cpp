@@ -43,13 +43,6 @@ std::optional<std::string> library_function(OpKind op) {
   return op == Abs ? std::optional("fabs") : std::nullopt;
 }
 
-/// Whether an op's result is one of its operands, or otherwise needs no rounding to their type.
-bool is_exact(OpKind op) {
-  using enum OpKind;
-  constexpr OpKind kExact[] = {Cast, Neg, Abs, Sign, Max, Min, Select, Relu, ReluBackward};
-  return std::ranges::find(kExact, op) != std::end(kExact);
-}
-
 std::string combiner(OpKind op) { return fmt::format("[](auto a, auto b) {{ return op_{}(a, b); }}", op); }
 
 class CudaDialect : public Dialect {
@@ -105,8 +98,7 @@ class CudaDialect : public Dialect {
     if (const auto known = library_function(op); known && is_float(from))
       name = *known + (from == DType::F64 ? "" : "f");
     const std::string call = fmt::format("{}({})", name, joined(operands));
-    const bool rounds = accumulator_type(dtype) != dtype && !is_exact(op);
-    return rounds ? compute(OpKind::Cast, dtype, DType::F32, {call}) : call;
+    return needs_rounding(op, dtype) ? compute(OpKind::Cast, dtype, DType::F32, {call}) : call;
   }
 
   std::string load(DType /*dtype*/, Text memory, Text offset) const override {
@@ -125,10 +117,10 @@ class CudaDialect : public Dialect {
     return fmt::format("report({0}, {0}_check, {1});", lookup, index);
   }
 
-  std::string combine_members(OpKind op, Text variable, const Tiling& tiling) const override {
+  std::string combine_members(OpKind op, DType /*dtype*/, Text variable, const Tiling& tiling) const override {
     return fmt::format("combine_members<{}>({}, {});", tiling.team_size, variable, combiner(op));
   }
-  std::string combine_teams(OpKind op, Text lanes, const Tiling& tiling) const override {
+  std::string combine_teams(OpKind op, DType /*dtype*/, Text lanes, const Tiling& tiling) const override {
     return fmt::format("combine_teams<{}, {}>({}, {});", tiling.team_size, tiling.teams, lanes, combiner(op));
   }
   std::string wait_for_team(const Tiling& tiling) const override {

@@ -202,7 +202,12 @@ void Queue::Turn::give_outputs(std::span<const Tensor> outputs, const Places& pl
   }
   queue_.copy_all(copies);
   if (staging_done_) check(driver().record_event(staging_done_, stream(), 0), "record an event");
-  if (fault_) queue_.faults_.expect(fault_, staging_done_, checks, outputs);
+  if (!fault_) return;
+  const auto outcome = [fault = fault_, done = staging_done_, checks]() -> std::optional<std::string> {
+    if (driver().query_event(done) == Result::NotReady) return std::nullopt;
+    return fault->is_set ? checks->at(fault->check).complaint(fault->index) : "";
+  };
+  queue_.faults_.expect(outcome, outputs);
 }
 
 }  // namespace cotan::cuda

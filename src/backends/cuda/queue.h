@@ -8,9 +8,16 @@
 #include <set>
 
 #include "backends/cuda/card.h"
-#include "backends/cuda/faults.h"
+#include "codegen/faults.h"
 
 namespace cotan::cuda {
+
+/// As in the prelude. The first bad index of a run sets it.
+struct Fault {
+  int32_t is_set = 0;
+  int32_t check = 0;  ///< An index into the run's `IndexChecks`.
+  int64_t index = 0;
+};
 
 /// Thread-safe. Get it with `per_card`.
 class Queue {

@@ -49,7 +49,7 @@ void Site::clear(const Argument& memory) {
 void Site::run(const Kernel& kernel) {
   PrintedKernels printed = print_kernel(kernel, dialect(), {.processors = setting.facts.processors});
   const Argument partials = scratch(printed.partials_bytes);
-  for (auto& [text, parameters, group_count, group_size] : printed.in_order) {
+  for (auto& [text, parameters, group_count, group_size, lanes] : printed.in_order) {
     Arguments arguments;
     for (const auto& [kind, name, access, value] : parameters) {
       if (kind == KernelParameter::Kind::Number) {

@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "backends/cuda/card.h"
-#include "backends/cuda/faults.h"
+#include "codegen/faults.h"
 #include "compiler/schedule.h"
 
 namespace cotan::cuda {

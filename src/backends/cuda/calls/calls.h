@@ -2,16 +2,9 @@
 #pragma once
 
 #include "backends/cuda/site.h"
+#include "codegen/rewrites.h"
 
 namespace cotan::cuda {
-
-/// Of the `BackendOp` that stands for a channels-last convolution or one of its adjoints. Its weights are
-/// [C_out, window..., C_in / groups].
-struct ConvolutionAttributes {
-  OpKind kind;
-  WindowAttributes window;
-};
-std::string describe(const ConvolutionAttributes& convolution);
 
 // These two also run the step's epilogue.
 void lower_matmul(Site& site);

@@ -129,10 +129,6 @@ bool convolve_by_cudnn(Site& site, const ConvolutionAttributes& convolution, con
 
 }  // namespace
 
-std::string describe(const ConvolutionAttributes& convolution) {
-  return fmt::format("{} {}", convolution.kind, describe(convolution.window));
-}
-
 void lower_convolution(Site& site) {
   const auto& convolution = attributes<ConvolutionAttributes>(site.node());
   site.call_name = to_string(convolution.kind);

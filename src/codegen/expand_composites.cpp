@@ -1,10 +1,10 @@
 // Decompositions that suit fusion on a GPU. Those written out here differ from the op table's in passes over memory.
-#include "backends/cuda/rewrites.h"
+#include "codegen/rewrites.h"
 #include "ops/building.h"
 #include "ops/rewrite.h"
 #include "transforms/passes.h"
 
-namespace cotan::cuda {
+namespace cotan {
 namespace {
 
 constexpr ReduceOptions kKeep{.keep_dims = true};
@@ -162,4 +162,4 @@ Graph expand_composites(const Graph& graph) {
   });
 }
 
-}  // namespace cotan::cuda
+}  // namespace cotan

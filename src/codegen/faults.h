@@ -1,25 +1,21 @@
 // Indices that kernels found out of range, from the run that met them until somebody reads a result.
 #pragma once
 
+#include <functional>
 #include <list>
 #include <mutex>
+#include <optional>
 #include <thread>
 
-#include "backends/cuda/driver.h"
 #include "cotan/tensor.h"
 
-namespace cotan::cuda {
-
-/// As in the prelude. The first bad index of a run sets it.
-struct Fault {
-  int32_t is_set = 0;
-  int32_t check = 0;  ///< An index into the run's `IndexChecks`.
-  int64_t index = 0;
-};
+namespace cotan {
 
 struct IndexCheck {
   std::string node;
   int64_t length;
+
+  std::string complaint(int64_t index) const;
 };
 using IndexChecks = std::shared_ptr<const std::vector<IndexCheck>>;
 
@@ -28,9 +24,10 @@ using IndexChecks = std::shared_ptr<const std::vector<IndexCheck>>;
 /// Thread-safe.
 class FaultLog {
  public:
-  /// Notes a run whose fault will be at `record` once `done` has happened. Both must stay until `collect` has seen
-  /// that.
-  void expect(const Fault* record, Event done, IndexChecks checks, std::span<const Tensor> outputs);
+  /// Gives nothing while a run is under way. Then it gives the run's fault, or "", and is not called again.
+  using Outcome = std::function<std::optional<std::string>()>;
+
+  void expect(Outcome outcome, std::span<const Tensor> outputs);
   /// Looks at the runs that have ended.
   void collect();
   /// For a tensor whose run has ended.
@@ -45,9 +42,7 @@ class FaultLog {
     bool overlaps(const Range& other) const { return begin < other.end && other.begin < end; }
   };
   struct Run {
-    const Fault* record;  ///< Null once it has been looked at.
-    Event done;
-    IndexChecks checks;
+    Outcome outcome;  ///< Null once it is known.
     std::vector<Range> outputs;
     std::thread::id uninformed;  ///< The thread that started it, until the fault has been thrown.
     std::string message;
@@ -57,4 +52,4 @@ class FaultLog {
   std::list<Run> runs_;
 };
 
-}  // namespace cotan::cuda
+}  // namespace cotan

@@ -1,12 +1,16 @@
 // The log holds only runs that are under way or went wrong, so it is nearly always short.
-#include "backends/cuda/faults.h"
+#include "codegen/faults.h"
 
 #include "ir/fail.h"
 
-namespace cotan::cuda {
+namespace cotan {
 
-void FaultLog::expect(const Fault* record, Event done, IndexChecks checks, std::span<const Tensor> outputs) {
-  Run run{record, done, std::move(checks), {}, std::this_thread::get_id()};
+std::string IndexCheck::complaint(int64_t index) const {
+  return fmt::format("{}: index {} is out of range for an axis of size {}", node, index, length);
+}
+
+void FaultLog::expect(Outcome outcome, std::span<const Tensor> outputs) {
+  Run run{std::move(outcome), {}, std::this_thread::get_id()};
   for (const Tensor& output : outputs) run.outputs.emplace_back(output.raw(), output.byte_count());
   const std::lock_guard lock(mutex_);
   runs_.push_back(std::move(run));
@@ -15,15 +19,13 @@ void FaultLog::expect(const Fault* record, Event done, IndexChecks checks, std::
 void FaultLog::collect() {
   const std::lock_guard lock(mutex_);
   for (Run& run : runs_) {
-    if (!run.record || driver().query_event(run.done) == Result::NotReady) continue;
-    if (const Fault& fault = *run.record; fault.is_set) {
-      const auto& [node, length] = run.checks->at(fault.check);
-      run.message = fmt::format("{}: index {} is out of range for an axis of size {}", node, fault.index, length);
-    }
-    run.record = nullptr;
+    std::optional<std::string> message = run.outcome ? run.outcome() : std::nullopt;
+    if (!message) continue;
+    run.message = std::move(*message);
+    run.outcome = nullptr;
   }
   runs_.remove_if([](const Run& run) {
-    return !run.record && (run.message.empty() || (run.outputs.empty() && run.uninformed == std::thread::id()));
+    return !run.outcome && (run.message.empty() || (run.outputs.empty() && run.uninformed == std::thread::id()));
   });
 }
 
@@ -48,4 +50,4 @@ void FaultLog::forget(const void* memory, size_t bytes) {
   for (Run& run : runs_) std::erase_if(run.outputs, [&](const Range& output) { return output.overlaps(gone); });
 }
 
-}  // namespace cotan::cuda
+}  // namespace cotan

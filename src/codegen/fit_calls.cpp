@@ -1,11 +1,11 @@
-// Puts convolutions' weights channels-last, widens what is summed atomically, joins attention's gradients, and settles
-// ops on empty operands.
-#include "backends/cuda/calls/calls.h"
-#include "backends/cuda/rewrites.h"
+// Puts convolutions' weights channels-last, widens what is summed atomically, and settles ops on empty operands.
+#include <map>
+
+#include "codegen/rewrites.h"
 #include "ops/building.h"
 #include "ops/rewrite.h"
 
-namespace cotan::cuda {
+namespace cotan {
 namespace {
 
 bool is_empty(const Value& x) { return x.shape().element_count() == 0; }
@@ -30,40 +30,6 @@ Values with_wide_sums(const Application& op) {
   if (op.attributes<IndexAttributes>().mode != ScatterMode::Add || accumulator_type(op[0].dtype()) == op[0].dtype())
     return {};
   return {cast(emit(OpKind::Scatter, {widen(op[0]), op[1], widen(op[2])}, op.node.attributes), op[0].dtype())};
-}
-
-Values with_f32_bias(Application op) {
-  const auto& options = op.attributes<AttentionAttributes>();
-  if (!options.has_bias) return {};
-  op.operands[options.bias_operand()] = cast(op[options.bias_operand()], DType::F32);
-  Values gradients = emit_all(op.node.kind, op.operands, op.node.attributes);
-  gradients[3] = cast(gradients[3], op.node.results[3].dtype);
-  return gradients;
-}
-
-/// The gradient of a fused projection joins dq, dk and dv, which attention can write side by side in the first place.
-Values with_joined_gradients(const Application& op, const Graph& source, const ValueMap<int>& uses) {
-  if (op.operands.size() != 3 || op.attributes<AxisAttributes>().axis != 2) return {};
-  const auto unshaped = [](const Graph& graph, ValueId id) {
-    return graph.nodes()[id.node].kind == OpKind::Reshape ? graph.nodes()[id.node].operands[0] : id;
-  };
-  const uint32_t producer = unshaped(op.graph, op[0].id()).node;
-  Node backward = op.graph.nodes()[producer];
-  if (backward.kind != OpKind::AttentionBackward || backward.results.size() != 3) return {};
-  const Shape dq = backward.results[0].shape;
-  if (op.type().shape[0] != dq[0] || op.type().shape[1] != dq[1]) return {};
-  int64_t heads = 0;
-  for (uint32_t index = 0; index < 3; ++index) {
-    const Shape& shape = backward.results[index].shape;
-    const ValueId part = op.node.operands[index];
-    if (unshaped(op.graph, op[index].id()) != ValueId{producer, index} || shape.with(2, 0) != dq.with(2, 0) ||
-        uses[part] > 1 || uses[unshaped(source, part)] > 1)
-      return {};
-    heads += shape[2];
-  }
-  backward.kind = OpKind::BackendOp;
-  backward.results = {{dq.with(2, heads), op.type().dtype}};
-  return {reshape_to(append(op.graph, std::move(backward))[0], op.type().shape)};
 }
 
 /// Whether each output is a product of the weights with the input at the same place.
@@ -118,16 +84,17 @@ class ConvolutionRule {
 
 }  // namespace
 
+std::string describe(const ConvolutionAttributes& convolution) {
+  return fmt::format("{} {}", convolution.kind, describe(convolution.window));
+}
+
 Graph fit_calls(const Graph& graph) {
-  const ValueMap<int> uses = count_uses(graph);
   ConvolutionRule convolutions;
   return rewrite(graph, [&](const Application& op, size_t) -> Values {
     if (op.type().shape.element_count() == 0) return {};
     if (std::ranges::any_of(op.operands, is_empty)) return without_data(op);
     switch (op.node.kind) {
-      case OpKind::Concat: return with_joined_gradients(op, graph, uses);
       case OpKind::Scatter: return with_wide_sums(op);
-      case OpKind::AttentionBackward: return with_f32_bias(op);
       case OpKind::Conv:
       case OpKind::ConvBackwardInput:
       case OpKind::ConvBackwardWeight: return {convolutions.apply(op)};
@@ -136,4 +103,4 @@ Graph fit_calls(const Graph& graph) {
   });
 }
 
-}  // namespace cotan::cuda
+}  // namespace cotan

@@ -1,0 +1,57 @@
+// Gives attention's backward op an f32 bias, and joins its gradients.
+#include "backends/cuda/rewrites.h"
+#include "ops/building.h"
+#include "ops/rewrite.h"
+
+namespace cotan::cuda {
+namespace {
+
+Values with_f32_bias(Application op) {
+  const auto& options = op.attributes<AttentionAttributes>();
+  if (!options.has_bias) return {};
+  op.operands[options.bias_operand()] = cast(op[options.bias_operand()], DType::F32);
+  Values gradients = emit_all(op.node.kind, op.operands, op.node.attributes);
+  gradients[3] = cast(gradients[3], op.node.results[3].dtype);
+  return gradients;
+}
+
+/// The gradient of a fused projection joins dq, dk and dv, which attention can write side by side in the first place.
+Values with_joined_gradients(const Application& op, const Graph& source, const ValueMap<int>& uses) {
+  if (op.operands.size() != 3 || op.attributes<AxisAttributes>().axis != 2) return {};
+  const auto unshaped = [](const Graph& graph, ValueId id) {
+    return graph.nodes()[id.node].kind == OpKind::Reshape ? graph.nodes()[id.node].operands[0] : id;
+  };
+  const uint32_t producer = unshaped(op.graph, op[0].id()).node;
+  Node backward = op.graph.nodes()[producer];
+  if (backward.kind != OpKind::AttentionBackward || backward.results.size() != 3) return {};
+  const Shape dq = backward.results[0].shape;
+  if (op.type().shape[0] != dq[0] || op.type().shape[1] != dq[1]) return {};
+  int64_t heads = 0;
+  for (uint32_t index = 0; index < 3; ++index) {
+    const Shape& shape = backward.results[index].shape;
+    const ValueId part = op.node.operands[index];
+    if (unshaped(op.graph, op[index].id()) != ValueId{producer, index} || shape.with(2, 0) != dq.with(2, 0) ||
+        uses[part] > 1 || uses[unshaped(source, part)] > 1)
+      return {};
+    heads += shape[2];
+  }
+  backward.kind = OpKind::BackendOp;
+  backward.results = {{dq.with(2, heads), op.type().dtype}};
+  return {reshape_to(append(op.graph, std::move(backward))[0], op.type().shape)};
+}
+
+}  // namespace
+
+Graph fit_attention(Graph graph) {
+  if (std::ranges::count(graph.nodes(), OpKind::AttentionBackward, &Node::kind) == 0) return graph;
+  const ValueMap<int> uses = count_uses(graph);
+  return rewrite(graph, [&](const Application& op, size_t) -> Values {
+    switch (op.node.kind) {
+      case OpKind::Concat: return with_joined_gradients(op, graph, uses);
+      case OpKind::AttentionBackward: return with_f32_bias(op);
+      default: return {};
+    }
+  });
+}
+
+}  // namespace cotan::cuda

@@ -1,0 +1,28 @@
+// The rewrites that GPUs share. They come after the last simplification, since most undo a sharing that it would
+// bring back: computing a value again costs a GPU less than keeping it in memory from one pass to the next.
+#pragma once
+
+#include "ops/attributes.h"
+
+namespace cotan {
+
+/// Whether `expand_composites` takes this kind.
+bool is_expanded_late(OpKind kind);
+
+/// Decomposes each norm, activation and loss by itself, so that a backward op starts from the forward op's operands
+/// and not from its f32 intermediates. Each reader of a widened 16-bit value also gets a cast of its own.
+Graph expand_composites(const Graph& graph);
+
+/// Of the `BackendOp` that stands for a channels-last convolution or one of its adjoints. Its weights are
+/// [C_out, window..., C_in / groups].
+struct ConvolutionAttributes {
+  OpKind kind;
+  WindowAttributes window;
+};
+std::string describe(const ConvolutionAttributes& convolution);
+
+/// Makes each convolution, which is already channels-last, a matmul or such a `BackendOp`. No call is left with an
+/// empty operand, and no scatter with a sum of 16-bit floats.
+Graph fit_calls(const Graph& graph);
+
+}  // namespace cotan

@@ -7,9 +7,11 @@
 #include "backends/cuda/backend.h"
 #include "backends/mlx/backend.h"
 #include "backends/reference/backend.h"
+#include "backends/webgpu/backend.h"
 #include "compiler/pipeline.h"
 #include "ir/graph_state.h"
 #include "ops/op.h"
+#include "platform/graphics.h"
 
 namespace cotan {
 namespace {
@@ -21,6 +23,8 @@ const Backend* find_backend(Device device) {
     case DeviceKind::Cpu: return &cpu_backend();
     case DeviceKind::Reference: return &reference_backend();
     case DeviceKind::Cuda: return &cuda_backend();
+    case DeviceKind::Gpu: return &webgpu_backend();
+    case DeviceKind::Metal: return &metal_backend();
     case DeviceKind::Mlx: return &mlx_backend();
     default: return nullptr;
   }
@@ -64,6 +68,7 @@ const Backend& available_backend(Device device) {
 Device best_device() {
   static const Device best = [] {
     for (const Device device : {Device::Cuda, Device::Mlx, Device::Gpu}) {
+      if (device == Device::Gpu && !system_may_have_gpu()) continue;  // spares the loading of its drivers
       const DeviceStatus status = status_of(device);
       if (status.available && !status.emulated) return device;
     }

@@ -1,0 +1,26 @@
+// The nodes that are not fused.
+#pragma once
+
+#include "backends/webgpu/site.h"
+
+namespace cotan::webgpu {
+
+// These two also run the step's epilogue.
+void lower_matmul(Site& site);
+/// A `BackendOp` with `ConvolutionAttributes`.
+void lower_convolution(Site& site);
+
+/// `WindowSum`, `WindowArgMax`, `MaxPool` and `MaxPoolBackward`, all channels-last.
+void lower_pool(Site& site);
+void lower_arg_reduction(Site& site);
+void lower_cumsum(Site& site);
+void lower_argsort(Site& site);
+/// The result may have the memory of the first operand.
+void lower_scatter(Site& site);
+
+/// For the kernels of pools and convolutions. A place is flat over the samples and the spatial axes, and a tap over the
+/// window. `input_of(output, tap)` and `output_of(input, tap)` give the place that the tap joins to another, or -1.
+/// There are also `kTaps` and `kInputArea`.
+void define_window(Shader& shader, const WindowAttributes& window, const Shape& input, const Shape& output);
+
+}  // namespace cotan::webgpu

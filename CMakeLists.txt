@@ -47,6 +47,7 @@ target_compile_features(cotan PUBLIC cxx_std_20)
 if(NOT SKBUILD)  # a wheel has no links, so each versioned name would be another copy
   set_target_properties(cotan PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 endif()
+include(cmake/coreml.cmake)
 include(cmake/mlx.cmake)
 
 if(COTAN_BUILD_COMMAND AND EXISTS ${PROJECT_SOURCE_DIR}/cli)

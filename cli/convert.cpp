@@ -1,4 +1,5 @@
-// cotan convert: writes a model again, as its weights, at fixed shapes, or as its gradient graph.
+// cotan convert: writes a model again, as its weights, at fixed shapes, as its gradient graph, or for Core ML.
+#include <cotan/coreml.h>
 #include <cotan/onnx.h>
 #include <cotan/tensor_files.h>
 #include <fmt/core.h>
@@ -16,16 +17,27 @@ struct Settings {
   SharedFlags shared;
 };
 
+/// A shell completes the name of a folder with a slash.
+bool is_package(const std::string& path) { return path.ends_with(".mlpackage") || path.ends_with(".mlpackage/"); }
+
+size_t bytes_at(const std::filesystem::path& path) {
+  if (!is_directory(path)) return file_size(path);
+  size_t bytes = 0;
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(path)) {
+    if (entry.is_regular_file()) bytes += entry.file_size();
+  }
+  return bytes;
+}
+
 void check_settings(const Settings& settings) {
   const std::string& output = settings.output;
-  if (output.ends_with(".mlpackage"))
-    throw Error(ErrorKind::Unsupported, "this cotan has no Core ML backend to write " + output);
+  if (is_package(output)) return;
   if (!output.ends_with(".onnx") && !output.ends_with(".safetensors")) {
-    throw UsageError(fmt::format("OUT must end in .onnx or .safetensors, and \"{}\" does not", output));
+    throw UsageError(fmt::format("OUT must end in .onnx, .safetensors or .mlpackage, and \"{}\" does not", output));
   }
   if (!settings.wrt.empty() && output.ends_with(".safetensors"))
-    throw UsageError("--wrt writes a graph, so OUT must be .onnx");
-  if (settings.shared.precision != "f32") throw UsageError("convert keeps the model's types, and takes no --precision");
+    throw UsageError("--wrt writes a graph, so OUT must be .onnx or .mlpackage");
+  if (settings.shared.precision != "f32") throw UsageError("only an .mlpackage takes a --precision");
 }
 
 void convert(const Settings& settings) {
@@ -43,13 +55,15 @@ void convert(const Settings& settings) {
     save_tensors(file, settings.output);
   } else {
     if (!wrt.empty()) model = model.value_and_grad({wrt.begin(), wrt.end()});
-    if (settings.shared.shapes.empty()) {
+    if (is_package(settings.output)) {
+      save_coreml(sized_graph(model), settings.output, {parse_policy(settings.shared.precision)});
+    } else if (settings.shared.shapes.empty()) {
       save_onnx(model, settings.output);
     } else {  // a graph that no transform has touched would be saved as the file that it came from, dynamic axes too
       save_onnx(decompose_backward_ops_except(sized_graph(model)), settings.output);
     }
   }
-  const size_t bytes = std::filesystem::file_size(settings.output);
+  const size_t bytes = bytes_at(settings.output);
   print(settings.shared.json ? Json::object({{"output", settings.output}, {"bytes", bytes}}).text()
                              : fmt::format("saved {} ({})", settings.output, format_bytes(static_cast<double>(bytes))));
 }
@@ -59,11 +73,12 @@ void convert(const Settings& settings) {
 Verb convert_verb() {
   auto settings = std::make_shared<Settings>();
   return {.name = "convert",
-          .summary = "Write a model as ONNX, as its gradient graph, or as its weights",
+          .summary = "Write a model or its gradient graph as ONNX or for Core ML, or write its weights",
           .example = "cotan convert model.onnx gradient.onnx --wrt image --shape image=1x3x224x224",
           .flags = settings->shared.after({
               {"MODEL", &settings->model, "FILE", "The ONNX model", true},
-              {"OUT", &settings->output, "FILE", "A .onnx file, or .safetensors for the weights", true},
+              {"OUT", &settings->output, "FILE", "A .onnx file, a Core ML .mlpackage, or .safetensors for the weights",
+               true},
               {"--wrt", &settings->wrt, "NAME,NAME", "Add the first output's gradients for these inputs or parameters"},
           }),
           .run = [settings] { convert(*settings); }};

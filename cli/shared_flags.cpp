@@ -6,6 +6,12 @@
 #include "terminal.h"
 
 namespace cotan::cli {
+namespace {
+
+/// In the order of `ComputeUnits`.
+Strings unit_names() { return {"auto", "cpu", "cpu-gpu", "cpu-ane", "all"}; }
+
+}  // namespace
 
 std::vector<Flag> SharedFlags::after(std::vector<Flag> flags) {
   flags.push_back({"--device", &device, "DEVICE", "cpu, reference, cuda, cuda:1, gpu, metal, mlx, ane or auto"});
@@ -13,6 +19,10 @@ std::vector<Flag> SharedFlags::after(std::vector<Flag> flags) {
                    .target = &precision,
                    .help = "The precision to compute in",
                    .choices = {"f32", "f64", "tf32", "mixed", "mixed-bf16"}});
+  flags.push_back({.name = "--compute-units",
+                   .target = &compute_units,
+                   .help = "The parts of an Apple chip that the device ane may use",
+                   .choices = unit_names()});
   flags.push_back({"--threads", &threads, "N", "Threads on the CPU (default every core)"});
   flags.push_back({"--shape", &shapes, "NAME=1x128", "The shape of an input, or the size of a dynamic axis; repeats"});
   flags.push_back({"--json", &json, "", "Print the result as JSON"});
@@ -21,10 +31,13 @@ std::vector<Flag> SharedFlags::after(std::vector<Flag> flags) {
 
 std::vector<Session> SharedFlags::sessions() const {
   const int thread_count = static_cast<int>(std::min<int64_t>(threads, std::numeric_limits<int>::max()));
+  const Strings names = unit_names();
+  const auto units = static_cast<ComputeUnits>(std::ranges::find(names, compute_units) - names.begin());
   std::vector<Session> result;
   try {
     for (const std::string& name : split(device, ',')) {
-      result.push_back(Session(parse_device(name)).with_policy(parse_policy(precision)).with_threads(thread_count));
+      const Session session = Session(parse_device(name)).with_policy(parse_policy(precision));
+      result.push_back(session.with_threads(thread_count).with_compute_units(units));
     }
   } catch (const Error& error) {
     throw UsageError(error.what());

@@ -13,11 +13,12 @@ inline Flag model_argument(std::string& path) { return {"MODEL", &path, "FILE", 
 struct SharedFlags {
   std::string device = "auto";
   std::string precision = "f32";
+  std::string compute_units = "auto";
   int64_t threads = 0;
   Strings shapes;  ///< For `complete_inputs`.
   bool json = false;
 
-  /// `flags`, followed by --device, --precision, --threads, --shape and --json.
+  /// `flags`, followed by --device, --precision, --compute-units, --threads, --shape and --json.
   std::vector<Flag> after(std::vector<Flag> flags);
 
   /// For a verb that takes one device.

@@ -1,4 +1,6 @@
-// ONNX models and tensor files, from paths and from bytes.
+// ONNX models and tensor files, from paths and from bytes, and Core ML packages.
+#include <cotan/coreml.h>
+
 #include "conversions.h"
 
 COTAN_RECORD(cotan::TensorFile, TensorFile, it.tensors, it.metadata);
@@ -40,6 +42,17 @@ void bind_onnx(nb::module_& module) {
       "`trainable` names stored tensors that must become parameters. Mapped files must not change while it lives.");
   bind_saving<Func>(module);
   bind_saving<Graph>(module);
+}
+
+void bind_coreml(nb::module_& module) {
+  module.def(
+      "save_coreml",
+      [](const Graph& graph, Like<Path> path, Like<PrecisionPolicy> policy, Like<Strings> inputs) {
+        without_gil(save_coreml, graph, *path, CoreMlOptions{*policy, *inputs});
+      },
+      "graph"_a, "path"_a, nb::kw_only(), "policy"_a = PrecisionPolicy::AlwaysF32, "inputs"_a = nb::tuple(),
+      "Writes a Core ML package, whole or not at all. A parameter that the graph updates or differentiates, that has\n"
+      "no value or that `inputs` names is an input, and the rest are stored. An update is the output `new.NAME`.");
 }
 
 void bind_tensor_files(nb::module_& module) {
@@ -88,6 +101,7 @@ void bind_tensor_files(nb::module_& module) {
 
 void bind_files(nb::module_& module) {
   bind_onnx(module);
+  bind_coreml(module);
   bind_tensor_files(module);
 }
 

@@ -91,24 +91,30 @@ void bind_session(nb::module_& module) {
   nb::class_<Session> session(module, "Session", "A device and the options for compiling.");
   session.def(
       "__init__",
-      [](Session* self, Like<Device> device, Like<PrecisionPolicy> policy, int threads) {
-        new (self) Session(Session(*device).with_policy(*policy).with_threads(threads));
+      [](Session* self, Like<Device> device, Like<PrecisionPolicy> policy, int threads, Like<ComputeUnits> units) {
+        new (self) Session(Session(*device).with_policy(*policy).with_threads(threads).with_compute_units(*units));
       },
       "device"_a = "auto", nb::kw_only(), "policy"_a = PrecisionPolicy::AlwaysF32, "threads"_a = 0,
-      "0 threads uses every core that the process may.");
+      "compute_units"_a = ComputeUnits::Auto, "0 threads uses every core that the process may.");
   session.def(
       "with_policy", [](const Session& self, Like<PrecisionPolicy> policy) { return self.with_policy(*policy); },
       "policy"_a, "A copy with another precision policy.");
   session.def("with_threads", &Session::with_threads, "threads"_a, "A copy with another number of threads.");
+  session.def(
+      "with_compute_units",
+      [](const Session& self, Like<ComputeUnits> units) { return self.with_compute_units(*units); }, "units"_a,
+      "A copy with other compute units, which only `Ane` heeds.");
   session.def_prop_ro("device", &Session::device)
       .def_prop_ro("policy", &Session::policy)
-      .def_prop_ro("threads", &Session::threads);
+      .def_prop_ro("threads", &Session::threads)
+      .def_prop_ro("compute_units", &Session::compute_units);
   session.def("compile", &Session::compile, "graph"_a, ReleasesGil(),
               "Raises if the device is unavailable or cannot run the graph. It never falls back to another device.");
   session.def("__reduce__", [](const Session& self) {
     const nb::object make =
         nb::module_::import_("functools")
-            .attr("partial")(nb::type<Session>(), "policy"_a = self.policy(), "threads"_a = self.threads());
+            .attr("partial")(nb::type<Session>(), "policy"_a = self.policy(), "threads"_a = self.threads(),
+                             "compute_units"_a = self.compute_units());
     return nb::make_tuple(make, nb::make_tuple(self.device()));
   });
   session.def("__repr__", [](const Session& self) {

@@ -120,6 +120,10 @@ void bind_devices(nb::module_& module) {
   COTAN_ENUM(module, PrecisionPolicy,
              "The widths that a model computes in. Also \"f32\", \"tf32\", \"mixed\", \"mixed-bf16\" or \"f64\".",
              AlwaysF32, Tf32, AutoMixed, AutoMixedBf16, F64);
+  COTAN_ENUM(module, ComputeUnits,
+             "The parts of an Apple chip that Core ML may use. `Auto` is the CPU and GPU for an f32 program, and the "
+             "CPU and Neural Engine for an f16 or mixed one.",
+             Auto, CpuOnly, CpuAndGpu, CpuAndNeuralEngine, All);
 
   nb::class_<Device> device(module, "Device", "Where a graph runs and a tensor lives. Its name serves as well.");
   device.def(

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cmath>
+#include <cstdio>
 #include <fstream>
 #include <thread>
 
@@ -116,6 +117,16 @@ bool flush_to_disk(int descriptor) {
   if (fcntl(descriptor, F_FULLFSYNC) == 0) return true;  // its fsync stops at the drive's cache
 #endif
   return fsync(descriptor) == 0;
+}
+
+bool swap_paths([[maybe_unused]] const char* one, [[maybe_unused]] const char* other) {
+#if defined(__APPLE__)
+  return renamex_np(one, other, RENAME_SWAP) == 0;
+#elif defined(RENAME_EXCHANGE)
+  return renameat2(AT_FDCWD, one, AT_FDCWD, other, RENAME_EXCHANGE) == 0;
+#else
+  return false;
+#endif
 }
 
 }  // namespace cotan

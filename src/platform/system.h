@@ -21,6 +21,9 @@ int open_unnamed_file(const std::string& folder);
 /// Gives such a file its name, or else false and `errno`.
 bool name_file(int descriptor, const char* path);
 
+/// Swaps what two paths name in one step, or else gives false, as some file systems make it.
+bool swap_paths(const char* one, const char* other);
+
 /// Waits until the file is on the disk itself, or else gives false and `errno`.
 bool flush_to_disk(int descriptor);
 

@@ -3,6 +3,7 @@
 
 #include <charconv>
 
+#include "backends/coreml/backend.h"
 #include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"
 #include "backends/mlx/backend.h"
@@ -26,6 +27,7 @@ const Backend* find_backend(Device device) {
     case DeviceKind::Gpu: return &webgpu_backend();
     case DeviceKind::Metal: return &metal_backend();
     case DeviceKind::Mlx: return &mlx_backend();
+    case DeviceKind::Ane: return &coreml_backend();
     default: return nullptr;
   }
 }

@@ -12,7 +12,7 @@ MAY_INCLUDE = {
     "transforms": CORE[:3],
     "compiler": CORE,  # fusion makes the kernel IR, which is written in terms of the compiler's views
     "codegen": CORE,
-    "backends": CORE,
+    "backends": [*CORE, "formats/file.h"],
     "runtime": [*CORE, "backends", "runtime"],
     "train": [*CORE, "runtime", "train", "formats/file.h"],
     "formats": [*CORE[:3], "formats"],

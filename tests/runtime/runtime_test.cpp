@@ -125,8 +125,7 @@ TEST(Session, AnUnavailableDeviceIsAnErrorAndNeverAnother) {
   }
   EXPECT_TRUE(fails_with(
       "cpu:1 is not available", [] { Session(Device::Cpu.with_index(1)).compile(affine()); }, ErrorKind::Device));
-  EXPECT_FALSE(supports(Device::Ane, OpKind::Add));
-  EXPECT_NE(first_unsupported_op(Device::Ane, affine())->reason.find("no ane backend"), std::string::npos);
+  EXPECT_TRUE(supports_graph(Device::Ane, affine()));  // which needs no hardware
 }
 
 TEST(Support, ARefusalInsideADecompositionNamesTheUsersNode) {

@@ -9,7 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "backends/cuda/libraries.h"
+#include "platform/cache_folder.h"
 
 namespace cotan::cuda {
 namespace {
@@ -28,13 +28,7 @@ std::string digest(std::string_view bytes) {
   return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
-DiskCache DiskCache::of_user() {
-  for (const auto& [variable, rest] :
-       {std::pair{"COTAN_CACHE", "/cuda"}, {"XDG_CACHE_HOME", "/cotan/cuda"}, {"HOME", "/.cache/cotan/cuda"}}) {
-    if (const std::string folder = environment_variable(variable); !folder.empty()) return DiskCache(folder + rest);
-  }
-  return DiskCache("");
-}
+DiskCache DiskCache::of_user() { return DiskCache(cache_folder("cuda")); }
 
 std::optional<std::string> DiskCache::find(std::string_view key) const {
   const std::string name = digest(key);

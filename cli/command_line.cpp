@@ -1,5 +1,6 @@
 // Parses the command line into a verb's flags, runs the verb, and turns failures into a message and an exit status.
 #include <cotan/cotan.h>
+#include <cotan/parallel.h>
 #include <fmt/core.h>
 
 #include <CLI/CLI.hpp>
@@ -94,7 +95,7 @@ void run(const Command& program, int count, char** words) {
 int run_command(const Command& command, int count, char** words) {
   const auto report = [&](int status, std::string_view message) {
     std::fflush(stdout);
-    say(fmt::format("{}: {}", command.name, message));
+    say(fmt::format("{}: {}{}", command.name, rank_count() > 1 ? fmt::format("rank {}: ", this_rank()) : "", message));
     return status;
   };
   std::signal(SIGXFSZ, SIG_IGN);  // a limit on file size then fails the write, as a full disk does
@@ -103,6 +104,10 @@ int run_command(const Command& command, int count, char** words) {
     return std::fflush(stdout) == 0 && !std::ferror(stdout) ? 0 : report(kFailed, "cannot write to standard output");
   } catch (const UsageError& error) {
     return report(kWrongUsage, error.what());
+  } catch (const JobError& error) {
+    std::fflush(stdout);
+    if (this_rank() == 0) say(fmt::format("{}: {}", command.name, error.what()));
+    return kFailed;
   } catch (const std::bad_alloc&) {
     return report(kFailed, "out of memory");
   } catch (const std::exception& error) {

@@ -1,6 +1,7 @@
 // Escaping, tables, units and the progress bar.
 #include "terminal.h"
 
+#include <cotan/parallel.h>
 #include <fmt/core.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -16,6 +17,8 @@ namespace {
 constexpr double kRedrawSeconds = 0.1;
 constexpr double kPlainLineSeconds = 5;  // often enough to show life, and seldom enough to keep a log readable
 constexpr int kBarColumns = 24;
+
+bool is_quiet = false;
 
 bool is_continuation(char byte) { return (byte & 0xC0) == 0x80; }
 size_t columns_of(std::string_view text) {
@@ -64,8 +67,16 @@ std::string printable(std::string_view text) {
   return result;
 }
 
-void print(std::string_view line) { std::puts(printable(line).c_str()); }
-void say(std::string_view line) { std::fputs((printable(line) + "\n").c_str(), stderr); }
+void print(std::string_view line) {
+  if (!is_quiet) std::puts(printable(line).c_str());
+}
+
+void say(std::string_view line) {
+  if (!is_quiet) std::fputs((printable(line) + "\n").c_str(), stderr);
+}
+
+OnlyFirstRankPrints::OnlyFirstRankPrints() { is_quiet = this_rank() > 0; }
+OnlyFirstRankPrints::~OnlyFirstRankPrints() { is_quiet = false; }
 
 void print_table(const std::vector<Strings>& rows, std::string_view indent) {
   std::vector<size_t> widths;
@@ -124,7 +135,7 @@ ProgressBar::ProgressBar(std::string label, int64_t total, int64_t done)
 
 void ProgressBar::update(int64_t done, std::string_view detail) {
   const double time = now();
-  if (time - shown_ < (is_terminal_ ? kRedrawSeconds : kPlainLineSeconds)) return;
+  if (is_quiet || time - shown_ < (is_terminal_ ? kRedrawSeconds : kPlainLineSeconds)) return;
   shown_ = time;
   Strings parts = {label_};
   if (is_terminal_) {

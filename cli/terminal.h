@@ -13,6 +13,16 @@ std::string printable(std::string_view text);
 void print(std::string_view line);
 /// A line on standard error, made printable.
 void say(std::string_view line);
+
+/// While it lives, ranks other than 0 print nothing.
+class OnlyFirstRankPrints {
+ public:
+  OnlyFirstRankPrints();
+  OnlyFirstRankPrints(const OnlyFirstRankPrints&) = delete;
+  OnlyFirstRankPrints& operator=(const OnlyFirstRankPrints&) = delete;
+  ~OnlyFirstRankPrints();
+};
+
 /// Rows in aligned columns, on standard output.
 void print_table(const std::vector<Strings>& rows, std::string_view indent = "  ");
 

@@ -1,6 +1,7 @@
 // cotan train: fine-tunes an ONNX model on the tensors of a file, and saves it.
 #include <cotan/layers.h>
 #include <cotan/onnx.h>
+#include <cotan/parallel.h>
 #include <cotan/tensor_files.h>
 #include <fmt/core.h>
 #include <unistd.h>
@@ -18,7 +19,7 @@ namespace cotan::cli {
 namespace {
 
 struct Settings {
-  std::string model, data, eval, target, output, log, checkpoint, pool;
+  std::string model, data, eval, target, output, log, checkpoint, pool, shares;
   std::string loss = "cross-entropy", optimizer = "adamw", schedule = "constant";
   std::string lr, weight_decay;  ///< Text, since 0 is not the same as the optimizer's default.
   int64_t epochs = 1, batch = 32, seed = 0, new_head = 0;
@@ -65,11 +66,19 @@ Loss loss_of(const Settings& settings) {
 }
 
 TrainerOptions trainer_options(const Settings& settings) {
-  const Session session = settings.shared.session();
+  const std::vector<Session> sessions = settings.shared.sessions();
   TrainerOptions options = settings.trainer;
-  options.device = session.device();
-  options.policy = session.policy();
-  options.threads = session.threads();
+  if (sessions.size() == 1) {
+    options.device = sessions[0].device();
+  } else {
+    for (const Session& session : sessions) options.devices.push_back(session.device());
+  }
+  options.policy = sessions[0].policy();
+  options.threads = static_cast<int>(settings.shared.threads);  // 0 lets the workers divide the cores
+  for (const std::string& share : settings.shares.empty() ? Strings() : split(settings.shares, ',')) {
+    require_usage(!share.empty(), "--shares takes a number for each worker, such as 1,3");
+    options.shares.push_back(number_or(share, "--shares", 0));
+  }
   options.seed = settings.seed;
   if (settings.lora_alpha > 0) options.lora.alpha = settings.lora_alpha;
   if (settings.schedule != "constant")
@@ -96,6 +105,7 @@ void check_settings(const Settings& settings) {
   require_usage(settings.label_smoothing == 0 || settings.loss == "cross-entropy" || settings.loss == "next-token",
                 "--label-smoothing needs --loss cross-entropy or next-token");
   require_usage(settings.shared.shapes.empty(), "train takes its shapes from the data, and not from --shape");
+  if (this_rank() > 0) return;  // it writes nothing
   if (std::filesystem::is_regular_file(settings.log)) {
     const int first = std::ifstream(settings.log).get();
     require_usage(first == '{' || first == EOF,
@@ -150,14 +160,15 @@ void check_targets(Trainer& trainer, const Feeds& data, const Settings& settings
   for (const auto& [value, row] : {low, high}) {
     const std::string place = fmt::format("{}, row {} of \"{}\"", settings.data, row, settings.target);
     if (settings.loss == "bce" && (value < 0 || value > 1)) {
-      throw Error(ErrorKind::InvalidArgument, fmt::format("{}: bce takes targets from 0 to 1, not {}", place, value));
+      throw JobError(ErrorKind::InvalidArgument,
+                     fmt::format("{}: bce takes targets from 0 to 1, not {}", place, value));
     }
     Feeds sample;
     for (const Feed& entry : data) sample.push_back({entry.name, entry.value.tensor.rows(row, row + 1)});
     try {
       trainer.evaluate(sample);
-    } catch (const Error& error) {
-      throw Error(error.kind(), fmt::format("{}: {}", place, error.what()));
+    } catch (const Error& error) {  // in which all ranks share
+      throw JobError(error.kind(), fmt::format("{}: {}", place, error.what()));
     }
   }
 }
@@ -187,9 +198,10 @@ void fit(Trainer& trainer, const Feeds& data, const Feeds& held_out, const Setti
                                                }});
   report.catch_up();
   if (finished) return;
-  throw std::runtime_error(fmt::format("interrupted after step {}; {}", trainer.steps(),
-                                       settings.checkpoint.empty() ? "with --checkpoint a run can be resumed"
-                                                                   : "the same command resumes from the checkpoint"));
+  throw JobError(ErrorKind::InvalidArgument,
+                 fmt::format("interrupted after step {}; {}", trainer.steps(),
+                             settings.checkpoint.empty() ? "with --checkpoint a run can be resumed"
+                                                         : "the same command resumes from the checkpoint"));
 }
 
 /// Saves the tuned model, or if that cannot be done the weights, so that the training is not lost.
@@ -214,6 +226,7 @@ void save(const Func& model, const Feeds& weights, const std::string& output) {
 }
 
 void train(Settings& settings) {
+  const OnlyFirstRankPrints quiet;
   if (settings.target.empty() && settings.loss == "next-token") settings.target = "input_ids";
   check_settings(settings);
   const Optimizer optimizer = optimizer_of(settings);
@@ -230,11 +243,12 @@ void train(Settings& settings) {
   }
 
   Trainer trainer(with_supplied_inputs(model, data), loss_of(settings), optimizer, options);
-  TrainingReport report(trainer, settings.log, settings.shared.json);
+  TrainingReport report(trainer, this_rank() == 0 ? settings.log : "", settings.shared.json);
   fit(trainer, data, held_out, settings, report);
 
   if (report.skipped_every_step())
-    throw std::runtime_error("every step was skipped as not finite, so nothing was saved");
+    throw JobError(ErrorKind::InvalidArgument, "every step was skipped as not finite, so nothing was saved");
+  if (this_rank() > 0) return;
   if (!settings.output.empty()) save(model, trainer.weights(), settings.output);  // with all of its inputs again
   report.finish(settings.output);
 }
@@ -255,7 +269,9 @@ std::vector<Flag> flags_of(Settings& s) {
       {"--output", &s.output, "FILE", "The tuned model as .onnx, or its changed weights as .safetensors"},
       {"--eval", &s.eval, "FILE", "Held-out data, for loss and accuracy before training and after each epoch"},
       {"--epochs", &s.epochs, "N", "Passes over the data, in all", false, {}, 1},
-      {"--batch", &s.batch, "N", "Samples in a batch", false, {}, 1},
+      {"--batch", &s.batch, "N", "Samples in a batch, over all workers", false, {}, 1},
+      {"--shares", &s.shares, "A,B",
+       "Each worker's part of a batch, with --device cpu,cuda or under mpirun (default by their speeds)"},
       {"--accumulate", &trainer.accumulate, "N", "Batches for each step", false, {}, 1},
       {"--optimizer", &s.optimizer, "", "The optimizer", false, {"sgd", "adam", "adamw", "lion", "muon"}},
       {"--lr", &s.lr, "RATE", "The learning rate (default 1e-4; 1e-2 for sgd and 1e-5 for lion)"},

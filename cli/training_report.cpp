@@ -36,6 +36,22 @@ std::string describe(const Metrics& metrics) {
   return metrics.accuracy ? fmt::format("{}, accuracy {:.2f}%", loss, 100 * *metrics.accuracy) : loss;
 }
 
+/// "cpu", "4 ranks", or "cpu and cuda".
+std::string describe(const std::vector<Worker>& workers) {
+  if (workers.back().rank > 0) return fmt::format("{} ranks", workers.back().rank + 1);
+  Strings devices;
+  for (const Worker& worker : workers) devices.push_back(to_string(worker.device));
+  return join(devices, " and ");
+}
+
+std::string describe_shares(const std::vector<Worker>& workers) {
+  Strings shares;
+  for (const Worker& worker : workers)
+    shares.push_back(fmt::format("{} {:.1f}%", to_string(worker.device), 100 * worker.share));
+  return fmt::format("shares: {}; gradients are summed {}", join(shares, ", "),
+                     workers[0].uses_nccl ? "by NCCL" : "in the host's memory");
+}
+
 Json::Fields fields_of(const Metrics& metrics) {
   return {{"eval_loss", metrics.loss}, {"eval_accuracy", metrics.accuracy ? Json(*metrics.accuracy) : Json()}};
 }
@@ -65,7 +81,7 @@ void TrainingReport::announce() {
   double values = 0;
   for (const TrainedParam& param : params) values += static_cast<double>(param.type.shape.element_count());
   tell(fmt::format("training {} values in {} parameters on {}:", format_count(values), params.size(),
-                   to_string(trainer_.device())));
+                   describe(trainer_.workers())));
   for (size_t i = 0; i < std::min(params.size(), kParamsListed); ++i) {
     const auto& [name, type, aliases] = params[i];
     tell(fmt::format("  {}  {}{}", name, to_string(type), aliases.empty() ? "" : "  " + aliases[0]));
@@ -77,6 +93,8 @@ void TrainingReport::announce() {
 
 void TrainingReport::start(const Progress& first) {
   if (first.step > 1) tell(fmt::format("resuming after step {} of {}", first.step - 1, first.total_steps));
+  if (const std::vector<Worker> workers = trainer_.workers(); workers.size() > 1 || workers[0].uses_nccl)
+    tell(describe_shares(workers));  // only now, since a checkpoint brings its own
   if (log_) cut_log(log_path_, first.step);
   bar_.emplace("training", first.total_steps, first.step - 1);
 }
@@ -137,7 +155,13 @@ void TrainingReport::finish(const std::string& output) {
   if (!as_json_) return;
   Strings trained;
   for (const TrainedParam& param : trainer_.trained()) trained.push_back(param.name);
+  std::vector<Json> workers;
+  for (const Worker& worker : trainer_.workers()) {
+    workers.push_back(
+        Json::object({{"rank", int64_t{worker.rank}}, {"device", to_string(worker.device)}, {"share", worker.share}}));
+  }
   print(Json::object({{"device", to_string(trainer_.device())},
+                      {"workers", workers},
                       {"steps", trainer_.steps()},
                       {"skipped_steps", skipped_},
                       {"trained", trained},

@@ -89,8 +89,19 @@ struct TrainedParam {
   std::vector<std::string> aliases;
 };
 
+/// One device's part in a run.
+struct Worker {
+  int rank = 0;
+  Device device;
+  double share = 1;        ///< Of each batch, from 0 to 1.
+  bool uses_nccl = false;  ///< Otherwise gradients are summed in the host's memory.
+};
+
 /// Holds the weights and the optimizer's state on the device, and compiles a step for each signature of batch.
 /// A model whose inputs have a fixed first axis trains on any number of rows. One thread may use it at a time.
+///
+/// With several `devices`, or under `mpirun`, each worker takes some rows of every batch. All ranks then make the same
+/// calls with the same whole batches, but for the const ones, which any rank may make alone.
 class Trainer {
  public:
   Trainer(Func model, Loss loss, Optimizer optimizer, TrainerOptions options = {});
@@ -104,6 +115,8 @@ class Trainer {
   Plan prepare(const Feeds& batch);
   /// Takes a step, and gives the plan with the time of each part.
   Plan profile(const Feeds& batch);
+  /// The graph of one worker's update on such a batch, with its parameters bound to their present values.
+  Graph step_graph(const Feeds& batch);
 
   /// Steps through `data`, whose tensors have a row for each sample, and uses a last short batch. Numbers are converted
   /// to the widths that the model takes. A run that was stopped, or loaded from a checkpoint, goes on until it has done
@@ -118,16 +131,19 @@ class Trainer {
   Feeds weights() const;
   /// What the optimizer updates: the chosen parameters that the loss depends on. Empty until a batch has been seen.
   std::vector<TrainedParam> trained() const;
+  /// That of this process's first worker.
   Device device() const;
+  /// Those of all ranks. Shares that are to be measured are equal until a batch has been seen.
+  std::vector<Worker> workers() const;
   /// The updates so far, skipped ones included.
   int64_t steps() const;
   /// Replaces the optimizer's learning rate. Nothing is compiled again.
   void set_lr(double lr);
 
-  /// Writes all that training has changed, as safetensors. The file is written whole or not at all.
+  /// Writes all that training has changed, as safetensors. The file is written whole or not at all, by rank 0.
   void save_checkpoint(const std::filesystem::path& path) const;
   std::vector<std::byte> save_checkpoint() const;
-  /// Refuses a checkpoint of another model or other settings, naming the difference.
+  /// Refuses a checkpoint of another model or other settings, naming the difference. Rank 0 reads the file for all.
   void load_checkpoint(const std::filesystem::path& path);
   void load_checkpoint(std::span<const std::byte> bytes);
 

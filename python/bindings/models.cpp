@@ -220,6 +220,19 @@ void bind_func(nb::module_& module) {
       "session"_a, "feeds"_a = nb::none(), nb::kw_only(), "out"_a = nb::none(),
       "The outputs, in order. With `out` they are written to those arrays, which must be dense and overlap nothing.");
   func.def(
+      "run_sharded",
+      [](const Func& self, const std::vector<Like<Session>>& workers, Like<Feeds> feeds,
+         const std::vector<double>& shares, Like<Strings> inputs) {
+        std::vector<Session> sessions;
+        for (const Like<Session>& worker : workers) sessions.push_back(*worker);
+        return without_gil(
+            [&](const Feeds& batch, const ShardOptions& options) { return self.run_sharded(sessions, batch, options); },
+            *feeds, ShardOptions{shares, *inputs});
+      },
+      "workers"_a, "feeds"_a, nb::kw_only(), "shares"_a = nb::tuple(), "inputs"_a = nb::tuple(),
+      "Divides the rows among the workers, by `shares` or by speed, runs them at once and joins the outputs.\n"
+      "It divides `inputs`, or else all whose first axis is the first dynamic one.");
+  func.def(
       "call", &Func::call, "graph"_a, "arguments"_a = nb::dict(),
       "Builds the model inside `graph`, sharing parameters by name. An input with no argument becomes the graph's.");
   func.def("__repr__", describe_func);

@@ -1,4 +1,6 @@
 // Layers, losses, optimizers and the Trainer.
+#include <cotan/parallel.h>
+
 #include <mutex>
 
 #include "callbacks.h"
@@ -6,6 +8,7 @@
 COTAN_RECORD(cotan::Metrics, Metrics, it.loss, it.accuracy);
 COTAN_RECORD(cotan::Progress, Progress, it.epoch, it.step, it.total_steps, it.samples, it.lr, it.result);
 COTAN_RECORD(cotan::TrainedParam, TrainedParam, it.name, it.type, it.aliases);
+COTAN_RECORD(cotan::Worker, Worker, it.rank, it.device, it.share, it.uses_nccl);
 
 namespace bindings {
 namespace {
@@ -200,20 +203,24 @@ void define_trainer(SharedTrainer* self, const Func& model, const Loss& loss, co
                     Like<Device> device, Like<PrecisionPolicy> policy, int threads, uint64_t seed,
                     const std::optional<Schedule>& schedule, double clip_norm, int64_t accumulate,
                     Like<Strings> train_only, Like<Strings> freeze, Like<Strings> unfreeze, int64_t lora_rank,
-                    std::optional<double> lora_alpha, bool update_statistics, bool recompute) {
-  const TrainerOptions options{.device = *device,
-                               .policy = *policy,
-                               .threads = threads,
-                               .seed = seed,
-                               .schedule = schedule.value_or(Schedule()),
-                               .clip_norm = clip_norm,
-                               .accumulate = accumulate,
-                               .train_only = *train_only,
-                               .freeze = *freeze,
-                               .unfreeze = *unfreeze,
-                               .lora = {lora_rank, lora_alpha},
-                               .update_statistics = update_statistics,
-                               .recompute = recompute};
+                    std::optional<double> lora_alpha, bool update_statistics, bool recompute,
+                    const std::vector<Like<Device>>& devices, const std::vector<double>& shares, bool across_ranks) {
+  TrainerOptions options{.device = *device,
+                         .policy = *policy,
+                         .threads = threads,
+                         .seed = seed,
+                         .schedule = schedule.value_or(Schedule()),
+                         .clip_norm = clip_norm,
+                         .accumulate = accumulate,
+                         .train_only = *train_only,
+                         .freeze = *freeze,
+                         .unfreeze = *unfreeze,
+                         .lora = {lora_rank, lora_alpha},
+                         .update_statistics = update_statistics,
+                         .recompute = recompute,
+                         .shares = shares,
+                         .across_ranks = across_ranks};
+  for (const Like<Device>& each : devices) options.devices.push_back(*each);
   new (self) SharedTrainer{without_gil([&] { return Trainer(model, loss, optimizer, options); })};
 }
 
@@ -259,6 +266,7 @@ void bind_stepping(nb::class_<SharedTrainer>& trainer) {
   on_batch("step", &Trainer::step, "One step. `batch` has the model's inputs and the loss's targets.");
   on_batch("prepare", &Trainer::prepare, "Compiles for batches like this one, and takes no step.");
   on_batch("profile", &Trainer::profile, "Takes a step, and gives the plan with the time of each part.");
+  on_batch("step_graph", &Trainer::step_graph, "The graph of one worker's update, bound to the present values.");
 
   const FitOptions defaults;
   trainer.def(
@@ -295,6 +303,9 @@ void bind_state(nb::class_<SharedTrainer>& trainer) {
   trainer.def(
       "trained", [](SharedTrainer& self) { return self.use(&Trainer::trained); },
       "What the optimizer updates. Empty until a batch has been seen.");
+  trainer.def(
+      "workers", [](SharedTrainer& self) { return self.use(&Trainer::workers); },
+      "Those of all ranks. Shares that are to be measured are equal until a batch has been seen.");
   trainer.def_prop_ro("device", [](SharedTrainer& self) { return self.use(&Trainer::device); });
   trainer.def_prop_ro("steps", [](SharedTrainer& self) { return self.use(&Trainer::steps); }, "The updates so far.");
   trainer.def("__repr__", [](SharedTrainer& self) {
@@ -338,9 +349,11 @@ void bind_trainer(nb::module_& module) {
               "policy"_a = PrecisionPolicy::AlwaysF32, "threads"_a = 0, "seed"_a = 0, "schedule"_a = nb::none(),
               "clip_norm"_a = 0.0, "accumulate"_a = 1, "train_only"_a = nb::tuple(), "freeze"_a = nb::tuple(),
               "unfreeze"_a = nb::tuple(), "lora_rank"_a = 0, "lora_alpha"_a = nb::none(), "update_statistics"_a = false,
-              "recompute"_a = false, KeepsCallbacks(),
+              "recompute"_a = false, "devices"_a = nb::tuple(), "shares"_a = nb::tuple(), "across_ranks"_a = true,
+              KeepsCallbacks(),
               "`train_only`, `freeze` and `unfreeze` are patterns for parameters' names, with `*` and `?`.\n"
-              "`accumulate` is the number of batches for each update. A `clip_norm` or `lora_rank` of 0 is off.");
+              "`accumulate` is the number of batches for each update. A `clip_norm` or `lora_rank` of 0 is off.\n"
+              "Each batch is divided among `devices`, and under `mpirun` among the ranks, by `shares` or by speed.");
   bind_stepping(trainer);
   bind_state(trainer);
 }
@@ -353,6 +366,8 @@ void bind_training(nb::module_& module) {
   bind_optimizers(module);
   bind_schedule(module);
   bind_trainer(module);
+  module.def("this_rank", &this_rank, "This process's number, from 0, among those that `mpirun` or `srun` started.");
+  module.def("rank_count", &rank_count, "How many processes the launcher started, or 1.");
 }
 
 }  // namespace bindings

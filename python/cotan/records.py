@@ -22,6 +22,7 @@ __all__ = [
     "TensorType",
     "TrainedParam",
     "UnsupportedOp",
+    "Worker",
 ]
 
 
@@ -166,3 +167,13 @@ class TrainedParam(NamedTuple):
     name: str
     type: TensorType
     aliases: list[str]
+
+
+class Worker(NamedTuple):
+    """One device's part in a run."""
+
+    rank: int
+    device: Device
+    share: float
+    """Of each batch, from 0 to 1."""
+    uses_nccl: bool

@@ -10,13 +10,15 @@ namespace {
 
 constexpr int64_t kMaxElements = int64_t{1} << 56;  // leaves room to count bytes and strides without overflow
 
+// Never destroyed, since other threads may still need them while the process exits.
 const std::vector<std::string>& device_names() {
-  static const std::vector<std::string> names = {"cpu", "reference", "cuda", "gpu", "metal", "mlx", "ane", "auto"};
+  static const auto& names =
+      *new std::vector<std::string>{"cpu", "reference", "cuda", "gpu", "metal", "mlx", "ane", "auto"};
   return names;
 }
 
 const std::vector<std::string>& policy_names() {
-  static const std::vector<std::string> names = {"f32", "tf32", "mixed", "mixed-bf16", "f64"};
+  static const auto& names = *new std::vector<std::string>{"f32", "tf32", "mixed", "mixed-bf16", "f64"};
   return names;
 }
 

@@ -2,6 +2,7 @@
 #include <atomic>
 
 #include "cotan/transforms.h"
+#include "ops/all_reduce.h"
 #include "ops/family.h"
 
 namespace cotan {
@@ -56,10 +57,7 @@ Ops marker_ops() {
        .infer = infer_first,
        .decompose = [](const Application& op) { return Values{op[0]}; },
        .backward = custom_backward},
-      {.kind = OpKind::AllReduce,
-       .name = "all_reduce",
-       .infer = infer_first,
-       .decompose = [](const Application& op) { return Values{op[0]}; }},
+      all_reduce_op(),
       {.kind = OpKind::BackendOp,
        .name = "backend_op",
        .infer = [](const Node& node, const Types&, const Check&) { return node.results; }},

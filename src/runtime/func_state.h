@@ -2,12 +2,21 @@
 #pragma once
 
 #include <atomic>
+#include <set>
 #include <tuple>
 
 #include "ir/graph_state.h"
 #include "runtime/parameter_store.h"
 
 namespace cotan {
+
+/// What `run_sharded` has learnt about a builder.
+struct Sharding {
+  std::mutex mutex;
+  std::optional<std::vector<InputSpec>> inputs;
+  std::set<std::vector<std::string>> has_rows;  ///< Inputs whose rows every output has been seen to follow.
+  std::map<std::vector<std::string>, std::vector<double>> shares;  ///< By the workers' hardware.
+};
 
 /// A builder. Its address is what the cache knows it by, so `Func`s that differ only in parameters share programs.
 struct Definition {
@@ -18,6 +27,7 @@ struct Definition {
 
   std::string name;
   std::function<void(Graph&)> build;
+  mutable Sharding sharding;
 };
 
 /// Values for parameters, and those values on each device. A `Func` shares them with the ones derived from it.

@@ -17,18 +17,30 @@ bool overlap(const Tensor& a, const Tensor& b) {
 }
 
 /// Lists that each thread reuses, so that a warm call allocates nothing. They hold no tensor between calls.
-struct CallLists {
-  std::vector<Tensor>& given = storage()[0];
-  std::vector<Tensor>& inputs = storage()[1];
-
+class CallLists {
+ public:
+  CallLists() { swap_with_spares(); }
+  CallLists(const CallLists&) = delete;
+  CallLists& operator=(const CallLists&) = delete;
   ~CallLists() {
     given.clear();
     inputs.clear();
+    swap_with_spares();
   }
 
-  static std::vector<Tensor>* storage() {
-    thread_local std::vector<Tensor> lists[2];
-    return lists;
+  std::vector<Tensor> given, inputs;
+
+ private:
+  /// A call from the destructor of a static or thread-local object may come after the spares have gone.
+  void swap_with_spares() {
+    thread_local bool are_gone = false;
+    if (are_gone) return;
+    thread_local struct Spares {
+      std::vector<Tensor> given, inputs;
+      ~Spares() { are_gone = true; }
+    } spares;
+    given.swap(spares.given);
+    inputs.swap(spares.inputs);
   }
 };
 
@@ -187,7 +199,7 @@ void Program::bind_hoisted(ParameterStore& store, Binding& binding) const {
 }
 
 void Program::run(ParameterStore& store, const Feeds& feeds, std::span<const Tensor> outputs, Plan* profile) const {
-  const CallLists lists;
+  CallLists lists;
   gather_inputs(feeds, lists.given, lists.inputs);
   check_outputs(lists.inputs, outputs);
   if (profile) *profile = plan();

@@ -1,6 +1,4 @@
 // Checkpoints: safetensors files of all that a step writes, with the position and the run's identity as metadata.
-#include <xxhash.h>
-
 #include <cmath>
 #include <nlohmann/json.hpp>
 
@@ -18,6 +16,7 @@ using nlohmann::json;
 
 constexpr const char* kFormat = "cotan-checkpoint";
 constexpr const char* kVersion = "1";
+constexpr const char* kLoading = "loading a checkpoint";
 constexpr const char* kExamplePrefix = "training/example/";
 constexpr int64_t kLargestExampleBytes = int64_t{1} << 36;  // more than any batch, so only damage can ask for it
 
@@ -27,31 +26,21 @@ std::string describe(const Schedule& schedule) {
                      kDecays[static_cast<int>(schedule.decay)], schedule.decay_steps, schedule.decay_to);
 }
 
-/// The device, the threads and recomputation are left out: they change no more than rounding.
-Identity settings_of(const Trainer::State& state) {
-  const TrainerOptions& options = state.options;
-  const LoraOptions& lora = options.lora;
-  return {{"loss", state.loss.name},
-          {"optimizer", state.optimizer.name},
-          {"learning rate", fmt::format("{}", state.optimizer.lr)},
-          {"schedule", describe(options.schedule)},
-          {"precision", to_string(options.policy)},
-          {"seed", std::to_string(options.seed)},
-          {"clipping norm", fmt::format("{}", options.clip_norm)},
-          {"accumulation", std::to_string(options.accumulate)},
-          {"train-only", to_string(options.train_only)},
-          {"freeze", to_string(options.freeze)},
-          {"unfreeze", to_string(options.unfreeze)},
-          {"LoRA", lora.rank > 0 ? fmt::format("rank {}, alpha {}", lora.rank, lora.alpha.value_or(lora.rank)) : "off"},
-          {"updating of statistics", options.update_statistics ? "on" : "off"}};
+/// The devices that shares were measured for.
+std::vector<std::string> devices_of(const Trainer::State& state) {
+  std::vector<std::string> devices;
+  for (const Worker& worker : state.workers()) devices.push_back(to_string(worker.device));
+  return devices;
 }
 
-Identity model_of(const Survey& survey) {
-  Identity identity;
-  for (const auto& [name, value] : survey.params) {
-    identity["model's parameter \"" + name + "\""] = fingerprint(value.to(Device::Cpu));
-  }
-  return identity;
+/// Those of the checkpoint, unless the options give some or the devices are others.
+std::vector<double> shares_after_loading(const Trainer::State& state, const std::string& saved) {
+  if (saved.empty() || !state.group || !state.options.shares.empty()) return state.shares;
+  const json workers = json::parse(saved);
+  if (workers.at("devices").get<std::vector<std::string>>() != devices_of(state)) return state.shares;
+  std::vector<double> shares = workers.at("shares");
+  check_shares(shares, state.workers().size());
+  return shares;
 }
 
 /// How the untrained model answers a made-up batch: the norm of its first output, and two projections of that. This
@@ -75,7 +64,7 @@ std::vector<double> response_of(const Trainer::State& state, const BatchSignatur
     graph.set_outputs({stack({sqrt(sum(y * y)), sum(y * sin(angle)), sum(y * cos(angle))})});
     std::erase_if(batch, [&](const Feed& feed) { return !graph.find(feed.name); });
     const bool is_wide = state.options.policy == PrecisionPolicy::F64;
-    const Session session = is_wide ? state.session : state.session.with_policy(PrecisionPolicy::AlwaysF32);
+    const Session session = is_wide ? state.session() : state.session().with_policy(PrecisionPolicy::AlwaysF32);
     std::vector<double> response = session.compile(graph).run(batch)[0].to_vector<double>();
     if (std::isfinite(response[0])) return response;
   } catch (const Error& error) {
@@ -159,18 +148,20 @@ BatchSignature read_signature(const json& entries, const TensorFile& file) {
 TensorFile to_checkpoint(const Trainer::State& state) {
   require(state.survey.has_value(), "there is nothing to save in a checkpoint before the first batch");
   TensorFile file;
-  for (const auto& [name, type] : state.variables) file.tensors[name] = state.store.get(name);
+  for (const auto& [name, type] : state.variables) file.tensors[name] = state.store().get(name);
   for (const auto& [name, param] : state.trained) require_finite(name, file.tensors.at(name));
   if (!state.survey->response) state.survey->response = response_of(state, state.survey->signature);
   // Names from a model need not be UTF-8, and JSON must be.
   const auto text = [](const json& value) { return value.dump(-1, ' ', false, json::error_handler_t::replace); };
   file.metadata = {{"format", kFormat},
                    {"version", kVersion},
-                   {"settings", text(settings_of(state))},
-                   {"model", text(model_of(*state.survey))},
+                   {"settings", text(state.settings())},
+                   {"model", text(identity_of(*state.survey))},
                    {"response", text(*state.survey->response)},
                    {"batch", text(write_signature(state.survey->signature, file))},
                    {"position", text(write_position(state.position))}};
+  if (!state.shares.empty())
+    file.metadata["workers"] = text({{"devices", devices_of(state)}, {"shares", state.shares}});
   return file;
 }
 
@@ -180,18 +171,19 @@ void check_and_load(Trainer::State& state, TensorFile& file, const Identity* dat
     fail(ErrorKind::BadFile, "its format has version {}, and this cotan reads {}", file.metadata["version"], kVersion);
   }
   const auto field = [&](const char* key) { return json::parse(file.metadata[key]); };
-  require_same(field("settings").get<Identity>(), settings_of(state), "it");
+  require_same(field("settings").get<Identity>(), state.settings(), "it");
   Position position = read_position(field("position"));
   if (data && position.run) require_same(position.run->data, *data, "it");
   if (!state.survey) {
     const Feeds example = read_signature(field("batch"), file).example();
     try {
-      state.prepare(example);
+      BatchSignature signature(example);
+      state.build(example, signature, Phase::Update);
     } catch (const Error& error) {
       fail(error.kind(), "its batches do not suit this model: {}", error.what());
     }
   }
-  require_same(field("model").get<Identity>(), model_of(*state.survey), "it");
+  require_same(field("model").get<Identity>(), identity_of(*state.survey), "it");
   require_same_response(field("response"), response_of(state, read_signature(field("batch"), file)));
   for (const auto& [name, type] : state.variables) {
     const auto saved = file.tensors.find(name);
@@ -199,12 +191,19 @@ void check_and_load(Trainer::State& state, TensorFile& file, const Identity* dat
     if (saved->second.type() != type)
       fail(ErrorKind::BadFile, "its \"{}\" is {}, not {}", name, saved->second.type(), type);
   }
+  std::vector<double> shares = shares_after_loading(state, file.metadata["workers"]);
+
+  if (data && state.position.batches > 0 && state.position.batches >= position.batches) {
+    std::optional<Run>& own = state.position.run;
+    if (!own || own->data != *data) own = std::move(position.run);
+    return;
+  }
   for (const auto& [name, tensor] : file.tensors) {
-    if (name.starts_with(kExamplePrefix)) continue;
-    state.store.set(name, tensor.clone());  // a view would keep the whole file in memory
-    state.variables[name] = tensor.type();
+    // A view would keep the whole file in memory.
+    if (!name.starts_with(kExamplePrefix)) state.set_variable(name, tensor.clone());
   }
   state.position = std::move(position);
+  state.shares = std::move(shares);
 }
 
 void load(Trainer::State& state, TensorFile file, const std::string& source, const Identity* data) {
@@ -219,27 +218,51 @@ void load(Trainer::State& state, TensorFile file, const std::string& source, con
 
 }  // namespace
 
-std::string fingerprint(const Tensor& tensor) {
-  return fmt::format("{} with hash {:016x}", tensor.type(), XXH3_64bits(tensor.raw(), tensor.byte_count()));
+/// The workers, the threads and recomputation are left out: they change no more than rounding.
+Identity Trainer::State::settings() const {
+  const LoraOptions& lora = options.lora;
+  return {{"loss", loss.name},
+          {"optimizer", optimizer.name},
+          {"learning rate", fmt::format("{}", optimizer.lr)},
+          {"schedule", describe(options.schedule)},
+          {"precision", to_string(options.policy)},
+          {"seed", std::to_string(options.seed)},
+          {"clipping norm", fmt::format("{}", options.clip_norm)},
+          {"accumulation", std::to_string(options.accumulate)},
+          {"train-only", to_string(options.train_only)},
+          {"freeze", to_string(options.freeze)},
+          {"unfreeze", to_string(options.unfreeze)},
+          {"LoRA", lora.rank > 0 ? fmt::format("rank {}, alpha {}", lora.rank, lora.alpha.value_or(lora.rank)) : "off"},
+          {"updating of statistics", options.update_statistics ? "on" : "off"}};
 }
 
-void require_same(const Identity& saved, const Identity& current, std::string_view source) {
-  const auto entry = [](const Identity& identity, const std::string& subject) {
-    return identity.contains(subject) ? identity.at(subject) : "none";
-  };
-  for (const Identity* side : {&saved, &current}) {
-    for (const auto& [subject, description] : *side) {
-      require(entry(saved, subject) == entry(current, subject), "the {} differs: {} has {}, and this run has {}",
-              subject, source, entry(saved, subject), entry(current, subject));
-    }
+Identity identity_of(const Survey& survey) {
+  Identity identity;
+  for (const auto& [name, value] : survey.params) {
+    identity["model's parameter \"" + name + "\""] = fingerprint(value.to(Device::Cpu));
   }
+  return identity;
 }
 
 void Trainer::State::restore(const std::filesystem::path& path, const Identity* data) {
-  load(*this, load_tensors(path), path.string(), data);
+  if (job.size() == 1) return load(*this, load_tensors(path), path.string(), data);
+  const Tensor bytes = job.from_first_rank(kLoading, [&] {  // the other machines need not see the file
+    const auto [contents, owner] = map_file(path);
+    return Tensor::wrap(static_cast<const void*>(contents.data()), {{std::ssize(contents)}, DType::U8}, owner);
+  });
+  job.agree(kLoading, {}, [&] {
+    TensorFile file;
+    try {
+      file = load_tensors(std::as_bytes(bytes.data<uint8_t>()));
+    } catch (const Error& error) {
+      fail(error.kind(), "{}: {}", path.string(), error.what());
+    }
+    load(*this, std::move(file), path.string(), data);
+  });
 }
 
 void Trainer::save_checkpoint(const std::filesystem::path& path) const {
+  if (state_->job.rank() > 0) return;
   if (path.extension() == ".safetensors") return save_tensors(to_checkpoint(*state_), path);  // without a second copy
   write_file(path, save_checkpoint());
 }
@@ -247,7 +270,9 @@ std::vector<std::byte> Trainer::save_checkpoint() const { return to_safetensors(
 
 void Trainer::load_checkpoint(const std::filesystem::path& path) { state_->restore(path, nullptr); }
 void Trainer::load_checkpoint(std::span<const std::byte> bytes) {
-  load(*state_, load_tensors(bytes), "the checkpoint", nullptr);
+  const Job& job = state_->job;
+  job.agree(kLoading, {{"checkpoint", job.size() > 1 ? fingerprint(text_of(bytes)) : ""}},
+            [&] { load(*state_, load_tensors(bytes), "the checkpoint", nullptr); });
 }
 
 }  // namespace cotan

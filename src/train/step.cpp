@@ -14,10 +14,8 @@ constexpr double kFirstLossScale = 65536;
 constexpr double kLargestLossScale = 1 << 24;
 constexpr int kStepsBeforeDoubling = 2000;
 
-const ParamOptions kNotTrainable{.trainable = false};
-
 Value declare_variable(Graph& graph, const std::string& name, const TensorType& type) {
-  return graph.param("training/" + name, type.shape, type.dtype, kNotTrainable);
+  return graph.param("training/" + name, type.shape, type.dtype, {.trainable = false});
 }
 
 LossTerms build_loss(Graph& graph, const Loss& loss) {
@@ -71,25 +69,69 @@ class StepBuilder {
       : graph_(graph),
         options_(options),
         terms_(build_loss(graph, loss)),
-        params_(trained_params(terms_.sum, options)) {
-    is_good_ = is_finite(terms_.sum);
-    for (Graph::Update& statistic : graph.state().updates) {
-      statistic.value = where(is_good_, graph.value(statistic.value), graph.value(statistic.param)).id();
+        params_(trained_params(terms_.sum, options)),
+        is_good_(is_finite(terms_.sum)) {}
+
+  /// The model's running statistics move only with a finite loss.
+  void guard_statistics() {
+    for (Graph::Update& statistic : graph_.state().updates) {
+      statistic.value = where(is_good_, graph_.value(statistic.value), graph_.value(statistic.param)).id();
+    }
+  }
+
+  /// Makes this the step of one worker among several.
+  void take_share() {
+    share_ = cast(graph_.input(kShareInput, {}), terms_.sum.dtype());
+    terms_ = {where(share_ > 0, terms_.sum, 0), where(share_ > 0, terms_.count, 0)};
+    for (const auto& [param, next] : graph_.updates()) {
+      if (!is_float(graph_.type(param).dtype)) continue;
+      statistic_moves_[Name(graph_.value(param)).text] = widen(graph_.value(next)) - widen(graph_.value(param));
     }
   }
 
   /// Gives the value that the backward pass starts from.
   Value differentiate() {
     if (computes_in_f16(graph_, options_.policy)) {
-      loss_scale_ = graph_.param("training/loss_scale", Tensor::full({}, kFirstLossScale), kNotTrainable);
+      loss_scale_ = graph_.param("training/loss_scale", Tensor::full({}, kFirstLossScale), {.trainable = false});
     }
-    Value cotangent = 1 / divisor(terms_.count);
+    // With its share, a worker's gradients are as large as on the whole batch, so one loss scale suits all workers.
+    Value cotangent = share_ ? share_ / divisor(terms_.count) : 1 / divisor(terms_.count);
     if (loss_scale_) cotangent = times(cotangent, loss_scale_);
     Values wrt;
     for (const Graph::Param& param : params_) wrt.push_back(graph_.value(param.id));
     gradients_ = append_gradients(terms_.sum, cotangent, wrt);
-    if (loss_scale_) scale_gradients(1 / loss_scale_);
+    if (loss_scale_ && !share_) scale_gradients(1 / loss_scale_);
     return cotangent;
+  }
+
+  /// Gives every worker the gradients and the loss of the whole batch, and the mean of the statistics' moves. The loss
+  /// is in the last bucket and every update depends on it, so a worker that fails on the way leaves all as they were.
+  void combine(const Cooperation& cooperation) {
+    const auto first_use = [&](size_t i) {
+      const auto found = cooperation.first_uses->find(params_[i].name);
+      return found == cooperation.first_uses->end() ? 0 : found->second;
+    };
+    Ints order = all_axes(std::ssize(params_));
+    std::ranges::stable_sort(order, std::greater(), first_use);
+
+    Values values, factors(order.size(), weight_of_gradients());
+    for (const int64_t i : order) values.push_back(gradients_[i]);
+    for (const auto& [name, move] : statistic_moves_) values.push_back(move), factors.push_back(share_);
+    values.insert(values.end(), {terms_.sum, terms_.count});
+    factors.resize(values.size());
+    const Values sums = sum_over_workers(values, factors, order.size(), cooperation.collective);
+
+    auto next = sums.begin();
+    for (const int64_t i : order) gradients_[i] = *next++;
+    for (auto& [name, move] : statistic_moves_) move = *next++;
+    terms_ = {next[0], next[1]};
+    scale_gradients(1 / divisor(terms_.count));
+    is_good_ = is_finite(terms_.sum);
+    for (auto& [param, value] : graph_.state().updates) {
+      const Value before = graph_.value(param);
+      const auto move = statistic_moves_.find(Name(before).text);
+      if (move != statistic_moves_.end()) value = cast(widen(before) + move->second, before.dtype()).id();
+    }
   }
 
   /// Adds this batch to those before it, each weighted by its count. The last one takes the mean and clears the sums.
@@ -144,6 +186,13 @@ class StepBuilder {
   }
 
  private:
+  /// Turns a worker's gradients into those of its loss's sum, which add up.
+  Value weight_of_gradients() const {
+    const NameScope scope(graph_, kBucketScope);
+    const Value weight = terms_.count / divisor(share_);
+    return loss_scale_ ? times(weight, 1 / loss_scale_) : weight;
+  }
+
   void scale_gradients(const Value& factor) {
     for (Value& gradient : gradients_) gradient = times(gradient, factor);
   }
@@ -167,6 +216,8 @@ class StepBuilder {
   Values gradients_;
   Value loss_scale_;  ///< Null unless something is computed in f16.
   Value is_good_;     ///< Whether the step may change anything.
+  Value share_;       ///< Null for a worker that is alone.
+  std::map<std::string, Value> statistic_moves_;
 };
 
 }  // namespace
@@ -198,9 +249,14 @@ void append_evaluation(Graph& graph, const Loss& loss) {
 }
 
 std::vector<TrainedParam> append_step(Graph& graph, const Loss& loss, const Optimizer& optimizer,
-                                      const TrainerOptions& options, Phase phase) {
+                                      const TrainerOptions& options, Phase phase, const Cooperation* cooperation) {
   StepBuilder step(graph, loss, options);
+  cooperation ? step.take_share() : step.guard_statistics();
   const Value cotangent = step.differentiate();
+  if (cooperation) {
+    step.combine(*cooperation);
+    step.guard_statistics();
+  }
   if (options.accumulate > 1) step.accumulate(phase == Phase::Update);
   if (phase == Phase::Update) {
     step.inspect_gradients();
@@ -208,6 +264,7 @@ std::vector<TrainedParam> append_step(Graph& graph, const Loss& loss, const Opti
   }
   std::vector<TrainedParam> trained = step.finish();
   if (options.recompute) graph = recompute_activations(graph, cotangent.id());
+  if (cooperation) graph = start_buckets_early(graph);
   return trained;
 }
 

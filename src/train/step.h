@@ -2,11 +2,21 @@
 #pragma once
 
 #include "cotan/trainer.h"
+#include "train/buckets.h"
 
 namespace cotan {
 
 /// The scalar input through which a step gets its learning rate.
 inline constexpr const char* kLrInput = "training/lr";
+
+/// The one through which a worker learns what part of the batch it has. At 0 its rows are stand-ins, and do not count.
+inline constexpr const char* kShareInput = "training/share";
+
+/// What a step needs in order to be one worker's among several.
+struct Cooperation {
+  std::shared_ptr<Collective> collective;
+  const FirstUses* first_uses;  ///< The same for all workers, whose graphs may differ with their number of rows.
+};
 
 enum class Phase {
   Evaluate,
@@ -23,7 +33,7 @@ void append_evaluation(Graph& graph, const Loss& loss);
 /// Gives `graph` the step's updates, and one output: the loss, and 1 if the step was skipped.
 /// The parameters that it declares without a value start as zeros. Returns those that the optimizer updates.
 std::vector<TrainedParam> append_step(Graph& graph, const Loss& loss, const Optimizer& optimizer,
-                                      const TrainerOptions& options, Phase phase);
+                                      const TrainerOptions& options, Phase phase, const Cooperation* cooperation);
 
 /// The parameter that holds an optimizer's state for the parameter `name`, and has the type of `like`.
 Value declare_state(const std::string& slot, const std::string& name, const Value& like);

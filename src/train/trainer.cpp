@@ -1,8 +1,10 @@
 // The Trainer's steps, and the programs that it keeps for them.
 #include <cmath>
+#include <set>
+#include <utility>
 
 #include "ir/graph_state.h"
-#include "ops/attributes.h"
+#include "ops/rewrite.h"
 #include "train/mode.h"
 #include "train/selection.h"
 #include "train/trainer_state.h"
@@ -15,6 +17,9 @@ namespace {
 constexpr size_t kProgramsAlwaysKept = 4;
 constexpr size_t kMostPrograms = 64;
 constexpr size_t kMostProgramBytes = size_t{1} << 30;
+
+// Unlike devices get the same gradients, but round their updates differently, and nothing else pulls them together.
+constexpr int64_t kStepsBetweenAlignments = 256;
 
 void require_rate(std::string_view what, double value) {
   require(value >= 0 && std::isfinite(value), "{} must be a finite number, 0 or more, not {}", what, value);
@@ -30,6 +35,7 @@ TrainerOptions checked(TrainerOptions options) {
           "a schedule cannot have a negative number of steps");
   require(options.schedule.decay != Decay::Step || (options.schedule.decay_steps > 0 && options.schedule.decay_to > 0),
           "a step decay needs decay_steps and decay_to");
+  require(options.devices.empty() || options.device == Device::Auto, "give either device or devices, not both");
   return options;
 }
 
@@ -43,21 +49,53 @@ Survey survey_of(const Graph& model, const TrainerOptions& options) {
   return survey;
 }
 
+void evict(std::list<Replica::Compiled>& compiled) {
+  size_t bytes = 0, count = 0;
+  const auto excess = std::find_if(compiled.begin(), compiled.end(), [&](const Replica::Compiled& entry) {
+    bytes += entry.program.resident_bytes();
+    ++count;
+    return count > kProgramsAlwaysKept && (count > kMostPrograms || bytes > kMostProgramBytes);
+  });
+  compiled.erase(excess, compiled.end());
+}
+
+/// Each worker has its own, so that dropout differs between them.
+Feed key_for(uint64_t seed, int64_t batch, size_t worker) {
+  uint64_t key = derive_seed(seed, "batch " + std::to_string(batch));
+  if (worker > 0) key = derive_seed(key, "worker " + std::to_string(worker));
+  return {kKeyInput, {static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32)}};
+}
+
 }  // namespace
 
-Trainer::State::State(Func model, Loss loss, Optimizer optimizer, TrainerOptions options)
+Trainer::State::State(Func model, Loss loss, Optimizer optimizer, TrainerOptions given)
     : model(std::move(model)),
       loss(std::move(loss)),
       optimizer(std::move(optimizer)),
-      options(checked(std::move(options))),
-      session(Session(this->options.device).with_policy(this->options.policy).with_threads(this->options.threads)),
-      store(session.device()),
+      options(checked(std::move(given))),
+      job(options.across_ranks),
+      shares(options.shares),
       position{.lr = this->optimizer.lr} {
   require_rate("the learning rate", position.lr);
+  const Session alone = Session(options.device).with_policy(options.policy).with_threads(options.threads);
+  if (job.size() == 1 && options.devices.empty() && shares.empty()) {
+    replicas.emplace_back(alone);
+    return;
+  }
+  group.emplace(job, options.devices.empty() ? std::vector{options.device} : options.devices, alone, options.threads);
+  for (const Session& session : group->sessions()) replicas.emplace_back(session);
+  job.agree("making a Trainer", settings(), [&] {
+    if (!shares.empty()) check_shares(shares, group->workers().size());
+  });
 }
 
-Trainer::State::Compiled Trainer::State::compile(const Feeds& batch, Phase phase) {
-  BatchSignature signature(batch);
+const std::vector<InputSpec>& Trainer::State::inputs() {
+  if (!inputs_) inputs_ = model.inputs();
+  return *inputs_;
+}
+
+Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase phase,
+                            const Cooperation* cooperation) {
   const bool training = phase != Phase::Evaluate;
   Graph graph = build_forward(model, batch, signature, options, training);
   std::optional<Survey> first = training && !survey ? std::optional(survey_of(graph, options)) : std::nullopt;
@@ -65,77 +103,97 @@ Trainer::State::Compiled Trainer::State::compile(const Feeds& batch, Phase phase
     graph = insert_adapters(graph, known->adapters, options);
   }
   graph = with_master_weights(graph, options);
+  if (first && group) first->first_uses = find_first_uses(graph);
 
   show_batch(graph, batch, signature);
   std::vector<TrainedParam> params;
   if (training) {
-    params = append_step(graph, loss, optimizer, options, phase);
+    params = append_step(graph, loss, optimizer, options, phase, cooperation);
   } else {
     append_evaluation(graph, loss);
   }
-  auto program = std::make_shared<const Program>(graph, session);
 
-  initialize_variables(graph, *program);
+  initialize_variables(graph);
   for (const TrainedParam& param : params) trained.try_emplace(param.name, param);
   if (first) {
     first->signature = signature;
     survey = std::move(first);
-    compiled_.clear();  // evaluations from before have no adapters
+    for (Replica& replica : replicas) replica.compiled.clear();  // evaluations from before have no adapters
   }
-  return {std::move(signature), phase, std::move(program)};
+  return graph;
 }
 
-void Trainer::State::initialize_variables(const Graph& step, const Program& program) {
+void Trainer::State::initialize_variables(const Graph& step) {
   for (const Graph::Update& update : step.updates()) {
     const Graph::Param& param = *find_param(step, Name(step.value(update.param)).text);
     if (variables.contains(param.name)) continue;
     require(param.value || param.name.starts_with("training/"), "the parameter \"{}\" has no value", param.name);
-    const TensorType type = program.interface().find(param.name).type();  // as the policy made it
-    store.set(param.name, param.value ? param.value.cast(type.dtype) : Tensor::zeros(type.shape, type.dtype));
-    variables[param.name] = type;
+    auto [shape, dtype] = step.type(param.id);
+    if (options.policy == PrecisionPolicy::F64 && is_float(dtype)) dtype = DType::F64;
+    set_variable(param.name, param.value ? param.value.cast(dtype) : Tensor::zeros(shape, dtype));
   }
 }
 
-void Trainer::State::evict() {
-  size_t bytes = 0, count = 0;
-  const auto excess = std::find_if(compiled_.begin(), compiled_.end(), [&](const Compiled& entry) {
-    bytes += entry.program->resident_bytes();
-    ++count;
-    return count > kProgramsAlwaysKept && (count > kMostPrograms || bytes > kMostProgramBytes);
-  });
-  compiled_.erase(excess, compiled_.end());
+void Trainer::State::set_variable(const std::string& name, Tensor value) {
+  value = std::move(value).frozen();
+  for (Replica& replica : replicas) replica.store.set(name, value);
+  variables[name] = value.type();
 }
 
-const Program& Trainer::State::program_for(const Feeds& batch, Phase phase) {
-  const auto found = std::find_if(compiled_.begin(), compiled_.end(), [&](const Compiled& entry) {
-    return entry.phase == phase && entry.signature.matches(batch);
+const Replica::Compiled& Trainer::State::program_for(size_t replica, const Feeds& batch, Phase phase,
+                                                     int64_t whole_rows) {
+  std::list<Replica::Compiled>& compiled = replicas[replica].compiled;
+  const auto found = std::find_if(compiled.begin(), compiled.end(), [&](const Replica::Compiled& entry) {
+    return entry.phase == phase && entry.whole_rows == whole_rows && entry.signature.matches(batch);
   });
-  if (found != compiled_.end()) {
-    compiled_.splice(compiled_.begin(), compiled_, found);
-  } else {
-    compiled_.push_front(compile(batch, phase));
-    evict();
+  if (found != compiled.end()) {
+    compiled.splice(compiled.begin(), compiled, found);
+    return compiled.front();
   }
-  return *compiled_.front().program;
+  std::optional<Cooperation> cooperation;
+  if (group && phase != Phase::Evaluate) cooperation = {group->collective(replica), &survey->first_uses};
+  BatchSignature signature(batch);
+  const Graph graph = build(batch, signature, phase, cooperation ? &*cooperation : nullptr);
+  WorkerProgram program(graph, replicas[replica].session);
+
+  std::set<std::string> updated;
+  for (const Graph::Update& update : graph.updates()) updated.insert(graph.nodes()[update.param.node].name);
+  std::vector<std::string> layout(updated.begin(), updated.end());
+  for (const TensorType& bucket : program.buckets()) layout.push_back(to_string(bucket));
+  compiled.push_front({std::move(signature), phase, whole_rows, fingerprint(pack(layout)), std::move(program)});
+  evict(compiled);
+  return compiled.front();
 }
 
-const Program& Trainer::State::prepare(const Feeds& batch) {
-  if (options.accumulate > 1) program_for(batch, Phase::Accumulate);
-  return program_for(batch, Phase::Update);
+const WorkerProgram& Trainer::State::prepare(const Rows& batch) {
+  const auto turn = job.take_turn();
+  if (options.accumulate > 1) assign(batch, Phase::Accumulate);
+  return assign(batch, Phase::Update)[0].compiled->program;
 }
 
-Tensor Trainer::State::take_step(const Feeds& batch, double lr, bool completes, Plan* profile) {
+Tensor Trainer::State::take_step(const Rows& batch, double lr, bool completes, Plan* profile) {
+  const auto turn = job.take_turn();
   if (!survey) prepare(batch);
   const bool updates = completes || position.pending + 1 >= options.accumulate;
-  const Program& program = program_for(batch, updates ? Phase::Update : Phase::Accumulate);
-  Feeds feeds = batch;
-  const uint64_t key = derive_seed(options.seed, "batch " + std::to_string(position.batches));
-  feeds.push_back({kKeyInput, {static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32)}});
-  if (updates) feeds.push_back({kLrInput, {lr}});
-  Tensor report = program.run(store, feeds, profile)[0];
+  std::vector<Assignment> work = assign(batch, updates ? Phase::Update : Phase::Accumulate, lr);
+  Tensor report;
+  const auto step = [&](size_t replica) {
+    auto& [feeds, share, compiled] = work[replica];
+    feeds.push_back(key_for(options.seed, position.batches, group ? group->first_worker() + replica : 0));
+    if (updates) feeds.push_back({kLrInput, {lr}});
+    if (group) feeds.push_back({kShareInput, {share}});
+    Tensor own = compiled->program.run(replicas[replica].store, feeds, replica == 0 ? profile : nullptr);
+    if (replica == 0) {
+      report = std::move(own);
+    } else if (const Tensor earlier = std::exchange(replicas[replica].unread_report, own)) {
+      earlier.to(Device::Cpu);
+    }
+  };
+  group ? group->run(step) : step(0);
   ++position.batches;
   position.pending = updates ? 0 : position.pending + 1;
   position.steps += updates;
+  if (updates && group && !group->is_uniform() && position.steps % kStepsBetweenAlignments == 0) align_workers();
   return report;
 }
 
@@ -149,17 +207,29 @@ Trainer& Trainer::operator=(Trainer&& other) noexcept = default;
 Trainer::~Trainer() = default;
 
 StepResult Trainer::step(const Feeds& batch) {
+  const double lr = state_->position.lr * state_->options.schedule.factor(steps());
   StepResult result;
-  result.report_ = state_->take_step(batch, state_->position.lr * state_->options.schedule.factor(steps()), false);
+  result.report_ = state_->take_step(state_->divide(batch), lr, false);
   return result;
 }
 
-Plan Trainer::prepare(const Feeds& batch) { return state_->prepare(batch).plan(); }
+Plan Trainer::prepare(const Feeds& batch) { return state_->prepare(state_->divide(batch)).plan(); }
 
 Plan Trainer::profile(const Feeds& batch) {
+  const double lr = state_->position.lr * state_->options.schedule.factor(steps());
   Plan plan;
-  state_->take_step(batch, state_->position.lr * state_->options.schedule.factor(steps()), false, &plan);
+  state_->take_step(state_->divide(batch), lr, false, &plan);
   return plan;
+}
+
+Graph Trainer::step_graph(const Feeds& batch) {
+  BatchSignature signature(batch);
+  Graph graph = state_->build(batch, signature, Phase::Update);
+  for (const Graph::Update& update : graph.updates()) {
+    const Value param = graph.value(update.param);
+    graph.bind(param, state_->store().get(Name(param).text).cast(param.dtype()));
+  }
+  return remove_dead_nodes(graph);
 }
 
 Feeds Trainer::weights() const {
@@ -167,12 +237,12 @@ Feeds Trainer::weights() const {
   if (!state.survey) return {};
   Feeds weights;
   for (const auto& [name, original] : state.survey->params) {
-    if (state.variables.contains(name)) weights.push_back({name, state.store.get(name).cast(original.dtype())});
+    if (state.variables.contains(name)) weights.push_back({name, state.store().get(name).cast(original.dtype())});
   }
   for (const Adapter& adapter : state.survey->adapters) {
     if (!state.variables.contains(adapter.a_name())) continue;
-    weights.push_back({adapter.weight.name, merge_adapter(adapter, state.store.get(adapter.a_name()),
-                                                          state.store.get(adapter.b_name()), state.options)});
+    weights.push_back({adapter.weight.name, merge_adapter(adapter, state.store().get(adapter.a_name()),
+                                                          state.store().get(adapter.b_name()), state.options)});
   }
   return weights;
 }
@@ -185,7 +255,8 @@ std::vector<TrainedParam> Trainer::trained() const {
   return params;
 }
 
-Device Trainer::device() const { return state_->session.device(); }
+Device Trainer::device() const { return state_->session().device(); }
+std::vector<Worker> Trainer::workers() const { return state_->workers(); }
 int64_t Trainer::steps() const { return state_->position.steps; }
 
 void Trainer::set_lr(double lr) {

@@ -3,25 +3,21 @@
 
 #include <list>
 
-#include "runtime/program.h"
+#include "runtime/group.h"
+#include "runtime/sharding.h"
+#include "runtime/worker_program.h"
 #include "train/forward.h"
 #include "train/lora.h"
 #include "train/step.h"
 
 namespace cotan {
 
-/// What must be the same for a run to continue: a description for each subject, such as "seed".
-using Identity = std::map<std::string, std::string>;
-/// Throws, naming the first subject that differs. `source` is what `saved` came from.
-void require_same(const Identity& saved, const Identity& current, std::string_view source);
-/// A short hash of the bytes of a host tensor.
-std::string fingerprint(const Tensor& tensor);
-
 /// What the first training batch showed of the model.
 struct Survey {
   BatchSignature signature;
   std::map<std::string, Tensor> params;  ///< The model's own, as they were before training.
   std::vector<Adapter> adapters;
+  FirstUses first_uses;
   mutable std::optional<std::vector<double>> response;  ///< To a made-up batch. The first checkpoint computes it.
 };
 
@@ -43,42 +39,95 @@ struct Position {
   std::optional<Run> run;
 };
 
+/// One of this process's workers. After each step, all have the same values in their stores.
+struct Replica {
+  explicit Replica(const Session& session) : session(session), store(session.device()) {}
+
+  struct Compiled {
+    BatchSignature signature;
+    Phase phase;
+    int64_t whole_rows;  ///< NCCL wants all workers to begin a new CUDA graph together, even those whose rows stay.
+    std::string layout;  ///< A fingerprint of its buckets.
+    WorkerProgram program;
+  };
+
+  const Session session;
+  ParameterStore store;
+  std::list<Compiled> compiled;  ///< The most recently used first.
+  /// A card tells of a bad index only when a result is read, and the caller sees only the first replica's.
+  Tensor unread_report;
+};
+
+/// A replica's part in one step.
+struct Assignment {
+  Feeds feeds;
+  double share = 1;
+  const Replica::Compiled* compiled = nullptr;
+};
+
 struct Trainer::State {
   State(Func model, Loss loss, Optimizer optimizer, TrainerOptions options);
 
-  const Program& program_for(const Feeds& batch, Phase phase);
-  /// Compiles every program that training on such batches needs, which settles `variables`.
-  const Program& prepare(const Feeds& batch);
+  /// The step's graph. The first one settles `survey`, and each adds to `variables` and `trained`.
+  Graph build(const Feeds& batch, BatchSignature& signature, Phase phase, const Cooperation* cooperation = nullptr);
+  const Replica::Compiled& program_for(size_t replica, const Feeds& batch, Phase phase, int64_t whole_rows = 0);
+  /// Compiles every program that training on such batches needs, and gives the first replica's update.
+  const WorkerProgram& prepare(const Rows& batch);
   /// Gives the step's report. `completes` forces an update even if fewer batches than usual are accumulated.
-  Tensor take_step(const Feeds& batch, double lr, bool completes, Plan* profile = nullptr);
+  Tensor take_step(const Rows& batch, double lr, bool completes, Plan* profile = nullptr);
 
-  /// Loads a checkpoint, or changes nothing. With `data`, one of a run on other data is refused too.
+  // Dividing the work, in workers.cpp.
+
+  /// A caller's batch, which the ranks check that they agree on.
+  Rows divide(const Feeds& batch);
+  /// Before the first step of several workers: checks that the ranks agree, and settles the shares.
+  void introduce_workers(const Rows& batch);
+  /// Gives each replica its rows and its program.
+  std::vector<Assignment> assign(const Rows& batch, Phase phase, double lr = 0);
+  /// Where each replica's rows begin, and where the last one's end.
+  Ints bounds_of(int64_t rows);
+  /// Gives all workers the first one's values.
+  void align_workers();
+  std::vector<Worker> workers() const;
+
+  // Checkpoints, in checkpoint.cpp.
+
+  /// Loads a checkpoint, or changes nothing. With `data`, one of a run on other data is refused too, and one that this
+  /// trainer has already passed gives only the run's place.
   void restore(const std::filesystem::path& path, const Identity* data);
+  Identity settings() const;
+
+  const std::vector<InputSpec>& inputs();
+  const Session& session() const { return replicas.front().session; }
+  const ParameterStore& store() const { return replicas.front().store; }
+  void set_variable(const std::string& name, Tensor value);
 
   const Func model;
   const Loss loss;
   const Optimizer optimizer;
   const TrainerOptions options;
-  const Session session;
+  const Job job;
+  std::optional<Group> group;  ///< Nothing for one worker alone.
+  std::deque<Replica> replicas;
+  std::vector<double> shares;  ///< Of all the group's workers. Empty until they are settled.
 
-  ParameterStore store;
-  /// Every parameter that a step writes, all of them in `store`: weights, statistics and the optimizer's state.
+  /// Every parameter that a step writes, all of them in each store: weights, statistics and the optimizer's state.
   std::map<std::string, TensorType> variables;
   std::map<std::string, TrainedParam> trained;
   std::optional<Survey> survey;
   Position position;
 
  private:
-  struct Compiled {
-    BatchSignature signature;
-    Phase phase;
-    std::shared_ptr<const Program> program;
-  };
-  Compiled compile(const Feeds& batch, Phase phase);
-  void initialize_variables(const Graph& step, const Program& program);
-  void evict();
+  void initialize_variables(const Graph& step);
+  void measure_shares(const Feeds& sample);
+  /// How many rows the model takes at a time.
+  int64_t row_unit();
 
-  std::list<Compiled> compiled_;  ///< The most recently used first.
+  std::optional<std::vector<InputSpec>> inputs_;
+  bool is_introduced_ = false;
 };
+
+/// The model's parameters as they were before training.
+Identity identity_of(const Survey& survey);
 
 }  // namespace cotan

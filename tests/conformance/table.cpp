@@ -5,7 +5,8 @@
 #include <cmath>
 
 #include "cotan/transforms.h"
-#include "ops/op.h"
+#include "ops/all_reduce.h"
+#include "ops/building.h"
 
 namespace cotan::conformance {
 namespace {
@@ -83,6 +84,12 @@ Cases elementwise() {
       {"cast_from_integer", {i, normal({21})}, [](X v) { return cast(v[0], v[1].dtype()) * v[1]; }},
       {"stop_gradient", {b}, [](X v) { return stop_gradient(round(v[0])) * v[0]; }},
       {"barrier", {b}, [](X v) { return emit(OpKind::Barrier, {sin(v[0]), v[0]}) * sin(v[0]); }},
+      {"all_reduce_alone",
+       {b, normal({19})},
+       [](X v) {
+         const Values sums = all_reduce({widen(sin(v[0])), widen(v[1])}, nullptr);
+         return cast(sums[0] * sums[1], v[0].dtype());
+       }},
       {"custom_gradient",
        {b, normal({19})},
        [](X v) {

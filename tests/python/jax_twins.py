@@ -177,6 +177,7 @@ TWINS = {
     "cast_from_integer": jnp.multiply,
     "stop_gradient": lambda x: lax.stop_gradient(x.round()) * x,
     "barrier": lambda x: jnp.sin(x) ** 2,
+    "all_reduce_alone": lambda a, b: jnp.sin(a) * b,
     "custom_gradient": lambda a, b: jnp.exp(a) * b,
     "integer_arithmetic": lambda a, b: joined(a * b - b, lax.div(a, b[None]), jnp.fmod(a, b), a % -b, a**b),
     "integer_extrema": lambda a, b: joined(jnp.maximum(a, b), jnp.minimum(a, b), abs(a), jnp.sign(a)),

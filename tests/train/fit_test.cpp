@@ -91,6 +91,20 @@ TEST_F(Fit, AStoppedRunResumesToTheSameBits) {
   }
 }
 
+TEST_F(Fit, ASecondFitWithTheSameFolderKeepsTheStepsTakenSince) {
+  Trainer saving = stateful(), unsaved = stateful();
+  saving.fit(samples(8), {.batch = 4, .shuffle = false, .checkpoint = folder_});
+  unsaved.fit(samples(8), {.batch = 4, .shuffle = false});
+  for (Trainer* trainer : {&saving, &unsaved}) {
+    for (int i = 0; i < 4; ++i) trainer->step(samples(4, i));
+  }
+  const auto check = [](const Progress& progress) { EXPECT_EQ(progress.total_steps, 4); };
+  saving.fit(samples(8), {.epochs = 2, .batch = 4, .shuffle = false, .checkpoint = folder_, .on_step = check});
+  unsaved.fit(samples(8), {.batch = 4, .shuffle = false});
+  EXPECT_EQ(saving.steps(), 4);
+  EXPECT_EQ(weights_of(saving), weights_of(unsaved));
+}
+
 TEST_F(Fit, ACheckpointInBytesHoldsAnUnfinishedAccumulation) {
   Trainer first = stateful(), second = stateful();
   for (int i = 0; i < 3; ++i) first.step(samples(4, i));

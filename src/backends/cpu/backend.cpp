@@ -76,7 +76,8 @@ class CpuBackend : public Backend {
 namespace cotan {
 
 const Backend& cpu_backend() {
-  static const cpu::CpuBackend backend;
+  static const Backend& backend =
+      *new cpu::CpuBackend;  // never destroyed: other threads may run while the process exits
   return backend;
 }
 

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "backends/cpu/all_reduce.h"
 #include "backends/cpu/fused/fused_kernel.h"
 #include "backends/cpu/thread_pool.h"
 
@@ -129,7 +130,7 @@ Values emit_step(std::string identity, Lowering lowering, const Values& operands
 const Lowering* lowering_for(OpKind kind) {
   static const auto& table = *[] {
     auto* by_kind = new std::array<Lowering, static_cast<size_t>(OpKind::BackendOp) + 1>;
-    for (const std::vector<Lowering>& family : {indexing_lowerings(), kernel_lowerings()})
+    for (const std::vector<Lowering>& family : {all_reduce_lowerings(), indexing_lowerings(), kernel_lowerings()})
       for (const Lowering& lowering : family) (*by_kind)[static_cast<size_t>(lowering.kind)] = lowering;
     return by_kind;
   }();

@@ -5,6 +5,7 @@
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/cudnn.h"
 #include "backends/cuda/executable.h"
+#include "backends/cuda/nccl.h"
 #include "backends/cuda/nvrtc.h"
 #include "backends/cuda/queue.h"
 #include "backends/cuda/rewrites.h"
@@ -79,10 +80,11 @@ class CudaBackend : public Backend {
   bool lowers(OpKind kind) const override {
     using enum OpKind;
     return !op_of(kind).is_composite() || is_expanded_late(kind) || is_attention(kind) || kind == Relu ||
-           kind == ReluBackward || kind == MaxPool || kind == MaxPoolBackward;
+           kind == ReluBackward || kind == MaxPool || kind == MaxPoolBackward || kind == AllReduce;
   }
 
   bool claims(const Graph& graph, const Node& node) const override {
+    if (node.kind == OpKind::AllReduce) return is_nccl_call(node);
     const Types operands = operand_types(graph, node);
     const auto is_empty = [](const TensorType& type) { return type.shape.element_count() == 0; };
     if (!lowers(node.kind) || std::ranges::any_of(operands, is_empty)) return false;
@@ -122,7 +124,7 @@ class CudaBackend : public Backend {
 namespace cotan {
 
 const Backend& cuda_backend() {
-  static const cuda::CudaBackend backend;
+  static const Backend& backend = *new cuda::CudaBackend;  // never destroyed: other threads may outlive any static
   return backend;
 }
 

@@ -79,8 +79,13 @@ size_t bundle_capacity(const Operation& operation) {
 
 std::vector<Bundle> find_bundles(const LoweredGraph& graph) {
   std::vector<const Operation*> operations;
-  for (const LoweredStep& step : graph.steps)
+  std::vector<int> buckets_before;  // no bundle spans an all-reduce, or that would wait for work that it should overlap
+  int buckets = 0;
+  for (const LoweredStep& step : graph.steps) {
     for (const Operation& operation : step.operations) operations.push_back(&operation);
+    buckets_before.resize(operations.size(), buckets);
+    buckets += step.is_all_reduce;
+  }
   const std::vector<std::vector<int>> dependencies = find_dependencies(graph);
   const std::vector<int> heights = find_heights(dependencies);
   std::vector<int> order(operations.size()), bundle_of(operations.size());
@@ -88,12 +93,13 @@ std::vector<Bundle> find_bundles(const LoweredGraph& graph) {
   std::ranges::stable_sort(order, [&](int a, int b) { return heights[a] > heights[b]; });
 
   std::vector<Bundle> bundles;
-  std::map<std::pair<int, std::string_view>, int> latest;  // by height and source
+  std::map<std::tuple<int, int, std::string_view>, int> latest;  // by height, bucket and source
   for (const int index : order) {
     const Operation& operation = *operations[index];
     bundle_of[index] = static_cast<int>(bundles.size());
     if (can_bundle(operation.source) && operation.launch.blocks <= kMostBundledBlocks) {
-      const auto [entry, is_new] = latest.try_emplace({heights[index], operation.source}, bundle_of[index]);
+      const auto [entry, is_new] =
+          latest.try_emplace({heights[index], buckets_before[index], operation.source}, bundle_of[index]);
       if (!is_new && bundles[entry->second].operations.size() >= bundle_capacity(operation))
         entry->second = bundle_of[index];
       bundle_of[index] = entry->second;

@@ -131,7 +131,7 @@ class CudaDialect : public Dialect {
 }  // namespace
 
 const Dialect& dialect() {
-  static const CudaDialect instance;
+  static const Dialect& instance = *new CudaDialect;
   return instance;
 }
 

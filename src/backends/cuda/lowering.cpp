@@ -5,6 +5,7 @@
 
 #include "backends/cuda/calls/calls.h"
 #include "backends/cuda/cublas.h"
+#include "backends/cuda/nccl.h"
 
 namespace cotan::cuda {
 namespace {
@@ -43,7 +44,7 @@ class CudaTarget : public Target {
   }
 
   bool may_overwrite(const Graph& /*graph*/, const Node& node, size_t operand) const override {
-    return node.kind == OpKind::Scatter && operand == 0;
+    return (node.kind == OpKind::Scatter || node.kind == OpKind::AllReduce) && operand == 0;
   }
 
   bool may_omit(const Graph& /*graph*/, const Node& node, size_t result) const override {
@@ -67,6 +68,7 @@ void lower_step(Site& site) {
     case OpKind::CumSum: return lower_cumsum(site);
     case OpKind::ArgSort: return lower_argsort(site);
     case OpKind::Scatter: return lower_scatter(site);
+    case OpKind::AllReduce: return lower_all_reduce(site);
     case OpKind::Attention:
     case OpKind::AttentionBackward: return lower_attention(site);
     default: fail(ErrorKind::Internal, "{} has no lowering on cuda", describe_node(site.node()));
@@ -122,7 +124,7 @@ LoweredGraph lower_graph(const Graph& graph, const Setting& setting) {
   for (const Step& step : schedule.steps) {
     Site site(setting, schedule, step, lowered.checks);
     lower_step(site);
-    lowered.steps.push_back({std::move(site.operations)});
+    lowered.steps.push_back({std::move(site.operations), step.call && is_nccl_call(*step.call)});
     lowered.plan.steps.push_back(describe_step(schedule, step, site.call_name));
     scratch_needs.push_back(site.scratch_bytes);
   }

@@ -8,6 +8,7 @@ namespace cotan::cuda {
 
 struct LoweredStep {
   std::vector<Operation> operations;
+  bool is_all_reduce = false;
   size_t scratch_offset = 0;  ///< In the arena.
 };
 

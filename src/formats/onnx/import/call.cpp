@@ -7,7 +7,7 @@
 namespace cotan::onnx {
 
 const Importer* find_importer(std::string_view domain, std::string_view op_type) {
-  static const auto kTable = [] {
+  static const auto& kTable = *new auto([] {
     std::map<std::pair<std::string_view, std::string_view>, const Importer*> table;
     for (const Importers family :
          {activation_importers(), attention_importers(), control_flow_importers(), convolution_importers(),
@@ -18,7 +18,7 @@ const Importer* find_importer(std::string_view domain, std::string_view op_type)
       for (const Importer& importer : family) table[{importer.op_type, importer.domain}] = &importer;
     }
     return table;
-  }();
+  }());
   const auto found = kTable.find({op_type, domain});
   return found == kTable.end() ? nullptr : found->second;
 }
@@ -32,7 +32,7 @@ Call::Call(Scope& scope, const NodeDef& definition, Items inputs)
       inputs_(std::move(inputs)) {}
 
 const Item& Call::item(size_t input) const {
-  static const Item kAbsent;
+  static const Item& kAbsent = *new Item;
   return input < inputs_.size() ? inputs_[input] : kAbsent;
 }
 

@@ -32,8 +32,8 @@ struct Function {
 
 /// The activations of every direction. Those that have an alpha or a beta take them from the lists in turn.
 std::vector<Function> read_functions(const Call& op, const Strings& defaults, int64_t directions) {
-  static const Function kWithAlpha[] = {{"Affine", 1, 0},    {"ScaledTanh", 1, 1},   {"HardSigmoid", 0.2, 0.5},
-                                        {"LeakyRelu", 0.01}, {"ThresholdedRelu", 1}, {"Elu", 1}};
+  const Function kWithAlpha[] = {{"Affine", 1, 0},    {"ScaledTanh", 1, 1},   {"HardSigmoid", 0.2, 0.5},
+                                 {"LeakyRelu", 0.01}, {"ThresholdedRelu", 1}, {"Elu", 1}};
   constexpr int kWithBeta = 3;
   Strings names = op.texts("activations");
   for (int64_t i = 0; i < directions && !op.has("activations"); ++i)

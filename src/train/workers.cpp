@@ -1,0 +1,172 @@
+// Dividing a Trainer's batches among its workers, and keeping those in agreement.
+#include <cmath>
+#include <numeric>
+
+#include "ir/graph_state.h"
+#include "train/trainer_state.h"
+
+namespace cotan {
+namespace {
+
+constexpr const char* kStarting = "starting to train";
+constexpr const char* kStepping = "taking a step";
+// Ranks compare all of the first batch, but of later ones only so much of each tensor, which takes 0.1 ms.
+constexpr size_t kComparedBytes = 1 << 20;
+
+Identity identity_of_batch(const Feeds& batch, bool in_full) {
+  Identity identity;
+  for (const auto& [name, value] : batch) {
+    const Tensor& tensor = value.tensor;
+    std::string& description = identity["batch's \"" + name + "\""];
+    if (in_full || (tensor.device() == Device::Cpu && tensor.byte_count() <= kComparedBytes)) {
+      description = fingerprint(tensor.to(Device::Cpu));
+    } else if (tensor.device() == Device::Cpu) {
+      const std::string_view start(static_cast<const char*>(tensor.raw()), kComparedBytes);
+      description = fmt::format("{} whose start has hash {}", tensor.type(), fingerprint(start));
+    } else {
+      description = to_string(tensor.type());
+    }
+  }
+  return identity;
+}
+
+std::string describe_structure(const Graph& graph) {
+  std::string text;
+  for (const Node& node : graph.nodes()) {
+    text += to_string(node.kind);
+    // A custom gradient's text only counts the rules that its process has seen.
+    if (node.attributes && node.kind != OpKind::CustomGradient) text += node.attributes->text;
+    for (const ValueId operand : node.operands) text += fmt::format(" {}.{}", operand.node, operand.result);
+  }
+  return fmt::format("{} nodes with hash {}", graph.nodes().size(), fingerprint(text));
+}
+
+std::string describe(const std::vector<double>& shares) {
+  std::string text;
+  for (const double share : shares) text += fmt::format("{}{}", text.empty() ? "" : ",", share);
+  return text.empty() ? "none" : text;
+}
+
+}  // namespace
+
+Rows Trainer::State::divide(const Feeds& batch) {
+  if (!group) return {1, [&batch](int64_t, int64_t) { return batch; }};
+  std::vector<std::string> targets;
+  for (const auto& [name, value] : batch) {
+    require(bool(value.tensor), "the batch's \"{}\" is a null tensor", name);
+    if (std::ranges::find(inputs(), name, &InputSpec::name) == inputs().end()) targets.push_back(name);
+  }
+  if (job.size() > 1) job.agree(kStepping, identity_of_batch(batch, !is_introduced_));
+  Rows rows = rows_of(batch, batched_inputs(inputs(), batch), targets);
+  require(rows.count > 0, "the batch has no rows to divide among the workers");
+  return rows;
+}
+
+int64_t Trainer::State::row_unit() {
+  std::optional<int64_t> fixed;
+  for (const InputSpec& input : inputs()) {
+    if (input.shape.empty() || input.is_optional) continue;
+    if (input.shape[0].is_dynamic) return 1;
+    if (!fixed) fixed = input.shape[0].size;
+  }
+  return std::max<int64_t>(fixed.value_or(1), 1);
+}
+
+std::vector<Worker> Trainer::State::workers() const {
+  if (!group) return {{.device = session().device()}};
+  std::vector<Worker> all = group->workers();
+  const double total = shares.empty() ? static_cast<double>(all.size()) : std::reduce(shares.begin(), shares.end());
+  for (size_t worker = 0; worker < all.size(); ++worker)
+    all[worker].share = (shares.empty() ? 1 : shares[worker]) / total;
+  return all;
+}
+
+Ints Trainer::State::bounds_of(int64_t rows) {
+  if (!group) return {0, rows};
+  const Ints all = divide_rows(rows, shares.empty() ? std::vector(group->workers().size(), 1.0) : shares, row_unit());
+  const auto first = all.begin() + static_cast<ptrdiff_t>(group->first_worker());
+  return {first, first + std::ssize(replicas) + 1};
+}
+
+void Trainer::State::introduce_workers(const Rows& batch) {
+  const auto count = std::ssize(group->workers());
+  const int64_t unit = row_unit(), even_part = ((batch.count - 1) / count / unit + 1) * unit;
+  Feeds sample;
+  std::string structure;
+  job.agree(kStarting, {{"list of shares", describe(shares)}}, [&] {
+    sample = batch.take(0, std::min(even_part, batch.count));
+    BatchSignature signature(sample);
+    structure = describe_structure(build(sample, signature, Phase::Update));
+  });
+  if (job.size() > 1) {
+    job.agree(kStarting, identity_of(*survey));
+    job.agree(kStarting, {{"graph of the model and loss", structure}});
+  }
+  if (shares.empty() && group->is_uniform()) shares.assign(count, 1);
+  if (shares.empty()) measure_shares(sample);
+  is_introduced_ = true;
+}
+
+/// Every worker takes some steps alone and all at once, on a copy of its values.
+void Trainer::State::measure_shares(const Feeds& sample) {
+  const std::vector<std::string> answers = job.meet(kStarting, {}, [&] {
+    BatchSignature signature(sample);
+    const Graph step = build(sample, signature, Phase::Update);
+    Feeds feeds = sample;
+    feeds.push_back({kKeyInput, {0U, 0U}});
+    feeds.push_back({kLrInput, {0.0}});
+    std::deque<WorkerProgram> programs;
+    for (const Replica& replica : replicas) programs.emplace_back(step, replica.session);
+    std::vector<std::string> nanoseconds(replicas.size());
+    run_at_once(replicas.size(), [&](size_t replica) {
+      ParameterStore copy(replicas[replica].store);
+      const double time = seconds_of([&] { programs[replica].run(copy, feeds).to(Device::Cpu); });
+      nanoseconds[replica] = std::to_string(std::llround(time * 1e9));
+    });
+    return pack(nanoseconds);
+  });
+  std::vector<double> seconds;
+  for (const std::string& answer : answers) {
+    for (const std::string& text : unpack(answer)) seconds.push_back(std::stod(text) / 1e9);
+  }
+  shares = shares_for(seconds);
+}
+
+std::vector<Assignment> Trainer::State::assign(const Rows& batch, Phase phase, double lr) {
+  std::vector<Assignment> work(replicas.size());
+  if (!group) {
+    work[0].feeds = batch.take(0, batch.count);
+    work[0].compiled = &program_for(0, work[0].feeds, phase);
+    return work;
+  }
+  if (!is_introduced_) introduce_workers(batch);
+  const Ints bounds = bounds_of(batch.count);
+  const Identity place{{"number of batches so far", std::to_string(position.batches)},
+                       {"learning rate", fmt::format("{}", lr)}};
+  const auto require_one_layout = [](const std::string& a, const std::string& b) {
+    require(a == b, "the workers' rows lead to steps that train different parameters");
+  };
+  const std::vector<std::string> layouts = job.meet(kStepping, place, [&] {
+    for (size_t replica = 0; replica < work.size(); ++replica) {
+      auto& [feeds, share, compiled] = work[replica];
+      const int64_t begin = bounds[replica], end = bounds[replica + 1];
+      // A worker with no rows must still take part in every sum.
+      feeds = begin < end ? batch.take(begin, end) : batch.take(0, std::min(row_unit(), batch.count));
+      share = static_cast<double>(end - begin) / static_cast<double>(batch.count);
+      compiled = &program_for(replica, feeds, phase, group->workers()[0].uses_nccl ? batch.count : 0);
+      require_one_layout(compiled->layout, work[0].compiled->layout);
+    }
+    group->expect(work[0].compiled->program.buckets());
+    return work[0].compiled->layout;
+  });
+  for (const std::string& layout : layouts) require_one_layout(layout, layouts[0]);
+  return work;
+}
+
+void Trainer::State::align_workers() {
+  for (const auto& [name, type] : variables) {
+    set_variable(name, job.from_first_rank(kStepping, [&, &name = name] { return store().get(name); }));
+  }
+}
+
+}  // namespace cotan

@@ -1,7 +1,7 @@
 """One peer on one workload, in a process of its own. run.py starts it.
 
 It saves its first result and answers with a line of JSON. Then for each line of input, a number of seconds, it times
-the workload for that long, as cotan's command does, and answers again.
+the workload for that long, as cotan's command does, and answers again. A serving job is long, and runs once for a line.
 """
 
 import importlib
@@ -11,6 +11,7 @@ import re
 import statistics
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -43,10 +44,10 @@ def median_seconds(call: Callable[[], Any], seconds: float) -> float:
 
 
 def main() -> None:
-    side, table, name, batch, threads, result_path = sys.argv[1:]
+    side, table, name, threads, result_path = sys.argv[1:]
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints stays out of the answers
-    workload = Workload(table, name, int(batch))
+    workload = Workload(table, name)
     library = importlib.import_module(side.removesuffix("-compile") + "_side")
     idle_bytes = memory("VmRSS")
     data = dict(np.load(workload.inputs))
@@ -55,14 +56,14 @@ def main() -> None:
     call = library.prepare(workload, data, side, int(threads))
     result = call()
     answer = {"compile_ms": (time.perf_counter() - start) * 1e3}
-    if table == "training":
+    if workload.kind == "training":
         result = [result] + [call() for _ in range(COMPARED_STEPS - 1)]
     np.save(result_path, np.asarray(result))
     print(json.dumps(answer), file=answers, flush=True)
 
     for line in sys.stdin:
-        answer["median_ms"] = median_seconds(call, float(line)) * 1e3
-        answer["peak_bytes"] = memory("VmHWM") - idle_bytes
+        seconds = timeit.timeit(call, number=1) if workload.kind == "serving" else median_seconds(call, float(line))
+        answer |= {"median_ms": seconds * 1e3, "peak_bytes": memory("VmHWM"), "idle_bytes": idle_bytes}
         print(json.dumps(answer), file=answers, flush=True)
 
 

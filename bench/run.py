@@ -17,44 +17,34 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import chart
 import numpy as np
 import report
 from workloads import TABLES, Workload
 
 HERE = Path(__file__).resolve().parent
-TOOLS = HERE.parent / "tools"
-PEERS = {
-    "inference": ["onnxruntime", "openvino", "torch-compile", "torch"],
-    "training": ["torch", "torch-compile", "jax"],
-    "conv": ["onnxruntime", "openvino", "torch"],
-}
-PEER_ENVIRONMENT = {
-    "PYTHONPATH": str(TOOLS),
-    "JAX_PLATFORMS": "cpu",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "ORT_DISABLE_TELEMETRY": "1",
-}
-PROGRAMS = ["gemm", "peak"]  # cotan_bench_NAME measures these by itself
-ROUND_SECONDS = {"inference": 1.0, "training": 1.5, "conv": 0.3}
-SETTLE_SECONDS = 0.25  # a side's threads spin for a while after its round
+PEER_ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "ORT_DISABLE_TELEMETRY": "1"}
+PROGRAMS = ["peak", *report.PROGRAM_TABLES]  # cotan_bench_NAME measures these by itself
+ROUND_SECONDS = {"inference": 0.6, "training": 0.8, "conv": 0.1, "serving": 0}
+SETTLE_SECONDS = 0.1  # a side's threads spin for a while after its round
 TOLERANCE = 1e-3  # of the result's scale: this only guards against timing different computations
 
 
 class Cotan:
     """Runs cotan's own programs, afresh for each round."""
 
-    def __init__(self, workload: Workload, options: argparse.Namespace, scratch: Path) -> None:
+    def __init__(self, workload: Workload, options: argparse.Namespace, threads: int, scratch: Path) -> None:
         flags: list[str | Path] = [
             "--input",
             workload.inputs,
             "--device",
             options.device,
             "--threads",
-            str(options.threads),
+            str(threads),
             "--json",
         ]
         programs, saved = options.build / "bin", scratch / "cotan.npz"
-        if workload.table == "training":
+        if workload.kind == "training":
             self.command = [programs / "cotan_bench_training", workload.name, *flags]
             first = [*self.command, "--seconds", "0.001"]
         else:
@@ -87,20 +77,34 @@ class Peer:
         return self.answer()
 
 
+def module_folders(options: argparse.Namespace) -> list[str]:
+    """Where zoo.py, generate.py and cotan's package are."""
+    return [str(HERE.parent / "tools"), str(HERE.parent / "examples"), str(options.build.resolve() / "python")]
+
+
 @contextmanager
-def start(side: str, workload: Workload, options: argparse.Namespace) -> Iterator[Cotan | Peer]:
+def held_to(threads: int) -> Iterator[None]:
+    """Keeps this process, and so those that it starts, on that many cores."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:threads])
+    yield
+    os.sched_setaffinity(0, cores)
+
+
+@contextmanager
+def start(side: str, workload: Workload, options: argparse.Namespace, threads: int) -> Iterator[Cotan | Peer]:
     with tempfile.TemporaryDirectory() as scratch:
-        if side == "cotan":
-            yield Cotan(workload, options, Path(scratch))
+        if side == "cotan" and workload.kind != "serving":
+            yield Cotan(workload, options, threads, Path(scratch))
             return
         saved = Path(scratch, "result.npy")
-        words = [HERE / "peer.py", side, workload.table, workload.name, workload.batch, options.threads, saved]
+        words = [HERE / "peer.py", side, workload.table, workload.name, threads, saved]
         with subprocess.Popen(
             [sys.executable, *map(str, words)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | PEER_ENVIRONMENT,
+            env=os.environ | PEER_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(module_folders(options))},
         ) as process:
             yield Peer(process, saved)
 
@@ -115,14 +119,15 @@ def check_agreement(workload: Workload, sides: dict[str, Cotan | Peer]) -> None:
 
 def measure(workload: Workload, options: argparse.Namespace) -> report.Row:
     """Each side's round with the best median."""
-    names = [name for name in ["cotan", *PEERS[workload.table]] if not options.sides or name in options.sides]
+    table = TABLES[workload.table]
+    threads = table.threads or options.threads
+    names = [name for name in ["cotan", *table.peers] if not options.sides or name in options.sides]
     if not names:
         return {}
-    workload.write_files()
-    seconds = ROUND_SECONDS[workload.table] * (0.5 if options.quick else 1)
+    seconds = ROUND_SECONDS[workload.kind] * (0.5 if options.quick else 1)
     rounds: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
-    with ExitStack() as stack:
-        sides = {name: stack.enter_context(start(name, workload, options)) for name in names}
+    with held_to(threads), ExitStack() as stack:
+        sides = {name: stack.enter_context(start(name, workload, options, threads)) for name in names}
         check_agreement(workload, sides)
         for _ in range(1 if options.quick else options.rounds):
             for name, side in sides.items():
@@ -131,25 +136,29 @@ def measure(workload: Workload, options: argparse.Namespace) -> report.Row:
     return {name: min(results, key=lambda result: result["median_ms"]) for name, results in rounds.items()}
 
 
-def chosen_workloads(words: list[str], batch: int) -> list[Workload]:
+def chosen_workloads(words: list[str]) -> list[Workload]:
     chosen = []
     for word in words:
         table, _, name = word.partition("/")
-        if table not in TABLES or (name and table != "inference" and name not in TABLES[table]):
-            sys.exit(
-                f"{word} is unknown; the workloads are {PROGRAMS} and {TABLES}; inference takes all of tools/zoo.py"
-            )
-        names = [name] if name else TABLES[table]
-        chosen += [Workload(table, name, batch if table == "inference" else 1) for name in names]
+        if table not in TABLES:
+            sys.exit(f"{word} is unknown; the tables are {', '.join([*TABLES, *PROGRAMS])}")
+        names = TABLES[table].names
+        if name and name not in names and TABLES[table].kind != "inference":  # which takes all of tools/zoo.py
+            sys.exit(f"{word} is unknown; that table has {', '.join(names)}")
+        chosen += [Workload(table, name) for name in ([name] if name else names)]
     return chosen
 
 
 def measure_all(options: argparse.Namespace) -> Iterator[tuple[str, Any]]:
-    workloads = chosen_workloads([word for word in options.workloads if word not in PROGRAMS], options.batch)
+    workloads = chosen_workloads([word for word in options.workloads if word not in PROGRAMS])
+    for workload in workloads:
+        workload.write_files()
     for name in PROGRAMS:
         if name in options.workloads:
             program = options.build / "bin" / f"cotan_bench_{name}"
-            yield name, subprocess.check_output([program, str(options.threads)], text=True).strip()
+            with held_to(options.threads):
+                output = subprocess.check_output([program, str(options.threads)], text=True)
+            yield name, output.strip()
     for workload in workloads:
         if row := measure(workload, options):
             times = (f"{name} {side['median_ms']:.4g} ms" for name, side in row.items())
@@ -158,20 +167,18 @@ def measure_all(options: argparse.Namespace) -> Iterator[tuple[str, Any]]:
 
 
 def main() -> None:
-    cores = sorted(os.sched_getaffinity(0))
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=[*TABLES, *PROGRAMS], metavar="TABLE[/NAME]")
     parser.add_argument("--build", type=Path, required=True, help="cotan's build folder")
     parser.add_argument("--sides", nargs="+", choices=["cotan", *report.PEER_NAMES])
     parser.add_argument("--quick", action="store_true", help="one short round")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=len(cores))
-    parser.add_argument("--batch", type=int, default=1, help="for inference")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--device", default="cpu", help="for cotan's side")
     parser.add_argument("--results", type=Path, help="a JSON file to add the results to; the tables show all of it")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in; by default BUILD/bench.svg")
     options = parser.parse_args()
-    os.sched_setaffinity(0, cores[: options.threads])
-    sys.path.append(str(TOOLS))
+    sys.path += module_folders(options)
 
     results = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
     for name, result in measure_all(options):
@@ -179,6 +186,8 @@ def main() -> None:
         if options.results:
             options.results.write_text(json.dumps(results, indent=1))
     print(report.tables(results))
+    if ratios := report.time_ratios(results):
+        (options.chart or options.build / "bench.svg").write_text(chart.svg(ratios))
 
 
 if __name__ == "__main__":

@@ -120,6 +120,7 @@ def training(name: str, data: Arrays, compiled: bool) -> Callable[[], Any]:
 
 def inference(name: str, data: Arrays, compiled: bool) -> Callable[[], Any]:
     torch.set_grad_enabled(False)
+    name = name.partition("-")[0]
     model: Any = zoo.module(name)
     model = model.to(memory_format=torch.channels_last)
     if compiled:
@@ -143,6 +144,6 @@ def convolution(name: str, data: Arrays) -> Callable[[], Any]:
 
 def prepare(workload: Workload, data: Arrays, side: str, threads: int) -> Callable[[], Any]:
     torch.set_num_threads(threads)
-    if workload.table == "conv":
+    if workload.kind == "conv":
         return convolution(workload.name, data)
-    return (training if workload.table == "training" else inference)(workload.name, data, side == "torch-compile")
+    return (training if workload.kind == "training" else inference)(workload.name, data, side == "torch-compile")

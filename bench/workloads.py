@@ -2,11 +2,12 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import serving
 from networks import NETWORKS
 
 Arrays = dict[str, np.ndarray]
@@ -40,10 +41,35 @@ CONVOLUTIONS = {
     "hires-1x1": Convolution(1, 8, 8, 800, 600, 1, 1, 0, 1),
     "hires-1ch": Convolution(1, 1, 8, 800, 600, 1, 1, 0, 1),
 }
+MODELS = ["resnet18", "resnet50", "mobilenetv2", "minilm"]
+RUNTIMES = ["onnxruntime", "openvino"]
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    kind: str  # inference, training, conv or serving
+    names: list[str]  # for inference, a model of tools/zoo.py, perhaps with a hyphen and a number of tokens
+    peers: list[str]
+    batch: int = 1  # of inference
+    threads: int | None = None  # by default, all that the run has
+
+
+INFERENCE = Table("Inference", "inference", MODELS, [*RUNTIMES, "torch-compile", "torch"])
+TRAINING = Table("One AdamW step", "training", list(NETWORKS), ["torch", "torch-compile", "jax"])
+CONV = Table("Convolution", "conv", list(CONVOLUTIONS), [*RUNTIMES, "torch"])
 TABLES = {
-    "inference": ["resnet18", "resnet50", "mobilenetv2", "minilm"],
-    "training": list(NETWORKS),
-    "conv": list(CONVOLUTIONS),
+    "inference": INFERENCE,
+    "models": Table(
+        "Other models", "inference", ["vit", "efficientnet", "distilbert-32", "distilbert-512", "unet"], RUNTIMES
+    ),
+    "batch8": Table("Inference at batch 8", "inference", MODELS, RUNTIMES, batch=8),
+    "serving": Table("Changing shapes", "serving", ["minilm-callers", "gpt2-fixed-cache", "gpt2-growing"], RUNTIMES),
+    "training": TRAINING,
+    "conv": CONV,
+    "inference1": replace(INFERENCE, title="Inference on one thread", peers=RUNTIMES, threads=1),
+    "training1": replace(TRAINING, title="One AdamW step on one thread", threads=1),
+    "conv1": replace(CONV, title="Convolution on one thread", threads=1),
 }
 
 
@@ -73,14 +99,18 @@ def write_convolution(conv: Convolution, path: Path) -> Arrays:
 class Workload:
     table: str
     name: str
-    batch: int = 1  # of inference
 
     def __str__(self) -> str:
         return f"{self.table}/{self.name}"
 
     @property
+    def kind(self) -> str:
+        return TABLES[self.table].kind
+
+    @property
     def folder(self) -> Path:
-        return FOLDER / self.table / (self.name if self.batch == 1 else f"{self.name}-batch{self.batch}")
+        batch = TABLES[self.table].batch
+        return FOLDER / self.kind / (self.name if batch == 1 else f"{self.name}-batch{batch}")
 
     @property
     def model(self) -> Path:
@@ -90,23 +120,33 @@ class Workload:
     def inputs(self) -> Path:
         return self.folder / "inputs.npz"
 
+    def link_model(self) -> None:
+        import generate
+        import zoo
+
+        name, link = self.name.partition("-")[0], self.folder / "model.onnx"
+        link.unlink(missing_ok=True)
+        link.symlink_to(generate.export("openai-community/gpt2") if name == "gpt2" else zoo.onnx_file(name))
+
     def write_files(self) -> None:
-        if self.inputs.exists() and (self.table == "training" or self.model.exists()):
+        if self.inputs.exists() and (self.kind == "training" or self.model.exists()):
             return
         self.folder.mkdir(parents=True, exist_ok=True)
-        if self.table == "conv":
+        if self.kind == "conv":
             arrays = write_convolution(CONVOLUTIONS[self.name], self.model)
-        elif self.table == "training":
+        elif self.kind == "training":
             import torch_side
 
             arrays = torch_side.training_data(self.name)
+        elif self.kind == "serving":
+            self.link_model()
+            arrays = serving.data_of(self.name)
         else:
             import zoo
 
-            link = self.folder / "model.onnx"
-            link.unlink(missing_ok=True)
-            link.symlink_to(zoo.onnx_file(self.name))
-            arrays = zoo.inputs(self.name, self.batch, TOKENS)
+            self.link_model()
+            name, _, tokens = self.name.partition("-")
+            arrays = zoo.inputs(name, TABLES[self.table].batch, int(tokens or TOKENS))
         staged = self.inputs.with_name("partial.npz")
         np.savez(staged, allow_pickle=False, **arrays)
         staged.rename(self.inputs)

@@ -17,19 +17,6 @@ constexpr size_t kFewestCalls = 5;
 constexpr size_t kMostCalls = 100'000;  // more would show in the peak memory, and say nothing new
 constexpr int kProfileTries = 5;
 
-/// The most memory that the process has had resident.
-size_t peak_memory() {
-  // Linux's getrusage also counts what the parent had when it forked.
-  std::ifstream status("/proc/self/status");
-  size_t kibibytes = 0;
-  for (std::string word; status >> word;) {
-    if (word == "VmHWM:" && status >> kibibytes) return kibibytes * 1024;
-  }
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return usage.ru_maxrss;  // in bytes, on macOS
-}
-
 /// Sorted.
 std::vector<double> time_calls(const std::function<void()>& call, double seconds) {
   const double warm = now() + kWarmUpShare * seconds;
@@ -63,6 +50,18 @@ Plan best_profile(const std::function<Plan()>& profile) {
 
 }  // namespace
 
+size_t peak_memory() {
+  // Linux's getrusage also counts what the parent had when it forked.
+  std::ifstream status("/proc/self/status");
+  size_t kibibytes = 0;
+  for (std::string word; status >> word;) {
+    if (word == "VmHWM:" && status >> kibibytes) return kibibytes * 1024;
+  }
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_maxrss;  // in bytes, on macOS
+}
+
 std::vector<Flag> MeasureFlags::after(std::vector<Flag> flags) {
   flags.push_back(
       {.name = "--seconds", .target = &seconds, .value = "X", .help = "How long to time it for", .minimum = 0.001});
@@ -89,6 +88,7 @@ void measure(const Workload& workload, const MeasureFlags& flags) {
                                {"min_ms", times[0] * 1e3},
                                {"runs", times.size()},
                                {"peak_bytes", peak},
+                               {"idle_bytes", flags.idle_bytes},
                                {"flops", workload.count_flops ? Json(flops) : Json()}})
                      .text());
   }

@@ -7,7 +7,11 @@
 
 namespace cotan::cli {
 
+/// The most memory that the process has had resident.
+size_t peak_memory();
+
 struct MeasureFlags {
+  size_t idle_bytes = peak_memory();  ///< Flags are made before any work is done.
   double seconds = 2;
   std::string profile;
   SharedFlags shared;

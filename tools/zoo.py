@@ -11,6 +11,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -74,19 +75,55 @@ def from_transformers(kind: str, repository: str) -> Callable[[str], torch.nn.Mo
     return load
 
 
-def seeded_mobilenet(_attention: str) -> torch.nn.Module:
-    """Random weights, with batch-norm statistics measured on noise so that activations keep their scale."""
+class UNet(torch.nn.Module):
+    """Each level has two normed 3x3 convolutions on the way down, and two more on the way up."""
+
+    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256, 512), classes: int = 2) -> None:
+        super().__init__()
+        nn, levels = torch.nn, list(pairwise(widths))[::-1]
+
+        def normed(inputs: int, outputs: int) -> list[torch.nn.Module]:
+            return [nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+
+        def block(inputs: int, outputs: int) -> torch.nn.Module:
+            return nn.Sequential(*normed(inputs, outputs), *normed(outputs, outputs))
+
+        self.down = nn.ModuleList(block(*pair) for pair in pairwise((3, *widths)))
+        self.enlarge = nn.ModuleList(nn.ConvTranspose2d(wide, narrow, 2, stride=2) for narrow, wide in levels)
+        self.up = nn.ModuleList(block(2 * narrow, narrow) for narrow, _ in levels)
+        self.head = nn.Conv2d(widths[0], classes, 1)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        skips: list[torch.Tensor] = []
+        for block in self.down:
+            skips.append(block(torch.nn.functional.max_pool2d(skips[-1], 2) if skips else x))
+        x = skips.pop()
+        for enlarge, block in zip(self.enlarge, self.up, strict=True):
+            x = block(torch.cat([skips.pop(), enlarge(x)], 1))
+        return self.head(x)
+
+
+def from_torchvision(name: str) -> Any:
     import torchvision
 
-    torch.manual_seed(0)
-    model: torch.nn.Module = torchvision.models.mobilenet_v2()
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.momentum = None
-            torch.nn.init.normal_(layer.bias, std=0.1)
-    with torch.no_grad():
-        model.train()(torch.randn(4, 3, 224, 224))
-    return model
+    return torchvision.models.get_model(name)
+
+
+def seeded(build: Callable[[], torch.nn.Module]) -> Callable[[str], torch.nn.Module]:
+    """Random weights, with batch-norm statistics measured on noise so that activations keep their scale."""
+
+    def load(_attention: str) -> torch.nn.Module:
+        torch.manual_seed(0)
+        model = build()
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.momentum = None
+                torch.nn.init.normal_(layer.bias, std=0.1)
+        with torch.no_grad():
+            model.train()(torch.randn(4, 3, 224, 224))
+        return model
+
+    return load
 
 
 def seeded_llama(attention: str) -> Any:
@@ -116,7 +153,9 @@ DECODER = Input("decoder_input_ids", ("batch", "length"), 1000)
 MODELS = {
     "resnet18": Model(from_timm("timm/resnet18.a1_in1k"), IMAGE, "logits"),
     "resnet50": Model(from_timm("timm/resnet50.a1_in1k"), IMAGE, "logits"),
-    "mobilenetv2": Model(seeded_mobilenet, IMAGE, "logits"),
+    "mobilenetv2": Model(seeded(lambda: from_torchvision("mobilenet_v2")), IMAGE, "logits"),
+    "efficientnet": Model(seeded(lambda: from_torchvision("efficientnet_b0")), IMAGE, "logits"),
+    "unet": Model(seeded(UNet), IMAGE, "logits"),
     "vit": Model(from_transformers("AutoModelForImageClassification", "google/vit-base-patch16-224"), IMAGE, "logits"),
     "minilm": Model(
         from_transformers("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),

@@ -1,4 +1,4 @@
-// Each task pads a piece of one group's input planes in cache, and then computes the results over it row by row.
+// Each task pads a piece of one group's input planes in cache, and then computes the results over it.
 #include "backends/cpu/kernels/planar_convolution.h"
 
 #include <algorithm>
@@ -15,59 +15,87 @@ HWY_BEFORE_NAMESPACE();
 namespace cotan::cpu::HWY_NAMESPACE {
 namespace {
 
-template <int Channels, int Vectors>
-HWY_INLINE void convolve_tile(const PlanarRow& row, int64_t x) {
-  Floats sums[Channels][Vectors];
-  COTAN_UNROLL
-  for (int channel = 0; channel < Channels; ++channel) {
+constexpr int64_t kLineFloats = kCacheLineBytes / sizeof(float);
+
+/// Computes a tile of results. `first` is the first one's offset in the block.
+template <int Channels, int Rows, int Vectors>
+HWY_INLINE void convolve_tile(const PlanarBlock& block, const float* corner, const float* weights, int64_t first,
+                              int64_t x) {
+  Floats sums[Channels][Rows][Vectors];
+  const auto for_each_sum = [&](const auto& body) COTAN_INLINE {
     COTAN_UNROLL
-    for (int i = 0; i < Vectors; ++i) sums[channel][i] = zeros();
-  }
-  const float* weights = row.weights;
-  for (const int64_t offset : row.offsets) {
-    const float* source = row.source + x + offset;
-    keep_in_register(source);
-    Floats pixels[Vectors];
-    COTAN_UNROLL
-    for (int channel = 0; channel < Channels; ++channel) {
-      const Floats weight = splat(weights[channel * row.offsets.size()]);
-      COTAN_UNROLL
-      for (int i = 0; i < Vectors; ++i) {
-        if (channel == 0) pixels[i] = load(source + i * kLanes);
-        accumulate(sums[channel][i], weight, pixels[i]);
-      }
+    for (int index = 0; index < Channels * Rows * Vectors; ++index) {
+      const int channel = index / (Rows * Vectors), row = index / Vectors % Rows, vector = index % Vectors;
+      body(sums[channel][row][vector], channel, row, vector);
     }
+  };
+  for_each_sum([](Floats& sum, int, int, int) COTAN_INLINE { sum = zeros(); });
+  const int64_t depth = std::ssize(block.offsets), source_stride = block.source_stride;
+  for (const int64_t offset : block.offsets) {
+    const float* source = corner + offset;
+    keep_in_register(source);
+    Floats pixels[Rows][Vectors];
+    for_each_sum([&](Floats& sum, int channel, int row, int vector) COTAN_INLINE {
+      if (channel == 0) pixels[row][vector] = load(source + row * source_stride + vector * kLanes);
+      accumulate(sum, splat(weights[channel * depth]), pixels[row][vector]);
+    });
     ++weights;
   }
-  const Floats low = splat(row.low), high = splat(row.high);
-  COTAN_UNROLL
-  for (int channel = 0; channel < Channels; ++channel) {
-    const int64_t at = channel * row.plane_stride + x;
-    COTAN_UNROLL
-    for (int i = 0; i < Vectors; ++i) {
-      Floats sum = sums[channel][i];
-      if (row.bias) sum += load(row.bias + x + i * kLanes);
-      if (row.residual) sum += load(row.residual + at + i * kLanes);
-      store(at_most(at_least(sum, low), high), row.result + at + i * kLanes);
+  const int64_t plane_stride = block.plane_stride, row_stride = block.row_stride;
+  const auto at = [&](auto* start, int channel, int row, int vector)
+                      COTAN_INLINE { return start + channel * plane_stride + row * row_stride + vector * kLanes; };
+  if (block.bias)
+    for_each_sum([bias = block.bias + x](Floats& sum, int, int, int vector)
+                     COTAN_INLINE { sum += load(bias + vector * kLanes); });
+  if (block.residual)
+    for_each_sum([&, residual = block.residual + first](Floats& sum, auto... place)
+                     COTAN_INLINE { sum += load(at(residual, place...)); });
+  const Floats low = splat(block.low), high = splat(block.high);
+  for_each_sum([&, result = block.result + first](Floats sum, auto... place)
+                   COTAN_INLINE { store(at_most(at_least(sum, low), high), at(result, place...)); });
+}
+
+/// Computes `Rows` rows of some channels, whose count is a multiple of `Channels`.
+template <int Channels, int Rows, int Vectors>
+HWY_NOINLINE void convolve_rows(const PlanarBlock& block, Interval channels, int64_t row) {
+  const auto convolve_at = [&](auto vectors, int64_t x) COTAN_INLINE {
+    constexpr int kLines = Rows * ceil_div(decltype(vectors)::value * kLanes, kLineFloats);
+    const float* later = block.later + row * block.later_row_stride + x;
+    for (int64_t plane = 0; plane < block.later_planes; ++plane, later += block.later_plane_stride) {
+      COTAN_UNROLL
+      for (int line = 0; line < kLines; ++line)
+        __builtin_prefetch(later + line % Rows * block.later_row_stride + line / Rows * kLineFloats, 0, 2);
     }
-  }
+    for (int64_t channel = channels.begin; channel < channels.end; channel += Channels)
+      convolve_tile<Channels, Rows, decltype(vectors)::value>(block, block.source + row * block.source_stride + x,
+                                             block.weights + channel * block.offsets.size(),
+                                             channel * block.plane_stride + row * block.row_stride + x, x);
+  };
+  int64_t x = 0;
+  for (; x + Vectors * kLanes <= block.columns; x += Vectors * kLanes)
+    convolve_at(std::integral_constant<int, Vectors>(), x);
+  for (; x < block.columns; x += kLanes)
+    convolve_at(std::integral_constant<int, 1>(), std::min(x, block.columns - kLanes));
 }
 
-/// Takes `Channels` channels at a time for as long as there are that many, and returns the rest.
-template <int Channels, int Vectors>
-HWY_NOINLINE PlanarRow convolve_channels(PlanarRow row) {
-  for (; row.channels >= Channels; row.channels -= Channels) {
-    int64_t x = 0;
-    for (; x + Vectors * kLanes <= row.columns; x += Vectors * kLanes) convolve_tile<Channels, Vectors>(row, x);
-    for (; x < row.columns; x += kLanes) convolve_tile<Channels, 1>(row, std::min(x, row.columns - kLanes));
-    row.weights += Channels * row.offsets.size();
-    row.result += Channels * row.plane_stride;
-    if (row.residual) row.residual += Channels * row.plane_stride;
-  }
-  return row;
+/// Channels share their loads where there are enough of them. Otherwise several rows give the independent sums.
+void convolve_block(const PlanarBlock& block) {
+  const Interval grouped{0, block.channels / 4 * 4}, single{grouped.end, block.channels};
+  for (int64_t row = 0; row < block.rows && grouped.end > 0; ++row) convolve_rows<4, 1, 3>(block, grouped, row);
+  if (single.begin == single.end) return;
+  int64_t row = 0;
+  for (; row + kPlanarRows <= block.rows; row += kPlanarRows) convolve_rows<1, kPlanarRows, 2>(block, single, row);
+  for (; row < block.rows; ++row) convolve_rows<1, 1, 6>(block, single, row);
 }
 
-void convolve_row(const PlanarRow& row) { convolve_channels<1, 6>(convolve_channels<4, 3>(row)); }
+/// Writes `length` floats: those `inside` from memory that starts at `from`, and zeros round them. It may write up to a
+/// vector more.
+void pad_row(const float* from, Interval inside, int64_t length, float* to) {
+  for (int64_t x = 0; x < inside.begin; x += kLanes) store(zeros(), to + x);
+  for_each_vector(inside.end - inside.begin,
+                  [&](int64_t x, auto lanes) COTAN_INLINE { store(load(from + x, lanes), to + inside.begin + x); });
+  for (int64_t x = inside.end; x < length; x += kLanes) store(zeros(), to + x);
+}
 
 }  // namespace
 }  // namespace cotan::cpu::HWY_NAMESPACE
@@ -116,10 +144,10 @@ PlanarConvolution::PlanarConvolution(const ConvolutionShape& shape, int threads)
   const int64_t depth = inputs_ * kernel_taps(shape.window), columns = ceil_div(width_.output, segments_);
   const auto results = static_cast<double>(batch_ * shape.out_channels * output_pixels(shape.window));
   threads_ = useful_threads(threads, results * static_cast<double>(depth + 8) / 16);
-  bands_ = ceil_div(height_.output, std::max(kPiecePixels / columns, 2 * span_of(height_, 1) - 1));
+  band_ = std::min(height_.output, round_up(std::max(kPiecePixels / columns, 2 * span_of(height_, 1) - 1), kPlanarRows));
   if (has_padding(height_) || has_padding(width_)) {
     row_stride_ = whole_lines(span_of(width_, columns));
-    plane_stride_ = odd_lines(span_of(height_, ceil_div(height_.output, bands_)) * row_stride_);
+    plane_stride_ = odd_lines(span_of(height_, band_) * row_stride_ + kWidestPanel);
     copy_floats_ = inputs_ * plane_stride_;
   }
   offsets_.resize(depth);
@@ -132,27 +160,28 @@ void PlanarConvolution::copy_padded(const float* planes, Interval rows, Interval
   const int64_t top = rows.begin * height_.stride - height_.pad_before, left = columns.begin - width_.pad_before;
   const int64_t length = span_of(width_, columns.end - columns.begin);
   const Interval across = steps_inside(left, 1, length, width_.input);
+  const auto pad_row = COTAN_DISPATCH(isa_, pad_row);
   for (int64_t plane = 0; plane < inputs_; ++plane) {
     for (int64_t row = 0; row < span_of(height_, rows.end - rows.begin); ++row) {
-      const auto [begin, end] = top + row >= 0 && top + row < height_.input ? across : Interval{0, 0};
-      float* to = copy + plane * plane_stride_ + row * row_stride_;
-      std::fill(to, to + begin, 0.f);
-      if (begin < end)
-        std::copy_n(planes + (plane * height_.input + top + row) * width_.input + left + begin, end - begin,
-                    to + begin);
-      std::fill(to + end, to + length, 0.f);
+      const bool is_inside = top + row >= 0 && top + row < height_.input && across.begin < across.end;
+      const int64_t from = is_inside ? (plane * height_.input + top + row) * width_.input + left + across.begin : 0;
+      pad_row(planes + from, is_inside ? across : Interval{0, 0}, length,
+              copy + plane * plane_stride_ + row * row_stride_);
     }
   }
 }
 
 void PlanarConvolution::run(const float* x, const float* weights, float* y, const Epilogue& epilogue,
                             void* scratch) const {
-  const auto convolve_row = COTAN_DISPATCH(isa_, convolve_row);
-  parallel_for(threads_, batch_ * groups_ * bands_ * segments_, [&](int64_t task, int worker) {
-    const int64_t group = task / (bands_ * segments_);  // counting through the batch
-    const Interval rows = part_of({0, height_.output}, bands_, task / segments_ % bands_);
+  const auto convolve_block = COTAN_DISPATCH(isa_, convolve_block);
+  const int64_t bands = ceil_div(height_.output, band_), input_plane = height_.input * width_.input;
+  parallel_for(threads_, batch_ * groups_ * bands * segments_, [&](int64_t task, int worker) {
+    const int64_t group = task / (bands * segments_);  // counting through the batch
+    const int64_t top = task / segments_ % bands * band_;
+    const Interval rows{top, std::min(height_.output, top + band_)};
     const Interval columns = part_of({0, width_.output}, segments_, task % segments_);
-    const float* source = x + group * inputs_ * height_.input * width_.input;
+    const float* source = x + group * inputs_ * input_plane;
+    const float* later = source + std::min(height_.input, rows.end * height_.stride) * width_.input + columns.begin;
     if (copy_floats_ > 0) {
       float* copy = static_cast<float*>(scratch) + worker * copy_floats_;
       copy_padded(source, rows, columns, copy);
@@ -161,13 +190,25 @@ void PlanarConvolution::run(const float* x, const float* weights, float* y, cons
       source += (rows.begin * height_.stride - height_.pad_before) * row_stride_ + columns.begin - width_.pad_before;
     }
     const int64_t first_row = group * outputs_ * height_.output + rows.begin, count = columns.end - columns.begin;
-    for (int64_t row = 0; row < rows.end - rows.begin; ++row) {
-      const int64_t at = (first_row + row) * width_.output + columns.begin;
-      convolve_row({source + row * height_.stride * row_stride_, offsets_,
-                    weights + group % groups_ * outputs_ * offsets_.size(), outputs_, count,
-                    height_.output * width_.output, epilogue.bias ? epilogue.bias + columns.begin : nullptr,
-                    epilogue.residual ? epilogue.residual + at : nullptr, y + at, epilogue.low, epilogue.high});
-    }
+    const int64_t at = first_row * width_.output + columns.begin;
+    convolve_block({.channels = outputs_,
+                    .rows = rows.end - rows.begin,
+                    .columns = count,
+                    .source = source,
+                    .source_stride = height_.stride * row_stride_,
+                    .offsets = offsets_,
+                    .weights = weights + group % groups_ * outputs_ * offsets_.size(),
+                    .result = y + at,
+                    .plane_stride = height_.output * width_.output,
+                    .row_stride = width_.output,
+                    .bias = epilogue.bias ? epilogue.bias + columns.begin : nullptr,
+                    .residual = epilogue.residual ? epilogue.residual + at : nullptr,
+                    .low = epilogue.low,
+                    .high = epilogue.high,
+                    .later = later,
+                    .later_planes = inputs_,
+                    .later_plane_stride = input_plane,
+                    .later_row_stride = height_.stride * width_.input});
     for (int64_t plane = 0; plane < outputs_ && epilogue.on_block; ++plane)
       epilogue.on_block({first_row + plane * height_.output, rows.end - rows.begin, columns.begin, count}, worker);
   });

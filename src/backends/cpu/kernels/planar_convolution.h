@@ -12,15 +12,23 @@
 
 namespace cotan::cpu {
 
-/// One row of results, in each of `channels` planes. It is at least a vector long.
-struct PlanarRow {
+/// The rows that a register tile spans when it has one channel.
+inline constexpr int kPlanarRows = 4;
+
+/// Some rows of results, in each of `channels` planes. They are at least a vector long.
+struct PlanarBlock {
+  int64_t channels, rows, columns;
   const float* source;
+  int64_t source_stride;  // from one row of results to the next
   std::span<const int64_t> offsets;
   const float* weights;  // [channels, offsets]
-  int64_t channels, columns, plane_stride;
-  const float *bias, *residual;
   float* result;
+  int64_t plane_stride, row_stride;
+  const float *bias, *residual;
   float low, high;
+  /// The input of the next block, which is prefetched meanwhile.
+  const float* later;
+  int64_t later_planes, later_plane_stride, later_row_stride;
 };
 
 /// x is [batch, in_channels, height, width], and y likewise. An epilogue's columns are y's, and its rows all else.
@@ -40,7 +48,7 @@ class PlanarConvolution {
   int64_t batch_, groups_, inputs_, outputs_;  // channels in each group
   int threads_;
   Isa isa_;
-  int64_t bands_, segments_;  // into which tasks cut the height and the width
+  int64_t band_, segments_;  // the rows of a task, and the parts into which tasks cut the width
   int64_t copy_floats_ = 0;   // 0 if there is no padding, and x is read where it lies
   int64_t row_stride_, plane_stride_;
   std::vector<int64_t> offsets_;  // of each input channel and tap

@@ -1,5 +1,6 @@
 // cotan bench: times a model's inference, or a whole training step.
 #include <cotan/onnx.h>
+#include <cotan/tensor_files.h>
 #include <cotan/trainer.h>
 #include <fmt/core.h>
 
@@ -10,12 +11,13 @@
 namespace cotan::cli {
 namespace {
 
-constexpr const char* kLabels = "made-up labels";
+constexpr const char* kLabels = "the labels";
 
 struct BenchFlags {
-  std::string model;
+  std::string model, target, loss = "cross-entropy", output;
   Strings inputs;
-  bool train = false;
+  bool train = false, update_statistics = false;
+  int64_t steps = 1;
   MeasureFlags measure;
 };
 
@@ -43,39 +45,107 @@ Tensor made_up_labels(const Func& model, Feeds feeds) {
   return random_integers(sizes, logits.shape[-1], /*seed=*/0);
 }
 
-void bench(const BenchFlags& flags) {
+bool runs_behind_host(Device device) {
+  return device.kind != DeviceKind::Cpu && device.kind != DeviceKind::Reference && device.kind != DeviceKind::Ane;
+}
+
+Feeds on_device(Feeds feeds, Device device) {
+  if (!runs_behind_host(device)) return feeds;
+  for (Feed& feed : feeds) feed.value = feed.value.tensor.to(device);
+  return feeds;
+}
+
+/// `finish` does the same work as `start`, and then waits for it.
+Workload repeated(Device device, const std::function<void()>& start, const std::function<void()>& finish) {
+  const int64_t repeats = runs_behind_host(device) ? kQueuedCalls : 1;
+  const auto call = [=] {
+    for (int64_t index = 1; index < repeats; ++index) start();
+    finish();
+  };
+  return {.call = call, .repeats = repeats};
+}
+
+Feeds read_batch(const BenchFlags& flags, const Func& model) {
+  Feeds feeds = read_inputs(flags.inputs, model), labels;
+  if (!flags.target.empty()) {
+    const Feed* target = find_named(feeds, flags.target);
+    if (!target) throw UsageError(fmt::format("--target is \"{}\", but no --input has such an entry", flags.target));
+    labels = {{kLabels, target->value}};
+    const std::vector<InputSpec> inputs = model.inputs();
+    if (!find_named(inputs, flags.target)) feeds.erase(feeds.begin() + (target - feeds.data()));
+  }
+  feeds = complete_inputs(feeds, model, flags.measure.shared.shapes);
+  if (flags.train) feeds.push_back(labels.empty() ? Feed{kLabels, made_up_labels(model, feeds)} : labels[0]);
+  return feeds;
+}
+
+void bench_training(const BenchFlags& flags, const Func& model, Feeds batch, double start) {
   const Session session = flags.measure.shared.session();
+  batch = on_device(std::move(batch), session.device());
+  Trainer trainer(model, flags.loss == "mse" ? mse_loss(kLabels) : cross_entropy_loss(kLabels), AdamW{.lr = 1e-4},
+                  {.device = session.device(),
+                   .policy = session.policy(),
+                   .threads = session.threads(),
+                   .update_statistics = flags.update_statistics});
+  Workload workload = repeated(session.device(), [&] { trainer.step(batch); }, [&] { trainer.step(batch).loss(); });
+  workload.profile = [&] { return trainer.profile(batch); };
+  std::vector<double> losses{trainer.step(batch).loss()};
+  workload.first_result_seconds = now() - start;
+  while (std::ssize(losses) < flags.steps) losses.push_back(trainer.step(batch).loss());
+  if (!flags.output.empty()) save_tensors({{{"losses", Tensor(losses, {flags.steps})}}}, flags.output);
+  measure(workload, flags.measure);
+}
+
+void bench_inference(const BenchFlags& flags, const Func& model, Feeds feeds, double start) {
+  const Session session = flags.measure.shared.session();
+  const Graph graph = model.graph(feeds);
+  const CompiledGraph compiled = session.compile(graph);
+  feeds = on_device(std::move(feeds), session.device());
+  const auto fetch = [&] {
+    std::vector<Tensor> outputs = compiled.run(feeds);
+    for (Tensor& output : outputs) output = output.to(Device::Cpu);
+    return outputs;
+  };
+  Workload workload = repeated(session.device(), [&] { compiled.run(feeds); }, fetch);
+  workload.profile = [&] { return compiled.profile(feeds); };
+  workload.count_flops = [&] { return count_flops(graph); };
+  TensorFile first;
+  for (size_t index = 0; const Tensor& output : fetch()) first.tensors[compiled.output_names()[index++]] = output;
+  workload.first_result_seconds = now() - start;
+  if (!flags.output.empty()) save_tensors(first, flags.output);
+  first = {};
+  measure(workload, flags.measure);
+}
+
+void bench(const BenchFlags& flags) {
+  if (!flags.train && (!flags.target.empty() || flags.update_statistics || flags.steps > 1))
+    throw UsageError("--target, --update-statistics and --steps need --train");
+  if (flags.loss == "mse" && flags.target.empty()) throw UsageError("--loss mse needs --target");
+  flags.measure.shared.session();  // wrong usage is found before the model is read
   const double opened = now();
   const Func model = load_onnx(flags.model);
   const double load_seconds = now() - opened;
-  Feeds feeds = complete_inputs(read_inputs(flags.inputs, model), model, flags.measure.shared.shapes);
-  if (flags.train) feeds.push_back({kLabels, made_up_labels(model, feeds)});
-
-  const double start = now() - load_seconds;
-  if (flags.train) {
-    Trainer trainer(model, cross_entropy_loss(kLabels), AdamW{.lr = 1e-4},
-                    {.device = session.device(), .policy = session.policy(), .threads = session.threads()});
-    const auto step = [&] { trainer.step(feeds).loss(); };
-    step();
-    return measure({now() - start, step, [&] { return trainer.profile(feeds); }}, flags.measure);
-  }
-  const Graph graph = model.graph(feeds);
-  const CompiledGraph compiled = session.compile(graph);
-  const auto run = [&] { compiled.run(feeds); };
-  run();
-  measure({now() - start, run, [&] { return compiled.profile(feeds); }, [&] { return count_flops(graph); }},
-          flags.measure);
+  Feeds feeds = read_batch(flags, model);
+  (flags.train ? bench_training : bench_inference)(flags, model, std::move(feeds), now() - load_seconds);
 }
 
 }  // namespace
 
 Verb bench_verb() {
   auto flags = std::make_shared<BenchFlags>();
-  const Flag train{"--train", &flags->train, "", "Time an AdamW step, with cross-entropy against made-up labels"};
+  const std::vector<Flag> own = {
+      model_argument(flags->model),
+      input_flag(flags->inputs),
+      {"--train", &flags->train, "", "Time an AdamW step"},
+      {"--target", &flags->target, "NAME", "The entry of --input to predict (default made-up classes)"},
+      {"--loss", &flags->loss, "", "The loss on the model's first output", false, {"cross-entropy", "mse"}},
+      {"--update-statistics", &flags->update_statistics, "", "Let batch norm use and follow the batch's statistics"},
+      {"--steps", &flags->steps, "N", "Training steps before the timed ones", false, {}, 1},
+      {"--output", &flags->output, "FILE", "A .npz or .safetensors file for the outputs, or those steps' losses"}};
   return {.name = "bench",
           .summary = "Time a model's inference, or a training step",
           .example = "cotan bench model.onnx --shape input_ids=1x128 --profile trace.json",
-          .flags = flags->measure.after({model_argument(flags->model), input_flag(flags->inputs), train}),
+          .flags = flags->measure.after(own),
           .run = [flags] { bench(*flags); }};
 }
 

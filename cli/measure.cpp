@@ -70,7 +70,9 @@ std::vector<Flag> MeasureFlags::after(std::vector<Flag> flags) {
 }
 
 void measure(const Workload& workload, const MeasureFlags& flags) {
-  const std::vector<double> times = time_calls(workload.call, flags.seconds);
+  std::vector<double> times = time_calls(workload.call, flags.seconds);
+  for (double& time : times) time /= static_cast<double>(workload.repeats);
+  const size_t runs = times.size() * workload.repeats;
   const double median = times[times.size() / 2];
   const size_t peak = peak_memory();
   const double flops = workload.count_flops ? workload.count_flops() : 0;
@@ -86,7 +88,7 @@ void measure(const Workload& workload, const MeasureFlags& flags) {
                                {"compile_ms", workload.first_result_seconds * 1e3},
                                {"median_ms", median * 1e3},
                                {"min_ms", times[0] * 1e3},
-                               {"runs", times.size()},
+                               {"runs", runs},
                                {"peak_bytes", peak},
                                {"idle_bytes", flags.idle_bytes},
                                {"flops", workload.count_flops ? Json(flops) : Json()}})
@@ -96,7 +98,7 @@ void measure(const Workload& workload, const MeasureFlags& flags) {
   print_table({{"device", device, fmt::format("{}, {} threads", to_string(session.policy()), session.threads())},
                {"first result", format_seconds(workload.first_result_seconds)},
                {"median", format_seconds(median), rate},
-               {"fastest", format_seconds(times[0]), fmt::format("of {} runs", times.size())},
+               {"fastest", format_seconds(times[0]), fmt::format("of {} runs", runs)},
                {"peak memory", format_bytes(peak)}},
               "");
   if (!flags.profile.empty()) print_profile(profile);

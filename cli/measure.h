@@ -26,7 +26,11 @@ struct Workload {
   std::function<void()> call;  ///< Returns when the result is ready.
   std::function<Plan()> profile;
   std::function<double()> count_flops;  ///< May be null.
+  int64_t repeats = 1;                  ///< How often `call` does the work.
 };
+
+/// A GPU runs behind the host. So calls to one are timed back to back, as a loop makes them, with one wait for so many.
+inline constexpr int64_t kQueuedCalls = 20;
 
 /// Prints the times and the memory, and writes the trace if one is asked for.
 void measure(const Workload& workload, const MeasureFlags& flags);

@@ -1,4 +1,5 @@
 // Decompositions that suit fusion on a GPU. Those written out here differ from the op table's in passes over memory.
+#include "backends/cuda/knob.h"
 #include "codegen/rewrites.h"
 #include "ops/building.h"
 #include "ops/rewrite.h"
@@ -111,6 +112,10 @@ Values with_x_held_back(const Application& op) {
   return operands;
 }
 
+bool is_in_prelude(const Application& op) {
+  return op.attributes<ActivationAttributes>().kind == Activation::Gelu && size_of(op.type().dtype) == 2 && knob("K_GELU", 1);
+}
+
 Values expand_by_table(const Application& op) {
   Types operands;
   for (const Value& operand : op.operands) operands.push_back(operand.type());
@@ -152,6 +157,8 @@ Graph expand_composites(const Graph& graph) {
     switch (op.node.kind) {
       case OpKind::SoftmaxCrossEntropy: return expand_cross_entropy(op);
       case OpKind::SoftmaxCrossEntropyBackward: return expand_cross_entropy_backward(op);
+      case OpKind::Activation:
+      case OpKind::ActivationBackward: return is_in_prelude(op) ? copy_node(op) : expand_by_table(op);
       case OpKind::BatchNorm: return expand_batch_norm(op);
       case OpKind::BatchNormBackward: return expand_batch_norm_backward(op);
       case OpKind::LayerNormBackward:

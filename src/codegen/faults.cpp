@@ -4,13 +4,22 @@
 #include "ir/fail.h"
 
 namespace cotan {
+namespace {
+
+/// Stands for this thread while it lives. Its id would not do, since a later thread may be given the same one.
+const std::shared_ptr<const void>& this_thread() {
+  thread_local const std::shared_ptr<const void> token = std::make_shared<char>();
+  return token;
+}
+
+}  // namespace
 
 std::string IndexCheck::complaint(int64_t index) const {
   return fmt::format("{}: index {} is out of range for an axis of size {}", node, index, length);
 }
 
 void FaultLog::expect(Outcome outcome, std::span<const Tensor> outputs) {
-  Run run{std::move(outcome), {}, std::this_thread::get_id()};
+  Run run{std::move(outcome), {}, this_thread()};
   for (const Tensor& output : outputs) run.outputs.emplace_back(output.raw(), output.byte_count());
   const std::lock_guard lock(mutex_);
   runs_.push_back(std::move(run));
@@ -25,20 +34,19 @@ void FaultLog::collect() {
     run.outcome = nullptr;
   }
   runs_.remove_if([](const Run& run) {
-    return !run.outcome && (run.message.empty() || (run.outputs.empty() && run.uninformed == std::thread::id()));
+    return !run.outcome && (run.message.empty() || (run.outputs.empty() && run.uninformed.expired()));
   });
 }
 
 void FaultLog::throw_for(const Tensor& tensor) {
   collect();
   const Range read(tensor.raw(), tensor.byte_count());
-  const std::thread::id reader = std::this_thread::get_id();
   const std::lock_guard lock(mutex_);
   const std::string* first = nullptr;
   for (Run& run : runs_) {
     const bool is_read = std::ranges::any_of(run.outputs, [&](const Range& output) { return output.overlaps(read); });
-    if (run.message.empty() || (!is_read && run.uninformed != reader)) continue;
-    run.uninformed = {};
+    if (run.message.empty() || (!is_read && run.uninformed.lock() != this_thread())) continue;
+    run.uninformed.reset();
     if (!first) first = &run.message;
   }
   if (first) throw Error(ErrorKind::InvalidArgument, *first);

@@ -5,7 +5,6 @@
 #include <list>
 #include <mutex>
 #include <optional>
-#include <thread>
 
 #include "cotan/tensor.h"
 
@@ -44,7 +43,7 @@ class FaultLog {
   struct Run {
     Outcome outcome;  ///< Null once it is known.
     std::vector<Range> outputs;
-    std::thread::id uninformed;  ///< The thread that started it, until the fault has been thrown.
+    std::weak_ptr<const void> uninformed;  ///< The thread that started it, until it ends or the fault has been thrown.
     std::string message;
   };
 

@@ -14,7 +14,7 @@ std::vector<Raiser> raisers_for(OpKind kind) {
   switch (kind) {
     case OpKind::Mul: return {raise_activation, raise_norm, raise_norm_weights, raise_softmax};
     case OpKind::Div: return {raise_activation, raise_norm, raise_softmax};
-    case OpKind::Add: return {raise_norm_weights, raise_rotary};
+    case OpKind::Add: return {raise_norm_weights, raise_adaptive_norm, raise_rotary};
     case OpKind::Concat:
     case OpKind::Reshape: return {raise_rotary};
     case OpKind::MatMul: return {raise_attention};

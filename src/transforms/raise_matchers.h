@@ -65,6 +65,8 @@ Value raise_softmax(const Value& root, const Uses& uses);
 Value raise_norm(const Value& root, const Uses& uses);
 /// Takes a following scale or shift into a norm.
 Value raise_norm_weights(const Value& root, const Uses& uses);
+/// norm(x) * (1 + scale) + shift, whose backward op needs x alone and not its normalised copy.
+Value raise_adaptive_norm(const Value& root, const Uses& uses);
 Value raise_rotary(const Value& root, const Uses& uses);
 Value raise_attention(const Value& root, const Uses& uses);
 

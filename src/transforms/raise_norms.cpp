@@ -95,6 +95,16 @@ Value weigh_channels(const Value& norm, const Shape& shape, const Value& weight,
                     {.groups = is_grouped ? options.groups : weights, .eps = options.eps});
 }
 
+/// The layer or RMS norm along the last axis that gives `value`, if it has no weights and nothing else reads it.
+Value unweighted_norm(const Value& value, const Uses& uses) {
+  const Value norm = skip(OpKind::Reshape, value);
+  if ((!is(norm, OpKind::LayerNorm) && !is(norm, OpKind::RmsNorm)) || uses.of(value) != 1 || uses.of(norm) != 1)
+    return {};
+  const size_t count = norm.node().operands.size();
+  const bool has_weights = (count > 1 && number(operand(norm, 1)) != 1) || (count > 2 && number(operand(norm, 2)) != 0);
+  return !has_weights && value.rank() > 0 && norm.shape()[-1] == value.shape()[-1] ? norm : Value();
+}
+
 }  // namespace
 
 Value raise_norm(const Value& root, const Uses& uses) {
@@ -126,6 +136,23 @@ Value raise_norm_weights(const Value& root, const Uses& uses) {
     const Value weight = skip(OpKind::Broadcast, operand(root, 1 - side));
     if (const Value whole = has_rows ? weigh_rows(norm, root.shape(), weight, is_scale) : Value()) return whole;
     if (const Value whole = weigh_channels(norm, root.shape(), weight, is_scale)) return whole;
+  }
+  return {};
+}
+
+Value raise_adaptive_norm(const Value& root, const Uses& uses) {
+  for (const size_t term : {0, 1}) {
+    const Value product = operand(root, term);
+    if (!is(product, OpKind::Mul) || uses.of(product) != 1) continue;
+    for (const size_t side : {0, 1}) {
+      const Value norm = unweighted_norm(operand(product, side), uses);
+      if (!norm) continue;
+      const auto [scale, factor, offset] = as_affine(operand(product, 1 - side));
+      if (factor != 1 || offset != 1 || scale.dtype() != root.dtype()) continue;
+      return ada_layer_norm(reshape_like(operand(norm), root), scale, skip(OpKind::Broadcast, operand(root, 1 - term)),
+                            {.kind = is(norm, OpKind::RmsNorm) ? AdaNormKind::RmsNorm : AdaNormKind::LayerNorm,
+                             .eps = attributes<NormAttributes>(norm.node()).eps});
+    }
   }
   return {};
 }

@@ -6,13 +6,15 @@
 
 #include "backends/cuda/dialect.h"
 #include "backends/cuda/disk_cache.h"
+#include "backends/cuda/knob.h"
 #include "backends/cuda/nvrtc.h"
 #include "ir/fail.h"
 
 namespace cotan::cuda {
 namespace {
 
-constexpr int kMostSharedBytesAttribute = 8;
+constexpr int kMostSharedBytesAttribute = 8, kDependentLaunchAttribute = 6;
+constexpr int kFirstEarlyMajorVersion = 9, kFirstEarlyDriver = 12030;
 constexpr uintptr_t kArgumentsFollow = 1, kTheirSizeFollows = 2;
 constexpr int kDefaultSharedBytes = 48 << 10;
 
@@ -47,6 +49,8 @@ CardFacts read_card_facts(int index) {
   };
   char name[256] = {};
   size_t bytes = 0;
+  int version = 0;
+  check(driver().get_version(&version), "give its version");
   check(driver().get_card_name(name, sizeof name - 1, index), "describe the card");
   check(driver().get_card_bytes(&bytes, index), "describe the card");
   return {.name = name,
@@ -54,7 +58,9 @@ CardFacts read_card_facts(int index) {
           .processors = attribute(CardAttribute::Processors),
           .shared_bytes = attribute(CardAttribute::SharedBytes),
           .memory_bytes = bytes,
-          .has_memory_pools = attribute(CardAttribute::HasMemoryPools) != 0};
+          .has_memory_pools = attribute(CardAttribute::HasMemoryPools) != 0,
+          .starts_kernels_early =
+              attribute(CardAttribute::MajorVersion) >= kFirstEarlyMajorVersion && version >= kFirstEarlyDriver};
 }
 
 Card& Card::at(int index) {
@@ -92,8 +98,10 @@ std::vector<Function> Card::load(std::span<const std::string_view> sources) {
     if (kernels_.contains(key)) continue;  // another thread was faster
     Module module = nullptr;
     Function kernel = nullptr;
-    check(driver().load_module(&module, images[place].c_str()), "load a kernel");
+    check(driver().load_module(&module, images[place].c_str()),
+          fmt::format("load a kernel of {} bytes", images[place].size()).c_str());
     check(driver().get_function(&kernel, module, kKernelName), "load a kernel");
+    if (knob("K_CARVE", 0)) check(driver().set_function_attribute(kernel, 9, knob("K_CARVE", 0)), "carve");
     kernels_[key] = kernel;
   }
   std::vector<Function> kernels;
@@ -109,8 +117,14 @@ void Card::launch(Function kernel, const Launch& shape, std::span<const std::byt
   size_t size = arguments.size();
   const void* const packed[] = {reinterpret_cast<void*>(kArgumentsFollow), arguments.data(),
                                 reinterpret_cast<void*>(kTheirSizeFollows), &size, nullptr};
-  check(driver().launch(kernel, shape.blocks, 1, 1, shape.threads, 1, 1, shape.shared_bytes, stream, nullptr, packed),
-        "launch a kernel");
+  const LaunchAttribute early{kDependentLaunchAttribute, {1}};
+  const LaunchConfig config{{static_cast<unsigned>(shape.blocks), 1, 1},
+                            {static_cast<unsigned>(shape.threads), 1, 1},
+                            static_cast<unsigned>(shape.shared_bytes),
+                            stream,
+                            &early,
+                            shape.starts_early};
+  check(driver().launch(&config, kernel, nullptr, packed), "launch a kernel");
 }
 
 }  // namespace cotan::cuda

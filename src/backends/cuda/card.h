@@ -17,6 +17,7 @@ struct CardFacts {
   int shared_bytes = 99 << 10;  ///< The most that one block may have.
   size_t memory_bytes = 0;
   bool has_memory_pools = true;
+  bool starts_kernels_early = false;  ///< Whether a graph can have dependent launches.
 };
 
 /// Needs an initialised driver, but creates no context.
@@ -26,6 +27,7 @@ struct Launch {
   int64_t blocks = 1;
   int threads = 1;
   int shared_bytes = 0;
+  bool starts_early = false;  ///< Before the kernels that it follows have ended, which hides the time that a start takes.
 };
 
 /// Thread-safe, and never destroyed. It uses the primary context, which it shares with other libraries in the process.

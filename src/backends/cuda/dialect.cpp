@@ -11,6 +11,7 @@ namespace {
 
 constexpr std::string_view kSingleEntry = R"(
 KERNEL(kGroupSize)(Parameters parameters) {
+  await_earlier();
   work(parameters, threadIdx.x, blockIdx.x);
 }
 )";
@@ -20,6 +21,7 @@ struct Members { struct { i64 end; Parameters parameters; } all[kCapacity]; };
 KERNEL(kGroupSize)(const __grid_constant__ Members members) {
   int member = 0, start = 0;
   while (blockIdx.x >= members.all[member].end) start = members.all[member++].end;
+  await_earlier();
   work(members.all[member].parameters, threadIdx.x, blockIdx.x - start);
 }
 )";
@@ -65,8 +67,8 @@ class CudaDialect : public Dialect {
     }
     return fmt::format(
         "constexpr int kGroupSize = {};\nstruct Parameters {{\n{}}};\n"
-        "INLINE void work(const Parameters& parameters, i32 thread, i32 group) {{\n{}{}}}\n{}",
-        group_size, fields, locals, body, kSingleEntry);
+        "INLINE void work(const Parameters& parameters, {}) {{\n{}{}}}\n{}",
+        group_size, fields, head(), locals, body, entry());
   }
 
   std::string declare(DType dtype, Text name, const Ints& sizes) const override {
@@ -126,6 +128,28 @@ class CudaDialect : public Dialect {
   std::string wait_for_team(const Tiling& tiling) const override {
     return tiling.team_size > GpuLimits().subgroup_size ? "__syncthreads();" : "__syncwarp();";
   }
+
+ private:
+  virtual std::string_view head() const { return "i32 thread, i32 group"; }
+  virtual std::string_view entry() const { return kSingleEntry; }
+};
+
+/// Has the lanes of the kernel's first access in registers.
+class EpilogueDialect : public CudaDialect {
+ public:
+  std::string load_lanes(Text lanes, Text memory, Text offset) const override {
+    if (memory != kProduct) return CudaDialect::load_lanes(lanes, memory, offset);
+    return fmt::format("for (int lane = 0; lane < kLanes; ++lane) {}[lane] = product[lane];", lanes);
+  }
+  std::string load(DType dtype, Text memory, Text offset) const override {
+    return memory == kProduct ? "product[0]" : CudaDialect::load(dtype, memory, offset);
+  }
+
+ private:
+  static constexpr std::string_view kProduct = "memory0";
+
+  std::string_view head() const override { return "const f32 (&product)[kLanes], i32 thread, i32 group = 0"; }
+  std::string_view entry() const override { return ""; }
 };
 
 }  // namespace
@@ -134,6 +158,13 @@ const Dialect& dialect() {
   static const Dialect& instance = *new CudaDialect;
   return instance;
 }
+
+const Dialect& epilogue_dialect() {
+  static const EpilogueDialect instance;
+  return instance;
+}
+
+bool can_start_early(std::string_view source) { return source.find("await_earlier();") != std::string_view::npos; }
 
 bool can_bundle(std::string_view source) { return source.ends_with(kSingleEntry); }
 

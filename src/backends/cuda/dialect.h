@@ -14,6 +14,13 @@ std::string_view prelude();
 /// it.
 const Dialect& dialect();
 
+/// For a flat kernel that a product's kernel runs on its sums. It gives no entry, but `Parameters` and
+/// `work(parameters, product, position / kLanes)`, where `product` holds what the first instruction would load.
+const Dialect& epilogue_dialect();
+
+/// Whether the kernel waits by itself for those that it depends on.
+bool can_start_early(std::string_view source);
+
 /// Whether the dialect printed this source.
 bool can_bundle(std::string_view source);
 /// A kernel that does the work of up to `capacity` launches of that one. For each it takes the number of the block

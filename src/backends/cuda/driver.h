@@ -39,6 +39,18 @@ struct PoolProperties {
   uint64_t reserved[9] = {};
 };
 
+struct LaunchAttribute {
+  int id = 0;
+  alignas(8) int value[16] = {};
+};
+
+struct LaunchConfig {
+  unsigned blocks[3], threads[3], shared_bytes;
+  Stream stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
 struct Driver {
   Library library = Library::from_system("libcuda.so.1");
 
@@ -81,9 +93,8 @@ struct Driver {
   Result (*load_module)(Module*, const void* image) = library["cuModuleLoadData"];
   Result (*get_function)(Function*, Module, const char* name) = library["cuModuleGetFunction"];
   Result (*set_function_attribute)(Function, int attribute, int value) = library["cuFuncSetAttribute"];
-  Result (*launch)(Function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
-                   unsigned shared_bytes, Stream, void** arguments,
-                   const void* const* packed) = library["cuLaunchKernel"];
+  Result (*launch)(const LaunchConfig*, Function, void** arguments,
+                   const void* const* packed) = library["cuLaunchKernelEx"];
 
   Result (*begin_capture)(Stream, int mode) = library["cuStreamBeginCapture_v2"];
   Result (*end_capture)(Stream, CapturedGraph*) = library["cuStreamEndCapture"];

@@ -133,7 +133,8 @@ class CudaExecutable : public Executable {
   void issue_bundle(size_t index, const Addresses& addresses, Stream stream) const {
     const Loaded& first = operations_[bundles_[index].operations[0]];
     if (!bundled_kernels_[index]) return issue(first, addresses, stream);
-    Launch shape{0, first.operation.launch.threads};
+    Launch shape = first.operation.launch;
+    shape.blocks = 0;
     std::vector<void*> arguments;
     for (const int member : bundles_[index].operations) {
       const auto& [operation, step, kernel] = operations_[member];
@@ -200,7 +201,7 @@ std::unique_ptr<Executable> make_executable(const Graph& graph, const CompileOpt
   Card& card = Card::at(options.device.index);
   const Card::Scope scope(card);
   const Setting setting{card.facts(), libraries == Libraries::Installed ? &card : nullptr,
-                        options.policy == PrecisionPolicy::Tf32};
+                        options.policy == PrecisionPolicy::Tf32, !graph.updates().empty()};
   return std::make_unique<CudaExecutable>(graph, card, setting);
 }
 

@@ -27,6 +27,20 @@ template <class T> constexpr bool is_signed = T(-1) < T(0);
 INLINE f32 infinity() { return __int_as_float(0x7f800000); }
 INLINE f32 not_a_number() { return __int_as_float(0x7fc00000); }
 
+// A kernel that calls this may start while those that it depends on still run, and until then must touch no memory
+// that any step writes. It then lets the next ones start in the same way.
+INLINE void await_earlier() {
+#if __CUDA_ARCH__ >= 900
+#if TRIGGER == 1
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#if TRIGGER == 2
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+#endif
+}
+
 // Between memory and registers.
 
 template <class T> INLINE T held(T x) { return x; }
@@ -136,6 +150,23 @@ template <class T> INLINE T op_relu(T x) { return x <= 0 ? 0 : x; }
 template <class T> INLINE T op_relu_backward(T x, T dy) { return x <= 0 ? 0 : dy; }
 INLINE f64 op_sigmoid(f64 x) { const f64 small = exp(-fabs(x)); return (x < 0 ? small : 1) / (1 + small); }
 INLINE f32 op_sigmoid(f32 x) { const f32 small = expf(-fabsf(x)); return __fdividef(x < 0 ? small : 1, 1 + small); }
+
+// GELU and its gradient for 16-bit results, the only activation that is not spelled out. The normal distribution is
+// formula 26.2.17 of Abramowitz and Stegun, good to 1e-7, which takes half the instructions of erff.
+INLINE f32 normal_density(f32 x) {
+  f32 power = fmaf(x * x, -0.72134752f, -1.32574806f);
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+  return power;
+}
+INLINE f32 normal_distribution(f32 x) {
+  f32 t = fmaf(fabsf(x), 0.2316419f, 1);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(t));
+  const f32 sum = fmaf(fmaf(fmaf(fmaf(1.330274429f, t, -1.821255978f), t, 1.781477937f), t, -0.356563782f), t, 0.31938153f);
+  const f32 tail = normal_density(x) * t * sum;
+  return x < 0 ? tail : 1 - tail;
+}
+INLINE f32 op_activation(f32 x) { return x * normal_distribution(x); }
+INLINE f32 op_activation_backward(f32 x, f32 dy) { return dy * fmaf(x, normal_density(x), normal_distribution(x)); }
 
 // The order of sorting and of the arg-reductions, in which NaN comes first.
 template <class T> INLINE bool is_above(T a, T b) { return a > b || (a != a && b == b); }

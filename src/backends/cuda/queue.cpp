@@ -101,7 +101,7 @@ void Queue::Block::resize(Queue& queue, size_t bytes, bool is_pinned) {
   }
   if (bytes == 0) return;
   if (is_pinned) {
-    check(driver().allocate_pinned(&data_, bytes), "pin memory for the inputs");
+    check(driver().allocate_pinned(&data_, bytes), fmt::format("pin {} bytes for the inputs", bytes).c_str());
   } else {
     data_ = queue.allocate_bytes(bytes, false, "running the graph");
   }

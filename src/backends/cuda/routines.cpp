@@ -30,7 +30,8 @@ class TrialMemory {
     if (like.bytes == 0) return nullptr;
     const size_t skew = like.value % kAlignment;
     void* block = nullptr;
-    check(driver().allocate(&block, skew + like.bytes), "allocate memory");
+    check(driver().allocate(&block, skew + like.bytes),
+          fmt::format("allocate {} bytes for trying a library's kernel", like.bytes).c_str());
     blocks_.push_back(block);
     check(driver().fill(block, filler, skew + like.bytes, stream), "fill memory");
     return static_cast<char*>(block) + skew;

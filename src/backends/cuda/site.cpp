@@ -4,8 +4,15 @@
 #include <utility>
 
 #include "backends/cuda/dialect.h"
+#include "backends/cuda/knob.h"
 
 namespace cotan::cuda {
+
+bool Site::is_steady(BufferId buffer) const {
+  const Place& place = schedule.buffers[buffer].place;
+  if (place.storage != Storage::Parameter) return place.storage == Storage::Constant;
+  return !setting.updates_parameters;
+}
 
 Argument Site::read(BufferId buffer, int64_t offset) const {
   const TensorType& type = schedule.buffers[buffer].type;
@@ -31,6 +38,7 @@ Arguments Site::index_check(std::string node, int64_t length) {
 }
 
 void Site::launch(std::string source, Launch shape, Arguments arguments) {
+  shape.starts_early = setting.facts.starts_kernels_early && can_start_early(source) && shape.blocks <= knob("K_PDL", 1e9);
   operations.push_back({std::move(arguments), std::move(source), shape});
 }
 
@@ -49,24 +57,29 @@ void Site::clear(const Argument& memory) {
 void Site::run(const Kernel& kernel) {
   PrintedKernels printed = print_kernel(kernel, dialect(), {.processors = setting.facts.processors});
   const Argument partials = scratch(printed.partials_bytes);
-  for (auto& [text, parameters, group_count, group_size, lanes] : printed.in_order) {
-    Arguments arguments;
-    for (const auto& [kind, name, access, value] : parameters) {
-      if (kind == KernelParameter::Kind::Number) {
-        arguments.emplace_back(value);
-      } else if (kind == KernelParameter::Kind::Lookup) {
-        for (const Argument& part : index_check(kernel.lookups[value].node, kernel.lookups[value].length))
-          arguments.push_back(part);
-      } else if (access.buffer == kPartials) {
-        const int64_t skipped = access.offset * static_cast<int64_t>(size_of(access.dtype));
-        arguments.emplace_back(partials.kind, kNoBuffer, partials.value + skipped, partials.bytes - skipped);
-      } else {
-        const bool writes = kind == KernelParameter::Kind::Write;
-        arguments.push_back(writes ? write(access.buffer, access.offset) : read(access.buffer, access.offset));
-      }
-    }
-    launch(std::move(text), {group_count, group_size}, std::move(arguments));
+  for (PrintedKernel& each : printed.in_order) {
+    Arguments arguments = arguments_for(kernel, each, partials);
+    launch(std::move(each.text), {each.group_count, each.group_size}, std::move(arguments));
   }
+}
+
+Arguments Site::arguments_for(const Kernel& kernel, const PrintedKernel& printed, const Argument& partials) {
+  Arguments arguments;
+  for (const auto& [kind, name, access, value] : printed.parameters) {
+    if (kind == KernelParameter::Kind::Number) {
+      arguments.emplace_back(value);
+    } else if (kind == KernelParameter::Kind::Lookup) {
+      for (const Argument& part : index_check(kernel.lookups[value].node, kernel.lookups[value].length))
+        arguments.push_back(part);
+    } else if (access.buffer == kPartials) {
+      const int64_t skipped = access.offset * static_cast<int64_t>(size_of(access.dtype));
+      arguments.emplace_back(partials.kind, kNoBuffer, partials.value + skipped, partials.bytes - skipped);
+    } else {
+      const bool writes = kind == KernelParameter::Kind::Write;
+      arguments.push_back(writes ? write(access.buffer, access.offset) : read(access.buffer, access.offset));
+    }
+  }
+  return arguments;
 }
 
 Definitions& Definitions::type(std::string_view name, DType dtype) {

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/card.h"
 #include "codegen/faults.h"
+#include "codegen/printer.h"
 #include "compiler/schedule.h"
 
 namespace cotan::cuda {
@@ -39,6 +40,7 @@ struct Setting {
   CardFacts facts;
   Card* card = nullptr;  ///< Without one, no library is used.
   bool allows_tf32 = false;
+  bool updates_parameters = true;
 };
 
 /// One step, while it is lowered.
@@ -57,6 +59,9 @@ class Site {
   bool has_result(size_t index) const { return index < step.results.size() && step.results[index] != kNoBuffer; }
   bool share_memory(BufferId a, BufferId b) const { return schedule.buffers[a].place == schedule.buffers[b].place; }
 
+  /// Whether no step writes the buffer's memory, and no run copies anything there.
+  bool is_steady(BufferId buffer) const;
+
   /// The offsets count elements.
   Argument read(BufferId buffer, int64_t offset = 0) const;
   Argument write(BufferId buffer, int64_t offset = 0) const;
@@ -72,6 +77,8 @@ class Site {
   void call(HostCall call, Arguments arguments);
   void clear(const Argument& memory);
   void run(const Kernel& kernel);
+  /// For the parameters of one of the kernels that `kernel` was printed as.
+  Arguments arguments_for(const Kernel& kernel, const PrintedKernel& printed, const Argument& partials = {});
 
   std::string call_name;  ///< For plans.
   std::vector<Operation> operations;

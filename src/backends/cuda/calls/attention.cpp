@@ -1,11 +1,12 @@
 // Fits the attention kernels to a node: their tiles, constants and arguments.
 #include "backends/cuda/calls/attention_kernels.h"
 #include "backends/cuda/calls/calls.h"
+#include "backends/cuda/calls/fragments.h"
+#include "backends/cuda/knob.h"
 
 namespace cotan::cuda {
 namespace {
 
-constexpr int kTensorCoreArchitecture = 80;  // the first with the instructions that the kernels use
 constexpr int kRowsPerWarp = 16, kWarpThreads = 32;
 constexpr int kStatisticsBytes = 1024;  // of shared memory, beside the tiles
 
@@ -24,6 +25,8 @@ Tiles choose_tiles(const Site& site, bool is_backward) {
   const int both = row_bytes(0) + row_bytes(2);
   // Fewer scores at a time leave registers for wide sums, and keep the unrolled f32 code short.
   if (tiles.dtype == DType::F32 || site.view(0).shape[3] + site.view(2).shape[3] > 128) tiles.met = 32;
+  if (knob("K_MET", 0) && !is_backward) tiles.met = knob("K_MET", 0);
+  tiles.warps = knob("K_AWARPS", 4);
   for (;; tiles.warps > 1 ? tiles.warps /= 2 : tiles.met /= 2) {
     tiles.shared_bytes = tiles.warps * kRowsPerWarp * (is_backward ? both : row_bytes(0)) + tiles.met * both;
     if (tiles.shared_bytes + kStatisticsBytes <= card.shared_bytes || tiles.met == kRowsPerWarp) return tiles;
@@ -88,7 +91,7 @@ class AttentionLowering {
         .number("kHasBias", options_.has_bias)
         .real("scale", options_.scale);
     definitions.number("kDrops", options_.dropout > 0).number("kDropThreshold", dropout_threshold(options_.dropout));
-    return definitions.real("keep_scale", 1 / (1 - options_.dropout)).line(kAttentionTiles);
+    return definitions.real("keep_scale", 1 / (1 - options_.dropout)).line(kFragments).line(kAttentionTiles);
   }
 
   /// The kernels' `Problem`.

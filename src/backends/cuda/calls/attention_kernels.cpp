@@ -56,9 +56,7 @@ INLINE void load_tile(S* tile, const Strided<T>& from, int batch, int head, int 
     const bool is_there = first + row < count && column < Depth;
     const T* start = is_there ? source + row * from.strides[1] + column : source;
     if constexpr (kCopiesAside) {
-      const u32 address = __cvta_generic_to_shared(tile + row * pitch(Depth) + column);
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                   :: "r"(address), "l"(start), "r"(is_there ? 16 : 0) : "memory");
+      copy_aside(tile + row * pitch(Depth) + column, start, is_there ? 16 : 0);
     } else {
       f32 values[kLanes] = {};
       if (is_there) load_lanes(values, start);
@@ -81,25 +79,6 @@ INLINE void store_sums(const Sums<Depth>& sums, const Strided<T>& to, int batch,
     for (int lane = 0; lane < lanes; ++lane) values[lane] = op_cast<T>(sums[piece][slot + lane]);
     store_lanes(values, to.at(batch, first + row_of(slot), head) + column_of(piece, slot));
   });
-}
-
-template <bool Transposes> INLINE void load_fragments(u32 (&to)[4], const void* row) {
-  const u32 address = __cvta_generic_to_shared(row);
-  if constexpr (Transposes)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
-  else
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
-}
-
-#define MULTIPLY_FRAGMENTS(type)                                                                               \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                               \
-      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                                 \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                             \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-template <class Tile> INLINE void multiply_fragments(f32 (&sums)[4], const u32 (&a)[4], const u32* b) {
-  if constexpr (is_same<Tile, bf16>) MULTIPLY_FRAGMENTS("bf16"); else MULTIPLY_FRAGMENTS("f16");
 }
 
 template <class Tile> INLINE u32 pack(f32 low, f32 high) {
@@ -215,25 +194,38 @@ struct Place {
     end = min(max(first + kOwned + farthest, 0ll), i64(met_count));
   }
 };
+
+// A block that owns queries, with their tile on its way.
+struct Queries : Place {
+  const Problem& p;
+  S *q = shared_tiles(), *k = q + kOwned * pitch(kDepth), *v = k + kMet * pitch(kDepth);
+
+  INLINE explicit Queries(const Problem& p) : Place(p.queries, p.heads, p.keys, p.nearest, p.farthest, true), p(p) {
+    await_earlier();
+    load_tile<kOwned, kDepth>(q, p.q, batch, head, first, p.queries);
+  }
+
+  // Brings in the keys from `start` on, with their values, and gives the queries' products with them.
+  INLINE void meet(int start, Scores& scores) const {
+    __syncthreads();
+    load_tile<kMet, kDepth>(k, p.k, batch, head / int(p.sharing), start, p.keys);
+    load_tile<kMet, kValueDepth>(v, p.v, batch, head / int(p.sharing), start, p.keys);
+    wait_for_tiles();
+    compare<kDepth>(scores, q, k);
+  }
+};
 )";
 
 const std::string_view kAttentionForward = R"(
 KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
-  const Place place(p.queries, p.heads, p.keys, p.nearest, p.farthest, true);
+  const Queries place(p);
   const Head head{p, place.batch, place.head};
-  const int key_head = place.head / int(p.sharing);
-  S *q = shared_tiles(), *k = q + kOwned * pitch(kDepth), *v = k + kMet * pitch(kDepth);
-  load_tile<kOwned, kDepth>(q, p.q, place.batch, place.head, place.first, p.queries);
 
   Sums<kValueDepth> y = {};
   f32 largest[2] = {-infinity(), -infinity()}, shift[2] = {}, total[2] = {};
   for (int first = place.begin; first < place.end; first += kMet) {
-    __syncthreads();
-    load_tile<kMet, kDepth>(k, p.k, place.batch, key_head, first, p.keys);
-    load_tile<kMet, kValueDepth>(v, p.v, place.batch, key_head, first, p.keys);
-    wait_for_tiles();
     Scores scores;
-    compare<kDepth>(scores, q, k);
+    place.meet(first, scores);
     f32 rescale[2] = {largest[0], largest[1]};
     for_each_entry<kPieces>([&](int piece, int slot) {
       scores[piece][slot] = head.score(scores[piece][slot], place.first + row_of(slot), first + column_of(piece, slot));
@@ -251,7 +243,7 @@ KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
       total[slot / 2] += weight;
       scores[piece][slot] = head.dropped(weight, place.first + row_of(slot), first + column_of(piece, slot));
     });
-    blend<kValueDepth>(y, scores, v);
+    blend<kValueDepth>(y, scores, place.v);
   }
 
   wait_for_tiles();  // even if it met no key
@@ -270,12 +262,9 @@ KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
 
 const std::string_view kAttentionBackwardByQueries = R"(
 KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
-  const Place place(p.queries, p.heads, p.keys, p.nearest, p.farthest, true);
+  const Queries place(p);
   const Head head{p, place.batch, place.head};
-  const int key_head = place.head / int(p.sharing);
-  S *q = shared_tiles(), *k = q + kOwned * pitch(kDepth), *v = k + kMet * pitch(kDepth);
-  S* dy = v + kMet * pitch(kValueDepth);
-  load_tile<kOwned, kDepth>(q, p.q, place.batch, place.head, place.first, p.queries);
+  S* dy = place.v + kMet * pitch(kValueDepth);
   load_tile<kOwned, kValueDepth>(dy, p.dy, place.batch, place.head, place.first, p.queries);
 
   f32 shift[2], log_sum[2], agreement[2] = {};
@@ -294,13 +283,9 @@ KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
 
   Sums<kDepth> dq = {};
   for (int first = place.begin; first < place.end; first += kMet) {
-    __syncthreads();
-    load_tile<kMet, kDepth>(k, p.k, place.batch, key_head, first, p.keys);
-    load_tile<kMet, kValueDepth>(v, p.v, place.batch, key_head, first, p.keys);
-    wait_for_tiles();
     Scores scores, slopes;
-    compare<kDepth>(scores, q, k);
-    compare<kValueDepth>(slopes, dy, v);
+    place.meet(first, scores);
+    compare<kValueDepth>(slopes, dy, place.v);
     for_each_entry<kPieces>([&](int piece, int slot) {
       const int query = place.first + row_of(slot), key = first + column_of(piece, slot), row = slot / 2;
       const f32 weight = __expf(head.score(scores[piece][slot], query, key) - shift[row] - log_sum[row]);
@@ -308,7 +293,7 @@ KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
       if (kHasBias && p.dbias.data && query < p.queries && key < p.keys)
         atomicAdd(p.dbias.at(place.batch, place.head, query, key), slope);
     });
-    blend<kDepth>(dq, slopes, k);
+    blend<kDepth>(dq, slopes, place.k);
   }
   wait_for_tiles();
   for_each_entry<padded(kDepth) / 8>([&](int piece, int slot) { dq[piece][slot] *= scale(); });
@@ -322,6 +307,7 @@ KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
   S *k = shared_tiles(), *q = k + kOwned * pitch(kDepth), *dy = q + kMet * pitch(kDepth);
   S* v = dy + kMet * pitch(kValueDepth);
   __shared__ f32 shift[kMet], log_sum[kMet], agreement[kMet];
+  await_earlier();
   load_tile<kOwned, kDepth>(k, p.k, place.batch, place.head, place.first, p.keys);
   load_tile<kOwned, kValueDepth>(v, p.v, place.batch, place.head, place.first, p.keys);
 

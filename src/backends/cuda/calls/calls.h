@@ -9,6 +9,9 @@ namespace cotan::cuda {
 // These two also run the step's epilogue.
 void lower_matmul(Site& site);
 void lower_convolution(Site& site);
+/// They lower the whole step as one kernel, or give false if it is not a small one in f16 or bf16.
+bool multiply_if_small(Site& site);
+bool convolve_if_small(Site& site);
 
 /// `WindowSum`, `WindowArgMax`, `MaxPool` and `MaxPoolBackward`, all channels-last.
 void lower_pool(Site& site);
@@ -34,7 +37,7 @@ Strided attention_gradient(const Site& site, size_t operand);
 /// False if cuDNN is missing, or has no fast kernel for this node.
 bool attend_by_cudnn(Site& site);
 
-/// For the kernels of pools and convolutions: the sizes, `for_each_input` and `for_each_output`.
+/// For the kernels of pools and convolutions: the sizes, `input_at`, `for_each_input` and `for_each_output`.
 Definitions define_window(const WindowAttributes& window, const Shape& input, const Shape& output);
 
 }  // namespace cotan::cuda

@@ -132,6 +132,7 @@ bool convolve_by_cudnn(Site& site, const ConvolutionAttributes& convolution, con
 void lower_convolution(Site& site) {
   const auto& convolution = attributes<ConvolutionAttributes>(site.node());
   site.call_name = to_string(convolution.kind);
+  if (convolve_if_small(site)) return;
   lower_with_epilogue(
       site, [&](const Epilogue& epilogue) { return convolve_by_cudnn(site, convolution, epilogue); },
       [&] { convolve_directly(site, convolution); });

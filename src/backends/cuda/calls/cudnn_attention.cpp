@@ -131,6 +131,7 @@ class CudnnAttention {
   void add_statistics(const Argument& sums) {
     constexpr std::string_view kAdd = R"(
 KERNEL(256)(const f32* shift, const f32* log_sum, f32* sums, i64 count) {
+  await_earlier();
   if (const i64 at = thread_in_grid(); at < count) sums[at] = shift[at] + log_sum[at];
 }
 )";

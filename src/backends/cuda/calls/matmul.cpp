@@ -53,6 +53,7 @@ void multiply_by_tiles(Site& site) {
 }  // namespace
 
 void lower_matmul(Site& site) {
+  if (multiply_if_small(site)) return;
   lower_with_epilogue(
       site, [&](const Epilogue& epilogue) { return multiply_by_cublas(site, epilogue); },
       [&] { multiply_by_tiles(site); });

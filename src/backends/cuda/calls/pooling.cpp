@@ -26,6 +26,15 @@ template <class Meet> INLINE void for_each_input(Index output, Meet meet) {
       }
 }
 
+// The input place under one tap of an output's window, or -1 in the padding.
+INLINE Index input_at(u32 output, u32 tap) {
+  const Index at0 = Index(output / kOutput2 / kOutput1) * kStride0 - kBefore0 + Index(tap / kWindow2 / kWindow1) * kDilation0;
+  const Index at1 = Index(output / kOutput2 % kOutput1) * kStride1 - kBefore1 + Index(tap / kWindow2 % kWindow1) * kDilation1;
+  const Index at2 = Index(output % kOutput2) * kStride2 - kBefore2 + Index(tap % kWindow2) * kDilation2;
+  const bool is_inside = (at0 >= 0) & (at0 < kInput0) & (at1 >= 0) & (at1 < kInput1) & (at2 >= 0) & (at2 < kInput2);
+  return is_inside ? (at0 * kInput1 + at1) * kInput2 + at2 : -1;
+}
+
 // The output whose window has a tap at this distance from the padded input's start, or -1.
 INLINE Index output_at(Index distance, Index stride, Index count) {
   return distance >= 0 && distance % stride == 0 && distance / stride < count ? distance / stride : -1;
@@ -47,6 +56,7 @@ template <class Meet> INLINE void for_each_output(Index input, Meet meet) {
 
 constexpr std::string_view kPool = R"(
 KERNEL(256)(const T* x, T* y, i32* positions, i64 count) {
+  await_earlier();
   const i64 at = thread_in_grid() * kLanes;
   if (at >= count) return;
   const T* sample = x + at / kChannels / kOutputArea * kInputArea * kChannels + at % kChannels;
@@ -70,6 +80,7 @@ KERNEL(256)(const T* x, T* y, i32* positions, i64 count) {
 
 constexpr std::string_view kMaxPoolBackward = R"(
 KERNEL(256)(const i32* positions, const T* dy, T* dx, i64 count) {
+  await_earlier();
   const i64 at = thread_in_grid() * kLanes;
   if (at >= count) return;
   const i64 sample = at / kChannels / kInputArea * kOutputArea * kChannels + at % kChannels;

@@ -266,6 +266,12 @@ struct Candidate {
   bool is_initializer;
 };
 
+/// Whether PyTorch's exporter computed the tensor. What a model itself stores keeps its own name.
+bool is_folded(std::string_view name) {
+  constexpr std::string_view kPrefix = "val_";
+  return name.starts_with(kPrefix) && name.find_first_not_of("0123456789", kPrefix.size()) == std::string_view::npos;
+}
+
 /// Nothing for a constant.
 std::optional<ParamOptions> judge(const Candidate& candidate, const Flow& flow, bool suspect_fillers) {
   const Tensor& value = candidate.tensor->value;
@@ -277,7 +283,10 @@ std::optional<ParamOptions> judge(const Candidate& candidate, const Flow& flow, 
   }
   for (const Use& use : meetings) {
     if (options.note != kStatistics) {
-      const std::string_view objection = flow.objection(use, value, suspect_fillers && !candidate.is_initializer);
+      const bool is_suspect = candidate.is_initializer
+                                  ? is_folded(*candidate.name) && use.node->op_type.ends_with("Normalization")
+                                  : suspect_fillers;
+      const std::string_view objection = flow.objection(use, value, is_suspect);
       if (!objection.empty()) options.note = objection;
     }
   }
@@ -291,6 +300,8 @@ std::optional<ParamOptions> judge(const Candidate& candidate, const Flow& flow, 
     return options;
   }
   if (options.note == kStatistics || options.note == kStandardises) return options;
+  // As constants, these let a causal mask or a norm without weights be recognised.
+  if (is_folded(*candidate.name) && (options.note == kMask || is_uniform(value))) return std::nullopt;
   const bool may_decide_shape = meetings.empty() || options.note == kSetting;
   const bool is_small = value.element_count() <= (may_decide_shape ? kMaxShapeElements : 1);
   return candidate.is_initializer && !is_small ? std::optional(options) : std::nullopt;

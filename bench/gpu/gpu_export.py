@@ -1,0 +1,58 @@
+"""Writes what all sides of a GPU workload start from: a seeded batch, seeded weights, and the model as ONNX."""
+
+import sys
+
+import torch
+from gpu_networks import NETWORKS, WORKLOADS, Network
+from gpu_torch import TorchLayers
+from safetensors.numpy import save_file
+from torch import Tensor
+
+
+class Module(torch.nn.Module):
+    """A network as the exporter wants it: with its tensors registered, and in evaluation mode."""
+
+    def __init__(self, network: Network, layers: TorchLayers) -> None:
+        super().__init__()
+        self.network = network
+        self.names, self.norms = list(layers.parameters), list(layers.statistics)
+        for name, tensor in layers.parameters.items():
+            self.register_parameter(name.replace(".", "_"), torch.nn.Parameter(tensor))
+        for name, (mean, variance) in layers.statistics.items():
+            self.register_buffer(name.replace(".", "_") + "_mean", mean)
+            self.register_buffer(name.replace(".", "_") + "_variance", variance)
+        self.eval()
+
+    def tensor(self, name: str) -> Tensor:
+        return getattr(self, name.replace(".", "_"))
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        layers = TorchLayers({name: self.tensor(name) for name in self.names}, is_training=False)
+        layers.statistics = {name: (self.tensor(f"{name}.mean"), self.tensor(f"{name}.variance")) for name in self.norms}
+        return self.network.forward(layers, *inputs)
+
+
+def main() -> None:
+    workload, stem = sys.argv[1:]
+    network, layers = NETWORKS[workload], TorchLayers({}, is_training=False)
+    batch = network.batch()
+    inputs = tuple(torch.from_numpy(batch[name]) for name in network.inputs)
+    torch.manual_seed(0)
+    network.forward(layers, *(tensor[:1] for tensor in inputs))
+    save_file(batch, f"{stem}-batch.safetensors")
+    save_file({name: tensor.numpy() for name, tensor in layers.parameters.items()}, f"{stem}-weights.safetensors")
+    if workload not in WORKLOADS:
+        return
+    # The exporter's optimiser would fold batch norms into the weights, and leave another model to train.
+    torch.onnx.export(
+        Module(network, layers),
+        inputs,
+        f"{stem}.onnx",
+        input_names=list(network.inputs),
+        optimize=not layers.statistics,
+        verbose=False,
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -54,7 +54,7 @@ Feeds read_training_data(const std::string& path, const Func& model, const std::
   wanted.push_back(target);
   for (const InputSpec& input : model.inputs()) wanted.push_back(input.name);
   Feeds data;
-  for (const auto& [name, tensor] : load_tensors(path, {.map_file = true}).tensors) {
+  for (const auto& [name, tensor] : load_tensors(path, {.map_files = true}).tensors) {
     names.push_back(name);
     if (std::find(wanted.begin(), wanted.end(), name) != wanted.end()) {
       data.push_back({name, tensor});

@@ -1,12 +1,17 @@
-// All of cotan.
+// All of cotan. Unless a contract says otherwise:
+// - A failure throws `Error`. The library never aborts, exits or prints.
+// - Threads may call free functions and const members at once. A non-const member needs its object to itself.
+// - A function that takes a `Value` or a `Graph&` adds nodes to that graph, and so needs the graph to itself.
 #pragma once
 
+#include "cotan/coreml.h"
 #include "cotan/func.h"
 #include "cotan/graph.h"
 #include "cotan/layers.h"
 #include "cotan/nn.h"
 #include "cotan/onnx.h"
 #include "cotan/ops.h"
+#include "cotan/parallel.h"
 #include "cotan/session.h"
 #include "cotan/tensor.h"
 #include "cotan/tensor_files.h"

@@ -10,6 +10,7 @@ namespace COTAN_PUBLIC cotan {
 
 enum class DeviceKind { Cpu, Reference, Cuda, Gpu, Metal, Mlx, Ane, Auto };
 
+/// A kind of device, and which one of that kind, counted from 0.
 struct Device {
   DeviceKind kind = DeviceKind::Auto;
   int index = 0;
@@ -18,7 +19,7 @@ struct Device {
   static const Device Reference;  ///< A plain, slow interpreter that accumulates in f64: the oracle.
   static const Device Cuda;
   static const Device Gpu;  ///< WebGPU.
-  static const Device Metal;
+  static const Device Metal;  ///< WebGPU, held to Metal.
   static const Device Mlx;
   static const Device Ane;   ///< Core ML.
   static const Device Auto;  ///< The fastest available device.
@@ -40,6 +41,7 @@ inline constexpr Device Device::Auto{DeviceKind::Auto};
 std::string to_string(Device device);
 Device parse_device(std::string_view text);
 
+/// The types that a graph computes in, as against those it is written in.
 enum class PrecisionPolicy {
   AlwaysF32,      ///< Types stay as written, and f32 is true f32.
   Tf32,           ///< Matrix units may use their reduced f32 mode.

@@ -1,4 +1,4 @@
-// The one exception type that the library throws.
+// The one family of exceptions that the library throws.
 #pragma once
 
 #include <stdexcept>
@@ -9,7 +9,14 @@
 
 namespace COTAN_PUBLIC cotan {
 
-enum class ErrorKind { InvalidArgument, BadFile, Unsupported, Device, OutOfMemory, Internal };
+enum class ErrorKind {
+  InvalidArgument,  ///< A mistake in the call: a name, type, shape, index or setting.
+  BadFile,          ///< A file that cannot be read or written, or whose contents are wrong.
+  Unsupported,      ///< A valid request that cotan or the device lacks, or that is past a stated limit.
+  Device,           ///< A device that is unavailable, or that failed.
+  OutOfMemory,
+  Internal,  ///< A fault in cotan.
+};
 
 /// `what()` names the op, node, input or file at fault, and the cause.
 class Error : public std::runtime_error {

@@ -9,6 +9,7 @@
 
 namespace COTAN_PUBLIC cotan {
 
+/// An input as the builder declares it.
 struct InputSpec {
   std::string name;
   Dims shape;
@@ -92,6 +93,7 @@ class Func {
 void clear_cache();
 /// Bounds that cache, 1 GiB by default. What was used longest ago goes first.
 void set_cache_limit(size_t bytes);
+/// What it holds now.
 size_t cache_bytes();
 
 }  // namespace cotan

@@ -25,6 +25,7 @@ struct ValueId {
   auto operator<=>(const ValueId&) const = default;
 };
 
+/// One op in a graph.
 struct Node {
   OpKind kind;
   std::vector<ValueId> operands;  ///< Results of earlier nodes.
@@ -139,10 +140,9 @@ class Graph {
   /// The input, parameter, output or label of that name, or else a null `Value`.
   Value find(std::string_view name) const;
 
-  /// For the library's own use.
-  GraphState& state() const;
-
  private:
+  friend struct GraphState;
+  GraphState& state() const;
   std::shared_ptr<GraphState> state_;
 };
 

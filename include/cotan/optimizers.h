@@ -58,7 +58,7 @@ struct ParamStep {
   /// Keeps `value` for the next step, and gives it back.
   Value keep(const std::string& slot, const Value& value);
 
-  std::map<std::string, Value> kept;
+  std::map<std::string, Value> kept;  ///< What `keep` has been given, by slot.
 };
 
 struct Optimizer {

@@ -64,6 +64,7 @@ struct Dim {
   bool is_dynamic = false;
 };
 
+/// The declared shape of an input.
 struct Dims : std::vector<Dim> {
   Dims() = default;
   Dims(std::initializer_list<Dim> dims) : std::vector<Dim>(dims) {}

@@ -20,7 +20,7 @@ struct TensorFile {
 struct TensorFileOptions {
   /// Maps the file instead of reading it, for each tensor that is stored aligned, uncompressed and in the machine's
   /// order. The file must not change while those live.
-  bool map_file = false;
+  bool map_files = false;
 };
 
 // Loaded tensors are read-only. Bytes are copied. A bad file throws `ErrorKind::BadFile`, with the path and the cause.

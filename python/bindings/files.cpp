@@ -58,21 +58,21 @@ void bind_coreml(nb::module_& module) {
 void bind_tensor_files(nb::module_& module) {
   module.def(
       "load_tensors",
-      [](Like<Source> source, bool map_file) {
+      [](Like<Source> source, bool map_files) {
         const Source from = *source;
         const WithoutGil released;
-        return from.bytes ? load_tensors(*from.bytes) : load_tensors(from.path, {map_file});
+        return from.bytes ? load_tensors(*from.bytes) : load_tensors(from.path, {map_files});
       },
-      "source"_a, nb::kw_only(), "map_file"_a = false,
+      "source"_a, nb::kw_only(), "map_files"_a = false,
       "Reads npz or safetensors, from a path or bytes, as read-only tensors.");
   module.def(
       "load_npy",
-      [](Like<Source> source, bool map_file) {
+      [](Like<Source> source, bool map_files) {
         const Source from = *source;
         const WithoutGil released;
-        return from.bytes ? load_npy(*from.bytes) : load_npy(from.path, {map_file});
+        return from.bytes ? load_npy(*from.bytes) : load_npy(from.path, {map_files});
       },
-      "source"_a, nb::kw_only(), "map_file"_a = false, "Reads npy, from a path or bytes, as a read-only tensor.");
+      "source"_a, nb::kw_only(), "map_files"_a = false, "Reads npy, from a path or bytes, as a read-only tensor.");
   module.def(
       "save_tensors",
       [](Like<Feeds> tensors, Like<Path> path, const Metadata& metadata) {

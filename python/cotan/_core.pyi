@@ -1338,10 +1338,10 @@ def to_onnx(model: Func) -> bytes: ...
 def to_onnx(model: Graph) -> bytes:
     """The bytes that `save_onnx` would write."""
 
-def load_tensors(source: str | os.PathLike[str] | bytes | bytearray | memoryview, *, map_file: bool = False) -> cotan.records.TensorFile:
+def load_tensors(source: str | os.PathLike[str] | bytes | bytearray | memoryview, *, map_files: bool = False) -> cotan.records.TensorFile:
     """Reads npz or safetensors, from a path or bytes, as read-only tensors."""
 
-def load_npy(source: str | os.PathLike[str] | bytes | bytearray | memoryview, *, map_file: bool = False) -> Tensor:
+def load_npy(source: str | os.PathLike[str] | bytes | bytearray | memoryview, *, map_files: bool = False) -> Tensor:
     """Reads npy, from a path or bytes, as a read-only tensor."""
 
 def save_tensors(tensors: Mapping[str, numpy.typing.ArrayLike], path: str | os.PathLike[str], *, metadata: Mapping[str, str] = {}) -> None:

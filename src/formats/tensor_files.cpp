@@ -36,7 +36,7 @@ Result load(Result (*read)(const FileContents&), std::string_view name, const Fi
 template <class Result>
 Result load(Result (*read)(const FileContents&), const std::string& path, const TensorFileOptions& options) {
   const FileContents file = map_file(path);
-  return load(read, path, {file.bytes, options.map_file ? file.owner : nullptr});
+  return load(read, path, {file.bytes, options.map_files ? file.owner : nullptr});
 }
 
 void write_npy(const Tensor& tensor, Sink& sink) {

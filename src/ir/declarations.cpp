@@ -82,7 +82,7 @@ const TensorArg* overriding_value(const GraphState& state, const std::string& na
 
 Value declare_param(Graph& graph, const std::string& name, const TensorType& type, Tensor initial,
                     const ParamOptions& options) {
-  GraphState& state = graph.state();
+  GraphState& state = state_of(graph);
   const Graph::Param* existing = find_param(graph, name);
   if (!existing || graph.type(existing->id) != type) {
     require_fresh(graph, name);
@@ -152,18 +152,18 @@ void Graph::bind(const Name& param, TensorArg value) {
 }
 
 bool is_fed(const Graph& graph, std::string_view input) {
-  const auto& frames = graph.state().frames;
+  const auto& frames = state_of(graph).frames;
   return std::any_of(frames.begin(), frames.end(), [&](const Frame& frame) { return frame.arguments.contains(input); });
 }
 
 const Graph::Input* find_input(const Graph& graph, std::string_view name) {
-  const auto found = graph.state().input_index.find(name);
-  return found == graph.state().input_index.end() ? nullptr : &graph.inputs()[found->second];
+  const auto found = state_of(graph).input_index.find(name);
+  return found == state_of(graph).input_index.end() ? nullptr : &graph.inputs()[found->second];
 }
 
 const Graph::Param* find_param(const Graph& graph, std::string_view name) {
-  const auto found = graph.state().param_index.find(name);
-  return found == graph.state().param_index.end() ? nullptr : &graph.params()[found->second];
+  const auto found = state_of(graph).param_index.find(name);
+  return found == state_of(graph).param_index.end() ? nullptr : &graph.params()[found->second];
 }
 
 Value find_source(const Graph& graph, const Name& name) {

@@ -30,7 +30,7 @@ Graph::Graph(std::string name) : state_(std::make_shared<GraphState>()) {
   state_->name = std::move(name);
 }
 
-Graph::Graph(const Graph& other) : state_(std::make_shared<GraphState>(other.state())) { state_->owner = this; }
+Graph::Graph(const Graph& other) : state_(std::make_shared<GraphState>(state_of(other))) { state_->owner = this; }
 
 Graph::Graph(Graph&& other) noexcept : state_(std::move(other.state_)) {
   if (state_) state_->owner = this;
@@ -137,7 +137,7 @@ Value Graph::find(std::string_view name) const {
 }
 
 NameScope::NameScope(Graph& graph, std::string name)
-    : state_(graph.state()), outer_(std::exchange(state_.scope, std::move(name))) {}
+    : state_(state_of(graph)), outer_(std::exchange(state_.scope, std::move(name))) {}
 
 NameScope::~NameScope() { state_.scope = std::move(outer_); }
 

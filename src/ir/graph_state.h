@@ -50,7 +50,11 @@ struct GraphState {
   /// Left by builders for whoever asked for the graph, such as the file that a run of nodes came from.
   /// Like labels, transforms do not keep them.
   std::vector<std::any> annotations;
+
+  static GraphState& of(const Graph& graph) { return graph.state(); }
 };
+
+inline GraphState& state_of(const Graph& graph) { return GraphState::of(graph); }
 
 /// The `name` of each item.
 template <class Items>

@@ -25,7 +25,7 @@ std::string describe(const FillAttributes& fill) { return to_string(fill.value);
 std::string describe(const AxisAttributes& along) { return fmt::format("axis={}", along.axis); }
 
 Values append(Graph& graph, Node node) {
-  GraphState& state = graph.state();
+  GraphState& state = state_of(graph);
   if (node.name.empty()) node.name = state.scope;
   const auto index = static_cast<uint32_t>(state.nodes.size());
   Values results(node.results.size());

@@ -6,7 +6,7 @@ namespace cotan {
 
 Check::Check(std::string_view op, const Value& operand) : op_(op) {
   (*this)(bool(operand), "an operand is a null Value");
-  node_name_ = operand.graph().state().scope;
+  node_name_ = state_of(operand.graph()).scope;
 }
 
 Check::Check(const Node& node) : op_(op_of(node).name), node_name_(node.name) {}

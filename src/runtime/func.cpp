@@ -38,18 +38,18 @@ Frame frame_for(const Feeds& feeds, Feeds& decisive) {
 /// then.
 std::vector<InputSpec> probe_inputs(const Definition& definition) {
   Graph graph(definition.name);
-  graph.state().frames[0].is_probe = true;
+  state_of(graph).frames[0].is_probe = true;
   try {
     definition.build(graph);
   } catch (const Error&) {
-    if (graph.state().frames[0].declared.empty()) throw;
+    if (state_of(graph).frames[0].declared.empty()) throw;
   }
-  return graph.state().frames[0].declared;
+  return state_of(graph).frames[0].declared;
 }
 
 Graph build(const Definition& definition, Frame frame) {
   Graph graph(definition.name);
-  auto& frames = graph.state().frames;
+  auto& frames = state_of(graph).frames;
   frames[0] = std::move(frame);
   try {
     definition.build(graph);
@@ -161,7 +161,7 @@ Values Func::call(Graph& graph, const std::map<std::string, Value>& arguments) c
     ids_of({value}, graph);
     frame.arguments[input] = {value.type(), false, [given = value] { return known_value(given); }, value};
   }
-  auto& frames = graph.state().frames;
+  auto& frames = state_of(graph).frames;
   frames.push_back(std::move(frame));
   const NestedFrame nested{frames};
   state_->definition->build(graph);

@@ -10,15 +10,15 @@ constexpr const char* kMappedAxis = "vmap";
 
 /// The call that `outer` is being built for, as the first frame of another graph.
 Frame inherited_frame(const Graph& outer) {
-  Frame frame{.is_probe = outer.state().frames.front().is_probe};
-  for (const Frame& enclosing : outer.state().frames) {
+  Frame frame{.is_probe = state_of(outer).frames.front().is_probe};
+  for (const Frame& enclosing : state_of(outer).frames) {
     for (const auto& [axis, size] : enclosing.axes) frame.axes[axis] = size;
     for (const auto& [name, argument] : enclosing.arguments) {
       frame.arguments[name] = {argument.type, argument.is_flat, argument.read};
     }
   }
   // A name of an axis binds only the builder that uses it, so arguments take precedence.
-  if (outer.state().frames.size() > 1 && !outer.state().frames.back().arguments.empty()) frame.axes.clear();
+  if (state_of(outer).frames.size() > 1 && !state_of(outer).frames.back().arguments.empty()) frame.axes.clear();
   return frame;
 }
 
@@ -26,11 +26,11 @@ Frame inherited_frame(const Graph& outer) {
 Graph build_apart(const Definition& base, Graph& outer, Frame frame,
                   const std::function<void(InputSpec&)>& adapt = nullptr) {
   Graph inner(base.name);
-  inner.state().frames[0] = std::move(frame);
+  state_of(inner).frames[0] = std::move(frame);
   const auto report = [&] {
-    for (InputSpec& input : inner.state().frames[0].declared) {
+    for (InputSpec& input : state_of(inner).frames[0].declared) {
       if (adapt) adapt(input);
-      for (Frame& enclosing : outer.state().frames) {
+      for (Frame& enclosing : state_of(outer).frames) {
         const std::vector<std::string> seen = names_of(enclosing.declared);
         const bool is_new = std::find(seen.begin(), seen.end(), input.name) == seen.end();
         if (is_new) enclosing.declared.push_back(input);
@@ -96,7 +96,7 @@ Func Func::with_outputs(std::vector<std::string> names) const {
       const Value value = graph.find(wanted);
       if (!value) {
         std::vector<std::string> known = names_of(graph.outputs());
-        for (const auto& [label, id] : graph.state().labels) known.push_back(label);
+        for (const auto& [label, id] : state_of(graph).labels) known.push_back(label);
         fail(ErrorKind::InvalidArgument, "\"{}\" has no value \"{}\"; {}", base->name, wanted, suggest(wanted, known));
       }
       outputs.push_back({wanted, value.id()});
@@ -109,7 +109,7 @@ Func Func::with_outputs(std::vector<std::string> names) const {
 Func Func::grad(const Names& wrt, const GradOptions& options) const {
   return derive("grad", [=](const Graph& graph) {
     Graph gradient = grad_with_loss(graph, wrt, options);
-    auto& outputs = gradient.state().frames[0].outputs;
+    auto& outputs = state_of(gradient).frames[0].outputs;
     outputs.erase(outputs.begin(), outputs.end() - std::ssize(wrt));
     return gradient;
   });

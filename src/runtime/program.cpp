@@ -70,7 +70,7 @@ Program::Program(const Graph& graph, const Session& session)
 
   const std::vector<bool> live = live_nodes(graph);
   for (const auto& input : graph.inputs()) {
-    Input& known = inputs_[interface_.state().input_index.at(input.name)];
+    Input& known = inputs_[state_of(interface_).input_index.at(input.name)];
     known.is_needed = live[input.id.node];
     if (const auto* slot = find_input(main, input.name)) known.slot = static_cast<int>(slot - main.inputs().data());
   }
@@ -79,7 +79,7 @@ Program::Program(const Graph& graph, const Session& session)
   params_.resize(params_.size() - hoisted_.size());
   is_updated_.resize(params_.size());
   for (const auto& update : main.updates()) {
-    is_updated_[main.state().param_index.at(main.nodes()[update.param.node].name)] = true;
+    is_updated_[state_of(main).param_index.at(main.nodes()[update.param.node].name)] = true;
   }
   updates_ = !main.updates().empty();
 }

@@ -52,7 +52,7 @@ DeviceStatus status_of(Device device) {
 /// A copy whose computing nodes are named by their positions, which every pass then carries along.
 Graph numbered(Graph graph) {
   size_t index = 0;
-  for (Node& node : graph.state().nodes) {
+  for (Node& node : state_of(graph).nodes) {
     if (node.kind != OpKind::Input && node.kind != OpKind::Parameter) node.name = std::to_string(index);
     ++index;
   }

@@ -148,7 +148,7 @@ void show_batch(Graph& graph, const Feeds& batch, BatchSignature& signature) {
     const auto read = [&entry, tensor = find_feed(batch, entry.name)->tensor] {
       return entry.value = tensor.to(Device::Cpu).frozen();
     };
-    graph.state().frames[0].arguments[entry.name] = {entry.type, entry.is_flat, read};
+    state_of(graph).frames[0].arguments[entry.name] = {entry.type, entry.is_flat, read};
   }
 }
 
@@ -165,7 +165,7 @@ Graph build_forward(const Func& model, const Feeds& batch, BatchSignature& signa
   if (training) mapped.emplace_back(kKeyInput);
   for (const auto& [name, shape] : cut->inputs) {
     mapped.emplace_back(name);
-    Argument& argument = graph.state().frames[0].arguments[name];
+    Argument& argument = state_of(graph).frames[0].arguments[name];
     argument.type.shape =
         argument.is_flat ? Shape{shape.with(0, cut->part_rows).element_count()} : shape.with(0, cut->part_rows);
     argument.read = [name = name, &cut]() -> Tensor {

@@ -17,7 +17,7 @@ struct WaitingBatchNorm {
 std::string describe(const WaitingBatchNorm& norm) { return "batch norm into " + norm.mean; }
 
 const Mode* find_mode(const Graph& graph) {
-  for (const std::any& annotation : graph.state().annotations) {
+  for (const std::any& annotation : state_of(graph).annotations) {
     if (const auto* mode = std::any_cast<Mode>(&annotation)) return mode;
   }
   return nullptr;
@@ -26,7 +26,7 @@ const Mode* find_mode(const Graph& graph) {
 /// A layer that is used twice moves its statistics twice.
 void move_towards(const Value& running, const Value& observed, double momentum) {
   Graph& graph = running.graph();
-  auto& updates = graph.state().updates;
+  auto& updates = state_of(graph).updates;
   const auto earlier = std::find_if(updates.begin(), updates.end(), [&](auto& u) { return u.param == running.id(); });
   const Value before = cast(earlier == updates.end() ? running : graph.value(earlier->value), observed.dtype());
   if (earlier != updates.end()) updates.erase(earlier);
@@ -45,7 +45,7 @@ Value normalize_and_track(const Value& x, const Value& gamma, const Value& beta,
 }  // namespace
 
 Mode& mode_of(Graph& graph) {
-  if (!find_mode(graph)) graph.state().annotations.emplace_back(Mode{});
+  if (!find_mode(graph)) state_of(graph).annotations.emplace_back(Mode{});
   return const_cast<Mode&>(*find_mode(graph));
 }
 

@@ -13,7 +13,7 @@ Value scalar_like(const Value& like, int64_t number) { return like.graph().full(
 /// The entry of the batch in the type that it came in. Flat numbers take the `usual` shape.
 Value declare_target(Graph& graph, const std::string& name, const TensorType& usual) {
   if (find_input(graph, name)) return graph.find(name);
-  const auto& arguments = graph.state().frames.back().arguments;
+  const auto& arguments = state_of(graph).frames.back().arguments;
   const auto given = arguments.find(name);
   if (given == arguments.end()) return graph.input(name, usual.shape, usual.dtype);
   const TensorType& type = given->second.type;

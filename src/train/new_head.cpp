@@ -95,7 +95,7 @@ Func with_new_head(const Func& model, int64_t classes, HeadOptions options) {
   require(classes > 0, "a new head needs at least one class, not {}", classes);
   return {model.name(), [=, inputs = model.inputs()](Graph& graph) {
             const Value output = model.call(graph).at(0);
-            const std::string name = graph.state().frames.back().returned[0].name;
+            const std::string name = state_of(graph).frames.back().returned[0].name;
             const NameScope scope(graph, "new_head");
             const Value features = features_of_final_layer(output);
             const Value pooled = pool(features ? features : output, attention_mask(graph, inputs), options.pooling);

@@ -74,7 +74,7 @@ class StepBuilder {
 
   /// The model's running statistics move only with a finite loss.
   void guard_statistics() {
-    for (Graph::Update& statistic : graph_.state().updates) {
+    for (Graph::Update& statistic : state_of(graph_).updates) {
       statistic.value = where(is_good_, graph_.value(statistic.value), graph_.value(statistic.param)).id();
     }
   }
@@ -127,7 +127,7 @@ class StepBuilder {
     terms_ = {next[0], next[1]};
     scale_gradients(1 / divisor(terms_.count));
     is_good_ = is_finite(terms_.sum);
-    for (auto& [param, value] : graph_.state().updates) {
+    for (auto& [param, value] : state_of(graph_).updates) {
       const Value before = graph_.value(param);
       const auto move = statistic_moves_.find(Name(before).text);
       if (move != statistic_moves_.end()) value = cast(widen(before) + move->second, before.dtype()).id();

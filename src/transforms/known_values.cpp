@@ -19,7 +19,7 @@ Tensor read_source(const Graph& graph, const Node& node, const Node& wanted) {
   if (node.kind == OpKind::Parameter) refuse("which may change");
   if (type.shape.element_count() > kMostKnownElements)
     refuse(fmt::format("which has over {} elements", kMostKnownElements));
-  const auto& arguments = graph.state().frames.front().arguments;
+  const auto& arguments = state_of(graph).frames.front().arguments;
   const auto argument = arguments.find(node.name);
   if (argument == arguments.end() || !argument->second.read) refuse("whose value was not given");
   TensorArg given = argument->second.read();
@@ -31,7 +31,7 @@ Tensor read_source(const Graph& graph, const Node& node, const Node& wanted) {
 
 Tensor known_value(const Value& value) {
   const Graph& graph = value.graph();
-  auto& known = graph.state().known;
+  auto& known = state_of(graph).known;
   std::vector<uint32_t> pending{value.id().node};
   while (!pending.empty()) {
     const uint32_t index = pending.back();
@@ -58,7 +58,7 @@ Tensor known_value(const Value& value) {
 
 Tensor constant_value(const Value& value) {
   const auto& nodes = value.graph().nodes();
-  std::vector<bool>& is_constant = value.graph().state().is_constant;
+  std::vector<bool>& is_constant = state_of(value.graph()).is_constant;
   while (is_constant.size() <= value.id().node) {
     const Node& node = nodes[is_constant.size()];
     is_constant.push_back(node.kind != OpKind::Input && node.kind != OpKind::Parameter &&

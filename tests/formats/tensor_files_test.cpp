@@ -65,7 +65,7 @@ TEST_F(Files, EveryTypeSurvivesEveryFormat) {
   for (const char* name : {"all.npz", "all.safetensors"}) {
     save_tensors(file, path(name));
     expect_same(load_tensors(path(name)), file);
-    expect_same(load_tensors(path(name), {.map_file = true}), file);
+    expect_same(load_tensors(path(name), {.map_files = true}), file);
   }
   for (const auto& [name, tensor] : file.tensors) {
     save_npy(tensor, path("one.npy"));
@@ -91,7 +91,7 @@ TEST_F(Files, OnlyAMappedTensorSeesItsFileChange) {
     save_tensors({{{"odd", Tensor::full({3}, 1, DType::U8)}, {"x", Tensor::full({2}, int{'A'}, DType::I64)}}},
                  path(name));
     const Tensor copied = load_tensors(path(name)).tensors.at("x");
-    const Tensor mapped = load_tensors(path(name), {.map_file = true}).tensors.at("x");
+    const Tensor mapped = load_tensors(path(name), {.map_files = true}).tensors.at("x");
     FILE* file = std::fopen(path(name).c_str(), "r+");
     std::fseek(file, text(name).find(std::string("A\0\0\0\0\0\0\0", 8)), SEEK_SET);
     std::fputc('B', file);

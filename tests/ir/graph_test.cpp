@@ -97,7 +97,7 @@ TEST(Graph, TheVerifierFindsAWrongResultType) {
   Graph graph;
   graph.set_outputs({exp(graph.input("x", {2}))});
   verify(graph);
-  graph.state().nodes[1].results[0].shape = {3};
+  state_of(graph).nodes[1].results[0].shape = {3};
   EXPECT_TRUE(fails_with("exp: its result must be f32[2], but is f32[3]", [&] { verify(graph); }));
 }
 

@@ -145,7 +145,7 @@ def test_tensor_files_agree_with_their_own_libraries(tmp_path):
         safetensors.numpy.load_file(tmp_path / "t.safetensors"),
         safetensors.numpy.load(cotan.to_safetensors(arrays)),
         np.load(io.BytesIO(cotan.to_npz(arrays))),
-        cotan.load_tensors(tmp_path / "t.npz", map_file=True).tensors,
+        cotan.load_tensors(tmp_path / "t.npz", map_files=True).tensors,
         cotan.load_tensors(bytearray(cotan.to_npz(arrays))).tensors,
     ):
         assert {name: loaded[name].tolist() for name in loaded} == {"a": GRID.T.tolist(), "b": [0, 1, 2]}

@@ -44,7 +44,7 @@ bool is_partly_folded(const Sampled& value) {
 
 std::vector<const ImportRecord*> records_of(const Graph& graph) {
   std::vector<const ImportRecord*> records;
-  for (const std::any& annotation : graph.state().annotations) {
+  for (const std::any& annotation : state_of(graph).annotations) {
     if (const auto* record = std::any_cast<ImportRecord>(&annotation)) records.push_back(record);
   }
   return records;

@@ -71,7 +71,7 @@ class Chooser {
 
 void add_sample(const Func& model, std::vector<InputSpec> inputs, Chooser chooser, Samples& samples) {
   Graph graph(model.name());
-  GraphState& state = graph.state();
+  GraphState& state = state_of(graph);
   if (samples.is_interface_only) state.annotations.emplace_back(InterfaceOnly{});
   for (InputSpec& input : inputs) {
     Ints sizes;

@@ -13,7 +13,7 @@ constexpr size_t kMaxSteps = 2000000;  // nodes and loop iterations in one build
 /// An input whose rank the file leaves open takes that of its argument.
 Dims shape_of(const ValueInfo& input, const Graph& graph) {
   if (input.shape) return *input.shape;
-  const auto& arguments = graph.state().frames.back().arguments;
+  const auto& arguments = state_of(graph).frames.back().arguments;
   const auto argument = arguments.find(input.name);
   Dims dims;
   dims.assign(argument == arguments.end() ? 1 : argument->second.type.shape.rank(), Dim(""));
@@ -31,7 +31,7 @@ void declare_inputs(Scope& scope) {
     if (!dtype) fail(ErrorKind::BadFile, "input \"{}\" has no type", input.name);
     if (input.kind != ValueInfo::Kind::OptionalTensor) {
       scope.define(input.name, graph.input(input.name, shape_of(input, graph), *dtype));
-    } else if (is_fed(graph, input.name) || graph.state().frames.back().is_probe) {
+    } else if (is_fed(graph, input.name) || state_of(graph).frames.back().is_probe) {
       scope.define(input.name, graph.input(input.name, shape_of(input, graph), *dtype, {.fill = 0}));
     } else {
       scope.define(input.name, {});
@@ -50,7 +50,7 @@ Items build_interface(Scope& scope, const Source& source) {
 }
 
 bool wants_interface_only(const Graph& graph) {
-  const std::vector<std::any>& annotations = graph.state().annotations;
+  const std::vector<std::any>& annotations = state_of(graph).annotations;
   return !annotations.empty() && annotations[0].type() == typeid(InterfaceOnly);
 }
 
@@ -73,7 +73,7 @@ void build_in(Scope& scope, const std::shared_ptr<const Source>& source) {
     graph.add_output(name, outputs[i].tensor);
   }
   record.end_node = graph.nodes().size();
-  graph.state().annotations.emplace_back(std::move(record));
+  state_of(graph).annotations.emplace_back(std::move(record));
 }
 
 Items to_items(const Value& value) { return {value}; }

@@ -7,7 +7,12 @@ target_link_libraries(cotan_tests PRIVATE cotan_objects GTest::gmock_main)
 if(TARGET cotan_mlx)
   add_dependencies(cotan_tests cotan_mlx)
 endif()
+set_source_files_properties(support/replay_runner.cpp PROPERTIES
+                            COMPILE_DEFINITIONS COTAN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 add_test(NAME cotan_tests COMMAND cotan_tests --gtest_brief=1)
+# Off a Mac, naming `ane` has each package that it compiles replayed through coremltools.
+add_test(NAME coreml_replay COMMAND ${CMAKE_COMMAND} -E env COTAN_TEST_DEVICE=ane $<TARGET_FILE:cotan_tests>
+         --gtest_brief=1 "--gtest_filter=Scenario*:Rules.*:MixedPrecision.*:Table/*.EveryDevice*:Table/*.Decomposed*:Table/*.Other*")
 
 # The tests' wheels bring libraries that are loaded at run time. Through this link, all that is built here finds them.
 file(GLOB site_packages ${PROJECT_SOURCE_DIR}/.venv/test/lib/python3*/site-packages)

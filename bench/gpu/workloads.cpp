@@ -1,89 +1,13 @@
 // cotan's side of the GPU benchmarks, whose networks gpu_networks.py defines for the peers. compare.py starts all.
 #include <iostream>
 
-#include "../layers.h"
 #include "inputs.h"
 #include "measure.h"
+#include "networks.h"
 #include "terminal.h"
 
 namespace cotan::cli {
 namespace {
-
-Value self_attention(Layers& layers, const Value& x, const std::string& block, int64_t heads, MaskKind mask) {
-  const int64_t width = x.shape()[2];
-  const Value qkv = reshape(layers.linear(x, block + ".qkv", 3 * width), {x.shape()[0], x.shape()[1], 3 * heads, -1});
-  const Values parts = split(qkv, {heads, heads, heads}, 2);
-  return layers.linear(reshape_like(attention(parts[0], parts[1], parts[2], AttentionLayout::BSHD, mask), x),
-                       block + ".out", width);
-}
-
-Value feed_forward(Layers& layers, const Value& x, const std::string& block) {
-  return layers.linear(gelu(layers.linear(x, block + ".up", 4 * x.shape()[2])), block + ".down", x.shape()[2]);
-}
-
-struct Transformer {
-  int64_t depth, width, heads, vocabulary;
-  bool predicts;  ///< Causal, with tied logits. Otherwise it gives the features.
-
-  Value operator()(Layers& layers, const Values& inputs) const {
-    const Value tokens = layers.weight("tokens", {vocabulary, width}, width);
-    Value x = gather(tokens, inputs[0]) + layers.weight("positions", {inputs[0].shape()[1], width}, width);
-    for (int64_t index = 0; index < depth; ++index) {
-      const std::string block = "block" + std::to_string(index);
-      x = x + self_attention(layers, layers.norm(x, block + ".norm0"), block, heads,
-                             predicts ? MaskKind::Causal : MaskKind::None);
-      x = x + feed_forward(layers, layers.norm(x, block + ".norm1"), block);
-    }
-    x = layers.norm(x, "norm");
-    return predicts ? matmul(x, transpose(tokens)) : x;
-  }
-};
-
-Value mlp(Layers& layers, const Values& inputs) {
-  return layers.linear(relu(layers.linear(inputs[0], "hidden", 256)), "head", 10);
-}
-
-Value dit(Layers& layers, const Values& inputs) {
-  constexpr int64_t kDepth = 12, kWidth = 384, kHeads = 6;
-  const Value condition = unsqueeze(silu(inputs[1]), {1});
-  const auto modulation = [&](const std::string& name, int64_t count) {
-    return split(layers.linear(condition, name, count * kWidth), Ints(count, kWidth), 2);
-  };
-  Value x =
-      layers.linear(inputs[0], "patches", kWidth) + layers.weight("positions", {inputs[0].shape()[1], kWidth}, kWidth);
-  for (int64_t index = 0; index < kDepth; ++index) {
-    const std::string block = "block" + std::to_string(index);
-    const Values by = modulation(block + ".modulation", 6);
-    x = x + by[2] * self_attention(layers, ada_layer_norm(x, by[0], by[1]), block, kHeads, MaskKind::None);
-    x = x + by[5] * feed_forward(layers, ada_layer_norm(x, by[3], by[4]), block);
-  }
-  const Values by = modulation("modulation", 2);
-  return layers.linear(ada_layer_norm(x, by[0], by[1]), "head", inputs[0].shape()[2]);
-}
-
-struct ResNet50 {
-  bool is_folded;  ///< Its batch norms have become biases, as in an export for inference.
-
-  Value operator()(Layers& layers, const Values& inputs) const {
-    const auto conv = [&](const Value& x, const std::string& name, int64_t channels, int64_t side, int64_t stride) {
-      return is_folded ? layers.conv(x, name, channels, side, stride, true)
-                       : layers.normed_conv(x, name, channels, side, stride);
-    };
-    Value x = maxpool2d(relu(conv(inputs[0], "stem", 64, 7, 2)), {.window = {3}, .stride = {2}, .padding = {1}});
-    int64_t width = 32;
-    for (const int count : {3, 4, 6, 3}) {
-      width *= 2;
-      for (int index = 0; index < count; ++index) {
-        const std::string block = "block" + std::to_string(width) + "." + std::to_string(index);
-        const int64_t stride = index == 0 && width > 64 ? 2 : 1;
-        const Value shortcut = index == 0 ? conv(x, block + ".shortcut", 4 * width, 1, stride) : x;
-        x = relu(conv(relu(conv(x, block + ".conv0", width, 1, 1)), block + ".conv1", width, 3, stride));
-        x = relu(conv(x, block + ".conv2", 4 * width, 1, 1) + shortcut);
-      }
-    }
-    return layers.linear(mean(x, {2, 3}), "head", 1000);
-  }
-};
 
 struct Network {
   const char* name;

@@ -2,7 +2,7 @@
 #include "callbacks.h"
 
 COTAN_RECORD(cotan::InputSpec, InputSpec, it.name, bindings::to_tuple(it.shape), it.dtype, it.is_optional);
-COTAN_RECORD(cotan::DeviceStatus, DeviceStatus, it.device, it.available, it.detail);
+COTAN_RECORD(cotan::DeviceStatus, DeviceStatus, it.device, it.available, it.detail, it.emulated);
 COTAN_RECORD(cotan::UnsupportedOp, UnsupportedOp, it.node, it.kind, it.name, it.reason);
 
 namespace bindings {

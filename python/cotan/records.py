@@ -112,11 +112,12 @@ class Plan(NamedTuple):
 
 
 class DeviceStatus(NamedTuple):
-    """`detail` is the hardware, or why the device is unavailable and what to install."""
+    """`detail` is the hardware, or why the device is unavailable and what to install. An emulated GPU runs on the CPU."""
 
     device: Device
     available: bool
     detail: str
+    emulated: bool
 
 
 class UnsupportedOp(NamedTuple):

@@ -17,33 +17,23 @@
 namespace cotan {
 namespace {
 
-/// Null if this build has none.
-const Backend* find_backend(Device device) {
+const Backend& backend_of(Device device) {
   switch (device.kind) {
-    case DeviceKind::Auto: return find_backend(best_device());
-    case DeviceKind::Cpu: return &cpu_backend();
-    case DeviceKind::Reference: return &reference_backend();
-    case DeviceKind::Cuda: return &cuda_backend();
-    case DeviceKind::Gpu: return &webgpu_backend();
-    case DeviceKind::Metal: return &metal_backend();
-    case DeviceKind::Mlx: return &mlx_backend();
-    case DeviceKind::Ane: return &coreml_backend();
-    default: return nullptr;
+    case DeviceKind::Auto: return backend_of(best_device());
+    case DeviceKind::Cpu: return cpu_backend();
+    case DeviceKind::Reference: return reference_backend();
+    case DeviceKind::Cuda: return cuda_backend();
+    case DeviceKind::Gpu: return webgpu_backend();
+    case DeviceKind::Metal: return metal_backend();
+    case DeviceKind::Mlx: return mlx_backend();
+    case DeviceKind::Ane: return coreml_backend();
   }
-}
-
-std::string absence(Device device) {
-  return fmt::format("this build of cotan has no {} backend", device.with_index(0));
-}
-
-std::vector<DeviceStatus> status_of_kind(Device device) {
-  const Backend* backend = find_backend(device);
-  return backend ? backend->status() : std::vector<DeviceStatus>{{device.with_index(0), false, absence(device)}};
+  fail(ErrorKind::InvalidArgument, "{} is no kind of device", static_cast<int>(device.kind));
 }
 
 DeviceStatus status_of(Device device) {
   if (device.kind == DeviceKind::Auto) device = best_device().with_index(device.index);
-  const std::vector<DeviceStatus> all = status_of_kind(device);
+  const std::vector<DeviceStatus> all = backend_of(device).status();
   if (device.index >= 0 && device.index < all.size()) return all[device.index];
   if (!all[0].available) return all[0];
   return {device, false, fmt::format("this machine has {} of that kind, counted from 0", all.size())};
@@ -64,7 +54,7 @@ Graph numbered(Graph graph) {
 const Backend& available_backend(Device device) {
   const DeviceStatus status = status_of(device);
   if (!status.available) fail(ErrorKind::Device, "device {} is not available: {}", device, status.detail);
-  return *find_backend(device);
+  return backend_of(device);
 }
 
 Device best_device() {
@@ -82,7 +72,7 @@ Device best_device() {
 std::vector<DeviceStatus> devices() {
   std::vector<DeviceStatus> all;
   for (int kind = 0; kind < static_cast<int>(DeviceKind::Auto); ++kind) {
-    const std::vector<DeviceStatus> some = status_of_kind({static_cast<DeviceKind>(kind)});
+    const std::vector<DeviceStatus> some = backend_of({static_cast<DeviceKind>(kind)}).status();
     all.insert(all.end(), some.begin(), some.end());
   }
   return all;
@@ -91,12 +81,12 @@ std::vector<DeviceStatus> devices() {
 bool is_available(Device device) { return status_of(device).available; }
 
 bool supports(Device device, OpKind kind) {
-  const Backend* backend = find_backend(device);
-  if (!backend || kind == OpKind::BackendOp) return false;
+  const Backend& backend = backend_of(device);
+  if (kind == OpKind::BackendOp) return false;
   // `StopGradient` never reaches a backend, and sources need no lowering.
   const auto is_covered = [&](const Op& op) {
     const bool is_free = op.kind == OpKind::StopGradient || op.kind == OpKind::Input || op.kind == OpKind::Parameter;
-    return is_free || backend->lowers(op.kind);
+    return is_free || backend.lowers(op.kind);
   };
   if (is_covered(op_of(kind))) return true;
   return op_of(kind).is_composite() && std::all_of(op_table().begin(), op_table().end(),
@@ -104,18 +94,14 @@ bool supports(Device device, OpKind kind) {
 }
 
 std::optional<UnsupportedOp> first_unsupported_op(Device device, const Graph& graph, PrecisionPolicy policy) {
-  UnsupportedOp found{.kind = OpKind::Input};
-  if (const Backend* backend = find_backend(device)) {
-    const std::optional<UnsupportedOp> refused = first_refusal(lower(numbered(graph), *backend, policy), *backend);
-    if (!refused) return std::nullopt;
-    found.reason = refused->reason;
-    if (refused->kind == OpKind::Input || refused->kind == OpKind::Parameter) {
-      found.node = find_source(graph, refused->name).id().node;
-    } else {
-      std::from_chars(refused->name.data(), refused->name.data() + refused->name.size(), found.node);
-    }
+  const Backend& backend = backend_of(device);
+  const std::optional<UnsupportedOp> refused = first_refusal(lower(numbered(graph), backend, policy), backend);
+  if (!refused) return std::nullopt;
+  UnsupportedOp found{.kind = OpKind::Input, .reason = refused->reason};
+  if (refused->kind == OpKind::Input || refused->kind == OpKind::Parameter) {
+    found.node = find_source(graph, refused->name).id().node;
   } else {
-    found.reason = absence(device);
+    std::from_chars(refused->name.data(), refused->name.data() + refused->name.size(), found.node);
   }
   if (found.node < graph.nodes().size()) {
     found.kind = graph.nodes()[found.node].kind;

@@ -4,5 +4,5 @@ import os
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[2] / "tools"))
+sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("tools", "tests/python")]
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -3,6 +3,7 @@ project(cotan VERSION 0.1.0 DESCRIPTION "An ML compiler and runtime that trains"
 
 option(COTAN_BUILD_COMMAND "Build the cotan command" ${PROJECT_IS_TOP_LEVEL})
 option(COTAN_BUILD_TESTS "Build the tests, examples and benchmarks" OFF)
+set(COTAN_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize")
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
@@ -24,6 +25,10 @@ include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
+if(COTAN_SANITIZE)
+  add_compile_options(-fsanitize=${COTAN_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=${COTAN_SANITIZE})
+endif()
 
 # The tests link these objects directly, which lets them reach what the shared library hides.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
@@ -44,6 +49,9 @@ target_link_libraries(cotan PRIVATE cotan_objects)
 target_include_directories(cotan PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(cotan PUBLIC cxx_std_20)
+if(NOT APPLE)  # hidden visibility does not reach the standard library's templates
+  target_link_options(cotan PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+endif()
 if(NOT SKBUILD)  # a wheel has no links, so each versioned name would be another copy
   set_target_properties(cotan PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 endif()
@@ -53,7 +61,7 @@ include(cmake/mlx.cmake)
 if(COTAN_BUILD_COMMAND AND EXISTS ${PROJECT_SOURCE_DIR}/cli)
   add_subdirectory(cli)
 endif()
-if(COTAN_BUILD_TESTS OR SKBUILD)
+if((COTAN_BUILD_TESTS AND NOT COTAN_SANITIZE) OR SKBUILD)
   add_subdirectory(python)
 endif()
 if(COTAN_BUILD_TESTS)

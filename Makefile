@@ -10,7 +10,7 @@ export COTAN := $(abspath $(BUILD))/bin/cotan
 export COTAN_TEST_DEVICE := $(DEVICE)
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache)
 
-.PHONY: command everything demo install test test-models test-packages lint bench clean
+.PHONY: command everything demo install test test-models test-packages test-threads sanitize fuzz lint bench clean
 
 command:
 	@tools/setup build
@@ -40,6 +40,34 @@ test-models: everything
 test-packages: everything
 	.venv/test/bin/pytest tests/packaging -m rebuilds
 
+# These three build with Clang, in folders of their own. $(1) is the folder's ending, $(2) the sanitizers, $(3) the
+# optimisation and $(4) the target.
+define build_sanitized
+	@tools/setup build test sanitize
+	CC=clang-19 CXX=clang++-19 $(CONFIGURE) -B $(BUILD)-$(1) -DCOTAN_BUILD_TESTS=ON -DCOTAN_BUILD_MLX=OFF \
+	  -DCOTAN_SANITIZE=$(2) -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=$(3)
+	cmake --build $(BUILD)-$(1) -j $(JOBS) --target $(4)
+endef
+ADDRESS = address,undefined,fuzzer-no-link
+
+test-threads:
+	$(call build_sanitized,thread,thread,-O0,cotan_tests)
+	COTAN_TEST_DEVICE=cpu $(BUILD)-thread/bin/cotan_tests --gtest_brief=1 --gtest_filter='*Thread*:Workers.*:RunSharded.*'
+
+sanitize: test-threads
+	$(call build_sanitized,address,$(ADDRESS),-O1,cotan_tests)
+	COTAN_TEST_DEVICE=$(or $(DEVICE),cpu) $(BUILD)-address/bin/cotan_tests --gtest_brief=1
+
+# What fails is left in the folder with the corpus, as TARGET-crash-HASH and the like.
+FUZZ_TARGETS ?= npy npz safetensors checkpoint onnx compile
+FUZZ_SECONDS ?= 600
+fuzz: everything
+	$(call build_sanitized,address,$(ADDRESS),-O1,cotan_fuzz)
+	PYTHONPATH=$(BUILD)/python .venv/test/bin/python tests/fuzz/seeds.py $(BUILD)-address/corpus
+	cd $(BUILD)-address/corpus && printf '%s\n' $(FUZZ_TARGETS) | xargs -P $(JOBS) -I {} env COTAN_FUZZ_TARGET={} \
+	  ../bin/cotan_fuzz {} -max_total_time=$(FUZZ_SECONDS) -timeout=20 -max_len=8192 -artifact_prefix={}- -verbosity=0 \
+	  -print_final_stats=1
+
 # With an NVIDIA GPU, a plain `make bench` adds its table. DEVICE=cuda gives that one alone.
 bench: everything
 	@tools/setup peers
@@ -58,4 +86,4 @@ lint:
 	tools/lint --build $(BUILD)
 
 clean:
-	rm -rf $(BUILD)
+	rm -rf $(BUILD) $(BUILD)-address $(BUILD)-thread

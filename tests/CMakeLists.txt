@@ -25,3 +25,12 @@ add_executable(export_conformance conformance/export.cpp conformance/table.cpp)
 target_include_directories(export_conformance PRIVATE .)
 target_compile_options(export_conformance PRIVATE -O0)
 target_link_libraries(export_conformance PRIVATE cotan_objects)
+
+# Elsewhere the fuzzer is only compiled, so that it is linted and cannot rot.
+add_library(cotan_fuzz_targets OBJECT fuzz/fuzzer.cpp)
+target_include_directories(cotan_fuzz_targets PRIVATE .)
+target_link_libraries(cotan_fuzz_targets PRIVATE cotan_objects)
+if(COTAN_SANITIZE MATCHES fuzzer)
+  add_executable(cotan_fuzz)
+  target_link_libraries(cotan_fuzz PRIVATE cotan_fuzz_targets cotan_objects -fsanitize=fuzzer)
+endif()

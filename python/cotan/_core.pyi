@@ -92,6 +92,21 @@ class PrecisionPolicy(enum.Enum):
 
     F64 = 4
 
+class ComputeUnits(enum.Enum):
+    """
+    The parts of an Apple chip that Core ML may use. `Auto` is the CPU and GPU for an f32 program, and the CPU and Neural Engine for an f16 or mixed one.
+    """
+
+    Auto = 0
+
+    CpuOnly = 1
+
+    CpuAndGpu = 2
+
+    CpuAndNeuralEngine = 3
+
+    All = 4
+
 class Device:
     """Where a graph runs and a tensor lives. Its name serves as well."""
 
@@ -416,6 +431,8 @@ class OpKind(enum.Enum):
     RandomBits = 91
 
     CustomGradient = 92
+
+    AllReduce = 93
 
 class Value:
     """
@@ -1204,7 +1221,7 @@ class CompiledGraph:
 class Session:
     """A device and the options for compiling."""
 
-    def __init__(self, device: Device | str = 'auto', *, policy: PrecisionPolicy | str = PrecisionPolicy.AlwaysF32, threads: int = 0) -> None:
+    def __init__(self, device: Device | str = 'auto', *, policy: PrecisionPolicy | str = PrecisionPolicy.AlwaysF32, threads: int = 0, compute_units: ComputeUnits | str = ComputeUnits.Auto) -> None:
         """0 threads uses every core that the process may."""
 
     def with_policy(self, policy: PrecisionPolicy | str) -> Session:
@@ -1212,6 +1229,9 @@ class Session:
 
     def with_threads(self, threads: int) -> Session:
         """A copy with another number of threads."""
+
+    def with_compute_units(self, units: ComputeUnits | str) -> Session:
+        """A copy with other compute units, which only `Ane` heeds."""
 
     @property
     def device(self) -> Device: ...
@@ -1221,6 +1241,9 @@ class Session:
 
     @property
     def threads(self) -> int: ...
+
+    @property
+    def compute_units(self) -> ComputeUnits: ...
 
     def compile(self, graph: Graph) -> CompiledGraph:
         """
@@ -1273,6 +1296,12 @@ class Func:
     def run_on(self, session: Session | Device | str, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None, *, out: Sequence[numpy.typing.ArrayLike] | None = None) -> list[Tensor]:
         """
         The outputs, in order. With `out` they are written to those arrays, which must be dense and overlap nothing.
+        """
+
+    def run_sharded(self, workers: Sequence[Session | Device | str], feeds: Mapping[str, numpy.typing.ArrayLike], *, shares: Sequence[float] = (), inputs: str | Sequence[str] = ()) -> list[Tensor]:
+        """
+        Divides the rows among the workers, by `shares` or by speed, runs them at once and joins the outputs.
+        It divides `inputs`, or else all whose first axis is the first dynamic one.
         """
 
     def call(self, graph: Graph, arguments: Mapping[str, Value] = {}) -> list[Value]:
@@ -1337,6 +1366,12 @@ def to_onnx(model: Func) -> bytes: ...
 @overload
 def to_onnx(model: Graph) -> bytes:
     """The bytes that `save_onnx` would write."""
+
+def save_coreml(graph: Graph, path: str | os.PathLike[str], *, policy: PrecisionPolicy | str = PrecisionPolicy.AlwaysF32, inputs: str | Sequence[str] = ()) -> None:
+    """
+    Writes a Core ML package, whole or not at all. A parameter that the graph updates or differentiates, that has
+    no value or that `inputs` names is an input, and the rest are stored. An update is the output `new.NAME`.
+    """
 
 def load_tensors(source: str | os.PathLike[str] | bytes | bytearray | memoryview, *, map_files: bool = False) -> cotan.records.TensorFile:
     """Reads npz or safetensors, from a path or bytes, as read-only tensors."""
@@ -1528,10 +1563,11 @@ class StepResult:
 class Trainer:
     """Forward pass, backward pass and optimizer, compiled as one program."""
 
-    def __init__(self, model: Func, loss: Loss, optimizer: Optimizer, *, device: Device | str = 'auto', policy: PrecisionPolicy | str = PrecisionPolicy.AlwaysF32, threads: int = 0, seed: int = 0, schedule: Schedule | None = None, clip_norm: float = 0.0, accumulate: int = 1, train_only: str | Sequence[str] = (), freeze: str | Sequence[str] = (), unfreeze: str | Sequence[str] = (), lora_rank: int = 0, lora_alpha: float | None = None, update_statistics: bool = False, recompute: bool = False) -> None:
+    def __init__(self, model: Func, loss: Loss, optimizer: Optimizer, *, device: Device | str = 'auto', policy: PrecisionPolicy | str = PrecisionPolicy.AlwaysF32, threads: int = 0, seed: int = 0, schedule: Schedule | None = None, clip_norm: float = 0.0, accumulate: int = 1, train_only: str | Sequence[str] = (), freeze: str | Sequence[str] = (), unfreeze: str | Sequence[str] = (), lora_rank: int = 0, lora_alpha: float | None = None, update_statistics: bool = False, recompute: bool = False, devices: Sequence[Device | str] = (), shares: Sequence[float] = (), across_ranks: bool = True) -> None:
         """
         `train_only`, `freeze` and `unfreeze` are patterns for parameters' names, with `*` and `?`.
         `accumulate` is the number of batches for each update. A `clip_norm` or `lora_rank` of 0 is off.
+        Each batch is divided among `devices`, and under `mpirun` among the ranks, by `shares` or by speed.
         """
 
     def step(self, batch: Mapping[str, numpy.typing.ArrayLike]) -> StepResult:
@@ -1542,6 +1578,9 @@ class Trainer:
 
     def profile(self, batch: Mapping[str, numpy.typing.ArrayLike]) -> cotan.records.Plan:
         """Takes a step, and gives the plan with the time of each part."""
+
+    def step_graph(self, batch: Mapping[str, numpy.typing.ArrayLike]) -> Graph:
+        """The graph of one worker's update, bound to the present values."""
 
     def fit(self, data: Mapping[str, numpy.typing.ArrayLike], *, epochs: int = 1, batch: int = 32, shuffle: bool = True, checkpoint: str | os.PathLike[str] | None = None, checkpoint_seconds: float = 180.0, stop: threading.Event | None = None, on_step: Callable[[cotan.records.Progress], object] | None = None, on_epoch: Callable[[cotan.records.Progress], object] | None = None) -> bool:
         """
@@ -1567,6 +1606,11 @@ class Trainer:
     def trained(self) -> list[cotan.records.TrainedParam]:
         """What the optimizer updates. Empty until a batch has been seen."""
 
+    def workers(self) -> list[cotan.records.Worker]:
+        """
+        Those of all ranks. Shares that are to be measured are equal until a batch has been seen.
+        """
+
     @property
     def device(self) -> Device: ...
 
@@ -1590,3 +1634,11 @@ class Trainer:
         """
         Reads a path or bytes. It refuses a checkpoint of another model or other settings.
         """
+
+def this_rank() -> int:
+    """
+    This process's number, from 0, among those that `mpirun` or `srun` started.
+    """
+
+def rank_count() -> int:
+    """How many processes the launcher started, or 1."""

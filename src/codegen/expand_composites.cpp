@@ -1,5 +1,4 @@
 // Decompositions that suit fusion on a GPU. Those written out here differ from the op table's in passes over memory.
-#include "backends/cuda/knob.h"
 #include "codegen/rewrites.h"
 #include "ops/building.h"
 #include "ops/rewrite.h"
@@ -112,8 +111,8 @@ Values with_x_held_back(const Application& op) {
   return operands;
 }
 
-bool is_in_prelude(const Application& op) {
-  return op.attributes<ActivationAttributes>().kind == Activation::Gelu && size_of(op.type().dtype) == 2 && knob("K_GELU", 1);
+bool is_narrow_gelu(const Application& op) {
+  return op.attributes<ActivationAttributes>().kind == Activation::Gelu && size_of(op.type().dtype) == 2;
 }
 
 Values expand_by_table(const Application& op) {
@@ -146,7 +145,7 @@ bool is_expanded_late(OpKind kind) {
   return std::ranges::find(kKinds, kind) != std::end(kKinds);
 }
 
-Graph expand_composites(const Graph& graph) {
+Graph expand_composites(const Graph& graph, bool keeps_narrow_gelu) {
   const ValueMap<int> uses = count_uses(graph);
   return rewrite(graph, [&](Application op, size_t) -> Values {
     const bool is_fused = is_expanded_late(op.node.kind) || op_of(op.node).op_class == OpClass::Elementwise ||
@@ -158,7 +157,7 @@ Graph expand_composites(const Graph& graph) {
       case OpKind::SoftmaxCrossEntropy: return expand_cross_entropy(op);
       case OpKind::SoftmaxCrossEntropyBackward: return expand_cross_entropy_backward(op);
       case OpKind::Activation:
-      case OpKind::ActivationBackward: return is_in_prelude(op) ? copy_node(op) : expand_by_table(op);
+      case OpKind::ActivationBackward: return keeps_narrow_gelu && is_narrow_gelu(op) ? copy_node(op) : expand_by_table(op);
       case OpKind::BatchNorm: return expand_batch_norm(op);
       case OpKind::BatchNormBackward: return expand_batch_norm_backward(op);
       case OpKind::LayerNormBackward:

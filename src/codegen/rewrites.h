@@ -11,7 +11,8 @@ bool is_expanded_late(OpKind kind);
 
 /// Decomposes each norm, activation and loss by itself, so that a backward op starts from the forward op's operands
 /// and not from its f32 intermediates. Each reader of a widened 16-bit value also gets a cast of its own.
-Graph expand_composites(const Graph& graph);
+/// A dialect that has its own GELU for 16-bit results may keep that whole.
+Graph expand_composites(const Graph& graph, bool keeps_narrow_gelu = false);
 
 /// Of the `BackendOp` that stands for a channels-last convolution or one of its adjoints. Its weights are
 /// [C_out, window..., C_in / groups].

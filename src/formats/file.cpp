@@ -15,22 +15,18 @@
 #include <utility>
 
 #include "ir/fail.h"
+#include "ir/host_memory.h"
 #include "platform/system.h"
 
 namespace cotan {
 namespace {
 
 constexpr size_t kLargestTransfer = size_t{1} << 30;  // macOS refuses a read or write of 2 GiB
-constexpr size_t kHugePage = size_t{2} << 20;
 constexpr int kLongestLinkChain = 40;  // as in Linux
 
 [[noreturn]] void fail_with_errno(const std::string& path, const char* action) {
   const std::string cause = std::generic_category().message(errno);
   fail(ErrorKind::BadFile, "{}: cannot {}: {}", path, action, cause);
-}
-
-FileContents own_mapping(void* address, size_t mapped, size_t used) {
-  return {{static_cast<const std::byte*>(address), used}, {address, [mapped](void* start) { munmap(start, mapped); }}};
 }
 
 class InputFile {
@@ -46,15 +42,17 @@ class InputFile {
 
   FileContents map() const {
     void* address = size_ > 0 ? mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, descriptor_, 0) : MAP_FAILED;
-    return address == MAP_FAILED ? read() : own_mapping(address, size_, size_);
+    if (address == MAP_FAILED) return read();
+    return {{static_cast<const std::byte*>(address), size_}, {address, [size = size_](void* start) { munmap(start, size); }}};
   }
 
   FileContents read() const {
     FileContents contents;
     // One byte to spare shows that the end was reached. A pipe has no size, and doubles its room until then.
     for (size_t room = std::max(size_ + 1, size_t{1} << 16);; room *= 2) {
-      std::byte* buffer = allocate(room);
-      FileContents larger = own_mapping(buffer, room, 0);
+      auto* buffer = static_cast<std::byte*>(allocate_host(room));
+      if (!buffer) fail_for_memory(path_, room);
+      FileContents larger{{}, {buffer, [room](std::byte* data) { free_host(data, room); }}};
       std::byte* end = std::copy(contents.bytes.begin(), contents.bytes.end(), buffer);
       larger.bytes = {buffer, fill(end, buffer + room)};
       contents = std::move(larger);
@@ -63,13 +61,6 @@ class InputFile {
   }
 
  private:
-  std::byte* allocate(size_t size) const {
-    void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (address == MAP_FAILED) fail(ErrorKind::OutOfMemory, "{}: no memory for its {} bytes", path_, size);
-    if (size >= kHugePage) prefer_huge_pages(address, size);  // page faults cost more than the copy does
-    return static_cast<std::byte*>(address);
-  }
-
   std::byte* fill(std::byte* next, const std::byte* end) const {
     while (next < end) {
       const ssize_t count = ::read(descriptor_, next, std::min<size_t>(end - next, kLargestTransfer));

@@ -15,7 +15,7 @@ using Bytes = std::span<const std::byte>;
 inline Bytes bytes_of(std::string_view text) { return std::as_bytes(std::span(text)); }
 inline std::string_view text_of(Bytes bytes) { return {reinterpret_cast<const char*>(bytes.data()), bytes.size()}; }
 
-/// A file's contents, aligned to a page. They stay valid while `owner` lives, so tensors can wrap them.
+/// A file's contents, aligned to a cache line. They stay valid while `owner` lives, so tensors can wrap them.
 struct FileContents {
   Bytes bytes;
   std::shared_ptr<const void> owner;

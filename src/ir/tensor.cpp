@@ -3,17 +3,15 @@
 
 #include <cmath>
 #include <cstring>
-#include <new>
 #include <numbers>
 
 #include "ir/elements.h"
 #include "ir/fail.h"
 #include "ir/format.h"
+#include "ir/host_memory.h"
 
 namespace cotan {
 namespace {
-
-constexpr std::align_val_t kAlignment{64};  // a cache line, and the widest vector
 
 /// The SplitMix64 generator's output at a position, as a number in (0, 1].
 double uniform(uint64_t seed, uint64_t position) {
@@ -28,10 +26,10 @@ double uniform(uint64_t seed, uint64_t position) {
 Tensor Tensor::empty(const Shape& shape, DType dtype) {
   Tensor tensor;
   tensor.type_ = {shape, dtype};
-  tensor.data_ = ::operator new(tensor.byte_count(), kAlignment, std::nothrow);
-  if (!tensor.data_)
-    fail(ErrorKind::OutOfMemory, "out of memory: {} needs {} bytes", tensor.type_, tensor.byte_count());
-  tensor.owner_ = std::shared_ptr<void>(tensor.data_, [](void* data) { ::operator delete(data, kAlignment); });
+  const size_t bytes = tensor.byte_count();
+  tensor.data_ = allocate_host(bytes);
+  if (!tensor.data_) fail_for_memory(to_string(tensor.type_), bytes);
+  tensor.owner_ = std::shared_ptr<void>(tensor.data_, [bytes](void* data) { free_host(data, bytes); });
   tensor.access_ = Access::Owned;
   return tensor;
 }

@@ -9,11 +9,13 @@
 #include <cmath>
 #include <cstdio>
 #include <fstream>
+#include <memory>
 #include <thread>
 
 #if defined(__linux__)
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/sysinfo.h>
 #elif defined(__APPLE__)
 #include <sys/sysctl.h>
 #endif
@@ -32,7 +34,7 @@ double read_number(const std::string& path) {
 }
 
 /// The cores' worth of time that one cgroup's folder allows, in version 2's files or version 1's.
-double cgroup_quota(const std::string& folder) {
+double core_quota(const std::string& folder) {
   double quota = 0, period = 0;
   if (!(std::ifstream(folder + "/cpu.max") >> quota >> period)) {
     quota = read_number(folder + "/cpu.cfs_quota_us");
@@ -41,17 +43,23 @@ double cgroup_quota(const std::string& folder) {
   return quota > 0 && period > 0 ? quota / period : INFINITY;
 }
 
+/// The same for bytes of memory.
+double memory_quota(const std::string& folder) {
+  const double bytes = std::max(read_number(folder + "/memory.max"), read_number(folder + "/memory.limit_in_bytes"));
+  return bytes > 0 ? bytes : INFINITY;
+}
+
 /// The tightest quota among this process's cgroups and their ancestors.
-double process_quota() {
+double process_quota(const std::string& controller, double (*quota_of)(const std::string& folder)) {
   double quota = INFINITY;
   std::ifstream groups("/proc/self/cgroup");
   for (std::string id, controllers, path;
        std::getline(groups, id, ':') && std::getline(groups, controllers, ':') && std::getline(groups, path);) {
-    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
-    const std::string root = controllers.empty() ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu";
+    if (!controllers.empty() && ("," + controllers + ",").find("," + controller + ",") == std::string::npos) continue;
+    const std::string root = controllers.empty() ? "/sys/fs/cgroup" : "/sys/fs/cgroup/" + controller;
     for (size_t end = path.size(); end != std::string::npos; end = path.rfind('/')) {
       path.resize(end);
-      quota = std::min(quota, cgroup_quota(root + path));
+      quota = std::min(quota, quota_of(root + path));
     }
   }
   return quota;
@@ -63,7 +71,14 @@ int permitted_cores() {
   cpu_set_t allowed;
   const bool known = sched_getaffinity(getpid(), sizeof allowed, &allowed) == 0;
   const double cores = known ? CPU_COUNT(&allowed) : std::thread::hardware_concurrency();
-  return static_cast<int>(std::min(cores, std::ceil(process_quota())));
+  return static_cast<int>(std::min(cores, std::ceil(process_quota("cpu", core_quota))));
+}
+
+size_t permitted_memory_bytes() {
+  struct sysinfo machine{};
+  if (sysinfo(&machine) != 0) return SIZE_MAX;
+  const double bytes = static_cast<double>(machine.totalram + machine.totalswap) * machine.mem_unit;
+  return static_cast<size_t>(std::min(bytes, process_quota("memory", memory_quota)));
 }
 
 int64_t data_cache_bytes(int level) {
@@ -72,7 +87,10 @@ int64_t data_cache_bytes(int level) {
   return static_cast<int64_t>(read_number("/sys/devices/system/cpu/cpu0/cache/" + index + "/size")) << 10;
 }
 
-void prefer_huge_pages(void* address, size_t bytes) { madvise(address, bytes, MADV_HUGEPAGE); }
+void prefer_huge_pages(void* address, size_t bytes) {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  if (std::align(kHugePage, kHugePage, address, bytes)) madvise(address, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
 
 int open_unnamed_file(const std::string& folder) {
   return access("/proc/self/fd", F_OK) == 0 ? open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666) : -1;
@@ -86,6 +104,8 @@ bool name_file(int descriptor, const char* path) {
 #else
 
 int permitted_cores() { return static_cast<int>(std::thread::hardware_concurrency()); }
+
+size_t permitted_memory_bytes() { return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE); }
 
 int64_t data_cache_bytes([[maybe_unused]] int level) {
 #if defined(__APPLE__)

@@ -10,10 +10,13 @@ namespace cotan {
 /// The cores that this process may keep busy, given its affinity mask and its CPU quota, or 0 if that is not known.
 int permitted_cores();
 
+/// The machine's memory and swap, or the process's quota if that is less.
+size_t permitted_memory_bytes();
+
 /// One core's share of its data cache of level 1 or 2, or 0 if that is not known.
 int64_t data_cache_bytes(int level);
 
-/// Asks for large pages behind a mapping, where there are any.
+/// Asks for large pages behind as much of the memory as fills whole ones. They spare page faults and TLB misses.
 void prefer_huge_pages(void* address, size_t bytes);
 
 /// Opens for writing a file with no name, of which a kill leaves nothing behind. Gives -1 where there is no such thing.

@@ -1,4 +1,6 @@
 // Computing a value while its graph is still being built, as shape arithmetic needs.
+#include <unordered_set>
+
 #include "cotan/transforms.h"
 #include "ir/elements.h"
 #include "ir/graph_state.h"
@@ -9,6 +11,42 @@ namespace cotan {
 namespace {
 
 constexpr int64_t kMostKnownElements = 4096;  // of one input: the cache keeps a copy, and compares it on every call
+constexpr double kMostKnownWork = 1 << 28;    // terms, of which the plain evaluation takes seconds
+
+bool is_source(const Node& node) { return node.kind == OpKind::Input || node.kind == OpKind::Parameter; }
+
+/// The terms that a node's plain evaluation goes through, roughly.
+double work_of(const Graph& graph, const Node& node) {
+  if (node.kind == OpKind::Constant) return 0;
+  double elements = 0, terms = 1;
+  for (const TensorType& type : node.results) elements += static_cast<double>(type.shape.element_count());
+  if (node.kind == OpKind::MatMul) terms = static_cast<double>(graph.type(node.operands[0]).shape[-1]);
+  if (node.kind == OpKind::Attention) terms = static_cast<double>(graph.type(node.operands[1]).shape[1]);
+  if (const auto* along = find_attributes<WindowAttributes>(node)) {
+    if (node.kind == OpKind::Conv) terms = static_cast<double>(graph.type(node.operands[1]).shape[1]);
+    for (const int64_t taps : along->window) terms *= static_cast<double>(taps);
+  }
+  return elements * terms;
+}
+
+/// The nodes that the value needs and that are not known yet, in order. Nothing if they would take too long.
+std::optional<std::vector<uint32_t>> unknown_nodes(const Value& value) {
+  const Graph& graph = value.graph();
+  std::vector<uint32_t> nodes;
+  std::unordered_set<uint32_t> seen;
+  const auto visit = [&](ValueId id) {
+    if (!state_of(graph).known.contains(id.node) && seen.insert(id.node).second) nodes.push_back(id.node);
+  };
+  visit(value.id());
+  double work = 0;
+  for (size_t next = 0; next < nodes.size(); ++next) {
+    const Node& node = graph.nodes()[nodes[next]];
+    if (!is_source(node) && (work += work_of(graph, node)) > kMostKnownWork) return std::nullopt;
+    std::ranges::for_each(node.operands, visit);
+  }
+  std::ranges::sort(nodes);
+  return nodes;
+}
 
 Tensor read_source(const Graph& graph, const Node& node, const Node& wanted) {
   const auto refuse = [&](std::string_view why) {
@@ -27,33 +65,29 @@ Tensor read_source(const Graph& graph, const Node& node, const Node& wanted) {
   return conform(given, type, "input", node.name);
 }
 
-}  // namespace
-
-Tensor known_value(const Value& value) {
+/// Null if it would take too long.
+Tensor compute(const Value& value) {
   const Graph& graph = value.graph();
   auto& known = state_of(graph).known;
-  std::vector<uint32_t> pending{value.id().node};
-  while (!pending.empty()) {
-    const uint32_t index = pending.back();
+  const std::optional<std::vector<uint32_t>> nodes = unknown_nodes(value);
+  if (!nodes) return {};
+  for (const uint32_t index : *nodes) {
     const Node& node = graph.nodes()[index];
-    const size_t waiting = pending.size();
     Tensors operands;
-    for (const ValueId operand : node.operands) {
-      if (const auto found = known.find(operand.node); found != known.end()) {
-        operands.push_back(found->second[operand.result]);
-      } else {
-        pending.push_back(operand.node);
-      }
-    }
-    if (pending.size() > waiting) continue;
-    pending.pop_back();
-    if (known.contains(index)) continue;
-    const bool is_source = node.kind == OpKind::Input || node.kind == OpKind::Parameter;
-    Tensors results = is_source ? Tensors{read_source(graph, node, value.node())} : evaluate(node, operands);
+    for (const ValueId operand : node.operands) operands.push_back(known[operand.node][operand.result]);
+    Tensors results = is_source(node) ? Tensors{read_source(graph, node, value.node())} : evaluate(node, operands);
     for (Tensor& result : results) result = std::move(result).frozen();
     known[index] = std::move(results);
   }
   return known[value.id().node][value.id().result];
+}
+
+}  // namespace
+
+Tensor known_value(const Value& value) {
+  if (Tensor result = compute(value)) return result;
+  fail(ErrorKind::Unsupported, "the result of {} is needed when compiling, but takes more than the limit, {:.0f} operations",
+       describe_node(value.node()), kMostKnownWork);
 }
 
 Tensor constant_value(const Value& value) {
@@ -61,11 +95,11 @@ Tensor constant_value(const Value& value) {
   std::vector<bool>& is_constant = state_of(value.graph()).is_constant;
   while (is_constant.size() <= value.id().node) {
     const Node& node = nodes[is_constant.size()];
-    is_constant.push_back(node.kind != OpKind::Input && node.kind != OpKind::Parameter &&
+    is_constant.push_back(!is_source(node) &&
                           std::all_of(node.operands.begin(), node.operands.end(),
                                       [&](ValueId operand) { return is_constant[operand.node]; }));
   }
-  return is_constant[value.id().node] ? known_value(value) : Tensor();
+  return is_constant[value.id().node] ? compute(value) : Tensor();
 }
 
 }  // namespace cotan

@@ -22,7 +22,7 @@ Graph decompose(const Graph& graph, const KeepWhole& keep);
 /// Rewrites types as the policy says. `F64` also changes those of float inputs, parameters and outputs.
 Graph apply_policy(const Graph& graph, PrecisionPolicy policy);
 
-/// The value, if it depends on constants alone, and otherwise a null tensor. See also `known_value`.
+/// As `known_value`, but null unless the value depends on constants alone and is within that limit.
 Tensor constant_value(const Value& value);
 
 }  // namespace cotan

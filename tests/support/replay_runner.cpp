@@ -20,14 +20,14 @@ int start_replay() {
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends) != 0) fail(ErrorKind::Device, "no socket for the replay");
   if (fork() == 0) {
-    close(ends[0]);
+    ::close(ends[0]);
     dup2(ends[1], STDIN_FILENO);
     dup2(ends[1], STDOUT_FILENO);
     constexpr const char* kPython = COTAN_SOURCE_DIR "/.venv/test/bin/python";
     execl(kPython, kPython, COTAN_SOURCE_DIR "/tests/python/coreml_replay.py", nullptr);
     _exit(1);
   }
-  close(ends[1]);
+  ::close(ends[1]);
   return ends[0];
 }
 

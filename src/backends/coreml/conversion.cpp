@@ -5,6 +5,7 @@
 
 #include "backends/coreml/rewrites.h"
 #include "compiler/rewrites.h"
+#include "cotan/transforms.h"
 #include "ops/building.h"
 #include "ops/reductions.h"
 #include "transforms/passes.h"
@@ -66,7 +67,7 @@ Graph fold_weights(const Graph& graph) {
     }
     if (op.operands.empty() || op.type().shape.element_count() > largest) return {};
     Tensors operands;
-    for (const Value& operand : op.operands) operands.push_back(constant_value(operand));
+    for (const Value& operand : op.operands) operands.push_back(known_value(operand));
     return {op.graph.constant(evaluate(op.node, operands)[0].frozen())};
   });
 }

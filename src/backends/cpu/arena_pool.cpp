@@ -3,17 +3,14 @@
 
 #include <algorithm>
 #include <mutex>
-#include <new>
 #include <set>
 #include <vector>
 
 #include "backends/cpu/platform.h"
-#include "ir/fail.h"
+#include "ir/host_memory.h"
 
 namespace cotan::cpu {
 namespace {
-
-constexpr std::align_val_t kAlignment{4096};
 
 struct Arena {
   char* data;
@@ -46,7 +43,7 @@ ArenaDemand::~ArenaDemand() {
   shared.demands.erase(shared.demands.find(bytes_));
   const size_t largest = shared.demands.empty() ? 0 : *shared.demands.rbegin();
   std::erase_if(shared.idle, [&](const Arena& arena) {
-    if (arena.bytes > largest) ::operator delete(arena.data, kAlignment);
+    if (arena.bytes > largest) free_host(arena.data, arena.bytes);
     return arena.bytes > largest;
   });
 }
@@ -64,13 +61,13 @@ ArenaLease::ArenaLease(const ArenaDemand& demand) {
     shared.idle.erase(std::next(fit).base());
   } else {
     if (!shared.idle.empty()) {
-      ::operator delete(shared.idle.back().data, kAlignment);
+      free_host(shared.idle.back().data, shared.idle.back().bytes);
       shared.idle.pop_back();
     }
     shared.idle.reserve(shared.idle.size() + shared.leased + 1);
     bytes_ = demand.bytes();
-    data_ = static_cast<char*>(::operator new(bytes_, kAlignment, std::nothrow));
-    if (!data_) fail(ErrorKind::OutOfMemory, "cannot allocate {} bytes of working memory", bytes_);
+    data_ = static_cast<char*>(allocate_host(bytes_));
+    if (!data_) fail_for_memory("the working memory", bytes_);
   }
   ++shared.leased;
 }
@@ -81,7 +78,7 @@ ArenaLease::~ArenaLease() {
   const std::lock_guard lock(shared.mutex);
   --shared.leased;
   if (bytes_ > *shared.demands.rbegin()) {
-    ::operator delete(data_, kAlignment);
+    free_host(data_, bytes_);
   } else {
     shared.idle.push_back({data_, bytes_});
   }

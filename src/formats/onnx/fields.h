@@ -20,6 +20,9 @@ class Fields {
   }
   uint32_t number() const { return reader_.tag(); }
 
+  /// Or text, or a packed list.
+  bool is_message() const { return reader_.wire_type() == Wire::length_delimited; }
+
   int64_t integer() {
     expect(Wire::varint);
     return reader_.get_int64();

@@ -10,6 +10,7 @@ namespace cotan::onnx {
 namespace {
 
 constexpr int kMaxNesting = 32;  // of subgraphs; real models reach three or four, and every walk over them recurses
+constexpr size_t kMaxParts = 5000000;  // a part of two bytes takes hundreds in memory
 
 std::string read_domain(std::string_view text) { return std::string(text == "ai.onnx" ? "" : text); }
 
@@ -118,6 +119,44 @@ void complete(Attribute& attribute) {
   if (attribute.type == Type::String) attribute.strings.resize(1);
 }
 
+/// Checks the limits in a pass that allocates nothing, so that a refusal is quick.
+class Census {
+ public:
+  void model(std::string_view message) {
+    walk(message, [&](Fields& field) {
+      if (field.number() == model_field::kGraph) return graph(field.bytes());
+      if (field.number() != model_field::kFunction) return field.skip();
+      walk(field.bytes(), [&](Fields& inner) {
+        if (inner.number() == function_field::kNode) return node(inner.bytes());
+        inner.number() == function_field::kDefault ? attribute(inner.bytes()) : inner.skip();
+      });
+    });
+  }
+
+ private:
+  void walk(std::string_view message, const std::function<void(Fields&)>& visit) {
+    for (Fields field(message); field.next(); visit(field)) {
+      if (field.is_message() && ++parts_ > kMaxParts)
+        fail(ErrorKind::Unsupported, "it has more than the limit, {} nodes, attributes, names and tensors", kMaxParts);
+    }
+  }
+  void graph(std::string_view message) {
+    if (++depth_ > kMaxNesting) fail(ErrorKind::Unsupported, "its graphs nest deeper than the limit, {}", kMaxNesting);
+    walk(message, [&](Fields& field) { field.number() == graph_field::kNode ? node(field.bytes()) : field.skip(); });
+    --depth_;
+  }
+  void node(std::string_view message) {
+    if (++nodes_ > kMaxNodes) fail(ErrorKind::Unsupported, "it has more than the limit, {} nodes", kMaxNodes);
+    walk(message, [&](Fields& field) { field.number() == node_field::kAttribute ? attribute(field.bytes()) : field.skip(); });
+  }
+  void attribute(std::string_view message) {
+    walk(message, [&](Fields& field) { field.number() == attribute_field::kGraph ? graph(field.bytes()) : field.skip(); });
+  }
+
+  size_t parts_ = 0, nodes_ = 0;
+  int depth_ = 0;
+};
+
 class Reader {
  public:
   explicit Reader(const ModelFile& file) : file_(file) {}
@@ -192,7 +231,6 @@ class Reader {
   }
 
   GraphDef graph(std::string_view message) {
-    if (++depth_ > kMaxNesting) fail(ErrorKind::Unsupported, "its graphs nest deeper than the limit, {}", kMaxNesting);
     GraphDef graph;
     for (Fields field(message); field.next();) {
       switch (field.number()) {
@@ -206,7 +244,6 @@ class Reader {
         default: field.keep_in(graph.other_fields);
       }
     }
-    --depth_;
     return graph;
   }
 
@@ -229,7 +266,6 @@ class Reader {
   }
 
   const ModelFile& file_;
-  int depth_ = 0;
 };
 
 }  // namespace
@@ -248,6 +284,7 @@ std::pair<std::string_view, std::string_view> read_entry(std::string_view messag
 
 Model read_model(const ModelFile& file) {
   try {
+    Census().model(text_of(file.contents.bytes));
     return Reader(file).model();
   } catch (const protozero::end_of_buffer_exception&) {
     fail(ErrorKind::BadFile, "it ends inside a field: it is truncated, or not an ONNX model");

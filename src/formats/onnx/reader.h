@@ -6,6 +6,9 @@
 
 namespace cotan::onnx {
 
+/// In a file, and once its functions are inlined. The largest real models have about 100,000.
+inline constexpr size_t kMaxNodes = 1000000;
+
 /// Tensors point into contents that have an owner, where alignment allows, and copy the others.
 struct ModelFile {
   FileContents contents;

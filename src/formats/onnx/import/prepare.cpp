@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "formats/onnx/import/call.h"
+#include "formats/onnx/reader.h"
 
 namespace cotan::onnx {
 namespace {
@@ -13,7 +14,6 @@ namespace {
 constexpr int64_t kOldestOpset = 7;  // older ones broadcast by other rules
 constexpr int64_t kNewestOpset = 26;
 constexpr int kMaxCallDepth = 64;             // each level of a model's modules may be a function
-constexpr size_t kMaxInlinedNodes = 2000000;  // functions that call each other twice grow exponentially
 
 void sort_nodes(std::vector<NodeDef>& nodes) {
   std::unordered_map<std::string_view, size_t> producers;
@@ -76,9 +76,26 @@ class Inliner {
     }
   }
 
+  /// The nodes that `expand` would go through. Functions that call each other twice grow exponentially, and this
+  /// refuses them before any is copied.
+  size_t measure(const std::vector<NodeDef>& nodes, int depth) {
+    check_depth(depth);
+    if (const auto known = sizes_.find(&nodes); known != sizes_.end()) return known->second;
+    size_t size = nodes.size();
+    for (const NodeDef& node : nodes) {
+      const auto function = functions_.find({node.domain, node.op_type, node.overload});
+      if (function != functions_.end()) size += measure(function->second->nodes, depth + 1);
+      for (const Attribute& attribute : node.attributes) {
+        for (const GraphDef& graph : attribute.graphs) size += measure(graph.nodes, depth + 1);
+      }
+      check_size(size);
+    }
+    return sizes_[&nodes] = size;
+  }
+
   void expand(std::vector<NodeDef>& nodes, const Opsets& opsets, int depth) {
-    if (depth > kMaxCallDepth)
-      fail(ErrorKind::Unsupported, "its functions nest deeper than the limit, {}", kMaxCallDepth);
+    check_depth(depth);
+    check_size(node_count_ += nodes.size());  // `measure` cannot see a graph that is passed on as an attribute
     std::vector<NodeDef> expanded;
     expanded.reserve(nodes.size());
     for (NodeDef& node : nodes) {
@@ -101,11 +118,15 @@ class Inliner {
   }
 
  private:
+  static void check_depth(int depth) {
+    if (depth > kMaxCallDepth)
+      fail(ErrorKind::Unsupported, "its functions nest deeper than the limit, {}", kMaxCallDepth);
+  }
+  static void check_size(size_t nodes) {
+    if (nodes > kMaxNodes) fail(ErrorKind::Unsupported, "its functions expand to more than the limit, {} nodes", kMaxNodes);
+  }
+
   std::vector<NodeDef> instantiate(const FunctionDef& function, const NodeDef& caller) {
-    node_count_ += function.nodes.size() + 1;
-    if (node_count_ > kMaxInlinedNodes) {
-      fail(ErrorKind::Unsupported, "its functions expand to more than the limit, {} nodes", kMaxInlinedNodes);
-    }
     std::map<std::string, std::string> names;
     for (size_t i = 0; i < function.inputs.size(); ++i) {
       names[function.inputs[i]] = i < caller.inputs.size() ? caller.inputs[i] : "";
@@ -128,6 +149,7 @@ class Inliner {
   }
 
   std::map<std::array<std::string_view, 3>, const FunctionDef*> functions_;
+  std::map<const std::vector<NodeDef>*, size_t> sizes_;
   size_t node_count_ = 0;
   size_t call_count_ = 0;
 };
@@ -170,8 +192,10 @@ void sort_nodes(Model& model) {
 }
 
 GraphDef inline_functions(const Model& model) {
+  Inliner inliner(model);
+  inliner.measure(model.graph.nodes, 0);
   GraphDef graph = model.graph;
-  Inliner(model).expand(graph.nodes, model.opsets, 0);
+  inliner.expand(graph.nodes, model.opsets, 0);
   return graph;
 }
 

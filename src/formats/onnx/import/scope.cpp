@@ -8,7 +8,8 @@
 namespace cotan::onnx {
 namespace {
 
-constexpr size_t kMaxSteps = 2000000;  // nodes and loop iterations in one build; the largest real models have 100,000
+constexpr size_t kMaxSteps = 200000;        // nodes and iterations within subgraphs, which take under a second
+constexpr size_t kMaxBuiltNodes = 8000000;  // one of the file's nodes, such as an LSTM, may become many
 
 /// An input whose rank the file leaves open takes that of its argument.
 Dims shape_of(const ValueInfo& input, const Graph& graph) {
@@ -118,8 +119,10 @@ std::optional<ElementType> Scope::stored_type(const Value& value) const {
 }
 
 void Scope::count_step() {
-  if (++build_.steps > kMaxSteps)
-    fail(ErrorKind::Unsupported, "it unrolls to more than the limit, {} nodes", kMaxSteps);
+  if (outer_ && ++build_.steps > kMaxSteps)
+    fail(ErrorKind::Unsupported, "its loops and branches unroll to more than the limit, {} nodes", kMaxSteps);
+  if (graph().nodes().size() > kMaxBuiltNodes)
+    fail(ErrorKind::Unsupported, "it becomes more than the limit, {} ops", kMaxBuiltNodes);
 }
 
 Items Scope::run(const GraphDef& definition) {

@@ -135,7 +135,7 @@ Items sequence_erase(const Call& op) {
 }
 
 Items split_to_sequence(const Call& op) {
-  constexpr int64_t kMaxLength = 1000000;  // each part is a node
+  constexpr int64_t kMaxLength = 100000;  // each part is a node
   const int64_t axis = op.axis(op[0].rank(), 0), length = op[0].shape()[axis];
   if (op.has_input(1) && op[1].rank() > 0) return {Item(split(op[0], op.known_ints(1), axis))};
   const int64_t each = op.has_input(1) ? op.known_int(1) : 1;

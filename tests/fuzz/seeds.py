@@ -1,0 +1,68 @@
+"""Writes the first inputs of each fuzz target into FOLDER/TARGET. Those for ONNX are the onnx package's node cases."""
+
+import sys
+from pathlib import Path
+
+import cotan
+import numpy as np
+import onnx
+import safetensors.numpy
+
+LARGEST = 8192  # bytes
+ARRAYS = {
+    "f32": np.arange(6, dtype=np.float32).reshape(2, 3),
+    "f16": np.ones((), np.float16),
+    "bool": np.array([True, False]),
+    "empty": np.zeros((0, 3), np.int64),
+}
+
+
+def write_tensors(folders):
+    arrays = ARRAYS | {"fortran": np.asfortranarray(np.ones((2, 3, 2))), "big": np.arange(3, dtype=">i4")}
+    for version, (name, array) in enumerate(arrays.items()):
+        with open(folders["npy"] / name, "wb") as file:
+            np.lib.format.write_array(file, array, (version % 3 + 1, 0))
+    np.savez(folders["npz"] / "stored", **arrays)
+    np.savez_compressed(folders["npz"] / "deflated", **arrays)
+    safetensors.numpy.save_file(ARRAYS, folders["safetensors"] / "all", {"key": "value"})
+
+
+def write_checkpoints(folder):
+    model = cotan.Func("layer", lambda g: g.input("x", ["batch", 2]) * g.param("w", np.zeros(2, np.float32)))
+    trainer = cotan.Trainer(model, cotan.mse_loss("y"), cotan.AdamW(), device="reference")
+    batch = dict.fromkeys("xy", np.ones((4, 2), np.float32))
+    trainer.step(batch)
+    trainer.save_checkpoint(folder / "stepped")
+    trainer.fit(batch, batch=2)
+    trainer.save_checkpoint(folder / "fitted")
+
+
+def with_small_inputs_stored(case):
+    """So that the fuzzer can change the axes, sizes and indices that a case feeds."""
+    model = onnx.load(case / "model.onnx")
+    for index, info in list(enumerate(model.graph.input))[::-1]:
+        if info.type.HasField("tensor_type"):
+            tensor = onnx.load_tensor(case / f"test_data_set_0/input_{index}.pb")
+            if index > 0 and (tensor.data_type == onnx.TensorProto.INT64 or len(tensor.dims) <= 1):
+                tensor.name = info.name
+                model.graph.initializer.append(tensor)
+                del model.graph.input[index]
+    for output in model.graph.output:
+        output.ClearField("type")
+    return model.SerializeToString()
+
+
+def write_models(folders):
+    for case in (Path(onnx.__file__).parent / "backend/test/data/node").iterdir():
+        if "expanded" not in case.name and len(data := with_small_inputs_stored(case)) <= LARGEST:
+            for folder in folders:
+                (folder / case.name).write_bytes(data)
+
+
+if __name__ == "__main__":
+    folders = {name: Path(sys.argv[1], name) for name in ("npy", "npz", "safetensors", "checkpoint", "onnx", "compile")}
+    for folder in folders.values():
+        folder.mkdir(parents=True, exist_ok=True)
+    write_tensors(folders)
+    write_checkpoints(folders["checkpoint"])
+    write_models([folders["onnx"], folders["compile"]])

@@ -40,8 +40,9 @@ std::vector<InputSpec> batched_inputs(const std::vector<InputSpec>& inputs, cons
     if (!input.shape.empty() && find_feed(feeds, input.name)) fed.push_back(input);
   }
   if (fed.empty()) return {};
-  const auto dynamic = std::ranges::find_if(fed, [](const InputSpec& input) { return input.shape[0].is_dynamic; });
-  const InputSpec first = dynamic == fed.end() ? fed[0] : *dynamic;
+  const InputSpec first = std::ranges::max(fed, {}, [](const InputSpec& input) {
+    return std::pair(input.shape[0].name.find("batch") != std::string::npos, input.shape[0].is_dynamic);
+  });
   const auto rows = [&](const InputSpec& input) { return count_rows(input, *find_feed(feeds, input.name)); };
   std::erase_if(fed, [&, &axis = first.shape[0]](const InputSpec& input) {
     const Dim& own = input.shape[0];

@@ -93,7 +93,8 @@ def give(variable, value):
     """Has the value rules see a value where the program has a variable."""
     value = np.asarray(value).astype(types.nptype_from_builtin(variable.dtype))
     assert value.shape == variable.shape, f"{variable.name} is {variable.shape}, and its value {value.shape}"
-    variable._sym_val = SimpleNamespace(val=value if value.ndim else value[()])
+    scalar = None if value.ndim else value.item() if value.dtype == bool else value[()]  # NumPy takes only plain flags
+    variable._sym_val = SimpleNamespace(val=value if scalar is None else scalar)
 
 
 class Package:
@@ -110,6 +111,9 @@ class Package:
         self.check_features(self.spec.description.input, self.function.inputs.values())
         self.check_features(self.spec.description.output, self.function.outputs)
         self.steps = [op for op in self.function.operations if op.op_type != "const"]
+        for op in self.function.find_ops(op_type="const"):
+            if op.outputs[0].sym_type == types.bool:
+                give(op.outputs[0], op.outputs[0].val)
 
     def check_arguments(self):
         written = {op.outputs[0].name: set(op.inputs) for op in operations_of(self.spec)}

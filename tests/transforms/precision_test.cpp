@@ -7,6 +7,7 @@
 #include "cotan/nn.h"
 #include "cotan/session.h"
 #include "cotan/transforms.h"
+#include "support/testing.h"
 #include "transforms/passes.h"
 
 namespace cotan {
@@ -30,20 +31,16 @@ Graph gradients_of(const Value& y) {
 
 void expect_aligned_with_f32(const Graph& graph, const Feeds& feeds = {}) {
   const std::vector<Tensor> expected = Session(Device::Reference).compile(graph).run(feeds);
-  for (const DeviceStatus& status : devices()) {
+  testing::for_each_device([&](Device device) {
     for (const auto& [policy, half] : kMixed) {
-      if (!status.available || !supports_graph(status.device, graph, policy)) continue;
-      const std::vector<Tensor> actual = Session(status.device).with_policy(policy).compile(graph).run(feeds);
+      if (!supports_graph(device, graph, policy)) continue;
+      const std::vector<Tensor> actual = Session(device).with_policy(policy).compile(graph).run(feeds);
       for (size_t i = 0; i < expected.size(); ++i) {
         ASSERT_EQ(actual[i].type(), expected[i].type());
-        const std::vector<double> a = actual[i].to_vector<double>(), b = expected[i].to_vector<double>();
-        double ab = 0, aa = 0, bb = 0;
-        for (size_t k = 0; k < a.size(); ++k) ab += a[k] * b[k], aa += a[k] * a[k], bb += b[k] * b[k];
-        EXPECT_GT(ab / std::sqrt(aa * bb), 0.99)
-            << to_string(status.device) << " " << to_string(policy) << " " << graph.outputs()[i].name;
+        EXPECT_GT(testing::cosine(actual[i], expected[i]), 0.99) << to_string(policy) << " " << graph.outputs()[i].name;
       }
     }
-  }
+  });
 }
 
 /// Whether the graph has such nodes, and all take that type first.

@@ -69,6 +69,7 @@ TEST(Gradient, OfALongChainNeedsNoDeepStack) {
   for (int i = 0; i < 10000; ++i) y = y * 1.0001 + 1;
   g.set_outputs({y});
   for_each_device([&](Device device) {
+    if (!supports_graph(device, g)) return;  // it has no f64
     EXPECT_TRUE(holds(run(device, grad_with_loss(g, {"x"}), {{"x", {0, 1}}})[1], {2.718146, 2.718146}, 1e-6));
   });
 }

@@ -160,6 +160,7 @@ Value expand(const Application& op) {
   switch (op.node.kind) {
     case OpKind::Iota:
       return broadcast_to(cast(positions(op.graph, shape, op.attributes<AxisAttributes>().axis), dtype), shape);
+    case OpKind::StopGradient: return op[0];  // from a decomposition in `expand_layers`
     case OpKind::Neg: return op[0] * -1;
     case OpKind::Expm1: return cast(exact_expm1(widen(op[0])), dtype);
     case OpKind::Log1p: return cast(exact_log1p(widen(op[0])), dtype);

@@ -74,6 +74,8 @@ Gpu::Gpu(const Adapter& adapter, const Abilities& abilities) : device_(adapter.s
 
 void Gpu::check() const {
   const std::optional<Complaint> complaint = std::exchange(first_complaint, std::nullopt);
+  // wgpu-native does not always call `note_loss` before the first call that fails for it.
+  if (complaint && complaint->message.find("device is lost") != std::string::npos) is_lost_ = true;
   if (is_lost_) fail(ErrorKind::Device, "device {} was lost, with all that it held; start the process again", device_);
   if (!complaint) return;
   if (complaint->type == wgpu::ErrorType::OutOfMemory) fail(ErrorKind::OutOfMemory, "out of memory on {}", device_);

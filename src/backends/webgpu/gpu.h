@@ -59,7 +59,7 @@ class Gpu {
   Abilities abilities_;
   wgpu::Device handle_ = nullptr;
   wgpu::Queue queue_ = nullptr;
-  std::atomic<bool> is_lost_ = false;
+  mutable std::atomic<bool> is_lost_ = false;
   std::deque<uint64_t> in_flight_;
   uint64_t submissions_ = 0;
 

@@ -86,7 +86,7 @@ TEST_F(OnAnAdapter, EveryHalfValueSurvivesAndEveryTieRoundsToEven) {
     const Graph graph = graph_of([&](Graph& g) -> Values {
       const Value wide = cast(g.input("x", all.shape(), dtype), DType::F32);
       const Value next = concat({slice(wide, 0, {.start = 1}), g.full({1}, 0)});
-      return {wide, cast(wide * 0.5 + next * 0.5, dtype)};
+      return {wide, cast(wide + (next - wide) * 0.5, dtype)};
     });
     expect_like_reference(graph, {{"x", all}}, 1e-30, 1e-7);  // an adapter may flush what is subnormal in f32
   }

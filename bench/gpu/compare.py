@@ -86,7 +86,7 @@ def write_files(folder: Path, workloads: list[str]) -> None:
 
 
 def start_sides(folder: Path, options: argparse.Namespace, stack: ExitStack) -> dict[str, Sides]:
-    """Ours always start alone. With --together, so that its start is slowed least, the first peer has a turn to itself."""
+    """Ours and the first peer always start alone, so that their first results can be compared."""
     table: dict[str, Sides] = {workload: {} for workload in options.workloads}
     starting: list[Server] = []
     peers = [name for name in PEERS if name in options.sides]
@@ -98,10 +98,10 @@ def start_sides(folder: Path, options: argparse.Namespace, stack: ExitStack) -> 
             sides[name] = server = Server(name, folder / workload, options.build)
             stack.enter_context(server.process)
             starting.append(server)
-            if name in OURS or not options.together:
+            if name in OURS or name == peers[0] or not options.together:
                 starting.pop().wait()
-        while starting and name in (peers[0], peers[-1]):
-            starting.pop().wait()
+    for server in starting:
+        server.wait()
     return table
 
 
@@ -136,7 +136,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=0.5, help="for each side in each round")
     parser.add_argument("--profile", action="store_true", help="list cotan's steps with their times")
-    parser.add_argument("--together", action="store_true", help="let the peers compile side by side, which slows each")
+    parser.add_argument("--together", action="store_true", help="let all peers but the first start side by side")
     parser.add_argument("--folder", type=Path, help="where to keep the models and results for another run")
     return parser.parse_args()
 

@@ -43,6 +43,12 @@ def test_a_cnn_trains_neither_its_statistics_nor_what_standardises_its_input(par
     }
 
 
+def test_a_zero_that_is_spread_into_an_absent_bias_is_no_weight(parameters):
+    body = """zero = Constant<value = float {0}>() typed = CastLike(zero, x) count = Shape<end = 1>(w)
+              bias = Expand(typed, count) y = Conv(x, w, bias)"""
+    assert list(parameters(make_model(body, "float[n, 3, 4, 4] x", stored={"w": normal(2, 3, 1, 1)}))) == ["w"]
+
+
 def test_a_transformer_trains_no_masks_tables_or_scalars(parameters):
     body = """e = Gather(words, ids) h = Add(e, places) length = Shape<start = 1>(ids)
               c = Slice(cos, zero, length) r = Mul(h, c) t = Transpose<perm = [0, 2, 1]>(r) s = MatMul(r, t)

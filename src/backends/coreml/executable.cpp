@@ -108,7 +108,8 @@ class CoreMlExecutable final : public Executable {
     if (!is_stale) return;
 
     loaded_.reset();
-    Loaded loaded{Tensors(params.size())};
+    Loaded loaded;
+    loaded.weights.resize(params.size());
     for (size_t i = 0; i < params.size(); ++i) {
       if (!is_fed_[i])
         loaded.weights[i] = Tensor::wrap(params[i].raw(), params[i].type(), std::make_shared<Tensor>(params[i]));

@@ -98,10 +98,8 @@ std::vector<Function> Card::load(std::span<const std::string_view> sources) {
     if (kernels_.contains(key)) continue;  // another thread was faster
     Module module = nullptr;
     Function kernel = nullptr;
-    check(driver().load_module(&module, images[place].c_str()),
-          fmt::format("load a kernel of {} bytes", images[place].size()).c_str());
+    check(driver().load_module(&module, images[place].c_str()), "load a kernel");
     check(driver().get_function(&kernel, module, kKernelName), "load a kernel");
-    if (knob("K_CARVE", 0)) check(driver().set_function_attribute(kernel, 9, knob("K_CARVE", 0)), "carve");
     kernels_[key] = kernel;
   }
   std::vector<Function> kernels;
@@ -114,6 +112,7 @@ void Card::launch(Function kernel, const Launch& shape, std::span<const std::byt
     fail(ErrorKind::Unsupported, "a kernel needs {} blocks, which is more than CUDA allows", shape.blocks);
   if (shape.shared_bytes > kDefaultSharedBytes)
     check(driver().set_function_attribute(kernel, kMostSharedBytesAttribute, shape.shared_bytes), "size a kernel");
+  check(driver().set_function_attribute(kernel, 9, shape.blocks <= knob("K_CB", 0) ? knob("K_CARVE", 100) : -1), "carve");
   size_t size = arguments.size();
   const void* const packed[] = {reinterpret_cast<void*>(kArgumentsFollow), arguments.data(),
                                 reinterpret_cast<void*>(kTheirSizeFollows), &size, nullptr};

@@ -3,8 +3,6 @@
 
 #include <cstring>
 #include <future>
-#include <fstream>
-#include "backends/webgpu/prelude.h"
 #include <thread>
 #include <utility>
 
@@ -97,11 +95,7 @@ Owned<wgpu::Buffer> Gpu::make_buffer(size_t bytes, uint64_t usage) const {
   return buffer;
 }
 
-Pipeline Gpu::compile_one(std::string_view given) const {
-  std::string source(given);  // TUNING
-  if (std::ifstream patch(environment_variable("COTAN_PATCH")); patch)
-    for (std::string a, b; std::getline(patch, a, '\1') && std::getline(patch, b, '\1');) source = replaced(source, a, b);
-  if (!environment_variable("COTAN_DUMP").empty()) std::ofstream(fmt::format("{}/{:x}.wgsl", environment_variable("COTAN_DUMP"), std::hash<std::string>()(source))) << source;
+Pipeline Gpu::compile_one(std::string_view source) const {
   const wgpu::Wgsl wgsl{.source = {source.data(), source.size()}};
   const wgpu::Head head{&wgsl};
   const Owned<wgpu::Module> module = own(api().create_module(handle_, &head, kNoRuntimeChecks), api().release_module);

@@ -189,6 +189,10 @@ fn tan_f32(x: f32) -> f32 { return sin_f32(x) / cos_f32(x); }
 constexpr std::string_view kBool = R"(
 fn decode_bool(word: u32) -> bool { return (word & 255u) != 0u; }
 fn encode_bool(x: bool) -> u32 { return u32(x); }
+// NVIDIA's driver mixes up the bools of an array in workgroup memory.
+var<workgroup> exchange_bool: array<u32, 256>;
+fn post_bool(at: i32, x: bool) { exchange_bool[at] = u32(x); }
+fn posted_bool(at: i32) -> bool { return exchange_bool[at] != 0u; }
 fn not_bool(x: bool) -> bool { return !x; }
 fn xor_bool(a: bool, b: bool) -> bool { return a != b; }
 fn less_bool(a: bool, b: bool) -> bool { return !a & b; }
@@ -306,6 +310,8 @@ fn is_below_$(a: $T, b: $T) -> bool { return less_$(a, b); }
 fn max_$(a: $T, b: $T) -> $T { return select(a, b, less_$(a, b)); }
 fn min_$(a: $T, b: $T) -> $T { return select(b, a, less_$(a, b)); }
 var<workgroup> exchange_$: array<$T, 256>;
+fn post_$(at: i32, x: $T) { exchange_$[at] = x; }
+fn posted_$(at: i32) -> $T { return exchange_$[at]; }
 )";
 
 // Gives each of `count` threads, which are `step` apart, the values of all of them combined. It takes two rounds, since
@@ -316,18 +322,18 @@ fn combine_$OP_$(x: $T, thread: i32, count: i32, step: i32) -> $T {
   let first = thread - place * step;
   let leaders = min(count, 8);
   workgroupBarrier();
-  exchange_$[thread] = x;
+  post_$(thread, x);
   workgroupBarrier();
   if (count > leaders) {
     if (place < leaders) {
       var part = x;
-      for (var at = leaders; at < count; at += leaders) { part = $OP_$(part, exchange_$[thread + at * step]); }
-      exchange_$[thread] = part;
+      for (var at = leaders; at < count; at += leaders) { part = $OP_$(part, posted_$(thread + at * step)); }
+      post_$(thread, part);
     }
     workgroupBarrier();
   }
-  var total = exchange_$[first];
-  for (var at = 1; at < leaders; at++) { total = $OP_$(total, exchange_$[first + at * step]); }
+  var total = posted_$(first);
+  for (var at = 1; at < leaders; at++) { total = $OP_$(total, posted_$(first + at * step)); }
   return total;
 }
 )";

@@ -300,8 +300,8 @@ TEST_F(OnACard, WithoutTheLibrariesProductsStillMatchReference) {
 TEST_F(OnACard, LibrariesTakeTheUsualProductsAndTheirReluPassesNan) {
   for (const DType dtype : {DType::F32, DType::BF16}) {
     Graph graph;
-    const Value x = graph.input("x", {1, 64, 64, 64}, dtype), bias = graph.param("bias", {64}, dtype);
-    const Value heads = reshape(x, {1, 1024, 4, 64});
+    const Value x = graph.input("x", {64, 64, 64, 64}, dtype), bias = graph.param("bias", {64}, dtype);  // not small
+    const Value heads = reshape(x, {64, 1024, 4, 64});
     graph.set_outputs({relu(matmul(x, graph.param("w", {64, 64}, dtype)) + bias),
                        relu(conv2d(x, graph.param("filter", {64, 64, 3, 3}, dtype), bias)),
                        attention(heads, heads, heads, AttentionLayout::BSHD, MaskKind::Causal)});

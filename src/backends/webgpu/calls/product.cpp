@@ -7,7 +7,6 @@
 #include <cmath>
 
 #include "backends/webgpu/calls/calls.h"
-#include "platform/library.h"
 
 namespace cotan::webgpu {
 namespace {
@@ -16,18 +15,16 @@ struct Tile {
   int rows, columns, depth;
   int rows_each, columns_each;  ///< For a thread: multiples of four.
   double speed;                 ///< As a share of the most that a busy processor can do.
-  int stages = 1;
-  int unrolls = 1;
 
   int threads_down() const { return rows / rows_each; }
   int threads_across() const { return columns / columns_each; }
   int threads() const { return threads_down() * threads_across(); }
   int blocks() const { return (rows + columns) * depth / 16; }
-  size_t shared_bytes(DType dtype) const { return size_t{16} * blocks() * stages * std::max<size_t>(size_of(dtype), 4); }
+  size_t shared_bytes(DType dtype) const { return size_t{16} * blocks() * std::max<size_t>(size_of(dtype), 4); }
 };
 
 constexpr Tile kTiles[] = {
-    {128, 128, 16, 8, 8, 0.70}, {128, 64, 16, 8, 8, 0.66}, {64, 64, 16, 8, 4, 0.55}, {32, 32, 16, 4, 4, 0.35},
+    {128, 128, 32, 8, 8, 0.77}, {128, 128, 16, 8, 8, 0.70}, {128, 64, 16, 8, 8, 0.66}, {64, 64, 16, 8, 4, 0.55}, {32, 32, 16, 4, 4, 0.35},
     {128, 16, 16, 4, 4, 0.30},  {16, 128, 16, 4, 4, 0.30},
 };
 
@@ -39,8 +36,7 @@ fn turned(m: Block) -> Block {
                Four(m.a.z, m.b.z, m.c.z, m.d.z), Four(m.a.w, m.b.w, m.c.w, m.d.w));
 }
 const kQuadsDeep = kStep / 4;
-const kPanels = kStep * (left_quads + right_quads);
-var<workgroup> panels: array<Four, kPanels * kStages>;
+var<workgroup> panels: array<Four, kStep * (left_quads + right_quads)>;
 
 struct Origin { batch: i32, row: i32, column: i32 }
 fn fetch(origin: Origin, depth: i32, block: i32) -> Block {
@@ -52,11 +48,11 @@ fn fetch(origin: Origin, depth: i32, block: i32) -> Block {
   }
   return fetched;
 }
-fn stash(stage: i32, block: i32, fetched: Block) {
+fn stash(block: i32, fetched: Block) {
   if (block < left_blocks) {
-    left_stash(stage, block, fetched);
+    left_stash(block, fetched);
   } else if (block < left_blocks + right_blocks) {
-    right_stash(stage, block - left_blocks, fetched);
+    right_stash(block - left_blocks, fetched);
   }
 }
 
@@ -78,14 +74,13 @@ fn work(thread: i32, group: i32) {
   let down = i32(u32(thread) % 2u + u32(thread) / u32(2 * right_threads) * 2u);
   let start = split * numbers.share;
   let end = min(start + numbers.share, numbers.depth);
-  var stage = 0;
   fetch_all(origin, start, thread);
   for (var depth = start; depth < end; depth += kStep) {
-    stash_all(stage, thread);
+    stash_all(thread);
     workgroupBarrier();
     if (depth + kStep < end) { fetch_all(origin, depth + kStep, thread); }
-    multiply_panels(stage, down, across);
-    if (kStages == 1) { workgroupBarrier(); } else { stage = kPanels - stage; }
+    multiply_panels(down, across);
+    workgroupBarrier();
   }
   finish_all(origin, split, down, across);
 }
@@ -127,12 +122,12 @@ fn SIDE_fetch(batch: i32, first: i32, start: i32, block: i32) -> Block {
                FOUR(batch, outer + 2 * x, depth + 2 * y), FOUR(batch, outer + 3 * x, depth + 3 * y));
 }
 // Each four lines of a panel have their own order, so that threads which write a column meet in no bank.
-fn SIDE_slot(stage: i32, line: i32, quad: i32) -> i32 {
+fn SIDE_slot(line: i32, quad: i32) -> i32 {
   let shuffle = select(0, line / 4 * max(8 / kQuadsDeep, 1) % SIDE_threads, SIDE_is_deep);
-  return stage + SIDE_start + line * SIDE_quads + (quad ^ shuffle);
+  return SIDE_start + line * SIDE_quads + (quad ^ shuffle);
 }
-fn SIDE_stash(stage: i32, block: i32, fetched: Block) {
-  let first = SIDE_slot(stage, SIDE_place(block).y * 4, SIDE_place(block).x);
+fn SIDE_stash(block: i32, fetched: Block) {
+  let first = SIDE_slot(SIDE_place(block).y * 4, SIDE_place(block).x);
   var lines = fetched;
   if (SIDE_is_deep) { lines = turned(fetched); }
   panels[first] = lines.a;
@@ -183,15 +178,7 @@ Choice choose(const Product& product, DType dtype, const Abilities& abilities) {
       product.batches * product.rows * product.columns * std::max<size_t>(size_of(dtype), sizeof(float));
   Choice best{};
   double shortest = HUGE_VAL;
-  std::vector<Tile> tiles(std::begin(kTiles), std::end(kTiles));
-  int forced_splits = 0;  // TUNING
-  if (const std::string forced = environment_variable("COTAN_TILE"); !forced.empty()) {  // TUNING
-    Tile t{.speed = 0.6};
-    sscanf(forced.c_str(), "%d,%d,%d,%d,%d,%d,%d,%d", &t.rows, &t.columns, &t.depth, &t.rows_each, &t.columns_each, &t.stages, &t.unrolls, &forced_splits);
-    tiles = {t};
-    if (forced_splits) return {t, forced_splits};
-  }
-  for (const Tile& tile : tiles) {
+  for (const Tile& tile : kTiles) {
     if (tile.shared_bytes(dtype) > abilities.shared_bytes) continue;
     for (int64_t splits = fewest; splits == fewest || splits <= kMostSplits; splits += divide_up(splits, 3)) {
       if (splits > fewest && abilities.binding_problem(splits * result_bytes)) break;
@@ -217,13 +204,13 @@ std::string print_registers(const Tile& tile, DType dtype, bool unrolls) {
   for (int turn = 0; turn * tile.threads() < tile.blocks(); ++turn) {
     variables += fmt::format("var<private> block{}: Block;\n", turn);
     fetches += fmt::format("  block{} = fetch(origin, depth, thread + {});\n", turn, turn * tile.threads());
-    stashes += fmt::format("  stash(stage, thread + {}, block{});\n", turn * tile.threads(), turn);
+    stashes += fmt::format("  stash(thread + {}, block{});\n", turn * tile.threads(), turn);
   }
   const int quads = tile.columns_each / 4, count = tile.rows_each * quads;
   for (int quad = 0; quad < tile.rows_each / 4; ++quad)
-    line += fmt::format("  let a{0} = panels[left_slot(stage, line, down) + {0} * left_threads];\n", quad);
+    line += fmt::format("  let a{0} = panels[left_slot(line, down) + {0} * left_threads];\n", quad);
   for (int quad = 0; quad < quads; ++quad)
-    line += fmt::format("  let b{0} = panels[right_slot(stage, line, across) + {0} * right_threads];\n", quad);
+    line += fmt::format("  let b{0} = panels[right_slot(line, across) + {0} * right_threads];\n", quad);
   for (int sum = 0; sum < count; ++sum) {
     variables += fmt::format("var<private> sum{}: Four;\n", sum);
     sums += fmt::format("sum{}, ", sum);
@@ -231,26 +218,22 @@ std::string print_registers(const Tile& tile, DType dtype, bool unrolls) {
                                                      : "  sum{0} += a{1}[{2}] * b{3};\n"),
                         sum, sum / quads / 4, sum / quads % 4, sum % quads);
   }
-  std::string lines = "  for (var line = 0; line < kStep; line++) { multiply_line(stage, line, down, across); }\n";
-  if (unrolls && tile.unrolls & 1) {
+  std::string lines = "  for (var line = 0; line < kStep; line++) { multiply_line(line, down, across); }\n";
+  if (unrolls) {
     lines.clear();
-    for (int each = 0; each < tile.depth; ++each) lines += fmt::format("  multiply_line(stage, {}, down, across);\n", each);
+    for (int each = 0; each < tile.depth; ++each) lines += fmt::format("  multiply_line({}, down, across);\n", each);
   }
-  std::string ends = fmt::format(
+  const std::string ends = fmt::format(
       "  var sums = array({});\n"
       "  for (var sum = 0; sum < {}; sum++) {{ finish(origin, split, down, across, sum, sums[sum]); }}\n", sums, count);
-  if (unrolls && tile.unrolls & 2) {
-    ends.clear();
-    for (int sum = 0; sum < count; ++sum) ends += fmt::format("  finish(origin, split, down, across, {0}, sum{0});\n", sum);
-  }
   return fmt::format(R"({}
 fn fetch_all(origin: Origin, depth: i32, thread: i32) {{
 {}}}
-fn stash_all(stage: i32, thread: i32) {{
+fn stash_all(thread: i32) {{
 {}}}
-fn multiply_line(stage: i32, line: i32, down: i32, across: i32) {{
+fn multiply_line(line: i32, down: i32, across: i32) {{
 {}}}
-fn multiply_panels(stage: i32, down: i32, across: i32) {{
+fn multiply_panels(down: i32, across: i32) {{
 {}}}
 fn finish_all(origin: Origin, split: i32, down: i32, across: i32) {{
 {}}}
@@ -290,7 +273,7 @@ void multiply(Site& site, const Product& product, Shader shader) {
   define_factor(shader, "left", product.left, product.rows, tile.rows, tile.threads_down());
   define_factor(shader, "right", product.right, product.columns, tile.columns, tile.threads_across());
   shader.constant("left_start", 0).constant("right_start", tile.depth * tile.rows / 4);
-  shader.constant("kStep", tile.depth).constant("kStages", tile.stages).constant("kQuadsEach", tile.columns_each / 4);
+  shader.constant("kStep", tile.depth).constant("kQuadsEach", tile.columns_each / 4);
   shader.flag("kHasWholeSteps", product.depth % tile.depth == 0);
   shader.number("batches", product.batches).number("tiles", tiles).number("tiles_across", across);
   shader.number("depth", product.depth).number("share", share);

@@ -6,17 +6,19 @@
 
 #include "backends/cuda/dialect.h"
 #include "backends/cuda/disk_cache.h"
-#include "backends/cuda/knob.h"
 #include "backends/cuda/nvrtc.h"
 #include "ir/fail.h"
 
 namespace cotan::cuda {
 namespace {
 
-constexpr int kMostSharedBytesAttribute = 8, kDependentLaunchAttribute = 6;
+constexpr int kMostSharedBytesAttribute = 8, kCarveOutAttribute = 9, kDependentLaunchAttribute = 6;
 constexpr int kFirstEarlyMajorVersion = 9, kFirstEarlyDriver = 12030;
 constexpr uintptr_t kArgumentsFollow = 1, kTheirSizeFollows = 2;
 constexpr int kDefaultSharedBytes = 48 << 10;
+// Of L1. A processor must drain before it can divide that anew, so kernels that ask for the same share follow each
+// other sooner: by a tenth of a small model's time.
+constexpr int kSharedPercent = 50;
 
 std::vector<std::string> compile_all(const std::vector<std::string_view>& sources, const std::string& target) {
   const DiskCache cache = DiskCache::of_user();
@@ -100,6 +102,7 @@ std::vector<Function> Card::load(std::span<const std::string_view> sources) {
     Function kernel = nullptr;
     check(driver().load_module(&module, images[place].c_str()), "load a kernel");
     check(driver().get_function(&kernel, module, kKernelName), "load a kernel");
+    check(driver().set_function_attribute(kernel, kCarveOutAttribute, kSharedPercent), "size a kernel");
     kernels_[key] = kernel;
   }
   std::vector<Function> kernels;
@@ -112,7 +115,6 @@ void Card::launch(Function kernel, const Launch& shape, std::span<const std::byt
     fail(ErrorKind::Unsupported, "a kernel needs {} blocks, which is more than CUDA allows", shape.blocks);
   if (shape.shared_bytes > kDefaultSharedBytes)
     check(driver().set_function_attribute(kernel, kMostSharedBytesAttribute, shape.shared_bytes), "size a kernel");
-  check(driver().set_function_attribute(kernel, 9, shape.blocks <= knob("K_CB", 0) ? knob("K_CARVE", 100) : -1), "carve");
   size_t size = arguments.size();
   const void* const packed[] = {reinterpret_cast<void*>(kArgumentsFollow), arguments.data(),
                                 reinterpret_cast<void*>(kTheirSizeFollows), &size, nullptr};

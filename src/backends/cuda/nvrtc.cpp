@@ -4,7 +4,6 @@
 #include "backends/cuda/dialect.h"
 #include "backends/cuda/disk_cache.h"
 #include "backends/cuda/driver.h"
-#include "backends/cuda/knob.h"
 #include "ir/fail.h"
 
 namespace cotan::cuda {
@@ -72,13 +71,12 @@ std::optional<std::string> nvrtc_target(int architecture) {
 
 std::string nvrtc_settings(const std::string& target) {
   std::string settings = fmt::format("nvrtc {} {} {}", nvrtc_version(), target, digest(prelude()));
-  settings += std::to_string(knob("K_TRIGGER", 2));
   for (const char* option : kOptions) settings += option;
   return settings;
 }
 
 std::string compile(const std::string& source, const std::string& target) {
-  const std::string text = fmt::format("#define TRIGGER {}\n", int(knob("K_TRIGGER", 2))) + std::string(prelude()) + source, architecture = "--gpu-architecture=" + target;
+  const std::string text = std::string(prelude()) + source, architecture = "--gpu-architecture=" + target;
   std::vector<const char*> options(std::begin(kOptions), std::end(kOptions));
   options.push_back(architecture.c_str());
   Program program = nullptr;

@@ -31,13 +31,8 @@ INLINE f32 not_a_number() { return __int_as_float(0x7fc00000); }
 // that any step writes. It then lets the next ones start in the same way.
 INLINE void await_earlier() {
 #if __CUDA_ARCH__ >= 900
-#if TRIGGER == 1
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
   asm volatile("griddepcontrol.wait;" ::: "memory");
-#if TRIGGER == 2
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
 #endif
 }
 

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "backends/cuda/dialect.h"
-#include "backends/cuda/knob.h"
 
 namespace cotan::cuda {
 
@@ -38,7 +37,7 @@ Arguments Site::index_check(std::string node, int64_t length) {
 }
 
 void Site::launch(std::string source, Launch shape, Arguments arguments) {
-  shape.starts_early = setting.facts.starts_kernels_early && can_start_early(source) && shape.blocks <= knob("K_PDL", 1e9);
+  shape.starts_early = setting.facts.starts_kernels_early && can_start_early(source);
   operations.push_back({std::move(arguments), std::move(source), shape});
 }
 

@@ -2,7 +2,6 @@
 #include "backends/cuda/calls/attention_kernels.h"
 #include "backends/cuda/calls/calls.h"
 #include "backends/cuda/calls/fragments.h"
-#include "backends/cuda/knob.h"
 
 namespace cotan::cuda {
 namespace {
@@ -25,8 +24,6 @@ Tiles choose_tiles(const Site& site, bool is_backward) {
   const int both = row_bytes(0) + row_bytes(2);
   // Fewer scores at a time leave registers for wide sums, and keep the unrolled f32 code short.
   if (tiles.dtype == DType::F32 || site.view(0).shape[3] + site.view(2).shape[3] > 128) tiles.met = 32;
-  if (knob("K_MET", 0) && !is_backward) tiles.met = knob("K_MET", 0);
-  tiles.warps = knob("K_AWARPS", 4);
   for (;; tiles.warps > 1 ? tiles.warps /= 2 : tiles.met /= 2) {
     tiles.shared_bytes = tiles.warps * kRowsPerWarp * (is_backward ? both : row_bytes(0)) + tiles.met * both;
     if (tiles.shared_bytes + kStatisticsBytes <= card.shared_bytes || tiles.met == kRowsPerWarp) return tiles;

@@ -9,7 +9,6 @@
 #include "backends/cuda/calls/fragments.h"
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/dialect.h"
-#include "backends/cuda/knob.h"
 
 namespace cotan::cuda {
 namespace {
@@ -179,6 +178,8 @@ INLINE void load_left(Tile& tile, const Factor& image, int, int first, int start
 constexpr int kVectorLanes = kVectorBytes / 2;
 constexpr int64_t kLargestOffset = 1 << 30;
 constexpr int kStagesBytes = 96 << 10;  // leaves room on a processor for a block of the next kernel
+// Past these cuBLASLt is faster. Its larger tiles leave processors free, which a backward pass has other work for.
+constexpr int64_t kMostLoad = 160000, kMostLoadInTraining = 40000;
 constexpr int kWarps = 8, kWarpSide = 32;
 
 struct Tiles {
@@ -238,12 +239,12 @@ bool multiply(Site& site, Product product) {
   if (std::max(left.memory.bytes, right.memory.bytes) > kLargestOffset) return false;
   const auto load = [&](const Tiles& tiles) { return load_of(product, tiles, card.processors); };
   const Tiles tiles = std::ranges::min(kTiles, {}, load);
-  if (load(tiles) > (site.step.kernel ? knob("K_LOAD", 160e3) : knob("K_BARE", 160e3))) return false;
+  if (load(tiles) > (site.setting.updates_parameters ? kMostLoadInTraining : kMostLoad)) return false;
   const std::optional<PrintedEpilogue> epilogue = print_epilogue(site, right.count);
   if (!epilogue) return false;
 
   const int stage_bytes = left.tile_bytes(tiles.rows, tiles.step) + right.tile_bytes(tiles.columns, tiles.step);
-  const int stages = std::max<int>(std::min<int>(knob("K_STAGES", kStagesBytes), card.shared_bytes) / stage_bytes, 2);
+  const int stages = std::max<int>(std::min<int>(kStagesBytes, card.shared_bytes) / stage_bytes, 2);
   const int parts = kWarps / std::max(tiles.rows / kWarpSide, 1) / std::max(tiles.columns / kWarpSide, 1);
   const int shared_bytes = std::max<int>(std::min<int64_t>(stages, (depth + tiles.step - 1) / tiles.step) * stage_bytes,
                                          parts * tiles.rows * (tiles.columns + kVectorLanes) * sizeof(float));
@@ -279,7 +280,7 @@ bool multiply_if_small(Site& site) {
 bool convolve_if_small(Site& site) {
   const auto& [kind, window] = attributes<ConvolutionAttributes>(site.node());
   const Shape &x = site.view(0).shape, &w = site.view(1).shape, &y = site.node().results[0].shape;
-  if (kind != OpKind::Conv || window.groups > 1 || x[-1] % kVectorLanes != 0 || !knob("K_CONV", 1)) return false;
+  if (kind != OpKind::Conv || window.groups > 1 || x[-1] % kVectorLanes != 0) return false;
   const int64_t depth = w.element_count() / w[0];
   return multiply(site, {{site.operand(0), y.element_count() / w[0], 0, 0, true},
                          {site.operand(1), w[0], depth, 0, true},

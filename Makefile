@@ -31,7 +31,7 @@ install: command
 test: everything
 	$(BUILD)/bin/cotan_tests --gtest_brief=1
 	ctest --test-dir $(BUILD) --output-on-failure --exclude-regex '^cotan_tests$$'
-	.venv/test/bin/pytest tests/python tests/packaging -m 'not rebuilds'
+	.venv/test/bin/pytest tests/python tests/compatibility tests/packaging -m 'not rebuilds'
 
 test-models: everything
 	@tools/setup peers

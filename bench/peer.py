@@ -7,26 +7,20 @@ the workload for that long, as cotan's command does, and answers again. A servin
 import importlib
 import json
 import os
-import re
 import statistics
 import sys
 import time
 import timeit
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from networks import COMPARED_STEPS
+from system import peak_bytes, resident_bytes
 from workloads import Workload
 
 WARM_UP_SHARE = 0.1
 FEWEST_CALLS = 5
-
-
-def memory(field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(found[1]) * 1024 if found else 0
 
 
 def median_seconds(call: Callable[[], Any], seconds: float) -> float:
@@ -49,7 +43,7 @@ def main() -> None:
     os.dup2(2, 1)  # whatever a library prints stays out of the answers
     workload = Workload(table, name)
     library = importlib.import_module(side.removesuffix("-compile") + "_side")
-    idle_bytes = memory("VmRSS")
+    idle_bytes = resident_bytes()
     data = dict(np.load(workload.inputs))
 
     start = time.perf_counter()
@@ -63,7 +57,7 @@ def main() -> None:
 
     for line in sys.stdin:
         seconds = timeit.timeit(call, number=1) if workload.kind == "serving" else median_seconds(call, float(line))
-        answer |= {"median_ms": seconds * 1e3, "peak_bytes": memory("VmHWM"), "idle_bytes": idle_bytes}
+        answer |= {"median_ms": seconds * 1e3, "peak_bytes": peak_bytes(), "idle_bytes": idle_bytes}
         print(json.dumps(answer), file=answers, flush=True)
 
 

@@ -20,6 +20,7 @@ from typing import Any
 import chart
 import numpy as np
 import report
+from system import cores, held_to
 from workloads import TABLES, Workload
 
 HERE = Path(__file__).resolve().parent
@@ -80,15 +81,6 @@ class Peer:
 def module_folders(options: argparse.Namespace) -> list[str]:
     """Where zoo.py, generate.py and cotan's package are."""
     return [str(HERE.parent / "tools"), str(HERE.parent / "examples"), str(options.build.resolve() / "python")]
-
-
-@contextmanager
-def held_to(threads: int) -> Iterator[None]:
-    """Keeps this process, and so those that it starts, on that many cores."""
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(cores)[:threads])
-    yield
-    os.sched_setaffinity(0, cores)
 
 
 @contextmanager
@@ -173,7 +165,7 @@ def main() -> None:
     parser.add_argument("--sides", nargs="+", choices=["cotan", *report.PEER_NAMES])
     parser.add_argument("--quick", action="store_true", help="one short round")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--threads", type=int, default=len(cores()))
     parser.add_argument("--device", default="cpu", help="for cotan's side")
     parser.add_argument("--results", type=Path, help="a JSON file to add the results to; the tables show all of it")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in; by default BUILD/bench.svg")

@@ -30,3 +30,18 @@ def cotan(command):
         return done
 
     return run
+
+
+@pytest.fixture
+def run_cpp(tmp_path):
+    """Builds a program against the headers and the shared library, runs it in `tmp_path`, and gives its output."""
+
+    def run(source):
+        library, include = COMMAND.parents[1] / "lib", Path(__file__).parents[1] / "include"
+        flags = ["-std=c++20", f"-I{include}", f"-L{library}", f"-Wl,-rpath,{library}", "-lcotan"]
+        subprocess.run(["c++", source, *flags], cwd=tmp_path, check=True)
+        done = subprocess.run(["./a.out"], cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=False)
+        assert done.returncode == 0, done.stdout
+        return done.stdout
+
+    return run

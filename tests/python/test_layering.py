@@ -1,7 +1,11 @@
-"""Includes point one way only."""
+"""Includes point one way only, and the library shows nothing but its headers."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[2]
 CORE = ["ir", "ops", "transforms", "compiler", "codegen"]
@@ -49,3 +53,13 @@ def test_users_of_the_library_include_only_public_headers():
 
 def test_public_headers_include_only_each_other_and_the_standard_library():
     assert [(p, h) for p, h in includes("include") if "." in h and not (ROOT / "include" / h).exists()] == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads ELF")
+def test_the_library_exports_only_what_the_headers_declare(command):
+    listing = subprocess.check_output(["nm", "-DC", "--defined-only", command.parents[1] / "lib/libcotan.so"], text=True)
+    declared = set(re.findall(r"\w+", "".join(path.read_text() for path in (ROOT / "include/cotan").iterdir())))
+    symbols = [re.sub(r"^\S+ . ((typeinfo( name)?|vtable) for )?", "", line) for line in listing.splitlines()]
+    assert len(symbols) > 300
+    names = {symbol: re.match(r"cotan((::~?\w+)+)", symbol) for symbol in symbols}
+    assert [symbol for symbol, name in names.items() if not name or set(re.findall(r"\w+", name[1])) - declared] == []

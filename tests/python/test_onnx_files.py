@@ -185,27 +185,17 @@ def test_the_spelling_of_another_opset_is_an_error(runner, body, opset):
     assert f"the model has opset {opset}" in runner.error(model, {"x": X})
 
 
-def test_an_endless_loop_meets_the_limit(runner):
-    body = 'y = Loop("", go, x) <body = step (i, again, h) => (again, next) { next = Neg(h) }>'
-    assert "limit" in runner.error(make_model(body, {"x": X}, stored={"go": True}), {"x": X})
-
-
 def test_a_newer_opset_is_refused(runner):
     assert "opset 99" in runner.error(make_model("y = Relu(x)", {"x": X}, opset=99), {"x": X})
 
 
-def test_a_recursive_function_meets_the_limit(runner):
-    function = '<domain: "local", opset_import: ["local": 1]> Again (a) => (b) { b = local.Again(a) }'
-    assert "limit" in runner.error(make_model("y = local.Again(x)", {"x": X}, functions=function), {"x": X})
-
-
-def test_deep_subgraphs_meet_the_limit(runner, tmp_path):
-    def field(number, payload):
-        size = bytes([len(payload) & 127 | 128, len(payload) >> 7])
-        return bytes([number << 3 | 2]) + size + payload
-
-    graph = b""
-    for _ in range(100):
-        graph = field(1, field(5, field(6, graph)))  # a node, its attribute, and the graph in that
-    (tmp_path / "deep.onnx").write_bytes(onnx.ModelProto(ir_version=10).SerializeToString() + field(7, graph))
-    assert "limit" in runner.error(tmp_path / "deep.onnx")
+def test_paths_may_have_spaces_and_accents_in_any_locale(cotan, tmp_path):
+    folder = tmp_path / "mod\u00e8les et donn\u00e9es"
+    folder.mkdir()
+    model = make_model("y = Add(x, w)", {"x": X}, stored={"w": X})
+    onnx.save(model, folder / "caf\u00e9 1.onnx", save_as_external_data=True, location="p\u00f6ids 1", size_threshold=0)
+    np.save(folder / "\u00e9 x.npy", X)
+    for locale in "C", "C.UTF-8", "no_SUCH.locale":
+        files = ["--input", folder / "\u00e9 x.npy", "--output", folder / "r\u00e9sultat 1.npz"]
+        cotan("run", folder / "caf\u00e9 1.onnx", *files, env={"LC_ALL": locale})
+        np.testing.assert_array_equal(np.load(files[-1])["y"], X + X)

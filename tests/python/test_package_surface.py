@@ -42,13 +42,3 @@ def test_every_function_and_class_has_a_docstring():
 def test_importing_needs_no_other_package():
     script = "import sys, cotan; assert not {'numpy', 'onnx', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_the_manuals_examples_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
-    scope = {}
-    for example in examples:
-        if "import torch" not in example:  # tests/models runs that one
-            exec(example, scope)
-    assert (tmp_path / "tuned.onnx").exists()

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PLATFORM_FILES = {"src/platform/system.cpp", "cli/system.cpp", "bench/system.py"}
+PLATFORM_FILES = {"src/platform/system.cpp", "cli/measure.cpp", "bench/system.py"}
 
 ONLY_ON_LINUX = r"""
     __linux__ | __GLIBC__ | ["']/(proc|sys)/ | <(linux/\w+|malloc|endian|sys/(auxv|epoll|eventfd|prctl|sysinfo))\.h>

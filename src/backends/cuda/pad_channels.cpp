@@ -1,5 +1,7 @@
 // Gives an image of a few channels more, of zeros: the tensor cores' convolutions load whole vectors of them.
 #include <cstdlib>
+#include <map>
+
 #include "backends/cuda/rewrites.h"
 #include "ops/building.h"
 #include "ops/rewrite.h"

@@ -19,7 +19,7 @@ void show(const char* name, const Value& value) {
 }
 #define SHOW(op, ...) show(#op, op(__VA_ARGS__))
 
-Value normal(const Shape& shape, uint64_t seed = 1) { return g.constant(Tensor::normal(shape, seed)); }
+Value normal(const Shape& shape, uint64_t seed = 6) { return g.constant(Tensor::normal(shape, seed)); }
 
 void arrays() {
   const Value x = normal({2, 3}), y = normal({2, 3}, 2), positive = abs(x) + 1, i = g.iota({2, 3}, 1, DType::I64);

@@ -1,7 +1,10 @@
 // Saving models as ONNX, and opening them again. tests/python/test_onnx_saving.py runs the same files in ONNX Runtime.
+#include <fcntl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cmath>
+#include <csignal>
 #include <fstream>
 
 #include "cotan/onnx.h"
@@ -9,6 +12,16 @@
 #include "formats/onnx/reader.h"
 #include "formats/onnx/writer.h"
 #include "support/testing.h"
+
+namespace {
+int renames_until_killed = 0;
+}
+
+/// Takes the place of the C library's throughout the tests.
+extern "C" int rename(const char* from, const char* to) {  // NOLINT(readability-inconsistent-*)
+  if (renames_until_killed > 0 && --renames_until_killed == 0) raise(SIGKILL);
+  return renameat(AT_FDCWD, from, AT_FDCWD, to);
+}
 
 namespace cotan::testing {
 namespace {
@@ -213,25 +226,34 @@ TEST(SaveOnnx, WhatAFileCannotHoldIsRefused) {
   EXPECT_TRUE(fails_with("no state", [&] { to_onnx(graph); }, ErrorKind::Unsupported));
 }
 
-TEST(SaveOnnx, ALargeModelGetsAFreshFileForItsWeights) {
+TEST(SaveOnnx, AKillBetweenALargeModelsTwoFilesLeavesTheOldModelWhole) {
   const Folder folder;
-  const auto save = [&](float value) {
-    const Func model("large", [value](Graph& graph) {
+  const auto large = [&](float value) {
+    return parse(to_onnx(Func("large", [value](Graph& graph) {
       return graph.input("x", {1}) * graph.param("w", Tensor::full({2, 300}, value)) +
              graph.param("b", Tensor::full({300}, 1));
-    });
-    onnx::write_model(parse(to_onnx(model)), folder / "model.onnx", 2000);
+    })));
   };
-  const auto result = [&](const char* name, bool map_files) {
-    return load_onnx(folder / name, {.map_files = map_files}).run({{"x", {1.0F}}})[0].to_vector<float>().back();
+  const auto save = [&](const onnx::Model& model) { onnx::write_model(model, folder / "model.onnx", 2000); };
+  const auto result = [&](bool map_files) {
+    return load_onnx(folder / "model.onnx", {.map_files = map_files}).run({{"x", {1.0F}}})[0].to_vector<float>().back();
   };
-  save(2);
-  fs::copy(folder / "model.onnx", folder / "old.onnx");
-  save(5);
+  save(large(2));
+  const onnx::Model next = large(5);
+  const pid_t child = fork();
+  if (child == 0) {
+    renames_until_killed = 2;
+    save(next);
+    _exit(0);
+  }
+  int status = 0;
+  waitpid(child, &status, 0);
+  EXPECT_TRUE(WIFSIGNALED(status) && fs::exists(folder / "model.onnx.2.data"));
+  EXPECT_EQ(result(false), 3);
+
+  save(next);
   EXPECT_LT(fs::file_size(folder / "model.onnx"), 2000);
-  EXPECT_EQ(result("model.onnx", true), 6);
-  // A kill before the last rename would have left this file in place.
-  EXPECT_EQ(result("old.onnx", false), 3);
+  EXPECT_EQ(result(true), 6);
   const FileContents bytes = read_file(folder / "model.onnx");
   EXPECT_TRUE(fails_with("from a path", [&] { load_onnx(bytes.bytes); }, ErrorKind::BadFile));
 }

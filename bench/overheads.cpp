@@ -10,7 +10,7 @@
 #include "terminal.h"
 
 // The compiler vectorises each loop for every one of these, and the loader picks the widest that the machine has.
-#if defined(__x86_64__) && defined(__linux__)
+#if defined(__x86_64__) && defined(__ELF__)
 #define VECTOR_LOOP [[gnu::target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")]]
 #else
 #define VECTOR_LOOP

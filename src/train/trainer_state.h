@@ -65,7 +65,7 @@ struct Assignment {
   const Replica::Compiled* compiled = nullptr;
 };
 
-struct Trainer::State {
+struct [[gnu::visibility("hidden")]] Trainer::State {
   State(Func model, Loss loss, Optimizer optimizer, TrainerOptions options);
 
   /// The step's graph. The first one settles `survey`, and each adds to `variables` and `trained`.

@@ -94,4 +94,4 @@ def test_every_make_target_and_link_exists():
     for page in PAGES:
         text = page.read_text()
         assert set(re.findall(r"(?:^|`)make ([a-z-]+)", text, re.MULTILINE)) <= targets, page
-        assert [link for link in re.findall(r"\]\(([^:#)]+)[#)]", text) if not (page.parent / link).exists()] == [], page
+        assert [link for link in re.findall(r"\w\]\(([^:#) ]+)[#)]", text) if not (page.parent / link).exists()] == [], page

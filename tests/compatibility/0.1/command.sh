@@ -47,7 +47,7 @@ for optimizer in adam adamw lion muon; do train --optimizer "$optimizer" --new-h
 cotan convert tuned.onnx weights.safetensors --json | has output bytes
 cotan convert tuned.onnx gradient.onnx --wrt x --shape x=2x4
 cotan convert tuned.onnx tuned.mlpackage --precision mixed
-cotan demo --text "$0" --steps 2 --seed 1 --device cpu --output demo.onnx --json | has device
+cotan demo --text "$0" --steps 2 --seed 1 --device cpu --output demo.onnx --json | has seconds losses sample differences
 
 ends_with 1 cotan run absent.onnx
 ends_with 2 cotan run model.onnx --no-such-flag

@@ -100,7 +100,7 @@ void windows() {
 void attentions() {
   using enum AttentionLayout;
   const Value q = normal({1, 2, 3, 4}), k = normal({1, 2, 3, 4}, 2), v = normal({1, 2, 3, 4}, 3), bias = normal({3, 3});
-  const AttentionOptions options{.scale = 0.3, .causal = true, .window = 2, .query_offset = 1, .mask = bias > -1, .bias = bias,
+  const AttentionOptions options{.scale = 0.3, .causal = true, .window = 3, .query_offset = 1, .mask = bias > -1.3, .bias = bias,
                                  .dropout = 0.25, .dropout_key = g.constant(Tensor({1U, 2U}, {2}))};
   SHOW(attention, q, k, v, BHSD, options);
   for (const MaskKind mask : {MaskKind::None, MaskKind::Causal, MaskKind::CausalTopLeft}) SHOW(attention, q, k, v, BSHD, mask);

@@ -4,6 +4,7 @@
 
 #include "formats/onnx/export/splice.h"
 #include "formats/onnx/export/standard_ops.h"
+#include "formats/onnx/untrained.h"
 #include "ir/graph_state.h"
 #include "transforms/passes.h"
 
@@ -252,11 +253,13 @@ class Exporter {
 
   void write_param(const Sampled& value) {
     const std::string& name = value[0].node().name;
-    const Tensor& data = find_param(samples_.graphs[0], name)->value;
+    const Graph::Param& param = *find_param(samples_.graphs[0], name);
+    const Tensor& data = param.value;
     require(static_cast<bool>(data), "parameter \"{}\" has no value", name);
     if (!is_constant(shapes_of(value))) fail_on_structure(describe_node(value[0].node()));
     const std::string saved = out_.claim(name);
     out_.add_initializer(saved, data);
+    if (!param.trainable) mark_untrained(model_.graph.initializers.back(), param.note);
     for (const Splice& splice : splices_) {
       if (const StoredTensor* own = splice.initializer(name)) (model_.graph.initializers.back() = *own).name = saved;
     }

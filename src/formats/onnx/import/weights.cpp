@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "formats/onnx/import/tensor_patterns.h"
+#include "formats/onnx/untrained.h"
 #include "ir/fail.h"
 #include "ir/format.h"
 
@@ -280,6 +281,10 @@ std::optional<ParamOptions> judge(const Candidate& candidate, const Flow& flow, 
   const Tensor& value = candidate.tensor->value;
   const std::vector<Use> meetings = flow.meetings(*candidate.name);
   ParamOptions options{.trainable = false, .aliases = aliases_of(*candidate.name, meetings, flow)};
+  if (const std::optional<std::string> note = untrained_note(*candidate.tensor)) {
+    options.note = *note;
+    return options;
+  }
   if (!is_float(value.dtype())) {
     options.note = "integer weights";
     return !meetings.empty() && value.element_count() > kMaxShapeElements ? std::optional(options) : std::nullopt;

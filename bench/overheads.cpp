@@ -84,7 +84,8 @@ void print_chain(const Chain& chain, const Session& session) {
     };
     by_hand();
     const auto is_close = [](float x, float z) { return std::abs(x - z) <= 1e-4 * (1 + std::abs(z)); };
-    if (const Tensor found = compiled.run(feeds)[0]; !std::ranges::equal(found.data<float>(), y.data<float>(), is_close))
+    if (const Tensor found = compiled.run(feeds)[0];
+        !std::ranges::equal(found.data<float>(), y.data<float>(), is_close))
       throw std::runtime_error("the two sides disagree");
     const std::vector<double> seconds = best_seconds({fused, by_hand}, count == kSizes[0] ? 8 : 1);
     std::printf(" %.2f |", seconds[0] / seconds[1]);

@@ -131,7 +131,9 @@ def compare(options: argparse.Namespace) -> None:
             np.testing.assert_allclose(ours["losses"], theirs["losses"], atol=1e-3)
             seconds["cotan", ranks].append(ours["seconds"])
             seconds["torch", ranks].append(theirs["seconds"])
-    print(f"| | 1 rank, ms | {options.ranks} ranks, ms | Samples/s | Throughput against 1 rank |\n|---|---|---|---|---|")
+    print(
+        f"| | 1 rank, ms | {options.ranks} ranks, ms | Samples/s | Throughput against 1 rank |\n|---|---|---|---|---|"
+    )
     for side, title in zip(sides, ("cotan", "PyTorch DDP, Gloo"), strict=True):
         one, several = (statistics.median(seconds[side, ranks]) for ranks in counts)
         speed, gain = options.ranks * ROWS / several, options.ranks * one / several

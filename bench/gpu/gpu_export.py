@@ -28,7 +28,9 @@ class Module(torch.nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         layers = TorchLayers({name: self.tensor(name) for name in self.names}, is_training=False)
-        layers.statistics = {name: (self.tensor(f"{name}.mean"), self.tensor(f"{name}.variance")) for name in self.norms}
+        layers.statistics = {
+            name: (self.tensor(f"{name}.mean"), self.tensor(f"{name}.variance")) for name in self.norms
+        }
         return self.network.forward(layers, *inputs)
 
 

@@ -125,7 +125,9 @@ def prepare(network: Network, weights: Arrays, batch: Arrays, mode: str) -> Call
         torch.set_grad_enabled(False)
         return captured(forward, lambda: None) if mode == "captured" else forward
 
-    optimizer = torch.optim.AdamW(layers.parameters.values(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True, capturable=mode == "captured")
+    optimizer = torch.optim.AdamW(
+        layers.parameters.values(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True, capturable=mode == "captured"
+    )
     first_weights = [tensor.detach().cpu() for tensor in layers.parameters.values()] if mode == "captured" else []
 
     def step() -> Tensor:

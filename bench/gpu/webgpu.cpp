@@ -38,7 +38,9 @@ Tensor tokens(const Shape& shape, int64_t vocabulary, unsigned seed) {
 }
 
 std::vector<Workload> workloads() {
-  const auto product = [](Layers& layers, const Values& x) { return matmul(x[0], layers.weight("w", x[0].shape(), 4096)); };
+  const auto product = [](Layers& layers, const Values& x) {
+    return matmul(x[0], layers.weight("w", x[0].shape(), 4096));
+  };
   const Transformer minilm{6, 384, 12, 30522, false};
   return {{"matmul 4096", product, Tensor::normal({4096, 4096}, 1)},
           {"resnet50, batch 1", ResNet50{true}, Tensor::normal({1, 3, 224, 224}, 1)},
@@ -127,7 +129,8 @@ void compare(const Flags& flags) {
     const Timing theirs = time_on(parse_device(names[1]), workload, flags);
     const double error = difference(ours.result, theirs.result);
     print(fmt::format("| {} | {:.3g} | {:.3g} | {:.2f} | {:.1f} / {:.1f} | {:.0e} |", workload.name, ours.seconds * 1e3,
-                      theirs.seconds * 1e3, theirs.seconds / ours.seconds, ours.first_seconds, theirs.first_seconds, error));
+                      theirs.seconds * 1e3, theirs.seconds / ours.seconds, ours.first_seconds, theirs.first_seconds,
+                      error));
     if (!(error <= kTolerance)) throw Error(ErrorKind::Internal, "the two devices' results differ");
   }
 }

@@ -84,7 +84,8 @@ void serve(const Network& network, const Flags& flags) {
   const TensorFile weights = flags.weights.empty() ? TensorFile() : load_tensors(flags.weights);
   Tensor::zeros({}).to(Device::Cuda);  // PyTorch's clock also starts with the card open
   const double start = now();
-  const auto [call, profile, flops] = prepare(network, weights, batch, Session(Device::Cuda).with_policy(parse_policy(flags.precision)));
+  const auto [call, profile, flops] =
+      prepare(network, weights, batch, Session(Device::Cuda).with_policy(parse_policy(flags.precision)));
   std::vector<float> results = call()().to_vector<float>();
   const double first_seconds = now() - start;
   while (network.trains && std::ssize(results) < flags.compared_steps) results.push_back(call()().item<float>());

@@ -18,7 +18,7 @@ struct Device {
   static const Device Cpu;
   static const Device Reference;  ///< A plain, slow interpreter that accumulates in f64: the oracle.
   static const Device Cuda;
-  static const Device Gpu;  ///< WebGPU.
+  static const Device Gpu;    ///< WebGPU.
   static const Device Metal;  ///< WebGPU, held to Metal.
   static const Device Mlx;
   static const Device Ane;   ///< Core ML.

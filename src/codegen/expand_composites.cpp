@@ -157,7 +157,8 @@ Graph expand_composites(const Graph& graph, bool keeps_narrow_gelu) {
       case OpKind::SoftmaxCrossEntropy: return expand_cross_entropy(op);
       case OpKind::SoftmaxCrossEntropyBackward: return expand_cross_entropy_backward(op);
       case OpKind::Activation:
-      case OpKind::ActivationBackward: return keeps_narrow_gelu && is_narrow_gelu(op) ? copy_node(op) : expand_by_table(op);
+      case OpKind::ActivationBackward:
+        return keeps_narrow_gelu && is_narrow_gelu(op) ? copy_node(op) : expand_by_table(op);
       case OpKind::BatchNorm: return expand_batch_norm(op);
       case OpKind::BatchNormBackward: return expand_batch_norm_backward(op);
       case OpKind::LayerNormBackward:

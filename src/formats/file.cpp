@@ -22,7 +22,7 @@ namespace cotan {
 namespace {
 
 constexpr size_t kLargestTransfer = size_t{1} << 30;  // macOS refuses a read or write of 2 GiB
-constexpr int kLongestLinkChain = 40;  // as in Linux
+constexpr int kLongestLinkChain = 40;                 // as in Linux
 
 [[noreturn]] void fail_with_errno(const std::string& path, const char* action) {
   const std::string cause = std::generic_category().message(errno);
@@ -43,7 +43,8 @@ class InputFile {
   FileContents map() const {
     void* address = size_ > 0 ? mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, descriptor_, 0) : MAP_FAILED;
     if (address == MAP_FAILED) return read();
-    return {{static_cast<const std::byte*>(address), size_}, {address, [size = size_](void* start) { munmap(start, size); }}};
+    return {{static_cast<const std::byte*>(address), size_},
+            {address, [size = size_](void* start) { munmap(start, size); }}};
   }
 
   FileContents read() const {

@@ -86,7 +86,8 @@ Tensor compute(const Value& value) {
 
 Tensor known_value(const Value& value) {
   if (Tensor result = compute(value)) return result;
-  fail(ErrorKind::Unsupported, "the result of {} is needed when compiling, but takes more than the limit, {:.0f} operations",
+  fail(ErrorKind::Unsupported,
+       "the result of {} is needed when compiling, but takes more than the limit, {:.0f} operations",
        describe_node(value.node()), kMostKnownWork);
 }
 
@@ -95,9 +96,8 @@ Tensor constant_value(const Value& value) {
   std::vector<bool>& is_constant = state_of(value.graph()).is_constant;
   while (is_constant.size() <= value.id().node) {
     const Node& node = nodes[is_constant.size()];
-    is_constant.push_back(!is_source(node) &&
-                          std::all_of(node.operands.begin(), node.operands.end(),
-                                      [&](ValueId operand) { return is_constant[operand.node]; }));
+    is_constant.push_back(!is_source(node) && std::all_of(node.operands.begin(), node.operands.end(),
+                                                          [&](ValueId operand) { return is_constant[operand.node]; }));
   }
   return is_constant[value.id().node] ? compute(value) : Tensor();
 }

@@ -27,7 +27,8 @@ class Conformance : public ::testing::TestWithParam<size_t> {
   Feeds feeds_for(Graph graph, DType floats) const {
     Feeds feeds = row.feeds(floats);
     // Core ML refuses a power that outgrows 32 bits.
-    if (row.name == "integer_arithmetic" && is_available(Device::Ane)) feeds[1].value = Tensor::full({21}, 5, DType::I64);
+    if (row.name == "integer_arithmetic" && is_available(Device::Ane))
+      feeds[1].value = Tensor::full({21}, 5, DType::I64);
     for (const Feed& feed : seed_graph(graph)) {
       if (!std::isdigit(feed.name[0])) feeds.push_back(feed);
     }

@@ -32,7 +32,8 @@ void onnx(Bytes bytes) { load_onnx(bytes); }
 
 /// seeds.py saves the checkpoint of this trainer.
 void checkpoint(Bytes bytes) {
-  static const Func model("layer", [](Graph& g) { return g.input("x", {Dim("batch"), 2}) * g.param("w", Tensor::zeros({2})); });
+  static const Func model("layer",
+                          [](Graph& g) { return g.input("x", {Dim("batch"), 2}) * g.param("w", Tensor::zeros({2})); });
   Trainer trainer(model, mse_loss("y"), AdamW{}, {.device = Device::Reference});
   trainer.load_checkpoint(bytes);
   trainer.step({{"x", Tensor::full({4, 2}, 1)}, {"y", Tensor::full({4, 2}, 1)}});
@@ -40,7 +41,8 @@ void checkpoint(Bytes bytes) {
 
 bool is_quick(const Graph& graph) {
   const auto is_small = [](const TensorType& type) { return type.shape.element_count() <= kMostRunElements; };
-  return std::ranges::all_of(graph.nodes(), [&](const Node& node) { return std::ranges::all_of(node.results, is_small); });
+  return std::ranges::all_of(graph.nodes(),
+                             [&](const Node& node) { return std::ranges::all_of(node.results, is_small); });
 }
 
 void compile(Bytes bytes) {
@@ -67,11 +69,16 @@ struct Target {
   void (*run)(Bytes);
   bool is_protobuf = false;
 };
-constexpr Target kTargets[] = {{"npy", npy},         {"npz", npz},         {"safetensors", safetensors},
-                               {"checkpoint", checkpoint}, {"onnx", onnx, true}, {"compile", compile, true}};
+constexpr Target kTargets[] = {{"npy", npy},
+                               {"npz", npz},
+                               {"safetensors", safetensors},
+                               {"checkpoint", checkpoint},
+                               {"onnx", onnx, true},
+                               {"compile", compile, true}};
 
 const Target& target() {
-  static const Target* const chosen = std::ranges::find(kTargets, environment_variable("COTAN_FUZZ_TARGET"), &Target::name);
+  static const Target* const chosen =
+      std::ranges::find(kTargets, environment_variable("COTAN_FUZZ_TARGET"), &Target::name);
   if (chosen == std::end(kTargets)) throw std::invalid_argument("COTAN_FUZZ_TARGET names no target");
   return *chosen;
 }

@@ -78,7 +78,9 @@ def test_a_convolution_in_place_of_its_transpose_is_noticed(runner):
         op.type = "conv"
         del op.inputs["output_shape"]
         op.inputs["pad_type"].CopyFrom(next(op for op in operations_of(spec) if op.type == "conv").inputs["pad_type"])
-        (padding,) = (each for each in operations_of(spec) if each.outputs[0].name == op.inputs["pad"].arguments[0].name)
+        (padding,) = (
+            each for each in operations_of(spec) if each.outputs[0].name == op.inputs["pad"].arguments[0].name
+        )
         padding.attributes["val"].immediateValue.tensor.ints.values[:] = [2] * 4
     found = Package(package).run(FEEDS)
     with pytest.raises(AssertionError, match="grad.x"):

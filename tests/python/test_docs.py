@@ -20,7 +20,9 @@ def blocks(language, pages=PAGES):
 
 
 def linear(g, x, name):
-    return x @ g.param(f"{name}.weight", cotan.Tensor.normal([x.shape[-1], 3], seed=1)) + g.param(f"{name}.bias", np.zeros(3, "f"))
+    return x @ g.param(f"{name}.weight", cotan.Tensor.normal([x.shape[-1], 3], seed=1)) + g.param(
+        f"{name}.bias", np.zeros(3, "f")
+    )
 
 
 def pooled(g, name):
@@ -94,4 +96,6 @@ def test_every_make_target_and_link_exists():
     for page in PAGES:
         text = page.read_text()
         assert set(re.findall(r"(?:^|`)make ([a-z-]+)", text, re.MULTILINE)) <= targets, page
-        assert [link for link in re.findall(r"\w\]\(([^:#) ]+)[#)]", text) if not (page.parent / link).exists()] == [], page
+        assert [
+            link for link in re.findall(r"\w\]\(([^:#) ]+)[#)]", text) if not (page.parent / link).exists()
+        ] == [], page

@@ -57,7 +57,9 @@ def test_public_headers_include_only_each_other_and_the_standard_library():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads ELF")
 def test_the_library_exports_only_what_the_headers_declare(command):
-    listing = subprocess.check_output(["nm", "-DC", "--defined-only", command.parents[1] / "lib/libcotan.so"], text=True)
+    listing = subprocess.check_output(
+        ["nm", "-DC", "--defined-only", command.parents[1] / "lib/libcotan.so"], text=True
+    )
     declared = set(re.findall(r"\w+", "".join(path.read_text() for path in (ROOT / "include/cotan").iterdir())))
     symbols = [re.sub(r"^\S+ . ((typeinfo( name)?|vtable) for )?", "", line) for line in listing.splitlines()]
     assert len(symbols) > 300

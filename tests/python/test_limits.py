@@ -2,7 +2,6 @@
 
 import zipfile
 
-import numpy as np
 import onnx
 import pytest
 from onnx_models import Runner, make_model, normal
@@ -17,11 +16,16 @@ def runner(cotan, tmp_path):
 
 def field(number, payload):
     """A protobuf field, with its length in five bytes."""
-    return bytes([number << 3 | 2, *(len(payload) >> shift & 127 | 128 * (shift < 28) for shift in range(0, 35, 7))]) + payload
+    return (
+        bytes([number << 3 | 2, *(len(payload) >> shift & 127 | 128 * (shift < 28) for shift in range(0, 35, 7))])
+        + payload
+    )
 
 
 def nested(depth):
-    return field(1, field(5, field(6, nested(depth - 1)))) if depth else b""  # a node, its attribute, and the graph in that
+    return (
+        field(1, field(5, field(6, nested(depth - 1)))) if depth else b""
+    )  # a node, its attribute, and the graph in that
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,9 @@ def test_a_job_that_loses_a_rank_ends_and_resumes_with_another_number(train, com
 
 def test_the_command_reports_a_disagreement_once(train):
     done = train("--lr 0.1", "--lr 0.1", "--lr 0.2 --output never.onnx", fails=True)
-    assert messages(done) == ["cotan: the ranks disagree: the learning rate differs: rank 0 has 0.1, and rank 2 has 0.2"]
+    assert messages(done) == [
+        "cotan: the ranks disagree: the learning rate differs: rank 0 has 0.1, and rank 2 has 0.2"
+    ]
 
 
 def test_a_rank_that_fails_alone_ends_the_job(train):

@@ -76,7 +76,8 @@ class ReplayWhenNamed final : public ::testing::Environment {
 
 }  // namespace
 
-ReplayRunner::ReplayRunner() : previous_(coreml::exchange_runner(this)), previous_cache_(environment_variable("COTAN_CACHE")) {
+ReplayRunner::ReplayRunner()
+    : previous_(coreml::exchange_runner(this)), previous_cache_(environment_variable("COTAN_CACHE")) {
   setenv("COTAN_CACHE", (cache / "").c_str(), 1);  // NOLINT(concurrency-mt-unsafe)
 }
 

@@ -102,7 +102,8 @@ TEST(Workers, BucketsStartDuringTheBackwardPassAndAreAwaitedAfterIt) {
         const char letter = step.kernel == "all_reduce_start" ? 'S' : (step.kernel == "all_reduce_finish" ? 'F' : 'P');
         if ((letter != 'P' || is_product) && !order.ends_with(letter)) order += letter;
       }
-      EXPECT_THAT(order, ::testing::MatchesRegex("(PS){4,5}F")) << to_string(policy) << (recompute ? ", recomputing" : "");
+      EXPECT_THAT(order, ::testing::MatchesRegex("(PS){4,5}F"))
+          << to_string(policy) << (recompute ? ", recomputing" : "");
     }
   }
 }

@@ -27,7 +27,8 @@ struct Launch {
   int64_t blocks = 1;
   int threads = 1;
   int shared_bytes = 0;
-  bool starts_early = false;  ///< Before the kernels that it follows have ended, which hides the time that a start takes.
+  bool starts_early =
+      false;  ///< Before the kernels that it follows have ended, which hides the time that a start takes.
 };
 
 /// Thread-safe, and never destroyed. It uses the primary context, which it shares with other libraries in the process.

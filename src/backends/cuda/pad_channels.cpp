@@ -25,7 +25,8 @@ Graph pad_channels(const Graph& graph) {
     const OpKind kind = op.node.kind;
     if (kind != OpKind::Conv && kind != OpKind::ConvBackwardWeight) return {};
     const int64_t channels = op[0].shape()[-1];
-    if (size_of(op.type().dtype) != 2 || channels >= kChannels || op.attributes<WindowAttributes>().groups > 1) return {};
+    if (size_of(op.type().dtype) != 2 || channels >= kChannels || op.attributes<WindowAttributes>().groups > 1)
+      return {};
     Value& image = images[op[0].id()];
     if (!image) image = padded(op[0], op[0].rank() - 1);
     Node node = op.node;

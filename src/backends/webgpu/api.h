@@ -168,8 +168,8 @@ struct Functions {
   void (*free_info)(AdapterInfo) = library["wgpuAdapterInfoFreeMembers"];
   uint32_t (*get_limits)(Adapter, Limits*) = library["wgpuAdapterGetLimits"];
   uint32_t (*has_feature)(Adapter, Feature) = library["wgpuAdapterHasFeature"];
-  uint64_t (*request_device)(Adapter, const DeviceDescriptor*, Callback<uint32_t, Device>) =
-      library["wgpuAdapterRequestDevice"];
+  uint64_t (*request_device)(Adapter, const DeviceDescriptor*,
+                             Callback<uint32_t, Device>) = library["wgpuAdapterRequestDevice"];
   void (*destroy_device)(Device) = library["wgpuDeviceDestroy"];
   uint32_t (*poll)(Device, uint32_t waits, const uint64_t* submission) = library["wgpuDevicePoll"];
 
@@ -179,8 +179,8 @@ struct Functions {
   float (*get_tick_nanoseconds)(Queue) = library["wgpuQueueGetTimestampPeriod"];
 
   Buffer (*create_buffer)(Device, const BufferDescriptor*) = library["wgpuDeviceCreateBuffer"];
-  uint64_t (*map)(Buffer, uint64_t mode, size_t offset, size_t bytes, Callback<uint32_t>) =
-      library["wgpuBufferMapAsync"];
+  uint64_t (*map)(Buffer, uint64_t mode, size_t offset, size_t bytes,
+                  Callback<uint32_t>) = library["wgpuBufferMapAsync"];
   const void* (*get_mapped)(Buffer, size_t offset, size_t bytes) = library["wgpuBufferGetConstMappedRange"];
   void (*unmap)(Buffer) = library["wgpuBufferUnmap"];
   void (*release_buffer)(Buffer) = library["wgpuBufferRelease"];
@@ -197,19 +197,19 @@ struct Functions {
   void (*release_queries)(Queries) = library["wgpuQuerySetRelease"];
 
   Encoder (*create_encoder)(Device, const Head*) = library["wgpuDeviceCreateCommandEncoder"];
-  void (*copy)(Encoder, Buffer from, uint64_t offset, Buffer to, uint64_t its_offset, uint64_t bytes) =
-      library["wgpuCommandEncoderCopyBufferToBuffer"];
+  void (*copy)(Encoder, Buffer from, uint64_t offset, Buffer to, uint64_t its_offset,
+               uint64_t bytes) = library["wgpuCommandEncoderCopyBufferToBuffer"];
   void (*clear)(Encoder, Buffer, uint64_t offset, uint64_t bytes) = library["wgpuCommandEncoderClearBuffer"];
-  void (*resolve)(Encoder, Queries, uint32_t first, uint32_t count, Buffer, uint64_t offset) =
-      library["wgpuCommandEncoderResolveQuerySet"];
+  void (*resolve)(Encoder, Queries, uint32_t first, uint32_t count, Buffer,
+                  uint64_t offset) = library["wgpuCommandEncoderResolveQuerySet"];
   Commands (*finish)(Encoder, const Head*) = library["wgpuCommandEncoderFinish"];
   void (*release_encoder)(Encoder) = library["wgpuCommandEncoderRelease"];
   void (*release_commands)(Commands) = library["wgpuCommandBufferRelease"];
 
   Pass (*begin_pass)(Encoder, const PassDescriptor*) = library["wgpuCommandEncoderBeginComputePass"];
   void (*set_pipeline)(Pass, Pipeline) = library["wgpuComputePassEncoderSetPipeline"];
-  void (*set_bind_group)(Pass, uint32_t group, BindGroup, size_t, const uint32_t*) =
-      library["wgpuComputePassEncoderSetBindGroup"];
+  void (*set_bind_group)(Pass, uint32_t group, BindGroup, size_t,
+                         const uint32_t*) = library["wgpuComputePassEncoderSetBindGroup"];
   void (*dispatch)(Pass, uint32_t x, uint32_t y, uint32_t z) = library["wgpuComputePassEncoderDispatchWorkgroups"];
   void (*end_pass)(Pass) = library["wgpuComputePassEncoderEnd"];
   void (*release_pass)(Pass) = library["wgpuComputePassEncoderRelease"];

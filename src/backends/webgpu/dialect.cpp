@@ -21,7 +21,8 @@ std::string cast(DType to, DType from, const std::string& x) {
 
 std::string combine(OpKind op, DType dtype, const std::string& variable, int count, int step) {
   if (count == 1) return "";
-  return fmt::format("{0} = combine_{1}_{2}({0}, thread, {3}, {4});", variable, op, accumulator_type(dtype), count, step);
+  return fmt::format("{0} = combine_{1}_{2}({0}, thread, {3}, {4});", variable, op, accumulator_type(dtype), count,
+                     step);
 }
 
 class WgslDialect : public Dialect {
@@ -39,7 +40,9 @@ class WgslDialect : public Dialect {
     if (sizes.size() > 1) type = fmt::format("array<{}, {}>", type, sizes[0]);
     return fmt::format("var {}: {};", name, type);
   }
-  std::string define(DType dtype, Text name) const override { return fmt::format("var {}: {}", name, held_type(dtype)); }
+  std::string define(DType dtype, Text name) const override {
+    return fmt::format("var {}: {}", name, held_type(dtype));
+  }
   std::string unroll(int64_t /*times*/) const override { return ""; }
 
   std::string literal(DType dtype, Scalar value) const override { return webgpu::literal(dtype, value); }
@@ -48,9 +51,9 @@ class WgslDialect : public Dialect {
   std::string compute(OpKind op, DType dtype, DType from, const std::vector<std::string>& operands) const override {
     if (op == OpKind::Cast) return cast(dtype, from, operands[0]);
     if (op == OpKind::Select) return fmt::format("select({}, {}, {})", operands[2], operands[1], operands[0]);
-    const std::string call = fmt::format("{}_{}({}{})", op == OpKind::Round ? "nearest" : to_string(op),
-                                         accumulator_type(from), operands[0],
-                                         operands.size() > 1 ? ", " + operands[1] : "");
+    const std::string call =
+        fmt::format("{}_{}({}{})", op == OpKind::Round ? "nearest" : to_string(op), accumulator_type(from), operands[0],
+                    operands.size() > 1 ? ", " + operands[1] : "");
     return needs_rounding(op, dtype) ? fmt::format("round_{}({})", dtype, call) : call;
   }
 

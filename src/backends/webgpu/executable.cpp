@@ -123,9 +123,10 @@ class WebGpuExecutable : public Executable {
       std::vector<Range> ranges{numbers};
       for (const Region& region : dispatch.regions) {
         const auto [storage, position] = region.place;
-        ranges.push_back(storage == Storage::Arena
-                             ? in_arena(region, binding)
-                             : queue_.locate(storage == Storage::Constant ? lowered_.constants[position] : params[position]));
+        ranges.push_back(
+            storage == Storage::Arena
+                ? in_arena(region, binding)
+                : queue_.locate(storage == Storage::Constant ? lowered_.constants[position] : params[position]));
         ranges.back().bytes = aligned(region.bytes, kBindingUnit);
       }
       binding.groups.push_back(gpu_.bind(*pipeline, ranges));
@@ -216,7 +217,8 @@ class WebGpuExecutable : public Executable {
     finish_work(encoder);
     queue_.read({buffer.get(), 0, bytes}, ticks.data());
     for (size_t step = 0; step < count; ++step)
-      plan.steps[first + step].seconds = static_cast<double>(ticks[2 * step + 1] - ticks[2 * step]) * gpu_.tick_seconds();
+      plan.steps[first + step].seconds =
+          static_cast<double>(ticks[2 * step + 1] - ticks[2 * step]) * gpu_.tick_seconds();
   }
 
   void profile(Encoder& encoder, const Binding& binding, Plan& plan) const {

@@ -13,7 +13,8 @@ class WebGpuTarget : public Target {
  public:
   explicit WebGpuTarget(const Abilities& abilities) {
     alignment = kAlignment;
-    max_kernel_accesses = static_cast<int>(std::min<int64_t>(max_kernel_accesses, abilities.bindings - 1));  // the fault
+    max_kernel_accesses =
+        static_cast<int>(std::min<int64_t>(max_kernel_accesses, abilities.bindings - 1));  // the fault
   }
 
   bool fuses(const Graph& /*graph*/, const Node& /*node*/) const override { return true; }
@@ -60,7 +61,9 @@ std::string call_name(const Step& step) {
 
 Setting place_buffers(const Graph& graph, const ScheduledGraph& schedule, LoweredGraph& lowered) {
   size_t end = schedule.arena_bytes;
-  const auto add = [&](size_t bytes) { return Region{{Storage::Arena, std::exchange(end, end + aligned(bytes))}, bytes}; };
+  const auto add = [&](size_t bytes) {
+    return Region{{Storage::Arena, std::exchange(end, end + aligned(bytes))}, bytes};
+  };
   for (const auto& input : graph.inputs()) lowered.inputs.push_back(add(graph.type(input.id).byte_count()));
   for (const auto& output : graph.outputs()) lowered.outputs.push_back(add(graph.type(output.id).byte_count()));
   Setting setting{.buffers = schedule.buffers, .fault = add(kAlignment)};
@@ -76,7 +79,8 @@ void cut_into_pages(const Setting& setting, LoweredGraph& lowered) {
   std::vector<Region> regions = lowered.inputs;
   regions.insert(regions.end(), lowered.outputs.begin(), lowered.outputs.end());
   for (const std::vector<Dispatch>& step : lowered.steps)
-    for (const Dispatch& dispatch : step) regions.insert(regions.end(), dispatch.regions.begin(), dispatch.regions.end());
+    for (const Dispatch& dispatch : step)
+      regions.insert(regions.end(), dispatch.regions.begin(), dispatch.regions.end());
   std::erase_if(regions, [](const Region& region) { return region.place.storage != Storage::Arena || !region.bytes; });
 
   size_t end = kAlignment, largest = 0;

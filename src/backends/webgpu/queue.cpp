@@ -107,8 +107,8 @@ std::pair<Queue::Allocation, size_t> Queue::find(const Tensor& tensor) const {
   const auto address = reinterpret_cast<uintptr_t>(tensor.raw());
   const std::lock_guard lock(memory_mutex_);
   auto found = allocations_.upper_bound(address);
-  const bool is_ours = found != allocations_.begin() &&
-                       (--found, address - found->first + tensor.byte_count() <= found->second.bytes);
+  const bool is_ours =
+      found != allocations_.begin() && (--found, address - found->first + tensor.byte_count() <= found->second.bytes);
   require(is_ours, "a tensor on {} must come from cotan: memory there cannot be wrapped", gpu_.device());
   return {found->second, address - found->first};
 }
@@ -181,7 +181,8 @@ Owned<wgpu::Buffer> Queue::arena_page(size_t index, size_t bytes) {
   Owned<wgpu::Buffer> buffer = page.buffer.lock();
   if (buffer && page.bytes >= bytes) return buffer;
   // Growing by half at least bounds what the smaller ones add up to.
-  if (buffer) bytes = std::max(bytes, std::min<size_t>(page.bytes / 2 * 3, gpu_.abilities().buffer_bytes) & -kAlignment);
+  if (buffer)
+    bytes = std::max(bytes, std::min<size_t>(page.bytes / 2 * 3, gpu_.abilities().buffer_bytes) & -kAlignment);
   buffer = make_storage(bytes);
   page = {buffer, bytes};
   return buffer;

@@ -73,7 +73,8 @@ std::string print_get(const Accessor& accessor, const Binding& binding) {
       return fmt::format("join_{}({}, {})", accessor.dtype, word(index), word(index + 1));
     return fmt::format("decode_{}({} >> {}u)", accessor.dtype, word(index), byte % kWordBytes * 8);
   });
-  return text + fmt::format("  return {}({});\n", accessor.lanes ? lanes_type(accessor.dtype, accessor.lanes) : "", values);
+  return text +
+         fmt::format("  return {}({});\n", accessor.lanes ? lanes_type(accessor.dtype, accessor.lanes) : "", values);
 }
 
 std::string print_put(const Accessor& accessor, const Binding& binding) {
@@ -173,7 +174,9 @@ class Linker {
       if (const auto found = definitions->find(name); found != definitions->end()) return add(found->second);
 
     std::string_view rest = name;
-    const auto take = [&](std::string_view end) { return rest.ends_with(end) && (rest.remove_suffix(end.size()), true); };
+    const auto take = [&](std::string_view end) {
+      return rest.ends_with(end) && (rest.remove_suffix(end.size()), true);
+    };
     const bool has_lanes = take("_lanes"), gets = take("_get"), adds = !gets && take("_add");
     if (!gets && !adds && !take("_put")) return;
     const auto found = shader_.memories_.find(rest);
@@ -192,7 +195,8 @@ class Linker {
   }
 
   size_t binding_for(const Region& region) {
-    const auto found = std::ranges::find(bindings_, region.place, [](const Binding& each) { return each.region.place; });
+    const auto found =
+        std::ranges::find(bindings_, region.place, [](const Binding& each) { return each.region.place; });
     const size_t index = found - bindings_.begin();
     if (found == bindings_.end()) bindings_.push_back({region});
     return index;
@@ -234,8 +238,9 @@ Dispatch Shader::link(std::string_view entry, int64_t groups, int group_size, co
                       const Region& fault) const {
   const int64_t down = divide_up(groups, abilities.groups_per_axis), across = divide_up(groups, down);
   if (down > abilities.groups_per_axis) {
-    fail(ErrorKind::Unsupported, "a kernel needs {} workgroups, but the adapter's maxComputeWorkgroupsPerDimension is {}",
-         groups, abilities.groups_per_axis);
+    fail(ErrorKind::Unsupported,
+         "a kernel needs {} workgroups, but the adapter's maxComputeWorkgroupsPerDimension is {}", groups,
+         abilities.groups_per_axis);
   }
   Shader whole = *this;
   whole.number("groups", groups).number("groups_across", across).number("zero", 0);

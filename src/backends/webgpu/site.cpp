@@ -106,7 +106,8 @@ void Site::add_kernel(Shader& shader, const Kernel& kernel, const PrintedKernel&
 }
 
 void Site::run(const Kernel& kernel) {
-  const GpuLimits limits{.max_group_size = kGroupSize, .most_lanes = kVectorLanes, .processors = abilities().processors};
+  const GpuLimits limits{
+      .max_group_size = kGroupSize, .most_lanes = kVectorLanes, .processors = abilities().processors};
   const auto [in_order, partials_bytes] = print_kernel(kernel, dialect(), limits);
   const Region partials = scratch({{static_cast<int64_t>(partials_bytes)}, DType::U8}).region;
   for (const PrintedKernel& printed : in_order) {

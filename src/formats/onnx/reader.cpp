@@ -147,10 +147,12 @@ class Census {
   }
   void node(std::string_view message) {
     if (++nodes_ > kMaxNodes) fail(ErrorKind::Unsupported, "it has more than the limit, {} nodes", kMaxNodes);
-    walk(message, [&](Fields& field) { field.number() == node_field::kAttribute ? attribute(field.bytes()) : field.skip(); });
+    walk(message,
+         [&](Fields& field) { field.number() == node_field::kAttribute ? attribute(field.bytes()) : field.skip(); });
   }
   void attribute(std::string_view message) {
-    walk(message, [&](Fields& field) { field.number() == attribute_field::kGraph ? graph(field.bytes()) : field.skip(); });
+    walk(message,
+         [&](Fields& field) { field.number() == attribute_field::kGraph ? graph(field.bytes()) : field.skip(); });
   }
 
   size_t parts_ = 0, nodes_ = 0;

@@ -21,14 +21,15 @@ void expect_like_reference(const Graph& graph, const Feeds& feeds, double tolera
   for (size_t output = 0; output < got.size(); ++output) {
     const Numbers a = got[output].to_vector<double>(), b = wanted[output].to_vector<double>();
     for (size_t at = 0; at < a.size(); ++at) {
-      const bool is_near = std::isfinite(b[at]) && std::abs(a[at] - b[at]) <= tolerance * std::max(std::abs(b[at]), floor);
+      const bool is_near =
+          std::isfinite(b[at]) && std::abs(a[at] - b[at]) <= tolerance * std::max(std::abs(b[at]), floor);
       EXPECT_TRUE(is_near || a[at] == b[at] || (std::isnan(a[at]) && std::isnan(b[at])))
           << a[at] << " at " << at << " of output " << output << ", expected " << b[at];
     }
   }
 }
 
-const Numbers kEdges{0,  1e-20, -1e-6, 0.01, 0.29, -0.36,    0.5,       0.99, 1,   -1,  1.2,
+const Numbers kEdges{0,  1e-20, -1e-6, 0.01, 0.29, -0.36,  0.5,      0.99,     1,         -1, 1.2,
                      -2, 3,     -7.5,  20,   1e4,  -3.1e9, 1.234e30, HUGE_VAL, -HUGE_VAL, NAN};
 
 TEST_F(OnAnAdapter, FunctionsAreAccurateAndKeepNanAndInfinity) {
@@ -131,7 +132,8 @@ TEST_F(OnAnAdapter, LongLinesAreRightBeyondTheSoftwareDriversLoopLimit) {
 
 TEST_F(OnAnAdapter, ALoopThatTheDriverEndsEarlyIsAnErrorAndNotAWrongResult) {
   constexpr int64_t kWindow = 70000;
-  const Graph graph = graph_of([](Graph& g) -> Values { return {avgpool(g.input("x", {1, 1, kWindow}), {.window = {kWindow}})}; });
+  const Graph graph =
+      graph_of([](Graph& g) -> Values { return {avgpool(g.input("x", {1, 1, kWindow}), {.window = {kWindow}})}; });
   try {
     EXPECT_NEAR(run(Device::Gpu, graph, {{"x", Tensor::full({1, 1, kWindow}, 2)}})[0].item<double>(), 2, 1e-5);
   } catch (const Error& error) {

@@ -32,7 +32,8 @@ TEST(WebGpu, AnswersWhatItSupportsWithoutAnAdapter) {
 
 TEST(WebGpu, MetalSaysWhereItIsAndAssumesTheDefaultLimits) {
   if (is_available(Device::Metal)) GTEST_SKIP() << "this machine has Metal";
-  EXPECT_TRUE(fails_with("device metal is not available", [] { Tensor::zeros({1}).to(Device::Metal); }, ErrorKind::Device));
+  EXPECT_TRUE(
+      fails_with("device metal is not available", [] { Tensor::zeros({1}).to(Device::Metal); }, ErrorKind::Device));
   EXPECT_TRUE(supports_graph(Device::Metal, doubled({32 << 20}, DType::F32)));
   EXPECT_TRUE(is_refused(doubled({33 << 20}, DType::F32), "maxStorageBufferBindingSize is 134217728", Device::Metal));
 }
@@ -58,7 +59,8 @@ TEST_F(OnAnAdapter, WithoutInt64NothingIsNarrowedSilently) {
     const Graph graph = graph_of([&](Graph& g) -> Values { return {op(g.input("x", {}, DType::I64))}; });
     return run(Device::Gpu, graph, {{"x", {x}}})[0].item<int64_t>();
   };
-  const auto expect_limit = [&](const std::function<Value(const Value&)>& op, int64_t last, int64_t wanted, int64_t next) {
+  const auto expect_limit = [&](const std::function<Value(const Value&)>& op, int64_t last, int64_t wanted,
+                                int64_t next) {
     EXPECT_EQ(result(op, last), wanted);
     EXPECT_TRUE(fails_with("no shader-int64", [&] { result(op, next); })) << next;
   };
@@ -71,8 +73,9 @@ TEST_F(OnAnAdapter, WithoutInt64NothingIsNarrowedSilently) {
   expect_limit([](const Value& x) { return cast(cast(x, DType::U32), DType::I64); }, 5, 5, -1);
 
   EXPECT_TRUE(is_refused(doubled({3}, DType::U64), "u64 needs an adapter with shader-int64"));
-  EXPECT_TRUE(is_refused(graph_of([](Graph& g) -> Values { return {g.input("x", {}, DType::I64) + (int64_t{1} << 40)}; }),
-                         "1099511627776 needs an adapter with shader-int64"));
+  EXPECT_TRUE(
+      is_refused(graph_of([](Graph& g) -> Values { return {g.input("x", {}, DType::I64) + (int64_t{1} << 40)}; }),
+                 "1099511627776 needs an adapter with shader-int64"));
 }
 
 TEST_F(OnAnAdapter, WorkIsSplitToStayWithinBindingsBuffersAndDispatches) {
@@ -86,9 +89,11 @@ TEST_F(OnAnAdapter, WorkIsSplitToStayWithinBindingsBuffersAndDispatches) {
   EXPECT_TRUE(matches_cpu(graph));
 
   EXPECT_TRUE(is_refused(doubled({33 << 10}, DType::F32), "maxStorageBufferBindingSize is 131072"));
-  EXPECT_TRUE(fails_with("maxBufferSize is 262144", [] { Tensor::zeros({65 << 10}).to(Device::Gpu); }, ErrorKind::Unsupported));
-  EXPECT_TRUE(fails_with("maxComputeWorkgroupsPerDimension is 7",
-                         [] { Session(Device::Gpu).compile(doubled({32001}, DType::F32)); }, ErrorKind::Unsupported));
+  EXPECT_TRUE(
+      fails_with("maxBufferSize is 262144", [] { Tensor::zeros({65 << 10}).to(Device::Gpu); }, ErrorKind::Unsupported));
+  EXPECT_TRUE(fails_with(
+      "maxComputeWorkgroupsPerDimension is 7", [] { Session(Device::Gpu).compile(doubled({32001}, DType::F32)); },
+      ErrorKind::Unsupported));
 }
 
 TEST_F(OnAnAdapter, ALostDeviceIsAnErrorWhateverIsAskedOfIt) {
@@ -96,8 +101,7 @@ TEST_F(OnAnAdapter, ALostDeviceIsAnErrorWhateverIsAskedOfIt) {
   const CompiledGraph compiled = Session(Device::Gpu).compile(doubled({2}, DType::F32));
   const Tensor result = compiled.run({{"x", {1, 2}}})[0];
   wgpu::api().destroy_device(Queue::of(Device::Gpu).gpu().handle());
-  const std::function<void()> uses[] = {[&] { result.to_vector<float>(); },
-                                        [&] { compiled.run({{"x", {1, 2}}}); },
+  const std::function<void()> uses[] = {[&] { result.to_vector<float>(); }, [&] { compiled.run({{"x", {1, 2}}}); },
                                         [] { Tensor::zeros({3}).to(Device::Gpu); },
                                         [] { Session(Device::Gpu).compile(doubled({3}, DType::I32)); }};
   for (const auto& use : uses) EXPECT_TRUE(fails_with("device gpu was lost", use, ErrorKind::Device));

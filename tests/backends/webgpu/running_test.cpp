@@ -26,7 +26,8 @@ TEST_F(OnAnAdapter, SlicesThatShareWordsServeAsInputsParametersAndOutputs) {
   EXPECT_TRUE(holds(bytes.rows(3, 6).clone(), {4, 5, 6}));
 
   float host = 0;
-  EXPECT_TRUE(fails_with("cannot be wrapped", [&] { Tensor::wrap(&host, {{1}, DType::F32}, {}, Device::Gpu).item<float>(); }));
+  EXPECT_TRUE(
+      fails_with("cannot be wrapped", [&] { Tensor::wrap(&host, {{1}, DType::F32}, {}, Device::Gpu).item<float>(); }));
 }
 
 TEST_F(OnAnAdapter, RunsThatAreQueuedKeepTheirOwnInputsAndFaults) {
@@ -57,7 +58,8 @@ TEST_F(OnAnAdapter, AProfileTimesEachStepWithOrWithoutTimestamps) {
 
 TEST_F(OnAnAdapter, TrainingFollowsCpuWithOneSubmissionForEachStep) {
   const Func model("net", [](Graph& graph) {
-    const Value x = conv2d(graph.input("x", {16, 3, 8, 8}), graph.param("filter", Tensor::normal({8, 3, 3, 3}, 1, 0.2)));
+    const Value x =
+        conv2d(graph.input("x", {16, 3, 8, 8}), graph.param("filter", Tensor::normal({8, 3, 3, 3}, 1, 0.2)));
     return matmul(flatten(gelu(batch_norm_layer(x, "norm")), 1), graph.param("w", Tensor::normal({288, 5}, 2, 0.05)));
   });
   const Feeds batch{{"x", Tensor::normal({16, 3, 8, 8}, 3)}, {"y", Tensor::normal({16, 5}, 4)}};

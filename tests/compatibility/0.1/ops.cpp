@@ -45,8 +45,10 @@ void arrays() {
   SHOW(concat, {x, y}, 1), SHOW(stack, {x, y}, 1), show("split", split(x, {1, 2}, 1)[1]), SHOW(tile, x, {2, 1});
   for (const PadMode mode : {PadMode::Constant, PadMode::Edge, PadMode::Reflect, PadMode::Wrap})
     SHOW(pad, x, {0, 2}, {1, 0}, {.mode = mode, .value = 3});
-  SHOW(gather, x, i, 1), SHOW(gather_along, x, 2 - i, 1), SHOW(one_hot, i, 4, DType::F32), SHOW(matmul, x, transpose(y));
-  for (const ScatterMode mode : {ScatterMode::Replace, ScatterMode::Add, ScatterMode::Mul, ScatterMode::Max, ScatterMode::Min})
+  SHOW(gather, x, i, 1), SHOW(gather_along, x, 2 - i, 1), SHOW(one_hot, i, 4, DType::F32),
+      SHOW(matmul, x, transpose(y));
+  for (const ScatterMode mode :
+       {ScatterMode::Replace, ScatterMode::Add, ScatterMode::Mul, ScatterMode::Max, ScatterMode::Min})
     SHOW(scatter_along, x, i / 2, y, 1, mode);
   SHOW(fold_in, key, 7), SHOW(random_bits, key, {3}), SHOW(random_uniform, key, {3}, DType::F32);
   SHOW(random_normal, key, {3}), SHOW(dropout, x, 0.25, key);
@@ -59,8 +61,10 @@ void activations() {
   SHOW(log_sigmoid, x), SHOW(clip, x, -0.5, 0.5), SHOW(softmax, x, 0), SHOW(log_softmax, x), SHOW(relu_backward, x, dy);
   SHOW(activation_backward, Activation::Clip, x, dy, {.alpha = -1, .beta = 1});
   using enum Activation;
-  for (const Activation kind : {Relu, Gelu, GeluTanh, Silu, Sigmoid, Tanh, Exp, Log, Sqrt, Rsqrt, Neg, Abs, Reciprocal, Sin, Cos, Tan, Atan, Erf,
-  Round, Floor, Ceil, Sign, Softplus, Elu, LeakyRelu, HardSwish, HardSigmoid, Mish, Softsign, LogSigmoid, Clip})
+  for (const Activation kind :
+       {Relu,     Gelu,       GeluTanh,  Silu,      Sigmoid,     Tanh, Exp,      Log,        Sqrt,  Rsqrt, Neg,
+        Abs,      Reciprocal, Sin,       Cos,       Tan,         Atan, Erf,      Round,      Floor, Ceil,  Sign,
+        Softplus, Elu,        LeakyRelu, HardSwish, HardSigmoid, Mish, Softsign, LogSigmoid, Clip})
     SHOW(activation, kind, abs(x) + 0.1);
   SHOW(softmax_cross_entropy_with_logits, x, labels, {.ignore_index = 0});
   SHOW(softmax_cross_entropy_backward, x, labels, normal({2}));
@@ -85,25 +89,35 @@ void norms() {
 }
 
 void windows() {
-  const Value x = normal({1, 2, 5, 5}), w = normal({2, 2, 3, 3}, 2), bias = normal({2}, 3), dy = normal({1, 2, 3, 3}, 4);
+  const Value x = normal({1, 2, 5, 5}), w = normal({2, 2, 3, 3}, 2), bias = normal({2}, 3),
+              dy = normal({1, 2, 3, 3}, 4);
   SHOW(conv, x, normal({2, 1, 2, 2}), bias, {.stride = {2}, .padding = {1, 0}, .dilation = {2}, .groups = 2});
   SHOW(conv, x, w), SHOW(conv2d, x, w), SHOW(conv2d, x, w, bias), SHOW(conv2d_backward_input, x, w, dy);
   SHOW(conv2d_backward_weight, x, w, dy), SHOW(conv_transpose, x, w);
-  SHOW(conv_transpose, x, w, bias, {.stride = {2}, .padding = {1}, .output_padding = {1}, .dilation = {1}, .groups = 1});
+  SHOW(conv_transpose, x, w, bias,
+       {.stride = {2}, .padding = {1}, .output_padding = {1}, .dilation = {1}, .groups = 1});
   const PoolOptions pool{.window = {2}, .ceil_mode = true};
   SHOW(maxpool, x, {.window = {2}, .stride = {1}, .padding = {1}, .dilation = {2}}), SHOW(maxpool_indices, x, pool);
   SHOW(maxpool2d, x, pool), SHOW(maxpool2d_backward, x, dy, pool), SHOW(avgpool2d, x, pool);
   SHOW(avgpool, x, {.window = {3}, .padding = {1}, .count_padding = true});
-  SHOW(resize, x, {7, 3}, {.mode = ResizeMode::Linear, .align_corners = true}), SHOW(resize, x, {7}, {ResizeMode::Nearest});
+  SHOW(resize, x, {7, 3}, {.mode = ResizeMode::Linear, .align_corners = true}),
+      SHOW(resize, x, {7}, {ResizeMode::Nearest});
 }
 
 void attentions() {
   using enum AttentionLayout;
   const Value q = normal({1, 2, 3, 4}), k = normal({1, 2, 3, 4}, 2), v = normal({1, 2, 3, 4}, 3), bias = normal({3, 3});
-  const AttentionOptions options{.scale = 0.3, .causal = true, .window = 3, .query_offset = 1, .mask = bias > -1.3, .bias = bias,
-                                 .dropout = 0.25, .dropout_key = g.constant(Tensor({1U, 2U}, {2}))};
+  const AttentionOptions options{.scale = 0.3,
+                                 .causal = true,
+                                 .window = 3,
+                                 .query_offset = 1,
+                                 .mask = bias > -1.3,
+                                 .bias = bias,
+                                 .dropout = 0.25,
+                                 .dropout_key = g.constant(Tensor({1U, 2U}, {2}))};
   SHOW(attention, q, k, v, BHSD, options);
-  for (const MaskKind mask : {MaskKind::None, MaskKind::Causal, MaskKind::CausalTopLeft}) SHOW(attention, q, k, v, BSHD, mask);
+  for (const MaskKind mask : {MaskKind::None, MaskKind::Causal, MaskKind::CausalTopLeft})
+    SHOW(attention, q, k, v, BSHD, mask);
   const AttentionGradients gradients = attention_backward(q, k, v, q, BHSD, options);
   show("attention_backward", gradients.dq + gradients.dk * gradients.dv + sum(abs(gradients.dbias)));
   show("attention_backward", attention_backward(q, k, v, q, BSHD, MaskKind::Causal).dq);

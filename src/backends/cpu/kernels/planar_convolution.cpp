@@ -67,9 +67,9 @@ HWY_NOINLINE void convolve_rows(const PlanarBlock& block, Interval channels, int
         __builtin_prefetch(later + line % Rows * block.later_row_stride + line / Rows * kLineFloats, 0, 2);
     }
     for (int64_t channel = channels.begin; channel < channels.end; channel += Channels)
-      convolve_tile<Channels, Rows, decltype(vectors)::value>(block, block.source + row * block.source_stride + x,
-                                             block.weights + channel * block.offsets.size(),
-                                             channel * block.plane_stride + row * block.row_stride + x, x);
+      convolve_tile<Channels, Rows, decltype(vectors)::value>(
+          block, block.source + row * block.source_stride + x, block.weights + channel * block.offsets.size(),
+          channel * block.plane_stride + row * block.row_stride + x, x);
   };
   int64_t x = 0;
   for (; x + Vectors * kLanes <= block.columns; x += Vectors * kLanes)
@@ -144,7 +144,8 @@ PlanarConvolution::PlanarConvolution(const ConvolutionShape& shape, int threads)
   const int64_t depth = inputs_ * kernel_taps(shape.window), columns = ceil_div(width_.output, segments_);
   const auto results = static_cast<double>(batch_ * shape.out_channels * output_pixels(shape.window));
   threads_ = useful_threads(threads, results * static_cast<double>(depth + 8) / 16);
-  band_ = std::min(height_.output, round_up(std::max(kPiecePixels / columns, 2 * span_of(height_, 1) - 1), kPlanarRows));
+  band_ =
+      std::min(height_.output, round_up(std::max(kPiecePixels / columns, 2 * span_of(height_, 1) - 1), kPlanarRows));
   if (has_padding(height_) || has_padding(width_)) {
     row_stride_ = whole_lines(span_of(width_, columns));
     plane_stride_ = odd_lines(span_of(height_, band_) * row_stride_ + kWidestPanel);

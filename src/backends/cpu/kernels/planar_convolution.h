@@ -49,7 +49,7 @@ class PlanarConvolution {
   int threads_;
   Isa isa_;
   int64_t band_, segments_;  // the rows of a task, and the parts into which tasks cut the width
-  int64_t copy_floats_ = 0;   // 0 if there is no padding, and x is read where it lies
+  int64_t copy_floats_ = 0;  // 0 if there is no padding, and x is read where it lies
   int64_t row_stride_, plane_stride_;
   std::vector<int64_t> offsets_;  // of each input channel and tap
 };

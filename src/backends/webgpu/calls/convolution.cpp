@@ -84,14 +84,15 @@ Product as_product(const Site& site, OpKind kind, const Sizes& sizes) {
   const Memory first = site.operand(0), second = site.operand(1);
   const bool in_fours = fan_in % 4 == 0, out_fours = fan_out % 4 == 0;
   if (kind == OpKind::Conv) {
-    return {.batches = groups,
-            .rows = outputs,
-            .columns = fan_out,
-            .depth = taps * fan_in,
-            .left = {first, "return x_at(batch, outer, depth);", true, in_fours, true},
-            .right = {second, "return (batch * kFanOut + outer) * kTaps * kFanIn + depth;", true, taps * fan_in % 4 == 0},
-            .batch_stride = fan_out,
-            .row_stride = groups * fan_out};
+    return {
+        .batches = groups,
+        .rows = outputs,
+        .columns = fan_out,
+        .depth = taps * fan_in,
+        .left = {first, "return x_at(batch, outer, depth);", true, in_fours, true},
+        .right = {second, "return (batch * kFanOut + outer) * kTaps * kFanIn + depth;", true, taps * fan_in % 4 == 0},
+        .batch_stride = fan_out,
+        .row_stride = groups * fan_out};
   }
   if (kind == OpKind::ConvBackwardInput) {
     return {.batches = groups,

@@ -184,8 +184,8 @@ void lower_scatter(Site& site) {
   shader.memory("indices", site.operand(1)).memory("updates", site.operand(2)).memory("result", site.result());
   shader.number("size", shape[axis]).number("lookup", site.index_check(describe_node(site.node()), shape[axis]));
   shader.flag("kWraps", wraps).define(kScatter);
-  shader.define(
-      fmt::format("fn index_offset(at: i32) -> i32 {{ return {}; }}", offset_in(broadcast(site.view(1), updates), "at")));
+  shader.define(fmt::format("fn index_offset(at: i32) -> i32 {{ return {}; }}",
+                            offset_in(broadcast(site.view(1), updates), "at")));
   if (mode == ScatterMode::Add && size_of(dtype) == sizeof(uint32_t))
     return site.launch_each(shader.define(for_type(kScatterAtOnce, dtype)), updates.element_count());
 
@@ -193,7 +193,8 @@ void lower_scatter(Site& site) {
   shader.define(for_type(replaced(kScatterInOrder, "MODE", kModes[static_cast<int>(mode)]), dtype));
   const int64_t most = site.abilities().most_turns();
   for (int64_t first = 0; first < lines.split.length; first += most)
-    site.launch_each(shader.number("first", first).number("end", std::min(first + most, lines.split.length)), lines.count());
+    site.launch_each(shader.number("first", first).number("end", std::min(first + most, lines.split.length)),
+                     lines.count());
 }
 
 }  // namespace cotan::webgpu

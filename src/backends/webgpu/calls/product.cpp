@@ -1,5 +1,6 @@
 // A group computes one tile of the result. It takes the depth in steps: its threads copy a panel of each factor to
-// workgroup memory, and each then adds to its own sums, which stay in registers, while the next panels are on their way.
+// workgroup memory, and each then adds to its own sums, which stay in registers, while the next panels are on their
+// way.
 //
 // Panels are fetched in blocks of four by four, so that a thread can turn one over if its factor runs along the depth.
 #include "backends/webgpu/calls/product.h"
@@ -24,8 +25,8 @@ struct Tile {
 };
 
 constexpr Tile kTiles[] = {
-    {128, 128, 32, 8, 8, 0.77}, {128, 128, 16, 8, 8, 0.70}, {128, 64, 16, 8, 8, 0.66}, {64, 64, 16, 8, 4, 0.55}, {32, 32, 16, 4, 4, 0.35},
-    {128, 16, 16, 4, 4, 0.30},  {16, 128, 16, 4, 4, 0.30},
+    {128, 128, 32, 8, 8, 0.77}, {128, 128, 16, 8, 8, 0.70}, {128, 64, 16, 8, 8, 0.66}, {64, 64, 16, 8, 4, 0.55},
+    {32, 32, 16, 4, 4, 0.35},   {128, 16, 16, 4, 4, 0.30},  {16, 128, 16, 4, 4, 0.30},
 };
 
 constexpr std::string_view kShared = R"(
@@ -189,7 +190,8 @@ Choice choose(const Product& product, DType dtype, const Abilities& abilities) {
   return best;
 }
 
-void define_factor(Shader& shader, const std::string& side, const Factor& factor, int64_t count, int size, int threads) {
+void define_factor(Shader& shader, const std::string& side, const Factor& factor, int64_t count, int size,
+                   int threads) {
   shader.memory(side, factor.memory, 4).number(side + "_count", count);
   shader.constant(side + "_quads", size / 4).constant(side + "_threads", threads);
   shader.flag(side + "_is_deep", factor.runs_along_depth).flag(side + "_pads", factor.has_padding);
@@ -225,7 +227,8 @@ std::string print_registers(const Tile& tile, DType dtype, bool unrolls) {
   }
   const std::string ends = fmt::format(
       "  var sums = array({});\n"
-      "  for (var sum = 0; sum < {}; sum++) {{ finish(origin, split, down, across, sum, sums[sum]); }}\n", sums, count);
+      "  for (var sum = 0; sum < {}; sum++) {{ finish(origin, split, down, across, sum, sums[sum]); }}\n",
+      sums, count);
   return fmt::format(R"({}
 fn fetch_all(origin: Origin, depth: i32, thread: i32) {{
 {}}}

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t kOldestOpset = 7;  // older ones broadcast by other rules
 constexpr int64_t kNewestOpset = 26;
-constexpr int kMaxCallDepth = 64;             // each level of a model's modules may be a function
+constexpr int kMaxCallDepth = 64;  // each level of a model's modules may be a function
 
 void sort_nodes(std::vector<NodeDef>& nodes) {
   std::unordered_map<std::string_view, size_t> producers;
@@ -123,7 +123,8 @@ class Inliner {
       fail(ErrorKind::Unsupported, "its functions nest deeper than the limit, {}", kMaxCallDepth);
   }
   static void check_size(size_t nodes) {
-    if (nodes > kMaxNodes) fail(ErrorKind::Unsupported, "its functions expand to more than the limit, {} nodes", kMaxNodes);
+    if (nodes > kMaxNodes)
+      fail(ErrorKind::Unsupported, "its functions expand to more than the limit, {} nodes", kMaxNodes);
   }
 
   std::vector<NodeDef> instantiate(const FunctionDef& function, const NodeDef& caller) {

@@ -99,7 +99,8 @@ class Flow {
     if (gives_angles(node)) return kRotary;
     if (is_filler(node, value, suspect_fillers)) return kFiller;
     // An exporter may spread one zero over the channels, for every convolution that has no bias.
-    if (value.shape().rank() == 0 && (is_any(node, {"Conv", "ConvTranspose"}) || node.op_type.ends_with("Normalization")))
+    if (value.shape().rank() == 0 &&
+        (is_any(node, {"Conv", "ConvTranspose"}) || node.op_type.ends_with("Normalization")))
       return kScalar;
     if (is_linear(node) || node.op_type == "PRelu" || node.op_type.ends_with("Normalization")) return {};
     if (is_arithmetic(node) && scales_integer_product(use)) return kScale;

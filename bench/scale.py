@@ -28,7 +28,7 @@ def deep_graph(nodes: int) -> cotan.Graph:
 def compile_with_gradients(nodes: int) -> str:
     idle, graph = resident_bytes(), deep_graph(nodes)
     start = time.perf_counter()
-    gradient = cotan.grad_with_loss(graph, [param.name for param in graph.params()])
+    gradient = cotan.grad_with_loss(graph, graph.params())
     loss, *_ = cotan.Session("cpu").compile(gradient).run({"x": np.ones((4, WIDTH), "f")})
     seconds = time.perf_counter() - start
     assert np.isfinite(np.asarray(loss))
@@ -71,8 +71,9 @@ def large_model() -> str:
         saved = time.perf_counter()
         (y,) = cotan.load_onnx(second).run_on("cpu", {"x": np.ones((1, side), "f")})
         np.testing.assert_allclose(y, 2**layers, rtol=1e-4)
+        saving, running = saved - start, time.perf_counter() - saved
         size = Path(f"{second}.data").stat().st_size / 1e9
-        return f"A model of {size:.1f} GB opens and saves in {saved - start:.1f} s, and opens and runs in {time.perf_counter() - saved:.1f} s."
+        return f"A model of {size:.1f} GB opens and saves in {saving:.1f} s, and opens and runs in {running:.1f} s."
 
 
 def main() -> None:

@@ -112,7 +112,7 @@ class Plan(NamedTuple):
 
 
 class DeviceStatus(NamedTuple):
-    """`detail` is the hardware, or why the device is unavailable and what to install. An emulated GPU runs on the CPU."""
+    """`detail` is the hardware, or why it is unavailable and what to install. An emulated GPU runs on the CPU."""
 
     device: Device
     available: bool

@@ -54,6 +54,17 @@ def test_outputs_match_onnx_runtime_at_two_sizes(compute, name, exporter):
         assert error_of(found, session.run(None, inputs)[0]) < 1e-4
 
 
+@pytest.mark.parametrize("device", ["cuda", "gpu", "mlx"])
+@pytest.mark.parametrize("name", ["resnet18", "minilm"])
+def test_other_devices_match_the_cpu(cotan, compute, name, device):
+    status = next(row for row in json.loads(cotan("devices", "--json").stdout)["devices"] if row["device"] == device)
+    if not status["available"]:
+        pytest.skip(status["detail"])
+    path, inputs, output = zoo.onnx_file(name), zoo.inputs(name, 2, 21), zoo.MODELS[name].output
+    found, expected = (compute("run", path, inputs, "--device", where)[output] for where in (device, "cpu"))
+    assert error_of(found, expected) < 1e-4
+
+
 def fold_batch_norms(network):
     """As the exporters do, so that the network's weights are the file's."""
     for parent in list(network.modules()):

@@ -15,7 +15,8 @@ ONLY_ON_LINUX = r"""
      | copy_file_range | sigtimedwait)\b
 """
 NOT_IN_APPLES_LIBRARY = r"""
-    std::(jthread | atomic_ref | execution | osyncstream | move_only_function | atomic<std::shared_ptr) | <bits/ | __gnu_cxx
+    std::(jthread | atomic_ref | execution | osyncstream | move_only_function | atomic<std::shared_ptr)
+  | <bits/ | __gnu_cxx
 """
 
 

@@ -183,7 +183,8 @@ def test_every_rank_is_told_of_a_disagreement_or_a_failure_and_can_go_on():
         refused("number of epochs differs", lambda: trainer.fit(data, epochs=1 + rank))
         trainer.step(data)
         refused('''the batch's "x" differs''', lambda: trainer.step(other))
-        refused("rank 0 is taking a step, and rank 1 is evaluating", lambda: [trainer.step, trainer.evaluate][rank](data))
+        call = [trainer.step, trainer.evaluate][rank]
+        refused("rank 0 is taking a step, and rank 1 is evaluating", lambda: call(data))
         refused("rank 0: absent", lambda: trainer.load_checkpoint("absent"))
 
         before = trainer.save_checkpoint()

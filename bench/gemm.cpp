@@ -111,7 +111,7 @@ double measure_apart(Side side, const Problem& problem, int threads) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const int threads = Session(Device::Cpu).with_threads(argc > 1 ? std::atoi(argv[1]) : 0).threads();
+  const int threads = Session(Device::Cpu).with_threads(argc > 1 ? std::stoi(argv[1]) : 0).threads();
   std::printf("GFLOP/s on %d threads; OpenBLAS runs its %s kernels.\n\n", threads, openblas_get_corename());
   std::printf("| M x N x K | | cotan | oneDNN | OpenBLAS | Ratio |\n|---|---|---|---|---|---|\n");
   for (const Problem& p : kProblems) {

@@ -27,9 +27,9 @@ constexpr int64_t kSizes[] = {1 << 14, 1 << 18, 1 << 23};  // three such tensors
 /// Each chain is written once, for graph values and for floats.
 float relu(float x) { return x < 0 ? 0 : x; }
 using std::sqrt;
-const auto kAffine = [](auto a, auto b) { return relu(a * 1.5F + b) * 0.5F; };
-const auto kPolynomial = [](auto a, auto b) { return (((a * 0.1F + 0.2F) * a + 0.3F) * a + 0.4F) * b + a; };
-const auto kNormalised = [](auto a, auto b) { return (a * 0.9F + b * 0.1F) / (sqrt(b * b + 1.0F) + 0.001F); };
+const auto kAffine = [](auto&& a, auto&& b) { return relu(a * 1.5F + b) * 0.5F; };
+const auto kPolynomial = [](auto&& a, auto&& b) { return (((a * 0.1F + 0.2F) * a + 0.3F) * a + 0.4F) * b + a; };
+const auto kNormalised = [](auto&& a, auto&& b) { return (a * 0.9F + b * 0.1F) / (sqrt(b * b + 1.0F) + 0.001F); };
 
 VECTOR_LOOP void affine(const float* a, const float* b, float* __restrict y, int64_t count) {
   for (int64_t i = 0; i < count; ++i) y[i] = kAffine(a[i], b[i]);

@@ -48,7 +48,7 @@ double with_widest() { return multiply_add<Floats4, 24>(); }
 }  // namespace
 
 int main(int count, char** words) {
-  const int threads = count > 1 ? std::atoi(words[1]) : 1;
+  const int threads = count > 1 ? std::stoi(words[1]) : 1;
   double best = 0;
   for (int round = 0; round < kRounds; ++round) {
     const double start = cotan::cli::now();

@@ -166,7 +166,7 @@ Names Like<Names>::operator*() const {
 template <>
 Path Like<Path>::operator*() const {
   const auto encoded = nb::cast<nb::bytes>(nb::module_::import_("os").attr("fsencode")(object));
-  const std::string text(encoded.c_str(), encoded.size());
+  std::string text(encoded.c_str(), encoded.size());
   if (text.find('\0') != std::string::npos) throw Error(ErrorKind::InvalidArgument, "a path cannot hold a null byte");
   return text;
 }

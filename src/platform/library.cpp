@@ -53,7 +53,7 @@ Paths find_own_folders() {
 
 // The folder of cotan's library, if known. Found at once, since the path may be relative to a folder that is left
 // later.
-const Paths kOwnFolders = find_own_folders();
+const Paths kOwnFolders = find_own_folders();  // NOLINT(bugprone-throwing-static-initialization)
 
 /// Patterns for the site-packages folders that the user is likely to mean, best first.
 Paths python_folders() {

@@ -51,7 +51,7 @@ std::vector<Session> sessions_for(std::vector<Device> devices, const Session& se
 
 Group::Group(const Job& job, std::vector<Device> devices, const Session& settings, int threads) : job_(job) {
   const auto turn = job.take_turn();
-  const std::string host = host_name();
+  std::string host = host_name();
   const std::vector<std::string> hosts =
       job.meet(kPurpose, {{"version of cotan", COTAN_VERSION}}, [&] { return host; });
   const Neighbours neighbours{std::count(hosts.begin(), hosts.begin() + job.rank(), host),

@@ -41,7 +41,8 @@ std::optional<std::vector<uint32_t>> unknown_nodes(const Value& value) {
   double work = 0;
   for (size_t next = 0; next < nodes.size(); ++next) {
     const Node& node = graph.nodes()[nodes[next]];
-    if (!is_source(node) && (work += work_of(graph, node)) > kMostKnownWork) return std::nullopt;
+    if (!is_source(node)) work += work_of(graph, node);
+    if (work > kMostKnownWork) return std::nullopt;
     std::ranges::for_each(node.operands, visit);
   }
   std::ranges::sort(nodes);

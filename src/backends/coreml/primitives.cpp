@@ -63,7 +63,7 @@ Value bitwise(OpKind kind, In a, In b) {
   const Value weights = a.graph().constant(Tensor(powers, {31}));
   const auto bits = [&](In x) { return lowest_bit(floor_quotient(reshape(x, {-1, 1}), weights)); };
   const Value sign_bit = cast((a < 0) & (b < 0), DType::I32) * INT32_MIN;
-  const Value both = reshape_like(sum(bits(a) * bits(b) * weights, {1}), a) + sign_bit;
+  Value both = reshape_like(sum(bits(a) * bits(b) * weights, {1}), a) + sign_bit;
   if (kind == OpKind::And) return both;
   return (kind == OpKind::Or ? a : a - both) + (b - both);
 }

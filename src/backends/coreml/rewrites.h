@@ -45,8 +45,9 @@ inline bool is_stored(const Value& value) {
 }
 
 /// The application's op on other operands. It skips the shape rule, which would make every position an i64.
-inline Value repeat(const Application& op, Values operands, const TensorType& result, AttributesPtr attributes = {}) {
-  const Node node{op.node.kind, {}, {result}, op.node.name, attributes ? std::move(attributes) : op.node.attributes};
+inline Value repeat(const Application& op, Values operands, const TensorType& result,
+                    const AttributesPtr& attributes = {}) {
+  const Node node{op.node.kind, {}, {result}, op.node.name, attributes ? attributes : op.node.attributes};
   return copy_node({op.graph, node, std::move(operands)})[0];
 }
 

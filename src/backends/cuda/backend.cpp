@@ -103,7 +103,7 @@ class CudaBackend : public Backend {
 
   Graph prepare(Graph graph, const CompileOptions& /*options*/) const override {
     graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))));
-    graph = fit_attention(expand_composites(pad_channels(graph), /*keeps_narrow_gelu=*/true));
+    graph = fit_attention(expand_composites(graph, /*keeps_narrow_gelu=*/true));
     return split_long_reductions(fit_calls(graph));
   }
 

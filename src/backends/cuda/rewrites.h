@@ -8,7 +8,4 @@ namespace cotan::cuda {
 /// Brings attention's backward op to the forms that calls.h asks for.
 Graph fit_attention(Graph graph);
 
-/// Pads the input channels of 16-bit, channels-last convolutions that have very few, as a first layer does.
-Graph pad_channels(const Graph& graph);
-
 }  // namespace cotan::cuda

@@ -56,7 +56,7 @@ Value saturate(const Value& given, DType dtype) {
 }
 
 Value fit_arg_reduction(const Application& op) {
-  const Value best = again(op, op[0].dtype() == DType::Bool ? widened(op[0]) : op[0]);
+  Value best = again(op, op[0].dtype() == DType::Bool ? widened(op[0]) : op[0]);
   if (!is_float(op[0].dtype())) return best;
   const int64_t axis = op.attributes<AxisAttributes>().axis;
   const Value nans = is_nan(op[0]);

@@ -96,7 +96,7 @@ Owned<wgpu::Buffer> Gpu::make_buffer(size_t bytes, uint64_t usage) const {
 }
 
 Pipeline Gpu::compile_one(std::string_view source) const {
-  const wgpu::Wgsl wgsl{.source = {source.data(), source.size()}};
+  const wgpu::Wgsl wgsl{.source = {source.data(), source.size()}};  // NOLINT(*-stringview-data-usage)
   const wgpu::Head head{&wgsl};
   const Owned<wgpu::Module> module = own(api().create_module(handle_, &head, kNoRuntimeChecks), api().release_module);
   check();

@@ -107,8 +107,9 @@ std::pair<Queue::Allocation, size_t> Queue::find(const Tensor& tensor) const {
   const auto address = reinterpret_cast<uintptr_t>(tensor.raw());
   const std::lock_guard lock(memory_mutex_);
   auto found = allocations_.upper_bound(address);
+  found = found == allocations_.begin() ? allocations_.end() : std::prev(found);
   const bool is_ours =
-      found != allocations_.begin() && (--found, address - found->first + tensor.byte_count() <= found->second.bytes);
+      found != allocations_.end() && address - found->first + tensor.byte_count() <= found->second.bytes;
   require(is_ours, "a tensor on {} must come from cotan: memory there cannot be wrapped", gpu_.device());
   return {found->second, address - found->first};
 }

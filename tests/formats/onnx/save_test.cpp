@@ -19,7 +19,8 @@ int renames_until_killed = 0;
 
 /// Takes the place of the C library's throughout the tests.
 extern "C" int rename(const char* from, const char* to) {  // NOLINT(readability-inconsistent-*)
-  if (renames_until_killed > 0 && --renames_until_killed == 0) raise(SIGKILL);
+  if (renames_until_killed == 1) raise(SIGKILL);
+  if (renames_until_killed > 0) --renames_until_killed;
   return renameat(AT_FDCWD, from, AT_FDCWD, to);
 }
 

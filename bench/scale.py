@@ -28,7 +28,7 @@ def deep_graph(nodes: int) -> cotan.Graph:
 def compile_with_gradients(nodes: int) -> str:
     idle, graph = resident_bytes(), deep_graph(nodes)
     start = time.perf_counter()
-    gradient = cotan.grad_with_loss(graph, graph.params())
+    gradient = cotan.grad_with_loss(graph, list(graph.params()))
     loss, *_ = cotan.Session("cpu").compile(gradient).run({"x": np.ones((4, WIDTH), "f")})
     seconds = time.perf_counter() - start
     assert np.isfinite(np.asarray(loss))

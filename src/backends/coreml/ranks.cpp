@@ -28,10 +28,10 @@ Shape around(const Shape& shape, int64_t axis) {
 }
 
 template <class Reshape>
-Value on_reshaped(const Application& op, const Reshape& reshaped, AttributesPtr attributes = {}) {
+Value on_reshaped(const Application& op, const Reshape& reshaped, const AttributesPtr& attributes = {}) {
   Values operands;
   for (const Value& operand : op.operands) operands.push_back(reshape_to(operand, reshaped(operand.shape())));
-  return repeat(op, operands, {reshaped(op.type().shape), op.type().dtype}, std::move(attributes));
+  return repeat(op, operands, {reshaped(op.type().shape), op.type().dtype}, attributes);
 }
 
 Value on_merged(const Application& op, int rank) {

@@ -148,6 +148,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--rank-of", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    sys.path.append(str(Path(__file__).resolve().parents[1] / "tools"))
     if options.rank_of:
         be_a_rank(options.rank_of[0], Path(options.rank_of[1]), options.steps)
     else:

@@ -306,5 +306,5 @@ def test_the_onnx_backend():
 def test_statistics_stay_untrained_through_a_saved_file():
     model = cotan.Func("norm", lambda g: cotan.batch_norm_layer(g.input("x", [2, 3]), "norm"))
     params = cotan.load_onnx(cotan.to_onnx(model)).graph().params()
-    untrained = {param.name: param.note for param in params if not param.trainable}
+    untrained = {name: param.note for name, param in params.items() if not param.trainable}
     assert untrained == dict.fromkeys(["norm.running_mean", "norm.running_var"], "batch-norm statistic")

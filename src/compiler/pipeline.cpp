@@ -23,9 +23,11 @@ Graph lower(const Graph& graph, const Backend& backend, PrecisionPolicy policy) 
   if (backend.optimizes() || narrows) rewritten = raise(simplify(current()));
   if (narrows) rewritten = apply_policy(current(), policy);
   rewritten = decompose(current(), [&](const Graph& owner, const Node& node) { return backend.claims(owner, node); });
-  rewritten = rewrite(current(), [](const Application& op, size_t) {
-    return op.node.kind == OpKind::StopGradient ? op.operands : Values();
-  });
+  if (std::ranges::count(current().nodes(), OpKind::StopGradient, &Node::kind) > 0) {
+    rewritten = rewrite(current(), [](const Application& op, size_t) {
+      return op.node.kind == OpKind::StopGradient ? op.operands : Values();
+    });
+  }
   return backend.optimizes() ? simplify(current()) : std::move(*rewritten);
 }
 

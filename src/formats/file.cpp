@@ -11,8 +11,10 @@
 #include <cerrno>
 #include <cstring>
 #include <filesystem>
+#include <future>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 #include "ir/fail.h"
 #include "ir/host_memory.h"
@@ -22,7 +24,8 @@ namespace cotan {
 namespace {
 
 constexpr size_t kLargestTransfer = size_t{1} << 30;  // macOS refuses a read or write of 2 GiB
-constexpr int kLongestLinkChain = 40;                 // as in Linux
+constexpr size_t kPieceBytes = 4 << 20, kMostReaders = 8;
+constexpr int kLongestLinkChain = 40;  // as in Linux
 
 [[noreturn]] void fail_with_errno(const std::string& path, const char* action) {
   const std::string cause = std::generic_category().message(errno);
@@ -55,6 +58,7 @@ class InputFile {
       if (!buffer) fail_for_memory(path_, room);
       FileContents larger{{}, {buffer, [room](std::byte* data) { free_host(data, room); }}};
       std::byte* end = std::copy(contents.bytes.begin(), contents.bytes.end(), buffer);
+      if (end == buffer) end += read_in_parallel(buffer);
       larger.bytes = {buffer, fill(end, buffer + room)};
       contents = std::move(larger);
       if (contents.bytes.size() < room) return contents;
@@ -62,6 +66,24 @@ class InputFile {
   }
 
  private:
+  /// Reads the start of a large file, and says how much. Page faults and copying keep a core busier than a disk does.
+  size_t read_in_parallel(std::byte* buffer) const {
+    const size_t pieces = size_ / kPieceBytes,
+                 threads = std::min<size_t>({pieces, kMostReaders, static_cast<size_t>(permitted_cores())});
+    if (threads < 2) return 0;
+    std::atomic<size_t> next = 0;
+    const auto read_pieces = [&] {
+      for (size_t at; (at = next++ * kPieceBytes) < pieces * kPieceBytes;)
+        if (pread(descriptor_, buffer + at, kPieceBytes, at) != kPieceBytes) return false;
+      return true;
+    };
+    std::vector<std::future<bool>> readers(threads - 1);
+    for (std::future<bool>& reader : readers) reader = std::async(read_pieces);
+    bool is_whole = read_pieces();
+    for (std::future<bool>& reader : readers) is_whole &= reader.get();
+    return is_whole && lseek(descriptor_, pieces * kPieceBytes, SEEK_SET) >= 0 ? pieces * kPieceBytes : 0;
+  }
+
   std::byte* fill(std::byte* next, const std::byte* end) const {
     while (next < end) {
       const ssize_t count = ::read(descriptor_, next, std::min<size_t>(end - next, kLargestTransfer));

@@ -55,8 +55,9 @@ class ParameterStore {
 
   Device device_;
   mutable std::shared_mutex contents_;  ///< Held throughout a run. Guards the data, and `epoch_`.
-  mutable std::mutex tables_;           ///< Held briefly. Guards the maps.
-  uint64_t epoch_ = 1;                  ///< Rises with every change, and numbers the versions.
+  std::mutex hoisting_;        ///< Held while hoisted values are computed, so that two programs do not both make one.
+  mutable std::mutex tables_;  ///< Held briefly. Guards the maps.
+  uint64_t epoch_ = 1;         ///< Rises with every change, and numbers the versions.
   std::map<std::string, Entry> entries_;
   std::map<std::string, std::weak_ptr<const Hoisted>> hoisted_;
   std::vector<std::shared_ptr<const Hoisted>> inherited_;  ///< Keeps a copy's hoisted values until its first binding.

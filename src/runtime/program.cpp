@@ -161,12 +161,24 @@ std::shared_ptr<Program::Binding> Program::bind(ParameterStore& store) const {
 }
 
 void Program::bind_hoisted(ParameterStore& store, Binding& binding) const {
+  std::unique_lock hoisting(store.hoisting_, std::defer_lock);
   std::unique_lock tables(store.tables_);
+  const auto versions_of = [&](const auto& value) {
+    std::vector<uint64_t> versions;
+    for (const std::string& name : value.params) versions.push_back(resident(store, name).version);
+    return versions;
+  };
+  const auto is_there = [&](const auto& value) { return bool(store.find_hoisted(value.key, versions_of(value))); };
+  if (!std::ranges::all_of(hoisted_, is_there)) {
+    tables.unlock();
+    hoisting.lock();
+    tables.lock();
+  }
+
   std::vector<size_t> missing;
   std::vector<Tensor> results;
   for (size_t i = 0; i < hoisted_.size(); ++i) {
-    std::vector<uint64_t> versions;
-    for (const std::string& name : hoisted_[i].params) versions.push_back(resident(store, name).version);
+    std::vector<uint64_t> versions = versions_of(hoisted_[i]);
     auto value = store.find_hoisted(hoisted_[i].key, versions);
     if (!value) {
       missing.push_back(i);

@@ -29,6 +29,13 @@ class Files : public ::testing::Test {
 
 #define EXPECT_ERROR(kind, statement, part) EXPECT_TRUE(testing::fails_with(part, [&] { statement; }, ErrorKind::kind))
 
+TEST_F(Files, ALargeOneIsReadWholeThoughInPieces) {
+  const Tensor values = Tensor::normal({(13 << 18) + 5}, 1);
+  save_tensors({{{"x", values}}}, path("large.safetensors"));
+  EXPECT_TRUE(
+      std::ranges::equal(load_tensors(path("large.safetensors")).tensors.at("x").data<float>(), values.data<float>()));
+}
+
 TensorFile every_type() {
   TensorFile file;
   const Tensor values(std::vector<float>{0, 1, 2, 3, 100, 5}, {3, 2});

@@ -7,6 +7,7 @@
 
 #include "backends/cpu/platform.h"
 #include "backends/cpu/thread_pool.h"
+#include "ir/host_memory.h"
 #include "runtime/program_cache.h"
 #include "runtime/sharding.h"
 #include "support/testing.h"
@@ -62,6 +63,21 @@ TEST(Threads, ThatNeedTheSameProgramWaitForOneCompile) {
   });
   EXPECT_EQ(std::set(programs.begin(), programs.end()).size(), 1);
   forget_programs(&layer);
+}
+
+TEST(Threads, WithProgramsOfTheirOwnPackTheWeightsOnce) {
+  constexpr int64_t kSide = 1024;
+  const Tensor w = Tensor::full({kSide, kSide}, 1).frozen();
+  const Func layer("layer", [&](Graph& g) { return matmul(g.input("x", {Dim("batch"), kSide}), g.param("w", w)); });
+  const size_t machine = exchange_memory_limit(0);
+  for (size_t limit = 0; !has_room_for(w.byte_count() * 7 / 4); limit += 1 << 16) exchange_memory_limit(limit);
+  std::latch all_are_ready(kThreads);
+  run_at_once(kThreads, [&](size_t thread) {
+    const Feeds feeds{{"x", Tensor::zeros({2 + static_cast<int64_t>(thread), kSide})}};
+    all_are_ready.arrive_and_wait();
+    EXPECT_NO_THROW(layer.run_on(Device::Cpu, feeds));
+  });
+  exchange_memory_limit(machine);
 }
 
 TEST(Threads, ShareACompiledGraphThatUpdatesAParameter) {

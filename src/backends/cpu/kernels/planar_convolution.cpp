@@ -31,15 +31,32 @@ HWY_INLINE void convolve_tile(const PlanarBlock& block, const float* corner, con
   };
   for_each_sum([](Floats& sum, int, int, int) COTAN_INLINE { sum = zeros(); });
   const int64_t depth = std::ssize(block.offsets), source_stride = block.source_stride;
-  for (const int64_t offset : block.offsets) {
-    const float* source = corner + offset;
-    keep_in_register(source);
-    Floats pixels[Rows][Vectors];
-    for_each_sum([&](Floats& sum, int channel, int row, int vector) COTAN_INLINE {
-      if (channel == 0) pixels[row][vector] = load(source + row * source_stride + vector * kLanes);
-      accumulate(sum, splat(weights[channel * depth]), pixels[row][vector]);
-    });
-    ++weights;
+  if (Rows > 1 && block.rows_share_sources) {
+    for (int64_t tap = 0, taps = depth / kSharedRows; tap < taps; ++tap) {
+      const float* source = corner + block.offsets[tap];
+      const Floats column[kSharedRows] = {splat(weights[tap]), splat(weights[taps + tap]),
+                                          splat(weights[2 * taps + tap])};
+      COTAN_UNROLL
+      for (int from = 0; from < Rows + kSharedRows - 1; ++from, source += source_stride) {
+        Floats pixels[Vectors];
+        COTAN_UNROLL
+        for (int vector = 0; vector < Vectors; ++vector) pixels[vector] = load(source + vector * kLanes);
+        for_each_sum([&](Floats& sum, int, int row, int vector) COTAN_INLINE {
+          if (from >= row && from < row + kSharedRows) accumulate(sum, column[from - row], pixels[vector]);
+        });
+      }
+    }
+  } else {
+    for (const int64_t offset : block.offsets) {
+      const float* source = corner + offset;
+      keep_in_register(source);
+      Floats pixels[Rows][Vectors];
+      for_each_sum([&](Floats& sum, int channel, int row, int vector) COTAN_INLINE {
+        if (channel == 0) pixels[row][vector] = load(source + row * source_stride + vector * kLanes);
+        accumulate(sum, splat(weights[channel * depth]), pixels[row][vector]);
+      });
+      ++weights;
+    }
   }
   const int64_t plane_stride = block.plane_stride, row_stride = block.row_stride;
   const auto at = [&](auto* start, int channel, int row, int vector)
@@ -176,6 +193,7 @@ void PlanarConvolution::run(const float* x, const float* weights, float* y, cons
                             void* scratch) const {
   const auto convolve_block = COTAN_DISPATCH(isa_, convolve_block);
   const int64_t bands = ceil_div(height_.output, band_), input_plane = height_.input * width_.input;
+  const bool rows_share_sources = inputs_ == 1 && height_.kernel == kSharedRows && height_.stride == height_.dilation;
   parallel_for(threads_, batch_ * groups_ * bands * segments_, [&](int64_t task, int worker) {
     const int64_t group = task / (bands * segments_);  // counting through the batch
     const int64_t top = task / segments_ % bands * band_;
@@ -198,6 +216,7 @@ void PlanarConvolution::run(const float* x, const float* weights, float* y, cons
                     .source = source,
                     .source_stride = height_.stride * row_stride_,
                     .offsets = offsets_,
+                    .rows_share_sources = rows_share_sources,
                     .weights = weights + group % groups_ * outputs_ * offsets_.size(),
                     .result = y + at,
                     .plane_stride = height_.output * width_.output,

@@ -14,6 +14,8 @@ namespace cotan::cpu {
 
 /// The rows that a register tile spans when it has one channel.
 inline constexpr int kPlanarRows = 4;
+/// The height of the windows for which such a tile loads each row of its source once.
+inline constexpr int kSharedRows = 3;
 
 /// Some rows of results, in each of `channels` planes. They are at least a vector long.
 struct PlanarBlock {
@@ -21,7 +23,8 @@ struct PlanarBlock {
   const float* source;
   int64_t source_stride;  // from one row of results to the next
   std::span<const int64_t> offsets;
-  const float* weights;  // [channels, offsets]
+  bool rows_share_sources;  // the window is in one plane, and its kSharedRows rows are `source_stride` apart
+  const float* weights;     // [channels, offsets]
   float* result;
   int64_t plane_stride, row_stride;
   const float *bias, *residual;

@@ -54,6 +54,13 @@ HWY_INLINE Floats exp(Floats x) {
   return hn::MulAdd(excess, scale, scale) * power_of_two(n - half);
 }
 
+/// e^-|x|, which needs fewer steps than `exp` to reach the denormals.
+HWY_INLINE Floats decay(Floats x) {
+  const auto [n, excess] = split_exponential(at_least(hn::Or(x, splat(-0.f)), splat(-104.5f)));
+  const Floats scale = hn::BitCast(kFloats, hn::ShiftLeft<23>(n + hn::Set(kInts, 127 + 64)));
+  return hn::MulAdd(excess, scale, scale) * splat(0x1p-64f);
+}
+
 /// A quicker e^x for x up to 88, as in a softmax. Results below about 1e-38 are zero.
 HWY_INLINE Floats exp_bounded(Floats x) {
   const auto [n, excess] = split_exponential(at_least(x, splat(-88.f)));
@@ -96,11 +103,11 @@ HWY_INLINE Floats tanh(Floats x) {
 }
 
 HWY_INLINE Floats sigmoid(Floats x) {
-  const Floats small = exp(hn::Neg(hn::Abs(x)));
+  const Floats small = decay(x);
   return hn::IfThenElse(x < zeros(), small, splat(1.f)) / (small + splat(1.f));
 }
 
-HWY_INLINE Floats softplus(Floats x) { return at_least(x, zeros()) + log1p(exp(hn::Neg(hn::Abs(x)))); }
+HWY_INLINE Floats softplus(Floats x) { return at_least(x, zeros()) + log1p(decay(x)); }
 
 /// The standard normal distribution at x. Rounding x^2 costs both values about x^2 / 2 units in the last place, and
 /// they are zero where they would be denormal.

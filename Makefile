@@ -50,9 +50,11 @@ define build_sanitized
 endef
 ADDRESS = address,undefined,fuzzer-no-link
 
+# ThreadSanitizer cannot start threads in a forked child, so the test of that is left out.
 test-threads:
 	$(call build_sanitized,thread,thread,-O0,cotan_tests)
-	COTAN_TEST_DEVICE=cpu $(BUILD)-thread/bin/cotan_tests --gtest_brief=1 --gtest_filter='*Thread*:Workers.*:RunSharded.*'
+	COTAN_TEST_DEVICE=cpu $(BUILD)-thread/bin/cotan_tests --gtest_brief=1 \
+	  --gtest_filter='*Thread*:Workers.*:RunSharded.*-*AfterFork'
 
 sanitize: test-threads
 	$(call build_sanitized,address,$(ADDRESS),-O1,cotan_tests)

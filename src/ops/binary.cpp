@@ -19,7 +19,7 @@ Types infer_binary(const Node& /*node*/, const Types& operands, const Check& che
   return {{type.shape, kCompares ? DType::Bool : type.dtype}};
 }
 
-template <auto kFunction>
+template <const auto& kFunction>
 Tensor evaluate_binary(const Node& node, const Tensors& operands) {
   return in_wide_type(operands[0].dtype(), [&]<class T>(T) {
     std::vector<T> a = operands[0].to_vector<T>();

@@ -94,15 +94,15 @@ namespace plain {
 template <class T>
 using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
 
-constexpr auto kAdd = []<class T>(T a, T b) { return T(Wrapping<T>(a) + Wrapping<T>(b)); };
-constexpr auto kSub = []<class T>(T a, T b) { return T(Wrapping<T>(a) - Wrapping<T>(b)); };
-constexpr auto kMul = []<class T>(T a, T b) { return T(Wrapping<T>(a) * Wrapping<T>(b)); };
-constexpr auto kIsNan = [](auto a) { return a != a; };  // NOLINT(misc-redundant-expression)
+inline constexpr auto kAdd = []<class T>(T a, T b) { return T(Wrapping<T>(a) + Wrapping<T>(b)); };
+inline constexpr auto kSub = []<class T>(T a, T b) { return T(Wrapping<T>(a) - Wrapping<T>(b)); };
+inline constexpr auto kMul = []<class T>(T a, T b) { return T(Wrapping<T>(a) * Wrapping<T>(b)); };
+inline constexpr auto kIsNan = [](auto a) { return a != a; };  // NOLINT(misc-redundant-expression)
 /// Whether `a` displaces `best` in a search for the first maximum.
-constexpr auto kIsAbove = []<class T>(T a, T best) { return a > best || (kIsNan(a) && !kIsNan(best)); };
-constexpr auto kIsBelow = []<class T>(T a, T best) { return a < best || (kIsNan(a) && !kIsNan(best)); };
-constexpr auto kMax = []<class T>(T a, T b) { return kIsAbove(b, a) ? b : a; };
-constexpr auto kMin = []<class T>(T a, T b) { return kIsBelow(b, a) ? b : a; };
+inline constexpr auto kIsAbove = []<class T>(T a, T best) { return a > best || (kIsNan(a) && !kIsNan(best)); };
+inline constexpr auto kIsBelow = []<class T>(T a, T best) { return a < best || (kIsNan(a) && !kIsNan(best)); };
+inline constexpr auto kMax = []<class T>(T a, T b) { return kIsAbove(b, a) ? b : a; };
+inline constexpr auto kMin = []<class T>(T a, T b) { return kIsBelow(b, a) ? b : a; };
 
 }  // namespace plain
 

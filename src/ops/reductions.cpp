@@ -20,7 +20,7 @@ Types infer_reduction(const Node& node, const Types& operands, const Check& chec
   return {type};
 }
 
-template <auto kCombine>
+template <const auto& kCombine>
 Tensor evaluate_reduction(const Node& node, const Tensors& operands) {
   const TensorType& type = node.results[0];
   Ints strides = strides_of(type.shape);
@@ -66,7 +66,7 @@ Values batch_axes(const Application& op, const Mapped& /*mapped*/, int64_t /*siz
   return emit_all(op.node.kind, op.operands, make_attributes(over));
 }
 
-template <auto kCombine>
+template <const auto& kCombine>
 Op reduction(OpKind kind, std::string_view name, decltype(Op::jvp) jvp, decltype(Op::transpose) transpose = nullptr) {
   return {.kind = kind,
           .name = name,
@@ -92,7 +92,7 @@ Types infer_arg_reduction(const Node& node, const Types& operands, const Check& 
   return {{operands[0].shape.with(axis, 1), DType::I64}};
 }
 
-template <auto kDisplaces>
+template <const auto& kDisplaces>
 Tensor evaluate_arg_reduction(const Node& node, const Tensors& operands) {
   const int64_t axis = attributes<AxisAttributes>(node).axis, length = operands[0].shape()[axis];
   return in_wide_type(operands[0].dtype(), [&]<class T>(T) {
@@ -111,7 +111,7 @@ Values batch_axis(const Application& op, const Mapped& /*mapped*/, int64_t /*siz
   return emit_all(op.node.kind, op.operands, make_attributes(AxisAttributes{op.attributes<AxisAttributes>().axis + 1}));
 }
 
-template <auto kDisplaces>
+template <const auto& kDisplaces>
 Op arg_reduction(OpKind kind, std::string_view name) {
   return {.kind = kind,
           .name = name,

@@ -7,14 +7,14 @@
 namespace cotan {
 namespace {
 
-template <auto kFunction>
+template <double (*kFunction)(double)>
 Tensor evaluate_floats(const Node& node, const Tensors& operands) {
   std::vector<double> values = operands[0].to_vector<double>();
   for (double& value : values) value = kFunction(value);
   return store(values, node.results[0]);
 }
 
-template <auto kFunction>
+template <const auto& kFunction>
 Tensor evaluate_numbers(const Node& node, const Tensors& operands) {
   return in_wide_type(operands[0].dtype(), [&]<class T>(T) {
     std::vector<T> values = operands[0].to_vector<T>();

@@ -1,36 +1,13 @@
 // The CPU's executor and its fused kernels: values at the edges, updates, errors and memory.
-#include <atomic>
 #include <cmath>
-#include <cstdlib>
 #include <cstring>
-#include <new>
 
 #include "backends/cpu/arena_pool.h"
 #include "ir/fail.h"
 #include "ir/format.h"
+#include "support/allocations.h"
 #include "support/testing.h"
 #include "transforms/differentiate.h"
-
-namespace {
-std::atomic<int64_t> allocations = 0;
-}
-
-// These count for the whole test program. The library's other forms of `new` all lead to them.
-void* operator new(size_t bytes) {
-  ++allocations;
-  if (void* memory = std::malloc(std::max<size_t>(bytes, 1))) return memory;
-  throw std::bad_alloc();
-}
-void* operator new(size_t bytes, std::align_val_t alignment) {
-  ++allocations;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, static_cast<size_t>(alignment), std::max<size_t>(bytes, 1)) != 0) throw std::bad_alloc();
-  return memory;
-}
-void operator delete(void* memory) noexcept { std::free(memory); }
-void operator delete(void* memory, size_t) noexcept { std::free(memory); }
-void operator delete(void* memory, std::align_val_t) noexcept { std::free(memory); }
-void operator delete(void* memory, size_t, std::align_val_t) noexcept { std::free(memory); }
 
 namespace cotan::testing {
 namespace {
@@ -236,13 +213,13 @@ TEST(CpuExecutable, AWarmRunAllocatesNothing) {
   const Feeds batch = small_batch();
   for (const bool trains : {false, true}) {
     const CompiledGraph compiled = Session(Device::Cpu).with_threads(2).compile(small_network(trains));
-    const int64_t cold = allocations;
+    const int64_t cold = allocation_count();
     const std::vector<Tensor> outputs = compiled.run(batch);
     compiled.run(batch, outputs);
-    const int64_t warm = allocations;
+    const int64_t warm = allocation_count();
     ASSERT_GT(warm, cold);
     compiled.run(batch, outputs);
-    EXPECT_EQ(allocations, warm) << (trains ? "training" : "inference");
+    EXPECT_EQ(allocation_count(), warm) << (trains ? "training" : "inference");
   }
 }
 

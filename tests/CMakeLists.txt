@@ -1,5 +1,5 @@
 # One program holds every C++ test. It is not optimised: the library does the work, and the build is much shorter.
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp conformance/table.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp conformance/table.cpp fuzz/targets.cpp)
 add_executable(cotan_tests ${sources})
 target_include_directories(cotan_tests PRIVATE .)
 target_compile_options(cotan_tests PRIVATE -O0)
@@ -7,8 +7,11 @@ target_link_libraries(cotan_tests PRIVATE cotan_objects GTest::gmock_main)
 if(TARGET cotan_mlx)
   add_dependencies(cotan_tests cotan_mlx)
 endif()
-set_source_files_properties(support/replay_runner.cpp PROPERTIES
+set_source_files_properties(support/replay_runner.cpp fuzz/replay_test.cpp PROPERTIES
                             COMPILE_DEFINITIONS COTAN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+if(COTAN_SANITIZE)
+  set_source_files_properties(support/allocations.cpp PROPERTIES COMPILE_DEFINITIONS COTAN_SANITIZED)
+endif()
 add_test(NAME cotan_tests COMMAND cotan_tests --gtest_brief=1)
 # Off a Mac, naming `ane` has each package that it compiles replayed through coremltools.
 add_test(NAME coreml_replay COMMAND ${CMAKE_COMMAND} -E env COTAN_TEST_DEVICE=ane $<TARGET_FILE:cotan_tests>
@@ -27,7 +30,7 @@ target_compile_options(export_conformance PRIVATE -O0)
 target_link_libraries(export_conformance PRIVATE cotan_objects)
 
 # Elsewhere the fuzzer is only compiled, so that it is linted and cannot rot.
-add_library(cotan_fuzz_targets OBJECT fuzz/fuzzer.cpp)
+add_library(cotan_fuzz_targets OBJECT fuzz/fuzzer.cpp fuzz/targets.cpp)
 target_include_directories(cotan_fuzz_targets PRIVATE .)
 target_link_libraries(cotan_fuzz_targets PRIVATE cotan_objects)
 if(COTAN_SANITIZE MATCHES fuzzer)

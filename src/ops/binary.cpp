@@ -91,7 +91,7 @@ Value by_exponent(In a, In /*b*/, In y, In t) { return t * (y * log(where(equal(
 Value unless_below(In a, In b, In /*y*/, In t) { return where(a < b, 0, where(equal(a, b), t * 0.5, t)); }
 Value unless_above(In a, In b, In y, In t) { return unless_below(b, a, y, t); }
 
-template <Accepts kAccepts, auto kFunction, bool kCompares = false>
+template <Accepts kAccepts, const auto& kFunction, bool kCompares = false>
 Op binary(OpKind kind, std::string_view name, decltype(Op::jvp) jvp = zero_jvp,
           decltype(Op::transpose) transpose = nullptr) {
   return {.kind = kind,

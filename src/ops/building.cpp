@@ -3,6 +3,8 @@
 
 #include <numeric>
 
+#include "ir/host_memory.h"
+
 namespace cotan {
 
 Shape broadcast_shapes(const Shape& a, const Shape& b, const Check& check) {
@@ -16,6 +18,16 @@ Shape broadcast_shapes(const Shape& a, const Shape& b, const Check& check) {
     ++size;
   }
   return sizes;
+}
+
+void check_table(std::string_view op, double entries) {
+  constexpr double kMostEntries = 1 << 26;
+  constexpr size_t kBytesEach = 32;  // with the copies that are made on the way to a constant
+  if (entries > kMostEntries)
+    fail(ErrorKind::Unsupported, "{} needs a table of {:.0f} entries, past the limit, {:.0f}", op, entries,
+         kMostEntries);
+  const size_t bytes = static_cast<size_t>(std::max(entries, 0.0)) * kBytesEach;
+  if (!has_room_for(bytes)) fail_for_memory(std::string(op), bytes);
 }
 
 Ints all_axes(int64_t count) {

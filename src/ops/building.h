@@ -7,6 +7,8 @@ namespace cotan {
 
 /// The shape that both broadcast to.
 Shape broadcast_shapes(const Shape& a, const Shape& b, const Check& check);
+/// Call before a builder tabulates something for each place along an axis, since a model may make that any length.
+void check_table(std::string_view op, double entries);
 /// 0, 1, ... count - 1.
 Ints all_axes(int64_t count);
 Ints inverse_order(const Ints& order);

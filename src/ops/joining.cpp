@@ -153,6 +153,7 @@ Value pad(const Value& x, const Ints& before, const Ints& after, const PadOption
     if (options.mode == PadMode::Constant || added == 0) continue;
 
     check(stop > start, "axis {} is empty, so there is nothing to repeat", axis);
+    check_table("pad", size + front + back);
     Ints positions;
     for (int64_t at = -padding.before[axis]; at < stop - start + padding.after[axis]; ++at) {
       positions.push_back(folded_position(at, stop - start, options.mode));

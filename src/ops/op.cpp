@@ -1,5 +1,6 @@
 // The op table, and adding, checking and evaluating a node through its row.
 #include "ir/graph_state.h"
+#include "ir/host_memory.h"
 #include "ops/family.h"
 
 namespace cotan {
@@ -81,7 +82,12 @@ Value emit(OpKind kind, const Values& operands, AttributesPtr attributes, Types 
 
 Tensors evaluate(const Node& node, const Tensors& operands) {
   const Op& op = op_of(node);
-  if (op.evaluate) return {op.evaluate(node, operands)};
+  if (op.evaluate) {
+    // It works in vectors of doubles, which the count of the host's memory does not see.
+    const size_t bytes = node.results[0].shape.element_count() * sizeof(double);
+    if (!has_room_for(bytes)) fail_for_memory(describe_node(node), bytes);
+    return {op.evaluate(node, operands)};
+  }
   if (!op.is_composite()) fail(ErrorKind::Internal, "{}: has no plain evaluation", describe_node(node));
   Types types;
   for (const Tensor& operand : operands) types.push_back(operand.type());

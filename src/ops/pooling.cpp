@@ -127,6 +127,7 @@ Pool make_pool(const Value& x, const PoolOptions& options, bool counts_padding, 
     const int64_t overhang = (stride - room % stride) % stride;
     if (options.ceil_mode && room > -stride && room + overhang < size + before) window.after[axis] += overhang;
 
+    check_table("a pool", static_cast<double>(room) / stride + 1);
     Ints& counts = pool.counts.emplace_back();
     for (int64_t start = -before; start + reach(window, axis) <= size + window.after[axis]; start += stride) {
       const int64_t step = window.dilation[axis];

@@ -36,6 +36,7 @@ Value resize(const Value& x, const Ints& sizes, ResizeOptions options) {
     const int64_t from = x.shape()[++axis];
     check(to >= 0 && (from > 0 || to == 0), "cannot resize {} to {}", x.shape(), sizes);
     if (to == from) continue;
+    check_table("resize", 2.0 * to);
     Ints indices;
     std::vector<double> weights;
     for (int64_t i = 0; i < to; ++i) {

@@ -1,106 +1,30 @@
-// The libFuzzer targets, of which COTAN_FUZZ_TARGET chooses one. A refusal is fine; any other failure is a finding.
-#include <cstdio>
-#include <cstdlib>
-#include <random>
-
-#include "cotan/cotan.h"
-#include "formats/file.h"
+// libFuzzer's entry points, for the target that COTAN_FUZZ_TARGET names.
 #include "fuzz/protobuf_mutator.h"
-#include "ir/host_memory.h"
+#include "fuzz/targets.h"
 #include "platform/library.h"
 
-namespace cotan::fuzz {
 namespace {
 
-constexpr size_t kMemoryBytes = 256 << 20;
-constexpr int64_t kDynamicSize = 2;
-constexpr int64_t kMostRunElements = 1 << 12;  // a model may be slow by right, so only one with small tensors is run
-
-/// Does each thing whatever became of those before it.
-void attempt(const std::function<void()>& action) {
-  try {
-    action();
-  } catch (const Error& error) {
-    if (error.kind() == ErrorKind::Internal) throw;
-  }
-}
-
-void npy(Bytes bytes) { to_npy(load_npy(bytes)); }
-void npz(Bytes bytes) { to_npz(load_tensors(bytes)); }
-void safetensors(Bytes bytes) { to_safetensors(load_tensors(bytes)); }
-void onnx(Bytes bytes) { load_onnx(bytes); }
-
-/// seeds.py saves the checkpoint of this trainer.
-void checkpoint(Bytes bytes) {
-  static const Func model("layer",
-                          [](Graph& g) { return g.input("x", {Dim("batch"), 2}) * g.param("w", Tensor::zeros({2})); });
-  Trainer trainer(model, mse_loss("y"), AdamW{}, {.device = Device::Reference});
-  trainer.load_checkpoint(bytes);
-  trainer.step({{"x", Tensor::full({4, 2}, 1)}, {"y", Tensor::full({4, 2}, 1)}});
-}
-
-bool is_quick(const Graph& graph) {
-  const auto is_small = [](const TensorType& type) { return type.shape.element_count() <= kMostRunElements; };
-  return std::ranges::all_of(graph.nodes(),
-                             [&](const Node& node) { return std::ranges::all_of(node.results, is_small); });
-}
-
-void compile(Bytes bytes) {
-  const Func model = load_onnx(bytes);
-  Feeds feeds;
-  Names floats;
-  for (const InputSpec& input : model.inputs()) {
-    Ints shape;
-    for (const Dim& dim : input.shape) shape.push_back(dim.is_dynamic ? kDynamicSize : dim.size);
-    feeds.push_back({input.name, Tensor::full(shape, 1, input.dtype)});
-    if (is_float(input.dtype)) floats.emplace_back(input.name);
-  }
-  const Graph forward = model.graph(feeds);
-  const auto compile_and_run = [&](const Graph& graph) {
-    const CompiledGraph compiled = Session(Device::Cpu).with_threads(1).compile(graph);
-    if (is_quick(graph)) compiled.run(feeds);
-  };
-  attempt([&] { compile_and_run(forward); });
-  attempt([&] { compile_and_run(grad_with_loss(forward, floats)); });
-}
-
-struct Target {
-  std::string_view name;
-  void (*run)(Bytes);
-  bool is_protobuf = false;
-};
-constexpr Target kTargets[] = {{"npy", npy},
-                               {"npz", npz},
-                               {"safetensors", safetensors},
-                               {"checkpoint", checkpoint},
-                               {"onnx", onnx, true},
-                               {"compile", compile, true}};
-
-const Target& target() {
-  static const Target* const chosen =
-      std::ranges::find(kTargets, environment_variable("COTAN_FUZZ_TARGET"), &Target::name);
-  if (chosen == std::end(kTargets)) throw std::invalid_argument("COTAN_FUZZ_TARGET names no target");
-  return *chosen;
+const std::string& target() {
+  static const std::string name(cotan::environment_variable("COTAN_FUZZ_TARGET"));
+  return name;
 }
 
 }  // namespace
-}  // namespace cotan::fuzz
 
 // NOLINTBEGIN(readability-identifier-naming): libFuzzer's names
 
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t most);
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  using namespace cotan::fuzz;
-  cotan::exchange_memory_limit(kMemoryBytes);
-  attempt([&] { target().run(std::as_bytes(std::span(data, size))); });
+  cotan::fuzz::feed(target(), std::as_bytes(std::span(data, size)));
   return 0;
 }
 
 extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t most, unsigned seed) {
-  using namespace cotan::fuzz;
-  if (!target().is_protobuf) return LLVMFuzzerMutate(data, size, most);
-  const std::string mutant = ProtobufMutator(seed, LLVMFuzzerMutate).mutate({reinterpret_cast<char*>(data), size});
+  if (target() != "onnx" && target() != "compile") return LLVMFuzzerMutate(data, size, most);
+  const std::string mutant =
+      cotan::fuzz::ProtobufMutator(seed, LLVMFuzzerMutate).mutate({reinterpret_cast<char*>(data), size});
   return mutant.copy(reinterpret_cast<char*>(data), most);
 }
 

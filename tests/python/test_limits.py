@@ -67,11 +67,13 @@ def loop(count, body):
         ("y = " + loop("many", loop("many", "Neg(h)")), "unroll to more than the limit, 200000 nodes"),
         ("y = Reshape(x, nine)", "8"),
         ("big = Range(zero, huge, one) n = ReduceMin(big) y = Expand(x, n)", "limit, 268435456 operations"),
+        ('y = Pad <mode = "edge"> (x, pads)', "limit, 67108864"),
         ("shape = Unsqueeze(huge, axis) y = ConstantOfShape(shape)", "out of memory"),
     ],
 )
 def test_a_small_model_that_asks_for_too_much(runner, body, words):
     stored = {"go": True, "many": 30000, "nine": [1] * 8 + [6], "zero": 0, "one": 1, "huge": 2**42, "axis": [0]}
+    stored["pads"] = [0, 0, 0, 2**33]
     assert words in runner.error(make_model("h = Identity(x) " + body, X, stored=stored), X)
 
 

@@ -18,6 +18,9 @@ extern "C" void __sanitizer_malloc_hook(const volatile void*, size_t) {
   allocations.fetch_add(1, std::memory_order_relaxed);
 }
 
+/// The WebGPU instance stays open for good, and Mesa's software driver loses a little for each shader.
+extern "C" const char* __lsan_default_suppressions() { return "leak:wgpuCreateInstance\nleak:libvulkan_lvp\n"; }
+
 #else
 
 // The library's other forms of `new` all lead to these.

@@ -15,6 +15,7 @@ constexpr ReduceOptions kKeep{.keep_dims = true};
 
 /// Each element's position along the axis, ready to broadcast to `shape`.
 Value positions(Graph& graph, const Shape& shape, int64_t axis) {
+  check_table("Core ML", shape[axis]);
   std::vector<int32_t> numbers(shape[axis]);
   std::iota(numbers.begin(), numbers.end(), 0);
   return along_axis(graph.constant(Tensor(numbers, {shape[axis]})), axis, shape.rank());

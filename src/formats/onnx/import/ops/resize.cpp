@@ -10,7 +10,7 @@ enum class Filter { Nearest, Linear, Cubic };
 enum class Mapping { HalfPixel, HalfPixelSymmetric, PytorchHalfPixel, AlignCorners, Asymmetric, Crop, TfHalfPixel };
 enum class Rounding { HalfDown, HalfUp, Floor, Ceil };
 
-constexpr int64_t kMaxTaps = int64_t{1} << 26;  // on one axis: a table of half a gigabyte
+constexpr int64_t kMaxLength = int64_t{1} << 40;  // of an axis: past all memory, and exact in a double
 
 struct Axis {
   int64_t index, from, to;
@@ -77,7 +77,7 @@ Value resize_filtered(const Call& op, const Value& x, const Axis& axis, const st
                       Filter filter) {
   const double stretch = op.flag("antialias") ? std::max(1 / axis.scale, 1.0) : 1;
   const double reach = std::ceil((filter == Filter::Cubic ? 2 : 1) * stretch);
-  op.check(2 * reach * axis.to <= kMaxTaps, "its filter has more taps than the limit, {}", kMaxTaps);
+  check_table("its filter", 2 * reach * axis.to);
   const auto taps = static_cast<int64_t>(2 * reach);
   const double a = op.real("cubic_coeff_a", -0.75);
   const bool excludes_outside = op.flag("exclude_outside");
@@ -101,7 +101,7 @@ Value resize_axis(const Call& op, const Value& x, const Axis& axis, Filter filte
   if (axis.from == axis.to && axis.scale == 1 && axis.start == 0 && axis.end == 1) return x;
   if (axis.to == 0) return slice(x, axis.index, {0, 0});
   op.check(axis.from > 0, "axis {} of {} is empty", axis.index, x.shape());
-  op.check(axis.to <= kMaxTaps, "axis {} would be longer than the limit, {}", axis.index, kMaxTaps);
+  check_table("its axis", axis.to);
   std::vector<double> positions, inside;
   for (int64_t i = 0; i < axis.to; ++i) {
     positions.push_back(source_position(axis, mapping, i));
@@ -119,7 +119,7 @@ void apply_sizes(const Call& op, const Ints& sizes, std::vector<Axis>& axes) {
   op.check(sizes.size() == axes.size(), "the sizes {} do not have an entry for each of {} axes", sizes, axes.size());
   double smallest = INFINITY, largest = 0;
   for (size_t i = 0; i < axes.size(); ++i) {
-    op.check(sizes[i] >= 0 && sizes[i] <= kMaxTaps, "the sizes are {}", sizes);
+    op.check(sizes[i] >= 0 && sizes[i] <= kMaxLength, "the sizes are {}", sizes);
     axes[i].to = sizes[i];
     if (axes[i].from > 0) axes[i].scale = static_cast<double>(sizes[i]) / axes[i].from;
     smallest = std::min(smallest, axes[i].scale);
@@ -138,7 +138,7 @@ void apply_scales(const Call& op, const std::vector<float>& scales, Mapping mapp
   for (size_t i = 0; i < axes.size(); ++i) {
     // In f32, as the standard's shape inference has it.
     const float length = axes[i].from * static_cast<float>(axes[i].end - axes[i].start) * scales[i];
-    op.check(scales[i] > 0 && length >= 0 && length <= kMaxTaps, "the scale of axis {} is {}", axes[i].index,
+    op.check(scales[i] > 0 && length >= 0 && length <= kMaxLength, "the scale of axis {} is {}", axes[i].index,
              scales[i]);
     axes[i].scale = scales[i];
     axes[i].to = static_cast<int64_t>(length);

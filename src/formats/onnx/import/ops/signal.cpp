@@ -8,12 +8,12 @@
 namespace cotan::onnx {
 namespace {
 
-constexpr int64_t kMaxTableSize = int64_t{1} << 26;  // a complex transform of 4,096 points
+constexpr int64_t kMaxLength = int64_t{1} << 26;  // so that products of two cannot overflow
 constexpr double kTurn = 2 * std::numbers::pi;
 
 int64_t read_length(const Call& op, size_t input) {
   const int64_t length = op.known_int(input);
-  op.check(length > 0 && length <= kMaxTableSize, "\"{}\" is {}", op.node.inputs[input], length);
+  op.check(length > 0 && length <= kMaxLength, "\"{}\" is {}", op.node.inputs[input], length);
   return length;
 }
 
@@ -29,7 +29,7 @@ Value fourier(const Call& op, const Value& signal, const Transform& transform) {
   const bool gives_reals = transform.is_inverse && transform.is_one_sided;
   const int64_t from = std::min(signal.shape()[-2], gives_reals ? n / 2 + 1 : n);
   const Shape table = {from, parts, transform.is_one_sided && !gives_reals ? n / 2 + 1 : n, gives_reals ? 1 : 2};
-  if (table.element_count() > kMaxTableSize) op.refuse(fmt::format("a transform of {} points is past the limit", n));
+  check_table(fmt::format("a transform of {} points", n), table.element_count());
 
   std::vector<double> waves;
   for (int64_t j = 0; j < from; ++j) {
@@ -75,6 +75,7 @@ Value short_time_fourier(const Call& op) {
 
 Value cosine_window(const Call& op, double a0, double a1, double a2) {
   const int64_t size = read_length(op, 0), period = op.flag("periodic", true) ? size : size - 1;
+  check_table("its window", size);
   std::vector<double> values;
   for (int64_t i = 0; i < size; ++i) {
     values.push_back(a0 - a1 * std::cos(kTurn * i / period) + a2 * std::cos(2 * kTurn * i / period));
@@ -86,7 +87,7 @@ Value cosine_window(const Call& op, double a0, double a1, double a2) {
 Value mel_weights(const Call& op) {
   const int64_t filters = read_length(op, 0), length = read_length(op, 1), rate = read_length(op, 2),
                 bins = length / 2 + 1;
-  op.check(bins * filters <= kMaxTableSize, "its table is larger than the limit, {}", kMaxTableSize);
+  check_table("its matrix", bins * filters);
   const auto warped = [&](size_t input) { return std::log(1 + op.known(input).item<double>() / 700); };
   const double lowest = warped(3), step = (warped(4) - lowest) / (filters + 2);
   const auto corner = [&](int64_t i) { return std::floor((length + 1) * 700 * std::expm1(lowest + i * step) / rate); };

@@ -163,6 +163,7 @@ Cases movement() {
       {"gather_along", {x, integers({5, 9, 19}, -7, 7)}, [](X v) { return gather_along(v[0], v[1], 1); }},
       {"scatter_replace", scattered, scatter(ScatterMode::Replace)},
       {"scatter_add", scattered, scatter(ScatterMode::Add)},
+      {"scatter_i32", {scattered[0], integers({7, 5}, -9, 9, DType::I32), scattered[2]}, scatter(ScatterMode::Add)},
       {"scatter_mul", scattered, scatter(ScatterMode::Mul)},
       {"scatter_max", scattered, scatter(ScatterMode::Max)},
       {"scatter_min", scattered, scatter(ScatterMode::Min)},

@@ -15,7 +15,7 @@ std::string cast(DType to, DType from, const std::string& x) {
   if (is_float(to)) return fmt::format("round_{}(f32({}))", to, x);
   if (is_float(from)) return fmt::format("truncate_{}({})", to, x);
   if (size_of(to) < 8) return fmt::format("round_{}({}({}))", to, held_type(to), x);
-  if (is_signed_integer(from)) return fmt::format("{}(I64({}))", held_type(to), x);
+  if (is_signed_integer(from)) return fmt::format("{}(widened(I64({})))", held_type(to), x);
   return fmt::format("{}(U64({}))", to == DType::I64 ? "signed_u64" : "U64", x);
 }
 

@@ -202,6 +202,8 @@ fn less_equal_bool(a: bool, b: bool) -> bool { return !a | b; }
 constexpr std::string_view kWide = R"(
 alias I64 = i64;
 alias U64 = u64;
+// Mesa 22 gets the order of a constant and a widened integer wrong, if it can see that the integer was widened.
+fn widened(x: i64) -> i64 { return x + i64(numbers.zero); }
 fn join_u64(low: u32, high: u32) -> u64 { return (u64(high) << 32u) | u64(low); }
 fn join_i64(low: u32, high: u32) -> i64 { return i64(join_u64(low, high)); }
 fn literal_u64(low: u32, high: u32) -> u64 { return join_u64(low, high); }
@@ -217,6 +219,7 @@ fn signed_u64(x: u64) -> i64 { return i64(x); }
 constexpr std::string_view kNarrowed = R"(
 alias I64 = i32;
 alias U64 = u32;
+fn widened(x: i32) -> i32 { return x; }
 fn low_i64(x: i32) -> u32 { return u32(x); }
 fn high_i64(x: i32) -> u32 { return u32(x >> 31u); }
 fn literal_i64(low: u32, high: u32) -> i32 {

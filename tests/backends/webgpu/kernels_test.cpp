@@ -80,6 +80,16 @@ TEST_F(OnAnAdapter, EveryIntegerTypeWrapsAndConvertsAsOnTheHost) {
   }
 }
 
+TEST_F(OnAnAdapter, WidenedIntegersKeepTheirOrderWithConstants) {
+  for (const DType from : {DType::I8, DType::I32, DType::U8}) {
+    const Graph graph = graph_of([&](Graph& g) -> Values {
+      const Value x = cast(g.input("x", {6}, from), DType::I64);
+      return {x<0, x >= 3, x> - 3, sign(x), abs(x), x / 2, remainder(x, 3)};
+    });
+    expect_like_reference(graph, {{"x", tensor({-100, -1, 0, 2, 5, 100}, DType::I32).cast(from)}}, 0);
+  }
+}
+
 TEST_F(OnAnAdapter, EveryHalfValueSurvivesAndEveryTieRoundsToEven) {
   for (const DType dtype : {DType::F16, DType::BF16}) {
     const Tensor all = Tensor::empty({1 << 16}, dtype);
@@ -143,7 +153,7 @@ TEST_F(OnAnAdapter, ALoopThatTheDriverEndsEarlyIsAnErrorAndNotAWrongResult) {
 }
 
 TEST_F(OnAnAdapter, RandomGraphsAgreeWithReference) {
-  for (uint64_t seed = 0; seed < (is_named(Device::Gpu) ? 150 : 6); ++seed) {
+  for (uint64_t seed = 0; seed < (is_named(Device::Gpu) ? 150 : 12); ++seed) {
     const test::RandomGraph random = test::make_random_graph(seed);
     if (const auto refused = first_unsupported_op(Device::Gpu, random.graph)) {
       EXPECT_NE(refused->reason.find("64"), std::string::npos) << refused->reason;

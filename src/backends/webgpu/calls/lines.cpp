@@ -89,7 +89,7 @@ fn work_on(item: i32) {
 
 constexpr std::string_view kScatter = R"(
 fn scatter(at: i32) {
-  let index = I64(indices_get(index_offset(at)));
+  let index = widened(I64(indices_get(index_offset(at))));
   if (index < I64(select(0, -numbers.size, kWraps)) || index >= I64(numbers.size)) {
     report_index(numbers.lookup, index);
     return;

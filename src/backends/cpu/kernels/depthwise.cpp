@@ -30,13 +30,28 @@ struct Line {
   int64_t source_stride, result_stride;
 };
 
+/// Rows that no earlier line touched come from memory, in an order that the hardware cannot foresee. So each vector of
+/// channels fetches its share of the next `Pixels` pixels of such a row.
+template <int Pixels>
+HWY_INLINE void prefetch_share(const float* pixels, int64_t channel) {
+  COTAN_UNROLL
+  for (size_t at = 0; at < Pixels * kLanes; at += kCacheLineBytes / sizeof(float))
+    __builtin_prefetch(pixels + channel * Pixels + at, 0, 2);
+}
+
 /// Computes `Pixels` results from `x` on, for all channels. `add_row(sums, source, weights, lanes)` adds one row of
-/// taps.
-template <int Pixels, class AddRow>
+/// taps. `Step` is the stride, where that is known and the next pixels are to be prefetched.
+template <int Pixels, int Step = 0, class AddRow>
 HWY_INLINE void convolve_pixels(const Line& given, const Epilogue& epilogue, int64_t x, const AddRow& add_row) {
   const Line line = given;  // a copy cannot alias the stores
   const Floats low = splat(epilogue.low), high = splat(epilogue.high);
+  const float* next = line.source + (line.rows - 1) * line.tap_stride[1] + (x + Pixels) * line.source_stride;
   for_each_vector(line.channels, [&](int64_t channel, auto lanes) COTAN_INLINE {
+    if constexpr (Step > 0) {
+      COTAN_UNROLL
+      for (int row = 0; row < Step; ++row) prefetch_share<Pixels * Step>(next - row * line.tap_stride[1], channel);
+      prefetch_share<Pixels>(line.result + (x + Pixels) * line.result_stride, channel);
+    }
     Floats sums[Pixels];
     const Floats bias = epilogue.bias ? load(epilogue.bias + channel, lanes) : zeros();
     COTAN_UNROLL
@@ -85,7 +100,7 @@ template <int Taps, int Step>
 void convolve_sliding(const Line& line, const Epilogue& epilogue, int64_t x, Interval inside) {
   constexpr int kSpan = (kPixelsAtOnce - 1) * Step + Taps;
   const int64_t stride = line.channels, weight_stride = line.weight_stride[2];
-  convolve_pixels<kPixelsAtOnce>(
+  convolve_pixels<kPixelsAtOnce, Step>(
       line, epilogue, x, [&](auto& sums, const float* source, const float* weights, auto lanes) COTAN_INLINE {
         Floats row[Taps];
         COTAN_UNROLL

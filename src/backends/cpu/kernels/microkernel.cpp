@@ -17,6 +17,8 @@ namespace {
 constexpr int kPanelVectors = kRegisters / 8;
 constexpr int64_t kPanelColumns = kPanelVectors * kLanes;
 constexpr int kUnroll = Lookahead::kDepthPerPrefetch;
+// A tile this shallow is done before its lines of C can come from memory, so they are asked for two strips earlier.
+constexpr int64_t kShallowDepth = 64;
 
 /// The part of a block product that one strip of rows does.
 struct Strip {
@@ -145,6 +147,10 @@ HWY_NOINLINE void multiply_strip(const BlockProduct& p, Strip& strip, int64_t co
     keep_in_register(wanted);
     COTAN_UNROLL
     for (int row = 0; row < Rows; ++row) __builtin_prefetch(wanted + strip.c_rows[row]);
+    if (p.depth <= kShallowDepth && strip.later_rows >= 2 * Rows) {
+      COTAN_UNROLL
+      for (int row = 0; row < Rows; ++row) __builtin_prefetch(wanted + strip.c_rows[2 * Rows + row], 0, 2);
+    }
     Tile<Rows, Vectors> tile;
     if (p.bias && column + Vectors * kLanes <= p.columns)
       tile.for_each([bias = p.bias + column](Floats& sum, int, int j) COTAN_INLINE { sum = load(bias + j); });

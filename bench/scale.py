@@ -81,8 +81,12 @@ def main() -> None:
         print("| Nodes | Gradient, compiling and a run, s | Peak memory, MiB |\n|--:|--:|--:|")
         print(*fresh.map(compile_with_gradients, [1000, 10_000, 100_000]), sep="\n", flush=True)
         print("\n| Resident MiB, after | A tenth | Half | All |\n|---|--:|--:|--:|")
-        lengths = [[8] * 100_000, list(range(1000, 0, -1))]
-        print(*fresh.map(repeat, ["100,000 runs", "1,000 shapes"], lengths), sep="\n", flush=True)
+        lengths = [[8] * 100_000, list(range(1, 1001)), list(range(1000, 0, -1))]
+        print(
+            *fresh.map(repeat, ["100,000 runs", "1,000 growing shapes", "1,000 shrinking shapes"], lengths),
+            sep="\n",
+            flush=True,
+        )
         print(f"\n{fresh.submit(large_model).result()}")
 
 

@@ -2,6 +2,8 @@
 #include "ir/host_memory.h"
 
 #include <atomic>
+#include <bit>
+#include <cstdint>
 #include <new>
 
 #include "ir/fail.h"
@@ -10,7 +12,8 @@
 namespace cotan {
 namespace {
 
-constexpr std::align_val_t kAlignment{64};  // a cache line, and the widest vector
+constexpr size_t kAlignment = 64;  // a cache line, and the widest vector
+constexpr size_t kLargeBytes = 16 << 10;
 
 std::atomic<size_t> held = 0;
 
@@ -19,12 +22,32 @@ std::atomic<size_t>& limit() {
   return bytes;
 }
 
+/// A block that grows a little with each call must fit the hole that it left, or the heap grows with the square. So
+/// large blocks come in four sizes for each doubling, whose excess is never touched. They are also aligned by hand,
+/// since glibc needs a larger hole for an aligned block than the block leaves. The byte before the data says how far it
+/// moved.
+void* allocate_large(size_t bytes) {
+  const size_t step = std::bit_floor(bytes) / 4;
+  auto* block = static_cast<uint8_t*>(::operator new((bytes + step - 1) / step * step + kAlignment, std::nothrow));
+  if (!block) return nullptr;
+  const auto shift = static_cast<uint8_t>(kAlignment - reinterpret_cast<uintptr_t>(block) % kAlignment);
+  block[shift - 1] = shift;
+  return block + shift;
+}
+
+void free_large(void* data) {
+  auto* start = static_cast<uint8_t*>(data);
+  ::operator delete(start - start[-1]);
+}
+
 }  // namespace
 
 bool has_room_for(size_t bytes) { return bytes <= limit() && held <= limit() - bytes; }
 
 void* allocate_host(size_t bytes) {
-  void* data = has_room_for(bytes) ? ::operator new(bytes, kAlignment, std::nothrow) : nullptr;
+  if (!has_room_for(bytes)) return nullptr;
+  void* data =
+      bytes >= kLargeBytes ? allocate_large(bytes) : ::operator new(bytes, std::align_val_t{kAlignment}, std::nothrow);
   if (!data) return nullptr;
   held += bytes;
   prefer_huge_pages(data, bytes);
@@ -33,7 +56,7 @@ void* allocate_host(size_t bytes) {
 
 void free_host(void* data, size_t bytes) {
   held -= bytes;
-  ::operator delete(data, kAlignment);
+  bytes >= kLargeBytes ? free_large(data) : ::operator delete(data, std::align_val_t{kAlignment});
 }
 
 void fail_for_memory(const std::string& what, size_t bytes) {

@@ -129,6 +129,7 @@ Cases reductions() {
       {"integer_sum", {integers({7, 37}, -99, 99)}, [](X v) { return sum(v[0], {1}) + reduce_max(v[0], {1}); }},
       {"any_all", {flags({19, 3})}, [](X v) { return joined({reduce_max(v[0], {1}), reduce_min(v[0], {1})}); }},
       {"argmax", {x}, [](X v) { return joined({argmax(v[0]), argmin(v[0], 1)}); }},
+      {"argmax_bool", {flags({5, 37})}, [](X v) { return joined({argmax(v[0]), argmin(v[0], 1)}); }},
       {"cumsum", {x}, [](X v) { return cumsum(v[0], 1) + cumsum(v[0]); }},
       {"sort", {normal({3, 7, 5})}, [](X v) { return sort(v[0], {.axis = 1, .descending = true}); }},
       {"sum_empty", {normal({3, 0}), normal({3})}, [](X v) { return sum(v[0], {1}) + v[1]; }},

@@ -22,12 +22,12 @@ fn work(thread: i32, group: i32) {
     let value = x_get(start + at * numbers.step);
     if (displaces(value, best)) { best = value; place = at; }
   }
-  exchange_$[thread] = best;
+  post_$(thread, best);
   places[thread] = place;
   workgroupBarrier();
   if (thread % kTeam != 0 || line >= numbers.lines) { return; }
   for (var other = thread + 1; other < thread + kTeam; other++) {
-    let value = exchange_$[other];
+    let value = posted_$(other);
     if (displaces(value, best) || (!displaces(best, value) && places[other] < place)) {
       best = value;
       place = places[other];
@@ -49,9 +49,9 @@ fn work(thread: i32, group: i32) {
   if (kTeam > 1) {
     var total: $T;
     for (var at = first; at < end; at++) { total = add_$(total, x_get(start + at * numbers.step)); }
-    exchange_$[thread] = total;
+    post_$(thread, total);
     workgroupBarrier();
-    for (var other = thread - thread % kTeam; other < thread; other++) { before = add_$(before, exchange_$[other]); }
+    for (var other = thread - thread % kTeam; other < thread; other++) { before = add_$(before, posted_$(other)); }
   }
   var sum: $T;
   for (var at = first; at < end; at++) {

@@ -51,6 +51,7 @@ target_include_directories(cotan PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/
 target_compile_features(cotan PUBLIC cxx_std_20)
 if(NOT APPLE)  # hidden visibility does not reach the standard library's templates
   target_link_options(cotan PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+  set(only_entry_point LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/module_exports.map)
 endif()
 if(NOT SKBUILD)  # a wheel has no links, so each versioned name would be another copy
   set_target_properties(cotan PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

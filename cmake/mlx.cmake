@@ -49,7 +49,7 @@ target_include_directories(cotan_mlx SYSTEM PRIVATE ${mlx_folder}/include
 # It links MLX and nothing of cotan's, which the linker checks. It has no path to MLX either: the library loads that
 # first, to check its version.
 target_link_libraries(cotan_mlx PRIVATE ${mlx_folder}/lib/libmlx${CMAKE_SHARED_LIBRARY_SUFFIX})
-target_link_options(cotan_mlx PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--no-undefined>)
+target_link_options(cotan_mlx PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--no-undefined> ${only_entry_point})
 set_target_properties(cotan_mlx PROPERTIES SKIP_BUILD_RPATH ON)
 add_dependencies(cotan cotan_mlx)
 install(TARGETS cotan_mlx DESTINATION ${CMAKE_INSTALL_LIBDIR})

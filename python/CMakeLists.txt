@@ -20,6 +20,7 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(cotan_python NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(cotan_python PRIVATE cotan::cotan)
+target_link_options(cotan_python PRIVATE ${only_entry_point})
 set(package ${CMAKE_CURRENT_BINARY_DIR}/cotan)
 set_target_properties(cotan_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package}
                       INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/${CMAKE_INSTALL_LIBDIR})

@@ -30,6 +30,13 @@ values_by_name(const Graph& graph, const Entries& entries) {
   return {values};
 }
 
+COTAN_TYPED("dict[str, cotan._core.Value]") updates_of(const Graph& graph) {
+  nb::dict values;
+  for (const auto& [param, value] : graph.updates())
+    values[nb::cast(graph.nodes()[param.node].name)] = graph.value(value);
+  return {values};
+}
+
 COTAN_TYPED("dict[str, cotan.records.Param]") params_of(const Graph& graph) {
   nb::dict params;
   for (const Graph::Param& param : graph.params()) {
@@ -165,6 +172,7 @@ void bind_reading(nb::module_& module, nb::class_<Graph>& graph) {
   graph.def(
       "outputs", [](const Graph& self) { return values_by_name(self, self.outputs()); },
       "The outputs by name, in order.");
+  graph.def("updates", updates_of, "The new value of each parameter that a run updates, by name.");
   graph.def("params", params_of, "The parameters by name, in order.");
   graph.def("nodes", nodes_of, "Every node, in dependency order.");
   graph.def(

@@ -88,7 +88,7 @@ void bind_compiled_graph(nb::module_& module) {
 }
 
 void bind_session(nb::module_& module) {
-  nb::class_<Session> session(module, "Session", "A device and the options for compiling.");
+  nb::class_<Session> session(module, "Session", "A device and the options for compiling. Threads may share it.");
   session.def(
       "__init__",
       [](Session* self, Like<Device> device, Like<PrecisionPolicy> policy, int threads, Like<ComputeUnits> units) {

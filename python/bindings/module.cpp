@@ -1,4 +1,6 @@
 // The extension module, and how the library's errors become Python's.
+#include <cotan/parallel.h>
+
 #include "callbacks.h"
 
 namespace bindings {
@@ -12,7 +14,8 @@ void raise_in_python(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const Error& error) {
     // A message may quote a name from a damaged file, which need not be UTF-8.
     const nb::object message = nb::bytes(error.what()).attr("decode")("utf-8", "replace");
-    const nb::object type = nb::module_::import_("cotan").attr("Error");
+    const nb::object type =
+        nb::module_::import_("cotan").attr(dynamic_cast<const JobError*>(&error) ? "JobError" : "Error");
     PyErr_SetObject(type.ptr(), type(message, error.kind()).ptr());
   }
 }

@@ -215,7 +215,7 @@ void bind_tensors(nb::module_& module) {
 
   nb::class_<Tensor> tensor(module, "Tensor",
                             "Dense, row-major data on the host or a device. `numpy.asarray` and any `from_dlpack` "
-                            "share its memory.");
+                            "share its memory. Threads may read it at once; a write needs it to itself.");
   bind_constructors(tensor);
   bind_protocols(tensor);
   tensor

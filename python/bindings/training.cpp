@@ -343,8 +343,9 @@ void bind_trainer(nb::module_& module) {
         return nb::str("<StepResult loss={:.6g}{}>").format(self.loss(), self.skipped() ? " skipped" : "");
       });
 
-  nb::class_<SharedTrainer> trainer(module, "Trainer", nb::dynamic_attr(),
-                                    "Forward pass, backward pass and optimizer, compiled as one program.");
+  nb::class_<SharedTrainer> trainer(
+      module, "Trainer", nb::dynamic_attr(),
+      "Forward pass, backward pass and optimizer, compiled as one program. Calls from several threads take turns.");
   trainer.def("__init__", define_trainer, "model"_a, "loss"_a, "optimizer"_a, nb::kw_only(), "device"_a = "auto",
               "policy"_a = PrecisionPolicy::AlwaysF32, "threads"_a = 0, "seed"_a = 0, "schedule"_a = nb::none(),
               "clip_norm"_a = 0.0, "accumulate"_a = 1, "train_only"_a = nb::tuple(), "freeze"_a = nb::tuple(),

@@ -23,6 +23,10 @@ class Error(RuntimeError):
         self.kind = kind
 
 
+class JobError(Error):
+    """An error that every rank of a job raises at once."""
+
+
 def __getattr__(name: str) -> _Any:
     """Imports the modules that need an optional package when they are first used."""
     if name in ("onnx_backend", "torch"):

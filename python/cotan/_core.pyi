@@ -150,7 +150,7 @@ class Device:
 
 class Tensor:
     """
-    Dense, row-major data on the host or a device. `numpy.asarray` and any `from_dlpack` share its memory.
+    Dense, row-major data on the host or a device. `numpy.asarray` and any `from_dlpack` share its memory. Threads may read it at once; a write needs it to itself.
     """
 
     def __init__(self, data: numpy.typing.ArrayLike, dtype: DType | numpy.typing.DTypeLike | None = None) -> None:
@@ -579,6 +579,9 @@ class Graph:
 
     def outputs(self) -> dict[str, Value]:
         """The outputs by name, in order."""
+
+    def updates(self) -> dict[str, Value]:
+        """The new value of each parameter that a run updates, by name."""
 
     def params(self) -> dict[str, cotan.records.Param]:
         """The parameters by name, in order."""
@@ -1219,7 +1222,7 @@ class CompiledGraph:
     def __repr__(self) -> str: ...
 
 class Session:
-    """A device and the options for compiling."""
+    """A device and the options for compiling. Threads may share it."""
 
     def __init__(self, device: Device | str = 'auto', *, policy: PrecisionPolicy | str = PrecisionPolicy.AlwaysF32, threads: int = 0, compute_units: ComputeUnits | str = ComputeUnits.Auto) -> None:
         """0 threads uses every core that the process may."""
@@ -1561,7 +1564,9 @@ class StepResult:
     def __repr__(self) -> str: ...
 
 class Trainer:
-    """Forward pass, backward pass and optimizer, compiled as one program."""
+    """
+    Forward pass, backward pass and optimizer, compiled as one program. Calls from several threads take turns.
+    """
 
     def __init__(self, model: Func, loss: Loss, optimizer: Optimizer, *, device: Device | str = 'auto', policy: PrecisionPolicy | str = PrecisionPolicy.AlwaysF32, threads: int = 0, seed: int = 0, schedule: Schedule | None = None, clip_norm: float = 0.0, accumulate: int = 1, train_only: str | Sequence[str] = (), freeze: str | Sequence[str] = (), unfreeze: str | Sequence[str] = (), lora_rank: int = 0, lora_alpha: float | None = None, update_statistics: bool = False, recompute: bool = False, devices: Sequence[Device | str] = (), shares: Sequence[float] = (), across_ranks: bool = True) -> None:
         """

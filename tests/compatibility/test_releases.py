@@ -27,6 +27,7 @@ def arguments_of(function):
 def names_in(body, scope):
     for node in body:
         if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+            yield scope + node.name
             yield from names_in(node.body, f"{scope}{node.name}.")
         elif isinstance(node, ast.FunctionDef) and (not node.name.startswith("_") or node.name.endswith("__")):
             yield f"{scope}{node.name}({arguments_of(node)})"
@@ -35,8 +36,9 @@ def names_in(body, scope):
 
 
 def python_names():
-    """Each function with its arguments and defaults, each field and each enumerator."""
-    files = {"_core.pyi": "cotan.", "records.py": "cotan.", "torch.py": "cotan.torch."}
+    """Each function with its arguments and defaults, each class, each field and each enumerator."""
+    files = {"_core.pyi": "cotan.", "records.py": "cotan.", "__init__.py": "cotan."}
+    files |= {f"{name}.py": f"cotan.{name}." for name in ("onnx_backend", "torch")}
     for file, scope in files.items():
         yield from names_in(ast.parse((ROOT / "python/cotan" / file).read_text()).body, scope)
 
@@ -60,8 +62,9 @@ def test_the_python_and_shell_programs_pass(release, command, tmp_path):
     subprocess.run(["sh", release / "command.sh"], cwd=tmp_path, env=environment, check=True)
 
 
-def test_the_cpp_program_passes(release, run_cpp):
-    run_cpp(release / "library.cpp")
+@pytest.mark.parametrize("program", ["library.cpp", "names.cpp"])
+def test_the_cpp_program_passes(release, run_cpp, program):
+    run_cpp(release / program)
 
 
 def test_every_op_gives_what_it_gave(release, run_cpp):

@@ -65,3 +65,10 @@ def test_the_library_exports_only_what_the_headers_declare(command):
     assert len(symbols) > 300
     names = {symbol: re.match(r"cotan((::~?\w+)+)", symbol) for symbol in symbols}
     assert [symbol for symbol, name in names.items() if not name or set(re.findall(r"\w+", name[1])) - declared] == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads ELF")
+def test_a_module_exports_only_its_entry_point(command):
+    build = command.parents[1]
+    for module in [next(build.glob("python/cotan/_core*.so")), *build.glob("lib/libcotan_mlx.so")]:
+        assert len(subprocess.check_output(["nm", "-D", "--defined-only", module]).splitlines()) == 1, module

@@ -44,23 +44,21 @@ void convert(const Settings& settings) {
   check_settings(settings);
   const Strings wrt = settings.wrt.empty() ? Strings() : split(settings.wrt, ',');
   Func model = load_onnx(settings.model, {.trainable = wrt});
-  const auto sized_graph = [&](const Func& func) {
-    return func.graph(complete_inputs({}, func, settings.shared.shapes));
-  };
+  const auto sized = [&] { return sized_graph({}, model, settings.shared.shapes); };
 
   if (settings.output.ends_with(".safetensors")) {
     TensorFile file;
-    const Graph graph = sized_graph(model);
+    const Graph graph = sized();
     for (const Graph::Param& param : graph.params()) file.tensors[param.name] = param.value;
     save_tensors(file, settings.output);
   } else {
     if (!wrt.empty()) model = model.value_and_grad({wrt.begin(), wrt.end()});
     if (is_package(settings.output)) {
-      save_coreml(sized_graph(model), settings.output, {parse_policy(settings.shared.precision)});
+      save_coreml(sized(), settings.output, {parse_policy(settings.shared.precision)});
     } else if (settings.shared.shapes.empty()) {
       save_onnx(model, settings.output);
     } else {  // a graph that no transform has touched would be saved as the file that it came from, dynamic axes too
-      save_onnx(decompose_backward_ops_except(sized_graph(model)), settings.output);
+      save_onnx(decompose_backward_ops_except(sized()), settings.output);
     }
   }
   const size_t bytes = bytes_at(settings.output);

@@ -173,7 +173,9 @@ double relative_error(const Tensor& actual, const Tensor& expected) {
 
 void run_demo(const Settings& settings) {
   constexpr double kTolerance = 1e-3;
-  const auto tell = settings.shared.json ? say : print;
+  const auto tell = [&](const std::string& lines) {
+    for (const std::string& line : split(lines, '\n')) settings.shared.json ? say(line) : print(line);
+  };
   const Session session = settings.shared.session();
   const Corpus corpus = read_corpus(settings.text);
   std::mt19937_64 random(settings.seed);

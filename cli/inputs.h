@@ -23,6 +23,8 @@ Feeds read_inputs(const Strings& sources, const Func& model);
 /// Adds seeded data for each input that `given` lacks and the model needs. Dynamic axes take their sizes from `given`
 /// and from `shapes`, the values of --shape; any other gets a default, which is announced.
 Feeds complete_inputs(Feeds given, const Func& model, const Strings& shapes);
+/// The model's graph for those inputs, without the cost of making them.
+Graph sized_graph(Feeds given, const Func& model, const Strings& shapes);
 /// Throws if the values of --shape contradict the model's inputs or `given`.
 void check_shapes(const Feeds& given, const Func& model, const Strings& shapes);
 

@@ -79,7 +79,8 @@ void print_model(const std::vector<InputSpec>& inputs, const Graph& graph) {
   const auto [all, trainable, bytes] = total_parameters(graph);
   print(fmt::format("  {} values in {} tensors, {}; {} trainable", format_count(all), rows.size(), format_bytes(bytes),
                     format_count(trainable)));
-  print(fmt::format("FLOPs\n  {} in matmuls, convolutions and attention", format_count(count_flops(graph))));
+  print("FLOPs");
+  print(fmt::format("  {} in matmuls, convolutions and attention", format_count(count_flops(graph))));
 }
 
 Json::Fields model_fields(const std::vector<InputSpec>& specs, const Graph& graph) {
@@ -114,8 +115,11 @@ void inspect(const InspectFlags& flags) {
   if (!flags.shared.device.empty()) session = flags.shared.session();
   if (flags.dot && (flags.shared.json || session)) throw UsageError("--dot cannot be combined with --json or --device");
   const Func model = load_onnx(flags.model, {.map_files = true});
-  const Graph graph = model.graph(complete_inputs(read_inputs(flags.inputs, model), model, flags.shared.shapes));
-  if (flags.dot) return print(to_dot(graph));
+  const Graph graph = sized_graph(read_inputs(flags.inputs, model), model, flags.shared.shapes);
+  if (flags.dot) {
+    for (const std::string& line : split(to_dot(graph), '\n')) print(line);
+    return;
+  }
 
   const DeviceReport report = session ? try_device(*session, graph) : DeviceReport();
   if (flags.shared.json) {

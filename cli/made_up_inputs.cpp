@@ -99,12 +99,32 @@ class InputShapes {
   Strings assumed_;
 };
 
+using Maker = Tensor (*)(const InputSpec& input, const Shape& shape, uint64_t seed);
+
 Tensor made_up(const InputSpec& input, const Shape& shape, uint64_t seed) {
   if (mentions(input.name, "mask")) return Tensor::full(shape, 1, input.dtype);
   if (is_float(input.dtype)) return Tensor::normal(shape, seed, 1, input.dtype);
   if (mentions(input.name, "type_ids") || input.name == "use_cache_branch") return Tensor::zeros(shape, input.dtype);
   // Integers are mostly indices, and these two are within any table.
   return random_integers(shape, 2, seed).cast(input.dtype);
+}
+
+/// Building a graph reads only inputs of a few thousand elements, so a large one need not be filled.
+Tensor made_up_if_small(const InputSpec& input, const Shape& shape, uint64_t seed) {
+  constexpr int64_t kMostFilled = 1 << 16;
+  return shape.element_count() <= kMostFilled ? made_up(input, shape, seed) : Tensor::empty(shape, input.dtype);
+}
+
+Feeds complete(Feeds given, const Func& model, const Strings& shapes, Maker make) {
+  const std::vector<InputSpec> inputs = model.inputs();
+  InputShapes settled(given, inputs, shapes);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const InputSpec& input = inputs[i];
+    if (input.is_optional || find_named(given, input.name)) continue;
+    given.push_back({input.name, make(input, settled.of(input), i)});
+  }
+  if (!settled.assumed().empty()) say(fmt::format("Taking {}; --shape sets others.", join(settled.assumed(), ", ")));
+  return given;
 }
 
 }  // namespace
@@ -122,15 +142,11 @@ void check_shapes(const Feeds& given, const Func& model, const Strings& shapes) 
 }
 
 Feeds complete_inputs(Feeds given, const Func& model, const Strings& shapes) {
-  const std::vector<InputSpec> inputs = model.inputs();
-  InputShapes settled(given, inputs, shapes);
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const InputSpec& input = inputs[i];
-    if (input.is_optional || find_named(given, input.name)) continue;
-    given.push_back({input.name, made_up(input, settled.of(input), i)});
-  }
-  if (!settled.assumed().empty()) say(fmt::format("Taking {}; --shape sets others.", join(settled.assumed(), ", ")));
-  return given;
+  return complete(std::move(given), model, shapes, made_up);
+}
+
+Graph sized_graph(Feeds given, const Func& model, const Strings& shapes) {
+  return model.graph(complete(std::move(given), model, shapes, made_up_if_small));
 }
 
 }  // namespace cotan::cli

@@ -70,6 +70,7 @@ std::vector<Flag> MeasureFlags::after(std::vector<Flag> flags) {
 }
 
 void measure(const Workload& workload, const MeasureFlags& flags) {
+  if (!flags.profile.empty() && !flags.profile.ends_with(".json")) throw UsageError("--profile must end in .json");
   std::vector<double> times = time_calls(workload.call, flags.seconds);
   for (double& time : times) time /= static_cast<double>(workload.repeats);
   const size_t runs = times.size() * workload.repeats;

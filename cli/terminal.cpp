@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -21,6 +22,16 @@ constexpr int kBarColumns = 24;
 bool is_quiet = false;
 
 bool is_continuation(char byte) { return (byte & 0xC0) == 0x80; }
+
+/// The bytes of the first character, or 0 if they are not UTF-8.
+size_t character_length(std::string_view text) {
+  const auto first = static_cast<unsigned char>(text[0]);
+  if (first < 0x80) return 1;
+  const size_t length = std::countl_one(first);
+  if (first < 0xC2 || first > 0xF4 || text.size() < length) return 0;
+  return std::ranges::all_of(text.substr(1, length - 1), is_continuation) ? length : 0;
+}
+
 size_t columns_of(std::string_view text) {
   return text.size() - std::count_if(text.begin(), text.end(), is_continuation);
 }
@@ -53,16 +64,17 @@ std::string with_unit(double value, double step, std::initializer_list<const cha
 
 std::string printable(std::string_view text) {
   std::string result;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const auto byte = static_cast<unsigned char>(text[i]);
-    const bool is_c1_control = byte == 0xC2 && i + 1 < text.size() && (text[i + 1] & 0xE0) == 0x80;
-    if (is_c1_control) {
-      result += fmt::format("\\u{:04x}", static_cast<unsigned char>(text[++i]));
-    } else if ((byte < ' ' && byte != '\n') || byte == 0x7F) {
-      result += fmt::format("\\x{:02x}", byte);
+  while (!text.empty()) {
+    const auto first = static_cast<unsigned char>(text[0]);
+    const size_t length = character_length(text);
+    if (length == 0 || first < ' ' || first == 0x7F) {
+      result += fmt::format("\\x{:02x}", first);
+    } else if (first == 0xC2 && (text[1] & 0xE0) == 0x80) {  // the second set of controls
+      result += fmt::format("\\u{:04x}", static_cast<unsigned char>(text[1]));
     } else {
-      result += text[i];
+      result += text.substr(0, length);
     }
+    text.remove_prefix(std::max<size_t>(length, 1));
   }
   return result;
 }

@@ -7,7 +7,8 @@
 
 namespace cotan::cli {
 
-/// Escapes control characters other than newline, since names come from files that nobody has vetted.
+/// Escapes control characters, newline too, and whatever is not UTF-8, since names come from files that nobody has
+/// vetted.
 std::string printable(std::string_view text);
 /// A line on standard output, made printable.
 void print(std::string_view line);

@@ -57,7 +57,7 @@ class Func {
   std::vector<Tensor> run_on(const Session& session, const Feeds& feeds = {}) const;
   /// As `CompiledGraph::run` into the caller's tensors.
   void run_on(const Session& session, const Feeds& feeds, std::span<const Tensor> outputs) const;
-  /// Splits the batch over the workers, runs them at once, and joins each output's rows on the host.
+  /// Splits the batch over the workers, runs them at once, and joins the batch-major outputs on the host.
   std::vector<Tensor> run_sharded(const std::vector<Session>& workers, const Feeds& feeds,
                                   const ShardOptions& options = {}) const;
   template <std::same_as<Device> D>  // a template, so that a braced list is not ambiguous

@@ -126,12 +126,14 @@ std::string claim_temporary(const std::string& target, const Create& create) {
 FileContents read_file(const std::string& path) { return InputFile(path).read(); }
 FileContents map_file(const std::string& path) { return InputFile(path).map(); }
 
+bool is_lfs_pointer(Bytes bytes) { return text_of(bytes).starts_with("version https://git-lfs"); }
+
 std::string identify_file(Bytes bytes) {
   const std::string_view text = text_of(bytes);
   const std::string_view head = text.substr(0, 256);
   const auto mentions = [&](std::string_view word) { return head.find(word) != std::string_view::npos; };
   if (text.empty()) return "an empty file";
-  if (text.starts_with("version https://git-lfs")) return "a Git LFS pointer; run `git lfs pull` to get the real file";
+  if (is_lfs_pointer(bytes)) return "a Git LFS pointer; run `git lfs pull` to get the real file";
   if (text.starts_with("PK\3\4")) {
     if (mentions("data.pkl")) return "a PyTorch pickle; export it with torch.onnx.export or safetensors";
     return mentions(".npy") ? "an npz file" : "a zip archive";

@@ -28,6 +28,7 @@ FileContents read_file(const std::string& path);
 /// A read-only mapping, or a copy where the file cannot be mapped.
 FileContents map_file(const std::string& path);
 
+bool is_lfs_pointer(Bytes bytes);
 /// For bytes that failed to parse: what they are instead, such as "a Git LFS pointer; run `git lfs pull`...", or "".
 std::string identify_file(Bytes bytes);
 

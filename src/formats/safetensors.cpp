@@ -57,6 +57,11 @@ std::map<std::string, std::string> read_metadata(const json& metadata) {
 
 }  // namespace
 
+bool is_utf8(const std::string& text) {
+  const auto dump = [&](json::error_handler_t on_fault) { return json(text).dump(-1, ' ', false, on_fault); };
+  return dump(json::error_handler_t::replace) == dump(json::error_handler_t::ignore);
+}
+
 bool is_safetensors(Bytes bytes) {
   // No other format here has the four zeros of a header under 4 GiB before an opening brace.
   return bytes.size() > kLengthBytes && text_of(bytes).substr(4, 5) == std::string_view("\0\0\0\0{", 5);

@@ -67,6 +67,8 @@ bool is_zip(Bytes bytes);
 TensorFile read_npz(const FileContents& file);
 void write_npz(const TensorFile& file, Sink& sink);
 
+bool is_utf8(const std::string& text);
+
 bool is_safetensors(Bytes bytes);
 TensorFile read_safetensors(const FileContents& file);
 void write_safetensors(const TensorFile& file, Sink& sink);

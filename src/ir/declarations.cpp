@@ -20,13 +20,17 @@ void settle_from_count(const InputSpec& input, int64_t count, Ints& sizes) {
   *std::find(sizes.begin(), sizes.end(), kUnknown) = count / rest;
 }
 
+bool has_dims(const Ints& sizes, const Dims& dims) {
+  return std::ranges::equal(sizes, dims,
+                            [](int64_t size, const Dim& dim) { return dim.is_dynamic || dim.size == size; });
+}
+
 void settle_from_shape(const InputSpec& input, const Shape& given, Ints& sizes) {
-  bool agrees = given.rank() == sizes.size();
-  for (size_t axis = 0; agrees && axis < sizes.size(); ++axis) {
-    agrees = input.shape[axis].is_dynamic || given[axis] == sizes[axis];
-  }
-  require(agrees, "input \"{}\" must have shape {}, but was given {}", input.name, input.shape, given);
   sizes = given.to_vector();
+  if (has_dims(sizes, input.shape)) return;
+  if (sizes.size() >= 4) std::rotate(sizes.begin() + 1, sizes.end() - 1, sizes.end());
+  fail(ErrorKind::InvalidArgument, "input \"{}\" must have shape {}, but was given {}{}", input.name, input.shape,
+       given, has_dims(sizes, input.shape) ? ", with its channels last; move them to axis 1" : "");
 }
 
 /// The size of a dynamic axis that no argument shows, from the frames that enclose the call.

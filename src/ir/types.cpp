@@ -54,10 +54,11 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 }  // namespace
 
 Shape::Shape(std::span<const int64_t> sizes) : rank_(static_cast<int>(sizes.size())) {
-  const auto refuse = [&](std::string_view why) {
-    fail(ErrorKind::InvalidArgument, "shape {}: {}", Ints(sizes.begin(), sizes.end()), why);
+  const auto refuse = [&](std::string_view why, ErrorKind kind = ErrorKind::InvalidArgument) {
+    fail(kind, "shape {}: {}", Ints(sizes.begin(), sizes.end()), why);
   };
-  if (sizes.size() > kMaxRank) refuse(fmt::format("the rank is above the limit of {}", kMaxRank));
+  if (sizes.size() > kMaxRank)
+    refuse(fmt::format("the rank is above the limit of {}", kMaxRank), ErrorKind::Unsupported);
   int64_t extent = 1;  // an empty tensor's other sizes are bounded too, since strides multiply them
   for (int axis = 0; axis < rank_; ++axis) {
     const int64_t size = sizes_[axis] = sizes[axis];

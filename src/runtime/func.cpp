@@ -62,6 +62,8 @@ Graph build(const Definition& definition, Frame frame) {
     }
     throw;
   }
+  for (const auto& [name, argument] : frames[0].arguments)
+    require(!find_param(graph, name), "\"{}\" is a parameter, not an input; set it with with_param", name);
   check_names(definition.name, "input", frames[0].arguments, names_of(graph.inputs()));
   require(graph.updates().empty(),
           "\"{}\" updates a parameter, but a Func is immutable; use a Trainer or a CompiledGraph", definition.name);

@@ -29,7 +29,7 @@ TEST(Tensor, RefusesWhatCannotBe) {
   EXPECT_TRUE(fails_with("takes 4 numbers, but was given 3", [] { Tensor(std::vector<float>(3), {2, 2}); }));
   EXPECT_TRUE(fails_with("negative", [] { Tensor::zeros({-1}); }));
   EXPECT_TRUE(fails_with("too many elements", [] { Tensor::zeros({int64_t{1} << 40, int64_t{1} << 40, 0}); }));
-  EXPECT_TRUE(fails_with("rank is above", [] { Tensor::zeros(Ints(9, 1)); }));
+  EXPECT_TRUE(fails_with("rank is above", [] { Tensor::zeros(Ints(9, 1)); }, ErrorKind::Unsupported));
   EXPECT_TRUE(fails_with("out of memory", [] { Tensor::empty({int64_t{1} << 55}); }, ErrorKind::OutOfMemory));
   EXPECT_TRUE(fails_with("holds f32, not i32", [] { Tensor::zeros({1}).data<int>(); }));
   EXPECT_TRUE(fails_with("u8 cannot hold 256", [] { Tensor::full({1}, 256, DType::U8); }));

@@ -131,12 +131,31 @@ def test_inspect_tells_weights_from_statistics(cotan):
 
 
 def test_names_cannot_drive_the_terminal_or_break_json(cotan):
-    name = 'y"\x1b[2J\u009b\\'
+    name = 'y"\x1b[2J\u009b\\\né'
     model = onnx.load("model.onnx")
     model.graph.output[0].name = model.graph.node[-1].output[0] = name
     onnx.save(model, "model.onnx")
-    assert 'y"\\x1b[2J\\u009b\\' in cotan("inspect", "model.onnx").stdout
+    assert 'y"\\x1b[2J\\u009b\\\\x0aé' in cotan("inspect", "model.onnx").stdout
     assert json.loads(cotan("inspect", "model.onnx", "--json").stdout)["outputs"][0]["name"] == name
+
+
+def test_a_name_that_is_not_utf8_is_escaped_and_never_written(cotan, tmp_path):
+    write_model("odd.onnx", "odd (float[batch, 3] x) => (float[batch, 3] aQb) { aQb = Neg(x) }")
+    (tmp_path / "odd.onnx").write_bytes((tmp_path / "odd.onnx").read_bytes().replace(b"aQb", b"a\x9bb"))
+    assert "a\\x9bb" in cotan("inspect", "odd.onnx").stdout
+    for output in ("out.npz", "out.safetensors"):
+        assert "UTF-8" in cotan("run", "odd.onnx", "--input", "x.npy", "--output", output, status=1).stderr
+        assert not (tmp_path / output).exists()
+
+
+def test_a_profile_cannot_replace_the_model(cotan):
+    assert "must end in .json" in cotan("bench", "model.onnx", "--profile", "model.onnx", status=2).stderr
+    cotan("inspect", "model.onnx")
+
+
+def test_a_weight_given_as_an_input_is_named_for_what_it_is(cotan):
+    np.savez("both.npz", x=X, w=W)
+    assert '"w" is a parameter' in cotan("run", "model.onnx", "--input", "both.npz", status=1).stderr
 
 
 def test_check_passes_a_sound_device(cotan):

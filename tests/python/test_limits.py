@@ -68,6 +68,8 @@ def loop(count, body):
         ("y = Reshape(x, nine)", "8"),
         ("big = Range(zero, huge, one) n = ReduceMin(big) y = Expand(x, n)", "limit, 268435456 operations"),
         ('y = Pad <mode = "edge"> (x, pads)', "limit, 67108864"),
+        ("y = HannWindow(huge)", "limit, 67108864"),
+        ("long = Range(zero, huge, one) parts = SplitToSequence(long) y = SequenceAt(parts, one)", "limit, 100000"),
         ("shape = Unsqueeze(huge, axis) y = ConstantOfShape(shape)", "out of memory"),
     ],
 )

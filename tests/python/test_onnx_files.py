@@ -93,6 +93,7 @@ def test_external_data_cannot_leave_the_folder(runner, tmp_path, location):
     ("location", "entries", "message"),
     [
         ("absent.bin", {}, 'no file "absent.bin"'),
+        ("pointer.bin", {}, "a Git LFS pointer"),
         ("w.bin", {"offset": 4}, "truncated"),
         ("w.bin", {"offset": 2**64 - 1}, "truncated"),
         ("w.bin", {"offset": -1}, "not a size"),
@@ -101,6 +102,7 @@ def test_external_data_cannot_leave_the_folder(runner, tmp_path, location):
 )
 def test_faulty_external_data_is_named(runner, tmp_path, location, entries, message):
     (tmp_path / "w.bin").write_bytes(W.tobytes())
+    (tmp_path / "pointer.bin").write_text("version https://git-lfs.github.com/spec/v1\n".ljust(W.nbytes))
     error = runner.error(with_external_data(tmp_path, location, **entries), {"x": X})
     assert 'tensor "w"' in error
     assert message in error

@@ -1,5 +1,6 @@
 // Turns the nodes that have a kernel of their own into calls of it.
 #include <algorithm>
+#include <numeric>
 
 #include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/kernels/convolution.h"
@@ -88,6 +89,14 @@ Window window_of(const Node& node, const Shape& input, const Shape& output) {
 
 bool takes_window(const Node& node, const Types& operands) {
   return takes_floats(node, operands) && attributes<WindowAttributes>(node).spatial_rank() <= 3;
+}
+
+/// The input gradient is planned for each phase of the stride.
+bool takes_phases(const Node& node, const Types& operands) {
+  constexpr double kMostPhases = 1 << 16;
+  const Ints& strides = attributes<WindowAttributes>(node).stride;
+  return takes_window(node, operands) &&
+         std::accumulate(strides.begin(), strides.end(), 1.0, std::multiplies<double>()) <= kMostPhases;
 }
 
 ConvolutionShape convolution_of(const Node& node, const Shape& x, const Shape& y) {
@@ -307,7 +316,7 @@ std::vector<Lowering> kernel_lowerings() {
   return {
       {MatMul, lower_matmul, takes_floats, any_strides, true, 0, 0, pack_frozen_matrix},
       {Conv, lower_convolution, takes_window, nullptr, true, 0, 0, pack_frozen_filters},
-      {ConvBackwardInput, lower_convolution, takes_window, nullptr, true, 0, 0, pack_frozen_filters},
+      {ConvBackwardInput, lower_convolution, takes_phases, nullptr, true, 0, 0, pack_frozen_filters},
       {ConvBackwardWeight, lower_weight_gradient, takes_window},
       {WindowSum, lower_pool, takes_window},
       {.kind = MaxPool, .lower = lower_pool, .accepts = takes_window, .optional_results = 0b10},

@@ -68,6 +68,8 @@ Func load_onnx(const fs::path& path, const OnnxOptions& options) {
     const fs::path file = locate_external(path, location);
     FileContents& contents = files[file];
     if (!contents.owner) contents = load(file.string());
+    if (is_lfs_pointer(contents.bytes))
+      fail(ErrorKind::BadFile, "its external data, \"{}\", is {}", location, identify_file(contents.bytes));
     return contents;
   };
   return open(path.string(), {load(path.string()), !options.map_files, open_external}, options);

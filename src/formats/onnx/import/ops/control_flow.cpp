@@ -139,7 +139,9 @@ Items split_to_sequence(const Call& op) {
   const int64_t axis = op.axis(op[0].rank(), 0), length = op[0].shape()[axis];
   if (op.has_input(1) && op[1].rank() > 0) return {Item(split(op[0], op.known_ints(1), axis))};
   const int64_t each = op.has_input(1) ? op.known_int(1) : 1;
-  op.check(each > 0 && length / each <= kMaxLength, "an axis of {} cannot be split into parts of {}", length, each);
+  op.check(each > 0, "an axis of {} cannot be split into parts of {}", length, each);
+  if (length / each > kMaxLength)
+    fail(ErrorKind::Unsupported, "it gives {} parts, past the limit, {}", length / each, kMaxLength);
   Values parts;
   for (int64_t start = 0; start < length; start += std::min(each, length)) {
     const Value part = slice(op[0], axis, {start, start + std::min(each, length)});

@@ -13,7 +13,9 @@ constexpr double kTurn = 2 * std::numbers::pi;
 
 int64_t read_length(const Call& op, size_t input) {
   const int64_t length = op.known_int(input);
-  op.check(length > 0 && length <= kMaxLength, "\"{}\" is {}", op.node.inputs[input], length);
+  op.check(length > 0, "\"{}\" is {}", op.node.inputs[input], length);
+  if (length > kMaxLength)
+    fail(ErrorKind::Unsupported, "\"{}\" is {}, past the limit, {}", op.node.inputs[input], length, kMaxLength);
   return length;
 }
 

@@ -131,7 +131,7 @@ TEST_F(Files, ABadNpyIsNamedForWhatItIs) {
     write_file(path("bad.npy"), bytes_of(contents));
     EXPECT_ERROR(BadFile, load_npy(path("bad.npy")), part);
   }
-  EXPECT_ERROR(Unsupported, load_npy(bytes_of(with("'<f4'", "(1,1,1,1,1,1,1,1,1)", "1234"))), "bad.npy: ");
+  EXPECT_ERROR(Unsupported, load_npy(bytes_of(with("'<f4'", "(1,1,1,1,1,1,1,1,1)", "1234"))), "rank is above");
   EXPECT_ERROR(BadFile, load_npy(path("absent.npy")), "absent.npy: cannot open: No such file");
   EXPECT_ERROR(BadFile, load_npy(path("")), "Is a directory");
   EXPECT_ERROR(BadFile, load_npy(to_npz(every_type())), "but an npz file");

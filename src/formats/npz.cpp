@@ -32,7 +32,6 @@ TensorFile read_npz(const FileContents& file) {
 void write_npz(const TensorFile& file, Sink& sink) {
   ZipWriter archive(sink);
   for (const auto& [name, tensor] : file.tensors) {
-    require(is_utf8(name), "npz can only hold names that are UTF-8, and \"{}\" is not", name);
     const Tensor host = tensor.to(Device::Cpu);
     archive.add(name + std::string(kSuffix), bytes_of(npy_header(host.type())), bytes_of(host));
   }

@@ -69,7 +69,8 @@ void ZipWriter::finish() { check(zipClose(std::exchange(archive_, nullptr), null
 
 void ZipWriter::open_entry(const std::string& name, uint64_t size) {
   constexpr size_t kLocalHeaderBytes = 30, kZip64FieldBytes = 20, kFieldHeaderBytes = 4;
-  constexpr uLong kUtf8Names = 1 << 11;
+  // A name that is not UTF-8 is kept, but must not claim to be, or other readers refuse the archive.
+  const uLong flags = is_utf8(name) ? 1 << 11 : 0;
   constexpr uLong kFirstDosDate = 0x21 << 16;  // a fixed date keeps the output repeatable
   const bool is_zip64 = size >= 0xFFFFFFFF;
   const size_t start = sink_.position() + kLocalHeaderBytes + name.size() + (is_zip64 ? kZip64FieldBytes : 0);
@@ -78,7 +79,7 @@ void ZipWriter::open_entry(const std::string& name, uint64_t size) {
   const zip_fileinfo details{.dosDate = kFirstDosDate};
   check(zipOpenNewFileInZip4_64(archive_, name.c_str(), &details, field, kFieldHeaderBytes + padding, nullptr, 0,
                                 nullptr,
-                                /*method=*/0, /*level=*/0, /*raw=*/0, 0, 0, 0, nullptr, 0, 0, kUtf8Names, is_zip64));
+                                /*method=*/0, /*level=*/0, /*raw=*/0, 0, 0, 0, nullptr, 0, 0, flags, is_zip64));
 }
 
 }  // namespace cotan

@@ -139,13 +139,14 @@ def test_names_cannot_drive_the_terminal_or_break_json(cotan):
     assert json.loads(cotan("inspect", "model.onnx", "--json").stdout)["outputs"][0]["name"] == name
 
 
-def test_a_name_that_is_not_utf8_is_escaped_and_never_written(cotan, tmp_path):
+def test_a_name_that_is_not_utf8_is_escaped_and_spoils_no_file(cotan, tmp_path):
     write_model("odd.onnx", "odd (float[batch, 3] x) => (float[batch, 3] aQb) { aQb = Neg(x) }")
     (tmp_path / "odd.onnx").write_bytes((tmp_path / "odd.onnx").read_bytes().replace(b"aQb", b"a\x9bb"))
     assert "a\\x9bb" in cotan("inspect", "odd.onnx").stdout
-    for output in ("out.npz", "out.safetensors"):
-        assert "UTF-8" in cotan("run", "odd.onnx", "--input", "x.npy", "--output", output, status=1).stderr
-        assert not (tmp_path / output).exists()
+    words = ["run", "odd.onnx", "--input", "x.npy", "--output"]
+    assert "UTF-8" in cotan(*words, "out.safetensors", status=1).stderr
+    cotan(*words, "out.npz")
+    assert_close(*np.load("out.npz").values(), -X)
 
 
 def test_a_profile_cannot_replace_the_model(cotan):

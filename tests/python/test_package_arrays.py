@@ -156,4 +156,4 @@ def test_tensor_files_agree_with_their_own_libraries(tmp_path):
 def test_a_name_that_is_not_utf8_is_escaped_and_kept():
     file = cotan.to_npz({"a?": GRID}).replace(b"a?.npy", b"a\xff.npy")
     tensors = cotan.load_tensors(file).tensors
-    assert list(tensors) == ["a\udcff"] and cotan.to_npz(tensors) == file
+    assert list(tensors) == ["a\udcff"] == list(cotan.load_tensors(cotan.to_npz(tensors)).tensors)

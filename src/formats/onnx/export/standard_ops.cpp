@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ops/building.h"
+#include "ops/rewrite.h"
 
 namespace cotan::onnx {
 namespace {
@@ -235,6 +236,37 @@ Value pad_without_interior(const Application& op) {
               make_attributes(PadAttributes{padding.before, padding.after, Ints(x.rank()), padding.value}));
 }
 
+/// The type to compute in, where the standard's op does not take that of the first operand.
+std::optional<DType> wider_type(const Node& node, DType given) {
+  using enum OpKind;
+  const auto is_any = [&](std::initializer_list<OpKind> kinds) { return std::ranges::count(kinds, node.kind) > 0; };
+  bool is_lacking = false;
+  if (given == DType::BF16) {
+    is_lacking = is_any({Round, Sin, Cos, Tan, Atan, ArgSort, Activation}) || find_attributes<WindowAttributes>(node);
+  } else if (given == DType::Bool) {
+    is_lacking = is_any({Max, Min, Less, LessEqual, ArgMax, ArgMin, ArgSort});
+  } else if (is_integer(given)) {
+    is_lacking = (!is_signed_integer(given) && is_any({Neg, Pow})) ||
+                 (size_of(given) < 4 && is_any({Pow, CumSum, ReduceSum, ReduceProd, MatMul})) ||
+                 (size_of(given) == 2 && is_any({ReduceMax, ReduceMin}));
+  }
+  if (!is_lacking) return std::nullopt;
+  return is_float(given) ? DType::F32 : size_of(given) < 4 ? DType::I32 : DType::I64;
+}
+
+Values compute_in(DType wide, const Application& op) {
+  const DType narrow = op[0].dtype();
+  Node node = op.node;
+  Application widened{op.graph, node};
+  for (const Value& operand : op.operands)
+    widened.operands.push_back(operand.dtype() == narrow ? cast(operand, wide) : operand);
+  const bool is_comparison = node.kind == OpKind::Less || node.kind == OpKind::LessEqual;
+  if (node.results[0].dtype == narrow && !is_comparison) node.results[0].dtype = wide;
+  Values results = copy_node(widened);
+  results[0] = cast(results[0], op.type().dtype);
+  return results;
+}
+
 }  // namespace
 
 Shapes shapes_of(const Sampled& value) {
@@ -293,6 +325,7 @@ std::string write_slice(const Export& op, const std::string& x, const Ints& axes
 bool is_standard(const Value& value, int64_t opset) {
   const Node& node = value.node();
   const auto has_result_type = [&](ValueId operand) { return value.graph().type(operand).dtype == value.dtype(); };
+  if (!node.operands.empty() && wider_type(node, value.graph().type(node.operands[0]).dtype)) return false;
   switch (node.kind) {
     case OpKind::Expm1:
     case OpKind::Log1p:
@@ -314,6 +347,7 @@ bool is_standard(const Value& value, int64_t opset) {
 
 Values lower(const Application& op) {
   const Value& x = op[0];
+  if (const std::optional<DType> wide = wider_type(op.node, x.dtype())) return compute_in(*wide, op);
   switch (op.node.kind) {
     case OpKind::Expm1: return {where(x < 1, tanh(x * 0.5) * (exp(x) + 1), exp(x) - 1)};
     case OpKind::Log1p: {

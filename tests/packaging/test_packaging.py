@@ -106,7 +106,7 @@ def test_a_wheel_carries_all_that_it_needs(run, environment, tmp_path):
 
 @pytest.mark.rebuilds
 def test_pip_installs_from_git_and_the_extras_bring_their_devices(run, repository, environment):
-    run(environment / "pip", "install", f"cotan[gpu,mlx] @ git+{repository.as_uri()}")
+    run(environment / "pip", "install", f"cotan[gpu,mlx] @ git+file://localhost{repository}")
     shutil.rmtree(repository)
     check_package_and_command(run, environment)
 

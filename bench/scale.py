@@ -43,7 +43,9 @@ def encoder(graph: cotan.Graph) -> Any:
     return x
 
 
-def repeat(title: str, lengths: list[int]) -> str:
+def repeat(title: str, lengths: list[int], cache_limit: int | None) -> str:
+    if cache_limit:
+        cotan.set_cache_limit(cache_limit)
     model, sizes = cotan.Func("encoder", encoder), []
     for count, length in enumerate(lengths, 1):
         model.run_on("cpu", {"x": np.ones((1, length, 4, WIDTH), "f")})
@@ -81,12 +83,10 @@ def main() -> None:
         print("| Nodes | Gradient, compiling and a run, s | Peak memory, MiB |\n|--:|--:|--:|")
         print(*fresh.map(compile_with_gradients, [1000, 10_000, 100_000]), sep="\n", flush=True)
         print("\n| Resident MiB, after | A tenth | Half | All |\n|---|--:|--:|--:|")
-        lengths = [[8] * 100_000, list(range(1, 1001)), list(range(1000, 0, -1))]
-        print(
-            *fresh.map(repeat, ["100,000 runs", "1,000 growing shapes", "1,000 shrinking shapes"], lengths),
-            sep="\n",
-            flush=True,
-        )
+        growing = list(range(1, 1001))
+        titles = ["100,000 runs", "1,000 growing shapes", "The same, with the cache held to 4 MiB"]
+        rows = fresh.map(repeat, titles, [[8] * 100_000, growing, growing], [None, None, 4 * MIB])
+        print(*rows, sep="\n", flush=True)
         print(f"\n{fresh.submit(large_model).result()}")
 
 

@@ -84,16 +84,24 @@ Value Graph::iota(const Shape& shape, int64_t axis, DType dtype) {
   return append(*this, {OpKind::Iota, {}, {{shape, dtype}}, {}, make_attributes(along)})[0];
 }
 
+void Frame::set_outputs(std::vector<Graph::Output> named) {
+  outputs = std::move(named);
+  output_index.clear();
+  for (size_t index = 0; index < outputs.size(); ++index) output_index[outputs[index].name] = index;
+}
+
 void Graph::set_outputs(const Values& values) {
   std::vector<Output> named;
   for (const ValueId id : ids_of(values, *this)) named.push_back({fmt::format("output{}", named.size()), id});
-  state().frames.back().outputs = std::move(named);
+  state().frames.back().set_outputs(std::move(named));
 }
 
 void Graph::add_output(const std::string& name, const Value& value) {
   require(!name.empty(), "an output needs a name");
-  for (const Output& output : outputs()) require(output.name != name, "two outputs are called \"{}\"", name);
-  state().frames.back().outputs.push_back({name, ids_of({value}, *this)[0]});
+  const ValueId id = ids_of({value}, *this)[0];
+  Frame& frame = state().frames.back();
+  require(frame.output_index.emplace(name, frame.outputs.size()).second, "two outputs are called \"{}\"", name);
+  frame.outputs.push_back({name, id});
 }
 
 void Graph::update(const Value& param, const Value& value) {
@@ -104,7 +112,7 @@ void Graph::update(const Value& param, const Value& value) {
   const std::string& name = param.node().name;
   require(value.type() == param.type(), "update: parameter \"{}\" is {}, but its new value is {}", name, param.type(),
           value.type());
-  for (const Update& other : updates()) require(other.param != ids[0], "parameter \"{}\" is updated twice", name);
+  require(state().updated.insert(ids[0]).second, "parameter \"{}\" is updated twice", name);
   state().updates.push_back({ids[0], ids[1]});
 }
 
@@ -129,9 +137,9 @@ Value Graph::value(ValueId id) const {
 Value Graph::find(std::string_view name) const {
   if (const Input* input = find_input(*this, name)) return value(input->id);
   if (const Param* param = find_param(*this, name)) return value(param->id);
-  for (const Output& output : outputs()) {
-    if (output.name == name) return value(output.id);
-  }
+  const auto& output_index = state().frames.back().output_index;
+  if (const auto found = output_index.find(name); found != output_index.end())
+    return value(outputs()[found->second].id);
   const auto label = state().labels.find(name);
   return label == state().labels.end() ? Value() : value(label->second);
 }

@@ -4,6 +4,7 @@
 #include <any>
 #include <functional>
 #include <map>
+#include <set>
 
 #include "cotan/func.h"
 
@@ -27,7 +28,10 @@ struct Frame {
   const ParamValues* values = nullptr;  ///< Take the place of the initial values that the builder gives.
   std::vector<InputSpec> declared;
   std::vector<Graph::Output> outputs;
+  std::map<std::string, size_t, std::less<>> output_index;  ///< So only `set_outputs` and `Graph` change those.
   std::vector<Graph::Output> returned;  ///< The outputs of the last call that this builder made, with their names.
+
+  void set_outputs(std::vector<Graph::Output> named);
 };
 
 struct GraphState {
@@ -37,6 +41,7 @@ struct GraphState {
   std::vector<Graph::Input> inputs;
   std::vector<Graph::Param> params;
   std::vector<Graph::Update> updates;
+  std::set<ValueId> updated;  ///< The parameters of those.
   std::map<std::string, size_t, std::less<>> input_index, param_index;
   std::map<std::string, ValueId, std::less<>> labels;
   std::string scope;

@@ -109,8 +109,8 @@ Func Func::with_outputs(std::vector<std::string> names) const {
 Func Func::grad(const Names& wrt, const GradOptions& options) const {
   return derive("grad", [=](const Graph& graph) {
     Graph gradient = grad_with_loss(graph, wrt, options);
-    auto& outputs = state_of(gradient).frames[0].outputs;
-    outputs.erase(outputs.begin(), outputs.end() - std::ssize(wrt));
+    const auto& outputs = gradient.outputs();
+    state_of(gradient).frames[0].set_outputs({outputs.end() - std::ssize(wrt), outputs.end()});
     return gradient;
   });
 }

@@ -214,6 +214,11 @@ void Program::run(ParameterStore& store, const Feeds& feeds, std::span<const Ten
   CallLists lists;
   gather_inputs(feeds, lists.given, lists.inputs);
   check_outputs(lists.inputs, outputs);
+  execute(store, lists.inputs, outputs, profile);
+}
+
+void Program::execute(ParameterStore& store, std::span<const Tensor> inputs, std::span<const Tensor> outputs,
+                      Plan* profile) const {
   if (profile) *profile = plan();
 
   std::shared_lock reading(store.contents_, std::defer_lock);
@@ -225,14 +230,16 @@ void Program::run(ParameterStore& store, const Feeds& feeds, std::span<const Ten
     binding->epoch = ++store.epoch_;
     for (ParameterStore::Entry* entry : binding->updated) entry->version = store.epoch_;
   }
-  executable_->run({lists.inputs, binding->params, outputs, profile});
+  executable_->run({inputs, binding->params, outputs, profile});
 }
 
 std::vector<Tensor> Program::run(ParameterStore& store, const Feeds& feeds, Plan* profile) const {
+  CallLists lists;
+  gather_inputs(feeds, lists.given, lists.inputs);
   std::vector<Tensor> outputs;
   outputs.reserve(output_types_.size());
   for (const TensorType& type : output_types_) outputs.push_back(backend_.allocate(type, options_.device));
-  run(store, feeds, outputs, profile);
+  execute(store, lists.inputs, outputs, profile);
   return outputs;
 }
 

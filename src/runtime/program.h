@@ -39,6 +39,8 @@ class Program : public std::enable_shared_from_this<Program> {
   };
 
   void gather_inputs(const Feeds& feeds, std::vector<Tensor>& given, std::vector<Tensor>& inputs) const;
+  void execute(ParameterStore& store, std::span<const Tensor> inputs, std::span<const Tensor> outputs,
+               Plan* profile) const;
   void check_outputs(std::span<const Tensor> inputs, std::span<const Tensor> outputs) const;
   std::shared_ptr<Binding> bind(ParameterStore& store) const;
   ParameterStore::Entry& resident(ParameterStore& store, const std::string& name) const;

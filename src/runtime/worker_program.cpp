@@ -28,6 +28,7 @@ Graph up_to_all_reduces(const Graph& step) {
   for (const Node* start : starts_of(graph)) parts.push_back(graph.value(start->operands[0]));
   graph.set_outputs(parts);
   state_of(graph).updates.clear();
+  state_of(graph).updated.clear();
   // The weights still count as updated, or each step would hoist work from them anew.
   const std::vector<bool> live = live_nodes(graph);
   for (const Graph::Update& update : step.updates()) {

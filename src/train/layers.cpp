@@ -30,6 +30,7 @@ void move_towards(const Value& running, const Value& observed, double momentum) 
   const auto earlier = std::find_if(updates.begin(), updates.end(), [&](auto& u) { return u.param == running.id(); });
   const Value before = cast(earlier == updates.end() ? running : graph.value(earlier->value), observed.dtype());
   if (earlier != updates.end()) updates.erase(earlier);
+  state_of(graph).updated.erase(running.id());
   graph.update(running, cast(before + (observed - before) * momentum, running.dtype()));
 }
 

@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 TYPES = ["bool", "i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "f16", "bf16", "f64"]
-UNARY = """neg abs sign relu argmax argmin cumsum sort argsort sum prod mean reduce_max reduce_min floor ceil round exp log
-sqrt sin cos tan atan tanh erf sigmoid gelu elu softplus leaky_relu hard_sigmoid softmax"""
+UNARY = """neg abs sign relu argmax argmin cumsum sort argsort sum prod mean reduce_max reduce_min floor ceil round
+exp log sqrt sin cos tan atan tanh erf sigmoid gelu elu softplus leaky_relu hard_sigmoid softmax"""
 BINARY = [cotan.maximum, cotan.minimum, cotan.fmod, cotan.remainder, cotan.pow, cotan.equal, cotan.matmul]
 BINARY += [operator.add, operator.sub, operator.mul, operator.truediv, operator.lt, operator.le, operator.xor]
 

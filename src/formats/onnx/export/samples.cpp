@@ -84,7 +84,7 @@ void add_sample(const Func& model, std::vector<InputSpec> inputs, Chooser choose
     state.frames[0].arguments[input.name] = {{sizes, input.dtype}, false, read};
   }
   model.call(graph);
-  state.frames[0].outputs = state.frames[0].returned;
+  state.frames[0].set_outputs(state.frames[0].returned);
   state.frames[0].arguments.clear();
   samples.graphs.push_back(std::move(graph));
   samples.inputs = std::move(inputs);

@@ -8,6 +8,7 @@ python bench/run.py --build build conv --sides cotan --quick     one side, for o
 import argparse
 import json
 import os
+import select
 import subprocess
 import sys
 import tempfile
@@ -28,6 +29,7 @@ PEER_ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 PROGRAMS = ["peak", *report.PROGRAM_TABLES]  # cotan_bench_NAME measures these by itself
 ROUND_SECONDS = {"inference": 0.6, "training": 0.8, "conv": 0.1, "serving": 0}
 SETTLE_SECONDS = 0.1  # a side's threads spin for a while after its round
+PATIENCE_SECONDS = 300  # OpenVINO has been seen to deadlock under eight callers
 TOLERANCE = 1e-3  # of the result's scale: this only guards against timing different computations
 
 
@@ -68,6 +70,9 @@ class Peer:
 
     def answer(self) -> Any:
         assert self.process.stdout
+        if not select.select([self.process.stdout], [], [], PATIENCE_SECONDS)[0]:
+            self.process.kill()
+            sys.exit(f"{self.process.args!r} hangs")
         line = self.process.stdout.readline()
         if not line:
             sys.exit(f"{self.process.args!r} failed")

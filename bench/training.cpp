@@ -76,6 +76,7 @@ double step_flops(const Func& model) {
 }
 
 void time_steps(const Network& network, const TrainingFlags& flags) {
+  flags.measure.check();
   const Session session = flags.measure.shared.session();
   TensorFile data = flags.data.empty() ? TensorFile() : load_tensors(flags.data);
   const auto& [shape, dtype] = network.input;

@@ -121,7 +121,7 @@ void bench(const BenchFlags& flags) {
   if (!flags.train && (!flags.target.empty() || flags.update_statistics || flags.steps > 1))
     throw UsageError("--target, --update-statistics and --steps need --train");
   if (flags.loss == "mse" && flags.target.empty()) throw UsageError("--loss mse needs --target");
-  flags.measure.shared.session();  // wrong usage is found before the model is read
+  flags.measure.check();
   const double opened = now();
   const Func model = load_onnx(flags.model);
   const double load_seconds = now() - opened;

@@ -69,8 +69,12 @@ std::vector<Flag> MeasureFlags::after(std::vector<Flag> flags) {
   return shared.after(std::move(flags));
 }
 
+void MeasureFlags::check() const {
+  if (!profile.empty() && !profile.ends_with(".json")) throw UsageError("--profile must end in .json");
+  shared.session();
+}
+
 void measure(const Workload& workload, const MeasureFlags& flags) {
-  if (!flags.profile.empty() && !flags.profile.ends_with(".json")) throw UsageError("--profile must end in .json");
   std::vector<double> times = time_calls(workload.call, flags.seconds);
   for (double& time : times) time /= static_cast<double>(workload.repeats);
   const size_t runs = times.size() * workload.repeats;

@@ -18,6 +18,8 @@ struct MeasureFlags {
 
   /// `flags`, followed by --seconds, --profile and the shared flags.
   std::vector<Flag> after(std::vector<Flag> flags);
+  /// Throws for wrong usage, so that it is found before any work is done.
+  void check() const;
 };
 
 /// Work that has been done once.

@@ -55,12 +55,14 @@ std::map<std::string, std::string> read_metadata(const json& metadata) {
   return result;
 }
 
-}  // namespace
-
-bool is_utf8(const std::string& text) {
-  const auto dump = [&](json::error_handler_t on_fault) { return json(text).dump(-1, ' ', false, on_fault); };
+bool is_all_utf8(const json& value) {
+  const auto dump = [&](json::error_handler_t on_fault) { return value.dump(-1, ' ', false, on_fault); };
   return dump(json::error_handler_t::replace) == dump(json::error_handler_t::ignore);
 }
+
+}  // namespace
+
+bool is_utf8(const std::string& text) { return is_all_utf8(text); }
 
 bool is_safetensors(Bytes bytes) {
   // No other format here has the four zeros of a header under 4 GiB before an opening brace.
@@ -120,12 +122,8 @@ void write_safetensors(const TensorFile& file, Sink& sink) {
       order.push_back(&tensor);
     }
   }
-  std::string text;
-  try {
-    text = header.dump();
-  } catch (const json::type_error&) {
-    fail(ErrorKind::InvalidArgument, "safetensors can only hold names and metadata that are UTF-8");
-  }
+  require(is_all_utf8(header), "safetensors can only hold names and metadata that are UTF-8");
+  std::string text = header.dump();
   text.append(-(kLengthBytes + text.size()) % kDataAlignment, ' ');
   const uint64_t length = text.size();
   require(length <= kLargestHeader, "a safetensors header of {} bytes is past the limit of {}", length, kLargestHeader);

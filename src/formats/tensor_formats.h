@@ -67,6 +67,7 @@ bool is_zip(Bytes bytes);
 TensorFile read_npz(const FileContents& file);
 void write_npz(const TensorFile& file, Sink& sink);
 
+/// By the JSON library's rules, and so defined beside safetensors, which alone includes it.
 bool is_utf8(const std::string& text);
 
 bool is_safetensors(Bytes bytes);

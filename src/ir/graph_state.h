@@ -28,7 +28,7 @@ struct Frame {
   const ParamValues* values = nullptr;  ///< Take the place of the initial values that the builder gives.
   std::vector<InputSpec> declared;
   std::vector<Graph::Output> outputs;
-  std::map<std::string, size_t, std::less<>> output_index;  ///< So only `set_outputs` and `Graph` change those.
+  std::map<std::string, size_t, std::less<>> output_index;  ///< Where each name is in `outputs`.
   std::vector<Graph::Output> returned;  ///< The outputs of the last call that this builder made, with their names.
 
   void set_outputs(std::vector<Graph::Output> named);

@@ -29,9 +29,9 @@ void move_towards(const Value& running, const Value& observed, double momentum) 
   auto& updates = state_of(graph).updates;
   const auto earlier = std::find_if(updates.begin(), updates.end(), [&](auto& u) { return u.param == running.id(); });
   const Value before = cast(earlier == updates.end() ? running : graph.value(earlier->value), observed.dtype());
-  if (earlier != updates.end()) updates.erase(earlier);
-  state_of(graph).updated.erase(running.id());
-  graph.update(running, cast(before + (observed - before) * momentum, running.dtype()));
+  const Value after = cast(before + (observed - before) * momentum, running.dtype());
+  if (earlier == updates.end()) return graph.update(running, after);
+  earlier->value = after.id();
 }
 
 Value normalize_and_track(const Value& x, const Value& gamma, const Value& beta, const Value& mean,

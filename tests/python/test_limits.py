@@ -65,7 +65,7 @@ def loop(count, body):
     [
         ("y = " + loop('""', "Neg(h)"), "limit, 32768 iterations"),
         ("y = " + loop("many", loop("many", "Neg(h)")), "unroll to more than the limit, 200000 nodes"),
-        ("y = Reshape(x, nine)", "8"),
+        ("y = Reshape(x, nine)", "the rank is above the limit of 8"),
         ("big = Range(zero, huge, one) n = ReduceMin(big) y = Expand(x, n)", "limit, 268435456 operations"),
         ('y = Pad <mode = "edge"> (x, pads)', "limit, 67108864"),
         ("y = HannWindow(huge)", "limit, 67108864"),

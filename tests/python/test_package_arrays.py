@@ -157,3 +157,5 @@ def test_a_name_that_is_not_utf8_is_escaped_and_kept():
     file = cotan.to_npz({"a?": GRID}).replace(b"a?.npy", b"a\xff.npy")
     tensors = cotan.load_tensors(file).tensors
     assert list(tensors) == ["a\udcff"] == list(cotan.load_tensors(cotan.to_npz(tensors)).tensors)
+    assert cotan.to_npz(tensors).count(b"a\xff.npy") == 2  # before the entry, and in the directory
+    assert tensors["a\udcff"].tolist() == GRID.tolist()

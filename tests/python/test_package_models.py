@@ -79,6 +79,7 @@ def test_a_graph_can_be_read_updated_and_planned():
     graph.add_output("after", after)
     assert (list(graph.inputs()), list(graph.outputs()), graph.find("nothing")) == (["by"], ["after"], None)
     assert graph.params()["count"][2:] == (False, [], "state")
+    assert {name: value.name for name, value in graph.updates().items()} == {"count": "next"}
     last = graph.nodes()[-1]
     assert (last.kind, last.name, [value.name for value in last.operands]) == (
         cotan.OpKind.Add,
@@ -121,6 +122,19 @@ def test_errors_have_a_kind_and_survive_pickling():
         linear().run_on("cdua", {"x": X})
     with pytest.raises(cotan.Error, match='no input "z"'):  # the builder itself fails first, for want of a batch size
         linear().run({"z": X})
+
+
+def test_an_error_shows_a_nul_in_a_name_and_goes_on():
+    with pytest.raises(cotan.Error, match=r'no input "x\\x00y"; .*"x"'):
+        linear().run({"x\0y": X})
+
+
+def test_an_image_with_its_channels_last_is_named_as_that():
+    image = cotan.Func("image", lambda g: g.input("x", [None, 3, 4, 5]) * 2)
+    with pytest.raises(cotan.Error, match="with its channels last; move them to axis 1"):
+        image.run({"x": np.zeros((2, 4, 5, 3), np.float32)})
+    with pytest.raises(cotan.Error, match=r"but was given \[2,5,4,3\]$"):
+        image.run({"x": np.zeros((2, 5, 4, 3), np.float32)})
 
 
 def test_a_builders_exception_comes_back_as_it_was_raised():

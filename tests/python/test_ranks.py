@@ -164,7 +164,7 @@ def test_every_rank_is_told_of_a_disagreement_or_a_failure_and_can_go_on():
         def refused(words, call):
             try:
                 call()
-            except cotan.Error as error:
+            except cotan.JobError as error:
                 assert words in str(error), error
             else:
                 raise AssertionError(words)

@@ -84,7 +84,7 @@ TEST_F(OnAnAdapter, WidenedIntegersKeepTheirOrderWithConstants) {
   for (const DType from : {DType::I8, DType::I32, DType::U8}) {
     const Graph graph = graph_of([&](Graph& g) -> Values {
       const Value x = cast(g.input("x", {6}, from), DType::I64);
-      return {x<0, x >= 3, x> - 3, sign(x), abs(x), x / 2, remainder(x, 3)};
+      return {(x < 0), (x >= 3), (x > -3), sign(x), abs(x), x / 2, remainder(x, 3)};
     });
     expect_like_reference(graph, {{"x", tensor({-100, -1, 0, 2, 5, 100}, DType::I32).cast(from)}}, 0);
   }

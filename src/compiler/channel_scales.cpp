@@ -141,7 +141,7 @@ Graph fold_channel_scales(Graph graph) {
   if (chains.empty()) return graph;
   Graph target(graph.name());
   Rewriter rewriter(graph, target);
-  rewriter.declare_sources();
+  rewriter.copy_declarations();
   rewriter.run([&](const Application&, size_t index) -> Values {
     const auto chain = chains.find(index);
     if (chain == chains.end()) return {};

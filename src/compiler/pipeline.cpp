@@ -22,7 +22,12 @@ Graph lower(const Graph& graph, const Backend& backend, PrecisionPolicy policy) 
   if (widens) rewritten = apply_policy(current(), policy);
   if (backend.optimizes() || narrows) rewritten = raise(simplify(current()));
   if (narrows) rewritten = apply_policy(current(), policy);
-  rewritten = decompose(current(), [&](const Graph& owner, const Node& node) { return backend.claims(owner, node); });
+  const KeepWhole claims = [&](const Graph& owner, const Node& node) { return backend.claims(owner, node); };
+  const auto stays = [&](const Node& node) {
+    return node.kind != OpKind::StopGradient && (!op_of(node).is_composite() || claims(current(), node));
+  };
+  if (backend.optimizes() && !narrows && std::ranges::all_of(current().nodes(), stays)) return std::move(*rewritten);
+  rewritten = decompose(current(), claims);
   if (std::ranges::count(current().nodes(), OpKind::StopGradient, &Node::kind) > 0) {
     rewritten = rewrite(current(), [](const Application& op, size_t) {
       return op.node.kind == OpKind::StopGradient ? op.operands : Values();

@@ -140,7 +140,7 @@ Value Graph::find(std::string_view name) const {
   const auto& output_index = state().frames.back().output_index;
   if (const auto found = output_index.find(name); found != output_index.end())
     return value(outputs()[found->second].id);
-  const auto label = state().labels.find(name);
+  const auto label = state().labels.find(std::string(name));
   return label == state().labels.end() ? Value() : value(label->second);
 }
 

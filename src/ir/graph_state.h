@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <set>
+#include <unordered_map>
 
 #include "cotan/func.h"
 
@@ -43,7 +44,7 @@ struct GraphState {
   std::vector<Graph::Update> updates;
   std::set<ValueId> updated;  ///< The parameters of those.
   std::map<std::string, size_t, std::less<>> input_index, param_index;
-  std::map<std::string, ValueId, std::less<>> labels;
+  std::unordered_map<std::string, ValueId> labels;
   std::string scope;
 
   /// Never empty. The last one takes new inputs and outputs; the first is the graph's own.

@@ -1,11 +1,23 @@
 // Making one graph from another, node by node.
 #include "ops/rewrite.h"
 
+#include "ir/graph_state.h"
+
 namespace cotan {
 
 Values copy_node(const Application& op) {
   return append(op.graph,
                 {op.node.kind, ids_of(op.operands, op.graph), op.node.results, op.node.name, op.node.attributes});
+}
+
+void Rewriter::copy_declarations() {
+  const GraphState& from = state_of(source_);
+  GraphState& to = state_of(target_);
+  const auto copy = [&](ValueId id) { return (values_[id] = append(target_, from.nodes[id.node])[0]).id(); };
+  for (auto& input : to.inputs = from.inputs) input.id = copy(input.id);
+  for (auto& param : to.params = from.params) param.id = copy(param.id);
+  to.input_index = from.input_index;
+  to.param_index = from.param_index;
 }
 
 void Rewriter::declare_sources() {
@@ -54,13 +66,36 @@ void Rewriter::finish() {
 Graph rewrite(const Graph& source, const RewriteRule& rule) {
   Graph target(source.name());
   Rewriter rewriter(source, target);
-  rewriter.declare_sources();
+  rewriter.copy_declarations();
   rewriter.run(rule);
   rewriter.finish();
   return target;
 }
 
-Graph remove_dead_nodes(const Graph& graph) { return rewrite(graph, nullptr); }
+Graph remove_dead_nodes(Graph graph) {
+  std::vector<bool> is_left = live_nodes(graph);
+  Graph result(graph.name());
+  GraphState &from = state_of(graph), &to = state_of(result);
+  std::vector<uint32_t> places(is_left.size());
+  const auto move_node = [&](uint32_t index) {
+    is_left[index] = false;
+    places[index] = to.nodes.size();
+    for (ValueId& operand : to.nodes.emplace_back(std::move(from.nodes[index])).operands)
+      operand.node = places[operand.node];
+    return places[index];
+  };
+  for (auto& input : to.inputs = std::move(from.inputs)) input.id.node = move_node(input.id.node);
+  for (auto& param : to.params = std::move(from.params)) param.id.node = move_node(param.id.node);
+  to.input_index = std::move(from.input_index);
+  to.param_index = std::move(from.param_index);
+  for (uint32_t index = 0; index < is_left.size(); ++index)
+    if (is_left[index]) move_node(index);
+
+  const auto moved = [&](ValueId id) { return result.value({places[id.node], id.result}); };
+  for (const auto& [name, id] : graph.outputs()) result.add_output(name, moved(id));
+  for (const auto& [param, value] : graph.updates()) result.update(moved(param), moved(value));
+  return result;
+}
 
 Graph decomposition_of(const Node& node, const Types& operands) {
   Graph body;

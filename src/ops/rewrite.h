@@ -18,8 +18,8 @@ using RewriteRule = std::function<Values(const Application& op, size_t index)>;
 /// Dead nodes of `source` are dropped. Those that the rule leaves behind are not.
 Graph rewrite(const Graph& source, const RewriteRule& rule);
 
-/// Drops the nodes that no output or update needs. Inputs and parameters stay.
-Graph remove_dead_nodes(const Graph& graph);
+/// Drops the nodes that no output or update needs. Inputs and parameters stay, and come first.
+Graph remove_dead_nodes(Graph graph);
 
 /// The steps of `rewrite`, for passes that change types or the graph's interface.
 class Rewriter {
@@ -31,6 +31,8 @@ class Rewriter {
   Value& operator[](ValueId id) { return values_[id]; }
   /// Declares each input and parameter that has no new value yet, as it was.
   void declare_sources();
+  /// The same for a new graph, and faster, since it has no names to check against.
+  void copy_declarations();
   /// Takes the live nodes that have no new values yet through `rule`, in order. A null rule copies them.
   void run(const RewriteRule& rule = nullptr);
   Values outputs();

@@ -97,6 +97,7 @@ Func Func::with_outputs(std::vector<std::string> names) const {
       if (!value) {
         std::vector<std::string> known = names_of(graph.outputs());
         for (const auto& [label, id] : state_of(graph).labels) known.push_back(label);
+        std::sort(known.begin() + std::ssize(graph.outputs()), known.end());
         fail(ErrorKind::InvalidArgument, "\"{}\" has no value \"{}\"; {}", base->name, wanted, suggest(wanted, known));
       }
       outputs.push_back({wanted, value.id()});

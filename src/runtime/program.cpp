@@ -58,7 +58,7 @@ Program::Program(const Graph& graph, const Session& session)
     fail(ErrorKind::Unsupported, "{} cannot run on {}: {}", describe_node(to_string(refused->kind), refused->name),
          options_.device, refused->reason);
   }
-  Rewriter(lowered, interface_).declare_sources();
+  Rewriter(lowered, interface_).copy_declarations();
   output_names_ = names_of(lowered.outputs());
   for (const auto& output : lowered.outputs()) output_types_.push_back(lowered.type(output.id));
 

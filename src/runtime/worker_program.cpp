@@ -34,7 +34,7 @@ Graph up_to_all_reduces(const Graph& step) {
   for (const Graph::Update& update : step.updates()) {
     if (live[update.param.node]) graph.update(graph.value(update.param), graph.value(update.param));
   }
-  return remove_dead_nodes(graph);
+  return remove_dead_nodes(std::move(graph));
 }
 
 /// Whatever else it needs of the first part, it computes again.

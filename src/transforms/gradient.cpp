@@ -169,7 +169,7 @@ Graph grad_with_loss(const Graph& graph, const Names& wrt, const GradOptions& op
   const Values gradients = append_gradients(output, cotangent, sources);
   for (size_t i = 0; i < wrt.size(); ++i)
     result.add_output(fresh_name(result, "grad", "." + wrt[i].text), gradients[i]);
-  return remove_dead_nodes(result);
+  return remove_dead_nodes(std::move(result));
 }
 
 }  // namespace cotan

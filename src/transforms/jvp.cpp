@@ -63,7 +63,7 @@ Graph push_forward(const Graph& graph, const Names& wrt, size_t first_output) {
     const Value tangent = tangents[id] ? tangents[id] : zeros(result, result.type(id));
     result.add_output(fresh_name(result, "tangent", "." + name), tangent);
   }
-  return remove_dead_nodes(result);
+  return remove_dead_nodes(std::move(result));
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ namespace cotan {
 Graph simplify(const Graph& graph);
 
 /// Recognises composites that an exporter spelled out in small ops. It expects a simplified graph, and gives one.
-Graph raise(const Graph& graph);
+Graph raise(Graph graph);
 
 /// Whether a composite node of `graph` stays whole.
 using KeepWhole = std::function<bool(const Graph& graph, const Node& node)>;

@@ -54,7 +54,7 @@ class MixedPrecision {
     for (const Graph::Output& output : source_.outputs()) restore(output.id);
     for (const Graph::Update& update : source_.updates()) restore(update.value);
     rewriter_.finish();
-    return remove_dead_nodes(target_);
+    return remove_dead_nodes(std::move(target_));
   }
 
  private:

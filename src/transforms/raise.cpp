@@ -24,7 +24,7 @@ std::vector<Raiser> raisers_for(OpKind kind) {
 
 }  // namespace
 
-Graph raise(const Graph& graph) {
+Graph raise(Graph graph) {
   const ValueMap<int> counts = count_uses(graph);
   Uses uses;
   bool has_changed = false;
@@ -44,7 +44,7 @@ Graph raise(const Graph& graph) {
     }
     return results;
   });
-  return has_changed ? simplify(raised) : graph;
+  return has_changed ? simplify(raised) : std::move(graph);
 }
 
 }  // namespace cotan

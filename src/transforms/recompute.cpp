@@ -143,7 +143,7 @@ class Recomputation {
       return copy_node(patched);
     });
     rewriter_.finish();
-    return remove_dead_nodes(target_);
+    return remove_dead_nodes(std::move(target_));
   }
 
  private:

@@ -94,7 +94,7 @@ Graph vmap(const Graph& graph, const Names& mapped, int64_t size) {
             "vmap: parameter \"{}\" is not mapped, but its update is", source.nodes()[param.node].name);
     target.update(rewriter[param], broadcast_to(rewriter[value], rewriter[param].shape()));
   }
-  return remove_dead_nodes(target);
+  return remove_dead_nodes(std::move(target));
 }
 
 Graph jacobian(const Graph& graph, const Names& wrt, const GradOptions& options) {
@@ -119,7 +119,7 @@ Graph jacobian(const Graph& graph, const Names& wrt, const GradOptions& options)
     target.add_output(name, output);
   }
   for (const auto& [param, value] : gradient.updates()) target.update(rewriter[param], rewriter[value]);
-  return remove_dead_nodes(target);
+  return remove_dead_nodes(std::move(target));
 }
 
 }  // namespace cotan

@@ -8,19 +8,20 @@ namespace cotan::onnx {
 
 const Importer* find_importer(std::string_view domain, std::string_view op_type) {
   static const auto& kTable = *new auto([] {
-    std::map<std::pair<std::string_view, std::string_view>, const Importer*> table;
+    std::unordered_multimap<std::string_view, const Importer*> table;
     for (const Importers family :
          {activation_importers(), attention_importers(), control_flow_importers(), convolution_importers(),
           elementwise_importers(), indexing_importers(), linear_importers(), loss_importers(), microsoft_importers(),
           ml_importers(), normalization_importers(), optimizer_importers(), quantization_importers(),
           recurrent_importers(), reduction_importers(), resize_importers(), sampling_importers(), shape_importers(),
           signal_importers()}) {
-      for (const Importer& importer : family) table[{importer.op_type, importer.domain}] = &importer;
+      for (const Importer& importer : family) table.emplace(importer.op_type, &importer);
     }
     return table;
   }());
-  const auto found = kTable.find({op_type, domain});
-  return found == kTable.end() ? nullptr : found->second;
+  for (auto [entry, end] = kTable.equal_range(op_type); entry != end; ++entry)
+    if (entry->second->domain == domain) return entry->second;
+  return nullptr;
 }
 
 Call::Call(Scope& scope, const NodeDef& definition, Items inputs)

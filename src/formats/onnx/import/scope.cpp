@@ -63,11 +63,11 @@ void build_in(Scope& scope, const std::shared_ptr<const Source>& source) {
   for (const StoredTensor* tensor : source->weights) scope.stored(*tensor);
   const Items outputs = wants_interface_only(graph) ? build_interface(scope, *source) : scope.run(source->graph);
 
-  for (const auto& [name, item] : scope.items()) {
-    if (!item.tensor) continue;
-    graph.label(std::string(name), item.tensor);
-    record.values[name] = item.tensor.id();
-  }
+  auto& labels = state_of(graph).labels;
+  labels.reserve(labels.size() + scope.items().size());
+  record.values.reserve(scope.items().size());
+  for (const auto& [name, item] : scope.items())
+    if (item.tensor) labels[std::string(name)] = record.values[name] = item.tensor.id();
   for (size_t i = 0; i < outputs.size(); ++i) {
     const std::string& name = source->graph.outputs[i].name;
     if (!outputs[i].tensor) fail(ErrorKind::Unsupported, "output \"{}\" is not a tensor", name);
@@ -127,6 +127,7 @@ void Scope::count_step() {
 
 Items Scope::run(const GraphDef& definition) {
   count_step();
+  items_.reserve(items_.size() + definition.initializers.size() + definition.nodes.size());
   for (const StoredTensor& initializer : definition.initializers) {
     if (!items_.contains(initializer.name)) define(initializer.name, stored(initializer));
   }
@@ -153,6 +154,10 @@ void Scope::run(const NodeDef& node) {
     inputs[i] = *item;
   }
 
+  std::string key = build_.arithmetic.key_of(node, inputs);
+  if (const Value earlier = key.empty() ? Value() : build_.arithmetic.find(key))
+    return define(node.outputs[0], earlier);
+
   const NameScope named(graph(), node.display_name());
   const Call call(*this, node, std::move(inputs));
   Items outputs;
@@ -164,6 +169,7 @@ void Scope::run(const NodeDef& node) {
     if (std::string_view(error.what()).find("(node \"") != std::string_view::npos) throw;
     fail(error.kind(), "{}: {}", describe_node(node.op_type, node.display_name()), error.what());
   }
+  if (!key.empty()) build_.arithmetic.add(std::move(key), outputs.at(0).tensor);
   for (size_t i = 0; i < node.outputs.size(); ++i) {
     if (!call.wants_output(i)) continue;
     if (i >= outputs.size()) call.refuse(fmt::format("output {}, \"{}\", is not supported", i, node.outputs[i]));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats/onnx/import/call.h"
+#include "formats/onnx/import/shape_arithmetic.h"
 #include "formats/onnx/source.h"
 
 namespace cotan::onnx {
@@ -19,6 +20,7 @@ class Scope {
     std::unordered_map<const StoredTensor*, Value> stored;
     std::map<ValueId, ElementType> widened;  ///< Stored tensors whose own type is narrower than their value's.
     std::map<ValueId, Value> unrounded;
+    ShapeArithmetic arithmetic;
     size_t steps = 0;
   };
 

@@ -17,6 +17,9 @@ namespace {
 constexpr int kPanelVectors = kRegisters / 8;
 constexpr int64_t kPanelColumns = kPanelVectors * kLanes;
 constexpr int kUnroll = Lookahead::kDepthPerPrefetch;
+// With vectors as wide as a cache line, B leaves L2 faster than the hardware fetches it. It is asked for this far
+// ahead.
+constexpr int64_t kPanelLead = kLanes * sizeof(float) == kCacheLineBytes ? 8 * kPanelColumns : 0;
 // A tile this shallow is done before its lines of C can come from memory, so they are asked for two strips earlier.
 constexpr int64_t kShallowDepth = 64;
 
@@ -84,8 +87,13 @@ struct Tile {
       __builtin_prefetch(reinterpret_cast<const void*>(walk + other_walk), 0, 2);
       walk += walk_step;
       COTAN_UNROLL
-      for (int step = 0; step < kUnroll; ++step) add_outer_product(a, offset_of(step), b + step * kPanelColumns);
-      b += kUnroll * kPanelColumns;
+      for (int step = 0; step < kUnroll; ++step, b += kPanelColumns) {
+        if constexpr (kPanelLead > 0) {
+          COTAN_UNROLL
+          for (int vector = 0; vector < Vectors; ++vector) __builtin_prefetch(b + kPanelLead + vector * kLanes);
+        }
+        add_outer_product(a, offset_of(step), b);
+      }
     };
     const auto advance = [&](int64_t distance) COTAN_INLINE {
       COTAN_UNROLL

@@ -72,7 +72,7 @@ Graph rewrite(const Graph& source, const RewriteRule& rule) {
   return target;
 }
 
-Graph remove_dead_nodes(Graph graph) {
+Graph remove_dead_nodes(Graph graph) {  // NOLINT(performance-unnecessary-value-param): its state is moved from
   std::vector<bool> is_left = live_nodes(graph);
   Graph result(graph.name());
   GraphState &from = state_of(graph), &to = state_of(result);

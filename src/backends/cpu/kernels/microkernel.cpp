@@ -17,8 +17,7 @@ namespace {
 constexpr int kPanelVectors = kRegisters / 8;
 constexpr int64_t kPanelColumns = kPanelVectors * kLanes;
 constexpr int kUnroll = Lookahead::kDepthPerPrefetch;
-// With vectors as wide as a cache line, B leaves L2 faster than the hardware fetches it. It is asked for this far
-// ahead.
+// With vectors as wide as a cache line, B is read faster than the hardware prefetches it. We ask this far ahead.
 constexpr int64_t kPanelLead = kLanes * sizeof(float) == kCacheLineBytes ? 8 * kPanelColumns : 0;
 // A tile this shallow is done before its lines of C can come from memory, so they are asked for two strips earlier.
 constexpr int64_t kShallowDepth = 64;

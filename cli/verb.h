@@ -17,6 +17,10 @@ struct UsageError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+inline void require_usage(bool condition, const std::string& message) {
+  if (!condition) throw UsageError(message);
+}
+
 struct Flag {
   std::string name;  ///< "--lr", or "MODEL" for an argument that goes by position.
   /// What is there beforehand is the default. A bool takes no value, and `Strings` repeats.

@@ -1,0 +1,176 @@
+#include "training_settings.h"
+
+#include <cotan/layers.h>
+#include <cotan/onnx.h>
+#include <fmt/core.h>
+
+#include <charconv>
+#include <cmath>
+
+#include "terminal.h"
+#include "training_data.h"
+
+namespace cotan::cli {
+namespace {
+
+double number_or(const std::string& text, std::string_view flag, double fallback) {
+  if (text.empty()) return fallback;
+  double number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  require_usage(error == std::errc() && end == text.data() + text.size() && std::isfinite(number) && number >= 0,
+                fmt::format("{} takes a number of at least 0, not \"{}\"", flag, text));
+  return number;
+}
+
+/// Without --pool, targets that are one for each sample call for the mean, and those for each token for none.
+Pooling pooling_of(const TrainingSettings& settings, const Tensor& target) {
+  if (!settings.pool.empty()) return settings.pool == "mean" ? Pooling::Mean : Pooling::First;
+  const Shape& shape = target.shape();
+  const bool has_class_axis = settings.loss == "mse" || settings.loss == "bce" || is_float(target.dtype());
+  const bool is_one_row = shape.rank() == 2 && (shape[1] == 1 || (has_class_axis && shape[1] == settings.new_head));
+  return shape.rank() <= 1 || is_one_row ? Pooling::Mean : Pooling::None;
+}
+
+}  // namespace
+
+std::vector<Flag> flags_of(TrainingSettings& settings) {
+  TrainingSettings& s = settings;
+  TrainerOptions& trainer = s.trainer;
+  return {
+      {"MODEL", &s.model, "FILE", "The ONNX model", true},
+      {"--data", &s.data, "FILE", "An npz or safetensors file with a row of each input and the target for each sample",
+       true},
+      {"--target", &s.target, "NAME", "The entry of the data to predict; input_ids for next-token"},
+      {"--loss",
+       &s.loss,
+       "",
+       "The loss on the model's first output",
+       false,
+       {"cross-entropy", "next-token", "mse", "bce"}},
+      {"--output", &s.output, "FILE", "The tuned model as .onnx, or its changed weights as .safetensors"},
+      {"--eval", &s.eval, "FILE", "Held-out data, for loss and accuracy before training and after each epoch"},
+      {"--epochs", &s.epochs, "N", "Passes over the data, in all", false, {}, 1},
+      {"--batch", &s.batch, "N", "Samples in a batch, over all workers", false, {}, 1},
+      {"--shares", &s.shares, "A,B",
+       "Each worker's part of a batch, with --device cpu,cuda or under mpirun (default by their speeds)"},
+      {"--accumulate", &trainer.accumulate, "N", "Batches for each step", false, {}, 1},
+      {"--optimizer", &s.optimizer, "", "The optimizer", false, {"sgd", "adam", "adamw", "lion", "muon"}},
+      {"--lr", &s.lr, "RATE", "The learning rate (default 1e-4; 1e-2 for sgd and 1e-5 for lion)"},
+      {"--momentum", &s.momentum, "M", "Momentum for sgd"},
+      {"--nesterov", &s.nesterov, "", "Use that momentum by Nesterov's method"},
+      {"--weight-decay", &s.weight_decay, "W", "Weight decay (default 0.01 for adamw and muon, and otherwise 0)"},
+      {"--warmup", &trainer.schedule.warmup_steps, "STEPS", "Raise the learning rate linearly over these steps"},
+      {"--schedule", &s.schedule, "", "How the learning rate then falls to 0", false, {"constant", "cosine", "linear"}},
+      {"--clip", &trainer.clip_norm, "NORM", "Clip the gradients to this global norm"},
+      {"--label-smoothing", &s.label_smoothing, "E", "Spread this share of each label over all classes"},
+      {"--seed", &s.seed, "N", "Seeds the shuffling, a new head and LoRA"},
+      {"--no-shuffle", &s.no_shuffle, "", "Take the samples in the file's order"},
+      {"--train-only", &trainer.train_only, "GLOB",
+       "Train only parameters whose name, node or module matches; repeats"},
+      {"--freeze", &trainer.freeze, "GLOB", "Do not train these; repeats"},
+      {"--unfreeze", &trainer.unfreeze, "GLOB", "Train these in full, even if they do not look like weights; repeats"},
+      {"--lora",
+       &trainer.lora.rank,
+       "RANK",
+       "Train low-rank updates of the matmul weights, merged on save",
+       false,
+       {},
+       1},
+      {"--lora-alpha", &s.lora_alpha, "A", "Scale those updates by A / RANK (default RANK)"},
+      {"--new-head",
+       &s.new_head,
+       "N",
+       "Replace the final linear layer by one with N outputs, or append one",
+       false,
+       {},
+       1},
+      {"--pool", &s.pool, "", "How a sequence becomes one row for the new head", false, {"mean", "first"}},
+      {"--update-statistics", &trainer.update_statistics, "", "Let batch norm use and follow the batches' statistics"},
+      {"--recompute", &trainer.recompute, "", "Save memory by computing activations twice"},
+      {"--checkpoint", &s.checkpoint, "DIR", "Keep a checkpoint here, and resume from it"},
+      {"--checkpoint-every", &s.checkpoint_seconds, "SECONDS", "Also save within an epoch this often"},
+      {"--log", &s.log, "FILE", "Write a line of JSON for each step"},
+  };
+}
+
+void check_settings(TrainingSettings& settings) {
+  if (settings.target.empty() && settings.loss == "next-token") settings.target = "input_ids";
+  require_usage(!settings.target.empty(), "--target is required: the entry of the data that the model should predict");
+  require_usage(settings.pool.empty() || settings.new_head > 0, "--pool needs --new-head");
+  require_usage(settings.lora_alpha == 0 || settings.trainer.lora.rank > 0, "--lora-alpha needs --lora");
+  require_usage(settings.momentum == 0 || settings.optimizer == "sgd", "--momentum needs --optimizer sgd");
+  require_usage(!settings.nesterov || settings.momentum > 0, "--nesterov needs --momentum");
+  require_usage(settings.label_smoothing == 0 || settings.loss == "cross-entropy" || settings.loss == "next-token",
+                "--label-smoothing needs --loss cross-entropy or next-token");
+  require_usage(settings.shared.shapes.empty(), "train takes its shapes from the data, and not from --shape");
+}
+
+/// A stored scalar is a constant unless it is named when loading, so these flags have a say there too.
+Func load_model(const TrainingSettings& settings) {
+  Strings names = settings.trainer.unfreeze;
+  names.insert(names.end(), settings.trainer.train_only.begin(), settings.trainer.train_only.end());
+  std::erase_if(names, [](const std::string& pattern) { return pattern.find_first_of("*?") != std::string::npos; });
+  try {
+    return load_onnx(settings.model, {.trainable = names});
+  } catch (const Error& error) {
+    if (names.empty() || error.kind() != ErrorKind::InvalidArgument) throw;
+    return load_onnx(settings.model);  // one of them is an alias or a mistake, and the trainer will tell which
+  }
+}
+
+Feeds read_data(const std::string& path, const Func& model, const TrainingSettings& settings) {
+  const Strings also = settings.loss == "next-token" ? Strings{"attention_mask"} : Strings{};
+  return read_training_data(path, model, settings.target, also);
+}
+
+Func with_head(const Func& model, const TrainingSettings& settings, const Feeds& data) {
+  if (settings.new_head == 0) return model;
+  const Pooling pooling = pooling_of(settings, find_entry(data, settings.target));
+  return with_new_head(model, settings.new_head, {pooling, static_cast<uint64_t>(settings.seed)});
+}
+
+/// The default rates are for fine-tuning, and so below the library's.
+Optimizer optimizer_of(const TrainingSettings& settings) {
+  const auto tuned = [&](auto optimizer, double lr) -> Optimizer {
+    optimizer.lr = number_or(settings.lr, "--lr", lr);
+    optimizer.weight_decay = number_or(settings.weight_decay, "--weight-decay", optimizer.weight_decay);
+    return optimizer;
+  };
+  if (settings.optimizer == "sgd")
+    return tuned(SGD{.momentum = settings.momentum, .nesterov = settings.nesterov}, 1e-2);
+  if (settings.optimizer == "adam") return tuned(Adam{}, 1e-4);
+  if (settings.optimizer == "lion") return tuned(Lion{}, 1e-5);
+  if (settings.optimizer == "muon") return tuned(Muon{}, 1e-4);
+  return tuned(AdamW{}, 1e-4);
+}
+
+Loss loss_of(const TrainingSettings& settings) {
+  if (settings.loss == "mse") return mse_loss(settings.target);
+  if (settings.loss == "bce") return bce_loss(settings.target);
+  const CrossEntropyLossOptions options{.label_smoothing = settings.label_smoothing};
+  return settings.loss == "next-token" ? next_token_loss(settings.target, options)
+                                       : cross_entropy_loss(settings.target, options);
+}
+
+TrainerOptions trainer_options(const TrainingSettings& settings) {
+  const std::vector<Session> sessions = settings.shared.sessions();
+  TrainerOptions options = settings.trainer;
+  if (sessions.size() == 1) {
+    options.device = sessions[0].device();
+  } else {
+    for (const Session& session : sessions) options.devices.push_back(session.device());
+  }
+  options.policy = sessions[0].policy();
+  options.threads = static_cast<int>(settings.shared.threads);  // 0 lets the workers divide the cores
+  for (const std::string& share : settings.shares.empty() ? Strings() : split(settings.shares, ',')) {
+    require_usage(!share.empty(), "--shares takes a number for each worker, such as 1,3");
+    options.shares.push_back(number_or(share, "--shares", 0));
+  }
+  options.seed = settings.seed;
+  if (settings.lora_alpha > 0) options.lora.alpha = settings.lora_alpha;
+  if (settings.schedule != "constant")
+    options.schedule.decay = settings.schedule == "cosine" ? Decay::Cosine : Decay::Linear;
+  return options;
+}
+
+}  // namespace cotan::cli

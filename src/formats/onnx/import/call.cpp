@@ -105,6 +105,12 @@ int64_t Call::integer(std::string_view attribute, std::optional<int64_t> fallbac
   return found->ints[0];
 }
 
+bool Call::flag(std::string_view attribute, bool fallback) const {
+  const int64_t value = integer(attribute, fallback);
+  if (value != 0 && value != 1) refuse(fmt::format("{} {} is not supported, only 0 and 1", attribute, value));
+  return value == 1;
+}
+
 double Call::real(std::string_view attribute, std::optional<double> fallback) const {
   const Attribute* found = find(attribute, !fallback);
   if (!found) return *fallback;
@@ -128,7 +134,6 @@ size_t Call::choice(std::string_view attribute, std::initializer_list<std::strin
 }
 
 int64_t Call::axis(int rank, std::optional<int64_t> fallback) const {
-  check(!has("axes"), "it takes the attribute \"axis\", not \"axes\"");
   return check.axis(integer("axis", fallback), rank);
 }
 
@@ -139,15 +144,20 @@ DType Call::dtype(std::string_view attribute, std::optional<DType> fallback) con
   return *to_dtype(type);
 }
 
-Ints Call::ints(std::string_view attribute) const { return has(attribute) ? node.find(attribute)->ints : Ints(); }
+template <class T>
+std::vector<T> Call::list(std::string_view attribute, std::vector<T> Attribute::* values, std::string_view kind) const {
+  const Attribute* found = node.find(attribute);
+  if (!found) return {};
+  const size_t count = found->ints.size() + found->floats.size() + found->strings.size() + found->tensors.size();
+  check((found->*values).size() == count, "the attribute \"{}\" must be a list of {}", attribute, kind);
+  return found->*values;
+}
 
+Ints Call::ints(std::string_view attribute) const { return list(attribute, &Attribute::ints, "integers"); }
 std::vector<float> Call::reals(std::string_view attribute) const {
-  return has(attribute) ? node.find(attribute)->floats : std::vector<float>();
+  return list(attribute, &Attribute::floats, "floats");
 }
-
-Strings Call::texts(std::string_view attribute) const {
-  return has(attribute) ? node.find(attribute)->strings : Strings();
-}
+Strings Call::texts(std::string_view attribute) const { return list(attribute, &Attribute::strings, "strings"); }
 
 const GraphDef& Call::subgraph(std::string_view attribute) const {
   const Attribute* found = find(attribute, true);
@@ -177,13 +187,6 @@ Items Call::run(const GraphDef& body, const Items& arguments) const {
 }
 
 Value& Call::unrounded(const Value& quantized) const { return scope_.unrounded(quantized); }
-
-void Call::allow_only(std::initializer_list<std::string_view> attributes) const {
-  for (const Attribute& attribute : node.attributes) {
-    if (std::find(attributes.begin(), attributes.end(), attribute.name) != attributes.end()) continue;
-    if (attribute.ints != Ints{0}) refuse(fmt::format("the attribute \"{}\" is not supported", attribute.name));
-  }
-}
 
 void Call::refuse(std::string_view reason) const {
   fail(ErrorKind::Unsupported, "{}: {}", describe_node(node.op_type, node.display_name()), reason);

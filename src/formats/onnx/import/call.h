@@ -61,7 +61,8 @@ class Call {
 
   bool has(std::string_view attribute) const { return node.find(attribute) != nullptr; }
   int64_t integer(std::string_view attribute, std::optional<int64_t> fallback = {}) const;
-  bool flag(std::string_view attribute, bool fallback = false) const { return integer(attribute, fallback) != 0; }
+  /// An integer that must be 0 or 1.
+  bool flag(std::string_view attribute, bool fallback = false) const;
   double real(std::string_view attribute, std::optional<double> fallback = {}) const;
   std::string text(std::string_view attribute, const char* fallback = nullptr) const;
   /// The position of a string attribute among `choices`, of which the first is the default.
@@ -88,22 +89,27 @@ class Call {
 
   /// Throws `ErrorKind::Unsupported` for a valid node that cannot be imported.
   [[noreturn]] void refuse(std::string_view reason) const;
-  /// Refuses any other attribute but a 0, for ops outside the standard, which gain new ones without a new version.
-  void allow_only(std::initializer_list<std::string_view> attributes) const;
   /// Checks an input's rank, and gives the input.
   const Value& of_rank(size_t input, int rank) const;
 
  private:
   const Attribute* find(std::string_view attribute, bool is_required) const;
+  template <class T>
+  std::vector<T> list(std::string_view attribute, std::vector<T> Attribute::* values, std::string_view kind) const;
 
   Scope& scope_;
   Items inputs_;
 };
 
-/// Builds one op type from cotan's ops, and gives at least the outputs that the node wants.
+/// Builds one op type from cotan's ops, and gives at least the outputs that the node wants. A model is refused when it
+/// is opened if a node has an input or an attribute that the row does not name.
 struct Importer {
   std::string_view op_type;
   std::variant<Value (*)(const Call&), Values (*)(const Call&), Items (*)(const Call&)> build;
+  /// A word for each input, or "..." for any number.
+  std::string_view inputs = "x";
+  /// Those of any opset that `build` heeds, or that can change nothing but rounding. "name=value" allows one value.
+  std::string_view attributes = "";
   std::string_view domain = "";
 };
 using Importers = std::span<const Importer>;

@@ -5,14 +5,15 @@
 #include <set>
 #include <unordered_map>
 
-#include "formats/onnx/import/call.h"
+#include "formats/onnx/import/signature.h"
 #include "formats/onnx/reader.h"
 
 namespace cotan::onnx {
 namespace {
 
 constexpr int64_t kOldestOpset = 7;  // older ones broadcast by other rules
-constexpr int64_t kNewestOpset = 26;
+/// A later version may give an op a new meaning. ONNX Runtime's own domain adds attributes and inputs instead.
+constexpr std::pair<std::string_view, int64_t> kNewestOpsets[] = {{"", 26}, {kMlDomain, 5}, {kTrainingDomain, 1}};
 constexpr int kMaxCallDepth = 64;  // each level of a model's modules may be a function
 
 void sort_nodes(std::vector<NodeDef>& nodes) {
@@ -157,7 +158,8 @@ class Inliner {
 
 /// What a model needs and cotan lacks.
 struct Gaps {
-  std::map<std::string, std::string> ops;  ///< With the first node of each type.
+  std::map<std::string, std::string> ops;    ///< With the first node of each type.
+  std::map<std::string, std::string> parts;  ///< Inputs and attributes, likewise.
   std::set<std::string> others;
 
   void add_tensor(const StoredTensor& tensor) {
@@ -165,12 +167,20 @@ struct Gaps {
   }
 
   void add_node(const NodeDef& node) {
-    if (!find_importer(node.domain, node.op_type)) {
-      ops.emplace(node.domain.empty() ? node.op_type : node.domain + "." + node.op_type, node.display_name());
-    } else if (node.domain.empty() && node.opset > kNewestOpset) {
-      others.insert(fmt::format("opset {} (the newest is {})", node.opset, kNewestOpset));
+    const std::string op = node.domain.empty() ? node.op_type : node.domain + "." + node.op_type;
+    const Importer* importer = find_importer(node.domain, node.op_type);
+    if (!importer) {
+      ops.emplace(op, node.display_name());
     } else if (node.domain.empty() && node.opset < kOldestOpset && node.find("broadcast")) {
       others.insert(fmt::format("the broadcasting of opset {} (the oldest is {})", node.opset, kOldestOpset));
+    } else {
+      for (const std::string& part : unknown_parts(node, *importer))
+        parts.emplace(part + " of " + op, node.display_name());
+    }
+    for (const auto& [domain, newest] : kNewestOpsets) {
+      if (node.domain != domain || node.opset <= newest) continue;
+      others.insert(
+          fmt::format("{}{}opset {} (the newest is {})", domain, domain.empty() ? "" : " ", node.opset, newest));
     }
     for (const Attribute& attribute : node.attributes) {
       for (const StoredTensor& tensor : attribute.tensors) add_tensor(tensor);
@@ -217,6 +227,8 @@ void check_support(const GraphDef& graph) {
   for (const auto& [op, node] : gaps.ops) {
     list += fmt::format("{}{} (node \"{}\")", list.empty() ? "these op types: " : ", ", op, node);
   }
+  for (const auto& [part, node] : gaps.parts)
+    list += fmt::format("{}{} (node \"{}\")", list.empty() ? "" : "; ", part, node);
   for (const std::string& other : gaps.others) list += (list.empty() ? "" : "; ") + other;
   if (!list.empty()) fail(ErrorKind::Unsupported, "cotan does not support {}", list);
 }

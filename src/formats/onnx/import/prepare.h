@@ -11,7 +11,7 @@ void sort_nodes(Model& model);
 /// The main graph with each call of a model-local function replaced by its body, and each node's opset filled in.
 GraphDef inline_functions(const Model& model);
 
-/// Throws one error that lists every op type and element type that cotan lacks.
+/// Throws one error that lists every op type, attribute, input and element type that cotan lacks.
 void check_support(const GraphDef& graph);
 
 }  // namespace cotan::onnx

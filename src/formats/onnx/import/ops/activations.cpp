@@ -40,30 +40,31 @@ Values inference_dropout(const Call& op) {
 }
 
 constexpr Importer kImporters[] = {
-    {"Celu", [](const Call& op) { return elu(op[0] / op.real("alpha", 1)) * op.real("alpha", 1); }},
-    {"Dropout", inference_dropout},
-    {"Elu", [](const Call& op) { return elu(op[0], op.real("alpha", 1)); }},
-    {"Gelu",
-     [](const Call& op) { return op.choice("approximate", {"none", "tanh"}) ? gelu_tanh(op[0]) : gelu(op[0]); }},
+    {"Celu", [](const Call& op) { return elu(op[0] / op.real("alpha", 1)) * op.real("alpha", 1); }, "x", "alpha"},
+    {"Dropout", inference_dropout, "x ratio training_mode", "is_test=1 ratio seed"},
+    {"Elu", [](const Call& op) { return elu(op[0], op.real("alpha", 1)); }, "x", "alpha"},
+    {"Gelu", [](const Call& op) { return op.choice("approximate", {"none", "tanh"}) ? gelu_tanh(op[0]) : gelu(op[0]); },
+     "x", "approximate"},
     {"HardSigmoid",
      [](const Call& op) {
        return activation(Activation::HardSigmoid, op[0], {op.real("alpha", 0.2), op.real("beta", 0.5)});
-     }},
+     },
+     "x", "alpha beta"},
     {"HardSwish", [](const Call& op) { return hard_swish(op[0]); }},
-    {"Hardmax", [](const Call& op) { return along_rows(op, hardmax); }},
-    {"LeakyRelu", [](const Call& op) { return leaky_relu(op[0], op.real("alpha", 0.01)); }},
-    {"LogSoftmax", [](const Call& op) { return along_rows(op, log_softmax); }},
+    {"Hardmax", [](const Call& op) { return along_rows(op, hardmax); }, "x", "axis"},
+    {"LeakyRelu", [](const Call& op) { return leaky_relu(op[0], op.real("alpha", 0.01)); }, "x", "alpha"},
+    {"LogSoftmax", [](const Call& op) { return along_rows(op, log_softmax); }, "x", "axis"},
     {"Mish", [](const Call& op) { return mish(op[0]); }},
-    {"PRelu", [](const Call& op) { return where(op[0] > 0, op[0], op[0] * op[1]); }},
+    {"PRelu", [](const Call& op) { return where(op[0] > 0, op[0], op[0] * op[1]); }, "x slope"},
     {"Relu", [](const Call& op) { return is_float(op[0].dtype()) ? relu(op[0]) : maximum(op[0], 0); }},
-    {"Selu", selu},
-    {"Shrink", shrink},
+    {"Selu", selu, "x", "alpha gamma"},
+    {"Shrink", shrink, "x", "bias lambd"},
     {"Sigmoid", [](const Call& op) { return sigmoid(op[0]); }},
-    {"Softmax", [](const Call& op) { return along_rows(op, softmax); }},
+    {"Softmax", [](const Call& op) { return along_rows(op, softmax); }, "x", "axis"},
     {"Softplus", [](const Call& op) { return softplus(op[0]); }},
     {"Softsign", [](const Call& op) { return softsign(op[0]); }},
-    {"Swish", swish},
-    {"ThresholdedRelu", [](const Call& op) { return where(op[0] > op.real("alpha", 1), op[0], 0); }},
+    {"Swish", swish, "x", "alpha"},
+    {"ThresholdedRelu", [](const Call& op) { return where(op[0] > op.real("alpha", 1), op[0], 0); }, "x", "alpha"},
 };
 
 }  // namespace

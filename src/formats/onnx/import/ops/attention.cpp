@@ -70,7 +70,10 @@ Value standard_rotary(const Call& op) {
   return is_packed ? merge_heads(y) : y;
 }
 
-constexpr Importer kImporters[] = {{"Attention", standard_attention}, {"RotaryEmbedding", standard_rotary}};
+constexpr Importer kImporters[] = {
+    {"Attention", standard_attention, "q k v mask past_key past_value lengths",
+     "is_causal kv_num_heads q_num_heads qk_matmul_output_mode scale softcap softmax_precision"},
+    {"RotaryEmbedding", standard_rotary, "x cos sin positions", "interleaved num_heads rotary_embedding_dim"}};
 
 }  // namespace
 

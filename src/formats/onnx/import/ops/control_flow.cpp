@@ -177,26 +177,28 @@ Value concat_from_sequence(const Call& op) {
 Items pass_on(const Call& op) { return {op.item(0)}; }
 
 constexpr Importer kImporters[] = {
-    {"ConcatFromSequence", concat_from_sequence},
+    {"ConcatFromSequence", concat_from_sequence, "sequence", "axis new_axis"},
     {"Identity", pass_on},
-    {"If", branch},
-    {"Loop", loop},
-    {"Optional", pass_on},
+    {"If", branch, "condition", "else_branch then_branch"},
+    {"Loop", loop, "...", "body"},
+    {"Optional", pass_on, "x", "type"},
     {"OptionalGetElement",
      [](const Call& op) {
        op.check(op.has_input(0), "the optional value is empty");
        return pass_on(op);
      }},
     {"OptionalHasElement", [](const Call& op) { return op.graph.full({}, op.has_input(0), DType::Bool); }},
-    {"Scan", scan},
-    {"SequenceAt", [](const Call& op) { return op.sequence(0)[position_in(op, 1, std::ssize(op.sequence(0)) - 1)]; }},
-    {"SequenceConstruct", [](const Call& op) { return Items{Item(op.tensors())}; }},
-    {"SequenceEmpty", [](const Call&) { return Items{Item(Values())}; }},
-    {"SequenceErase", sequence_erase},
-    {"SequenceInsert", sequence_insert},
+    {"Scan", scan, "...",
+     "body directions num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions"},
+    {"SequenceAt", [](const Call& op) { return op.sequence(0)[position_in(op, 1, std::ssize(op.sequence(0)) - 1)]; },
+     "sequence position"},
+    {"SequenceConstruct", [](const Call& op) { return Items{Item(op.tensors())}; }, "..."},
+    {"SequenceEmpty", [](const Call&) { return Items{Item(Values())}; }, "", "dtype"},
+    {"SequenceErase", sequence_erase, "sequence position"},
+    {"SequenceInsert", sequence_insert, "sequence x position"},
     {"SequenceLength", [](const Call& op) { return op.graph.full({}, op.sequence(0).size(), DType::I64); }},
-    {"SequenceMap", sequence_map},
-    {"SplitToSequence", split_to_sequence},
+    {"SequenceMap", sequence_map, "...", "body"},
+    {"SplitToSequence", split_to_sequence, "x split", "axis keepdims"},
 };
 
 }  // namespace

@@ -32,7 +32,7 @@ void share_padding(Window& window, size_t axis, int64_t total, AutoPad mode) {
 
 Value transposed_convolution(const Call& op) {
   const Ints input = spatial_sizes(op, op[0].shape());
-  Window window = read_window(op, spatial_sizes(op, op[1].shape()), input);
+  Window window = read_window(op, kernel_sizes(op, op[1]), input);
   const size_t rank = window.rank();
   const Ints extra = list(op, "output_padding", rank, 0);
   Ints wanted = op.ints("output_shape");
@@ -169,16 +169,19 @@ Value columns_to_image(const Call& op) {
 }
 
 constexpr Importer kImporters[] = {
-    {"AveragePool", [](const Call& op) { return avgpool(op[0], pool_options(op)); }},
-    {"Col2Im", columns_to_image},
-    {"Conv", [](const Call& op) { return conv(op[0], op[1], op.optional(2), conv_options(op, op[0], op[1])); }},
-    {"ConvTranspose", transposed_convolution},
+    {"AveragePool", [](const Call& op) { return avgpool(op[0], pool_options(op)); }, "x",
+     "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides"},
+    {"Col2Im", columns_to_image, "x image_shape block_shape", "dilations pads strides"},
+    {"Conv", [](const Call& op) { return conv(op[0], op[1], op.optional(2), conv_options(op, op[0], op[1])); },
+     "x w bias", "auto_pad dilations group kernel_shape pads strides"},
+    {"ConvTranspose", transposed_convolution, "x w bias",
+     "auto_pad dilations group kernel_shape output_padding output_shape pads strides"},
     {"GlobalAveragePool", [](const Call& op) { return mean(op[0], spatial_axes(op), {.keep_dims = true}); }},
-    {"GlobalLpPool", global_lp_pool},
+    {"GlobalLpPool", global_lp_pool, "x", "p"},
     {"GlobalMaxPool", [](const Call& op) { return reduce_max(op[0], spatial_axes(op), {.keep_dims = true}); }},
-    {"LpPool", lp_pool},
-    {"MaxPool", max_pool},
-    {"MaxUnpool", max_unpool},
+    {"LpPool", lp_pool, "x", "auto_pad ceil_mode dilations kernel_shape p pads strides"},
+    {"MaxPool", max_pool, "x", "auto_pad ceil_mode dilations kernel_shape pads storage_order strides"},
+    {"MaxUnpool", max_unpool, "x indices output_shape", "kernel_shape pads strides"},
 };
 
 }  // namespace
@@ -186,6 +189,13 @@ constexpr Importer kImporters[] = {
 Ints spatial_sizes(const Call& op, const Shape& shape) {
   op.check(shape.rank() >= 2, "{} has no batch and channel axes", shape);
   return {shape.begin() + 2, shape.end()};
+}
+
+Ints kernel_sizes(const Call& op, const Value& weights) {
+  Ints sizes = spatial_sizes(op, weights.shape());
+  const Ints stated = op.ints("kernel_shape");
+  op.check(stated.empty() || stated == sizes, "kernel_shape is {}, but the weights are {}", stated, weights.shape());
+  return sizes;
 }
 
 Window read_window(const Call& op, const Ints& size, const Ints& input) {
@@ -203,7 +213,7 @@ Window read_window(const Call& op, const Ints& size, const Ints& input) {
 
 ConvOptions conv_options(const Call& op, const Value& x, const Value& weights) {
   op.check(x.rank() == weights.rank(), "the input {} and the weights {} differ in rank", x.shape(), weights.shape());
-  const Window window = read_window(op, spatial_sizes(op, weights.shape()), spatial_sizes(op, x.shape()));
+  const Window window = read_window(op, kernel_sizes(op, weights), spatial_sizes(op, x.shape()));
   return {window.stride, window.padding, window.dilation, op.integer("group", 1)};
 }
 

@@ -9,13 +9,11 @@ namespace {
 
 template <Value (*function)(const Value&)>
 Value unary(const Call& op) {
-  op.check(op.input_count() <= 1, "it takes one input, but has {}", op.input_count());
   return function(op[0]);
 }
 
 template <Value (*function)(const Operand&, const Operand&)>
 Value binary(const Call& op) {
-  op.check(op.input_count() <= 2, "it takes two inputs, but has {}", op.input_count());
   return function(op[0], op[1]);
 }
 
@@ -95,62 +93,65 @@ Value bit_cast(const Call& op) {
   return cast(op[0], to);
 }
 
+// The `saturate` and `round_mode` of casts only concern 8-bit floats.
 constexpr Importer kImporters[] = {
     {"Abs", unary<abs>},
     {"Acos", widened<acos>},
     {"Acosh", widened<acosh>},
-    {"Add", binary<(operator+)>},
-    {"And", binary<(operator&)>},
+    {"Add", binary<(operator+)>, "a b"},
+    {"And", binary<(operator&)>, "a b"},
     {"Asin", widened<asin>},
     {"Asinh", widened<asinh>},
     {"Atan", unary<atan>},
     {"Atanh", widened<atanh>},
-    {"BitCast", bit_cast},
+    {"BitCast", bit_cast, "x", "to"},
     {"BitShift",
-     [](const Call& op) { return op.choice("direction", {"LEFT", "RIGHT"}) ? op[0] >> op[1] : op[0] << op[1]; }},
-    {"BitwiseAnd", binary<(operator&)>},
+     [](const Call& op) { return op.choice("direction", {"LEFT", "RIGHT"}) ? op[0] >> op[1] : op[0] << op[1]; }, "a b",
+     "direction"},
+    {"BitwiseAnd", binary<(operator&)>, "a b"},
     {"BitwiseNot", unary<(operator~)>},
-    {"BitwiseOr", binary<(operator|)>},
-    {"BitwiseXor", binary<(operator^)>},
-    {"Cast", [](const Call& op) { return cast(op[0], op.dtype("to")); }},
-    {"CastLike", [](const Call& op) { return cast(op[0], op[1].dtype()); }},
+    {"BitwiseOr", binary<(operator|)>, "a b"},
+    {"BitwiseXor", binary<(operator^)>, "a b"},
+    {"Cast", [](const Call& op) { return cast(op[0], op.dtype("to")); }, "x", "round_mode saturate to"},
+    {"CastLike", [](const Call& op) { return cast(op[0], op[1].dtype()); }, "x like", "round_mode saturate"},
     {"Ceil", unary<ceil>},
-    {"Clip", clip_to_bounds},
+    {"Clip", clip_to_bounds, "x min max", "max min"},
     {"Cos", unary<cos>},
     {"Cosh", widened<cosh>},
-    {"Div", binary<(operator/)>},
-    {"Equal", binary<equal>},
+    {"Div", binary<(operator/)>, "a b"},
+    {"Equal", binary<equal>, "a b"},
     {"Erf", unary<erf>},
     {"Exp", unary<exp>},
     {"Floor", unary<floor>},
-    {"Greater", [](const Call& op) { return op[0] > op[1]; }},
-    {"GreaterOrEqual", [](const Call& op) { return op[0] >= op[1]; }},
-    {"IsInf", is_inf},
+    {"Greater", [](const Call& op) { return op[0] > op[1]; }, "a b"},
+    {"GreaterOrEqual", [](const Call& op) { return op[0] >= op[1]; }, "a b"},
+    {"IsInf", is_inf, "x", "detect_negative detect_positive"},
     {"IsNaN", unary<is_nan>},
-    {"Less", [](const Call& op) { return op[0] < op[1]; }},
-    {"LessOrEqual", [](const Call& op) { return op[0] <= op[1]; }},
+    {"Less", [](const Call& op) { return op[0] < op[1]; }, "a b"},
+    {"LessOrEqual", [](const Call& op) { return op[0] <= op[1]; }, "a b"},
     {"Log", unary<log>},
-    {"Max", variadic<maximum>},
-    {"Mean", [](const Call& op) { return variadic<(operator+)>(op) / op.input_count(); }},
-    {"Min", variadic<minimum>},
-    {"Mod", [](const Call& op) { return op.flag("fmod") ? fmod(op[0], op[1]) : remainder(op[0], op[1]); }},
-    {"Mul", binary<(operator*)>},
+    {"Max", variadic<maximum>, "..."},
+    {"Mean", [](const Call& op) { return variadic<(operator+)>(op) / op.input_count(); }, "..."},
+    {"Min", variadic<minimum>, "..."},
+    {"Mod", [](const Call& op) { return op.flag("fmod") ? fmod(op[0], op[1]) : remainder(op[0], op[1]); }, "a b",
+     "fmod"},
+    {"Mul", binary<(operator*)>, "a b"},
     {"Neg", unary<neg>},
     {"Not", unary<(operator~)>},
-    {"Or", binary<(operator|)>},
-    {"Pow", power},
+    {"Or", binary<(operator|)>, "a b"},
+    {"Pow", power, "a b"},
     {"Reciprocal", unary<reciprocal>},
     {"Round", unary<round>},
     {"Sign", unary<sign>},
     {"Sin", unary<sin>},
     {"Sinh", widened<sinh>},
     {"Sqrt", unary<sqrt>},
-    {"Sub", binary<(operator-)>},
-    {"Sum", variadic<(operator+)>},
+    {"Sub", binary<(operator-)>, "a b"},
+    {"Sum", variadic<(operator+)>, "..."},
     {"Tan", unary<tan>},
     {"Tanh", unary<tanh>},
-    {"Where", [](const Call& op) { return where(op[0], op[1], op[2]); }},
-    {"Xor", binary<(operator^)>},
+    {"Where", [](const Call& op) { return where(op[0], op[1], op[2]); }, "condition a b"},
+    {"Xor", binary<(operator^)>, "a b"},
 };
 
 }  // namespace

@@ -141,17 +141,17 @@ Value reverse_sequence(const Call& op) {
 }
 
 constexpr Importer kImporters[] = {
-    {"Compress", compress},
-    {"Gather", [](const Call& op) { return gather(op[0], op[1], op.axis(op[0].rank(), 0)); }},
-    {"GatherElements", gather_elements},
-    {"GatherND", gather_tuples},
+    {"Compress", compress, "x condition", "axis"},
+    {"Gather", [](const Call& op) { return gather(op[0], op[1], op.axis(op[0].rank(), 0)); }, "x indices", "axis"},
+    {"GatherElements", gather_elements, "x indices", "axis"},
+    {"GatherND", gather_tuples, "x indices", "batch_dims"},
     {"NonZero", nonzero},
-    {"OneHot", one_hot_values},
-    {"ReverseSequence", reverse_sequence},
-    {"Scatter", scatter_elements},
-    {"ScatterElements", scatter_elements},
-    {"ScatterND", scatter_tuples},
-    {"TensorScatter", tensor_scatter},
+    {"OneHot", one_hot_values, "indices depth values", "axis"},
+    {"ReverseSequence", reverse_sequence, "x lengths", "batch_axis time_axis"},
+    {"Scatter", scatter_elements, "x indices updates", "axis"},
+    {"ScatterElements", scatter_elements, "x indices updates", "axis reduction"},
+    {"ScatterND", scatter_tuples, "x indices updates", "reduction"},
+    {"TensorScatter", tensor_scatter, "cache update positions", "axis mode"},
 };
 
 }  // namespace

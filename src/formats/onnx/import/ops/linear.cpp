@@ -11,8 +11,8 @@ Value scaled(const Value& x, double factor) {
 
 Value gemm(const Call& op) {
   const Value &a = op.of_rank(0, 2), &b = op.of_rank(1, 2);
-  Value product =
-      scaled(matmul(op.flag("transA") ? transpose(a) : a, op.flag("transB") ? transpose(b) : b), op.real("alpha", 1));
+  const auto oriented = [&](const Value& x, const char* swaps) { return op.integer(swaps, 0) != 0 ? transpose(x) : x; };
+  Value product = scaled(matmul(oriented(a, "transA"), oriented(b, "transB")), op.real("alpha", 1));
   if (!op.has_input(2) || op.real("beta", 1) == 0) return product;
   return product + broadcast_to(scaled(op[2], op.real("beta", 1)), product.shape());
 }
@@ -146,9 +146,9 @@ Value determinant(const Call& op) {
 
 constexpr Importer kImporters[] = {
     {"Det", determinant},
-    {"Einsum", einsum},
-    {"Gemm", gemm},
-    {"MatMul", [](const Call& op) { return matmul(op[0], op[1]); }},
+    {"Einsum", einsum, "...", "equation"},
+    {"Gemm", gemm, "a b c", "alpha beta transA transB"},
+    {"MatMul", [](const Call& op) { return matmul(op[0], op[1]); }, "a b"},
 };
 
 }  // namespace

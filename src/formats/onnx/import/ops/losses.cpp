@@ -30,8 +30,8 @@ Values cross_entropy(const Call& op) {
 }
 
 constexpr Importer kImporters[] = {
-    {"NegativeLogLikelihoodLoss", negative_log_likelihood},
-    {"SoftmaxCrossEntropyLoss", cross_entropy},
+    {"NegativeLogLikelihoodLoss", negative_log_likelihood, "x labels weights", "ignore_index reduction"},
+    {"SoftmaxCrossEntropyLoss", cross_entropy, "x labels weights", "ignore_index reduction"},
 };
 
 }  // namespace

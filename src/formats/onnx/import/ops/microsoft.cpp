@@ -4,12 +4,6 @@
 namespace cotan::onnx {
 namespace {
 
-void refuse_inputs_from(const Call& op, size_t first) {
-  for (size_t input = first; input < op.input_count(); ++input) {
-    if (op.has_input(input)) op.refuse(fmt::format("input {}, \"{}\", is not supported", input, op.node.inputs[input]));
-  }
-}
-
 NormOptions norm_options(const Call& op) { return {.eps = op.real("epsilon", 1e-12)}; }
 
 Values skip_layer_norm(const Call& op) {
@@ -33,7 +27,6 @@ Values embed_layer_norm(const Call& op) {
 }
 
 Value fused_matmul(const Call& op) {
-  op.allow_only({"alpha", "transA", "transB"});
   const auto operand = [&](size_t input, const char* flag) {
     return op.flag(flag) && op[input].rank() > 1 ? transpose(op[input]) : op[input];
   };
@@ -72,8 +65,6 @@ Value padded_attention(const Call& op, const Value& q, const Value& k, const Val
 
 /// The projections and the attention in one.
 Values projected_attention(const Call& op) {
-  op.allow_only({"num_heads", "qkv_hidden_sizes", "unidirectional", "scale", "mask_filter_value"});
-  refuse_inputs_from(op, 6);
   const Value projected = add_optional(matmul(op.of_rank(0, 3), op.of_rank(1, 2)), op.optional(2));
   const Ints widths = op.has("qkv_hidden_sizes") ? op.ints("qkv_hidden_sizes") : Ints(3, projected.shape()[2] / 3);
   op.check(widths.size() == 3, "qkv_hidden_sizes is {}", widths);
@@ -87,8 +78,6 @@ Values projected_attention(const Call& op) {
 }
 
 Values multi_head_attention(const Call& op) {
-  op.allow_only({"num_heads", "unidirectional", "scale", "mask_filter_value"});
-  refuse_inputs_from(op, 8);
   // Q, K and V come apart or packed as [B, S, H, 2 or 3, D]. A cross-attention cache comes split into heads.
   Values parts;
   while (parts.size() < 3) {
@@ -114,9 +103,6 @@ Values multi_head_attention(const Call& op) {
 
 /// Each sample's new keys go after its own past ones, in a cache that may be longer than both.
 Values grouped_query_attention(const Call& op) {
-  op.allow_only(
-      {"num_heads", "kv_num_heads", "scale", "softcap", "local_window_size", "do_rotary", "rotary_interleaved"});
-  refuse_inputs_from(op, 11);
   const int64_t heads = op.integer("num_heads"), shared = op.integer("kv_num_heads"),
                 length = op.of_rank(0, 3).shape()[1];
   op.check(heads > 0 && shared > 0 && std::max(heads, shared) <= INT32_MAX, "it has {} and {} heads", heads, shared);
@@ -150,7 +136,6 @@ Values grouped_query_attention(const Call& op) {
 }
 
 Value rotary(const Call& op) {
-  op.allow_only({"interleaved", "num_heads", "rotary_embedding_dim", "scale"});
   if (op.real("scale", 1) != 1) op.refuse("a scale is not supported");
   const bool is_packed = op[0].rank() == 3;
   const int64_t table_heads = op[0].shape()[-1] / std::max<int64_t>(2 * op.of_rank(2, 2).shape()[1], 1);
@@ -167,18 +152,32 @@ Value rotary(const Call& op) {
 }
 
 constexpr Importer kImporters[] = {
-    {"Attention", projected_attention, kMicrosoftDomain},
-    {"BiasGelu", [](const Call& op) { return gelu(op[0] + op[1]); }, kMicrosoftDomain},
-    {"EmbedLayerNormalization", embed_layer_norm, kMicrosoftDomain},
-    {"FastGelu", [](const Call& op) { return gelu_tanh(add_optional(op[0], op.optional(1))); }, kMicrosoftDomain},
-    {"FusedMatMul", fused_matmul, kMicrosoftDomain},
-    {"Gelu", [](const Call& op) { return gelu(op[0]); }, kMicrosoftDomain},
-    {"GroupQueryAttention", grouped_query_attention, kMicrosoftDomain},
-    {"MultiHeadAttention", multi_head_attention, kMicrosoftDomain},
-    {"QuickGelu", [](const Call& op) { return op[0] * sigmoid(op[0] * op.real("alpha", 1.702)); }, kMicrosoftDomain},
-    {"RotaryEmbedding", rotary, kMicrosoftDomain},
-    {"SkipLayerNormalization", skip_layer_norm, kMicrosoftDomain},
-    {"SkipSimplifiedLayerNormalization", skip_layer_norm, kMicrosoftDomain},
+    {"Attention", projected_attention, "x w bias mask past attention_bias",
+     "do_rotary=0 mask_filter_value num_heads past_present_share_buffer=0 qkv_hidden_sizes rotary_embedding_dim scale "
+     "unidirectional",
+     kMicrosoftDomain},
+    {"BiasGelu", [](const Call& op) { return gelu(op[0] + op[1]); }, "x bias", "", kMicrosoftDomain},
+    {"EmbedLayerNormalization", embed_layer_norm,
+     "tokens segments token_table position_table segment_table scale bias mask positions", "epsilon mask_index_type",
+     kMicrosoftDomain},
+    {"FastGelu", [](const Call& op) { return gelu_tanh(add_optional(op[0], op.optional(1))); }, "x bias", "",
+     kMicrosoftDomain},
+    {"FusedMatMul", fused_matmul, "a b", "alpha transA transB transBatchA=0 transBatchB=0", kMicrosoftDomain},
+    {"Gelu", [](const Call& op) { return gelu(op[0]); }, "x", "", kMicrosoftDomain},
+    {"GroupQueryAttention", grouped_query_attention,
+     "q k v past_key past_value last_positions total cos sin positions attention_bias",
+     "causal=1 do_rotary k_norm_epsilon k_quant_type=NONE kv_cache_bit_width=0 kv_num_heads local_window_size "
+     "num_heads q_norm_epsilon qk_norm_epsilon qk_output=0 rotary_interleaved scale sliding_window_cache=0 "
+     "smooth_softmax=0 softcap v_quant_type=NONE",
+     kMicrosoftDomain},
+    {"MultiHeadAttention", multi_head_attention, "q k v bias mask attention_bias past_key past_value",
+     "mask_filter_value num_heads scale unidirectional", kMicrosoftDomain},
+    {"QuickGelu", [](const Call& op) { return op[0] * sigmoid(op[0] * op.real("alpha", 1.702)); }, "x", "alpha",
+     kMicrosoftDomain},
+    {"RotaryEmbedding", rotary, "x positions cos sin",
+     "interleaved is_packed_batching=0 num_heads rotary_embedding_dim scale", kMicrosoftDomain},
+    {"SkipLayerNormalization", skip_layer_norm, "x skip scale shift bias", "epsilon", kMicrosoftDomain},
+    {"SkipSimplifiedLayerNormalization", skip_layer_norm, "x skip scale bias", "epsilon", kMicrosoftDomain},
 };
 
 }  // namespace

@@ -39,6 +39,12 @@ Value post_transform(const Call& op, const Value& scores) {
   return transform == 0 ? scores : transform == 1 ? softmax(scores) : sigmoid(scores);
 }
 
+Value linear_regressor(const Call& op) {
+  const Value scores = linear_scores(op);
+  op.check(op.integer("targets", 1) == scores.shape()[1], "its coefficients make {} targets", scores.shape()[1]);
+  return post_transform(op, scores);
+}
+
 Values linear_classifier(const Call& op) {
   const Ints labels = op.ints("classlabels_ints");
   if (labels.empty()) op.refuse("only integer labels are supported");
@@ -92,14 +98,16 @@ Value term_frequencies(const Call& op) {
 constexpr Importer kImporters[] = {
     {"ArrayFeatureExtractor",
      [](const Call& op) { return gather(with_rank(op[0], std::max(op[0].rank(), 2)), reshape(op[1], {-1}), -1); },
-     kMlDomain},
+     "x indices", "", kMlDomain},
     {"Binarizer", [](const Call& op) { return cast(cast(op[0], DType::F64) > op.real("threshold", 0), op[0].dtype()); },
+     "x", "threshold", kMlDomain},
+    {"LinearClassifier", linear_classifier, "x", "classlabels_ints coefficients intercepts multi_class post_transform",
      kMlDomain},
-    {"LinearClassifier", linear_classifier, kMlDomain},
-    {"LinearRegressor", [](const Call& op) { return post_transform(op, linear_scores(op)); }, kMlDomain},
-    {"Normalizer", normalizer, kMlDomain},
-    {"Scaler", scaler, kMlDomain},
-    {"TfIdfVectorizer", term_frequencies},
+    {"LinearRegressor", linear_regressor, "x", "coefficients intercepts post_transform targets", kMlDomain},
+    {"Normalizer", normalizer, "x", "norm", kMlDomain},
+    {"Scaler", scaler, "x", "offset scale", kMlDomain},
+    {"TfIdfVectorizer", term_frequencies, "x",
+     "max_gram_length max_skip_count min_gram_length mode ngram_counts ngram_indexes pool_int64s weights"},
 };
 
 }  // namespace

@@ -99,16 +99,19 @@ Value mean_variance_normalization(const Call& op) {
 }
 
 constexpr Importer kImporters[] = {
-    {"BatchNormalization", batch_normalization},
-    {"GroupNormalization", group_normalization},
+    {"BatchNormalization", batch_normalization, "x scale bias mean variance",
+     "epsilon is_test=1 momentum spatial training_mode"},
+    {"GroupNormalization", group_normalization, "x scale bias", "epsilon num_groups stash_type"},
     {"InstanceNormalization",
-     [](const Call& op) { return group_norm(op[0], op[1], op[2], {op[0].shape()[1], epsilon(op)}); }},
-    {"LRN", local_response_normalization},
-    {"LayerNormalization", layer_normalization},
-    {"LpNormalization", lp_normalization},
-    {"MeanVarianceNormalization", mean_variance_normalization},
-    {"RMSNormalization", rms_normalization},
-    {"SimplifiedLayerNormalization", rms_normalization},  // ONNX Runtime's, which it puts in the default domain
+     [](const Call& op) { return group_norm(op[0], op[1], op[2], {op[0].shape()[1], epsilon(op)}); }, "x scale bias",
+     "epsilon"},
+    {"LRN", local_response_normalization, "x", "alpha beta bias size"},
+    {"LayerNormalization", layer_normalization, "x scale bias", "axis epsilon stash_type"},
+    {"LpNormalization", lp_normalization, "x", "axis p"},
+    {"MeanVarianceNormalization", mean_variance_normalization, "x", "axes"},
+    {"RMSNormalization", rms_normalization, "x scale", "axis epsilon stash_type"},
+    {"SimplifiedLayerNormalization", rms_normalization, "x scale",
+     "axis epsilon stash_type"},  // ONNX Runtime's, which it puts in the default domain
 };
 
 }  // namespace

@@ -54,9 +54,9 @@ Values adam(const Call& op, const Update& update) {
 }
 
 constexpr Importer kImporters[] = {
-    {"Adagrad", optimize<1, adagrad>, kTrainingDomain},
-    {"Adam", optimize<2, adam>, kTrainingDomain},
-    {"Momentum", optimize<1, momentum>, kTrainingDomain},
+    {"Adagrad", optimize<1, adagrad>, "...", "decay_factor epsilon norm_coefficient", kTrainingDomain},
+    {"Adam", optimize<2, adam>, "...", "alpha beta epsilon norm_coefficient norm_coefficient_post", kTrainingDomain},
+    {"Momentum", optimize<1, momentum>, "...", "alpha beta mode norm_coefficient", kTrainingDomain},
 };
 
 }  // namespace

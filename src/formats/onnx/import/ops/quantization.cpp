@@ -120,7 +120,6 @@ Value unpack(const Value& bytes, int64_t bits) {
 
 /// Each column of the weights is stored in blocks of narrow integers, with a scale and a zero point for each block.
 Value matmul_with_packed_weights(const Call& op) {
-  op.allow_only({"K", "N", "bits", "block_size", "accuracy_level"});
   const int64_t bits = op.integer("bits", 4);
   if (op.has_input(4) || (bits != 2 && bits != 4 && bits != 8))
     op.refuse("only consecutive blocks of 2, 4 or 8 bits are supported");
@@ -135,19 +134,24 @@ Value matmul_with_packed_weights(const Call& op) {
 }
 
 constexpr Importer kImporters[] = {
-    {"ConvInteger", [](const Call& op) { return exact_conv(op, centred(op, 0, 2, 1), centred(op, 1, 3, 0)); }},
-    {"DequantizeLinear", dequantize_linear},
-    {"DequantizeLinear", dequantize_linear, kMicrosoftDomain},
+    {"ConvInteger", [](const Call& op) { return exact_conv(op, centred(op, 0, 2, 1), centred(op, 1, 3, 0)); },
+     "x w x_zero w_zero", "auto_pad dilations group kernel_shape pads strides"},
+    {"DequantizeLinear", dequantize_linear, "x scale zero", "axis block_size output_dtype"},
+    {"DequantizeLinear", dequantize_linear, "x scale zero", "axis", kMicrosoftDomain},
     {"DynamicQuantizeLinear", dynamic_quantize},
-    {"MatMulInteger", [](const Call& op) { return exact_matmul(op, centred(op, 0, 2, -2), centred(op, 1, 3, -1)); }},
-    {"MatMulNBits", matmul_with_packed_weights, kMicrosoftDomain},
-    {"QLinearConv", quantized_conv},
+    {"MatMulInteger", [](const Call& op) { return exact_matmul(op, centred(op, 0, 2, -2), centred(op, 1, 3, -1)); },
+     "a b a_zero b_zero"},
+    {"MatMulNBits", matmul_with_packed_weights, "x w scales zeros groups bias",
+     "K N accuracy_level bits block_size weight_prepacked=0", kMicrosoftDomain},
+    {"QLinearConv", quantized_conv, "x x_scale x_zero w w_scale w_zero y_scale y_zero bias",
+     "auto_pad dilations group kernel_shape pads strides"},
     {"QLinearMatMul",
      [](const Call& op) {
        return requantize(op, exact_matmul(op, centred(op, 0, 2, -2), centred(op, 3, 5, -1)), -2, -1);
-     }},
-    {"QuantizeLinear", quantize_linear},
-    {"QuantizeLinear", quantize_linear, kMicrosoftDomain},
+     },
+     "a a_scale a_zero b b_scale b_zero y_scale y_zero"},
+    {"QuantizeLinear", quantize_linear, "x scale zero", "axis block_size output_dtype precision saturate"},
+    {"QuantizeLinear", quantize_linear, "x scale zero", "axis", kMicrosoftDomain},
 };
 
 }  // namespace

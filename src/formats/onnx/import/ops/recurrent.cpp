@@ -11,30 +11,44 @@ enum Input : size_t { kX, kInputWeights, kStateWeights, kBias, kLengths, kInitia
 // clang-format on
 
 struct Function {
-  std::string name;
-  double alpha = 0, beta = 0;
+  std::string_view name;  ///< In lower case. Exporters write either, and ONNX Runtime takes both.
+  Value (*apply)(const Value& x, double alpha, double beta);
+  std::optional<double> alpha, beta;  ///< The defaults, for a function that has them.
 
-  Value operator()(const Value& x) const {
-    if (name == "Sigmoid") return sigmoid(x);
-    if (name == "Tanh") return tanh(x);
-    if (name == "Relu") return relu(x);
-    if (name == "Affine") return x * alpha + beta;
-    if (name == "LeakyRelu") return leaky_relu(x, alpha);
-    if (name == "ThresholdedRelu") return where(x > alpha, x, 0);
-    if (name == "ScaledTanh") return tanh(x * beta) * alpha;
-    if (name == "HardSigmoid") return activation(Activation::HardSigmoid, x, {alpha, beta});
-    if (name == "Elu") return elu(x, alpha);
-    if (name == "Softsign") return softsign(x);
-    if (name == "Softplus") return softplus(x);
-    fail(ErrorKind::Unsupported, "the activation \"{}\" is not supported", name);
-  }
+  Value operator()(const Value& x) const { return apply(x, alpha.value_or(0), beta.value_or(0)); }
 };
+
+template <Value (*function)(const Value&)>
+Value plain(const Value& x, double /*alpha*/, double /*beta*/) {
+  return function(x);
+}
+
+constexpr Function kFunctions[] = {
+    {"sigmoid", plain<sigmoid>},
+    {"tanh", plain<tanh>},
+    {"relu", plain<relu>},
+    {"softsign", plain<softsign>},
+    {"softplus", plain<softplus>},
+    {"elu", [](const Value& x, double alpha, double) { return elu(x, alpha); }, 1},
+    {"leakyrelu", [](const Value& x, double alpha, double) { return leaky_relu(x, alpha); }, 0.01},
+    {"thresholdedrelu", [](const Value& x, double alpha, double) { return where(x > alpha, x, 0); }, 1},
+    {"affine", [](const Value& x, double alpha, double beta) { return x * alpha + beta; }, 1, 0},
+    {"scaledtanh", [](const Value& x, double alpha, double beta) { return tanh(x * beta) * alpha; }, 1, 1},
+    {"hardsigmoid",
+     [](const Value& x, double alpha, double beta) { return activation(Activation::HardSigmoid, x, {alpha, beta}); },
+     0.2, 0.5},
+};
+
+Function find_function(const Call& op, const std::string& name) {
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
+  for (const Function& function : kFunctions) {
+    if (std::ranges::equal(name, function.name, {}, lower)) return function;
+  }
+  op.refuse(fmt::format("the activation \"{}\" is not supported", name));
+}
 
 /// The activations of every direction. Those that have an alpha or a beta take them from the lists in turn.
 std::vector<Function> read_functions(const Call& op, const Strings& defaults, int64_t directions) {
-  const Function kWithAlpha[] = {{"Affine", 1, 0},    {"ScaledTanh", 1, 1},   {"HardSigmoid", 0.2, 0.5},
-                                 {"LeakyRelu", 0.01}, {"ThresholdedRelu", 1}, {"Elu", 1}};
-  constexpr int kWithBeta = 3;
   Strings names = op.texts("activations");
   for (int64_t i = 0; i < directions && !op.has("activations"); ++i)
     names.insert(names.end(), defaults.begin(), defaults.end());
@@ -43,12 +57,9 @@ std::vector<Function> read_functions(const Call& op, const Strings& defaults, in
   auto alpha = alphas.begin(), beta = betas.begin();
   std::vector<Function> functions;
   for (const std::string& name : names) {
-    Function& function = functions.emplace_back(Function{name});
-    for (int i = 0; i < std::ssize(kWithAlpha); ++i) {
-      if (kWithAlpha[i].name != name) continue;
-      function.alpha = alpha == alphas.end() ? kWithAlpha[i].alpha : *alpha++;
-      function.beta = beta == betas.end() || i >= kWithBeta ? kWithAlpha[i].beta : *beta++;
-    }
+    Function& function = functions.emplace_back(find_function(op, name));
+    if (function.alpha && alpha != alphas.end()) function.alpha = *alpha++;
+    if (function.beta && beta != betas.end()) function.beta = *beta++;
   }
   return functions;
 }
@@ -82,7 +93,7 @@ Values gru_step(const Cell& cell, const Value& input, const Values& state) {
   const auto project = [&](const Value& x, int64_t first, int64_t count) {
     return add_optional(matmul(x, cell.gates(cell.weights, first, count)), cell.gates(cell.bias, first, count));
   };
-  const bool resets_late = cell.op.flag("linear_before_reset");
+  const bool resets_late = cell.op.integer("linear_before_reset", 0) != 0;
   const Value projected = resets_late ? cell.project(hidden) : project(hidden, 0, 2);
   const Value both = cell.activate(0, cell.gates(input, 0, 2) + cell.gates(projected, 0, 2));
   const Value keep = cell.gates(both, 0), reset = cell.gates(both, 1);
@@ -127,8 +138,9 @@ Values recurrent_layer(const Call& op, Step step, int64_t gates, const Strings& 
   if (x.shape()[0] > kMaxLength) op.refuse(fmt::format("the sequence is longer than the limit, {}", kMaxLength));
   const size_t mode = op.choice("direction", {"forward", "reverse", "bidirectional"});
   const int64_t directions = mode == 2 ? 2 : 1, width = op.of_rank(kStateWeights, 3).shape()[2];
-  op.check(op[kStateWeights].shape() == Shape{directions, gates * width, width}, "the recurrence weights are {}",
-           op[kStateWeights].shape());
+  op.check(
+      op[kStateWeights].shape() == Shape{directions, gates * width, width} && op.integer("hidden_size", width) == width,
+      "the recurrence weights are {}", op[kStateWeights].shape());
   const std::vector<Function> functions = read_functions(op, default_functions, directions);
 
   const size_t states = step == lstm_step ? 2 : 1;
@@ -159,9 +171,15 @@ Values recurrent_layer(const Call& op, Step step, int64_t gates, const Strings& 
 }
 
 constexpr Importer kImporters[] = {
-    {"GRU", [](const Call& op) { return recurrent_layer(op, gru_step, 3, {"Sigmoid", "Tanh"}); }},
-    {"LSTM", [](const Call& op) { return recurrent_layer(op, lstm_step, 4, {"Sigmoid", "Tanh", "Tanh"}); }},
-    {"RNN", [](const Call& op) { return recurrent_layer(op, rnn_step, 1, {"Tanh"}); }},
+    {"GRU", [](const Call& op) { return recurrent_layer(op, gru_step, 3, {"Sigmoid", "Tanh"}); },
+     "x w r bias lengths hidden",
+     "activation_alpha activation_beta activations clip direction hidden_size layout linear_before_reset "
+     "output_sequence"},
+    {"LSTM", [](const Call& op) { return recurrent_layer(op, lstm_step, 4, {"Sigmoid", "Tanh", "Tanh"}); },
+     "x w r bias lengths hidden cell peepholes",
+     "activation_alpha activation_beta activations clip direction hidden_size input_forget layout output_sequence"},
+    {"RNN", [](const Call& op) { return recurrent_layer(op, rnn_step, 1, {"Tanh"}); }, "x w r bias lengths hidden",
+     "activation_alpha activation_beta activations clip direction hidden_size layout output_sequence"},
 };
 
 }  // namespace

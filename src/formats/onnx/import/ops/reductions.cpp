@@ -9,7 +9,6 @@ using Reducer = Value (*)(const Value& x, const Ints& axes, ReduceOptions option
 template <Reducer reducer>
 Value reduce(const Call& op) {
   const int64_t axes_moved_in = op.node.op_type == "ReduceSum" ? 13 : 18;
-  op.check(!op.has("axis"), "it takes \"axes\", not \"axis\"");
   Ints axes = op.attribute_or_input("axes", axes_moved_in, 1).value_or(Ints());
   // With no axes at all, the steps before and after the reduction still apply.
   if (axes.empty() && !op.flag("noop_with_empty_axes")) axes = all_axes(op[0].rank());
@@ -84,22 +83,24 @@ Values top_k(const Call& op) {
   return {gather_along(x, order, axis), order};
 }
 
+constexpr std::string_view kReduceAttributes = "axes keepdims noop_with_empty_axes";
+
 constexpr Importer kImporters[] = {
-    {"ArgMax", position_of<argmax>},
-    {"ArgMin", position_of<argmin>},
-    {"CumProd", cumulative<cumprod, 1>},
-    {"CumSum", cumulative<cumsum, 0>},
-    {"ReduceL1", reduce<l1_norm>},
-    {"ReduceL2", reduce<in_floats<l2_norm>>},
-    {"ReduceLogSum", reduce<in_floats<log_sum>>},
-    {"ReduceLogSumExp", reduce<in_floats<log_sum_exp>>},
-    {"ReduceMax", reduce<extreme<reduce_max>>},
-    {"ReduceMean", reduce<any_mean>},
-    {"ReduceMin", reduce<extreme<reduce_min>>},
-    {"ReduceProd", reduce<prod>},
-    {"ReduceSum", reduce<sum>},
-    {"ReduceSumSquare", reduce<sum_of_squares>},
-    {"TopK", top_k},
+    {"ArgMax", position_of<argmax>, "x", "axis keepdims select_last_index"},
+    {"ArgMin", position_of<argmin>, "x", "axis keepdims select_last_index"},
+    {"CumProd", cumulative<cumprod, 1>, "x axis", "exclusive reverse"},
+    {"CumSum", cumulative<cumsum, 0>, "x axis", "exclusive reverse"},
+    {"ReduceL1", reduce<l1_norm>, "x axes", kReduceAttributes},
+    {"ReduceL2", reduce<in_floats<l2_norm>>, "x axes", kReduceAttributes},
+    {"ReduceLogSum", reduce<in_floats<log_sum>>, "x axes", kReduceAttributes},
+    {"ReduceLogSumExp", reduce<in_floats<log_sum_exp>>, "x axes", kReduceAttributes},
+    {"ReduceMax", reduce<extreme<reduce_max>>, "x axes", kReduceAttributes},
+    {"ReduceMean", reduce<any_mean>, "x axes", kReduceAttributes},
+    {"ReduceMin", reduce<extreme<reduce_min>>, "x axes", kReduceAttributes},
+    {"ReduceProd", reduce<prod>, "x axes", kReduceAttributes},
+    {"ReduceSum", reduce<sum>, "x axes", kReduceAttributes},
+    {"ReduceSumSquare", reduce<sum_of_squares>, "x axes", kReduceAttributes},
+    {"TopK", top_k, "x k", "axis k largest sorted"},
 };
 
 }  // namespace

@@ -60,7 +60,7 @@ int64_t clamp_to(const Axis& axis, double position) {
 Value resize_nearest(const Call& op, const Value& x, const Axis& axis, const std::vector<double>& positions) {
   auto rounding =
       static_cast<Rounding>(op.choice("nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"}));
-  if (op.opset < 11) rounding = axis.scale < 1 ? Rounding::Ceil : Rounding::Floor;
+  if (op.opset < 11 && !op.has("nearest_mode")) rounding = axis.scale < 1 ? Rounding::Ceil : Rounding::Floor;
   const int64_t factor = axis.to / axis.from;
   bool is_repetition = factor * axis.from == axis.to;
   Ints indices;
@@ -160,7 +160,7 @@ Value resize_image(const Call& op) {
                                          "asymmetric", "tf_crop_and_resize", "tf_half_pixel_for_nn"}));
   op.check(op.opset >= 11 || op.input_count() <= 2, "it has the inputs of opset 11, but the model has opset {}",
            op.opset);
-  if (op.opset < 11) mapping = Mapping::Asymmetric;
+  if (op.opset < 11 && !op.has("coordinate_transformation_mode")) mapping = Mapping::Asymmetric;
 
   std::vector<Axis> axes;
   for (const int64_t axis : op.has("axes") ? op.ints("axes") : all_axes(x.rank())) {
@@ -188,7 +188,10 @@ Value resize_image(const Call& op) {
   return cast(rounds ? round(y) : y, x.dtype());
 }
 
-constexpr Importer kImporters[] = {{"Resize", resize_image}, {"Upsample", resize_image}};
+constexpr Importer kImporters[] = {{"Resize", resize_image, "x roi scales sizes",
+                                    "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside "
+                                    "extrapolation_value keep_aspect_ratio_policy mode nearest_mode"},
+                                   {"Upsample", resize_image, "x scales", "mode scales"}};
 
 }  // namespace
 

@@ -114,8 +114,9 @@ Value roi_align(const Call& op) {
   const Value &image = op.of_rank(0, 4), boxes = widen(op.of_rank(1, 2)) * op.real("spatial_scale", 1);
   const int64_t samples = op.integer("sampling_ratio", 0);
   if (samples <= 0) op.refuse("without a sampling_ratio the number of samples depends on computed data");
-  const bool is_centred =
-      op.opset >= 16 && op.choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == 0;
+  const bool is_centred = op.has("coordinate_transformation_mode")
+                              ? op.choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == 0
+                              : op.opset >= 16;
   const Shape points = {boxes.shape()[0], op.integer("output_height", 1), samples, op.integer("output_width", 1),
                         samples};
   const auto each_point = [&](const Value& value) {
@@ -151,7 +152,7 @@ Value roi_align(const Call& op) {
 Value deformable_conv(const Call& op) {
   const Value &x = op[0], &w = op.of_rank(1, x.rank()), offsets = widen(op.of_rank(2, x.rank()));
   const Ints sizes = spatial_sizes(op, x.shape()), output = spatial_sizes(op, offsets.shape());
-  const Window window = read_window(op, spatial_sizes(op, w.shape()), sizes);
+  const Window window = read_window(op, kernel_sizes(op, w), sizes);
   const int64_t rank = std::ssize(sizes), batch = x.shape()[0], groups = op.integer("group", 1),
                 sets = op.integer("offset_group", 1);
   op.check(rank > 0 && groups > 0 && sets > 0 && sets <= x.shape()[1], "it has {} groups and {} offset groups", groups,
@@ -180,10 +181,11 @@ Value deformable_conv(const Call& op) {
 }
 
 constexpr Importer kImporters[] = {
-    {"AffineGrid", affine_grid},
-    {"DeformConv", deformable_conv},
-    {"GridSample", grid_sample},
-    {"RoiAlign", roi_align},
+    {"AffineGrid", affine_grid, "theta size", "align_corners"},
+    {"DeformConv", deformable_conv, "x w offsets bias mask", "dilations group kernel_shape offset_group pads strides"},
+    {"GridSample", grid_sample, "x grid", "align_corners mode padding_mode"},
+    {"RoiAlign", roi_align, "x boxes owners",
+     "coordinate_transformation_mode mode output_height output_width sampling_ratio spatial_scale"},
 };
 
 }  // namespace

@@ -16,7 +16,7 @@ Value constant(const Call& op) {
   if (!value.tensors.empty()) return op.stored(value.tensors[0]);
   if (value.name == "value_int") return op.graph.full({}, op.integer(value.name), DType::I64);
   if (value.name == "value_float") return op.graph.full({}, op.real(value.name));
-  if (value.name == "value_ints") return op.constant(value.ints);
+  if (value.name == "value_ints") return op.constant(op.ints(value.name));
   if (value.name == "value_floats") return op.graph.constant(Tensor(value.floats, {std::ssize(value.floats)}));
   op.refuse(fmt::format("\"{}\" is not supported", value.name));
 }
@@ -122,6 +122,7 @@ Values split_axis(const Call& op) {
   Ints sizes = op.attribute_or_input("split", 13, 1).value_or(Ints());
   const int64_t count = std::ssize(op.node.outputs);
   op.check(count > 0, "it has no outputs");
+  op.check(op.integer("num_outputs", count) == count, "num_outputs differs from its {} outputs", count);
   if (sizes.empty()) {
     const int64_t each = (length + count - 1) / count;
     for (int64_t i = 0; i < count; ++i) sizes.push_back(std::clamp<int64_t>(length - i * each, 0, each));
@@ -206,28 +207,29 @@ Value space_to_depth(const Call& op) {
 }
 
 constexpr Importer kImporters[] = {
-    {"CenterCropPad", center_crop_pad},
-    {"Concat", concatenate},
-    {"Constant", constant},
-    {"ConstantOfShape", constant_of_shape},
-    {"DepthToSpace", depth_to_space},
+    {"CenterCropPad", center_crop_pad, "x shape", "axes"},
+    {"Concat", concatenate, "...", "axis"},
+    {"Constant", constant, "", "value value_float value_floats value_int value_ints"},
+    {"ConstantOfShape", constant_of_shape, "shape", "value"},
+    {"DepthToSpace", depth_to_space, "x", "blocksize mode"},
     {"Expand",
-     [](const Call& op) { return broadcast_to(op[0], broadcast_shapes(op[0].shape(), op.known_ints(1), op.check)); }},
-    {"EyeLike", eye_like},
-    {"Flatten", flatten_to_matrix},
-    {"Pad", pad_axes},
-    {"Range", range},
-    {"Reshape", reshape_with_zeros},
-    {"Shape", shape_of},
+     [](const Call& op) { return broadcast_to(op[0], broadcast_shapes(op[0].shape(), op.known_ints(1), op.check)); },
+     "x shape"},
+    {"EyeLike", eye_like, "x", "dtype k"},
+    {"Flatten", flatten_to_matrix, "x", "axis"},
+    {"Pad", pad_axes, "x pads value axes", "mode pads value"},
+    {"Range", range, "start limit delta"},
+    {"Reshape", reshape_with_zeros, "x shape", "allowzero shape"},
+    {"Shape", shape_of, "x", "end start"},
     {"Size", [](const Call& op) { return op.graph.full({}, op[0].shape().element_count(), DType::I64); }},
-    {"Slice", slice_axes},
-    {"SpaceToDepth", space_to_depth},
-    {"Split", split_axis},
-    {"Squeeze", squeeze_axes},
-    {"Tile", [](const Call& op) { return tile(op[0], op.known_ints(1)); }},
-    {"Transpose", permute},
-    {"Trilu", triangle},
-    {"Unsqueeze", unsqueeze_axes},
+    {"Slice", slice_axes, "x starts ends axes steps", "axes ends starts"},
+    {"SpaceToDepth", space_to_depth, "x", "blocksize"},
+    {"Split", split_axis, "x split", "axis num_outputs split"},
+    {"Squeeze", squeeze_axes, "x axes", "axes"},
+    {"Tile", [](const Call& op) { return tile(op[0], op.known_ints(1)); }, "x repeats"},
+    {"Transpose", permute, "x", "perm"},
+    {"Trilu", triangle, "x k", "upper"},
+    {"Unsqueeze", unsqueeze_axes, "x axes", "axes"},
 };
 
 }  // namespace

@@ -105,12 +105,14 @@ Value mel_weights(const Call& op) {
 }
 
 constexpr Importer kImporters[] = {
-    {"BlackmanWindow", [](const Call& op) { return cosine_window(op, 0.42, 0.5, 0.08); }},
-    {"DFT", discrete_fourier},
-    {"HammingWindow", [](const Call& op) { return cosine_window(op, 25.0 / 46, 21.0 / 46, 0); }},
-    {"HannWindow", [](const Call& op) { return cosine_window(op, 0.5, 0.5, 0); }},
-    {"MelWeightMatrix", mel_weights},
-    {"STFT", short_time_fourier},
+    {"BlackmanWindow", [](const Call& op) { return cosine_window(op, 0.42, 0.5, 0.08); }, "size",
+     "output_datatype periodic"},
+    {"DFT", discrete_fourier, "x length axis", "axis inverse onesided"},
+    {"HammingWindow", [](const Call& op) { return cosine_window(op, 25.0 / 46, 21.0 / 46, 0); }, "size",
+     "output_datatype periodic"},
+    {"HannWindow", [](const Call& op) { return cosine_window(op, 0.5, 0.5, 0); }, "size", "output_datatype periodic"},
+    {"MelWeightMatrix", mel_weights, "filters length rate lowest highest", "output_datatype"},
+    {"STFT", short_time_fourier, "x step window length", "onesided"},
 };
 
 }  // namespace

@@ -21,6 +21,9 @@ struct Window {
 /// The sizes after the first two.
 Ints spatial_sizes(const Call& op, const Shape& shape);
 
+/// The spatial sizes of a convolution's weights, which a `kernel_shape` must agree with.
+Ints kernel_sizes(const Call& op, const Value& weights);
+
 /// Reads strides, dilations and pads, and resolves `auto_pad` against an input with these spatial sizes.
 Window read_window(const Call& op, const Ints& size, const Ints& input);
 

@@ -7,6 +7,7 @@ import cotan
 import numpy as np
 import onnx
 import safetensors.numpy
+from onnx.backend.test.loader import load_model_tests
 
 LARGEST = 8192  # bytes
 ARRAYS = {
@@ -39,10 +40,11 @@ def write_checkpoints(folder):
 
 def with_small_inputs_stored(case):
     """So that the fuzzer can change the axes, sizes and indices that a case feeds."""
-    model = onnx.load(case / "model.onnx")
+    model, (inputs, _) = case.model, case.data_sets[0]
     for index, info in list(enumerate(model.graph.input))[::-1]:
         if info.type.HasField("tensor_type"):
-            tensor = onnx.load_tensor(case / f"test_data_set_0/input_{index}.pb")
+            value = inputs[index]
+            tensor = value if isinstance(value, onnx.TensorProto) else onnx.numpy_helper.from_array(np.asarray(value))
             if index > 0 and (tensor.data_type == onnx.TensorProto.INT64 or len(tensor.dims) <= 1):
                 tensor.name = info.name
                 model.graph.initializer.append(tensor)
@@ -53,7 +55,7 @@ def with_small_inputs_stored(case):
 
 
 def write_models(folders):
-    for case in (Path(onnx.__file__).parent / "backend/test/data/node").iterdir():
+    for case in load_model_tests(kind="node"):
         if "expanded" not in case.name and len(data := with_small_inputs_stored(case)) <= LARGEST:
             for folder in folders:
                 (folder / case.name).write_bytes(data)

@@ -2,8 +2,10 @@
 
 import re
 import sys
+import warnings
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import cotan.onnx_backend
@@ -11,8 +13,9 @@ import numpy as np
 import onnx
 import onnx.reference
 import onnxruntime
+from onnx.backend.test.case.test_case import TestCase
+from onnx.backend.test.loader import load_model_tests
 
-CASES = Path(onnx.__file__).parent / "backend/test/data/node"
 DOCS = Path(__file__).parents[2] / "docs/onnx.md"
 START, END = "<!-- generated from here -->\n", "<!-- to here -->\n"
 
@@ -33,49 +36,52 @@ class Result:
     detail: str = ""
 
 
-def read_values(folder: Path, role: str, infos: list[onnx.ValueInfoProto]) -> dict[str, np.ndarray]:
+@cache
+def node_cases() -> dict[str, TestCase]:
+    """The package computes them as it imports their modules."""
+    with warnings.catch_warnings(action="ignore"):
+        return {case.name: case for case in load_model_tests(kind="node")}
+
+
+def by_name(infos: list[onnx.ValueInfoProto], values: list) -> dict[str, np.ndarray]:
     """For a model that cotan has loaded, whose inputs and outputs are tensors or optional ones."""
-    values = {}
-    for index, info in enumerate(infos):
-        data = (folder / f"{role}_{index}.pb").read_bytes()
-        if info.type.HasField("tensor_type"):
-            values[info.name] = onnx.numpy_helper.to_array(onnx.TensorProto.FromString(data))
-        elif (value := onnx.numpy_helper.to_optional(onnx.OptionalProto.FromString(data))) is not None:
-            values[info.name] = value
-    return values
+    return {
+        info.name: onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+        for info, value in zip(infos, values, strict=True)
+        if value is not None
+    }
 
 
-def check_outputs(got: dict[str, np.ndarray], expected: dict[str, np.ndarray], atol: float = 1e-7) -> None:
-    """By default with the tolerances of the onnx package's own runner."""
+def check_outputs(got: dict[str, np.ndarray], expected: dict[str, np.ndarray], rtol: float, atol: float) -> None:
+    """As the onnx package's own runner does."""
     for name, want in expected.items():
         assert (got[name].dtype, got[name].shape) == (want.dtype, want.shape), f"{got[name].dtype}{got[name].shape}"
         if want.dtype.name == "bfloat16":
-            np.testing.assert_allclose(got[name].astype("f"), want.astype("f"), rtol=2**-6, atol=atol)
+            np.testing.assert_allclose(got[name].astype("f"), want.astype("f"), max(rtol, 2**-6), atol)
         elif want.dtype.kind == "f":
-            np.testing.assert_allclose(got[name], want, rtol=1e-3, atol=atol)
+            np.testing.assert_allclose(got[name], want, rtol, atol)
         else:
             np.testing.assert_array_equal(got[name], want)
 
 
-def op_of(case: Path) -> str:
+def op_of(case: TestCase) -> str:
     """A case that spells an op out in smaller ones counts for that op."""
-    whole = case.with_name(re.sub(r"_expanded.*", "", case.name))
-    nodes = onnx.load((whole if whole.exists() else case) / "model.onnx").graph.node
-    return str(nodes[-1].op_type)
+    whole = node_cases().get(re.sub(r"_expanded.*", "", case.name), case)
+    return str(whole.model.graph.node[-1].op_type)
 
 
-def run_case(case: Path, device: str) -> Result:
-    model, data = onnx.load(case / "model.onnx"), case / "test_data_set_0"
+def run_case(case: TestCase, device: str) -> Result:
+    model, (inputs, outputs) = case.model, case.data_sets[0]
     try:
         prepared = cotan.onnx_backend.prepare(model, device)
-        feeds, expected = read_values(data, "input", model.graph.input), read_values(data, "output", model.graph.output)
+        feeds, expected = by_name(model.graph.input, inputs), by_name(model.graph.output, outputs)
         got = dict(zip(expected, prepared.run(feeds), strict=True))
         for pattern, runtime in DISPUTED.items():
             if re.match(pattern, case.name):
                 theirs = runtime(model.SerializeToString()).run(None, feeds)
-                check_outputs(got, dict(zip(expected, theirs, strict=True)), atol=1e-4)
+                check_outputs(got, dict(zip(expected, theirs, strict=True)), case.rtol, atol=1e-4)
                 return Result(case.name, op_of(case), "disputed")
-        check_outputs(got, expected)
+        check_outputs(got, expected, case.rtol, case.atol)
     except cotan.Error as refusal:
         return Result(case.name, op_of(case), "refused", str(refusal))
     except AssertionError as fault:
@@ -84,7 +90,7 @@ def run_case(case: Path, device: str) -> Result:
 
 
 def run_cases(device: str = "cpu") -> list[Result]:
-    return [run_case(case, device) for case in sorted(CASES.iterdir())]
+    return [run_case(case, device) for _, case in sorted(node_cases().items())]
 
 
 def support_table(results: list[Result]) -> str:

@@ -1,0 +1,124 @@
+// Where each op takes the axes of its operands.
+#include "transforms/axes.h"
+
+#include "ops/building.h"
+
+namespace cotan {
+namespace {
+
+using enum AxisFlow::Link;
+using Flows = std::vector<AxisFlow>;
+
+/// Every axis stays where it is, and is aligned if it keeps its size.
+Flows in_place(const Shape& from, const Shape& to) {
+  if (from.rank() != to.rank()) return Flows(from.rank());
+  Flows flows;
+  for (int64_t axis = 0; axis < from.rank(); ++axis) flows.push_back({from[axis] == to[axis] ? Aligned : Mixed, axis});
+  return flows;
+}
+
+Flows with_link(Flows flows, const Ints& axes, AxisFlow::Link link) {
+  for (const int64_t axis : axes) {
+    if (axis < 0 || axis >= std::ssize(flows) || flows[axis].link == Lost) continue;
+    flows[axis] = {link, link == Lost ? -1 : axis};
+  }
+  return flows;
+}
+
+Ints axes_from(int64_t first, const Shape& shape) {
+  Ints axes;
+  for (int64_t axis = first; axis < shape.rank(); ++axis) axes.push_back(axis);
+  return axes;
+}
+
+Flows through_transpose(const Node& node) {
+  Flows flows;
+  for (const int64_t axis : inverse_order(attributes<TransposeAttributes>(node).order))
+    flows.push_back({Aligned, axis});
+  return flows;
+}
+
+/// The masks are [B, H, queries, keys], and the rest [B, S, H, D].
+Flows through_attention(const Node& node, size_t operand, Flows flows) {
+  const auto& attention = attributes<AttentionAttributes>(node);
+  if (flows.size() != 4) return flows;
+  if (operand >= attention.mask_operand() && operand < attention.key_operand()) return {flows[0], {}, {}, {}};
+  if (node.kind == OpKind::AttentionBackward) return with_link(flows, {1, 2, 3}, Mixed);
+  if (operand == 0) return with_link(with_link(flows, {1, 2}, Mixed), {3}, Lost);
+  if (operand == 1) return with_link(flows, {1, 2, 3}, Lost);
+  return with_link(with_link(flows, {2, 3}, Mixed), {1}, Lost);
+}
+
+}  // namespace
+
+Flows flow_of(const Graph& graph, const Node& node, size_t operand) {
+  const Shape& shape = graph.type(node.operands[operand]).shape;
+  const int64_t last = shape.rank() - 1;
+  const Flows lost(shape.rank());
+  Flows kept = in_place(shape, node.results[0].shape);
+  if (op_of(node).op_class == OpClass::Elementwise) return kept;
+  if (op_of(node).op_class == OpClass::Reduction) return with_link(kept, attributes<AxesAttributes>(node).axes, Lost);
+  switch (node.kind) {
+    case OpKind::Broadcast:
+    case OpKind::Slice:
+    case OpKind::Pad: return kept;  // whatever they do to an axis changes its size
+    case OpKind::StopGradient:
+    case OpKind::Barrier:
+    case OpKind::CustomGradient: return operand == 0 ? kept : lost;
+    case OpKind::Transpose: return through_transpose(node);
+    case OpKind::Reverse: return with_link(kept, attributes<AxesAttributes>(node).axes, Mixed);
+    case OpKind::ArgMax:
+    case OpKind::ArgMin: return with_link(kept, {attributes<AxisAttributes>(node).axis}, Lost);
+    case OpKind::CumSum:
+    case OpKind::Concat: return with_link(kept, {attributes<AxisAttributes>(node).axis}, Mixed);
+    case OpKind::ArgSort: return with_link(kept, {attributes<SortAttributes>(node).axis}, Mixed);
+    case OpKind::Gather:
+      return operand == 1 ? kept : with_link(kept, {attributes<IndexAttributes>(node).axis}, Indexed);
+    case OpKind::Scatter: return with_link(kept, {attributes<IndexAttributes>(node).axis}, operand == 0 ? Mixed : Lost);
+    case OpKind::MatMul: return with_link(kept, {operand == 0 ? last : last - 1}, Lost);
+    case OpKind::Conv:
+    case OpKind::ConvBackwardInput:
+      if (operand == 1) return lost;
+      return with_link(with_link(kept, axes_from(1, shape), Mixed), {attributes<WindowAttributes>(node).channel_axis()},
+                       Lost);
+    case OpKind::WindowSum:
+    case OpKind::WindowArgMax:
+    case OpKind::MaxPool:
+    case OpKind::MaxPoolBackward:
+    case OpKind::GroupNorm:
+    case OpKind::GroupNormBackward: return with_link(kept, axes_from(1, shape), Mixed);
+    case OpKind::BatchNorm:
+    case OpKind::BatchNormBackward: return with_link(kept, axes_from(0, shape), Mixed);
+    case OpKind::Softmax:
+    case OpKind::SoftmaxBackward:
+    case OpKind::LayerNorm:
+    case OpKind::LayerNormBackward:
+    case OpKind::RmsNorm:
+    case OpKind::RmsNormBackward:
+    case OpKind::AdaLayerNorm:
+    case OpKind::AdaLayerNormBackward:
+    case OpKind::Rotary: return with_link(kept, {last}, Mixed);
+    case OpKind::SoftmaxCrossEntropy:
+    case OpKind::SoftmaxCrossEntropyBackward: return last == 0 ? Flows{{Aligned, 0}} : Flows{{Aligned, 0}, {}};
+    case OpKind::Attention:
+    case OpKind::AttentionBackward: return through_attention(node, operand, kept);
+    default: return lost;
+  }
+}
+
+bool is_batch_name(const Dim& dim) {
+  std::string name = dim.name;
+  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return name.find("batch") != std::string::npos;
+}
+
+std::vector<bool> input_dependent_nodes(const Graph& graph) {
+  std::vector<bool> depends;
+  for (const Node& node : graph.nodes()) {
+    const auto flagged = [&](ValueId id) { return depends[id.node]; };
+    depends.push_back(node.kind == OpKind::Input || std::any_of(node.operands.begin(), node.operands.end(), flagged));
+  }
+  return depends;
+}
+
+}  // namespace cotan

@@ -3,12 +3,15 @@
 
 #include "ir/node.h"
 #include "runtime/func_state.h"
+#include "runtime/job.h"
 #include "runtime/sharding.h"
+#include "transforms/rows.h"
 
 namespace cotan {
 namespace {
 
 using Outputs = std::vector<Tensor>;
+using Layouts = std::vector<Sharding::Output>;
 
 std::vector<InputSpec> inputs_to_split(const Func& func, const std::vector<InputSpec>& inputs, const Feeds& feeds,
                                        const std::vector<std::string>& names) {
@@ -68,37 +71,66 @@ std::vector<double> default_shares(const Func& func, Sharding& known, const std:
   return known.shares.try_emplace(hardware, measured).first->second;
 }
 
-/// The shape of the parts of an output, one after another. Nothing if they do not fit together.
-std::optional<Shape> joined_shape(const std::vector<Outputs>& parts, size_t output) {
-  const Shape& first = parts[0][output].shape();
-  int64_t rows = 0;
-  for (const Outputs& part : parts) {
-    const Shape& shape = part[output].shape();
-    if (shape.rank() == 0 || first.rank() == 0 || shape.with(0, 0) != first.with(0, 0)) return std::nullopt;
-    rows += shape[0];
+/// Empty unless every output has a part for each row of the batch, which depends on that row alone.
+Layouts find_layouts(const Func& func, const Feeds& feeds, const Rows& rows, std::set<std::string>& decisive) {
+  const Graph whole = func.graph(feeds);
+  for (const Graph::Input& input : whole.inputs()) {
+    if (state_of(whole).known.contains(input.id.node)) decisive.insert(input.name);
   }
-  return first.with(0, rows);
+  const int64_t other_rows = other_row_count(rows.count);
+  std::optional<Graph> other;
+  try {
+    other = func.graph(with_row_count(rows, other_rows));
+  } catch (const Error&) {  // it takes only some numbers of rows
+    return {};
+  }
+  const auto assemblies = find_assemblies({whole, rows.count}, {*other, other_rows});
+  if (!assemblies || std::ranges::count(*assemblies, 0, &Assembly::row_stride) > 0) return {};
+  Layouts layouts;
+  for (const Graph::Output& output : whole.outputs()) {
+    layouts.push_back({whole.type(output.id).shape, (*assemblies)[layouts.size()].row_stride});
+  }
+  return layouts;
 }
 
-/// An output that sums over the batch, such as a loss or a weight's gradient, must not pass for one with rows.
-void require_rows(const Graph& whole, const std::vector<Outputs>& parts) {
-  for (size_t index = 0; index < whole.outputs().size(); ++index) {
-    const auto& [name, id] = whole.outputs()[index];
-    require(joined_shape(parts, index) == whole.type(id).shape,
-            "output \"{}\" is {}, and has no row for each row of the batch, so its parts cannot be joined", name,
-            whole.type(id));
-  }
+Layouts layouts_of(const Func& func, Sharding& known, const Feeds& feeds, const Rows& rows,
+                   const std::vector<InputSpec>& split) {
+  constexpr size_t kMostSignatures = 256;
+  const auto signature = [&] {
+    std::vector<std::string> parts = names_of(split);
+    for (const auto& [name, value] : feeds) {
+      const bool is_read = known.decisive.contains(name);
+      parts.push_back(name + (is_read ? fingerprint(value.tensor.to(Device::Cpu)) : to_string(value.tensor.type())));
+    }
+    return pack(parts);
+  };
+  std::unique_lock lock(known.mutex);
+  if (const auto found = known.outputs.find(signature()); found != known.outputs.end()) return found->second;
+  lock.unlock();
+  std::set<std::string> decisive;
+  Layouts layouts = find_layouts(func, feeds, rows, decisive);
+  lock.lock();
+  known.decisive.merge(decisive);
+  if (known.outputs.size() >= kMostSignatures) known.outputs.clear();
+  return known.outputs[signature()] = std::move(layouts);
 }
 
-Tensor join(const std::vector<Outputs>& parts, size_t output) {
-  const std::optional<Shape> shape = joined_shape(parts, output);
-  require(shape.has_value(), "the parts of output {} have shapes that cannot be joined", output);
-  Tensor whole = Tensor::empty(*shape, parts[0][output].dtype());
-  auto* to = static_cast<std::byte*>(whole.mutable_raw());
+/// The rows need not be the output's first axis, so the parts may have to be interleaved.
+Tensor join(const std::vector<Outputs>& parts, size_t output, const Sharding::Output& layout, int64_t rows) {
+  Tensor whole = Tensor::empty(layout.shape, parts[0][output].dtype());
+  const int64_t turns = whole.element_count() / (rows * layout.row_stride);
+  size_t filled = 0;
   for (const Outputs& part : parts) {
-    const Tensor rows = part[output].cast(whole.dtype());  // one worker may compute in f64
-    to = std::copy_n(static_cast<const std::byte*>(rows.raw()), rows.byte_count(), to);
+    const Tensor own = part[output].cast(whole.dtype());  // one worker may compute in f64
+    const size_t own_bytes = own.byte_count() / turns, whole_bytes = whole.byte_count() / turns;
+    require(filled + own_bytes <= whole_bytes, "the parts of output {} are larger than the whole", output);
+    for (int64_t turn = 0; turn < turns; ++turn) {
+      std::memcpy(static_cast<std::byte*>(whole.mutable_raw()) + turn * whole_bytes + filled,
+                  static_cast<const std::byte*>(own.raw()) + turn * own_bytes, own_bytes);
+    }
+    filled += own_bytes;
   }
+  require(filled * turns == whole.byte_count(), "the parts of output {} are smaller than the whole", output);
   return whole;
 }
 
@@ -118,28 +150,22 @@ std::vector<Tensor> Func::run_sharded(const std::vector<Session>& workers, const
     if (!known.inputs) known.inputs = std::move(declared);
   }
   const std::vector<InputSpec> split = inputs_to_split(*this, *known.inputs, feeds, options.inputs);
-  const bool has_rows = known.has_rows.contains(names_of(split));
   lock.unlock();
 
   const Rows rows = rows_of(feeds, split);
-  std::vector<Outputs> parts;
-  if (rows.count == 0) {
-    parts.push_back(run_on(workers[0], feeds));
-    for (Tensor& output : parts[0]) output = output.to(Device::Cpu);
-  } else {
-    const std::vector<double> shares =
-        options.shares.empty() ? default_shares(*this, known, workers, rows) : options.shares;
-    parts = run_parts(*this, workers, rows, divide_rows(rows.count, shares));
+  const Layouts layouts =
+      rows.count > 1 && workers.size() > 1 ? layouts_of(*this, known, feeds, rows, split) : Layouts();
+  if (layouts.empty()) {
+    Outputs outputs = run_on(workers[strongest(options.shares)], feeds);
+    for (Tensor& output : outputs) output = output.to(Device::Cpu);
+    return outputs;
   }
+  const std::vector<double> shares =
+      options.shares.empty() ? default_shares(*this, known, workers, rows) : options.shares;
+  const std::vector<Outputs> parts = run_parts(*this, workers, rows, divide_rows(rows.count, shares));
   if (parts.size() == 1) return parts[0];
-  if (!has_rows) {
-    require_rows(graph(feeds), parts);
-    lock.lock();
-    known.has_rows.insert(names_of(split));
-    lock.unlock();
-  }
   Outputs outputs;
-  for (size_t index = 0; index < parts[0].size(); ++index) outputs.push_back(join(parts, index));
+  for (const Sharding::Output& layout : layouts) outputs.push_back(join(parts, outputs.size(), layout, rows.count));
   return outputs;
 }
 

@@ -14,7 +14,13 @@ namespace cotan {
 struct Sharding {
   std::mutex mutex;
   std::optional<std::vector<InputSpec>> inputs;
-  std::set<std::vector<std::string>> has_rows;  ///< Inputs whose rows every output has been seen to follow.
+  std::set<std::string> decisive;  ///< The inputs whose values it has been seen to read.
+  struct Output {
+    Shape shape;
+    int64_t row_stride;
+  };
+  /// By the signature of a whole batch. Empty if that cannot be divided.
+  std::map<std::string, std::vector<Output>> outputs;
   std::map<std::vector<std::string>, std::vector<double>> shares;  ///< By the workers' hardware.
 };
 

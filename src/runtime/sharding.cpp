@@ -9,6 +9,7 @@
 #include "ir/fail.h"
 #include "ir/format.h"
 #include "runtime/registry.h"
+#include "transforms/axes.h"
 
 namespace cotan {
 namespace {
@@ -41,7 +42,7 @@ std::vector<InputSpec> batched_inputs(const std::vector<InputSpec>& inputs, cons
   }
   if (fed.empty()) return {};
   const InputSpec first = std::ranges::max(fed, {}, [](const InputSpec& input) {
-    return std::pair(input.shape[0].name.find("batch") != std::string::npos, input.shape[0].is_dynamic);
+    return std::pair(is_batch_name(input.shape[0]), input.shape[0].is_dynamic);
   });
   const auto rows = [&](const InputSpec& input) { return count_rows(input, *find_feed(feeds, input.name)); };
   std::erase_if(fed, [&, &axis = first.shape[0]](const InputSpec& input) {
@@ -82,6 +83,19 @@ Rows rows_of(const Feeds& feeds, const std::vector<InputSpec>& batched, const st
             return part;
           }};
 }
+
+Feeds with_row_count(const Rows& batch, int64_t count) {
+  Feeds feeds = batch.take(0, 1);
+  const Feeds two = batch.take(0, 2);
+  for (size_t i = 0; i < feeds.size(); ++i) {
+    Tensor& tensor = feeds[i].value.tensor;
+    if (tensor.shape() == two[i].value.tensor.shape()) continue;
+    tensor = Tensor::zeros(tensor.shape().with(0, tensor.shape()[0] * count), tensor.dtype());
+  }
+  return feeds;
+}
+
+size_t strongest(const std::vector<double>& shares) { return std::ranges::max_element(shares) - shares.begin(); }
 
 void check_shares(const std::vector<double>& shares, size_t workers) {
   require(shares.size() == workers, "there are {} shares for {} workers", shares.size(), workers);

@@ -17,6 +17,13 @@ std::vector<InputSpec> batched_inputs(const std::vector<InputSpec>& inputs, cons
 /// Cuts the feeds of `batched`, and those of `targets` that have as many rows. The result refers to `feeds`.
 Rows rows_of(const Feeds& feeds, const std::vector<InputSpec>& batched, const std::vector<std::string>& targets = {});
 
+/// A small number of rows other than this one, to build a second graph for.
+inline int64_t other_row_count(int64_t count) { return count == 2 ? 3 : 2; }
+/// Feeds like those of a batch of two or more rows, with `count` rows of zeros.
+Feeds with_row_count(const Rows& batch, int64_t count);
+
+/// The worker with the largest share, or the first if there are no shares.
+size_t strongest(const std::vector<double>& shares);
 /// Throws unless they can divide a batch among that many workers.
 void check_shares(const std::vector<double>& shares, size_t workers);
 /// Where each worker's rows begin, and where the last one's end. Rows stay together in runs of `unit`.

@@ -46,12 +46,27 @@ TEST(RunSharded, FollowsTheSharesAndTheChosenInputs) {
   EXPECT_TRUE(holds(pairs.run_sharded({Device::Cpu, Device::Cpu}, feeds, {.inputs = {"a", "b"}})[0], {5, 12, 21, 32}));
 }
 
-TEST(RunSharded, RefusesWhatCannotBeDividedOrJoined) {
+TEST(RunSharded, GivesOneWorkersResultWhereRowsMix) {
   const std::vector two(2, Device::Cpu);
   const Feeds feeds = batch_of(6);  // so that each part has as many rows as the weight
-  EXPECT_TRUE(fails_with("output \"grad.w\" is f32[3,2]", [&] { layer().grad({"w"}).run_sharded(two, feeds); }));
-  const Func total("total", [](Graph& g) { return sum(g.input("x", {Dim("batch"), 3})); });
-  EXPECT_TRUE(fails_with("has no row for each", [&] { total.run_sharded(two, {feeds[0]}); }));
+  EXPECT_TRUE(close(layer().grad({"w"}).run_sharded(two, feeds), layer().grad({"w"}).run_on(Device::Cpu, feeds)));
+  const std::vector<std::function<Value(const Value&)>> bodies{
+      [](auto& x) { return sum(x); },
+      [](auto& x) { return x - mean(x, {0}); },
+      [](auto& x) { return cumsum(x, 0); },
+      [](auto& x) { return x / x.shape()[0]; },
+      [](auto& x) { return x + x.graph().iota(x.shape(), 0, DType::F32); },
+      [](auto& x) { return flatten(transpose(x)); },
+  };
+  for (const auto& body : bodies) {
+    const Func model("mixing", [=](Graph& g) { return body(g.input("x", {Dim("batch"), 3})); });
+    EXPECT_TRUE(close(model.run_sharded(two, {feeds[0]}, {.shares = {1, 2}}), model.run_on(Device::Cpu, {feeds[0]})));
+  }
+}
+
+TEST(RunSharded, RefusesWhatCannotBeDivided) {
+  const std::vector two(2, Device::Cpu);
+  const Feeds feeds = batch_of(6);
   const Func fixed("fixed", [](Graph& g) { return g.input("x", {6, 3}); });
   EXPECT_TRUE(fails_with("needs a dynamic first axis", [&] { fixed.run_sharded(two, {feeds[0]}); }));
   EXPECT_TRUE(fails_with("has no input \"z\"", [&] { layer().run_sharded(two, feeds, {.inputs = {"z"}}); }));

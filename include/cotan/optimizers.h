@@ -8,7 +8,8 @@
 
 namespace COTAN_PUBLIC cotan {
 
-// Weight decay applies to every trained parameter. SGD and Adam add it to the gradient, and the others decouple it.
+// The default rates suit fine-tuning; a model that starts from random weights usually wants ten times as much.
+// SGD and Adam add weight decay to the gradient, and the others decouple it.
 
 struct SGD {
   double lr = 1e-2;
@@ -17,21 +18,21 @@ struct SGD {
   double weight_decay = 0;
 };
 struct Adam {
-  double lr = 1e-3;
+  double lr = 1e-4;
   double beta1 = 0.9;
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 0;
 };
 struct AdamW {
-  double lr = 1e-3;
+  double lr = 1e-4;
   double beta1 = 0.9;
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 0.01;
 };
 struct Lion {
-  double lr = 1e-4;
+  double lr = 1e-5;
   double beta1 = 0.9;
   double beta2 = 0.99;
   double weight_decay = 0;
@@ -39,7 +40,7 @@ struct Lion {
 /// Orthogonalised Nesterov momentum for matrices and filters, and AdamW for the rest. A matrix's update is scaled by
 /// 0.2 sqrt(max(rows, columns)), which makes it as large as AdamW's, so that one learning rate serves both.
 struct Muon {
-  double lr = 1e-3;
+  double lr = 1e-4;
   double momentum = 0.95;
   double weight_decay = 0.01;
   std::vector<std::string> adamw_for;  ///< Patterns for matrices that get AdamW too, such as embeddings.
@@ -58,7 +59,12 @@ struct ParamStep {
   /// Keeps `value` for the next step, and gives it back.
   Value keep(const std::string& slot, const Value& value);
 
+  /// What `Optimizer::with_weight_decay` has set for this parameter, or else `usual`.
+  double weight_decay(double usual);
+
   std::map<std::string, Value> kept;  ///< What `keep` has been given, by slot.
+  std::optional<double> own_decay;
+  bool is_decay_heeded = false;
 };
 
 struct Optimizer {
@@ -73,9 +79,20 @@ struct Optimizer {
   Optimizer(const Lion& settings);
   Optimizer(const Muon& settings);
 
+  /// Gives the parameters that match a pattern, as in `TrainerOptions`, a rate of their own. The schedule and
+  /// `Trainer::set_lr` change it in proportion. Of several patterns that match, the last holds.
+  [[nodiscard]] Optimizer with_lr(const std::string& pattern, double rate) const;
+  /// Likewise, such as 0 for `*.bias`.
+  [[nodiscard]] Optimizer with_weight_decay(const std::string& pattern, double decay) const;
+
+  struct Override {
+    std::string pattern;
+    double value = 0;
+  };
   std::string name;
   double lr;
   Rule rule;
+  std::vector<Override> rates, decays;
 };
 
 enum class Decay { None, Cosine, Linear, Step };

@@ -72,7 +72,7 @@ Graph call_model(const Func& model, Graph graph, const TrainerOptions& options, 
   }
   graph.set_outputs(model.call(graph));
   if (options.lora.rank > 0) refuse_integer_weights(graph);
-  return raise(simplify(graph));
+  return graph;
 }
 
 /// [rows, ...] as [parts, part_rows, ...]. Copies of the last row fill the last part.
@@ -153,13 +153,14 @@ void show_batch(Graph& graph, const Feeds& batch, BatchSignature& signature) {
 }
 
 Graph build_forward(const Func& model, const Feeds& batch, BatchSignature& signature, const TrainerOptions& options,
-                    bool training) {
+                    bool training, Form form) {
+  const auto in_form = [&](Graph built) { return form == Form::AsBuilt ? std::move(built) : raise(simplify(built)); };
   const std::vector<InputSpec> inputs = model.inputs();
   refuse_raw_pixels(inputs, batch);
   Graph graph(model.name());
   show_batch(graph, batch, signature);
   const std::optional<Partition> cut = partition(inputs, batch);
-  if (!cut) return call_model(model, std::move(graph), options, training, false);
+  if (!cut) return in_form(call_model(model, std::move(graph), options, training, false));
 
   Names mapped;
   if (training) mapped.emplace_back(kKeyInput);
@@ -173,11 +174,21 @@ Graph build_forward(const Func& model, const Feeds& batch, BatchSignature& signa
            name, cut->part_rows);
     };
   }
-  const Graph part = call_model(model, std::move(graph), options, training, true);
+  const Graph part = in_form(call_model(model, std::move(graph), options, training, true));
   require(cut->rows % cut->part_rows == 0 || !has_waiting_batch_norms(part),
           "the model takes {} rows and uses their statistics, so a batch must be a multiple of that, not {}",
           cut->part_rows, cut->rows);
-  return simplify(complete_batch_norms(over_whole_batch(vmap(part, mapped, cut->parts()), *cut)));
+  Graph whole = complete_batch_norms(over_whole_batch(vmap(part, mapped, cut->parts()), *cut));
+  return form == Form::AsBuilt ? std::move(whole) : simplify(whole);
+}
+
+Func for_loss(const Func& model, LossKind loss) {
+  return {model.name(), [model, loss](Graph& graph) {
+            mode_of(graph).loss = loss;
+            model.call(graph);
+            Frame& frame = state_of(graph).frames.back();
+            frame.set_outputs(frame.returned);
+          }};
 }
 
 }  // namespace cotan

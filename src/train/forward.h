@@ -28,8 +28,13 @@ void show_batch(Graph& graph, const Feeds& batch, BatchSignature& signature);
 /// The input through which a step gets its random key.
 inline constexpr const char* kKeyInput = "training/key";
 
-/// The model's graph, simplified and raised, whose updates are those of its running statistics.
+enum class Form { Raised, AsBuilt };
+
+/// The model's graph, whose updates are those of its running statistics.
 Graph build_forward(const Func& model, const Feeds& batch, BatchSignature& signature, const TrainerOptions& options,
-                    bool training);
+                    bool training, Form form = Form::Raised);
+
+/// The model, with any new head ending in the activation that such a loss needs.
+Func for_loss(const Func& model, LossKind loss);
 
 }  // namespace cotan

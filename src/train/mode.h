@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "cotan/layers.h"
+#include "cotan/losses.h"
 
 namespace cotan {
 
@@ -15,6 +16,7 @@ struct Mode {
   /// The graph holds one part of the batch and will be mapped over all, so batch statistics have to wait.
   bool is_partial = false;
   std::map<std::string, int64_t> key_requests;
+  LossKind loss = LossKind::Other;  ///< What the model is trained for, in evaluation too.
 };
 
 /// The graph's mode, which is evaluation until it is changed.

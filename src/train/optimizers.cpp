@@ -31,12 +31,14 @@ std::string adam_name(std::string_view name, const Settings& adam) {
 
 Value blend(const Value& old, const Value& fresh, double keep) { return old * keep + fresh * (1 - keep); }
 
-Value gradient_with_decay(const ParamStep& step, double weight_decay) {
-  return weight_decay > 0 ? step.gradient + step.param * weight_decay : step.gradient;
+Value gradient_with_decay(ParamStep& step, double usual) {
+  const double decay = step.weight_decay(usual);
+  return decay > 0 ? step.gradient + step.param * decay : step.gradient;
 }
 
-Value decayed_param(const ParamStep& step, double weight_decay) {
-  return weight_decay > 0 ? step.param * (1 - step.lr * weight_decay) : step.param;
+Value decayed_param(ParamStep& step, double usual) {
+  const double decay = step.weight_decay(usual);
+  return decay > 0 ? step.param * (1 - step.lr * decay) : step.param;
 }
 
 /// 1 - beta^count, without the cancellation that f32 would suffer at beta = 0.999.
@@ -93,6 +95,11 @@ Value ParamStep::keep(const std::string& slot, const Value& value) {
   return kept[slot] = value;
 }
 
+double ParamStep::weight_decay(double usual) {
+  is_decay_heeded = true;
+  return own_decay.value_or(usual);
+}
+
 Optimizer::Optimizer(std::string name, double lr, Rule rule) : name(std::move(name)), lr(lr), rule(std::move(rule)) {}
 
 Optimizer::Optimizer(const SGD& settings) : lr(settings.lr) {
@@ -136,6 +143,22 @@ Optimizer::Optimizer(const Muon& settings) : lr(settings.lr) {
   name = fmt::format("muon(momentum={}, {}, adamw_for={})", settings.momentum, decay_setting(settings.weight_decay),
                      to_string(settings.adamw_for));
   rule = [settings](ParamStep& step) { return muon_rule(step, settings); };
+}
+
+Optimizer Optimizer::with_lr(const std::string& pattern, double rate) const {
+  require(rate >= 0 && std::isfinite(rate), "the rate for \"{}\" must be 0 or more, not {}", pattern, rate);
+  require(lr > 0, "the rate for \"{}\" follows the optimizer's own, which must be above 0; freeze the rest", pattern);
+  Optimizer changed = *this;
+  changed.name += fmt::format(", for {} lr={}", pattern, rate);
+  changed.rates.push_back({pattern, rate});
+  return changed;
+}
+
+Optimizer Optimizer::with_weight_decay(const std::string& pattern, double decay) const {
+  Optimizer changed = *this;
+  changed.name += fmt::format(", for {} {}", pattern, decay_setting(decay));
+  changed.decays.push_back({pattern, decay});
+  return changed;
 }
 
 double Schedule::factor(int64_t step) const {

@@ -9,7 +9,9 @@ namespace {
 
 Value operand(const Value& value, size_t index = 0) { return value.graph().value(value.node().operands[index]); }
 
-bool only_rearranges(const Node& node) { return op_of(node).op_class == OpClass::View || node.kind == OpKind::Cast; }
+bool only_rearranges(const Node& node) {
+  return op_of(node).op_class == OpClass::View || (node.kind == OpKind::Cast && is_float(node.results[0].dtype));
+}
 
 Value behind_views(Value value) {
   while (only_rearranges(value.node())) value = operand(value);
@@ -41,6 +43,9 @@ std::optional<int64_t> axis_after_reshape(const Shape& from, int64_t axis, const
 Logits undo_activation(const Value& value) {
   if (value.node().kind == OpKind::Softmax) return {operand(value), FinalActivation::Softmax, value.rank() - 1};
   if (value.node().kind == OpKind::Sigmoid) return {operand(value), FinalActivation::Sigmoid};
+  if (value.node().kind == OpKind::Log && operand(value).node().kind == OpKind::Softmax) {
+    return {operand(operand(value)), FinalActivation::LogSoftmax, value.rank() - 1};
+  }
   if (const Value x = log_softmax_operand(value)) {
     const Value total = behind_views(operand(behind_views(operand(value, 1))));
     const int64_t axis = attributes<AxesAttributes>(total.node()).axes.back();
@@ -49,23 +54,36 @@ Logits undo_activation(const Value& value) {
   return {value};
 }
 
-/// Where an axis of a view's operand lies in the view, if it is still one axis.
+/// Where an axis of a view's operand lies in the view, if it is still one whole axis.
 std::optional<int64_t> axis_through(const Value& view, int64_t axis) {
   if (const auto* transpose = find_attributes<TransposeAttributes>(view.node()))
     return inverse_order(transpose->order)[axis];
-  if (view.node().kind != OpKind::Reshape) return axis;
-  return axis_after_reshape(operand(view).shape(), axis, view.shape());
+  if (view.node().kind == OpKind::Reshape) return axis_after_reshape(operand(view).shape(), axis, view.shape());
+  return view.shape()[axis] == operand(view).shape()[axis] ? std::optional(axis) : std::nullopt;
 }
 
 }  // namespace
 
-std::vector<bool> input_dependent_nodes(const Graph& graph) {
-  std::vector<bool> depends;
-  for (const Node& node : graph.nodes()) {
-    const auto flagged = [&](ValueId id) { return depends[id.node]; };
-    depends.push_back(node.kind == OpKind::Input || std::any_of(node.operands.begin(), node.operands.end(), flagged));
+std::vector<bool> nodes_with_gradient(const Value& value) {
+  const Graph& graph = value.graph();
+  std::vector<bool> reached(graph.nodes().size());
+  reached[value.id().node] = is_float(value.dtype());
+  for (size_t i = value.id().node + 1; i-- > 0;) {
+    if (!reached[i] || graph.nodes()[i].kind == OpKind::StopGradient) continue;
+    for (const ValueId operand : graph.nodes()[i].operands) {
+      if (is_float(graph.type(operand).dtype)) reached[operand.node] = true;
+    }
   }
-  return depends;
+  return reached;
+}
+
+size_t first_trainable_output(const Values& outputs) {
+  auto found = std::ranges::find_if(outputs, [](const Value& output) {
+    const std::vector<bool> reached = nodes_with_gradient(output);
+    return std::ranges::any_of(output.graph().params(), [&](const auto& param) { return reached[param.id.node]; });
+  });
+  if (found == outputs.end()) found = std::ranges::find_if(outputs, [](auto& out) { return is_float(out.dtype()); });
+  return found == outputs.end() ? 0 : found - outputs.begin();
 }
 
 Logits logits_of(const Value& output) {
@@ -78,6 +96,8 @@ Logits logits_of(const Value& output) {
     logits.value = copy_node({output.graph(), view->node(), {logits.value}})[0];
     if (logits.class_axis) logits.class_axis = axis_through(*view, *logits.class_axis);
   }
+  // Some of a softmax's classes say nothing without the others.
+  if (logits.activation != FinalActivation::Sigmoid && !logits.class_axis) return {output};
   return logits;
 }
 

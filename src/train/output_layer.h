@@ -1,15 +1,19 @@
 // Reading the end of a model: the activation that it finishes with, and the linear layer before that.
 #pragma once
 
-#include "cotan/graph.h"
+#include "transforms/axes.h"
 
 namespace cotan {
 
 /// The note on a new head's parameters. Their names would not do, since those outlive saving.
 inline constexpr const char* kNewHeadNote = "new head";
 
-/// For each node, whether it depends on an input.
-std::vector<bool> input_dependent_nodes(const Graph& graph);
+/// For each node, whether a gradient reaches it from `value`.
+std::vector<bool> nodes_with_gradient(const Value& value);
+
+/// The first of the outputs through which a gradient reaches a parameter, or else the first float, or else 0. This
+/// passes over a predicted label, also one that is stored as a float.
+size_t first_trainable_output(const Values& outputs);
 
 enum class FinalActivation { None, Softmax, LogSoftmax, Sigmoid };
 struct Logits {
@@ -17,7 +21,7 @@ struct Logits {
   FinalActivation activation = FinalActivation::None;
   std::optional<int64_t> class_axis;  ///< The axis of `value` that a softmax ran along.
 };
-/// What `output` was before a final softmax or sigmoid, or else `output` itself.
+/// What `output` was before a softmax or sigmoid that only views follow, or else `output` itself.
 Logits logits_of(const Value& output);
 
 /// The matmul that gives `output`, apart from views, a bias, a scale and a final activation. Null if there is none.

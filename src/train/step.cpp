@@ -2,6 +2,7 @@
 
 #include "ops/building.h"
 #include "ops/rewrite.h"
+#include "train/output_layer.h"
 #include "train/selection.h"
 #include "transforms/differentiate.h"
 #include "transforms/recompute.h"
@@ -18,29 +19,10 @@ Value declare_variable(Graph& graph, const std::string& name, const TensorType& 
   return graph.param("training/" + name, type.shape, type.dtype, {.trainable = false});
 }
 
-LossTerms build_loss(Graph& graph, const Loss& loss) {
-  Values outputs;
-  for (const Graph::Output& output : graph.outputs()) outputs.push_back(graph.value(output.id));
-  const NameScope scope(graph, "loss");
-  LossTerms terms = loss.terms(graph, outputs);
-  require(terms.sum && terms.count && terms.sum.rank() == 0 && terms.count.rank() == 0 && is_float(terms.sum.dtype()),
-          "the loss \"{}\" must give a float scalar as its sum, and a scalar as its count", loss.name);
-  terms.sum = widen(terms.sum);
-  terms.count = stop_gradient(cast(terms.count, terms.sum.dtype()));
-  return terms;
-}
-
 /// The chosen parameters that a gradient can reach. Weight decay must leave the others alone, such as an unused head.
 std::vector<Graph::Param> trained_params(const Value& loss, const TrainerOptions& options) {
   const Graph& graph = loss.graph();
-  std::vector<bool> reached(graph.nodes().size());
-  reached[loss.id().node] = true;
-  for (size_t i = reached.size(); i-- > 0;) {
-    if (!reached[i] || graph.nodes()[i].kind == OpKind::StopGradient) continue;
-    for (const ValueId operand : graph.nodes()[i].operands) {
-      if (is_float(graph.type(operand).dtype)) reached[operand.node] = true;
-    }
-  }
+  const std::vector<bool> reached = nodes_with_gradient(loss);
   std::vector<Graph::Param> params;
   for (const Graph::Param& param : graph.params()) {
     if (reached[param.id.node] && treatment_of(param, options) == Treatment::Trained) params.push_back(param);
@@ -62,6 +44,14 @@ bool computes_in_f16(const Graph& graph, PrecisionPolicy policy) {
   return policy == PrecisionPolicy::AutoMixed || std::any_of(graph.nodes().begin(), graph.nodes().end(), is_f16);
 }
 
+using Overrides = std::vector<Optimizer::Override>;
+
+std::optional<double> override_for(const Overrides& overrides, const Graph::Param& param) {
+  const auto last =
+      std::find_if(overrides.rbegin(), overrides.rend(), [&](auto& o) { return matches({o.pattern}, param); });
+  return last == overrides.rend() ? std::nullopt : std::optional(last->value);
+}
+
 /// Builds one step on a graph, part by part.
 class StepBuilder {
  public:
@@ -72,17 +62,22 @@ class StepBuilder {
         params_(trained_params(terms_.sum, options)),
         is_good_(is_finite(terms_.sum)) {}
 
-  /// The model's running statistics move only with a finite loss.
+  /// The model's running statistics move only with a finite loss, and only to finite values.
   void guard_statistics() {
     for (Graph::Update& statistic : state_of(graph_).updates) {
-      statistic.value = where(is_good_, graph_.value(statistic.value), graph_.value(statistic.param)).id();
+      const Value next = graph_.value(statistic.value);
+      const Value moves = is_float(next.dtype()) ? is_good_ & is_finite(next) : is_good_;
+      statistic.value = where(moves, next, graph_.value(statistic.param)).id();
     }
   }
 
-  /// Makes this the step of one worker among several.
-  void take_share() {
+  /// Makes this the step of one worker among several, whose terms add up to those of the whole batch.
+  void take_share(const Division& division) {
     share_ = cast(graph_.input(kShareInput, {}), terms_.sum.dtype());
-    terms_ = {where(share_ > 0, terms_.sum, 0), where(share_ > 0, terms_.count, 0)};
+    const auto part = [&](const Value& term, int power) {
+      return where(share_ > 0, power == 0 ? term : term * pow(divisor(share_), power), 0);
+    };
+    terms_ = {part(terms_.sum, division.share_powers[0]), part(terms_.count, division.share_powers[1])};
     for (const auto& [param, next] : graph_.updates()) {
       if (!is_float(graph_.type(param).dtype)) continue;
       statistic_moves_[Name(graph_.value(param)).text] = widen(graph_.value(next)) - widen(graph_.value(param));
@@ -115,8 +110,9 @@ class StepBuilder {
     std::ranges::stable_sort(order, std::greater(), first_use);
 
     Values values, factors(order.size(), weight_of_gradients());
-    for (const int64_t i : order) values.push_back(gradients_[i]);
-    for (const auto& [name, move] : statistic_moves_) values.push_back(move), factors.push_back(share_);
+    for (const int64_t i : order) values.push_back(unless_standing_in(gradients_[i]));
+    for (const auto& [name, move] : statistic_moves_) values.push_back(unless_standing_in(move));
+    factors.resize(values.size(), share_);
     values.insert(values.end(), {terms_.sum, terms_.count});
     factors.resize(values.size());
     const Values sums = sum_over_workers(values, factors, order.size(), cooperation.collective);
@@ -149,9 +145,8 @@ class StepBuilder {
     is_good_ = is_finite(terms_.sum);
   }
 
-  /// Only clipping and loss scaling look at the norm, since waiting for it keeps every gradient in memory.
+  /// A finite loss can have a gradient that is not. The norm also shows one whose square would overflow Adam's state.
   void inspect_gradients() {
-    if (options_.clip_norm == 0 && !loss_scale_) return;
     const NameScope scope(graph_, "gradient_norm");
     Value squares;
     for (const Value& g : gradients_) squares = add_optional(squares, cast(sum(g * g), terms_.sum.dtype()));
@@ -167,10 +162,21 @@ class StepBuilder {
     const Value updates = declare_variable(graph_, "updates", {{}, DType::I32});
     const Value count = updates + 1;
     update_if_good(updates, count);
+    for (const auto& [pattern, rate] : optimizer.rates) require_matches({pattern}, graph_.params(), "learning rate's");
+    for (const auto& [pattern, decay] : optimizer.decays) require_matches({pattern}, graph_.params(), "weight decay's");
     for (size_t i = 0; i < params_.size(); ++i) {
       const Value param = graph_.value(params_[i].id);
-      ParamStep step{params_[i].name, param, gradients_[i], cast(lr, param.dtype()), cast(count, param.dtype())};
+      const std::optional<double> rate = override_for(optimizer.rates, params_[i]);
+      ParamStep step{.name = params_[i].name,
+                     .param = param,
+                     .gradient = gradients_[i],
+                     .lr = cast(rate ? lr * (*rate / optimizer.lr) : lr, param.dtype()),
+                     .count = cast(count, param.dtype()),
+                     .own_decay = override_for(optimizer.decays, params_[i])};
       const Value next = optimizer.rule(step);
+      require(!step.own_decay || step.is_decay_heeded,
+              "the optimizer \"{}\" is given a weight decay for \"{}\", but its rule does not ask for weight_decay",
+              optimizer.name, step.name);
       require(next && next.type() == param.type(), "the optimizer \"{}\" must give {} for \"{}\"", optimizer.name,
               param.type(), step.name);
       for (const auto& [slot, value] : step.kept) update_if_good(step.state(slot), value);
@@ -179,7 +185,8 @@ class StepBuilder {
   }
 
   std::vector<TrainedParam> finish() {
-    graph_.set_outputs({stack({terms_.sum / divisor(terms_.count), cast(~is_good_, terms_.sum.dtype())})});
+    graph_.set_outputs(
+        {stack({terms_.sum / divisor(terms_.count), cast(~is_good_, terms_.sum.dtype()), terms_.count})});
     std::vector<TrainedParam> trained;
     for (const Graph::Param& param : params_) trained.push_back({param.name, graph_.type(param.id), param.aliases});
     return trained;
@@ -191,6 +198,12 @@ class StepBuilder {
     const NameScope scope(graph_, kBucketScope);
     const Value weight = terms_.count / divisor(share_);
     return loss_scale_ ? times(weight, 1 / loss_scale_) : weight;
+  }
+
+  /// A factor of 0 would not do, since what comes of stand-in rows need not be finite.
+  Value unless_standing_in(const Value& x) const {
+    const NameScope scope(graph_, kBucketScope);
+    return where(share_ > 0, x, 0);
   }
 
   void scale_gradients(const Value& factor) {
@@ -222,6 +235,18 @@ class StepBuilder {
 
 }  // namespace
 
+LossTerms build_loss(Graph& graph, const Loss& loss) {
+  Values outputs;
+  for (const Graph::Output& output : graph.outputs()) outputs.push_back(graph.value(output.id));
+  const NameScope scope(graph, "loss");
+  LossTerms terms = loss.terms(graph, outputs);
+  require(terms.sum && terms.count && terms.sum.rank() == 0 && terms.count.rank() == 0 && is_float(terms.sum.dtype()),
+          "the loss \"{}\" must give a float scalar as its sum, and a scalar as its count", loss.name);
+  terms.sum = widen(terms.sum);
+  terms.count = stop_gradient(cast(terms.count, terms.sum.dtype()));
+  return terms;
+}
+
 Value declare_state(const std::string& slot, const std::string& name, const Value& like) {
   return declare_variable(like.graph(), "optimizer/" + slot + "/" + name, like.type());
 }
@@ -251,12 +276,10 @@ void append_evaluation(Graph& graph, const Loss& loss) {
 std::vector<TrainedParam> append_step(Graph& graph, const Loss& loss, const Optimizer& optimizer,
                                       const TrainerOptions& options, Phase phase, const Cooperation* cooperation) {
   StepBuilder step(graph, loss, options);
-  cooperation ? step.take_share() : step.guard_statistics();
+  if (cooperation) step.take_share(cooperation->division);
   const Value cotangent = step.differentiate();
-  if (cooperation) {
-    step.combine(*cooperation);
-    step.guard_statistics();
-  }
+  if (cooperation) step.combine(*cooperation);
+  step.guard_statistics();
   if (options.accumulate > 1) step.accumulate(phase == Phase::Update);
   if (phase == Phase::Update) {
     step.inspect_gradients();

@@ -3,6 +3,7 @@
 
 #include "cotan/trainer.h"
 #include "train/buckets.h"
+#include "train/division.h"
 
 namespace cotan {
 
@@ -16,6 +17,7 @@ inline constexpr const char* kShareInput = "training/share";
 struct Cooperation {
   std::shared_ptr<Collective> collective;
   const FirstUses* first_uses;  ///< The same for all workers, whose graphs may differ with their number of rows.
+  Division division;
 };
 
 enum class Phase {
@@ -27,10 +29,13 @@ enum class Phase {
 /// Makes each trained f16 or bf16 parameter an f32 one of the same name, which is cast where it is read.
 Graph with_master_weights(const Graph& model, const TrainerOptions& options);
 
+/// Appends the loss to the model's graph.
+LossTerms build_loss(Graph& graph, const Loss& loss);
+
 /// Gives `graph` one output: the loss's sum, its count and, if it has that, how many were right.
 void append_evaluation(Graph& graph, const Loss& loss);
 
-/// Gives `graph` the step's updates, and one output: the loss, and 1 if the step was skipped.
+/// Gives `graph` the step's updates, and one output: the loss, 1 if the step was skipped, and the loss's count.
 /// The parameters that it declares without a value start as zeros. Returns those that the optimizer updates.
 std::vector<TrainedParam> append_step(Graph& graph, const Loss& loss, const Optimizer& optimizer,
                                       const TrainerOptions& options, Phase phase, const Cooperation* cooperation);

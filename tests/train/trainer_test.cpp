@@ -262,10 +262,9 @@ TEST(Losses, NextTokenShiftsAndSkipsPaddingOnEitherSide) {
   EXPECT_NEAR(shifted.loss, Trainer(model, kLabels, SGD{}).evaluate({{"x", logits}, {"y", by_hand}}).loss, 1e-6);
 }
 
-TEST(Losses, AFinalSoftmaxOrSigmoidIsUndone) {
+TEST(Losses, AFinalSoftmaxIsUndone) {
   const std::function<Value(const Value&)> endings[] = {
       [](const Value& x) { return softmax(x); }, [](const Value& x) { return log_softmax(x); },
-      [](const Value& x) { return sigmoid(x); },
       [](const Value& x) { return flatten(softmax(unsqueeze(x, {2}), 1), 1); }};
   const Trainer plain = trained(mlp(), {}, samples(6));
   for (const auto& ending : endings) {

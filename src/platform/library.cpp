@@ -171,4 +171,10 @@ Library::Symbol Library::operator[](const char* name) {
   return {address};
 }
 
+void* Library::variable(const char* name) const {
+  void* own = handle_ ? dlsym(handle_, name) : nullptr;
+  void* shared = own ? dlsym(RTLD_DEFAULT, name) : nullptr;
+  return shared ? shared : own;
+}
+
 }  // namespace cotan

@@ -50,6 +50,9 @@ class Library {
     }
   };
   Symbol operator[](const char* name);
+  /// The address of a variable as the library itself sees it, or null. That is not always within the library: a program
+  /// that names the variable gets a copy of it from the linker, which then stands for it everywhere.
+  void* variable(const char* name) const;
 
  private:
   Library() = default;

@@ -17,6 +17,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
+/// As their version texts name them. Cray's and ParaStation's say MPICH.
+constexpr const char* kMpichFamily[] = {"MPICH", "MVAPICH", "Intel(R) MPI"};
 constexpr int kThreadSerialized = 2;
 constexpr size_t kMostCallBytes = size_t{1} << 30;  // counts are ints
 // A call polls without a pause for about as long as a short message takes, and then between naps, which grow.
@@ -109,7 +111,7 @@ struct Mpi::Interface {
     int length = 0;
     get_version(version.data(), &length);
     version.resize(version.find_first_of(std::string_view("\n\0", 2)));
-    const auto address = [&](const char* name) { return reinterpret_cast<Handle>(Library(library)[name].address); };
+    const auto address = [&](const char* name) { return reinterpret_cast<Handle>(library.variable(name)); };
     const auto is_named = [&](const char* name) { return version.find(name) != std::string::npos; };
     if (address("ompi_mpi_comm_world")) {
       world = address("ompi_mpi_comm_world");
@@ -119,7 +121,7 @@ struct Mpi::Interface {
       sum = address("ompi_mpi_op_sum");
       return_errors = address("ompi_mpi_errors_return");
       in_place = 1;
-    } else if (!is_named("MPICH") && !is_named("Intel(R) MPI")) {
+    } else if (std::ranges::none_of(kMpichFamily, is_named)) {
       fail(ErrorKind::Unsupported, "{} is \"{}\", and cotan knows only Open MPI and the MPICH family", library.path(),
            version);
     }

@@ -23,6 +23,7 @@ Func load_onnx(std::span<const std::byte> bytes, const OnnxOptions& options = {}
 
 /// Writes the model with its parameters' values, whole or not at all. What was imported keeps its nodes, names, opset
 /// and metadata, and the rest is written in standard ops. Past 2 GB the weights go to a second file beside it.
+/// It replaces nothing but a model, whose external data goes with it unless another model reads that.
 void save_onnx(const Func& model, const std::filesystem::path& path);
 void save_onnx(const Graph& graph, const std::filesystem::path& path);
 

@@ -19,7 +19,7 @@ struct TensorFile {
 
 struct TensorFileOptions {
   /// Maps the file instead of reading it, for each tensor that is stored aligned, uncompressed and in the machine's
-  /// order. The file must not change while those live.
+  /// order. The file must not change while those live. `Trainer::fit` and `evaluate` check that it has not.
   bool map_files = false;
 };
 
@@ -31,7 +31,8 @@ TensorFile load_tensors(std::span<const std::byte> bytes);
 Tensor load_npy(const std::filesystem::path& path, const TensorFileOptions& options = {});
 Tensor load_npy(std::span<const std::byte> bytes);
 
-// Files are written whole or not at all. NumPy's formats cannot hold bf16.
+// Files are written whole or not at all, and replace only tensors, never a model or a checkpoint.
+// NumPy's formats cannot hold bf16.
 
 /// Writes the format that the path's extension names: .npz or .safetensors.
 void save_tensors(const TensorFile& file, const std::filesystem::path& path);

@@ -76,6 +76,9 @@ struct FitOptions {
   std::stop_token stop;
   std::function<void(const Progress&)> on_step;   ///< After each update.
   std::function<void(const Progress&)> on_epoch;  ///< After the last update of each epoch. It may call `evaluate`.
+  /// Hears of a checkpoint that could not be saved, after which the run goes on, and of a run that has nothing left to
+  /// do. Without a listener these go to standard error.
+  std::function<void(const std::string&)> on_warning;
 };
 
 struct EvaluateOptions {
@@ -120,14 +123,16 @@ class Trainer {
 
   /// Steps through `data`, whose tensors have a row for each sample, and uses a last short batch. Numbers are converted
   /// to the widths that the model takes. A run that was stopped, or loaded from a checkpoint, goes on until it has done
-  /// `epochs` in all. False if it was stopped.
+  /// `epochs` in all, and so does one that the folder has with fewer. Otherwise each call trains for `epochs` more.
+  /// False if it was stopped. Throws if no step can change a weight: when no label counts, or all steps are skipped.
   bool fit(const Feeds& data, const FitOptions& options = {});
   /// The mean over all rows of `data`, in evaluation mode.
   Metrics evaluate(const Feeds& data, const EvaluateOptions& options = {});
 
   /// A snapshot: the model with `weights()`.
   Func model() const;
-  /// The model's parameters that training changes, with LoRA's updates merged in.
+  /// The model's parameters that training changes, with LoRA's updates merged in. Throws if training has made
+  /// one not finite, as saving a checkpoint does.
   Feeds weights() const;
   /// What the optimizer updates: the chosen parameters that the loss depends on. Empty until a batch has been seen.
   std::vector<TrainedParam> trained() const;
@@ -140,7 +145,8 @@ class Trainer {
   /// Replaces the optimizer's learning rate. Nothing is compiled again.
   void set_lr(double lr);
 
-  /// Writes all that training has changed, as safetensors. The file is written whole or not at all, by rank 0.
+  /// Writes all that training has changed, as safetensors. The file is written whole or not at all, by rank 0,
+  /// and replaces nothing but a checkpoint.
   void save_checkpoint(const std::filesystem::path& path) const;
   std::vector<std::byte> save_checkpoint() const;
   /// Refuses a checkpoint of another model or other settings, naming the difference. Rank 0 reads the file for all.

@@ -230,20 +230,28 @@ bool fit(SharedTrainer& self, Like<Feeds> data, int64_t epochs, int64_t batch, b
          const Listener& on_epoch) {
   std::stop_source stopping;
   std::exception_ptr raised;
+  const auto call_python = [&](const std::function<void()>& call) {
+    try {
+      with_gil(call);
+    } catch (const nb::python_error&) {
+      if (!raised) raised = std::current_exception();
+      stopping.request_stop();
+    }
+  };
   const auto notifying = [&](nb::handle listener) {
     return [&, listener](const Progress& progress) {
       if (raised) return;
-      try {
-        with_gil([&] {
-          if (!listener.is_none()) listener(progress);
-          if (PyErr_CheckSignals() != 0) throw nb::python_error();
-          if (!stop.object.is_none() && nb::bool_(stop.object.attr("is_set")())) stopping.request_stop();
-        });
-      } catch (const nb::python_error&) {
-        raised = std::current_exception();
-        stopping.request_stop();
-      }
+      call_python([&] {
+        if (!listener.is_none()) listener(progress);
+        if (PyErr_CheckSignals() != 0) throw nb::python_error();
+        if (!stop.object.is_none() && nb::bool_(stop.object.attr("is_set")())) stopping.request_stop();
+      });
     };
+  };
+  const auto warn = [&](const std::string& message) {
+    call_python([&] {
+      if (PyErr_WarnFormat(PyExc_RuntimeWarning, 1, "%s", message.c_str()) != 0) throw nb::python_error();
+    });
   };
   const FitOptions options{.epochs = epochs,
                            .batch = batch,
@@ -252,7 +260,8 @@ bool fit(SharedTrainer& self, Like<Feeds> data, int64_t epochs, int64_t batch, b
                            .checkpoint_seconds = checkpoint_seconds,
                            .stop = stopping.get_token(),
                            .on_step = notifying(on_step.object),
-                           .on_epoch = notifying(on_epoch.object)};
+                           .on_epoch = notifying(on_epoch.object),
+                           .on_warning = warn};
   const bool finished = self.use(&Trainer::fit, *data, options);
   if (raised) std::rethrow_exception(raised);
   return finished;
@@ -275,7 +284,7 @@ void bind_stepping(nb::class_<SharedTrainer>& trainer) {
       "stop"_a = nb::none(), "on_step"_a = nb::none(), "on_epoch"_a = nb::none(),
       "Steps through `data`, whose arrays have a row for each sample. False if `stop` was set.\n"
       "It resumes from the folder `checkpoint`, and saves there after each epoch, by the clock, and when it is\n"
-      "stopped or interrupted.");
+      "stopped or interrupted. A checkpoint that cannot be saved, or that has every epoch done, is a RuntimeWarning.");
   trainer.def(
       "evaluate",
       [](SharedTrainer& self, Like<Feeds> data, int64_t batch) {

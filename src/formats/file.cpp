@@ -1,4 +1,4 @@
-// Files through POSIX calls.
+// Reading files through POSIX calls.
 #include "formats/file.h"
 
 #include <fcntl.h>
@@ -9,45 +9,95 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
-#include <cstring>
 #include <filesystem>
 #include <future>
+#include <map>
+#include <mutex>
 #include <system_error>
 #include <utility>
 #include <vector>
 
 #include "ir/fail.h"
 #include "ir/host_memory.h"
+#include "platform/fault_shield.h"
 #include "platform/system.h"
 
 namespace cotan {
 namespace {
 
-constexpr size_t kLargestTransfer = size_t{1} << 30;  // macOS refuses a read or write of 2 GiB
 constexpr size_t kPieceBytes = 4 << 20, kMostReaders = 8;
-constexpr int kLongestLinkChain = 40;  // as in Linux
 
-[[noreturn]] void fail_with_errno(const std::string& path, const char* action) {
-  const std::string cause = std::generic_category().message(errno);
-  fail(ErrorKind::BadFile, "{}: cannot {}: {}", path, action, cause);
+std::optional<FileStamp> stamp_in(const struct stat& status) {
+  if (!S_ISREG(status.st_mode)) return std::nullopt;
+  return FileStamp{status.st_ino, static_cast<uint64_t>(status.st_size), modification_time(status)};
 }
+
+/// The files that cotan has mapped, as they were then. It holds no descriptors, of which a process has few.
+class Mappings {
+ public:
+  struct Origin {
+    std::string path;
+    FileStamp stamp;
+  };
+
+  /// Never destroyed, since a mapping may outlive `main`.
+  static Mappings& instance() {
+    static Mappings& mappings = *new Mappings;
+    return mappings;
+  }
+
+  void add(const void* start, Origin origin) {
+    const std::lock_guard lock(mutex_);
+    origins_[reinterpret_cast<uintptr_t>(start)] = std::move(origin);
+  }
+  void remove(const void* start) {
+    const std::lock_guard lock(mutex_);
+    origins_.erase(reinterpret_cast<uintptr_t>(start));
+  }
+  std::optional<Origin> find(const void* inside) {
+    const std::lock_guard lock(mutex_);
+    const auto address = reinterpret_cast<uintptr_t>(inside);
+    const auto found = origins_.lower_bound(address);
+    if (found == origins_.end() || address - found->first >= found->second.stamp.size) return std::nullopt;
+    return found->second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<uintptr_t, Origin, std::greater<>> origins_;
+};
 
 class InputFile {
  public:
-  explicit InputFile(const std::string& path) : path_(path), descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
-    if (descriptor_ < 0) fail_with_errno(path, "open");
-    struct stat status{};
-    if (fstat(descriptor_, &status) == 0 && S_ISREG(status.st_mode)) size_ = status.st_size;
+  explicit InputFile(std::string path)
+      : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC)) {
+    if (descriptor_ < 0) fail_with_errno(path_, "open");
+    stamp_ = current_stamp();
+    if (stamp_) size_ = stamp_->size;
   }
   InputFile(const InputFile&) = delete;
   InputFile& operator=(const InputFile&) = delete;
   ~InputFile() { close(descriptor_); }
 
+  /// As it was when it was opened.
+  const std::optional<FileStamp>& stamp() const { return stamp_; }
+  void require_as(const std::optional<FileStamp>& earlier) const {
+    if (current_stamp() != earlier) fail_as_changed();
+  }
+  [[noreturn]] void fail_as_changed() const {
+    fail(ErrorKind::BadFile, "{}: it changed while it was being read; write a new file and move it into place", path_);
+  }
+
   FileContents map() const {
     void* address = size_ > 0 ? mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, descriptor_, 0) : MAP_FAILED;
     if (address == MAP_FAILED) return read();
-    return {{static_cast<const std::byte*>(address), size_},
-            {address, [size = size_](void* start) { munmap(start, size); }}};
+    std::error_code ignored;
+    Mappings::instance().add(address, {std::filesystem::absolute(path_, ignored), *stamp_});
+    const auto unmap = [size = size_](void* start) {
+      Mappings::instance().remove(start);
+      munmap(start, size);
+    };
+    return {{static_cast<const std::byte*>(address), size_}, {address, unmap}};
   }
 
   FileContents read() const {
@@ -61,11 +111,18 @@ class InputFile {
       if (end == buffer) end += read_in_parallel(buffer);
       larger.bytes = {buffer, fill(end, buffer + room)};
       contents = std::move(larger);
-      if (contents.bytes.size() < room) return contents;
+      if (contents.bytes.size() < room) break;
     }
+    require_as(stamp_);
+    return contents;
   }
 
  private:
+  std::optional<FileStamp> current_stamp() const {
+    struct stat status{};
+    return fstat(descriptor_, &status) == 0 ? stamp_in(status) : std::nullopt;
+  }
+
   /// Reads the start of a large file, and says how much. Page faults and copying keep a core busier than a disk does.
   size_t read_in_parallel(std::byte* buffer) const {
     const size_t pieces = size_ / kPieceBytes,
@@ -94,37 +151,73 @@ class InputFile {
     return next;
   }
 
-  const std::string& path_;
+  std::string path_;
   int descriptor_;
+  std::optional<FileStamp> stamp_;
   size_t size_ = 0;
 };
 
-/// Follows links in the last part of the path, even to a file that does not exist yet.
-std::string resolve_links(std::filesystem::path path) {
-  std::error_code error;
-  for (int hop = 0; hop < kLongestLinkChain && is_symlink(path, error); ++hop) {
-    path = path.parent_path() / read_symlink(path, error);
-  }
-  return path;
-}
-
-std::string folder_of(const std::string& path) { return std::filesystem::path(path).parent_path() / "."; }
-
-/// Tries names beside `target` until `create` finds one free. Gives "" if it fails for another reason.
-template <class Create>
-std::string claim_temporary(const std::string& target, const Create& create) {
-  static std::atomic<unsigned> count = 0;
-  do {
-    std::string name = fmt::format("{}/.cotan-{}-{}.partial", folder_of(target), getpid(), count++);
-    if (create(name.c_str())) return name;
-  } while (errno == EEXIST);
-  return "";
+/// A path may have been given to another file since, which leaves a mapping with the old one.
+bool still_names(const std::string& path, uint64_t inode) {
+  const std::optional<FileStamp> stamp = stamp_of(path);
+  return stamp && stamp->inode == inode && access(path.c_str(), R_OK) == 0;
 }
 
 }  // namespace
 
+void fail_with_errno(const std::string& path, const char* action) {
+  const std::string cause = std::generic_category().message(errno);
+  fail(ErrorKind::BadFile, "{}: cannot {}: {}", path, action, cause);
+}
+
+std::optional<FileStamp> stamp_of(const std::string& path) {
+  struct stat status{};
+  return stat(path.c_str(), &status) == 0 ? stamp_in(status) : std::nullopt;
+}
+
 FileContents read_file(const std::string& path) { return InputFile(path).read(); }
 FileContents map_file(const std::string& path) { return InputFile(path).map(); }
+
+struct WatchedFile::Watch {
+  explicit Watch(const std::string& path) : file(path) {}
+
+  InputFile file;
+  std::optional<FileStamp> stamp = file.stamp();
+  std::optional<FaultShield> shield;
+};
+
+WatchedFile::WatchedFile(std::shared_ptr<Watch> watch, FileContents contents)
+    : contents_(std::move(contents)), watch_(std::move(watch)) {
+  watch_->shield.emplace(contents_.bytes);
+}
+
+WatchedFile WatchedFile::open(const std::string& path) {
+  const auto watch = std::make_shared<Watch>(path);
+  return {watch, watch->file.map()};
+}
+
+std::optional<WatchedFile> WatchedFile::behind(Bytes memory) {
+  if (memory.empty()) return std::nullopt;
+  const std::optional<Mappings::Origin> own = Mappings::instance().find(memory.data());
+  const std::optional<MappedPlace> place = own && still_names(own->path, own->stamp.inode)
+                                               ? MappedPlace{own->path, own->stamp.inode}
+                                               : mapped_place(memory.data());
+  if (!place || !still_names(place->path, place->inode)) return std::nullopt;
+  const auto watch = std::make_shared<Watch>(place->path);
+  if (own) watch->stamp = own->stamp;
+  watch->file.require_as(watch->stamp);
+  if (!place->is_shared) return WatchedFile(watch, {memory});
+
+  // The program may go on using a shared mapping once the file is whole again, so a shield's zeros must not go there.
+  const auto [bytes, owner] = watch->file.map();
+  if (place->offset + memory.size() > bytes.size()) watch->file.fail_as_changed();
+  return WatchedFile(watch, {bytes.subspan(place->offset, memory.size()), owner});
+}
+
+void WatchedFile::check() const {
+  if (watch_->shield->was_hit()) watch_->file.fail_as_changed();
+  watch_->file.require_as(watch_->stamp);
+}
 
 bool is_lfs_pointer(Bytes bytes) { return text_of(bytes).starts_with("version https://git-lfs"); }
 
@@ -150,66 +243,6 @@ std::string identify_file(Bytes bytes) {
     return "a web page; the download may have failed";
   }
   return "";
-}
-
-FileWriter::FileWriter(std::string path) : path_(std::move(path)) {
-  struct stat status{};
-  const bool exists = stat(path_.c_str(), &status) == 0;
-  if (exists && !S_ISREG(status.st_mode)) {
-    descriptor_ = open(path_.c_str(), O_WRONLY | O_CLOEXEC);
-    check(descriptor_ >= 0);
-    return;
-  }
-  target_ = resolve_links(path_);
-  descriptor_ = open_unnamed_file(folder_of(target_));
-  if (descriptor_ < 0) {
-    temporary_ = claim_temporary(target_, [&](const char* name) {
-      descriptor_ = open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-      return descriptor_ >= 0;
-    });
-  }
-  check(descriptor_ >= 0);
-  if (exists) fchmod(descriptor_, status.st_mode & 0777);
-}
-
-FileWriter::~FileWriter() {
-  if (descriptor_ >= 0) close(descriptor_);
-  if (!temporary_.empty()) unlink(temporary_.c_str());
-}
-
-void FileWriter::check(bool succeeded) const {
-  if (!succeeded) fail_with_errno(path_, "write");
-}
-
-void FileWriter::write(Bytes bytes) {
-  while (!bytes.empty()) {
-    const ssize_t count = ::write(descriptor_, bytes.data(), std::min(bytes.size(), kLargestTransfer));
-    check(count >= 0 || errno == EINTR);
-    bytes = bytes.subspan(std::max<ssize_t>(count, 0));
-  }
-}
-
-void FileWriter::seek(uint64_t position) { check(lseek(descriptor_, position, SEEK_SET) >= 0); }
-
-void FileWriter::commit() {
-  if (target_.empty()) return;
-  check(flush_to_disk(descriptor_));
-  if (temporary_.empty()) {
-    temporary_ = claim_temporary(target_, [&](const char* name) { return name_file(descriptor_, name); });
-    check(!temporary_.empty());
-  }
-  check(close(std::exchange(descriptor_, -1)) == 0);
-  check(rename(temporary_.c_str(), target_.c_str()) == 0);
-  temporary_.clear();
-  // The rename survives a power cut only once the folder is on disk. The file is whole either way.
-  descriptor_ = open(folder_of(target_).c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor_ >= 0) fsync(descriptor_);
-}
-
-void write_file(const std::string& path, Bytes bytes) {
-  FileWriter file(path);
-  file.write(bytes);
-  file.commit();
 }
 
 }  // namespace cotan

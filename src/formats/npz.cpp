@@ -7,9 +7,28 @@ namespace {
 
 constexpr std::string_view kSuffix = ".npy";
 
+std::string tensor_name(const ZipEntry& entry, Bytes archive) {
+  if (entry.name.ends_with("data.pkl")) fail(ErrorKind::BadFile, "not an npz file, but {}", identify_file(archive));
+  expect(entry.name.ends_with(kSuffix), "not an npz file, but a zip archive that holds \"{}\"", entry.name);
+  return entry.name.substr(0, entry.name.size() - kSuffix.size());
+}
+
+std::string comment_prefix() { return std::string(kContentsKey) + "="; }
+
 }  // namespace
 
 bool is_zip(Bytes bytes) { return text_of(bytes).starts_with("PK\3\4") || text_of(bytes).starts_with("PK\5\6"); }
+
+bool starts_as_npz(Bytes bytes) { return identify_file(bytes) == "an npz file"; }
+
+Outline outline_npz(Bytes bytes) {
+  Outline outline;
+  for (const ZipEntry& entry : list_zip(bytes)) outline.names.push_back(tensor_name(entry, bytes));
+  if (const std::string_view comment = zip_comment(bytes); comment.starts_with(comment_prefix())) {
+    outline.metadata[kContentsKey] = comment.substr(comment_prefix().size());
+  }
+  return outline;
+}
 
 TensorFile read_npz(const FileContents& file) {
   const std::vector<ZipEntry> entries = list_zip(file.bytes);
@@ -19,9 +38,7 @@ TensorFile read_npz(const FileContents& file) {
 
   TensorFile result;
   for (const ZipEntry& entry : entries) {
-    expect(!entry.name.ends_with("data.pkl"), "not an npz file, but {}", identify_file(file.bytes));
-    expect(entry.name.ends_with(kSuffix), "not an npz file, but a zip archive that holds \"{}\"", entry.name);
-    const std::string name = entry.name.substr(0, entry.name.size() - kSuffix.size());
+    const std::string name = tensor_name(entry, file.bytes);
     for_entry(name, [&] {
       expect(result.tensors.emplace(name, read_npy(unpack(entry, file.owner))).second, "it appears twice");
     });
@@ -35,7 +52,9 @@ void write_npz(const TensorFile& file, Sink& sink) {
     const Tensor host = tensor.to(Device::Cpu);
     archive.add(name + std::string(kSuffix), bytes_of(npy_header(host.type())), bytes_of(host));
   }
-  archive.finish();
+  const auto mark = file.metadata.find(kContentsKey);
+  const bool is_marked = mark != file.metadata.end() && kind_of({*mark}) != FileKind::Tensors;
+  archive.finish(is_marked ? comment_prefix() + mark->second : "");
 }
 
 }  // namespace cotan

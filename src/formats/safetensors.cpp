@@ -55,6 +55,20 @@ std::map<std::string, std::string> read_metadata(const json& metadata) {
   return result;
 }
 
+std::string_view header_text(Bytes bytes) {
+  uint64_t length = 0;
+  std::memcpy(&length, bytes.data(), kLengthBytes);
+  expect(length <= bytes.size() - kLengthBytes, "truncated: it ends within its header of {} bytes", length);
+  expect(length <= kLargestHeader, "its header of {} bytes is past the limit of {}", length, kLargestHeader);
+  return text_of(bytes.subspan(kLengthBytes, length));
+}
+
+json parse_header(std::string_view text) {
+  json header = json::parse(text.begin(), text.end(), nullptr, /*allow_exceptions=*/false);
+  expect(header.is_object(), "its header is not valid JSON");
+  return header;
+}
+
 bool is_all_utf8(const json& value) {
   const auto dump = [&](json::error_handler_t on_fault) { return value.dump(-1, ' ', false, on_fault); };
   return dump(json::error_handler_t::replace) == dump(json::error_handler_t::ignore);
@@ -69,14 +83,18 @@ bool is_safetensors(Bytes bytes) {
   return bytes.size() > kLengthBytes && text_of(bytes).substr(4, 5) == std::string_view("\0\0\0\0{", 5);
 }
 
+Outline outline_safetensors(Bytes bytes) {
+  const json header = parse_header(header_text(bytes));
+  Outline outline{.metadata = read_metadata(header.value(kMetadataKey, json()))};
+  for (auto item = header.begin(); item != header.end(); ++item) {
+    if (item.key() != kMetadataKey) outline.names.push_back(item.key());
+  }
+  return outline;
+}
+
 TensorFile read_safetensors(const FileContents& file) {
-  uint64_t length = 0;
-  std::memcpy(&length, file.bytes.data(), kLengthBytes);
-  expect(length <= file.bytes.size() - kLengthBytes, "truncated: it ends within its header of {} bytes", length);
-  expect(length <= kLargestHeader, "its header of {} bytes is past the limit of {}", length, kLargestHeader);
-  const std::string_view text = text_of(file.bytes.subspan(kLengthBytes, length));
-  const json header = json::parse(text.begin(), text.end(), nullptr, /*allow_exceptions=*/false);
-  expect(header.is_object(), "its header is not valid JSON");
+  const std::string_view text = header_text(file.bytes);
+  const json header = parse_header(text);
 
   TensorFile result;
   std::vector<Entry> entries;
@@ -90,7 +108,7 @@ TensorFile read_safetensors(const FileContents& file) {
   std::sort(entries.begin(), entries.end(),
             [](const Entry& a, const Entry& b) { return std::tie(a.begin, a.end) < std::tie(b.begin, b.end); });
 
-  const Bytes data = file.bytes.subspan(kLengthBytes + length);
+  const Bytes data = file.bytes.subspan(kLengthBytes + text.size());
   size_t used = 0;
   for (const Entry& entry : entries) {
     for_entry(entry.name, [&] {

@@ -35,8 +35,9 @@ Result load(Result (*read)(const FileContents&), std::string_view name, const Fi
 /// The file is always mapped, since that is the cheapest way to read it. Without its owner, tensors are copied out.
 template <class Result>
 Result load(Result (*read)(const FileContents&), const std::string& path, const TensorFileOptions& options) {
-  const FileContents file = map_file(path);
-  return load(read, path, {file.bytes, options.map_files ? file.owner : nullptr});
+  return read_watched(path, [&](const FileContents& file) {
+    return load(read, path, {file.bytes, options.map_files ? file.owner : nullptr});
+  });
 }
 
 void write_npy(const Tensor& tensor, Sink& sink) {
@@ -49,9 +50,17 @@ void check_present(const TensorFile& file) {
   for (const auto& [name, tensor] : file.tensors) require(bool(tensor), "cannot save \"{}\": it is null", name);
 }
 
+PlannedOutput plan_of(const Tensor& /*tensor*/) { return {FileKind::Tensors}; }
+PlannedOutput plan_of(const TensorFile& file) {
+  PlannedOutput output{kind_of(file.metadata)};
+  for (const auto& [name, tensor] : file.tensors) output.names.push_back(name);
+  return output;
+}
+
 template <class Contents>
 void save(void (*write)(const Contents&, Sink&), const Contents& contents, const std::string& path) {
   check_present(contents);
+  require_replaceable(path, plan_of(contents));
   FileWriter file(path);
   Sink sink(file);
   write(contents, sink);

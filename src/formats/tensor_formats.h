@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "cotan/tensor_files.h"
+#include "cotan/output_files.h"
 #include "formats/file.h"
 #include "ir/fail.h"
 #include "ir/format.h"
@@ -58,12 +58,28 @@ class Sink {
   uint64_t position_ = 0;
 };
 
+/// The entry of the metadata that marks a file as weights or results. An npz file keeps it in the archive's comment.
+inline constexpr const char* kContentsKey = "cotan.contents";
+
+/// What a file of tensors says of itself, which can be read without them.
+struct Outline {
+  std::vector<std::string> names;
+  std::map<std::string, std::string> metadata;
+};
+
+FileKind kind_of(const std::map<std::string, std::string>& metadata);
+/// Throws unless the output may take the place of what is at `path`.
+void require_replaceable(const std::string& path, const PlannedOutput& output);
+
 bool is_npy(Bytes bytes);
 Tensor read_npy(const FileContents& file);
 /// What comes before the elements. Its size is a multiple of `kDataAlignment`.
 std::string npy_header(const TensorType& type);
 
 bool is_zip(Bytes bytes);
+/// By its first entry alone, so also one that has lost its end.
+bool starts_as_npz(Bytes bytes);
+Outline outline_npz(Bytes bytes);
 TensorFile read_npz(const FileContents& file);
 void write_npz(const TensorFile& file, Sink& sink);
 
@@ -71,6 +87,7 @@ void write_npz(const TensorFile& file, Sink& sink);
 bool is_utf8(const std::string& text);
 
 bool is_safetensors(Bytes bytes);
+Outline outline_safetensors(Bytes bytes);
 TensorFile read_safetensors(const FileContents& file);
 void write_safetensors(const TensorFile& file, Sink& sink);
 

@@ -7,6 +7,12 @@
 
 namespace cotan {
 
+/// The signatures of the records at an archive's end.
+inline constexpr std::string_view kZipEnd = "PK\5\6", kZip64End = "PK\6\6", kZip64Locator = "PK\6\7";
+inline constexpr size_t kZipEndBytes = 22, kZip64LocatorBytes = 20;
+/// What the plain end record says for this many entries, or more.
+inline constexpr uint64_t kManyZipEntries = 0xFFFF;
+
 struct ZipEntry {
   std::string name;
   Bytes stored;  ///< Within the archive.
@@ -16,6 +22,7 @@ struct ZipEntry {
 };
 
 std::vector<ZipEntry> list_zip(Bytes archive);
+std::string_view zip_comment(Bytes archive);
 /// The entry's contents. Where they are not compressed they stay in place, with the archive's `owner`.
 FileContents unpack(const ZipEntry& entry, const std::shared_ptr<const void>& owner);
 
@@ -29,15 +36,18 @@ class ZipWriter {
 
   /// An entry that holds `head` and then `body`.
   void add(const std::string& name, Bytes head, Bytes body);
-  void finish();
+  void finish(const std::string& comment);
 
  private:
   void open_entry(const std::string& name, uint64_t size);
+  void write(Bytes bytes);
   template <class Action>
   bool attempt(const Action& action);
   void check(int status) const;
 
   Sink& sink_;
+  uint64_t count_ = 0;
+  std::optional<std::string> ending_;  ///< The directory and the end records, held back while the archive is closed.
   std::exception_ptr failure_;
   void* archive_ = nullptr;
 };

@@ -11,9 +11,8 @@
 namespace cotan {
 namespace {
 
-constexpr std::string_view kDirectoryEntry = "PK\1\2", kLocalHeader = "PK\3\4", kEnd = "PK\5\6";
-constexpr std::string_view kZip64End = "PK\6\6", kZip64Locator = "PK\6\7";
-constexpr size_t kEndBytes = 22, kZip64LocatorBytes = 20, kLongestComment = 0xFFFF;
+constexpr std::string_view kDirectoryEntry = "PK\1\2", kLocalHeader = "PK\3\4";
+constexpr size_t kLongestComment = 0xFFFF;
 constexpr uint64_t kInZip64Field = 0xFFFFFFFF;
 constexpr uint64_t kLargestDeflateRatio = 1032;    // two bits can stand for 258 bytes, and no more
 constexpr size_t kLargestPiece = size_t{1} << 30;  // zlib counts the bytes of one call in 32 bits
@@ -42,6 +41,7 @@ class Fields {
     expect(text_of(take(expected.size())) == expected, "the archive is damaged");
     return *this;
   }
+  bool is_at(std::string_view signature) const { return text_of(rest_).starts_with(signature); }
   size_t left() const { return rest_.size(); }
 
  private:
@@ -50,20 +50,22 @@ class Fields {
 
 struct Directory {
   uint64_t count, start;
+  std::string_view comment;
 };
 
 Directory find_directory(Bytes archive) {
-  const size_t tail = archive.size() - std::min(archive.size(), kEndBytes + kLongestComment);
-  const size_t found = text_of(archive.subspan(tail)).rfind(kEnd, archive.size() - tail - kEndBytes);
+  const size_t tail = archive.size() - std::min(archive.size(), kZipEndBytes + kLongestComment);
+  const size_t found = text_of(archive.subspan(tail)).rfind(kZipEnd, archive.size() - tail - kZipEndBytes);
   expect(found != std::string_view::npos, "truncated: the archive's directory, at its end, is missing");
   const size_t end = tail + found;
-  if (end >= kZip64LocatorBytes && text_of(archive.subspan(end - kZip64LocatorBytes)).starts_with(kZip64Locator)) {
-    Fields record(archive, Fields(archive, end - kZip64LocatorBytes).skip(8).number(8));
-    return {.count = record.signature(kZip64End).skip(28).number(8), .start = record.skip(8).number(8)};
-  }
   Fields record(archive, end);
-  const Directory directory{.count = record.skip(10).number(2), .start = record.skip(4).number(4)};
-  record.skip(record.number(2));  // the comment
+  Directory directory{.count = record.skip(10).number(2), .start = record.skip(4).number(4)};
+  directory.comment = text_of(record.take(record.number(2)));
+  if (end >= kZip64LocatorBytes && text_of(archive.subspan(end - kZip64LocatorBytes)).starts_with(kZip64Locator)) {
+    Fields large(archive, Fields(archive, end - kZip64LocatorBytes).skip(8).number(8));
+    directory.count = large.signature(kZip64End).skip(28).number(8);
+    directory.start = large.skip(8).number(8);
+  }
   return directory;
 }
 
@@ -117,16 +119,20 @@ void inflate_all(Bytes from, std::span<uint8_t> to) {
 }  // namespace
 
 std::vector<ZipEntry> list_zip(Bytes archive) {
-  const auto [count, start] = find_directory(archive);
+  const auto [count, start, comment] = find_directory(archive);
   Fields directory(archive, start);
   std::vector<ZipEntry> entries;
-  for (uint64_t claimed = 0; entries.size() < count;) {
+  for (uint64_t claimed = 0; directory.is_at(kDirectoryEntry);) {
     claimed += entries.emplace_back(read_entry(archive, directory)).stored.size();
     expect(claimed <= archive.size(), "the archive's entries overlap");  // or a small one could fill any memory
   }
-  expect(text_of(directory.take(4)) != kDirectoryEntry, "the archive miscounts its entries");
+  // Some writers give no Zip64 record for a large count alone.
+  expect(entries.size() == count || (count == kManyZipEntries && entries.size() > count),
+         "the archive is damaged, or miscounts its entries");
   return entries;
 }
+
+std::string_view zip_comment(Bytes archive) { return find_directory(archive).comment; }
 
 FileContents unpack(const ZipEntry& entry, const std::shared_ptr<const void>& owner) {
   FileContents contents{entry.stored, owner};

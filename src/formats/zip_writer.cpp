@@ -11,6 +11,18 @@ namespace {
 constexpr size_t kLongestName = 0xFFFF;
 constexpr size_t kLargestPiece = size_t{1} << 30;  // minizip counts the bytes of one call in 32 bits
 
+/// The Zip64 end record, and the locator that points to it, for a directory that they follow.
+std::string zip64_records(uint64_t count, uint64_t directory_start, uint64_t directory_bytes) {
+  constexpr uint64_t kRestOfRecord = 44, kVersion = 45;
+  const auto field = [](uint64_t value, size_t width) {
+    return std::string(reinterpret_cast<const char*>(&value), width);
+  };
+  const std::string disk = field(0, 4), disk_count = field(1, 4), version = field(kVersion, 2);
+  return std::string(kZip64End) + field(kRestOfRecord, 8) + version + version + disk + disk + field(count, 8) +
+         field(count, 8) + field(directory_bytes, 8) + field(directory_start, 8) + std::string(kZip64Locator) + disk +
+         field(directory_start + directory_bytes, 8) + disk_count;
+}
+
 }  // namespace
 
 /// Keeps an exception for `check`, since it cannot pass through minizip's C.
@@ -34,9 +46,12 @@ ZipWriter::ZipWriter(Sink& sink) : sink_(sink) {
       .zopen64_file = [](void* self, const void*, int) { return self; },
       .zwrite_file = [](void* self, void*, const void* buffer, uLong count) -> uLong {
         ZipWriter& writer = *static_cast<ZipWriter*>(self);
-        return writer.attempt([&] { writer.sink_.write({static_cast<const std::byte*>(buffer), count}); }) ? count : 0;
+        return writer.attempt([&] { writer.write({static_cast<const std::byte*>(buffer), count}); }) ? count : 0;
       },
-      .ztell64_file = [](void* self, void*) -> ZPOS64_T { return static_cast<ZipWriter*>(self)->sink_.position(); },
+      .ztell64_file = [](void* self, void*) -> ZPOS64_T {
+        const ZipWriter& writer = *static_cast<ZipWriter*>(self);
+        return writer.sink_.position() + (writer.ending_ ? writer.ending_->size() : 0);
+      },
       .zseek64_file = [](void* self, void*, ZPOS64_T offset, int origin) -> long {
         ZipWriter& writer = *static_cast<ZipWriter*>(self);
         return origin == ZLIB_FILEFUNC_SEEK_SET && writer.attempt([&] { writer.sink_.seek(offset); }) ? 0 : -1;
@@ -63,9 +78,24 @@ void ZipWriter::add(const std::string& name, Bytes head, Bytes body) {
     }
   }
   check(zipCloseFileInZip(archive_));
+  ++count_;
 }
 
-void ZipWriter::finish() { check(zipClose(std::exchange(archive_, nullptr), nullptr)); }
+void ZipWriter::finish(const std::string& comment) {
+  std::string& ending = ending_.emplace();
+  check(zipClose(std::exchange(archive_, nullptr), comment.c_str()));
+  // The minizip of Debian 12 writes these records for a large archive, but not for a large count.
+  const size_t end = ending.size() - comment.size() - kZipEndBytes;
+  if (count_ >= kManyZipEntries && !ending.substr(end - kZip64LocatorBytes).starts_with(kZip64Locator)) {
+    ending.insert(end, zip64_records(count_, sink_.position(), end));
+  }
+  sink_.write(bytes_of(ending));
+}
+
+void ZipWriter::write(Bytes bytes) {
+  if (!ending_) return sink_.write(bytes);
+  ending_->append(text_of(bytes));
+}
 
 void ZipWriter::open_entry(const std::string& name, uint64_t size) {
   constexpr size_t kLocalHeaderBytes = 30, kZip64FieldBytes = 20, kFieldHeaderBytes = 4;

@@ -2,11 +2,14 @@
 #include "platform/system.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <cinttypes>
 #include <cmath>
+#include <csignal>
 #include <cstdio>
 #include <fstream>
 #include <memory>
@@ -92,6 +95,22 @@ void prefer_huge_pages(void* address, size_t bytes) {
   if (std::align(kHugePage, kHugePage, address, bytes)) madvise(address, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
+std::optional<MappedPlace> mapped_place(const void* address) {
+  const auto wanted = reinterpret_cast<uint64_t>(address);
+  std::ifstream regions("/proc/self/maps");
+  for (std::string line; std::getline(regions, line);) {
+    uint64_t begin = 0, end = 0, offset = 0, inode = 0;
+    char sharing = 0;
+    int path_at = 0;
+    std::sscanf(line.c_str(), "%" SCNx64 "-%" SCNx64 " %*3c%c %" SCNx64 " %*s %" SCNu64 " %n", &begin, &end, &sharing,
+                &offset, &inode, &path_at);
+    if (wanted >= end) continue;
+    if (wanted < begin || inode == 0) break;
+    return MappedPlace{line.substr(path_at), inode, offset + wanted - begin, sharing == 's'};
+  }
+  return std::nullopt;
+}
+
 int open_unnamed_file(const std::string& folder) {
   return access("/proc/self/fd", F_OK) == 0 ? open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666) : -1;
 }
@@ -123,6 +142,8 @@ int64_t data_cache_bytes([[maybe_unused]] int level) {
 
 void prefer_huge_pages(void* /*address*/, size_t /*bytes*/) {}
 
+std::optional<MappedPlace> mapped_place(const void* /*address*/) { return std::nullopt; }
+
 int open_unnamed_file(const std::string& /*folder*/) { return -1; }
 
 bool name_file(int /*descriptor*/, const char* /*path*/) {
@@ -131,6 +152,30 @@ bool name_file(int /*descriptor*/, const char* /*path*/) {
 }
 
 #endif
+
+int64_t modification_time(const struct stat& status) {
+#if defined(__APPLE__)
+  const timespec& time = status.st_mtimespec;
+#else
+  const timespec& time = status.st_mtim;
+#endif
+  return static_cast<int64_t>(time.tv_sec * uint64_t{1'000'000'000} + time.tv_nsec);
+}
+
+ptrdiff_t write_without_signals(int descriptor, std::span<const std::byte> bytes) {
+  sigset_t held, usual, pending;
+  sigemptyset(&held);
+  sigaddset(&held, SIGPIPE);
+  sigaddset(&held, SIGXFSZ);
+  pthread_sigmask(SIG_BLOCK, &held, &usual);
+  const ssize_t count = write(descriptor, bytes.data(), bytes.size());
+  const int cause = errno;
+  sigpending(&pending);
+  if (int signal = 0; sigismember(&pending, SIGPIPE) || sigismember(&pending, SIGXFSZ)) sigwait(&held, &signal);
+  pthread_sigmask(SIG_SETMASK, &usual, nullptr);
+  errno = cause;
+  return count;
+}
 
 bool flush_to_disk(int descriptor) {
 #if defined(__APPLE__)

@@ -3,7 +3,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <string>
+
+struct stat;
 
 namespace cotan {
 
@@ -18,6 +22,20 @@ int64_t data_cache_bytes(int level);
 
 /// Asks for large pages behind as much of the memory as fills whole ones. They spare page faults and TLB misses.
 void prefer_huge_pages(void* address, size_t bytes);
+
+/// In nanoseconds since 1970.
+int64_t modification_time(const struct stat& status);
+
+struct MappedPlace {
+  std::string path;
+  uint64_t inode = 0, offset = 0;
+  bool is_shared = false;  ///< Otherwise the process may have written to its own copy of some pages.
+};
+/// The place in a file that an address is mapped from. Nothing for other memory, or where the system does not say.
+std::optional<MappedPlace> mapped_place(const void* address);
+
+/// As `write`, but a closed pipe or a limit on file size only sets `errno`, where it would end the process.
+ptrdiff_t write_without_signals(int descriptor, std::span<const std::byte> bytes);
 
 /// Opens for writing a file with no name, of which a kill leaves nothing behind. Gives -1 where there is no such thing.
 int open_unnamed_file(const std::string& folder);

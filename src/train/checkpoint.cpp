@@ -3,9 +3,10 @@
 #include <nlohmann/json.hpp>
 
 #include "cotan/ops.h"
-#include "cotan/tensor_files.h"
+#include "cotan/output_files.h"
 #include "formats/file.h"
 #include "ir/node.h"
+#include "train/finite.h"
 #include "train/selection.h"
 #include "train/trainer_state.h"
 
@@ -83,21 +84,12 @@ void require_same_response(const std::vector<double>& saved, const std::vector<d
   }
 }
 
-/// A finite loss can have a gradient that is not. What that leaves must not replace a good checkpoint.
-void require_finite(const std::string& name, const Tensor& weights) {
-  const Tensor wide = weights.cast(size_of(weights.dtype()) == 8 ? DType::F64 : DType::F32);
-  const auto all_finite = [](auto numbers) {
-    return std::all_of(numbers.begin(), numbers.end(), [](auto x) { return std::isfinite(x); });
-  };
-  require(wide.dtype() == DType::F64 ? all_finite(wide.data<double>()) : all_finite(wide.data<float>()),
-          "training has made \"{}\" not finite, so nothing was saved; clipping skips the steps that do this", name);
-}
-
 json write_position(const Position& position) {
   json fields{
       {"lr", position.lr}, {"step", position.steps}, {"batches", position.batches}, {"pending", position.pending}};
   if (const std::optional<Run>& run = position.run) {
     fields["run"] = {{"data", run->data}, {"first_step", run->first_step}, {"epoch", run->epoch}, {"row", run->row}};
+    if (run->first_epoch > 0) fields["run"]["first_epoch"] = run->first_epoch;
   }
   return fields;
 }
@@ -112,6 +104,7 @@ Position read_position(const json& fields) {
   if (const auto run = fields.find("run"); run != fields.end()) {
     position.run = {run->at("data").get<Identity>(), count(*run, "first_step"), count(*run, "epoch"),
                     count(*run, "row"), true};
+    if (run->contains("first_epoch")) position.run->first_epoch = count(*run, "first_epoch");
   }
   return position;
 }
@@ -149,7 +142,9 @@ TensorFile to_checkpoint(const Trainer::State& state) {
   require(state.survey.has_value(), "there is nothing to save in a checkpoint before the first batch");
   TensorFile file;
   for (const auto& [name, type] : state.variables) file.tensors[name] = state.store().get(name);
-  for (const auto& [name, param] : state.trained) require_finite(name, file.tensors.at(name));
+  for (const auto& [name, value] : file.tensors) {
+    if (!name.starts_with("training/")) require_still_finite(name, value, state.survey->original(name));
+  }
   if (!state.survey->response) state.survey->response = response_of(state, state.survey->signature);
   // Names from a model need not be UTF-8, and JSON must be.
   const auto text = [](const json& value) { return value.dump(-1, ' ', false, json::error_handler_t::replace); };
@@ -247,7 +242,7 @@ Identity identity_of(const Survey& survey) {
 void Trainer::State::restore(const std::filesystem::path& path, const Identity* data) {
   if (job.size() == 1) return load(*this, load_tensors(path), path.string(), data);
   const Tensor bytes = job.from_first_rank(kLoading, [&] {  // the other machines need not see the file
-    const auto [contents, owner] = map_file(path);
+    const auto [contents, owner] = read_file(path);
     return Tensor::wrap(static_cast<const void*>(contents.data()), {{std::ssize(contents)}, DType::U8}, owner);
   });
   job.agree(kLoading, {}, [&] {
@@ -263,6 +258,7 @@ void Trainer::State::restore(const std::filesystem::path& path, const Identity* 
 
 void Trainer::save_checkpoint(const std::filesystem::path& path) const {
   if (state_->job.rank() > 0) return;
+  check_output(path, {FileKind::Checkpoint});
   if (path.extension() == ".safetensors") return save_tensors(to_checkpoint(*state_), path);  // without a second copy
   write_file(path, save_checkpoint());
 }

@@ -6,6 +6,8 @@
 namespace cotan {
 namespace {
 
+constexpr size_t kLargestCopy = 64 << 20;  // a few hundredths of a second, and little beside what a step takes
+
 /// A type that would not suit the input is left as it is, for the step to refuse.
 DType batch_type_of(const Feed& feed, const std::vector<InputSpec>& inputs, PrecisionPolicy policy) {
   const DType given = feed.value.tensor.dtype();
@@ -33,30 +35,53 @@ Dataset::Dataset(const Feeds& data, const std::vector<InputSpec>& inputs, Precis
   for (const Feed& feed : data) {
     const Tensor& tensor = feed.value.tensor;
     require(tensor && tensor.shape().rank() > 0, "the data's \"{}\" needs a row for each sample", feed.name);
-    columns_.push_back({feed.name, tensor.to(Device::Cpu), batch_type_of(feed, inputs, policy)});
+    columns_.push_back({feed.name, guarded(tensor.to(Device::Cpu)), batch_type_of(feed, inputs, policy)});
     require(tensor.shape()[0] == size(), "the data's \"{}\" has {} rows, but \"{}\" has {}", feed.name,
             tensor.shape()[0], columns_[0].name, size());
   }
   require(size() > 0, "the data has no rows");
 }
 
-Feeds Dataset::batch(int64_t begin, int64_t end) const {
+Tensor Dataset::guarded(const Tensor& host) {
+  const std::optional<WatchedFile> file =
+      WatchedFile::behind({static_cast<const std::byte*>(host.raw()), host.byte_count()});
+  if (!file) return host;
+  const void* data = file->contents().bytes.data();
+  Tensor watched = data == host.raw() ? host : Tensor::wrap(data, host.type(), file->contents().owner);
+  if (host.byte_count() > kLargestCopy) {
+    files_.push_back(*file);
+    return watched;
+  }
+  Tensor copy = watched.clone();
+  file->check();
+  return copy;
+}
+
+Feeds Dataset::batch_of(const std::function<Tensor(const Tensor& column)>& take) const {
+  std::vector<Tensor> stored;
+  for (const Column& column : columns_) stored.push_back(take(column.tensor));
+  for (const WatchedFile& file : files_) file.check();
   Feeds feeds;
-  for (const Column& column : columns_) feeds.push_back(converted(column, column.tensor.rows(begin, end)));
+  for (size_t i = 0; i < columns_.size(); ++i) feeds.push_back(converted(columns_[i], stored[i]));
   return feeds;
 }
 
+Feeds Dataset::batch(int64_t begin, int64_t end) const {
+  return batch_of([&](const Tensor& column) {
+    const Tensor rows = column.rows(begin, end);
+    return files_.empty() ? rows : rows.clone();
+  });
+}
+
 Feeds Dataset::batch(std::span<const int64_t> rows) const {
-  Feeds feeds;
-  for (const Column& column : columns_) {
-    const Tensor picked = Tensor::empty(column.tensor.shape().with(0, std::ssize(rows)), column.tensor.dtype());
-    const size_t row_bytes = column.tensor.byte_count() / size();
-    const auto* from = static_cast<const std::byte*>(column.tensor.raw());
+  return batch_of([&](const Tensor& column) {
+    Tensor picked = Tensor::empty(column.shape().with(0, std::ssize(rows)), column.dtype());
+    const size_t row_bytes = column.byte_count() / size();
+    const auto* from = static_cast<const std::byte*>(column.raw());
     auto* to = static_cast<std::byte*>(picked.mutable_raw());
     for (const int64_t row : rows) to = std::copy_n(from + row * row_bytes, row_bytes, to);
-    feeds.push_back(converted(column, picked));
-  }
-  return feeds;
+    return picked;
+  });
 }
 
 Ints shuffled(int64_t count, uint64_t seed) {

@@ -2,10 +2,12 @@
 #pragma once
 
 #include "cotan/func.h"
+#include "formats/file.h"
 
 namespace cotan {
 
-/// It copies only the rows of a batch, so mapped data stays on disk until it is needed.
+/// A mapped file may be rewritten or cut short at any time. So small mapped tensors are copied at once. Large ones stay
+/// on disk until their rows are needed, and a batch that was read after a change is an error.
 class Dataset {
  public:
   /// Batches come in the types of `inputs`, and with no wider float than `policy` computes in.
@@ -23,6 +25,11 @@ class Dataset {
   Feeds batch(std::span<const int64_t> rows) const;
 
  private:
+  Tensor guarded(const Tensor& host);
+  /// Takes each column's rows as they are stored, in copies if a file is watched.
+  Feeds batch_of(const std::function<Tensor(const Tensor& column)>& take) const;
+
+  std::vector<WatchedFile> files_;
   std::vector<Column> columns_;
 };
 

@@ -1,19 +1,19 @@
 // The loops over a whole set of data: training for some epochs, and evaluating.
-#include <chrono>
 #include <cmath>
 #include <utility>
 
+#include "cotan/parallel.h"
 #include "ops/building.h"
+#include "train/checkpoint_folder.h"
 #include "train/dataset.h"
 #include "train/mode.h"
-#include "train/trainer_state.h"
 
 namespace cotan {
 namespace {
 
-constexpr const char* kCheckpointFile = "checkpoint.safetensors";
 constexpr const char* kFitting = "fitting";
 constexpr const char* kEvaluating = "evaluating";
+constexpr int64_t kMostFirstSkips = 100;  // loss scaling needs 16 at most
 
 int64_t ceil_divide(int64_t a, int64_t b) { return (a - 1) / b + 1; }
 
@@ -26,48 +26,89 @@ Identity identity_of_data(const Dataset& data, Identity settings) {
 
 Ints order_of_epoch(const Run& run, int64_t rows, bool shuffle, uint64_t seed) {
   if (!shuffle) return all_axes(rows);
-  return shuffled(rows, derive_seed(seed, fmt::format("epoch {} from step {}", run.epoch, run.first_step)));
+  return shuffled(rows,
+                  derive_seed(seed, fmt::format("epoch {} from step {}", run.epoch - run.first_epoch, run.first_step)));
 }
 
-/// Keeps a run's checkpoint in a folder of rank 0's, or does nothing if there is no folder.
-class CheckpointFolder {
+/// Settles which run this call works on: the checkpoint's, one that was stopped or loaded, or a new one.
+Run& choose_run(Trainer::State& state, CheckpointFolder& folder, const Identity& data, int64_t epochs) {
+  std::optional<Run>& run = state.position.run;
+  folder.resume(data);
+  if (!run && folder.holds_own() && state.finished_run && state.finished_run->data == data) {
+    run = state.finished_run;
+    const int64_t done = run->epoch;
+    const bool asks_for_no_more = epochs + run->uncounted_epochs <= done;
+    if (asks_for_no_more) run = {data, state.position.steps, done, /*row=*/0, /*is_loaded=*/false, done, done};
+  }
+  if (run && run->is_loaded) require_same(run->data, data, "the checkpoint");
+  if (!run || run->data != data) run = Run{data, state.position.steps};
+  return *run;
+}
+
+/// Watches the start of a run for a step that changes a weight. Reading a report waits for the device, so after the
+/// first such step it reads no more.
+class FirstUpdate {
  public:
-  CheckpointFolder(Trainer& trainer, const Job& job, const FitOptions& options)
-      : trainer_(trainer), job_(job), interval_(options.checkpoint_seconds) {
-    if (options.checkpoint.empty()) return;
-    file_ = options.checkpoint / kCheckpointFile;
-    job.agree(kFitting, {}, [&] {
-      std::error_code error;
-      if (job.rank() == 0) std::filesystem::create_directories(options.checkpoint, error);
-      if (!error) return;
-      fail(ErrorKind::BadFile, "{}: cannot make the folder: {}", options.checkpoint.string(), error.message());
-    });
+  FirstUpdate(const Trainer::State& state, const Run& run, int64_t steps_in_epoch, bool shuffle)
+      : is_seen_(state.position.steps > run.first_step && has_updated(state)),
+        steps_in_epoch_(steps_in_epoch),
+        shuffle_(shuffle) {}
+
+  bool is_seen() const { return is_seen_; }
+
+  void look_at(const Tensor& report) {
+    if (is_seen_) return;
+    const std::vector<double> numbers = report.to_vector<double>();
+    const bool has_labels = numbers.size() < 3 || numbers[2] > 0, is_skipped = numbers[1] != 0;
+    is_seen_ = has_labels && !is_skipped;
+    ++steps_;
+    has_labels_ |= has_labels;
+    has_finite_loss_ |= has_labels && std::isfinite(numbers[0]);
   }
 
-  const std::filesystem::path& file() const { return file_; }
-  bool has_checkpoint() const {
-    std::error_code ignored;
-    return !file_.empty() && job_.any(kFitting, job_.rank() == 0 && std::filesystem::exists(file_, ignored));
+  /// Labels may be rare, and in the file's order the good rows may all come late, so those cases get a whole epoch.
+  bool is_hopeless() const {
+    if (is_seen_) return false;
+    const bool has_tried_all = steps_ >= steps_in_epoch_;
+    return has_labels_ ? steps_ >= kMostFirstSkips && (shuffle_ || has_tried_all) : has_tried_all;
   }
 
-  /// Rank 0's clock decides whether it is due.
-  void save(bool only_if_due = false) {
-    if (file_.empty()) return;
-    job_.agree("saving a checkpoint", {}, [&] {
-      if (only_if_due && Clock::now() - saved_ < interval_) return;
-      trainer_.save_checkpoint(file_);
-      saved_ = Clock::now();
-    });
+  std::string explain() const {
+    if (steps_ == 0) return "every step of the checkpoint's run was skipped, so nothing was learned; start afresh";
+    if (!has_labels_) return "no label counts: every one is ignored or masked, so there is nothing to learn from";
+    return fmt::format("every step was skipped, {} in all, so nothing was learned: {}", steps_,
+                       has_finite_loss_ ? "the gradients are not finite; under f16, the first few steps may overflow"
+                                        : "the loss is not finite; look for NaN or infinity in the data");
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
-  Trainer& trainer_;
-  const Job& job_;
-  std::chrono::duration<double> interval_;
-  std::filesystem::path file_;
-  Clock::time_point saved_ = Clock::now();
+  static bool has_updated(const Trainer::State& state) { return state.store().get("training/updates").item<int>() > 0; }
+
+  bool is_seen_;
+  int64_t steps_in_epoch_;
+  bool shuffle_;
+  int64_t steps_ = 0;
+  bool has_labels_ = false, has_finite_loss_ = false;
 };
+
+/// Takes the batches of one update from the run's place in `order`, and gives the report.
+Tensor take_update(Trainer::State& state, const Dataset& dataset, const Ints& order, int64_t batch_size,
+                   Progress& progress) {
+  Run& run = *state.position.run;
+  Tensor report;
+  progress.samples = 0;
+  do {
+    const int64_t count = std::min(batch_size, dataset.size() - run.row);
+    const Rows batch{count, [&](int64_t begin, int64_t end) {
+                       return dataset.batch(std::span(order).subspan(run.row + begin, end - begin));
+                     }};
+    report = state.take_step(batch, progress.lr, run.row + count == dataset.size());
+    progress.samples += count;
+    run.row += count;
+  } while (state.position.pending > 0);
+  progress.step = state.position.steps;
+  return report;
+}
 
 /// What evaluation adds up, over batches and workers.
 struct Totals {
@@ -126,48 +167,57 @@ bool Trainer::fit(const Feeds& data, const FitOptions& options) {
   state.prepare({std::min(options.batch, rows), [&](int64_t begin, int64_t end) { return dataset.batch(begin, end); }});
   if (options.epochs == 0) return true;
 
-  CheckpointFolder folder(*this, job, options);
-  if (folder.has_checkpoint()) state.restore(folder.file(), &identity);
-  if (position.run && position.run->is_loaded) require_same(position.run->data, identity, "the checkpoint");
-  if (!position.run || position.run->data != identity) position.run = Run{identity, position.steps};
-  Run& run = *position.run;
-  require(run.epoch + (run.row > 0) <= options.epochs && run.row < rows,
-          "the run is already past epoch {}: ask for more epochs, or start afresh", options.epochs);
+  CheckpointFolder folder(*this, state, options);
+  Run& run = choose_run(state, folder, identity, options.epochs);
+  const int64_t last_epoch = run.uncounted_epochs + options.epochs;
+  require(run.epoch + (run.row > 0) <= last_epoch && run.row < rows,
+          "the run is already past epoch {}: ask for {} or more in all, or start afresh", options.epochs,
+          run.epoch + (run.row > 0) - run.uncounted_epochs);
+  if (run.epoch < last_epoch) {
+    folder.try_out();
+  } else if (job.rank() == 0) {
+    warn(options, fmt::format("the checkpoint has all {} steps done; ask for more epochs than {} to train on",
+                              position.steps, options.epochs));
+  }
 
   const int64_t steps_in_epoch = ceil_divide(ceil_divide(rows, options.batch), state.options.accumulate);
   const int64_t done_in_epoch = run.row / options.batch / state.options.accumulate;
-  Progress progress{.total_steps = position.steps + (options.epochs - run.epoch) * steps_in_epoch - done_in_epoch};
+  Progress progress{.total_steps = position.steps + (last_epoch - run.epoch) * steps_in_epoch - done_in_epoch};
   Schedule schedule = state.options.schedule;
   if (schedule.decay_steps == 0)
     schedule.decay_steps = std::max<int64_t>(progress.total_steps - schedule.warmup_steps, 1);
 
-  for (Ints order; run.epoch < options.epochs;) {
+  FirstUpdate first_update(state, run, steps_in_epoch, options.shuffle);
+  for (Ints order; run.epoch < last_epoch && !first_update.is_hopeless();) {
     if (job.any(kFitting, options.stop.stop_requested())) {
       folder.save();
       return false;
     }
     if (order.empty() || run.row == 0) order = order_of_epoch(run, rows, options.shuffle, state.options.seed);
-    progress.epoch = run.epoch + 1;
+    progress.epoch = run.epoch - run.uncounted_epochs + 1;
     progress.lr = position.lr * schedule.factor(position.steps);
-    progress.samples = 0;
-    do {
-      const int64_t count = std::min(options.batch, rows - run.row);
-      const Rows batch{count, [&](int64_t begin, int64_t end) {
-                         return dataset.batch(std::span(order).subspan(run.row + begin, end - begin));
-                       }};
-      progress.result.report_ = state.take_step(batch, progress.lr, run.row + count == rows);
-      progress.samples += count;
-      run.row += count;
-    } while (position.pending > 0);
-    progress.step = position.steps;
-
+    try {
+      progress.result.report_ = take_update(state, dataset, order, options.batch, progress);
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::BadFile && first_update.is_seen()) folder.save_alone();  // the step never began
+      throw;
+    }
+    first_update.look_at(progress.result.report_);
     const bool ends_epoch = run.row == rows;
-    if (ends_epoch) run = {identity, run.first_step, run.epoch + 1};
-    if (options.on_step) options.on_step(progress);
-    if (ends_epoch && options.on_epoch) options.on_epoch(progress);
-    folder.save(!ends_epoch);
+    if (ends_epoch) run.begin_next_epoch();
+    try {
+      if (options.on_step) options.on_step(progress);
+      if (ends_epoch && options.on_epoch) options.on_epoch(progress);
+    } catch (...) {
+      if (first_update.is_seen()) folder.save_alone();
+      throw;
+    }
+    // A checkpoint that has learned nothing would only stand in the way of a run on mended data.
+    if (first_update.is_seen()) ends_epoch ? folder.save() : folder.save_if_due();
   }
-  position.run.reset();
+  const std::optional<Run> ended = std::exchange(position.run, std::nullopt);
+  if (!first_update.is_seen()) throw JobError(ErrorKind::InvalidArgument, first_update.explain());
+  if (!options.checkpoint.empty()) state.finished_run = ended;
   return true;
 }
 
@@ -176,12 +226,13 @@ Metrics Trainer::evaluate(const Feeds& data, const EvaluateOptions& options) {
   State& state = *state_;
   const Job& job = state.job;
   const auto turn = job.take_turn();
-  const Dataset dataset(data, state.inputs(), state.options.policy);
+  std::optional<Dataset> dataset;
+  job.agree(kEvaluating, {}, [&] { dataset.emplace(data, state.inputs(), state.options.policy); });
   if (job.size() > 1)
-    job.agree(kEvaluating, identity_of_data(dataset, {{"batch size", std::to_string(options.batch)}}));
+    job.agree(kEvaluating, identity_of_data(*dataset, {{"batch size", std::to_string(options.batch)}}));
 
   const std::vector<std::string> answers = job.meet(kEvaluating, {}, [&] {
-    const Totals totals = evaluate_own_rows(state, dataset, options);
+    const Totals totals = evaluate_own_rows(state, *dataset, options);
     return std::string(reinterpret_cast<const char*>(&totals), sizeof totals);
   });
 

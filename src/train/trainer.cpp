@@ -5,6 +5,7 @@
 
 #include "ir/graph_state.h"
 #include "ops/rewrite.h"
+#include "train/finite.h"
 #include "train/mode.h"
 #include "train/selection.h"
 #include "train/trainer_state.h"
@@ -244,6 +245,7 @@ Feeds Trainer::weights() const {
     weights.push_back({adapter.weight.name, merge_adapter(adapter, state.store().get(adapter.a_name()),
                                                           state.store().get(adapter.b_name()), state.options)});
   }
+  for (const auto& [name, value] : weights) require_still_finite(name, value.tensor, state.survey->original(name));
   return weights;
 }
 

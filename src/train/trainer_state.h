@@ -3,6 +3,7 @@
 
 #include <list>
 
+#include "formats/file.h"
 #include "runtime/group.h"
 #include "runtime/sharding.h"
 #include "runtime/worker_program.h"
@@ -19,6 +20,9 @@ struct Survey {
   std::vector<Adapter> adapters;
   FirstUses first_uses;
   mutable std::optional<std::vector<double>> response;  ///< To a made-up batch. The first checkpoint computes it.
+
+  /// Null for what is not the model's own, such as an adapter.
+  Tensor original(const std::string& name) const { return params.contains(name) ? params.at(name) : Tensor(); }
 };
 
 /// The place of `fit` in its data.
@@ -28,6 +32,22 @@ struct Run {
   int64_t epoch = 0;
   int64_t row = 0;
   bool is_loaded = false;  ///< From a checkpoint, so other data is a mistake and not a new run.
+  /// Where the latest call began, if it trained on after this trainer had finished the run. Its order is a new run's.
+  int64_t first_epoch = 0;
+  /// The epochs before that, which the same trainer's `epochs` leaves out. One that resumes asks for all.
+  int64_t uncounted_epochs = 0;
+
+  void begin_next_epoch() {
+    ++epoch;
+    row = 0;
+    is_loaded = false;
+  }
+};
+
+/// The checkpoint that `fit` last read or wrote.
+struct OwnCheckpoint {
+  std::optional<FileStamp> stamp;  ///< Only rank 0 has one.
+  int64_t batches = 0;
 };
 
 /// How far training has come, apart from what the parameter store holds.
@@ -116,6 +136,8 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
   std::map<std::string, TrainedParam> trained;
   std::optional<Survey> survey;
   Position position;
+  OwnCheckpoint own_checkpoint;
+  std::optional<Run> finished_run;  ///< Of the last `fit` with a folder, which more epochs can continue.
 
  private:
   void initialize_variables(const Graph& step);

@@ -48,7 +48,7 @@ class ReplayedModel final : public coreml::Model {
   explicit ReplayedModel(fs::path package) : package_(std::move(package)) {}
 
   std::vector<Tensor> predict(const std::vector<Input>& inputs, const std::vector<std::string>& outputs) override {
-    const coreml::ScratchFolder scratch(fs::temp_directory_path());
+    const ScratchFolder scratch(fs::temp_directory_path());
     const fs::path path = scratch / "tensors.npz";
     TensorFile file;
     for (const auto& [name, value] : inputs) file.tensors[name] = value;

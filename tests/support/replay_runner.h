@@ -3,6 +3,7 @@
 
 #include "backends/coreml/package.h"
 #include "backends/coreml/runner.h"
+#include "formats/file.h"
 
 namespace cotan::testing {
 
@@ -18,7 +19,7 @@ class ReplayRunner final : public coreml::Runner {
   void compile(const std::filesystem::path& package, const std::filesystem::path& compiled) const override;
   std::unique_ptr<coreml::Model> load(const std::filesystem::path& compiled, ComputeUnits units) const override;
 
-  const coreml::ScratchFolder cache{std::filesystem::temp_directory_path()};
+  const ScratchFolder cache{std::filesystem::temp_directory_path()};
   mutable int compilations = 0;
   mutable ComputeUnits last_units = ComputeUnits::Auto;
 

@@ -1,11 +1,7 @@
 // Lays out a package's weight file and folders, and puts them in place in one step.
 #include "backends/coreml/package.h"
 
-#include <unistd.h>
 #include <xxhash.h>
-
-#include <cerrno>
-#include <cstdlib>
 
 #include "formats/file.h"
 #include "platform/system.h"
@@ -103,6 +99,7 @@ void Package::save(const fs::path& path) const try {
     fail(ErrorKind::BadFile, "{}: cannot write: something that is no Core ML package is there", path.string());
   }
 
+  clear_partial_files(target);
   const ScratchFolder scratch(target.parent_path());
   const fs::path fresh = scratch / "package", data = fresh / "Data/com.apple.CoreML";
   fs::create_directories(data / "weights");
@@ -114,17 +111,6 @@ void Package::save(const fs::path& path) const try {
   replace(fresh, target);
 } catch (const fs::filesystem_error& error) {
   fail(ErrorKind::BadFile, "{}: cannot write: {}", path.string(), error.code().message());
-}
-
-ScratchFolder::ScratchFolder(const fs::path& parent) {
-  std::string name = parent / ".cotan-XXXXXX";
-  if (!mkdtemp(name.data())) throw fs::filesystem_error("mkdtemp", parent, {errno, std::generic_category()});
-  path_ = name;
-}
-
-ScratchFolder::~ScratchFolder() {
-  std::error_code ignored;
-  fs::remove_all(path_, ignored);
 }
 
 }  // namespace cotan::coreml

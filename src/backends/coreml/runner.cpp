@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "backends/coreml/package.h"
+#include "formats/file.h"
 #include "ir/elements.h"
 
 namespace cotan::coreml {

@@ -4,7 +4,8 @@
 #include <filesystem>
 #include <protozero/pbf_writer.hpp>
 
-#include "formats/file.h"
+#include "cotan/output_files.h"
+#include "formats/onnx/external_data.h"
 #include "formats/onnx/schema.h"
 #include "ir/fail.h"
 
@@ -208,18 +209,7 @@ std::filesystem::path fresh_data_path(const std::string& model_path) {
   return path;
 }
 
-}  // namespace
-
-std::vector<std::byte> write_model(const Model& model) {
-  const Message message = Encoder().model(model);
-  check_size(message);
-  std::vector<std::byte> bytes;
-  bytes.reserve(message.size());
-  message.write([&](Bytes piece) { bytes.insert(bytes.end(), piece.begin(), piece.end()); });
-  return bytes;
-}
-
-void write_model(const Model& model, const std::string& path, size_t max_bytes) {
+void write_files(const Model& model, const std::string& path, size_t max_bytes) {
   FileWriter file(path);
   const auto write = [&](const Message& message) {
     check_size(message);
@@ -240,6 +230,24 @@ void write_model(const Model& model, const std::string& path, size_t max_bytes) 
     std::filesystem::remove(data_path, ignored);
     throw;
   }
+}
+
+}  // namespace
+
+std::vector<std::byte> write_model(const Model& model) {
+  const Message message = Encoder().model(model);
+  check_size(message);
+  std::vector<std::byte> bytes;
+  bytes.reserve(message.size());
+  message.write([&](Bytes piece) { bytes.insert(bytes.end(), piece.begin(), piece.end()); });
+  return bytes;
+}
+
+void write_model(const Model& model, const std::string& path, size_t max_bytes) {
+  check_output(path, {FileKind::Model});
+  const std::vector<std::filesystem::path> old_data = external_files(path);
+  write_files(model, path, max_bytes);
+  remove_unread(old_data, path);
 }
 
 }  // namespace cotan::onnx

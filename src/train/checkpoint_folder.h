@@ -1,0 +1,45 @@
+// The folder in which `fit` keeps its checkpoint.
+#pragma once
+
+#include <chrono>
+
+#include "train/trainer_state.h"
+
+namespace cotan {
+
+/// Tells the listener, or else standard error.
+void warn(const FitOptions& options, const std::string& message);
+
+/// The folder is rank 0's, and all ranks make these calls together. Without a folder they do nothing.
+class CheckpointFolder {
+ public:
+  CheckpointFolder(const Trainer& trainer, Trainer::State& state, const FitOptions& options);
+
+  /// Takes up the checkpoint's run, which must be on `data`. One that the trainer itself left there is not read again.
+  void resume(const Identity& data);
+  /// Whether the checkpoint was one that the trainer left there, and has not gone back from.
+  bool holds_own() const { return holds_own_; }
+
+  /// Throws unless a checkpoint can be written.
+  void try_out() const;
+  /// A file that cannot be written is a warning, since the training is worth more than its checkpoint.
+  void save();
+  /// Rank 0's clock decides.
+  void save_if_due();
+  /// For a run that is failing: it waits for no other rank, and throws nothing that would hide the cause.
+  void save_alone() noexcept;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  bool is_kept_here() const { return !file_.empty() && state_.job.rank() == 0; }
+  void write();
+
+  const Trainer& trainer_;
+  Trainer::State& state_;
+  const FitOptions& options_;
+  std::filesystem::path file_;
+  bool holds_own_ = false;
+  Clock::time_point saved_ = Clock::now();
+};
+
+}  // namespace cotan

@@ -1,6 +1,6 @@
 // cotan bench: times a model's inference, or a whole training step.
 #include <cotan/onnx.h>
-#include <cotan/tensor_files.h>
+#include <cotan/output_files.h>
 #include <cotan/trainer.h>
 #include <fmt/core.h>
 
@@ -12,6 +12,7 @@ namespace cotan::cli {
 namespace {
 
 constexpr const char* kLabels = "the labels";
+constexpr const char* kLosses = "losses";
 
 struct BenchFlags {
   std::string model, target, loss = "cross-entropy", output;
@@ -92,7 +93,8 @@ void bench_training(const BenchFlags& flags, const Func& model, Feeds batch, dou
   std::vector<double> losses{trainer.step(batch).loss()};
   workload.first_result_seconds = now() - start;
   while (std::ssize(losses) < flags.steps) losses.push_back(trainer.step(batch).loss());
-  if (!flags.output.empty()) save_tensors({{{"losses", Tensor(losses, {flags.steps})}}}, flags.output);
+  if (!flags.output.empty())
+    save_tensors_as(FileKind::Results, {{{kLosses, Tensor(losses, {flags.steps})}}}, flags.output);
   measure(workload, flags.measure);
 }
 
@@ -112,7 +114,7 @@ void bench_inference(const BenchFlags& flags, const Func& model, Feeds feeds, do
   TensorFile first;
   for (size_t index = 0; const Tensor& output : fetch()) first.tensors[compiled.output_names()[index++]] = output;
   workload.first_result_seconds = now() - start;
-  if (!flags.output.empty()) save_tensors(first, flags.output);
+  if (!flags.output.empty()) save_tensors_as(FileKind::Results, first, flags.output);
   first = {};
   measure(workload, flags.measure);
 }
@@ -122,6 +124,10 @@ void bench(const BenchFlags& flags) {
     throw UsageError("--target, --update-statistics and --steps need --train");
   if (flags.loss == "mse" && flags.target.empty()) throw UsageError("--loss mse needs --target");
   flags.measure.check();
+  RunFiles files = files_read(flags.model, flags.inputs);
+  files.writes("--output", flags.output);
+  files.writes("--profile", flags.measure.profile);
+  if (flags.train && !flags.output.empty()) check_output(flags.output, {FileKind::Results, {kLosses}});
   const double opened = now();
   const Func model = load_onnx(flags.model);
   const double load_seconds = now() - opened;

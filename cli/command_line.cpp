@@ -1,7 +1,9 @@
 // Parses the command line into a verb's flags, runs the verb, and turns failures into a message and an exit status.
 #include <cotan/cotan.h>
 #include <cotan/parallel.h>
+#include <fcntl.h>
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <charconv>
@@ -90,6 +92,13 @@ void run(const Command& program, int count, char** words) {
   throw UsageError(fmt::format("give one of the verbs {}; see `{} --help`", join(names, ", "), program.name));
 }
 
+/// A closed stream's number would go to the next file that is opened, and what is printed would end up in that.
+void reserve_standard_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+  }
+}
+
 }  // namespace
 
 int run_command(const Command& command, int count, char** words) {
@@ -98,6 +107,7 @@ int run_command(const Command& command, int count, char** words) {
     say(fmt::format("{}: {}{}", command.name, rank_count() > 1 ? fmt::format("rank {}: ", this_rank()) : "", message));
     return status;
   };
+  reserve_standard_streams();
   std::signal(SIGXFSZ, SIG_IGN);  // a limit on file size then fails the write, as a full disk does
   try {
     run(command, count, words);

@@ -1,7 +1,7 @@
 // cotan convert: writes a model again, as its weights, at fixed shapes, as its gradient graph, or for Core ML.
 #include <cotan/coreml.h>
 #include <cotan/onnx.h>
-#include <cotan/tensor_files.h>
+#include <cotan/output_files.h>
 #include <fmt/core.h>
 
 #include "inputs.h"
@@ -42,6 +42,9 @@ void check_settings(const Settings& settings) {
 
 void convert(const Settings& settings) {
   check_settings(settings);
+  RunFiles files = files_read(settings.model, {});
+  const bool is_same_model = settings.output.ends_with(".onnx") && settings.wrt.empty();
+  is_same_model ? files.writes_model("OUT", settings.output) : files.writes("OUT", settings.output);
   const Strings wrt = settings.wrt.empty() ? Strings() : split(settings.wrt, ',');
   Func model = load_onnx(settings.model, {.trainable = wrt});
   const auto sized = [&] { return sized_graph({}, model, settings.shared.shapes); };
@@ -50,7 +53,7 @@ void convert(const Settings& settings) {
     TensorFile file;
     const Graph graph = sized();
     for (const Graph::Param& param : graph.params()) file.tensors[param.name] = param.value;
-    save_tensors(file, settings.output);
+    save_tensors_as(FileKind::Weights, file, settings.output);
   } else {
     if (!wrt.empty()) model = model.value_and_grad({wrt.begin(), wrt.end()});
     if (is_package(settings.output)) {

@@ -1,5 +1,6 @@
 // cotan demo: trains a small transformer on text, samples from it, saves it, and runs the saved file on each device.
 #include <cotan/cotan.h>
+#include <cotan/output_files.h>
 #include <fmt/core.h>
 
 #include <cmath>
@@ -8,6 +9,7 @@
 #include <random>
 
 #include "json.h"
+#include "run_files.h"
 #include "shared_flags.h"
 #include "terminal.h"
 
@@ -177,6 +179,10 @@ void run_demo(const Settings& settings) {
     for (const std::string& line : split(lines, '\n')) settings.shared.json ? say(line) : print(line);
   };
   const Session session = settings.shared.session();
+  RunFiles files;
+  files.reads("--text", settings.text);
+  files.writes("--output", settings.output);
+  if (!settings.output.empty()) check_output(settings.output, {FileKind::Model});
   const Corpus corpus = read_corpus(settings.text);
   std::mt19937_64 random(settings.seed);
   Trainer trainer(transformer(std::ssize(corpus.alphabet), settings.seed), cross_entropy_loss("next"),

@@ -46,12 +46,15 @@ std::optional<double> first_loss(const Tensor& data, const Tensor& converted) {
   return std::nullopt;
 }
 
-Feeds read_source(const std::string& source, const Func& model) {
+/// Where the path begins: after "NAME=", unless the whole is the name of a file.
+size_t path_start(const std::string& source) {
   const size_t equals = source.find('=');
   std::error_code ignored;
-  if (equals != std::string::npos && !std::filesystem::exists(source, ignored)) {
-    return {{source.substr(0, equals), load_npy(source.substr(equals + 1))}};
-  }
+  return equals == std::string::npos || std::filesystem::exists(source, ignored) ? 0 : equals + 1;
+}
+
+Feeds read_source(const std::string& source, const Func& model) {
+  if (const size_t start = path_start(source)) return {{source.substr(0, start - 1), load_npy(source.substr(start))}};
   if (!source.ends_with(".npy")) return load_tensors(source).feeds();
   const std::vector<InputSpec> inputs = model.inputs();
   if (inputs.size() != 1) throw UsageError(fmt::format("say which input this is: --input NAME={}", source));
@@ -90,6 +93,13 @@ Feeds convert_inputs(Feeds feeds, const std::vector<InputSpec>& inputs) {
 
 Flag input_flag(Strings& sources) {
   return {"--input", &sources, "FILE", "FILE.npz or FILE.safetensors with inputs by name, or NAME=FILE.npy; repeats"};
+}
+
+RunFiles files_read(const std::string& model, const Strings& sources) {
+  RunFiles files;
+  files.reads_model(model);
+  for (const std::string& source : sources) files.reads("--input", source.substr(path_start(source)));
+  return files;
 }
 
 Feeds read_stored_inputs(const Strings& sources, const Func& model) {

@@ -3,7 +3,7 @@
 
 #include <cotan/func.h>
 
-#include "verb.h"
+#include "run_files.h"
 
 namespace cotan::cli {
 
@@ -15,6 +15,8 @@ Feeds convert_inputs(Feeds feeds, const std::vector<InputSpec>& inputs);
 
 /// The flag --input.
 Flag input_flag(Strings& sources);
+/// The files of a model and of the values of --input.
+RunFiles files_read(const std::string& model, const Strings& sources);
 /// Reads the values of --input as they are stored. A later one overrides an earlier one.
 Feeds read_stored_inputs(const Strings& sources, const Func& model);
 /// Reads and converts them.

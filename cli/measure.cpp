@@ -71,6 +71,7 @@ std::vector<Flag> MeasureFlags::after(std::vector<Flag> flags) {
 
 void MeasureFlags::check() const {
   if (!profile.empty() && !profile.ends_with(".json")) throw UsageError("--profile must end in .json");
+  check_trace(profile);
   shared.session();
 }
 

@@ -6,6 +6,8 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <map>
 
 #include "terminal.h"
@@ -77,6 +79,17 @@ void print_profile(const Plan& profile) {
     if (rows.size() <= kShownKernels) rows.push_back(row);
   }
   print_table(rows);
+}
+
+void check_trace(const std::string& path) {
+  constexpr std::string_view kTraceStart = "{\"traceEvents\": [";
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored) || std::filesystem::is_empty(path)) return;
+  std::string start(kTraceStart.size(), '\0');
+  std::ifstream(path).read(start.data(), std::ssize(start));
+  require_usage(
+      start == kTraceStart,
+      fmt::format("--profile would overwrite {}, which is not a trace of cotan's; choose another name", path));
 }
 
 void write_trace(const Plan& profile, const std::string& path) {

@@ -13,6 +13,8 @@ Json plan_json(const Plan& plan);
 
 /// The time in each kernel, the largest first.
 void print_profile(const Plan& profile);
+/// Throws `UsageError` if there is a file at `path` that is no trace.
+void check_trace(const std::string& path);
 /// Writes Chrome's trace format, which chrome://tracing and Perfetto open.
 void write_trace(const Plan& profile, const std::string& path);
 

@@ -1,6 +1,6 @@
 // cotan run and cotan grad: compute a model's outputs, or those and its gradients, and save or summarise them.
 #include <cotan/onnx.h>
-#include <cotan/tensor_files.h>
+#include <cotan/output_files.h>
 #include <fmt/core.h>
 
 #include <cmath>
@@ -60,7 +60,7 @@ void report(const CompiledGraph& compiled, const std::vector<Tensor>& outputs, c
   if (!flags.output.empty()) {
     TensorFile file;
     for (size_t i = 0; i < names.size(); ++i) file.tensors[names[i]] = outputs[i];
-    save_tensors(file, flags.output);
+    save_tensors_as(FileKind::Results, file, flags.output);
   }
   if (flags.shared.json) {
     std::vector<Json> entries;
@@ -110,6 +110,7 @@ void run_model(const RunFlags& flags) {
   if (!flags.output.empty() && !flags.output.ends_with(".npz") && !flags.output.ends_with(".safetensors")) {
     throw UsageError(fmt::format("--output must end in .npz or .safetensors, unlike \"{}\"", flags.output));
   }
+  files_read(flags.model, flags.inputs).writes("--output", flags.output);
   const Session session = flags.shared.session();
   const Strings wrt = flags.wrt.empty() ? Strings() : split(join(flags.wrt, ","), ',');
   const Func model = load_onnx(flags.model, {.trainable = wrt});
@@ -123,6 +124,7 @@ void run_model(const RunFlags& flags) {
   Graph graph = model.graph(convert_inputs(own, inputs));
   if (!wrt.empty()) graph = differentiate(graph, wrt, stored, flags.jacobian);
   const CompiledGraph compiled = session.compile(graph);
+  if (!flags.output.empty()) check_output(flags.output, {FileKind::Results, compiled.output_names()});
   report(compiled, compiled.run(feeds_for(graph, stored, session.policy())), flags);
 }
 

@@ -1,103 +1,139 @@
 // cotan train: fine-tunes an ONNX model on the tensors of a file, and saves it.
-#include <cotan/onnx.h>
 #include <cotan/parallel.h>
-#include <cotan/tensor_files.h>
 #include <fmt/core.h>
-#include <unistd.h>
 
-#include <cmath>
+#include <atomic>
 #include <csignal>
-#include <fstream>
 
 #include "training_data.h"
+#include "training_output.h"
 #include "training_report.h"
-#include "training_settings.h"
 
 namespace cotan::cli {
 namespace {
 
-/// Finds now what would otherwise fail only after the training.
-void check_files(const TrainingSettings& settings) {
-  if (this_rank() > 0) return;  // it writes nothing
-  if (std::filesystem::is_regular_file(settings.log)) {
-    const int first = std::ifstream(settings.log).get();
-    require_usage(first == '{' || first == EOF,
-                  fmt::format("--log would overwrite {}, which is not a log", settings.log));
-  }
-  if (settings.output.empty()) return;
-  const std::filesystem::path output = std::filesystem::absolute(settings.output);
-  require_usage(output.extension() == ".onnx" || output.extension() == ".safetensors",
-                "--output must end in .onnx, or in .safetensors for the changed weights alone");
-  if (std::filesystem::is_directory(output) || access(output.parent_path().c_str(), W_OK | X_OK) != 0) {
-    throw Error(ErrorKind::BadFile, settings.output + ": cannot be written; does its folder exist?");
-  }
-}
+std::atomic<int> stop_signal = 0;
 
-/// The first Ctrl-C or SIGTERM asks for a stop, and the second ends the process as usual.
+/// The first Ctrl-C or SIGTERM asks for a stop, and the second ends the process as usual. A hang-up asks however often
+/// it comes, since both the terminal and the shell send one, unless `nohup` has had it ignored.
 std::stop_token stop_on_signals() {
   static std::stop_source source;  // nothing registers a callback, so a request is one atomic write
-  struct sigaction action{};
-  action.sa_handler = [](int) { source.request_stop(); };
-  action.sa_flags = SA_RESETHAND | SA_RESTART;
+  struct sigaction action{}, hangup{};
+  action.sa_handler = [](int signal) {
+    stop_signal = signal;
+    source.request_stop();
+  };
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGHUP, nullptr, &hangup);
+  if (hangup.sa_handler != SIG_IGN) sigaction(SIGHUP, &action, nullptr);
+  action.sa_flags |= SA_RESETHAND;
   for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
   return source.get_token();
 }
 
-void fit(Trainer& trainer, const Feeds& data, const Feeds& held_out, const TrainingSettings& settings, TrainingReport& report) {
-  const std::stop_token stop = stop_on_signals();
-  const auto evaluate = [&]() -> std::optional<Metrics> {
-    if (held_out.empty()) return std::nullopt;
-    const Metrics metrics = trainer.evaluate(held_out, {settings.batch, stop});
-    return stop.stop_requested() ? std::nullopt : std::optional(metrics);
-  };
-  trainer.fit(data, {.epochs = 0, .batch = settings.batch});
-  report.announce();
-  if (const std::optional<Metrics> before = evaluate()) report.baseline(*before);
-  const bool finished = trainer.fit(data, {.epochs = settings.epochs,
-                                           .batch = settings.batch,
-                                           .shuffle = !settings.no_shuffle,
-                                           .checkpoint = settings.checkpoint,
-                                           .checkpoint_seconds = settings.checkpoint_seconds,
-                                           .stop = stop,
-                                           .on_step = [&](const Progress& progress) { report.step(progress); },
-                                           .on_epoch =
-                                               [&](const Progress& progress) {
-                                                 report.catch_up();
-                                                 report.epoch(progress, evaluate());
-                                               }});
-  report.catch_up();
-  if (finished) return;
-  throw JobError(ErrorKind::InvalidArgument,
-                 fmt::format("interrupted after step {}; {}", trainer.steps(),
-                             settings.checkpoint.empty() ? "with --checkpoint a run can be resumed"
-                                                         : "the same command resumes from the checkpoint"));
-}
+/// One run, which leaves its training in some file whatever goes wrong around it.
+class Training {
+ public:
+  /// `model` is the one to save, with all of its inputs.
+  Training(const TrainingSettings& settings, const Func& model, Trainer& trainer, Feeds held_out)
+      : settings_(settings),
+        model_(model),
+        trainer_(trainer),
+        held_out_(std::move(held_out)),
+        report_(trainer, this_rank() == 0 ? settings.log : "", settings.shared.json) {}
 
-/// Saves the tuned model, or if that cannot be done the weights, so that the training is not lost.
-void save(const Func& model, const Feeds& weights, const std::string& output) {
-  TensorFile file;
-  for (const auto& [name, value] : weights) {
-    const std::vector<float> numbers = value.tensor.to_vector<float>();
-    if (!std::all_of(numbers.begin(), numbers.end(), [](float number) { return std::isfinite(number); })) {
-      throw std::runtime_error(
-          fmt::format("training has made \"{}\" not finite, so nothing was saved; try --clip", name));
+  void run(const Feeds& data) {
+    trainer_.fit(data, {.epochs = 0, .batch = settings_.batch});
+    if (this_rank() == 0) check_planned_output(settings_, trainer_);
+    report_.announce();
+    if (const std::optional<Metrics> before = evaluate()) report_.baseline(*before);
+    try {
+      if (!fit(data)) throw JobError(ErrorKind::InvalidArgument, describe_stop());
+    } catch (const Error& error) {
+      report_.catch_up();
+      if (error.kind() != ErrorKind::BadFile || !report_.has_steps()) throw;
+      throw JobError(error.kind(), error.what() + keep_training());
     }
-    file.tensors[name] = value.tensor;
+    if (this_rank() == 0) finish();
   }
-  if (output.ends_with(".safetensors")) return save_tensors(file, output);
-  try {
-    save_onnx(model.with_params(weights), output);
-  } catch (const Error& error) {
-    if (error.kind() == ErrorKind::BadFile) throw;
-    save_tensors(file, output + ".safetensors");
-    throw Error(error.kind(), fmt::format("{}. The tuned weights are in {}.safetensors", error.what(), output));
+
+ private:
+  std::optional<Metrics> evaluate() {
+    if (held_out_.empty()) return std::nullopt;
+    const Metrics metrics = trainer_.evaluate(held_out_, {settings_.batch, stop_});
+    return stop_.stop_requested() ? std::nullopt : std::optional(metrics);
   }
-}
+
+  void end_epoch(const Progress& progress) {
+    report_.catch_up();
+    std::optional<Metrics> metrics;
+    try {
+      metrics = evaluate();
+    } catch (const Error& error) {
+      report_.go_on_without("--eval", error);
+      held_out_.clear();
+    }
+    report_.epoch(progress, metrics);
+  }
+
+  bool fit(const Feeds& data) {
+    const auto warn = [&](const std::string& message) {
+      report_.warn(message);
+      if (report_.has_steps()) failed_checkpoint_step_ = trainer_.steps();
+    };
+    const bool is_finished = trainer_.fit(data, {.epochs = settings_.epochs,
+                                                 .batch = settings_.batch,
+                                                 .shuffle = !settings_.no_shuffle,
+                                                 .checkpoint = settings_.checkpoint,
+                                                 .checkpoint_seconds = settings_.checkpoint_seconds,
+                                                 .stop = stop_,
+                                                 .on_step = [&](const Progress& progress) { report_.step(progress); },
+                                                 .on_epoch = [&](const Progress& progress) { end_epoch(progress); },
+                                                 .on_warning = warn});
+    report_.catch_up();
+    return is_finished;
+  }
+
+  /// `fit` tries to save one however it ends.
+  bool lacks_checkpoint() const { return failed_checkpoint_step_ == trainer_.steps(); }
+
+  /// For a run that cannot reach its end. Gives what its message should end with.
+  std::string keep_training() const {
+    if (settings_.checkpoint.empty()) {
+      const bool is_wanted = !settings_.output.empty() && stop_signal != SIGINT && report_.has_steps();
+      return "; with --checkpoint a run can be resumed" + (is_wanted ? rescued() : "");
+    }
+    return lacks_checkpoint() ? rescued() : "; the same command resumes from the checkpoint";
+  }
+  std::string rescued() const { return this_rank() == 0 ? ". " + rescue(settings_, model_, trainer_) : ""; }
+  std::string describe_stop() const {
+    return fmt::format("interrupted after step {}", trainer_.steps()) + keep_training();
+  }
+
+  void finish() {
+    if (!settings_.output.empty()) save_output(settings_, model_, trainer_);
+    report_.finish(settings_.output);
+    Strings missing = report_.given_up();
+    if (lacks_checkpoint()) missing.emplace_back("its last checkpoint");
+    if (missing.empty()) return;
+    const std::string message = "the training has finished, but without " + join(missing, " and ");
+    if (!settings_.output.empty()) throw std::runtime_error(message + ". It is saved in " + settings_.output);
+    throw std::runtime_error(message + (lacks_checkpoint() ? rescued() : ""));
+  }
+
+  const TrainingSettings& settings_;
+  const Func& model_;
+  Trainer& trainer_;
+  Feeds held_out_;
+  TrainingReport report_;
+  const std::stop_token stop_ = stop_on_signals();
+  std::optional<int64_t> failed_checkpoint_step_;
+};
 
 void train(TrainingSettings& settings) {
   const OnlyFirstRankPrints quiet;
   check_settings(settings);
-  check_files(settings);
+  if (this_rank() == 0) check_files(settings);  // the others write nothing
   const Optimizer optimizer = optimizer_of(settings);
   const TrainerOptions options = trainer_options(settings);
   Func model = load_model(settings);
@@ -107,14 +143,7 @@ void train(TrainingSettings& settings) {
   model = with_head(model, settings, data);
 
   Trainer trainer(with_supplied_inputs(model, data), loss_of(settings), optimizer, options);
-  TrainingReport report(trainer, this_rank() == 0 ? settings.log : "", settings.shared.json);
-  fit(trainer, data, held_out, settings, report);
-
-  if (report.skipped_every_step())
-    throw JobError(ErrorKind::InvalidArgument, "every step was skipped as not finite, so nothing was saved");
-  if (this_rank() > 0) return;
-  if (!settings.output.empty()) save(model, trainer.weights(), settings.output);  // with all of its inputs again
-  report.finish(settings.output);
+  Training(settings, model, trainer, held_out).run(data);
 }
 
 }  // namespace

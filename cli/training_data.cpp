@@ -13,6 +13,7 @@ namespace {
 
 using Arguments = std::map<std::string, Value>;
 constexpr std::string_view kCachePrefix = "past_key_values";
+constexpr uintmax_t kLargestRead = 64 << 20;  // a copy is safe from changes to the file, and this much costs little
 
 /// How an absent input is supplied, for people. Empty if it cannot be.
 std::string_view supply_of(const InputSpec& input) {
@@ -53,8 +54,11 @@ Feeds read_training_data(const std::string& path, const Func& model, const std::
   Strings wanted = also, names, ignored;
   wanted.push_back(target);
   for (const InputSpec& input : model.inputs()) wanted.push_back(input.name);
+  std::error_code unknown_size;
+  const TensorFile file =
+      load_tensors(path, {.map_files = std::filesystem::file_size(path, unknown_size) > kLargestRead});
   Feeds data;
-  for (const auto& [name, tensor] : load_tensors(path, {.map_files = true}).tensors) {
+  for (const auto& [name, tensor] : file.tensors) {
     names.push_back(name);
     if (std::find(wanted.begin(), wanted.end(), name) != wanted.end()) {
       data.push_back({name, tensor});

@@ -10,7 +10,8 @@ namespace cotan::cli {
 /// Null if there is no such entry.
 Tensor find_entry(const Feeds& data, std::string_view name);
 
-/// Maps an npz or safetensors file, and gives the entries that the model takes, the target, and any in `also`.
+/// Reads an npz or safetensors file, or maps a large one, and gives the entries that the model takes, the target, and
+/// any in `also`.
 Feeds read_training_data(const std::string& path, const Func& model, const std::string& target, const Strings& also);
 
 /// The model without those inputs of a language model that `data` lacks and that can be worked out. It says which.

@@ -2,10 +2,9 @@
 
 #include <fmt/core.h>
 
-#include <cerrno>
 #include <cmath>
-#include <cstring>
-#include <fstream>
+#include <cstdio>
+#include <utility>
 
 namespace cotan::cli {
 namespace {
@@ -13,23 +12,6 @@ namespace {
 constexpr double kSecondsBetweenReads = 0.25;  // an accelerator runs ahead of the host for this long
 constexpr size_t kParamsListed = 40;
 constexpr int64_t kSkipsListed = 5;
-
-[[noreturn]] void fail_on_log(const std::string& path) {
-  throw Error(ErrorKind::BadFile, fmt::format("{}: cannot write the log: {}", path, std::strerror(errno)));
-}
-
-/// Drops the lines from `step` on, which a run that was killed may have written after its last checkpoint.
-void cut_log(const std::string& path, int64_t step) {
-  if (!std::filesystem::is_regular_file(path)) return;
-  std::ifstream log(path);
-  size_t kept = 0;
-  for (std::string line; std::getline(log, line) && !log.eof(); kept += line.size() + 1) {
-    const size_t colon = line.find(':');
-    if (!line.starts_with("{\"step\"") || step == 1 || std::strtoll(line.c_str() + colon + 1, nullptr, 10) >= step)
-      break;
-  }
-  std::filesystem::resize_file(path, kept);
-}
 
 std::string describe(const Metrics& metrics) {
   const std::string loss = fmt::format("eval loss {:.4f}", metrics.loss);
@@ -58,16 +40,37 @@ Json::Fields fields_of(const Metrics& metrics) {
 
 }  // namespace
 
-TrainingReport::TrainingReport(const Trainer& trainer, std::string log_path, bool as_json)
-    : trainer_(trainer), log_path_(std::move(log_path)), as_json_(as_json) {
-  if (!log_path_.empty()) log_.reset(std::fopen(log_path_.c_str(), "a"));
-  if (!log_path_.empty() && !log_) fail_on_log(log_path_);
+TrainingReport::TrainingReport(const Trainer& trainer, const std::string& log_path, bool as_json)
+    : trainer_(trainer), as_json_(as_json) {
+  if (!log_path.empty()) log_.emplace(log_path);
 }
 
 void TrainingReport::tell(std::string_view line) {
   if (bar_) bar_->clear();
   as_json_ ? say(line) : print(line);
   std::fflush(stdout);
+}
+
+void TrainingReport::warn(const std::string& message) {
+  if (std::exchange(last_warning_, message) == message) return;
+  if (!has_steps_) return tell(message);  // that there are none to take is this run's result
+  if (bar_) bar_->clear();
+  say(message);
+}
+
+void TrainingReport::go_on_without(const std::string& part, const Error& error) {
+  if (bar_) bar_->clear();
+  say(fmt::format("{}; going on without {}", error.what(), part));
+  given_up_.push_back(part);
+}
+
+void TrainingReport::with_log(const std::function<void(StepLog&)>& use) {
+  try {
+    if (log_) use(*log_);
+  } catch (const Error& error) {
+    log_.reset();
+    go_on_without("--log", error);
+  }
 }
 
 void TrainingReport::baseline(const Metrics& held_out) {
@@ -95,12 +98,13 @@ void TrainingReport::start(const Progress& first) {
   if (first.step > 1) tell(fmt::format("resuming after step {} of {}", first.step - 1, first.total_steps));
   if (const std::vector<Worker> workers = trainer_.workers(); workers.size() > 1 || workers[0].uses_nccl)
     tell(describe_shares(workers));  // only now, since a checkpoint brings its own
-  if (log_) cut_log(log_path_, first.step);
+  with_log([&](StepLog& log) { log.start_at(first.step); });
+  has_steps_ = true;
   bar_.emplace("training", first.total_steps, first.step - 1);
 }
 
 void TrainingReport::step(const Progress& progress) {
-  if (!bar_) start(progress);
+  if (!has_steps_) start(progress);
   unread_.push_back(progress);
   if (trainer_.device() == Device::Cpu || now() - read_at_ > kSecondsBetweenReads) catch_up();
 }
@@ -108,11 +112,7 @@ void TrainingReport::step(const Progress& progress) {
 void TrainingReport::record(const Progress& progress) {
   const double loss = progress.result.loss();
   const bool skipped = progress.result.skipped();
-  if (log_) {
-    Json::Fields fields{{"step", progress.step}, {"epoch", progress.epoch}, {"loss", loss}, {"lr", progress.lr}};
-    if (skipped) fields.emplace_back("skipped", true);
-    std::fputs((Json::object(fields).text() + "\n").c_str(), log_.get());
-  }
+  with_log([&](StepLog& log) { log.add(progress, loss, skipped); });
   if (skipped && ++skipped_ <= kSkipsListed) {
     bar_->clear();
     say(fmt::format("step {} skipped: {} not finite", progress.step,
@@ -128,7 +128,7 @@ void TrainingReport::record(const Progress& progress) {
 void TrainingReport::catch_up() {
   if (unread_.empty()) return;
   for (const Progress& progress : unread_) record(progress);
-  if (log_ && std::fflush(log_.get()) != 0) fail_on_log(log_path_);
+  with_log(&StepLog::flush);
   read_at_ = now();
   bar_->update(unread_.back().step, fmt::format("loss {:.4f}, {:.0f} samples/s", recent_loss_.value_or(NAN),
                                                 static_cast<double>(epoch_.samples) / (read_at_ - epoch_.start)));
@@ -148,7 +148,6 @@ void TrainingReport::epoch(const Progress& progress, const std::optional<Metrics
 }
 
 void TrainingReport::finish(const std::string& output) {
-  if (!bar_) tell(fmt::format("the checkpoint has all {} steps done", trainer_.steps()));
   bar_.reset();
   if (skipped_ > 0) say(fmt::format("{} steps were skipped as not finite, and changed no weight", skipped_));
   tell(output.empty() ? "no --output was given, so no model was saved" : "saved " + output);

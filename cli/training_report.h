@@ -3,9 +3,8 @@
 
 #include <cotan/trainer.h>
 
-#include <cstdio>
-
 #include "json.h"
+#include "step_log.h"
 #include "terminal.h"
 
 namespace cotan::cli {
@@ -13,7 +12,7 @@ namespace cotan::cli {
 class TrainingReport {
  public:
   /// `log_path` may be empty. With `as_json`, standard output is left to `finish`, and the rest goes to standard error.
-  TrainingReport(const Trainer& trainer, std::string log_path, bool as_json);
+  TrainingReport(const Trainer& trainer, const std::string& log_path, bool as_json);
 
   /// Lists what will be trained.
   void announce();
@@ -23,18 +22,27 @@ class TrainingReport {
   void epoch(const Progress& progress, const std::optional<Metrics>& held_out);
   /// Reads the results of the steps so far, which waits for the device.
   void catch_up();
-  bool skipped_every_step() const { return skipped_ > 0 && skipped_ == trainer_.steps(); }
+  bool has_steps() const { return has_steps_; }
+  /// From `Trainer::fit`. One that repeats the last is left out.
+  void warn(const std::string& message);
+  /// Says that a part of the run, such as "--log", has failed for good.
+  void go_on_without(const std::string& part, const Error& error);
+  const Strings& given_up() const { return given_up_; }
   void finish(const std::string& output);
 
  private:
   void tell(std::string_view line);
   void start(const Progress& first);
   void record(const Progress& progress);
+  /// A log that fails is given up, since the training is worth more.
+  void with_log(const std::function<void(StepLog&)>& use);
 
   const Trainer& trainer_;
-  std::string log_path_;
   bool as_json_;
-  std::unique_ptr<std::FILE, int (*)(std::FILE*)> log_{nullptr, std::fclose};
+  bool has_steps_ = false;
+  std::optional<StepLog> log_;
+  std::string last_warning_;
+  Strings given_up_;
   std::optional<ProgressBar> bar_;
   std::vector<Progress> unread_;
   double read_at_ = 0;

@@ -1,4 +1,4 @@
-"""A run whose data changes, whose files fail or that is hung up on gives the right model or an error, and keeps its work."""
+"""A run whose data changes, whose files fail or that is hung up on gives the right model, or keeps its work."""
 
 import os
 import re

@@ -7,6 +7,7 @@
 #include <charconv>
 #include <cmath>
 
+#include "inputs.h"
 #include "terminal.h"
 #include "training_data.h"
 
@@ -20,6 +21,33 @@ double number_or(const std::string& text, std::string_view flag, double fallback
   require_usage(error == std::errc() && end == text.data() + text.size() && std::isfinite(number) && number >= 0,
                 fmt::format("{} takes a number of at least 0, not \"{}\"", flag, text));
   return number;
+}
+
+std::pair<std::string, double> pattern_and_number(const std::string& text, std::string_view flag) {
+  const size_t sign = text.rfind('=');
+  require_usage(sign != std::string::npos && sign > 0 && sign + 1 < text.size(),
+                fmt::format("{} takes a pattern and a number, such as '*.bias=0', not \"{}\"", flag, text));
+  return {text.substr(0, sign), number_or(text.substr(sign + 1), flag, 0)};
+}
+
+Optimizer chosen_optimizer(const TrainingSettings& settings) {
+  const auto tuned = [&](auto optimizer) -> Optimizer {
+    optimizer.lr = number_or(settings.lr, "--lr", optimizer.lr);
+    optimizer.weight_decay = number_or(settings.weight_decay, "--weight-decay", optimizer.weight_decay);
+    return optimizer;
+  };
+  if (settings.optimizer == "sgd") return tuned(SGD{.momentum = settings.momentum, .nesterov = settings.nesterov});
+  if (settings.optimizer == "adam") return tuned(Adam{});
+  if (settings.optimizer == "lion") return tuned(Lion{});
+  if (settings.optimizer == "muon") return tuned(Muon{});
+  return tuned(AdamW{});
+}
+
+std::optional<Scores> scores_of(const std::string& name) {
+  if (name == "logits") return Scores::Logits;
+  if (name == "probabilities") return Scores::Probabilities;
+  if (name == "log-probabilities") return Scores::LogProbabilities;
+  return std::nullopt;
 }
 
 /// Without --pool, targets that are one for each sample call for the mean, and those for each token for none.
@@ -44,9 +72,27 @@ std::vector<Flag> flags_of(TrainingSettings& settings) {
       {"--loss",
        &s.loss,
        "",
-       "The loss on the model's first output",
+       "The loss on the first output that can be trained",
        false,
        {"cross-entropy", "next-token", "mse", "bce"}},
+      {"--scores",
+       &s.scores,
+       "",
+       "What that output holds (default: what the graph shows)",
+       false,
+       {"logits", "probabilities", "log-probabilities"}},
+      {"--class-axis",
+       &s.class_axis,
+       "",
+       "Its axis with the classes (default: what the graph shows)",
+       false,
+       {"0", "1", "2", "3", "4", "-1"}},
+      {"--shift",
+       &s.shift,
+       "",
+       "Whether each position predicts the next label (default: what the data shows)",
+       false,
+       {"yes", "no"}},
       {"--output", &s.output, "FILE", "The tuned model as .onnx, or its changed weights as .safetensors"},
       {"--eval", &s.eval, "FILE", "Held-out data, for loss and accuracy before training and after each epoch"},
       {"--epochs", &s.epochs, "N", "Passes over the data, in all", false, {}, 1},
@@ -56,9 +102,11 @@ std::vector<Flag> flags_of(TrainingSettings& settings) {
       {"--accumulate", &trainer.accumulate, "N", "Batches for each step", false, {}, 1},
       {"--optimizer", &s.optimizer, "", "The optimizer", false, {"sgd", "adam", "adamw", "lion", "muon"}},
       {"--lr", &s.lr, "RATE", "The learning rate (default 1e-4; 1e-2 for sgd and 1e-5 for lion)"},
+      {"--lr-for", &s.lr_for, "GLOB=RATE", "Another rate for the parameters that match; repeats"},
       {"--momentum", &s.momentum, "M", "Momentum for sgd"},
       {"--nesterov", &s.nesterov, "", "Use that momentum by Nesterov's method"},
       {"--weight-decay", &s.weight_decay, "W", "Weight decay (default 0.01 for adamw and muon, and otherwise 0)"},
+      {"--weight-decay-for", &s.weight_decay_for, "GLOB=W", "Another decay for the parameters that match; repeats"},
       {"--warmup", &trainer.schedule.warmup_steps, "STEPS", "Raise the learning rate linearly over these steps"},
       {"--schedule", &s.schedule, "", "How the learning rate then falls to 0", false, {"constant", "cosine", "linear"}},
       {"--clip", &trainer.clip_norm, "NORM", "Clip the gradients to this global norm"},
@@ -86,6 +134,7 @@ std::vector<Flag> flags_of(TrainingSettings& settings) {
        1},
       {"--pool", &s.pool, "", "How a sequence becomes one row for the new head", false, {"mean", "first"}},
       {"--update-statistics", &trainer.update_statistics, "", "Let batch norm use and follow the batches' statistics"},
+      {"--local-statistics", &trainer.local_statistics, "", "Let each worker's batch norms use its own rows"},
       {"--recompute", &trainer.recompute, "", "Save memory by computing activations twice"},
       {"--checkpoint", &s.checkpoint, "DIR", "Keep a checkpoint here, and resume from it"},
       {"--checkpoint-every", &s.checkpoint_seconds, "SECONDS", "Also save within an epoch this often"},
@@ -100,8 +149,14 @@ void check_settings(TrainingSettings& settings) {
   require_usage(settings.lora_alpha == 0 || settings.trainer.lora.rank > 0, "--lora-alpha needs --lora");
   require_usage(settings.momentum == 0 || settings.optimizer == "sgd", "--momentum needs --optimizer sgd");
   require_usage(!settings.nesterov || settings.momentum > 0, "--nesterov needs --momentum");
-  require_usage(settings.label_smoothing == 0 || settings.loss == "cross-entropy" || settings.loss == "next-token",
-                "--label-smoothing needs --loss cross-entropy or next-token");
+  const auto needs_classes = [&](bool is_given, std::string_view flag) {
+    require_usage(!is_given || settings.loss == "cross-entropy" || settings.loss == "next-token",
+                  fmt::format("{} needs --loss cross-entropy or next-token", flag));
+  };
+  needs_classes(settings.label_smoothing != 0, "--label-smoothing");
+  needs_classes(!settings.class_axis.empty(), "--class-axis");
+  needs_classes(!settings.shift.empty(), "--shift");
+  require_usage(settings.scores.empty() || settings.loss != "mse", "--scores means nothing to --loss mse");
   require_usage(settings.shared.shapes.empty(), "train takes its shapes from the data, and not from --shape");
 }
 
@@ -119,7 +174,10 @@ Func load_model(const TrainingSettings& settings) {
 }
 
 Feeds read_data(const std::string& path, const Func& model, const TrainingSettings& settings) {
-  const Strings also = settings.loss == "next-token" ? Strings{"attention_mask"} : Strings{};
+  const std::vector<InputSpec> inputs = model.inputs();
+  Strings also;
+  if (settings.loss == "next-token") also.emplace_back("attention_mask");
+  if (settings.loss == "next-token" && find_named(inputs, settings.target)) also.emplace_back("labels");
   return read_training_data(path, model, settings.target, also);
 }
 
@@ -129,25 +187,25 @@ Func with_head(const Func& model, const TrainingSettings& settings, const Feeds&
   return with_new_head(model, settings.new_head, {pooling, static_cast<uint64_t>(settings.seed)});
 }
 
-/// The default rates are for fine-tuning, and so below the library's.
 Optimizer optimizer_of(const TrainingSettings& settings) {
-  const auto tuned = [&](auto optimizer, double lr) -> Optimizer {
-    optimizer.lr = number_or(settings.lr, "--lr", lr);
-    optimizer.weight_decay = number_or(settings.weight_decay, "--weight-decay", optimizer.weight_decay);
-    return optimizer;
-  };
-  if (settings.optimizer == "sgd")
-    return tuned(SGD{.momentum = settings.momentum, .nesterov = settings.nesterov}, 1e-2);
-  if (settings.optimizer == "adam") return tuned(Adam{}, 1e-4);
-  if (settings.optimizer == "lion") return tuned(Lion{}, 1e-5);
-  if (settings.optimizer == "muon") return tuned(Muon{}, 1e-4);
-  return tuned(AdamW{}, 1e-4);
+  Optimizer optimizer = chosen_optimizer(settings);
+  for (const std::string& text : settings.lr_for) {
+    const auto [pattern, rate] = pattern_and_number(text, "--lr-for");
+    optimizer = optimizer.with_lr(pattern, rate);
+  }
+  for (const std::string& text : settings.weight_decay_for) {
+    const auto [pattern, decay] = pattern_and_number(text, "--weight-decay-for");
+    optimizer = optimizer.with_weight_decay(pattern, decay);
+  }
+  return optimizer;
 }
 
 Loss loss_of(const TrainingSettings& settings) {
   if (settings.loss == "mse") return mse_loss(settings.target);
-  if (settings.loss == "bce") return bce_loss(settings.target);
-  const CrossEntropyLossOptions options{.label_smoothing = settings.label_smoothing};
+  if (settings.loss == "bce") return bce_loss(settings.target, {scores_of(settings.scores)});
+  CrossEntropyLossOptions options{.label_smoothing = settings.label_smoothing, .scores = scores_of(settings.scores)};
+  if (!settings.class_axis.empty()) options.class_axis = std::stoi(settings.class_axis);
+  if (!settings.shift.empty()) options.shift = settings.shift == "yes";
   return settings.loss == "next-token" ? next_token_loss(settings.target, options)
                                        : cross_entropy_loss(settings.target, options);
 }

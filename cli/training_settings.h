@@ -11,6 +11,8 @@ struct TrainingSettings {
   std::string model, data, eval, target, output, log, checkpoint, pool, shares;
   std::string loss = "cross-entropy", optimizer = "adamw", schedule = "constant";
   std::string lr, weight_decay;  ///< Text, since 0 is not the same as the optimizer's default.
+  Strings lr_for, weight_decay_for;
+  std::string scores, class_axis, shift;
   int64_t epochs = 1, batch = 32, seed = 0, new_head = 0;
   double momentum = 0, label_smoothing = 0, lora_alpha = 0, checkpoint_seconds = FitOptions().checkpoint_seconds;
   bool no_shuffle = false, nesterov = false;

@@ -67,6 +67,6 @@ struct BceLossOptions {
   std::optional<Scores> scores;
 };
 /// Binary cross-entropy, against targets from 0 to 1. The shapes must match, apart from a trailing 1.
-Loss bce_loss(const std::string& target);
+Loss bce_loss(const std::string& target, BceLossOptions options = {});
 
 }  // namespace cotan

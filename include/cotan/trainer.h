@@ -37,6 +37,8 @@ struct TrainerOptions {
   std::vector<double> shares;
   /// Under `mpirun` or `srun` the ranks train one model together, unless this is false.
   bool across_ranks = true;
+  /// Batch norms that use the batch's statistics take each worker's own rows. Otherwise one worker takes them all.
+  bool local_statistics = false;
 };
 
 /// What a step found. It stays on the device, and only asking waits for the step.
@@ -44,7 +46,7 @@ class StepResult {
  public:
   /// The mean over the batches of this update so far.
   double loss() const;
-  /// Whether no weight changed because the loss was not finite, or under f16 or clipping a gradient.
+  /// Whether no weight changed because the loss or a gradient was not finite.
   bool skipped() const;
 
  private:
@@ -103,8 +105,9 @@ struct Worker {
 /// Holds the weights and the optimizer's state on the device, and compiles a step for each signature of batch.
 /// A model whose inputs have a fixed first axis trains on any number of rows. One thread may use it at a time.
 ///
-/// With several `devices`, or under `mpirun`, each worker takes some rows of every batch. All ranks then make the same
-/// calls with the same whole batches, but for the const ones, which any rank may make alone.
+/// With several `devices`, or under `mpirun`, each worker takes some rows of every batch, unless the model or the loss
+/// mixes rows: then one takes all. The ranks make the same calls with the same whole batches, but for the const ones,
+/// which any rank may make alone.
 class Trainer {
  public:
   Trainer(Func model, Loss loss, Optimizer optimizer, TrainerOptions options = {});
@@ -129,7 +132,7 @@ class Trainer {
   /// The mean over all rows of `data`, in evaluation mode.
   Metrics evaluate(const Feeds& data, const EvaluateOptions& options = {});
 
-  /// A snapshot: the model with `weights()`.
+  /// A snapshot: the model with `weights()`, and with any new head ending as the loss needs.
   Func model() const;
   /// The model's parameters that training changes, with LoRA's updates merged in. Throws if training has made
   /// one not finite, as saving a checkpoint does.

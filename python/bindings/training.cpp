@@ -74,6 +74,10 @@ void define_loss_by_terms(Loss* self, const std::string& name, const TermsFuncti
   });
 }
 
+std::optional<Scores> if_given(const Like<Scores>& scores) {
+  return scores.object.is_none() ? std::nullopt : std::optional(*scores);
+}
+
 void bind_losses(nb::module_& module) {
   nb::class_<Loss>(module, "Loss", nb::dynamic_attr(),
                    "What a `Trainer` minimises. `name` stands for it in checkpoints.")
@@ -84,21 +88,26 @@ void bind_losses(nb::module_& module) {
       .def_ro("name", &Loss::name)
       .def("__repr__", [](const Loss& self) { return "<Loss " + self.name + ">"; });
 
+  COTAN_ENUM(module, Scores, "What a classifier's output holds.", Logits, Probabilities, LogProbabilities);
   const auto over_classes = [&](const char* name, decltype(&next_token_loss) make, const char* doc) {
     module.def(
         name,
-        [make](const std::string& target, int64_t ignore_index, double smoothing) {
-          return make(target, {ignore_index, smoothing});
+        [make](const std::string& target, int64_t ignore_index, double smoothing, Like<Scores> scores,
+               std::optional<int64_t> class_axis, std::optional<bool> shift) {
+          return make(target, {ignore_index, smoothing, if_given(scores), class_axis, shift});
         },
         "target"_a, nb::kw_only(), "ignore_index"_a = CrossEntropyLossOptions().ignore_index, "label_smoothing"_a = 0.0,
-        doc);
+        "scores"_a = nb::none(), "class_axis"_a = nb::none(), "shift"_a = nb::none(), doc);
   };
   over_classes("cross_entropy_loss", cross_entropy_loss,
-               "For logits [..., C]. The batch's entry `target` holds class numbers [...] or probabilities [..., C].");
+               "The batch's entry `target` holds class numbers, or probabilities in the output's shape.\n"
+               "`scores`, `class_axis` and `shift` are for where the graph and the data do not tell.");
   over_classes("next_token_loss", next_token_loss,
-               "Position i of logits [batch, length, C] predicts position i + 1 of the batch's entry `target`.");
+               "Position i of the output predicts position i + 1 of the batch's entry `target`, or of its `labels`.");
   module.def("mse_loss", &mse_loss, "target"_a, "Mean squared error against the batch's entry `target`.");
-  module.def("bce_loss", &bce_loss, "target"_a, "Binary cross-entropy of logits against the batch's entry `target`.");
+  module.def(
+      "bce_loss", [](const std::string& target, Like<Scores> scores) { return bce_loss(target, {if_given(scores)}); },
+      "target"_a, nb::kw_only(), "scores"_a = nb::none(), "Binary cross-entropy against the batch's entry `target`.");
 }
 
 void define_optimizer(Optimizer* self, const std::string& name, double lr, const RuleFunction& rule) {
@@ -134,10 +143,16 @@ void bind_optimizers(nb::module_& module) {
       .def_ro("count", &ParamStep::count, "A scalar: 1 in the first update.")
       .def("state", &ParamStep::state, "slot"_a, "What the rule last kept under `slot`: at first, zeros.")
       .def("keep", &ParamStep::keep, "slot"_a, "value"_a, "Keeps `value` for the next step, and gives it back.")
+      .def("weight_decay", &ParamStep::weight_decay, "usual"_a,
+           "What `Optimizer.with_weight_decay` has set for this parameter, or else `usual`.")
       .def("__repr__", [](const ParamStep& self) { return "<ParamStep '" + self.name + "'>"; });
   nb::class_<Optimizer>(module, "Optimizer", nb::dynamic_attr(), "A rule for updating parameters, written in ops.")
       .def("__init__", define_optimizer, "name"_a, "lr"_a, "rule"_a,
            "`rule(step)` gives a parameter's next value. `name` stands for it and its settings in checkpoints.")
+      .def("with_lr", &Optimizer::with_lr, "pattern"_a, "rate"_a, KeepsCallbacks(),
+           "Gives the parameters that match a rate of their own, which follows the schedule. The last match holds.")
+      .def("with_weight_decay", &Optimizer::with_weight_decay, "pattern"_a, "decay"_a, KeepsCallbacks(),
+           "Gives the parameters that match a weight decay of their own.")
       .def_ro("name", &Optimizer::name)
       .def_ro("lr", &Optimizer::lr)
       .def("__repr__",
@@ -204,7 +219,8 @@ void define_trainer(SharedTrainer* self, const Func& model, const Loss& loss, co
                     const std::optional<Schedule>& schedule, double clip_norm, int64_t accumulate,
                     Like<Strings> train_only, Like<Strings> freeze, Like<Strings> unfreeze, int64_t lora_rank,
                     std::optional<double> lora_alpha, bool update_statistics, bool recompute,
-                    const std::vector<Like<Device>>& devices, const std::vector<double>& shares, bool across_ranks) {
+                    const std::vector<Like<Device>>& devices, const std::vector<double>& shares, bool across_ranks,
+                    bool local_statistics) {
   TrainerOptions options{.device = *device,
                          .policy = *policy,
                          .threads = threads,
@@ -219,7 +235,8 @@ void define_trainer(SharedTrainer* self, const Func& model, const Loss& loss, co
                          .update_statistics = update_statistics,
                          .recompute = recompute,
                          .shares = shares,
-                         .across_ranks = across_ranks};
+                         .across_ranks = across_ranks,
+                         .local_statistics = local_statistics};
   for (const Like<Device>& each : devices) options.devices.push_back(*each);
   new (self) SharedTrainer{without_gil([&] { return Trainer(model, loss, optimizer, options); })};
 }
@@ -360,7 +377,7 @@ void bind_trainer(nb::module_& module) {
               "clip_norm"_a = 0.0, "accumulate"_a = 1, "train_only"_a = nb::tuple(), "freeze"_a = nb::tuple(),
               "unfreeze"_a = nb::tuple(), "lora_rank"_a = 0, "lora_alpha"_a = nb::none(), "update_statistics"_a = false,
               "recompute"_a = false, "devices"_a = nb::tuple(), "shares"_a = nb::tuple(), "across_ranks"_a = true,
-              KeepsCallbacks(),
+              "local_statistics"_a = false, KeepsCallbacks(),
               "`train_only`, `freeze` and `unfreeze` are patterns for parameters' names, with `*` and `?`.\n"
               "`accumulate` is the number of batches for each update. A `clip_norm` or `lora_rank` of 0 is off.\n"
               "Each batch is divided among `devices`, and under `mpirun` among the ranks, by `shares` or by speed.");

@@ -1452,21 +1452,31 @@ class Loss:
 
     def __repr__(self) -> str: ...
 
-def cross_entropy_loss(target: str, *, ignore_index: int = -100, label_smoothing: float = 0.0) -> Loss:
+class Scores(enum.Enum):
+    """What a classifier's output holds."""
+
+    Logits = 0
+
+    Probabilities = 1
+
+    LogProbabilities = 2
+
+def cross_entropy_loss(target: str, *, ignore_index: int = -100, label_smoothing: float = 0.0, scores: Scores | str | None = None, class_axis: int | None = None, shift: bool | None = None) -> Loss:
     """
-    For logits [..., C]. The batch's entry `target` holds class numbers [...] or probabilities [..., C].
+    The batch's entry `target` holds class numbers, or probabilities in the output's shape.
+    `scores`, `class_axis` and `shift` are for where the graph and the data do not tell.
     """
 
-def next_token_loss(target: str, *, ignore_index: int = -100, label_smoothing: float = 0.0) -> Loss:
+def next_token_loss(target: str, *, ignore_index: int = -100, label_smoothing: float = 0.0, scores: Scores | str | None = None, class_axis: int | None = None, shift: bool | None = None) -> Loss:
     """
-    Position i of logits [batch, length, C] predicts position i + 1 of the batch's entry `target`.
+    Position i of the output predicts position i + 1 of the batch's entry `target`, or of its `labels`.
     """
 
 def mse_loss(target: str) -> Loss:
     """Mean squared error against the batch's entry `target`."""
 
-def bce_loss(target: str) -> Loss:
-    """Binary cross-entropy of logits against the batch's entry `target`."""
+def bce_loss(target: str, *, scores: Scores | str | None = None) -> Loss:
+    """Binary cross-entropy against the batch's entry `target`."""
 
 class ParamStep:
     """One parameter in one step, as an optimizer's rule sees it."""
@@ -1495,6 +1505,11 @@ class ParamStep:
     def keep(self, slot: str, value: Value) -> Value:
         """Keeps `value` for the next step, and gives it back."""
 
+    def weight_decay(self, usual: float) -> float:
+        """
+        What `Optimizer.with_weight_decay` has set for this parameter, or else `usual`.
+        """
+
     def __repr__(self) -> str: ...
 
 class Optimizer:
@@ -1504,6 +1519,14 @@ class Optimizer:
         """
         `rule(step)` gives a parameter's next value. `name` stands for it and its settings in checkpoints.
         """
+
+    def with_lr(self, pattern: str, rate: float) -> Optimizer:
+        """
+        Gives the parameters that match a rate of their own, which follows the schedule. The last match holds.
+        """
+
+    def with_weight_decay(self, pattern: str, decay: float) -> Optimizer:
+        """Gives the parameters that match a weight decay of their own."""
 
     @property
     def name(self) -> str: ...
@@ -1516,16 +1539,16 @@ class Optimizer:
 def SGD(lr: float = 0.01, *, momentum: float = 0.0, nesterov: bool = False, weight_decay: float = 0.0) -> Optimizer:
     """Stochastic gradient descent. Weight decay is added to the gradient."""
 
-def Adam(lr: float = 0.001, *, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-08, weight_decay: float = 0.0) -> Optimizer:
+def Adam(lr: float = 0.0001, *, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-08, weight_decay: float = 0.0) -> Optimizer:
     """Adam. Weight decay is added to the gradient."""
 
-def AdamW(lr: float = 0.001, *, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-08, weight_decay: float = 0.01) -> Optimizer:
+def AdamW(lr: float = 0.0001, *, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-08, weight_decay: float = 0.01) -> Optimizer:
     """Adam with decoupled weight decay."""
 
-def Lion(lr: float = 0.0001, *, beta1: float = 0.9, beta2: float = 0.99, weight_decay: float = 0.0) -> Optimizer:
+def Lion(lr: float = 1e-05, *, beta1: float = 0.9, beta2: float = 0.99, weight_decay: float = 0.0) -> Optimizer:
     """Steps by the sign of the momentum."""
 
-def Muon(lr: float = 0.001, *, momentum: float = 0.95, weight_decay: float = 0.01, adamw_for: str | Sequence[str] = ()) -> Optimizer:
+def Muon(lr: float = 0.0001, *, momentum: float = 0.95, weight_decay: float = 0.01, adamw_for: str | Sequence[str] = ()) -> Optimizer:
     """
     Orthogonalised momentum for matrices, and AdamW for the rest and for `adamw_for`.
     """
@@ -1568,7 +1591,7 @@ class Trainer:
     Forward pass, backward pass and optimizer, compiled as one program. Calls from several threads take turns.
     """
 
-    def __init__(self, model: Func, loss: Loss, optimizer: Optimizer, *, device: Device | str = 'auto', policy: PrecisionPolicy | str = PrecisionPolicy.AlwaysF32, threads: int = 0, seed: int = 0, schedule: Schedule | None = None, clip_norm: float = 0.0, accumulate: int = 1, train_only: str | Sequence[str] = (), freeze: str | Sequence[str] = (), unfreeze: str | Sequence[str] = (), lora_rank: int = 0, lora_alpha: float | None = None, update_statistics: bool = False, recompute: bool = False, devices: Sequence[Device | str] = (), shares: Sequence[float] = (), across_ranks: bool = True) -> None:
+    def __init__(self, model: Func, loss: Loss, optimizer: Optimizer, *, device: Device | str = 'auto', policy: PrecisionPolicy | str = PrecisionPolicy.AlwaysF32, threads: int = 0, seed: int = 0, schedule: Schedule | None = None, clip_norm: float = 0.0, accumulate: int = 1, train_only: str | Sequence[str] = (), freeze: str | Sequence[str] = (), unfreeze: str | Sequence[str] = (), lora_rank: int = 0, lora_alpha: float | None = None, update_statistics: bool = False, recompute: bool = False, devices: Sequence[Device | str] = (), shares: Sequence[float] = (), across_ranks: bool = True, local_statistics: bool = False) -> None:
         """
         `train_only`, `freeze` and `unfreeze` are patterns for parameters' names, with `*` and `?`.
         `accumulate` is the number of batches for each update. A `clip_norm` or `lora_rank` of 0 is off.
@@ -1591,7 +1614,7 @@ class Trainer:
         """
         Steps through `data`, whose arrays have a row for each sample. False if `stop` was set.
         It resumes from the folder `checkpoint`, and saves there after each epoch, by the clock, and when it is
-        stopped or interrupted.
+        stopped or interrupted. A checkpoint that cannot be saved, or that has every epoch done, is a RuntimeWarning.
         """
 
     def evaluate(self, data: Mapping[str, numpy.typing.ArrayLike], *, batch: int = 32) -> cotan.records.Metrics:

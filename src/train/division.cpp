@@ -6,7 +6,7 @@
 namespace cotan {
 
 Graph Divisions::trace(const Feeds& batch, BatchSignature& signature, bool training) const {
-  Graph graph = build_forward(model_, batch, signature, options_, training, Form::AsBuilt);
+  Graph graph = build_forward(for_loss(model_, loss_.kind), batch, signature, options_, training, Form::AsBuilt);
   show_batch(graph, batch, signature);
   const auto [sum, count, correct] = build_loss(graph, loss_);
   graph.set_outputs(correct ? Values{sum, count, correct} : Values{sum, count});
@@ -30,12 +30,11 @@ Division Divisions::find(const Rows& batch, int64_t unit, Known& known) const {
     BatchSignature other_signature(zeros);
     other = trace(zeros, other_signature, known.training);
   } catch (const Error&) {  // it takes only some numbers of rows
-    return {.is_whole = true, .stand_in_rows = batch.count};
+    return {Division::MixesRows, batch.count};
   }
 
-  const Division undivided{.is_whole = true, .stand_in_rows = 2 * unit};
-  const auto terms = find_assemblies({whole, units}, {*other, other_units}, {});
-  if (!terms) return undivided;
+  const auto terms = find_assemblies({whole, units}, {*other, other_units}, {options_.local_statistics});
+  if (!terms) return {Division::MixesRows, 2 * unit};
   Division division{.stand_in_rows = unit};
   for (size_t term = 0; term < terms->size(); ++term) division.share_powers[term] = (*terms)[term].share_power;
   return division;
@@ -43,8 +42,7 @@ Division Divisions::find(const Rows& batch, int64_t unit, Known& known) const {
 
 Division Divisions::of(const Rows& batch, int64_t unit, bool training) {
   constexpr size_t kMostKnown = 256;
-  if (batch.count <= unit || batch.count % unit != 0)
-    return {.is_whole = true, .stand_in_rows = std::min(unit, batch.count)};
+  if (batch.count <= unit || batch.count % unit != 0) return {Division::TooFewRows, std::min(unit, batch.count)};
   const Feeds first_row = batch.take(0, 1);
   const auto found = std::ranges::find_if(known_, [&](const Known& known) {
     return known.rows == batch.count && known.training == training && known.first_row.matches(first_row);

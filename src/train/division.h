@@ -9,8 +9,12 @@
 namespace cotan {
 
 struct Division {
-  /// The model or the loss mixes rows, so one worker takes them all.
-  bool is_whole = false;
+  enum Kind {
+    InParts,
+    TooFewRows,  ///< Or they do not fill the parts of a model that takes a fixed number. One worker takes them all.
+    MixesRows,   ///< The same, because of the model or the loss.
+  };
+  Kind kind = InParts;
   /// What a worker without rows computes on, since it must still take part in every sum.
   int64_t stand_in_rows = 1;
   /// For the loss's sum, its count and how many were right: as `Assembly::share_power`.

@@ -59,7 +59,7 @@ class FirstUpdate {
   void look_at(const Tensor& report) {
     if (is_seen_) return;
     const std::vector<double> numbers = report.to_vector<double>();
-    const bool has_labels = numbers.size() < 3 || numbers[2] > 0, is_skipped = numbers[1] != 0;
+    const bool has_labels = numbers[2] > 0, is_skipped = numbers[1] != 0;
     is_seen_ = has_labels && !is_skipped;
     ++steps_;
     has_labels_ |= has_labels;
@@ -122,28 +122,54 @@ struct Totals {
   }
 };
 
-Totals totals_in(const Tensor& report) {
-  const std::vector<double> terms = report.to_vector<double>();
-  return {terms[0], terms[1], terms.size() > 2 ? std::optional(terms[2]) : std::nullopt};
+/// One worker's evaluation of its share of a batch.
+struct Report {
+  Tensor terms;
+  double share;
+  std::array<int, 3> share_powers;
+
+  Totals totals() const {
+    std::vector<double> parts = terms.to_vector<double>();
+    for (size_t term = 0; term < parts.size(); ++term) parts[term] *= std::pow(share, share_powers[term]);
+    return {parts[0], parts[1], parts.size() > 2 ? std::optional(parts[2]) : std::nullopt};
+  }
+};
+
+/// The rows of the data from `first` on, in its own order.
+Rows batch_at(const Dataset& dataset, int64_t first, int64_t size) {
+  return {std::min(size, dataset.size() - first),
+          [&dataset, first](int64_t begin, int64_t end) { return dataset.batch(first + begin, first + end); }};
+}
+
+Feeds columns_of(const Dataset& dataset) {
+  Feeds columns;
+  for (const Dataset::Column& column : dataset.columns()) columns.push_back({column.name, column.tensor});
+  return columns;
 }
 
 /// Over this process's rows of each batch.
 Totals evaluate_own_rows(Trainer::State& state, const Dataset& dataset, const EvaluateOptions& options) {
+  const Rows first = batch_at(dataset, 0, options.batch);
+  const Feeds sample = state.portions_of(first, Phase::Evaluate).take(first, 0);
+  state.review_targets(state.program_for(0, sample, Phase::Evaluate), columns_of(dataset), TargetReview::Everything);
+
   std::vector<Totals> totals(state.replicas.size());
   std::mutex building;
   run_at_once(totals.size(), [&](size_t replica) {
-    std::vector<Tensor> reports;  // read at the end, so that a device never waits for the host
+    std::vector<Report> reports;  // read at the end, so that a device never waits for the host
     for (int64_t row = 0; row < dataset.size() && !options.stop.stop_requested();) {
-      const int64_t count = std::min(options.batch, dataset.size() - row), first = std::exchange(row, row + count);
-      const Ints bounds = state.bounds_of(count);
-      if (bounds[replica] == bounds[replica + 1]) continue;
-      const Feeds batch = dataset.batch(first + bounds[replica], first + bounds[replica + 1]);
+      const Rows batch = batch_at(dataset, row, options.batch);
+      row += batch.count;
       std::unique_lock lock(building);
-      const WorkerProgram& program = state.program_for(replica, batch, Phase::Evaluate).program;
+      const Portions portions = state.portions_of(batch, Phase::Evaluate);
+      if (portions.count(replica) == 0) continue;
+      const Feeds feeds = portions.take(batch, replica);
+      const WorkerProgram& program = state.program_for(replica, feeds, Phase::Evaluate).program;
       lock.unlock();
-      reports.push_back(program.run(state.replicas[replica].store, batch));
+      const double share = static_cast<double>(portions.count(replica)) / static_cast<double>(batch.count);
+      reports.push_back({program.run(state.replicas[replica].store, feeds), share, portions.division.share_powers});
     }
-    for (const Tensor& report : reports) totals[replica].add(totals_in(report));
+    for (const Report& report : reports) totals[replica].add(report.totals());
   });
   for (size_t replica = 1; replica < totals.size(); ++replica) totals[0].add(totals[replica]);
   return totals[0];
@@ -164,7 +190,8 @@ bool Trainer::fit(const Feeds& data, const FitOptions& options) {
   job.agree(kFitting, identity);
   job.agree(kFitting, {{"number of epochs", std::to_string(options.epochs)},
                        {"checkpoint folder", options.checkpoint.empty() ? "none" : "one"}});
-  state.prepare({std::min(options.batch, rows), [&](int64_t begin, int64_t end) { return dataset.batch(begin, end); }});
+  state.review_targets(state.prepare(batch_at(dataset, 0, options.batch)), columns_of(dataset),
+                       TargetReview::Everything);
   if (options.epochs == 0) return true;
 
   CheckpointFolder folder(*this, state, options);

@@ -162,10 +162,15 @@ class Classification {
     return given;
   }
 
+  /// Where there is a decoder, the plain mask is the encoder's.
+  const char* mask_name() const {
+    return find_input(graph_, "decoder_input_ids") ? "decoder_attention_mask" : "attention_mask";
+  }
+
   /// Null if the batch has none.
   Value attention_mask() const {
-    const bool has_mask = find_input(graph_, "attention_mask") || is_fed(graph_, "attention_mask");
-    return has_mask ? cast(per_token("attention_mask"), DType::Bool) : Value();
+    const bool has_mask = find_input(graph_, mask_name()) || is_fed(graph_, mask_name());
+    return has_mask ? cast(per_token(mask_name()), DType::Bool) : Value();
   }
 
   /// Ignoring the last position costs less than slicing it off the logits, the step's largest tensor.
@@ -189,7 +194,7 @@ class Classification {
     if (options_.shift) return *options_.shift ? shifted(labels) : unshifted();
     const std::string tokens = tokens_input(graph_, labels_, rule.classes);
     if (tokens == target_ || (tokens.empty() && is_next_token)) return shifted(labels);
-    const Shape* mask = given_shape(graph_, "attention_mask");
+    const Shape* mask = given_shape(graph_, mask_name());
     if (tokens.empty() || (!is_next_token && mask && *mask != labels_)) return labels;
 
     rule.tokens = tokens;
@@ -297,8 +302,7 @@ Loss mse_loss(const std::string& target) {
   return {"mse(" + target + ")", terms, LossKind::Regression};
 }
 
-Loss bce_loss(const std::string& target) {
-  const BceLossOptions options;
+Loss bce_loss(const std::string& target, BceLossOptions options) {
   const auto terms = [=](Graph& graph, const Values& outputs) {
     const Value output = prediction_of(outputs, "bce"), truth = elementwise_target(widen(output), target, "bce");
     expect(graph, {TargetRule::Probability, target, "bce"});

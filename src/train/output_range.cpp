@@ -9,8 +9,8 @@
 namespace cotan {
 namespace {
 
-// What stands in for the layers' results is uniform within these bounds. The first shows how the values add up, the
-// second saturates a sigmoid, and the third outgrows any factor that a model is likely to have.
+// What stands in for the layers' results is uniform within these bounds. The first is usual, the second saturates a
+// sigmoid, and the third outgrows any factor that a model is likely to have.
 constexpr float kSpreads[] = {4, 60, 1e4};
 constexpr int64_t kEnoughSamples = 4096, kMostTrials = 256;  // at each spread
 constexpr double kRounding = 1e-3;
@@ -122,17 +122,20 @@ class Tail {
   bool may_bound_ = false, may_squash_ = false;
 };
 
-/// The least and the greatest of some numbers.
+/// The least and the greatest of some numbers. NaN is set apart, since an overflow makes it of any formula.
 struct Extent {
   double low = HUGE_VAL, high = -HUGE_VAL;
+  bool has_nan = false;
 
-  void add(const Extent& other) { *this = {std::min(low, other.low), std::max(high, other.high)}; }
+  void add(const Extent& other) {
+    *this = {std::min(low, other.low), std::max(high, other.high), has_nan || other.has_nan};
+  }
 };
 
-/// NaN is passed over: an overflow makes it of any formula.
 Value extent_of(const Value& x) {
-  const Value is_number = ~is_nan(x);
-  return stack({reduce_min(where(is_number, x, HUGE_VAL)), reduce_max(where(is_number, x, -HUGE_VAL))});
+  const Value nan = is_nan(x);
+  return stack(
+      {reduce_min(where(nan, HUGE_VAL, x)), reduce_max(where(nan, -HUGE_VAL, x)), reduce_max(cast(nan, x.dtype()))});
 }
 
 /// Runs a tail, and gives the extents of what `measure` makes of its output.
@@ -146,7 +149,10 @@ class Experiment {
     std::vector<Extent> extents(program_.output_names().size());
     for (uint32_t trial = 0; trial * samples_ < kEnoughSamples && trial < kMostTrials; ++trial) {
       const std::vector<Tensor> found = program_.run({{kKey, {trial, 1U}}, {kSpread, {spread}}});
-      for (size_t i = 0; i < found.size(); ++i) extents[i].add({found[i].data<float>()[0], found[i].data<float>()[1]});
+      for (size_t i = 0; i < found.size(); ++i) {
+        const std::span<const float> numbers = found[i].data<float>();
+        extents[i].add({numbers[0], numbers[1], numbers[2] != 0});
+      }
     }
     return extents;
   }
@@ -172,10 +178,11 @@ void find_classes(const Graph& tail, OutputRange& range) {
     for (const int64_t axis : all_axes(shape.rank())) sums.push_back(sum(probabilities, {axis}));
     return sums;
   });
-  const std::vector<Extent> sums = experiment.at(kSpreads[1]);
+  std::vector<Extent> sums = experiment.at(kSpreads[1]);
+  for (float spread = kSpreads[0]; sums[0].has_nan && spread > kRounding; spread /= 8) sums = experiment.at(spread);
   double steadiest = 1 + kSumTolerance;
   for (int64_t axis = 0; axis < shape.rank(); ++axis) {
-    const auto [low, high] = sums[axis];
+    const auto [low, high, has_nan] = sums[axis];
     if (shape[axis] < 2 || low <= 0 || low > kLargestEnsemble * range.scale || high > low * steadiest) continue;
     steadiest = high / low;
     range.class_axis = axis;

@@ -286,8 +286,10 @@ std::vector<TrainedParam> append_step(Graph& graph, const Loss& loss, const Opti
     step.apply(optimizer);
   }
   std::vector<TrainedParam> trained = step.finish();
+  std::vector<std::any> annotations = state_of(graph).annotations;  // the rules for the targets
   if (options.recompute) graph = recompute_activations(graph, cotangent.id());
   if (cooperation) graph = start_buckets_early(graph);
+  state_of(graph).annotations = std::move(annotations);
   return trained;
 }
 

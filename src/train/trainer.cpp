@@ -3,10 +3,12 @@
 #include <set>
 #include <utility>
 
+#include "cotan/parallel.h"
 #include "ir/graph_state.h"
 #include "ops/rewrite.h"
 #include "train/finite.h"
 #include "train/mode.h"
+#include "train/output_layer.h"
 #include "train/selection.h"
 #include "train/trainer_state.h"
 
@@ -45,6 +47,7 @@ Survey survey_of(const Graph& model, const TrainerOptions& options) {
   Survey survey;
   for (const Graph::Param& param : model.params()) {
     if (param.value) survey.params[param.name] = param.value;
+    survey.has_new_head |= param.note == kNewHeadNote;
   }
   if (options.lora.rank > 0) survey.adapters = choose_adapters(model, options);
   return survey;
@@ -98,7 +101,7 @@ const std::vector<InputSpec>& Trainer::State::inputs() {
 Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase phase,
                             const Cooperation* cooperation) {
   const bool training = phase != Phase::Evaluate;
-  Graph graph = build_forward(model, batch, signature, options, training);
+  Graph graph = build_forward(for_loss(model, loss.kind), batch, signature, options, training);
   std::optional<Survey> first = training && !survey ? std::optional(survey_of(graph, options)) : std::nullopt;
   if (const auto& known = first ? first : survey; known && !known->adapters.empty()) {
     graph = insert_adapters(graph, known->adapters, options);
@@ -142,17 +145,18 @@ void Trainer::State::set_variable(const std::string& name, Tensor value) {
 }
 
 const Replica::Compiled& Trainer::State::program_for(size_t replica, const Feeds& batch, Phase phase,
-                                                     int64_t whole_rows) {
+                                                     int64_t whole_rows, const Division& division) {
   std::list<Replica::Compiled>& compiled = replicas[replica].compiled;
   const auto found = std::find_if(compiled.begin(), compiled.end(), [&](const Replica::Compiled& entry) {
-    return entry.phase == phase && entry.whole_rows == whole_rows && entry.signature.matches(batch);
+    return entry.phase == phase && entry.whole_rows == whole_rows && entry.share_powers == division.share_powers &&
+           entry.signature.matches(batch);
   });
   if (found != compiled.end()) {
     compiled.splice(compiled.begin(), compiled, found);
     return compiled.front();
   }
   std::optional<Cooperation> cooperation;
-  if (group && phase != Phase::Evaluate) cooperation = {group->collective(replica), &survey->first_uses};
+  if (group && phase != Phase::Evaluate) cooperation = {group->collective(replica), &survey->first_uses, division};
   BatchSignature signature(batch);
   const Graph graph = build(batch, signature, phase, cooperation ? &*cooperation : nullptr);
   WorkerProgram program(graph, replicas[replica].session);
@@ -161,26 +165,39 @@ const Replica::Compiled& Trainer::State::program_for(size_t replica, const Feeds
   for (const Graph::Update& update : graph.updates()) updated.insert(graph.nodes()[update.param.node].name);
   std::vector<std::string> layout(updated.begin(), updated.end());
   for (const TensorType& bucket : program.buckets()) layout.push_back(to_string(bucket));
-  compiled.push_front({std::move(signature), phase, whole_rows, fingerprint(pack(layout)), std::move(program)});
+  compiled.push_front({std::move(signature), phase, whole_rows, division.share_powers, fingerprint(pack(layout)),
+                       std::move(program), target_rules(graph)});
   evict(compiled);
   return compiled.front();
 }
 
-const WorkerProgram& Trainer::State::prepare(const Rows& batch) {
+const Replica::Compiled& Trainer::State::prepare(const Rows& batch) {
   const auto turn = job.take_turn();
   if (options.accumulate > 1) assign(batch, Phase::Accumulate);
-  return assign(batch, Phase::Update)[0].compiled->program;
+  return *assign(batch, Phase::Update)[0].compiled;
 }
 
-Tensor Trainer::State::take_step(const Rows& batch, double lr, bool completes, Plan* profile) {
+void Trainer::State::review_targets(const Replica::Compiled& compiled, const Feeds& data, TargetReview::Extent extent) {
+  std::optional<bool> shifts;
+  try {
+    shifts = targets_.review(compiled.targets, data, extent);
+  } catch (const Error& error) {  // all ranks have the same data
+    throw JobError(error.kind(), error.what());
+  }
+  if (!shifts) return;
+  for (Replica& replica : replicas) replica.store.set(kShiftParam, Tensor::full({}, *shifts, DType::I32));
+}
+
+Tensor Trainer::State::take_step(const Rows& batch, double lr, bool completes, const Feeds* unreviewed, Plan* profile) {
   const auto turn = job.take_turn();
   if (!survey) prepare(batch);
   const bool updates = completes || position.pending + 1 >= options.accumulate;
   std::vector<Assignment> work = assign(batch, updates ? Phase::Update : Phase::Accumulate, lr);
+  if (unreviewed) review_targets(*work[0].compiled, *unreviewed, TargetReview::Quick);
   Tensor report;
   const auto step = [&](size_t replica) {
     auto& [feeds, share, compiled] = work[replica];
-    feeds.push_back(key_for(options.seed, position.batches, group ? group->first_worker() + replica : 0));
+    feeds.push_back(key_for(options.seed, position.batches, share < 1 ? group->first_worker() + replica : 0));
     if (updates) feeds.push_back({kLrInput, {lr}});
     if (group) feeds.push_back({kShareInput, {share}});
     Tensor own = compiled->program.run(replicas[replica].store, feeds, replica == 0 ? profile : nullptr);
@@ -210,22 +227,25 @@ Trainer::~Trainer() = default;
 StepResult Trainer::step(const Feeds& batch) {
   const double lr = state_->position.lr * state_->options.schedule.factor(steps());
   StepResult result;
-  result.report_ = state_->take_step(state_->divide(batch), lr, false);
+  result.report_ = state_->take_step(state_->divide(batch), lr, false, &batch);
   return result;
 }
 
-Plan Trainer::prepare(const Feeds& batch) { return state_->prepare(state_->divide(batch)).plan(); }
+Plan Trainer::prepare(const Feeds& batch) { return state_->prepare(state_->divide(batch)).program.plan(); }
 
 Plan Trainer::profile(const Feeds& batch) {
   const double lr = state_->position.lr * state_->options.schedule.factor(steps());
   Plan plan;
-  state_->take_step(state_->divide(batch), lr, false, &plan);
+  state_->take_step(state_->divide(batch), lr, false, &batch, &plan);
   return plan;
 }
 
 Graph Trainer::step_graph(const Feeds& batch) {
   BatchSignature signature(batch);
   Graph graph = state_->build(batch, signature, Phase::Update);
+  if (const Tensor shifts = state_->store().get(kShiftParam); shifts && find_param(graph, kShiftParam)) {
+    graph.bind(kShiftParam, shifts);
+  }
   for (const Graph::Update& update : graph.updates()) {
     const Value param = graph.value(update.param);
     graph.bind(param, state_->store().get(Name(param).text).cast(param.dtype()));
@@ -249,7 +269,10 @@ Feeds Trainer::weights() const {
   return weights;
 }
 
-Func Trainer::model() const { return state_->model.with_params(weights()); }
+Func Trainer::model() const {
+  const Func tuned = state_->model.with_params(weights());
+  return state_->survey && state_->survey->has_new_head ? for_loss(tuned, state_->loss.kind) : tuned;
+}
 
 std::vector<TrainedParam> Trainer::trained() const {
   std::vector<TrainedParam> params;

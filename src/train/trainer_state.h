@@ -10,6 +10,7 @@
 #include "train/forward.h"
 #include "train/lora.h"
 #include "train/step.h"
+#include "train/targets.h"
 
 namespace cotan {
 
@@ -19,6 +20,7 @@ struct Survey {
   std::map<std::string, Tensor> params;  ///< The model's own, as they were before training.
   std::vector<Adapter> adapters;
   FirstUses first_uses;
+  bool has_new_head = false;
   mutable std::optional<std::vector<double>> response;  ///< To a made-up batch. The first checkpoint computes it.
 
   /// Null for what is not the model's own, such as an adapter.
@@ -67,8 +69,10 @@ struct Replica {
     BatchSignature signature;
     Phase phase;
     int64_t whole_rows;  ///< NCCL wants all workers to begin a new CUDA graph together, even those whose rows stay.
+    std::array<int, 3> share_powers;
     std::string layout;  ///< A fingerprint of its buckets.
     WorkerProgram program;
+    std::vector<TargetRule> targets;
   };
 
   const Session session;
@@ -76,6 +80,19 @@ struct Replica {
   std::list<Compiled> compiled;  ///< The most recently used first.
   /// A card tells of a bad index only when a result is read, and the caller sees only the first replica's.
   Tensor unread_report;
+};
+
+/// Which rows of a batch this process's replicas take.
+struct Portions {
+  Division division;
+  Ints bounds;  ///< Where each replica's rows begin, and where the last one's end.
+
+  int64_t count(size_t replica) const { return bounds[replica + 1] - bounds[replica]; }
+  /// Its own rows, or else stand-ins.
+  Feeds take(const Rows& batch, size_t replica) const {
+    return count(replica) > 0 ? batch.take(bounds[replica], bounds[replica + 1])
+                              : batch.take(0, division.stand_in_rows);
+  }
 };
 
 /// A replica's part in one step.
@@ -90,11 +107,16 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
 
   /// The step's graph. The first one settles `survey`, and each adds to `variables` and `trained`.
   Graph build(const Feeds& batch, BatchSignature& signature, Phase phase, const Cooperation* cooperation = nullptr);
-  const Replica::Compiled& program_for(size_t replica, const Feeds& batch, Phase phase, int64_t whole_rows = 0);
+  const Replica::Compiled& program_for(size_t replica, const Feeds& batch, Phase phase, int64_t whole_rows = 0,
+                                       const Division& division = {});
   /// Compiles every program that training on such batches needs, and gives the first replica's update.
-  const WorkerProgram& prepare(const Rows& batch);
+  const Replica::Compiled& prepare(const Rows& batch);
   /// Gives the step's report. `completes` forces an update even if fewer batches than usual are accumulated.
-  Tensor take_step(const Rows& batch, double lr, bool completes, Plan* profile = nullptr);
+  /// `unreviewed` is the whole batch, if its targets have not been looked at yet.
+  Tensor take_step(const Rows& batch, double lr, bool completes, const Feeds* unreviewed = nullptr,
+                   Plan* profile = nullptr);
+  /// Checks the targets in `data` against what such a program expects, and tells it whether to shift them.
+  void review_targets(const Replica::Compiled& compiled, const Feeds& data, TargetReview::Extent extent);
 
   // Dividing the work, in workers.cpp.
 
@@ -104,8 +126,7 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
   void introduce_workers(const Rows& batch);
   /// Gives each replica its rows and its program.
   std::vector<Assignment> assign(const Rows& batch, Phase phase, double lr = 0);
-  /// Where each replica's rows begin, and where the last one's end.
-  Ints bounds_of(int64_t rows);
+  Portions portions_of(const Rows& batch, Phase phase);
   /// Gives all workers the first one's values.
   void align_workers();
   std::vector<Worker> workers() const;
@@ -147,6 +168,9 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
 
   std::optional<std::vector<InputSpec>> inputs_;
   bool is_introduced_ = false;
+  Divisions divisions_{model, loss, options};
+  bool mixes_rows_ = false;  ///< As the latest batch of several rows showed.
+  TargetReview targets_;
 };
 
 /// The model's parameters as they were before training.

@@ -47,6 +47,14 @@ std::string describe(const std::vector<double>& shares) {
   return text.empty() ? "none" : text;
 }
 
+/// Equal ones until they are settled. A batch that is not divided goes to the worker with the largest.
+std::vector<double> shares_among(size_t workers, const std::vector<double>& settled, bool divides) {
+  if (divides) return settled.empty() ? std::vector(workers, 1.0) : settled;
+  std::vector alone(workers, 0.0);
+  alone[strongest(settled)] = 1;
+  return alone;
+}
+
 }  // namespace
 
 Rows Trainer::State::divide(const Feeds& batch) {
@@ -75,17 +83,22 @@ int64_t Trainer::State::row_unit() {
 std::vector<Worker> Trainer::State::workers() const {
   if (!group) return {{.device = session().device()}};
   std::vector<Worker> all = group->workers();
-  const double total = shares.empty() ? static_cast<double>(all.size()) : std::reduce(shares.begin(), shares.end());
-  for (size_t worker = 0; worker < all.size(); ++worker)
-    all[worker].share = (shares.empty() ? 1 : shares[worker]) / total;
+  const std::vector<double> parts = shares_among(all.size(), shares, !mixes_rows_);
+  const double total = std::reduce(parts.begin(), parts.end());
+  for (size_t worker = 0; worker < all.size(); ++worker) all[worker].share = parts[worker] / total;
   return all;
 }
 
-Ints Trainer::State::bounds_of(int64_t rows) {
-  if (!group) return {0, rows};
-  const Ints all = divide_rows(rows, shares.empty() ? std::vector(group->workers().size(), 1.0) : shares, row_unit());
+Portions Trainer::State::portions_of(const Rows& batch, Phase phase) {
+  if (!group || group->workers().size() == 1) return {.bounds = {0, batch.count}};
+  const int64_t unit = row_unit();
+  const Division division = divisions_.of(batch, unit, phase != Phase::Evaluate);
+  if (phase != Phase::Evaluate && division.kind != Division::TooFewRows)
+    mixes_rows_ = division.kind == Division::MixesRows;
+  const Ints all =
+      divide_rows(batch.count, shares_among(group->workers().size(), shares, division.kind == Division::InParts), unit);
   const auto first = all.begin() + static_cast<ptrdiff_t>(group->first_worker());
-  return {first, first + std::ssize(replicas) + 1};
+  return {division, {first, first + std::ssize(replicas) + 1}};
 }
 
 void Trainer::State::introduce_workers(const Rows& batch) {
@@ -94,7 +107,9 @@ void Trainer::State::introduce_workers(const Rows& batch) {
   Feeds sample;
   std::string structure;
   job.agree(kStarting, {{"list of shares", describe(shares)}}, [&] {
-    sample = batch.take(0, std::min(even_part, batch.count));
+    const Division division = portions_of(batch, Phase::Update).division;
+    sample =
+        batch.take(0, division.kind == Division::InParts ? std::min(even_part, batch.count) : division.stand_in_rows);
     BatchSignature signature(sample);
     structure = describe_structure(build(sample, signature, Phase::Update));
   });
@@ -140,20 +155,19 @@ std::vector<Assignment> Trainer::State::assign(const Rows& batch, Phase phase, d
     return work;
   }
   if (!is_introduced_) introduce_workers(batch);
-  const Ints bounds = bounds_of(batch.count);
   const Identity place{{"number of batches so far", std::to_string(position.batches)},
                        {"learning rate", fmt::format("{}", lr)}};
   const auto require_one_layout = [](const std::string& a, const std::string& b) {
     require(a == b, "the workers' rows lead to steps that train different parameters");
   };
   const std::vector<std::string> layouts = job.meet(kStepping, place, [&] {
+    const Portions portions = portions_of(batch, phase);
     for (size_t replica = 0; replica < work.size(); ++replica) {
       auto& [feeds, share, compiled] = work[replica];
-      const int64_t begin = bounds[replica], end = bounds[replica + 1];
-      // A worker with no rows must still take part in every sum.
-      feeds = begin < end ? batch.take(begin, end) : batch.take(0, std::min(row_unit(), batch.count));
-      share = static_cast<double>(end - begin) / static_cast<double>(batch.count);
-      compiled = &program_for(replica, feeds, phase, group->workers()[0].uses_nccl ? batch.count : 0);
+      feeds = portions.take(batch, replica);
+      share = static_cast<double>(portions.count(replica)) / static_cast<double>(batch.count);
+      compiled =
+          &program_for(replica, feeds, phase, group->workers()[0].uses_nccl ? batch.count : 0, portions.division);
       require_one_layout(compiled->layout, work[0].compiled->layout);
     }
     group->expect(work[0].compiled->program.buckets());

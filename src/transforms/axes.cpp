@@ -39,14 +39,16 @@ Flows through_transpose(const Node& node) {
 }
 
 /// The masks are [B, H, queries, keys], and the rest [B, S, H, D].
-Flows through_attention(const Node& node, size_t operand, Flows flows) {
+Flows through_attention(const Node& node, size_t operand, const Shape& shape, Flows flows) {
   const auto& attention = attributes<AttentionAttributes>(node);
   if (flows.size() != 4) return flows;
-  if (operand >= attention.mask_operand() && operand < attention.key_operand()) return {flows[0], {}, {}, {}};
-  if (node.kind == OpKind::AttentionBackward) return with_link(flows, {1, 2, 3}, Mixed);
-  if (operand == 0) return with_link(with_link(flows, {1, 2}, Mixed), {3}, Lost);
-  if (operand == 1) return with_link(flows, {1, 2, 3}, Lost);
-  return with_link(with_link(flows, {2, 3}, Mixed), {1}, Lost);
+  if (operand >= attention.mask_operand() && operand < attention.key_operand()) {
+    return {flows[0], {shape[1] == node.results[0].shape[2] ? Aligned : Mixed, 2}, {}, {}};
+  }
+  if (node.kind == OpKind::AttentionBackward) return with_link(flows, {1, 3}, Mixed);
+  if (operand == 1) return with_link(flows, {1, 3}, Lost);
+  const bool is_query = operand == 0;
+  return with_link(with_link(flows, {is_query ? 1 : 3}, Mixed), {is_query ? 3 : 1}, Lost);
 }
 
 }  // namespace
@@ -101,7 +103,7 @@ Flows flow_of(const Graph& graph, const Node& node, size_t operand) {
     case OpKind::SoftmaxCrossEntropy:
     case OpKind::SoftmaxCrossEntropyBackward: return last == 0 ? Flows{{Aligned, 0}} : Flows{{Aligned, 0}, {}};
     case OpKind::Attention:
-    case OpKind::AttentionBackward: return through_attention(node, operand, kept);
+    case OpKind::AttentionBackward: return through_attention(node, operand, shape, kept);
     default: return lost;
   }
 }

@@ -127,10 +127,41 @@ TEST(Workers, DropoutDiffersBetweenThem) {
   EXPECT_EQ(std::set(kept.begin(), kept.end()), (std::set<double>{0, 1, 2}));
 }
 
-TEST(Workers, BatchNormUsesEachOnesRowsAndSavesTheMeanOfTheirStatistics) {
+TEST(Workers, FollowOneWorkerWhateverTheModelAndLossDoWithRows) {
+  using Body = std::function<Value(const Value&)>;
+  const auto expect_one_workers = [](const Func& model, const Loss& loss, const Feeds& batch, bool is_divided) {
+    Trainer several(model, loss, SGD{.lr = 0.1}, {.devices = kThree, .shares = {1, 3, 2}});
+    Trainer one(model, loss, SGD{.lr = 0.1}, {.device = Device::Cpu});
+    for (int step = 0; step < 2; ++step) EXPECT_NEAR(several.step(batch).loss(), one.step(batch).loss(), 1e-4);
+    expect_same_weights(several, one);
+    EXPECT_NEAR(several.evaluate(batch).loss, one.evaluate(batch).loss, 1e-4);
+    EXPECT_EQ(shares_of(several)[1], is_divided ? 0.5 : 1);
+  };
+  for (const Body& mixing :
+       std::vector<Body>{[](auto& x) { return cumsum(x, 0); }, [](auto& x) { return x - mean(x, {0}); },
+                         [](auto& x) { return batch_norm_layer(x, "norm"); }}) {
+    expect_one_workers(mlp(Dim("batch"), mixing), kLabels, samples(7), false);
+  }
+  const auto own = [](const Body& body) {
+    return Loss("own", [=](Graph&, const Values& out) { return body(out[0]); });
+  };
+  const Feeds inputs{samples(7)[0]};
+  expect_one_workers(mlp(), own([](auto& y) { return sum(y * y); }), inputs, true);
+  expect_one_workers(mlp(), own([](auto& y) { return mean(y * y) + sum(y.graph().find("head.w")); }), inputs, true);
+  expect_one_workers(mlp(),
+                     Loss("terms", [](Graph& g, const Values& out) { return LossTerms{sum(out[0]), g.full({}, 1)}; }),
+                     inputs, true);
+  expect_one_workers(mlp(), own([](auto& y) { return sqrt(mean(y * y)); }), inputs, false);
+  const Body contrastive = [](const Value& y) {
+    return softmax_cross_entropy_with_logits(matmul(y, transpose(y)), y.graph().iota({y.shape()[0]}));
+  };
+  expect_one_workers(mlp(), own(contrastive), inputs, false);
+}
+
+TEST(Workers, LocalBatchNormUsesEachOnesRowsAndSavesTheMeanOfTheirStatistics) {
   const Func model(
       "norm", [](Graph& g) { return batch_norm_layer(g.input("x", {Dim("batch"), 1}), "norm", {.momentum = 0.5}); });
-  Trainer trainer(model, mse_loss("x"), SGD{}, {.devices = kThree, .shares = {2, 0, 3}});
+  Trainer trainer(model, mse_loss("x"), SGD{}, {.devices = kThree, .shares = {2, 0, 3}, .local_statistics = true});
   trainer.step({{"x", Tensor({0.0F, 2.0F, 10.0F, 13.0F, 16.0F}, {5, 1})}});
   expect_near(weights_of(trainer)["norm.running_mean"], {0.5 * (0.4 * 1 + 0.6 * 13)});
   expect_near(weights_of(trainer)["norm.running_var"], {0.5 + 0.5 * (0.4 * 2 + 0.6 * 9)});

@@ -1,5 +1,6 @@
 // The primitives that place their operands in a larger result: pad and concat.
 #include "ops/family.h"
+#include "ops/open_sizes.h"
 
 namespace cotan {
 namespace {
@@ -95,6 +96,16 @@ int64_t folded_position(int64_t position, int64_t size, PadMode mode) {
   return phase < size ? phase : period - phase;
 }
 
+/// The same for `count` positions from `first` on, as arithmetic that a saved model can do at other sizes.
+Value folded_positions(Graph& graph, int64_t first, int64_t count, int64_t size, PadMode mode) {
+  const Value positions = graph.iota({count}) + first;
+  if (mode == PadMode::Edge) return minimum(maximum(positions, 0), size - 1);
+  if (mode == PadMode::Wrap) return remainder(positions, size);
+  const int64_t period = std::max<int64_t>(2 * size - 2, 1);
+  const Value phase = remainder(positions, period);
+  return minimum(phase, period - phase);
+}
+
 }  // namespace
 
 std::string describe(const PadAttributes& pad) {
@@ -153,6 +164,12 @@ Value pad(const Value& x, const Ints& before, const Ints& after, const PadOption
     if (options.mode == PadMode::Constant || added == 0) continue;
 
     check(stop > start, "axis {} is empty, so there is nothing to repeat", axis);
+    if (sizes_are_open()) {
+      const int64_t count = size + front + back;
+      result =
+          gather(result, folded_positions(x.graph(), -padding.before[axis], count, stop - start, options.mode), axis);
+      continue;
+    }
     check_table("pad", size + front + back);
     Ints positions;
     for (int64_t at = -padding.before[axis]; at < stop - start + padding.after[axis]; ++at) {
@@ -161,7 +178,7 @@ Value pad(const Value& x, const Ints& before, const Ints& after, const PadOption
     result = resample(result, axis, positions, {}, 1);
   }
   const bool adds_nothing = padding.before == padding.interior && padding.after == padding.interior;
-  if (options.mode != PadMode::Constant || adds_nothing) return result;
+  if (options.mode != PadMode::Constant || (adds_nothing && !sizes_are_open())) return result;
   return emit(OpKind::Pad, {result}, make_attributes(padding));
 }
 

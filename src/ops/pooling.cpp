@@ -1,5 +1,8 @@
 // The windowed reductions, and the pools that are made of them.
+#include <utility>
+
 #include "ops/family.h"
+#include "ops/open_sizes.h"
 #include "ops/window.h"
 
 namespace cotan {
@@ -139,6 +142,20 @@ Pool make_pool(const Value& x, const PoolOptions& options, bool counts_padding, 
   return pool;
 }
 
+/// The product of a pool's counts, in a form that a saved model can compute at other sizes.
+Value counted_in_graph(const Value& x, const PoolOptions& options, WindowAttributes window) {
+  const DType dtype = accumulator_type(x.dtype());
+  const bool skips_padding = !options.count_padding && std::ranges::any_of(options.padding, std::identity());
+  if (!skips_padding && !options.ceil_mode) return x.graph().full({}, Shape(window.window).element_count(), dtype);
+  Ints sizes = x.shape().with(0, 1).with(1, 1).to_vector();
+  const WindowAttributes asked = make_window(window.window, {}, options.padding, {}, Check("avgpool", x));
+  for (int axis = 0; options.count_padding && axis < window.spatial_rank(); ++axis) {
+    sizes[axis + 2] += std::exchange(window.before[axis], 0) + asked.after[axis];
+    window.after[axis] -= asked.after[axis];
+  }
+  return emit(OpKind::WindowSum, {x.graph().full(sizes, 1, dtype)}, make_attributes(window));
+}
+
 Values emit_maxpool(const Value& x, const PoolOptions& options) {
   return emit_all(OpKind::MaxPool, {x}, make_attributes(make_pool(x, options, false, Check("maxpool", x)).window));
 }
@@ -198,6 +215,7 @@ Value maxpool2d_backward(const Value& x, const Value& dy, const PoolOptions& opt
 Value avgpool(const Value& x, const PoolOptions& options) {
   const Pool pool = make_pool(x, options, options.count_padding, Check("avgpool", x));
   const Value total = emit(OpKind::WindowSum, {widen(x)}, make_attributes(pool.window));
+  if (sizes_are_open()) return cast(total / counted_in_graph(x, options, pool.window), x.dtype());
   Value divisor = x.graph().full({}, 1, total.dtype());
   for (int axis = 0; axis < pool.window.spatial_rank(); ++axis) {
     const Tensor counts(pool.counts[axis], {std::ssize(pool.counts[axis])});

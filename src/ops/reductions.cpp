@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ops/family.h"
+#include "ops/open_sizes.h"
 
 namespace cotan {
 namespace {
@@ -244,11 +245,15 @@ Value reduce_min(const Value& x, const Ints& axes, ReduceOptions options) {
 }
 
 Value mean(const Value& x, const Ints& axes, ReduceOptions options) {
+  const Ints sorted = Check("mean", x).axes(axes, x.rank());
   int64_t count = 1;
-  for (const int64_t axis : Check("mean", x).axes(axes, x.rank())) count *= x.shape()[axis];
+  for (const int64_t axis : sorted) count *= x.shape()[axis];
   // Neither the sum nor the count need fit a narrow type.
   const bool is_narrow_integer = is_integer(x.dtype()) && size_of(x.dtype()) < 8;
-  return cast(sum(is_narrow_integer ? cast(x, DType::I64) : widen(x), axes, options) / count, x.dtype());
+  const Value wide = is_narrow_integer ? cast(x, DType::I64) : widen(x);
+  const Value average = sum(wide, axes, options) / count;
+  if (is_float(x.dtype())) note_call(average, {BuilderCall::Kind::Mean, wide.id(), sorted});
+  return cast(average, x.dtype());
 }
 
 Value sum(const Value& x) { return sum(x, all_axes(x.rank())); }

@@ -1,5 +1,6 @@
 // The primitives that only rearrange: reshape, transpose, broadcast, slice and reverse.
 #include "ops/family.h"
+#include "ops/open_sizes.h"
 
 namespace cotan {
 namespace {
@@ -142,10 +143,11 @@ Op reverse_op() {
 }
 
 Value slice_forward(const Value& x, int64_t axis, int64_t start, int64_t count, int64_t step) {
-  if (count == x.shape()[axis]) return x;
+  const bool as_asked = sizes_are_open();
+  if (count == x.shape()[axis] && !as_asked) return x;
   SliceAttributes range{Ints(x.rank()), Ints(x.rank(), 1)};
-  range.start[axis] = count == 0 ? 0 : start;
-  range.step[axis] = count <= 1 ? 1 : step;
+  if (count > 0 || as_asked) range.start[axis] = std::min(start, x.shape()[axis]);
+  if (count > 1 || as_asked) range.step[axis] = step;
   return emit(OpKind::Slice, {x}, make_attributes(range), {{x.shape().with(axis, count), x.dtype()}});
 }
 
@@ -204,16 +206,15 @@ Value squeeze(const Value& x, const Ints& axes) {
     check(sizes[*axis] == 1, "axis {} of {} is not of size 1", *axis, x.shape());
     sizes.erase(sizes.begin() + *axis);
   }
-  return reshape_to(x, sizes);
+  return note_call(reshape_to(x, sizes), {BuilderCall::Kind::Squeeze, x.id(), sorted});
 }
 
 Value unsqueeze(const Value& x, const Ints& axes) {
   const Check check("unsqueeze", x);
+  const Ints sorted = check.axes(axes, x.rank() + static_cast<int>(axes.size()));
   Ints sizes = x.shape().to_vector();
-  for (const int64_t axis : check.axes(axes, x.rank() + static_cast<int>(axes.size()))) {
-    sizes.insert(sizes.begin() + axis, 1);
-  }
-  return reshape_to(x, sizes);
+  for (const int64_t axis : sorted) sizes.insert(sizes.begin() + axis, 1);
+  return note_call(reshape_to(x, sizes), {BuilderCall::Kind::Unsqueeze, x.id(), sorted});
 }
 
 Value transpose(const Value& x, const Ints& order) {
@@ -251,14 +252,17 @@ Value slice(const Value& x, int64_t axis, const Range& range) {
   const Check check("slice", x);
   axis = check.axis(axis, x.rank());
   check(range.step != 0, "the step is 0");
-  const int64_t size = x.shape()[axis], step = std::clamp(range.step, -size - 1, size + 1);
+  constexpr int64_t kUsualSteps = 1 << 16;  // stay as they are; a longer one is cut so that no sum overflows
+  const int64_t size = x.shape()[axis], longest = std::max(size + 1, kUsualSteps);
+  const int64_t step = std::clamp(range.step, -longest, longest);
   const int64_t lowest = step > 0 ? 0 : -1, highest = size + lowest;
   const auto settle = [&](std::optional<int64_t> bound, int64_t absent) {
     return bound ? std::clamp(*bound < 0 ? *bound + size : *bound, lowest, highest) : absent;
   };
   if (step > 0) {
     const int64_t start = settle(range.start, lowest), stop = settle(range.stop, highest);
-    return slice_forward(x, axis, start, std::max<int64_t>(stop - start + step - 1, 0) / step, step);
+    const Value part = slice_forward(x, axis, start, std::max<int64_t>(stop - start + step - 1, 0) / step, step);
+    return note_call(part, {BuilderCall::Kind::Slice, x.id(), {axis}, range});
   }
   const int64_t start = settle(range.start, highest), stop = settle(range.stop, lowest);
   const int64_t count = std::max<int64_t>(start - stop - step - 1, 0) / -step;

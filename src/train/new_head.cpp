@@ -3,6 +3,7 @@
 
 #include "ir/graph_state.h"
 #include "ops/building.h"
+#include "ops/open_sizes.h"
 #include "train/mode.h"
 #include "train/output_layer.h"
 
@@ -100,8 +101,9 @@ Func with_new_head(const Func& model, int64_t classes, HeadOptions options) {
             const Value features = features_of_final_layer(output);
             const Value pooled = pool(features ? features : output, attention_mask(graph, inputs), options.pooling);
             const Value logits = linear_head(pooled, head_name(output), classes, options.seed);
-            graph.add_output(features ? name : "logits",
-                             features ? activate(logits, logits_of(output).activation) : logits);
+            const Value scores = features ? activate(logits, logits_of(output).activation) : logits;
+            graph.add_output(features ? name : "logits", scores);
+            state_of(graph).annotations.emplace_back(SizeFreeWrapper{{{scores.id(), scores.rank() - 1}}});
           }};
 }
 

@@ -6,7 +6,7 @@
 #include "ops/building.h"
 #include "ops/rewrite.h"
 #include "transforms/differentiate.h"
-#include "transforms/passes.h"
+#include "transforms/transformable.h"
 
 namespace cotan {
 namespace {
@@ -162,7 +162,7 @@ std::string fresh_name(const Graph& graph, std::string_view stem, std::string_vi
 }
 
 Graph grad_with_loss(const Graph& graph, const Names& wrt, const GradOptions& options) {
-  Graph result = raise(simplify(graph));
+  Graph result = transformable(graph);
   const Value output = differentiated_output(result, options);
   const Values sources = differentiable_sources(result, wrt);
   const Value cotangent = result.input(fresh_name(result, "d_output"), output.shape(), output.dtype(), {.fill = 1});

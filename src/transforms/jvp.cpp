@@ -5,6 +5,7 @@
 #include "ops/rewrite.h"
 #include "transforms/differentiate.h"
 #include "transforms/passes.h"
+#include "transforms/transformable.h"
 
 namespace cotan {
 namespace {
@@ -37,7 +38,7 @@ Value custom_tangent(const Application& op, const Values& tangents) {
 
 /// Adds tangent inputs for `wrt`, and tangent outputs for the float outputs from `first_output` on.
 Graph push_forward(const Graph& graph, const Names& wrt, size_t first_output) {
-  Graph result = expose_primitives(raise(simplify(graph)), wrt);
+  Graph result = expose_primitives(transformable(graph), wrt);
   ValueMap<Value> tangents(result);
   const auto end = static_cast<uint32_t>(result.nodes().size());
   for (const Value& source : differentiable_sources(result, wrt)) {

@@ -3,7 +3,7 @@
 #include "ir/graph_state.h"
 #include "ops/family.h"
 #include "transforms/differentiate.h"
-#include "transforms/passes.h"
+#include "transforms/transformable.h"
 
 namespace cotan {
 namespace {
@@ -69,7 +69,7 @@ RewriteRule batching_rule(const Graph& source, int64_t size) {
 
 Graph vmap(const Graph& graph, const Names& mapped, int64_t size) {
   require(size >= 0, "vmap: the size is {}", size);
-  const Graph source = raise(simplify(graph));  // with another axis, a spelled-out composite is harder to recognise
+  const Graph source = transformable(graph);  // with another axis, a spelled-out composite is harder to recognise
   std::vector<bool> is_listed(source.nodes().size());
   for (const Name& name : mapped) is_listed[find_source(source, name).id().node] = true;
 

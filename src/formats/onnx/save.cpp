@@ -1,6 +1,6 @@
 // Saves a Func or a Graph as ONNX.
 #include "cotan/onnx.h"
-#include "formats/onnx/export/exporter.h"
+#include "formats/onnx/export/conversion.h"
 #include "formats/onnx/writer.h"
 #include "ir/fail.h"
 
@@ -10,7 +10,7 @@ namespace {
 template <class Program>
 onnx::Model convert(const Program& program) {
   try {
-    return onnx::to_model(onnx::take_samples(program));
+    return onnx::to_model(program);
   } catch (const Error& error) {
     fail(error.kind(), "\"{}\" cannot be saved as ONNX: {}", program.name(), error.what());
   }

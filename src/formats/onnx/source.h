@@ -1,6 +1,7 @@
 // An opened model, and the record that each build of it leaves for `save_onnx`.
 #pragma once
 
+#include <mutex>
 #include <unordered_map>
 
 #include "cotan/graph.h"
@@ -8,13 +9,33 @@
 
 namespace cotan::onnx {
 
-/// Never changes once it is opened, and is shared by every signature and thread.
+/// The inputs' shapes in the first build that succeeded. A file does not say which sizes it accepts, and saving needs
+/// to know of some.
+class AcceptedShapes {
+ public:
+  using Shapes = std::map<std::string, Shape>;
+  void offer(Shapes shapes) const {
+    const std::lock_guard lock(mutex_);
+    if (shapes_.empty()) shapes_ = std::move(shapes);
+  }
+  Shapes get() const {
+    const std::lock_guard lock(mutex_);
+    return shapes_;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  mutable Shapes shapes_;
+};
+
+/// Shared by every signature and thread. But for `accepted`, it never changes once it is opened.
 struct Source {
   std::string origin;  ///< The path, for errors.
   Model file;
   GraphDef graph;  ///< The file's graph, with its functions inlined.
   std::unordered_map<std::string, ParamOptions> parameters;
   std::vector<const StoredTensor*> weights;  ///< The tensors of `graph` that are parameters.
+  AcceptedShapes accepted;
 };
 
 /// In `GraphState::annotations`: one build of an imported model.
@@ -22,12 +43,13 @@ struct ImportRecord {
   std::shared_ptr<const Source> source;
   uint32_t first_node = 0;  ///< The build added the nodes from here up to `end_node`.
   uint32_t end_node = 0;
+  size_t callers = 0;  ///< How many `Func::call`s enclosed the build.
   /// The value of each tensor of the main graph. An input's may come from before the build.
   std::unordered_map<std::string_view, ValueId> values;
 };
 
-/// In `GraphState::annotations`, put there before a build: only the inputs, parameters and outputs' names matter.
-/// The outputs are then placeholders, so that a model can be saved without knowing sizes that it accepts.
+/// In `GraphState::annotations`, put there before a build: only the inputs, parameters and tensors' names matter.
+/// What nodes compute is then a placeholder, so that a model can be saved without knowing sizes that it accepts.
 struct InterfaceOnly {};
 
 }  // namespace cotan::onnx

@@ -175,6 +175,12 @@ TEST(SaveOnnx, AFoldedCausalMaskIsComputedAgain) {
   expect_saved_alike(model.value_and_grad({"x"}), sequences());
 }
 
+TEST(SaveOnnx, ASliceTakesWhatAnAxisHas) {
+  const Func model("front", [](Graph& graph) { return mean(exp(slice(graph.input("x", {Dim("n")}), 0, {0, 512}))); });
+  expect_saved_alike(model, {{"x", Tensor::normal({5}, 1)}});
+  expect_saved_alike(model.grad({"x"}), {{"x", Tensor::normal({600}, 1)}});
+}
+
 TEST(SaveOnnx, EveryPrimitiveHasASpelling) {
   Graph graph;
   const Value x = graph.input("x", {2, 3, 6}), size = abs(x) + 0.5, whole = cast(x * 9, DType::I32);
@@ -212,12 +218,7 @@ TEST(SaveOnnx, WhatAFileCannotHoldIsRefused) {
   };
   EXPECT_TRUE(refuses("other sizes", [](const Value& x) { return x.shape()[0] % 2 == 0 ? exp(x) : sin(x); }));
   EXPECT_TRUE(refuses("dynamic axis", [](const Value& x) { return x * std::log(x.shape()[0]); }));
-  EXPECT_TRUE(refuses("dynamic ax", [](const Value& x) { return exp(slice(x, 0, {0, 512})); }));
   EXPECT_TRUE(refuses("decide a shape", [](const Value& x) { return known_value(sum(x)).item<float>() > 0 ? x : -x; }));
-
-  const Func front("front",
-                   [](Graph& graph) { return mean(slice(graph.input("x", {Dim("n"), Dim("m")}), 1, {0, 8})); });
-  EXPECT_TRUE(fails_with("[1,8]", [&] { load_onnx(to_onnx(front)).run({{"x", Tensor::zeros({1, 5})}}); }));
 
   Graph graph;
   const Value count = graph.param("count", {1});

@@ -9,14 +9,16 @@ namespace {
 constexpr size_t kSmallConstantBytes = 128;  // covers scalars, shapes and pads
 
 /// The ops that the exporter writes and opset 7 lacks, or has with other inputs.
-constexpr std::pair<std::string_view, int64_t> kFirstOpsets[] = {
-    {"Expand", 8},     {"ConstantOfShape", 9}, {"Erf", 9},
-    {"Sign", 9},       {"Where", 9},           {"Mod", 10},
-    {"Slice", 10},     {"BitShift", 11},       {"CumSum", 11},
-    {"Equal", 11},     {"GatherElements", 11}, {"Pad", 11},
-    {"Range", 11},     {"Round", 11},          {"ScatterElements", 11},
-    {"TopK", 11},      {"BitwiseAnd", 18},     {"BitwiseNot", 18},
-    {"BitwiseOr", 18}, {"BitwiseXor", 18}};
+constexpr std::pair<std::string_view, int64_t> kFirstOpsets[] = {{"Expand", 8},      {"ConstantOfShape", 9},
+                                                                 {"Erf", 9},         {"Sign", 9},
+                                                                 {"Where", 9},       {"Mod", 10},
+                                                                 {"BitShift", 11},   {"CumSum", 11},
+                                                                 {"Equal", 11},      {"GatherElements", 11},
+                                                                 {"Pad", 11},        {"Range", 11},
+                                                                 {"Round", 11},      {"ScatterElements", 11},
+                                                                 {"TopK", 11},       {"BitwiseAnd", 18},
+                                                                 {"BitwiseNot", 18}, {"BitwiseOr", 18},
+                                                                 {"BitwiseXor", 18}};
 
 }  // namespace
 

@@ -2,18 +2,14 @@
 // a standard op, or rewritten in simpler ops that are then written in turn.
 #include "formats/onnx/export/exporter.h"
 
-#include "formats/onnx/export/splice.h"
+#include "formats/onnx/export/alignment.h"
+#include "formats/onnx/export/header.h"
 #include "formats/onnx/export/standard_ops.h"
 #include "formats/onnx/untrained.h"
 #include "ir/graph_state.h"
-#include "transforms/passes.h"
 
 namespace cotan::onnx {
 namespace {
-
-constexpr int64_t kOpset = 20;  // the first with Gelu; ONNX Runtime has had it since 1.17
-constexpr int64_t kIrVersion = 9;
-constexpr int64_t kIrWithoutListedInitializers = 4;
 
 using Key = std::vector<ValueId>;
 
@@ -23,129 +19,61 @@ Key key_of(const Sampled& value) {
   return key;
 }
 
-[[noreturn]] void fail_on_structure(const std::string& what) {
-  fail(ErrorKind::Unsupported,
-       "{}: the model builds other nodes for other sizes of its dynamic axes; fix the sizes first, with `graph(feeds)` "
-       "or --shape",
-       what);
-}
-
-/// Thrown where only the large sample's constants were too large to fold, so that it cannot be compared.
-struct LargeSampleDiffers {};
-
-bool is_made_up(const Value& value) {
-  return value.node().kind >= OpKind::Constant && value.node().kind <= OpKind::Iota;
-}
-
-/// Simplifying folds constants only up to some size, so a value may be one node in some samples and many in others.
-bool is_partly_folded(const Sampled& value) {
-  const size_t count = std::count_if(value.begin(), value.end(), is_made_up);
-  return count > 0 && count < value.size();
-}
-
-std::vector<const ImportRecord*> records_of(const Graph& graph) {
-  std::vector<const ImportRecord*> records;
-  for (const std::any& annotation : state_of(graph).annotations) {
-    if (const auto* record = std::any_cast<ImportRecord>(&annotation)) records.push_back(record);
-  }
-  return records;
-}
-
-bool is_imported_input(const Graph& graph, const std::string& name) {
-  const ValueId id = find_source(graph, name).id();
-  for (const ImportRecord* record : records_of(graph)) {
-    for (const ValueInfo& input : record->source->graph.inputs) {
-      const auto found = record->values.find(input.name);
-      if (found != record->values.end() && found->second == id) return true;
-    }
-  }
-  return false;
-}
-
-/// Whether the graph is one imported model, with its own inputs and outputs.
-bool is_whole_import(const Graph& graph) {
-  const std::vector<const ImportRecord*> records = records_of(graph);
-  if (records.size() != 1 || records[0]->first_node != 0) return false;
-  const ImportRecord& record = *records[0];
-  const auto is_same = [&](const Graph::Output& output, const ValueInfo& own) {
-    return output.name == own.name && record.values.at(own.name) == output.id;
+/// Throws `Unlike` unless all have the same inputs and outputs, and call the same imported models.
+void require_same_outline(const std::vector<Graph>& graphs) {
+  const auto outline = [](const Graph& graph) {
+    Strings calls;
+    for (const ImportRecord* record : records_of(graph))
+      calls.push_back(fmt::format("{} {}", record->source->origin, record->source->graph.nodes.size()));
+    return std::array{names_of(graph.inputs()), names_of(graph.outputs()), calls};
   };
-  const std::vector<ValueInfo>& outputs = record.source->graph.outputs;
-  return record.end_node == graph.nodes().size() &&
-         std::equal(graph.outputs().begin(), graph.outputs().end(), outputs.begin(), outputs.end(), is_same);
+  require_alike(
+      graphs.size(), [&](size_t sample) { return outline(graphs[sample]) == outline(graphs[0]); },
+      [] { return "its inputs, outputs and calls"; });
+}
+
+std::deque<Splice> make_splices(const std::vector<Graph>& graphs) {
+  std::deque<Splice> splices;
+  for (size_t call = 0; call < records_of(graphs[0]).size(); ++call) {
+    std::vector<const ImportRecord*> records;
+    for (const Graph& graph : graphs) records.push_back(records_of(graph)[call]);
+    splices.emplace_back(records, graphs);
+  }
+  return splices;
 }
 
 class Exporter {
  public:
-  explicit Exporter(const Samples& samples)
-      : samples_(samples),
-        splices_(make_splices(samples)),
-        model_(make_header()),
+  Exporter(const std::vector<Graph>& graphs, const Interface& interface)
+      : graphs_(graphs),
+        interface_(interface),
+        splices_(make_splices(graphs)),
+        model_(make_header(splices_, graphs[0].name())),
         out_(model_.graph, model_.opsets.at("")) {}
 
-  Model run() && {
-    const Graph& graph = samples_.graphs[0];
+  Draft run() && {
+    const Graph& graph = graphs_[0];
     for (const Graph::Input& input : graph.inputs()) add_input(input);
     std::vector<bool> is_free;  // an output may be an input, or repeat another
     for (const Graph::Output& output : graph.outputs()) is_free.push_back(out_.claim(output.name) == output.name);
+    for (const Guard& guard : interface_.guards) add_guard(guard);
+    bool keeps_an_output = false;
     for (size_t i = 0; i < is_free.size(); ++i) {
-      if (Splice* splice = home_of_output(i); splice && is_free[i])
-        splice->rename(graph.outputs()[i].name, graph.outputs()[i].name);
+      const std::string& name = graph.outputs()[i].name;
+      keeps_an_output = keeps_an_output || declared_in_file(&GraphDef::outputs, name, output(i));
+      if (Splice* splice = home_of_output(i); splice && is_free[i]) splice->rename(name, name);
     }
     for (size_t i = 0; i < is_free.size(); ++i) add_output(i, is_free[i]);
     out_.apply_output_names();
     if (splices_.size() == 1 && keeps_file_inputs_) splices_[0].copy_value_infos(model_.graph);
-    return std::move(model_);
+    if (has_new_layer_ && !keeps_an_output) drop_class_names(model_);
+    return {std::move(model_), std::move(assumptions_)};
   }
 
  private:
-  static std::deque<Splice> make_splices(const Samples& samples) {
-    std::vector<std::vector<const ImportRecord*>> calls(records_of(samples.graphs[0]).size());
-    for (const Graph& graph : samples.graphs) {
-      const std::vector<const ImportRecord*> records = records_of(graph);
-      if (records.size() != calls.size() || graph.outputs().size() != samples.graphs[0].outputs().size())
-        fail_on_structure(graph.name());
-      for (size_t i = 0; i < calls.size(); ++i) calls[i].push_back(records[i]);
-    }
-    std::deque<Splice> splices;
-    for (const auto& records : calls) splices.emplace_back(records, samples);
-    return splices;
-  }
-
-  /// Everything but the graph's contents.
-  Model make_header() const {
-    Model model{.ir_version = kIrVersion, .producer = "cotan", .graph = {.name = samples_.graphs[0].name()}};
-    if (!splices_.empty()) {
-      const Model& first = splices_[0].file();
-      model = {.producer = first.producer,
-               .graph = {.name = first.graph.name, .other_fields = first.graph.other_fields},
-               .other_fields = first.other_fields};
-    }
-    for (const Splice& splice : splices_) {
-      model.ir_version = std::max({model.ir_version, splice.file().ir_version, kIrWithoutListedInitializers});
-      for (const auto& [domain, version] : splice.file().opsets) {
-        const int64_t settled = model.opsets.emplace(domain, version).first->second;
-        if (settled != version) fail(ErrorKind::Unsupported, "it joins models of opsets {} and {}", settled, version);
-      }
-      for (const FunctionDef& function : splice.file().functions) add_function(model, function);
-    }
-    model.opsets.emplace("", kOpset);
-    return model;
-  }
-
-  static void add_function(Model& model, const FunctionDef& function) {
-    for (const FunctionDef& other : model.functions) {
-      if (other.encoded == function.encoded) return;
-      if (other.name == function.name && other.domain == function.domain && other.overload == function.overload) {
-        fail(ErrorKind::Unsupported, "it joins models with different functions called \"{}\"", function.name);
-      }
-    }
-    model.functions.push_back(function);
-  }
-
   Sampled sample(const std::function<ValueId(const Graph&)>& find) const {
     Sampled value;
-    for (const Graph& graph : samples_.graphs) value.push_back(graph.value(find(graph)));
+    for (const Graph& graph : graphs_) value.push_back(graph.value(find(graph)));
     return value;
   }
 
@@ -160,40 +88,41 @@ class Exporter {
     return nullptr;
   }
 
-  /// An axis that varies takes the name of the input's axis that varies alike.
-  ValueInfo describe(const std::string& name, const Sampled& value) const {
-    ValueInfo info{name, ValueInfo::Kind::Tensor, to_element_type(value[0].dtype()), Dims()};
-    for (int64_t axis = 0; axis < value[0].rank(); ++axis) {
-      const Series sizes = series_of(shapes_of(value), axis);
-      const auto named = axis_names_.find(sizes);
-      info.shape->push_back(is_constant(sizes) ? Dim(sizes[0]) : Dim(named == axis_names_.end() ? "" : named->second));
-    }
-    return info;
+  Sampled input(const std::string& name) const {
+    return sample([&](const Graph& graph) { return find_source(graph, name).id(); });
   }
 
-  void add_input(const Graph::Input& input) {
-    const Sampled value = sample([&](const Graph& graph) { return find_source(graph, input.name).id(); });
+  void add_input(const Graph::Input& declared) {
+    const Sampled value = input(declared.name);
     const Shapes shapes = shapes_of(value);
-    ValueInfo info = describe(input.name, value);
-    for (const InputSpec& spec : samples_.inputs) {
-      if (spec.name == input.name && !input.fill) info.shape = spec.shape;
-    }
-    for (int64_t axis = 0; axis < value[0].rank(); ++axis) {
-      // Only an imported file's own nodes are known to work at other sizes of an axis that the samples did not vary.
-      if (splices_.empty() && is_constant(series_of(shapes, axis))) (*info.shape)[axis] = shapes[0][axis];
-      // Axes that the samples cannot tell apart leave each other unnamed.
-      const std::string& name = (*info.shape)[axis].name;
-      if (auto [entry, is_new] = axis_names_.emplace(series_of(shapes, axis), name); entry->second != name)
-        entry->second.clear();
-    }
-    const ValueInfo* own = declared_in_file(&GraphDef::inputs, input.name, value);
+    const ValueInfo info{declared.name, ValueInfo::Kind::Tensor, to_element_type(value[0].dtype()),
+                         interface_.inputs.at(declared.name)};
+    const ValueInfo* own = declared_in_file(&GraphDef::inputs, declared.name, value);
     const bool is_as_in_file = own && own->shape && to_string(*own->shape) == to_string(*info.shape);
     keeps_file_inputs_ = keeps_file_inputs_ && is_as_in_file;
     model_.graph.inputs.push_back(is_as_in_file ? *own : info);
     // An input that has an initializer is optional.
-    if (input.fill && is_constant(shapes))
-      out_.add_initializer(input.name, Tensor::full(shapes[0], *input.fill, value[0].dtype()));
-    record(value, {out_.claim(input.name), shapes});
+    if (declared.fill && std::ranges::none_of(*info.shape, &Dim::is_dynamic))
+      out_.add_initializer(declared.name, Tensor::full(shapes[0], *declared.fill, value[0].dtype()));
+    record(value, {out_.claim(declared.name), shapes});
+  }
+
+  /// Passes the input through a reshape that fails unless the axis has the size that it may have.
+  void add_guard(const Guard& guard) {
+    const Sampled value = input(guard.place.input);
+    const auto* partner = std::get_if<Guard::Place>(&guard.bound);
+    out_.set_prefix(
+        partner ? fmt::format("{}/axis_{}_must_be_that_of_{}/", guard.place.input, guard.place.axis, partner->input)
+                : fmt::format("{}/axis_{}_must_be_at_most_{}/", guard.place.input, guard.place.axis,
+                              std::get<int64_t>(guard.bound)));
+    const std::string size = partner ? sizes_.size_of(partner->input, partner->axis)
+                                     : out_.add("Min", {sizes_.size_of(guard.place.input, guard.place.axis),
+                                                        out_.integers({std::get<int64_t>(guard.bound)})});
+    // A 0 keeps an axis. In a shape made by Concat, runtimes would replace the one unknown entry by -1.
+    Ints place(value[0].rank());
+    place[guard.place.axis] = 1;
+    const std::string shape = out_.add("Mul", {size, out_.integers(place)});
+    record(value, {out_.add("Reshape", {full(value), shape}), shapes_of(value)});
   }
 
   Sampled output(size_t index) const {
@@ -202,7 +131,7 @@ class Exporter {
 
   /// The call that has this output under its very name, computed by a node.
   Splice* home_of_output(size_t index) {
-    const std::string& name = samples_.graphs[0].outputs()[index].name;
+    const std::string& name = graphs_[0].outputs()[index].name;
     for (Splice& splice : splices_) {
       if (splice.has(name, output(index)) && splice.computes(name)) return &splice;
     }
@@ -210,7 +139,7 @@ class Exporter {
   }
 
   void add_output(size_t index, bool is_free) {
-    const std::string& name = samples_.graphs[0].outputs()[index].name;
+    const std::string& name = graphs_[0].outputs()[index].name;
     const Sampled value = output(index);
     std::string saved;
     if (Splice* splice = home_of_output(index)) {
@@ -225,7 +154,14 @@ class Exporter {
       out_.name_output(saved, name);
     }
     const ValueInfo* own = keeps_file_inputs_ ? declared_in_file(&GraphDef::outputs, name, value) : nullptr;
-    model_.graph.outputs.push_back(own && own->shape ? *own : describe(name, value));
+    model_.graph.outputs.push_back(own && own->shape ? *own : describe_output(name, value));
+  }
+
+  ValueInfo describe_output(const std::string& name, const Sampled& value) const {
+    if (const auto dims = interface_.outputs.find(name); dims != interface_.outputs.end())
+      return {name, ValueInfo::Kind::Tensor, to_element_type(value[0].dtype()), dims->second};
+    const ValueInfo* noted = declared_in_file(&GraphDef::value_infos, name, value);
+    return noted ? *noted : ValueInfo{name};
   }
 
   void record(const Sampled& value, Written written) {
@@ -253,10 +189,12 @@ class Exporter {
 
   void write_param(const Sampled& value) {
     const std::string& name = value[0].node().name;
-    const Graph::Param& param = *find_param(samples_.graphs[0], name);
+    const Graph::Param& param = *find_param(graphs_[0], name);
     const Tensor& data = param.value;
     require(static_cast<bool>(data), "parameter \"{}\" has no value", name);
-    if (!is_constant(shapes_of(value))) fail_on_structure(describe_node(value[0].node()));
+    require_alike(value, [&](const Value& each) { return each.shape() == value[0].shape(); });
+    const auto has_it = [&](const Splice& splice) { return splice.has_parameter(name); };
+    has_new_layer_ = has_new_layer_ || (value[0].rank() >= 2 && std::ranges::none_of(splices_, has_it));
     const std::string saved = out_.claim(name);
     out_.add_initializer(saved, data);
     if (!param.trainable) mark_untrained(model_.graph.initializers.back(), param.note);
@@ -282,32 +220,16 @@ class Exporter {
     return results[value[0].id().result];
   }
 
-  static std::vector<Sampled> operands_of(const Sampled& value) {
-    const Node& first = value[0].node();
-    std::vector<Sampled> operands(first.operands.size());
-    for (const Value& each : value) {
-      const Node& node = each.node();
-      const bool is_alike = node.kind == first.kind || (is_made_up(each) && is_made_up(value[0]));
-      const bool is_same_source = first.kind > OpKind::Parameter || node.name == first.name;
-      if (!is_alike || !is_same_source || node.operands.size() != operands.size() || each.rank() != value[0].rank() ||
-          each.id().result != value[0].id().result) {
-        fail_on_structure(describe_node(first));
-      }
-      for (size_t i = 0; i < operands.size(); ++i) operands[i].push_back(each.graph().value(node.operands[i]));
-    }
-    return operands;
-  }
-
-  void write_standard(const Sampled& value, const std::vector<Sampled>& operands) {
+  void write_with(Written (*writer)(const Export&), const Sampled& value, const std::vector<Sampled>& operands) {
     const Node& node = value[0].node();
-    Export op{out_, sizes_, value};
+    Export op{out_, sizes_, value, operands};
     for (const Sampled& operand : operands) {
       const Written* written = op.operands.emplace_back(&written_.at(key_of(operand)));
       sizes_.offer(written->name, written->shapes);
     }
     out_.set_prefix(node.name.empty() ? "" : node.name + "/");
     try {
-      record(value, write_node(op));
+      record(value, writer(op));
     } catch (const Error& error) {
       fail(error.kind(), "{}: {}", describe_node(node), error.what());
     }
@@ -321,29 +243,35 @@ class Exporter {
                    [&](const Sampled& need) { return !written_.contains(key_of(need)); });
       return pending.size() == waiting;
     };
+    const auto write_as = [&](const Sampled& same) {
+      if (are_ready({same})) record(value, written_.at(key_of(same)));
+    };
     for (Splice& splice : splices_) {
-      const std::string* name = splice.name_of(value);
-      if (!name) continue;
-      if (are_ready(sources_of(splice, *name))) record(value, {copy(splice, *name), shapes_of(value)});
+      if (const std::string* name = splice.name_of(value)) {
+        if (are_ready(sources_of(splice, *name))) record(value, {copy(splice, *name), shapes_of(value)});
+        return;
+      }
+      // An importer may have turned any size into a number.
+      if (splice.has_built(value[0])) assumptions_.has_sizes = true;
+    }
+    if (const std::optional<Sampled> operand = operand_of_call(value)) {
+      if (are_ready({*operand})) write_with(write_call, value, {*operand});
       return;
     }
-    if (is_partly_folded(value)) {
-      if (samples_.ends_with_large) throw LargeSampleDiffers();
-      const auto is_computed = [](const Value& each) { return !constant_value(each); };
-      if (std::none_of(value.begin(), value.end(), is_computed)) return write_standard(value, {});
-    }
+    const auto [in_step, is_new] = aligned_.try_emplace(key_of(value));
+    if (is_new) in_step->second = aligned(value);
+    if (key_of(in_step->second) != in_step->first) return write_as(in_step->second);
+
     const std::vector<Sampled> operands = operands_of(value);
+    if (is_new) sizes_.mention(shapes_of(value));
     if (value[0].node().kind == OpKind::Parameter) return write_param(value);
-    if (is_empty(value)) return write_standard(value, {});
+    if (is_empty(value)) return write_with(write_node, value, {});
     const auto is_lowered = [&](const Value& each) { return !is_standard(each, out_.opset()); };
-    if (std::all_of(value.begin(), value.end(), is_lowered)) {
-      const Sampled& simpler = lowered(value);
-      if (are_ready({simpler})) record(value, written_.at(key_of(simpler)));
-    } else if (std::any_of(value.begin(), value.end(), is_lowered) && value[0].node().kind != OpKind::Reshape) {
-      fail_on_structure(describe_node(value[0].node()));
-    } else if (are_ready(operands)) {
-      write_standard(value, operands);
-    }
+    if (std::ranges::all_of(value, is_lowered)) return write_as(lowered(value));
+    // A reshape can always be written as it is.
+    if (value[0].node().kind != OpKind::Reshape)
+      require_alike(value, [&](const Value& each) { return is_lowered(each) == is_lowered(value[0]); });
+    if (are_ready(operands)) write_with(write_node, value, operands);
   }
 
   void write(const Sampled& wanted) {
@@ -357,43 +285,27 @@ class Exporter {
     }
   }
 
-  const Samples& samples_;
+  const std::vector<Graph>& graphs_;
+  const Interface& interface_;
   std::deque<Splice> splices_;
   Model model_;
+  Assumptions assumptions_;
   Emitter out_;
-  Sizes sizes_{out_};
+  Sizes sizes_{out_, assumptions_};
   std::map<Key, Written> written_;
+  std::map<Key, Sampled> aligned_;
   std::map<Key, std::vector<Sampled>> lowered_;
-  std::map<Series, std::string> axis_names_;
   bool keeps_file_inputs_ = true;  ///< The imported file's annotations of shapes then still hold.
+  bool has_new_layer_ = false;     ///< Whether a matrix or filter is written that no imported file has.
 };
 
 }  // namespace
 
-Model to_model(Samples samples) {
-  const Graph& graph = samples.graphs[0];
-  require(!graph.outputs().empty(), "it has no outputs");
-  if (!graph.updates().empty()) fail(ErrorKind::Unsupported, "it updates parameters, and an ONNX model has no state");
-  if (std::all_of(samples.graphs.begin(), samples.graphs.end(), is_whole_import)) {
-    return with_new_weights(*records_of(graph)[0]->source, graph);
-  }
-  if (samples.is_interface_only) {
-    fail(ErrorKind::Unsupported,
-         "it does not build at any of the sizes tried; fix the sizes first, with `graph(feeds)` or --shape");
-  }
-  for (const std::string& input : samples.decisive_inputs) {
-    // An imported file's own nodes make such a decision again when they run.
-    if (is_imported_input(graph, input)) continue;
-    fail(ErrorKind::Unsupported, "the values of input \"{}\" decide a shape or a branch; save `graph(feeds)` instead",
-         input);
-  }
-  try {
-    return Exporter(samples).run();
-  } catch (const LargeSampleDiffers&) {
-    samples.graphs.pop_back();
-    samples.ends_with_large = false;
-    return Exporter(samples).run();
-  }
+Draft write_draft(const std::vector<Graph>& graphs, const Interface& interface) {
+  require_same_outline(graphs);
+  if (std::ranges::all_of(graphs, is_whole_import))
+    return {with_new_weights(*records_of(graphs[0])[0]->source, graphs[0])};
+  return Exporter(graphs, interface).run();
 }
 
 }  // namespace cotan::onnx

@@ -1,30 +1,37 @@
 // Writes a number that differs between the samples as arithmetic on the shapes of tensors already written.
 #pragma once
 
+#include <set>
+
 #include "formats/onnx/export/emitter.h"
+#include "formats/onnx/export/formulas.h"
 
 namespace cotan::onnx {
 
-/// One number, as it is in each sample.
-using Series = Ints;
 using Shapes = std::vector<Shape>;
 
-template <class T>
-bool is_constant(const std::vector<T>& series) {
-  return std::adjacent_find(series.begin(), series.end(), std::not_equal_to<>()) == series.end();
-}
 Series series_of(const Shapes& shapes, int64_t axis);
+
+/// What a file rests on, beyond its samples' having the same nodes.
+struct Assumptions {
+  bool has_sizes = false;   ///< Some size was written, as a number or as a formula.
+  bool has_tables = false;  ///< Some constant that grows with an axis was taken to follow a pattern.
+  std::vector<Threshold> thresholds;
+};
 
 class Sizes {
  public:
-  explicit Sizes(Emitter& out) : out_(out) {}
+  Sizes(Emitter& out, Assumptions& assumptions) : out_(out), assumptions_(assumptions) {}
+
+  Assumptions& assumptions() { return assumptions_; }
 
   /// Lets later numbers be computed from this tensor's shape. Of axes that the samples cannot tell apart, the last
   /// one offered is used.
   void offer(const std::string& tensor, const Shapes& shapes);
+  /// For a value that may not be written yet. Its sizes serve only where nothing else does, by formulas of their own.
+  void mention(const Shapes& shapes);
 
-  // These throw if the number follows no formula: a line through a product, sum or difference of sizes, or for a real
-  // number also the reciprocal or root of one.
+  // These throw if the number follows no `Formula`. A real one may also be a line, or the reciprocal or root of either.
 
   /// An i64 vector.
   std::string integers(const std::vector<Series>& entries);
@@ -33,22 +40,32 @@ class Sizes {
   std::string integer(const Series& series);
   std::string real(const std::vector<double>& series, DType dtype);
 
+  /// The size of an axis, as a vector of one element.
+  std::string size_of(const std::string& tensor, int64_t axis);
+
  private:
   struct Axis {
     std::string tensor;
     int64_t index;
   };
-  struct Term;
-  struct Line;
 
-  std::optional<Line> fit(const std::vector<double>& series, bool is_integer) const;
-  /// Vectors of one element.
+  Axes known_axes() const;
+  /// Finds formulas for the sizes that were only mentioned. False if that gives nothing new.
+  bool learn_mentioned();
+  std::optional<std::string> try_real(const std::vector<double>& series, DType dtype);
+
+  // Vectors of one element.
   std::string write(const Term& term);
+  std::string write(const Formula& formula);
   std::string write(const Series& series);
 
   Emitter& out_;
+  Assumptions& assumptions_;
   std::map<Series, Axis> axes_;
-  std::map<std::pair<std::string, int64_t>, std::string> written_;
+  std::set<Series> mentioned_;
+  std::map<Series, Formula> learnt_;
+  std::map<Series, std::string> fitted_;
+  std::map<std::pair<std::string, int64_t>, std::string> read_;
 };
 
 }  // namespace cotan::onnx

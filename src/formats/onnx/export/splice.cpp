@@ -15,10 +15,21 @@ Model with_new_weights(const Source& source, const Graph& graph) {
   return model;
 }
 
-Splice::Splice(std::vector<const ImportRecord*> records, const Samples& samples)
+bool is_whole_import(const Graph& graph) {
+  const std::vector<const ImportRecord*> records = records_of(graph);
+  if (records.size() != 1 || records[0]->first_node != 0) return false;
+  const ImportRecord& record = *records[0];
+  const auto is_same = [&](const Graph::Output& output, const ValueInfo& own) {
+    return output.name == own.name && record.values.at(own.name) == output.id;
+  };
+  return record.end_node == graph.nodes().size() &&
+         std::ranges::equal(graph.outputs(), record.source->graph.outputs, is_same);
+}
+
+Splice::Splice(std::vector<const ImportRecord*> records, const std::vector<Graph>& graphs)
     : records_(std::move(records)),
-      samples_(samples),
-      file_(with_new_weights(*records_[0]->source, samples.graphs[0])),
+      graphs_(graphs),
+      file_(with_new_weights(*records_[0]->source, graphs[0])),
       is_copied_(file_.graph.nodes.size()) {
   const ImportRecord& record = *records_[0];
   for (const StoredTensor& initializer : file_.graph.initializers) initializers_[initializer.name] = &initializer;
@@ -28,7 +39,7 @@ Splice::Splice(std::vector<const ImportRecord*> records, const Samples& samples)
       const auto found = record.values.find(output);
       if (found == record.values.end() || found->second.node < record.first_node) continue;
       // Inputs and parameters have names of their own, whichever nodes pass them on.
-      const OpKind kind = samples.graphs[0].nodes()[found->second.node].kind;
+      const OpKind kind = graphs[0].nodes()[found->second.node].kind;
       if (kind != OpKind::Input && kind != OpKind::Parameter) labels_.emplace(found->second, &output);
     }
   }
@@ -40,6 +51,11 @@ bool Splice::has(std::string_view name, const Sampled& value) const {
     if (found == records_[i]->values.end() || found->second != value[i].id()) return false;
   }
   return true;
+}
+
+bool Splice::has_built(const Value& value) const {
+  const uint32_t node = value.id().node;
+  return node >= records_[0]->first_node && node < records_[0]->end_node && value.node().kind > OpKind::Parameter;
 }
 
 const std::string* Splice::name_of(const Sampled& value) const {
@@ -55,7 +71,7 @@ Sampled Splice::value_of(const std::string& name) const {
   for (size_t i = 0; i < records_.size(); ++i) {
     const auto found = records_[i]->values.find(name);
     if (found == records_[i]->values.end()) return {};
-    value.push_back(samples_.graphs[i].value(found->second));
+    value.push_back(graphs_[i].value(found->second));
   }
   return value;
 }

@@ -10,16 +10,22 @@ namespace cotan::onnx {
 /// The source's file, with the values that its parameters have in `graph`.
 Model with_new_weights(const Source& source, const Graph& graph);
 
+/// Whether the graph is one imported model, with its own inputs and outputs.
+bool is_whole_import(const Graph& graph);
+
 /// One call of an imported model. Only the nodes behind the values that are asked for are copied.
 class Splice {
  public:
   /// `records` has this call's record in each sample.
-  Splice(std::vector<const ImportRecord*> records, const Samples& samples);
+  Splice(std::vector<const ImportRecord*> records, const std::vector<Graph>& graphs);
 
   const Model& file() const { return file_; }
   /// Whether the file's tensor of that name is this value.
   bool has(std::string_view name, const Sampled& value) const;
   bool computes(const std::string& name) const { return producers_.contains(name); }
+  bool has_parameter(const std::string& name) const { return records_[0]->source->parameters.contains(name); }
+  /// Whether the call computed this value of the first sample.
+  bool has_built(const Value& value) const;
   /// The file's name for a value that the call computed, or null. Of several, it is the last.
   const std::string* name_of(const Sampled& value) const;
   Sampled value_of(const std::string& name) const;
@@ -42,7 +48,7 @@ class Splice {
   std::vector<size_t> walk(const std::string& name, const std::function<void(const std::string&)>& visit_source) const;
 
   std::vector<const ImportRecord*> records_;
-  const Samples& samples_;
+  const std::vector<Graph>& graphs_;
   Model file_;
   std::unordered_map<std::string_view, size_t> producers_;
   std::unordered_map<std::string_view, const StoredTensor*> initializers_;

@@ -1,8 +1,6 @@
 // The ONNX spelling of each primitive, and of the composites that the standard has too.
 #include "formats/onnx/export/standard_ops.h"
 
-#include <utility>
-
 #include "ops/building.h"
 #include "ops/rewrite.h"
 
@@ -57,10 +55,7 @@ Written elementwise(const Export& op, const std::string& op_type, AttributeList 
 }
 
 Written write_reduction(const Export& op, const std::string& op_type) {
-  const Ints& axes = op.attributes<AxesAttributes>().axes;
-  if (op.out.opset() >= (op_type == "ReduceSum" ? 13 : 18))
-    return op.result(op.out.add(op_type, {op.full(0), op.out.integers(axes)}));
-  return op.result(op.out.add(op_type, {op.full(0)}, {list_attribute("axes", axes)}));
+  return write_over_axes(op, op_type, op.attributes<AxesAttributes>().axes);
 }
 
 Attribute axis_of(const Export& op) { return integer_attribute("axis", op.attributes<AxisAttributes>().axis); }
@@ -70,76 +65,6 @@ Written write_sort(const Export& op) {
   const Strings inputs = {op.full(0), op.sizes.integers({series_of(shapes_of(op.value), axis)})};
   return op.result(
       op.out.add("TopK", inputs, {integer_attribute("axis", axis), integer_attribute("largest", descending)}, 2));
-}
-
-Written write_reshape(const Export& op) {
-  const Shapes from = op.operand_shapes(0), to = shapes_of(op.value);
-  const auto is_padded = [](const Shape& a, const Shape& b) {
-    return b.rank() >= a.rank() && std::equal(a.begin(), a.end(), b.end() - a.rank());
-  };
-  if (std::equal(from.begin(), from.end(), to.begin(), is_padded)) return *op.operands[0];
-
-  // A 0 copies the operand's size, and one -1 takes the rest, so most shapes stay constants.
-  std::vector<Series> entries;
-  bool has_rest = false;
-  for (int64_t axis = 0; axis < to[0].rank(); ++axis) {
-    Series& entry = entries.emplace_back(series_of(to, axis));
-    if (is_constant(entry)) continue;
-    if (axis < from[0].rank() && entry == series_of(from, axis)) {
-      entry = {0};
-    } else if (!std::exchange(has_rest, true)) {
-      entry = {-1};
-    }
-  }
-  return op.result(op.out.add("Reshape", {op.full(0), op.sizes.integers(entries)}));
-}
-
-Written write_strided_slice(const Export& op) {
-  const Shapes from = op.operand_shapes(0), to = shapes_of(op.value);
-  Ints axes, steps;
-  std::vector<Series> starts, counts;
-  for (int64_t axis = 0; axis < to[0].rank(); ++axis) {
-    if (series_of(from, axis) == series_of(to, axis)) continue;
-    const auto range = [](const Value& value) -> const SliceAttributes& {
-      return attributes<SliceAttributes>(value.node());
-    };
-    const Series step = op.series([&](const Value& value) { return range(value).step[axis]; });
-    if (!is_constant(step)) op.check_attributes_agree();
-    axes.push_back(axis);
-    steps.push_back(step[0]);
-    starts.push_back(op.series([&](const Value& value) { return range(value).start[axis]; }));
-    counts.push_back(series_of(to, axis));
-  }
-  if (axes.empty()) return *op.operands[0];
-  const std::string part = write_slice(op, op.full(0), axes, starts, counts, steps);
-
-  // A fixed count from a dynamic axis would clamp on a shorter one, unknown to the nodes after it. This makes that an
-  // error.
-  Ints fixed(to[0].rank());
-  for (size_t i = 0; i < axes.size(); ++i) {
-    if (is_constant(counts[i]) && counts[i][0] > 1 && !is_constant(series_of(from, axes[i])))
-      fixed[axes[i]] = counts[i][0];
-  }
-  return op.result(fixed == Ints(fixed.size()) ? part : op.out.add("Reshape", {part, op.out.integers(fixed)}));
-}
-
-Written write_reverse(const Export& op) {
-  const Ints& axes = op.attributes<AxesAttributes>().axes;
-  const std::string minus_one = op.out.integers(Ints(axes.size(), -1));
-  return op.result(op.out.add("Slice", {op.full(0), minus_one, op.out.integers(Ints(axes.size(), INT64_MIN)),
-                                        op.out.integers(axes), minus_one}));
-}
-
-Written write_pad(const Export& op) {
-  std::vector<Series> pads;
-  for (const auto side : {&PadAttributes::before, &PadAttributes::after}) {
-    for (int64_t axis = 0; axis < op.value[0].rank(); ++axis) {
-      pads.push_back(
-          op.series([&](const Value& value) { return (attributes<PadAttributes>(value.node()).*side)[axis]; }));
-    }
-  }
-  const std::string filler = op.out.scalar(attributes<PadAttributes>(op.node()).value, op.value[0].dtype());
-  return op.result(op.out.add("Pad", {op.full(0), op.sizes.integers(pads), filler}));
 }
 
 Written write_concat(const Export& op) {
@@ -226,7 +151,7 @@ Value pad_without_interior(const Application& op) {
   Value x = op[0];
   for (int64_t axis = 0; axis < x.rank(); ++axis) {
     const int64_t gap = padding.interior[axis], size = x.shape()[axis];
-    if (gap == 0 || size == 0) continue;
+    if (gap == 0) continue;
     Ints after(x.rank() + 1);
     after[axis + 1] = gap;
     const Value spread = pad(unsqueeze(x, {axis + 1}), Ints(after.size()), after, {.value = padding.value});
@@ -292,12 +217,6 @@ const std::string& expand(Written& written, const Shapes& shapes, Emitter& out, 
   return written.name;
 }
 
-Shapes Export::operand_shapes(size_t operand) const {
-  Shapes shapes;
-  for (const Value& each : value) shapes.push_back(each.graph().type(each.node().operands[operand]).shape);
-  return shapes;
-}
-
 Series Export::series(const std::function<int64_t(const Value&)>& read) const {
   Series numbers;
   for (const Value& each : value) numbers.push_back(read(each));
@@ -305,21 +224,15 @@ Series Export::series(const std::function<int64_t(const Value&)>& read) const {
 }
 
 void Export::check_attributes_agree() const {
-  for (const Value& each : value) {
-    if (each.node().attributes->text == node().attributes->text) continue;
-    fail(ErrorKind::Unsupported,
-         "its options depend on a dynamic axis; fix the sizes first, with `graph(feeds)` or --shape");
-  }
+  require_alike(value, [&](const Value& each) { return each.node().attributes->text == node().attributes->text; });
 }
 
-std::string write_slice(const Export& op, const std::string& x, const Ints& axes, const std::vector<Series>& starts,
-                        const std::vector<Series>& counts, const Ints& steps) {
-  std::vector<Series> ends = starts;
-  for (size_t axis = 0; axis < axes.size(); ++axis) {
-    for (size_t i = 0; i < ends[axis].size(); ++i) ends[axis][i] += counts[axis][i] * steps[axis];
-  }
-  return op.out.add(
-      "Slice", {x, op.sizes.integers(starts), op.sizes.integers(ends), op.out.integers(axes), op.out.integers(steps)});
+Written write_over_axes(const Export& op, const std::string& op_type, const Ints& axes, AttributeList attributes) {
+  const int64_t became_input = op_type.starts_with("Reduce") && op_type != "ReduceSum" ? 18 : 13;
+  if (op.out.opset() >= became_input)
+    return op.result(op.out.add(op_type, {op.full(0), op.out.integers(axes)}, attributes));
+  attributes.push_back(list_attribute("axes", axes));
+  return op.result(op.out.add(op_type, {op.full(0)}, attributes));
 }
 
 bool is_standard(const Value& value, int64_t opset) {
@@ -394,16 +307,16 @@ Written write_node(const Export& op) {
       return op.result(
           op.out.add("CumSum", {op.full(0), op.out.scalar(op.attributes<AxisAttributes>().axis, DType::I64)}));
     case OpKind::ArgSort: return write_sort(op);
-    case OpKind::Reshape: return write_reshape(op);
+    case OpKind::Reshape:
+    case OpKind::Slice:
+    case OpKind::Reverse:
+    case OpKind::Pad: return write_rearrangement(op);
     case OpKind::Transpose:
       return op.result(
           op.out.add("Transpose", {op.full(0)}, {list_attribute("perm", op.attributes<TransposeAttributes>().order)}));
     case OpKind::Broadcast:
     case OpKind::StopGradient:
     case OpKind::Barrier: return *op.operands[0];
-    case OpKind::Slice: return write_strided_slice(op);
-    case OpKind::Reverse: return write_reverse(op);
-    case OpKind::Pad: return write_pad(op);
     case OpKind::Concat: return write_concat(op);
     case OpKind::Gather: return write_gather(op);
     case OpKind::Scatter: return write_scatter(op);

@@ -4,6 +4,7 @@
 #include "formats/onnx/export/samples.h"
 #include "formats/onnx/export/sizes.h"
 #include "ops/op.h"
+#include "ops/open_sizes.h"
 
 namespace cotan::onnx {
 
@@ -25,11 +26,12 @@ struct Export {
   Emitter& out;
   Sizes& sizes;
   const Sampled& value;
+  const std::vector<Sampled>& operand_values;
   std::vector<Written*> operands;
 
   const Node& node() const { return value[0].node(); }
-  Shapes operand_shapes(size_t operand) const;
-  const TensorType& operand_type(size_t operand) const { return value[0].graph().type(node().operands[operand]); }
+  Shapes operand_shapes(size_t operand) const { return shapes_of(operand_values[operand]); }
+  const TensorType& operand_type(size_t operand) const { return operand_values[operand][0].type(); }
   const std::string& full(size_t operand) const {
     return expand(*operands[operand], operand_shapes(operand), out, sizes);
   }
@@ -38,7 +40,7 @@ struct Export {
   /// A number, from each sample's node.
   Series series(const std::function<int64_t(const Value&)>& read) const;
 
-  /// Throws unless every sample has the same attributes.
+  /// Throws `Unlike` unless every sample has the same attributes.
   template <class T>
   const T& attributes() const {
     check_attributes_agree();
@@ -52,13 +54,21 @@ bool is_standard(const Value& value, int64_t opset);
 Values lower(const Application& op);
 
 Written write_node(const Export& op);
-/// For a value that in every sample is empty, or depends on constants alone.
+/// For a value that in every sample is empty, or has no operands.
 Written write_constant(const Export& op);
+/// For reshapes, slices, reversals and pads.
+Written write_rearrangement(const Export& op);
 /// For convolutions and pools.
 Written write_window(const Export& op);
 
-/// Takes `counts` elements from `starts` on each of `axes`.
+/// The operand, if every sample has noted the same call for the value. `write_call` then takes the place of its nodes.
+std::optional<Sampled> operand_of_call(const Sampled& value);
+Written write_call(const Export& op);
+
+/// For a reduction, Squeeze or Unsqueeze, whose axes became an input in some opset.
+Written write_over_axes(const Export& op, const std::string& op_type, const Ints& axes, AttributeList attributes = {});
+/// Takes the elements from `starts` to `ends` on each of `axes`.
 std::string write_slice(const Export& op, const std::string& x, const Ints& axes, const std::vector<Series>& starts,
-                        const std::vector<Series>& counts, const Ints& steps);
+                        const std::vector<Series>& ends, const Ints& steps);
 
 }  // namespace cotan::onnx

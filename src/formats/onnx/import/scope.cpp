@@ -40,14 +40,27 @@ void declare_inputs(Scope& scope) {
   }
 }
 
-/// Defines each output as a value that nothing can be computed from.
+/// Defines each result and output as a value that nothing can be computed from.
 Items build_interface(Scope& scope, const Source& source) {
+  const auto define = [&](const std::string& name) {
+    if (!scope.find(name)) scope.define(name, scope.graph().full(Ints(kMaxRank, 3), 0, DType::U16));
+  };
+  for (const StoredTensor& tensor : source.graph.initializers) scope.define(tensor.name, scope.stored(tensor));
+  for (const NodeDef& node : source.graph.nodes) std::ranges::for_each(node.outputs, define);
   Items outputs;
   for (const ValueInfo& output : source.graph.outputs) {
-    outputs.emplace_back(scope.graph().full(Ints(kMaxRank, 3), std::ssize(outputs), DType::U16));
-    scope.define(output.name, outputs.back());
+    define(output.name);
+    outputs.push_back(*scope.find(output.name));
   }
   return outputs;
+}
+
+AcceptedShapes::Shapes input_shapes(const Scope& scope) {
+  AcceptedShapes::Shapes shapes;
+  for (const ValueInfo& input : scope.source().graph.inputs) {
+    if (const Item* item = scope.find(input.name); item && item->tensor) shapes[input.name] = item->tensor.shape();
+  }
+  return shapes;
 }
 
 bool wants_interface_only(const Graph& graph) {
@@ -62,6 +75,7 @@ void build_in(Scope& scope, const std::shared_ptr<const Source>& source) {
   // Every signature has all the parameters, whichever branches it takes.
   for (const StoredTensor* tensor : source->weights) scope.stored(*tensor);
   const Items outputs = wants_interface_only(graph) ? build_interface(scope, *source) : scope.run(source->graph);
+  if (!wants_interface_only(graph)) source->accepted.offer(input_shapes(scope));
 
   auto& labels = state_of(graph).labels;
   labels.reserve(labels.size() + scope.items().size());
@@ -74,6 +88,7 @@ void build_in(Scope& scope, const std::shared_ptr<const Source>& source) {
     graph.add_output(name, outputs[i].tensor);
   }
   record.end_node = graph.nodes().size();
+  record.callers = state_of(graph).frames.size() - 1;
   state_of(graph).annotations.emplace_back(std::move(record));
 }
 

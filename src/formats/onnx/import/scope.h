@@ -31,6 +31,8 @@ class Scope {
   const Source& source() const { return build_.source; }
   const std::unordered_map<std::string_view, Item>& items() const { return items_; }
 
+  /// Null if neither this scope nor one around it has the name.
+  const Item* find(std::string_view name) const;
   /// The name must outlive the scope.
   void define(const std::string& name, Item item);
   /// Builds the graph's initializers and nodes, once its inputs are defined, and gives its outputs.
@@ -41,7 +43,6 @@ class Scope {
   Value& unrounded(const Value& quantized) { return build_.unrounded[quantized.id()]; }
 
  private:
-  const Item* find(std::string_view name) const;
   void run(const NodeDef& node);
   void count_step();
 

@@ -1,0 +1,97 @@
+// An imported model that was only cut or given a head is written from one build, in ops that need no sizes. Any other
+// builder may do anything with its sizes, so its file is fitted to samples and checked against more.
+#include "formats/onnx/export/conversion.h"
+
+#include "formats/onnx/export/exporter.h"
+#include "formats/onnx/export/fitting.h"
+#include "formats/onnx/export/splice.h"
+#include "ir/fail.h"
+#include "ir/graph_state.h"
+#include "ops/open_sizes.h"
+
+namespace cotan::onnx {
+namespace {
+
+constexpr int64_t kLongestDescribed = 1 << 17;
+
+void check_savable(const Graph& graph) {
+  require(!graph.outputs().empty(), "it has no outputs");
+  if (!graph.updates().empty()) fail(ErrorKind::Unsupported, "it updates parameters, and an ONNX model has no state");
+}
+
+/// Whether no builder had a hand in it but an imported model's, and wrappers that need no sizes.
+bool is_size_free(const Graph& graph) {
+  const std::vector<const ImportRecord*> records = records_of(graph);
+  const size_t wrappers = std::ranges::count_if(state_of(graph).annotations, [](const std::any& annotation) {
+    return annotation.type() == typeid(SizeFreeWrapper);
+  });
+  return records.size() == 1 && records[0]->callers == wrappers + 1;  // the sampler is a caller too
+}
+
+bool is_imported_input(const Graph& graph, const std::string& name) {
+  const ValueId id = find_source(graph, name).id();
+  for (const ImportRecord* record : records_of(graph)) {
+    for (const ValueInfo& input : record->source->graph.inputs) {
+      const auto found = record->values.find(input.name);
+      if (found != record->values.end() && found->second == id) return true;
+    }
+  }
+  return false;
+}
+
+void check_decisions(const Sampler& sampler, const Graph& graph) {
+  for (const std::string& input : sampler.decisive_inputs()) {
+    // An imported file's own nodes make such a decision again when they run.
+    if (is_imported_input(graph, input)) continue;
+    fail(ErrorKind::Unsupported, "the values of input \"{}\" decide a shape or a branch; save `graph(feeds)` instead",
+         input);
+  }
+}
+
+/// Nothing if it needs sizes after all, as when a head's features lie within one of the file's ops.
+std::optional<Model> write_size_free(Sampler& sampler, const Domain& domain) {
+  if (!is_size_free(domain.base.graph)) return std::nullopt;
+  // These samples serve only to tell which of the outputs' axes are dynamic.
+  const Samples far = Probes(sampler, domain).far(kLongestDescribed);
+  std::vector<const Sample*> samples = {&domain.base};
+  for (const Sample& sample : far) samples.push_back(&sample);
+  Interface interface = declared_interface(sampler);
+  describe_results(interface, sampler, samples);
+  const OpenSizes open;
+  Draft draft = write_draft({domain.base.graph}, interface);
+  return draft.assumptions.has_sizes ? std::nullopt : std::optional(std::move(draft.model));
+}
+
+}  // namespace
+
+Model to_model(const Graph& graph) {
+  check_savable(graph);
+  return write_draft({graph}, fixed_interface(graph)).model;
+}
+
+Model to_model(const Func& model) {
+  Sampler sampler(model);
+  // Names alone settle a file that has only new weights, however odd the sizes that it accepts.
+  const Graph outline = sampler.build_interface();
+  const bool has_outline = !outline.outputs().empty() && is_size_free(outline);
+  if (has_outline && is_whole_import(outline)) return write_draft({outline}, {}).model;
+
+  const std::vector<const ImportRecord*> records = records_of(outline);
+  const std::optional<Domain> domain =
+      find_domain(sampler, records.empty() ? AcceptedShapes::Shapes() : records[0]->source->accepted.get());
+  if (!domain) {
+    // They settle a cut too, but for the types of its outputs.
+    if (has_outline || is_whole_import(outline)) return write_draft({outline}, declared_interface(sampler)).model;
+    fail_for_dynamic_axes(fmt::format("it does not build at any of the sizes tried ({})", sampler.first_failure()));
+  }
+  const Graph& graph = domain->base.graph;
+  check_savable(graph);
+  check_decisions(sampler, graph);
+  if (sampler.axes().empty() && sampler.decisive_inputs().empty()) return to_model(graph);
+  if (std::optional<Model> exact = write_size_free(sampler, *domain)) return std::move(*exact);
+  Model fitted = fit_and_check(sampler, *domain);
+  check_decisions(sampler, graph);  // it may have read an input only at other sizes
+  return fitted;
+}
+
+}  // namespace cotan::onnx

@@ -1,0 +1,132 @@
+// The rounds in which a file is fitted and checked.
+#include "formats/onnx/export/fitting.h"
+
+#include "formats/onnx/export/comparison.h"
+#include "formats/onnx/export/exporter.h"
+#include "ir/fail.h"
+#include "ops/open_sizes.h"
+
+namespace cotan::onnx {
+namespace {
+
+/// Past twice this f32 cannot count, and an op such as Resize builds other nodes even for a scale of 1.
+constexpr int64_t kLongestCompared = 1 << 23;
+constexpr int64_t kLongest = 1 << 28;  // its square still counts the elements of a shape
+/// A table that follows a pattern this far is taken to follow it for ever.
+constexpr int64_t kLongestTable = 1 << 20;
+constexpr int kMostRounds = 40;  // enough to find a threshold by halving
+constexpr int kMixedSamples = 4;
+
+class Fitting {
+ public:
+  Fitting(Sampler& sampler, const Domain& domain)
+      : sampler_(sampler), domain_(domain), probes_(sampler, domain), interface_(declared_interface(sampler)) {
+    fix_unvaried_axes(interface_, sampler, domain);
+  }
+
+  Model run() && {
+    Samples far = probes_.far(kLongestCompared);
+    alike_.push_back(probes_.large());  // the others are compared with the first
+    add(std::move(far));
+    add(probes_.far(kLongest));
+    add(probes_.near());
+    add(probes_.mixed(kMixedSamples));
+    add(probes_.other_decisions());
+    Draft draft = settle();
+
+    const TrialFile file(draft.model);
+    for (const auto& [sample, where] : unlike_) compare(file, sample, where);
+    guard_broadcasts(file);
+    if (draft.assumptions.has_tables) guard_tables();
+    return std::move((interface_.guards.empty() ? std::move(draft) : write()).model);
+  }
+
+ private:
+  void add(Samples samples) { std::ranges::move(samples, std::back_inserter(alike_)); }
+
+  /// Fits a file to all samples that are like the first, and sets the others aside.
+  Draft write() {
+    std::vector<const Sample*> all;
+    for (const Sample& sample : alike_) all.push_back(&sample);
+    for (const auto& [sample, where] : unlike_) all.push_back(&sample);
+    describe_results(interface_, sampler_, all);
+    const OpenSizes open;
+    while (true) {
+      std::vector<Graph> graphs;  // copies, since writing adds to them
+      for (const Sample& sample : alike_) graphs.push_back(sample.graph);
+      try {
+        return write_draft(graphs, interface_);
+      } catch (const Unlike& unlike) {
+        for (auto index = unlike.samples.rbegin(); index != unlike.samples.rend(); ++index) {
+          unlike_.emplace_back(std::move(alike_[*index]), unlike.where);
+          alike_.erase(alike_.begin() + *index);
+        }
+      }
+    }
+  }
+
+  /// The file that a round of new sizes leaves as it is.
+  Draft settle() {
+    Draft draft = write();
+    for (int round = 0; round < kMostRounds; ++round) {
+      std::vector<Point> fitted;
+      for (const Sample& sample : alike_) fitted.push_back(sample.sizes);
+      for (const Threshold& threshold : draft.assumptions.thresholds) add(probes_.around(threshold, fitted));
+      if (round == 0) add(probes_.sweep());
+      add(probes_.mixed(kMixedSamples));
+      Draft next = write();
+      if (TrialFile(next.model) == TrialFile(draft.model)) return next;
+      draft = std::move(next);
+    }
+    fail_for_dynamic_axes("it has a number that follows another rule at each size that is tried");
+  }
+
+  void compare(const TrialFile& file, const Sample& sample, const std::string& where) const {
+    if (std::ranges::any_of(sample.sizes, [](int64_t size) { return size > 2 * kLongestCompared; })) return;
+    const bool can_run = is_small_enough_to_run(sample.graph);
+    if (can_run && file.agrees_with(sampler_, sample)) return;
+    fail_for_dynamic_axes(fmt::format(
+        "{}: the model builds other nodes for other sizes of its dynamic axes, and a file that suits {} {} for {}",
+        where, sampler_.describe(alike_[0].sizes), can_run ? "would be wrong" : "cannot be checked",
+        sampler_.describe(sample.sizes)));
+  }
+
+  /// Where axes that otherwise agree may broadcast against each other, the builder sums its gradients otherwise.
+  void guard_broadcasts(const TrialFile& file) {
+    std::set<size_t> tied;
+    for (const Sample& sample : probes_.broadcasting()) {
+      const Point& base = domain_.base.sizes;
+      const size_t axis = std::ranges::mismatch(sample.sizes, base).in2 - base.begin();
+      if (tied.contains(axis) || (is_small_enough_to_run(sample.graph) && file.agrees_with(sampler_, sample))) continue;
+      for (size_t other = 0; other < base.size(); ++other) {
+        const auto agree = [&](const Sample& each) { return each.sizes[axis] == each.sizes[other]; };
+        if (other == axis || !std::ranges::all_of(alike_, agree)) continue;
+        tie_axes(interface_, sampler_, other, axis);
+        tied.insert({axis, other});
+      }
+      if (!tied.contains(axis)) compare(file, sample, "a broadcast");
+    }
+  }
+
+  void guard_tables() {
+    for (size_t move = 0; move < domain_.moves.size(); ++move) {
+      const std::optional<int64_t> length = probes_.cut_short_at(move);
+      if (!length || *length >= kLongestTable) continue;
+      const Point limits = domain_.moves[move].with_length(domain_.base.sizes, *length);
+      for (const size_t axis : domain_.moves[move].axes) limit_axis(interface_, sampler_, axis, limits[axis]);
+    }
+  }
+
+  Sampler& sampler_;
+  const Domain& domain_;
+  Probes probes_;
+  Interface interface_;
+  Samples alike_;
+  std::vector<std::pair<Sample, std::string>> unlike_;  ///< Each with the place where it differs.
+};
+
+}  // namespace
+
+Model fit_and_check(Sampler& sampler, const Domain& domain) { return Fitting(sampler, domain).run(); }
+
+}  // namespace cotan::onnx

@@ -1,0 +1,250 @@
+// A build costs the same at any size, so sizes that could never be run can be probed. The exception is a builder that
+// makes tables or unrolls loops, which is watched for.
+#include "formats/onnx/export/probes.h"
+
+#include <cmath>
+#include <ctime>
+
+#include "ops/attributes.h"
+
+namespace cotan::onnx {
+namespace {
+
+constexpr int64_t kLargeLength = 600;
+constexpr int64_t kLongestKept = 5000;  // of the leaps, beside the last: those between tell nothing more
+constexpr int64_t kLongestSwept = 1 << 14;
+constexpr size_t kSweepNodes = 120000;  // in all samples of a sweep
+constexpr size_t kLeastSwept = 5;       // lengths for each move
+
+// How much more than the base a build may take. Time counts for less, since it differs from run to run.
+constexpr double kMostExtraBytes = 128 << 20;
+constexpr double kMostExtraSeconds = 8, kMostExtraSecondsWhenFar = 0.25;
+
+double seconds_now() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
+
+double bytes_of(const Graph& graph) {
+  constexpr double kNodeBytes = 2048;  // with the copies that exporting makes
+  double bytes = kNodeBytes * graph.nodes().size();
+  for (const Node& node : graph.nodes()) {
+    if (node.kind == OpKind::Constant) bytes += node.results[0].byte_count();
+  }
+  return bytes;
+}
+
+/// By how much the length can be multiplied next, if the cost grows with its square. 1 for not at all.
+int64_t next_leap(const BuildCost& base, const BuildCost& last, int64_t length) {
+  const double extra_seconds = last.seconds > 2 * base.seconds ? last.seconds - base.seconds : 0;  // or it is noise
+  const double used = std::max((last.bytes - base.bytes) / kMostExtraBytes,
+                               extra_seconds / (length > kLongestKept ? kMostExtraSecondsWhenFar : kMostExtraSeconds));
+  if (used * 16 <= 1) return 4;
+  return used * 4 <= 1 ? 2 : 1;
+}
+
+/// The whole numbers in a graph's constants, windows and fixed sizes, which its builder may also compare a length with.
+Ints numbers_in(const Graph& graph) {
+  std::set<int64_t> numbers;
+  for (const Node& node : graph.nodes()) {
+    if (const auto* fill = find_attributes<FillAttributes>(node)) {
+      const double value = std::abs(fill->value.as<double>());
+      if (value <= kLongestSwept && value == std::round(value)) numbers.insert(std::llround(value));
+    }
+    if (const auto* window = find_attributes<WindowAttributes>(node))
+      numbers.insert(window->window.begin(), window->window.end());
+    if (const auto* attention = find_attributes<AttentionAttributes>(node)) numbers.insert(attention->left.value_or(0));
+    if (node.operands.empty()) numbers.insert(node.results[0].shape.begin(), node.results[0].shape.end());
+  }
+  return {numbers.begin(), numbers.end()};
+}
+
+/// The most telling come first.
+Ints sweep_lengths(const Graph& graph) {
+  Ints lengths = {4, 8, 16, 32, 33};
+  for (const int64_t number : numbers_in(graph)) lengths.insert(lengths.end(), {number, number + 1});
+  for (const int64_t round : {64, 128, 256, 512, 1024, 100, 1000}) lengths.insert(lengths.end(), {round, round + 1});
+  for (int64_t length = 5; length < 64; ++length) lengths.push_back(length);
+  for (int64_t length = 71; length < 1000; length += length / 6) lengths.push_back(length);
+  return lengths;
+}
+
+/// Whether an input is joined to something along this axis, as a cache is, which then may well be empty.
+bool is_joined(const Sampler& sampler, const Graph& graph, size_t axis) {
+  const Sampler::Axis& place = sampler.axes()[axis];
+  const ValueId input = graph.find(sampler.inputs()[place.input].name).id();
+  return std::ranges::any_of(graph.nodes(), [&](const Node& node) {
+    return node.kind == OpKind::Concat && attributes<AxisAttributes>(node).axis == place.index &&
+           std::ranges::count(node.operands, input) > 0;
+  });
+}
+
+}  // namespace
+
+Probes::Probes(Sampler& sampler, const Domain& domain) : sampler_(sampler), domain_(domain) {
+  for (const Move& move : domain.moves) {
+    const int64_t length = move.length_at(domain.base.sizes);
+    reaches_.push_back({length, length});
+  }
+  const double start = seconds_now();
+  sampler.build(domain.base.sizes);
+  base_cost_ = {bytes_of(domain.base.graph), seconds_now() - start};
+}
+
+std::optional<Sample> Probes::build(const Move& move, const Point& from, int64_t length) {
+  std::optional<Sample> sample = sampler_.build(move.with_length(from, length));
+  const int64_t missing = ((move.length_at(domain_.base.sizes) - length) % move.unit + move.unit) % move.unit;
+  return sample || missing == 0 ? std::move(sample) : sampler_.build(move.with_length(from, length + missing));
+}
+
+void Probes::add(std::optional<Sample> sample, Samples& samples) {
+  if (sample && given_.insert(sample->sizes).second) samples.push_back(std::move(*sample));
+}
+
+void Probes::add_alone(size_t move, int64_t length, Samples& samples) {
+  const Move& along = domain_.moves[move];
+  const Point& base = domain_.base.sizes;
+  if (length < 1 || given_.contains(along.with_length(base, length))) return;
+  if (length <= reaches_[move].most || !cut_short_at(move)) add(build(along, base, length), samples);
+}
+
+int64_t Probes::find_edge(const Move& move, int64_t accepted, int64_t refused) {
+  while (const int64_t half = (refused - accepted) / move.unit / 2 * move.unit) {
+    const int64_t middle = accepted + half;
+    (sampler_.build(move.with_length(domain_.base.sizes, middle)) ? accepted : refused) = middle;
+  }
+  return accepted;
+}
+
+void Probes::climb(size_t move, int64_t longest, Samples& samples) {
+  const Move& along = domain_.moves[move];
+  Reach& reach = reaches_[move];
+  std::optional<Sample> last;
+  while (reach.leap > 1 && reach.most + along.unit <= longest) {
+    const int64_t length = std::min(reach.most * reach.leap + 1, longest);
+    const double start = seconds_now();
+    std::optional<Sample> sample = build(along, domain_.base.sizes, length);
+    if (!sample) {
+      reach.most = find_edge(along, reach.most, length + along.unit - 1);
+      reach.leap = 0;
+      last = build(along, domain_.base.sizes, reach.most);
+      break;
+    }
+    reach.most = along.length_at(sample->sizes);
+    reach.leap = next_leap(base_cost_, {bytes_of(sample->graph), seconds_now() - start}, reach.most);
+    if (reach.most <= kLongestKept) {
+      add(std::move(sample), samples);
+    } else {
+      last = std::move(sample);
+    }
+  }
+  add(std::move(last), samples);
+}
+
+Samples Probes::far(int64_t longest) {
+  Samples samples;
+  for (size_t move = 0; move < reaches_.size(); ++move) climb(move, longest, samples);
+  return samples;
+}
+
+Sample Probes::large() {
+  Sample sample = domain_.base;
+  for (size_t move = 0; move < reaches_.size(); ++move) {
+    const int64_t length = kLargeLength + 3 * domain_.moves[move].length_at(domain_.base.sizes);
+    const bool has_room = length < reaches_[move].most;
+    if (std::optional<Sample> next = has_room ? build(domain_.moves[move], sample.sizes, length) : std::nullopt)
+      sample = std::move(*next);
+  }
+  given_.insert(sample.sizes);
+  return sample;
+}
+
+Samples Probes::near() {
+  Samples samples;
+  add(domain_.base, samples);
+  for (size_t move = 0; move < reaches_.size(); ++move) {
+    const Move& along = domain_.moves[move];
+    const int64_t length = along.length_at(domain_.base.sizes);
+    const bool takes_one = sampler_.build(along.with_length(domain_.base.sizes, 1)).has_value();
+    const int64_t least = reaches_[move].least = takes_one ? 1 : find_edge(along, length, 1 - along.unit);
+    for (const int64_t other : {least, least + 1, least + 2, length + 1}) add_alone(move, other, samples);
+    if (std::ranges::any_of(along.axes, [&](size_t axis) { return is_joined(sampler_, domain_.base.graph, axis); }))
+      add(sampler_.build(along.with_length(domain_.base.sizes, 0)), samples);
+  }
+  return samples;
+}
+
+Samples Probes::sweep() {
+  const Ints lengths = sweep_lengths(domain_.base.graph);
+  const size_t each = kSweepNodes / (domain_.base.graph.nodes().size() * std::max<size_t>(reaches_.size(), 1));
+  Samples samples;
+  for (size_t move = 0; move < reaches_.size(); ++move) {
+    const size_t before = samples.size();
+    for (const int64_t length : lengths) {
+      if (samples.size() - before >= std::max(each, kLeastSwept)) break;
+      if (length >= reaches_[move].least && length <= reaches_[move].most) add_alone(move, length, samples);
+    }
+  }
+  return samples;
+}
+
+Samples Probes::mixed(int count) {
+  Samples samples;
+  const auto add_with = [&](const std::function<int64_t(const Reach&)>& choose) {
+    Point sizes = domain_.base.sizes;
+    for (size_t move = 0; move < reaches_.size(); ++move) {
+      const Reach& reach = reaches_[move];
+      const int64_t length = std::clamp(choose(reach), reach.least, reach.most);
+      sizes = domain_.moves[move].with_length(sizes, length - (length - reach.least) % domain_.moves[move].unit);
+    }
+    if (!given_.contains(sizes)) add(sampler_.build(sizes), samples);
+  };
+  for (const int64_t length : {1, 2, 64}) add_with([&](const Reach&) { return length; });
+  for (int i = 0; i < count; ++i)
+    add_with([&](const Reach& reach) { return reach.least + random_() % (i % 2 ? 90 : 9); });
+  return samples;
+}
+
+Samples Probes::around(const Threshold& threshold, const std::vector<Point>& fitted) {
+  Samples samples;
+  for (size_t move = 0; move < reaches_.size(); ++move) {
+    const Move& along = domain_.moves[move];
+    std::map<int64_t, int64_t> term_at;  // by length, where only this move has left the base
+    for (size_t i = 0; i < fitted.size(); ++i) {
+      const int64_t length = along.length_at(fitted[i]);
+      if (fitted[i] == along.with_length(domain_.base.sizes, length)) term_at[length] = threshold.term[i];
+    }
+    for (const int64_t wanted : {threshold.value - 1, threshold.value, threshold.value + 1}) {
+      const auto is_between = [&](const auto& a, const auto& b) {
+        return std::min(a.second, b.second) < wanted && wanted < std::max(a.second, b.second);
+      };
+      const auto low = std::ranges::adjacent_find(term_at, is_between);
+      if (low == term_at.end()) continue;
+      const auto high = std::next(low);
+      const double share = static_cast<double>(wanted - low->second) / static_cast<double>(high->second - low->second);
+      add_alone(move, low->first + std::llround(share * (high->first - low->first)), samples);
+    }
+  }
+  return samples;
+}
+
+Samples Probes::other_decisions() {
+  Samples samples;
+  for (int64_t value = 1; value <= 3 && !sampler_.decisive_inputs().empty(); ++value) {
+    if (std::optional<Sample> sample = sampler_.build(domain_.base.sizes, value)) samples.push_back(std::move(*sample));
+  }
+  return samples;
+}
+
+Samples Probes::broadcasting() {
+  Samples samples;
+  for (size_t axis = 0; axis < domain_.base.sizes.size(); ++axis) {
+    const auto is_alone = [&](const Move& move) { return move.axes == std::vector{axis}; };
+    if (!domain_.can_vary(axis) || std::ranges::any_of(domain_.moves, is_alone)) continue;
+    add(sampler_.build(Move{{axis}}.with_length(domain_.base.sizes, 1)), samples);
+  }
+  return samples;
+}
+
+std::optional<int64_t> Probes::cut_short_at(size_t move) const {
+  return reaches_[move].leap == 1 ? std::optional(reaches_[move].most) : std::nullopt;
+}
+
+}  // namespace cotan::onnx

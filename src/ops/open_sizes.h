@@ -1,0 +1,44 @@
+// Building a model in order to save it with dynamic axes. Its graphs at different sizes are then compared node by node,
+// so whatever a size merely happens to allow, such as dropping a slice that takes everything, must be left undone.
+#pragma once
+
+#include "cotan/ops.h"
+
+namespace cotan {
+
+/// While one lives, sizes are open on its thread: in the builder's graph, and in those that its transforms make.
+class OpenSizes {
+ public:
+  OpenSizes();
+  OpenSizes(const OpenSizes&) = delete;
+  OpenSizes& operator=(const OpenSizes&) = delete;
+  ~OpenSizes();
+
+ private:
+  bool were_open_;
+};
+bool sizes_are_open();
+
+/// A call of a builder that means the same at every size, though the nodes that it adds hold sizes.
+struct BuilderCall {
+  enum class Kind { Mean, Squeeze, Unsqueeze, Slice };
+
+  Kind kind;
+  ValueId operand;
+  Ints axes;    ///< Sorted, and counted from the front.
+  Range range;  ///< Of a slice, as it was asked for.
+};
+
+/// Remembers how `result` was made, if sizes are open, and gives it. Like labels, transforms do not keep this.
+Value note_call(const Value& result, BuilderCall call);
+/// Null if nothing was noted.
+const BuilderCall* find_call(const Value& result);
+
+/// In `GraphState::annotations`: left by a builder that called one model, and added only nodes and noted calls that
+/// need no sizes. One build then shows what it does at every size.
+struct SizeFreeWrapper {
+  /// The axes of its outputs that no input's size affects.
+  std::vector<std::pair<ValueId, int64_t>> fixed_axes;
+};
+
+}  // namespace cotan

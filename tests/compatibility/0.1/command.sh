@@ -1,5 +1,5 @@
 #!/bin/sh
-# Every verb, flag and JSON key of version 0.1's command. It needs the files that package.py leaves in the working folder.
+# The verbs, flags and JSON keys of version 0.1's manual and help. It needs the files that package.py leaves in the working folder.
 set -eu
 
 # has KEY...: the JSON on standard input has these keys, at any depth.

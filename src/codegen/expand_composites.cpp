@@ -100,6 +100,92 @@ Values expand_batch_norm_backward(const Application& op) {
   return {cast(dx, op.type().dtype), cast(dgamma, op[2].dtype()), cast(sums, op[2].dtype())};
 }
 
+/// A group norm's data as [N, places, C] or [N, C, places], and its statistics as [N, C]. Summing over the places first
+/// gives a device many long sums of neighbouring values, however few and narrow the groups are.
+class Groups {
+ public:
+  explicit Groups(const Application& op)
+      : norm_(op.attributes<NormAttributes>()),
+        samples_(op[0].shape()[0]),
+        channels_(op[0].shape()[norm_.channels_last ? -1 : 1]),
+        places_(op[0].shape().element_count() / samples_ / channels_),
+        place_axis_(norm_.channels_last ? 1 : 2) {}
+
+  /// Widened anew for each reader.
+  Value data(const Value& x) const {
+    const Shape shape = norm_.channels_last ? Shape{samples_, places_, channels_} : Shape{samples_, channels_, places_};
+    return widen(reshape_to(narrowed(x), shape));
+  }
+  Value first_place(const Value& x) const {
+    return widen(reshape(slice(narrowed(data(x)), place_axis_, {.stop = 1}), {samples_, channels_}));
+  }
+  Value spread(const Value& statistic) const { return unsqueeze(with_rank(statistic, 2), {place_axis_}); }
+  Value total(const Value& data) const { return sum(data, {place_axis_}); }
+  Value per_place(const Value& total) const { return total * (1 / static_cast<double>(places_)); }
+  /// Gives each channel the mean over its group.
+  Value group_mean(const Value& statistic) const {
+    const Value grouped = reshape(statistic, {samples_, norm_.groups, -1});
+    const Value total = sum(grouped, {2}, kKeep) * (static_cast<double>(norm_.groups) / static_cast<double>(channels_));
+    return reshape_like(broadcast_to(total, grouped.shape()), statistic);
+  }
+
+ private:
+  const NormAttributes& norm_;
+  int64_t samples_, channels_, places_, place_axis_;
+};
+
+/// The statistics are so small that the backward op takes those of the forward op, where the graph has that.
+class GroupNorms {
+ public:
+  Values expand(const Application& op) {
+    const Groups groups(op);
+    const auto [centre, rest, inverse] = statistics(op);
+    const Value scale = inverse * cast(op[1], centre.dtype()), shift = cast(op[2], centre.dtype()) - rest * scale;
+    const Value y = (groups.data(op[0]) - groups.spread(centre)) * groups.spread(scale) + groups.spread(shift);
+    return {reshape_like(cast(y, op.type().dtype), op[0])};
+  }
+
+  Values expand_backward(const Application& op) {
+    const Groups groups(op);
+    const Statistics forward = statistics(op);
+    const auto deviations = [&] { return groups.data(op[0]) - groups.spread(forward.centre); };
+    const Value &inverse = forward.inverse_deviation, gamma = cast(op[2], inverse.dtype()), dy = groups.data(op[1]);
+    const Value sums = groups.total(dy), products = (groups.total(dy * deviations()) - sums * forward.rest) * inverse;
+    const Value slope = groups.group_mean(groups.per_place(products) * gamma) * inverse * inverse;
+    const Value offset = groups.group_mean(groups.per_place(sums) * gamma) * inverse - forward.rest * slope;
+    const Value dx = groups.data(op[1]) * groups.spread(inverse * gamma) - groups.spread(offset) -
+                     deviations() * groups.spread(slope);
+    return {reshape_like(cast(dx, op.type().dtype), op[0]), cast(sum(products, {0}), op[2].dtype()),
+            cast(sum(sums, {0}), op[2].dtype())};
+  }
+
+ private:
+  /// The mean is `centre` + `rest`, since a large one has more digits than one number holds.
+  struct Statistics {
+    Value centre, rest, inverse_deviation;
+  };
+
+  /// Each channel's come as batch norm's do. A group's variance adds the spread of its channels' means to their own.
+  Statistics statistics(const Application& op) {
+    Statistics& known = known_[{narrowed(op[0]).id(), op.node.attributes->text}];
+    if (known.centre) return known;
+    const Groups groups(op);
+    const Value& x = op[0];
+    const Value rough =
+        size_of(x.dtype()) == 2 ? groups.first_place(x) : groups.per_place(groups.total(groups.data(x)));
+    const Value deviations = groups.data(x) - groups.spread(rough);
+    const Value own_rest = groups.per_place(groups.total(deviations));
+    const Value own_variance =
+        maximum(groups.per_place(groups.total(deviations * deviations)) - own_rest * own_rest, 0);
+    const Value centre = groups.group_mean(rough + own_rest), from_centre = rough - centre + own_rest;
+    const Value rest = groups.group_mean(from_centre), apart = from_centre - rest;
+    const Value variance = groups.group_mean(own_variance + apart * apart);
+    return known = {centre, rest, rsqrt(variance + op.attributes<NormAttributes>().eps)};
+  }
+
+  std::map<std::pair<ValueId, std::string>, Statistics> known_;  // by x and the attributes
+};
+
 /// Keeps the statistics that a norm's backward op computes again out of the forward pass, where fusion would move them
 /// and then store x normalised. They wait for the latest call behind dy, so that what follows that can still join them.
 Values with_x_held_back(const Application& op) {
@@ -130,23 +216,16 @@ Values expand_by_table(const Application& op) {
 
 bool is_expanded_late(OpKind kind) {
   using enum OpKind;
-  constexpr OpKind kKinds[] = {Activation,
-                               ActivationBackward,
-                               SoftmaxCrossEntropy,
-                               SoftmaxCrossEntropyBackward,
-                               LayerNorm,
-                               LayerNormBackward,
-                               RmsNorm,
-                               RmsNormBackward,
-                               BatchNorm,
-                               BatchNormBackward,
-                               AdaLayerNorm,
-                               AdaLayerNormBackward};
+  constexpr OpKind kKinds[] = {
+      Activation,   ActivationBackward,  SoftmaxCrossEntropy, SoftmaxCrossEntropyBackward, LayerNorm, LayerNormBackward,
+      RmsNorm,      RmsNormBackward,     GroupNorm,           GroupNormBackward,           BatchNorm, BatchNormBackward,
+      AdaLayerNorm, AdaLayerNormBackward};
   return std::ranges::find(kKinds, kind) != std::end(kKinds);
 }
 
 Graph expand_composites(const Graph& graph, bool keeps_narrow_gelu) {
   const ValueMap<int> uses = count_uses(graph);
+  GroupNorms group_norms;
   return rewrite(graph, [&](Application op, size_t) -> Values {
     const bool is_fused = is_expanded_late(op.node.kind) || op_of(op.node).op_class == OpClass::Elementwise ||
                           op_of(op.node).op_class == OpClass::Reduction;
@@ -159,6 +238,8 @@ Graph expand_composites(const Graph& graph, bool keeps_narrow_gelu) {
       case OpKind::Activation:
       case OpKind::ActivationBackward:
         return keeps_narrow_gelu && is_narrow_gelu(op) ? copy_node(op) : expand_by_table(op);
+      case OpKind::GroupNorm: return group_norms.expand(op);
+      case OpKind::GroupNormBackward: return group_norms.expand_backward(op);
       case OpKind::BatchNorm: return expand_batch_norm(op);
       case OpKind::BatchNormBackward: return expand_batch_norm_backward(op);
       case OpKind::LayerNormBackward:

@@ -1,5 +1,5 @@
-// Layout: matmuls give their results in the order that is wanted, windows and batch norms go channels-last, and the ops
-// between those follow.
+// Layout: matmuls give their results in the order that is wanted, windows and channel norms go channels-last, and the
+// ops between those follow.
 //
 // A value that is held in another order appears in the new graph as a transpose of what is held. An op that meets such
 // a transpose works on what is held instead, and gives a transpose itself. Those that end up unread are dead nodes.
@@ -40,10 +40,15 @@ Images images_of(const Node& node) {
     if (node.kind == OpKind::ConvBackwardWeight) return {2, 0};
     return {node.kind == OpKind::MaxPoolBackward ? 2U : 1U, node.results.size()};
   }
-  const bool is_batch_norm = node.kind == OpKind::BatchNorm || node.kind == OpKind::BatchNormBackward;
-  if (is_batch_norm && !attributes<NormAttributes>(node).channels_last)
-    return {node.kind == OpKind::BatchNorm ? 1U : 2U, 1};
+  const bool is_norm = node.kind == OpKind::BatchNorm || node.kind == OpKind::GroupNorm;
+  const bool is_backward = node.kind == OpKind::BatchNormBackward || node.kind == OpKind::GroupNormBackward;
+  if ((is_norm || is_backward) && !attributes<NormAttributes>(node).channels_last) return {is_norm ? 1U : 2U, 1};
   return {};
+}
+
+/// Group norm is as fast in either order, so it only goes along with others.
+bool needs_channels_last(const Node& node) {
+  return images_of(node).operands > 0 && node.kind != OpKind::GroupNorm && node.kind != OpKind::GroupNormBackward;
 }
 
 template <class T>
@@ -89,6 +94,8 @@ class LayoutRule {
       return in_order(op, channels_last_order(op[0].rank()), images,
                       window ? with_channels_last(*window) : with_channels_last(op.attributes<NormAttributes>()));
     }
+    if (op.node.kind == OpKind::Transpose) return note_channels_last(op);
+    if (op.node.kind == OpKind::Reshape) return reshape_space(op);
     if (!follows_any_order(op.node)) return {};
     // Only a barrier's first operand is data.
     const size_t count = op.node.kind == OpKind::Barrier ? 1 : op.operands.size();
@@ -107,6 +114,29 @@ class LayoutRule {
     Order order;
   };
 
+  /// A model may itself work channels-last between its convolutions, and then transpose the result.
+  Values note_channels_last(const Application& op) {
+    if (op[0].rank() < 3 || op[0].node().kind == OpKind::Transpose) return {};
+    const Order order = channels_last_order(op[0].rank());
+    if (op.attributes<TransposeAttributes>().order != inverse_order(order)) return {};
+    return {hold(op[0], order)};
+  }
+
+  /// Channels can stay last through a reshape of the other axes of an image, as in repeating its pixels.
+  Values reshape_space(const Application& op) {
+    const auto held = held_.find(op[0].id());
+    const Shape &from = op[0].shape(), &to = op.type().shape;
+    if (held == held_.end() || from.rank() < 3 || to.rank() < 3 || to[0] != from[0] || to[1] != from[1]) return {};
+    const Order order = channels_last_order(to.rank());
+    return {hold(reshape_to(held->second.value, permuted(to, order)), order)};
+  }
+
+  Value hold(const Value& held, const Order& order) {
+    const Value value = append_transpose(held, inverse_order(order));
+    held_.emplace(value.id(), Held{held, order});
+    return value;
+  }
+
   Values in_order(const Application& op, const Order& order, Images images, AttributesPtr attributes) {
     Node node{op.node.kind, {}, op.node.results, op.node.name, std::move(attributes)};
     for (size_t operand = 0; operand < op.operands.size(); ++operand)
@@ -115,11 +145,7 @@ class LayoutRule {
       node.results[result].shape = permuted(node.results[result].shape, order);
 
     Values results = append(op.graph, std::move(node));
-    for (size_t result = 0; result < images.results; ++result) {
-      const Value held = results[result];
-      results[result] = append_transpose(held, inverse_order(order));
-      held_.emplace(results[result].id(), Held{held, order});
-    }
+    for (size_t result = 0; result < images.results; ++result) results[result] = hold(results[result], order);
     return results;
   }
 
@@ -146,7 +172,7 @@ class LayoutRule {
 }  // namespace
 
 Graph to_channels_last(Graph graph) {
-  if (std::ranges::none_of(graph.nodes(), [](const Node& node) { return images_of(node).operands > 0; })) return graph;
+  if (std::ranges::none_of(graph.nodes(), needs_channels_last)) return graph;
   LayoutRule rule;
   return rewrite(graph, [&](const Application& op, size_t) { return rule.apply(op); });
 }

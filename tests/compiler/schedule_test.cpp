@@ -188,6 +188,18 @@ TEST(Layout, ANetworkConvertsOnlyItsInputForwardAndBackward) {
   }
 }
 
+TEST(Layout, ChannelsStayLastThroughRepeatedPixelsAndAModelsOwnTransposes) {
+  Graph g;
+  const Value w = g.input("w", {4, 4, 3, 3}), bias = g.input("bias", {4}), scale = g.input("scale", {4, 1, 1});
+  const Value small = conv2d(g.input("x", {2, 4, 6, 6}), w, bias);
+  const Value repeated = reshape(broadcast_to(reshape(small, {2, 4, 4, 1, 4, 1}), {2, 4, 4, 2, 4, 2}), {2, 4, 8, 8});
+  const Value pixels = transpose(conv2d(tanh(repeated), w, bias), {0, 2, 3, 1});
+  const Value y = mean(conv2d(transpose(matmul(pixels, g.input("mix", {4, 4})), {0, 3, 1, 2}) * scale, w), {2, 3});
+  const Scheduled backward = scheduled(g, append_gradients(y, g.input("dy", y.shape()), {bias, scale}));
+  EXPECT_EQ(std::ranges::count_if(backward.schedule.steps, transposes_an_image), 1);
+  for (const Step& step : backward.schedule.steps) EXPECT_FALSE(step.kernel && step.kernel->has(Opcode::ReduceRow));
+}
+
 TEST(Layout, GradientsBehindAMaxPoolAreTakenOnThePooledImage) {
   Graph g;
   const Value bias = g.input("bias", {4}), x = g.input("x", {2, 4, 8, 8});

@@ -25,6 +25,24 @@ void FaultLog::expect(Outcome outcome, std::span<const Tensor> outputs) {
   runs_.push_back(std::move(run));
 }
 
+bool FaultLog::Run::reaches(const Tensor& tensor) const {
+  const Range range(tensor.raw(), tensor.byte_count());
+  return tensor.device() != Device::Cpu &&
+         std::ranges::any_of(outputs, [&](const Range& output) { return output.overlaps(range); });
+}
+
+void FaultLog::pass_on(std::span<const Tensor> inputs, std::span<const Tensor> outputs) {
+  const std::lock_guard lock(mutex_);
+  for (Run& run : runs_) {
+    const bool is_fed = std::ranges::any_of(inputs, [&](const Tensor& input) { return run.reaches(input); });
+    for (const Tensor& output : outputs) {
+      const Range written(output.raw(), output.byte_count());
+      std::erase_if(run.outputs, [&](const Range& earlier) { return earlier.overlaps(written); });
+      if (is_fed) run.outputs.push_back(written);
+    }
+  }
+}
+
 void FaultLog::collect() {
   const std::lock_guard lock(mutex_);
   for (Run& run : runs_) {
@@ -40,12 +58,10 @@ void FaultLog::collect() {
 
 void FaultLog::throw_for(const Tensor& tensor) {
   collect();
-  const Range read(tensor.raw(), tensor.byte_count());
   const std::lock_guard lock(mutex_);
   const std::string* first = nullptr;
   for (Run& run : runs_) {
-    const bool is_read = std::ranges::any_of(run.outputs, [&](const Range& output) { return output.overlaps(read); });
-    if (run.message.empty() || (!is_read && run.uninformed.lock() != this_thread())) continue;
+    if (run.message.empty() || (!run.reaches(tensor) && run.uninformed.lock() != this_thread())) continue;
     run.uninformed.reset();
     if (!first) first = &run.message;
   }

@@ -18,8 +18,9 @@ struct IndexCheck {
 };
 using IndexChecks = std::shared_ptr<const std::vector<IndexCheck>>;
 
-/// A fault is thrown by every read of its run's outputs. If none of those has been read, it is also thrown by the next
-/// read of anything on the thread that started the run, since the outputs may have been dropped, or fed to another run.
+/// A fault is thrown by every read of its run's outputs, and of all that is computed from them. If none of those has
+/// been read, it is also thrown by the next read of anything on the thread that started the run, since the outputs may
+/// have been dropped.
 /// Thread-safe.
 class FaultLog {
  public:
@@ -27,11 +28,13 @@ class FaultLog {
   using Outcome = std::function<std::optional<std::string>()>;
 
   void expect(Outcome outcome, std::span<const Tensor> outputs);
+  /// For work that overwrites `outputs`, which then have the faults of `inputs` in place of their own.
+  void pass_on(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
   /// Looks at the runs that have ended.
   void collect();
   /// For a tensor whose run has ended.
   void throw_for(const Tensor& tensor);
-  /// For memory that is freed or overwritten.
+  /// For memory that is freed.
   void forget(const void* memory, size_t bytes);
 
  private:
@@ -45,6 +48,8 @@ class FaultLog {
     std::vector<Range> outputs;
     std::weak_ptr<const void> uninformed;  ///< The thread that started it, until it ends or the fault has been thrown.
     std::string message;
+
+    bool reaches(const Tensor& tensor) const;
   };
 
   std::mutex mutex_;

@@ -46,7 +46,7 @@ class CudaExecutable : public Executable {
       addresses[0] = turn.arena();
       turn.take_inputs(call.inputs, lowered_.places, !checks_->empty());
       call.profile ? profile(addresses, turn.stream(), *call.profile) : replay(std::move(addresses), turn.stream());
-      turn.give_outputs(outputs, lowered_.places, checks_);
+      turn.give_outputs(outputs, call.inputs, lowered_.places, checks_);
     }
     for (size_t index = 0; index < outputs.size(); ++index)
       if (call.outputs[index].device() == Device::Cpu) queue_.copy(outputs[index], call.outputs[index]);
@@ -197,10 +197,11 @@ class CudaExecutable : public Executable {
 
 }  // namespace
 
-std::unique_ptr<Executable> make_executable(const Graph& graph, const CompileOptions& options, Libraries libraries) {
+std::unique_ptr<Executable> make_executable(const Graph& graph, const CompileOptions& options, Libraries libraries,
+                                            const std::optional<CardFacts>& facts) {
   Card& card = Card::at(options.device.index);
   const Card::Scope scope(card);
-  const Setting setting{card.facts(), libraries == Libraries::Installed ? &card : nullptr,
+  const Setting setting{facts.value_or(card.facts()), libraries == Libraries::Installed ? &card : nullptr,
                         options.policy == PrecisionPolicy::Tf32, !graph.updates().empty()};
   return std::make_unique<CudaExecutable>(graph, card, setting);
 }

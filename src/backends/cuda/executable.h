@@ -1,6 +1,7 @@
 // A graph compiled for a card.
 #pragma once
 
+#include "backends/cuda/card.h"
 #include "compiler/backend.h"
 
 namespace cotan::cuda {
@@ -8,7 +9,9 @@ namespace cotan::cuda {
 /// `None` does what a machine without cuBLASLt and cuDNN does.
 enum class Libraries { Installed, None };
 
+/// With `facts`, kernels are chosen as for a lesser card than the one that runs them.
 std::unique_ptr<Executable> make_executable(const Graph& graph, const CompileOptions& options,
-                                            Libraries libraries = Libraries::Installed);
+                                            Libraries libraries = Libraries::Installed,
+                                            const std::optional<CardFacts>& facts = {});
 
 }  // namespace cotan::cuda

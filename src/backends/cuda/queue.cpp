@@ -90,7 +90,7 @@ void Queue::copy(const Tensor& from, const Tensor& to) {
   const Card::Scope scope(card_);
   if (from.byte_count() > 0) check(driver().copy(to.mutable_raw(), from.raw(), from.byte_count(), stream_), "copy");
   if (from.device() != to.device()) wait();
-  if (to.device() == Device::Cpu) faults_.throw_for(from);
+  to.device() == Device::Cpu ? faults_.throw_for(from) : faults_.pass_on({&from, 1}, {&to, 1});
 }
 
 void Queue::Block::resize(Queue& queue, size_t bytes, bool is_pinned) {
@@ -192,15 +192,16 @@ void Queue::Turn::take_inputs(std::span<const Tensor> inputs, const Places& plac
   queue_.copy_all(copies);
 }
 
-void Queue::Turn::give_outputs(std::span<const Tensor> outputs, const Places& places, const IndexChecks& checks) {
+void Queue::Turn::give_outputs(std::span<const Tensor> outputs, std::span<const Tensor> inputs, const Places& places,
+                               const IndexChecks& checks) {
   std::vector<Copy> copies;
   if (fault_) copies.push_back({arena(), fault_, sizeof(Fault)});
   for (size_t index = 0; index < outputs.size(); ++index) {
     const Tensor& output = outputs[index];
-    queue_.faults_.forget(output.raw(), output.byte_count());
     copies.push_back({arena() + places.outputs[index], output.mutable_raw(), output.byte_count()});
   }
   queue_.copy_all(copies);
+  queue_.faults_.pass_on(inputs, outputs);
   if (staging_done_) check(driver().record_event(staging_done_, stream(), 0), "record an event");
   if (!fault_) return;
   const auto outcome = [fault = fault_, done = staging_done_, checks]() -> std::optional<std::string> {

@@ -56,8 +56,9 @@ class Queue {
     char* arena() const { return queue_.arena_.data(); }
     /// The caller may change the host's tensors as soon as this returns.
     void take_inputs(std::span<const Tensor> inputs, const Places& places, bool checks_indices);
-    /// The tensors are on the card.
-    void give_outputs(std::span<const Tensor> outputs, const Places& places, const IndexChecks& checks);
+    /// The outputs are on the card. They inherit the faults of the inputs.
+    void give_outputs(std::span<const Tensor> outputs, std::span<const Tensor> inputs, const Places& places,
+                      const IndexChecks& checks);
 
    private:
     Queue& queue_;

@@ -152,8 +152,8 @@ class WebGpuExecutable : public Executable {
       if (output.byte_count() == 0) continue;
       const Range from = in_arena(lowered_.outputs[index], binding), to = queue_.locate(output);
       api().copy(encoder.get(), from.buffer, from.offset, to.buffer, to.offset, aligned(to.bytes, sizeof(uint32_t)));
-      queue_.faults().forget(output.raw(), output.byte_count());
     }
+    queue_.faults().pass_on(call.inputs, call.outputs);
     fault.buffer ? submit_and_watch(encoder, fault, call.outputs) : gpu_.submit(encoder);
   }
 

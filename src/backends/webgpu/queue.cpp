@@ -175,6 +175,7 @@ void Queue::copy(const Tensor& from, const Tensor& to) {
   const Owned<wgpu::Encoder> encoder = gpu_.begin();
   has_own_words(to) ? put(encoder, from, locate(to)) : copy_through_host(from, locate(to));
   gpu_.submit(encoder);
+  faults_.pass_on({&from, 1}, {&to, 1});
 }
 
 Owned<wgpu::Buffer> Queue::arena_page(size_t index, size_t bytes) {

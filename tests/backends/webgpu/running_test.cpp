@@ -1,4 +1,6 @@
 // Tensors, runs and training on an adapter.
+#include <future>
+
 #include "backends/webgpu/on_an_adapter.h"
 #include "backends/webgpu/queue.h"
 #include "cotan/layers.h"
@@ -39,6 +41,17 @@ TEST_F(OnAnAdapter, RunsThatAreQueuedKeepTheirOwnInputsAndFaults) {
   EXPECT_TRUE(fails_with("index 7 is out of range for an axis of size 3", [&] { results[4].item<float>(); }));
   for (const int at : {0, 1, 2, 3}) EXPECT_EQ(results[at].item<float>(), 10 * (1 + at % 3));
   EXPECT_EQ(results[6].item<float>(), 30);
+}
+
+TEST_F(OnAnAdapter, ABadIndexIsReportedByWhatIsComputedFromItsResultOnAnotherThread) {
+  const Func lookup("lookup",
+                    [](Graph& g) { return gather(g.iota({3}, 0, DType::I32), g.input("at", {1}, DType::I32)); });
+  const Func doubled("doubled", [](Graph& g) { return g.input("x", {1}, DType::I32) * 2; });
+  const auto work = [&] {
+    return doubled.run_on(Device::Gpu, {{"x", lookup.run_on(Device::Gpu, {{"at", {7}}})[0]}})[0];
+  };
+  const Tensor later = std::async(std::launch::async, work).get();
+  EXPECT_TRUE(fails_with("index 7 is out of range", [&] { later.item<int>(); }));
 }
 
 TEST_F(OnAnAdapter, AProfileTimesEachStepWithOrWithoutTimestamps) {

@@ -10,6 +10,7 @@
 #include "backends/reference/backend.h"
 #include "backends/webgpu/backend.h"
 #include "compiler/pipeline.h"
+#include "cotan/parallel.h"
 #include "ir/graph_state.h"
 #include "ops/op.h"
 #include "platform/graphics.h"
@@ -39,6 +40,15 @@ DeviceStatus status_of(Device device) {
   return {device, false, fmt::format("this machine has {} of that kind, counted from 0", all.size())};
 }
 
+/// Whether it can be opened and has memory to spare: other programs may have filled it, or hold it for themselves.
+bool has_room(Device device) try {
+  constexpr int64_t kSpareBytes = 16 << 20;
+  backend_of(device).allocate({{kSpareBytes}, DType::U8}, device);
+  return true;
+} catch (const Error&) {
+  return false;
+}
+
 /// A copy whose computing nodes are named by their positions, which every pass then carries along.
 Graph numbered(Graph graph) {
   size_t index = 0;
@@ -62,7 +72,8 @@ Device best_device() {
     for (const Device device : {Device::Cuda, Device::Mlx, Device::Gpu}) {
       if (device == Device::Gpu && !system_may_have_gpu()) continue;  // spares the loading of its drivers
       const DeviceStatus status = status_of(device);
-      if (status.available && !status.emulated) return device;
+      // Ranks must all choose alike, and will not all use the first card.
+      if (status.available && !status.emulated && (rank_count() > 1 || has_room(device))) return device;
     }
     return Device::Cpu;
   }();

@@ -11,6 +11,7 @@
 #include "backends/cuda/rewrites.h"
 #include "compiler/rewrites.h"
 #include "ops/op.h"
+#include "transforms/passes.h"
 
 namespace cotan::cuda {
 namespace {
@@ -39,12 +40,12 @@ std::optional<std::string> machine_problem(int& count) {
   return std::nullopt;
 }
 
-std::string describe_libraries() {
+std::string describe_libraries(const CardFacts& card) {
   std::string text = "NVRTC " + nvrtc_version();
   const auto lacking = [](const char* name, const std::string& problem, const char* work, const std::string& advice) {
     return fmt::format("; {} {}, so {} will be slow: {}", name, problem, work, advice);
   };
-  const auto no_cublas = cublas_problem(), no_cudnn = cudnn_problem();
+  const auto no_cublas = cublas_problem(), no_cudnn = cudnn_problem(card);
   if (!no_cublas) text += ", cuBLASLt " + cublas_version();
   if (!no_cudnn) text += ", cuDNN " + cudnn_version();
   if (no_cublas) text += lacking("cuBLASLt", *no_cublas, "matmul", pip_advice("nvidia-cublas"));
@@ -55,10 +56,15 @@ std::string describe_libraries() {
 DeviceStatus survey_card(int index) try {
   const Device device = Device::Cuda.with_index(index);
   const CardFacts facts = read_card_facts(index);
-  if (!nvrtc_target(facts.architecture))
-    return {device, false, fmt::format("{} is too old for NVRTC {}", facts.name, nvrtc_version())};
+  if (facts.architecture < kOldestArchitecture)
+    return {device, false, facts.name + " is too old: cotan needs compute capability 7.0 or later"};
+  if (!nvrtc_target(facts.architecture)) {
+    return {
+        device, false,
+        fmt::format("{} is too old for NVRTC {}; {}", facts.name, nvrtc_version(), pip_advice("nvidia-cuda-nvrtc"))};
+  }
   if (!facts.has_memory_pools) return {device, false, facts.name + " has no stream-ordered memory, which cotan needs"};
-  return {device, true, fmt::format("{}, {} GiB; {}", facts.name, facts.memory_bytes >> 30, describe_libraries())};
+  return {device, true, fmt::format("{}, {} GiB; {}", facts.name, facts.memory_bytes >> 30, describe_libraries(facts))};
 } catch (const Error& error) {
   return {Device::Cuda.with_index(index), false, error.what()};
 }
@@ -101,10 +107,9 @@ class CudaBackend : public Backend {
     return cards;
   }
 
-  Graph prepare(Graph graph, const CompileOptions& /*options*/) const override {
-    graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))));
-    graph = fit_attention(expand_composites(graph, /*keeps_narrow_gelu=*/true));
-    return split_long_reductions(fit_calls(graph));
+  Graph prepare(Graph graph, const CompileOptions& options) const override {
+    const int index = options.device.index;
+    return prepare_for(status().at(index).available ? read_card_facts(index) : CardFacts(), std::move(graph));
   }
 
   std::unique_ptr<Executable> compile(const Graph& graph, const CompileOptions& options) const override {
@@ -119,7 +124,26 @@ class CudaBackend : public Backend {
   }
 };
 
+/// `claims` knows no card, so it takes heads that a small one has no room for.
+Graph decompose_deep_attention(Graph graph, const CardFacts& card) {
+  const auto is_too_deep = [&](const Graph& owner, const Node& node) {
+    return node.kind == OpKind::AttentionBackward && !attention_backward_fits(card, operand_types(owner, node));
+  };
+  if (std::ranges::none_of(graph.nodes(), [&](const Node& node) { return is_too_deep(graph, node); })) return graph;
+  return decompose(graph, [&](const Graph& owner, const Node& node) {
+    return cuda_backend().claims(owner, node) && !is_too_deep(owner, node);
+  });
+}
+
 }  // namespace
+
+Graph prepare_for(const CardFacts& card, Graph graph) {
+  graph = decompose_deep_attention(std::move(graph), card);
+  graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))));
+  graph = fit_attention(expand_composites(graph, /*keeps_narrow_gelu=*/true));
+  return split_long_reductions(fit_calls(graph));
+}
+
 }  // namespace cotan::cuda
 
 namespace cotan {

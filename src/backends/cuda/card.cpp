@@ -12,10 +12,10 @@
 namespace cotan::cuda {
 namespace {
 
-constexpr int kMostSharedBytesAttribute = 8, kCarveOutAttribute = 9, kDependentLaunchAttribute = 6;
-constexpr int kFirstEarlyMajorVersion = 9, kFirstEarlyDriver = 12030;
+constexpr int kStaticSharedBytesAttribute = 1, kMostSharedBytesAttribute = 8, kCarveOutAttribute = 9;
+constexpr int kDependentLaunchAttribute = 6;
+constexpr int kFirstEarlyArchitecture = 90, kFirstEarlyDriver = 12030;
 constexpr uintptr_t kArgumentsFollow = 1, kTheirSizeFollows = 2;
-constexpr int kDefaultSharedBytes = 48 << 10;
 // Of L1. A processor must drain before it can divide that anew, so kernels that ask for the same share follow each
 // other sooner: by a tenth of a small model's time.
 constexpr int kSharedPercent = 50;
@@ -41,6 +41,14 @@ std::vector<std::string> compile_all(const std::vector<std::string_view>& source
   return images;
 }
 
+/// A kernel must ask before its static and dynamic shared memory together may pass 48 KiB.
+void allow_shared_memory(Function kernel, const CardFacts& card) {
+  int fixed = 0;
+  check(driver().get_function_attribute(&fixed, kStaticSharedBytesAttribute, kernel), "size a kernel");
+  check(driver().set_function_attribute(kernel, kMostSharedBytesAttribute, card.shared_bytes - fixed), "size a kernel");
+  check(driver().set_function_attribute(kernel, kCarveOutAttribute, kSharedPercent), "size a kernel");
+}
+
 }  // namespace
 
 CardFacts read_card_facts(int index) {
@@ -55,14 +63,14 @@ CardFacts read_card_facts(int index) {
   check(driver().get_version(&version), "give its version");
   check(driver().get_card_name(name, sizeof name - 1, index), "describe the card");
   check(driver().get_card_bytes(&bytes, index), "describe the card");
+  const int architecture = read_architecture(index);
   return {.name = name,
-          .architecture = 10 * attribute(CardAttribute::MajorVersion) + attribute(CardAttribute::MinorVersion),
+          .architecture = architecture,
           .processors = attribute(CardAttribute::Processors),
           .shared_bytes = attribute(CardAttribute::SharedBytes),
           .memory_bytes = bytes,
           .has_memory_pools = attribute(CardAttribute::HasMemoryPools) != 0,
-          .starts_kernels_early =
-              attribute(CardAttribute::MajorVersion) >= kFirstEarlyMajorVersion && version >= kFirstEarlyDriver};
+          .starts_kernels_early = architecture >= kFirstEarlyArchitecture && version >= kFirstEarlyDriver};
 }
 
 Card& Card::at(int index) {
@@ -102,7 +110,7 @@ std::vector<Function> Card::load(std::span<const std::string_view> sources) {
     Function kernel = nullptr;
     check(driver().load_module(&module, images[place].c_str()), "load a kernel");
     check(driver().get_function(&kernel, module, kKernelName), "load a kernel");
-    check(driver().set_function_attribute(kernel, kCarveOutAttribute, kSharedPercent), "size a kernel");
+    allow_shared_memory(kernel, facts_);
     kernels_[key] = kernel;
   }
   std::vector<Function> kernels;
@@ -113,8 +121,6 @@ std::vector<Function> Card::load(std::span<const std::string_view> sources) {
 void Card::launch(Function kernel, const Launch& shape, std::span<const std::byte> arguments, Stream stream) const {
   if (shape.blocks > INT32_MAX)
     fail(ErrorKind::Unsupported, "a kernel needs {} blocks, which is more than CUDA allows", shape.blocks);
-  if (shape.shared_bytes > kDefaultSharedBytes)
-    check(driver().set_function_attribute(kernel, kMostSharedBytesAttribute, shape.shared_bytes), "size a kernel");
   size_t size = arguments.size();
   const void* const packed[] = {reinterpret_cast<void*>(kArgumentsFollow), arguments.data(),
                                 reinterpret_cast<void*>(kTheirSizeFollows), &size, nullptr};

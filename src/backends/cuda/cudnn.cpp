@@ -43,8 +43,9 @@ enum NumericalNote : int { kTensorCores = 0, kNarrowsInputs = 1, kNarrowsSums = 
 // clang-format on
 
 constexpr int kCompilesNote = 0, kCrossCorrelation = 1, kPassNan = 1, kQuickHeuristics = 3, kFallbackHeuristics = 2;
-constexpr size_t kOldestVersion = 91000;  // from which attention has the form that cudnn_attention.cpp gives it
-constexpr size_t kMostConfigs = 24;       // from each list, best first
+// Attention has the form that cudnn_attention.cpp gives it from 9.10 on, whose first two releases have faults in it.
+constexpr size_t kOldestVersion = 91002;
+constexpr size_t kFirstVersionForCurrentCards = 91100;
 constexpr size_t kSmallWorkspaceBytes = 64 << 20;  // a larger one must not outweigh the tensors themselves
 
 struct Cudnn {
@@ -153,6 +154,7 @@ struct Planner {
   bool may_compile;
   size_t most_workspace_bytes;
 
+  /// Best first, and all of them: in f32, dozens that would use tf32 come before the first that does not.
   Descriptors configs(Descriptor graph, int mode) const {
     Descriptor heuristics =
         parts->make(Type::Heuristics, {link(kHeuristicsGraph, graph), {kHeuristicsMode, Holds::HeuristicMode, mode}});
@@ -160,7 +162,7 @@ struct Planner {
     if (std::exchange(parts->is_refused, false) ||
         cudnn().get(heuristics, kHeuristicsResults, Holds::Descriptor, 0, &count, nullptr) != 0)
       return {};
-    Descriptors found(std::min<size_t>(count, kMostConfigs));
+    Descriptors found(count);
     for (Descriptor& config : found) config = parts->blank(Type::EngineConfig);
     if (found.empty() || cudnn().get(heuristics, kHeuristicsResults, Holds::Descriptor, std::ssize(found), &count,
                                      static_cast<void*>(found.data())) != 0)
@@ -228,9 +230,12 @@ struct Planner {
 
 }  // namespace
 
-std::optional<std::string> cudnn_problem() {
+std::optional<std::string> cudnn_problem(const CardFacts& card) {
   if (!cudnn().library) return cudnn().library.problem();
-  if (cudnn().get_version() < kOldestVersion) return fmt::format("is {}, and 9.10 or later is needed", cudnn_version());
+  if (cudnn().get_version() < kOldestVersion)
+    return fmt::format("is {}, and 9.10.2 or later is needed", cudnn_version());
+  if (card.architecture < kOldestCurrentArchitecture && cudnn().get_version() >= kFirstVersionForCurrentCards)
+    return fmt::format("is {}, and only 9.10.2 has this card", cudnn_version());
   return std::nullopt;
 }
 
@@ -244,7 +249,7 @@ View packed_view(const Shape& shape) {
   return view;
 }
 
-bool CudnnGraph::is_usable(const Site& site) { return site.setting.card && !cudnn_problem(); }
+bool CudnnGraph::is_usable(const Site& site) { return site.setting.card && !cudnn_problem(site.setting.facts); }
 
 CudnnGraph::CudnnGraph(Site& site) : site_(site), parts_(std::make_shared<Parts>()) {}
 

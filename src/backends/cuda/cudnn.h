@@ -5,8 +5,8 @@
 
 namespace cotan::cuda {
 
-/// Why there is no cuDNN, such as "was not found".
-std::optional<std::string> cudnn_problem();
+/// Why there is no cuDNN for this card, such as "was not found".
+std::optional<std::string> cudnn_problem(const CardFacts& card);
 /// Such as "9.19".
 std::string cudnn_version();
 

@@ -1,6 +1,8 @@
 // Loads the driver, and turns its results into errors.
 #include "backends/cuda/driver.h"
 
+#include <algorithm>
+
 #include "ir/fail.h"
 
 namespace cotan::cuda {
@@ -8,6 +10,16 @@ namespace {
 
 constexpr int kOldestToolkit = 12, kNewestToolkit = 13;  // whose interfaces agree with the declarations here
 constexpr unsigned kNonBlockingStream = 1, kUntimedEvent = 2;
+
+/// Without a driver, kernels can still be compiled.
+std::vector<int> toolkits_here() {
+  int version = 0, count = 0;
+  if (!driver().library || driver().get_version(&version) != Result::Success) version = 1000 * kNewestToolkit;
+  std::vector<int> architectures;
+  if (driver().library && driver().initialize(0) == Result::Success && driver().count_cards(&count) == Result::Success)
+    for (int card = 0; card < count; ++card) architectures.push_back(read_architecture(card));
+  return rank_toolkits(version, architectures);
+}
 
 }  // namespace
 
@@ -40,16 +52,30 @@ Owned<Event> make_event(bool is_timed) {
   return Owned<Event>(event);
 }
 
+int read_architecture(int card) {
+  int major = 0, minor = 0;
+  check(driver().get_card_attribute(&major, CardAttribute::MajorVersion, card), "describe the card");
+  check(driver().get_card_attribute(&minor, CardAttribute::MinorVersion, card), "describe the card");
+  return 10 * major + minor;
+}
+
+std::vector<int> rank_toolkits(int driver_version, const std::vector<int>& architectures) {
+  std::vector<int> majors;
+  for (int major = std::min(driver_version / 1000, kNewestToolkit); major >= kOldestToolkit; --major)
+    majors.push_back(major);
+  const auto is_dropped = [](int each) { return each >= kOldestArchitecture && each < kOldestCurrentArchitecture; };
+  if (std::ranges::any_of(architectures, is_dropped)) std::ranges::reverse(majors);
+  return majors;
+}
+
 int toolkit_version() {
-  int version = 0;
-  if (!driver().library || driver().get_version(&version) != Result::Success) return kNewestToolkit;
-  return std::min(version / 1000, kNewestToolkit);
+  const std::vector<int> majors = toolkits_here();
+  return majors.empty() ? kOldestToolkit : majors.front();
 }
 
 std::vector<std::string> toolkit_files(const std::string& stem) {
   std::vector<std::string> files;
-  for (int major = toolkit_version(); major >= kOldestToolkit; --major)
-    files.push_back(fmt::format("{}.so.{}", stem, major));
+  for (const int major : toolkits_here()) files.push_back(fmt::format("{}.so.{}", stem, major));
   return files;
 }
 

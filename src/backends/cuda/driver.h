@@ -23,6 +23,11 @@ enum class [[nodiscard]] Result : int { Success = 0, OutOfMemory = 2, NotReady =
 void check(Result result, const char* action);
 std::string explain(Result result);
 
+/// Kernels take their parameters as `__grid_constant__`, which older cards lack.
+inline constexpr int kOldestArchitecture = 70;
+/// CUDA 13 and cuDNN 9.11 have dropped the cards before this.
+inline constexpr int kOldestCurrentArchitecture = 75;
+
 enum class CardAttribute : int {
   Processors = 16,
   MajorVersion = 75,
@@ -92,6 +97,7 @@ struct Driver {
 
   Result (*load_module)(Module*, const void* image) = library["cuModuleLoadData"];
   Result (*get_function)(Function*, Module, const char* name) = library["cuModuleGetFunction"];
+  Result (*get_function_attribute)(int*, int attribute, Function) = library["cuFuncGetAttribute"];
   Result (*set_function_attribute)(Function, int attribute, int value) = library["cuFuncSetAttribute"];
   Result (*launch)(const LaunchConfig*, Function, void** arguments,
                    const void* const* packed) = library["cuLaunchKernelEx"];
@@ -125,9 +131,15 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release>;
 Owned<Stream> make_side_stream();
 Owned<Event> make_event(bool is_timed);
 
-/// The names of a toolkit library, such as "libnvrtc", in the major versions that the driver can run, newest first.
+/// Ten times the card's compute capability.
+int read_architecture(int card);
+
+/// The toolkit's major versions that a driver can run, best first: the newest, unless that has dropped one of the
+/// cards.
+std::vector<int> rank_toolkits(int driver_version, const std::vector<int>& architectures);
+/// The names of a toolkit library, such as "libnvrtc", in that order for this machine.
 std::vector<std::string> toolkit_files(const std::string& stem);
-/// The newest of those versions.
+/// The best of those versions.
 int toolkit_version();
 
 }  // namespace cotan::cuda

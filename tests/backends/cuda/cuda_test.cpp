@@ -6,16 +6,13 @@
 #include <future>
 #include <set>
 
-#include "backends/cuda/backend.h"
 #include "backends/cuda/dependencies.h"
 #include "backends/cuda/dialect.h"
 #include "backends/cuda/disk_cache.h"
-#include "backends/cuda/executable.h"
 #include "backends/cuda/nvrtc.h"
 #include "backends/cuda/on_a_card.h"
-#include "compiler/pipeline.h"
-#include "conformance/table.h"
 #include "cotan/transforms.h"
+#include "support/cuda.h"
 #include "support/random_graph.h"
 #include "support/testing.h"
 
@@ -23,42 +20,17 @@ namespace cotan::cuda {
 namespace {
 
 using namespace cotan::testing;
-using conformance::Case;
 using In = const Values&;
-
-Graph prepared(const Graph& graph, PrecisionPolicy policy = PrecisionPolicy::AlwaysF32) {
-  return cuda_backend().prepare(lower(graph, cuda_backend(), policy), {Device::Cuda, policy});
-}
-
-LoweredGraph lowered(const Graph& graph, PrecisionPolicy policy = PrecisionPolicy::AlwaysF32) {
-  return lower_graph(prepared(graph, policy), {});
-}
-
-std::set<std::string> sources_of(const LoweredGraph& graph) {
-  std::set<std::string> sources;
-  for (const LoweredStep& step : graph.steps)
-    for (const Operation& operation : step.operations)
-      if (!operation.call) sources.insert(operation.source);
-  return sources;
-}
-
-Graph with_gradients(const Case& row, DType floats) {
-  return row.differentiable().empty() ? row.graph(floats) : grad_with_loss(row.graph(floats), row.differentiable());
-}
-
-Case attention_case(const std::string& name, const Shape& q, const Shape& k, const AttentionOptions& options = {}) {
-  return {name, {{q}, {k}, {k}}, [=](In x) { return attention(x[0], x[1], x[2], AttentionLayout::BSHD, options); }};
-}
-
-Case conv_case(const std::string& name, const Shape& x, const Shape& w, const ConvOptions& options) {
-  return {name, {{x}, {w}, {{w[0]}}}, [=](In v) { return conv(v[0], v[1], v[2], options); }};
-}
 
 /// Sizes that reach the tilings, tiles and library kernels which the conformance table is too small for.
 const std::vector<Case>& large_cases() {
   constexpr DType kIndex = DType::I64;
   const auto norm = [](In x) { return layer_norm(x[0], x[1], x[2]); };
   const auto batch_norm = [](In x) { return batch_norm_training(x[0], x[1], x[2]).y; };
+  const auto groups_of = [](int64_t groups) { return [=](In x) { return group_norm(x[0], x[1], x[2], {groups}); }; };
+  const auto pooled = [](auto layer) {
+    return [=](In x) { return avgpool2d(layer(x), {.window = {2}, .stride = {1}}); };
+  };
   const auto product = [](In x) { return gelu(matmul(x[0], x[1]) + x[2]); };
   static const std::vector<Case> cases = {
       {"norm_by_warps", {{{2100, 768}}, {{768}}, {{768}}}, norm},
@@ -70,6 +42,10 @@ const std::vector<Case>& large_cases() {
        [](In x) { return ada_layer_norm(x[0], x[1], x[2]); }},
       {"batch_norm", {{{9, 64, 45, 45}}, {{64}}, {{64}}}, batch_norm},
       {"batch_norm_of_odd_channels", {{{9, 35, 13, 11}}, {{35}}, {{35}}}, batch_norm},
+      {"group_norm", {{{3, 96, 33, 31}}, {{96}}, {{96}}}, groups_of(32)},
+      {"group_norm_of_one_group", {{{2, 10, 9000}}, {{10}}, {{10}}}, groups_of(1)},
+      {"group_norm_channels_last", {{{3, 96, 33, 31}}, {{96}}, {{96}}}, pooled(groups_of(32))},
+      {"instance_norm_channels_last", {{{1, 35, 90, 70}}, {{35}}, {{35}}}, pooled(groups_of(35))},
       {"cross_entropy",
        {{{40, 20001}}, {{40}, kIndex, 0, 20001}},
        [](In x) { return softmax_cross_entropy_with_logits(x[0], x[1]); }},
@@ -89,7 +65,8 @@ const std::vector<Case>& large_cases() {
        [](In x) { return maxpool2d(x[0], {.window = {3}, .stride = {2}, .padding = {1}}); }},
       conv_case("conv", {4, 64, 28, 28}, {64, 64, 3, 3}, {.padding = {1}}),
       conv_case("conv_stem", {2, 3, 64, 64}, {64, 3, 7, 7}, {.stride = {2}, .padding = {3}}),
-      conv_case("conv_depthwise", {2, 32, 20, 20}, {32, 1, 3, 3}, {.stride = {2}, .padding = {1}, .groups = 32}),
+      conv_case("conv_multiplied", {2, 32, 20, 20}, {64, 1, 3, 3}, {.padding = {1}, .groups = 32}),
+      conv_case("conv_grouped", {2, 32, 20, 20}, {64, 4, 3, 3}, {.stride = {2}, .padding = {1}, .groups = 8}),
       conv_case("conv_pointwise", {2, 64, 14, 14}, {128, 64, 1, 1}, {}),
       attention_case("attention", {2, 256, 3, 64}, {2, 384, 3, 64}),
       attention_case("attention_causal", {2, 333, 2, 64}, {2, 333, 2, 64}, {.causal = true}),
@@ -111,26 +88,6 @@ const std::vector<Case>& large_cases() {
        }},
   };
   return cases;
-}
-
-/// Compiles them to PTX in a few programs, which costs far less than one each.
-void compile_together(const std::set<std::string>& sources) {
-  std::vector<std::string> programs(std::max(std::thread::hardware_concurrency(), 1U));
-  size_t count = 0;
-  for (const std::string& source : sources) {
-    programs[count % programs.size()] +=
-        fmt::format("#undef KERNEL_NAME\n#define KERNEL_NAME kernel{0}\nnamespace of{0} {{\n{1}}}\n", count, source);
-    ++count;
-  }
-  std::vector<std::future<std::string>> results;
-  for (const std::string& program : programs)
-    results.push_back(std::async(std::launch::async, compile, program, "compute_90"));
-  size_t kernels = 0;
-  for (auto& result : results) {
-    const std::string ptx = result.get();
-    for (size_t at = ptx.find(".entry"); at != std::string::npos; at = ptx.find(".entry", at + 1)) ++kernels;
-  }
-  EXPECT_EQ(kernels, sources.size());
 }
 
 TEST(CudaKernels, AllThatTheConformanceTableNeedsCompile) {
@@ -242,38 +199,9 @@ TEST(CudaDiskCache, SurvivesDamageRivalsAndAFolderThatCannotBeMade) {
   std::filesystem::remove_all(folder);
 }
 
-double relative_error(const Tensor& actual, const Tensor& expected) {
-  const std::vector<double> got = actual.to_vector<double>(), wanted = expected.to_vector<double>();
-  double error = 0, size = 0;
-  for (size_t i = 0; i < got.size(); ++i)
-    error += (got[i] - wanted[i]) * (got[i] - wanted[i]), size += wanted[i] * wanted[i];
-  return std::sqrt(error / size);
-}
-
-Feeds feeds_for(const Case& row, Graph graph, DType floats) {
-  Feeds feeds = row.feeds(floats);
-  for (const Feed& feed : seed_graph(graph))
-    if (!std::isdigit(feed.name[0])) feeds.push_back(feed);
-  return feeds;
-}
-
 class LargeOnACard : public OnACard, public ::testing::WithParamInterface<size_t> {};
 
-TEST_P(LargeOnACard, MatchesCpuLaunchedAndReplayed) {
-  const Case& row = large_cases()[GetParam()];
-  for (const auto& [floats, tolerance] : {std::pair{DType::F32, 1e-5}, {DType::F16, 0x1p-9}, {DType::BF16, 0x1p-6}}) {
-    SCOPED_TRACE(to_string(floats));
-    const Graph graph = with_gradients(row, floats);
-    const Feeds feeds = feeds_for(row, graph, floats);
-    const std::vector<Tensor> expected = run(Device::Cpu, graph, feeds);
-    const CompiledGraph compiled = Session(Device::Cuda).compile(graph);
-    for (int round = 0; round < 2; ++round) {
-      const std::vector<Tensor> results = compiled.run(feeds);
-      for (size_t i = 0; i < results.size(); ++i)
-        EXPECT_LT(relative_error(results[i], expected[i]), tolerance) << "output " << i;
-    }
-  }
-}
+TEST_P(LargeOnACard, MatchesCpuLaunchedAndReplayed) { expect_like_cpu(large_cases()[GetParam()]); }
 
 INSTANTIATE_TEST_SUITE_P(Cases, LargeOnACard, ::testing::Range(size_t{0}, large_cases().size()),
                          [](const auto& info) { return large_cases()[info.param].name; });
@@ -287,13 +215,8 @@ TEST_F(OnACard, WithoutTheLibrariesProductsStillMatchReference) {
       continue;
     SCOPED_TRACE(row.name);
     const Feeds feeds = feeds_for(row, graph, DType::F32);
-    const std::vector<Tensor> expected = run(Device::Reference, graph, feeds);
-    std::vector<Tensor> inputs, outputs;
-    for (const auto& input : graph.inputs())
-      inputs.push_back(std::ranges::find(feeds, input.name, &Feed::name)->value.tensor);
-    for (const Tensor& like : expected) outputs.push_back(Tensor::empty(like.shape(), like.dtype()));
-    make_executable(prepared(graph), {Device::Cuda}, Libraries::None)->run({.inputs = inputs, .outputs = outputs});
-    EXPECT_TRUE(close(outputs, expected));
+    EXPECT_TRUE(
+        close(run_as_on(Card::at(0).facts(), Libraries::None, graph, feeds), run(Device::Reference, graph, feeds)));
   }
 }
 
@@ -356,6 +279,14 @@ TEST_F(OnACard, ABadIndexIsReportedByItsOwnResultAndTheCardCarriesOn) {
   compiled.run({{"at", {9}}});  // dropped unread
   EXPECT_TRUE(fails_with("index 9", [&] { compiled.run({{"at", {1}}})[0].item<float>(); }));
   EXPECT_EQ(compiled.run({{"at", {0}}})[0].item<float>(), 11);
+}
+
+TEST_F(OnACard, ABadIndexIsReportedByWhatIsComputedFromItsResultOnAnotherThread) {
+  const CompiledGraph compiled = Session(Device::Cuda).compile(lookup());
+  const Func doubled("doubled", [](Graph& graph) { return graph.input("x", {1}) * 2; });
+  const auto work = [&] { return doubled.run_on(Device::Cuda, {{"x", compiled.run({{"at", {7}}})[0]}})[0]; };
+  const Tensor later = std::async(std::launch::async, work).get();
+  EXPECT_TRUE(fails_with("index 7 is out of range", [&] { later.item<float>(); }));
 }
 
 TEST_F(OnACard, RunningOutOfMemoryGivesTheSizeAndTheCardCarriesOn) {

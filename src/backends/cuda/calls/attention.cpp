@@ -13,20 +13,22 @@ struct Tiles {
   DType dtype;
   int warps = 4, met = 64;
   int shared_bytes = 0;
+
+  bool fit(const CardFacts& card) const { return shared_bytes + kStatisticsBytes <= card.shared_bytes; }
 };
 
-Tiles choose_tiles(const Site& site, bool is_backward) {
-  const CardFacts& card = site.setting.facts;
-  Tiles tiles{card.architecture >= kTensorCoreArchitecture ? site.dtype(0) : DType::F32};
-  const auto row_bytes = [&](size_t operand) {
-    return static_cast<int>((site.view(operand).shape[3] + 15) / 16 * 16 * size_of(tiles.dtype)) + kVectorBytes;
+/// The largest that fit, or else the smallest.
+Tiles choose_tiles(const CardFacts& card, DType dtype, int64_t depth, int64_t value_depth, bool is_backward) {
+  Tiles tiles{card.architecture >= kTensorCoreArchitecture ? dtype : DType::F32};
+  const auto row_bytes = [&](int64_t length) {
+    return static_cast<int>((length + 15) / 16 * 16 * size_of(tiles.dtype)) + kVectorBytes;
   };
-  const int both = row_bytes(0) + row_bytes(2);
+  const int both = row_bytes(depth) + row_bytes(value_depth);
   // Fewer scores at a time leave registers for wide sums, and keep the unrolled f32 code short.
-  if (tiles.dtype == DType::F32 || site.view(0).shape[3] + site.view(2).shape[3] > 128) tiles.met = 32;
+  if (tiles.dtype == DType::F32 || depth + value_depth > 128) tiles.met = 32;
   for (;; tiles.warps > 1 ? tiles.warps /= 2 : tiles.met /= 2) {
-    tiles.shared_bytes = tiles.warps * kRowsPerWarp * (is_backward ? both : row_bytes(0)) + tiles.met * both;
-    if (tiles.shared_bytes + kStatisticsBytes <= card.shared_bytes || tiles.met == kRowsPerWarp) return tiles;
+    tiles.shared_bytes = tiles.warps * kRowsPerWarp * (is_backward ? both : row_bytes(depth)) + tiles.met * both;
+    if (tiles.fit(card) || tiles.met == kRowsPerWarp) return tiles;
   }
 }
 
@@ -37,7 +39,8 @@ class AttentionLowering {
         options_(attributes<AttentionAttributes>(site.node())),
         is_backward_(site.node().kind != OpKind::Attention),
         forward_(options_.forward_operand_count()),
-        tiles_(choose_tiles(site, is_backward_)) {}
+        tiles_(choose_tiles(site.setting.facts, site.dtype(0), site.view(0).shape[3], site.view(2).shape[3],
+                            is_backward_)) {}
 
   void run() && {
     const Shape &q = site_.view(0).shape, &k = site_.view(1).shape;
@@ -119,6 +122,10 @@ class AttentionLowering {
 };
 
 }  // namespace
+
+bool attention_backward_fits(const CardFacts& card, const std::vector<TensorType>& operands) {
+  return choose_tiles(card, operands[0].dtype, operands[0].shape[3], operands[2].shape[3], true).fit(card);
+}
 
 Strided attention_gradient(const Site& site, size_t operand) {
   const Shape& shape = site.view(operand).shape;

@@ -9,7 +9,7 @@ namespace cotan::cuda {
 // These two also run the step's epilogue.
 void lower_matmul(Site& site);
 void lower_convolution(Site& site);
-/// They lower the whole step as one kernel, or give false if it is not a small one in f16 or bf16.
+/// They lower the whole step as one kernel, or give false if it is not a small one in f16, bf16 or true f32.
 bool multiply_if_small(Site& site);
 bool convolve_if_small(Site& site);
 
@@ -23,6 +23,8 @@ void lower_scatter(Site& site);
 
 /// The deepest heads that `lower_attention` takes: its sums for one are all in registers.
 inline constexpr int64_t kMostAttentionDepth = 256;
+/// Whether the card has the shared memory for `AttentionBackward` on these operands. The forward op always fits.
+bool attention_backward_fits(const CardFacts& card, const std::vector<TensorType>& operands);
 /// `Attention` or `AttentionBackward`, but not in f64. The latter's bias is f32. Each operand may have any strides that
 /// leave the depth dense. A `BackendOp` with attention's attributes is a backward op whose one result is dq, dk and dv
 /// joined along the heads.

@@ -1,6 +1,4 @@
 // Puts convolutions' weights channels-last, widens what is summed atomically, and settles ops on empty operands.
-#include <map>
-
 #include "codegen/rewrites.h"
 #include "ops/building.h"
 #include "ops/rewrite.h"
@@ -47,40 +45,24 @@ Value as_matmul(const Application& op) {
   return reshape_to(matmul(rows(op[0]), op.node.kind == OpKind::Conv ? transpose(weights) : weights), op.type().shape);
 }
 
-class ConvolutionRule {
- public:
-  Value apply(const Application& op) {
-    const WindowAttributes& window = op.attributes<WindowAttributes>();
-    if (is_pointwise(window)) return as_matmul(op);
-    const bool gives_weights = op.node.kind == OpKind::ConvBackwardWeight;
-    TensorType type = op.type();
-    if (gives_weights) {
-      Ints sizes = type.shape.to_vector();
-      std::rotate(sizes.begin() + 1, sizes.begin() + 2, sizes.end());
-      type.shape = sizes;
-    }
-    const Value second = gives_weights ? op[1] : channels_last(op[1]);
-    const Value result =
-        append(op.graph, {.kind = OpKind::BackendOp,
-                          .operands = {op[0].id(), second.id()},
-                          .results = {type},
-                          .attributes = make_attributes(ConvolutionAttributes{op.node.kind, window})})[0];
-    return gives_weights ? move_axis(result, -1, 1) : result;
+Value fit_convolution(const Application& op, WeightCopies& weights) {
+  const WindowAttributes& window = op.attributes<WindowAttributes>();
+  if (is_pointwise(window)) return as_matmul(op);
+  const bool gives_weights = op.node.kind == OpKind::ConvBackwardWeight;
+  TensorType type = op.type();
+  if (gives_weights) {
+    Ints sizes = type.shape.to_vector();
+    std::rotate(sizes.begin() + 1, sizes.begin() + 2, sizes.end());
+    type.shape = sizes;
   }
-
- private:
-  /// One copy serves both directions. It is a cast, also to the same type, since a mere view would not be hoisted.
-  Value channels_last(const Value& weights) {
-    Value& copy = copies_[weights.id()];
-    if (copy) return copy;
-    const Value source =
-        weights.node().kind == OpKind::Cast ? weights.graph().value(weights.node().operands[0]) : weights;
-    const Value moved = move_axis(source, 1, -1);
-    return copy = emit(OpKind::Cast, {moved}, nullptr, {{moved.shape(), weights.dtype()}});
-  }
-
-  std::map<ValueId, Value> copies_;
-};
+  const Value second = gives_weights ? op[1] : weights.of(op[1]);
+  const Value result =
+      append(op.graph, {.kind = OpKind::BackendOp,
+                        .operands = {op[0].id(), second.id()},
+                        .results = {type},
+                        .attributes = make_attributes(ConvolutionAttributes{op.node.kind, window})})[0];
+  return gives_weights ? move_axis(result, -1, 1) : result;
+}
 
 }  // namespace
 
@@ -88,8 +70,18 @@ std::string describe(const ConvolutionAttributes& convolution) {
   return fmt::format("{} {}", convolution.kind, describe(convolution.window));
 }
 
+// The copy is a cast, also to the same type, since a mere view would not be hoisted.
+Value WeightCopies::of(const Value& weights) {
+  Value& copy = copies_[weights.id()];
+  if (copy) return copy;
+  const Value source =
+      weights.node().kind == OpKind::Cast ? weights.graph().value(weights.node().operands[0]) : weights;
+  const Value moved = move_axis(source, axis_, -1);
+  return copy = emit(OpKind::Cast, {moved}, nullptr, {{moved.shape(), weights.dtype()}});
+}
+
 Graph fit_calls(const Graph& graph) {
-  ConvolutionRule convolutions;
+  WeightCopies weights(1);
   return rewrite(graph, [&](const Application& op, size_t) -> Values {
     if (op.type().shape.element_count() == 0) return {};
     if (std::ranges::any_of(op.operands, is_empty)) return without_data(op);
@@ -97,7 +89,7 @@ Graph fit_calls(const Graph& graph) {
       case OpKind::Scatter: return with_wide_sums(op);
       case OpKind::Conv:
       case OpKind::ConvBackwardInput:
-      case OpKind::ConvBackwardWeight: return {convolutions.apply(op)};
+      case OpKind::ConvBackwardWeight: return {fit_convolution(op, weights)};
       default: return {};
     }
   });

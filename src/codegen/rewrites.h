@@ -2,6 +2,8 @@
 // bring back: computing a value again costs a GPU less than keeping it in memory from one pass to the next.
 #pragma once
 
+#include <map>
+
 #include "ops/attributes.h"
 
 namespace cotan {
@@ -21,6 +23,17 @@ struct ConvolutionAttributes {
   WindowAttributes window;
 };
 std::string describe(const ConvolutionAttributes& convolution);
+
+/// Convolutions' weights with one axis moved to the end. One copy serves both directions.
+class WeightCopies {
+ public:
+  explicit WeightCopies(int64_t axis) : axis_(axis) {}
+  Value of(const Value& weights);
+
+ private:
+  int64_t axis_;
+  std::map<ValueId, Value> copies_;
+};
 
 /// Makes each convolution, which is already channels-last, a matmul or such a `BackendOp`. No call is left with an
 /// empty operand, and no scatter with a sum of 16-bit floats.

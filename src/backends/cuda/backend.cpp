@@ -141,7 +141,7 @@ Graph prepare_for(const CardFacts& card, Graph graph) {
   graph = decompose_deep_attention(std::move(graph), card);
   graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))));
   graph = fit_attention(expand_composites(graph, /*keeps_narrow_gelu=*/true));
-  return split_long_reductions(fit_calls(graph));
+  return split_long_reductions(fit_calls(fit_depthwise(graph)));
 }
 
 }  // namespace cotan::cuda

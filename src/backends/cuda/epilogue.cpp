@@ -1,8 +1,17 @@
 // Follows a product through the instructions that alone read it, for as long as `Epilogue` can express them.
 #include "backends/cuda/epilogue.h"
 
+#include <numeric>
+
+#include "backends/cuda/dialect.h"
+
 namespace cotan::cuda {
 namespace {
+
+constexpr std::string_view kNoEpilogue = R"(
+struct Parameters { i64 unused; };
+INLINE void work(const Parameters&, const f32 (&)[kLanes], i32) {}
+)";
 
 constexpr int kProduct = 0;  // the instruction that loads the call's result
 
@@ -77,6 +86,16 @@ void lower_with_epilogue(Site& site, const std::function<bool(const Epilogue&)>&
     if (!by_library(*epilogue)) by_kernel();
   }
   if (epilogue->rest) site.run(*epilogue->rest);
+}
+
+PrintedEpilogue print_epilogue(Site& site, int most_lanes) {
+  const auto lanes = static_cast<int>(std::gcd(site.node().results[0].shape[-1], most_lanes));
+  if (!site.step.kernel) return {std::string(kNoEpilogue), {0}, lanes};
+  const Kernel& kernel = *site.step.kernel;
+  const int64_t last_axis = kernel.domain.rank() > 0 ? kernel.domain[-1] : 1;
+  const PrintedKernel printed =
+      print_flat_kernel(kernel, epilogue_dialect(), static_cast<int>(std::gcd(last_axis, lanes)));
+  return {printed.text, site.arguments_for(kernel, printed), printed.lanes};
 }
 
 }  // namespace cotan::cuda

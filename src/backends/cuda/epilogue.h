@@ -1,4 +1,4 @@
-// The part of a step's epilogue that a library can do as it writes a product.
+// A step's epilogue: the part that a library can do as it writes a product, or all of it for a kernel of our own.
 #pragma once
 
 #include "backends/cuda/site.h"
@@ -18,5 +18,15 @@ struct Epilogue {
 /// product; after that `by_kernel` writes the site's own result.
 void lower_with_epilogue(Site& site, const std::function<bool(const Epilogue&)>& by_library,
                          const std::function<void()>& by_kernel);
+
+/// Source that defines `Parameters` and `work`, as `epilogue_dialect` says, and the arguments for those parameters.
+struct PrintedEpilogue {
+  std::string text;
+  Arguments arguments;
+  int lanes;
+};
+
+/// Its lanes divide `most_lanes` and the last axis of the call's result. A step without an epilogue gets an empty one.
+PrintedEpilogue print_epilogue(Site& site, int most_lanes);
 
 }  // namespace cotan::cuda

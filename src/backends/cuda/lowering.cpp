@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "backends/cuda/calls/calls.h"
+#include "backends/cuda/calls/depthwise.h"
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/nccl.h"
 
@@ -39,6 +40,8 @@ class CudaTarget : public Target {
   }
 
   bool takes_epilogue(const Graph& /*graph*/, const Node& node) const override {
+    if (const auto* depthwise = find_attributes<DepthwiseAttributes>(node))
+      return depthwise->kind != OpKind::ConvBackwardWeight;
     const auto* convolution = find_attributes<ConvolutionAttributes>(node);
     return node.kind == OpKind::MatMul || (convolution && convolution->kind == OpKind::Conv);
   }
@@ -53,12 +56,17 @@ class CudaTarget : public Target {
   }
 };
 
+void lower_backend_op(Site& site) {
+  if (is_attention(site.node())) return lower_attention(site);
+  find_attributes<DepthwiseAttributes>(site.node()) ? lower_depthwise(site) : lower_convolution(site);
+}
+
 void lower_step(Site& site) {
   if (!site.step.call) return site.run(*site.step.kernel);
   site.call_name = to_string(site.node().kind);
   switch (site.node().kind) {
     case OpKind::MatMul: return lower_matmul(site);
-    case OpKind::BackendOp: return is_attention(site.node()) ? lower_attention(site) : lower_convolution(site);
+    case OpKind::BackendOp: return lower_backend_op(site);
     case OpKind::WindowSum:
     case OpKind::WindowArgMax:
     case OpKind::MaxPool:

@@ -4,6 +4,7 @@ python bench/gpu/compare.py --build build                             everything
 python bench/gpu/compare.py --build build gpt2 --sides cotan --profile
 
 cotan has two sides: "cotan" builds the network with the API, and "onnx" is `cotan bench` on PyTorch's export of it.
+The networks that are PyTorch modules have neither the first of those nor JAX, and get tables of their own.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-from gpu_networks import PEAK_SIDE, WORKLOADS
+from gpu_networks import LAYERED, MODULES, PEAK_SIDE, WORKLOADS
 from gpu_sides import Command, Server, Side, script
 
 OURS = ["cotan", "onnx"]
@@ -85,12 +86,14 @@ def write_files(folder: Path, workloads: list[str]) -> None:
         sys.exit("the models could not be exported")
 
 
-def start_sides(folder: Path, options: argparse.Namespace, stack: ExitStack) -> dict[str, Sides]:
+def start_sides(
+    folder: Path, workloads: list[str], names: list[str], options: argparse.Namespace, stack: ExitStack
+) -> dict[str, Sides]:
     """Ours and the first peer always start alone, so that their first results can be compared."""
-    table: dict[str, Sides] = {workload: {} for workload in options.workloads}
+    table: dict[str, Sides] = {workload: {} for workload in workloads}
     starting: list[Server] = []
-    peers = [name for name in PEERS if name in options.sides]
-    for name in [name for name in OURS if name in options.sides] + peers:
+    peers = [name for name in PEERS if name in names]
+    for name in [name for name in OURS if name in names] + peers:
         for workload, sides in table.items():
             if name == "onnx":
                 sides[name] = Command(name, folder / workload, options.build, options.rounds * options.seconds)
@@ -128,6 +131,22 @@ def measure_peak(folder: Path, options: argparse.Namespace) -> float:
     return 2 * PEAK_SIDE**3 / server.seconds
 
 
+def compare(folder: Path, workloads: list[str], names: list[str], options: argparse.Namespace) -> bool:
+    """Prints the tables, and says whether the sides' results agree."""
+    if not workloads or not names:
+        return True
+    with ExitStack() as stack:
+        table = start_sides(folder, workloads, names, options, stack)
+        agrees = print_agreement(table)
+        flops = {workload: measure(sides, options) for workload, sides in table.items()}
+    print_comparison("Time, ms", table, lambda side: side.seconds * 1e3)
+    print_comparison("First result, s", table, lambda side: side.first_seconds, ["captured", "compiled"])
+    print_comparison("Card, MiB", table, lambda side: side.mebibytes)
+    if "cotan" in names:
+        print_shares(table, flops, measure_peak(folder, options))
+    return agrees
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), metavar="WORKLOAD", help=", ".join(WORKLOADS))
@@ -148,14 +167,10 @@ def main() -> None:
         folder = options.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder.mkdir(parents=True, exist_ok=True)
         write_files(folder, [*options.workloads, "peak"])
-        table = start_sides(folder, options, stack)
-        agrees = print_agreement(table)
-        flops = {workload: measure(sides, options) for workload, sides in table.items()}
-        print_comparison("Time, ms", table, lambda side: side.seconds * 1e3)
-        print_comparison("First result, s", table, lambda side: side.first_seconds, ["captured", "compiled"])
-        print_comparison("Card, MiB", table, lambda side: side.mebibytes)
-        if "cotan" in options.sides:
-            print_shares(table, flops, measure_peak(folder, options))
+        agrees = True
+        for family, lacking in (LAYERED, []), (MODULES, ["cotan", "jax"]):
+            workloads = [name for name in options.workloads if name in family]
+            agrees &= compare(folder, workloads, [name for name in options.sides if name not in lacking], options)
     sys.exit(None if agrees else "the sides' results differ")
 
 

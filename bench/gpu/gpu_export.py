@@ -1,10 +1,12 @@
 """Writes what all sides of a GPU workload start from: a seeded batch, seeded weights, and the model as ONNX."""
 
 import sys
+from collections.abc import Callable
 
 import torch
-from gpu_networks import NETWORKS, WORKLOADS, Network
-from gpu_torch import TorchLayers
+from gpu_modules import make_module
+from gpu_networks import NETWORKS, WORKLOADS
+from gpu_torch import VECTOR_SPREAD, TorchLayers
 from safetensors.numpy import save_file
 from torch import Tensor
 
@@ -12,7 +14,7 @@ from torch import Tensor
 class Module(torch.nn.Module):
     """A network as the exporter wants it: with its tensors registered, and in evaluation mode."""
 
-    def __init__(self, network: Network, layers: TorchLayers) -> None:
+    def __init__(self, network: Callable[..., Tensor], layers: TorchLayers) -> None:
         super().__init__()
         self.network = network
         self.names, self.norms = list(layers.parameters), list(layers.statistics)
@@ -31,29 +33,38 @@ class Module(torch.nn.Module):
         layers.statistics = {
             name: (self.tensor(f"{name}.mean"), self.tensor(f"{name}.variance")) for name in self.norms
         }
-        return self.network.forward(layers, *inputs)
+        return self.network(layers, *inputs)
+
+
+def seeded(
+    network: Callable[..., Tensor] | str, inputs: tuple[Tensor, ...]
+) -> tuple[torch.nn.Module, dict[str, Tensor]]:
+    """The module to export, and its weights by the names that the peers use."""
+    torch.manual_seed(0)
+    if callable(network):
+        layers = TorchLayers({}, is_training=False)
+        network(layers, *(tensor[:1] for tensor in inputs))
+        return Module(network, layers), layers.parameters
+    module = make_module(network).eval()
+    for tensor in module.state_dict().values():
+        if tensor.ndim == 1:
+            tensor += VECTOR_SPREAD * torch.randn_like(tensor)
+    return module, module.state_dict()
 
 
 def main() -> None:
     workload, stem = sys.argv[1:]
-    network, layers = NETWORKS[workload], TorchLayers({}, is_training=False)
+    network = NETWORKS[workload]
     batch = network.batch()
     inputs = tuple(torch.from_numpy(batch[name]) for name in network.inputs)
-    torch.manual_seed(0)
-    network.forward(layers, *(tensor[:1] for tensor in inputs))
+    module, weights = seeded(network.forward, inputs)
     save_file(batch, f"{stem}-batch.safetensors")
-    save_file({name: tensor.numpy() for name, tensor in layers.parameters.items()}, f"{stem}-weights.safetensors")
+    save_file({name: tensor.numpy() for name, tensor in weights.items()}, f"{stem}-weights.safetensors")
     if workload not in WORKLOADS:
         return
     # The exporter's optimiser would fold batch norms into the weights, and leave another model to train.
-    torch.onnx.export(
-        Module(network, layers),
-        inputs,
-        f"{stem}.onnx",
-        input_names=list(network.inputs),
-        optimize=not layers.statistics,
-        verbose=False,
-    )
+    folds = not network.labels or not any(buffer.ndim == 1 for buffer in module.buffers())
+    torch.onnx.export(module, inputs, f"{stem}.onnx", input_names=list(network.inputs), optimize=folds, verbose=False)
 
 
 if __name__ == "__main__":

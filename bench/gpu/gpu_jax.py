@@ -95,6 +95,7 @@ def prepare(network: Network, weights: Arrays, batch: Arrays, side: str) -> Call
     inputs = [on_card(batch[name]) for name in network.inputs]
 
     def forward(parameters: Arrays, inputs: list[Array]) -> Array:
+        assert callable(network.forward)
         return network.forward(JaxLayers(parameters), *inputs)
 
     if not network.labels:

@@ -1,4 +1,4 @@
-"""The seven networks of workloads.cpp, written once over layers that PyTorch and JAX each supply."""
+"""The GPU workloads. The seven of workloads.cpp are written once, over layers that PyTorch and JAX each supply."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -110,10 +110,11 @@ class Entry:
 
 @dataclass(frozen=True)
 class Network:
-    forward: Callable[..., Array]
+    forward: Callable[..., Array] | str  # over `Layers`, or the name of a module of gpu_modules.py
     inputs: dict[str, Entry]
     labels: Entry | None = None  # it trains if it has these: with cross-entropy, or for floats the squared error
     compared_steps: int = 3
+    precision: str = "mixed-bf16"  # or, for a module, "f32"
 
     def batch(self) -> Arrays:
         random = np.random.default_rng(0)
@@ -126,7 +127,11 @@ def gpt(depth: int, width: int, heads: int, vocabulary: int, length: int) -> Net
     return Network(partial(transformer, depth, width, heads, vocabulary, True), {"x": tokens}, tokens, 200)
 
 
-WORKLOADS = {
+def classifier(module: str) -> Network:
+    return Network(module, {"x": Entry((64, 3, 224, 224))}, Entry((64,), 1000))
+
+
+LAYERED = {
     "mlp": Network(mlp, {"x": Entry((128, 784))}, Entry((128,), 10)),
     "gpt-mini": gpt(4, 256, 4, 256, 128),
     "gpt2": gpt(12, 768, 12, 50304, 1024),
@@ -135,4 +140,13 @@ WORKLOADS = {
     "resnet50-inference": Network(partial(resnet50, True), {"x": Entry((1, 3, 224, 224))}),
     "minilm-inference": Network(partial(transformer, 6, 384, 12, 30522, False), {"x": Entry((1, 128), 30522)}),
 }
+MODULES = {
+    "convnext": classifier("convnext_tiny"),
+    "mobilenetv3": classifier("mobilenetv3_large_100"),
+    "efficientnet": classifier("efficientnet_b0"),
+    "resnext": classifier("resnext50_32x4d"),
+    "unet": Network("unet", {"x": Entry((16, 3, 128, 128))}, Entry((16, 3, 128, 128))),
+    "resnet50-f32-inference": Network("resnet50", {"x": Entry((1, 3, 224, 224))}, precision="f32"),
+}
+WORKLOADS = LAYERED | MODULES
 NETWORKS = WORKLOADS | {"peak": Network(peak, {"x": Entry((PEAK_SIDE, PEAK_SIDE))})}

@@ -49,7 +49,8 @@ class Command(Side):
     def __init__(self, name: str, stem: Path, build: Path, seconds: float) -> None:
         super().__init__(name, stem)
         words: list[object] = [build / "bin/cotan", "bench", f"{stem}.onnx", "--input", f"{stem}-batch.safetensors"]
-        words += ["--device", "cuda", "--precision", "mixed-bf16", "--seconds", seconds, "--output", self.saved]
+        words += ["--device", "cuda", "--precision", self.network.precision]
+        words += ["--seconds", seconds, "--output", self.saved]
         if labels := self.network.labels:
             words += ["--train", "--target", "labels", "--loss", "cross-entropy" if labels.limit else "mse"]
             words += ["--update-statistics", "--steps", self.network.compared_steps]

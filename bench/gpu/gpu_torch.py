@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
+from gpu_modules import make_module
 from gpu_networks import LEARNING_RATE, WEIGHT_DECAY, Array, Arrays, Network
 from torch import Tensor
 from torch.nn import functional
@@ -82,6 +84,7 @@ class TorchLayers:
 
 def open_card() -> None:
     torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False
     torch.zeros((), device="cuda")
 
 
@@ -89,32 +92,49 @@ def fetch(result: Tensor) -> Array:
     return result.cpu().float().numpy()
 
 
-def prepare(network: Network, weights: Arrays, batch: Arrays, mode: str) -> Callable[[], Tensor]:
-    """Training is under autocast, with fused AdamW. Inference is wholly in bf16."""
+def on_card(array: Array, network: Network) -> Tensor:
+    tensor, is_mixed = torch.from_numpy(array), network.precision != "f32"
+    tensor = tensor.to(
+        "cuda", torch.bfloat16 if tensor.is_floating_point() and is_mixed and not network.labels else None
+    )
+    # In f32, cuDNN's fast kernels are for channels first.
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 and is_mixed else tensor
+
+
+def load(
+    network: Network, weights: Arrays, inputs: list[Tensor]
+) -> tuple[Callable[..., Tensor], list[Tensor], list[Tensor]]:
+    """The forward pass, its parameters and its running statistics."""
     trains = network.labels is not None
+    tensors = {name: on_card(array, network) for name, array in weights.items()}
+    if isinstance(network.forward, str):
+        module = make_module(network.forward).train(trains)
+        module.load_state_dict(tensors, assign=True)
+        return module, list(module.parameters()), list(module.buffers())
+    layers = TorchLayers({name: torch.nn.Parameter(tensor, trains) for name, tensor in tensors.items()})
+    forward = partial(network.forward, layers)
+    with torch.no_grad(), torch.autocast("cuda", torch.bfloat16, enabled=trains):
+        forward(*inputs)  # makes the running statistics
+    return forward, list(layers.parameters.values()), [tensor for pair in layers.statistics.values() for tensor in pair]
 
-    def on_card(array: Array) -> Tensor:
-        tensor = torch.from_numpy(array)
-        tensor = tensor.to("cuda", torch.bfloat16 if tensor.is_floating_point() and not trains else None)
-        return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
-    inputs = [on_card(batch[name]) for name in network.inputs]
-    labels = on_card(batch["labels"]) if trains else None
-    layers = TorchLayers({name: torch.nn.Parameter(on_card(array), trains) for name, array in weights.items()})
+def prepare(network: Network, weights: Arrays, batch: Arrays, mode: str) -> Callable[[], Tensor]:
+    """Training is under autocast, with fused AdamW. Inference is wholly in bf16, or in true f32."""
+    trains = network.labels is not None
+    inputs = [on_card(batch[name], network) for name in network.inputs]
+    labels = on_card(batch["labels"], network) if trains else None
+    model, parameters, statistics = load(network, weights, inputs)
 
     def objective() -> Tensor:
         with torch.autocast("cuda", torch.bfloat16, enabled=trains, cache_enabled=False):
-            y = network.forward(layers, *inputs)
+            y = model(*inputs)
             if labels is None:
                 return y
             if labels.is_floating_point():
                 return functional.mse_loss(y, labels)
             return functional.cross_entropy(y.flatten(0, -2), labels.flatten())
 
-    with torch.no_grad():
-        objective()  # makes the running statistics
-    statistics_in_place = [tensor for pair in layers.statistics.values() for tensor in pair]
-    for tensor in [*layers.parameters.values(), *statistics_in_place, *inputs]:
+    for tensor in [*parameters, *statistics, *inputs]:
         torch._dynamo.mark_static_address(tensor)
     forward = (
         objective
@@ -126,9 +146,9 @@ def prepare(network: Network, weights: Arrays, batch: Arrays, mode: str) -> Call
         return captured(forward, lambda: None) if mode == "captured" else forward
 
     optimizer = torch.optim.AdamW(
-        layers.parameters.values(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True, capturable=mode == "captured"
+        parameters, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True, capturable=mode == "captured"
     )
-    first_weights = [tensor.detach().cpu() for tensor in layers.parameters.values()] if mode == "captured" else []
+    first_weights = [tensor.detach().cpu() for tensor in parameters] if mode == "captured" else []
 
     def step() -> Tensor:
         torch.compiler.cudagraph_mark_step_begin()
@@ -139,7 +159,7 @@ def prepare(network: Network, weights: Arrays, batch: Arrays, mode: str) -> Call
         return loss.detach()
 
     def undo_warm_up() -> None:
-        for tensor, first in zip(layers.parameters.values(), first_weights, strict=True):
+        for tensor, first in zip(parameters, first_weights, strict=True):
             tensor.data.copy_(first)
             for state in optimizer.state[tensor].values():
                 state.zero_()

@@ -1,4 +1,6 @@
 // Rewriting a graph's types as a precision policy says.
+#include <cmath>
+
 #include "ir/graph_state.h"
 #include "ops/building.h"
 #include "ops/rewrite.h"
@@ -41,12 +43,37 @@ bool is_tame(Activation kind) {
   return std::find(std::begin(kTame), std::end(kTame), kind) != std::end(kTame);
 }
 
+/// A cast of integers, or the constant that one was folded to.
+bool makes_integers(const Graph& graph, const Node& node) {
+  if (node.kind == OpKind::Cast) return is_integer(graph.type(node.operands[0]).dtype);
+  const auto* constant = find_attributes<ConstantAttributes>(node);
+  return constant && constant->value.dtype() == DType::F32 &&
+         std::ranges::all_of(constant->value.data<float>(), [](float x) { return x == std::trunc(x); });
+}
+
+/// For each node, whether it gives integers as floats, perhaps shifted by a zero point. The products of a quantized
+/// model are made of these. Their sums must be exact, and their cotangents are scaled to below the range of f16.
+std::vector<bool> integer_nodes(const Graph& graph) {
+  std::vector<bool> integers;
+  for (const Node& node : graph.nodes()) {
+    constexpr OpKind kKeepers[] = {OpKind::Add, OpKind::Sub, OpKind::Pad, OpKind::Concat};
+    const bool keeps = op_of(node).op_class == OpClass::View || std::ranges::count(kKeepers, node.kind) > 0;
+    const bool inherits = keeps && std::ranges::any_of(node.operands, [&](ValueId id) { return integers[id.node]; });
+    integers.push_back(inherits || makes_integers(graph, node));
+  }
+  return integers;
+}
+
 /// Runs the products of a graph in a 16-bit type, and keeps what they give in that type through views, biases,
 /// residual sums, activations, pools and norms. Every other op gets f32, so sums, softmax, losses and masks stay exact.
 class MixedPrecision {
  public:
   MixedPrecision(const Graph& source, DType half)
-      : source_(source), half_(half), target_(source.name()), rewriter_(source, target_) {}
+      : source_(source),
+        half_(half),
+        integers_(integer_nodes(source)),
+        target_(source.name()),
+        rewriter_(source, target_) {}
 
   Graph run() && {
     rewriter_.declare_sources();
@@ -62,6 +89,10 @@ class MixedPrecision {
 
   bool is_lowered(const Application& op, size_t operand) const {
     return op[operand].dtype() != source_.type(op.node.operands[operand]).dtype;
+  }
+
+  bool reads_integers(const Application& op) const {
+    return std::ranges::any_of(op.node.operands, [&](ValueId id) { return integers_[id.node]; });
   }
 
   /// The value that `x` is a view of.
@@ -105,7 +136,7 @@ class MixedPrecision {
     Ints all = all_axes(std::ssize(op.operands));
     switch (op.node.kind) {
       case OpKind::MatMul:  // an outer product gains nothing, and exporters make rotary angles with one
-        return op[0].shape()[-1] > 1 ? all : Ints();
+        return op[0].shape()[-1] > 1 && !reads_integers(op) ? all : Ints();
       case OpKind::Conv:
       case OpKind::ConvBackwardInput:
       case OpKind::ConvBackwardWeight: return all;
@@ -154,6 +185,7 @@ class MixedPrecision {
 
   const Graph& source_;
   DType half_;
+  std::vector<bool> integers_;
   Graph target_;
   Rewriter rewriter_;
 };

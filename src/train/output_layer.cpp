@@ -18,10 +18,17 @@ Value behind_views(Value value) {
   return value;
 }
 
+/// What a difference subtracts, without the correction of its rounding that an imported log-softmax adds.
+Value subtrahend(const Value& difference) {
+  const Value term = behind_views(operand(difference, 1));
+  const bool is_corrected = term.node().kind == OpKind::Add && operand(term, 1).node().kind == OpKind::StopGradient;
+  return is_corrected ? operand(term) : term;
+}
+
 /// The x of a log-softmax, which is (x - max(x)) - log(sum(exp(x - max(x)))). Null for anything else.
 Value log_softmax_operand(const Value& value) {
   if (value.node().kind != OpKind::Sub) return {};
-  Value term = operand(value, 1);
+  Value term = subtrahend(value);
   for (const OpKind kind : {OpKind::Log, OpKind::ReduceSum, OpKind::Exp}) {
     term = behind_views(term);
     if (term.node().kind != kind) return {};
@@ -47,7 +54,7 @@ Logits undo_activation(const Value& value) {
     return {operand(operand(value)), FinalActivation::LogSoftmax, value.rank() - 1};
   }
   if (const Value x = log_softmax_operand(value)) {
-    const Value total = behind_views(operand(behind_views(operand(value, 1))));
+    const Value total = behind_views(operand(subtrahend(value)));
     const int64_t axis = attributes<AxesAttributes>(total.node()).axes.back();
     return {x, FinalActivation::LogSoftmax, axis_after_reshape(operand(total).shape(), axis, x.shape())};
   }

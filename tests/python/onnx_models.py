@@ -1,5 +1,6 @@
 """Makes small ONNX models for the tests, and runs them in cotan and in ONNX Runtime."""
 
+import cotan
 import numpy as np
 import onnx
 import onnx.parser
@@ -31,6 +32,11 @@ def run_in_onnx_runtime(model, feeds):
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return dict(zip([output.name for output in session.get_outputs()], session.run(None, feeds), strict=True))
+
+
+def run_in_cotan(model, feeds, device="cpu", policy="f32"):
+    outputs = cotan.load_onnx(model.SerializeToString()).run_on(cotan.Session(device, policy=policy), feeds)
+    return {info.name: np.asarray(output) for info, output in zip(model.graph.output, outputs, strict=True)}
 
 
 class Runner:

@@ -22,9 +22,12 @@ START, END = "<!-- generated from here -->\n", "<!-- to here -->\n"
 # The stored outputs of these cases contradict the standard. cotan is held to another runtime's instead, and they are
 # not counted as passed.
 DISPUTED = {
-    "test_adam_multiple": onnx.reference.ReferenceEvaluator,  # computed with an epsilon that the node does not have
-    "test_dft_inverse": onnxruntime.InferenceSession,  # rounding noise past the tolerance, where the answer is 0
-    "test_qlinearmatmul_.D_int8": onnxruntime.InferenceSession,  # wrapped, where the standard saturates
+    # It counts the overhang of ceil_mode as padding.
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": onnxruntime.InferenceSession,
+    # Rounding noise past the tolerance, where the answer is 0.
+    "test_dft_inverse": onnxruntime.InferenceSession,
+    # The output of LogSoftmax, where the nodes that spell it out round 1 + 3e-8 to 1.
+    "test_logsoftmax_small_log_probability_.*_expanded": onnx.reference.ReferenceEvaluator,
 }
 
 

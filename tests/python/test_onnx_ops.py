@@ -239,8 +239,8 @@ def test_grouped_query_attention_keeps_each_samples_own_length(runner):
 
 
 def test_an_unknown_option_of_a_fused_op_is_refused(runner):
-    body, feeds, outputs, opset, stored = grouped_query(1, 3, [3, 3], 4, ", smooth_softmax = 1")
-    assert "smooth_softmax" in runner.error(make_model(body, feeds, outputs, opset, stored), feeds)
+    body, feeds, outputs, opset, stored = grouped_query(1, 3, [3, 3], 4, ", sliding_window_cache = 1")
+    assert "sliding_window_cache" in runner.error(make_model(body, feeds, outputs, opset, stored), feeds)
 
 
 @pytest.mark.parametrize("use_cache", [False, True])

@@ -5,16 +5,39 @@
 #include "formats/onnx/import/scope.h"
 
 namespace cotan::onnx {
+namespace {
+
+Items to_items(const Value& value) { return {value}; }
+Items to_items(const Values& values) { return {values.begin(), values.end()}; }
+Items to_items(Items items) { return items; }
+
+}  // namespace
 
 const Importer* find_importer(std::string_view domain, std::string_view op_type) {
   static const auto& kTable = *new auto([] {
     std::unordered_multimap<std::string_view, const Importer*> table;
-    for (const Importers family :
-         {activation_importers(), attention_importers(), control_flow_importers(), convolution_importers(),
-          elementwise_importers(), indexing_importers(), linear_importers(), loss_importers(), microsoft_importers(),
-          ml_importers(), normalization_importers(), optimizer_importers(), quantization_importers(),
-          recurrent_importers(), reduction_importers(), resize_importers(), sampling_importers(), shape_importers(),
-          signal_importers()}) {
+    for (const Importers family : {activation_importers(),
+                                   attention_importers(),
+                                   control_flow_importers(),
+                                   convolution_importers(),
+                                   elementwise_importers(),
+                                   indexing_importers(),
+                                   integer_product_importers(),
+                                   linear_importers(),
+                                   loss_importers(),
+                                   microsoft_attention_importers(),
+                                   microsoft_importers(),
+                                   ml_importers(),
+                                   normalization_importers(),
+                                   optimizer_importers(),
+                                   quantization_importers(),
+                                   quantized_operator_importers(),
+                                   recurrent_importers(),
+                                   reduction_importers(),
+                                   resize_importers(),
+                                   sampling_importers(),
+                                   shape_importers(),
+                                   signal_importers()}) {
       for (const Importer& importer : family) table.emplace(importer.op_type, &importer);
     }
     return table;
@@ -31,6 +54,11 @@ Call::Call(Scope& scope, const NodeDef& definition, Items inputs)
       check(definition.op_type, definition.display_name()),
       scope_(scope),
       inputs_(std::move(inputs)) {}
+
+Items Call::build() const {
+  return std::visit([&](auto build) { return to_items(build(*this)); },
+                    find_importer(node.domain, node.op_type)->build);
+}
 
 const Item& Call::item(size_t input) const {
   static const Item& kAbsent = *new Item;
@@ -186,7 +214,8 @@ Items Call::run(const GraphDef& body, const Items& arguments) const {
   return inner.run(body);
 }
 
-Value& Call::unrounded(const Value& quantized) const { return scope_.unrounded(quantized); }
+Value Call::unrounded(const Value& quantized) const { return scope_.unrounded(quantized); }
+void Call::set_unrounded(const Value& quantized, const Value& source) const { scope_.set_unrounded(quantized, source); }
 
 void Call::refuse(std::string_view reason) const {
   fail(ErrorKind::Unsupported, "{}: {}", describe_node(node.op_type, node.display_name()), reason);

@@ -32,6 +32,10 @@ class Call {
   const int64_t opset;
   const Check check;
 
+  /// Runs the node's importer.
+  Items build() const;
+  Call with_inputs(Items inputs) const { return {scope_, node, std::move(inputs)}; }
+
   size_t input_count() const { return inputs_.size(); }
   bool has_input(size_t input) const { return static_cast<bool>(item(input)); }
   bool wants_output(size_t output) const { return output < node.outputs.size() && !node.outputs[output].empty(); }
@@ -85,7 +89,8 @@ class Call {
   /// Builds a subgraph, which sees the names around this node, and gives its outputs.
   Items run(const GraphDef& body, const Items& arguments) const;
   /// For straight-through gradients: the float value that a quantized one was rounded from, or null.
-  Value& unrounded(const Value& quantized) const;
+  Value unrounded(const Value& quantized) const;
+  void set_unrounded(const Value& quantized, const Value& source) const;
 
   /// Throws `ErrorKind::Unsupported` for a valid node that cannot be imported.
   [[noreturn]] void refuse(std::string_view reason) const;
@@ -127,13 +132,16 @@ Importers control_flow_importers();
 Importers convolution_importers();
 Importers elementwise_importers();
 Importers indexing_importers();
+Importers integer_product_importers();
 Importers linear_importers();
 Importers loss_importers();
+Importers microsoft_attention_importers();
 Importers microsoft_importers();
 Importers ml_importers();
 Importers normalization_importers();
 Importers optimizer_importers();
 Importers quantization_importers();
+Importers quantized_operator_importers();
 Importers recurrent_importers();
 Importers reduction_importers();
 Importers resize_importers();

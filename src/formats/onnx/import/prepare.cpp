@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t kOldestOpset = 7;  // older ones broadcast by other rules
 /// A later version may give an op a new meaning. ONNX Runtime's own domain adds attributes and inputs instead.
-constexpr std::pair<std::string_view, int64_t> kNewestOpsets[] = {{"", 26}, {kMlDomain, 5}, {kTrainingDomain, 1}};
+constexpr std::pair<std::string_view, int64_t> kNewestOpsets[] = {{"", 29}, {kMlDomain, 5}, {kTrainingDomain, 1}};
 constexpr int kMaxCallDepth = 64;  // each level of a model's modules may be a function
 
 void sort_nodes(std::vector<NodeDef>& nodes) {

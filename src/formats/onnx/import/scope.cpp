@@ -3,6 +3,7 @@
 
 #include <unordered_set>
 
+#include "formats/onnx/import/straight_through.h"
 #include "ir/graph_state.h"
 
 namespace cotan::onnx {
@@ -92,10 +93,6 @@ void build_in(Scope& scope, const std::shared_ptr<const Source>& source) {
   state_of(graph).annotations.emplace_back(std::move(record));
 }
 
-Items to_items(const Value& value) { return {value}; }
-Items to_items(const Values& values) { return {values.begin(), values.end()}; }
-Items to_items(Items items) { return items; }
-
 }  // namespace
 
 void build(const std::shared_ptr<const Source>& source, Graph& graph) {
@@ -131,6 +128,11 @@ Value Scope::stored(const StoredTensor& tensor) {
 std::optional<ElementType> Scope::stored_type(const Value& value) const {
   const auto found = build_.widened.find(value.id());
   return found == build_.widened.end() ? std::nullopt : std::optional(found->second);
+}
+
+Value Scope::unrounded(const Value& quantized) const {
+  const auto found = build_.unrounded.find(quantized.id());
+  return found == build_.unrounded.end() ? Value() : found->second;
 }
 
 void Scope::count_step() {
@@ -177,8 +179,8 @@ void Scope::run(const NodeDef& node) {
   const Call call(*this, node, std::move(inputs));
   Items outputs;
   try {
-    outputs =
-        std::visit([&](auto build) { return to_items(build(call)); }, find_importer(node.domain, node.op_type)->build);
+    outputs = call.build();
+    carry_unrounded(call, outputs);
   } catch (const Error& error) {
     // Ops name the node themselves, but shapes and tensors know of none.
     if (std::string_view(error.what()).find("(node \"") != std::string_view::npos) throw;

@@ -40,7 +40,8 @@ class Scope {
 
   Value stored(const StoredTensor& tensor);
   std::optional<ElementType> stored_type(const Value& value) const;
-  Value& unrounded(const Value& quantized) { return build_.unrounded[quantized.id()]; }
+  Value unrounded(const Value& quantized) const;
+  void set_unrounded(const Value& quantized, const Value& source) { build_.unrounded[quantized.id()] = source; }
 
  private:
   void run(const NodeDef& node);

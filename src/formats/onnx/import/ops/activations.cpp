@@ -1,5 +1,5 @@
 // Importers for activations, the softmax family and dropout.
-#include "formats/onnx/import/call.h"
+#include "formats/onnx/import/ops/losses.h"
 
 namespace cotan::onnx {
 namespace {
@@ -26,6 +26,15 @@ Value shrink(const Call& op) {
   return cast(where(x < -threshold, x + bias, where(x > threshold, x - bias, 0)), op[0].dtype());
 }
 
+Value celu(const Call& op) {
+  const double alpha = op.real("alpha", 1);
+  return cast(elu(widen(op[0]) / alpha) * alpha, op[0].dtype());
+}
+
+Value gelu_of(const Call& op, const Value& x) {
+  return op.choice("approximate", {"none", "tanh"}) ? gelu_tanh(x) : gelu(x);
+}
+
 Value swish(const Call& op) {
   const double alpha = op.real("alpha", 1);
   return alpha == 1 ? silu(op[0]) : op[0] * sigmoid(op[0] * alpha);
@@ -40,11 +49,12 @@ Values inference_dropout(const Call& op) {
 }
 
 constexpr Importer kImporters[] = {
-    {"Celu", [](const Call& op) { return elu(op[0] / op.real("alpha", 1)) * op.real("alpha", 1); }, "x", "alpha"},
+    {"Celu", celu, "x", "alpha"},
     {"Dropout", inference_dropout, "x ratio training_mode", "is_test=1 ratio seed"},
     {"Elu", [](const Call& op) { return elu(op[0], op.real("alpha", 1)); }, "x", "alpha"},
-    {"Gelu", [](const Call& op) { return op.choice("approximate", {"none", "tanh"}) ? gelu_tanh(op[0]) : gelu(op[0]); },
-     "x", "approximate"},
+    {"GeGLU", [](const Call& op) { return cast(gelu_of(op, widen(op[0])) * widen(op[1]), op[0].dtype()); }, "gate x",
+     "approximate"},
+    {"Gelu", [](const Call& op) { return gelu_of(op, op[0]); }, "x", "approximate"},
     {"HardSigmoid",
      [](const Call& op) {
        return activation(Activation::HardSigmoid, op[0], {op.real("alpha", 0.2), op.real("beta", 0.5)});
@@ -53,7 +63,7 @@ constexpr Importer kImporters[] = {
     {"HardSwish", [](const Call& op) { return hard_swish(op[0]); }},
     {"Hardmax", [](const Call& op) { return along_rows(op, hardmax); }, "x", "axis"},
     {"LeakyRelu", [](const Call& op) { return leaky_relu(op[0], op.real("alpha", 0.01)); }, "x", "alpha"},
-    {"LogSoftmax", [](const Call& op) { return along_rows(op, log_softmax); }, "x", "axis"},
+    {"LogSoftmax", [](const Call& op) { return along_rows(op, precise_log_softmax); }, "x", "axis"},
     {"Mish", [](const Call& op) { return mish(op[0]); }},
     {"PRelu", [](const Call& op) { return where(op[0] > 0, op[0], op[0] * op[1]); }, "x slope"},
     {"Relu", [](const Call& op) { return is_float(op[0].dtype()) ? relu(op[0]) : maximum(op[0], 0); }},
@@ -63,6 +73,7 @@ constexpr Importer kImporters[] = {
     {"Softmax", [](const Call& op) { return along_rows(op, softmax); }, "x", "axis"},
     {"Softplus", [](const Call& op) { return softplus(op[0]); }},
     {"Softsign", [](const Call& op) { return softsign(op[0]); }},
+    {"SwiGLU", [](const Call& op) { return swish(op) * op[1]; }, "gate x", "alpha"},
     {"Swish", swish, "x", "alpha"},
     {"ThresholdedRelu", [](const Call& op) { return where(op[0] > op.real("alpha", 1), op[0], 0); }, "x", "alpha"},
 };

@@ -62,13 +62,6 @@ Value transposed_convolution(const Call& op) {
   return op.has_input(2) ? y + along_axis(op.of_rank(2, 1), 1, y.rank()) : y;
 }
 
-PoolOptions pool_options(const Call& op) {
-  const Window window = read_window(op, op.ints("kernel_shape"), spatial_sizes(op, op[0].shape()));
-  // Automatic padding already settles the output's size.
-  const bool ceil_mode = op.flag("ceil_mode") && auto_pad(op) < AutoPad::SameUpper;
-  return {window.size, window.stride, window.padding, window.dilation, ceil_mode, op.flag("count_include_pad")};
-}
-
 Values max_pool(const Call& op) {
   const PoolOptions options = pool_options(op);
   const Value x = is_float(op[0].dtype()) ? op[0] : cast(op[0], DType::F32);
@@ -92,7 +85,7 @@ Value lp_pool(const Call& op) {
   const int64_t p = op.integer("p", 2);
   const PoolOptions options = pool_options(op);
   // Explicit zeros make every window whole, so that an average is a sum over a known count.
-  const Value& x = op[0];
+  const Value x = widen(op[0]);
   const Shape pooled = avgpool(x, options).shape();
   const size_t rank = options.window.size();
   Ints before(rank + 2), after(rank + 2);
@@ -104,18 +97,12 @@ Value lp_pool(const Call& op) {
   const Value powers = pad(pow(abs(x), p), before, after);
   const Value means =
       avgpool(powers, {.window = options.window, .stride = options.stride, .dilation = options.dilation});
-  return pow(means * Shape(options.window).element_count(), 1.0 / p);
-}
-
-Ints spatial_axes(const Call& op) {
-  Ints axes = all_axes(std::ssize(spatial_sizes(op, op[0].shape())) + 2);
-  axes.erase(axes.begin(), axes.begin() + 2);
-  return axes;
+  return cast(pow(means * Shape(options.window).element_count(), 1.0 / p), op[0].dtype());
 }
 
 Value global_lp_pool(const Call& op) {
   const int64_t p = op.integer("p", 2);
-  return pow(sum(pow(abs(op[0]), p), spatial_axes(op), {.keep_dims = true}), 1.0 / p);
+  return cast(pow(sum(pow(abs(widen(op[0])), p), spatial_axes(op), {.keep_dims = true}), 1.0 / p), op[0].dtype());
 }
 
 Value max_unpool(const Call& op) {
@@ -127,13 +114,9 @@ Value max_unpool(const Call& op) {
     sizes.push_back((input[i] - 1) * window.stride[i] + window.size[i] - window.padding[i] -
                     window.padding[window.rank() + i]);
   }
+  if (op.has_input(2)) sizes = checked_list(op, "output_shape", op.known_ints(2), sizes.size(), 0);
   const Value empty = op.graph.full({Shape(sizes).element_count()}, 0, x.dtype());
-  Value y = reshape(scatter_along(empty, reshape(op[1], {-1}), reshape(x, {-1}), 0), sizes);
-  if (!op.has_input(2)) return y;
-  // The positions refer to the inferred shape, which a stated one only extends.
-  Ints growth = checked_list(op, "output_shape", op.known_ints(2), sizes.size(), 0);
-  for (size_t i = 0; i < sizes.size(); ++i) growth[i] -= sizes[i];
-  return pad(y, Ints(sizes.size()), growth);
+  return reshape(scatter_along(empty, reshape(op[1], {-1}), reshape(x, {-1}), 0), sizes);
 }
 
 /// Adds each column's block into the padded image, and crops that.
@@ -173,7 +156,7 @@ constexpr Importer kImporters[] = {
      "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides"},
     {"Col2Im", columns_to_image, "x image_shape block_shape", "dilations pads strides"},
     {"Conv", [](const Call& op) { return conv(op[0], op[1], op.optional(2), conv_options(op, op[0], op[1])); },
-     "x w bias", "auto_pad dilations group kernel_shape pads strides"},
+     "x w bias", kConvAttributes},
     {"ConvTranspose", transposed_convolution, "x w bias",
      "auto_pad dilations group kernel_shape output_padding output_shape pads strides"},
     {"GlobalAveragePool", [](const Call& op) { return mean(op[0], spatial_axes(op), {.keep_dims = true}); }},
@@ -189,6 +172,12 @@ constexpr Importer kImporters[] = {
 Ints spatial_sizes(const Call& op, const Shape& shape) {
   op.check(shape.rank() >= 2, "{} has no batch and channel axes", shape);
   return {shape.begin() + 2, shape.end()};
+}
+
+Ints spatial_axes(const Call& op) {
+  Ints axes = all_axes(std::ssize(spatial_sizes(op, op[0].shape())) + 2);
+  axes.erase(axes.begin(), axes.begin() + 2);
+  return axes;
 }
 
 Ints kernel_sizes(const Call& op, const Value& weights) {
@@ -215,6 +204,13 @@ ConvOptions conv_options(const Call& op, const Value& x, const Value& weights) {
   op.check(x.rank() == weights.rank(), "the input {} and the weights {} differ in rank", x.shape(), weights.shape());
   const Window window = read_window(op, kernel_sizes(op, weights), spatial_sizes(op, x.shape()));
   return {window.stride, window.padding, window.dilation, op.integer("group", 1)};
+}
+
+PoolOptions pool_options(const Call& op) {
+  const Window window = read_window(op, op.ints("kernel_shape"), spatial_sizes(op, op[0].shape()));
+  // Automatic padding already settles the output's size.
+  const bool ceil_mode = op.flag("ceil_mode") && auto_pad(op) < AutoPad::SameUpper;
+  return {window.size, window.stride, window.padding, window.dilation, ceil_mode, op.flag("count_include_pad")};
 }
 
 Importers convolution_importers() { return kImporters; }

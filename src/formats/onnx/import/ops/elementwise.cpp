@@ -2,7 +2,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "formats/onnx/import/call.h"
+#include "formats/onnx/import/straight_through.h"
 
 namespace cotan::onnx {
 namespace {
@@ -22,6 +22,13 @@ Value variadic(const Call& op) {
   Value result = op[0];
   for (size_t i = 1; i < op.input_count(); ++i) result = function(result, op[i]);
   return result;
+}
+
+/// Partial sums may overflow 16 bits where the result does not.
+Value wide_sum(const Call& op) {
+  Value total;
+  for (const Value& term : op.tensors()) total = add_optional(total, widen(term));
+  return total;
 }
 
 /// For a function that is spelled in several ops, whose roundings would add up in 16 bits.
@@ -112,8 +119,10 @@ constexpr Importer kImporters[] = {
     {"BitwiseNot", unary<(operator~)>},
     {"BitwiseOr", binary<(operator|)>, "a b"},
     {"BitwiseXor", binary<(operator^)>, "a b"},
-    {"Cast", [](const Call& op) { return cast(op[0], op.dtype("to")); }, "x", "round_mode saturate to"},
-    {"CastLike", [](const Call& op) { return cast(op[0], op[1].dtype()); }, "x like", "round_mode saturate"},
+    {"Cast", [](const Call& op) { return cast_straight_through(op, op[0], op.dtype("to")); }, "x",
+     "round_mode saturate to"},
+    {"CastLike", [](const Call& op) { return cast_straight_through(op, op[0], op[1].dtype()); }, "x like",
+     "round_mode saturate"},
     {"Ceil", unary<ceil>},
     {"Clip", clip_to_bounds, "x min max", "max min"},
     {"Cos", unary<cos>},
@@ -122,6 +131,7 @@ constexpr Importer kImporters[] = {
     {"Equal", binary<equal>, "a b"},
     {"Erf", unary<erf>},
     {"Exp", unary<exp>},
+    {"Expm1", unary<expm1>},
     {"Floor", unary<floor>},
     {"Greater", [](const Call& op) { return op[0] > op[1]; }, "a b"},
     {"GreaterOrEqual", [](const Call& op) { return op[0] >= op[1]; }, "a b"},
@@ -130,8 +140,9 @@ constexpr Importer kImporters[] = {
     {"Less", [](const Call& op) { return op[0] < op[1]; }, "a b"},
     {"LessOrEqual", [](const Call& op) { return op[0] <= op[1]; }, "a b"},
     {"Log", unary<log>},
+    {"Log1p", unary<log1p>},
     {"Max", variadic<maximum>, "..."},
-    {"Mean", [](const Call& op) { return variadic<(operator+)>(op) / op.input_count(); }, "..."},
+    {"Mean", [](const Call& op) { return cast(wide_sum(op) / op.input_count(), op[0].dtype()); }, "..."},
     {"Min", variadic<minimum>, "..."},
     {"Mod", [](const Call& op) { return op.flag("fmod") ? fmod(op[0], op[1]) : remainder(op[0], op[1]); }, "a b",
      "fmod"},
@@ -147,7 +158,7 @@ constexpr Importer kImporters[] = {
     {"Sinh", widened<sinh>},
     {"Sqrt", unary<sqrt>},
     {"Sub", binary<(operator-)>, "a b"},
-    {"Sum", variadic<(operator+)>, "..."},
+    {"Sum", [](const Call& op) { return cast(wide_sum(op), op[0].dtype()); }, "..."},
     {"Tan", unary<tan>},
     {"Tanh", unary<tanh>},
     {"Where", [](const Call& op) { return where(op[0], op[1], op[2]); }, "condition a b"},

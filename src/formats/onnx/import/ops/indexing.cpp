@@ -28,14 +28,30 @@ Value gather_elements(const Call& op) {
   return gather_along(reached_part(op, op[1].shape(), axis), op[1], axis);
 }
 
-ScatterMode scatter_mode(const Call& op) {
-  return static_cast<ScatterMode>(op.choice("reduction", {"none", "add", "mul", "max", "min"}));
+/// The mean of each element and its updates, rounded down if they are integers. It divides first, so no sum overflows.
+Value scatter_mean(const Value& x, const Value& indices, const Value& updates, int64_t axis) {
+  const auto add = [&](const Value& own, const Value& added) {
+    return scatter_along(own, indices, added, axis, ScatterMode::Add);
+  };
+  const DType dtype = is_float(x.dtype()) || size_of(x.dtype()) == 8 ? accumulator_type(x.dtype()) : DType::I64;
+  const Value own = cast(x, dtype), added = cast(updates, dtype);
+  const Value counts = add(full_like(own, 1), full_like(added, 1)), shares = gather_along(counts, indices, axis);
+  const Value quotients = add(own / counts, added / shares);
+  if (is_float(dtype)) return cast(quotients, x.dtype());
+  const Value rest = add(fmod(own, counts), fmod(added, shares));
+  return cast(quotients + (rest - remainder(rest, counts)) / counts, x.dtype());
+}
+
+Value scatter(const Call& op, const Value& x, const Value& indices, const Value& updates, int64_t axis) {
+  if (op.text("reduction", "") == "mean") return scatter_mean(x, indices, updates, axis);
+  const auto mode = static_cast<ScatterMode>(op.choice("reduction", {"none", "add", "mul", "max", "min"}));
+  return scatter_along(x, indices, updates, axis, mode);
 }
 
 Value scatter_elements(const Call& op) {
   const Value& x = op[0];
   const int64_t axis = op.axis(x.rank(), 0);
-  Value part = scatter_along(reached_part(op, op[1].shape(), axis), op[1], op[2], axis, scatter_mode(op));
+  Value part = scatter(op, reached_part(op, op[1].shape(), axis), op[1], op[2], axis);
   if (part.shape() == x.shape()) return part;
   Ints before(x.rank()), after;
   for (int64_t i = 0; i < x.rank(); ++i) after.push_back(x.shape()[i] - part.shape()[i]);
@@ -83,7 +99,7 @@ Value scatter_tuples(const Call& op) {
   const int64_t count = count_between(op[1].shape(), 0, op[1].rank() - 1);
   const Value rows = reshape(op[0], {count_between(shape, 0, last), width});
   const Value positions = reshape(merged_positions(op[1], shape, 0), {count, 1});
-  return reshape_like(scatter_along(rows, positions, reshape(op[2], {count, width}), 0, scatter_mode(op)), op[0]);
+  return reshape_like(scatter(op, rows, positions, reshape(op[2], {count, width}), 0), op[0]);
 }
 
 /// Writes new entries into a key-value cache, at a place of its own for each sample.

@@ -1,5 +1,5 @@
 // Importers for matrix products, einsum and determinants.
-#include "formats/onnx/import/call.h"
+#include "formats/onnx/import/ops/linear.h"
 
 namespace cotan::onnx {
 namespace {
@@ -10,9 +10,11 @@ Value scaled(const Value& x, double factor) {
 }
 
 Value gemm(const Call& op) {
-  const Value &a = op.of_rank(0, 2), &b = op.of_rank(1, 2);
-  const auto oriented = [&](const Value& x, const char* swaps) { return op.integer(swaps, 0) != 0 ? transpose(x) : x; };
-  Value product = scaled(matmul(oriented(a, "transA"), oriented(b, "transB")), op.real("alpha", 1));
+  const auto oriented = [&](const Value& x, const char* swaps) {
+    return op.integer(swaps, 0) != 0 && x.rank() > 1 ? transpose(x) : x;
+  };
+  const Value& a = op.opset < 29 ? op.of_rank(0, 2) : op[0];
+  Value product = scaled_matmul(oriented(a, "transA"), oriented(op.of_rank(1, 2), "transB"), op.real("alpha", 1));
   if (!op.has_input(2) || op.real("beta", 1) == 0) return product;
   return product + broadcast_to(scaled(op[2], op.real("beta", 1)), product.shape());
 }
@@ -116,12 +118,17 @@ Value einsum(const Call& op) {
     for (; term < terms.size(); ++term) letters += terms[term].letters;
     return letters;
   };
+  // Unless one matmul does all the summing, what lies between the steps may overflow f16.
+  const auto is_summed_alone = [&](char letter) { return std::ranges::count(all + output, letter) == 1; };
+  if (op[0].dtype() == DType::F16 && (terms.size() > 2 || std::ranges::any_of(all, is_summed_alone))) {
+    for (Term& term : terms) term.value = widen(term.value);
+  }
   Term result = reduce_term(terms[0], needed_from(1), op.check);
   for (size_t i = 1; i < terms.size(); ++i) {
     const std::string needed = needed_from(i + 1);
     result = contract(result, reduce_term(terms[i], needed + result.letters, op.check), needed);
   }
-  return result.ordered(output);
+  return cast(result.ordered(output), op[0].dtype());
 }
 
 /// Gaussian elimination with partial pivoting, a column at a time for all matrices at once.
@@ -152,6 +159,11 @@ constexpr Importer kImporters[] = {
 };
 
 }  // namespace
+
+Value scaled_matmul(const Value& a, const Value& b, double factor) {
+  if (a.dtype() != DType::F16 || factor == 1) return scaled(matmul(a, b), factor);
+  return cast(matmul(widen(a), widen(b)) * factor, DType::F16);
+}
 
 Importers linear_importers() { return kImporters; }
 

@@ -72,14 +72,14 @@ Values rms_normalization(const Call& op) {
 }
 
 Value local_response_normalization(const Call& op) {
-  const Value& x = op[0];
+  const Value x = widen(op[0]);
   const int64_t size = op.integer("size");
   op.check(size > 0 && size <= INT32_MAX, "its size is {}", size);
   const Value planes = unsqueeze(flatten(x * x, 2), {1});  // [N, 1, C, positions]
   const PoolOptions across_channels{
       .window = {size, 1}, .stride = {1}, .padding = {(size - 1) / 2, 0, size / 2, 0}, .count_padding = true};
   const Value energy = reshape_like(avgpool(planes, across_channels), x);
-  return x * pow(energy * op.real("alpha", 1e-4) + op.real("bias", 1), -op.real("beta", 0.75));
+  return cast(x * pow(energy * op.real("alpha", 1e-4) + op.real("bias", 1), -op.real("beta", 0.75)), op[0].dtype());
 }
 
 Value lp_normalization(const Call& op) {
@@ -92,10 +92,10 @@ Value lp_normalization(const Call& op) {
 }
 
 Value mean_variance_normalization(const Call& op) {
-  constexpr double kEpsilon = 1e-9;  // fixed by the standard, and outside the root
-  const Ints axes = op.has("axes") ? op.ints("axes") : Ints{0, 2, 3};
+  Ints axes = op.has("axes") ? op.ints("axes") : Ints{0, 2, 3};
+  if (axes.empty()) axes = all_axes(op[0].rank());
   const Value x = widen(op[0]), centred = x - mean(x, axes, kKeepDims);
-  return cast(centred / (sqrt(mean(centred * centred, axes, kKeepDims)) + kEpsilon), op[0].dtype());
+  return cast(centred / (sqrt(mean(centred * centred, axes, kKeepDims)) + op.real("epsilon", 1e-9)), op[0].dtype());
 }
 
 constexpr Importer kImporters[] = {
@@ -108,7 +108,7 @@ constexpr Importer kImporters[] = {
     {"LRN", local_response_normalization, "x", "alpha beta bias size"},
     {"LayerNormalization", layer_normalization, "x scale bias", "axis epsilon stash_type"},
     {"LpNormalization", lp_normalization, "x", "axis p"},
-    {"MeanVarianceNormalization", mean_variance_normalization, "x", "axes"},
+    {"MeanVarianceNormalization", mean_variance_normalization, "x", "axes epsilon"},
     {"RMSNormalization", rms_normalization, "x scale", "axis epsilon stash_type"},
     {"SimplifiedLayerNormalization", rms_normalization, "x scale",
      "axis epsilon stash_type"},  // ONNX Runtime's, which it puts in the default domain

@@ -21,6 +21,12 @@ Value in_floats(const Value& x, const Ints& axes, ReduceOptions options) {
   return cast(reducer(is_float(x.dtype()) ? widen(x) : cast(x, DType::F64), axes, options), x.dtype());
 }
 
+/// For a reduction that is exact on integers, and whose steps may leave the range of a 16-bit float.
+template <Reducer reducer>
+Value widened(const Value& x, const Ints& axes, ReduceOptions options) {
+  return cast(reducer(widen(x), axes, options), x.dtype());
+}
+
 Value l1_norm(const Value& x, const Ints& axes, ReduceOptions options) { return sum(abs(x), axes, options); }
 Value sum_of_squares(const Value& x, const Ints& axes, ReduceOptions options) { return sum(x * x, axes, options); }
 Value l2_norm(const Value& x, const Ints& axes, ReduceOptions options) { return sqrt(sum(x * x, axes, options)); }
@@ -69,8 +75,8 @@ template <Value (*scan)(const Value&, int64_t), int identity>
 Value cumulative(const Call& op) {
   const int64_t axis = op.check.axis(op.known_int(1), op[0].rank());
   const auto oriented = [&](const Value& x) { return op.flag("reverse") ? reverse(x, {axis}) : x; };
-  const Value x = oriented(op[0]);
-  return oriented(scan(op.flag("exclusive") ? shift(x, axis, 1, identity) : x, axis));
+  const Value x = oriented(widen(op[0]));
+  return cast(oriented(scan(op.flag("exclusive") ? shift(x, axis, 1, identity) : x, axis)), op[0].dtype());
 }
 
 Values top_k(const Call& op) {
@@ -97,9 +103,9 @@ constexpr Importer kImporters[] = {
     {"ReduceMax", reduce<extreme<reduce_max>>, "x axes", kReduceAttributes},
     {"ReduceMean", reduce<any_mean>, "x axes", kReduceAttributes},
     {"ReduceMin", reduce<extreme<reduce_min>>, "x axes", kReduceAttributes},
-    {"ReduceProd", reduce<prod>, "x axes", kReduceAttributes},
+    {"ReduceProd", reduce<widened<prod>>, "x axes", kReduceAttributes},
     {"ReduceSum", reduce<sum>, "x axes", kReduceAttributes},
-    {"ReduceSumSquare", reduce<sum_of_squares>, "x axes", kReduceAttributes},
+    {"ReduceSumSquare", reduce<widened<sum_of_squares>>, "x axes", kReduceAttributes},
     {"TopK", top_k, "x k", "axis k largest sorted"},
 };
 

@@ -94,7 +94,7 @@ Value grid_sample(const Call& op) {
 }
 
 Value affine_grid(const Call& op) {
-  const Value& theta = op.of_rank(0, 3);
+  const Value theta = widen(op.of_rank(0, 3));
   const Shape grid = spatial_sizes(op, op.known_ints(1));
   Values coordinates = {op.graph.full(grid, 1, theta.dtype())};
   for (int64_t axis = 0; axis < grid.rank(); ++axis) {
@@ -107,7 +107,7 @@ Value affine_grid(const Call& op) {
   Ints shape = grid.to_vector();
   shape.insert(shape.begin(), theta.shape()[0]);
   shape.push_back(grid.rank());
-  return reshape(matmul(points, transpose(theta)), shape);
+  return cast(reshape(matmul(points, transpose(theta)), shape), op[0].dtype());
 }
 
 Value roi_align(const Call& op) {

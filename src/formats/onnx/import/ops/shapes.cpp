@@ -50,8 +50,9 @@ Value range(const Call& op) {
   long double steps = (exact(number(1)) - exact(start)) / exact(delta);
   if (is_float(dtype)) steps = dtype == DType::F64 ? static_cast<double>(steps) : static_cast<float>(steps);
   op.check(steps < kHuge, "it has too many elements");
-  const Value positions = op.graph.iota({static_cast<int64_t>(std::max(0.0L, std::ceil(steps)))}, 0, dtype);
-  return positions * delta + start;
+  const Value positions =
+      op.graph.iota({static_cast<int64_t>(std::max(0.0L, std::ceil(steps)))}, 0, accumulator_type(dtype));
+  return cast(positions * delta + start, dtype);
 }
 
 /// For each element of a matrix, how far it lies to the right of the diagonal.
@@ -202,7 +203,8 @@ Value depth_to_space(const Call& op) {
 Value space_to_depth(const Call& op) {
   const Shape& shape = op.of_rank(0, 4).shape();
   const int64_t block = block_size(op), n = shape[0], c = shape[1], h = shape[2] / block, w = shape[3] / block;
-  const Value blocks = transpose(reshape(op[0], {n, c, h, block, w, block}), {0, 3, 5, 1, 2, 4});
+  const Ints order = op.choice("mode", {"DCR", "CRD"}) == 0 ? Ints{0, 3, 5, 1, 2, 4} : Ints{0, 1, 3, 5, 2, 4};
+  const Value blocks = transpose(reshape(op[0], {n, c, h, block, w, block}), order);
   return reshape(blocks, {n, c * block * block, h, w});
 }
 
@@ -218,12 +220,12 @@ constexpr Importer kImporters[] = {
     {"EyeLike", eye_like, "x", "dtype k"},
     {"Flatten", flatten_to_matrix, "x", "axis"},
     {"Pad", pad_axes, "x pads value axes", "mode pads value"},
-    {"Range", range, "start limit delta"},
+    {"Range", range, "start limit delta", "stash_type"},
     {"Reshape", reshape_with_zeros, "x shape", "allowzero shape"},
     {"Shape", shape_of, "x", "end start"},
     {"Size", [](const Call& op) { return op.graph.full({}, op[0].shape().element_count(), DType::I64); }},
     {"Slice", slice_axes, "x starts ends axes steps", "axes ends starts"},
-    {"SpaceToDepth", space_to_depth, "x", "blocksize"},
+    {"SpaceToDepth", space_to_depth, "x", "blocksize mode"},
     {"Split", split_axis, "x split", "axis num_outputs split"},
     {"Squeeze", squeeze_axes, "x axes", "axes"},
     {"Tile", [](const Call& op) { return tile(op[0], op.known_ints(1)); }, "x repeats"},

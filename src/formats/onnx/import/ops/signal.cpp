@@ -85,6 +85,11 @@ Value cosine_window(const Call& op, double a0, double a1, double a2) {
   return op.constant(values, op.dtype("output_datatype", DType::F32));
 }
 
+Value hamming_window(const Call& op) {
+  const bool is_old = op.opset < 29;
+  return cosine_window(op, op.real("alpha", is_old ? 25.0 / 46 : 0.54), op.real("beta", is_old ? 21.0 / 46 : 0.46), 0);
+}
+
 /// Triangles whose corners are evenly spaced in mels, and then rounded down to bins of the spectrum.
 Value mel_weights(const Call& op) {
   const int64_t filters = read_length(op, 0), length = read_length(op, 1), rate = read_length(op, 2),
@@ -108,8 +113,7 @@ constexpr Importer kImporters[] = {
     {"BlackmanWindow", [](const Call& op) { return cosine_window(op, 0.42, 0.5, 0.08); }, "size",
      "output_datatype periodic"},
     {"DFT", discrete_fourier, "x length axis", "axis inverse onesided"},
-    {"HammingWindow", [](const Call& op) { return cosine_window(op, 25.0 / 46, 21.0 / 46, 0); }, "size",
-     "output_datatype periodic"},
+    {"HammingWindow", hamming_window, "size", "alpha beta output_datatype periodic"},
     {"HannWindow", [](const Call& op) { return cosine_window(op, 0.5, 0.5, 0); }, "size", "output_datatype periodic"},
     {"MelWeightMatrix", mel_weights, "filters length rate lowest highest", "output_datatype"},
     {"STFT", short_time_fourier, "x step window length", "onesided"},

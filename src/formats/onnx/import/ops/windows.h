@@ -5,6 +5,8 @@
 
 namespace cotan::onnx {
 
+inline constexpr std::string_view kConvAttributes = "auto_pad dilations group kernel_shape pads strides";
+
 /// Each list has an entry for each spatial axis, and `padding` has all befores and then all afters.
 struct Window {
   Ints size, stride, dilation, padding;
@@ -20,6 +22,8 @@ struct Window {
 
 /// The sizes after the first two.
 Ints spatial_sizes(const Call& op, const Shape& shape);
+/// The axes of the first input that have those sizes.
+Ints spatial_axes(const Call& op);
 
 /// The spatial sizes of a convolution's weights, which a `kernel_shape` must agree with.
 Ints kernel_sizes(const Call& op, const Value& weights);
@@ -28,5 +32,6 @@ Ints kernel_sizes(const Call& op, const Value& weights);
 Window read_window(const Call& op, const Ints& size, const Ints& input);
 
 ConvOptions conv_options(const Call& op, const Value& x, const Value& weights);
+PoolOptions pool_options(const Call& op);
 
 }  // namespace cotan::onnx

@@ -1,0 +1,11 @@
+// What LogSoftmax shares with the losses.
+#pragma once
+
+#include "formats/onnx/import/call.h"
+
+namespace cotan::onnx {
+
+/// `log_softmax`, but the log-probability of a class that is all but certain keeps its digits, as the standard asks.
+Value precise_log_softmax(const Value& x, int64_t axis);
+
+}  // namespace cotan::onnx

@@ -1,0 +1,232 @@
+"""Attention, rotary embeddings and the fused norms, with seeded random choices of every attribute and input."""
+
+import os
+
+import numpy as np
+import onnx.reference
+import pytest
+from onnx_models import assert_close, make_model, run_in_cotan, run_in_onnx_runtime
+
+SEEDS = range(int(os.environ.get("COTAN_SWEEP_SEEDS", "40")))
+
+
+class Draw:
+    """One node, and the feeds for it."""
+
+    def __init__(self, seed):
+        self.rng, self.feeds, self.attributes = np.random.default_rng(seed), {}, {}
+
+    def pick(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def coin(self):
+        return self.pick(False, True)
+
+    def maybe_set(self, **choices):
+        self.attributes |= {name: self.pick(*values) for name, values in choices.items() if self.coin()}
+
+    def feed(self, value, dtype=None):
+        name = f"x{len(self.feeds)}"
+        self.feeds[name] = np.asarray(value, dtype)
+        return name
+
+    def floats(self, *shape):
+        return self.feed(self.rng.standard_normal(shape), np.float32)
+
+    def maybe_floats(self, *shape):
+        return self.floats(*shape) if self.coin() else '""'
+
+    def integers(self, low, high, *shape, dtype=np.int32):
+        return self.feed(self.rng.integers(low, high, shape, endpoint=True), dtype)
+
+    def model(self, op, inputs, outputs, opset=21):
+        attributes = ", ".join(f"{name} = {value}" for name, value in self.attributes.items())
+        body = f"{outputs} = {op}{f'<{attributes}>' if attributes else ''}({', '.join(inputs)})"
+        return make_model(body, self.feeds, outputs.replace(', ""', ""), opset)
+
+
+NONE = '""'
+
+
+def standard_attention(draw):
+    batch, shared, queries, keys = draw.pick(1, 2), draw.pick(1, 2), draw.pick(1, 3, 5), draw.pick(3, 5)
+    heads, opset, cache = shared * draw.pick(1, 2), draw.pick(23, 24, 25), draw.pick("none", "past", "static")
+    shapes = [(heads, queries, 8), (shared, keys, 8), (shared, keys, 4)]
+    if draw.coin():
+        draw.attributes |= {"q_num_heads": heads, "kv_num_heads": shared}
+        inputs = [draw.floats(batch, length, count * width) for count, length, width in shapes]
+    else:
+        inputs = [draw.floats(batch, *shape) for shape in shapes]
+    draw.maybe_set(is_causal=[0, 1, 1], scale=[0.2], softcap=[0.0, 1.5], qk_matmul_output_mode=[0, 1, 2, 3])
+    draw.maybe_set(softmax_precision=[1, 11])
+    if draw.attributes.get("softcap"):  # the reference evaluator caps the scores of mode 0, against the standard's text
+        draw.attributes["qk_matmul_output_mode"] = draw.pick(1, 2, 3)
+    if opset == 25:
+        draw.maybe_set(left_window_size=[-1, 0, 1, 2], right_window_size=[-1, 0, 1, 2])
+    total = keys + 2 * (cache == "past")
+    shape = (*draw.pick((), (1, 1), (batch, 1), (batch, heads)), queries, total if opset < 24 else draw.pick(total, 2))
+    mask = draw.pick(None, draw.rng.random(shape) < 0.6, draw.rng.standard_normal(shape, np.float32) * 4)
+    inputs.append(NONE if mask is None else draw.feed(mask))
+    if cache == "past":
+        inputs += [draw.floats(batch, shared, 2, 8), draw.floats(batch, shared, 2, 4)]
+    elif cache == "static" and opset > 23:
+        inputs += [NONE, NONE, draw.integers(0, keys, batch, dtype=np.int64)]
+    return draw.model("Attention", inputs, draw.pick("y", "y, k, v", "y, k, v, scores"), opset)
+
+
+def standard_rotary(draw):
+    heads, width = draw.pick(1, 2), draw.pick(0, 4, 8)
+    draw.attributes |= {"num_heads": heads, "rotary_embedding_dim": width}
+    draw.maybe_set(interleaved=[0, 1])
+    rows = draw.pick((9,), (2, 3))
+    inputs = [draw.floats(*draw.pick((2, 3, heads * 8), (2, heads, 3, 8)))]
+    inputs += [draw.floats(*rows, (width or 8) // 2) for _ in range(2)]
+    if rows == (9,):
+        inputs.append(draw.integers(0, 8, 2, 3, dtype=np.int64))
+    return draw.model("RotaryEmbedding", inputs, "y", 23)
+
+
+def grouped_query_attention(draw):
+    shared, past, length = draw.pick(1, 2), draw.pick(0, 3), draw.pick(1, 4)
+    heads, total = shared * draw.pick(1, 2), past + length
+    batch = 1 if past and length > 1 else draw.pick(1, 3)
+    draw.attributes |= {"num_heads": heads, "kv_num_heads": shared}
+    draw.maybe_set(causal=[0, 1], scale=[0.0, 0.2], softcap=[0.0, 1.5], smooth_softmax=[-1, 0, 1])
+    draw.maybe_set(do_rotary=[0, 1, 1], rotary_interleaved=[0, 1], k_quant_type=['"NONE"'], qk_output=[0])
+    if draw.attributes.get("causal", 1):
+        draw.maybe_set(local_window_size=[-1, 1, 2])
+    if draw.coin():
+        inputs = [draw.floats(batch, length, count * 32) for count in (heads, shared, shared)]
+    else:
+        inputs = [draw.floats(batch, length, (heads + 2 * shared) * 32), NONE, NONE]
+    capacity = draw.pick(past, total + 2)
+    inputs += [draw.floats(batch, shared, capacity, 32) if capacity else NONE for _ in range(2)]
+    # Under a window, ONNX Runtime's kernels disagree on what the padding of a prompt gives.
+    shortest = total if length > 1 and "local_window_size" in draw.attributes else 1
+    ends = np.array([total, *draw.rng.integers(shortest, total + 1, batch - 1)])
+    inputs += [draw.feed(ends - 1, np.int32), draw.feed(total, np.int32)]
+    if draw.attributes.get("do_rotary"):
+        pairs = draw.pick(8, 16)
+        inputs += [draw.floats(20, pairs), draw.floats(20, pairs)]
+        inputs.append(draw.integers(0, 9, batch, length, dtype=np.int64) if draw.coin() else NONE)
+    else:
+        inputs += [NONE] * 3
+    inputs += [draw.maybe_floats(draw.pick(1, batch), draw.pick(1, heads), length, total), draw.maybe_floats(heads)]
+    return draw.model("com.microsoft.GroupQueryAttention", inputs, "y, k, v")
+
+
+def padding_mask(draw, queries, keys, kinds):
+    """Every row keeps its first key, since a row of nothing but penalties is mostly rounding error."""
+    kind = draw.pick(None, *kinds)
+    if kind == "ends":
+        return draw.integers(1, keys, 2)
+    if kind == "ends and starts":
+        return draw.feed([*draw.rng.integers(2, keys + 1, 2), *draw.rng.integers(0, 2, 2)], np.int32)
+    shapes = {"keys": (2, keys), "queries and keys": (2, queries, keys)}
+    return draw.feed((draw.rng.random(shapes[kind]) < 0.6) | (np.arange(keys) == 0), np.int32) if kind else NONE
+
+
+def padded_options(draw):
+    draw.attributes["num_heads"] = 2
+    draw.maybe_set(unidirectional=[0, 1], scale=[0.0, 0.2], mask_filter_value=[-3.0, -1e30])
+
+
+def multi_head_attention(draw):
+    padded_options(draw)
+    queries, past = draw.pick(1, 3), draw.pick(0, 2)
+    keys = queries if draw.attributes.get("unidirectional") and queries > 1 else draw.pick(queries, 4)
+    is_split = not past and draw.coin()
+    width = 8 if past or is_split else draw.pick(4, 8)
+    inputs = [draw.floats(2, queries, 16)]
+    inputs += [draw.floats(*((2, 2, keys, size) if is_split else (2, keys, 2 * size))) for size in (8, width)]
+    inputs += [draw.maybe_floats(32 + 2 * width)]
+    inputs += [padding_mask(draw, queries, past + keys, ["ends", "keys", "queries and keys"])]
+    inputs += [draw.maybe_floats(draw.pick(1, 2), draw.pick(1, 2), queries, past + keys)]
+    inputs += [draw.floats(2, 2, past, size) for size in (8, width) if past]
+    return draw.model("com.microsoft.MultiHeadAttention", inputs, "y, k, v" if past else "y")
+
+
+def projected_attention(draw):
+    padded_options(draw)
+    length, past = draw.pick(1, 3), draw.pick(0, 2)
+    width = 16 if past else draw.pick(8, 16)
+    if width != 16:
+        draw.attributes["qkv_hidden_sizes"] = [16, 16, width]
+    inputs = [draw.floats(2, length, 3), draw.floats(3, 32 + width), draw.floats(32 + width)]
+    kinds = ["ends", "keys", "queries and keys"] + ["ends and starts"] * (past + length > 1)
+    inputs += [padding_mask(draw, length, past + length, kinds)]
+    bias = (draw.pick(1, 2), draw.pick(1, 2), length, length)
+    inputs += [draw.floats(2, 2, 2, past, 8)] if past else [NONE, draw.maybe_floats(*bias)]
+    return draw.model("com.microsoft.Attention", inputs, "y, present" if past else "y")
+
+
+def rotary(draw):
+    width = draw.pick(4, 8)
+    if width == 4 or draw.coin():
+        draw.attributes |= {"num_heads": 2, "rotary_embedding_dim": width}
+    draw.maybe_set(interleaved=[0, 1], scale=[1.0], is_packed_batching=[0])
+    inputs = [draw.floats(*draw.pick((2, 3, 16), (2, 2, 3, 8)))]
+    inputs += [draw.integers(0, 5, *draw.pick((1,), (2, 3)), dtype=np.int64)]
+    inputs += [draw.floats(9, width // 2), draw.floats(9, width // 2)]
+    return draw.model("com.microsoft.RotaryEmbedding", inputs, "y")
+
+
+def skip_norm(draw):
+    op = draw.pick("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+    draw.maybe_set(epsilon=[0.5])
+    inputs = [draw.floats(2, 3, 8), draw.floats(*draw.pick((2, 3, 8), (1, 3, 8), (3, 8))), draw.floats(8)]
+    inputs += [draw.maybe_floats(8) for _ in range(1 if "Simplified" in op else 2)]
+    return draw.model(f"com.microsoft.{op}", inputs, draw.pick("y", 'y, "", "", total', "y, mean, inverse, total"))
+
+
+def embedding_norm(draw):
+    draw.maybe_set(epsilon=[0.5], mask_index_type=[1])
+    has_segments = draw.coin()
+    inputs = [draw.integers(0, 5, 2, 3), draw.integers(0, 1, 2, 3) if has_segments else NONE]
+    inputs += [draw.floats(6, 8), draw.floats(9, 8), draw.floats(2, 8) if has_segments else NONE]
+    inputs += [draw.floats(8), draw.floats(8), draw.integers(0, 1, 2, 3) if draw.coin() else NONE]
+    inputs += [draw.integers(0, 8, draw.pick(1, 2), 3) if draw.coin() else NONE]
+    return draw.model("com.microsoft.EmbedLayerNormalization", inputs, "y, lengths, total")
+
+
+def row_norm(draw):
+    op = draw.pick("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization")
+    draw.maybe_set(axis=[-1, 1, 0], epsilon=[0.5], stash_type=[1])
+    shape = (2, 3, 4)[draw.attributes.get("axis", -1) :]
+    inputs = [draw.floats(2, 3, 4), draw.floats(*draw.pick(shape, (4,), (2, 1, 4)))]
+    if op == "LayerNormalization" and draw.coin():
+        inputs.append(draw.floats(*shape))
+    return draw.model(op, inputs, "y", 23 if op == "RMSNormalization" else 21)
+
+
+def run_in_reference(model, feeds):
+    evaluator = onnx.reference.ReferenceEvaluator(model)
+    return dict(zip(evaluator.output_names, evaluator.run(None, feeds), strict=True))
+
+
+# ONNX Runtime lacks some forms of the standard's attention, such as a short mask.
+ORACLES = {standard_attention: run_in_reference} | dict.fromkeys(
+    [
+        standard_rotary,
+        grouped_query_attention,
+        multi_head_attention,
+        projected_attention,
+        rotary,
+        skip_norm,
+        embedding_norm,
+        row_norm,
+    ],
+    run_in_onnx_runtime,
+)
+
+
+@pytest.mark.parametrize("make", ORACLES)
+def test_random_nodes_match(make):
+    for seed in SEEDS:
+        draw = Draw(seed)
+        model = make(draw)
+        try:
+            assert_close(run_in_cotan(model, draw.feeds), ORACLES[make](model, draw.feeds))
+        except Exception as fault:
+            fault.add_note(f"seed {seed}: {onnx.printer.to_text(model.graph)}")
+            raise

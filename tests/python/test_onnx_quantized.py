@@ -1,0 +1,148 @@
+"""Quantized models: their integer products are exact under every policy, and gradients pass through them."""
+
+import cotan
+import numpy as np
+import onnx
+import pytest
+from onnx_models import make_model, normal, run_in_cotan, run_in_onnx_runtime
+from onnxruntime import quantization
+from onnxruntime.quantization import QuantFormat, QuantType
+
+DEVICES = [device for device in ("cpu", "reference", "gpu", "mlx", "cuda") if cotan.is_available(device)]
+POLICIES = ["f32", "tf32", "mixed", "mixed-bf16"]
+
+
+def codes(*shape):
+    return np.random.default_rng(shape).integers(100, 255, shape, np.uint8, endpoint=True)
+
+
+ZEROS = {"x_zero": np.uint8(3), "w_zero": np.uint8(7)}
+PRODUCTS = {
+    "a long matmul": ("MatMulInteger", codes(2, 3, 700), codes(700, 5)),
+    "a convolution that suits Winograd": (
+        "ConvInteger<pads = [1, 1, 1, 1]>",
+        codes(1, 24, 24, 24),
+        codes(32, 24, 3, 3),
+    ),
+    "deep groups": (
+        "ConvInteger<group = 2, strides = [2, 1], dilations = [1, 2], pads = [1, 0, 2, 1]>",
+        codes(2, 100, 6, 7),
+        codes(4, 50, 3, 2),
+    ),
+    "a depthwise convolution": (
+        'ConvInteger<group = 4, auto_pad = "SAME_UPPER">',
+        codes(2, 4, 5, 5),
+        codes(8, 1, 2, 3),
+    ),
+    "a long window": ("ConvInteger<strides = [3]>", codes(1, 1, 310), codes(2, 1, 300)),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_integer_products_are_exact(name):
+    op, x, w = PRODUCTS[name]
+    model = make_model(f"y = {op}(x, w, x_zero, w_zero)", {"x": x}, stored={"w": w, **ZEROS})
+    want = run_in_onnx_runtime(model, {"x": x})["y"]
+    for device in DEVICES:
+        for policy in POLICIES:
+            got = run_in_cotan(model, {"x": x}, device, policy)["y"]
+            np.testing.assert_array_equal(got, want, f"{device} {policy}", strict=True)
+
+
+MODELS = {
+    "perceptron": (
+        "a = MatMul(x, w) b = Add(a, bias) c = Sigmoid(b) d = Mul(b, c) y = MatMul(d, u)",
+        normal(4, 300),
+        {"w": normal(300, 8) / 17, "bias": normal(8), "u": normal(8, 3)},
+    ),
+    "convolutions": (
+        """a = Conv<pads = [1, 1, 1, 1]>(x, w, bias) b = Relu(a) c = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(b)
+           d = Conv<group = 2>(c, u) e = LeakyRelu<alpha = 0.5>(d) f = Concat<axis = 1>(c, e)
+           g = AveragePool<kernel_shape = [2, 2]>(f) h = GlobalAveragePool(g) i = Flatten(h)
+           y = Gemm<transB = 1>(i, head, offset)""",
+        normal(2, 3, 8, 8),
+        {
+            "w": normal(4, 3, 3, 3) / 5,
+            "bias": normal(4),
+            "u": normal(4, 2, 1, 1),
+            "head": normal(3, 8),
+            "offset": normal(3),
+        },
+    ),
+    "attention": (
+        """a = MatMul(x, w) b = Reshape(a, shape) q, k = Split<axis = 2, num_outputs = 2>(b)
+           t = Transpose<perm = [0, 2, 1]>(k) s = MatMul(q, t) p = Softmax(s) y = MatMul(p, q)""",
+        normal(6, 8),
+        {"w": normal(8, 8) / 4, "shape": np.int64([2, 3, 8])},
+    ),
+}
+
+
+class Samples(quantization.CalibrationDataReader):
+    """They reach a little further than `x`, since a value that saturates has no gradient."""
+
+    def __init__(self, x):
+        self.batches = iter([{"x": x}, {"x": x * 1.2}])
+
+    def get_next(self):
+        return next(self.batches, None)
+
+
+def quantized(model, x, form, path):
+    if form == "dynamic":
+        quantization.quantize_dynamic(model, path, weight_type=QuantType.QUInt8)
+    else:
+        options = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8, "per_channel": True}
+        quantization.quantize_static(model, path, Samples(x), QuantFormat[form], **options)
+    return onnx.load(path)
+
+
+def input_gradient(model, x, cotangent, policy="f32"):
+    graph = cotan.grad_with_loss(cotan.load_onnx(model.SerializeToString()).graph({"x": x}), ["x"])
+    return np.asarray(cotan.Session("cpu", policy=policy).compile(graph).run({"x": x, "d_output": cotangent})[-1])
+
+
+def distance(got, want):
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
+@pytest.mark.parametrize("name", MODELS)
+def test_values_are_onnx_runtimes_and_gradients_are_near_the_float_models(name, form, tmp_path):
+    body, x, stored = MODELS[name]
+    original = onnx.shape_inference.infer_shapes(make_model(body, {"x": x}, stored=stored))
+    onnx.save(original, tmp_path / "float.onnx")
+    model = quantized(tmp_path / "float.onnx", x, form, tmp_path / "quantized.onnx")
+    y = run_in_onnx_runtime(model, {"x": x})["y"]
+    assert distance(run_in_cotan(model, {"x": x})["y"], y) < 0.02
+    # So small that it would vanish in f16 once the scales have multiplied it.
+    cotangent = normal(*y.shape) / 1000
+    for policy in ("f32", "mixed"):
+        assert distance(input_gradient(model, x, cotangent, policy), input_gradient(original, x, cotangent)) < 0.05
+
+
+def test_dynamic_quantization_keeps_the_gradient_of_its_extremes():
+    x = np.float32([-1, 0.3, 1])
+    model = make_model("q, scale, zero = DynamicQuantizeLinear(x) y = DequantizeLinear(q, scale, zero)", {"x": x})
+    np.testing.assert_allclose(input_gradient(model, x, np.ones_like(x)), 1, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "b = Pad(a, pads, zero)",
+        "b = Gather<axis = 1>(a, places)",
+        'b = Resize(a, "", scales)',
+        "t = Transpose(a) b = Concat<axis = 0>(t, t)",
+        "high = Greater(a, zero) b = Where(high, a, zero)",
+        "b = Max(a, zero)",
+    ],
+)
+def test_gradients_follow_quantized_values_wherever_they_are_moved(body):
+    x = np.float32([[-2, 1, 3], [4, -1, 2]])
+    stored = {"pads": np.int64([1, 0, 0, 2]), "places": np.int32([2, 2, 0]), "scales": np.float32([2, 1])}
+    ends = f"a = QuantizeLinear(x, scale, zero) {body} y = DequantizeLinear(b, scale, zero)"
+    model = make_model(ends, {"x": x}, stored=stored | {"scale": np.float32(0.5), "zero": np.uint8(9)})
+    original = make_model(f"a = Identity(x) {body} y = Identity(b)", {"x": x}, stored=stored | {"zero": np.float32(0)})
+    cotangent = normal(*run_in_cotan(original, {"x": x})["y"].shape)
+    np.testing.assert_allclose(input_gradient(model, x, cotangent), input_gradient(original, x, cotangent), 1e-6)

@@ -85,7 +85,7 @@ class InputFile {
     if (current_stamp() != earlier) fail_as_changed();
   }
   [[noreturn]] void fail_as_changed() const {
-    fail(ErrorKind::BadFile, "{}: it changed while it was being read; write a new file and move it into place", path_);
+    fail(ErrorKind::BadFile, "{}: it changed while it was being read", path_);
   }
 
   FileContents map() const {

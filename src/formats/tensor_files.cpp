@@ -6,6 +6,8 @@
 namespace cotan {
 namespace {
 
+constexpr size_t kBufferBytes = 64 << 10;  // minizip writes each field of a header on its own
+
 [[noreturn]] void refuse(Bytes bytes, std::string_view expected) {
   const std::string found = identify_file(bytes);
   if (found.empty()) fail(ErrorKind::BadFile, "not {}", expected);
@@ -64,6 +66,7 @@ void save(void (*write)(const Contents&, Sink&), const Contents& contents, const
   FileWriter file(path);
   Sink sink(file);
   write(contents, sink);
+  sink.flush();
   file.commit();
 }
 
@@ -102,18 +105,28 @@ Tensor stored_tensor(const FileContents& data, const TensorType& type) {
 }
 
 void Sink::write(Bytes bytes) {
-  if (file_) {
+  if (file_ && memory_.size() + bytes.size() > kBufferBytes) {
+    flush();
     file_->write(bytes);
+    start_ += bytes.size();
   } else {
-    memory_.resize(std::max<size_t>(memory_.size(), position_ + bytes.size()));
-    std::copy(bytes.begin(), bytes.end(), memory_.begin() + position_);
+    const size_t at = position_ - start_;
+    memory_.resize(std::max(memory_.size(), at + bytes.size()));
+    std::copy(bytes.begin(), bytes.end(), memory_.begin() + at);
   }
   position_ += bytes.size();
 }
 
 void Sink::seek(uint64_t position) {
-  if (file_) file_->seek(position);
   position_ = position;
+  if (position < start_ || position > start_ + memory_.size()) flush();
+}
+
+void Sink::flush() {
+  file_->write(memory_);
+  if (position_ != start_ + memory_.size()) file_->seek(position_);
+  memory_.clear();
+  start_ = position_;
 }
 
 Feeds TensorFile::feeds() const {

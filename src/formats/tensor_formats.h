@@ -40,7 +40,7 @@ inline Bytes bytes_of(const Tensor& host) { return {static_cast<const std::byte*
 /// used where it is.
 Tensor stored_tensor(const FileContents& data, const TensorType& type);
 
-/// Where a writer puts its bytes: a file, or else memory.
+/// Where a writer puts its bytes: memory, or a file, for which the memory is a buffer.
 class Sink {
  public:
   Sink() = default;
@@ -50,11 +50,14 @@ class Sink {
   /// To a place that has been written, or to the end.
   void seek(uint64_t position);
   uint64_t position() const { return position_; }
+  /// For a file, after the last write.
+  void flush();
   std::vector<std::byte> take() { return std::move(memory_); }
 
  private:
   FileWriter* file_ = nullptr;
   std::vector<std::byte> memory_;
+  uint64_t start_ = 0;  ///< The place of `memory_`, which is also where the file is at.
   uint64_t position_ = 0;
 };
 

@@ -196,18 +196,26 @@ TEST_F(Files, AFullDiskLeavesTheOldFile) {
   rlimit usual{};
   getrlimit(RLIMIT_FSIZE, &usual);
   const rlimit full{1000, usual.rlim_max};
-  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
   for (const char* name : {"f.npz", "f.safetensors"}) {
-    write_file(path(name), bytes_of("old"));
+    save_tensors({{{"old", Tensor::zeros({1})}}}, path(name));
+    const std::string old = text(name);
     setrlimit(RLIMIT_FSIZE, &full);
     const auto refused = testing::fails_with(
         path(name) + ": cannot write: File too large", [&] { save_tensors(large, path(name)); }, ErrorKind::BadFile);
     setrlimit(RLIMIT_FSIZE, &usual);
     EXPECT_TRUE(refused);
-    EXPECT_EQ(text(name), "old");
+    EXPECT_EQ(text(name), old);
   }
-  std::signal(SIGXFSZ, handler);
   EXPECT_EQ(file_count(), 2);
+}
+
+TEST_F(Files, AMappedFileThatIsCutShortIsAnErrorAndNoSignal) {
+  write_file(path("f"), bytes_of(std::string(100'000, 'x')));
+  const auto cut_and_count = [&](const FileContents& file) {
+    fs::resize_file(path("f"), 10);
+    return std::ranges::count(text_of(file.bytes), 'x');
+  };
+  EXPECT_ERROR(BadFile, read_watched(path("f"), cut_and_count), "f: it changed while it was being read");
 }
 
 TEST_F(Files, AWriteKeepsLinksAndPermissions) {

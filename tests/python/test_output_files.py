@@ -230,14 +230,15 @@ def test_partial_files_go_once_their_writer_has():
 
 def test_an_npz_holds_more_entries_than_a_plain_zip_can_count():
     count = 65_540
-    package.save_tensors({str(i): np.int32([i]) for i in range(count)}, "ours.npz")
+    rows = np.arange(count, dtype=np.int32)[:, None]
+    package.save_tensors({str(i): row for i, row in enumerate(rows)}, "ours.npz")
     with np.load("ours.npz") as ours:
         assert (len(ours), ours[str(count - 1)]) == (count, count - 1)
     whole = Path("ours.npz").read_bytes()
     assert whole[-98:-94] == b"PK\6\6" and int.from_bytes(whole[-66:-58], "little") == count
     with zipfile.ZipFile("theirs.npz", "w") as theirs:  # as NumPy does, which takes several times as long
-        for i in range(count):
-            theirs.writestr(f"{i}.npy", package.to_npy(np.int32([i])))
+        for i, row in enumerate(rows):
+            theirs.writestr(f"{i}.npy", package.to_npy(row))
     for source in "ours.npz", "theirs.npz", whole[:-98] + whole[-22:]:  # the last has no Zip64 record
         tensors = package.load_tensors(source).tensors
         assert (len(tensors), tensors[str(count - 1)].item()) == (count, count - 1)

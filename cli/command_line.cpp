@@ -9,6 +9,7 @@
 #include <charconv>
 #include <cmath>
 #include <csignal>
+#include <tuple>
 
 #include "terminal.h"
 #include "verb.h"
@@ -99,6 +100,14 @@ void reserve_standard_streams() {
   }
 }
 
+/// The library guards the data that it reads. This is for the rest, such as the model that `inspect` maps.
+void report_bus_error(int /*signal*/) {
+  constexpr std::string_view kMessage =
+      "cotan: a mapped file was cut short, or its disk failed, while it was being read\n";
+  std::ignore = write(STDERR_FILENO, kMessage.data(), kMessage.size());
+  _exit(kFailed);
+}
+
 }  // namespace
 
 int run_command(const Command& command, int count, char** words) {
@@ -108,6 +117,7 @@ int run_command(const Command& command, int count, char** words) {
     return status;
   };
   reserve_standard_streams();
+  std::signal(SIGBUS, report_bus_error);
   std::signal(SIGXFSZ, SIG_IGN);  // a limit on file size then fails the write, as a full disk does
   try {
     run(command, count, words);

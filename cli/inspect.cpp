@@ -1,10 +1,6 @@
 // cotan inspect: what a model takes, gives and holds, and what a device makes of it.
 #include <cotan/onnx.h>
 #include <fmt/core.h>
-#include <unistd.h>
-
-#include <csignal>
-#include <tuple>
 
 #include "inputs.h"
 #include "plan_report.h"
@@ -114,20 +110,10 @@ Json::Fields model_fields(const std::vector<InputSpec>& specs, const Graph& grap
           {"flops", count_flops(graph)}};
 }
 
-/// The model is mapped, so that the weights of a large one are never read.
-void fail_if_cut_short() {
-  std::signal(SIGBUS, [](int) {
-    constexpr std::string_view kMessage = "cotan: a file of the model changed while it was being read\n";
-    std::ignore = write(STDERR_FILENO, kMessage.data(), kMessage.size());
-    _exit(1);
-  });
-}
-
 void inspect(const InspectFlags& flags) {
   std::optional<Session> session;
   if (!flags.shared.device.empty()) session = flags.shared.session();
   if (flags.dot && (flags.shared.json || session)) throw UsageError("--dot cannot be combined with --json or --device");
-  fail_if_cut_short();
   const Func model = load_onnx(flags.model, {.map_files = true});
   const Graph graph = sized_graph(read_inputs(flags.inputs, model), model, flags.shared.shapes);
   if (flags.dot) {

@@ -1,5 +1,7 @@
 #include "train/step.h"
 
+#include <cmath>
+
 #include "ops/building.h"
 #include "ops/rewrite.h"
 #include "train/output_layer.h"
@@ -39,6 +41,26 @@ Value divisor(const Value& count) { return where(count > 0, count, 1); }
 
 Value times(const Value& x, const Value& factor) { return x * cast(factor, x.dtype()); }
 
+/// A GPU reports an index out of range only after the step. A float that it fetches is NaN, which stops the update, but
+/// an integer or a dropped write would go unseen. This gives the loss, or NaN if one of those has such an index.
+Value with_index_checks(Value loss) {
+  Graph& graph = loss.graph();
+  std::vector<bool> is_needed(loss.id().node + 1);
+  is_needed.back() = true;
+  for (size_t i = is_needed.size(); i-- > 0;) {
+    if (!is_needed[i]) continue;
+    const Node node = graph.nodes()[i];  // a copy, since the graph grows
+    for (const ValueId operand : node.operands) is_needed[operand.node] = true;
+    if (node.kind != OpKind::Scatter && (node.kind != OpKind::Gather || is_float(node.results[0].dtype))) continue;
+    const IndexAttributes& along = attributes<IndexAttributes>(node);
+    const int64_t length = graph.type(node.operands[0]).shape[along.axis];
+    const Value indices = graph.value(node.operands[1]);
+    const Value is_outside = (indices < (along.wraps ? -length : 0)) | (indices >= length);
+    loss = where(sum(cast(is_outside, DType::F32)) > 0, NAN, loss);
+  }
+  return loss;
+}
+
 bool computes_in_f16(const Graph& graph, PrecisionPolicy policy) {
   const auto is_f16 = [](const Node& node) { return node.results[0].dtype == DType::F16; };
   return policy == PrecisionPolicy::AutoMixed || std::any_of(graph.nodes().begin(), graph.nodes().end(), is_f16);
@@ -59,8 +81,10 @@ class StepBuilder {
       : graph_(graph),
         options_(options),
         terms_(build_loss(graph, loss)),
-        params_(trained_params(terms_.sum, options)),
-        is_good_(is_finite(terms_.sum)) {}
+        params_(trained_params(terms_.sum, options)) {
+    terms_.sum = with_index_checks(terms_.sum);
+    is_good_ = is_finite(terms_.sum);
+  }
 
   /// The model's running statistics move only with a finite loss, and only to finite values.
   void guard_statistics() {
@@ -154,6 +178,8 @@ class StepBuilder {
     if (loss_scale_) adjust_loss_scale(gradients_are_finite);
     is_good_ = is_good_ & gradients_are_finite;
     if (options_.clip_norm > 0) scale_gradients(options_.clip_norm / maximum(sqrt(squares), options_.clip_norm));
+    // Or fusion would start each update beside its gradient's sum, and store the halves until the verdict is there.
+    for (Value& gradient : gradients_) gradient = emit(OpKind::Barrier, {gradient, is_good_});
   }
 
   void apply(const Optimizer& optimizer) {
@@ -161,7 +187,7 @@ class StepBuilder {
     const Value lr = graph_.input(kLrInput, {});
     const Value updates = declare_variable(graph_, "updates", {{}, DType::I32});
     const Value count = updates + 1;
-    update_if_good(updates, count);
+    graph_.update(updates, updates + cast(is_good_, DType::I32));  // not from `count`, which need not wait for that
     for (const auto& [pattern, rate] : optimizer.rates) require_matches({pattern}, graph_.params(), "learning rate's");
     for (const auto& [pattern, decay] : optimizer.decays) require_matches({pattern}, graph_.params(), "weight decay's");
     for (size_t i = 0; i < params_.size(); ++i) {

@@ -119,11 +119,16 @@ int64_t Winograd::scratch_floats() const {
   return threads_ * worker_floats() + (weights_are_packed_ || transforms_late_ ? 0 : packed_floats());
 }
 
-/// Late filters are packed as [panels, source channels, 9, width], and others as [points][panels, source channels,
-/// width].
+// Packed filters have three parts:
+//
+//   points   [points][panels, source channels, width], unless they are transformed late
+//   sizes    a `TapSizes` for each panel, and then for each run of source channels in each, which those are made from
+//   taps     [panels, source channels, 9, width], for late transforms and direct sums, unless the plain weights are
+//   given
+int64_t Winograd::sizes_offset() const { return transforms_late_ ? 0 : tiling_.points() * filter_floats_; }
+int64_t Winograd::taps_offset() const { return sizes_offset() + whole_lines(panels_ * (1 + runs()) * 9); }
 int64_t Winograd::packed_floats() const {
-  if (transforms_late_) return panels_ * tiling_.source_channels * 9 * kernels_->panel_columns;
-  return tiling_.points() * filter_floats_;
+  return taps_offset() + (weights_are_packed_ ? panels_ * tiling_.source_channels * 9 * kernels_->panel_columns : 0);
 }
 
 /// Writes [channels, 9, width]. For the input gradient, that swaps the roles of the channels.
@@ -141,34 +146,56 @@ void Winograd::pack_taps(const float* weights, int64_t panel, Interval channels,
 
 /// From the plain weights.
 void Winograd::transform_filters(const float* weights, int64_t panel, Interval channels, float* points,
-                                 int64_t point_stride) const {
+                                 int64_t point_stride, TapSizes& sizes) const {
   const int64_t width = kernels_->panel_columns;
   alignas(kCacheLineBytes) float taps[kFiltersAtOnce * 9 * kWidestPanel];
   for (int64_t first = channels.begin; first < channels.end; first += kFiltersAtOnce) {
     const int64_t count = std::min(kFiltersAtOnce, channels.end - first);
     pack_taps(weights, panel, {first, first + count}, taps);
+    transforms_->measure_taps(taps, count, width, sizes.data());
     transforms_->filter(taps, count, width, !is_forward_, points + (first - channels.begin) * width, point_stride);
   }
 }
 
 void Winograd::pack_weights(const float* weights, float* packed) const {
-  const int64_t sources = tiling_.source_channels, runs = ceil_div(sources, kFiltersAtOnce),
-                width = kernels_->panel_columns;
+  const int64_t sources = tiling_.source_channels, width = kernels_->panel_columns;
   const auto cycles = static_cast<double>(kFiltersAtOnce * width * tiling_.points()) / 2;
-  parallel_ranges(threads_, panels_ * runs, cycles, [&](int64_t begin, int64_t end, int) {
+  parallel_ranges(threads_, panels_ * runs(), cycles, [&](int64_t begin, int64_t end, int) {
     for (int64_t index = begin; index < end; ++index) {
-      const int64_t panel = index / runs, first = index % runs * kFiltersAtOnce, at = (panel * sources + first) * width;
+      const int64_t panel = index / runs(), first = index % runs() * kFiltersAtOnce,
+                    at = (panel * sources + first) * width;
       const Interval channels{first, std::min(sources, first + kFiltersAtOnce)};
-      if (transforms_late_)
-        pack_taps(weights, panel, channels, packed + at * 9);
-      else
-        transform_filters(weights, panel, channels, packed + at, filter_floats_);
+      TapSizes sizes{};
+      if (weights_are_packed_) {
+        float* const taps = packed + taps_offset() + at * 9;
+        pack_taps(weights, panel, channels, taps);
+        transforms_->measure_taps(taps, channels.end - first, width, sizes.data());
+        if (!transforms_late_)
+          transforms_->filter(taps, channels.end - first, width, !is_forward_, packed + at, filter_floats_);
+      } else {
+        transform_filters(weights, panel, channels, packed + at, filter_floats_, sizes);
+      }
+      std::ranges::copy(sizes, packed + sizes_offset() + (panels_ + index) * 9);
     }
   });
+  for (int64_t panel = 0; panel < panels_; ++panel) {
+    const int64_t first = panels_ + panel * runs();
+    std::ranges::copy(packed_sizes(packed, {first, first + runs()}), packed + sizes_offset() + panel * 9);
+  }
+}
+
+/// The largest over some of the stored entries.
+TapSizes Winograd::packed_sizes(const float* packed, Interval entries) const {
+  TapSizes sizes{};
+  const float* const stored = packed + sizes_offset();
+  for (int64_t index = entries.begin; index < entries.end; ++index)
+    for (int tap = 0; tap < 9; ++tap) sizes[tap] = std::max(sizes[tap], stored[index * 9 + tap]);
+  return sizes;
 }
 
 void Winograd::run(const float* source, const float* weights, float* result, const Epilogue& epilogue,
                    float* scratch) const {
+  const Operands operands{source, weights, result, epilogue};
   if (!weights_are_packed_ && !transforms_late_) {
     pack_weights(weights, scratch + threads_ * worker_floats());
     weights = scratch + threads_ * worker_floats();
@@ -179,13 +206,19 @@ void Winograd::run(const float* source, const float* weights, float* result, con
     Buffers buffers{scratch + worker * worker_floats()};
     buffers.products = buffers.inputs + ceil_div(tiling_.source_channels, depth_block_) * inputs_.block_stride;
     buffers.filters = buffers.products + tiling_.points() * product_floats_;
-    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile)
-      transforms_->input(source, tiling_.source_place(tile), tiling_.source_channels,
-                         buffers.inputs + (tile - tiles.begin) * odd_lines(depth_block_), inputs_);
+    TileVerdict verdicts[kMostTiles];
+    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
+      const TilePlace place = tiling_.source_place(tile);
+      const float largest =
+          transforms_->input(source, place, tiling_.source_channels,
+                             buffers.inputs + (tile - tiles.begin) * odd_lines(depth_block_), inputs_);
+      verdicts[tile - tiles.begin] = judge_tile(*transforms_, tiling_, tile, source, place, largest);
+    }
     const int64_t blocks = ceil_div(panels.end - panels.begin, block_panels_);
     for (int64_t block = 0; block < blocks; ++block) {
-      multiply(buffers, weights, tiles.end - tiles.begin, part_of(panels, blocks, block));
-      finish(buffers.products, tiles, part_of(panels, blocks, block), result, epilogue, worker);
+      const Interval part = part_of(panels, blocks, block);
+      const TapSizes sizes = multiply(buffers, weights, tiles.end - tiles.begin, part);
+      finish(operands, buffers.products, tiles, verdicts, has_outlier(sizes), part, worker);
     }
   });
 }
@@ -208,7 +241,7 @@ void Winograd::look_ahead(const float* weights, Interval panels, int64_t first_c
                            channels * width, depth);
   if (weights_are_packed_) {
     const Interval share = part_of({0, channels * 9 * width}, points, point);
-    return lookahead.cover(weights + at * 9 + share.begin, 1, 0, share.end - share.begin, depth);
+    return lookahead.cover(weights + taps_offset() + at * 9 + share.begin, 1, 0, share.end - share.begin, depth);
   }
   const Interval summed{first_channel, first_channel + channels},
       kept{panel * width, std::min(panel * width + width, tiling_.result_channels)};
@@ -218,7 +251,8 @@ void Winograd::look_ahead(const float* weights, Interval panels, int64_t first_c
                   (run.end - run.begin) * 9, depth);
 }
 
-void Winograd::multiply(const Buffers& buffers, const float* weights, int64_t tiles, Interval panels) const {
+/// Gives the sizes of the filters' taps.
+TapSizes Winograd::multiply(const Buffers& buffers, const float* weights, int64_t tiles, Interval panels) const {
   const int64_t width = kernels_->panel_columns, sources = tiling_.source_channels, points = tiling_.points();
   int64_t input_rows[kMostTiles], product_rows[kMostTiles], channels[kDepthBlock];
   IndexMap{{tiles, odd_lines(depth_block_)}}.fill(0, tiles, input_rows);
@@ -235,14 +269,16 @@ void Winograd::multiply(const Buffers& buffers, const float* weights, int64_t ti
                        .a_is_contiguous = true,
                        .lookahead = &lookahead};
   product.columns = round_up(product.columns, kernels_->lanes);  // the padding is zero, and whole vectors are quicker
+  TapSizes sizes = transforms_late_ && !weights_are_packed_ ? TapSizes{} : packed_sizes(weights, panels);
   for (int64_t first = 0; first < sources; first += depth_block_) {
     product.depth = std::min(depth_block_, sources - first);
     const int64_t at = (panels.begin * sources + first) * width;
     const float* filters = transforms_late_ ? buffers.filters : weights + at;
     if (transforms_late_ && weights_are_packed_)
-      transforms_->filter(weights + at * 9, product.depth, width, !is_forward_, buffers.filters, filter_floats_);
+      transforms_->filter(weights + taps_offset() + at * 9, product.depth, width, !is_forward_, buffers.filters,
+                          filter_floats_);
     else if (transforms_late_)
-      transform_filters(weights, panels.begin, {first, first + product.depth}, buffers.filters, filter_floats_);
+      transform_filters(weights, panels.begin, {first, first + product.depth}, buffers.filters, filter_floats_, sizes);
     for (int64_t point = 0; point < points; ++point) {
       product.a = buffers.inputs + first / depth_block_ * inputs_.block_stride + point * inputs_.point_stride;
       product.b = filters + point * filter_floats_;
@@ -252,10 +288,12 @@ void Winograd::multiply(const Buffers& buffers, const float* weights, int64_t ti
       kernels_->multiply(product);
     }
   }
+  return sizes;
 }
 
-void Winograd::finish(const float* products, Interval tiles, Interval panels, float* result, const Epilogue& epilogue,
-                      int worker) const {
+void Winograd::finish(const Operands& operands, const float* products, Interval tiles, const TileVerdict* verdicts,
+                      bool has_wild_filters, Interval panels, int worker) const {
+  const Epilogue& epilogue = operands.epilogue;
   const int64_t width = kernels_->panel_columns, channels = tiling_.result_channels;
   const int64_t first = panels.begin * width, columns = std::min(panels.end * width, channels) - first;
   Epilogue shifted = epilogue;
@@ -264,7 +302,13 @@ void Winograd::finish(const float* products, Interval tiles, Interval panels, fl
   int64_t pixels = 0;  // along the current row of tiles, finished but not yet reported
   for (int64_t tile = tiles.begin; tile < tiles.end; ++tile, products += block_panels_ * width) {
     const TilePlace place = tiling_.result_place(tile);
-    transforms_->output(products, product_floats_, columns, shifted, place, result + first);
+    const TileVerdict& verdict = verdicts[tile - tiles.begin];
+    if (verdict.is_direct || has_wild_filters) {
+      sum_directly(operands, tile, panels);
+    } else {
+      transforms_->output(products, product_floats_, columns, shifted, place, operands.result + first);
+      if (verdict.empty.any()) clear_empty(operands, tile, verdict, panels);
+    }
     pixels += place.columns.end;
     if (!epilogue.on_block || ((tile + 1) % tiling_.across != 0 && tile + 1 != tiles.end)) continue;
     const int64_t start = place.corner / channels + place.columns.end - pixels;

@@ -1,13 +1,15 @@
 // 3x3 convolution of stride 1 by Winograd's minimal filtering, F(4x4, 3x3) or F(2x2, 3x3).
 //
 // A tile of 4x4 results needs 6x6 inputs. Once those and the filters are transformed, it takes 36 products for each
-// pair of channels, not 144: one matrix product for each of the 36 points. An infinity or NaN spoils its whole tile.
+// pair of channels, not 144: one matrix product for each of the 36 points. A tile with a NaN, an infinity or an outlier
+// takes the plain sum instead, so that the value reaches only the results that depend on it.
 #pragma once
 
 #include <cstdint>
 
 #include "backends/cpu/kernels/convolution.h"
 #include "backends/cpu/kernels/microkernel.h"
+#include "backends/cpu/kernels/winograd_outliers.h"
 #include "backends/cpu/kernels/winograd_transforms.h"
 
 namespace cotan::cpu {
@@ -33,6 +35,20 @@ struct Tiling {
   int64_t source_channels, result_channels, down, across, count;
 };
 
+/// The windows of one tile's results as a matrix, [results, (channel, tap)], for a few channels at a time.
+struct TileWindows {
+  static constexpr int64_t kMostResults = 16, kRowFloats = kFiltersAtOnce * 9;
+
+  TileWindows(const Tiling& tiling, int64_t tile);
+  /// With `flips`, each window is turned half round.
+  void gather(const float* source, Interval channels, bool flips);
+
+  TilePlace source_place, result_place;
+  int64_t count = 0;
+  int64_t results[kMostResults];  // where each result's first channel is
+  alignas(kCacheLineBytes) float values[kMostResults * kRowFloats];
+};
+
 class Winograd {
  public:
   Winograd(int tile, const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed, int threads);
@@ -47,15 +63,29 @@ class Winograd {
     float *inputs, *products, *filters;
   };
 
+  /// What `run` was given.
+  struct Operands {
+    const float *source, *weights;
+    float* result;
+    const Epilogue& epilogue;
+  };
+
   int64_t worker_floats() const;
+  int64_t runs() const { return ceil_div(tiling_.source_channels, kFiltersAtOnce); }
+  int64_t sizes_offset() const;
+  int64_t taps_offset() const;
   void pack_taps(const float* weights, int64_t panel, Interval channels, float* taps) const;
-  void transform_filters(const float* weights, int64_t panel, Interval channels, float* points,
-                         int64_t point_stride) const;
+  void transform_filters(const float* weights, int64_t panel, Interval channels, float* points, int64_t point_stride,
+                         TapSizes& sizes) const;
+  TapSizes packed_sizes(const float* packed, Interval entries) const;
   void look_ahead(const float* weights, Interval panels, int64_t first_channel, int64_t point,
                   Lookahead& lookahead) const;
-  void multiply(const Buffers& buffers, const float* weights, int64_t tiles, Interval panels) const;
-  void finish(const float* products, Interval tiles, Interval panels, float* result, const Epilogue& epilogue,
-              int worker) const;
+  TapSizes multiply(const Buffers& buffers, const float* weights, int64_t tiles, Interval panels) const;
+  void finish(const Operands& operands, const float* products, Interval tiles, const TileVerdict* verdicts,
+              bool has_wild_filters, Interval panels, int worker) const;
+  BlockProduct into_results(const Operands& operands, const TileWindows& windows, Interval panels) const;
+  void sum_directly(const Operands& operands, int64_t tile, Interval panels) const;
+  void clear_empty(const Operands& operands, int64_t tile, const TileVerdict& verdict, Interval panels) const;
 
   Tiling tiling_;
   const Microkernels* kernels_;
@@ -88,12 +118,22 @@ class WinogradWeightGradient {
     float *inputs, *gradients, *products;
   };
 
+  /// What is known of every tile, in scratch memory.
+  struct Records {
+    TileSizes *inputs, *gradients;
+    bool* is_direct;
+  };
+
   int64_t block_floats() const;
   int64_t block_count() const;
   int64_t part_floats() const;
   Block block_at(int64_t index) const;
   Buffers buffers_of(float* scratch, int64_t part) const;
-  void transform(const float* x, const float* dy, Interval tiles, const Buffers& buffers, int threads) const;
+  Records records_of(float* scratch) const;
+  void transform(const float* x, const float* dy, Interval tiles, const Buffers& buffers, const Records& records,
+                 int threads) const;
+  void leave_out_outliers(Interval tiles, const Buffers& buffers, const Records& records) const;
+  void add_directly(const float* x, const float* dy, int64_t tile, Interval channels, float* dweights) const;
   void multiply(const Buffers& buffers, int64_t tiles, const Block& block, bool adds, float* products) const;
   void finish(const float* products, const Block& block, float* dweights) const;
 

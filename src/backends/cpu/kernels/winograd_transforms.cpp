@@ -1,6 +1,9 @@
 // Each transform is a map on one axis, applied down the columns of a tile and then along its rows.
 #include "backends/cpu/kernels/winograd_transforms.h"
 
+#include <algorithm>
+#include <bit>
+
 #include "backends/cpu/kernels/dispatch.h"
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/winograd_transforms.cpp"
 #include <hwy/foreach_target.h>
@@ -100,18 +103,33 @@ HWY_INLINE void transform(Line<To> (*map)(const Line<From>&), const Read& read, 
   }
 }
 
+/// The largest magnitude so far. It compares bits, whose order is that of the magnitudes with NaN last.
+struct Largest {
+  HWY_INLINE Floats see(Floats values) {
+    bits = hn::Max(bits, hn::BitCast(kInts, hn::Abs(values)));
+    return values;
+  }
+  HWY_INLINE float get() const {
+    return std::bit_cast<float>(std::min(hn::GetLane(hn::MaxOfLanes(kInts, bits)), std::bit_cast<int32_t>(kInfinity)));
+  }
+
+  Ints bits;
+};
+
 HWY_INLINE bool holds(Interval interval, int64_t index) { return index >= interval.begin && index < interval.end; }
 
 template <int Side, int Points, Line<Points> (*Map)(const Line<Side>&)>
-void image_to_points(const float* image, const TilePlace& given, int64_t channels, float* points,
-                     const PointLayout& layout) {
+float image_to_points(const float* image, const TilePlace& given, int64_t channels, float* points,
+                      const PointLayout& layout) {
   const TilePlace place = given;  // copies cannot alias the stores
   const int64_t point_stride = layout.point_stride;
   const bool is_whole = place.rows.end - place.rows.begin == Side && place.columns.end - place.columns.begin == Side;
   int64_t in_block = 0;
+  Largest largest{};
   for_each_vector(channels, [&](int64_t channel, auto lanes) COTAN_INLINE {
     const auto read = [&](int row, int column) COTAN_INLINE {
-      return load(image + (place.corner + channel + row * place.row_stride + column * place.column_stride), lanes);
+      const int64_t at = place.corner + channel + row * place.row_stride + column * place.column_stride;
+      return largest.see(load(image + at, lanes));
     };
     const auto read_padded = [&](int row, int column) COTAN_INLINE {
       return holds(place.columns, column) && holds(place.rows, row) ? read(row, column) : zeros();
@@ -125,6 +143,7 @@ void image_to_points(const float* image, const TilePlace& given, int64_t channel
     in_block += kLanes;
     if (in_block == layout.block) in_block = 0, points += layout.block_stride;
   });
+  return largest.get();
 }
 
 template <class Tile>
@@ -175,10 +194,33 @@ void filter_gradient(const float* points, int64_t point_stride, int64_t filters,
           });
 }
 
+float largest_of(const float* values, int64_t count) {
+  Largest largest{};
+  for_each_vector(count, [&](int64_t index, auto lanes) COTAN_INLINE { largest.see(load(values + index, lanes)); });
+  return largest.get();
+}
+
+void measure_taps(const float* taps, int64_t filters, int64_t width, float* sizes) {
+  Largest largest[9] = {};
+  for (int64_t index = 0; index < filters; ++index, taps += 9 * width) {
+    for (int64_t j = 0; j < width; j += kLanes) {
+      COTAN_UNROLL
+      for (int tap = 0; tap < 9; ++tap) largest[tap].see(load(taps + tap * width + j));
+    }
+  }
+  COTAN_UNROLL
+  for (int tap = 0; tap < 9; ++tap) sizes[tap] = std::max(sizes[tap], largest[tap].get());
+}
+
 template <class Tile>
 constexpr WinogradTransforms kTransforms{
-    image_to_points<Tile::kPoints, Tile::kPoints, Tile::input>, output<Tile>, filter<Tile>,
-    image_to_points<Tile::kTile, Tile::kPoints, Tile::output_gradient>, filter_gradient<Tile>};
+    .input = image_to_points<Tile::kPoints, Tile::kPoints, Tile::input>,
+    .output = output<Tile>,
+    .filter = filter<Tile>,
+    .output_gradient = image_to_points<Tile::kTile, Tile::kPoints, Tile::output_gradient>,
+    .filter_gradient = filter_gradient<Tile>,
+    .largest = largest_of,
+    .measure_taps = measure_taps};
 
 const WinogradTransforms& table(int tile) { return tile == 4 ? kTransforms<LargeTile> : kTransforms<SmallTile>; }
 

@@ -20,19 +20,24 @@ struct PointLayout {
   int64_t point_stride, block, block_stride;  // a block is whole vectors
 };
 
-/// Transformed values are read and written in whole vectors.
+/// Transformed values are read and written in whole vectors. In finding a largest magnitude, a NaN counts as infinite.
 struct WinogradTransforms {
-  void (*input)(const float* image, const TilePlace& place, int64_t channels, float* points, const PointLayout& layout);
+  /// Gives the largest magnitude that it read, as `output_gradient` does.
+  float (*input)(const float* image, const TilePlace& place, int64_t channels, float* points,
+                 const PointLayout& layout);
   /// Applies all of the epilogue but its callback.
   void (*output)(const float* points, int64_t point_stride, int64_t channels, const Epilogue& epilogue,
                  const TilePlace& place, float* image);
   /// From [filters, 9, width] to [points][filters, width], perhaps turning each filter half round.
   void (*filter)(const float* taps, int64_t filters, int64_t width, bool flips, float* points, int64_t point_stride);
   /// The transposes of the last two.
-  void (*output_gradient)(const float* image, const TilePlace& place, int64_t channels, float* points,
-                          const PointLayout& layout);
+  float (*output_gradient)(const float* image, const TilePlace& place, int64_t channels, float* points,
+                           const PointLayout& layout);
   void (*filter_gradient)(const float* points, int64_t point_stride, int64_t filters, int64_t width, bool adds,
                           float* taps);
+  float (*largest)(const float* values, int64_t count);
+  /// Raises each of nine sizes to the largest magnitude of its tap in [filters, 9, width].
+  void (*measure_taps)(const float* taps, int64_t filters, int64_t width, float* sizes);
 };
 
 const WinogradTransforms& winograd_transforms(Isa isa, int tile);

@@ -12,6 +12,7 @@ namespace {
 constexpr int64_t kBlockRows = 32, kBlockColumns = 32;
 // Tiles in a chunk. All threads read a shared chunk, between two barriers; a thread's own chunk should stay near it.
 constexpr int64_t kSharedChunk = 256, kOwnChunk = 64;
+static_assert(kSharedChunk <= kMostMarkedTiles);
 // Channels of x that lie together: one cache line for each tile.
 constexpr int64_t kInputBlock = 16;
 // A thread keeps products of its own if they are at most this many times the size of L2.
@@ -56,7 +57,15 @@ int64_t WinogradWeightGradient::part_floats() const {
   return tiling_.points() * (inputs_.point_stride + gradients_.point_stride + blocks * block_floats());
 }
 
-int64_t WinogradWeightGradient::scratch_floats() const { return parts_ * part_floats(); }
+int64_t WinogradWeightGradient::scratch_floats() const {
+  constexpr int64_t kRecordBytes = 2 * sizeof(TileSizes) + sizeof(bool);
+  return parts_ * part_floats() + ceil_div(tiling_.count * kRecordBytes, sizeof(float));
+}
+
+WinogradWeightGradient::Records WinogradWeightGradient::records_of(float* scratch) const {
+  auto* const sizes = reinterpret_cast<TileSizes*>(scratch + parts_ * part_floats());
+  return {sizes, sizes + tiling_.count, reinterpret_cast<bool*>(sizes + 2 * tiling_.count)};
+}
 
 WinogradWeightGradient::Buffers WinogradWeightGradient::buffers_of(float* scratch, int64_t part) const {
   float *inputs = scratch + part * part_floats(), *gradients = inputs + tiling_.points() * inputs_.point_stride;
@@ -66,11 +75,13 @@ WinogradWeightGradient::Buffers WinogradWeightGradient::buffers_of(float* scratc
 void WinogradWeightGradient::run(const float* x, const float* dy, float* dweights, float* scratch) const {
   const int64_t block_stride = tiling_.points() * block_floats();
   const int sharers = parts_ > 1 ? 1 : threads_;
+  const Records records = records_of(scratch);
   parallel_for(threads_, parts_, [&](int64_t part, int) {
     const Buffers buffers = buffers_of(scratch, part);
     for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
       const Interval tiles = part_of({0, tiling_.count}, parts_ * chunks_, part * chunks_ + chunk);
-      transform(x, dy, tiles, buffers, sharers);
+      transform(x, dy, tiles, buffers, records, sharers);
+      leave_out_outliers(tiles, buffers, records);
       parallel_for(sharers, block_count(), [&](int64_t block, int worker) {
         float* products = buffers.products + (keeps_products_ ? block : worker) * block_stride;
         multiply(buffers, tiles.end - tiles.begin, block_at(block), chunk > 0, products);
@@ -81,20 +92,46 @@ void WinogradWeightGradient::run(const float* x, const float* dy, float* dweight
   parallel_for(threads_, keeps_products_ ? block_count() : 0, [&](int64_t block, int) {
     finish(buffers_of(scratch, 0).products + block * block_stride, block_at(block), dweights);
   });
+  if (std::none_of(records.is_direct, records.is_direct + tiling_.count, std::identity())) return;
+  parallel_for(threads_, ceil_div(tiling_.source_channels, kFiltersAtOnce), [&](int64_t run, int) {
+    const Interval channels{run * kFiltersAtOnce, std::min(tiling_.source_channels, (run + 1) * kFiltersAtOnce)};
+    for (int64_t tile = 0; tile < tiling_.count; ++tile)
+      if (records.is_direct[tile]) add_directly(x, dy, tile, channels, dweights);
+  });
 }
 
 void WinogradWeightGradient::transform(const float* x, const float* dy, Interval tiles, const Buffers& buffers,
-                                       int threads) const {
+                                       const Records& records, int threads) const {
   const int64_t sources = tiling_.source_channels, results = tiling_.result_channels;
   const auto cycles = static_cast<double>(tiling_.points() * (sources + results)) / 2;
   parallel_ranges(threads, tiles.end - tiles.begin, cycles, [&](int64_t begin, int64_t end, int) {
     for (int64_t index = begin; index < end; ++index) {
-      transforms_->input(x, tiling_.source_place(tiles.begin + index), sources, buffers.inputs + index * inputs_.block,
-                         inputs_);
-      transforms_->output_gradient(dy, tiling_.result_place(tiles.begin + index), results,
-                                   buffers.gradients + index * gradients_.block, gradients_);
+      const int64_t tile = tiles.begin + index;
+      const TilePlace source = tiling_.source_place(tile), result = tiling_.result_place(tile);
+      float largest = transforms_->input(x, source, sources, buffers.inputs + index * inputs_.block, inputs_);
+      records.inputs[tile] = measure_tile(*transforms_, x, source, largest);
+      largest =
+          transforms_->output_gradient(dy, result, results, buffers.gradients + index * gradients_.block, gradients_);
+      records.gradients[tile] = measure_tile(*transforms_, dy, result, largest);
     }
   });
+}
+
+/// Marks the chunk's tiles that must be added directly, and puts zeros in their place.
+void WinogradWeightGradient::leave_out_outliers(Interval tiles, const Buffers& buffers, const Records& records) const {
+  std::fill(records.is_direct + tiles.begin, records.is_direct + tiles.end, false);
+  for (int64_t first = tiles.begin, end = 0; first < tiles.end; first = end) {
+    end = std::min(tiles.end, round_up(first + 1, tiling_.down * tiling_.across));
+    for (const TileSizes* sizes : {records.inputs, records.gradients})
+      mark_outliers({sizes + first, sizes + end}, records.is_direct + first);
+  }
+  constexpr TilePlace kOutside{};
+  for (int64_t index = 0; index < tiles.end - tiles.begin; ++index) {
+    if (!records.is_direct[tiles.begin + index]) continue;
+    transforms_->input(nullptr, kOutside, tiling_.source_channels, buffers.inputs + index * inputs_.block, inputs_);
+    transforms_->output_gradient(nullptr, kOutside, tiling_.result_channels,
+                                 buffers.gradients + index * gradients_.block, gradients_);
+  }
 }
 
 void WinogradWeightGradient::multiply(const Buffers& buffers, int64_t tiles, const Block& block, bool adds,

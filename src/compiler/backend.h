@@ -10,6 +10,7 @@ struct CompileOptions {
   PrecisionPolicy policy = PrecisionPolicy::AlwaysF32;
   int threads = 1;
   ComputeUnits compute_units = ComputeUnits::Auto;
+  bool may_assume = true;  ///< Whether `prepare` may make assumptions about the values of frozen parameters.
 };
 
 /// The tensors of one run. They are in the graph's order and of its types, and no output overlaps another tensor.
@@ -49,7 +50,9 @@ class Backend {
   /// Whether graphs are simplified, raised and hoisted for it. The oracle's are not.
   virtual bool optimizes() const { return true; }
   /// Its own rewrites that hoisting must see: layout, and `BackendOp` nodes that pack weights.
-  /// The graph has no `StopGradient`, and keeps its inputs, parameters, outputs and updates.
+  /// The graph has no `StopGradient`, and keeps its inputs, parameters, outputs and updates. Any further outputs are
+  /// assumptions: frozen bool values. Parameters that make an element false run a program compiled without
+  /// `may_assume`.
   virtual Graph prepare(Graph graph, const CompileOptions& /*options*/) const { return graph; }
   virtual std::unique_ptr<Executable> compile(const Graph& graph, const CompileOptions& options) const = 0;
 

@@ -1,4 +1,6 @@
 // Folds chains such as (conv(x, w) - mean) * scale + beta into conv(x, w * scale) + (beta - mean * scale).
+#include <cfloat>
+#include <cmath>
 #include <map>
 #include <utility>
 
@@ -110,8 +112,28 @@ Value channel_vector(const Value& x, int axis_from_end) {
   return reshape_to(emit(OpKind::Slice, {x}, make_attributes(corner), {{line, x.dtype()}}), channels);
 }
 
-Value fold(const Graph& graph, const Chain& chain, Rewriter& rewriter, Graph& target) {
-  Value scale, shift;
+/// A larger scale could overflow the terms of a sum that fits, or magnify the rounding of the shift. The product of two
+/// that are no smaller cannot underflow, so a zero scale is truly zero.
+Value is_moderate(const Value& scale) {
+  constexpr double kLeastScale = 0x1p-60, kGreatestScale = 0x1p16;
+  const Value size = abs(scale);
+  return equal(size, 0) | ((size >= kLeastScale) & (size <= kGreatestScale));
+}
+
+/// For each channel, whether its scaled weights stay far from overflow, and those that are normal numbers stay so.
+Value keeps_range(const Value& weights, int axis, const Value& scale) {
+  constexpr double kGreatestWeight = 0x1p60;
+  Ints others = all_axes(weights.rank());
+  others.erase(others.begin() + axis);
+  const Value sizes = abs(weights), factor = abs(scale);
+  const Value least = reduce_min(where(sizes < FLT_MIN, HUGE_VAL, sizes), others);
+  return (reduce_max(sizes, others) * factor <= kGreatestWeight) & (equal(factor, 0) | (least * factor >= FLT_MIN));
+}
+
+/// Gives the chain's result, and adds an assumption that says for each channel whether that is right.
+Value fold(const Graph& graph, const Chain& chain, Rewriter& rewriter, Graph& target, Values& assumptions) {
+  Value scale, shift, is_safe;
+  const auto assume = [&](const Value& condition) { is_safe = is_safe ? is_safe & condition : condition; };
   uint32_t previous = chain.product;
   for (const uint32_t index : chain.links) {
     const Node& link = graph.nodes()[index];
@@ -122,13 +144,20 @@ Value fold(const Graph& graph, const Chain& chain, Rewriter& rewriter, Graph& ta
       shift = add_optional(shift, link.kind == OpKind::Add ? vector : -vector);
     } else {
       const Value factor = link.kind == OpKind::Mul ? vector : reciprocal(vector);
+      if (scale) assume(is_moderate(factor));
       scale = scale ? scale * factor : factor;
+      assume(is_moderate(scale));
       if (shift) shift = shift * factor;
     }
   }
   const Node& product = graph.nodes()[chain.product];
   Value weights = rewriter[product.operands[1]];
-  if (scale) weights = weights * along_axis(scale, chain.weight_axis, weights.rank());
+  if (shift) assume(is_finite(shift));
+  if (scale) {
+    assume(keeps_range(weights, chain.weight_axis, scale));
+    weights = weights * along_axis(scale, chain.weight_axis, weights.rank());
+  }
+  assumptions.push_back(is_safe);
   const Value scaled = copy_node({target, product, {rewriter[product.operands[0]], weights}})[0];
   const Value result = reshape_to(scaled, graph.nodes()[previous].results[0].shape);
   return shift ? result + along_axis(shift, result.rank() + chain.axis_from_end, result.rank()) : result;
@@ -136,18 +165,22 @@ Value fold(const Graph& graph, const Chain& chain, Rewriter& rewriter, Graph& ta
 
 }  // namespace
 
-Graph fold_channel_scales(Graph graph) {
+Graph fold_channel_scales(Graph graph, bool may_assume) {
+  if (!may_assume) return graph;
   const std::map<uint32_t, Chain> chains = ChainFinder(graph).find();
   if (chains.empty()) return graph;
   Graph target(graph.name());
   Rewriter rewriter(graph, target);
   rewriter.copy_declarations();
+  Values assumptions;
   rewriter.run([&](const Application&, size_t index) -> Values {
     const auto chain = chains.find(index);
     if (chain == chains.end()) return {};
-    return {fold(graph, chain->second, rewriter, target)};
+    return {fold(graph, chain->second, rewriter, target, assumptions)};
   });
   rewriter.finish();
+  for (const Value& assumption : assumptions)
+    target.add_output(fmt::format("#assumption{}", target.outputs().size()), assumption);
   return target;
 }
 

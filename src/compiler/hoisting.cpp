@@ -31,7 +31,8 @@ std::vector<bool> worth_keeping(const Graph& graph, const std::vector<bool>& fro
 }
 
 /// The frozen values that the rest of the graph reads, looking through those that are not worth keeping.
-std::vector<ValueId> find_roots(const Graph& graph, const std::vector<bool>& is_worth) {
+std::vector<ValueId> find_roots(const Graph& graph, std::span<const Graph::Output> outputs,
+                                const std::vector<bool>& is_worth) {
   std::set<ValueId> roots;
   std::vector<bool> stays(is_worth.size());
   const auto need = [&](ValueId id) {
@@ -41,7 +42,7 @@ std::vector<ValueId> find_roots(const Graph& graph, const std::vector<bool>& is_
       stays[id.node] = true;
     }
   };
-  for (const auto& output : graph.outputs()) need(output.id);
+  for (const auto& output : outputs) need(output.id);
   for (const auto& update : graph.updates()) need(update.value);
   for (size_t index = stays.size(); index-- > 0;) {
     if (stays[index]) std::for_each(graph.nodes()[index].operands.begin(), graph.nodes()[index].operands.end(), need);
@@ -49,8 +50,15 @@ std::vector<ValueId> find_roots(const Graph& graph, const std::vector<bool>& is_
   return {roots.begin(), roots.end()};
 }
 
-/// For each frozen node, a hash of it and of all that it depends on.
-std::vector<XXH128_hash_t> hash_nodes(const Graph& graph, const std::vector<bool>& frozen) {
+/// Whether it may add in an order that depends on the threads. A backend's own steps say all in their attributes.
+bool may_sum(const Node& node) {
+  const OpClass op_class = op_of(node).op_class;
+  return op_class == OpClass::Reduction || (op_class == OpClass::Other && node.kind != OpKind::BackendOp);
+}
+
+/// For each frozen node, a hash of it, of all that it depends on, and of the options that could change its bits.
+std::vector<XXH128_hash_t> hash_nodes(const Graph& graph, const std::vector<bool>& frozen,
+                                      const CompileOptions& options) {
   std::vector<XXH128_hash_t> hashes(frozen.size());
   std::string bytes;
   const auto put = [&](const auto& value) { bytes.append(reinterpret_cast<const char*>(&value), sizeof value); };
@@ -60,8 +68,12 @@ std::vector<XXH128_hash_t> hash_nodes(const Graph& graph, const std::vector<bool
     bytes = node.kind == OpKind::Parameter ? node.name : "";
     if (node.attributes) bytes += node.attributes->text;
     put(node.kind);
+    put(options.policy);
+    put(options.compute_units);
+    put(may_sum(node) ? options.threads : 0);
     for (const TensorType& type : node.results) {
       put(type.dtype);
+      put(type.shape.rank());
       std::for_each(type.shape.begin(), type.shape.end(), put);
     }
     for (const ValueId operand : node.operands) {
@@ -130,15 +142,19 @@ std::vector<bool> frozen_nodes(const Graph& graph) {
   return frozen;
 }
 
-HoistedGraph hoist(const Graph& graph, bool enabled) {
-  const std::vector<bool> frozen = enabled ? frozen_nodes(graph) : std::vector<bool>(graph.nodes().size());
-  const std::vector<bool> is_worth = worth_keeping(graph, frozen);
-  const std::vector<ValueId> roots = find_roots(graph, is_worth);
-  const std::vector<XXH128_hash_t> hashes = hash_nodes(graph, frozen);
+HoistedGraph hoist(const Graph& graph, const HoistOptions& options) {
+  const std::span<const Graph::Output> all_outputs = graph.outputs();
+  const auto outputs = all_outputs.first(all_outputs.size() - options.assumptions);
+  const std::vector<bool> frozen = frozen_nodes(graph);
+  const std::vector<bool> is_worth = options.enabled ? worth_keeping(graph, frozen) : std::vector<bool>(frozen.size());
+  std::vector<ValueId> roots = find_roots(graph, outputs, is_worth);
+  const size_t read_roots = roots.size();
+  for (const auto& assumption : all_outputs.last(options.assumptions)) roots.push_back(assumption.id);
+  const std::vector<XXH128_hash_t> hashes = hash_nodes(graph, frozen, options.compiled);
   HoistedGraph split{Graph(graph.name()), extract(graph, roots)};
 
   std::vector<ValueId> wanted;
-  for (const auto& output : graph.outputs()) wanted.push_back(output.id);
+  for (const auto& output : outputs) wanted.push_back(output.id);
   for (const auto& update : graph.updates()) wanted.insert(wanted.end(), {update.param, update.value});
   const auto is_root = [&](ValueId id) { return is_worth[id.node]; };
   std::vector<ValueId> sources;
@@ -155,13 +171,18 @@ HoistedGraph hoist(const Graph& graph, bool enabled) {
     for (const uint32_t index : ancestors(graph, {root}, [](ValueId) { return false; })) {
       if (graph.nodes()[index].kind == OpKind::Parameter) value.params.push_back(graph.nodes()[index].name);
     }
+    if (split.values.size() > read_roots) continue;
     const auto& [shape, dtype] = graph.type(root);
     copies[root] = split.main.param(fmt::format("{}#{}", value.key, split.values.size()), shape, dtype);
   }
   copy_ancestors(graph, wanted, copies, split.main, is_root);
-  for (const auto& [name, id] : graph.outputs()) split.main.add_output(name, copies[id]);
+  for (const auto& [name, id] : outputs) split.main.add_output(name, copies[id]);
   for (const auto& [param, value] : graph.updates()) split.main.update(copies[param], copies[value]);
   return split;
+}
+
+bool is_all_true(const Tensor& assumption) {
+  return std::ranges::all_of(assumption.to_vector<uint8_t>(), std::identity());
 }
 
 Graph select_outputs(const Graph& prologue, const std::vector<size_t>& outputs) {

@@ -1,7 +1,7 @@
 // Splitting off the work that depends only on parameters which the graph never updates.
 #pragma once
 
-#include "cotan/graph.h"
+#include "compiler/backend.h"
 
 namespace cotan {
 
@@ -9,7 +9,7 @@ namespace cotan {
 std::vector<bool> frozen_nodes(const Graph& graph);
 
 struct HoistedValue {
-  std::string key;                  ///< A hash of the whole computation. Equal keys give equal values, in any graph.
+  std::string key;                  ///< A hash of the whole computation. On one device, equal keys give equal bits.
   std::vector<std::string> params;  ///< What it is computed from.
 };
 
@@ -19,12 +19,21 @@ struct HoistedGraph {
   Graph main;
   /// Has an output for each hoisted value.
   Graph prologue;
+  /// Ends with the assumptions, for which `main` has no parameters.
   std::vector<HoistedValue> values;
 };
 
+struct HoistOptions {
+  CompileOptions compiled;  ///< What the prologue will be compiled with.
+  size_t assumptions = 0;   ///< So many of the graph's last outputs go to the prologue alone.
+  bool enabled = true;      ///< Without this, nothing else does.
+};
+
 /// Views stay behind, since they are free, and so does whatever is much larger than what it is made from.
-/// Without `enabled`, nothing is hoisted.
-HoistedGraph hoist(const Graph& graph, bool enabled = true);
+HoistedGraph hoist(const Graph& graph, const HoistOptions& options = {});
+
+/// Whether an assumption holds, given its value on any device.
+bool is_all_true(const Tensor& assumption);
 
 /// The part of a prologue that computes these outputs, with only the parameters that it reads.
 Graph select_outputs(const Graph& prologue, const std::vector<size_t>& outputs);

@@ -16,7 +16,8 @@ Graph orient_products(Graph graph);
 
 /// Moves per-channel scales that follow a convolution or matmul into its weights, and gathers the shifts into one bias,
 /// where all of them are frozen. Hoisting then computes both once. Inference batch norm is the usual case.
-Graph fold_channel_scales(Graph graph);
+/// That is right only for moderate scales, so it adds an output for each fold: an assumption, as `Backend` describes.
+Graph fold_channel_scales(Graph graph, bool may_assume = true);
 
 /// Splits each reduction of a few very long rows in two, so that the first half has rows enough for every thread.
 Graph split_long_reductions(Graph graph);

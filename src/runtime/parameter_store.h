@@ -34,6 +34,7 @@ class ParameterStore {
   struct Hoisted {
     Tensor value;
     std::vector<uint64_t> versions;  ///< Of the parameters that it was computed from.
+    bool is_false = false;           ///< Whether it is an assumption that they do not meet.
   };
   /// All that one program needs from the store, good while the store's epoch is this one.
   struct Binding {
@@ -42,6 +43,7 @@ class ParameterStore {
     std::vector<Tensor> params;
     std::vector<Entry*> updated;
     std::vector<std::shared_ptr<const Hoisted>> hoisted;
+    bool meets_assumptions = true;
   };
 
   /// The parameter with its declared type, on the device. `initial`, which may be null, is for one that is not set.

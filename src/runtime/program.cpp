@@ -58,30 +58,55 @@ Program::Program(const Graph& graph, const Session& session)
     fail(ErrorKind::Unsupported, "{} cannot run on {}: {}", describe_node(to_string(refused->kind), refused->name),
          options_.device, refused->reason);
   }
+  compile(graph, std::move(lowered));
+}
+
+Program::Program(const Graph& lowered, const CompileOptions& options)
+    : options_(options),
+      backend_(available_backend(options_.device)),
+      interface_(lowered.name()),
+      inputs_(lowered.inputs().size()) {
+  compile(lowered, lowered);
+}
+
+void Program::compile(const Graph& written, Graph lowered) {
   Rewriter(lowered, interface_).copy_declarations();
   output_names_ = names_of(lowered.outputs());
   for (const auto& output : lowered.outputs()) output_types_.push_back(lowered.type(output.id));
 
-  HoistedGraph split = hoist(backend_.prepare(std::move(lowered), options_), backend_.optimizes());
+  const Graph prepared = backend_.prepare(lowered, options_);
+  const size_t assumptions = prepared.outputs().size() - output_names_.size();
+  if (assumptions > 0) fallback_.lowered = std::move(lowered);
+  HoistedGraph split = hoist(prepared, {options_, assumptions, backend_.optimizes()});
   const Graph& main = split.main;
   executable_ = backend_.compile(main, options_);
   prologue_ = std::move(split.prologue);
   hoisted_ = std::move(split.values);
+  first_assumption_ = hoisted_.size() - assumptions;
 
-  const std::vector<bool> live = live_nodes(graph);
-  for (const auto& input : graph.inputs()) {
+  const std::vector<bool> live = live_nodes(written);
+  for (const auto& input : written.inputs()) {
     Input& known = inputs_[state_of(interface_).input_index.at(input.name)];
     known.is_needed = live[input.id.node];
     if (const auto* slot = find_input(main, input.name)) known.slot = static_cast<int>(slot - main.inputs().data());
   }
   slot_count_ = main.inputs().size();
   params_ = names_of(main.params());
-  params_.resize(params_.size() - hoisted_.size());
+  params_.resize(params_.size() - first_assumption_);
   is_updated_.resize(params_.size());
   for (const auto& update : main.updates()) {
     is_updated_[state_of(main).param_index.at(main.nodes()[update.param.node].name)] = true;
   }
   updates_ = !main.updates().empty();
+}
+
+const Program& Program::without_assumptions() const {
+  std::call_once(fallback_.is_compiled, [&] {
+    CompileOptions options = options_;
+    options.may_assume = false;
+    fallback_.program = std::make_shared<Program>(*fallback_.lowered, options);
+  });
+  return *fallback_.program;
 }
 
 void Program::gather_inputs(const Feeds& feeds, std::vector<Tensor>& given, std::vector<Tensor>& inputs) const {
@@ -156,6 +181,7 @@ std::shared_ptr<Program::Binding> Program::bind(ParameterStore& store) const {
     binding->params.push_back(entry.value.tensor);
   }
   bind_hoisted(store, *binding);
+  binding->meets_assumptions = std::ranges::none_of(binding->hoisted, &ParameterStore::Hoisted::is_false);
   store.add_binding(this, binding);
   return binding;
 }
@@ -177,15 +203,19 @@ void Program::bind_hoisted(ParameterStore& store, Binding& binding) const {
 
   std::vector<size_t> missing;
   std::vector<Tensor> results;
+  std::vector<ParameterStore::Hoisted*> unchecked;
   for (size_t i = 0; i < hoisted_.size(); ++i) {
     std::vector<uint64_t> versions = versions_of(hoisted_[i]);
     auto value = store.find_hoisted(hoisted_[i].key, versions);
     if (!value) {
       missing.push_back(i);
       results.push_back(backend_.allocate(prologue_.type(prologue_.outputs()[i].id), options_.device));
-      value = std::make_shared<ParameterStore::Hoisted>(ParameterStore::Hoisted{results.back(), std::move(versions)});
+      const auto made =
+          std::make_shared<ParameterStore::Hoisted>(ParameterStore::Hoisted{results.back(), std::move(versions)});
+      if (i >= first_assumption_) unchecked.push_back(made.get());
+      value = made;
     }
-    binding.params.push_back(value->value);
+    if (i < first_assumption_) binding.params.push_back(value->value);
     binding.hoisted.push_back(std::move(value));
   }
   if (missing.empty()) return;
@@ -206,6 +236,7 @@ void Program::bind_hoisted(ParameterStore& store, Binding& binding) const {
     result.reshape({result.element_count()}).rows(0, 1).to(Device::Cpu);
     break;
   }
+  for (ParameterStore::Hoisted* assumption : unchecked) assumption->is_false = !is_all_true(assumption->value);
   tables.lock();
   for (const size_t i : missing) store.hoisted_[hoisted_[i].key] = binding.hoisted[i];
 }
@@ -214,10 +245,10 @@ void Program::run(ParameterStore& store, const Feeds& feeds, std::span<const Ten
   CallLists lists;
   gather_inputs(feeds, lists.given, lists.inputs);
   check_outputs(lists.inputs, outputs);
-  execute(store, lists.inputs, outputs, profile);
+  if (!execute(store, lists.inputs, outputs, profile)) without_assumptions().run(store, feeds, outputs, profile);
 }
 
-void Program::execute(ParameterStore& store, std::span<const Tensor> inputs, std::span<const Tensor> outputs,
+bool Program::execute(ParameterStore& store, std::span<const Tensor> inputs, std::span<const Tensor> outputs,
                       Plan* profile) const {
   if (profile) *profile = plan();
 
@@ -225,12 +256,14 @@ void Program::execute(ParameterStore& store, std::span<const Tensor> inputs, std
   std::unique_lock writing(store.contents_, std::defer_lock);
   updates_ ? writing.lock() : reading.lock();
   const std::shared_ptr<Binding> binding = bind(store);
+  if (!binding->meets_assumptions) return false;
   if (updates_) {
     // Every other binding goes stale. This one does not: nothing is hoisted from what it updates.
     binding->epoch = ++store.epoch_;
     for (ParameterStore::Entry* entry : binding->updated) entry->version = store.epoch_;
   }
   executable_->run({inputs, binding->params, outputs, profile});
+  return true;
 }
 
 std::vector<Tensor> Program::run(ParameterStore& store, const Feeds& feeds, Plan* profile) const {
@@ -239,7 +272,7 @@ std::vector<Tensor> Program::run(ParameterStore& store, const Feeds& feeds, Plan
   std::vector<Tensor> outputs;
   outputs.reserve(output_types_.size());
   for (const TensorType& type : output_types_) outputs.push_back(backend_.allocate(type, options_.device));
-  execute(store, lists.inputs, outputs, profile);
+  if (!execute(store, lists.inputs, outputs, profile)) without_assumptions().run(store, feeds, outputs, profile);
   return outputs;
 }
 
@@ -251,7 +284,9 @@ Plan Program::plan() const {
 
 size_t Program::resident_bytes() const {
   constexpr size_t kBytesPerNode = 512;  // with its types, names and table entries
-  return executable_->resident_bytes() + (interface_.nodes().size() + prologue_.nodes().size()) * kBytesPerNode;
+  const size_t nodes = interface_.nodes().size() + prologue_.nodes().size() +
+                       (fallback_.lowered ? fallback_.lowered->nodes().size() : 0);
+  return executable_->resident_bytes() + nodes * kBytesPerNode;
 }
 
 }  // namespace cotan

@@ -13,6 +13,8 @@ namespace cotan {
 class Program : public std::enable_shared_from_this<Program> {
  public:
   Program(const Graph& graph, const Session& session);
+  /// From a graph that has been through `lower`.
+  Program(const Graph& lowered, const CompileOptions& options);
 
   /// A parameter that the store lacks is taken from the graph, if it was bound there.
   void run(ParameterStore& store, const Feeds& feeds, std::span<const Tensor> outputs, Plan* profile = nullptr) const;
@@ -38,8 +40,11 @@ class Program : public std::enable_shared_from_this<Program> {
     mutable Tensor fill;
   };
 
+  void compile(const Graph& written, Graph lowered);
+  const Program& without_assumptions() const;
   void gather_inputs(const Feeds& feeds, std::vector<Tensor>& given, std::vector<Tensor>& inputs) const;
-  void execute(ParameterStore& store, std::span<const Tensor> inputs, std::span<const Tensor> outputs,
+  /// False, having done nothing, if the parameters do not meet the assumptions.
+  bool execute(ParameterStore& store, std::span<const Tensor> inputs, std::span<const Tensor> outputs,
                Plan* profile) const;
   void check_outputs(std::span<const Tensor> inputs, std::span<const Tensor> outputs) const;
   std::shared_ptr<Binding> bind(ParameterStore& store) const;
@@ -60,6 +65,7 @@ class Program : public std::enable_shared_from_this<Program> {
 
   Graph prologue_;
   std::vector<HoistedValue> hoisted_;
+  size_t first_assumption_ = 0;  ///< Among those.
   mutable std::mutex binding_;
   /// The part of the prologue that ran last, since the same parameters tend to change again.
   mutable struct {
@@ -67,6 +73,13 @@ class Program : public std::enable_shared_from_this<Program> {
     std::vector<std::string> params;
     std::unique_ptr<Executable> executable;
   } part_;
+
+  /// What runs for parameters that do not meet the assumptions. It is compiled when the first such run comes.
+  mutable struct {
+    std::optional<Graph> lowered;
+    std::once_flag is_compiled;
+    std::shared_ptr<const Program> program;
+  } fallback_;
 };
 
 }  // namespace cotan

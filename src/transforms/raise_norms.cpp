@@ -84,15 +84,16 @@ Value weigh_channels(const Value& norm, const Shape& shape, const Value& weight,
   const Value vector = as_vector(weight, shape, 1, 2);
   if (!vector) return {};
 
-  const auto per_channel = [&](size_t index, double absent) {
-    if (!is_grouped) return full_like(vector, absent);
-    return flatten(
-        broadcast_to(unsqueeze(cast(operand(norm, index), vector.dtype()), {1}), {weights, channels / weights}));
+  // Only into an empty place: the product of two weights could overflow, or be 0 times infinity, where the graph's is
+  // not.
+  if (is_grouped && (number(operand(norm, 2)) != 0 || (is_scale && number(operand(norm, 1)) != 1))) return {};
+  const auto per_channel = [&](const Value& given) {
+    return flatten(broadcast_to(unsqueeze(cast(given, vector.dtype()), {1}), {weights, channels / weights}));
   };
-  const Value gamma = per_channel(1, 1), beta = per_channel(2, 0);
-  return group_norm(reshape_to(operand(norm), shape), is_scale ? gamma * vector : gamma,
-                    is_scale ? beta * vector : beta + vector,
-                    {.groups = is_grouped ? options.groups : weights, .eps = options.eps});
+  const Value x = reshape_to(operand(norm), shape);
+  const GroupNormOptions grouping{.groups = is_grouped ? options.groups : weights, .eps = options.eps};
+  if (is_scale) return group_norm(x, vector, {}, grouping);
+  return group_norm(x, is_grouped ? per_channel(operand(norm, 1)) : Value(), vector, grouping);
 }
 
 /// The layer or RMS norm along the last axis that gives `value`, if it has no weights and nothing else reads it.

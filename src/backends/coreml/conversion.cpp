@@ -1,11 +1,14 @@
 // Turns parameters and random bits into inputs or constants, and runs the rewrites.
 #include "backends/coreml/conversion.h"
 
+#include <numeric>
 #include <set>
 
 #include "backends/coreml/rewrites.h"
+#include "compiler/hoisting.h"
 #include "compiler/rewrites.h"
 #include "cotan/transforms.h"
+#include "ir/graph_state.h"
 #include "ops/building.h"
 #include "ops/reductions.h"
 #include "transforms/passes.h"
@@ -51,6 +54,20 @@ Graph as_function(const Graph& graph, const Tensors& weights) {
     if (!is_empty(results[slot])) function.add_output(std::to_string(slot), results[slot]);
   }
   return function;
+}
+
+/// A package's weights are constants, so the folds' assumptions are checked here, once.
+Graph fold_safe_scales(const Graph& graph) {
+  const Graph folded = fold_channel_scales(graph);
+  const size_t count = graph.outputs().size();
+  if (folded.outputs().size() == count) return graph;
+  std::vector<size_t> assumptions(folded.outputs().size() - count);
+  std::iota(assumptions.begin(), assumptions.end(), count);
+  if (!std::ranges::all_of(interpret(select_outputs(folded, assumptions), {}, {}), is_all_true)) return graph;
+  Graph result = folded;
+  Frame& frame = state_of(result).frames.back();
+  frame.set_outputs({frame.outputs.begin(), frame.outputs.begin() + count});
+  return result;
 }
 
 /// Computes what depends on weights alone and is no larger than they are, such as their f16 form. A transposed weight
@@ -119,7 +136,7 @@ std::vector<bool> trained_params(const Graph& graph) {
 
 Conversion convert(const Graph& lowered, const Tensors& weights) {
   Conversion conversion;
-  Graph graph = fold_weights(fold_channel_scales(without_empty_tensors(as_function(lowered, weights))));
+  Graph graph = fold_weights(fold_safe_scales(without_empty_tensors(as_function(lowered, weights))));
   graph = without_empty_tensors(expand_windows(expand_layers(graph)));
   Narrowed narrow = narrow_types(feed_random_bits(graph, conversion.randomness));
   conversion.checked = std::move(narrow.checked);

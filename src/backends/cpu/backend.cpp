@@ -61,7 +61,7 @@ class CpuBackend : public Backend {
 
   Graph prepare(Graph graph, const CompileOptions& options) const override {
     if (!stays_channels_first(graph)) graph = to_channels_last(std::move(graph));
-    graph = split_long_reductions(fold_channel_scales(orient_products(std::move(graph))));
+    graph = split_long_reductions(fold_channel_scales(orient_products(std::move(graph)), options.may_assume));
     return specialize(std::move(graph), options.threads);
   }
 

@@ -109,7 +109,8 @@ class CudaBackend : public Backend {
 
   Graph prepare(Graph graph, const CompileOptions& options) const override {
     const int index = options.device.index;
-    return prepare_for(status().at(index).available ? read_card_facts(index) : CardFacts(), std::move(graph));
+    return prepare_for(status().at(index).available ? read_card_facts(index) : CardFacts(), std::move(graph),
+                       options.may_assume);
   }
 
   std::unique_ptr<Executable> compile(const Graph& graph, const CompileOptions& options) const override {
@@ -137,9 +138,9 @@ Graph decompose_deep_attention(Graph graph, const CardFacts& card) {
 
 }  // namespace
 
-Graph prepare_for(const CardFacts& card, Graph graph) {
+Graph prepare_for(const CardFacts& card, Graph graph, bool may_assume) {
   graph = decompose_deep_attention(std::move(graph), card);
-  graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))));
+  graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))), may_assume);
   graph = fit_attention(expand_composites(graph, /*keeps_narrow_gelu=*/true));
   return split_long_reductions(fit_calls(fit_depthwise(graph)));
 }

@@ -7,7 +7,7 @@
 namespace cotan::cuda {
 
 /// All that `Backend::prepare` does for such a card.
-Graph prepare_for(const CardFacts& card, Graph graph);
+Graph prepare_for(const CardFacts& card, Graph graph, bool may_assume = false);
 
 /// Brings attention's backward op to the forms that calls.h asks for.
 Graph fit_attention(Graph graph);

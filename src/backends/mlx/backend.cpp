@@ -35,8 +35,8 @@ class MlxBackend final : public Backend {
 
   std::vector<DeviceStatus> status() const override { return {device_status()}; }
 
-  Graph prepare(Graph graph, const CompileOptions& /*options*/) const override {
-    graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))));
+  Graph prepare(Graph graph, const CompileOptions& options) const override {
+    graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))), options.may_assume);
     return fit_primitives(fit_windows(fit_composites(graph)));
   }
 

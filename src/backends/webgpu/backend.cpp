@@ -76,8 +76,8 @@ class WebGpuBackend : public Backend {
     return all;
   }
 
-  Graph prepare(Graph graph, const CompileOptions& /*options*/) const override {
-    graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))));
+  Graph prepare(Graph graph, const CompileOptions& options) const override {
+    graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))), options.may_assume);
     return split_long_reductions(fit_calls(expand_composites(graph)));
   }
 

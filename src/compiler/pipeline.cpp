@@ -5,6 +5,7 @@
 
 #include "ops/rewrite.h"
 #include "transforms/passes.h"
+#include "transforms/statistics.h"
 
 namespace cotan {
 
@@ -20,7 +21,11 @@ Graph lower(const Graph& graph, const Backend& backend, PrecisionPolicy policy) 
   std::optional<Graph> rewritten;
   const auto current = [&]() -> const Graph& { return rewritten ? *rewritten : graph; };
   if (widens) rewritten = apply_policy(current(), policy);
-  if (backend.optimizes() || narrows) rewritten = raise(simplify(current()));
+  if (backend.optimizes() || narrows) {
+    rewritten = raise(simplify(current()));
+  } else if (Graph written = current(); std::optional<Graph> steady = steady_statistics(written)) {
+    rewritten = std::move(steady);
+  }
   if (narrows) rewritten = apply_policy(current(), policy);
   const KeepWhole claims = [&](const Graph& owner, const Node& node) { return backend.claims(owner, node); };
   const auto stays = [&](const Node& node) {

@@ -85,7 +85,8 @@ Tensors evaluate(const Node& node, const Tensors& operands) {
   if (op.evaluate) {
     // It works in vectors of doubles, which the count of the host's memory does not see.
     const size_t bytes = node.results[0].shape.element_count() * sizeof(double);
-    if (!has_room_for(bytes)) fail_for_memory(describe_node(node), bytes);
+    const bool shares_data = node.kind == OpKind::Constant || node.kind == OpKind::Reshape;
+    if (!shares_data && !has_room_for(bytes)) fail_for_memory(describe_node(node), bytes);
     return {op.evaluate(node, operands)};
   }
   if (!op.is_composite()) fail(ErrorKind::Internal, "{}: has no plain evaluation", describe_node(node));

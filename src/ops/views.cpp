@@ -1,4 +1,6 @@
 // The primitives that only rearrange: reshape, transpose, broadcast, slice and reverse.
+#include "ops/views.h"
+
 #include "ops/family.h"
 #include "ops/open_sizes.h"
 
@@ -13,6 +15,12 @@ Ints prepended(int64_t first, Ints rest) {
 Ints shifted(Ints axes) {
   for (int64_t& axis : axes) ++axis;
   return axes;
+}
+
+Tensor evaluate_view(const Node& node, const Tensors& operands) {
+  const Shape& shape = node.results[0].shape;
+  const auto [strides, offset] = placement_of(node, operands[0].shape());
+  return take(operands[0], strided_offsets(shape, strides, offset), shape);
 }
 
 Op reshape_op() {
@@ -43,10 +51,7 @@ Op transpose_op() {
                 for (const int64_t axis : order) sizes.push_back(shape[axis]);
                 return Types{{sizes, operands[0].dtype}};
               },
-          .evaluate =
-              [](const Node& node, const Tensors& operands) {
-                return transposed(operands[0], attributes<TransposeAttributes>(node).order);
-              },
+          .evaluate = evaluate_view,
           .transpose =
               [](const Application& op, const Value& cotangent, size_t) {
                 return transpose(cotangent, inverse_order(op.attributes<TransposeAttributes>().order));
@@ -57,15 +62,6 @@ Op transpose_op() {
               }};
 }
 
-Tensor evaluate_broadcast(const Node& node, const Tensors& operands) {
-  const Shape& shape = node.results[0].shape;
-  Ints strides = strides_of(operands[0].shape());
-  for (int axis = 0; axis < shape.rank(); ++axis) {
-    if (operands[0].shape()[axis] == 1) strides[axis] = 0;
-  }
-  return take(operands[0], strided_offsets(shape, strides), shape);
-}
-
 Op broadcast_op() {
   return {.kind = OpKind::Broadcast,
           .name = "broadcast",
@@ -74,7 +70,7 @@ Op broadcast_op() {
                 check_broadcasts(operands.at(0), stated_type(node, check).shape, "shape", check);
                 return Types{{node.results[0].shape, operands[0].dtype}};
               },
-          .evaluate = evaluate_broadcast,
+          .evaluate = evaluate_view,
           .transpose = [](const Application& op, const Value& cotangent,
                           size_t) { return sum_to(cotangent, op[0].shape()); },
           .batch = batch_leading};
@@ -94,17 +90,6 @@ Types infer_slice(const Node& node, const Types& operands, const Check& check) {
   return {{shape, operands[0].dtype}};
 }
 
-Tensor evaluate_slice(const Node& node, const Tensors& operands) {
-  const auto& [start, step] = attributes<SliceAttributes>(node);
-  Ints strides = strides_of(operands[0].shape());
-  int64_t offset = 0;
-  for (size_t axis = 0; axis < strides.size(); ++axis) {
-    offset += start[axis] * strides[axis];
-    strides[axis] *= step[axis];
-  }
-  return take(operands[0], strided_offsets(node.results[0].shape, strides, offset), node.results[0].shape);
-}
-
 Value transpose_slice(const Application& op, const Value& cotangent, size_t /*operand*/) {
   const auto& [start, step] = op.attributes<SliceAttributes>();
   PadAttributes padding{.before = start, .value = 0.0};
@@ -121,22 +106,11 @@ Values batch_slice(const Application& op, const Mapped& /*mapped*/, int64_t size
                   {{batched(op.type().shape, size), op.type().dtype}});
 }
 
-Tensor evaluate_reverse(const Node& node, const Tensors& operands) {
-  const Shape& shape = operands[0].shape();
-  Ints strides = strides_of(shape);
-  int64_t offset = 0;
-  for (const int64_t axis : attributes<AxesAttributes>(node).axes) {
-    offset += (shape[axis] - 1) * strides[axis];
-    strides[axis] = -strides[axis];
-  }
-  return take(operands[0], strided_offsets(shape, strides, offset), shape);
-}
-
 Op reverse_op() {
   return {.kind = OpKind::Reverse,
           .name = "reverse",
           .infer = [](const Node&, const Types& operands, const Check&) { return Types{operands.at(0)}; },
-          .evaluate = evaluate_reverse,
+          .evaluate = evaluate_view,
           .transpose = [](const Application& op, const Value& cotangent, size_t) { return reapply(op, {cotangent}); },
           .batch = [](const Application& op, const Mapped&,
                       int64_t) { return Values{reverse(op[0], shifted(op.attributes<AxesAttributes>().axes))}; }};
@@ -153,6 +127,27 @@ Value slice_forward(const Value& x, int64_t axis, int64_t start, int64_t count, 
 
 }  // namespace
 
+Placement placement_of(const Node& view, const Shape& operand) {
+  if (view.kind == OpKind::Reshape) return {strides_of(view.results[0].shape)};
+  const Ints dense = strides_of(operand);
+  Placement placement{dense};
+  auto& [strides, offset] = placement;
+  for (int axis = 0; axis < operand.rank(); ++axis) {
+    if (const auto* transpose = find_attributes<TransposeAttributes>(view)) {
+      strides[axis] = dense[transpose->order[axis]];
+    } else if (const auto* slice = find_attributes<SliceAttributes>(view)) {
+      offset += slice->start[axis] * dense[axis];
+      strides[axis] *= slice->step[axis];
+    } else if (view.kind == OpKind::Broadcast) {
+      if (operand[axis] == 1) strides[axis] = 0;
+    } else if (std::ranges::binary_search(attributes<AxesAttributes>(view).axes, axis)) {  // reversed
+      offset += (operand[axis] - 1) * dense[axis];
+      strides[axis] = -dense[axis];
+    }
+  }
+  return placement;
+}
+
 std::string describe(const TransposeAttributes& transpose) { return fmt::format("order={}", transpose.order); }
 std::string describe(const SliceAttributes& slice) { return fmt::format("start={} step={}", slice.start, slice.step); }
 
@@ -164,7 +159,7 @@ Ops view_ops() {
           {.kind = OpKind::Slice,
            .name = "slice",
            .infer = infer_slice,
-           .evaluate = evaluate_slice,
+           .evaluate = evaluate_view,
            .transpose = transpose_slice,
            .batch = batch_slice}};
   for (Op& op : ops) {

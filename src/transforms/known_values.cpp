@@ -6,6 +6,7 @@
 #include "ir/graph_state.h"
 #include "ops/op.h"
 #include "transforms/passes.h"
+#include "transforms/streaming.h"
 
 namespace cotan {
 namespace {
@@ -29,8 +30,9 @@ double work_of(const Graph& graph, const Node& node) {
   return elements * terms;
 }
 
-/// The nodes that the value needs and that are not known yet, in order. Nothing if they would take too long.
-std::optional<std::vector<uint32_t>> unknown_nodes(const Value& value) {
+/// The nodes that the value needs and that are not known yet, in order. Nothing if they would take too long, where
+/// the work of one that can be streamed counts `streaming_cost` times.
+std::optional<std::vector<uint32_t>> unknown_nodes(const Value& value, double streaming_cost) {
   const Graph& graph = value.graph();
   std::vector<uint32_t> nodes;
   std::unordered_set<uint32_t> seen;
@@ -41,7 +43,7 @@ std::optional<std::vector<uint32_t>> unknown_nodes(const Value& value) {
   double work = 0;
   for (size_t next = 0; next < nodes.size(); ++next) {
     const Node& node = graph.nodes()[nodes[next]];
-    if (!is_source(node)) work += work_of(graph, node);
+    if (!is_source(node)) work += work_of(graph, node) * (can_stream(graph, node) ? streaming_cost : 1);
     if (work > kMostKnownWork) return std::nullopt;
     std::ranges::for_each(node.operands, visit);
   }
@@ -66,21 +68,74 @@ Tensor read_source(const Graph& graph, const Node& node, const Node& wanted) {
   return conform(given, type, "input", node.name);
 }
 
-/// Null if it would take too long.
-Tensor compute(const Value& value) {
-  const Graph& graph = value.graph();
+/// Small nodes are quicker to evaluate whole, and a reshape of what is known shares its data.
+bool is_worth_streaming(const Graph& graph, const Node& node) {
+  const auto is_known = [&](ValueId id) { return state_of(graph).known.contains(id.node); };
+  const bool is_quick = node.results[0].shape.element_count() <= kStreamedElements || node.kind == OpKind::Reshape;
+  return !(is_quick && std::ranges::all_of(node.operands, is_known)) && can_stream(graph, node);
+}
+
+/// Makes a node known, whose operands are known or can be streamed.
+void compute_node(const Graph& graph, uint32_t index, const Node& wanted) {
   auto& known = state_of(graph).known;
-  const std::optional<std::vector<uint32_t>> nodes = unknown_nodes(value);
-  if (!nodes) return {};
+  if (known.contains(index)) return;
+  const Node& node = graph.nodes()[index];
+  Tensors results;
+  if (is_source(node)) {
+    results = {read_source(graph, node, wanted)};
+  } else if (is_worth_streaming(graph, node)) {
+    results = {stream_whole(graph, {index, 0})};
+  } else {
+    Tensors operands;
+    for (const ValueId operand : node.operands) {
+      compute_node(graph, operand.node, wanted);
+      operands.push_back(known[operand.node][operand.result]);
+    }
+    results = evaluate(node, operands);
+  }
+  for (Tensor& result : results) result = std::move(result).frozen();
+  known[index] = std::move(results);
+}
+
+/// Computes all that a value needs, but for the large steps that can be streamed. False if it would take too long.
+bool prepare(const Value& value, double streaming_cost) {
+  constexpr int kMostStreamedSteps = 64;  // bounds the recursion, and the work on a step that several others read
+  const Graph& graph = value.graph();
+  const std::optional<std::vector<uint32_t>> nodes = unknown_nodes(value, streaming_cost);
+  if (!nodes) return false;
+  std::unordered_map<uint32_t, int> streamed_steps;
   for (const uint32_t index : *nodes) {
     const Node& node = graph.nodes()[index];
-    Tensors operands;
-    for (const ValueId operand : node.operands) operands.push_back(known[operand.node][operand.result]);
-    Tensors results = is_source(node) ? Tensors{read_source(graph, node, value.node())} : evaluate(node, operands);
-    for (Tensor& result : results) result = std::move(result).frozen();
-    known[index] = std::move(results);
+    int steps = 1;
+    for (const ValueId operand : node.operands) {
+      if (const auto found = streamed_steps.find(operand.node); found != streamed_steps.end()) steps += found->second;
+    }
+    const bool is_large = node.results[0].shape.element_count() > kStreamedElements;
+    if (is_large && steps <= kMostStreamedSteps && is_worth_streaming(graph, node)) {
+      streamed_steps[index] = steps;
+    } else {
+      compute_node(graph, index, value.node());
+    }
   }
-  return known[value.id().node][value.id().result];
+  return true;
+}
+
+/// Null if it would take too long.
+Tensor compute(const Value& value) {
+  if (!prepare(value, 1)) return {};
+  compute_node(value.graph(), value.id().node, value.node());
+  return state_of(value.graph()).known[value.id().node][value.id().result];
+}
+
+bool is_constant(const Value& value) {
+  const auto& nodes = value.graph().nodes();
+  std::vector<bool>& flags = state_of(value.graph()).is_constant;
+  while (flags.size() <= value.id().node) {
+    const Node& node = nodes[flags.size()];
+    flags.push_back(!is_source(node) &&
+                    std::ranges::all_of(node.operands, [&](ValueId operand) { return bool(flags[operand.node]); }));
+  }
+  return flags[value.id().node];
 }
 
 }  // namespace
@@ -92,15 +147,13 @@ Tensor known_value(const Value& value) {
        describe_node(value.node()), kMostKnownWork);
 }
 
-Tensor constant_value(const Value& value) {
-  const auto& nodes = value.graph().nodes();
-  std::vector<bool>& is_constant = state_of(value.graph()).is_constant;
-  while (is_constant.size() <= value.id().node) {
-    const Node& node = nodes[is_constant.size()];
-    is_constant.push_back(!is_source(node) && std::all_of(node.operands.begin(), node.operands.end(),
-                                                          [&](ValueId operand) { return is_constant[operand.node]; }));
-  }
-  return is_constant[value.id().node] ? compute(value) : Tensor();
+Tensor constant_value(const Value& value) { return is_constant(value) ? compute(value) : Tensor(); }
+
+ConstantReader constant_reader(const Value& value) {
+  constexpr double kStreamingCost =
+      1.0 / 16;  // enough for the mask of 20,000 tokens, which would take gigabytes to run
+  if (!is_constant(value) || !prepare(value, kStreamingCost)) return nullptr;
+  return [value](int64_t begin, int64_t end) { return stream(value.graph(), value.id(), begin, end); };
 }
 
 }  // namespace cotan

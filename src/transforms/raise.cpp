@@ -2,7 +2,8 @@
 // that a norm is found first and takes its weights later, and a spelled-out softmax can end up within attention.
 #include "ops/rewrite.h"
 #include "transforms/passes.h"
-#include "transforms/raise_matchers.h"
+#include "transforms/raise_masks.h"
+#include "transforms/statistics.h"
 
 namespace cotan {
 namespace {
@@ -17,34 +18,45 @@ std::vector<Raiser> raisers_for(OpKind kind) {
     case OpKind::Add: return {raise_norm_weights, raise_adaptive_norm, raise_rotary};
     case OpKind::Concat:
     case OpKind::Reshape: return {raise_rotary};
-    case OpKind::MatMul: return {raise_attention};
     default: return {};
   }
 }
 
-}  // namespace
+Value raise_node(const Value& root, const Uses& uses, CausalMasks& masks) {
+  if (is(root, OpKind::MatMul)) return raise_attention(root, uses, masks);
+  for (const Raiser raiser : raisers_for(root.node().kind)) {
+    if (Value composite = raiser(root, uses)) return composite;
+  }
+  return {};
+}
 
-Graph raise(Graph graph) {
+Graph raise_composites(Graph graph) {
   const ValueMap<int> counts = count_uses(graph);
   Uses uses;
+  CausalMasks masks;
   bool has_changed = false;
   const Graph raised = rewrite(graph, [&](const Application& op, size_t index) {
     Values results = copy_node(op);
     const int count = counts[{static_cast<uint32_t>(index), 0}];
     uses.set(results[0], count);
     if (!is_float(op.type().dtype) || op.type().shape.element_count() == 0) return results;
-    for (const Raiser raiser : raisers_for(op.node.kind)) {
-      if (const Value composite = raiser(results[0], uses)) {
-        uses.set(composite, count);
-        // Its maximum no longer counts among the readers of the scores, which would keep them out of attention.
-        if (is(composite, OpKind::Softmax)) uses.set(operand(composite), uses.of(operand(composite)) - 1);
-        has_changed = true;
-        return Values{composite};
-      }
-    }
-    return results;
+    const Value composite = raise_node(results[0], uses, masks);
+    if (!composite) return results;
+    uses.set(composite, count);
+    // Its maximum no longer counts among the readers of the scores, which would keep them out of attention.
+    if (is(composite, OpKind::Softmax)) uses.set(operand(composite), uses.of(operand(composite)) - 1);
+    has_changed = true;
+    return Values{composite};
   });
   return has_changed ? simplify(raised) : std::move(graph);
+}
+
+}  // namespace
+
+Graph raise(Graph graph) {
+  graph = raise_composites(std::move(graph));
+  const std::optional<Graph> steady = steady_statistics(graph);
+  return steady ? simplify(*steady) : std::move(graph);
 }
 
 }  // namespace cotan

@@ -36,12 +36,15 @@ Value unguard(const Value& value) {
 }
 
 /// The operand of `value` = operand * factor, for a positive constant, which it multiplies `scale` by. Or a null value.
+/// The op scales last, so an extreme factor stays where it is: it may be what keeps the products in range.
 Value unscale(const Value& value, double& scale) {
+  constexpr double kMostScale = 0x1p16;
   if (!is(value, OpKind::Mul) && !is(value, OpKind::Div)) return {};
   const size_t side = is(value, OpKind::Mul) && number(operand(value, 0)) ? 0 : 1;
   const double factor = number(operand(value, side)).value_or(0);
-  if (!(factor > 0) || std::isinf(factor)) return {};
-  scale *= is(value, OpKind::Mul) ? factor : 1 / factor;
+  const double combined = scale * (is(value, OpKind::Mul) ? factor : 1 / factor);
+  if (!(combined >= 1 / kMostScale && combined <= kMostScale)) return {};
+  scale = combined;
   return operand(value, 1 - side);
 }
 
@@ -166,7 +169,8 @@ Value distinct_heads(const Value& x) {
   return distinct ? distinct : swapped;
 }
 
-Value build_attention(const Value& root, const Value& weights, const Scores& scores, bool is_guarded) {
+Value build_attention(const Value& root, const Value& weights, const Scores& scores, bool is_guarded,
+                      CausalMasks& masks) {
   double scale = scores.scale;
   const Value queries = without_scale(operand(scores.product, 0), scale);
   const Value k = untranspose(without_scale(operand(scores.product, 1), scale)), v = operand(root, 1);
@@ -183,7 +187,7 @@ Value build_attention(const Value& root, const Value& weights, const Scores& sco
     const Value mask = heads.of_term(value);
     terms.masks.push_back(factor > 0 ? mask : is(mask, OpKind::Not) ? operand(mask) : ~mask);
   }
-  std::optional<Masking> masking = masking_for(terms, q.shape()[2], heads.of(v));
+  std::optional<Masking> masking = masking_for(terms, q.shape()[2], heads.of(v), masks);
   if (!masking) return {};
   masking->options.scale = scale;
 
@@ -199,7 +203,7 @@ Value build_attention(const Value& root, const Value& weights, const Scores& sco
 
 }  // namespace
 
-Value raise_attention(const Value& root, const Uses& uses) {
+Value raise_attention(const Value& root, const Uses& uses, CausalMasks& masks) {
   constexpr int kGuardReads = 3;
   Value weights = unwrap(operand(root, 0), root.dtype(), uses);
   const Value guarded = unguard(weights);
@@ -208,7 +212,7 @@ Value raise_attention(const Value& root, const Uses& uses) {
   const std::optional<Scores> scores = trace_scores(operand(weights), {}, root.dtype(), uses);
   if (!scores || operand(scores->product, 0).shape().element_count() == 0 || weights.shape().element_count() == 0)
     return {};
-  return build_attention(root, weights, *scores, bool(guarded));
+  return build_attention(root, weights, *scores, bool(guarded), masks);
 }
 
 }  // namespace cotan

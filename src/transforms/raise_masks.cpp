@@ -5,7 +5,8 @@
 //   a huge finite value   equal weights for all keys
 //
 // Where such a row cannot be ruled out, each is kept to its own result.
-// A key that the model hides by adding to its score may still be hidden outright, so a NaN in it then goes no further.
+// A NaN in q or k follows the op's rule, and reaches the rows that see it: a guard does not turn those into zeros, and
+// a key that a causal bias hides is hidden outright.
 #include "transforms/raise_masks.h"
 
 #include <cmath>
@@ -20,20 +21,18 @@ constexpr ReduceOptions kKeep{.keep_dims = true};
 /// Whether a score this low has no weight beside any that a model could compute.
 bool drowns(double score, DType dtype) { return score <= (dtype == DType::F16 ? -65504 : -1e9); }
 
-/// If `term` is a constant mask or bias by which query i sees just the keys up to i + offset, and the first query sees
-/// one, that offset.
+/// Goes through the table a row at a time, so it is never in memory whole.
 std::optional<int64_t> causal_offset(const Value& term, int64_t queries, int64_t keys, bool must_be_infinite) {
-  const Tensor table = term.shape()[2] == queries && term.shape()[3] == keys ? constant_value(term) : Tensor();
-  if (!table) return std::nullopt;
-  const bool is_mask = table.dtype() == DType::Bool;
-  const double visible = is_mask ? 1 : 0;
+  const ConstantReader read = constant_reader(term);
+  if (!read) return std::nullopt;
+  const DType dtype = term.dtype();
+  const double visible = dtype == DType::Bool ? 1 : 0;
   const auto hides = [&](double entry) {
-    return is_mask ? entry == 0 : must_be_infinite ? entry == -HUGE_VAL : drowns(entry, table.dtype());
+    return dtype == DType::Bool ? entry == 0 : must_be_infinite ? entry == -HUGE_VAL : drowns(entry, dtype);
   };
-  const Tensor rows = table.reshape({table.element_count() / keys, keys});
   int64_t offset = 0;
-  for (int64_t row = 0; row < rows.shape()[0]; ++row) {
-    const std::vector<double> entries = rows.rows(row, row + 1).to_vector<double>();
+  for (int64_t row = 0; row < term.shape().element_count() / keys; ++row) {
+    const std::vector<double> entries = read(row * keys, (row + 1) * keys).to_vector<double>();
     const auto end = std::find_if(entries.begin(), entries.end(), [&](double entry) { return entry != visible; });
     const int64_t last = end - entries.begin() - 1;
     if (row == 0) offset = last;
@@ -100,13 +99,13 @@ Value total(const Values& biases) {
 Value empty_rows(const Value& bias) { return equal(reduce_max(stop_gradient(bias), {3}, kKeep), -HUGE_VAL); }
 
 /// Takes a causal constant out of the terms.
-std::optional<int64_t> take_causal(ScoreTerms& terms, int64_t queries, int64_t keys) {
+std::optional<int64_t> take_causal(ScoreTerms& terms, int64_t queries, int64_t keys, CausalMasks& masks) {
   // Beside other terms, the keys that a causal one leaves may all be hidden, and then its spelling matters.
   const bool is_alone = terms.masks.size() + terms.biases.size() == 1;
   if (!is_alone && !(terms.is_guarded && terms.fill == -HUGE_VAL)) return std::nullopt;
   for (Values* list : {&terms.masks, &terms.biases}) {
     for (auto term = list->begin(); term != list->end(); ++term) {
-      if (const std::optional<int64_t> offset = causal_offset(*term, queries, keys, !is_alone)) {
+      if (const std::optional<int64_t> offset = masks.offset_of(*term, queries, keys, !is_alone)) {
         list->erase(term);
         return offset;
       }
@@ -117,14 +116,25 @@ std::optional<int64_t> take_causal(ScoreTerms& terms, int64_t queries, int64_t k
 
 }  // namespace
 
-std::optional<Masking> masking_for(const ScoreTerms& given, int64_t queries, const Value& v) {
+std::optional<int64_t> CausalMasks::offset_of(const Value& term, int64_t queries, int64_t keys, bool must_be_infinite) {
+  if (term.shape()[2] != queries || term.shape()[3] != keys) return std::nullopt;
+  Value table = term;
+  bool is_negated = false;
+  for (; is(table, OpKind::Reshape) || is(table, OpKind::Not); table = operand(table))
+    is_negated ^= is(table, OpKind::Not);
+  const auto [entry, is_new] = offsets_.try_emplace({table.id(), is_negated, queries, keys, must_be_infinite});
+  if (is_new) entry->second = causal_offset(term, queries, keys, must_be_infinite);
+  return entry->second;
+}
+
+std::optional<Masking> masking_for(const ScoreTerms& given, int64_t queries, const Value& v, CausalMasks& masks) {
   ScoreTerms terms = sorted(given);
   const bool is_finite_fill = terms.fill != -HUGE_VAL;
   // A bias could bring visible scores down to the fill, where only they would have gradients. No option says that.
   if (is_finite_fill && (!drowns(terms.fill, v.dtype()) || !terms.biases.empty())) return std::nullopt;
 
   AttentionOptions options;
-  options.query_offset = take_causal(terms, queries, v.shape()[2]);
+  options.query_offset = take_causal(terms, queries, v.shape()[2], masks);
   options.causal = options.query_offset.has_value();
   options.mask = conjunction(terms.masks);
   options.bias = total(terms.biases);

@@ -68,6 +68,7 @@ Value raise_norm_weights(const Value& root, const Uses& uses);
 /// norm(x) * (1 + scale) + shift, whose backward op needs x alone and not its normalised copy.
 Value raise_adaptive_norm(const Value& root, const Uses& uses);
 Value raise_rotary(const Value& root, const Uses& uses);
-Value raise_attention(const Value& root, const Uses& uses);
+class CausalMasks;
+Value raise_attention(const Value& root, const Uses& uses, CausalMasks& masks);
 
 }  // namespace cotan

@@ -21,6 +21,7 @@ class Simplifier {
 
   std::unordered_multimap<size_t, uint32_t> by_hash_;
   std::vector<bool> is_constant_;
+  size_t folded_bytes_ = 0;  ///< Of the constants that folding has made.
 };
 
 /// The first result by an identity, or null if none applies. The operands are already simplified.

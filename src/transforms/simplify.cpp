@@ -12,8 +12,9 @@ namespace {
 
 // Plain evaluation is slow, and runs for every signature. Larger constants are left to hoisting and the real kernels.
 constexpr int64_t kMostFoldedElements = 1 << 14;
-
-bool is_small(const TensorType& type) { return type.shape.element_count() <= kMostFoldedElements; }
+// Every step of a folded chain stays in memory until the pass ends. Past this much, only shapes and scalars are folded.
+constexpr size_t kMostFoldedBytes = 16 << 20;
+constexpr int64_t kFewElements = 64;
 
 bool is_uniform(const Tensor& tensor) {
   const auto* bytes = static_cast<const char*>(tensor.raw());
@@ -56,6 +57,8 @@ Value Simplifier::fill(Graph& graph, const TensorType& type, Scalar value) {
 }
 
 Values Simplifier::fold(const Application& op) {
+  const int64_t most = folded_bytes_ < kMostFoldedBytes || op.operands.empty() ? kMostFoldedElements : kFewElements;
+  const auto is_small = [&](const TensorType& type) { return type.shape.element_count() <= most; };
   const auto is_small_constant = [&](const Value& operand) {
     return operand.id().node < is_constant_.size() && is_constant_[operand.id().node] && is_small(operand.type());
   };
@@ -76,7 +79,9 @@ Values Simplifier::fold(const Application& op) {
     if (is_source) return {};
     const Node constant{
         OpKind::Constant, {}, {type}, {}, make_attributes(ConstantAttributes{std::move(result).frozen()})};
+    const size_t nodes = op.graph.nodes().size();
     results.push_back(find_or_copy({op.graph, constant})[0]);
+    if (op.graph.nodes().size() > nodes) folded_bytes_ += type.byte_count();
   }
   return results;
 }

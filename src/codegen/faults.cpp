@@ -2,6 +2,7 @@
 #include "codegen/faults.h"
 
 #include "ir/fail.h"
+#include "ops/bad_index.h"
 
 namespace cotan {
 namespace {
@@ -15,7 +16,7 @@ const std::shared_ptr<const void>& this_thread() {
 }  // namespace
 
 std::string IndexCheck::complaint(int64_t index) const {
-  return fmt::format("{}: index {} is out of range for an axis of size {}", node, index, length);
+  return fmt::format("{}: {}", node, describe_bad_index(index, length));
 }
 
 void FaultLog::expect(Outcome outcome, std::span<const Tensor> outputs) {

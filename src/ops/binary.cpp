@@ -86,10 +86,18 @@ Value negated(In /*a*/, In /*b*/, In /*y*/, In t) { return -t; }
 Value by_numerator(In /*a*/, In b, In /*y*/, In t) { return t / b; }
 Value by_denominator(In /*a*/, In b, In y, In t) { return t * -(y / b); }
 Value by_modulus(In a, In b, In y, In t) { return t * -round((a - y) / b); }
-Value by_base(In a, In b, In /*y*/, In t) { return t * (b * pow(a, where(equal(b, 0), 1, b) - 1)); }
 Value by_exponent(In a, In /*b*/, In y, In t) { return t * (y * log(where(equal(a, 0), 1, a))); }
 Value unless_below(In a, In b, In /*y*/, In t) { return where(a < b, 0, where(equal(a, b), t * 0.5, t)); }
 Value unless_above(In a, In b, In y, In t) { return unless_below(b, a, y, t); }
+
+/// A root has the derivative 0 at 0, as sqrt has.
+Value by_base(In a, In b, In /*y*/, In t) {
+  const auto slope = [&](In base) { return b * pow(base, where(equal(b, 0), 1, b) - 1); };
+  const std::optional<Scalar> exponent = fill_value(b);
+  if (exponent && !(exponent->as<double>() > 0 && exponent->as<double>() < 1)) return t * slope(a);
+  const Value at_kink = equal(a, 0) & (b > 0) & (b < 1);
+  return t * where(at_kink, 0, slope(where(at_kink, 1, a)));  // the inner guard keeps the next derivative finite
+}
 
 template <Accepts kAccepts, const auto& kFunction, bool kCompares = false>
 Op binary(OpKind kind, std::string_view name, decltype(Op::jvp) jvp = zero_jvp,

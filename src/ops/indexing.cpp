@@ -1,6 +1,7 @@
 // Gather and scatter. Both work along one axis; a lookup of whole rows is the case where the indices broadcast.
 #include <utility>
 
+#include "ops/bad_index.h"
 #include "ops/family.h"
 
 namespace cotan {
@@ -19,12 +20,11 @@ TensorType selection_type(const Node& node, const TensorType& x, const TensorTyp
 /// For each selected element, its offset in `x`.
 Ints selected_offsets(const Node& node, const Shape& x, const Tensor& indices) {
   const IndexAttributes& index = attributes<IndexAttributes>(node);
-  const Check check(node);
   const int64_t length = x[index.axis];
   Ints positions = indices.to_vector<int64_t>();
   for (int64_t& position : positions) {
-    check(position >= (index.wraps ? -length : 0) && position < length,
-          "index {} is out of range for an axis of size {}", position, length);
+    if (position < (index.wraps ? -length : 0) || position >= length)
+      fail(ErrorKind::InvalidArgument, "{}: {}", describe_node(node), describe_bad_index(position, length));
     if (position < 0) position += length;
   }
 
@@ -168,6 +168,9 @@ Ops indexing_ops() {
            [](const Node& node, const Types& operands, const Check& check) {
              check_count(operands, 3, check);
              check.has_type(operands[2], selection_type(node, operands[0], operands[1], check), "updates");
+             // The result is empty, so no kernel would run to find this out.
+             check(operands[0].shape.element_count() > 0 || operands[2].shape.element_count() == 0,
+                   "every index is out of range for an axis of size 0");
              return Types{operands[0]};
            },
        .evaluate = evaluate_scatter,

@@ -1,4 +1,5 @@
 // Softmax and cross-entropy, with their backward ops.
+#include "ops/bad_index.h"
 #include "ops/family.h"
 
 namespace cotan {
@@ -75,7 +76,7 @@ Values batch_rows(const Application& op, const Mapped& mapped, int64_t size) {
 
 Value whole_labels(const Value& labels, const Check& check) {
   if (!is_float(labels.dtype())) return cast(as_indices(labels, check), DType::I64);
-  return where(equal(floor(labels), labels), cast(labels, DType::I64), INT64_MAX);  // a fraction is out of range
+  return where(equal(floor(labels), labels) & is_finite(labels), cast(labels, DType::I64), kFractionalLabel);
 }
 
 /// The forward node, on flat rows.

@@ -119,7 +119,8 @@ TEST(Trainer, AStepThatIsNotFiniteLeavesNoTrace) {
 }
 
 TEST(Trainer, UnderClippingAGradientThatIsNotFiniteSkipsTheStep) {
-  const Func root("root", [](Graph& g) { return pow(g.input("x", {1}) * g.param("w", Tensor::full({1}, 2)), 0.5); });
+  const Func root("root",
+                  [](Graph& g) { return exp(log(g.input("x", {1}) * g.param("w", Tensor::full({1}, 2))) * 0.5); });
   Trainer trainer(root, mse_loss("y"), SGD{}, {.clip_norm = 1});
   const StepResult result = trainer.step({{"x", {0.0}}, {"y", {1.0}}});
   EXPECT_EQ(result.loss(), 1);

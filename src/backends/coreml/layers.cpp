@@ -10,7 +10,7 @@ namespace cotan::coreml {
 namespace {
 
 constexpr ReduceOptions kKeep{.keep_dims = true};
-constexpr int64_t kMostSpreadTaps = 64;  // spreading a pool's gradient takes weights of the square of this
+constexpr int64_t kMostPoolTaps = 64;  // a pool's gradient looks at up to this many windows for each position
 
 /// Core ML does not say how its norm bears a large mean, so that is taken out first.
 Value centered(const Value& x) { return widen(x) - mean(widen(x), {-1}, kKeep); }
@@ -145,7 +145,7 @@ bool takes_whole(const Graph& graph, const Node& node) {
     }
     case OpKind::MaxPool: return is_native(attributes<WindowAttributes>(node));
     case OpKind::MaxPoolBackward:
-      return Shape(attributes<WindowAttributes>(node).window).element_count() <= kMostSpreadTaps;
+      return Shape(attributes<WindowAttributes>(node).window).element_count() <= kMostPoolTaps;
     default: return false;
   }
 }

@@ -140,18 +140,32 @@ Value window_argmax(const Value& x, const WindowAttributes& window, const Shape&
   return reshape_to(reduce_min(where(wins, positions, INT32_MAX), {1}), y);
 }
 
-/// Puts each gradient in the channel of the tap that won. A transposed convolution then adds it to that tap's place.
+/// Each position looks up the windows that cover it, and sums the gradients of those that it won. Nothing is multiplied
+/// by zero, so a gradient that is not finite reaches its winner alone.
 Value maxpool_backward(const Application& op) {
   const WindowAttributes& window = op.attributes<WindowAttributes>();
-  const auto& [x, dtype] = op.type();
-  const Value positions = op.graph.constant(tap_positions(window, x, op[1].shape()));
-  const int64_t planes = x[0] * x[1], taps = positions.shape()[0];
-  const Value by_tap = where(equal(reshape(op[0], {planes, 1, -1}), positions), reshape(op[1], {planes, 1, -1}), 0);
-  const Tensor places = Tensor::zeros(Shape(with_leading_zeros(window.window)).with(0, taps).with(1, 1));
-  for (int64_t tap = 0; tap < taps; ++tap) places.mutable_data<float>()[tap * taps + tap] = 1;
-  const Value dx = input_gradient(reshape_to(by_tap, op[1].shape().with(0, planes).with(1, taps)),
-                                  op.graph.constant(places.cast(dtype)), window, {x.with(1, 1).with(0, planes), dtype});
-  return reshape_to(dx, x);
+  const Shape& x = op.type().shape;
+  const int64_t planes = x[0] * x[1], inputs = spatial_shape(window, x).element_count();
+  // [covers, inputs]: a window, and the position that must have won it. Where there is no such window, none can have.
+  std::vector<int32_t> windows(inputs), winners(inputs, INT32_MAX);
+  Ints covers(inputs);
+  for (const Run& run : runs_of(window, x, op[1].shape())) {
+    for (int64_t i = 0; i < run.count; ++i) {
+      const int64_t input = run.input + i * window.stride.back();
+      const size_t at = covers[input]++ * inputs + input;
+      if (at >= windows.size()) {
+        windows.resize(windows.size() + inputs);
+        winners.resize(windows.size(), INT32_MAX);
+      }
+      windows[at] = static_cast<int32_t>(run.output + i);
+      winners[at] = static_cast<int32_t>(input);
+    }
+  }
+  const Shape row{1, std::ssize(windows)};
+  const Value covering = op.graph.constant(Tensor(windows, row));
+  const auto of_covering = [&](const Value& y) { return take(reshape(y, {planes, -1}), covering, 1); };
+  const Value shares = where(equal(of_covering(op[0]), op.graph.constant(Tensor(winners, row))), of_covering(op[1]), 0);
+  return reshape_to(sum(reshape(shares, {planes, -1, inputs}), {1}), x);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "backends/mlx/loader.h"
+#include "ops/bad_index.h"
 #include "ops/op.h"
 
 namespace cotan::mlx {
@@ -109,8 +110,8 @@ class Instructions final : public Executable {
   [[noreturn]] void report(const BadIndex& bad) const {
     const auto& check = std::get<CheckedIndices>(instructions_[bad.instruction].details);
     const std::vector<std::string>& names = plan_.steps[bad.instruction].nodes;
-    fail(ErrorKind::InvalidArgument, "{}: index {} is out of range for an axis of size {}",
-         describe_node(to_string(check.user), names.empty() ? "" : names[0]), bad.index, check.length);
+    fail(ErrorKind::InvalidArgument, "{}: {}", describe_node(to_string(check.user), names.empty() ? "" : names[0]),
+         describe_bad_index(bad.index, check.length));
   }
 
   bool allows_tf32_;

@@ -128,7 +128,7 @@ TEST_F(CoreMl, BackwardOpsTakeItsOwnForms) {
   });
   const Graph gradient = grad_with_loss(cnn, {"x", "W"});
   EXPECT_EQ(count_steps(gradient, "max_pool"), 1);
-  EXPECT_EQ(count_steps(gradient, "conv_transpose"), 1);  // the pool's gradient
+  EXPECT_EQ(count_steps(gradient, "conv_transpose"), 0);
   EXPECT_EQ(count_steps(gradient, "conv"), 3);
   EXPECT_EQ(count_steps(gradient, "layer_norm"), 1);
   EXPECT_EQ(count_steps(gradient, "scatter") + count_steps(gradient, "scatter_along_axis"), 0);

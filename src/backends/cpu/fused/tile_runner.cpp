@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "backends/cpu/thread_pool.h"
+#include "ops/bad_index.h"
 
 namespace cotan::cpu {
 namespace {
@@ -85,7 +86,7 @@ void gather_elements(const Stream& stream, const char* table, const IndexReader&
 }  // namespace
 
 void fail_index(std::string_view node, int64_t index, int64_t length) {
-  fail(ErrorKind::InvalidArgument, "{}: index {} is out of range for an axis of size {}", node, index, length);
+  fail(ErrorKind::InvalidArgument, "{}: {}", node, describe_bad_index(index, length));
 }
 
 void transfer(const Stream& stream, Direction direction, char* memory, char* buffer, int64_t element_bytes,

@@ -4,6 +4,7 @@
 #include "backends/cpu/kernels/dispatch.h"
 #include "backends/cpu/thread_pool.h"
 #include "ir/fail.h"
+#include "ops/bad_index.h"
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/softmax.cpp"
 #include <hwy/foreach_target.h>
 
@@ -64,6 +65,7 @@ void for_each_row(int64_t rows, int64_t columns, int threads, const Body& body) 
 bool is_labelled(const CrossEntropy& problem, int64_t row) {
   const int64_t label = problem.labels[row];
   if (label == problem.ignore_index) return false;
+  require(label != kFractionalLabel, "{}", kFractionalLabelMessage);
   require(label >= 0 && label < problem.classes, "label {} is out of range for {} classes", label, problem.classes);
   return true;
 }

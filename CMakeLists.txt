@@ -33,7 +33,12 @@ endif()
 # The tests link these objects directly, which lets them reach what the shared library hides.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/src/backends/mlx/module/")
-add_library(cotan_objects OBJECT ${sources})
+# A checkpoint's hash of its model's graph is decisive only for the source that computed it.
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS src/*.h)
+add_custom_command(OUTPUT source_hash.cpp DEPENDS cmake/hash_sources.cmake ${sources} ${headers} VERBATIM
+                   COMMAND ${CMAKE_COMMAND} -DFOLDER=${PROJECT_SOURCE_DIR}/src -DOUTPUT=source_hash.cpp
+                           -P ${PROJECT_SOURCE_DIR}/cmake/hash_sources.cmake)
+add_library(cotan_objects OBJECT ${sources} ${CMAKE_CURRENT_BINARY_DIR}/source_hash.cpp)
 target_include_directories(cotan_objects PUBLIC include src)
 target_compile_definitions(cotan_objects PRIVATE COTAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(cotan_objects PUBLIC fmt::fmt hwy::hwy minizip::minizip nlohmann_json::nlohmann_json

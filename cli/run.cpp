@@ -94,14 +94,14 @@ Feeds feeds_for(const Graph& graph, const Feeds& stored, PrecisionPolicy policy)
   return convert_inputs(stored, inputs);
 }
 
-Graph differentiate(const Graph& forward, const Strings& wrt, const Feeds& stored, bool as_jacobian) {
+Graph differentiate(const Func& model, const Feeds& inputs, const Strings& wrt, const Feeds& stored, bool as_jacobian) {
   const Names names(wrt.begin(), wrt.end());
-  if (as_jacobian) return jacobian(forward, names);
-  Graph graph = grad_with_loss(forward, names);
+  if (as_jacobian) return model.jacobian(names).graph(inputs);
+  Graph graph = model.value_and_grad(names).graph(inputs);
   const std::string& cotangent = graph.inputs().back().name;
   if (!find_named(stored, cotangent)) {
     say(fmt::format("No {} was given, so \"{}\" is summed, and these are the gradients of that sum.", cotangent,
-                    forward.outputs()[0].name));
+                    graph.outputs()[0].name));
   }
   return graph;
 }
@@ -121,8 +121,8 @@ void run_model(const RunFlags& flags) {
   Feeds own = stored;
   std::erase_if(own,
                 [&](const Feed& feed) { return feed.name.starts_with("d_output") && !find_named(inputs, feed.name); });
-  Graph graph = model.graph(convert_inputs(own, inputs));
-  if (!wrt.empty()) graph = differentiate(graph, wrt, stored, flags.jacobian);
+  own = convert_inputs(own, inputs);
+  const Graph graph = wrt.empty() ? model.graph(own) : differentiate(model, own, wrt, stored, flags.jacobian);
   const CompiledGraph compiled = session.compile(graph);
   if (!flags.output.empty()) check_output(flags.output, {FileKind::Results, compiled.output_names()});
   report(compiled, compiled.run(feeds_for(graph, stored, session.policy())), flags);

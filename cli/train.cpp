@@ -43,7 +43,7 @@ class Training {
         report_(trainer, this_rank() == 0 ? settings.log : "", settings.shared.json) {}
 
   void run(const Feeds& data) {
-    trainer_.fit(data, {.epochs = 0, .batch = settings_.batch});
+    trainer_.fit(data, {.epochs = 0, .batch = settings_.batch, .checkpoint = settings_.checkpoint});
     if (this_rank() == 0) check_planned_output(settings_, trainer_);
     report_.announce();
     if (const std::optional<Metrics> before = evaluate()) report_.baseline(*before);

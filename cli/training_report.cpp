@@ -11,6 +11,7 @@ namespace {
 
 constexpr double kSecondsBetweenReads = 0.25;  // an accelerator runs ahead of the host for this long
 constexpr size_t kParamsListed = 40;
+constexpr size_t kLeftOutListed = 3;  // for each reason
 constexpr int64_t kSkipsListed = 5;
 
 std::string describe(const Metrics& metrics) {
@@ -32,6 +33,26 @@ std::string describe_shares(const std::vector<Worker>& workers) {
     shares.push_back(fmt::format("{} {:.1f}%", to_string(worker.device), 100 * worker.share));
   return fmt::format("shares: {}; gradients are summed {}", join(shares, ", "),
                      workers[0].uses_nccl ? "by NCCL" : "in the host's memory");
+}
+
+Strings names_of(const std::vector<TrainedParam>& params) {
+  Strings names;
+  for (const TrainedParam& param : params) names.push_back(param.name);
+  return names;
+}
+
+/// A line for each reason.
+Strings describe(const std::vector<LeftOut>& left_out) {
+  std::map<std::string, Strings> by_reason;
+  for (const auto& [name, reason] : left_out) by_reason[reason].push_back(name);
+  Strings lines;
+  for (auto& [reason, names] : by_reason) {
+    const size_t listed = std::min(names.size(), kLeftOutListed), more = names.size() - listed;
+    names.resize(listed);
+    lines.push_back(
+        fmt::format("  {}: {}{}", reason, join(names, ", "), more > 0 ? fmt::format(" and {} more", more) : ""));
+  }
+  return lines;
 }
 
 Json::Fields fields_of(const Metrics& metrics) {
@@ -91,11 +112,21 @@ void TrainingReport::announce() {
   }
   if (params.size() > kParamsListed)
     tell(fmt::format("  and {} more; --json lists all", params.size() - kParamsListed));
+  const Strings left_out = describe(trainer_.left_out());
+  if (!left_out.empty()) tell("leaving out (--unfreeze NAME trains one):");
+  for (const std::string& line : left_out) tell(line);
+  announced_ = names_of(params);
   epoch_ = {};
 }
 
 void TrainingReport::start(const Progress& first) {
   if (first.step > 1) tell(fmt::format("resuming after step {} of {}", first.step - 1, first.total_steps));
+  if (names_of(trainer_.trained()) != announced_) {
+    tell("the run keeps the parameters that an earlier cotan chose for it");
+    const Totals so_far = epoch_;
+    announce();
+    epoch_ = so_far;
+  }
   if (const std::vector<Worker> workers = trainer_.workers(); workers.size() > 1 || workers[0].uses_nccl)
     tell(describe_shares(workers));  // only now, since a checkpoint brings its own
   with_log([&](StepLog& log) { log.start_at(first.step); });
@@ -152,9 +183,9 @@ void TrainingReport::finish(const std::string& output) {
   if (skipped_ > 0) say(fmt::format("{} steps were skipped as not finite, and changed no weight", skipped_));
   tell(output.empty() ? "no --output was given, so no model was saved" : "saved " + output);
   if (!as_json_) return;
-  Strings trained;
-  for (const TrainedParam& param : trainer_.trained()) trained.push_back(param.name);
-  std::vector<Json> workers;
+  std::vector<Json> left_out, workers;
+  for (const auto& [name, reason] : trainer_.left_out())
+    left_out.push_back(Json::object({{"name", name}, {"reason", reason}}));
   for (const Worker& worker : trainer_.workers()) {
     workers.push_back(
         Json::object({{"rank", int64_t{worker.rank}}, {"device", to_string(worker.device)}, {"share", worker.share}}));
@@ -163,7 +194,8 @@ void TrainingReport::finish(const std::string& output) {
                       {"workers", workers},
                       {"steps", trainer_.steps()},
                       {"skipped_steps", skipped_},
-                      {"trained", trained},
+                      {"trained", names_of(trainer_.trained())},
+                      {"left_out", left_out},
                       {"before", baseline_},
                       {"epochs", epochs_},
                       {"output", output.empty() ? Json() : Json(output)}})

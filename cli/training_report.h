@@ -14,7 +14,7 @@ class TrainingReport {
   /// `log_path` may be empty. With `as_json`, standard output is left to `finish`, and the rest goes to standard error.
   TrainingReport(const Trainer& trainer, const std::string& log_path, bool as_json);
 
-  /// Lists what will be trained.
+  /// Lists what will be trained, and what will not.
   void announce();
   /// The held-out metrics of the model as it came.
   void baseline(const Metrics& held_out);
@@ -43,6 +43,7 @@ class TrainingReport {
   std::optional<StepLog> log_;
   std::string last_warning_;
   Strings given_up_;
+  Strings announced_;
   std::optional<ProgressBar> bar_;
   std::vector<Progress> unread_;
   double read_at_ = 0;

@@ -94,6 +94,12 @@ struct TrainedParam {
   std::vector<std::string> aliases;
 };
 
+/// A parameter, or a named number in a model's file, that the optimizer does not update.
+struct LeftOut {
+  std::string name;
+  std::string reason;
+};
+
 /// One device's part in a run.
 struct Worker {
   int rank = 0;
@@ -139,6 +145,8 @@ class Trainer {
   Feeds weights() const;
   /// What the optimizer updates: the chosen parameters that the loss depends on. Empty until a batch has been seen.
   std::vector<TrainedParam> trained() const;
+  /// The rest, by name, but for the weights that LoRA adapts. Empty until a batch has been seen.
+  std::vector<LeftOut> left_out() const;
   /// That of this process's first worker.
   Device device() const;
   /// Those of all ranks. Shares that are to be measured are equal until a batch has been seen.

@@ -8,6 +8,7 @@
 COTAN_RECORD(cotan::Metrics, Metrics, it.loss, it.accuracy);
 COTAN_RECORD(cotan::Progress, Progress, it.epoch, it.step, it.total_steps, it.samples, it.lr, it.result);
 COTAN_RECORD(cotan::TrainedParam, TrainedParam, it.name, it.type, it.aliases);
+COTAN_RECORD(cotan::LeftOut, LeftOut, it.name, it.reason);
 COTAN_RECORD(cotan::Worker, Worker, it.rank, it.device, it.share, it.uses_nccl);
 
 namespace bindings {
@@ -329,6 +330,9 @@ void bind_state(nb::class_<SharedTrainer>& trainer) {
   trainer.def(
       "trained", [](SharedTrainer& self) { return self.use(&Trainer::trained); },
       "What the optimizer updates. Empty until a batch has been seen.");
+  trainer.def(
+      "left_out", [](SharedTrainer& self) { return self.use(&Trainer::left_out); },
+      "What the optimizer does not update, and why. Empty until a batch has been seen.");
   trainer.def(
       "workers", [](SharedTrainer& self) { return self.use(&Trainer::workers); },
       "Those of all ranks. Shares that are to be measured are equal until a batch has been seen.");

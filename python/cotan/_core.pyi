@@ -1634,6 +1634,11 @@ class Trainer:
     def trained(self) -> list[cotan.records.TrainedParam]:
         """What the optimizer updates. Empty until a batch has been seen."""
 
+    def left_out(self) -> list[cotan.records.LeftOut]:
+        """
+        What the optimizer does not update, and why. Empty until a batch has been seen.
+        """
+
     def workers(self) -> list[cotan.records.Worker]:
         """
         Those of all ranks. Shares that are to be measured are equal until a batch has been seen.

@@ -11,6 +11,7 @@ __all__ = [
     "DeviceStatus",
     "Dim",
     "InputSpec",
+    "LeftOut",
     "LossTerms",
     "Metrics",
     "Node",
@@ -168,6 +169,13 @@ class TrainedParam(NamedTuple):
     name: str
     type: TensorType
     aliases: list[str]
+
+
+class LeftOut(NamedTuple):
+    """A parameter, or a named number in a model's file, that the optimizer does not update."""
+
+    name: str
+    reason: str
 
 
 class Worker(NamedTuple):

@@ -1,8 +1,8 @@
 // Declaring inputs and parameters. In a Func's builder, this is where the call settles dynamic axes.
 #include "ir/elements.h"
-#include "ir/graph_state.h"
 #include "ir/node.h"
 #include "ir/same_data.h"
+#include "ir/ties.h"
 
 namespace cotan {
 namespace {
@@ -75,15 +75,6 @@ void require_fresh(const Graph& graph, const std::string& name) {
           graph.name(), name);
 }
 
-/// The value that an enclosing `Func` gives the parameter. The outermost has the last word.
-const TensorArg* overriding_value(const GraphState& state, const std::string& name) {
-  for (const Frame& frame : state.frames) {
-    if (!frame.values) continue;
-    if (const auto found = frame.values->find(name); found != frame.values->end()) return &found->second;
-  }
-  return nullptr;
-}
-
 Value declare_param(Graph& graph, const std::string& name, const TensorType& type, Tensor initial,
                     const ParamOptions& options) {
   GraphState& state = state_of(graph);
@@ -95,7 +86,7 @@ Value declare_param(Graph& graph, const std::string& name, const TensorType& typ
     state.params.push_back({options, name, id, {}});
   }
   Graph::Param& param = state.params[state.param_index.at(name)];
-  if (const TensorArg* value = overriding_value(state, name)) initial = conform(*value, type, "parameter", name);
+  if (Tensor given = given_value(graph, name, type)) initial = std::move(given);
   if (!param.value) {
     param.value = std::move(initial).frozen();
   } else if (initial) {

@@ -19,7 +19,11 @@ struct Argument {
   Value value;                   ///< In a nested call: stands in for the input.
 };
 
-using ParamValues = std::map<std::string, TensorArg, std::less<>>;
+/// A parameter's value from `with_params`.
+struct GivenValue : TensorArg {
+  int64_t call = 0;  ///< Counts the calls that made the `Func`. Where a parameter has several names, the last one wins.
+};
+using ParamValues = std::map<std::string, GivenValue, std::less<>>;
 
 /// One run of a builder. `Func::call` nests them.
 struct Frame {
@@ -61,6 +65,21 @@ struct GraphState {
 };
 
 inline GraphState& state_of(const Graph& graph) { return GraphState::of(graph); }
+
+/// The graph's annotation of a kind that it has one of at most, or null.
+template <class T>
+T* find_annotation(const Graph& graph) {
+  for (std::any& each : state_of(graph).annotations) {
+    if (T* found = std::any_cast<T>(&each)) return found;
+  }
+  return nullptr;
+}
+/// The same, but adds one if there is none. The reference lasts until another annotation is added.
+template <class T>
+T& annotation(Graph& graph) {
+  T* found = find_annotation<T>(graph);
+  return found ? *found : state_of(graph).annotations.emplace_back().emplace<T>();
+}
 
 /// The `name` of each item.
 template <class Items>

@@ -1,5 +1,6 @@
 // Func: building a graph for a call, and running it.
 #include "ir/node.h"
+#include "ir/ties.h"
 #include "runtime/func_state.h"
 #include "runtime/program.h"
 #include "runtime/program_cache.h"
@@ -16,6 +17,13 @@ void check_names(const std::string& owner, const char* role, const Given& given,
     if (std::find(declared.begin(), declared.end(), name) != declared.end()) continue;
     fail(ErrorKind::InvalidArgument, "\"{}\" has no {} \"{}\"; {}", owner, role, name, suggest(name, declared));
   }
+}
+
+void check_param_names(const std::string& owner, const ParamValues& values, const Graph& graph) {
+  if (values.empty()) return;
+  std::vector<std::string> names = names_of(graph.params());
+  for (const Tie& tie : ties_of(graph)) names.push_back(tie.name);
+  check_names(owner, "parameter", values, names);
 }
 
 /// A frame that shows the feeds to a builder, and notes in `decisive` those whose values it reads.
@@ -83,15 +91,39 @@ ParameterStore& store_for(const Weights& weights, const CompileOptions& options)
   return *store;
 }
 
-std::shared_ptr<const Program> program_for(const Func::State& func, const Session& session, const Feeds& feeds) {
+/// The same model, with the values given to its builder and none to its store.
+std::shared_ptr<const Func::State> with_values_bound(const Func::State& func) {
+  const auto builder = [base = func.definition, values = func.weights->values](Graph& graph) {
+    state_of(graph).frames[0].values = &values;
+    base->build(graph);
+    check_param_names(base->name, values, graph);
+  };
+  return std::make_shared<Func::State>(std::make_shared<Definition>(func.definition->name, builder),
+                                       std::make_shared<Weights>());
+}
+
+struct Runnable {
+  std::shared_ptr<const Program> program;
+  ParameterStore& store;
+};
+
+Runnable prepare(const Func::State& func, const Session& session, const Feeds& feeds) {
+  if (func.is_bound) return prepare(*func.bound, session, feeds);
   auto program = find_program(func.definition.get(), session, feeds, [&func, &feeds](Feeds& decisive) {
     return build(*func.definition, frame_for(feeds, decisive));
   });
-  if (!func.weights->names_checked) {
-    check_names(func.definition->name, "parameter", func.weights->values, names_of(program->interface().params()));
-    func.weights->names_checked = true;
+  const Weights& weights = *func.weights;
+  const auto is_known = [&](const auto& entry) { return find_param(program->interface(), entry.first) != nullptr; };
+  if (func.names_checked || std::ranges::all_of(weights.values, is_known)) {
+    func.names_checked = true;
+    return {program, store_for(weights, program->options())};
   }
-  return program;
+  {
+    const std::lock_guard lock(weights.mutex);
+    if (!func.is_bound) func.bound = with_values_bound(func);
+    func.is_bound = true;
+  }
+  return prepare(*func.bound, session, feeds);
 }
 
 /// Leaves a nested frame, however the builder ends.
@@ -106,7 +138,7 @@ Definition::~Definition() { forget_programs(this); }
 
 Func Func::define(std::string name, std::function<void(Graph&)> builder) {
   auto definition = std::make_shared<Definition>(std::move(name), std::move(builder));
-  return Func(std::make_shared<State>(State{std::move(definition), std::make_shared<Weights>()}));
+  return Func(std::make_shared<State>(std::move(definition), std::make_shared<Weights>()));
 }
 
 Func Func::with_param(const std::string& name, TensorArg value) const {
@@ -119,6 +151,7 @@ Func Func::with_params(Feeds values) const {
   const Weights& old = *state_->weights;
   auto weights = std::make_shared<Weights>();
   weights->values = old.values;
+  weights->calls = old.calls + 1;
   {
     const std::lock_guard lock(old.mutex);
     for (const auto& [key, store] : old.stores) weights->stores[key] = std::make_unique<ParameterStore>(*store);
@@ -126,10 +159,10 @@ Func Func::with_params(Feeds values) const {
   for (auto& [name, value] : values) {
     require(bool(value.tensor), "parameter \"{}\" was given a null tensor", name);
     value.tensor = std::move(value.tensor).frozen();
-    weights->values.insert_or_assign(name, value);
+    weights->values.insert_or_assign(name, GivenValue{value, weights->calls});
     for (const auto& [key, store] : weights->stores) store->set(name, value);
   }
-  return Func(std::make_shared<State>(State{state_->definition, std::move(weights)}));
+  return Func(std::make_shared<State>(state_->definition, std::move(weights)));
 }
 
 const std::string& Func::name() const { return state_->definition->name; }
@@ -141,20 +174,20 @@ Graph Func::graph(const Feeds& feeds, const std::map<std::string, int64_t>& axes
   frame.axes = axes;
   frame.values = &state_->weights->values;
   Graph graph = build(*state_->definition, std::move(frame));
-  check_names(name(), "parameter", state_->weights->values, names_of(graph.params()));
+  check_param_names(name(), state_->weights->values, graph);
   return graph;
 }
 
 std::vector<Tensor> Func::run(const Feeds& feeds) const { return run_on(Device::Auto, feeds); }
 
 std::vector<Tensor> Func::run_on(const Session& session, const Feeds& feeds) const {
-  const auto program = program_for(*state_, session, feeds);
-  return program->run(store_for(*state_->weights, program->options()), feeds);
+  const auto [program, store] = prepare(*state_, session, feeds);
+  return program->run(store, feeds);
 }
 
 void Func::run_on(const Session& session, const Feeds& feeds, std::span<const Tensor> outputs) const {
-  const auto program = program_for(*state_, session, feeds);
-  program->run(store_for(*state_->weights, program->options()), feeds, outputs);
+  const auto [program, store] = prepare(*state_, session, feeds);
+  program->run(store, feeds, outputs);
 }
 
 Values Func::call(Graph& graph, const std::map<std::string, Value>& arguments) const {
@@ -169,7 +202,7 @@ Values Func::call(Graph& graph, const std::map<std::string, Value>& arguments) c
   state_->definition->build(graph);
 
   check_names(name(), "input", arguments, names_of(frames.back().declared));
-  check_names(name(), "parameter", state_->weights->values, names_of(graph.params()));
+  check_param_names(name(), state_->weights->values, graph);
   frames[frames.size() - 2].returned = graph.outputs();
   Values outputs;
   for (const auto& output : graph.outputs()) outputs.push_back(graph.value(output.id));

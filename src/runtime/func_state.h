@@ -39,15 +39,22 @@ struct Definition {
 /// Values for parameters, and those values on each device. A `Func` shares them with the ones derived from it.
 struct Weights {
   ParamValues values;
+  int64_t calls = 0;  ///< Of `with_params`, so far.
   mutable std::mutex mutex;
   /// By device, and by whether floats are widened.
   mutable std::map<std::tuple<DeviceKind, int, bool>, std::unique_ptr<ParameterStore>> stores;
-  mutable std::atomic<bool> names_checked = false;
 };
 
 struct Func::State {
+  State(std::shared_ptr<const Definition> definition, std::shared_ptr<const Weights> weights)
+      : definition(std::move(definition)), weights(std::move(weights)) {}
+
   std::shared_ptr<const Definition> definition;
   std::shared_ptr<const Weights> weights;
+  mutable std::atomic<bool> names_checked = false;
+  /// A store knows a parameter by one name. With a value under the second name of a tied one, this runs in its place.
+  mutable std::shared_ptr<const State> bound;
+  mutable std::atomic<bool> is_bound = false;
 };
 
 }  // namespace cotan

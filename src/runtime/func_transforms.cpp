@@ -1,7 +1,10 @@
 // Funcs made from other Funcs. Each builds the other's graph for its own call, and transforms that.
 #include "ir/node.h"
+#include "ir/ties.h"
+#include "ops/building.h"
 #include "ops/rewrite.h"
 #include "runtime/func_state.h"
+#include "transforms/training_mode.h"
 
 namespace cotan {
 namespace {
@@ -22,11 +25,23 @@ Frame inherited_frame(const Graph& outer) {
   return frame;
 }
 
+/// Gives `inner` the mode of `outer`, with a key of its own.
+void inherit_mode(Graph& inner, const Graph& outer, Mode::Statistics statistics) {
+  Mode mode = mode_of(outer);
+  const bool trains = mode.key && !mode.pinned;
+  mode.key = trains ? std::optional(inner.input(kKeyInput, {2}, DType::U32).id()) : std::nullopt;
+  mode.key_requests.clear();
+  mode.statistics = statistics;
+  mode_of(inner) = std::move(mode);
+}
+
 /// Builds `base` apart. A probe of `outer` learns the inputs as `base` declares them, even if the build then fails.
-Graph build_apart(const Definition& base, Graph& outer, Frame frame,
+Graph build_apart(const Definition& base, Graph& outer, Frame frame, Mode::Statistics statistics,
                   const std::function<void(InputSpec&)>& adapt = nullptr) {
   Graph inner(base.name);
   state_of(inner).frames[0] = std::move(frame);
+  inherit_mode(inner, outer, statistics);
+  annotation<Ties>(inner).caller = &outer;
   const auto report = [&] {
     for (InputSpec& input : state_of(inner).frames[0].declared) {
       if (adapt) adapt(input);
@@ -44,14 +59,42 @@ Graph build_apart(const Definition& base, Graph& outer, Frame frame,
     throw;
   }
   report();
+  add_ties(outer, ties_of(inner));
   return inner;
+}
+
+/// Makes the second name of a tied parameter, where `wrt` has one, a parameter that is added to the original. At zero,
+/// which `splice` puts in for it, its derivatives are those of the whole weight.
+Graph with_offsets_for(const Graph& graph, const Names& wrt) {
+  std::vector<Tie> named;
+  for (const Name& name : wrt) {
+    if (const Tie* tie = find_tie(graph, name.text); tie && !tie->is_apart) named.push_back(*tie);
+  }
+  if (named.empty()) return graph;
+  Graph offset(graph.name());
+  Rewriter rewriter(graph, offset);
+  rewriter.declare_sources();
+  for (const Tie& tie : named) {
+    Value& weight = rewriter[find_param(graph, tie.original)->id];
+    weight = weight + across(tie, offset.param(tie.name, tie.shape, weight.dtype()), weight.shape());
+  }
+  rewriter.run();
+  rewriter.finish();
+  return offset;
 }
 
 void splice(const Graph& inner, Graph& outer) {
   Rewriter rewriter(inner, outer);
+  if (const Graph::Input* key = find_input(inner, kKeyInput))  // under vmap, one for each entry
+    rewriter[key->id] = random_bits(random_key(outer, "training/transform"), inner.type(key->id).shape);
+  for (const Tie& tie : ties_of(outer)) {
+    const Graph::Param* offset = tie.is_apart ? nullptr : find_param(inner, tie.name);
+    if (offset) rewriter[offset->id] = zeros(outer, inner.type(offset->id));
+  }
   rewriter.declare_sources();
   rewriter.run();
-  rewriter.finish();
+  for (const auto& [name, id] : inner.outputs()) outer.add_output(name, rewriter[id]);
+  for (const auto& [param, next] : inner.updates()) add_update(rewriter[param], rewriter[next]);
 }
 
 /// Takes the first axis off the mapped arguments, and gives its size.
@@ -79,13 +122,15 @@ int64_t unmap_arguments(Frame& frame, const Names& inputs) {
 Func Func::derive(const char* transform, std::function<Graph(const Graph&)> apply) const {
   return rebuilt(fmt::format("{}({})", transform, name()),
                  [base = state_->definition, apply = std::move(apply)](Graph& outer) {
-                   splice(apply(build_apart(*base, outer, inherited_frame(outer))), outer);
+                   const bool is_whole = mode_of(outer).statistics == Mode::Statistics::Now;
+                   const auto statistics = is_whole ? Mode::Statistics::Now : Mode::Statistics::Stored;
+                   splice(apply(build_apart(*base, outer, inherited_frame(outer), statistics)), outer);
                  });
 }
 
 Func Func::rebuilt(std::string name, std::function<void(Graph&)> builder) const {
   auto definition = std::make_shared<Definition>(std::move(name), std::move(builder));
-  return Func(std::make_shared<State>(State{std::move(definition), state_->weights}));
+  return Func(std::make_shared<State>(std::move(definition), state_->weights));
 }
 
 Func Func::with_outputs(std::vector<std::string> names) const {
@@ -109,7 +154,7 @@ Func Func::with_outputs(std::vector<std::string> names) const {
 
 Func Func::grad(const Names& wrt, const GradOptions& options) const {
   return derive("grad", [=](const Graph& graph) {
-    Graph gradient = grad_with_loss(graph, wrt, options);
+    Graph gradient = grad_with_loss(with_offsets_for(graph, wrt), wrt, options);
     const auto& outputs = gradient.outputs();
     state_of(gradient).frames[0].set_outputs({outputs.end() - std::ssize(wrt), outputs.end()});
     return gradient;
@@ -117,30 +162,40 @@ Func Func::grad(const Names& wrt, const GradOptions& options) const {
 }
 
 Func Func::value_and_grad(const Names& wrt, const GradOptions& options) const {
-  return derive("value_and_grad", [=](const Graph& graph) { return grad_with_loss(graph, wrt, options); });
+  return derive("value_and_grad",
+                [=](const Graph& graph) { return grad_with_loss(with_offsets_for(graph, wrt), wrt, options); });
 }
 
 Func Func::jvp(const Names& wrt) const {
-  return derive("jvp", [=](const Graph& graph) { return cotan::jvp(graph, wrt); });
+  return derive("jvp", [=](const Graph& graph) { return cotan::jvp(with_offsets_for(graph, wrt), wrt); });
 }
 
 Func Func::hvp(const Names& wrt, const GradOptions& options) const {
-  return derive("hvp", [=](const Graph& graph) { return cotan::hvp(graph, wrt, options); });
+  return derive("hvp", [=](const Graph& graph) { return cotan::hvp(with_offsets_for(graph, wrt), wrt, options); });
 }
 
 Func Func::jacobian(const Names& wrt, const GradOptions& options) const {
-  return derive("jacobian", [=](const Graph& graph) { return cotan::jacobian(graph, wrt, options); });
+  return derive("jacobian",
+                [=](const Graph& graph) { return cotan::jacobian(with_offsets_for(graph, wrt), wrt, options); });
 }
 
 Func Func::vmap(const Names& inputs) const {
   return rebuilt(fmt::format("vmap({})", name()), [base = state_->definition, inputs](Graph& outer) {
     Frame frame = inherited_frame(outer);
     const int64_t size = unmap_arguments(frame, inputs);
-    const Graph inner = build_apart(*base, outer, std::move(frame), [&](InputSpec& input) {
+    // Mapped inputs are rows of one batch, whose statistics span them all. Mapped parameters are models of their own.
+    const bool maps_rows = std::ranges::all_of(inputs, [&](const Name& name) { return is_fed(outer, name.text); });
+    const Mode::Statistics enclosing = mode_of(outer).statistics;
+    const bool starts_waiting = maps_rows && enclosing == Mode::Statistics::Now;
+    const Mode::Statistics statistics = starts_waiting ? Mode::Statistics::Later : enclosing;
+    const Graph inner = build_apart(*base, outer, std::move(frame), statistics, [&](InputSpec& input) {
       const auto is_this = [&](const Name& name) { return name.text == input.name; };
       if (std::any_of(inputs.begin(), inputs.end(), is_this)) input.shape.insert(input.shape.begin(), Dim(kMappedAxis));
     });
-    splice(cotan::vmap(inner, inputs, size), outer);
+    Names mapped = inputs;
+    if (is_training(inner)) mapped.emplace_back(kKeyInput);
+    const Graph whole = cotan::vmap(inner, mapped, size);
+    splice(starts_waiting && has_waiting_batch_norms(whole) ? complete_batch_norms(whole) : whole, outer);
   });
 }
 

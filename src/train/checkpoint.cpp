@@ -1,8 +1,6 @@
 // Checkpoints: safetensors files of all that a step writes, with the position and the run's identity as metadata.
-#include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "cotan/ops.h"
 #include "cotan/output_files.h"
 #include "formats/file.h"
 #include "ir/node.h"
@@ -17,8 +15,10 @@ using nlohmann::json;
 
 constexpr const char* kFormat = "cotan-checkpoint";
 constexpr const char* kVersion = "1";
+constexpr const char* kFirstRelease = "0.1";
 constexpr const char* kLoading = "loading a checkpoint";
 constexpr const char* kExamplePrefix = "training/example/";
+constexpr std::string_view kParamSubject = "model's parameter \"";
 constexpr int64_t kLargestExampleBytes = int64_t{1} << 36;  // more than any batch, so only damage can ask for it
 
 std::string describe(const Schedule& schedule) {
@@ -26,6 +26,8 @@ std::string describe(const Schedule& schedule) {
   return fmt::format("warm-up {}, decay {} over {} steps to {}", schedule.warmup_steps,
                      kDecays[static_cast<int>(schedule.decay)], schedule.decay_steps, schedule.decay_to);
 }
+
+std::string subject_of(const std::string& param) { return fmt::format("{}{}\"", kParamSubject, param); }
 
 /// The devices that shares were measured for.
 std::vector<std::string> devices_of(const Trainer::State& state) {
@@ -42,46 +44,6 @@ std::vector<double> shares_after_loading(const Trainer::State& state, const std:
   std::vector<double> shares = workers.at("shares");
   check_shares(shares, state.workers().size());
   return shares;
-}
-
-/// How the untrained model answers a made-up batch: the norm of its first output, and two projections of that. This
-/// tells apart models with equal weights, and unlike a hash of the graph it outlasts changes to the compiler.
-/// Empty if the model has no finite answer.
-std::vector<double> response_of(const Trainer::State& state, const BatchSignature& shapes) {
-  Feeds batch = shapes.example();
-  for (size_t i = 0; i < batch.size(); ++i) {
-    Tensor& tensor = batch[i].value.tensor;
-    if (shapes.entries[i].value || !is_float(tensor.dtype())) continue;
-    const Tensor ramp = Tensor::empty(tensor.shape());  // inside (0, 1), where nearly every function is defined
-    int64_t position = 0;
-    for (float& element : ramp.mutable_data<float>()) element = static_cast<float>(position++ * 37 % 101 + 1) / 103;
-    tensor = ramp.cast(tensor.dtype());
-  }
-  try {
-    BatchSignature signature(batch);
-    Graph graph = build_forward(state.model, batch, signature, state.options, false);
-    const Value y = cast(flatten(graph.value(graph.outputs().at(0).id)), DType::F32);
-    const Value angle = cast(fmod(graph.iota(y.shape()), 1009), DType::F32);
-    graph.set_outputs({stack({sqrt(sum(y * y)), sum(y * sin(angle)), sum(y * cos(angle))})});
-    std::erase_if(batch, [&](const Feed& feed) { return !graph.find(feed.name); });
-    const bool is_wide = state.options.policy == PrecisionPolicy::F64;
-    const Session session = is_wide ? state.session() : state.session().with_policy(PrecisionPolicy::AlwaysF32);
-    std::vector<double> response = session.compile(graph).run(batch)[0].to_vector<double>();
-    if (std::isfinite(response[0])) return response;
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::InvalidArgument) throw;
-  }
-  return {};
-}
-
-void require_same_response(const std::vector<double>& saved, const std::vector<double>& current) {
-  constexpr double kTolerance = 0.02;  // of the norm: another device may round a model in f16 otherwise
-  if (saved.size() != current.size()) return;
-  for (size_t i = 0; i < current.size(); ++i) {
-    require(
-        std::abs(saved[i] - current[i]) <= kTolerance * std::max(saved[0], current[0]),
-        "the model differs: with the same weights it computes something else, as with another activation or pooling");
-  }
 }
 
 json write_position(const Position& position) {
@@ -138,6 +100,10 @@ BatchSignature read_signature(const json& entries, const TensorFile& file) {
   return signature;
 }
 
+ModelProbe probe_of(const Trainer::State& state, BatchSignature batch) {
+  return {state.model_for_run(), std::move(batch), state.options, state.session()};
+}
+
 TensorFile to_checkpoint(const Trainer::State& state) {
   require(state.survey.has_value(), "there is nothing to save in a checkpoint before the first batch");
   TensorFile file;
@@ -145,53 +111,144 @@ TensorFile to_checkpoint(const Trainer::State& state) {
   for (const auto& [name, value] : file.tensors) {
     if (!name.starts_with("training/")) require_still_finite(name, value, state.survey->original(name));
   }
-  if (!state.survey->response) state.survey->response = response_of(state, state.survey->signature);
+  if (!state.survey->graph) state.survey->graph = identify_graph(probe_of(state, state.survey->signature));
+  const auto& [hash, library, responses] = *state.survey->graph;
   // Names from a model need not be UTF-8, and JSON must be.
   const auto text = [](const json& value) { return value.dump(-1, ' ', false, json::error_handler_t::replace); };
   file.metadata = {{"format", kFormat},
                    {"version", kVersion},
                    {"settings", text(state.settings())},
                    {"model", text(identity_of(*state.survey))},
-                   {"response", text(*state.survey->response)},
+                   {"response", text(responses[0])},
+                   {"graph", text({{"hash", hash}, {"library", library}, {"responses", responses}})},
                    {"batch", text(write_signature(state.survey->signature, file))},
                    {"position", text(write_position(state.position))}};
+  if (state.pinned) file.metadata["begun_by"] = kFirstRelease;
   if (!state.shares.empty())
     file.metadata["workers"] = text({{"devices", devices_of(state)}, {"shares", state.shares}});
   return file;
 }
 
-void check_and_load(Trainer::State& state, TensorFile& file, const Identity* data) {
-  if (file.metadata["format"] != kFormat) fail(ErrorKind::BadFile, "it is not a cotan checkpoint");
-  if (file.metadata["version"] != kVersion) {
-    fail(ErrorKind::BadFile, "its format has version {}, and this cotan reads {}", file.metadata["version"], kVersion);
+/// A checkpoint's metadata. One that cotan 0.1 wrote has no graph.
+struct Saved {
+  explicit Saved(TensorFile& file) {
+    if (file.metadata["format"] != kFormat) fail(ErrorKind::BadFile, "it is not a cotan checkpoint");
+    if (file.metadata["version"] != kVersion) {
+      fail(ErrorKind::BadFile, "its format has version {}, and this cotan reads {}", file.metadata["version"],
+           kVersion);
+    }
+    const auto field = [&](const char* key) { return json::parse(file.metadata[key]); };
+    settings = field("settings").get<Identity>();
+    params = field("model").get<Identity>();
+    position = read_position(field("position"));
+    batch = read_signature(field("batch"), file);
+    if (file.metadata.contains("graph")) {
+      const json fields = field("graph");
+      graph = {fields.at("hash"), fields.at("library"), fields.at("responses")};
+    } else {
+      graph.responses = {field("response").get<Response>()};
+    }
+    if (is_from_first_release() || file.metadata["begun_by"] == kFirstRelease) pinned = pinned_params(file);
   }
-  const auto field = [&](const char* key) { return json::parse(file.metadata[key]); };
-  require_same(field("settings").get<Identity>(), state.settings(), "it");
-  Position position = read_position(field("position"));
-  if (data && position.run) require_same(position.run->data, *data, "it");
-  if (!state.survey) {
-    const Feeds example = read_signature(field("batch"), file).example();
-    try {
-      BatchSignature signature(example);
-      state.build(example, signature, Phase::Update);
-    } catch (const Error& error) {
-      fail(error.kind(), "its batches do not suit this model: {}", error.what());
+
+  bool is_from_first_release() const { return graph.hash.empty(); }
+
+  PinnedParams pinned_params(const TensorFile& file) const {
+    PinnedParams found;
+    for (const auto& [subject, hash] : params) {
+      if (subject.size() <= kParamSubject.size()) fail(ErrorKind::BadFile, "its list of parameters is damaged");
+      const std::string name = subject.substr(kParamSubject.size(), subject.size() - kParamSubject.size() - 1);
+      found.all.insert(name);
+      if (file.tensors.contains(name) || file.tensors.contains(name + kLoraA)) found.changed.insert(name);
+    }
+    return found;
+  }
+
+  Identity settings, params;
+  Position position;
+  BatchSignature batch;
+  GraphIdentity graph;
+  std::optional<PinnedParams> pinned;
+};
+
+/// A program that was not changed since cotan 0.1 may ask for the same run in other words today.
+void allow_for_new_defaults(Saved& saved, const Trainer::State& state, const Identity* data) {
+  struct Rates {
+    std::string_view optimizer;
+    double then, now;
+  };
+  constexpr Rates kRates[] = {
+      {"adam(", 1e-3, 1e-4}, {"adamw(", 1e-3, 1e-4}, {"muon(", 1e-3, 1e-4}, {"lion(", 1e-4, 1e-5}};
+  std::string& rate = saved.settings["learning rate"];  // the run goes on at that of its position
+  for (const auto& [optimizer, then, now] : kRates) {
+    if (state.optimizer.name.starts_with(optimizer) && state.optimizer.lr == now && rate == fmt::format("{}", then))
+      rate = fmt::format("{}", now);
+  }
+  constexpr const char* kLabels = "data \"labels\"";  // which the command did not read for next-token
+  if (data && data->contains(kLabels) && saved.position.run)
+    saved.position.run->data.emplace(kLabels, data->at(kLabels));
+}
+
+void survey_with(Trainer::State& state, const BatchSignature& batch) {
+  const Feeds example = batch.example();
+  try {
+    BatchSignature signature(example);
+    state.build(example, signature, Phase::Update);
+  } catch (const Error& error) {
+    fail(error.kind(), "its batches do not suit this model: {}", error.what());
+  }
+}
+
+void require_same_model(const Saved& saved, const TensorFile& file, const Trainer::State& state) {
+  Identity params = saved.params;
+  const Identity own = identity_of(*state.survey);
+  // What such a run never changed may be a constant today. The response covers its values.
+  if (saved.pinned) {
+    for (const std::string& name : saved.pinned->all) {
+      if (!saved.pinned->changed.contains(name) && !own.contains(subject_of(name))) params.erase(subject_of(name));
     }
   }
-  require_same(field("model").get<Identity>(), identity_of(*state.survey), "it");
-  require_same_response(field("response"), response_of(state, read_signature(field("batch"), file)));
+  require_same(params, own, "it");
+  require_same_graph(saved.graph, probe_of(state, saved.batch));
   for (const auto& [name, type] : state.variables) {
-    const auto saved = file.tensors.find(name);
-    if (saved == file.tensors.end()) fail(ErrorKind::BadFile, "it lacks \"{}\"", name);
-    if (saved->second.type() != type)
-      fail(ErrorKind::BadFile, "its \"{}\" is {}, not {}", name, saved->second.type(), type);
+    const auto tensor = file.tensors.find(name);
+    if (tensor == file.tensors.end()) fail(ErrorKind::BadFile, "it lacks \"{}\"", name);
+    if (tensor->second.type() != type)
+      fail(ErrorKind::BadFile, "its \"{}\" is {}, not {}", name, tensor->second.type(), type);
   }
+}
+
+/// The same on a trainer of its own, for a checkpoint that would change which parameters `state` has.
+void require_same_model_apart(const Saved& saved, const TensorFile& file, const Trainer::State& state) {
+  TrainerOptions alone = state.options;
+  alone.device = state.session().device();
+  alone.devices = {};
+  alone.shares = {};
+  alone.across_ranks = false;
+  Trainer::State trial(state.model, state.loss, state.optimizer, alone);
+  trial.pinned = saved.pinned;
+  survey_with(trial, saved.batch);
+  require_same_model(saved, file, trial);
+}
+
+void check_and_load(Trainer::State& state, TensorFile& file, const Identity* data) {
+  Saved saved(file);
+  Position& position = saved.position;
+  if (saved.is_from_first_release()) allow_for_new_defaults(saved, state, data);
+  require_same(saved.settings, state.settings(), "it");
+  if (data && position.run) require_same(position.run->data, *data, "it");
+  const bool keeps_params = state.survey && state.pinned == saved.pinned;
+  keeps_params ? require_same_model(saved, file, state) : require_same_model_apart(saved, file, state);
   std::vector<double> shares = shares_after_loading(state, file.metadata["workers"]);
 
   if (data && state.position.batches > 0 && state.position.batches >= position.batches) {
     std::optional<Run>& own = state.position.run;
     if (!own || own->data != *data) own = std::move(position.run);
     return;
+  }
+  if (!keeps_params) {
+    state.start_over(std::move(saved.pinned));
+    survey_with(state, saved.batch);
   }
   for (const auto& [name, tensor] : file.tensors) {
     // A view would keep the whole file in memory.
@@ -234,7 +291,7 @@ Identity Trainer::State::settings() const {
 Identity identity_of(const Survey& survey) {
   Identity identity;
   for (const auto& [name, value] : survey.params) {
-    identity["model's parameter \"" + name + "\""] = fingerprint(value.to(Device::Cpu));
+    identity[subject_of(name)] = fingerprint(value.to(Device::Cpu));
   }
   return identity;
 }

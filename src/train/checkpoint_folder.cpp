@@ -20,6 +20,16 @@ void warn(const FitOptions& options, const std::string& message) {
   write_without_signals(STDERR_FILENO, bytes_of("cotan: " + message + "\n"));
 }
 
+bool is_rescued_by_checkpoint(Trainer::State& state, const FitOptions& options) {
+  if (state.survey || options.checkpoint.empty()) return false;
+  try {
+    state.restore(options.checkpoint / kCheckpointFile, nullptr);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 CheckpointFolder::CheckpointFolder(const Trainer& trainer, Trainer::State& state, const FitOptions& options)
     : trainer_(trainer), state_(state), options_(options) {
   if (options.checkpoint.empty()) return;

@@ -10,6 +10,10 @@ namespace cotan {
 /// Tells the listener, or else standard error.
 void warn(const FitOptions& options, const std::string& message);
 
+/// A run that cotan 0.1 began may train what no new run would, so that only its checkpoint makes a step possible.
+/// For a trainer whose first step could not be built, this loads the folder's, and tells whether that worked.
+bool is_rescued_by_checkpoint(Trainer::State& state, const FitOptions& options);
+
 /// The folder is rank 0's, and all ranks make these calls together. Without a folder they do nothing.
 class CheckpointFolder {
  public:

@@ -141,6 +141,15 @@ Rows batch_at(const Dataset& dataset, int64_t first, int64_t size) {
           [&dataset, first](int64_t begin, int64_t end) { return dataset.batch(first + begin, first + end); }};
 }
 
+const Replica::Compiled& prepare_step(Trainer::State& state, const Rows& batch, const FitOptions& options) {
+  try {
+    return state.prepare(batch);
+  } catch (const Error&) {
+    if (!is_rescued_by_checkpoint(state, options)) throw;
+  }
+  return state.prepare(batch);
+}
+
 Feeds columns_of(const Dataset& dataset) {
   Feeds columns;
   for (const Dataset::Column& column : dataset.columns()) columns.push_back({column.name, column.tensor});
@@ -190,7 +199,7 @@ bool Trainer::fit(const Feeds& data, const FitOptions& options) {
   job.agree(kFitting, identity);
   job.agree(kFitting, {{"number of epochs", std::to_string(options.epochs)},
                        {"checkpoint folder", options.checkpoint.empty() ? "none" : "one"}});
-  state.review_targets(state.prepare(batch_at(dataset, 0, options.batch)), columns_of(dataset),
+  state.review_targets(prepare_step(state, batch_at(dataset, 0, options.batch), options), columns_of(dataset),
                        TargetReview::Everything);
   if (options.epochs == 0) return true;
 

@@ -3,9 +3,9 @@
 #include "ir/graph_state.h"
 #include "ir/same_data.h"
 #include "ops/building.h"
+#include "ops/open_sizes.h"
 #include "ops/rewrite.h"
 #include "train/lora.h"
-#include "train/mode.h"
 #include "transforms/passes.h"
 
 namespace cotan {
@@ -65,11 +65,7 @@ void refuse_raw_pixels(const std::vector<InputSpec>& inputs, const Feeds& batch)
   }
 }
 
-Graph call_model(const Func& model, Graph graph, const TrainerOptions& options, bool training, bool is_partial) {
-  if (training) {
-    const Value key = graph.input(kKeyInput, {2}, DType::U32);
-    mode_of(graph) = {.key = key.id(), .update_statistics = options.update_statistics, .is_partial = is_partial};
-  }
+Graph call_model(const Func& model, Graph graph, const TrainerOptions& options) {
   graph.set_outputs(model.call(graph));
   if (options.lora.rank > 0) refuse_integer_weights(graph);
   return graph;
@@ -134,6 +130,14 @@ bool BatchSignature::matches(const Feeds& batch) const {
          });
 }
 
+bool BatchSignature::is_lone_row_beside(const BatchSignature& other) const {
+  const auto rows = [](const Entry& entry) { return entry.type.shape.rank() > 0 ? entry.type.shape[0] : 0; };
+  return std::ranges::any_of(entries, [&](const Entry& entry) {
+    const auto same = std::ranges::find(other.entries, entry.name, &Entry::name);
+    return rows(entry) == 1 && same != other.entries.end() && rows(*same) > 1;
+  });
+}
+
 Feeds BatchSignature::example() const {
   Feeds batch;
   for (const Entry& entry : entries) {
@@ -160,7 +164,8 @@ Graph build_forward(const Func& model, const Feeds& batch, BatchSignature& signa
   Graph graph(model.name());
   show_batch(graph, batch, signature);
   const std::optional<Partition> cut = partition(inputs, batch);
-  if (!cut) return in_form(call_model(model, std::move(graph), options, training, false));
+  if (training) begin_training(graph, options, cut ? Mode::Statistics::Later : Mode::Statistics::Now);
+  if (!cut) return in_form(call_model(model, std::move(graph), options));
 
   Names mapped;
   if (training) mapped.emplace_back(kKeyInput);
@@ -174,7 +179,7 @@ Graph build_forward(const Func& model, const Feeds& batch, BatchSignature& signa
            name, cut->part_rows);
     };
   }
-  const Graph part = in_form(call_model(model, std::move(graph), options, training, true));
+  const Graph part = in_form(call_model(model, std::move(graph), options));
   require(cut->rows % cut->part_rows == 0 || !has_waiting_batch_norms(part),
           "the model takes {} rows and uses their statistics, so a batch must be a multiple of that, not {}",
           cut->part_rows, cut->rows);
@@ -182,13 +187,19 @@ Graph build_forward(const Func& model, const Feeds& batch, BatchSignature& signa
   return form == Form::AsBuilt ? std::move(whole) : simplify(whole);
 }
 
-Func for_loss(const Func& model, LossKind loss) {
-  return {model.name(), [model, loss](Graph& graph) {
-            mode_of(graph).loss = loss;
+Func wrapped(const Func& model, std::function<void(Mode&)> prepare, std::function<void(Graph&)> inspect) {
+  return {model.name(), [model, prepare = std::move(prepare), inspect = std::move(inspect)](Graph& graph) {
+            if (prepare) prepare(mode_of(graph));
             model.call(graph);
-            Frame& frame = state_of(graph).frames.back();
-            frame.set_outputs(frame.returned);
+            std::vector<Frame>& frames = state_of(graph).frames;
+            frames.back().set_outputs(frames.back().returned);
+            if (inspect && !frames.front().is_probe) inspect(graph);
+            state_of(graph).annotations.emplace_back(SizeFreeWrapper{});
           }};
+}
+
+Func for_loss(const Func& model, LossKind loss) {
+  return wrapped(model, [loss](Mode& mode) { mode.loss = loss; });
 }
 
 }  // namespace cotan

@@ -1,7 +1,7 @@
 // The model's part of a step: its graph for one signature of batch, at any number of rows.
 #pragma once
 
-#include "cotan/trainer.h"
+#include "train/mode.h"
 
 namespace cotan {
 
@@ -18,6 +18,8 @@ struct BatchSignature {
   BatchSignature() = default;
   explicit BatchSignature(const Feeds& batch);
   bool matches(const Feeds& batch) const;
+  /// Whether this batch has one row, and the other several.
+  bool is_lone_row_beside(const BatchSignature& other) const;
   /// A batch that matches, of zeros where the values do not matter.
   Feeds example() const;
 };
@@ -25,14 +27,15 @@ struct BatchSignature {
 /// Lets builders on `graph` see the batch, as they would in a `Func`. The values that they read join `signature`.
 void show_batch(Graph& graph, const Feeds& batch, BatchSignature& signature);
 
-/// The input through which a step gets its random key.
-inline constexpr const char* kKeyInput = "training/key";
-
 enum class Form { Raised, AsBuilt };
 
 /// The model's graph, whose updates are those of its running statistics.
 Graph build_forward(const Func& model, const Feeds& batch, BatchSignature& signature, const TrainerOptions& options,
                     bool training, Form form = Form::Raised);
+
+/// The model, whose builder first lets `prepare` change the mode, and then shows `inspect` what it has built, unless
+/// that was only to learn its inputs. Either may be null.
+Func wrapped(const Func& model, std::function<void(Mode&)> prepare, std::function<void(Graph&)> inspect = nullptr);
 
 /// The model, with any new head ending in the activation that such a loss needs.
 Func for_loss(const Func& model, LossKind loss);

@@ -1,30 +1,13 @@
-// How a Trainer tells a builder that it is training, and what the builder's layers leave for it in return.
+// How a Trainer tells a builder that it is training, and the seeds that its randomness comes from.
 #pragma once
 
-#include <map>
-#include <string_view>
-
-#include "cotan/layers.h"
-#include "cotan/losses.h"
+#include "cotan/trainer.h"
+#include "transforms/training_mode.h"
 
 namespace cotan {
 
-/// An annotation on the graph that a model is being built in.
-struct Mode {
-  std::optional<ValueId> key;  ///< Only in training.
-  bool update_statistics = false;
-  /// The graph holds one part of the batch and will be mapped over all, so batch statistics have to wait.
-  bool is_partial = false;
-  std::map<std::string, int64_t> key_requests;
-  LossKind loss = LossKind::Other;  ///< What the model is trained for, in evaluation too.
-};
-
-/// The graph's mode, which is evaluation until it is changed.
-Mode& mode_of(Graph& graph);
-
-/// In a graph that was built with `is_partial` and then mapped, fills in the batch norms that had to wait.
-Graph complete_batch_norms(const Graph& mapped);
-bool has_waiting_batch_norms(const Graph& graph);
+/// Puts `graph` into training, and declares the input for its key. `options` must outlive the build.
+void begin_training(Graph& graph, const TrainerOptions& options, Mode::Statistics statistics);
 
 /// A seed that depends on both arguments, and is the same in every release.
 uint64_t derive_seed(uint64_t seed, std::string_view purpose);

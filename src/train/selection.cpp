@@ -1,3 +1,4 @@
+// Matches patterns against parameters, and decides what becomes of each.
 #include "train/selection.h"
 
 #include "ir/node.h"
@@ -31,6 +32,12 @@ bool glob_matches(std::string_view pattern, std::string_view text) {
 bool is_candidate(const Graph::Param& param, const Patterns& train_only) {
   if (std::find(train_only.begin(), train_only.end(), param.name) != train_only.end()) return true;
   return param.trainable && (train_only.empty() || matches(train_only, param));
+}
+
+/// The parameter that a value is, perhaps in another type or shape. Null if there is none.
+const Graph::Param* param_behind(Value value) {
+  while (value && value.node().operands.size() == 1) value = value.graph().value(value.node().operands[0]);
+  return value && value.node().kind == OpKind::Parameter ? find_param(value.graph(), value.node().name) : nullptr;
 }
 
 }  // namespace
@@ -68,7 +75,11 @@ void check_patterns(const Graph& model, const TrainerOptions& options) {
   require_matches(options.freeze, params, "freeze");
   require_matches(options.unfreeze, params, "unfreeze");
   for (const std::string& pattern : options.train_only) {
-    require(std::any_of(params.begin(), params.end(), [&](const auto& p) { return is_candidate(p, {pattern}); }),
+    const auto can_change = [&](const Graph::Param& param) {
+      return is_candidate(param, {pattern}) ||
+             (state_of(model).updated.contains(param.id) && matches({pattern}, param));
+    };
+    require(std::ranges::any_of(params, can_change),
             "the train-only pattern \"{}\" matches only parameters that are not trainable; unfreeze overrules that",
             pattern);
   }
@@ -85,6 +96,33 @@ Treatment treatment_of(const Graph::Param& param, const TrainerOptions& options)
   }
   if (matches(options.freeze, param) || !is_candidate(param, options.train_only)) return Treatment::Frozen;
   return options.lora.rank > 0 ? Treatment::Adapted : Treatment::Trained;
+}
+
+std::string reason_to_leave_out(const Graph::Param& param, const Graph& model, const TrainerOptions& options) {
+  if (state_of(model).updated.contains(param.id)) return "statistics that follow the batches";
+  switch (treatment_of(param, options)) {
+    case Treatment::Trained: return "the loss does not depend on it";
+    case Treatment::Adapted: return "LoRA trains updates of unshared matmul weights instead";
+    case Treatment::Frozen: break;
+  }
+  if (!param.trainable) return param.note.empty() ? "marked as not trainable" : param.note;
+  return matches(options.freeze, param) ? "matches a freeze pattern" : "matches no train-only pattern";
+}
+
+bool is_frozen(const RunningNorm& norm, const TrainerOptions& options) {
+  bool has_weights = false, is_chosen = false;
+  for (const Graph::Param* weights : {param_behind(norm.gamma), param_behind(norm.beta)}) {
+    if (!weights) continue;
+    if (matches(options.unfreeze, *weights)) return false;
+    has_weights |= weights->trainable;
+    is_chosen |= treatment_of(*weights, options) != Treatment::Frozen;
+  }
+  for (const Graph::Param* statistic : {param_behind(norm.mean), param_behind(norm.variance)}) {
+    if (!statistic) continue;
+    if (matches(options.freeze, *statistic)) return true;
+    is_chosen |= options.train_only.empty() ? !has_weights : matches(options.train_only, *statistic);
+  }
+  return !is_chosen;
 }
 
 }  // namespace cotan

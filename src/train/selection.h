@@ -3,6 +3,7 @@
 
 #include "cotan/trainer.h"
 #include "ir/graph_state.h"
+#include "transforms/training_mode.h"
 
 namespace cotan {
 
@@ -20,5 +21,11 @@ void check_patterns(const Graph& model, const TrainerOptions& options);
 enum class Treatment { Frozen, Trained, Adapted };
 /// `Adapted` is for LoRA, if the parameter turns out to be a weight that it can adapt.
 Treatment treatment_of(const Graph::Param& param, const TrainerOptions& options);
+
+/// Why the optimizer does not update the parameter, should that be so. `model` tells whether a layer does.
+std::string reason_to_leave_out(const Graph::Param& param, const Graph& model, const TrainerOptions& options);
+
+/// Whether the patterns leave a batch norm alone: none of its weights is chosen, or its statistics are frozen by name.
+bool is_frozen(const RunningNorm& norm, const TrainerOptions& options);
 
 }  // namespace cotan

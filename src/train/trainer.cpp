@@ -42,15 +42,29 @@ TrainerOptions checked(TrainerOptions options) {
   return options;
 }
 
-Survey survey_of(const Graph& model, const TrainerOptions& options) {
-  check_patterns(model, options);
-  Survey survey;
+/// Completes what the model's builder has told.
+void finish_survey(Survey& survey, const Graph& model, const TrainerOptions& options) {
   for (const Graph::Param& param : model.params()) {
     if (param.value) survey.params[param.name] = param.value;
     survey.has_new_head |= param.note == kNewHeadNote;
+    survey.reasons[param.name] = reason_to_leave_out(param, model, options);
   }
   if (options.lora.rank > 0) survey.adapters = choose_adapters(model, options);
-  return survey;
+  for (const Adapter& adapter : survey.adapters) survey.reasons.erase(adapter.weight.name);
+}
+
+/// The model will tie again what this run has apart, and part what it has tied, unless it is given both sides.
+void add_other_sides(Feeds& weights, const Survey& survey, bool is_pinned) {
+  const auto find = [&](const std::string& name) { return std::ranges::find(weights, name, &Feed::name); };
+  const auto has = [&](const std::string& name) { return find(name) != weights.end(); };
+  for (const Tie& tie : survey.ties) {
+    if (has(tie.name) && !has(tie.original)) weights.push_back({tie.original, survey.original(tie.original)});
+  }
+  for (const Tie& tie : survey.ties) {
+    if (!has(tie.original) || has(tie.name) || !(tie.is_apart || is_pinned)) continue;
+    const Tensor value = tie.is_apart ? survey.original(tie.name) : find(tie.original)->value.tensor;
+    weights.push_back({tie.name, value});
+  }
 }
 
 void evict(std::list<Replica::Compiled>& compiled) {
@@ -98,11 +112,49 @@ const std::vector<InputSpec>& Trainer::State::inputs() {
   return *inputs_;
 }
 
+Func Trainer::State::model_for_run() const {
+  return wrapped(
+      model,
+      [this](Mode& mode) {
+        mode.loss = loss.kind;
+        mode.pinned = pinned ? &*pinned : nullptr;
+      },
+      [this](Graph& graph) {
+        if (!pinned) return;
+        // The checkpoint lists what changes, and not whether a layer or the optimizer changes it.
+        for (Graph::Param& param : state_of(graph).params)
+          param.trainable &= !state_of(graph).updated.contains(param.id);
+      });
+}
+
+void Trainer::State::start_over(std::optional<PinnedParams> params) {
+  pinned = std::move(params);
+  survey.reset();
+  variables.clear();
+  trained.clear();
+  const Tensor shifts = store().get(kShiftParam);  // the data has settled that, and not the training
+  std::deque<Replica> fresh;
+  for (const Replica& replica : replicas) {
+    fresh.emplace_back(replica.session);
+    if (shifts) fresh.back().store.set(kShiftParam, shifts);
+  }
+  replicas = std::move(fresh);
+}
+
 Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase phase,
                             const Cooperation* cooperation) {
   const bool training = phase != Phase::Evaluate;
-  Graph graph = build_forward(for_loss(model, loss.kind), batch, signature, options, training);
-  std::optional<Survey> first = training && !survey ? std::optional(survey_of(graph, options)) : std::nullopt;
+  std::optional<Survey> first = training && !survey ? std::optional(Survey()) : std::nullopt;
+  const auto prepare = [&](Mode& mode) {
+    mode.is_lone_row = survey && signature.is_lone_row_beside(survey->signature);
+    mode.constants = first ? &first->reasons : nullptr;
+  };
+  const auto note_ties = [&](const Graph& built) {
+    if (first) first->ties.assign(ties_of(built).begin(), ties_of(built).end());
+  };
+  Graph graph = build_forward(wrapped(model_for_run(), prepare, note_ties), batch, signature, options, training);
+  if (first && !pinned) check_patterns(graph, options);
+  if (first) finish_survey(*first, graph, options);
   if (const auto& known = first ? first : survey; known && !known->adapters.empty()) {
     graph = insert_adapters(graph, known->adapters, options);
   }
@@ -266,6 +318,7 @@ Feeds Trainer::weights() const {
                                                           state.store().get(adapter.b_name()), state.options)});
   }
   for (const auto& [name, value] : weights) require_still_finite(name, value.tensor, state.survey->original(name));
+  add_other_sides(weights, *state.survey, state.pinned.has_value());
   return weights;
 }
 
@@ -278,6 +331,15 @@ std::vector<TrainedParam> Trainer::trained() const {
   std::vector<TrainedParam> params;
   for (const auto& [name, param] : state_->trained) params.push_back(param);
   return params;
+}
+
+std::vector<LeftOut> Trainer::left_out() const {
+  if (!state_->survey) return {};
+  std::vector<LeftOut> rest;
+  for (const auto& [name, reason] : state_->survey->reasons) {
+    if (!state_->trained.contains(name)) rest.push_back({name, reason});
+  }
+  return rest;
 }
 
 Device Trainer::device() const { return state_->session().device(); }

@@ -4,11 +4,13 @@
 #include <list>
 
 #include "formats/file.h"
+#include "ir/ties.h"
 #include "runtime/group.h"
 #include "runtime/sharding.h"
 #include "runtime/worker_program.h"
 #include "train/forward.h"
 #include "train/lora.h"
+#include "train/model_identity.h"
 #include "train/step.h"
 #include "train/targets.h"
 
@@ -21,7 +23,9 @@ struct Survey {
   std::vector<Adapter> adapters;
   FirstUses first_uses;
   bool has_new_head = false;
-  mutable std::optional<std::vector<double>> response;  ///< To a made-up batch. The first checkpoint computes it.
+  std::vector<Tie> ties;
+  std::map<std::string, std::string> reasons;  ///< For each parameter and named constant: why it is left out, if it is.
+  mutable std::optional<GraphIdentity> graph;  ///< The first checkpoint computes it.
 
   /// Null for what is not the model's own, such as an adapter.
   Tensor original(const std::string& name) const { return params.contains(name) ? params.at(name) : Tensor(); }
@@ -105,6 +109,8 @@ struct Assignment {
 struct [[gnu::visibility("hidden")]] Trainer::State {
   State(Func model, Loss loss, Optimizer optimizer, TrainerOptions options);
 
+  /// The model, as this run builds it.
+  Func model_for_run() const;
   /// The step's graph. The first one settles `survey`, and each adds to `variables` and `trained`.
   Graph build(const Feeds& batch, BatchSignature& signature, Phase phase, const Cooperation* cooperation = nullptr);
   const Replica::Compiled& program_for(size_t replica, const Feeds& batch, Phase phase, int64_t whole_rows = 0,
@@ -137,6 +143,8 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
   /// trainer has already passed gives only the run's place.
   void restore(const std::filesystem::path& path, const Identity* data);
   Identity settings() const;
+  /// Forgets all that was built and trained, to go on with other parameters.
+  void start_over(std::optional<PinnedParams> params);
 
   const std::vector<InputSpec>& inputs();
   const Session& session() const { return replicas.front().session; }
@@ -156,6 +164,7 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
   std::map<std::string, TensorType> variables;
   std::map<std::string, TrainedParam> trained;
   std::optional<Survey> survey;
+  std::optional<PinnedParams> pinned;
   Position position;
   OwnCheckpoint own_checkpoint;
   std::optional<Run> finished_run;  ///< Of the last `fit` with a folder, which more epochs can continue.

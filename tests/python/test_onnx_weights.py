@@ -100,16 +100,14 @@ def test_a_linear_model_is_not_mistaken_for_standardising(parameters):
     }
 
 
-def test_tied_copies_and_merged_vectors_are_flagged(parameters):
+def test_a_tied_copy_is_an_alias_and_a_merged_vector_a_parameter(parameters):
     body = """e = Gather(words, ids) copy = Identity(gain) a = LayerNormalization(e, gain) h = MatMul(a, other)
               b = LayerNormalization(h, copy) y = MatMul(b, head)"""
     stored = {"words": normal(9, 4), "head": normal(9, 4).T.copy(), "other": normal(4, 4), "gain": np.ones(4, "f")}
     found = parameters(make_model(body, "int64[n] ids", stored=stored))
-    assert trainable(found) == stored.keys()
-    assert 'tied copy of "words"' in found["head"]["note"]
-    assert "merged" in found["gain"]["note"]
-    assert "copy" in found["gain"]["aliases"]
-    assert found["other"]["note"] == ""
+    assert trainable(found) == found.keys() == {"words", "other", "gain", "copy"}
+    assert (found["words"]["note"], found["words"]["aliases"]) == ('tied to "head"', ["head"])
+    assert found["other"]["note"] == found["gain"]["note"] == ""
 
 
 def test_a_weight_is_known_by_its_node_and_its_module(parameters):

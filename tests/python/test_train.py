@@ -323,9 +323,9 @@ def test_classes_on_the_channel_axis_are_found(train, ending, size, one_hot):
 
 def test_statistics_that_share_a_tensor_with_weights_are_not_updated(train):
     text = (
-        "fresh (float[N, 6] x) => (float[N, 6] logits) { z = MatMul(x, w) logits = BatchNormalization(z, g, b, b, g) }"
+        "shared (float[N, 6] x) => (float[N, 6] logits) { z = MatMul(x, w) logits = BatchNormalization(z, g, b, b, g) }"
     )
-    write_model(text, {"w": normal(6, 6), "g": np.ones(6, np.float32), "b": np.zeros(6, np.float32)})
+    write_model(text, {"w": normal(6, 6), "g": np.exp(normal(6)), "b": normal(6)})
     assert "share a tensor" in train("--target y --update-statistics", status=1).stderr
 
 

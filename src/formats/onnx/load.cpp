@@ -48,6 +48,7 @@ Func open(const std::string& origin, const onnx::ModelFile& file, const OnnxOpti
   try {
     source->file = read(file);
     onnx::sort_nodes(source->file);
+    onnx::separate_weights(*source);
     onnx::name_parameters(source->file.graph);
     source->graph = onnx::inline_functions(source->file);
     onnx::check_support(source->graph);

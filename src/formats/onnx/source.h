@@ -6,6 +6,7 @@
 
 #include "cotan/graph.h"
 #include "formats/onnx/model.h"
+#include "ir/ties.h"
 
 namespace cotan::onnx {
 
@@ -28,13 +29,29 @@ class AcceptedShapes {
   mutable Shapes shapes_;
 };
 
+/// A parameter that the exporter had merged into `original`, and that has a tensor of its own again.
+struct Separation {
+  std::string name, original;
+  std::optional<NodeDef> identity;  ///< The node that stood for it. Without one, its readers read the original.
+  size_t place = 0;                 ///< Of that node in the graph.
+};
+
+/// A weight that the file stores a second time.
+struct TiedCopy {
+  Tie tie;
+  ParamOptions options;
+};
+
 /// Shared by every signature and thread. But for `accepted`, it never changes once it is opened.
 struct Source {
   std::string origin;  ///< The path, for errors.
-  Model file;
-  GraphDef graph;  ///< The file's graph, with its functions inlined.
+  Model file;          ///< With a tensor for each of `separations`.
+  GraphDef graph;      ///< The file's graph, with its functions inlined.
   std::unordered_map<std::string, ParamOptions> parameters;
-  std::vector<const StoredTensor*> weights;  ///< The tensors of `graph` that are parameters.
+  std::vector<const StoredTensor*> weights;  ///< The tensors of `graph` that are parameters, or tied to one.
+  std::vector<TiedCopy> tied;                ///< These are not in `parameters`.
+  std::vector<Separation> separations;
+  std::map<std::string, std::string> constants;  ///< Those that have names of their own, each with why it is one.
   AcceptedShapes accepted;
 };
 

@@ -5,6 +5,7 @@
 #include "formats/onnx/export/alignment.h"
 #include "formats/onnx/export/header.h"
 #include "formats/onnx/export/standard_ops.h"
+#include "formats/onnx/import/sharing.h"
 #include "formats/onnx/untrained.h"
 #include "ir/graph_state.h"
 
@@ -303,8 +304,12 @@ class Exporter {
 
 Draft write_draft(const std::vector<Graph>& graphs, const Interface& interface) {
   require_same_outline(graphs);
-  if (std::ranges::all_of(graphs, is_whole_import))
-    return {with_new_weights(*records_of(graphs[0])[0]->source, graphs[0])};
+  if (std::ranges::all_of(graphs, is_whole_import)) {
+    const Source& source = *records_of(graphs[0])[0]->source;
+    Model model = with_new_weights(source, graphs[0]);
+    merge_again(model, source.separations);
+    return {std::move(model)};
+  }
   return Exporter(graphs, interface).run();
 }
 

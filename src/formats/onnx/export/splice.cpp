@@ -10,7 +10,12 @@ namespace cotan::onnx {
 Model with_new_weights(const Source& source, const Graph& graph) {
   Model model = source.file;
   for_each_stored(model.graph, [&](const std::string&, StoredTensor& tensor) {
-    if (source.parameters.contains(tensor.parameter)) tensor.value = find_param(graph, tensor.parameter)->value;
+    const Tie* tie = find_tie(graph, tensor.parameter);
+    if (source.parameters.contains(tensor.parameter) || (tie && tie->is_apart)) {
+      tensor.value = find_param(graph, tensor.parameter)->value;
+    } else if (tie) {
+      tensor.value = across(*tie, find_param(graph, tie->original)->value, tie->shape);
+    }
   });
   return model;
 }

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "formats/onnx/import/straight_through.h"
+#include "formats/onnx/import/weights.h"
 #include "ir/graph_state.h"
 
 namespace cotan::onnx {
@@ -73,8 +74,7 @@ void build_in(Scope& scope, const std::shared_ptr<const Source>& source) {
   Graph& graph = scope.graph();
   ImportRecord record{source, static_cast<uint32_t>(graph.nodes().size())};
   declare_inputs(scope);
-  // Every signature has all the parameters, whichever branches it takes.
-  for (const StoredTensor* tensor : source->weights) scope.stored(*tensor);
+  scope.declare_weights();  // every signature has them all, whichever branches it takes
   const Items outputs = wants_interface_only(graph) ? build_interface(scope, *source) : scope.run(source->graph);
   if (!wants_interface_only(graph)) source->accepted.offer(input_shapes(scope));
 
@@ -115,12 +115,13 @@ const Item* Scope::find(std::string_view name) const {
   return outer_ ? outer_->find(name) : nullptr;
 }
 
+void Scope::declare_weights() { build_.weights = onnx::declare_weights(source(), graph()); }
+
 Value Scope::stored(const StoredTensor& tensor) {
   Value& value = build_.stored[&tensor];
   if (value) return value;
   const std::string& name = tensor.parameter;
-  value =
-      name.empty() ? graph().constant(tensor.value) : graph().param(name, tensor.value, source().parameters.at(name));
+  value = name.empty() ? graph().constant(tensor.value) : build_.weights.at(name);
   if (!to_dtype(tensor.type)) build_.widened[value.id()] = tensor.type;
   return value;
 }

@@ -17,6 +17,7 @@ class Scope {
   struct Build {
     const Source& source;
     Graph& graph;
+    std::unordered_map<std::string_view, Value> weights;  ///< By parameter.
     std::unordered_map<const StoredTensor*, Value> stored;
     std::map<ValueId, ElementType> widened;  ///< Stored tensors whose own type is narrower than their value's.
     std::map<ValueId, Value> unrounded;
@@ -38,6 +39,7 @@ class Scope {
   /// Builds the graph's initializers and nodes, once its inputs are defined, and gives its outputs.
   Items run(const GraphDef& definition);
 
+  void declare_weights();
   Value stored(const StoredTensor& tensor);
   std::optional<ElementType> stored_type(const Value& value) const;
   Value unrounded(const Value& quantized) const;

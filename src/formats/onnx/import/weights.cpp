@@ -1,10 +1,11 @@
-// Tells weights from the other tensors that a file stores. Each tensor is followed to the nodes where it meets the
-// model's data, and is judged by its role there and, where that is plain arithmetic, by its values.
+// Decides what becomes of each tensor that a file stores: a weight, a parameter that is not trained, or a constant.
 #include "formats/onnx/import/weights.h"
 
 #include <set>
-#include <unordered_set>
 
+#include "formats/onnx/import/prepare.h"
+#include "formats/onnx/import/roles.h"
+#include "formats/onnx/import/sharing.h"
 #include "formats/onnx/import/tensor_patterns.h"
 #include "formats/onnx/untrained.h"
 #include "ir/fail.h"
@@ -15,246 +16,26 @@ namespace {
 
 /// Smaller tensors that never meet the data may decide a shape, as Resize's scales do, and so must be constants.
 constexpr int64_t kMaxShapeElements = 2 * kMaxRank;
-/// How many values one tensor is followed through. It bounds the work where many tensors feed one long chain.
-constexpr size_t kMaxFollowed = 256;
+constexpr size_t kMostAliased = 256;  // readers of one tensor
 
-constexpr std::string_view kStatistics = "batch-norm statistics";
-constexpr std::string_view kRotary = "a rotary or sinusoidal table";
-constexpr std::string_view kMask = "a mask";
-constexpr std::string_view kScale = "a quantization scale";
-constexpr std::string_view kSetting = "a setting of the op that reads it";
-constexpr std::string_view kInitialState = "an initial state";
-constexpr std::string_view kStandardises = "only standardises an input";
-constexpr std::string_view kScalar = "a scalar factor or epsilon";
-constexpr std::string_view kFiller = "stands in for absent weights";
-
-struct Role {
-  std::string_view op_type;
-  size_t first_input, last_input;
-  std::string_view reason;
-};
-// clang-format off
-constexpr Role kFixedRoles[] = {
-    {"BatchNormalization", 3, 4, kStatistics}, {"RotaryEmbedding", 1, 3, kRotary}, {"GroupQueryAttention", 7, 8, kRotary},
-    {"Sin", 0, 0, kRotary}, {"Cos", 0, 0, kRotary},
-    {"QuantizeLinear", 1, 2, kScale}, {"DequantizeLinear", 1, 2, kScale}, {"QLinearMatMul", 1, 7, kScale},
-    {"QLinearConv", 1, 7, kScale}, {"MatMulNBits", 2, 3, kScale},
-    {"LSTM", 5, 6, kInitialState}, {"GRU", 5, 5, kInitialState}, {"RNN", 5, 5, kInitialState},
-    {"Resize", 1, 3, kSetting}, {"Upsample", 1, 1, kSetting}, {"Range", 0, 2, kSetting}, {"Clip", 1, 2, kSetting},
-    {"Pow", 1, 1, kSetting}, {"Pad", 2, 2, kSetting}, {"Dropout", 1, 1, kSetting}, {"OneHot", 1, 2, kSetting},
-    {"NegativeLogLikelihoodLoss", 2, 2, kSetting}, {"SoftmaxCrossEntropyLoss", 2, 2, kSetting},
-    {"Equal", 0, 1, kSetting}, {"Less", 0, 1, kSetting}, {"LessOrEqual", 0, 1, kSetting}, {"Greater", 0, 1, kSetting},
-    {"GreaterOrEqual", 0, 1, kSetting}, {"GridSample", 1, 1, kSetting}, {"STFT", 2, 2, kSetting},
-};
-// clang-format on
-
-bool is_any(const NodeDef& node, std::initializer_list<std::string_view> op_types) {
-  return std::find(op_types.begin(), op_types.end(), node.op_type) != op_types.end();
-}
-bool is_arithmetic(const NodeDef& node) { return is_any(node, {"Add", "Sub", "Mul", "Div"}); }
-bool is_linear(const NodeDef& node) { return is_any(node, {"MatMul", "Gemm", "Conv", "ConvTranspose"}); }
-/// Whether the result holds the elements of the first input, rearranged.
-bool is_rearrangement(const NodeDef& node) {
-  return is_any(node, {"Identity", "Cast", "CastLike", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze",
-                       "Expand", "Tile", "Slice", "Split", "Pad", "Resize"});
-}
-
-struct Use {
-  const NodeDef* node;
-  size_t input;
+struct Candidate {
+  const std::string* name;
+  StoredTensor* tensor;
+  bool is_initializer;
 };
 
-/// How values flow through a model. Subgraphs share one set of names, which at worst merges two branches' uses.
-class Flow {
- public:
-  explicit Flow(GraphDef& graph) {
-    for_each_stored(graph, [&](const std::string& name, StoredTensor& tensor) { stored_[name] = &tensor; });
-    for (const ValueInfo& input : graph.inputs) {
-      if (!stored_.contains(input.name)) raw_.insert(input.name);
-    }
-    for_each_graph(graph, [&](const GraphDef& each) {
-      for (const ValueInfo& input : each.inputs) {
-        if (!stored_.contains(input.name)) data_.insert(input.name);
-      }
-      for (const NodeDef& node : each.nodes) add(node);
-      for (const ValueInfo& output : each.outputs) outputs_.insert(output.name);
-    });
-  }
-
-  /// Where a tensor, or what is computed from stored tensors alone, meets the data or an op that gives it a role.
-  std::vector<Use> meetings(const std::string& name) const {
-    std::vector<Use> found;
-    walk(name, [&](const Use& use) {
-      const bool meets = !fixed_role(use).empty() || is_data(use.node->outputs[0]);
-      if (meets) found.push_back(use);
-      return !meets;
-    });
-    return found;
-  }
-
-  /// Why the tensor is not a weight at this place, or nothing if it is one.
-  std::string_view objection(const Use& use, const Tensor& value, bool suspect_fillers) const {
-    const NodeDef& node = *use.node;
-    if (const std::string_view role = fixed_role(use); !role.empty()) return role;
-    if (gives_angles(node)) return kRotary;
-    if (is_filler(node, value, suspect_fillers)) return kFiller;
-    // An exporter may spread one zero over the channels, for every convolution that has no bias.
-    if (value.shape().rank() == 0 &&
-        (is_any(node, {"Conv", "ConvTranspose"}) || node.op_type.ends_with("Normalization")))
-      return kScalar;
-    if (is_linear(node) || node.op_type == "PRelu" || node.op_type.ends_with("Normalization")) return {};
-    if (is_arithmetic(node) && scales_integer_product(use)) return kScale;
-    if (value.element_count() == 1) return is_bias_of_one_column(use) ? "" : kScalar;
-    if (is_sinusoid_table(value)) return kRotary;
-    if (is_mask(value)) return kMask;
-    return standardises(use, value) ? kStandardises : "";
-  }
-
-  bool is_output(const std::string& name) const { return outputs_.contains(name); }
-  std::span<const Use> uses(std::string_view name) const {
-    const auto found = uses_.find(name);
-    return found == uses_.end() ? std::span<const Use>() : found->second;
-  }
-
- private:
-  static bool reads_values(const NodeDef& node, size_t input) {
-    return !is_any(node, {"Shape", "Size"}) && !(node.op_type == "CastLike" && input == 1);
-  }
-
-  static std::string_view fixed_role(const Use& use) {
-    for (const Role& role : kFixedRoles) {
-      if (role.op_type == use.node->op_type && use.input >= role.first_input && use.input <= role.last_input) {
-        return role.reason;
-      }
-    }
-    return {};
-  }
-
-  void add(const NodeDef& node) {
-    if (node.outputs.empty()) return;
-    bool reads_data = is_any(node, {"If", "Loop", "Scan"});
-    size_t data_inputs = 0, raw_inputs = 0;
-    for (size_t i = 0; i < node.inputs.size(); ++i) {
-      if (node.inputs[i].empty() || !reads_values(node, i)) continue;
-      uses_[node.inputs[i]].push_back({&node, i});
-      data_inputs += is_data(node.inputs[i]);
-      raw_inputs += raw_.contains(node.inputs[i]);
-    }
-    reads_data |= data_inputs > 0;
-    for (const std::string& output : node.outputs) {
-      producers_[output] = &node;
-      if (reads_data) data_.insert(output);
-      if (data_inputs == 1 && raw_inputs == 1 && (is_arithmetic(node) || is_rearrangement(node))) raw_.insert(output);
-    }
-  }
-
-  bool is_data(std::string_view name) const { return data_.contains(name); }
-
-  const NodeDef* producer(std::string_view name) const {
-    const auto found = producers_.find(name);
-    return found == producers_.end() ? nullptr : found->second;
-  }
-
-  /// Visits the uses of a value, and goes on to the results of those for which `visit` gives true.
-  void walk(const std::string& name, const std::function<bool(const Use&)>& visit) const {
-    std::vector<std::string_view> seen = {name};
-    for (size_t next = 0; next < std::min(seen.size(), kMaxFollowed); ++next) {
-      for (const Use& use : uses(seen[next])) {
-        if (!visit(use)) continue;
-        for (const std::string& output : use.node->outputs) {
-          if (std::find(seen.begin(), seen.end(), output) == seen.end()) seen.push_back(output);
-        }
-      }
-    }
-  }
-
-  /// Whether the node's result goes to both Sin and Cos, as positions times frequencies do.
-  bool gives_angles(const NodeDef& node) const {
-    bool sine = false, cosine = false;
-    walk(node.outputs[0], [&](const Use& use) {
-      sine |= use.node->op_type == "Sin";
-      cosine |= use.node->op_type == "Cos";
-      return is_rearrangement(*use.node) || use.node->op_type == "Concat";
-    });
-    return sine && cosine;
-  }
-
-  /// Exporters give a norm that has no weights ones and zeros, and spell group norm as a reshaped instance norm.
-  bool is_filler(const NodeDef& node, const Tensor& value, bool suspect_fillers) const {
-    const NodeDef* before = node.inputs.empty() ? nullptr : producer(node.inputs[0]);
-    const bool is_group_norm = node.op_type == "InstanceNormalization" && before && before->op_type == "Reshape";
-    return (suspect_fillers || is_group_norm) && value.element_count() > 1 && is_uniform(value);
-  }
-
-  /// The node that computes the other operand of an arithmetic op.
-  const NodeDef* partner(const Use& use) const {
-    return use.node->inputs.size() == 2 ? producer(use.node->inputs[1 - use.input]) : nullptr;
-  }
-
-  bool scales_integer_product(const Use& use) const {
-    const NodeDef* other = partner(use);
-    return other && other->op_type == "DynamicQuantizeLinear";
-  }
-
-  bool is_bias_of_one_column(const Use& use) const {
-    const NodeDef* product = use.node->op_type == "Add" ? partner(use) : nullptr;
-    if (!product || product->op_type != "MatMul" || product->inputs.size() != 2) return false;
-    const auto weight = stored_.find(product->inputs[1]);
-    if (weight == stored_.end()) return false;
-    const Shape& shape = weight->second->value.shape();
-    return shape.rank() == 1 || (shape.rank() == 2 && shape[1] == 1);
-  }
-
-  /// Whether it shifts or scales a raw input on its way to the first real layer.
-  bool standardises(const Use& use, const Tensor& value) const {
-    const NodeDef& node = *use.node;
-    if (!is_arithmetic(node) || !raw_.contains(node.outputs[0])) return false;
-    // A mean may be a whole image, but a table that is added or multiplied is more likely a position embedding.
-    const bool is_vector =
-        std::count_if(value.shape().begin(), value.shape().end(), [](int64_t n) { return n > 1; }) <= 1;
-    if (!is_vector && !(is_any(node, {"Sub", "Div"}) && use.input == 1)) return false;
-    bool reaches_layer = false;
-    walk(node.outputs[0], [&](const Use& next) {
-      reaches_layer |= is_linear(*next.node) || is_any(*next.node, {"LSTM", "GRU", "RNN", "BatchNormalization"});
-      return raw_.contains(next.node->outputs[0]);
-    });
-    return reaches_layer;
-  }
-
-  std::unordered_map<std::string_view, const StoredTensor*> stored_;
-  std::unordered_map<std::string_view, const NodeDef*> producers_;
-  std::unordered_map<std::string_view, std::vector<Use>> uses_;
-  std::unordered_set<std::string_view> data_;  ///< Depends on the values of the model's inputs.
-  std::unordered_set<std::string_view> raw_;   ///< An input that has only been rearranged, shifted and scaled.
-  std::unordered_set<std::string_view> outputs_;
+struct Verdict {
+  ParamOptions options;
+  bool is_parameter = true;
+  bool is_worth_telling = false;  ///< A constant that its author gave a name, and so may expect to be trained.
 };
-
-/// "encoder.layer.0.query", from the metadata "['', 'encoder', ..., 'encoder.layer.0.query', 'linear']" or from the
-/// name "/encoder/layer.0/query/MatMul".
-std::string module_path(const NodeDef& node) {
-  if (const size_t end = node.name_scopes.rfind("', '"); end != std::string::npos && end > 0) {
-    const size_t start = node.name_scopes.rfind('\'', end - 1) + 1;
-    return node.name_scopes.substr(start, end - start);
-  }
-  const size_t end = node.name.rfind('/');
-  if (!node.name.starts_with('/') || end == 0) return "";
-  // A child of a container repeats the container's name: "/layer1/layer1.0/conv1" is "layer1.0.conv1".
-  std::string path, previous;
-  for (size_t start = 1; start <= end; start = node.name.find('/', start) + 1) {
-    const std::string part = node.name.substr(start, node.name.find('/', start) - start);
-    path += !previous.empty() && part.starts_with(previous + ".") ? part.substr(previous.size())
-                                                                  : (path.empty() ? "" : ".") + part;
-    previous = part;
-  }
-  return path;
-}
 
 Strings aliases_of(const std::string& name, const std::vector<Use>& meetings, const Flow& flow) {
   Strings aliases;
   const auto add = [&](const std::string& alias) {
     if (!alias.empty() && std::find(aliases.begin(), aliases.end(), alias) == aliases.end()) aliases.push_back(alias);
   };
-  for (const Use& use : std::span(meetings).first(std::min(meetings.size(), kMaxFollowed))) {
+  for (const Use& use : std::span(meetings).first(std::min(meetings.size(), kMostAliased))) {
     add(use.node->name);
     add(module_path(*use.node));
   }
@@ -265,70 +46,90 @@ Strings aliases_of(const std::string& name, const std::vector<Use>& meetings, co
   return aliases;
 }
 
-struct Candidate {
-  const std::string* name;
-  StoredTensor* tensor;
-  bool is_initializer;
+/// Whether a tensor that is not trained is better off as a constant. A parameter can be trained on request, and what is
+/// computed from it is shared by all signatures. But only a constant can size a shape, or let a causal mask, an
+/// attention's scale or a norm without weights be recognised.
+bool is_better_constant(const Candidate& candidate, const Subject& subject, std::string_view reason, const Flow& flow) {
+  const Tensor& value = subject.value;
+  const auto is_among = [&](std::initializer_list<std::string_view> reasons) {
+    return std::ranges::find(reasons, reason) != reasons.end();
+  };
+  if (reason == kStatistics) return false;
+  if (reason == kSetting || reason == kUnused)
+    return !candidate.is_initializer || value.element_count() <= kMaxShapeElements;
+  if (value.element_count() <= 1) {
+    const auto is_folded_into_layer = [&](const Use& use) {
+      return is_layer(*use.node) && flow.stored(use.operand()) != &value;
+    };
+    return !std::ranges::all_of(subject.meetings, is_folded_into_layer);
+  }
+  const bool is_anonymous = !candidate.is_initializer || is_folded(subject.name);
+  if (reason == kMask) return is_anonymous && is_mask(value);
+  return is_among({kFiller, kInitialState, kQuantization}) &&
+         (is_uniform(value) ? is_anonymous : !candidate.is_initializer);
+}
+
+class Judge {
+ public:
+  /// `graph` is the file's, with its functions inlined.
+  Judge(const Model& file, GraphDef& graph, std::span<const Separation> separations)
+      : flow_(graph), roles_(graph, flow_), provenances_(file) {
+    for (const Separation& each : separations) originals_[each.name] = each.original;
+  }
+
+  const Flow& flow() const { return flow_; }
+
+  Verdict verdict(const Candidate& candidate) const {
+    const Tensor& value = candidate.tensor->value;
+    const Subject subject{*candidate.name, value, provenance_of(candidate), roles_.meetings(*candidate.name)};
+    Verdict verdict{{.trainable = false, .aliases = aliases_of(*candidate.name, subject.meetings, flow_)}};
+    if (const std::optional<std::string> note = untrained_note(*candidate.tensor)) {
+      verdict.options.note = *note;
+    } else if (!is_float(value.dtype())) {
+      verdict.options.note = "integer weights";
+      verdict.is_parameter = !subject.meetings.empty() && value.element_count() > kMaxShapeElements;
+    } else if (value.element_count() == 0) {
+      verdict.is_parameter = false;
+    } else if (const std::string_view reason = roles_.objection(subject); !reason.empty()) {
+      verdict.options.note = reason;
+      verdict.is_parameter = !is_better_constant(candidate, subject, reason, flow_);
+      verdict.is_worth_telling = subject.provenance >= Provenance::Named && reason != kUnused;
+    } else {
+      verdict.options.trainable = true;
+    }
+    return verdict;
+  }
+
+ private:
+  /// The exporter's list has the name of a merged parameter only if that could be worked out again.
+  Provenance provenance_of(const Candidate& candidate) const {
+    const Provenance own = provenances_.of(*candidate.name, candidate.is_initializer);
+    const auto original = originals_.find(*candidate.name);
+    const bool inherits = original != originals_.end() && own == Provenance::Generated;
+    return inherits ? provenances_.of(original->second, candidate.is_initializer) : own;
+  }
+
+  const Flow flow_;
+  const Roles roles_;
+  const Provenances provenances_;
+  std::unordered_map<std::string_view, std::string_view> originals_;
 };
 
-/// Whether PyTorch's exporter computed the tensor. What a model itself stores keeps its own name.
-bool is_folded(std::string_view name) {
-  constexpr std::string_view kPrefix = "val_";
-  return name.starts_with(kPrefix) && name.find_first_not_of("0123456789", kPrefix.size()) == std::string_view::npos;
+std::vector<Candidate> stored_in(GraphDef& graph) {
+  std::vector<Candidate> candidates;
+  for_each_stored(graph, [&](const std::string& name, StoredTensor& tensor) {
+    candidates.push_back({&name, &tensor, &name == &tensor.name});
+  });
+  return candidates;
 }
 
-/// Nothing for a constant.
-std::optional<ParamOptions> judge(const Candidate& candidate, const Flow& flow, bool suspect_fillers) {
-  const Tensor& value = candidate.tensor->value;
-  const std::vector<Use> meetings = flow.meetings(*candidate.name);
-  ParamOptions options{.trainable = false, .aliases = aliases_of(*candidate.name, meetings, flow)};
-  if (const std::optional<std::string> note = untrained_note(*candidate.tensor)) {
-    options.note = *note;
-    return options;
-  }
-  if (!is_float(value.dtype())) {
-    options.note = "integer weights";
-    return !meetings.empty() && value.element_count() > kMaxShapeElements ? std::optional(options) : std::nullopt;
-  }
-  for (const Use& use : meetings) {
-    if (options.note != kStatistics) {
-      const bool is_suspect = candidate.is_initializer
-                                  ? is_folded(*candidate.name) && use.node->op_type.ends_with("Normalization")
-                                  : suspect_fillers;
-      const std::string_view objection = flow.objection(use, value, is_suspect);
-      if (!objection.empty()) options.note = objection;
-    }
-  }
-  if (meetings.empty() && !flow.is_output(*candidate.name)) options.note = "never meets the model's inputs";
-  options.trainable = options.note.empty() && value.element_count() > 0;
-  if (options.trainable) {
-    if (value.shape().rank() == 1 && meetings.size() > 1) {
-      options.note = fmt::format("one vector for {} nodes: if the exporter merged equal ones, they now train as one",
-                                 meetings.size());
-    }
-    return options;
-  }
-  if (options.note == kStatistics || options.note == kStandardises) return options;
-  // As constants, these let a causal mask or a norm without weights be recognised.
-  if (is_folded(*candidate.name) && (options.note == kMask || is_uniform(value))) return std::nullopt;
-  const bool may_decide_shape = meetings.empty() || options.note == kSetting;
-  const bool is_small = value.element_count() <= (may_decide_shape ? kMaxShapeElements : 1);
-  return candidate.is_initializer && !is_small ? std::optional(options) : std::nullopt;
-}
-
-/// A language model's output layer is often its embedding, which exporters store a second time, transposed.
-void flag_tied_copies(Source& source) {
-  std::unordered_map<uint64_t, const StoredTensor*> originals;
-  for (const StoredTensor* tensor : source.weights) {
-    ParamOptions& options = source.parameters.at(tensor->parameter);
-    if (!options.trainable || tensor->value.shape().rank() != 2 || is_uniform(tensor->value)) continue;
-    const auto [original, is_first] = originals.emplace(matrix_fingerprint(tensor->value), tensor);
-    if (is_first) continue;
-    const auto remark = [](const std::string& other) {
-      return fmt::format("tied copy of \"{}\": the file stores both, so they train apart", other);
-    };
-    options.note = remark(original->second->parameter);
-    source.parameters.at(original->second->parameter).note = remark(tensor->parameter);
+/// Moves the copies out of `parameters`. A name that the user asked for is the one that stays.
+void tie_copies(Source& source, std::vector<Weight> weights, const Flow& flow,
+                const std::set<std::string_view>& forced) {
+  std::ranges::stable_partition(weights,
+                                [&](const Weight& weight) { return forced.contains(weight.tensor->parameter); });
+  for (const Tie& tie : find_ties(weights, flow)) {
+    if (auto entry = source.parameters.extract(tie.name)) source.tied.push_back({tie, std::move(entry.mapped())});
   }
 }
 
@@ -347,6 +148,26 @@ void check_names(const Strings& trainable, const std::vector<Candidate>& candida
 
 }  // namespace
 
+/// Constants are merged too, and must stay one. What a tensor stands for shows only once it is apart, so that is tried.
+void separate_weights(Source& source) {
+  Model trial = source.file;
+  const std::vector<Separation> tried = separate_merged(trial, [](const std::string&) { return true; });
+  if (tried.empty()) return;
+  std::map<std::string_view, std::string> originals;
+  for (const Separation& each : tried) originals[each.name] = originals[each.original] = each.original;
+
+  GraphDef graph = inline_functions(trial);
+  const Judge judge(trial, graph, tried);
+  std::set<std::string> changing;
+  for (const Candidate& candidate : stored_in(graph)) {
+    const auto original = originals.find(*candidate.name);
+    if (original == originals.end() || changing.contains(original->second)) continue;
+    const ParamOptions options = judge.verdict(candidate).options;
+    if (options.trainable || options.note == kStatistics) changing.insert(original->second);
+  }
+  source.separations = separate_merged(source.file, [&](const std::string& name) { return changing.contains(name); });
+}
+
 void name_parameters(GraphDef& graph) {
   std::unordered_set<std::string> taken;
   for_each_stored(graph, [&](const std::string& name, StoredTensor& tensor) {
@@ -361,32 +182,27 @@ void name_parameters(GraphDef& graph) {
 }
 
 void choose_weights(Source& source, const Strings& trainable) {
-  const Flow flow(source.graph);
-  std::vector<Candidate> candidates;
-  bool has_initializers = false;
-  for_each_stored(source.graph, [&](const std::string& name, StoredTensor& tensor) {
-    const bool is_initializer = &name == &tensor.name;
-    if (!tensor.parameter.empty()) candidates.push_back({&name, &tensor, is_initializer});
-    has_initializers |= is_initializer && tensor.value.shape().rank() > 1;
-  });
+  const Judge judge(source.file, source.graph, source.separations);
+  std::vector<Candidate> candidates = stored_in(source.graph);
+  std::erase_if(candidates, [](const Candidate& candidate) { return candidate.tensor->parameter.empty(); });
   check_names(trainable, candidates, source.graph);
 
   const std::set<std::string_view> forced(trainable.begin(), trainable.end());
+  std::vector<Weight> weights;
   for (const Candidate& candidate : candidates) {
     std::string& name = candidate.tensor->parameter;
-    // A file that keeps its weights in initializers has none in a Constant node that is all one value.
-    std::optional<ParamOptions> options = judge(candidate, flow, has_initializers);
-    if (forced.contains(name) && !(options && options->trainable)) {
-      options = ParamOptions{.aliases = aliases_of(*candidate.name, flow.meetings(*candidate.name), flow)};
-    }
-    if (!options) {
-      name.clear();
+    Verdict verdict = judge.verdict(candidate);
+    if (verdict.options.trainable) weights.push_back({*candidate.name, candidate.tensor});
+    if (forced.contains(name)) verdict = {{.aliases = verdict.options.aliases}};
+    if (verdict.is_parameter) {
+      source.parameters[name] = std::move(verdict.options);
+      source.weights.push_back(candidate.tensor);
       continue;
     }
-    source.parameters[name] = *std::move(options);
-    source.weights.push_back(candidate.tensor);
+    if (verdict.is_worth_telling) source.constants[name] = verdict.options.note;
+    name.clear();
   }
-  flag_tied_copies(source);
+  tie_copies(source, std::move(weights), judge.flow(), forced);
 }
 
 }  // namespace cotan::onnx

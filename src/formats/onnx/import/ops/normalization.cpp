@@ -1,6 +1,6 @@
 // Importers for the norms.
-#include "cotan/layers.h"
 #include "formats/onnx/import/call.h"
+#include "transforms/training_mode.h"
 
 namespace cotan::onnx {
 namespace {
@@ -12,18 +12,22 @@ double epsilon(const Call& op) { return op.real("epsilon", 1e-5); }
 Values batch_normalization(const Call& op) {
   if (op.integer("spatial", 1) == 0) op.refuse("statistics for each position are not supported");
   const Value x = op[0].rank() == 1 ? unsqueeze(op[0], {1}) : op[0];
-  const Value gamma = cast(op[1], x.dtype()), beta = cast(op[2], x.dtype());
   const double momentum = op.real("momentum", 0.9);
-  if (!op.flag("training_mode")) {
-    if (op.wants_output(1)) op.refuse("training mode before opset 14 is not supported");
-    const BatchNormLayerOptions options{epsilon(op), std::clamp(1 - momentum, 0.0, 1.0), /*frozen=*/true};
-    return {reshape_like(batch_norm_layer(x, gamma, beta, op[3], op[4], options), op[0])};
-  }
-  const BatchNormResults batch = batch_norm_training(x, gamma, beta, {epsilon(op)});
-  const auto blend = [&](const Value& running, const Value& current) {
-    return running * momentum + cast(stop_gradient(current), running.dtype()) * (1 - momentum);
-  };
-  return {reshape_like(batch.y, op[0]), blend(op[3], batch.mean), blend(op[4], batch.variance)};
+  const RunningNorm norm{cast(op[1], x.dtype()),
+                         cast(op[2], x.dtype()),
+                         op[3],
+                         op[4],
+                         {epsilon(op), std::clamp(1 - momentum, 0.0, 1.0), /*frozen=*/true}};
+  const bool is_in_training_mode = op.opset < 14 ? op.wants_output(1) : op.flag("training_mode");
+  if (!is_in_training_mode) return {reshape_like(running_batch_norm(x, norm), op[0])};
+
+  // Such a node always uses the batch's statistics. It has no way to store them, so that is left to a trainer.
+  const BatchNormResults batch = batch_norm_training(x, norm.gamma, norm.beta, {epsilon(op)});
+  const Value y = follows_batches(norm) ? running_batch_norm(x, norm) : batch.y;
+  const auto observed = [&](const Value& statistic) { return cast(stop_gradient(statistic), op[3].dtype()); };
+  const Value mean = observed(batch.mean), variance = observed(batch.variance);
+  return {reshape_like(y, op[0]), op[3] * momentum + mean * (1 - momentum),
+          op[4] * momentum + variance * (1 - momentum), mean, variance};
 }
 
 Value group_normalization(const Call& op) {

@@ -1,0 +1,289 @@
+// Takes apart the parameters that an exporter merged because they were equal. One exporter leaves an Identity node
+// under each name that it dropped. The other lets all readers read one tensor, just as for a layer that is used twice.
+#include <numeric>
+#include <set>
+
+#include "formats/onnx/import/prepare.h"
+#include "formats/onnx/import/sharing.h"
+#include "formats/onnx/import/tensor_patterns.h"
+#include "ir/format.h"
+#include "ir/same_data.h"
+
+namespace cotan::onnx {
+namespace {
+
+using Reads = std::vector<Use>;
+
+/// Sorts reads into groups, each of which reads one parameter.
+class Grouping {
+ public:
+  Grouping(const Reads& reads, const Flow& flow) : reads_(reads), flow_(flow), leaders_(reads.size()) {
+    std::iota(leaders_.begin(), leaders_.end(), 0);
+    for (const Use& read : reads) paths_.insert(module_path(*read.node));
+    for (size_t read = 0; read < reads.size(); ++read) {
+      join_same_layer(read);
+      join_same_formula(read);
+    }
+  }
+
+  /// In the order of their first reads.
+  std::vector<Reads> groups() {
+    std::map<size_t, Reads> by_leader;
+    for (size_t read = 0; read < reads_.size(); ++read) by_leader[leader(read)].push_back(reads_[read]);
+    std::vector<Reads> groups;
+    for (auto& [first, reads] : by_leader) groups.push_back(std::move(reads));
+    return groups;
+  }
+
+ private:
+  size_t leader(size_t read) {
+    while (leaders_[read] != read) read = leaders_[read] = leaders_[leaders_[read]];
+    return read;
+  }
+  void join(size_t a, size_t b) {
+    const size_t first = leader(a), second = leader(b);
+    leaders_[std::max(first, second)] = std::min(first, second);
+  }
+
+  /// The second call of the module "norm" may be named "norm_1".
+  std::string module_of(const NodeDef& node) const {
+    const std::string path = module_path(node);
+    const size_t end = path.find_last_not_of("0123456789");
+    const bool is_repeat =
+        node.name_scopes.empty() && end != std::string::npos && end + 1 < path.size() && path[end] == '_';
+    return is_repeat && paths_.contains(path.substr(0, end)) ? path.substr(0, end) : path;
+  }
+
+  void join_same_layer(size_t read) {
+    const Use& use = reads_[read];
+    const auto join_by = [&](const std::string& key) { join(read, first_by_key_.emplace(key, read).first->second); };
+    if (is_any(*use.node, {"Slice", "Split"})) return join_by("parts");
+    if (const std::string path = module_of(*use.node); !path.empty())
+      return join_by(fmt::format("{} {} {}", path, use.node->op_type, is_arithmetic(*use.node) ? 0 : use.input));
+    for (const Place& place : places_of(use, flow_)) {
+      const auto [first, landmark] = first_by_place_.try_emplace(place.key, read, place.landmark).first->second;
+      if (landmark != place.landmark) join(read, first);
+    }
+  }
+
+  /// One formula may read its parameter twice, as g a + (1 - g) b and x + sin(a x)^2 / a do. Its reads do different
+  /// things, and their results come together within a few steps.
+  void join_same_formula(size_t read) {
+    constexpr int kMostSteps = 6;
+    const Use& use = reads_[read];
+    if (is_layer(*use.node)) return;
+    int steps = 0;
+    const auto visit = [&](const NodeDef& node) {
+      const size_t first = first_by_node_.emplace(&node, read).first->second;
+      if (may_share_formula(reads_[first], use)) join(read, first);
+    };
+    visit(*use.node);
+    flow_.walk(use.result(), [&](const Use& next) {
+      if (is_layer(*next.node) || ++steps > kMostSteps) return false;
+      visit(*next.node);
+      return true;
+    });
+  }
+
+  /// A norm that is spelled out also has two equal tensors in one formula: it subtracts a mean and adds a bias, and
+  /// multiplies by a gain over the root of a variance.
+  bool may_share_formula(const Use& a, const Use& b) const {
+    const auto is_statistic = [&](const Use& use) {
+      const auto is_root = [](const Use& next) { return next.node->op_type == "Sqrt"; };
+      const bool centres = use.node->op_type == "Sub" && use.input == 1 && flow_.is_data(use.partner());
+      return centres || is_root(use) || (!flow_.is_data(use.result()) && flow_.feeds(use.result(), is_root));
+    };
+    if (is_statistic(a) || is_statistic(b)) return false;
+    const bool is_function_of_it = a.node->inputs.size() == 1 && !is_rearrangement(*a.node);  // such as sigmoid(g)
+    return a.node->op_type != b.node->op_type || a.node == b.node || is_function_of_it;
+  }
+
+  const Reads& reads_;
+  const Flow& flow_;
+  std::vector<size_t> leaders_;
+  std::set<std::string> paths_;
+  std::map<std::string, size_t> first_by_key_;
+  std::map<std::string, std::pair<size_t, const NodeDef*>> first_by_place_;
+  std::map<const NodeDef*, size_t> first_by_node_;
+};
+
+/// What PyTorch would have called the parameter, if the node tells its module.
+std::string name_for(const Use& read, const std::string& original) {
+  constexpr const char* kSlots[] = {"", "weight", "bias", "running_mean", "running_var"};
+  const std::string path = module_path(*read.node);
+  if (path.empty()) return original;
+  const bool has_slot = is_layer(*read.node) && read.input > 0 && read.input < (is_norm(*read.node) ? 5 : 3);
+  const std::string own = original.substr(original.rfind('.') + 1);
+  return path + "." + (has_slot ? kSlots[read.input] : read.node->op_type == "Add" ? "bias" : own);
+}
+
+/// One parameter of a merged tensor.
+struct Part {
+  Separation separation;
+  Reads reads;
+};
+
+class Planner {
+ public:
+  explicit Planner(Model& file) : graph_(file.graph), flow_(file.graph), provenances_(file) {
+    for_each_graph(graph_, [&](const GraphDef& each) {
+      for (const StoredTensor& tensor : each.initializers) taken_.insert(tensor.name);
+      for (const ValueInfo& input : each.inputs) taken_.insert(input.name);
+      for (const NodeDef& node : each.nodes) taken_.insert(node.outputs.begin(), node.outputs.end());
+    });
+    const auto renames_stored = [&](const NodeDef& node) {
+      return node.op_type == "Identity" && node.inputs.size() == 1 && flow_.stored(node.inputs[0]);
+    };
+    // These two have said all that they merged, so what they read twice is shared.
+    has_exact_reads_ = provenances_.is_from_cotan() ||
+                       (provenances_.is_from_pytorch() && std::ranges::any_of(graph_.nodes, renames_stored));
+  }
+
+  /// All the tensor's parameters but the one that keeps its name.
+  std::vector<Part> parts_of(const std::string& name, const Tensor& value, bool is_initializer) {
+    if (!value || !is_float(value.dtype()) || flow_.uses(name).size() < 2) return {};
+    const Provenance provenance = provenances_.of(name, is_initializer);
+    if (provenance == Provenance::Literal || (provenance == Provenance::Generated && value.shape().rank() == 0))
+      return {};
+
+    const bool is_even = is_uniform(value);
+    std::vector<Part> parts;
+    Reads direct;
+    for (const Use& use : flow_.uses(name)) {
+      const bool is_renaming =
+          use.node->op_type == "Identity" && is_in_main_graph(use) && !flow_.is_output(use.result());
+      if (is_renaming && (is_even || are_in_one_stack(name, use.result()))) {
+        parts.push_back({{use.result(), name, *use.node, static_cast<size_t>(use.node - graph_.nodes.data())}});
+      } else {
+        direct.push_back(use);
+      }
+    }
+    if (direct.empty()) parts.erase(parts.begin());
+    // The branches of a model that has two ways to run read the same weights.
+    const bool is_plain = std::ranges::all_of(direct, [&](const Use& use) { return is_in_main_graph(use); });
+    if (is_even && direct.size() > 1 && is_plain && !has_exact_reads_) add_direct_parts(name, direct, parts);
+    return parts;
+  }
+
+ private:
+  bool is_in_main_graph(const Use& use) const {
+    return !std::less()(use.node, graph_.nodes.data()) &&
+           std::less<const NodeDef*>()(use.node, graph_.nodes.data() + graph_.nodes.size());
+  }
+
+  void add_direct_parts(const std::string& name, const Reads& direct, std::vector<Part>& parts) {
+    std::vector<Reads> groups = Grouping(direct, flow_).groups();
+    const auto owner = std::ranges::find(groups, name, [&](const Reads& reads) { return name_for(reads[0], name); });
+    groups.erase(owner == groups.end() ? groups.begin() : owner);
+    int number = 1;
+    for (Reads& reads : groups) {
+      std::string fresh = name_for(reads[0], name);
+      while (!taken_.insert(fresh).second) fresh = fmt::format("{}_{}", name, ++number);
+      parts.push_back({{fresh, name}, std::move(reads)});
+    }
+  }
+
+  const GraphDef& graph_;
+  const Flow flow_;
+  const Provenances provenances_;
+  std::unordered_set<std::string> taken_;
+  bool has_exact_reads_;
+};
+
+bool is_constant_node(const NodeDef& node) {
+  return node.op_type == "Constant" && node.outputs.size() == 1 && node.attributes.size() == 1 &&
+         node.attributes[0].tensors.size() == 1;
+}
+
+/// The main graph's stored tensors, by the names that nodes use.
+std::map<std::string, Tensor> stored_values(const GraphDef& graph) {
+  std::map<std::string, Tensor> values;
+  for (const StoredTensor& tensor : graph.initializers) values[tensor.name] = tensor.value;
+  for (const NodeDef& node : graph.nodes) {
+    if (is_constant_node(node)) values[node.outputs[0]] = node.attributes[0].tensors[0].value;
+  }
+  return values;
+}
+
+/// Stores each copy as its original is stored, and drops the node that stood for it.
+void add_copies(GraphDef& graph, std::span<const Separation> separations) {
+  std::multimap<std::string, const std::string*> copies;
+  std::set<std::string> replaced;
+  for (const Separation& each : separations) {
+    copies.emplace(each.original, &each.name);
+    replaced.insert(each.name);
+  }
+  std::erase_if(graph.nodes,
+                [&](const NodeDef& node) { return !node.outputs.empty() && replaced.contains(node.outputs[0]); });
+  const auto copy_among = [&]<class Item>(std::vector<Item>& items, const auto& name_of) {
+    std::vector<Item> all;
+    for (Item& item : items) {
+      const std::string original = name_of(item) ? *name_of(item) : "";
+      const size_t place = all.size();
+      all.push_back(std::move(item));
+      for (auto [copy, end] = copies.equal_range(original); copy != end; ++copy)
+        *name_of(all.emplace_back(Item(all[place]))) = *copy->second;
+    }
+    items = std::move(all);
+  };
+  copy_among(graph.initializers, [](StoredTensor& tensor) { return &tensor.name; });
+  copy_among(graph.inputs, [](ValueInfo& input) { return &input.name; });  // old files list their initializers there
+  copy_among(graph.nodes, [](NodeDef& node) { return is_constant_node(node) ? node.outputs.data() : nullptr; });
+  for (NodeDef& node : graph.nodes) {
+    if (is_constant_node(node) && replaced.contains(node.outputs[0])) node.name.clear();  // names must differ
+  }
+}
+
+}  // namespace
+
+std::vector<Separation> separate_merged(Model& file, const std::function<bool(const std::string&)>& is_wanted) {
+  GraphDef& graph = file.graph;
+  std::vector<Part> parts;
+  Planner planner(file);
+  const auto plan = [&](const std::string& name, const Tensor& value, bool is_initializer) {
+    if (is_wanted(name)) std::ranges::move(planner.parts_of(name, value, is_initializer), std::back_inserter(parts));
+  };
+  for (const StoredTensor& tensor : graph.initializers) plan(tensor.name, tensor.value, true);
+  for (const NodeDef& node : graph.nodes) {
+    if (is_constant_node(node)) plan(node.outputs[0], node.attributes[0].tensors[0].value, false);
+  }
+
+  std::vector<Separation> separations;
+  for (Part& part : parts) {
+    for (const Use& read : part.reads)
+      graph.nodes[read.node - graph.nodes.data()].inputs[read.input] = part.separation.name;
+    separations.push_back(std::move(part.separation));
+  }
+  if (!separations.empty()) add_copies(graph, separations);
+  return separations;
+}
+
+void merge_again(Model& file, std::span<const Separation> separations) {
+  if (separations.empty()) return;
+  GraphDef& graph = file.graph;
+  const std::map<std::string, Tensor> values = stored_values(graph);
+  std::map<std::string, const Separation*> merged;
+  for (const Separation& each : separations) {
+    if (same_data(values.at(each.name), values.at(each.original))) merged[each.name] = &each;
+  }
+  std::erase_if(graph.initializers, [&](const StoredTensor& tensor) { return merged.contains(tensor.name); });
+  std::erase_if(graph.inputs, [&](const ValueInfo& input) { return merged.contains(input.name); });
+  std::erase_if(graph.nodes,
+                [&](const NodeDef& node) { return is_constant_node(node) && merged.contains(node.outputs[0]); });
+  for (NodeDef& node : graph.nodes) {
+    for (std::string& input : node.inputs) {
+      const auto found = merged.find(input);
+      if (found != merged.end() && !found->second->identity) input = found->second->original;
+    }
+  }
+  // In the order of their places, each node goes back to where it was, or as near as the others' absence allows.
+  std::map<size_t, const NodeDef*> identities;
+  for (const auto& [name, each] : merged) {
+    if (each->identity) identities[each->place] = &*each->identity;
+  }
+  for (const auto& [place, node] : identities)
+    graph.nodes.insert(graph.nodes.begin() + std::min(place, graph.nodes.size()), *node);
+  sort_nodes(file);
+}
+
+}  // namespace cotan::onnx

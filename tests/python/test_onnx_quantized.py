@@ -121,6 +121,15 @@ def test_values_are_onnx_runtimes_and_gradients_are_near_the_float_models(name, 
         assert distance(input_gradient(model, x, cotangent, policy), input_gradient(original, x, cotangent)) < 0.05
 
 
+def test_a_choice_between_quantized_values_is_onnx_runtimes():
+    feeds = {"some": np.arange(6) % 2 > 0, "a": codes(2, 6), "b": codes(6)}
+    stored = {"s": np.float32(0.3), "t": np.float32(0.17), **ZEROS}
+    model = make_model(
+        "y = com.microsoft.QLinearWhere(some, a, s, x_zero, b, t, w_zero, s, w_zero)", feeds, stored=stored
+    )
+    np.testing.assert_array_equal(run_in_cotan(model, feeds)["y"], run_in_onnx_runtime(model, feeds)["y"], strict=True)
+
+
 def test_dynamic_quantization_keeps_the_gradient_of_its_extremes():
     x = np.float32([-1, 0.3, 1])
     model = make_model("q, scale, zero = DynamicQuantizeLinear(x) y = DequantizeLinear(q, scale, zero)", {"x": x})
@@ -136,11 +145,13 @@ def test_dynamic_quantization_keeps_the_gradient_of_its_extremes():
         "t = Transpose(a) b = Concat<axis = 0>(t, t)",
         "high = Greater(a, zero) b = Where(high, a, zero)",
         "b = Max(a, zero)",
+        "t = Gather<axis = 1>(a, places) b = ScatterElements(a, rows, t)",
     ],
 )
 def test_gradients_follow_quantized_values_wherever_they_are_moved(body):
     x = np.float32([[-2, 1, 3], [4, -1, 2]])
     stored = {"pads": np.int64([1, 0, 0, 2]), "places": np.int32([2, 2, 0]), "scales": np.float32([2, 1])}
+    stored["rows"] = np.int32([[0, 1, 1], [1, 0, 0]])
     ends = f"a = QuantizeLinear(x, scale, zero) {body} y = DequantizeLinear(b, scale, zero)"
     model = make_model(ends, {"x": x}, stored=stored | {"scale": np.float32(0.5), "zero": np.uint8(9)})
     original = make_model(f"a = Identity(x) {body} y = Identity(b)", {"x": x}, stored=stored | {"zero": np.float32(0)})

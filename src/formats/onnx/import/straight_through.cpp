@@ -4,12 +4,14 @@
 namespace cotan::onnx {
 namespace {
 
+constexpr size_t kAll = SIZE_MAX;
+
 /// An op that means the same on floats as on integers.
 struct Carrier {
   std::string_view op_type;
-  size_t data_inputs = 1;  ///< Later inputs are indices and the like, whatever their type.
+  size_t data_inputs = 1;         ///< Later inputs are sizes and the like, whatever their type.
+  std::optional<size_t> indices;  ///< One among the first that is no data either.
 };
-constexpr size_t kAll = SIZE_MAX;
 // clang-format off
 constexpr Carrier kCarriers[] = {
     {"Reshape"}, {"Flatten"}, {"Squeeze"}, {"Unsqueeze"}, {"Transpose"}, {"DepthToSpace"}, {"SpaceToDepth"},
@@ -17,6 +19,7 @@ constexpr Carrier kCarriers[] = {
     {"Gather"}, {"GatherElements"}, {"GatherND"}, {"Compress"}, {"Where", kAll}, {"TopK"},
     {"Resize"}, {"Upsample"}, {"MaxPool"}, {"GlobalMaxPool"}, {"ReduceMax"}, {"ReduceMin"}, {"ReduceMean"}, {"ReduceSum"},
     {"Relu"}, {"Clip", kAll}, {"Max", kAll}, {"Min", kAll}, {"Add", kAll}, {"Sub", kAll}, {"Mul", kAll},
+    {"Div", kAll}, {"Neg"}, {"Abs"}, {"CumSum"}, {"ScatterElements", 3, 1}, {"ScatterND", 3, 1}, {"TensorScatter", 2},
 };
 // clang-format on
 
@@ -39,13 +42,14 @@ void carry_unrounded(const Call& op, const Items& results) {
   if (carrier == std::end(kCarriers)) return;
 
   Items inputs = op.items();
-  const auto data = std::span(inputs).first(std::min(carrier->data_inputs, inputs.size()));
-  if (std::ranges::none_of(data, is_quantized)) return;
-  const DType codes = results[0].tensor.dtype();
-  for (Item& input : data) {
-    if (!input.tensor || input.tensor.dtype() != codes) continue;
-    input = cast(is_quantized(input) ? op.unrounded(input.tensor) : input.tensor, DType::F32);
+  bool carries = false;
+  for (size_t i = 0; i < std::min(carrier->data_inputs, inputs.size()); ++i) {
+    const Value input = inputs[i].tensor;
+    if (!input || i == carrier->indices || input.dtype() != results[0].tensor.dtype()) continue;
+    carries = carries || is_quantized(input);
+    inputs[i] = cast(is_quantized(input) ? op.unrounded(input) : input, DType::F32);
   }
+  if (!carries) return;
   const Items floats = op.with_inputs(std::move(inputs)).build();
   for (size_t i = 0; i < results.size(); ++i) {
     if (floats[i].tensor && is_float(floats[i].tensor.dtype())) op.set_unrounded(results[i].tensor, floats[i].tensor);

@@ -80,7 +80,8 @@ Items loop(const Call& op) {
 Items scan_sample(const Call& op, const Values& inputs) {
   const int64_t scanned = op.integer("num_scan_inputs"), states = std::ssize(inputs) - scanned;
   op.check(scanned > 0 && states >= 0, "it scans {} of {} inputs", scanned, inputs.size());
-  Ints axes = op.ints("scan_input_axes"), reversed = op.ints(op.opset < 9 ? "directions" : "scan_input_directions");
+  Ints axes = op.ints("scan_input_axes"),
+       reversed = op.ints(op.has("directions") ? "directions" : "scan_input_directions");
   axes.resize(scanned);
   reversed.resize(scanned);
   const int64_t length = inputs[states].shape()[axes[0]];

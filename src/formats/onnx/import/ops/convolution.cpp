@@ -62,6 +62,20 @@ Value transposed_convolution(const Call& op) {
   return op.has_input(2) ? y + along_axis(op.of_rank(2, 1), 1, y.rank()) : y;
 }
 
+/// A depthwise convolution that looks only backwards, and hands on the samples that its next call will need.
+Values causal_convolution(const Call& op) {
+  const Value &x = op.of_rank(0, 3), &w = op.of_rank(1, 3);
+  const Ints dilation = checked_list(op, "dilation", {op.integer("dilation", 1)}, 1, 1);
+  const Shape history = x.shape().with(2, (w.shape()[2] - 1) * dilation[0]);
+  const Value past = op.has_input(3) ? op[3] : op.graph.full(history, 0, x.dtype());
+  op.check.has_type(past.type(), {history, x.dtype()}, "its past state");
+  const Value all = concat({past, x}, 2), state = slice(all, 2, {x.shape()[2]});
+  const bool is_plain = op.choice("activation", {"none", "silu", "swish"}) == 0;
+  if (x.shape()[2] == 0) return {x, state};
+  const Value y = conv(all, w, op.optional(2), {.dilation = dilation, .groups = x.shape()[1]});
+  return {is_plain ? y : silu(y), state};
+}
+
 Values max_pool(const Call& op) {
   const PoolOptions options = pool_options(op);
   const Value x = is_float(op[0].dtype()) ? op[0] : cast(op[0], DType::F32);
@@ -154,6 +168,7 @@ Value columns_to_image(const Call& op) {
 constexpr Importer kImporters[] = {
     {"AveragePool", [](const Call& op) { return avgpool(op[0], pool_options(op)); }, "x",
      "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides"},
+    {"CausalConvWithState", causal_convolution, "x w bias past", "activation dilation"},
     {"Col2Im", columns_to_image, "x image_shape block_shape", "dilations pads strides"},
     {"Conv", [](const Call& op) { return conv(op[0], op[1], op.optional(2), conv_options(op, op[0], op[1])); },
      "x w bias", kConvAttributes},

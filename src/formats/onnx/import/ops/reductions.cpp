@@ -1,4 +1,6 @@
 // Importers for reductions, running sums and products, and top-k.
+#include <cmath>
+
 #include "formats/onnx/import/call.h"
 
 namespace cotan::onnx {
@@ -57,7 +59,7 @@ Value position_of(const Call& op) {
 }
 
 /// Moves the elements `distance` places along the axis, with `filler` behind them.
-Value shift(const Value& x, int64_t axis, int64_t distance, int filler) {
+Value shift(const Value& x, int64_t axis, int64_t distance, Scalar filler) {
   Ints before(x.rank()), after(x.rank());
   before[axis] = std::min(distance, x.shape()[axis]);
   after[axis] = -before[axis];
@@ -69,6 +71,15 @@ Value cumprod(const Value& x, int64_t axis) {
   Value result = x;
   for (int64_t run = 1; run < x.shape()[axis]; run *= 2) result = result * shift(result, axis, run, 1);
   return result;
+}
+
+/// In the same steps as `cumprod`.
+Value log_cumsum_exp(const Call& op) {
+  const int64_t axis = op.axis(op[0].rank(), 0);
+  Value result = widen(op[0]);
+  for (int64_t run = 1; run < result.shape()[axis]; run *= 2)
+    result = log_sum_exp(stack({result, shift(result, axis, run, -INFINITY)}), {0}, {});
+  return cast(result, op[0].dtype());
 }
 
 template <Value (*scan)(const Value&, int64_t), int identity>
@@ -96,6 +107,7 @@ constexpr Importer kImporters[] = {
     {"ArgMin", position_of<argmin>, "x", "axis keepdims select_last_index"},
     {"CumProd", cumulative<cumprod, 1>, "x axis", "exclusive reverse"},
     {"CumSum", cumulative<cumsum, 0>, "x axis", "exclusive reverse"},
+    {"LogCumSumExp", log_cumsum_exp, "x", "axis"},
     {"ReduceL1", reduce<l1_norm>, "x axes", kReduceAttributes},
     {"ReduceL2", reduce<in_floats<l2_norm>>, "x axes", kReduceAttributes},
     {"ReduceLogSum", reduce<in_floats<log_sum>>, "x axes", kReduceAttributes},

@@ -5,6 +5,7 @@
 #include "ops/building.h"
 #include "ops/rewrite.h"
 #include "transforms/passes.h"
+#include "transforms/statistics.h"
 
 namespace cotan {
 namespace {
@@ -136,7 +137,7 @@ class MixedPrecision {
     Ints all = all_axes(std::ssize(op.operands));
     switch (op.node.kind) {
       case OpKind::MatMul:  // an outer product gains nothing, and exporters make rotary angles with one
-        return op[0].shape()[-1] > 1 && !reads_integers(op) ? all : Ints();
+        return op[0].shape()[-1] > 1 && !is_dot_product(op.node) && !reads_integers(op) ? all : Ints();
       case OpKind::Conv:
       case OpKind::ConvBackwardInput:
       case OpKind::ConvBackwardWeight: return all;

@@ -8,6 +8,9 @@
 
 namespace cotan {
 
+/// Whether it is a matmul of rows by columns, one of each, which is how an einsum spells a sum of squares.
+bool is_dot_product(const Node& node);
+
 // Each gives nothing if it has nothing to change.
 
 /// Computes deviations from a mean, and variances, so that a large mean cancels none of their digits.

@@ -37,6 +37,8 @@ Scaled as_scaled(const Value& value) {
     const bool is_product = is(core, OpKind::Mul), is_quotient = is(core, OpKind::Div);
     if (is(core, OpKind::Reshape) || is_rounding(core)) {
       core = operand(core);
+    } else if (is(core, OpKind::Neg)) {
+      scaled = {operand(core), -scale};
     } else if (const auto right = is_product || is_quotient ? number(operand(core, 1)) : std::nullopt) {
       scaled = {operand(core, 0), is_product ? scale * *right : scale / *right};
     } else if (const auto left = is_product ? number(operand(core, 0)) : std::nullopt) {
@@ -59,40 +61,36 @@ double terms_of(const Value& total) {
          static_cast<double>(total.shape().element_count());
 }
 
-/// The sum that `value` is made from, if it is a mean of x that lines up with x.
-Value sum_behind_mean(const Value& value, const Value& x) {
-  const Value mean = skip(OpKind::Broadcast, value);
-  const auto [total, scale] = as_scaled(mean);
-  const bool is_mean =
-      is_sum_of(total, x) && mean.shape() == total.shape() && is_close(scale * terms_of(total), 1, value.dtype());
-  return is_mean ? total : Value();
-}
-
 /// The two factors of a product or a square, or else null values.
 std::array<Value, 2> factors_of(const Value& value) {
   if (is(value, OpKind::Mul)) return {operand(value, 0), operand(value, 1)};
-  if (is(value, OpKind::Pow) && number(skip(OpKind::Cast, skip(OpKind::Broadcast, operand(value, 1)))) == 2)
-    return {operand(value), operand(value)};
-  return {};
+  if (!is(value, OpKind::Pow)) return {};
+  Value exponent = operand(value, 1);
+  while (is(exponent, OpKind::Cast) || op_of(exponent.node()).op_class == OpClass::View) exponent = operand(exponent);
+  return number(exponent) == 2 ? std::array{operand(value), operand(value)} : std::array<Value, 2>();
 }
 
 struct Cancellation {
   Value x;
   Ints axes;
   std::optional<double> variance_scale;  ///< For the second form: what the sum of squares is multiplied by.
-  Value gain, shift;                     ///< For the third.
+  Value gain, shift;                     ///< For the third, whose shift is optional.
 };
 
-std::optional<Cancellation> match_deviations(const Value& difference) {
-  const Value x = operand(difference, 0), total = sum_behind_mean(operand(difference, 1), x);
-  return total ? std::optional(Cancellation{x, axes_of(total)}) : std::nullopt;
+/// `x` + `sign` * `term`, as x - mean(x).
+std::optional<Cancellation> match_deviations(const Value& x, const Value& term, double sign) {
+  const Value mean = skip(OpKind::Broadcast, term);
+  const auto [total, scale] = as_scaled(mean);
+  const bool is_mean =
+      is_sum_of(total, x) && mean.shape() == total.shape() && is_close(sign * scale * terms_of(total), -1, x.dtype());
+  return is_mean ? std::optional(Cancellation{x, axes_of(total)}) : std::nullopt;
 }
 
 std::optional<Cancellation> match_variance(const Value& difference) {
   const auto [squares, scale] = as_scaled(operand(difference, 0));
   if (!is(squares, OpKind::ReduceSum)) return std::nullopt;
   const auto [x, x_again] = factors_of(unrounded(operand(squares)));
-  if (!is_same(x, x_again)) return std::nullopt;
+  if (!x || !is_same(unrounded(x), unrounded(x_again))) return std::nullopt;
 
   auto [product, coefficient] = as_scaled(operand(difference, 1));
   for (const Value& factor : factors_of(product)) {
@@ -105,30 +103,39 @@ std::optional<Cancellation> match_variance(const Value& difference) {
   return Cancellation{x, axes_of(squares), scale};
 }
 
-std::optional<Cancellation> match_affine(const Value& scaled, const Value& added) {
-  const Value offset = skip(OpKind::Broadcast, added);
-  if (!is(scaled, OpKind::Mul) || !is(offset, OpKind::Sub)) return std::nullopt;
-  const Value scaled_mean = skip(OpKind::Broadcast, operand(offset, 1));
-  if (!is(scaled_mean, OpKind::Mul)) return std::nullopt;
+/// `scaled` + `sign` * `scaled_mean`, as x * gain - mean(x) * gain.
+std::optional<Cancellation> match_scaled(const Value& scaled, const Value& scaled_mean, double sign) {
+  const Value product = skip(OpKind::Broadcast, scaled_mean);
+  if (!is(scaled, OpKind::Mul) || !is(product, OpKind::Mul)) return std::nullopt;
   for (const size_t side : {0, 1}) {
-    const Value x = operand(scaled, side), gain = skip(OpKind::Broadcast, operand(scaled, 1 - side));
+    const Value gain = skip(OpKind::Broadcast, operand(scaled, 1 - side));
     for (const size_t other : {0, 1}) {
-      if (!is_same(gain, skip(OpKind::Broadcast, operand(scaled_mean, other)))) continue;
-      if (const Value total = sum_behind_mean(operand(scaled_mean, 1 - other), x))
-        return Cancellation{.x = x, .axes = axes_of(total), .gain = gain, .shift = operand(offset, 0)};
+      if (!is_same(gain, skip(OpKind::Broadcast, operand(product, other)))) continue;
+      std::optional<Cancellation> found = match_deviations(operand(scaled, side), operand(product, 1 - other), sign);
+      if (!found) continue;
+      found->gain = gain;
+      return found;
     }
   }
   return std::nullopt;
 }
 
+/// `first` + `sign` * `second`.
+std::optional<Cancellation> match_sum(const Value& first, const Value& second, double sign) {
+  if (auto deviations = match_deviations(first, second, sign)) return deviations;
+  const Value offset = skip(OpKind::Broadcast, second);
+  if (sign < 0 || !is(offset, OpKind::Sub)) return match_scaled(first, second, sign);
+  std::optional<Cancellation> found = match_scaled(first, operand(offset, 1), -1);
+  if (found) found->shift = operand(offset, 0);
+  return found;
+}
+
 std::optional<Cancellation> match(const Value& root) {
   if (!is_float(root.dtype()) || root.shape().element_count() == 0) return std::nullopt;
-  if (is(root, OpKind::Sub)) {
-    const auto deviations = match_deviations(root);
-    return deviations ? deviations : match_variance(root);
-  }
-  const auto affine = match_affine(operand(root, 0), operand(root, 1));
-  return affine ? affine : match_affine(operand(root, 1), operand(root, 0));
+  const Value a = operand(root, 0), b = operand(root, 1);
+  const bool adds = is(root, OpKind::Add);
+  if (auto found = match_sum(a, b, adds ? 1 : -1)) return found;
+  return adds ? match_sum(b, a, 1) : match_variance(root);
 }
 
 /// What rounding left of the mean is taken out again, unless that would make NaN of an infinity. Neither subtraction
@@ -142,8 +149,8 @@ Value deviations_of(const Value& x, const Ints& axes) {
 Value rebuild(const Cancellation& found, Rewriter& rewriter) {
   const Value deviations = deviations_of(rewriter[found.x.id()], found.axes);
   if (found.variance_scale) return sum(deviations * deviations, found.axes) * *found.variance_scale;
-  if (found.gain) return deviations * widen(rewriter[found.gain.id()]) + widen(rewriter[found.shift.id()]);
-  return deviations;
+  const Value scaled = found.gain ? deviations * widen(rewriter[found.gain.id()]) : deviations;
+  return found.shift ? scaled + widen(rewriter[found.shift.id()]) : scaled;
 }
 
 }  // namespace

@@ -13,11 +13,15 @@ namespace {
 // The region ends after so many ops on a statistic, and so many once that is spread over the data: enough to divide,
 // scale and shift. Without an end, a residual stream would stay in f32 through the whole model.
 constexpr int kStatisticSteps = 10, kDataSteps = 3;
-constexpr int kDeepestSummand = 4;
+constexpr int kDeepestSummand = 6;
 
 bool is_narrow(DType dtype) { return accumulator_type(dtype) != dtype; }
 bool sums_in_f32(DType dtype) { return accumulator_type(dtype) == DType::F32; }
 bool is_view(const Node& node) { return op_of(node).op_class == OpClass::View; }
+
+bool is_sum(const Node& node) {
+  return node.kind == OpKind::ReduceSum || node.kind == OpKind::WindowSum || is_dot_product(node);
+}
 
 bool is_arithmetic(OpKind kind) {
   using enum OpKind;
@@ -36,7 +40,10 @@ class Region {
   Values add(const Application& op) {
     const Node& node = op.node;
     if (op.operands.empty() || !sums_in_f32(op.type().dtype)) return {};
-    if (node.kind == OpKind::ReduceSum) return enter(op, {copy_in_f32(node, {summand(op[0])}), kStatisticSteps});
+    if (is_sum(node)) {
+      const Values terms = summands(op);
+      return terms.empty() ? Values() : enter(op, {copy_in_f32(node, terms), kStatisticSteps});
+    }
 
     int steps = 0;
     for (const Value& given : op.operands)
@@ -77,17 +84,31 @@ class Region {
     return constant ? value.graph().full(value.shape(), *constant) : widen(value);
   }
 
-  /// Computes again, in f32, the outermost product and the powers within it.
-  Value summand(const Value& value, bool is_outermost = true, int depth = 0) const {
-    if (find(value) || depth == kDeepestSummand) return wide(value);
-    if (is(value, OpKind::Cast) && value.dtype() == DType::F32 && is_narrow(operand(value).dtype()))
-      return summand(operand(value), is_outermost, depth + 1);
-    const bool is_product = is(value, OpKind::Mul) && (is_outermost || is_same(operand(value, 0), operand(value, 1)));
-    const bool only_moves = is(value, OpKind::Reshape) || is(value, OpKind::Transpose);
-    if (!is_narrow(value.dtype()) || !(is_product || is(value, OpKind::Pow) || only_moves)) return wide(value);
-    Values operands = values_of(value.node().operands, value.graph());
-    for (Value& inner : operands) inner = summand(inner, is_outermost && only_moves, depth + 1);
-    return copy_in_f32(value.node(), operands);
+  /// `value` before it was rounded, if it is a power, or with `takes_any` any product. Otherwise null.
+  Value wide_product(const Value& value, bool takes_any, int depth = 0) const {
+    if (find(value) || depth == kDeepestSummand || !sums_in_f32(value.dtype())) return {};
+    if (is(value, OpKind::Cast)) return wide_product(operand(value), takes_any, depth + 1);
+    if (is(value, OpKind::Reshape) || is(value, OpKind::Transpose) || is(value, OpKind::Pad)) {
+      const Value moved = wide_product(operand(value), takes_any, depth + 1);
+      return moved ? copy_in_f32(value.node(), {moved}) : Value();
+    }
+    const bool is_product = is(value, OpKind::Mul) && (takes_any || is_same(operand(value, 0), operand(value, 1)));
+    if (!is_product && !is(value, OpKind::Pow)) return {};
+    if (!is_narrow(value.dtype())) return value;
+    Values factors = values_of(value.node().operands, value.graph());
+    for (Value& factor : factors) {
+      const Value power = wide_product(factor, false, depth + 1);
+      factor = power ? power : wide(factor);
+    }
+    return copy_in_f32(value.node(), factors);
+  }
+
+  /// What a node sums, in f32, if it makes a statistic. A pool does only where it sums powers.
+  Values summands(const Application& op) const {
+    if (is_dot_product(op.node)) return {wide(op[0]), wide(op[1])};
+    const bool is_pool = op.node.kind == OpKind::WindowSum;
+    if (const Value product = wide_product(op[0], !is_pool)) return {product};
+    return is_pool && !find(op[0]) ? Values() : Values{wide(op[0])};
   }
 
   std::unordered_map<uint32_t, Member> members_;  ///< By the node that stands for each in the new graph.
@@ -95,10 +116,13 @@ class Region {
 
 }  // namespace
 
+bool is_dot_product(const Node& node) {
+  return node.kind == OpKind::MatMul && node.results[0].shape[-2] == 1 && node.results[0].shape[-1] == 1;
+}
+
 std::optional<Graph> widen_statistics(const Graph& graph) {
   const auto has_narrow_result = [](const Node& node) { return is_narrow(node.results[0].dtype); };
-  if (std::ranges::none_of(graph.nodes(), has_narrow_result) ||
-      std::ranges::count(graph.nodes(), OpKind::ReduceSum, &Node::kind) == 0) {
+  if (std::ranges::none_of(graph.nodes(), has_narrow_result) || std::ranges::none_of(graph.nodes(), is_sum)) {
     return std::nullopt;
   }
   Region region;

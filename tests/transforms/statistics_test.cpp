@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cotan/cotan.h"
+#include "ops/building.h"
 #include "support/testing.h"
 #include "transforms/differentiate.h"
 #include "transforms/passes.h"
@@ -32,11 +33,15 @@ const Spelling kSpellings[] = {
     {"unit vector", false, [](In x) { return x / maximum(sqrt(total(x * x)), 1e-3); }},
     {"unit vector by powers", false, [](In x) { return x * pow(unsqueeze(sum(pow(abs(x), 3), {1}), {1}), -1.0 / 3); }},
     {"cosine", false, [](In x) { auto y = reverse(x, {0}); return total(x * y) / sqrt(total(x * x) * total(y * y)); }},
+    {"unit vector by a dot product", false, [](In x) { auto rows = unsqueeze(transpose(x), {2}); return rows * rsqrt(matmul(rows, transpose(rows))); }},
+    {"local response", false, [](In x) { return x * rsqrt(avgpool(pad(x * x, {0, 0, 1}, {0, 0, 1}), {.window = {3}, .stride = {1}})); }},
+    {"a power in f32", false, [](In x) { return x * rsqrt(total(cast(pow(widen(x), 2), x.dtype()))); }},
     {"standardised", true, [](In x) { return (x - average(x)) / sqrt(average(pow(x - average(x), 2)) + 1e-3); }},
     {"Bessel's correction", true, [](In x) { auto d = x - total(x) / 24; return d / (sqrt(total(d * d) / 23) + 1e-3); }},
     {"mean of squares", true, [](In x) { auto m = average(x); return (x - m) * rsqrt(maximum(average(x * x) - m * m, 0) + 1e-3); }},
     {"sum of squares", true, [](In x) { return (x - average(x)) * rsqrt((total(x * x) - pow(total(x), 2) / 24) / 23); }},
     {"last axis", true, [](In x) { auto t = transpose(x), m = mean(t, {2}, kKeep); return (t - m) / sqrt(mean(t * t, {2}, kKeep) - m * m); }},
+    {"gain and negated mean", true, [](In x) { auto m = average(x), gain = rsqrt(average(pow(-m + x, 2))); return x * gain + -m * gain; }},
     {"gain and offset", true, [](In x) { auto m = average(x), gain = rsqrt(average(pow(x - m, 2)) + 1e-3) * 2; return x * gain + (0.5 - m * gain); }},
 };
 // clang-format on
@@ -88,7 +93,7 @@ TEST(Statistics, LoseNoDigitsToALargeMean) {
 }
 
 TEST(Statistics, StayInF32UnderAMixedPolicy) {
-  for (const Spelling& spelling : {kSpellings[1], kSpellings[6]})
+  for (const Spelling& spelling : {kSpellings[1], kSpellings[4], kSpellings[9]})
     expect_accurate(spelling, data(1e5, 1024, DType::F32), 1024, 2e-5, PrecisionPolicy::AutoMixed);
 }
 

@@ -81,6 +81,7 @@ Value declare_param(Graph& graph, const std::string& name, const TensorType& typ
   const Graph::Param* existing = find_param(graph, name);
   if (!existing || graph.type(existing->id) != type) {
     require_fresh(graph, name);
+    require_untied(graph, name);
     const ValueId id = append(graph, {OpKind::Parameter, {}, {type}, name, {}})[0].id();
     state.param_index[name] = state.params.size();
     state.params.push_back({options, name, id, {}});

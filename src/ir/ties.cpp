@@ -5,6 +5,7 @@
 
 #include "cotan/ops.h"
 #include "ir/elements.h"
+#include "ir/fail.h"
 #include "ir/same_data.h"
 
 namespace cotan {
@@ -25,6 +26,12 @@ void transpose_elements(const std::byte* from, std::byte* to, int64_t rows, int6
         std::memcpy(to + (column * rows + row) * kBytes, from + (row * columns + column) * kBytes, kBytes);
     }
   }
+}
+
+[[noreturn]] void fail_on_conflict(const Tie& tie) {
+  fail(ErrorKind::InvalidArgument,
+       "\"{}\" is tied to \"{}\" in one model and not in another; models in one graph share parameters by name",
+       tie.name, tie.original);
 }
 
 /// A value that was given under one of a parameter's names, in the parameter's own shape.
@@ -72,8 +79,16 @@ const Tie* find_tie(const Graph& graph, std::string_view name) {
 
 void add_ties(Graph& graph, std::span<const Tie> ties) {
   for (const Tie& tie : ties) {
-    if (!find_tie(graph, tie.name)) annotation<Ties>(graph).all.push_back(tie);
+    const Tie* known = find_tie(graph, tie.name);
+    const bool agrees = known ? known->original == tie.original && known->is_apart == tie.is_apart
+                              : tie.is_apart || !find_param(graph, tie.name);
+    if (!agrees) fail_on_conflict(tie);
+    if (!known) annotation<Ties>(graph).all.push_back(tie);
   }
+}
+
+void require_untied(const Graph& graph, const std::string& name) {
+  if (const Tie* tie = find_tie(graph, name); tie && !tie->is_apart) fail_on_conflict(*tie);
 }
 
 Tensor across(const Tie& tie, const Tensor& side, const Shape& other) {

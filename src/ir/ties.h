@@ -23,8 +23,10 @@ struct Ties {
 std::span<const Tie> ties_of(const Graph& graph);
 /// Null if there is none of that name.
 const Tie* find_tie(const Graph& graph, std::string_view name);
-/// Leaves out those that the graph has.
+/// Leaves out those that the graph has. Throws if it has one of the names as something else.
 void add_ties(Graph& graph, std::span<const Tie> ties);
+/// Throws if the name stands for another parameter in this graph.
+void require_untied(const Graph& graph, const std::string& name);
 
 /// One side of a tie from the other, whose shape is given.
 Tensor across(const Tie& tie, const Tensor& side, const Shape& other);

@@ -147,6 +147,7 @@ CASES = {
         {"a": (15,)},
     ),
     "an attention's scale": (attention("b = Mul(s, alpha)"), {"alpha": 0.125}, {}),
+    "an attention's scale as typed": (attention("b = Mul(s, a)"), {"a": 0.4082}, {}),
     "an attention's divisor": (attention("b = Div(s, a)"), {"a": [WIDTH**0.5]}, {}),
     "an attention's temperature": (attention("b = Mul(s, a)"), {}, {"a": 0.3712}),
     "a logit scale": (SCALED, {}, {"a": 2.3}),
@@ -159,6 +160,11 @@ CASES = {
         "h = MatMul(x, w) d = Div(h, a) e = Erf(d) s = Add(e, beta) m = Mul(h, s) y = Mul(m, alpha)",
         {"a": 1.4142, "beta": 1.0, "alpha": 0.5},
         {},
+    ),
+    "a module's numbers around an activation": (
+        'h = MatMul(x, w) m = Mul(h, "b.k") s = Sigmoid(m) a = Mul(m, s) r = Add(a, x) y = Mul(r, "b.c")',
+        {},
+        {"b.k": 2.0, "b.c": 3.0},
     ),
     "quick GELU": ("h = MatMul(x, w) m = Mul(h, alpha) s = Sigmoid(m) y = Mul(h, s)", {"alpha": 1.702}, {}),
     "swish with a learned slope": ("h = MatMul(x, w) m = Mul(h, a) s = Sigmoid(m) y = Mul(h, s)", {}, {"a": 1.31}),
@@ -182,6 +188,15 @@ def test_a_buffer_that_pytorchs_exporter_lists_is_not_trained():
     signature = "p_w: PARAMETER target='w'\np_k: PARAMETER target='k'\nb_a: BUFFER target='a' persistent=True\n"
     model.graph.metadata_props.add(key="pkg.torch.export.ExportedProgram.graph_signature", value=signature)
     assert trainable(model) == {"w", "k"}
+
+
+def test_a_tensor_in_the_code_of_a_pytorch_module_is_not_trained():
+    body = """"/Constant_output_0" = Constant<value = float[6] {3, 1, 4, 1, 5, 9}>() h = MatMul(x, w)
+              y = Add(h, "/Constant_output_0")"""
+    model = load(body, {}, {})
+    assert trainable(model) == {"w", "/Constant_output_0"}
+    model.producer_name = "pytorch"
+    assert trainable(model) == {"w"}
 
 
 def test_train_names_what_it_leaves_out_and_why(request, tmp_path):

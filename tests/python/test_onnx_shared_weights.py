@@ -125,6 +125,15 @@ def test_either_name_gives_the_whole_gradient(request, tmp_path):
         np.testing.assert_allclose(runner.grad(tied_model(), {"ids": IDS}, names)["grad.head"], whole.T, atol=1e-4)
 
 
+def test_two_models_in_one_graph_must_agree_on_a_tie():
+    tied, other = load(tied_model()), tied_model()
+    other.graph.initializer[2].CopyFrom(onnx.numpy_helper.from_array(normal(4, 9), "head"))
+    for first, second in [(tied, load(other)), (load(other), tied)]:
+        both = cotan.Func("both", lambda g, first=first, second=second: first.call(g)[0] + second.call(g)[0])
+        with pytest.raises(cotan.Error, match="tied to"):
+            both.run({"ids": IDS})
+
+
 def test_a_cut_model_is_saved_tied():
     model = load(tied_model())
     doubled = cotan.Func("doubled", lambda g: model.call(g)[0] * 2).with_param("table", TABLE + 1)
@@ -151,6 +160,11 @@ SHARING = {
         6,
     ),
     "by two slopes": ("h = MatMul(x, w) a = PRelu(h, g) b = MatMul(a, u) y = PRelu(b, g)", {"g": ONES[:1] / 4}, 4),
+    "a learned slope": (
+        "h = MatMul(x, w) a = PRelu(h, g) b = MatMul(a, u) y = PRelu(b, g)",
+        {"g": ONES[:1] * 0.187},
+        3,
+    ),
     "by two residual branches": (
         "h = MatMul(x, w) a = Mul(h, g) r = Add(x, a) b = MatMul(r, u) c = Mul(b, g) y = Add(r, c)",
         {"g": ONES / 10},

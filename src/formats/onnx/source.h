@@ -32,8 +32,9 @@ class AcceptedShapes {
 /// A parameter that the exporter had merged into `original`, and that has a tensor of its own again.
 struct Separation {
   std::string name, original;
-  std::optional<NodeDef> identity;  ///< The node that stood for it. Without one, its readers read the original.
-  size_t place = 0;                 ///< Of that node in the graph.
+  /// Where the file reads the original in its place: the positions of a node of the main graph, and of its input.
+  std::vector<std::pair<size_t, size_t>> reads;
+  std::optional<NodeDef> identity;  ///< The one reader, if that only gave the original this name.
 };
 
 /// A weight that the file stores a second time.

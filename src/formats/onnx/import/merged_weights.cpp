@@ -117,12 +117,6 @@ std::string name_for(const Use& read, const std::string& original) {
   return path + "." + (has_slot ? kSlots[read.input] : read.node->op_type == "Add" ? "bias" : own);
 }
 
-/// One parameter of a merged tensor.
-struct Part {
-  Separation separation;
-  Reads reads;
-};
-
 class Planner {
  public:
   explicit Planner(Model& file) : graph_(file.graph), flow_(file.graph), provenances_(file) {
@@ -139,47 +133,46 @@ class Planner {
                        (provenances_.is_from_pytorch() && std::ranges::any_of(graph_.nodes, renames_stored));
   }
 
-  /// All the tensor's parameters but the one that keeps its name.
-  std::vector<Part> parts_of(const std::string& name, const Tensor& value, bool is_initializer) {
-    if (!value || !is_float(value.dtype()) || flow_.uses(name).size() < 2) return {};
+  /// Adds all the tensor's parameters but the one that keeps its name.
+  void add_parts(const std::string& name, const Tensor& value, bool is_initializer, std::vector<Separation>& parts) {
+    if (!value || !is_float(value.dtype()) || value.element_count() == 0 || flow_.uses(name).size() < 2) return;
     const Provenance provenance = provenances_.of(name, is_initializer);
-    if (provenance == Provenance::Literal || (provenance == Provenance::Generated && value.shape().rank() == 0))
-      return {};
+    if (provenance == Provenance::Literal || (provenance == Provenance::Generated && value.shape().rank() == 0)) return;
 
-    const bool is_even = is_uniform(value);
-    std::vector<Part> parts;
-    Reads direct;
+    // A single number is always even, so there the number itself must be one that parameters start at.
+    const double first = element_at(value, 0);
+    const bool is_fill = value.element_count() > 1 ? is_uniform(value) : is_familiar(first);
+    const bool may_be_fill = is_fill || (value.element_count() == 1 && is_short_decimal(first));
+    Reads renamings, direct;
     for (const Use& use : flow_.uses(name)) {
-      const bool is_renaming =
-          use.node->op_type == "Identity" && is_in_main_graph(use) && !flow_.is_output(use.result());
-      if (is_renaming && (is_even || are_in_one_stack(name, use.result()))) {
-        parts.push_back({{use.result(), name, *use.node, static_cast<size_t>(use.node - graph_.nodes.data())}});
-      } else {
-        direct.push_back(use);
-      }
+      const bool renames =
+          use.node->op_type == "Identity" && place_of(use) && !use.result().empty() && !flow_.is_output(use.result());
+      (renames && (may_be_fill || are_in_one_stack(name, use.result())) ? renamings : direct).push_back(use);
     }
-    if (direct.empty()) parts.erase(parts.begin());
+    for (const Use& use : std::span(renamings).subspan(direct.empty() ? 1 : 0))
+      parts.push_back({use.result(), name, {{*place_of(use), use.input}}, *use.node});
     // The branches of a model that has two ways to run read the same weights.
-    const bool is_plain = std::ranges::all_of(direct, [&](const Use& use) { return is_in_main_graph(use); });
-    if (is_even && direct.size() > 1 && is_plain && !has_exact_reads_) add_direct_parts(name, direct, parts);
-    return parts;
+    const bool is_plain = std::ranges::all_of(direct, [&](const Use& use) { return place_of(use).has_value(); });
+    if (is_fill && direct.size() > 1 && is_plain && !has_exact_reads_) add_direct_parts(name, direct, parts);
   }
 
  private:
-  bool is_in_main_graph(const Use& use) const {
-    return !std::less()(use.node, graph_.nodes.data()) &&
-           std::less<const NodeDef*>()(use.node, graph_.nodes.data() + graph_.nodes.size());
+  /// Nothing for a node of a subgraph.
+  std::optional<size_t> place_of(const Use& use) const {
+    const NodeDef *begin = graph_.nodes.data(), *end = begin + graph_.nodes.size();
+    if (std::less()(use.node, begin) || !std::less()(use.node, end)) return std::nullopt;
+    return use.node - begin;
   }
 
-  void add_direct_parts(const std::string& name, const Reads& direct, std::vector<Part>& parts) {
+  void add_direct_parts(const std::string& name, const Reads& direct, std::vector<Separation>& parts) {
     std::vector<Reads> groups = Grouping(direct, flow_).groups();
     const auto owner = std::ranges::find(groups, name, [&](const Reads& reads) { return name_for(reads[0], name); });
     groups.erase(owner == groups.end() ? groups.begin() : owner);
     int number = 1;
-    for (Reads& reads : groups) {
-      std::string fresh = name_for(reads[0], name);
-      while (!taken_.insert(fresh).second) fresh = fmt::format("{}_{}", name, ++number);
-      parts.push_back({{fresh, name}, std::move(reads)});
+    for (const Reads& reads : groups) {
+      Separation& part = parts.emplace_back(Separation{name_for(reads[0], name), name});
+      while (!taken_.insert(part.name).second) part.name = fmt::format("{}_{}", name, ++number);
+      for (const Use& read : reads) part.reads.emplace_back(*place_of(read), read.input);
     }
   }
 
@@ -205,13 +198,26 @@ std::map<std::string, Tensor> stored_values(const GraphDef& graph) {
   return values;
 }
 
+}  // namespace
+
+std::vector<Separation> find_merged(Model& file) {
+  std::vector<Separation> parts;
+  Planner planner(file);
+  for (const StoredTensor& tensor : file.graph.initializers) planner.add_parts(tensor.name, tensor.value, true, parts);
+  for (const NodeDef& node : file.graph.nodes) {
+    if (is_constant_node(node)) planner.add_parts(node.outputs[0], node.attributes[0].tensors[0].value, false, parts);
+  }
+  return parts;
+}
+
 /// Stores each copy as its original is stored, and drops the node that stood for it.
-void add_copies(GraphDef& graph, std::span<const Separation> separations) {
+void separate(GraphDef& graph, std::span<const Separation> separations) {
   std::multimap<std::string, const std::string*> copies;
   std::set<std::string> replaced;
   for (const Separation& each : separations) {
     copies.emplace(each.original, &each.name);
     replaced.insert(each.name);
+    for (const auto& [node, input] : each.reads) graph.nodes[node].inputs[input] = each.name;
   }
   std::erase_if(graph.nodes,
                 [&](const NodeDef& node) { return !node.outputs.empty() && replaced.contains(node.outputs[0]); });
@@ -232,30 +238,6 @@ void add_copies(GraphDef& graph, std::span<const Separation> separations) {
   for (NodeDef& node : graph.nodes) {
     if (is_constant_node(node) && replaced.contains(node.outputs[0])) node.name.clear();  // names must differ
   }
-}
-
-}  // namespace
-
-std::vector<Separation> separate_merged(Model& file, const std::function<bool(const std::string&)>& is_wanted) {
-  GraphDef& graph = file.graph;
-  std::vector<Part> parts;
-  Planner planner(file);
-  const auto plan = [&](const std::string& name, const Tensor& value, bool is_initializer) {
-    if (is_wanted(name)) std::ranges::move(planner.parts_of(name, value, is_initializer), std::back_inserter(parts));
-  };
-  for (const StoredTensor& tensor : graph.initializers) plan(tensor.name, tensor.value, true);
-  for (const NodeDef& node : graph.nodes) {
-    if (is_constant_node(node)) plan(node.outputs[0], node.attributes[0].tensors[0].value, false);
-  }
-
-  std::vector<Separation> separations;
-  for (Part& part : parts) {
-    for (const Use& read : part.reads)
-      graph.nodes[read.node - graph.nodes.data()].inputs[read.input] = part.separation.name;
-    separations.push_back(std::move(part.separation));
-  }
-  if (!separations.empty()) add_copies(graph, separations);
-  return separations;
 }
 
 void merge_again(Model& file, std::span<const Separation> separations) {
@@ -279,7 +261,7 @@ void merge_again(Model& file, std::span<const Separation> separations) {
   // In the order of their places, each node goes back to where it was, or as near as the others' absence allows.
   std::map<size_t, const NodeDef*> identities;
   for (const auto& [name, each] : merged) {
-    if (each->identity) identities[each->place] = &*each->identity;
+    if (each->identity) identities[each->reads[0].first] = &*each->identity;
   }
   for (const auto& [place, node] : identities)
     graph.nodes.insert(graph.nodes.begin() + std::min(place, graph.nodes.size()), *node);

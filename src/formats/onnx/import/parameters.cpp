@@ -17,15 +17,15 @@ class Declarer {
  public:
   Declarer(const Source& source, Graph& graph) : source_(source), graph_(graph), pinned_(mode_of(graph).pinned) {
     for (const StoredTensor* tensor : source.weights) tensors_[tensor->parameter] = tensor;
-    add_ties(graph, pinned_ ? ties_as_stored() : ties_as_given());
   }
 
   std::unordered_map<std::string_view, Value> run() && {
     std::unordered_map<std::string_view, const Tie*> copies;
     std::unordered_map<std::string_view, ParamOptions> shared;
-    const std::vector<Tie> ties(ties_of(graph_).begin(), ties_of(graph_).end());
+    const std::vector<Tie> ties = pinned_ ? ties_as_stored() : ties_as_given();
+    add_ties(graph_, ties);
     for (const Tie& tie : ties) {
-      if (tie.is_apart || !tensors_.contains(tie.name) || !tensors_.contains(tie.original)) continue;
+      if (tie.is_apart) continue;
       copies[tie.name] = &tie;
       ParamOptions& options = shared.try_emplace(tie.original, options_of(tie.original)).first->second;
       add_names(options, tie.name, options_of(tie.name));
@@ -65,7 +65,7 @@ class Declarer {
     std::vector<Tie> ties;
     for (const TiedCopy& copy : source_.tied) ties.emplace_back(copy.tie).is_apart = true;
     for (const Separation& each : source_.separations) {
-      if (tensors_.contains(each.name))
+      if (tensors_.contains(each.name) && tensors_.contains(each.original))
         ties.push_back({each.name, each.original, tensors_.at(each.name)->value.shape()});
     }
     return ties;

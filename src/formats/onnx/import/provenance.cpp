@@ -8,10 +8,14 @@ namespace {
 
 constexpr std::string_view kDigits = "0123456789";
 
+std::string_view without_number(std::string_view name) {
+  return name.substr(0, name.find_last_not_of("_0123456789") + 1);
+}
+
 bool is_generated(std::string_view name) {
   constexpr std::string_view kPrefixes[] = {"onnx::", "/", "_v_", "const_fold", "scalar_tensor", "ortshared_"};
   const auto starts = [&](std::string_view prefix) { return name.starts_with(prefix); };
-  const std::string_view stem = name.substr(0, name.find_last_not_of("_0123456789") + 1);
+  const std::string_view stem = without_number(name);
   const bool is_tensorflows = name.find(':') != std::string_view::npos && name.find('/') != std::string_view::npos &&
                               name.find("ReadVariableOp") == std::string_view::npos;
   return stem.empty() || stem == "val" || stem == "constant" || is_tensorflows ||
@@ -42,6 +46,11 @@ Provenance Provenances::of(std::string_view name, bool is_initializer) const {
   if (!listed_.empty() || is_generated(name)) return Provenance::Generated;
   const bool is_path = name.find('.') != std::string_view::npos;
   return is_path || is_from_pytorch() || is_from_cotan() ? Provenance::Attribute : Provenance::Named;
+}
+
+bool Provenances::is_traced(std::string_view name, Provenance provenance) const {
+  if (is_from_cotan()) return without_number(name) == "constant";
+  return is_from_pytorch() && provenance == Provenance::Literal && is_generated(name);
 }
 
 bool is_folded(std::string_view name) {

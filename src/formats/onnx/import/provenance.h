@@ -21,6 +21,8 @@ class Provenances {
   explicit Provenances(const Model& file);
 
   Provenance of(std::string_view name, bool is_initializer) const;
+  /// Whether the exporter stored it as it stores the constants of a model's code, and never a parameter.
+  bool is_traced(std::string_view name, Provenance provenance) const;
   bool is_from_pytorch() const { return file_.producer == "pytorch"; }
   bool is_from_cotan() const { return file_.producer == "cotan"; }
 

@@ -19,7 +19,7 @@ inline constexpr std::string_view kSetting = "a setting of the op that reads it"
 inline constexpr std::string_view kInitialState = "an initial state";
 inline constexpr std::string_view kScalar = "a fixed factor or epsilon";
 inline constexpr std::string_view kFiller = "stands in for absent weights";
-inline constexpr std::string_view kBuffer = "no parameter of the PyTorch model";
+inline constexpr std::string_view kBuffer = "no parameter of the exported model";
 inline constexpr std::string_view kUnused = "never meets the model's inputs";
 
 /// A stored tensor that is to be judged.

@@ -8,6 +8,7 @@ namespace cotan::onnx {
 namespace {
 
 constexpr double kLargestEpsilon = 1e-3;
+constexpr size_t kMostFormulaValues = 16;
 constexpr double kSmallestFill = 1e4;  // what masks are multiplied by
 
 bool is_bias_of_one_column(const Flow& flow, const Use& use) {
@@ -36,34 +37,50 @@ bool is_kept_in_range(const Flow& flow, const Subject& subject) {
   });
 }
 
-/// Whether the use lies in a formula that takes a value, bends it, and combines it with that value again, as
-/// x * sigmoid(1.702 x) and 0.5 x (1 + erf(x / sqrt(2))) do.
+bool is_curve(const NodeDef& node) { return is_any(node, {"Erf", "Tanh", "Sigmoid", "Clip", "Softplus"}); }
+bool is_formula_step(const NodeDef& node) { return is_curve(node) || is_scaling(node) || is_any(node, {"Add", "Pow"}); }
+
+/// The product that ends an activation of x, in which x meets itself bent, as in x * sigmoid(1.702 x) and
+/// 0.5 x (1 + erf(x / sqrt(2))). Null if there is none.
+const NodeDef* end_of_activation(const Flow& flow, std::string_view x) {
+  std::unordered_set<std::string_view> straight = {x}, bent;
+  const NodeDef* end = nullptr;
+  flow.walk(x, [&](const Use& step) {
+    if (end || !is_formula_step(*step.node) || straight.size() + bent.size() > kMostFormulaValues) return false;
+    (is_curve(*step.node) || bent.contains(step.operand()) ? bent : straight).insert(step.result());
+    if (step.node->op_type == "Mul" && bent.contains(step.operand()) && straight.contains(step.partner()))
+      end = step.node;
+    return true;
+  });
+  return end;
+}
+
+/// Whether the use is a step of such a formula, or a factor on its result. One on its argument is no part of it.
 bool is_in_activation(const Flow& flow, const Use& use) {
-  constexpr size_t kMostValues = 16;
-  const auto is_curve = [](const NodeDef& node) {
-    return is_any(node, {"Erf", "Tanh", "Sigmoid", "Clip", "Softplus"});
-  };
-  const auto is_part = [&](const NodeDef& node) {
-    return is_curve(node) || is_scaling(node) || is_any(node, {"Add", "Pow"});
-  };
-  // Each value that the use comes from may be the x. It is if it reaches one product both bent and as it is.
-  std::vector<std::string_view> starts = {use.partner()};
-  for (size_t next = 0; next < starts.size() && next < kMostValues; ++next) {
-    std::unordered_set<std::string_view> straight = {starts[next]}, bent;
-    bool is_combined = false;
-    flow.walk(starts[next], [&](const Use& step) {
-      if (!is_part(*step.node) || straight.size() + bent.size() > kMostValues) return false;
-      (is_curve(*step.node) || bent.contains(step.operand()) ? bent : straight).insert(step.result());
-      is_combined |= step.node->op_type == "Mul" && bent.contains(step.operand()) && straight.contains(step.partner());
-      return true;
-    });
-    if (is_combined) return true;
+  if (end_of_activation(flow, use.result())) return false;
+  std::vector<std::string_view> starts = {use.partner()};  // each value that the use comes from may be the x
+  for (size_t next = 0; next < std::min(starts.size(), kMostFormulaValues); ++next) {
+    if (const NodeDef* end = end_of_activation(flow, starts[next])) {
+      const auto is_end = [&](const Use& step) { return step.node == end; };
+      const auto is_step = [](const Use& step) { return is_formula_step(*step.node); };
+      if (end == flow.producer(use.partner()) || flow.reaches(use.result(), is_end, is_step)) return true;
+    }
     const NodeDef* node = flow.producer(starts[next]);
-    if (!node || !is_part(*node)) continue;
+    if (!node || !is_formula_step(*node)) continue;
     std::ranges::copy_if(node->inputs, std::back_inserter(starts),
                          [&](const auto& name) { return flow.is_data(name); });
   }
   return false;
+}
+
+/// The root of a head's width, or its reciprocal, that was typed with four decimals or rounded to 16 bits.
+bool is_rounded_root(const Tensor& value) {
+  const double number = element_at(value, 0);
+  const bool is_reciprocal = number < 1;
+  const double root = std::sqrt(2 * std::round((is_reciprocal ? 1 / (number * number) : number * number) / 2));
+  const double exact = is_reciprocal ? 1 / root : root;
+  if (size_of(value.dtype()) == 2) return element_at(Tensor::full({}, exact, value.dtype()), 0) == number;
+  return is_short_decimal(number) && std::abs(number - exact) < 1e-4;
 }
 
 /// The sqrt(width) that a transformer multiplies its embeddings by.
@@ -92,7 +109,9 @@ bool is_learned_scalar(const Flow& flow, const Subject& subject) {
     return was_kept_in_range || (subject.value.shape().rank() > 0 && !is_familiar(number));
   }
   if (is_kept_in_range(flow, subject)) return true;
-  if (!is_familiar(number)) return !has_word(subject.name, {"eps", "epsilon"});
+  if (has_word(subject.name, {"eps", "epsilon"}) && number != 0 && subject.provenance == Provenance::Named)
+    return false;
+  if (!is_familiar(number)) return !(is_rounded_root(subject.value) && shapes_attention(flow, subject.name));
 
   // A familiar number is a constant, or where a parameter starts.
   const bool is_module_attribute = subject.provenance != Provenance::Named;

@@ -8,8 +8,10 @@
 
 namespace cotan::onnx {
 
-/// Gives each parameter that a merged tensor of the main graph stands for a copy, if `is_wanted` accepts the tensor.
-std::vector<Separation> separate_merged(Model& file, const std::function<bool(const std::string&)>& is_wanted);
+/// The parameters that tensors of the main graph stand for, besides the one whose name each has.
+std::vector<Separation> find_merged(Model& file);
+/// Gives each a copy of its original.
+void separate(GraphDef& graph, std::span<const Separation> separations);
 /// Undoes that for the copies that still equal their originals, so that a file changes only where it was trained.
 void merge_again(Model& file, std::span<const Separation> separations);
 

@@ -216,6 +216,11 @@ bool is_series(const Tensor& tensor) {
   return starts_geometric(tensor);
 }
 
+bool is_short_decimal(double number) {
+  constexpr double kScale = 1e4, kTolerance = 1e-7;  // the rounding of an f32
+  return is_near(std::round(number * kScale) / kScale, number, kTolerance);
+}
+
 bool is_root_of_size(double number) {
   constexpr double kTolerance = 3e-7;  // the rounding of an f32, which each squaring doubles
   const double square = number * number;

@@ -33,6 +33,8 @@ bool is_series(const Tensor& tensor);
 /// Whether a formula is likelier to have given the number than training: it is whole or a whole's reciprocal, it has a
 /// mathematical constant in it, or an activation is defined with it.
 bool is_familiar(double number);
+/// Whether it has at most four decimals, as a number has that somebody typed.
+bool is_short_decimal(double number);
 /// An irrational square or fourth root of a whole number, or its reciprocal.
 bool is_root_of_size(double number);
 

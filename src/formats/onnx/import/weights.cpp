@@ -54,7 +54,7 @@ bool is_better_constant(const Candidate& candidate, const Subject& subject, std:
   const auto is_among = [&](std::initializer_list<std::string_view> reasons) {
     return std::ranges::find(reasons, reason) != reasons.end();
   };
-  if (reason == kStatistics) return false;
+  if (is_among({kStatistics, kStandardises, kBuffer})) return false;
   if (reason == kSetting || reason == kUnused)
     return !candidate.is_initializer || value.element_count() <= kMaxShapeElements;
   if (value.element_count() <= 1) {
@@ -94,6 +94,8 @@ class Judge {
       verdict.options.note = reason;
       verdict.is_parameter = !is_better_constant(candidate, subject, reason, flow_);
       verdict.is_worth_telling = subject.provenance >= Provenance::Named && reason != kUnused;
+    } else if (value.element_count() > 1 && provenances_.is_traced(subject.name, subject.provenance)) {
+      verdict.options.note = kBuffer;
     } else {
       verdict.options.trainable = true;
     }
@@ -150,9 +152,10 @@ void check_names(const Strings& trainable, const std::vector<Candidate>& candida
 
 /// Constants are merged too, and must stay one. What a tensor stands for shows only once it is apart, so that is tried.
 void separate_weights(Source& source) {
-  Model trial = source.file;
-  const std::vector<Separation> tried = separate_merged(trial, [](const std::string&) { return true; });
+  const std::vector<Separation> tried = find_merged(source.file);
   if (tried.empty()) return;
+  Model trial = source.file;
+  separate(trial.graph, tried);
   std::map<std::string_view, std::string> originals;
   for (const Separation& each : tried) originals[each.name] = originals[each.original] = each.original;
 
@@ -165,7 +168,9 @@ void separate_weights(Source& source) {
     const ParamOptions options = judge.verdict(candidate).options;
     if (options.trainable || options.note == kStatistics) changing.insert(original->second);
   }
-  source.separations = separate_merged(source.file, [&](const std::string& name) { return changing.contains(name); });
+  std::ranges::copy_if(tried, std::back_inserter(source.separations),
+                       [&](const Separation& each) { return changing.contains(each.original); });
+  separate(source.file.graph, source.separations);
 }
 
 void name_parameters(GraphDef& graph) {

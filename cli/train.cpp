@@ -31,6 +31,16 @@ std::stop_token stop_on_signals() {
   return source.get_token();
 }
 
+/// The library names the row of a bad target, and only the command knows its file.
+void naming_rows_of(const std::string& path, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const JobError& error) {
+    if (!std::string_view(error.what()).starts_with("row ")) throw;
+    throw JobError(error.kind(), fmt::format("{}, {}", path, error.what()));
+  }
+}
+
 /// One run, which leaves its training in some file whatever goes wrong around it.
 class Training {
  public:
@@ -43,10 +53,14 @@ class Training {
         report_(trainer, this_rank() == 0 ? settings.log : "", settings.shared.json) {}
 
   void run(const Feeds& data) {
-    trainer_.fit(data, {.epochs = 0, .batch = settings_.batch, .checkpoint = settings_.checkpoint});
+    naming_rows_of(settings_.data, [&] {
+      trainer_.fit(data, {.epochs = 0, .batch = settings_.batch, .checkpoint = settings_.checkpoint});
+    });
     if (this_rank() == 0) check_planned_output(settings_, trainer_);
     report_.announce();
-    if (const std::optional<Metrics> before = evaluate()) report_.baseline(*before);
+    naming_rows_of(settings_.eval, [&] {
+      if (const std::optional<Metrics> before = evaluate()) report_.baseline(*before);
+    });
     try {
       if (!fit(data)) throw JobError(ErrorKind::InvalidArgument, describe_stop());
     } catch (const Error& error) {

@@ -31,6 +31,12 @@ std::string describe_shares(const std::vector<Worker>& workers) {
   Strings shares;
   for (const Worker& worker : workers)
     shares.push_back(fmt::format("{} {:.1f}%", to_string(worker.device), 100 * worker.share));
+  if (workers.size() > 1 && std::ranges::max(workers, {}, &Worker::share).share == 1) {
+    return fmt::format(
+        "shares: {}; one worker takes every row, as it must where the model or the loss mixes rows. "
+        "For batch norm, see --local-statistics",
+        join(shares, ", "));
+  }
   return fmt::format("shares: {}; gradients are summed {}", join(shares, ", "),
                      workers[0].uses_nccl ? "by NCCL" : "in the host's memory");
 }

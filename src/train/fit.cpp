@@ -150,17 +150,26 @@ const Replica::Compiled& prepare_step(Trainer::State& state, const Rows& batch, 
   return state.prepare(batch);
 }
 
-Feeds columns_of(const Dataset& dataset) {
+/// Checks the targets, and that data which is cut or shuffled along its first axis has its samples there.
+void review(Trainer::State& state, const Replica::Compiled& compiled, const Dataset& dataset, bool is_reordered) {
+  if (const std::optional<InputAxis>& place = state.batch_place; place && place->axis > 0 && is_reordered) {
+    const Dims& dims = std::ranges::find(state.inputs(), place->input, &InputSpec::name)->shape;
+    const std::string message = fmt::format(
+        "the data is taken to have a row for each sample, but the model's input \"{}\" {} has its samples on axis {}. "
+        "Export it batch first, call it behind a transpose, or give Trainer::step whole batches",
+        place->input, dims, place->axis);
+    throw JobError(ErrorKind::InvalidArgument, message);
+  }
   Feeds columns;
   for (const Dataset::Column& column : dataset.columns()) columns.push_back({column.name, column.tensor});
-  return columns;
+  state.review_targets(compiled, columns, TargetReview::Everything);
 }
 
 /// Over this process's rows of each batch.
 Totals evaluate_own_rows(Trainer::State& state, const Dataset& dataset, const EvaluateOptions& options) {
   const Rows first = batch_at(dataset, 0, options.batch);
   const Feeds sample = state.portions_of(first, Phase::Evaluate).take(first, 0);
-  state.review_targets(state.program_for(0, sample, Phase::Evaluate), columns_of(dataset), TargetReview::Everything);
+  review(state, state.program_for(0, sample, Phase::Evaluate), dataset, options.batch < dataset.size());
 
   std::vector<Totals> totals(state.replicas.size());
   std::mutex building;
@@ -199,8 +208,8 @@ bool Trainer::fit(const Feeds& data, const FitOptions& options) {
   job.agree(kFitting, identity);
   job.agree(kFitting, {{"number of epochs", std::to_string(options.epochs)},
                        {"checkpoint folder", options.checkpoint.empty() ? "none" : "one"}});
-  state.review_targets(prepare_step(state, batch_at(dataset, 0, options.batch), options), columns_of(dataset),
-                       TargetReview::Everything);
+  const bool is_reordered = options.batch < rows || (options.shuffle && options.epochs > 0);
+  review(state, prepare_step(state, batch_at(dataset, 0, options.batch), options), dataset, is_reordered);
   if (options.epochs == 0) return true;
 
   CheckpointFolder folder(*this, state, options);

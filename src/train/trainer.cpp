@@ -161,6 +161,9 @@ Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase
   graph = with_master_weights(graph, options);
   if (first && group) first->first_uses = find_first_uses(graph);
 
+  if (!batch_place && !graph.outputs().empty())
+    batch_place = batch_origin(graph.value(graph.outputs()[0].id), inputs());
+
   show_batch(graph, batch, signature);
   std::vector<TrainedParam> params;
   if (training) {

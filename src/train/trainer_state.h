@@ -13,6 +13,7 @@
 #include "train/model_identity.h"
 #include "train/step.h"
 #include "train/targets.h"
+#include "transforms/axes.h"
 
 namespace cotan {
 
@@ -165,6 +166,7 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
   std::map<std::string, TrainedParam> trained;
   std::optional<Survey> survey;
   std::optional<PinnedParams> pinned;
+  std::optional<InputAxis> batch_place;  ///< As the first graph showed it.
   Position position;
   OwnCheckpoint own_checkpoint;
   std::optional<Run> finished_run;  ///< Of the last `fit` with a folder, which more epochs can continue.

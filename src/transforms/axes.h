@@ -28,6 +28,13 @@ enum class AxisRole {
 /// The role of each axis. The batch is the inputs' axis that `declared` calls so, or else the first that no op mixes.
 std::vector<AxisRole> roles_of(const Value& value, const std::vector<InputSpec>& declared = {});
 
+struct InputAxis {
+  std::string input;
+  int64_t axis = 0;
+};
+/// Where that batch lies in the inputs, if the value has one.
+std::optional<InputAxis> batch_origin(const Value& value, const std::vector<InputSpec>& declared);
+
 /// Whether the name of an input's axis says that it is the batch.
 bool is_batch_name(const Dim& dim);
 

@@ -86,7 +86,7 @@ class Roles {
     for (size_t axis = 0; axis < layout.size(); ++axis) {
       if (value.shape()[axis] > 1) std::erase_if(layout[axis], [](auto& f) { return f.size == 1 && f.layer != kNone; });
     }
-    const int64_t batch = batch_axis(layout);
+    const int64_t batch = batch_in(layout).axis;
     if (batch != kNone) layout[batch].clear();
     const Ints channels = channel_axes(layout);
     for (int64_t axis = 0; axis < std::ssize(layout); ++axis) {
@@ -101,10 +101,16 @@ class Roles {
     return roles;
   }
 
+  std::optional<InputAxis> origin_of_batch(const Value& value) const {
+    const int origin = batch_in(layout_of(value.id())).origin;
+    return origin == kNone ? std::nullopt : std::optional(origins_[origin].place);
+  }
+
  private:
   struct Origin {
-    int64_t axis;
+    InputAxis place;
     bool is_called_batch;
+    bool may_vary;  ///< False for a fixed size above 1 beside a dynamic first axis.
     bool is_mixed = false;
   };
 
@@ -122,7 +128,9 @@ class Roles {
     Layout layout;
     for (int64_t axis = 0; axis < shape.rank(); ++axis) {
       layout.push_back({{shape[axis], static_cast<int>(origins_.size())}});
-      origins_.push_back({axis, is_declared && is_batch_name(spec->shape[axis])});
+      const bool may_vary =
+          !is_declared || spec->shape[axis].is_dynamic || !spec->shape[0].is_dynamic || shape[axis] == 1;
+      origins_.push_back({{node.name, axis}, is_declared && is_batch_name(spec->shape[axis]), may_vary});
     }
     return layout;
   }
@@ -187,18 +195,22 @@ class Roles {
     }
   }
 
-  int64_t batch_axis(const Layout& layout) const {
-    int64_t best = kNone;
-    std::tuple<bool, bool, int64_t> best_rank;
+  struct Batch {
+    int64_t axis = kNone;
+    int origin = kNone;
+  };
+  Batch batch_in(const Layout& layout) const {
+    const auto rank = [&](int index) {
+      const Origin& origin = origins_[index];
+      return std::tuple(origin.is_called_batch, !origin.is_mixed, -origin.place.axis);
+    };
+    Batch best;
     for (int64_t axis = 0; axis < std::ssize(layout); ++axis) {
       for (const Factor& factor : layout[axis]) {
         if (factor.origin == kNone) continue;
-        const auto [place, is_called_batch, is_mixed] = origins_[factor.origin];
-        if (is_mixed && place > 0 && !is_called_batch) continue;
-        const std::tuple rank(is_called_batch, !is_mixed, -place);
-        if (best != kNone && rank <= best_rank) continue;
-        best = axis;
-        best_rank = rank;
+        const Origin& origin = origins_[factor.origin];
+        const bool may_be = origin.is_called_batch || origin.place.axis == 0 || (!origin.is_mixed && origin.may_vary);
+        if (may_be && (best.origin == kNone || rank(factor.origin) > rank(best.origin))) best = {axis, factor.origin};
       }
     }
     return best;
@@ -227,6 +239,10 @@ class Roles {
 
 std::vector<AxisRole> roles_of(const Value& value, const std::vector<InputSpec>& declared) {
   return Roles(value, declared).of(value);
+}
+
+std::optional<InputAxis> batch_origin(const Value& value, const std::vector<InputSpec>& declared) {
+  return Roles(value, declared).origin_of_batch(value);
 }
 
 }  // namespace cotan

@@ -1,5 +1,6 @@
 """`cotan train`, `convert` and `demo`, against optax for the numbers and ONNX Runtime for the saved files."""
 
+import importlib
 import json
 import os
 import signal
@@ -97,6 +98,10 @@ OPTIMIZERS = {
     "adamw --lr 0.02 --weight-decay 0.5 --clip 0.3 --warmup 5 --schedule cosine": optax.chain(
         optax.clip_by_global_norm(0.3), optax.adamw(WARM_COSINE, weight_decay=0.5)
     ),
+    "adamw --lr 0.02 --lr-for ?2=0.05 --weight-decay 0.5 --weight-decay-for b*=0": optax.multi_transform(
+        {name: optax.adamw(0.05 if "2" in name else 0.02, weight_decay=0.5 * ("w" in name)) for name in MLP},
+        {name: name for name in MLP},
+    ),
     "lion --lr 0.01 --weight-decay 0.1": optax.lion(0.01, weight_decay=0.1),
     "muon --lr 0.03": muon(0.03),
 }
@@ -123,6 +128,20 @@ def test_fifty_steps_follow_optax(train, flags):
     np.testing.assert_allclose([line["loss"] for line in read_log()], losses, atol=1e-4)
     for name, value in weights_of("tuned.onnx").items():
         np.testing.assert_allclose(value, weights[name], atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "Lion", "Muon"])
+def test_the_package_has_the_commands_default_rate(train, name):
+    train(f"--target y --optimizer {name.lower()}")
+    assert read_log()[0]["lr"] == getattr(importlib.import_module("cotan"), name)().lr
+
+
+def test_a_gradient_that_is_not_finite_costs_one_step(train):
+    np.savez("data.npz", x=np.where(X.max() == X, np.inf, X), y=Y)  # tanh keeps the loss finite
+    assert "skipped: a gradient is not finite" in train("--target y").stderr
+    assert all(
+        np.isfinite(value).all() and (value != MLP[name]).any() for name, value in weights_of("tuned.onnx").items()
+    )
 
 
 def test_a_batch_1_classifier_trains_its_weights_alone_and_on_its_logits(train):
@@ -251,8 +270,10 @@ def test_a_step_that_is_not_finite_is_reported_and_changes_nothing(train):
         ("--target y", {"y": np.append(Y[:39], -1)}, 1, 'data.npz, row 39 of "y"'),
         ("--target y --loss bce", {"y": np.sign(X[:, :3])}, 1, "from 0 to 1, not -1"),
         ("--target y", {"x": X * np.nan}, 1, "every step was skipped"),
-        ("--target y", {"x": np.where(X.max() == X, np.inf, X)}, 1, '"w1" not finite'),
-        ("--target y --checkpoint run", {"x": np.where(X.max() == X, np.inf, X)}, 1, '"w1" not finite'),
+        ("--target y --lr-for w1", {}, 2, "a pattern and a number"),
+        ("--target y --weight-decay-for v*=0", {}, 1, "matches no parameter"),
+        ("--target y --loss mse --scores logits", {}, 2, "--scores"),
+        ("--target y --loss bce --shift yes", {}, 2, "--shift needs"),
         ("--target labels", {}, 1, 'lacks the target "labels"'),
         ("--target y --loss mse", {}, 1, "the model's output is [32,3]"),
         ("--target y --train-only nothing*", {}, 1, "matches no parameter"),

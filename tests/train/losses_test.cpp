@@ -204,7 +204,9 @@ TEST(Targets, AreShiftedOnceHoweverTheyAreGiven) {
     expect_refusal([&] { trainer.step(with(shifted)); }, "--shift");
   }
   const Feeds by_time{{"input_ids", Tensor(Ints{1, 5, 2, 0, 3, 3, 4, 2, 6, 2}, {5, 2})}};
-  EXPECT_NEAR(Trainer(language_model("input_ids", true), next_token_loss("input_ids"), SGD{}).step(by_time).loss(),
+  Trainer time_major(language_model("input_ids", true), next_token_loss("input_ids"), SGD{});
+  expect_refusal([&] { time_major.fit(by_time); }, "has its samples on axis 1");
+  EXPECT_NEAR(time_major.step(by_time).loss(),
               loss_of(language_model("input_ids"), next_token_loss("input_ids"), {{"input_ids", tokens}}), 1e-6);
 }
 

@@ -136,7 +136,8 @@ class MixedPrecision {
     if (op_of(op.node).op_class == OpClass::View) return if_lowered(0, {0});
     Ints all = all_axes(std::ssize(op.operands));
     switch (op.node.kind) {
-      case OpKind::MatMul:  // an outer product gains nothing, and exporters make rotary angles with one
+      // Outer and dot products gain nothing, and exporters make rotary angles and sums of squares with them.
+      case OpKind::MatMul:
         return op[0].shape()[-1] > 1 && !is_dot_product(op.node) && !reads_integers(op) ? all : Ints();
       case OpKind::Conv:
       case OpKind::ConvBackwardInput:

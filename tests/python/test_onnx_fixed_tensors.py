@@ -135,6 +135,11 @@ CASES = {
     "a sine layer": ("h = MatMul(x, w) b = Add(h, a) t = Mul(b, c) y = Sin(t)", {"c": 30.0}, {"a": (WIDTH,)}),
     "distances": (attention("b = Add(s, a)"), {"a": -0.3 * np.log1p(abs(OFFSETS))}, {}),
     "a causal ramp": (attention("b = Add(s, a)"), {"a": np.where(OFFSETS > 0, -1e9, np.arange(PLACES) / 7)}, {}),
+    "a ramp on scores that are the output": (
+        "q = MatMul(x, w) k = Transpose<perm = [0, 2, 1]>(x) s = MatMul(q, k) y = Add(s, a)",
+        {"a": np.arange(PLACES) / 16},
+        {},
+    ),
     "slopes times positions": (
         attention(f"{POSITIONS} m = Mul(t, a) r = ReduceSum(m, last) b = Add(s, r)"),
         COUNTS | {"a": SLOPES},

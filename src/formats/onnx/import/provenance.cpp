@@ -42,7 +42,12 @@ Provenances::Provenances(const Model& file) : file_(file) {
 
 Provenance Provenances::of(std::string_view name, bool is_initializer) const {
   if (!is_initializer && has_weight_initializers_) return Provenance::Literal;
-  if (const auto listed = listed_.find(name); listed != listed_.end()) return listed->second;
+  // What was parted from a merged tensor may have that one's name, with a number.
+  for (const std::string_view known : {name, name.substr(0, name.rfind('_'))}) {
+    const bool is_its_name =
+        known == name || name.find_first_not_of(kDigits, known.size() + 1) == std::string_view::npos;
+    if (is_its_name && listed_.contains(known)) return listed_.at(known);
+  }
   if (!listed_.empty() || is_generated(name)) return Provenance::Generated;
   const bool is_path = name.find('.') != std::string_view::npos;
   return is_path || is_from_pytorch() || is_from_cotan() ? Provenance::Attribute : Provenance::Named;

@@ -7,6 +7,7 @@
 
 namespace cotan::onnx {
 
+/// From `Named` on, the name is one that the model's author knows.
 enum class Provenance {
   Literal,    ///< In a `Constant` node, though the file keeps its weights in initializers.
   Generated,  ///< The exporter made the name up, for a number in the code or for something that it computed.

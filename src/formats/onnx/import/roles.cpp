@@ -55,10 +55,18 @@ bool is_power_of_clamped(const Flow& flow, const Use& use) {
   return base && is_any(*base, {"Clip", "Max"});
 }
 
+/// Whether the value is a matrix product of two activations, as scores are, perhaps scaled.
+bool is_product_of_data(const Flow& flow, std::string_view name) {
+  const NodeDef* node = flow.source(name);
+  if (node && is_scaling(*node) && !node->inputs.empty()) node = flow.source(node->inputs[0]);
+  return node && is_any(*node, {"MatMul", "FusedMatMul", "Einsum"}) &&
+         std::ranges::all_of(node->inputs, [&](const std::string& input) { return flow.is_data(input); });
+}
+
 }  // namespace
 
 bool shapes_attention(const Flow& flow, std::string_view name) {
-  const auto is_product_of_data = [&](const Use& use) {
+  const auto multiplies_data = [&](const Use& use) {
     return is_any(*use.node, {"MatMul", "FusedMatMul", "Einsum"}) && flow.is_data(use.partner());
   };
   const auto stays_weights = [](const Use& use) {
@@ -66,12 +74,12 @@ bool shapes_attention(const Flow& flow, std::string_view name) {
   };
   const auto attends = [&](const Use& use) {
     if (use.node->op_type.ends_with("Attention")) return use.input > 2;
-    return use.node->op_type == "Softmax" && flow.reaches(use.result(), is_product_of_data, stays_weights);
+    return use.node->op_type == "Softmax" && flow.reaches(use.result(), multiplies_data, stays_weights);
   };
   return flow.reaches(name, attends, [&](const Use& use) {
     return is_selection(*use.node) || is_arithmetic(*use.node) ||
            is_any(*use.node, {"Neg", "Sum", "Max", "Sqrt", "Tanh"}) ||
-           (is_product_of_data(use) && flow.is_data(use.operand()));
+           (multiplies_data(use) && flow.is_data(use.operand()));
   });
 }
 
@@ -249,8 +257,10 @@ std::string_view Roles::objection_to_table(const Subject& subject) const {
   if (is_mask(value) && !std::ranges::all_of(subject.meetings, is_bias)) return kMask;
   if (value_beside_zeros(value) && any_meeting([](const Use& use) { return use.node->op_type == "Mul"; })) return kMask;
   if (is_distance_table(value) || is_grid(value)) return kPositions;
-  if (is_series(value) && (multiplies_positions(subject) || shapes_attention(flow_, subject.name))) return kPositions;
-  return {};
+  const auto meets_scores = [&](const Use& use) { return is_product_of_data(flow_, use.partner()); };
+  const bool is_on_positions = is_series(value) && (multiplies_positions(subject) || any_meeting(meets_scores) ||
+                                                    shapes_attention(flow_, subject.name));
+  return is_on_positions ? kPositions : "";
 }
 
 std::string_view Roles::objection(const Subject& subject) const {

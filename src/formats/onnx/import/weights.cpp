@@ -72,16 +72,14 @@ bool is_better_constant(const Candidate& candidate, const Subject& subject, std:
 class Judge {
  public:
   /// `graph` is the file's, with its functions inlined.
-  Judge(const Model& file, GraphDef& graph, std::span<const Separation> separations)
-      : flow_(graph), roles_(graph, flow_), provenances_(file) {
-    for (const Separation& each : separations) originals_[each.name] = each.original;
-  }
+  Judge(const Model& file, GraphDef& graph) : flow_(graph), roles_(graph, flow_), provenances_(file) {}
 
   const Flow& flow() const { return flow_; }
 
   Verdict verdict(const Candidate& candidate) const {
     const Tensor& value = candidate.tensor->value;
-    const Subject subject{*candidate.name, value, provenance_of(candidate), roles_.meetings(*candidate.name)};
+    const Provenance provenance = provenances_.of(*candidate.name, candidate.is_initializer);
+    const Subject subject{*candidate.name, value, provenance, roles_.meetings(*candidate.name)};
     Verdict verdict{{.trainable = false, .aliases = aliases_of(*candidate.name, subject.meetings, flow_)}};
     if (const std::optional<std::string> note = untrained_note(*candidate.tensor)) {
       verdict.options.note = *note;
@@ -103,18 +101,9 @@ class Judge {
   }
 
  private:
-  /// The exporter's list has the name of a merged parameter only if that could be worked out again.
-  Provenance provenance_of(const Candidate& candidate) const {
-    const Provenance own = provenances_.of(*candidate.name, candidate.is_initializer);
-    const auto original = originals_.find(*candidate.name);
-    const bool inherits = original != originals_.end() && own == Provenance::Generated;
-    return inherits ? provenances_.of(original->second, candidate.is_initializer) : own;
-  }
-
   const Flow flow_;
   const Roles roles_;
   const Provenances provenances_;
-  std::unordered_map<std::string_view, std::string_view> originals_;
 };
 
 std::vector<Candidate> stored_in(GraphDef& graph) {
@@ -160,7 +149,7 @@ void separate_weights(Source& source) {
   for (const Separation& each : tried) originals[each.name] = originals[each.original] = each.original;
 
   GraphDef graph = inline_functions(trial);
-  const Judge judge(trial, graph, tried);
+  const Judge judge(trial, graph);
   std::set<std::string> changing;
   for (const Candidate& candidate : stored_in(graph)) {
     const auto original = originals.find(*candidate.name);
@@ -187,7 +176,7 @@ void name_parameters(GraphDef& graph) {
 }
 
 void choose_weights(Source& source, const Strings& trainable) {
-  const Judge judge(source.file, source.graph, source.separations);
+  const Judge judge(source.file, source.graph);
   std::vector<Candidate> candidates = stored_in(source.graph);
   std::erase_if(candidates, [](const Candidate& candidate) { return candidate.tensor->parameter.empty(); });
   check_names(trainable, candidates, source.graph);

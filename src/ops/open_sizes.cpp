@@ -34,6 +34,11 @@ Value note_call(const Value& result, BuilderCall call) {
   return result;
 }
 
+Value last_as_many_as(const Value& x, int64_t axis, const Value& like, int64_t its_axis) {
+  return note_call(slice(x, axis, {-like.shape()[its_axis]}),
+                   {BuilderCall::Kind::LastAsManyAs, x.id(), {axis, its_axis}, {}, like.id()});
+}
+
 const BuilderCall* find_call(const Value& result) {
   const Calls* calls = calls_of(result.graph());
   if (!calls) return nullptr;

@@ -28,19 +28,20 @@ Written write_noted_slice(const Export& op, int64_t axis) {
 
 }  // namespace
 
-std::optional<Sampled> operand_of_call(const Sampled& value) {
+std::vector<Sampled> operands_of_call(const Sampled& value) {
   const BuilderCall* first = find_call(value[0]);
-  if (!first) return std::nullopt;
-  Sampled operand;
+  if (!first) return {};
+  std::vector<Sampled> operands(first->like ? 2 : 1);
   for (const Value& each : value) {
     const BuilderCall* call = find_call(each);
     if (!call || call->kind != first->kind || call->axes != first->axes || call->range.step != first->range.step ||
         each.rank() != value[0].rank()) {
-      return std::nullopt;
+      return {};
     }
-    operand.push_back(each.graph().value(call->operand));
+    operands[0].push_back(each.graph().value(call->operand));
+    if (call->like) operands[1].push_back(each.graph().value(*call->like));
   }
-  return operand;
+  return operands;
 }
 
 Written write_call(const Export& op) {
@@ -52,6 +53,12 @@ Written write_call(const Export& op) {
     }
     case BuilderCall::Kind::Squeeze: return write_over_axes(op, "Squeeze", call.axes);
     case BuilderCall::Kind::Unsqueeze: return write_over_axes(op, "Unsqueeze", call.axes);
+    case BuilderCall::Kind::LastAsManyAs: {
+      op.out.need_opset(10, "Slice");
+      const std::string start = op.out.add("Neg", {op.sizes.size_of(op.full(1), call.axes[1])});
+      return op.result(
+          op.out.add("Slice", {op.full(0), start, op.out.integers({INT64_MAX}), op.out.integers({call.axes[0]})}));
+    }
     case BuilderCall::Kind::Slice: break;
   }
   return write_noted_slice(op, call.axes[0]);

@@ -255,8 +255,8 @@ class Exporter {
       // An importer may have turned any size into a number.
       if (splice.has_built(value[0])) assumptions_.has_sizes = true;
     }
-    if (const std::optional<Sampled> operand = operand_of_call(value)) {
-      if (are_ready({*operand})) write_with(write_call, value, {*operand});
+    if (const std::vector<Sampled> operands = operands_of_call(value); !operands.empty()) {
+      if (are_ready(operands)) write_with(write_call, value, operands);
       return;
     }
     const auto [in_step, is_new] = aligned_.try_emplace(key_of(value));

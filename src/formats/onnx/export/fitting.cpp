@@ -9,13 +9,17 @@
 namespace cotan::onnx {
 namespace {
 
-/// Past twice this f32 cannot count, and an op such as Resize builds other nodes even for a scale of 1.
-constexpr int64_t kLongestCompared = 1 << 23;
 constexpr int64_t kLongest = 1 << 28;  // its square still counts the elements of a shape
-/// A table that follows a pattern this far is taken to follow it for ever.
-constexpr int64_t kLongestTable = 1 << 20;
-constexpr int kMostRounds = 40;  // enough to find a threshold by halving
+constexpr int kMostRounds = 40;        // enough to find a threshold by halving
 constexpr int kMixedSamples = 4;
+
+/// Resize works out positions in f32, which cannot count that far, and then makes tables where it otherwise has none.
+bool has_huge_table(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes(), [](const Node& node) {
+    const Shape& shape = node.results[0].shape;
+    return node.kind == OpKind::Constant && shape.rank() == 1 && shape[0] > 4 * kLongestUsual;
+  });
+}
 
 class Fitting {
  public:
@@ -25,7 +29,7 @@ class Fitting {
   }
 
   Model run() && {
-    Samples far = probes_.far(kLongestCompared);
+    Samples far = probes_.far(kLongestUsual);
     alike_.push_back(probes_.large());  // the others are compared with the first
     add(std::move(far));
     add(probes_.far(kLongest));
@@ -82,7 +86,7 @@ class Fitting {
   }
 
   void compare(const TrialFile& file, const Sample& sample, const std::string& where) const {
-    if (std::ranges::any_of(sample.sizes, [](int64_t size) { return size > 2 * kLongestCompared; })) return;
+    if (has_huge_table(sample.graph)) return;
     const bool can_run = is_small_enough_to_run(sample.graph);
     if (can_run && file.agrees_with(sampler_, sample)) return;
     fail_for_dynamic_axes(fmt::format(
@@ -108,10 +112,11 @@ class Fitting {
     }
   }
 
+  /// A table that follows a pattern at all usual lengths is taken to follow it for ever.
   void guard_tables() {
     for (size_t move = 0; move < domain_.moves.size(); ++move) {
       const std::optional<int64_t> length = probes_.cut_short_at(move);
-      if (!length || *length >= kLongestTable) continue;
+      if (!length || *length >= kLongestUsual) continue;
       const Point limits = domain_.moves[move].with_length(domain_.base.sizes, *length);
       for (const size_t axis : domain_.moves[move].axes) limit_axis(interface_, sampler_, axis, limits[axis]);
     }

@@ -44,8 +44,8 @@ std::vector<Term> terms_of(const Axes& axes, int length) {
 }
 
 /// Between the least and greatest term of the samples that `counts` picks. Nothing if those are equal.
-template <class Number, class Counts>
-std::optional<double> slope_of(const std::vector<Number>& series, const Series& term, Counts counts) {
+template <class Counts>
+std::optional<double> slope_of(const Series& series, const Series& term, Counts counts) {
   std::optional<size_t> low, high;
   for (size_t i = 0; i < series.size(); ++i) {
     if (!counts(series[i])) continue;
@@ -79,6 +79,8 @@ std::optional<Formula> fit_offset(const Series& series, const Term& term, int64_
     if (quotient > most) formula.most = most;
     if (std::clamp(quotient, least, most) != series[i]) return std::nullopt;
   }
+  // Past the samples it would fall below zero, where Div rounds the other way.
+  if (form != Form::Line && factor < 0 && divisor > 1 && !formula.least) return std::nullopt;
   return formula;
 }
 
@@ -119,16 +121,49 @@ std::optional<Formula> fit_any(const Series& series, const std::vector<Term>& te
 }
 
 /// Also a size that is rounded to a multiple of something.
-std::optional<Formula> fit_scaled(Series series, const std::vector<Term>& terms) {
+std::optional<Formula> fit_scaled(const Series& series, const std::vector<Term>& terms) {
   if (std::optional<Formula> formula = fit_any(series, terms, {Form::Line, Form::Steps, Form::Clamped})) return formula;
   int64_t scale = 0;
   for (const int64_t value : series) scale = std::gcd(scale, value - series[0]);
-  if (scale <= 1) return std::nullopt;
-  const int64_t shift = std::ranges::min(series);
-  for (int64_t& value : series) value = (value - shift) / scale;
-  std::optional<Formula> formula = fit_any(series, terms, {Form::Steps, Form::Clamped});
-  if (formula) std::tie(formula->scale, formula->shift) = std::pair(scale, shift);
-  return formula;
+  const auto [least, most] = std::ranges::minmax(series);
+  for (const auto& [unit, shift] : {std::pair(scale, least), {-scale, most}}) {
+    if (unit == 0 || unit == 1) continue;
+    Series units;
+    for (const int64_t value : series) units.push_back((value - shift) / unit);
+    std::optional<Formula> formula = fit_any(units, terms, {Form::Steps, Form::Clamped});
+    if (!formula) continue;
+    std::tie(formula->scale, formula->shift) = std::pair(unit, shift);
+    return formula;
+  }
+  return std::nullopt;
+}
+
+/// Nothing unless each is a whole number of units, as far as f32 can tell.
+std::optional<Series> in_units(const std::vector<double>& series, double unit) {
+  Series whole;
+  for (const double value : series) {
+    const double units = value / unit;
+    const bool is_whole = std::abs(units - std::round(units)) <= kRealTolerance * std::abs(units);
+    if (!is_whole || std::abs(units) > kLargestTerm) return std::nullopt;
+    whole.push_back(std::llround(units));
+  }
+  return whole;
+}
+
+std::optional<RealFormula> fit_real_line(const std::vector<double>& series, const Term& term) {
+  const Series& x = term.values;
+  const auto [low, high] = std::ranges::minmax_element(x);
+  const double at_low = series[low - x.begin()], at_high = series[high - x.begin()];
+  const double steepness = (at_high - at_low) / static_cast<double>(*high - *low);
+  for (const auto& [slope, offset] : {std::pair(at_high / *high, 0.0), {steepness, at_low - steepness * *low}}) {
+    bool fits = offset == 0 || std::set(x.begin(), x.end()).size() > 2;
+    for (size_t i = 0; fits && i < series.size(); ++i) {
+      const double error = std::abs(slope * x[i] + offset - series[i]);
+      fits = std::isfinite(error) && error <= kRealTolerance * std::max(std::abs(series[i]), std::abs(offset));
+    }
+    if (fits) return RealFormula{{term}, slope, offset};
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -169,34 +204,20 @@ std::optional<Formula> fit_formula(const Series& series, const Axes& axes) {
   return std::nullopt;
 }
 
-std::optional<RealLine> fit_real_line(const std::vector<double>& series, const Axes& axes) {
+std::optional<RealFormula> fit_real_formula(const std::vector<double>& series, const Axes& axes) {
+  double least = HUGE_VAL;
+  for (const double value : series) least = value == 0 ? least : std::min(least, std::abs(value));
+  for (const double unit : {1.0, least}) {
+    const std::optional<Series> whole = in_units(series, unit);
+    if (std::optional<Formula> formula = whole ? fit_formula(*whole, axes) : std::nullopt)
+      return RealFormula{*formula, unit};
+  }
   for (const int length : {1, 2, 3}) {
     for (const Term& term : terms_of(axes, length)) {
-      const Series& x = term.values;
-      const size_t low = std::ranges::min_element(x) - x.begin(), high = std::ranges::max_element(x) - x.begin();
-      const double slope = *slope_of(series, x, [](double) { return true; });
-      for (const RealLine& line :
-           {RealLine{term, series[high] / x[high]}, {term, slope, series[low] - slope * x[low]}}) {
-        bool fits = std::set(x.begin(), x.end()).size() > 2 || line.offset == 0;
-        for (size_t i = 0; fits && i < series.size(); ++i) {
-          const double error = std::abs(line.slope * x[i] + line.offset - series[i]);
-          fits = std::isfinite(error) && error <= kRealTolerance * std::max(std::abs(series[i]), std::abs(line.offset));
-        }
-        if (fits) return line;
-      }
+      if (std::optional<RealFormula> line = fit_real_line(series, term)) return line;
     }
   }
   return std::nullopt;
-}
-
-std::optional<Series> as_whole_numbers(const std::vector<double>& series) {
-  Series whole;
-  for (const double value : series) {
-    const bool is_whole = std::abs(value - std::round(value)) <= kRealTolerance * std::abs(value);
-    if (!is_whole || std::abs(value) > kLargestTerm) return std::nullopt;
-    whole.push_back(std::llround(value));
-  }
-  return whole;
 }
 
 }  // namespace cotan::onnx

@@ -45,14 +45,11 @@ struct Formula {
 /// The simplest that gives the whole series.
 std::optional<Formula> fit_formula(const Series& series, const Axes& axes);
 
-/// slope * term + offset.
-struct RealLine {
-  Term term;
+/// slope * whole + offset.
+struct RealFormula {
+  Formula whole;
   double slope = 1, offset = 0;
 };
-std::optional<RealLine> fit_real_line(const std::vector<double>& series, const Axes& axes);
-
-/// Nothing unless each is a whole number, as far as f32 can tell.
-std::optional<Series> as_whole_numbers(const std::vector<double>& series);
+std::optional<RealFormula> fit_real_formula(const std::vector<double>& series, const Axes& axes);
 
 }  // namespace cotan::onnx

@@ -16,9 +16,13 @@ constexpr int64_t kLongestSwept = 1 << 14;
 constexpr size_t kSweepNodes = 120000;  // in all samples of a sweep
 constexpr size_t kLeastSwept = 5;       // lengths for each move
 
-// How much more than the base a build may take. Time counts for less, since it differs from run to run.
+// How much more than the base a build may take.
 constexpr double kMostExtraBytes = 128 << 20;
-constexpr double kMostExtraSeconds = 8, kMostExtraSecondsWhenFar = 0.25;
+/// Time differs from run to run, so it must not decide anything at the lengths that matter most.
+double most_extra_seconds(int64_t length) {
+  if (length <= kLongestKept) return 8;
+  return length < kLongestUsual ? 1 : 0.05;
+}
 
 double seconds_now() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
 
@@ -34,8 +38,7 @@ double bytes_of(const Graph& graph) {
 /// By how much the length can be multiplied next, if the cost grows with its square. 1 for not at all.
 int64_t next_leap(const BuildCost& base, const BuildCost& last, int64_t length) {
   const double extra_seconds = last.seconds > 2 * base.seconds ? last.seconds - base.seconds : 0;  // or it is noise
-  const double used = std::max((last.bytes - base.bytes) / kMostExtraBytes,
-                               extra_seconds / (length > kLongestKept ? kMostExtraSecondsWhenFar : kMostExtraSeconds));
+  const double used = std::max((last.bytes - base.bytes) / kMostExtraBytes, extra_seconds / most_extra_seconds(length));
   if (used * 16 <= 1) return 4;
   return used * 4 <= 1 ? 2 : 1;
 }
@@ -118,12 +121,15 @@ void Probes::climb(size_t move, int64_t longest, Samples& samples) {
   Reach& reach = reaches_[move];
   std::optional<Sample> last;
   while (reach.leap > 1 && reach.most + along.unit <= longest) {
-    const int64_t length = std::min(reach.most * reach.leap + 1, longest);
+    // Odd lengths show what a stride leaves over, but only round ones stay exact in a model's own f32 arithmetic.
+    const bool is_usual = reach.most < kLongestUsual;
+    const int64_t length = std::min(reach.most * reach.leap + is_usual, longest);
     const double start = seconds_now();
     std::optional<Sample> sample = build(along, domain_.base.sizes, length);
     if (!sample) {
-      reach.most = find_edge(along, reach.most, length + along.unit - 1);
       reach.leap = 0;
+      if (!is_usual) break;
+      reach.most = find_edge(along, reach.most, length + along.unit - 1);
       last = build(along, domain_.base.sizes, reach.most);
       break;
     }

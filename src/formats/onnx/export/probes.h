@@ -10,6 +10,9 @@ namespace cotan::onnx {
 
 using Samples = std::vector<Sample>;
 
+/// Beyond this an axis is probed only as far as that costs next to nothing.
+inline constexpr int64_t kLongestUsual = 1 << 20;
+
 struct BuildCost {
   double bytes = 0, seconds = 0;
 };

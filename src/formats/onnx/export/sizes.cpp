@@ -133,12 +133,9 @@ std::optional<std::string> Sizes::try_real(const std::vector<double>& series, DT
     if (std::abs(power) == 2 && std::ranges::min(series) < 0) break;
     std::vector<double> raised;
     for (const double value : series) raised.push_back(std::pow(value, power));
-    const std::optional<Series> whole = as_whole_numbers(raised);
-    const std::optional<Formula> formula = whole ? fit_formula(*whole, known_axes()) : std::nullopt;
-    const std::optional<RealLine> line = formula ? RealLine() : fit_real_line(raised, known_axes());
+    const std::optional<RealFormula> line = fit_real_formula(raised, known_axes());
     if (!line) continue;
-    const std::string number = formula ? write(*formula) : write(line->term);
-    std::string result = out_.cast(out_.add("Gather", {number, out_.scalar(0, DType::I64)}), dtype);
+    std::string result = out_.cast(out_.add("Gather", {write(line->whole), out_.scalar(0, DType::I64)}), dtype);
     if (line->slope != 1) result = out_.add("Mul", {result, out_.scalar(line->slope, dtype)});
     if (line->offset != 0) result = out_.add("Add", {result, out_.scalar(line->offset, dtype)});
     if (std::abs(power) == 2) result = out_.add("Sqrt", {result});

@@ -31,7 +31,7 @@ class Sizes {
   /// For a value that may not be written yet. Its sizes serve only where nothing else does, by formulas of their own.
   void mention(const Shapes& shapes);
 
-  // These throw if the number follows no `Formula`. A real one may also be a line, or the reciprocal or root of either.
+  // These throw if the number follows no formula. A real one may also be the reciprocal or root of one.
 
   /// An i64 vector.
   std::string integers(const std::vector<Series>& entries);

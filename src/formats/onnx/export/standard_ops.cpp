@@ -67,6 +67,17 @@ Written write_sort(const Export& op) {
       op.out.add("TopK", inputs, {integer_attribute("axis", axis), integer_attribute("largest", descending)}, 2));
 }
 
+Written write_cumulative_sum(const Export& op) {
+  const int64_t axis = op.attributes<AxisAttributes>().axis;
+  if (op.out.opset() >= 11 || axis + 1 < op.value[0].rank() || op.value[0].dtype() != DType::F32)
+    return op.result(op.out.add("CumSum", {op.full(0), op.out.scalar(axis, DType::I64)}));
+  // Older opsets have neither that nor Range, so this is a product with a triangle, whose positions NonZero gives.
+  const std::string zeros = op.out.add("ConstantOfShape", {op.sizes.size_of(op.full(0), axis)});
+  const std::string columns = op.out.add("NonZero", {op.out.add("Not", {op.out.cast(zeros, DType::Bool)})});
+  const std::string is_later = op.out.add("Less", {columns, op.out.add("Transpose", {columns})});
+  return op.result(op.out.add("MatMul", {op.full(0), op.out.cast(op.out.add("Not", {is_later}), DType::F32)}));
+}
+
 Written write_concat(const Export& op) {
   Strings parts;
   for (size_t i = 0; i < op.operands.size(); ++i) parts.push_back(op.full(i));
@@ -303,9 +314,7 @@ Written write_node(const Export& op) {
     case OpKind::ReduceMin: return write_reduction(op, "ReduceMin");
     case OpKind::ArgMax: return op.result(op.out.add("ArgMax", {op.full(0)}, {axis_of(op)}));
     case OpKind::ArgMin: return op.result(op.out.add("ArgMin", {op.full(0)}, {axis_of(op)}));
-    case OpKind::CumSum:
-      return op.result(
-          op.out.add("CumSum", {op.full(0), op.out.scalar(op.attributes<AxisAttributes>().axis, DType::I64)}));
+    case OpKind::CumSum: return write_cumulative_sum(op);
     case OpKind::ArgSort: return write_sort(op);
     case OpKind::Reshape:
     case OpKind::Slice:

@@ -56,13 +56,19 @@ Values lower(const Application& op);
 Written write_node(const Export& op);
 /// For a value that in every sample is empty, or has no operands.
 Written write_constant(const Export& op);
+/// For a constant whose elements differ between the samples.
+Written write_table(const Export& op);
+/// The number in each sample, as a scalar of the value's type.
+Written write_number(const Export& op, const std::vector<Scalar>& numbers);
+/// 0, 1, ... along an axis of the value, as i64.
+Written positions_along(const Export& op, int64_t axis);
 /// For reshapes, slices, reversals and pads.
 Written write_rearrangement(const Export& op);
 /// For convolutions and pools.
 Written write_window(const Export& op);
 
-/// The operand, if every sample has noted the same call for the value. `write_call` then takes the place of its nodes.
-std::optional<Sampled> operand_of_call(const Sampled& value);
+/// The operands, if every sample has noted the same call for the value. `write_call` then takes the place of its nodes.
+std::vector<Sampled> operands_of_call(const Sampled& value);
 Written write_call(const Export& op);
 
 /// For a reduction, Squeeze or Unsqueeze, whose axes became an input in some opset.

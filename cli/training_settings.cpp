@@ -55,8 +55,9 @@ Pooling pooling_of(const TrainingSettings& settings, const Tensor& target) {
   if (!settings.pool.empty()) return settings.pool == "mean" ? Pooling::Mean : Pooling::First;
   const Shape& shape = target.shape();
   const bool has_class_axis = settings.loss == "mse" || settings.loss == "bce" || is_float(target.dtype());
-  const bool is_one_row = shape.rank() == 2 && (shape[1] == 1 || (has_class_axis && shape[1] == settings.new_head));
-  return shape.rank() <= 1 || is_one_row ? Pooling::Mean : Pooling::None;
+  const int64_t each = shape.rank() == 0 ? 1 : shape.with(0, 1).element_count();
+  const bool is_one_row = shape.rank() == 2 && has_class_axis && each == settings.new_head;
+  return each == 1 || is_one_row ? Pooling::Mean : Pooling::None;
 }
 
 }  // namespace
@@ -133,6 +134,15 @@ std::vector<Flag> flags_of(TrainingSettings& settings) {
        {},
        1},
       {"--pool", &s.pool, "", "How a sequence becomes one row for the new head", false, {"mean", "first"}},
+      {"--mask", &s.mask, "NAME",
+       "The input that is nonzero where a position is pooled, or none (default: the model's mask)"},
+      {"--padding-mask", &s.padding_mask, "NAME", "Or the input that is nonzero where a position is padding"},
+      {"--channel-axis",
+       &s.channel_axis,
+       "",
+       "The axis of the output that a new head reads (default: what the graph shows)",
+       false,
+       {"0", "1", "2", "3", "4", "-1"}},
       {"--update-statistics", &trainer.update_statistics, "", "Let batch norm use and follow the batches' statistics"},
       {"--local-statistics", &trainer.local_statistics, "", "Let each worker's batch norms use its own rows"},
       {"--recompute", &trainer.recompute, "", "Save memory by computing activations twice"},
@@ -145,7 +155,13 @@ std::vector<Flag> flags_of(TrainingSettings& settings) {
 void check_settings(TrainingSettings& settings) {
   if (settings.target.empty() && settings.loss == "next-token") settings.target = "input_ids";
   require_usage(!settings.target.empty(), "--target is required: the entry of the data that the model should predict");
-  require_usage(settings.pool.empty() || settings.new_head > 0, "--pool needs --new-head");
+  const auto needs_head = [&](const std::string& given, std::string_view flag) {
+    require_usage(given.empty() || settings.new_head > 0, fmt::format("{} needs --new-head", flag));
+  };
+  needs_head(settings.pool, "--pool");
+  needs_head(settings.mask, "--mask");
+  needs_head(settings.padding_mask, "--padding-mask");
+  needs_head(settings.channel_axis, "--channel-axis");
   require_usage(settings.lora_alpha == 0 || settings.trainer.lora.rank > 0, "--lora-alpha needs --lora");
   require_usage(settings.momentum == 0 || settings.optimizer == "sgd", "--momentum needs --optimizer sgd");
   require_usage(!settings.nesterov || settings.momentum > 0, "--nesterov needs --momentum");
@@ -183,8 +199,13 @@ Feeds read_data(const std::string& path, const Func& model, const TrainingSettin
 
 Func with_head(const Func& model, const TrainingSettings& settings, const Feeds& data) {
   if (settings.new_head == 0) return model;
-  const Pooling pooling = pooling_of(settings, find_entry(data, settings.target));
-  return with_new_head(model, settings.new_head, {pooling, static_cast<uint64_t>(settings.seed)});
+  HeadOptions options{.pooling = pooling_of(settings, find_entry(data, settings.target)),
+                      .seed = static_cast<uint64_t>(settings.seed),
+                      .loss = loss_of(settings).kind};
+  if (!settings.mask.empty()) options.mask = settings.mask == "none" ? "" : settings.mask;
+  if (!settings.padding_mask.empty()) options.padding_mask = settings.padding_mask;
+  if (!settings.channel_axis.empty()) options.channel_axis = std::stoi(settings.channel_axis);
+  return with_new_head(model, settings.new_head, options);
 }
 
 Optimizer optimizer_of(const TrainingSettings& settings) {

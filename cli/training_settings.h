@@ -13,6 +13,7 @@ struct TrainingSettings {
   std::string lr, weight_decay;  ///< Text, since 0 is not the same as the optimizer's default.
   Strings lr_for, weight_decay_for;
   std::string scores, class_axis, shift;
+  std::string mask, padding_mask, channel_axis;
   int64_t epochs = 1, batch = 32, seed = 0, new_head = 0;
   double momentum = 0, label_smoothing = 0, lora_alpha = 0, checkpoint_seconds = FitOptions().checkpoint_seconds;
   bool no_shuffle = false, nesterov = false;

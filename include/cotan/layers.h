@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cotan/func.h"
+#include "cotan/losses.h"
 
 namespace COTAN_PUBLIC cotan {
 
@@ -28,18 +29,23 @@ Value batch_norm_layer(const Value& x, const Value& gamma, const Value& beta, co
 /// The same with new parameters: `NAME.weight`, `NAME.bias`, `NAME.running_mean` and `NAME.running_var`.
 Value batch_norm_layer(const Value& x, const std::string& name, BatchNormLayerOptions options = {});
 
-/// How features [batch, length, width] or [batch, width, height, ...] become one row for each sample.
-enum class Pooling {
-  None,
-  Mean,  ///< Over the positions that the input `attention_mask` leaves, if there is one.
-  First,
-};
+/// How the positions of a sequence or an image become one row for each sample. Padding is left out, on either side.
+enum class Pooling { None, Mean, First };
+
 struct HeadOptions {
   Pooling pooling = Pooling::None;
   uint64_t seed = 0;
+  /// What the head is to predict. By default it is what the loss of a `Trainer` says, also in `Trainer::model`.
+  std::optional<LossKind> loss;
+
+  // For where the graph and the names of its inputs do not tell.
+  std::optional<std::string> mask;          ///< The input that is nonzero for real positions, or "" to pool all.
+  std::optional<std::string> padding_mask;  ///< Or the one that is nonzero for padding.
+  std::optional<int64_t> channel_axis;      ///< Of the output that a head is appended to.
 };
-/// Replaces the linear layer that gives the model's first output, keeping its name and any softmax or sigmoid after it.
-/// If there is none, appends one with the output `logits`. The other outputs are dropped.
+/// Replaces the linear layer or 1 x 1 convolution that gives the model's scores, with the arithmetic after it, and
+/// keeps the output's name. If there is none, appends one with the output `logits`. The other outputs are dropped.
+/// Where the old layer gave probabilities the new one does too, by the activation that suits the loss.
 /// The parameters are `new_head.weight` and `new_head.bias`, or `new_head2` and on where those are taken.
 /// A `Trainer` always trains them.
 Func with_new_head(const Func& model, int64_t classes, HeadOptions options = {});

@@ -45,13 +45,22 @@ void bind_layers(nb::module_& module) {
       "The same with parameters of your own.");
 
   COTAN_ENUM(module, Pooling, "How a new head makes one row of features for each sample.", Mean, First);
+  COTAN_ENUM(module, LossKind, "What a loss trains a model to predict.", Other, Classes, Binary, Regression);
   module.def(
       "with_new_head",
-      [](const Func& model, int64_t classes, Like<Pooling> pooling, uint64_t seed) {
-        return with_new_head(model, classes, {pooling.object.is_none() ? Pooling::None : *pooling, seed});
+      [](const Func& model, int64_t classes, Like<Pooling> pooling, uint64_t seed, Like<LossKind> loss,
+         const std::optional<std::string>& mask, const std::optional<std::string>& padding_mask,
+         std::optional<int64_t> channel_axis) {
+        return with_new_head(
+            model, classes,
+            {pooling.object.is_none() ? Pooling::None : *pooling, seed,
+             loss.object.is_none() ? std::nullopt : std::optional(*loss), mask, padding_mask, channel_axis});
       },
-      "model"_a, "classes"_a, nb::kw_only(), "pooling"_a = nb::none(), "seed"_a = 0, KeepsCallbacks(),
-      "Replaces the linear layer that gives the model's first output, or appends one. The other outputs are dropped.");
+      "model"_a, "classes"_a, nb::kw_only(), "pooling"_a = nb::none(), "seed"_a = 0, "loss"_a = nb::none(),
+      "mask"_a = nb::none(), "padding_mask"_a = nb::none(), "channel_axis"_a = nb::none(), KeepsCallbacks(),
+      "Replaces the linear layer that gives the model's scores, or appends one. The other outputs are dropped.\n"
+      "`loss` settles its activation, which otherwise a `Trainer` does.\n"
+      "`mask`, `padding_mask` and `channel_axis` are for where the graph and the inputs' names do not tell.");
 }
 
 void define_mean_loss(Loss* self, const std::string& name, const LossFunction& function) {

@@ -1427,9 +1427,22 @@ class Pooling(enum.Enum):
 
     First = 2
 
-def with_new_head(model: Func, classes: int, *, pooling: Pooling | str | None = None, seed: int = 0) -> Func:
+class LossKind(enum.Enum):
+    """What a loss trains a model to predict."""
+
+    Other = 0
+
+    Classes = 1
+
+    Binary = 2
+
+    Regression = 3
+
+def with_new_head(model: Func, classes: int, *, pooling: Pooling | str | None = None, seed: int = 0, loss: LossKind | str | None = None, mask: str | None = None, padding_mask: str | None = None, channel_axis: int | None = None) -> Func:
     """
-    Replaces the linear layer that gives the model's first output, or appends one. The other outputs are dropped.
+    Replaces the linear layer that gives the model's scores, or appends one. The other outputs are dropped.
+    `loss` settles its activation, which otherwise a `Trainer` does.
+    `mask`, `padding_mask` and `channel_axis` are for where the graph and the inputs' names do not tell.
     """
 
 class Loss:

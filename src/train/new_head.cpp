@@ -1,55 +1,101 @@
-// Giving a trained model a linear layer for other classes.
+// Giving a trained model a linear layer for other classes. It is built from calls that need no sizes, so that an
+// imported model with a new head is saved exactly.
 #include <cmath>
+#include <mutex>
 
 #include "ir/graph_state.h"
 #include "ops/building.h"
 #include "ops/open_sizes.h"
+#include "train/final_layer.h"
 #include "train/mode.h"
 #include "train/output_layer.h"
+#include "train/output_range.h"
+#include "train/padding.h"
 
 namespace cotan {
 namespace {
 
-/// What the final linear layer reads, in the shape that the model gave it and not the one that suits the matmul.
-Value features_of_final_layer(const Value& output) {
-  const Value product = final_matmul(output);
-  if (!product || output.rank() == 0) return {};
-  Graph& graph = output.graph();
-  Value features = graph.value(product.node().operands[0]);
-  if (!input_dependent_nodes(graph)[features.id().node]) return {};
-  const Shape wanted = output.shape().with(-1, features.shape()[-1]);
-  if (wanted.element_count() != features.shape().element_count()) return {};
-  for (Value earlier = features;; earlier = graph.value(earlier.node().operands[0])) {
-    if (earlier.shape() == wanted) return earlier;
-    if (earlier.node().kind != OpKind::Reshape) return reshape_to(features, wanted);
+/// The activation that a model ends in, or behaves as if it did.
+class OldEnding {
+ public:
+  FinalActivation of(const Value& output) {
+    if (const FinalActivation exact = logits_of(output).activation; exact != FinalActivation::None) return exact;
+    // This runs the graph's tail, so it is done once, and not again for each size that saving tries.
+    const std::lock_guard lock(mutex_);
+    if (!range_) range_ = range_of(output);
+    if (range_->kind == OutputRange::Free) return FinalActivation::None;
+    if (range_->kind == OutputRange::Logarithm) return FinalActivation::LogSoftmax;
+    return range_->class_axis ? FinalActivation::Softmax : FinalActivation::Sigmoid;
   }
+
+ private:
+  std::mutex mutex_;
+  std::optional<OutputRange> range_;
+};
+
+/// A model that gave logits goes on giving them, and one that gave probabilities gives those that the loss trains.
+FinalActivation ending_for(LossKind loss, FinalActivation old, int64_t classes) {
+  if (old == FinalActivation::None || loss == LossKind::Regression) return FinalActivation::None;
+  if (loss == LossKind::Binary || classes == 1) return FinalActivation::Sigmoid;  // a softmax over one is constant
+  return loss == LossKind::Classes && old == FinalActivation::Sigmoid ? FinalActivation::Softmax : old;
 }
 
-/// The value that the model was given as its mask. Null if it takes none.
-Value attention_mask(Graph& graph, const std::vector<InputSpec>& inputs) {
+Ints axes_with(const std::vector<AxisRole>& roles, AxisRole role) {
+  Ints axes = all_axes(std::ssize(roles));
+  std::erase_if(axes, [&](int64_t axis) { return roles[axis] != role; });
+  return axes;
+}
+
+/// Where no layer has made channels: the one fixed axis after the first, of an input that has the features' shape.
+Ints declared_channels(const Value& features, const std::vector<InputSpec>& inputs) {
   for (const InputSpec& input : inputs) {
-    if (input.name == "attention_mask") return graph.input(input.name, input.shape, input.dtype);
+    if (std::ssize(input.shape) != features.rank()) continue;
+    Ints fixed = all_axes(features.rank());
+    std::erase_if(fixed, [&](int64_t axis) { return axis == 0 || input.shape[axis].is_dynamic; });
+    if (fixed.size() == 1 && input.shape[fixed[0]].size == features.shape()[fixed[0]]) return fixed;
   }
   return {};
 }
 
-Value pool_sequence(const Value& features, const Value& mask, Pooling pooling) {
-  if (pooling == Pooling::First) return squeeze(slice(features, 1, {0, 1}), {1});
-  if (!mask) return mean(features, {1});
-  require(mask.shape() == Shape{features.shape()[0], features.shape()[1]},
-          "new head: attention_mask is {}, which does not fit the features {}", mask.shape(), features.shape());
-  const Value weights = unsqueeze(cast(cast(mask, DType::Bool), features.dtype()), {2});
-  return sum(features * weights, {1}) / maximum(sum(weights, {1}), 1);
+FeatureAxes axes_of(const Value& features, std::optional<int64_t> channel_axis, const std::vector<InputSpec>& inputs) {
+  require(features.rank() > 0 && is_float(features.dtype()), "new head: {} cannot serve as features", features.type());
+  const std::vector<AxisRole> roles = roles_of(features, inputs);
+  FeatureAxes axes{.channels = channel_axis ? Ints{Check("new head", "").axis(*channel_axis, features.rank())}
+                                            : axes_with(roles, AxisRole::Channel)};
+  if (axes.channels.empty())
+    axes.channels = features.rank() <= 2 ? Ints{features.rank() - 1} : declared_channels(features, inputs);
+  require(!axes.channels.empty(),
+          "new head: nothing shows which axis of the features {} has the channels; say it with channel_axis "
+          "(--channel-axis)",
+          features.shape());
+  Ints others = all_axes(features.rank());
+  std::erase_if(others, [&](int64_t axis) { return std::ranges::count(axes.channels, axis) > 0; });
+  if (others.empty()) return axes;
+  const auto batch = std::ranges::find_if(others, [&](int64_t axis) { return roles[axis] == AxisRole::Batch; });
+  axes.batch = batch == others.end() ? others[0] : *batch;
+  std::erase(others, axes.batch);
+  axes.positions = others;
+  return axes;
 }
 
-Value pool(const Value& features, const Value& mask, Pooling pooling) {
-  if (pooling == Pooling::None || features.rank() <= 2) return features;
-  if (features.rank() == 3) return pool_sequence(features, mask, pooling);
-  require(pooling == Pooling::Mean, "new head: the features {} are not a sequence, so they have no first position",
-          features.shape());
-  Ints spatial = all_axes(features.rank());
-  spatial.erase(spatial.begin(), spatial.begin() + 2);
-  return mean(features, spatial);
+/// Gives [batch, channels...].
+Value pool(const Value& features, const FeatureAxes& axes, const Value& counts, Pooling pooling) {
+  require(pooling == Pooling::Mean || axes.positions.size() == 1,
+          "new head: the features {} are not a sequence, so they have no first position", features.shape());
+  Ints order = {axes.batch};
+  order.insert(order.end(), axes.positions.begin(), axes.positions.end());
+  order.insert(order.end(), axes.channels.begin(), axes.channels.end());
+  const auto batch_first = [&](const Value& pooled) {
+    return move_axis(pooled, std::ranges::count_if(axes.channels, [&](int64_t axis) { return axis < axes.batch; }), 0);
+  };
+  if (!counts && pooling == Pooling::Mean) return batch_first(mean(features, axes.positions));
+  if (!counts) return batch_first(squeeze(slice(features, axes.positions[0], {0, 1}), axes.positions));
+
+  const Value chosen = pooling == Pooling::Mean ? counts : counts * cast(cumsum(counts) < 1.5, DType::F32);
+  const Ints all = all_axes(features.rank()), places(all.begin() + 1, all.begin() + counts.rank());
+  const Value wide = widen(transpose(features, order));
+  const Value weights = cast(unsqueeze(chosen, {all.begin() + counts.rank(), all.end()}), wide.dtype());
+  return cast(sum(wide * weights, places) / maximum(sum(weights, places), 1), features.dtype());
 }
 
 /// "new_head", with a number if the model's output depends on an earlier head of that name.
@@ -69,7 +115,6 @@ std::string head_name(const Value& output) {
 }
 
 Value linear_head(const Value& features, const std::string& name, int64_t classes, uint64_t seed) {
-  require(features.rank() > 0 && is_float(features.dtype()), "new head: {} cannot serve as features", features.type());
   Graph& graph = features.graph();
   const int64_t width = features.shape()[-1];
   // Small enough that training starts near the uniform prediction, which spares the pretrained layers a jolt.
@@ -90,21 +135,101 @@ Value activate(const Value& logits, FinalActivation activation) {
   return logits;
 }
 
+class Head {
+ public:
+  Head(const Func& model, int64_t classes, HeadOptions options)
+      : model_(model), inputs_(model.inputs()), classes_(classes), options_(std::move(options)) {}
+
+  void build(Graph& graph) const {
+    // Read first, since a model that was trained before brings its own.
+    const LossKind loss = options_.loss.value_or(mode_of(graph).loss);
+    const Values outputs = model_.call(graph);
+    require(!outputs.empty(), "new head: the model has no outputs");
+    const size_t chosen = first_trainable_output(outputs);
+    const Value output = scores_behind(outputs[chosen]);
+    const std::string old_name = state_of(graph).frames.back().returned[chosen].name;
+    const NameScope scope(graph, "new_head");
+
+    const Site site = choose_site(output);
+    const FinalActivation ending = ending_for(loss, site.old_ending, classes_);
+    const bool pools = site.pooling != Pooling::None && !site.axes.positions.empty();
+    const Padding padding = pools ? find_padding(site.features, site.axes, inputs_, options_) : Padding();
+    Value rows = pools ? pool(site.features, site.axes, padding.counts, site.pooling) : channels_last(site);
+    const int64_t first_channel = rows.rank() - std::ssize(site.axes.channels);
+    rows = flatten(rows, first_channel);
+    Value scores = activate(linear_head(rows, head_name(output), classes_, options_.seed), ending);
+
+    // Scores for each position lie as the old ones did.
+    int64_t class_axis = first_channel;
+    if (!pools && site.axes.channels.size() == 1) {
+      const Ints order = site.order.empty() ? all_axes(scores.rank()) : site.order;
+      scores = transpose(move_axis(scores, -1, site.axes.channels[0]), order);
+      class_axis = inverse_order(order)[site.axes.channels[0]];
+    }
+    const bool keeps_name = site.is_replacement && output.id() == outputs[chosen].id();
+    graph.add_output(keeps_name ? old_name : ending == FinalActivation::None ? "logits" : "scores", scores);
+    if (!padding.needs_sizes && site.axes.channels.size() == 1)
+      state_of(graph).annotations.emplace_back(SizeFreeWrapper{{{scores.id(), class_axis}}});
+  }
+
+ private:
+  /// Where the new layer goes.
+  struct Site {
+    Value features;
+    FeatureAxes axes;
+    Pooling pooling = Pooling::None;
+    bool is_replacement = false;
+    FinalActivation old_ending = FinalActivation::None;
+    Ints order;  ///< As in `FinalLayer`.
+  };
+
+  static Value channels_last(const Site& site) {
+    Ints order = all_axes(site.features.rank());
+    std::ranges::stable_partition(order,
+                                  [&](int64_t axis) { return std::ranges::count(site.axes.channels, axis) == 0; });
+    return transpose(site.features, order);
+  }
+
+  std::optional<Site> replacement(const Value& output) const {
+    const std::optional<FinalLayer> layer = final_layer(output);
+    if (!layer) return std::nullopt;
+    const FinalActivation ending = old_ending_->of(output);
+    if (!layer->is_bare && ending == FinalActivation::None) return std::nullopt;
+    const Value& features = layer->features;
+    Site site{features, axes_of(features, layer->channel_axis, inputs_), options_.pooling, true, ending};
+    if (site.pooling != Pooling::None || site.axes.positions.empty()) return site;
+
+    // Without pooling, the new scores must be for whatever the old ones were for.
+    const bool lost_class_axis = layer->classes == 1 && output.rank() + 1 == features.rank();
+    if (!layer->is_reduced && (output.rank() == features.rank() || lost_class_axis)) {
+      const int64_t places = features.shape().with(layer->channel_axis, layer->classes).element_count();
+      site.order = layer->order;
+      return output.shape().element_count() > places ? std::nullopt : std::optional(site);  // they were upsampled
+    }
+    const bool is_per_sample = output.shape().element_count() == features.shape()[site.axes.batch] * layer->classes;
+    const bool is_picked = !layer->is_reduced && layer->channel_axis == features.rank() - 1;
+    site.pooling = Pooling::Mean;
+    return is_per_sample && !is_picked ? std::optional(site) : std::nullopt;
+  }
+
+  Site choose_site(const Value& output) const {
+    if (std::optional<Site> site = replacement(output)) return std::move(*site);
+    return {output, axes_of(output, options_.channel_axis, inputs_), options_.pooling};
+  }
+
+  Func model_;
+  std::vector<InputSpec> inputs_;
+  int64_t classes_;
+  HeadOptions options_;
+  std::shared_ptr<OldEnding> old_ending_ = std::make_shared<OldEnding>();
+};
+
 }  // namespace
 
 Func with_new_head(const Func& model, int64_t classes, HeadOptions options) {
   require(classes > 0, "a new head needs at least one class, not {}", classes);
-  return {model.name(), [=, inputs = model.inputs()](Graph& graph) {
-            const Value output = model.call(graph).at(0);
-            const std::string name = state_of(graph).frames.back().returned[0].name;
-            const NameScope scope(graph, "new_head");
-            const Value features = features_of_final_layer(output);
-            const Value pooled = pool(features ? features : output, attention_mask(graph, inputs), options.pooling);
-            const Value logits = linear_head(pooled, head_name(output), classes, options.seed);
-            const Value scores = features ? activate(logits, logits_of(output).activation) : logits;
-            graph.add_output(features ? name : "logits", scores);
-            state_of(graph).annotations.emplace_back(SizeFreeWrapper{{{scores.id(), scores.rank() - 1}}});
-          }};
+  require(!options.mask || !options.padding_mask, "a new head takes either a mask or a padding mask, not both");
+  return {model.name(), [head = Head(model, classes, std::move(options))](Graph& graph) { head.build(graph); }};
 }
 
 }  // namespace cotan

@@ -3,6 +3,7 @@
 // A reshape merges and splits axes, so an axis is kept as a list of factors, outermost first, each of which remembers
 // where it came from. The tall product of a linear layer turns {batch} {length} {width} into {batch, length} {width},
 // and the reshape after it finds the three again, even if their sizes are equal or 1.
+#include <set>
 #include <utility>
 
 #include "ops/op.h"
@@ -177,13 +178,24 @@ class Roles {
     }
   }
 
+  bool is_learned(ValueId id) const {
+    std::set<uint32_t> pending = {id.node};
+    while (!pending.empty()) {
+      const Node& node = graph_.nodes()[pending.extract(std::prev(pending.end())).value()];
+      if (node.kind == OpKind::Parameter) return true;
+      for (const ValueId operand : node.operands) pending.insert(operand.node);
+    }
+    return false;
+  }
+
   Ints new_channels(const Node& node) const {
     const int64_t last = node.results[0].shape.rank() - 1;
     const auto is_weight = [&](size_t operand) { return !is_data_[node.operands[operand].node]; };
     switch (node.kind) {
       case OpKind::MatMul:
         if (is_weight(1)) return {last};
-        return is_weight(0) ? Ints{last - 1} : Ints();
+        // A matrix that no parameter went into, such as a causal mask, only mixes positions.
+        return is_weight(0) && is_learned(node.operands[0]) ? Ints{last - 1} : Ints();
       case OpKind::Gather: return is_weight(0) && attributes<IndexAttributes>(node).axis < last ? Ints{last} : Ints();
       case OpKind::Conv:
       case OpKind::ConvBackwardInput: return {attributes<WindowAttributes>(node).channel_axis()};

@@ -1,0 +1,221 @@
+"""Where a new head goes, what it pools and what it ends in, in cotan and in the saved file."""
+
+import cotan
+import numpy as np
+import onnx
+import pytest
+from onnx_models import make_model, normal, run_in_onnx_runtime
+from saved_models import assert_runs_alike, load, saved
+
+STORED = {"w": normal(3, 4), "old": normal(4, 6), "k": normal(4, 3, 1, 1), "k1": normal(4, 3, 1), "one": [1]}
+STORED |= {"old_k": normal(6, 4, 1, 1), "low": np.float32(-9), "high": np.float32(9), "zero": np.float32(0)}
+STORED |= {"tiny": np.float32(1e-7), "unit": np.float32(1), "ids": np.arange(6) * 10}
+
+
+def imported(body, inputs, outputs="y", opset=17):
+    used = {name: value for name, value in STORED.items() if f"{name}," in body or f"{name})" in body}
+    return load(make_model(body, inputs, outputs, opset, used))
+
+
+def head_of(model, feeds, classes=2, **options):
+    """The head's output and its weight, after checking that the saved file agrees and reads no sizes."""
+    head = cotan.with_new_head(model, classes, **options)
+    file = saved(head)
+    assert_runs_alike(file, head, feeds)
+    stored = {each.name: onnx.numpy_helper.to_array(each) for each in file.graph.initializer}
+    assert not {"old", "old_k"} & stored.keys() or stored["new_head.weight"].shape[0] == 6
+    return np.asarray(head.run(feeds)[0]), stored["new_head.weight"]
+
+
+# With x [4, 4, 3] in the order batch, length, channels: the nodes, the input's axes, and how x is transposed for it.
+LAYOUTS = {
+    "NLC": ("a = MatMul(x, w) y = Tanh(a)", "n, s, 3", (0, 1, 2)),
+    "NCL": ("a = MatMul(x, w) b = Transpose<perm = [0, 2, 1]>(a) y = Tanh(b)", "n, s, 3", (0, 1, 2)),
+    "made time-major": ("a = MatMul(x, w) b = Transpose<perm = [1, 0, 2]>(a) y = Tanh(b)", "n, s, 3", (0, 1, 2)),
+    "time-major": ("a = MatMul(x, w) y = Tanh(a)", "s, batch, 3", (1, 0, 2)),
+    "channels first of all": ("a = MatMul(x, w) b = Transpose<perm = [2, 1, 0]>(a) y = Tanh(b)", "n, s, 3", (0, 1, 2)),
+}
+
+
+@pytest.mark.parametrize("pooling", ["mean", "first"])
+@pytest.mark.parametrize("mask_order", [None, (0, 1), (1, 0)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_positions_are_pooled_in_any_layout_even_at_equal_sizes(layout, mask_order, pooling):
+    body, axes, order = LAYOUTS[layout]
+    x, mask = normal(4, 4, 3), np.int64([[1, 1, 0, 0], [0, 0, 1, 1], [0, 1, 1, 1], [1, 1, 1, 1]])
+    inputs, feeds = f"float[{axes}] x", {"x": x.transpose(order).copy()}
+    if mask_order:
+        names = ["batch" if "batch" in axes else "n", "s"]
+        inputs += f", int64[{names[mask_order[0]]}, {names[mask_order[1]]}] input_mask"
+        feeds["input_mask"] = mask.transpose(mask_order).copy()
+    else:
+        mask[:] = 1
+    got, weight = head_of(imported(body, inputs), feeds, pooling=pooling)
+    counts = (mask if pooling == "mean" else mask * (mask.cumsum(1) == 1))[..., None]
+    np.testing.assert_allclose(got, (np.tanh(x @ STORED["w"]) * counts).sum(1) / counts.sum(1) @ weight, atol=1e-6)
+
+
+@pytest.mark.parametrize("ending", ["y = Relu(a)", "b = Relu(a) y = Transpose<perm = [0, 2, 3, 1]>(b)"])
+def test_an_image_is_pooled_with_its_channels_first_or_last(ending):
+    x = normal(4, 3, 4, 4)
+    got, weight = head_of(imported(f"a = Conv(x, k) {ending}", "float[n, 3, h, v] x"), {"x": x}, pooling="mean")
+    features = np.maximum(np.einsum("nchw,dc->ndhw", x, STORED["k"][:, :, 0, 0]), 0)
+    np.testing.assert_allclose(got, features.mean((2, 3)) @ weight, atol=1e-6)
+
+
+ATTENTION = "a = MatMul(x, w) t = Transpose<perm = [0, 2, 1]>(a) s = MatMul(a, t) u = Unsqueeze(NAME, one) {} "
+ATTENTION += "p = Softmax(m) y = MatMul(p, a)"
+REAL = np.bool_([[1, 1, 0], [0, 1, 1]])
+# The mask's name, type and values, and how the model uses it.
+MASKS = [
+    (
+        "mask",
+        "bool",
+        ~REAL,
+        ATTENTION.format("l = Mul(low, high) m = Where(u, l, s)").replace(
+            "l = Mul(low, high)", "l = Constant<value_float = -1e9>()"
+        ),
+    ),
+    ("m1", "bool", REAL, ATTENTION.format("l = Constant<value_float = -1e9>() m = Where(u, s, l)")),
+    ("attention_mask", "float", np.float32(~REAL) * -1e9, ATTENTION.format("m = Add(s, u)")),
+    ("lengths", "int64", np.int64([2, 1]), "a = MatMul(x, w) y = Tanh(a)"),
+]
+
+
+@pytest.mark.parametrize(("name", "dtype", "mask", "body"), MASKS, ids=[row[0] for row in MASKS])
+def test_what_a_mask_means_is_read_from_the_model(name, dtype, mask, body):
+    model = imported(
+        body.replace("NAME", name), f"float[n, s, 3] x, {dtype}[{'n, s' if mask.ndim == 2 else 'n'}] {name}"
+    )
+    feeds = {"x": normal(2, 3, 3), name: mask}
+    got, weight = head_of(model, feeds, pooling="mean")
+    real = (REAL if mask.ndim == 2 else np.arange(3) < mask[:, None])[..., None]
+    np.testing.assert_allclose(got, (np.asarray(model.run(feeds)[0]) * real).sum(1) / real.sum(1) @ weight, atol=1e-6)
+
+
+def test_an_unclear_mask_is_asked_about():
+    model = imported("a = MatMul(x, w) y = Tanh(a)", "float[n, s, 3] x, bool[n, s] padding_mask")
+    feeds = {"x": normal(2, 3, 3), "padding_mask": REAL}
+    with pytest.raises(cotan.Error, match=r'what the input "padding_mask" marks.*--padding-mask'):
+        cotan.with_new_head(model, 2, pooling="mean").run(feeds)
+    features = np.tanh(feeds["x"] @ STORED["w"])
+    for options, first in [
+        ({"mask": "padding_mask"}, [0, 1]),
+        ({"padding_mask": "padding_mask"}, [2, 0]),
+        ({"mask": ""}, [0, 0]),
+    ]:
+        got, weight = head_of(model, feeds, pooling="first", **options)
+        np.testing.assert_allclose(got, features[[0, 1], first] @ weight, atol=1e-6)
+
+
+@pytest.mark.parametrize("opset", [9, 10, 11, 13])
+def test_the_first_real_position_is_saved_in_old_opsets(opset):
+    model = imported("a = MatMul(x, w) y = Tanh(a)", "float[n, s, 3] x, bool[n, s] mask", opset=opset)
+    feeds = {"x": normal(2, 3, 3), "mask": REAL}
+    got, weight = head_of(model, feeds, pooling="first")
+    np.testing.assert_allclose(got, np.tanh(feeds["x"] @ STORED["w"])[[0, 1], [0, 1]] @ weight, atol=1e-6)
+
+
+def test_a_mask_that_covers_a_cache_is_cut_to_the_new_positions():
+    body = "a = MatMul(x, w) c = Concat<axis = 1>(past, a) m = ReduceMean<axes = [1]>(c) b = Add(a, m) y = Tanh(b)"
+    model = imported(body, "float[n, s, 3] x, int64[n, total] attention_mask, float[n, p, 4] past")
+    feeds = {"x": normal(1, 2, 3), "attention_mask": np.int64([[1, 1, 1, 0, 1]]), "past": normal(1, 3, 4)}
+    got, weight = head_of(model, feeds, pooling="mean")
+    np.testing.assert_allclose(got, np.asarray(model.run(feeds)[0])[:, 1] @ weight, atol=1e-6)
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+HIDDEN = "a = MatMul(x, w) h = Tanh(a) z = MatMul(h, old) "
+LABEL = "label = ArgMax<axis = 1, keepdims = 0>(y)"
+# What follows the old layer, the outputs, and the new head's activation.
+ENDINGS = {
+    "a clip": ("y = Clip(z, low, high)", "y", None),
+    "a soft cap": ("b = Div(z, high) c = Tanh(b) y = Mul(c, high)", "y", None),
+    "a clipped softmax": ("p = Softmax(z) y = Clip(p, tiny, unit)", "y", softmax),
+    "a spelled-out softmax": ("e = Exp(z) s = ReduceSum(e, one) y = Div(e, s)", "y", softmax),
+    "a clipped sigmoid": ("p = Sigmoid(z) y = Clip(p, tiny, unit)", "y", sigmoid),
+    "a label first": (f"y = Softmax(z) {LABEL}", "label, y", softmax),
+    "a label alone": (f"y = Identity(z) {LABEL} named = Gather(ids, label)", "named", None),
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_the_last_layer_is_replaced_behind_other_arithmetic(name):
+    ending, outputs, activation = ENDINGS[name]
+    x = normal(5, 3)
+    got, weight = head_of(imported(HIDDEN + ending, "float[n, 3] x", outputs), {"x": x})
+    logits = np.tanh(x @ STORED["w"]) @ weight
+    np.testing.assert_allclose(got, activation(logits) if activation else logits, atol=1e-6)
+
+
+@pytest.mark.parametrize("ending", ["y = Relu(z)", "y = Tanh(z)", "y = Clip(z, zero, high)", "y = LpNormalization(z)"])
+def test_a_hidden_layer_is_kept(ending):
+    assert head_of(imported(HIDDEN + ending, "float[n, 3] x"), {"x": normal(5, 3)})[1].shape == (6, 2)
+
+
+@pytest.mark.parametrize(
+    ("ending", "arrange"),
+    [
+        ("y = Identity(z)", lambda scores: scores.transpose(0, 3, 1, 2)),
+        ("y = Softmax<axis = 1>(z)", lambda scores: softmax(scores).transpose(0, 3, 1, 2)),
+        ("y = Transpose<perm = [0, 3, 2, 1]>(z)", lambda scores: scores.transpose(0, 2, 1, 3)),
+        ("y = Clip(z, low, high)", lambda scores: scores.transpose(0, 3, 1, 2)),
+        ("g = GlobalAveragePool(z) y = Flatten(g)", lambda scores: scores.mean((1, 2))),
+    ],
+)
+def test_a_pointwise_convolution_is_replaced(ending, arrange):
+    x = normal(2, 3, 5, 4)
+    model = imported(f"a = Conv(x, k) r = Relu(a) z = Conv(r, old_k) {ending}", "float[n, 3, h, v] x")
+    got, weight = head_of(model, {"x": x})
+    features = np.maximum(np.einsum("nchw,dc->nhwd", x, STORED["k"][:, :, 0, 0]), 0)
+    np.testing.assert_allclose(got, arrange(features @ weight), atol=1e-6)
+
+
+def test_upsampled_scores_get_a_head_at_their_own_size():
+    body = 'z = Conv(x, k) s = Constant<value_floats = [1.0, 1.0, 2.0, 2.0]>() y = Resize(z, "", s)'
+    assert head_of(imported(body, "float[n, 3, h, v] x"), {"x": normal(2, 3, 5, 4)})[0].shape == (2, 2, 10, 8)
+
+
+@pytest.mark.parametrize(
+    ("old", "loss", "target", "activation"),
+    [
+        ("Softmax", cotan.bce_loss, np.ones((5, 2), np.float32), sigmoid),
+        ("Sigmoid", cotan.cross_entropy_loss, np.ones(5, np.int64), softmax),
+        ("LogSoftmax", cotan.cross_entropy_loss, np.ones(5, np.int64), lambda x: np.log(softmax(x))),
+        ("Softmax", cotan.mse_loss, normal(5, 2), lambda x: x),
+        ("Identity", cotan.bce_loss, np.ones((5, 2), np.float32), lambda x: x),
+    ],
+)
+def test_a_trained_head_ends_as_its_loss_needs(old, loss, target, activation):
+    x = normal(5, 3)
+    head = cotan.with_new_head(imported(f"{HIDDEN} y = {old}(z)", "float[n, 3] x"), 2)
+    trainer = cotan.Trainer(head, loss("t"), cotan.SGD(0.1), device="cpu")
+    trainer.step({"x": x, "t": target})
+    w = {name: np.asarray(value) for name, value in trainer.weights().items()}
+    expected = activation(np.tanh(x @ w["w"]) @ w["new_head.weight"] + w["new_head.bias"])
+    np.testing.assert_allclose(run_in_onnx_runtime(saved(trainer.model()), {"x": x})["y"], expected, atol=1e-6)
+
+
+def test_a_softmax_over_one_class_becomes_a_sigmoid():
+    x = normal(5, 3)
+    got, weight = head_of(imported(f"{HIDDEN} y = Softmax(z)", "float[n, 3] x"), {"x": x}, classes=1)
+    np.testing.assert_allclose(got, sigmoid(np.tanh(x @ STORED["w"]) @ weight), atol=1e-6)
+
+
+def test_the_old_class_names_are_dropped_only_with_the_old_classes():
+    source = make_model(f"{HIDDEN} y = Softmax(z)", "float[n, 3] x", stored={key: STORED[key] for key in ["w", "old"]})
+    names = {"id2label": "{}", "names": "{0: 'cat'}", "labels": "cat", "classNames": "cat", "num_classes": "6"}
+    onnx.helper.set_model_props(source, names | {"author": "someone", "input_names": "x"})
+
+    def keys(model):
+        return {entry.key for entry in saved(model).metadata_props}
+
+    assert keys(cotan.with_new_head(load(source), 2)) == {"author", "input_names"}
+    assert keys(load(source).with_outputs("z")) > names.keys()

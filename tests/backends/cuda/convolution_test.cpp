@@ -27,6 +27,7 @@ const std::vector<Case>& depthwise_cases() {
       depthwise_case("stride_past_window", {2, 8, 13, 22}, {1, 2}, {.stride = {3, 4}}),
       depthwise_case("dilated", {2, 35, 19, 41}, {3, 3}, {.stride = {2, 1}, .padding = {3}, .dilation = {2, 3}}),
       depthwise_case("window_past_image", {5, 40, 3, 2}, {7, 7}, {.padding = {3}}),
+      depthwise_case("dilation_past_image", {2, 8, 9, 9}, {3, 3}, {.padding = {12}, .dilation = {12}}),
       depthwise_case("causal_line", {3, 64, 301}, {31}, {.padding = {30, 0}}),
       depthwise_case("long_line", {2, 6, 200}, {75}, {.padding = {37}}),
       depthwise_case("volume", {2, 12, 7, 9, 11}, {3, 3, 3}, {.stride = {2, 1, 2}, .padding = {1}}),

@@ -1,6 +1,6 @@
 // Convolution in which each channel has a window of its own, and its adjoints. The tensor cores have nothing to share
-// here, so these are plain sums, arranged to load little. cuDNN's fast ones are slower, and it must first
-// compile them for each shape.
+// here, so these are plain sums, arranged to load little. cuDNN's best are slower, and it must first compile them for
+// each shape.
 //
 // A thread has a few channels of a strip of places along the last axis. For each line of the window it loads the span
 // under the strip once, and every value then serves as many taps as the line has:
@@ -119,17 +119,17 @@ KERNEL(kThreads)(const T* source, const T* w, T* result, i64 strips, const __gri
 }
 )";
 
-// A thread has one line of the window, and sums over its share of the strips.
+// A thread has one line of the window, and sums over the strips of one part.
 constexpr std::string_view kWeightGradient = R"(
-KERNEL(kThreads)(const T* x, const T* dy, f32* parts, i64 strips, i64 shares) {
+KERNEL(kThreads)(const T* x, const T* dy, f32* result, i64 strips, i64 parts) {
   await_earlier();
-  const u32 thread = thread_in_grid(), share = thread / kVectors / kWindowLines;
-  if (share >= shares) return;
+  const u32 thread = thread_in_grid(), part = thread / kVectors / kWindowLines;
+  if (part >= parts) return;
   const int channel = thread % kVectors * kLanes, window_line = thread / kVectors % kWindowLines;
 
   f32 sums[kWindow2][kLanes] = {};
 #pragma unroll 1
-  for (u32 index = share; index < u32(strips); index += u32(shares)) {
+  for (u32 index = part; index < u32(strips); index += u32(parts)) {
     const Strip strip(index);
     f32 slopes[kStrip][kLanes], span[kSpan][kLanes];
     if (!strip.load_span(span, x + channel, window_line)) continue;
@@ -147,7 +147,7 @@ KERNEL(kThreads)(const T* x, const T* dy, f32* parts, i64 strips, i64 shares) {
   }
 #pragma unroll
   for (int tap = 0; tap < kWindow2; ++tap)
-    store_lanes(sums[tap], parts + ((share * kWindowLines + window_line) * kWindow2 + tap) * kChannels + channel);
+    store_lanes(sums[tap], result + ((part * kWindowLines + window_line) * kWindow2 + tap) * kChannels + channel);
 }
 )";
 
@@ -174,7 +174,7 @@ Strips choose_strips(OpKind kind, const WindowAttributes& window, const Shape& t
   const int64_t places = divide_up(target[-2], dilation);
   int64_t length = divide_up(places, divide_up(places, longest));
   if (is_adjoint) length = divide_up(length, stride) * stride;
-  const int64_t per_line = divide_up(places, length) * dilation;
+  const int64_t per_line = divide_up(places, length) * std::min(dilation, target[-2]);
   return {lanes, length, per_line, target.element_count() / window.groups / target[-2] * per_line};
 }
 
@@ -227,7 +227,8 @@ bool is_plain_depthwise(const WindowAttributes& window, const TensorType& x, con
   if (window.window.back() > kLongestWindow || stride > kLongestStride || (stride > 1 && dilation > 1)) return false;
   // Every offset, also one into the padding, must fit 32 bits.
   for (int axis = 0; axis < window.spatial_rank(); ++axis) {
-    const int64_t margin = std::max({reach(window, axis), std::abs(window.before[axis]), window.stride[axis]});
+    const int64_t margin =
+        std::max({reach(window, axis), std::abs(window.before[axis]), window.stride[axis], window.dilation[axis]});
     if (margin > kLargestOffset / window.groups / kLongestWindow) return false;
   }
   const auto fits = [](const Shape& shape) {

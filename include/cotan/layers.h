@@ -6,8 +6,8 @@
 
 namespace COTAN_PUBLIC cotan {
 
-/// Whether a builder is being run for a `Trainer`'s step. All other calls, `Trainer::evaluate` too, are evaluation,
-/// and so is a `Func` that a transform such as `vmap` or `grad` has made.
+/// Whether a builder is being run for a `Trainer`'s step, also under a transform such as `vmap` or `grad`. All other
+/// calls, `Trainer::evaluate` too, are evaluation.
 bool is_training(const Graph& graph);
 
 /// A key for the random ops that depends only on the trainer's seed, the batch's number, `name`, and how often the
@@ -23,7 +23,8 @@ struct BatchNormLayerOptions {
   bool frozen = false;    ///< Trains as in evaluation, unless `TrainerOptions::update_statistics` is set.
 };
 /// In training, normalises with the batch's statistics and moves the parameters `mean` and `variance` towards them.
-/// In evaluation, normalises with those parameters.
+/// In evaluation, normalises with those parameters. So it does if the trainer's patterns freeze it, and for a batch of
+/// one row among larger ones.
 Value batch_norm_layer(const Value& x, const Value& gamma, const Value& beta, const Value& mean, const Value& variance,
                        BatchNormLayerOptions options = {});
 /// The same with new parameters: `NAME.weight`, `NAME.bias`, `NAME.running_mean` and `NAME.running_var`.

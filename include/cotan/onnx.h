@@ -15,7 +15,8 @@ struct OnnxOptions {
 };
 
 /// Dynamic axes stay dynamic, and every tensor of the main graph is labelled with its name. Float weights become
-/// parameters; those that should not be trained are marked so, with the reason in their `note`.
+/// parameters; those that should not be trained are marked so, with the reason in their `note`. A weight that is
+/// stored twice is one parameter, which `with_param` and `grad` know by both names.
 /// Throws `ErrorKind::Unsupported`, listing them all, if the model has op types that cotan lacks.
 Func load_onnx(const std::filesystem::path& path, const OnnxOptions& options = {});
 /// Copies the bytes. The model cannot have external data.

@@ -30,7 +30,7 @@ struct TrainerOptions {
   std::vector<std::string> freeze;
   std::vector<std::string> unfreeze;  ///< Trained in full, whatever the model, `train_only` and LoRA say.
   LoraOptions lora;
-  bool update_statistics = false;  ///< Frozen batch norms, as imported ones are, follow the batches too.
+  bool update_statistics = false;  ///< Imported and `frozen` batch norms that are trained follow the batches too.
   bool recompute = false;          ///< Saves memory by computing most activations again in the backward pass.
   std::vector<Device> devices;     ///< Splits each batch over these, in place of `device`.
   /// Each worker's part of a batch, in any unit. By default they follow the workers' measured speeds.

@@ -29,6 +29,7 @@ bool is_own_file(const std::string& path) {
 std::optional<int64_t> step_of(const char* line) {
   int64_t step = 0;
   int length = 0;
+  // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): the width bounds it, and `length` shows a match
   std::sscanf(line, R"({"step": %18)" SCNd64 R"(, "epoch": %*[0-9], "loss": %*[-+.0-9enul], "lr": %*[-+.0-9enul]%n)",
               &step, &length);
   const std::string_view rest = line + length;

@@ -54,6 +54,7 @@ std::string claim_partial(const std::string& folder, const Create& create) {
 bool is_abandoned(const fs::path& path) {
   const std::string name = path.filename();
   int process = 0, length = 0;
+  // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): the width bounds it, and `length` shows a match
   std::sscanf(name.c_str(), ".cotan-%9d-%*u.partial%n", &process, &length);
   if (length != name.size()) return false;
   const int descriptor = open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);

@@ -102,6 +102,7 @@ std::optional<MappedPlace> mapped_place(const void* address) {
     uint64_t begin = 0, end = 0, offset = 0, inode = 0;
     char sharing = 0;
     int path_at = 0;
+    // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): the kernel wrote these numbers
     std::sscanf(line.c_str(), "%" SCNx64 "-%" SCNx64 " %*3c%c %" SCNx64 " %*s %" SCNu64 " %n", &begin, &end, &sharing,
                 &offset, &inode, &path_at);
     if (wanted >= end) continue;

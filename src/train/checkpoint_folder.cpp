@@ -34,6 +34,7 @@ CheckpointFolder::CheckpointFolder(const Trainer& trainer, Trainer::State& state
     : trainer_(trainer), state_(state), options_(options) {
   if (options.checkpoint.empty()) return;
   file_ = options.checkpoint / kCheckpointFile;
+  signals_.emplace();
   state.job.agree(kOpening, {}, [&] {
     std::error_code error;
     if (is_kept_here()) std::filesystem::create_directories(options.checkpoint, error);
@@ -51,6 +52,10 @@ void CheckpointFolder::resume(const Identity& data) {
   if (holds_own_) return;
   state_.restore(file_, &data);
   state_.own_checkpoint = {stamp, state_.position.batches};
+}
+
+bool CheckpointFolder::must_stop() const {
+  return state_.job.any("fitting", options_.stop.stop_requested() || (signals_ && HeldSignals::has_arrived()));
 }
 
 void CheckpointFolder::try_out() const {

@@ -3,6 +3,7 @@
 
 #include <chrono>
 
+#include "platform/held_signals.h"
 #include "train/trainer_state.h"
 
 namespace cotan {
@@ -15,6 +16,7 @@ void warn(const FitOptions& options, const std::string& message);
 bool is_rescued_by_checkpoint(Trainer::State& state, const FitOptions& options);
 
 /// The folder is rank 0's, and all ranks make these calls together. Without a folder they do nothing.
+/// With one, a signal that would end the process waits for this object's end, so that the run can save first.
 class CheckpointFolder {
  public:
   CheckpointFolder(const Trainer& trainer, Trainer::State& state, const FitOptions& options);
@@ -23,6 +25,9 @@ class CheckpointFolder {
   void resume(const Identity& data);
   /// Whether the checkpoint was one that the trainer left there, and has not gone back from.
   bool holds_own() const { return holds_own_; }
+
+  /// Whether any rank has been asked to stop, by its token or by such a signal.
+  bool must_stop() const;
 
   /// Throws unless a checkpoint can be written.
   void try_out() const;
@@ -42,6 +47,7 @@ class CheckpointFolder {
   Trainer::State& state_;
   const FitOptions& options_;
   std::filesystem::path file_;
+  std::optional<HeldSignals> signals_;
   bool holds_own_ = false;
   Clock::time_point saved_ = Clock::now();
 };

@@ -234,7 +234,7 @@ bool Trainer::fit(const Feeds& data, const FitOptions& options) {
 
   FirstUpdate first_update(state, run, steps_in_epoch, options.shuffle);
   for (Ints order; run.epoch < last_epoch && !first_update.is_hopeless();) {
-    if (job.any(kFitting, options.stop.stop_requested())) {
+    if (folder.must_stop()) {
       folder.save();
       return false;
     }

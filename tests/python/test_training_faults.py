@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -226,3 +227,20 @@ def test_a_hangup_saves_unless_it_is_ignored(disturbed):
     assert (status, "resumes from the checkpoint" in errors) == (1, True)
     assert disturbed(flags, hang_up, **with_hangup(signal.SIG_IGN))[0] == 0
     assert Path("tuned.onnx").read_bytes() == calm_model()
+
+
+@pytest.mark.parametrize("sent", [signal.SIGHUP, signal.SIGTERM])
+def test_a_signal_that_ends_a_program_waits_for_its_checkpoint(sent):
+    program = f"""if True:
+        import cotan, signal
+        model, loss = cotan.load_onnx("model.onnx"), cotan.cross_entropy_loss("y")
+        trainer = cotan.Trainer(model, loss, cotan.AdamW(1e-4), device="cpu")
+        send = lambda at: at.step == 3 and signal.raise_signal({sent})
+        trainer.fit(cotan.load_tensors("data.safetensors").tensors, batch=1, checkpoint="run", on_step=send)
+    """
+    assert (
+        subprocess.run([sys.executable, "-c", program], check=False, **with_hangup(signal.SIG_DFL)).returncode == -sent
+    )
+    resumed = make_trainer()
+    resumed.load_checkpoint("run/checkpoint.safetensors")
+    assert resumed.steps == 3

@@ -3,11 +3,10 @@
 
 #include <cmath>
 
-#include "cotan/nn.h"
+#include "cotan/ops.h"
 #include "ir/graph_state.h"
 #include "ir/node.h"
 #include "runtime/job.h"
-#include "train/output_layer.h"
 
 namespace cotan {
 
@@ -75,45 +74,26 @@ Value project(const Value& output) {
   return stack({sqrt(sum(y * y)), sum(y * sin(angle)), sum(y * cos(angle))});
 }
 
-/// cotan 0.1 left a new head the activation that the old one had, whatever the loss needed.
-Values possible_endings(const Value& output) {
-  const auto is_new_head = [](const Graph::Param& param) { return param.note == kNewHeadNote; };
-  if (std::ranges::none_of(output.graph().params(), is_new_head)) return {output};
-  const Value logits = logits_of(output).value;
-  return {output, logits, softmax(logits), log_softmax(logits), sigmoid(logits)};
-}
-
-/// For each range, the response of each ending.
-std::vector<std::vector<Response>> respond(const ModelProbe& probe, std::span<const Range> ranges,
-                                           bool with_any_ending) {
-  std::vector<std::vector<Response>> responses;
+/// One for each range.
+std::vector<Response> respond(const Func& model, const ModelProbe& probe, std::span<const Range> ranges) {
+  std::vector<Response> responses(ranges.size());
   try {
     const Feeds example = probe.batch.example();
     BatchSignature signature(example);
-    Graph graph = build_forward(probe.model, example, signature, probe.options, false);
-    const Value output = graph.value(graph.outputs().at(0).id);
-    Values endings = with_any_ending ? possible_endings(output) : Values{output};
-    std::ranges::transform(endings, endings.begin(), project);
-    graph.set_outputs(endings);
+    Graph graph = build_forward(model, example, signature, probe.options, false);
+    graph.set_outputs({project(graph.value(graph.outputs().at(0).id))});
     const bool is_wide = probe.options.policy == PrecisionPolicy::F64;
-    const CompiledGraph compiled =
-        (is_wide ? probe.session : probe.session.with_policy(PrecisionPolicy::AlwaysF32)).compile(graph);
-    for (const Range& range : ranges) {
-      Feeds batch = made_up_batch(probe.batch, range);
+    const Session session = is_wide ? probe.session : probe.session.with_policy(PrecisionPolicy::AlwaysF32);
+    const CompiledGraph compiled = session.compile(graph);
+    for (size_t i = 0; i < ranges.size(); ++i) {
+      Feeds batch = made_up_batch(probe.batch, ranges[i]);
       std::erase_if(batch, [&](const Feed& feed) { return !find_input(graph, feed.name); });
-      const std::vector<Tensor> results = compiled.run(batch);
-      std::vector<Response>& row = responses.emplace_back();
-      for (const Tensor& result : results) {
-        const Response response = result.to_vector<double>();
-        row.push_back(std::isfinite(response[0]) ? response : Response());
-      }
+      const Response response = compiled.run(batch)[0].to_vector<double>();
+      if (std::isfinite(response[0])) responses[i] = response;
     }
   } catch (const Error& error) {
-    if (error.kind() != ErrorKind::InvalidArgument)
-      throw;  // such as an index that the made-up numbers put out of range
+    if (error.kind() != ErrorKind::InvalidArgument) throw;  // such as an index that made-up numbers put out of range
   }
-  responses.resize(ranges.size());
-  for (std::vector<Response>& row : responses) row.resize(std::max<size_t>(row.size(), 1));
   return responses;
 }
 
@@ -126,21 +106,15 @@ bool agree(const Response& saved, const Response& current) {
 }
 
 bool responds_alike(const GraphIdentity& saved, const ModelProbe& probe) {
-  const std::span ranges(kRanges, std::min(std::size(kRanges), saved.responses.size()));
-  const std::vector<std::vector<Response>> current = respond(probe, ranges, /*with_any_ending=*/saved.hash.empty());
-  for (size_t i = 0; i < ranges.size(); ++i) {
-    if (std::ranges::none_of(current[i], [&](const Response& each) { return agree(saved.responses[i], each); }))
-      return false;
-  }
-  return true;
+  const size_t count = std::min(std::size(kRanges), saved.responses.size());
+  const Func model = wrapped(probe.model, [&](Mode& mode) { mode.has_first_release_head = saved.hash.empty(); });
+  return std::ranges::equal(std::span(saved.responses).first(count), respond(model, probe, {kRanges, count}), agree);
 }
 
 }  // namespace
 
 GraphIdentity identify_graph(const ModelProbe& probe) {
-  GraphIdentity identity{hash_of(probe), kSourceHash};
-  for (const std::vector<Response>& row : respond(probe, kRanges, false)) identity.responses.push_back(row[0]);
-  return identity;
+  return {hash_of(probe), kSourceHash, respond(probe.model, probe, kRanges)};
 }
 
 void require_same_graph(const GraphIdentity& saved, const ModelProbe& probe) {

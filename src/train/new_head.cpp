@@ -3,7 +3,7 @@
 #include <cmath>
 #include <mutex>
 
-#include "ir/graph_state.h"
+#include "ir/ties.h"
 #include "ops/building.h"
 #include "ops/open_sizes.h"
 #include "train/final_layer.h"
@@ -135,6 +135,15 @@ Value activate(const Value& logits, FinalActivation activation) {
   return logits;
 }
 
+/// cotan 0.1 trained a regression through the old head's activation, so a run that it began keeps that. Its weights
+/// tell this to any model that they are given to, by a second name for the bias.
+bool keeps_old_ending(Graph& graph, LossKind loss, const std::string& head, const TensorType& bias) {
+  const Tie mark{head + ".bias_before_activation", head + ".bias", bias.shape};
+  const bool keeps = (mode_of(graph).pinned && loss == LossKind::Regression) || given_value(graph, mark.name, bias);
+  if (keeps) add_ties(graph, {&mark, 1});
+  return keeps || mode_of(graph).has_first_release_head;
+}
+
 class Head {
  public:
   Head(const Func& model, int64_t classes, HeadOptions options)
@@ -151,13 +160,18 @@ class Head {
     const NameScope scope(graph, "new_head");
 
     const Site site = choose_site(output);
-    const FinalActivation ending = ending_for(loss, site.old_ending, classes_);
+    const std::string name = head_name(output);
+    const bool is_as_before = site.old_ending != FinalActivation::None &&
+                              keeps_old_ending(graph, loss, name, {{classes_}, site.features.dtype()});
+    const FinalActivation ending = is_as_before ? site.old_ending : ending_for(loss, site.old_ending, classes_);
     const bool pools = site.pooling != Pooling::None && !site.axes.positions.empty();
-    const Padding padding = pools ? find_padding(site.features, site.axes, inputs_, options_) : Padding();
+    const Padding padding = pools && heeds_padding(graph, site.pooling)
+                                ? find_padding(site.features, site.axes, inputs_, options_)
+                                : Padding();
     Value rows = pools ? pool(site.features, site.axes, padding.counts, site.pooling) : channels_last(site);
     const int64_t first_channel = rows.rank() - std::ssize(site.axes.channels);
     rows = flatten(rows, first_channel);
-    Value scores = activate(linear_head(rows, head_name(output), classes_, options_.seed), ending);
+    Value scores = activate(linear_head(rows, name, classes_, options_.seed), ending);
 
     // Scores for each position lie as the old ones did.
     int64_t class_axis = first_channel;
@@ -182,6 +196,11 @@ class Head {
     FinalActivation old_ending = FinalActivation::None;
     Ints order;  ///< As in `FinalLayer`.
   };
+
+  bool heeds_padding(const Graph& graph, Pooling pooling) const {
+    if (!mode_of(graph).has_first_release_head) return true;
+    return pooling == Pooling::Mean && std::ranges::count(inputs_, "attention_mask", &InputSpec::name) > 0;
+  }
 
   static Value channels_last(const Site& site) {
     Ints order = all_axes(site.features.rank());

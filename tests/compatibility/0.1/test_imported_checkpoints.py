@@ -80,6 +80,27 @@ def test_it_goes_on_with_two_workers(tmp_path):
     assert_same_model(fit("all", 2, tmp_path, devices=["cpu", "cpu"]), (FOLDER / "all.onnx").read_bytes())
 
 
+def fit_head(epochs, folder):
+    """That release pooled the first position whatever the mask said, and kept the sigmoid for a regression."""
+
+    def build(g):
+        x = g.input("x", ["n", "s", 4]) * cotan.unsqueeze(g.input("attention_mask", ["n", "s"]) + 1, [2])
+        return cotan.sigmoid(cotan.tanh(x @ g.param("w", numbers(1, 4, 4))) @ g.param("u", numbers(2, 4, 3)))
+
+    model = cotan.with_new_head(cotan.Func("net", build), 2, pooling="first")
+    data = {"x": numbers(3, 6, 3, 4), "attention_mask": np.ones((6, 3), np.float32), "t": numbers(4, 6, 2) ** 2}
+    trainer = cotan.Trainer(model, cotan.mse_loss("t"), cotan.SGD(0.5), device="cpu")
+    trainer.fit(data, epochs=epochs, batch=3, checkpoint=folder)
+    del data["t"]
+    return [np.asarray(tuned.run(data)[0]) for tuned in (trainer.model(), model.with_params(trainer.weights()))]
+
+
+def test_a_new_head_keeps_the_activation_that_it_was_trained_through(tmp_path):
+    (tmp_path / "checkpoint.safetensors").write_bytes((FOLDER / "head.safetensors").read_bytes())
+    for output in fit_head(2, tmp_path):
+        np.testing.assert_allclose(output, np.load(FOLDER / "head.npy"), atol=2e-6)
+
+
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     for name in RUNS:
@@ -87,3 +108,7 @@ if __name__ == "__main__":
             fit(name, 1, scratch)
             (FOLDER / f"{name}.safetensors").write_bytes(Path(scratch, "checkpoint.safetensors").read_bytes())
             (FOLDER / f"{name}.onnx").write_bytes(fit(name, 2, scratch))
+    with tempfile.TemporaryDirectory() as scratch:
+        fit_head(1, scratch)
+        (FOLDER / "head.safetensors").write_bytes(Path(scratch, "checkpoint.safetensors").read_bytes())
+        np.save(FOLDER / "head.npy", fit_head(2, scratch)[0])

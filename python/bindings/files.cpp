@@ -1,5 +1,7 @@
 // ONNX models and tensor files, from paths and from bytes, and Core ML packages.
 #include <cotan/coreml.h>
+#include <cotan/output_files.h>
+#include <nanobind/stl/filesystem.h>
 
 #include "conversions.h"
 
@@ -97,12 +99,36 @@ void bind_tensor_files(nb::module_& module) {
       "The bytes of an npy file.");
 }
 
+void bind_output_files(nb::module_& module) {
+  COTAN_ENUM(module, FileKind, "What a file holds. A save replaces only its own kind.", Model, Checkpoint, Tensors,
+             Weights, Results);
+  module.def(
+      "check_output",
+      [](Like<Path> path, FileKind kind, Like<Strings> names, uint64_t least_bytes) {
+        without_gil(check_output, *path, PlannedOutput{kind, *names, least_bytes});
+      },
+      "path"_a, "kind"_a, nb::kw_only(), "names"_a = nb::tuple(), "least_bytes"_a = 0,
+      "Raises if such a file could not be saved at `path`, or might not replace what is there.\n"
+      "Weights and results replace unmarked tensors only if `names` has all of theirs.");
+  module.def(
+      "save_tensors_as",
+      [](FileKind kind, Like<Feeds> tensors, Like<Path> path, const Metadata& metadata) {
+        without_gil(save_tensors_as, kind, to_file(tensors, metadata), *path);
+      },
+      "kind"_a, "tensors"_a, "path"_a, nb::kw_only(), "metadata"_a = nb::dict(),
+      "`save_tensors`, with the mark of `FileKind.Weights` or `FileKind.Results`.");
+  module.def(
+      "external_data_of", [](Like<Path> model) { return without_gil(external_data_of, *model); }, "model"_a,
+      "The files that hold a model's external data.");
+}
+
 }  // namespace
 
 void bind_files(nb::module_& module) {
   bind_onnx(module);
   bind_coreml(module);
   bind_tensor_files(module);
+  bind_output_files(module);
 }
 
 }  // namespace bindings

@@ -1,6 +1,7 @@
 from collections.abc import Callable, Mapping, Sequence
 import enum
 import os
+import pathlib
 import threading
 from typing import Any, overload
 
@@ -1398,6 +1399,33 @@ def to_npz(tensors: Mapping[str, numpy.typing.ArrayLike]) -> bytes:
 
 def to_npy(tensor: numpy.typing.ArrayLike) -> bytes:
     """The bytes of an npy file."""
+
+class FileKind(enum.Enum):
+    """What a file holds. A save replaces only its own kind."""
+
+    Model = 0
+
+    Checkpoint = 1
+
+    Tensors = 2
+
+    Weights = 3
+
+    Results = 4
+
+def check_output(path: str | os.PathLike[str], kind: FileKind, *, names: str | Sequence[str] = (), least_bytes: int = 0) -> None:
+    """
+    Raises if such a file could not be saved at `path`, or might not replace what is there.
+    Weights and results replace unmarked tensors only if `names` has all of theirs.
+    """
+
+def save_tensors_as(kind: FileKind, tensors: Mapping[str, numpy.typing.ArrayLike], path: str | os.PathLike[str], *, metadata: Mapping[str, str] = {}) -> None:
+    """
+    `save_tensors`, with the mark of `FileKind.Weights` or `FileKind.Results`.
+    """
+
+def external_data_of(model: str | os.PathLike[str]) -> list[pathlib.Path]:
+    """The files that hold a model's external data."""
 
 def is_training(graph: Graph) -> bool:
     """Whether a builder is being run for a `Trainer`'s step."""

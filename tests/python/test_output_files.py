@@ -130,6 +130,8 @@ def test_the_library_keeps_kinds_apart_too():
         lambda: package.save_onnx(trainer.model(), "data.npz"),
         lambda: package.save_tensors(trainer.weights(), "run/checkpoint.safetensors"),
         lambda: package.save_npy(X, "model.onnx"),
+        lambda: package.save_tensors_as(package.FileKind.Weights, trainer.weights(), "data.safetensors"),
+        lambda: package.check_output("x.npz", package.FileKind.Results, names=["z"]),
     ]:
         with pytest.raises(package.Error, match="would replace"):
             save()
@@ -182,6 +184,7 @@ def test_a_log_on_standard_output_leaves_what_that_has(command):
 
 def test_a_model_saved_over_itself_takes_its_data_file_along(cotan):
     write_model("model.onnx", "model.onnx.data")
+    assert package.external_data_of("model.onnx") == [Path("model.onnx.data").resolve()]
     cotan(*f"{TRAIN} --output model.onnx".split())
     assert not os.path.exists("model.onnx.data")
     assert 0 < np.abs(onnx.numpy_helper.to_array(onnx.load("model.onnx").graph.initializer[0]) - W).max() < 0.01

@@ -192,7 +192,8 @@ Func load_model(const TrainingSettings& settings) {
 Feeds read_data(const std::string& path, const Func& model, const TrainingSettings& settings) {
   const std::vector<InputSpec> inputs = model.inputs();
   Strings also;
-  if (settings.loss == "next-token") also.emplace_back("attention_mask");
+  if (settings.loss == "next-token" || settings.new_head > 0) also.emplace_back("attention_mask");
+  also.insert(also.end(), {settings.mask, settings.padding_mask});
   if (settings.loss == "next-token" && find_named(inputs, settings.target)) also.emplace_back("labels");
   return read_training_data(path, model, settings.target, also);
 }
@@ -205,7 +206,21 @@ Func with_head(const Func& model, const TrainingSettings& settings, const Feeds&
   if (!settings.mask.empty()) options.mask = settings.mask == "none" ? "" : settings.mask;
   if (!settings.padding_mask.empty()) options.padding_mask = settings.padding_mask;
   if (!settings.channel_axis.empty()) options.channel_axis = std::stoi(settings.channel_axis);
-  return with_new_head(model, settings.new_head, options);
+
+  // The data may mark padding for a model that takes no mask. The head then takes it.
+  const std::vector<InputSpec> inputs = model.inputs();
+  const auto is_mask = [](const InputSpec& input) { return input.name.find("mask") != std::string::npos; };
+  if (!options.mask && !options.padding_mask && find_entry(data, "attention_mask") &&
+      std::ranges::none_of(inputs, is_mask))
+    options.mask = "attention_mask";
+  const std::string mask = options.padding_mask.value_or(options.mask.value_or(""));
+  const bool is_new = !mask.empty() && !find_named(inputs, mask);
+  require_usage(!is_new || find_entry(data, mask),
+                fmt::format("neither the model nor the data has the mask \"{}\"", mask));
+  Func headed = with_new_head(model, settings.new_head, options);
+  if (is_new && headed.inputs().size() > inputs.size())
+    say(fmt::format("the new head adds the input {}, so as not to pool padding (--mask none pools it)", mask));
+  return headed;
 }
 
 Optimizer optimizer_of(const TrainingSettings& settings) {

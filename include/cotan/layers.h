@@ -39,7 +39,7 @@ struct HeadOptions {
   /// What the head is to predict. By default it is what the loss of a `Trainer` says, also in `Trainer::model`.
   std::optional<LossKind> loss;
 
-  // For where the graph and the names of its inputs do not tell.
+  // For where the graph and the names of its inputs do not tell. A mask that the model lacks becomes an i64 input.
   std::optional<std::string> mask;          ///< The input that is nonzero for real positions, or "" to pool all.
   std::optional<std::string> padding_mask;  ///< Or the one that is nonzero for padding.
   std::optional<int64_t> channel_axis;      ///< Of the output that a head is appended to.

@@ -39,6 +39,11 @@ Value last_as_many_as(const Value& x, int64_t axis, const Value& like, int64_t i
                    {BuilderCall::Kind::LastAsManyAs, x.id(), {axis, its_axis}, {}, like.id()});
 }
 
+void mark_size_free(Graph& graph, std::vector<std::pair<ValueId, int64_t>> fixed_axes) {
+  GraphState& state = state_of(graph);
+  state.annotations.emplace_back(SizeFreeWrapper{state.frames.size() - 1, std::move(fixed_axes)});
+}
+
 const BuilderCall* find_call(const Value& result) {
   const Calls* calls = calls_of(result.graph());
   if (!calls) return nullptr;

@@ -41,8 +41,11 @@ Value last_as_many_as(const Value& x, int64_t axis, const Value& like, int64_t i
 /// In `GraphState::annotations`: left by a builder that called one model, and added only nodes and noted calls that
 /// need no sizes. One build then shows what it does at every size.
 struct SizeFreeWrapper {
+  size_t callers;  ///< How many `Func::call`s enclosed it.
   /// The axes of its outputs that no input's size affects.
   std::vector<std::pair<ValueId, int64_t>> fixed_axes;
 };
+/// For the builder that is running.
+void mark_size_free(Graph& graph, std::vector<std::pair<ValueId, int64_t>> fixed_axes = {});
 
 }  // namespace cotan

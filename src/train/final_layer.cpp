@@ -33,6 +33,12 @@ bool is_pointwise(const WindowAttributes& window) {
          window.after == none;
 }
 
+bool is_scaling(const Value& value) {
+  const OpKind kind = value.node().kind;
+  return (kind == OpKind::Mul || kind == OpKind::Div) &&
+         (fill_value(operand(value, 0)) || fill_value(operand(value, 1)));
+}
+
 /// Whether a node after a layer leaves its results what they were, scores, as a ReLU or a norm would not.
 bool keeps_scores(const Value& value, const std::vector<bool>& carries, bool is_scaled_later) {
   const Node& node = value.node();
@@ -44,7 +50,7 @@ bool keeps_scores(const Value& value, const std::vector<bool>& carries, bool is_
       return activation.kind == Activation::Clip && activation.alpha != 0;
     }
     case OpKind::Max: return carried == 1 && !is_zero(0) && !is_zero(1);
-    case OpKind::Tanh: return is_scaled_later;  // a soft cap
+    case OpKind::Tanh: return is_scaled_later && is_scaling(operand(value));  // a soft cap
     case OpKind::Select: return carried == 1 && operand(value).node().kind != OpKind::Less;
     case OpKind::Sub:
     case OpKind::Mul:
@@ -80,7 +86,7 @@ Value sole_source(const Value& output, const std::vector<bool>& carries, bool& i
       continue;
     }
     is_bare = is_bare && keeps_scores(graph.value({index, 0}), carries, is_scaled);
-    is_scaled = is_scaled || node.kind == OpKind::Mul;
+    is_scaled = is_scaled || is_scaling(graph.value({index, 0}));
     for (const ValueId id : node.operands) is_read[id.node] = true;
   }
   return source;

@@ -194,7 +194,7 @@ Func wrapped(const Func& model, std::function<void(Mode&)> prepare, std::functio
             std::vector<Frame>& frames = state_of(graph).frames;
             frames.back().set_outputs(frames.back().returned);
             if (inspect && !frames.front().is_probe) inspect(graph);
-            state_of(graph).annotations.emplace_back(SizeFreeWrapper{});
+            mark_size_free(graph);
           }};
 }
 

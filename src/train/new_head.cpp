@@ -159,7 +159,8 @@ class Head {
     const std::string old_name = state_of(graph).frames.back().returned[chosen].name;
     const NameScope scope(graph, "new_head");
 
-    const Site site = choose_site(output);
+    Site site = choose_site(output);
+    if (!site.axes.positions.empty()) site.axes = axes_at_longer_lengths(graph, chosen).value_or(site.axes);
     const std::string name = head_name(output);
     const bool is_as_before = site.old_ending != FinalActivation::None &&
                               keeps_old_ending(graph, loss, name, {{classes_}, site.features.dtype()});
@@ -182,8 +183,7 @@ class Head {
     }
     const bool keeps_name = site.is_replacement && output.id() == outputs[chosen].id();
     graph.add_output(keeps_name ? old_name : ending == FinalActivation::None ? "logits" : "scores", scores);
-    if (!padding.needs_sizes && site.axes.channels.size() == 1)
-      state_of(graph).annotations.emplace_back(SizeFreeWrapper{{{scores.id(), class_axis}}});
+    if (!padding.needs_sizes && site.axes.channels.size() == 1) mark_size_free(graph, {{scores.id(), class_axis}});
   }
 
  private:
@@ -234,6 +234,28 @@ class Head {
   Site choose_site(const Value& output) const {
     if (std::optional<Site> site = replacement(output)) return std::move(*site);
     return {output, axes_of(output, options_.channel_axis, inputs_), options_.pooling};
+  }
+
+  /// An axis of 1 is mixed by nothing, so a sequence of one step looks like a batch. Nothing if that is no danger.
+  std::optional<FeatureAxes> axes_at_longer_lengths(const Graph& graph, size_t output) const {
+    Graph apart;
+    bool has_changed = false;
+    for (const InputSpec& input : inputs_) {
+      if (std::ranges::any_of(input.shape, is_batch_name)) return std::nullopt;
+      const Value given = argument_for(graph, input.name);
+      if (!given || given.rank() != std::ssize(input.shape)) continue;
+      Ints sizes = given.shape().to_vector();
+      for (size_t axis = 0; axis < sizes.size(); ++axis)
+        sizes[axis] += input.shape[axis].is_dynamic && sizes[axis] == 1;
+      has_changed = has_changed || Shape(sizes) != given.shape();
+      state_of(apart).frames[0].arguments[input.name] = {{sizes, given.dtype()}};
+    }
+    if (!has_changed) return std::nullopt;
+    try {
+      return choose_site(scores_behind(model_.call(apart).at(output))).axes;
+    } catch (const Error&) {
+      return std::nullopt;  // it takes no other length
+    }
   }
 
   Func model_;

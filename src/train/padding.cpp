@@ -19,49 +19,50 @@ bool has_word(std::string name, std::initializer_list<std::string_view> words) {
   return std::ranges::any_of(words, [&](std::string_view word) { return name.find(word) != std::string::npos; });
 }
 
-/// What the model was given for an input. Null for an optional one that it went without.
-Value argument_for(const Graph& graph, const std::string& name) {
-  const std::vector<Frame>& frames = state_of(graph).frames;
-  for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame) {
-    const auto argument = frame->arguments.find(name);
-    if (argument != frame->arguments.end() && argument->second.value) return argument->second.value;
-  }
-  const Graph::Input* input = find_input(graph, name);
-  return input ? graph.value(input->id) : Value();
-}
-
 struct Mask {
-  const InputSpec* input;
+  InputSpec input;
   Value value;
   std::optional<MaskMeaning> meaning;
 
   bool holds_lengths() const { return value.rank() == 1; }
 };
 
+bool is_read(const Value& value) {
+  return std::ranges::any_of(value.graph().nodes(),
+                             [&](const Node& node) { return std::ranges::count(node.operands, value.id()) > 0; });
+}
+
 /// How the model uses the input, or else the custom that its name follows. Nothing if it seems to be no mask.
 std::optional<Mask> as_mask(const InputSpec& input, const Value& value) {
   if (value.rank() == 1 && is_integer(value.dtype()) && has_word(input.name, {"len"}))
-    return Mask{&input, value, MaskMeaning::Real};
+    return Mask{input, value, MaskMeaning::Real};
   const bool is_named = has_word(input.name, {"mask", "padding", "is_pad", "valid"});
   if (value.rank() < 2 || (is_float(value.dtype()) && !is_named)) return std::nullopt;
-  Mask mask{&input, value, mask_meaning(value)};
-  // Tokens may serve as their own mask, but only the token 0 can be told from all others by trying 0 and 1.
-  if (!is_named && value.dtype() != DType::Bool)
-    return mask.meaning == MaskMeaning::Real ? std::optional(mask) : std::nullopt;
-  const bool is_customary =
-      has_word(input.name, {"attention_mask", "input_mask", "pixel_mask", "attn_mask", "valid"}) ||
-      (input.name.size() <= std::size("masks:0") && has_word(input.name, {"mask"}));
-  if (!mask.meaning && is_customary && !has_word(input.name, {"pad", "invalid"})) mask.meaning = MaskMeaning::Real;
+  Mask mask{input, value, mask_meaning(value)};
+  if (!is_named && value.dtype() != DType::Bool) {
+    // Tokens may serve as their own mask, but only the token 0 can be told from all others by trying 0 and 1.
+    const bool is_unexplained =
+        !is_read(value) && !has_word(input.name, {"ids", "type", "position", "segment", "label"});
+    return mask.meaning == MaskMeaning::Real || is_unexplained ? std::optional(mask) : std::nullopt;
+  }
+  const bool is_otherwise =
+      has_word(input.name, {"pad", "invalid", "masked", "special", "ignore", "loss", "label", "global"});
+  if (!mask.meaning && is_named && !is_otherwise) mask.meaning = MaskMeaning::Real;
   return mask;
 }
 
-std::optional<Mask> choose_mask(const Graph& graph, const std::vector<InputSpec>& inputs, const HeadOptions& options) {
+std::optional<Mask> choose_mask(Graph& graph, size_t rank, const std::vector<InputSpec>& inputs,
+                                const HeadOptions& options) {
   if (const std::optional<std::string> name = options.padding_mask ? options.padding_mask : options.mask) {
     if (name->empty()) return std::nullopt;
-    const auto input = std::ranges::find(inputs, *name, &InputSpec::name);
-    const Value value = input == inputs.end() ? Value() : argument_for(graph, *name);
-    require(bool(value), "new head: the model has no input \"{}\"; {}", *name, suggest(*name, names_of(inputs)));
-    return Mask{&*input, value, options.padding_mask ? MaskMeaning::Padding : MaskMeaning::Real};
+    const MaskMeaning meaning = options.padding_mask ? MaskMeaning::Padding : MaskMeaning::Real;
+    if (const auto own = std::ranges::find(inputs, *name, &InputSpec::name); own != inputs.end()) {
+      const Value value = argument_for(graph, *name);
+      return value ? std::optional(Mask{*own, value, meaning}) : std::nullopt;
+    }
+    InputSpec added{*name, {Dim("batch")}, DType::I64};
+    added.shape.resize(rank, Dim(""));
+    return Mask{added, graph.input(added.name, added.shape, added.dtype), meaning};
   }
   std::vector<Mask> masks;
   for (const InputSpec& input : inputs) {
@@ -69,14 +70,14 @@ std::optional<Mask> choose_mask(const Graph& graph, const std::vector<InputSpec>
     if (const std::optional<Mask> mask = value ? as_mask(input, value) : std::nullopt) masks.push_back(*mask);
   }
   // Beside that one, others mark such things as special tokens, unless they are a decoder's.
-  const auto is_usual = [](const Mask& mask) { return mask.input->name == "attention_mask"; };
-  const auto is_rival = [](const Mask& mask) { return has_word(mask.input->name, {"decoder", "encoder"}); };
+  const auto is_usual = [](const Mask& mask) { return mask.input.name == "attention_mask"; };
+  const auto is_rival = [](const Mask& mask) { return has_word(mask.input.name, {"decoder", "encoder"}); };
   if (std::ranges::any_of(masks, is_usual) && std::ranges::none_of(masks, is_rival))
     std::erase_if(masks, std::not_fn(is_usual));
   if (masks.empty()) return std::nullopt;
-  require(masks.size() == 1, "new head: either \"{}\" or \"{}\" may mark the padding; {}", masks[0].input->name,
-          masks.back().input->name, kSayMask);
-  require(masks[0].meaning.has_value(), "new head: nothing shows what the input \"{}\" marks; {}", masks[0].input->name,
+  require(masks.size() == 1, "new head: either \"{}\" or \"{}\" may mark the padding; {}", masks[0].input.name,
+          masks.back().input.name, kSayMask);
+  require(masks[0].meaning.has_value(), "new head: nothing shows what the input \"{}\" marks; {}", masks[0].input.name,
           kSayMask);
   return masks[0];
 }
@@ -114,17 +115,27 @@ bool is_time_major(const Dims& dims, const Value& features, const FeatureAxes& a
 
 }  // namespace
 
+Value argument_for(const Graph& graph, const std::string& name) {
+  const std::vector<Frame>& frames = state_of(graph).frames;
+  for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame) {
+    const auto argument = frame->arguments.find(name);
+    if (argument != frame->arguments.end() && argument->second.value) return argument->second.value;
+  }
+  const Graph::Input* input = find_input(graph, name);
+  return input ? graph.value(input->id) : Value();
+}
+
 Padding find_padding(const Value& features, const FeatureAxes& axes, const std::vector<InputSpec>& inputs,
                      const HeadOptions& options) {
   Graph& graph = features.graph();
-  const std::optional<Mask> chosen = choose_mask(graph, inputs, options);
+  const std::optional<Mask> chosen = choose_mask(graph, axes.positions.size() + 1, inputs, options);
   if (!chosen) return {};
   Ints wanted = {features.shape()[axes.batch]};
   for (const int64_t axis : axes.positions) wanted.push_back(features.shape()[axis]);
   const bool is_pooled_already = Shape(wanted).element_count() == wanted[0];
   const auto require_fit = [&](bool fits) {
-    require(fits, "new head: \"{}\" is {}, which does not fit the positions of the features {}; {}",
-            chosen->input->name, chosen->value.shape(), features.shape(), kSayMask);
+    require(fits, "new head: \"{}\" is {}, which does not fit the positions of the features {}; {}", chosen->input.name,
+            chosen->value.shape(), features.shape(), kSayMask);
   };
 
   if (chosen->holds_lengths()) {
@@ -142,7 +153,7 @@ Padding find_padding(const Value& features, const FeatureAxes& axes, const std::
 
   Value mask = chosen->value;
   if (is_pooled_already && mask.shape().element_count() != wanted[0]) return {};
-  const Dims dims = drop_spare_axes(mask, chosen->input->shape, std::ssize(wanted));
+  const Dims dims = drop_spare_axes(mask, chosen->input.shape, std::ssize(wanted));
   require_fit(mask.rank() == std::ssize(wanted));
   const auto is_cache = [](const InputSpec& input) {
     return input.shape.size() > 2 && has_word(input.name, {"past", "cache"});

@@ -11,6 +11,9 @@ struct FeatureAxes {
   Ints positions, channels;
 };
 
+/// What the model was given for an input. Null for an optional one that it went without.
+Value argument_for(const Graph& graph, const std::string& name);
+
 struct Padding {
   /// [batch, positions...] in f32: 1 where a position counts, and 0 for padding. Null if there is none.
   Value counts;

@@ -1,5 +1,7 @@
 """Where a new head goes, what it pools and what it ends in, in cotan and in the saved file."""
 
+import subprocess
+
 import cotan
 import numpy as np
 import onnx
@@ -116,6 +118,31 @@ def test_the_first_real_position_is_saved_in_old_opsets(opset):
     np.testing.assert_allclose(got, np.tanh(feeds["x"] @ STORED["w"])[[0, 1], [0, 1]] @ weight, atol=1e-6)
 
 
+def test_an_input_that_the_model_does_not_read_is_asked_about():
+    model = imported("a = MatMul(x, w) y = Tanh(a)", "float[n, s, 3] x, int64[n, s] keep")
+    with pytest.raises(cotan.Error, match='what the input "keep" marks'):
+        cotan.with_new_head(model, 2, pooling="mean").run({"x": normal(2, 3, 3), "keep": REAL.astype(np.int64)})
+
+
+def test_the_command_heeds_a_mask_that_only_the_data_has(command, tmp_path):
+    x, mask = normal(2, 3, 3), REAL.astype(np.int64)
+    source = make_model("a = MatMul(x, w) y = Tanh(a)", "float[n, s, 3] x", stored={"w": STORED["w"]})
+    onnx.save(source, tmp_path / "m.onnx")
+    np.savez(tmp_path / "d.npz", x=x, attention_mask=mask, t=[0, 1])
+    flags = "train m.onnx --data d.npz --target t --new-head 2 --output o.onnx --device cpu"
+    subprocess.run([command, *flags.split()], cwd=tmp_path, check=True)
+    tuned = onnx.load(tmp_path / "o.onnx")
+    a, b = (run_in_onnx_runtime(tuned, {"x": each, "attention_mask": mask}) for each in [x, x * REAL[..., None]])
+    np.testing.assert_array_equal(a["logits"], b["logits"])
+
+
+def test_one_step_of_a_time_major_model_is_not_taken_for_its_batch():
+    stored = {"w": normal(1, 20, 3), "r": normal(1, 20, 5), "one": [1]}
+    body = "a = LSTM<hidden_size = 5>(x, w, r) y = Squeeze(a, one)"
+    model = load(make_model(body, "float[s, n, 3] x", stored=stored))
+    assert head_of(model, {"x": normal(1, 6, 3)}, pooling="mean")[0].shape == (6, 2)
+
+
 def test_a_mask_that_covers_a_cache_is_cut_to_the_new_positions():
     body = "a = MatMul(x, w) c = Concat<axis = 1>(past, a) m = ReduceMean<axes = [1]>(c) b = Add(a, m) y = Tanh(b)"
     model = imported(body, "float[n, s, 3] x, int64[n, total] attention_mask, float[n, p, 4] past")
@@ -155,7 +182,10 @@ def test_the_last_layer_is_replaced_behind_other_arithmetic(name):
     np.testing.assert_allclose(got, activation(logits) if activation else logits, atol=1e-6)
 
 
-@pytest.mark.parametrize("ending", ["y = Relu(z)", "y = Tanh(z)", "y = Clip(z, zero, high)", "y = LpNormalization(z)"])
+@pytest.mark.parametrize(
+    "ending",
+    ["y = Relu(z)", "y = Tanh(z)", "y = Clip(z, zero, high)", "y = LpNormalization(z)", "t = Tanh(z) y = Mul(t, high)"],
+)
 def test_a_hidden_layer_is_kept(ending):
     assert head_of(imported(HIDDEN + ending, "float[n, 3] x"), {"x": normal(5, 3)})[1].shape == (6, 2)
 

@@ -168,6 +168,17 @@ def test_a_model_of_one_size_keeps_its_declared_axes(sides):
     assert_close(run_in_onnx_runtime(saved(head), {"x": x}), {"logits": pooled @ stored["new_head.weight"]})
 
 
+def test_a_builder_around_a_model_and_a_head_is_still_checked():
+    body = load(make_model("y = Tanh(x)", "float[batch, n, 2] x"))
+    other = cotan.with_new_head(cotan.Func("other", lambda g: g.input("z", ["batch", 2])), 1)
+
+    def build(g):
+        y = body.call(g)[0]
+        return cotan.sum(y, 1) / y.shape[1] + other.call(g)[0]
+
+    assert_saved_alike(cotan.Func("both", build), {"x": normal(2, 11, 2), "z": normal(2, 2)})
+
+
 def test_a_cut_is_saved_even_if_no_size_is_known():
     source, feeds = one_size_only(31, 1201), {"x": normal(1, 1, 31, 1201)}
     cut = onnx.load_from_string(cotan.to_onnx(load(source).with_outputs("h")))

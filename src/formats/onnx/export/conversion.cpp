@@ -22,10 +22,13 @@ void check_savable(const Graph& graph) {
 /// Whether no builder had a hand in it but an imported model's, and wrappers that need no sizes.
 bool is_size_free(const Graph& graph) {
   const std::vector<const ImportRecord*> records = records_of(graph);
-  const size_t wrappers = std::ranges::count_if(state_of(graph).annotations, [](const std::any& annotation) {
-    return annotation.type() == typeid(SizeFreeWrapper);
-  });
-  return records.size() == 1 && records[0]->callers == wrappers + 1;  // the sampler is a caller too
+  std::set<size_t> depths;
+  for (const std::any& annotation : state_of(graph).annotations) {
+    if (const auto* wrapper = std::any_cast<SizeFreeWrapper>(&annotation)) depths.insert(wrapper->callers);
+  }
+  size_t depth = 1;  // the sampler's own call
+  while (depths.contains(depth)) ++depth;
+  return records.size() == 1 && records[0]->callers == depth;
 }
 
 bool is_imported_input(const Graph& graph, const std::string& name) {

@@ -152,9 +152,10 @@ void train(TrainingSettings& settings) {
   const TrainerOptions options = trainer_options(settings);
   Func model = load_model(settings);
 
-  const Feeds data = read_data(settings.data, model, settings);
-  const Feeds held_out = settings.eval.empty() ? Feeds() : read_data(settings.eval, model, settings);
+  Feeds data = read_data(settings.data, model, settings);
+  Feeds held_out = settings.eval.empty() ? Feeds() : read_data(settings.eval, model, settings);
   model = with_head(model, settings, data);
+  for (Feeds* feeds : {&data, &held_out}) drop_unused_masks(*feeds, model, settings);
 
   Trainer trainer(with_supplied_inputs(model, data), loss_of(settings), optimizer, options);
   Training(settings, model, trainer, held_out).run(data);

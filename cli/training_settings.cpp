@@ -223,6 +223,16 @@ Func with_head(const Func& model, const TrainingSettings& settings, const Feeds&
   return headed;
 }
 
+void drop_unused_masks(Feeds& data, const Func& model, const TrainingSettings& settings) {
+  if (settings.new_head == 0) return;
+  const std::vector<InputSpec> inputs = model.inputs();
+  std::erase_if(data, [&](const Feed& entry) {
+    const bool is_mask = entry.name == settings.mask || entry.name == settings.padding_mask ||
+                         (entry.name == "attention_mask" && settings.loss != "next-token");
+    return is_mask && entry.name != settings.target && !find_named(inputs, entry.name);
+  });
+}
+
 Optimizer optimizer_of(const TrainingSettings& settings) {
   Optimizer optimizer = chosen_optimizer(settings);
   for (const std::string& text : settings.lr_for) {

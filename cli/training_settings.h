@@ -30,6 +30,8 @@ Func load_model(const TrainingSettings& settings);
 Feeds read_data(const std::string& path, const Func& model, const TrainingSettings& settings);
 /// The model with the head that --new-head asks for, if it is given.
 Func with_head(const Func& model, const TrainingSettings& settings, const Feeds& data);
+/// `read_data` keeps the masks that a new head might take. This drops those that the model with its head does not.
+void drop_unused_masks(Feeds& data, const Func& model, const TrainingSettings& settings);
 Loss loss_of(const TrainingSettings& settings);
 Optimizer optimizer_of(const TrainingSettings& settings);
 TrainerOptions trainer_options(const TrainingSettings& settings);

@@ -98,8 +98,9 @@ Value unmerged_rows(const Value& product, const Value& output) {
   Value best = operand(product);
   const int64_t width = best.shape()[-1];
   const bool has_class_axis = product.shape()[-1] > 1 || (output.rank() > 0 && output.shape()[-1] == 1);
+  const bool has_every_row = has_class_axis && output.shape().element_count() == product.shape().element_count();
   for (Value rows = best; rows.rank() > 0 && rows.shape()[-1] == width; rows = operand(rows)) {
-    if (has_class_axis && rows.rank() == output.rank()) return rows;
+    if (has_every_row && rows.rank() == output.rank()) return rows;
     if (rows.rank() > best.rank()) best = rows;
     if (rows.node().kind != OpKind::Reshape) break;
   }

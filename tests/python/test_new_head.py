@@ -135,6 +135,11 @@ def test_the_command_heeds_a_mask_that_only_the_data_has(command, tmp_path):
     a, b = (run_in_onnx_runtime(tuned, {"x": each, "attention_mask": mask}) for each in [x, x * REAL[..., None]])
     np.testing.assert_array_equal(a["logits"], b["logits"])
 
+    body = "a = MatMul(x, w) b = Tanh(a) y = ReduceMax<keepdims = 0>(b, one)"
+    onnx.save(make_model(body, "float[n, s, 3] x", stored={"w": STORED["w"], "one": [1]}), tmp_path / "m.onnx")
+    subprocess.run([command, *flags.split()], cwd=tmp_path, check=True)
+    assert [each.name for each in onnx.load(tmp_path / "o.onnx").graph.input] == ["x"]
+
 
 def test_one_step_of_a_time_major_model_is_not_taken_for_its_batch():
     stored = {"w": normal(1, 20, 3), "r": normal(1, 20, 5), "one": [1]}
@@ -206,6 +211,14 @@ def test_a_pointwise_convolution_is_replaced(ending, arrange):
     got, weight = head_of(model, {"x": x})
     features = np.maximum(np.einsum("nchw,dc->nhwd", x, STORED["k"][:, :, 0, 0]), 0)
     np.testing.assert_allclose(got, arrange(features @ weight), atol=1e-6)
+
+
+def test_scores_that_were_averaged_over_a_sequence_still_are():
+    x = normal(2, 5, 3)
+    got, weight = head_of(
+        imported(HIDDEN + "y = ReduceMean<axes = [1], keepdims = 0>(z)", "float[n, s, 3] x"), {"x": x}
+    )
+    np.testing.assert_allclose(got, np.tanh(x @ STORED["w"]).mean(1) @ weight, atol=1e-6)
 
 
 def test_upsampled_scores_get_a_head_at_their_own_size():

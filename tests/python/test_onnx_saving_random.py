@@ -99,7 +99,7 @@ def random_import(random):
     ]
     names = ["a"] + [f"h{i}" for i in range(random.integers(1, 5))]
     body = " ".join(f"{b} = {random.choice(layers).format(a)}" for a, b in zip(names, names[1:], strict=False))
-    stored = {"w": normal(WIDTH, WIDTH, 3, 3) / 5, "starts": [-40, 0], "ends": [9999, 21], "sides": [2, 3]}
+    stored = {"w": normal(WIDTH, WIDTH, 3, 3) / 5, "starts": [-40, 0], "ends": [2**62, 21], "sides": [2, 3]}
     stored |= {"diagonal": np.int64(-11), "twice": np.float32([1, 1, 2, 2])}
     text = f"a = Conv<pads = [1, 1, 1, 1]>(x, w) {body} y = Tanh({names[-1]})"
     inputs, outputs = f"float[batch, {WIDTH}, height, width] x", f"float[batch, {WIDTH}, rows, columns] y"

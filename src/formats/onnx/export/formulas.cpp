@@ -205,9 +205,13 @@ std::optional<Formula> fit_formula(const Series& series, const Axes& axes) {
 }
 
 std::optional<RealFormula> fit_real_formula(const std::vector<double>& series, const Axes& axes) {
+  if (!std::ranges::all_of(series, [](double value) { return std::isfinite(value); })) return std::nullopt;
   double least = HUGE_VAL;
   for (const double value : series) least = value == 0 ? least : std::min(least, std::abs(value));
-  for (const double unit : {1.0, least}) {
+  const std::set<double> distinct(series.begin(), series.end());
+  const double gap = distinct.size() > 1 ? *std::next(distinct.begin()) - *distinct.begin() : least;
+  // The gap is a difference, and so less exact than the part of the least value that it stands for.
+  for (const double unit : {1.0, least, least / std::max(std::round(least / gap), 1.0)}) {
     const std::optional<Series> whole = in_units(series, unit);
     if (std::optional<Formula> formula = whole ? fit_formula(*whole, axes) : std::nullopt)
       return RealFormula{*formula, unit};

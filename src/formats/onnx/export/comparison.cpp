@@ -85,7 +85,7 @@ bool TrialFile::agrees_with(const Sampler& sampler, const Sample& sample) const 
 
   // If the builder refuses the data, an index of 1 may be past an axis of 1.
   for (const int most : {1, 0}) {
-    std::mt19937 random;
+    std::mt19937 random;  // NOLINT(bugprone-random-generator-seed): a verdict must repeat
     Feeds feeds;
     for (const Graph::Input& input : sample.graph.inputs()) {
       if (std::ranges::count(needed, input.name, &InputSpec::name) == 0) continue;  // optional on both sides

@@ -81,6 +81,7 @@ bool is_joined(const Sampler& sampler, const Graph& graph, size_t axis) {
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-random-generator-seed): a model must always give the same file
 Probes::Probes(Sampler& sampler, const Domain& domain) : sampler_(sampler), domain_(domain) {
   for (const Move& move : domain.moves) {
     const int64_t length = move.length_at(domain.base.sizes);

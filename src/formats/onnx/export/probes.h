@@ -62,7 +62,7 @@ class Probes {
   BuildCost base_cost_;
   std::vector<Reach> reaches_;
   std::set<Point> given_;
-  std::mt19937_64 random_;  // with its default seed, so that a model always gives the same file
+  std::mt19937_64 random_;
 };
 
 }  // namespace cotan::onnx

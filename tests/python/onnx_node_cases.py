@@ -27,7 +27,7 @@ DISPUTED = {
     # Rounding noise past the tolerance, where the answer is 0.
     "test_dft_inverse": onnxruntime.InferenceSession,
     # The output of LogSoftmax, where the nodes that spell it out round 1 + 3e-8 to 1.
-    "test_logsoftmax_small_log_probability_.*_expanded": onnx.reference.ReferenceEvaluator,
+    "test_logsoftmax_small_log_probability_float(32|64)_.*_expanded(_ver18)?$": onnx.reference.ReferenceEvaluator,
 }
 
 

@@ -6,6 +6,7 @@
 #include "ir/node.h"
 #include "runtime/program.h"
 #include "runtime/registry.h"
+#include "transforms/index_checks.h"
 
 namespace cotan {
 
@@ -13,8 +14,14 @@ struct CompiledGraph::State {
   std::shared_ptr<const Program> program;
   ParameterStore store;
 
-  State(const Graph& graph, const Session& session)
-      : program(std::make_shared<Program>(graph, session)), store(session.device()) {}
+  State(const Graph& graph, const Session& session) : program(compile(graph, session)), store(session.device()) {}
+
+  static std::shared_ptr<const Program> compile(const Graph& graph, const Session& session) {
+    const DeviceKind kind = session.device().kind;
+    const bool reports_late = kind == DeviceKind::Cuda || kind == DeviceKind::Gpu || kind == DeviceKind::Metal;
+    if (!reports_late || graph.updates().empty()) return std::make_shared<Program>(graph, session);
+    return std::make_shared<Program>(with_guarded_updates(graph), session);
+  }
 
   const Graph::Param& declared(const Name& name) const {
     const Graph& interface = program->interface();

@@ -1,12 +1,11 @@
 #include "train/step.h"
 
-#include <cmath>
-
 #include "ops/building.h"
 #include "ops/rewrite.h"
 #include "train/output_layer.h"
 #include "train/selection.h"
 #include "transforms/differentiate.h"
+#include "transforms/index_checks.h"
 #include "transforms/recompute.h"
 
 namespace cotan {
@@ -40,26 +39,6 @@ std::vector<Graph::Param> trained_params(const Value& loss, const TrainerOptions
 Value divisor(const Value& count) { return where(count > 0, count, 1); }
 
 Value times(const Value& x, const Value& factor) { return x * cast(factor, x.dtype()); }
-
-/// A GPU reports an index out of range only after the step. A float that it fetches is NaN, which stops the update, but
-/// an integer or a dropped write would go unseen. This gives the loss, or NaN if one of those has such an index.
-Value with_index_checks(Value loss) {
-  Graph& graph = loss.graph();
-  std::vector<bool> is_needed(loss.id().node + 1);
-  is_needed.back() = true;
-  for (size_t i = is_needed.size(); i-- > 0;) {
-    if (!is_needed[i]) continue;
-    const Node node = graph.nodes()[i];  // a copy, since the graph grows
-    for (const ValueId operand : node.operands) is_needed[operand.node] = true;
-    if (node.kind != OpKind::Scatter && (node.kind != OpKind::Gather || is_float(node.results[0].dtype))) continue;
-    const IndexAttributes& along = attributes<IndexAttributes>(node);
-    const int64_t length = graph.type(node.operands[0]).shape[along.axis];
-    const Value indices = graph.value(node.operands[1]);
-    const Value is_outside = (indices < (along.wraps ? -length : 0)) | (indices >= length);
-    loss = where(sum(cast(is_outside, DType::F32)) > 0, NAN, loss);
-  }
-  return loss;
-}
 
 bool computes_in_f16(const Graph& graph, PrecisionPolicy policy) {
   const auto is_f16 = [](const Node& node) { return node.results[0].dtype == DType::F16; };

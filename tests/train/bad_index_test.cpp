@@ -29,5 +29,23 @@ TEST(BadIndex, InAWriteChangesNoWeight) {
       [](const Value& w, const Value& at) { return w * scatter_along(full_like(w, 1), at, full_like(w, 2), 0); });
 }
 
+TEST(BadIndex, KeepsAGraphFromMakingItsUpdates) {
+  Graph graph;
+  const Value table = graph.param("table", Tensor({1.F, 2.F, 3.F}, {3})), runs = graph.param("runs", Tensor::zeros({}));
+  const Value row = gather(table, graph.input("at", {1}, DType::I32));
+  graph.update(table, table + row);
+  graph.update(runs, runs + 1);
+  graph.set_outputs({row, softmax_cross_entropy_with_logits(table, graph.input("label", {}, DType::I32))});
+  for_each_target([&](Device device) {
+    const CompiledGraph compiled = Session(device).compile(graph);
+    const auto run = [&](int at, int label) { compiled.run({{"at", {at}}, {"label", {label}}})[0].to(Device::Cpu); };
+    EXPECT_TRUE(fails_with("out of range", [&] { run(3, 0); }));
+    EXPECT_TRUE(fails_with("out of range", [&] { run(0, 3); }));
+    run(-1, -100);
+    EXPECT_TRUE(holds(compiled.param("table"), {4, 5, 6}));
+    EXPECT_TRUE(holds(compiled.param("runs"), {1}));
+  });
+}
+
 }  // namespace
 }  // namespace cotan

@@ -1,0 +1,55 @@
+#include "transforms/index_checks.h"
+
+#include <cmath>
+
+#include "ir/graph_state.h"
+#include "ops/building.h"
+
+namespace cotan {
+namespace {
+
+/// A bool scalar: whether the node is given an index or a label out of range. Null for a node that takes none.
+Value has_bad_index(const Graph& graph, const Node& node) {
+  const auto* along = find_attributes<IndexAttributes>(node);
+  const auto* labels = find_attributes<CrossEntropyAttributes>(node);
+  if (!along && !labels) return {};
+  const int64_t length = graph.type(node.operands[0]).shape[along ? along->axis : 1];
+  const Value indices = graph.value(node.operands[1]);
+  Value is_outside = (indices < (along && along->wraps ? -length : 0)) | (indices >= length);
+  if (labels) is_outside = is_outside & not_equal(indices, labels->ignore_index);
+  return sum(cast(is_outside, DType::F32)) > 0;
+}
+
+}  // namespace
+
+Value with_index_checks(const Value& loss) {
+  const Graph& graph = loss.graph();
+  Value checked = loss;
+  std::vector<bool> is_needed(loss.id().node + 1);
+  is_needed.back() = true;
+  for (size_t i = is_needed.size(); i-- > 0;) {
+    if (!is_needed[i]) continue;
+    const Node& node = graph.nodes()[i];
+    for (const ValueId operand : node.operands) is_needed[operand.node] = true;
+    // A float that is fetched from outside is NaN already. An integer or a dropped write would go unseen.
+    if (node.kind == OpKind::Scatter || (node.kind == OpKind::Gather && !is_float(node.results[0].dtype))) {
+      checked = where(has_bad_index(graph, node), NAN, checked);
+    }
+  }
+  return checked;
+}
+
+Graph with_guarded_updates(Graph graph) {
+  const std::vector<bool> live = live_nodes(graph);
+  Value is_bad;
+  for (size_t i = 0; i < live.size(); ++i) {
+    const Value own = live[i] ? has_bad_index(graph, graph.nodes()[i]) : Value();
+    if (own) is_bad = is_bad ? is_bad | own : own;
+  }
+  if (!is_bad) return graph;
+  for (auto& [param, value] : state_of(graph).updates)
+    value = where(is_bad, graph.value(param), graph.value(value)).id();
+  return graph;
+}
+
+}  // namespace cotan

@@ -1,5 +1,5 @@
 // All of cotan. Unless a contract says otherwise:
-// - A failure throws `Error`. The library never aborts, exits or prints.
+// - A failure throws `Error`. The library never aborts or exits, and prints only the warnings of `Trainer::fit`.
 // - Threads may call free functions and const members at once. A non-const member needs its object to itself.
 // - A function that takes a `Value` or a `Graph&` adds nodes to that graph, and so needs the graph to itself.
 #pragma once
@@ -11,6 +11,7 @@
 #include "cotan/nn.h"
 #include "cotan/onnx.h"
 #include "cotan/ops.h"
+#include "cotan/output_files.h"
 #include "cotan/parallel.h"
 #include "cotan/session.h"
 #include "cotan/tensor.h"

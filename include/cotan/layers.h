@@ -36,7 +36,7 @@ enum class Pooling { None, Mean, First };
 struct HeadOptions {
   Pooling pooling = Pooling::None;
   uint64_t seed = 0;
-  /// What the head is to predict. By default it is what the loss of a `Trainer` says, also in `Trainer::model`.
+  /// What the head is to predict. By default a `Trainer` whose loss reads it says so, and then the trained weights.
   std::optional<LossKind> loss;
 
   // For where the graph and the names of its inputs do not tell. A mask that the model lacks becomes an i64 input.

@@ -138,7 +138,7 @@ class Trainer {
   /// The mean over all rows of `data`, in evaluation mode.
   Metrics evaluate(const Feeds& data, const EvaluateOptions& options = {});
 
-  /// A snapshot: the model with `weights()`, and with any new head ending as the loss needs.
+  /// A snapshot: the model with `weights()`.
   Func model() const;
   /// The model's parameters that training changes, with LoRA's updates merged in. Throws if training has made
   /// one not finite, as saving a checkpoint does.

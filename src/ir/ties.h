@@ -11,6 +11,7 @@ struct Tie {
   Shape shape;
   bool is_transposed = false;  ///< Both are then matrices, but for axes of size 1.
   bool is_apart = false;       ///< In this graph it is a parameter of its own all the same.
+  bool is_mark = false;        ///< The name itself tells a builder something, so trained weights come with it.
 };
 
 /// An annotation, which must be there before the originals are declared.

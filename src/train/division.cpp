@@ -6,7 +6,7 @@
 namespace cotan {
 
 Graph Divisions::trace(const Feeds& batch, BatchSignature& signature, bool training) const {
-  Graph graph = build_forward(for_loss(model_, loss_.kind), batch, signature, options_, training, Form::AsBuilt);
+  Graph graph = build_forward(model_, batch, signature, options_, training, Form::AsBuilt);
   show_batch(graph, batch, signature);
   const auto [sum, count, correct] = build_loss(graph, loss_);
   graph.set_outputs(correct ? Values{sum, count, correct} : Values{sum, count});

@@ -24,8 +24,8 @@ struct Division {
 /// Finds the division of each signature of batch, and remembers it.
 class Divisions {
  public:
-  Divisions(const Func& model, const Loss& loss, const TrainerOptions& options)
-      : model_(model), loss_(loss), options_(options) {}
+  Divisions(Func model, const Loss& loss, const TrainerOptions& options)
+      : model_(std::move(model)), loss_(loss), options_(options) {}
 
   /// The model takes `unit` rows at a time.
   Division of(const Rows& batch, int64_t unit, bool training);
@@ -41,7 +41,7 @@ class Divisions {
   Graph trace(const Feeds& batch, BatchSignature& signature, bool training) const;
   Division find(const Rows& batch, int64_t unit, Known& known) const;
 
-  const Func& model_;
+  const Func model_;
   const Loss& loss_;
   const TrainerOptions& options_;
   std::list<Known> known_;  ///< The most recently used first.

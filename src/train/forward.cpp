@@ -198,8 +198,4 @@ Func wrapped(const Func& model, std::function<void(Mode&)> prepare, std::functio
           }};
 }
 
-Func for_loss(const Func& model, LossKind loss) {
-  return wrapped(model, [loss](Mode& mode) { mode.loss = loss; });
-}
-
 }  // namespace cotan

@@ -37,7 +37,4 @@ Graph build_forward(const Func& model, const Feeds& batch, BatchSignature& signa
 /// that was only to learn its inputs. Either may be null.
 Func wrapped(const Func& model, std::function<void(Mode&)> prepare, std::function<void(Graph&)> inspect = nullptr);
 
-/// The model, with any new head ending in the activation that such a loss needs.
-Func for_loss(const Func& model, LossKind loss);
-
 }  // namespace cotan

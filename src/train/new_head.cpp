@@ -1,5 +1,7 @@
 // Giving a trained model a linear layer for other classes. It is built from calls that need no sizes, so that an
 // imported model with a new head is saved exactly.
+#include "train/new_head.h"
+
 #include <cmath>
 #include <mutex>
 
@@ -125,20 +127,48 @@ Value linear_head(const Value& features, const std::string& name, int64_t classe
   return matmul(features, weight) + graph.param(name + ".bias", Tensor::zeros({classes}, features.dtype()), options);
 }
 
-Value activate(const Value& logits, FinalActivation activation) {
+Value activate(const Value& logits, FinalActivation activation, int64_t class_axis = -1) {
   switch (activation) {
-    case FinalActivation::Softmax: return softmax(logits);
-    case FinalActivation::LogSoftmax: return log_softmax(logits);
+    case FinalActivation::Softmax: return softmax(logits, class_axis);
+    case FinalActivation::LogSoftmax: return log_softmax(logits, class_axis);
     case FinalActivation::Sigmoid: return sigmoid(logits);
     case FinalActivation::None: break;
   }
   return logits;
 }
 
+/// An annotation: the output of a head that has an activation, and was not told its loss.
+struct OpenEnding {
+  ValueId scores;
+  int64_t class_axis;
+  FinalActivation old;
+  std::string head;
+};
+
+Tie mark_of(LossKind loss, const std::string& head, int64_t classes) {
+  constexpr const char* kNames[] = {"other", "classes", "binary", "regression"};
+  return {.name = fmt::format("{}.bias_for_{}", head, kNames[static_cast<int>(loss)]),
+          .original = head + ".bias",
+          .shape = {classes},
+          .is_mark = true};
+}
+
+/// The loss that the head's given weights were trained for, if they say.
+std::optional<LossKind> marked_loss(Graph& graph, const std::string& head, const TensorType& bias) {
+  for (const LossKind loss : {LossKind::Classes, LossKind::Binary, LossKind::Regression}) {
+    const Tie mark = mark_of(loss, head, bias.shape[0]);
+    if (!given_value(graph, mark.name, bias)) continue;
+    add_ties(graph, {&mark, 1});
+    return loss;
+  }
+  return std::nullopt;
+}
+
 /// cotan 0.1 trained a regression through the old head's activation, so a run that it began keeps that. Its weights
 /// tell this to any model that they are given to, by a second name for the bias.
 bool keeps_old_ending(Graph& graph, LossKind loss, const std::string& head, const TensorType& bias) {
-  const Tie mark{head + ".bias_before_activation", head + ".bias", bias.shape};
+  const Tie mark{
+      .name = head + ".bias_before_activation", .original = head + ".bias", .shape = bias.shape, .is_mark = true};
   const bool keeps = (mode_of(graph).pinned && loss == LossKind::Regression) || given_value(graph, mark.name, bias);
   if (keeps) add_ties(graph, {&mark, 1});
   return keeps || mode_of(graph).has_first_release_head;
@@ -150,8 +180,6 @@ class Head {
       : model_(model), inputs_(model.inputs()), classes_(classes), options_(std::move(options)) {}
 
   void build(Graph& graph) const {
-    // Read first, since a model that was trained before brings its own.
-    const LossKind loss = options_.loss.value_or(mode_of(graph).loss);
     const Values outputs = model_.call(graph);
     require(!outputs.empty(), "new head: the model has no outputs");
     const size_t chosen = first_trainable_output(outputs);
@@ -162,8 +190,10 @@ class Head {
     Site site = choose_site(output);
     if (!site.axes.positions.empty()) site.axes = axes_at_longer_lengths(graph, chosen).value_or(site.axes);
     const std::string name = head_name(output);
-    const bool is_as_before = site.old_ending != FinalActivation::None &&
-                              keeps_old_ending(graph, loss, name, {{classes_}, site.features.dtype()});
+    const TensorType bias{{classes_}, site.features.dtype()};
+    const std::optional<LossKind> marked = marked_loss(graph, name, bias);
+    const LossKind loss = options_.loss.value_or(marked.value_or(LossKind::Other));
+    const bool is_as_before = site.old_ending != FinalActivation::None && keeps_old_ending(graph, loss, name, bias);
     const FinalActivation ending = is_as_before ? site.old_ending : ending_for(loss, site.old_ending, classes_);
     const bool pools = site.pooling != Pooling::None && !site.axes.positions.empty();
     const Padding padding = pools && heeds_padding(graph, site.pooling)
@@ -183,6 +213,9 @@ class Head {
     }
     const bool keeps_name = site.is_replacement && output.id() == outputs[chosen].id();
     graph.add_output(keeps_name ? old_name : ending == FinalActivation::None ? "logits" : "scores", scores);
+    if (ending != FinalActivation::None && !options_.loss && !marked && !is_as_before) {
+      state_of(graph).annotations.emplace_back(OpenEnding{scores.id(), class_axis, site.old_ending, name});
+    }
     if (!padding.needs_sizes && site.axes.channels.size() == 1) mark_size_free(graph, {{scores.id(), class_axis}});
   }
 
@@ -266,6 +299,29 @@ class Head {
 };
 
 }  // namespace
+
+void end_head_for(Graph& graph, LossKind loss) {
+  if (mode_of(graph).pinned && loss == LossKind::Regression) return;  // as in `keeps_old_ending`
+  std::vector<Graph::Output> named = graph.outputs();
+  Values outputs;
+  for (const Graph::Output& output : named) outputs.push_back(graph.value(output.id));
+  const std::vector<std::any>& annotations = state_of(graph).annotations;
+  const auto found = std::ranges::find_if(annotations, [&](const std::any& annotation) {
+    const auto* open = std::any_cast<OpenEnding>(&annotation);
+    return open && open->scores == outputs[first_trainable_output(outputs)].id();
+  });
+  if (found == annotations.end()) return;
+
+  const auto [scores, class_axis, old, head] = std::any_cast<OpenEnding>(*found);
+  const int64_t classes = graph.type(scores).shape[class_axis];
+  const FinalActivation ending = ending_for(loss, old, classes);
+  if (ending == ending_for(LossKind::Other, old, classes)) return;
+  const Value ended = activate(logits_of(graph.value(scores)).value, ending, class_axis);
+  std::ranges::find(named, scores, &Graph::Output::id)->id = ended.id();
+  state_of(graph).frames.back().set_outputs(std::move(named));
+  const Tie mark = mark_of(loss, head, classes);
+  add_ties(graph, {&mark, 1});
+}
 
 Func with_new_head(const Func& model, int64_t classes, HeadOptions options) {
   require(classes > 0, "a new head needs at least one class, not {}", classes);

@@ -8,7 +8,7 @@
 #include "ops/rewrite.h"
 #include "train/finite.h"
 #include "train/mode.h"
-#include "train/output_layer.h"
+#include "train/new_head.h"
 #include "train/selection.h"
 #include "train/trainer_state.h"
 
@@ -46,7 +46,6 @@ TrainerOptions checked(TrainerOptions options) {
 void finish_survey(Survey& survey, const Graph& model, const TrainerOptions& options) {
   for (const Graph::Param& param : model.params()) {
     if (param.value) survey.params[param.name] = param.value;
-    survey.has_new_head |= param.note == kNewHeadNote;
     survey.reasons[param.name] = reason_to_leave_out(param, model, options);
   }
   if (options.lora.rank > 0) survey.adapters = choose_adapters(model, options);
@@ -61,7 +60,7 @@ void add_other_sides(Feeds& weights, const Survey& survey, bool is_pinned) {
     if (has(tie.name) && !has(tie.original)) weights.push_back({tie.original, survey.original(tie.original)});
   }
   for (const Tie& tie : survey.ties) {
-    if (!has(tie.original) || has(tie.name) || !(tie.is_apart || is_pinned)) continue;
+    if (!has(tie.original) || has(tie.name) || !(tie.is_apart || tie.is_mark || is_pinned)) continue;
     const Tensor value = tie.is_apart ? survey.original(tie.name) : find(tie.original)->value.tensor;
     weights.push_back({tie.name, value});
   }
@@ -114,12 +113,9 @@ const std::vector<InputSpec>& Trainer::State::inputs() {
 
 Func Trainer::State::model_for_run() const {
   return wrapped(
-      model,
-      [this](Mode& mode) {
-        mode.loss = loss.kind;
-        mode.pinned = pinned ? &*pinned : nullptr;
-      },
+      model, [this](Mode& mode) { mode.pinned = pinned ? &*pinned : nullptr; },
       [this](Graph& graph) {
+        end_head_for(graph, loss.kind);
         if (!pinned) return;
         // The checkpoint lists what changes, and not whether a layer or the optimizer changes it.
         for (Graph::Param& param : state_of(graph).params)
@@ -325,10 +321,7 @@ Feeds Trainer::weights() const {
   return weights;
 }
 
-Func Trainer::model() const {
-  const Func tuned = state_->model.with_params(weights());
-  return state_->survey && state_->survey->has_new_head ? for_loss(tuned, state_->loss.kind) : tuned;
-}
+Func Trainer::model() const { return state_->model.with_params(weights()); }
 
 std::vector<TrainedParam> Trainer::trained() const {
   std::vector<TrainedParam> params;

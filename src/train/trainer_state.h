@@ -23,7 +23,6 @@ struct Survey {
   std::map<std::string, Tensor> params;  ///< The model's own, as they were before training.
   std::vector<Adapter> adapters;
   FirstUses first_uses;
-  bool has_new_head = false;
   std::vector<Tie> ties;
   std::map<std::string, std::string> reasons;  ///< For each parameter and named constant: why it is left out, if it is.
   mutable std::optional<GraphIdentity> graph;  ///< The first checkpoint computes it.
@@ -179,7 +178,7 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
 
   std::optional<std::vector<InputSpec>> inputs_;
   bool is_introduced_ = false;
-  Divisions divisions_{model, loss, options};
+  Divisions divisions_{model_for_run(), loss, options};
   bool mixes_rows_ = false;  ///< As the latest batch of several rows showed.
   TargetReview targets_;
 };

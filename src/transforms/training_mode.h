@@ -4,7 +4,6 @@
 #include <set>
 
 #include "cotan/layers.h"
-#include "cotan/losses.h"
 
 namespace cotan {
 
@@ -35,10 +34,9 @@ struct Mode {
   std::function<bool(const RunningNorm&)> follows_batches;  ///< Only in training.
   Statistics statistics = Statistics::Now;
   bool is_lone_row = false;  ///< The batch has one row where others have several, so it says nothing of their spread.
-  LossKind loss = LossKind::Other;  ///< What the model is trained for, in evaluation too.
   const PinnedParams* pinned = nullptr;
-  bool has_first_release_head =
-      false;  ///< A new head pools and ends as in cotan 0.1, whose response is to be compared.
+  /// A new head pools and ends as in cotan 0.1, whose response is to be compared.
+  bool has_first_release_head = false;
   /// If it is not null, takes the names of a file's numbers that were made constants, each with the reason.
   std::map<std::string, std::string>* constants = nullptr;
 };

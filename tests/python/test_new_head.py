@@ -244,6 +244,17 @@ def test_a_trained_head_ends_as_its_loss_needs(old, loss, target, activation):
     w = {name: np.asarray(value) for name, value in trainer.weights().items()}
     expected = activation(np.tanh(x @ w["w"]) @ w["new_head.weight"] + w["new_head.bias"])
     np.testing.assert_allclose(run_in_onnx_runtime(saved(trainer.model()), {"x": x})["y"], expected, atol=1e-6)
+    head.run({"x": x})  # its program must not serve the trained weights
+    np.testing.assert_allclose(head.with_params(w).run({"x": x})[0], expected, atol=1e-6)
+
+
+def test_a_head_inside_a_larger_model_keeps_its_ending():
+    x = normal(5, 3)
+    gate = cotan.with_new_head(imported(f"{HIDDEN} y = Softmax(z)", "float[n, 3] x"), 2)
+    model = cotan.Func("gated", lambda g: gate.call(g)[0] * 3)
+    trainer = cotan.Trainer(model, cotan.mse_loss("t"), cotan.SGD(0.1), device="cpu")
+    trainer.step({"x": x, "t": normal(5, 2)})
+    np.testing.assert_allclose(np.sum(np.asarray(trainer.model().run({"x": x})[0]), 1), 3, atol=1e-5)
 
 
 def test_a_softmax_over_one_class_becomes_a_sigmoid():

@@ -91,7 +91,7 @@ int64_t choose_class_axis(const Shape& output, const std::vector<AxisRole>& role
     if (any_suits && !channels.empty()) return channels.back();
     best = suitable;
   }
-  const bool is_image = any_suits && output.rank() >= 4 && channels.empty();
+  const bool is_image = output.rank() >= 4 && channels.empty();
   require(best.size() == 1 || (best.back() == last && !is_image),
           "{}: nothing shows which axis of {} has the classes; say it with class_axis (--class-axis)", loss, output);
   return best.back();

@@ -47,6 +47,10 @@ class Tail {
   bool may_bound() const { return may_bound_; }
   /// Whether it has an op that makes probabilities, as opposed to one that only cuts values off.
   bool may_squash() const { return may_squash_; }
+  /// Whether it may take a logarithm. Other values that are never positive, such as negated distances, are logits.
+  bool may_take_log() const { return may_take_log_; }
+  /// Whether a stored matrix follows a softmax: a layer, unless it only merges or relabels the classes.
+  bool has_matrix() const { return has_matrix_; }
 
   /// A graph from a key and a spread to the output. The model's masks and integer inputs are ones.
   Graph on_random_values() const {
@@ -111,15 +115,20 @@ class Tail {
       case OpKind::WindowSum: return;
       case OpKind::Softmax:
       case OpKind::Sigmoid:
-      case OpKind::Exp: may_squash_ = true; [[fallthrough]];
-      default: may_bound_ = true;
+      case OpKind::Exp: may_squash_ = true; break;
+      case OpKind::Log:
+      case OpKind::Log1p:
+      case OpKind::Activation: may_take_log_ = true; break;
+      case OpKind::MatMul: has_matrix_ = has_matrix_ || is_factor(1); break;
+      default: break;
     }
+    may_bound_ = true;
   }
 
   const Graph& graph_;
   ValueId output_;
   std::vector<uint32_t> layers_;
-  bool may_bound_ = false, may_squash_ = false;
+  bool may_bound_ = false, may_squash_ = false, may_take_log_ = false, has_matrix_ = false;
 };
 
 /// The least and the greatest of some numbers. NaN is set apart, since an overflow makes it of any formula.
@@ -207,6 +216,7 @@ OutputRange range_of(const Value& output) {
   if (all.high - all.low < kRounding) return {};  // as behind a gate that starts at zero
 
   OutputRange range{all.low < -kRounding ? OutputRange::Logarithm : OutputRange::Probability};
+  if (range.kind == OutputRange::Logarithm && !tail.may_take_log()) return {};
   if (range.kind == OutputRange::Probability) {
     const bool exceeds_one = all.high > 1 + kRounding;
     if (!(all.high < saturated * kLargestEnsemble)) return {};  // as after a ReLU
@@ -214,7 +224,7 @@ OutputRange range_of(const Value& output) {
     if (exceeds_one) range.scale = all.high;
   }
   find_classes(graph, range);
-  return range;
+  return tail.has_matrix() && !range.class_axis ? OutputRange() : range;
 }
 
 }  // namespace cotan

@@ -9,7 +9,7 @@ struct OutputRange {
   enum Kind {
     Free,         ///< Logits.
     Probability,  ///< From 0 to `scale`.
-    Logarithm,    ///< Never above 0.
+    Logarithm,    ///< Of a probability.
   };
   Kind kind = Free;
   double scale = 1;                   ///< 100 for percentages.

@@ -1,6 +1,7 @@
 #include "train/targets.h"
 
 #include <cmath>
+#include <utility>
 
 #include "ir/graph_state.h"
 #include "ir/node.h"
@@ -10,6 +11,7 @@ namespace {
 
 constexpr int64_t kElementsAtOnce = 1 << 16;  // so that data which is mapped need not fit in memory
 constexpr int64_t kFewestTellingLabels = 4;   // fewer may equal their tokens by chance
+constexpr double kMostCopied = 0.92;          // a masked language model's labels repeat 85 to 88% of its tokens
 
 /// Calls `visit(begin, end)` for runs of the elements, each a whole number of groups.
 template <class Visit>
@@ -58,25 +60,43 @@ void check_values(const TargetRule& rule, const Tensor& targets) {
   });
 }
 
+/// How the labels that count stand to the tokens.
+struct Likeness {
+  int64_t counted = 0, same = 0, next = 0;
+  int64_t differing_inside = 0;  ///< Before the last label of a sequence, which may be an end mark on the padding.
+
+  void add_sequence(const TargetRule& rule, const double* labels, const double* tokens) {
+    bool has_later = false;
+    for (int64_t position = rule.length; position-- > 0;) {
+      const double label = labels[position * rule.stride], token = tokens[position * rule.stride];
+      if (label == rule.ignore_index) continue;
+      ++counted;
+      same += label == token;
+      next += position + 1 < rule.length ? label == tokens[(position + 1) * rule.stride] : label != token;
+      differing_inside += std::exchange(has_later, true) && label != token;
+    }
+  }
+};
+
 /// Nothing if there are too few labels to tell.
 std::optional<bool> needs_shift(const TargetRule& rule, const Tensor& labels, const Tensor& tokens) {
-  const int64_t count = labels.element_count();
-  if (count != tokens.element_count()) return std::nullopt;
-  int64_t counted = 0, same = 0, next = 0;
-  in_runs(count, rule.length * rule.stride, [&](int64_t begin, int64_t end) {
+  const int64_t count = labels.element_count(), group = rule.length * rule.stride;
+  if (count != tokens.element_count() || count % group != 0) return std::nullopt;
+  Likeness found;
+  in_runs(count, group, [&](int64_t begin, int64_t end) {
     const std::vector<double> wanted = elements(labels, begin, end), given = elements(tokens, begin, end);
-    for (int64_t at = 0; at < end - begin; ++at) {
-      if (wanted[at] == rule.ignore_index) continue;
-      const bool is_last = at / rule.stride % rule.length == rule.length - 1 || at + rule.stride >= end - begin;
-      ++counted;
-      same += wanted[at] == given[at];
-      next += is_last ? wanted[at] != given[at] : wanted[at] == given[at + rule.stride];
+    for (int64_t first = 0; first < end - begin; first += group) {
+      for (int64_t at = first; at < first + rule.stride; ++at) found.add_sequence(rule, &wanted[at], &given[at]);
     }
   });
-  if (counted < kFewestTellingLabels) return std::nullopt;
-  // A masked language model's labels repeat most tokens, so only all will do. Shifted ones differ where a text ends.
-  if (same == counted) return true;
-  return rule.shifts_by_default && !(next > same && 2 * next > counted);
+  if (found.counted < kFewestTellingLabels) return std::nullopt;
+  if (found.differing_inside == 0 && 2 * found.same > found.counted) return true;
+  if (rule.shifts_by_default) return found.next <= found.same || 2 * found.next <= found.counted;
+  require(found.same <= kMostCopied * found.counted,
+          "{}: {} of the {} labels in \"{}\" repeat \"{}\", so the model would learn to copy; say with shift (--shift) "
+          "whether each position predicts the next label",
+          rule.loss, found.same, found.counted, rule.target, rule.tokens);
+  return false;
 }
 
 }  // namespace

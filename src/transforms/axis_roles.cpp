@@ -89,7 +89,8 @@ class Roles {
     }
     const int64_t batch = batch_in(layout).axis;
     if (batch != kNone) layout[batch].clear();
-    const Ints channels = channel_axes(layout);
+    Ints channels = channel_axes(layout);
+    if (channels.empty()) channels = lone_new_axis(layout, value.shape());
     for (int64_t axis = 0; axis < std::ssize(layout); ++axis) {
       if (axis == batch) {
         roles[axis] = AxisRole::Batch;
@@ -239,6 +240,16 @@ class Roles {
       (std::ranges::all_of(layout[axis], is_channel) ? pure : merged).push_back(axis);
     }
     return pure.empty() ? merged : pure;
+  }
+
+  /// Where no layer made them, the channels are the one axis that no input has, as for distances to prototypes.
+  static Ints lone_new_axis(const Layout& layout, const Shape& shape) {
+    Ints found;
+    for (int64_t axis = 0; axis < std::ssize(layout); ++axis) {
+      const auto is_new = [](const Factor& factor) { return factor.origin == kNone; };
+      if (shape[axis] > 1 && !layout[axis].empty() && std::ranges::all_of(layout[axis], is_new)) found.push_back(axis);
+    }
+    return found.size() == 1 ? found : Ints();
   }
 
   const Graph& graph_;

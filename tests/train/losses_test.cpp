@@ -73,6 +73,7 @@ TEST(Losses, BoundedOrGatedLogitsStayLogits) {
       [](auto& z) { return -(z * z); },
       [](auto& z) { return relu(z) * 1e-4; },
       [](auto& z) { return dense(softmax(z), "after", 3); },
+      [](auto& z) { return matmul(softmax(z), abs(weight(z.graph(), "positive", {3, 3})) / 4); },
   };
   const Feeds data = samples(8);
   for (size_t i = 0; i < endings.size(); ++i) {
@@ -109,6 +110,12 @@ TEST(Losses, BceScoresTheProbabilitiesThatTheModelGives) {
       EXPECT_EQ(metrics.accuracy, 1) << i;
     }
   }
+}
+
+TEST(Losses, BceTakesNegatedDistancesForLogits) {
+  const Feeds data{samples(8)[0], {"y", Tensor::full({8, 3}, 1)}};
+  EXPECT_NEAR(loss_of(ending_in([](auto& z) { return -(z * z); }), bce_loss("y"), data),
+              loss_of(ending_in([](auto& z) { return sigmoid(-(z * z)); }), bce_loss("y"), data), 1e-5);
 }
 
 TEST(Losses, AskWhereTheOutputCouldBeEither) {
@@ -208,6 +215,20 @@ TEST(Targets, AreShiftedOnceHoweverTheyAreGiven) {
   expect_refusal([&] { time_major.fit(by_time); }, "has its samples on axis 1");
   EXPECT_NEAR(time_major.step(by_time).loss(),
               loss_of(language_model("input_ids"), next_token_loss("input_ids"), {{"input_ids", tokens}}), 1e-6);
+}
+
+TEST(Targets, ThatNearlyRepeatTheTokensAreShiftedOrAskedAbout) {
+  Ints tokens(40);
+  for (size_t i = 0; i < tokens.size(); ++i) tokens[i] = i * i % 7;
+  const auto changed_at = [&](size_t place) {
+    Ints labels = tokens;
+    labels[place] = (labels[place] + 1) % 7;
+    return Feeds{{"input_ids", Tensor(tokens, {4, 10})}, {"labels", Tensor(labels, {4, 10})}};
+  };
+  const Func model = language_model("input_ids");
+  EXPECT_EQ(loss_of(model, cross_entropy_loss("labels"), changed_at(19)),
+            loss_of(model, cross_entropy_loss("labels", {.shift = true}), changed_at(19)));
+  expect_refusal([&] { loss_of(model, cross_entropy_loss("labels"), changed_at(15)); }, "39 of the 40 labels");
 }
 
 }  // namespace

@@ -51,6 +51,7 @@ TEST(AxisRoles, FollowTheOpsAndNotTheSizes) {
     EXPECT_EQ(roles({n, 4}, [](auto& x) { return reshape(dense(x, 16), {-1, 4, 4}); }), "BCC");
     EXPECT_EQ(roles({n, 4}, [](auto& x) { return matmul(weight(x, {4, 4}), transpose(x)); }), "CB");
     EXPECT_EQ(roles({n, 4, 4}, [](auto& x) { return x * x; }), "B??");
+    EXPECT_EQ(roles({n, 4, 4}, [](auto& x) { return sum(unsqueeze(x, {1}) - weight(x, {4, 4, 1}), {2}); }), "BCP");
     EXPECT_EQ(roles({n, 4}, [](auto& x) { return gather(weight(x, {9, 4}), cast(x, DType::I64)); }), "BPC");
   }
 }

@@ -224,7 +224,7 @@ OutputRange range_of(const Value& output) {
     if (exceeds_one) range.scale = all.high;
   }
   find_classes(graph, range);
-  return tail.has_matrix() && !range.class_axis ? OutputRange() : range;
+  return tail.has_matrix() && !range.adds_up_to_one ? OutputRange() : range;
 }
 
 }  // namespace cotan

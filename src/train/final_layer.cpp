@@ -2,7 +2,7 @@
 #include "train/final_layer.h"
 
 #include "ops/building.h"
-#include "transforms/axes.h"
+#include "train/output_layer.h"
 
 namespace cotan {
 namespace {
@@ -94,25 +94,27 @@ Value sole_source(const Value& output, const std::vector<bool>& carries, bool& i
 
 /// A matmul takes rows. Of the shapes that they were reshaped from, this takes the one like the output's, or else the
 /// one with the most axes.
-Value unmerged_rows(const Value& product, const Value& output) {
+Value unmerged_rows(const Value& product, const Value& output, bool is_pooled) {
   Value best = operand(product);
   const int64_t width = best.shape()[-1];
   const bool has_class_axis = product.shape()[-1] > 1 || (output.rank() > 0 && output.shape()[-1] == 1);
   const bool has_every_row = has_class_axis && output.shape().element_count() == product.shape().element_count();
   for (Value rows = best; rows.rank() > 0 && rows.shape()[-1] == width; rows = operand(rows)) {
-    if (has_every_row && rows.rank() == output.rank()) return rows;
+    const bool hides_positions = is_pooled && rows.node().kind == OpKind::Reshape &&
+                                 operand(rows).rank() > rows.rank() && operand(rows).shape()[-1] == width &&
+                                 std::ranges::count(operand(rows).shape(), rows.shape()[0]) == 0;
+    if (has_every_row && rows.rank() == output.rank() && !hides_positions) return rows;
     if (rows.rank() > best.rank()) best = rows;
     if (rows.node().kind != OpKind::Reshape) break;
   }
   return best;
 }
 
-/// Notes what happens to the positions between the layer and the output.
-void follow_positions(Value value, const Value& product, const std::vector<bool>& carries, FinalLayer& layer) {
+/// Notes the transposes between the layer and the output.
+void follow_order(Value value, const Value& product, const std::vector<bool>& carries, FinalLayer& layer) {
   layer.order = all_axes(layer.features.rank());
   while (value.id().node != product.id().node) {
     const Node& node = value.node();
-    layer.is_reduced |= op_of(node).op_class == OpClass::Reduction || find_attributes<WindowAttributes>(node);
     if (const auto* transpose = find_attributes<TransposeAttributes>(node);
         transpose && value.rank() == layer.features.rank()) {
       for (int64_t& axis : layer.order) axis = transpose->order[axis];
@@ -136,13 +138,14 @@ Value scores_behind(const Value& output) {
   return output;
 }
 
-std::optional<FinalLayer> final_layer(const Value& output) {
+std::optional<FinalLayer> final_layer(const Value& output, bool is_pooled) {
+  const Value logits = logits_of(output).value;
   const std::vector<bool> carries = carrying_nodes(output.graph()), depends = input_dependent_nodes(output.graph());
   FinalLayer layer;
   const Value product = sole_source(output, carries, layer.is_bare);
   if (!product || !is_layer(product.node()) || depends[operand(product, 1).id().node]) return std::nullopt;
   if (product.node().kind == OpKind::MatMul) {
-    layer.features = unmerged_rows(product, output);
+    layer.features = unmerged_rows(product, output, is_pooled);
     layer.channel_axis = layer.features.rank() - 1;
     layer.classes = product.shape()[-1];
   } else if (product.node().kind == OpKind::Conv && is_pointwise(attributes<WindowAttributes>(product.node()))) {
@@ -152,7 +155,9 @@ std::optional<FinalLayer> final_layer(const Value& output) {
   } else {
     return std::nullopt;
   }
-  follow_positions(output, product, carries, layer);
+  follow_order(output, product, carries, layer);
+  const int64_t class_axis = product.node().kind == OpKind::MatMul ? product.rank() - 1 : layer.channel_axis;
+  layer.path = ScorePath::trace({product, class_axis}, logits, carries);
   return layer;
 }
 

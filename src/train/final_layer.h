@@ -1,7 +1,7 @@
 // Finding the linear layer that gives a model's scores, behind whatever arithmetic follows it.
 #pragma once
 
-#include "cotan/graph.h"
+#include "train/score_path.h"
 
 namespace cotan {
 
@@ -16,10 +16,11 @@ struct FinalLayer {
 
   /// Whether only scales, shifts, clips and moves follow it. Anything else may be the activation of a hidden layer.
   bool is_bare = true;
-  bool is_reduced = false;  ///< A sum or a pool follows it.
-  Ints order;               ///< How its results are transposed on the way to the output.
+  Ints order;  ///< How its results are transposed on the way to the output.
+  std::optional<ScorePath> path;
 };
 /// The matmul or 1 x 1 convolution, if the output depends on the data through one such layer and no other.
-std::optional<FinalLayer> final_layer(const Value& output);
+/// `is_pooled` asks for features with their positions apart, even if the output has merged them with the batch.
+std::optional<FinalLayer> final_layer(const Value& output, bool is_pooled);
 
 }  // namespace cotan

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "ops/building.h"
+#include "transforms/axes.h"
 
 namespace cotan {
 namespace {
@@ -73,10 +74,9 @@ std::optional<MaskMeaning> use_of(const Graph& graph, uint32_t index, size_t ope
   }
 }
 
-}  // namespace
-
-std::optional<MaskMeaning> mask_meaning(const Value& mask) {
+std::optional<MaskMeaning> meaning_of(const Value& mask, bool may_be_data) {
   const Graph& graph = mask.graph();
+  const std::vector<bool> depends = input_dependent_nodes(graph);
   Outcomes outcomes = {{mask.id(), Tensor(Ints{0, 1}, {2}).cast(mask.dtype())}};
   std::set<MaskMeaning> meanings;
   for (uint32_t index = mask.id().node + 1; index < graph.nodes().size(); ++index) {
@@ -86,6 +86,11 @@ std::optional<MaskMeaning> mask_meaning(const Value& mask) {
       outcomes[{index, 0}] = std::move(outcome);
       continue;
     }
+    const auto is_other_data = [&](ValueId id) { return depends[id.node] && !outcomes.contains(id); };
+    const auto is_weight = [&](ValueId id) { return !depends[id.node]; };
+    const bool is_layer = node.kind == OpKind::MatMul || node.kind == OpKind::Conv;
+    if (may_be_data && is_layer && std::ranges::any_of(node.operands, is_weight)) return std::nullopt;
+    if (may_be_data && std::ranges::none_of(node.operands, is_other_data)) continue;
     for (size_t operand = 0; operand < node.operands.size(); ++operand) {
       const auto outcome = outcomes.find(node.operands[operand]);
       if (outcome == outcomes.end()) continue;
@@ -95,5 +100,10 @@ std::optional<MaskMeaning> mask_meaning(const Value& mask) {
   }
   return meanings.size() == 1 ? std::optional(*meanings.begin()) : std::nullopt;
 }
+
+}  // namespace
+
+std::optional<MaskMeaning> mask_meaning(const Value& mask) { return meaning_of(mask, false); }
+std::optional<MaskMeaning> unnamed_mask_meaning(const Value& mask) { return meaning_of(mask, true); }
 
 }  // namespace cotan

@@ -11,4 +11,7 @@ enum class MaskMeaning { Real, Padding };
 /// Nothing if the graph does not use the value as a mask, or uses it both ways.
 std::optional<MaskMeaning> mask_meaning(const Value& mask);
 
+/// The same for floats that nothing else suggests to be a mask, so they must meet other data and feed no layer.
+std::optional<MaskMeaning> unnamed_mask_meaning(const Value& mask);
+
 }  // namespace cotan

@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <mutex>
+#include <ranges>
 
 #include "ir/ties.h"
 #include "ops/building.h"
@@ -174,6 +175,38 @@ bool keeps_old_ending(Graph& graph, LossKind loss, const std::string& head, cons
   return keeps || mode_of(graph).has_first_release_head;
 }
 
+/// cotan 0.1 appended its head to all but a plain linear layer, so a run that it began goes on so. Its weights tell
+/// this as in `keeps_old_ending`.
+bool stays_appended(Graph& graph, const Value& output, const std::string& head, int64_t classes) {
+  if (const Value product = final_matmul(output); product && output.rank() > 0) {
+    const bool has_every_row =
+        output.shape().with(-1, 1).element_count() == product.shape().with(-1, 1).element_count();
+    if (has_every_row && input_dependent_nodes(graph)[product.node().operands[0].node]) return false;
+  }
+  const Tie mark{.name = head + ".bias_after_output", .original = head + ".bias", .shape = {classes}, .is_mark = true};
+  const bool stays = mode_of(graph).pinned || given_value(graph, mark.name, {{classes}, output.dtype()});
+  if (stays) add_ties(graph, {&mark, 1});
+  return stays || mode_of(graph).has_first_release_head;
+}
+
+/// The value that transposes have brought back to how it was, which a file can name, or else `value`.
+Value before_round_trip(const Value& value) {
+  Ints order = all_axes(value.rank());
+  for (Value earlier = value; earlier.node().kind == OpKind::Transpose;) {
+    for (int64_t& axis : order) axis = attributes<TransposeAttributes>(earlier.node()).order[axis];
+    earlier = value.graph().value(earlier.node().operands[0]);
+    if (std::ranges::is_sorted(order)) return earlier;
+  }
+  return value;
+}
+
+/// Whether the output has a score, or `classes` of them, for each of the features' positions, on axes like theirs.
+bool has_same_positions(const Value& output, const FinalLayer& layer, int64_t classes) {
+  Ints sizes = layer.features.shape().with(layer.channel_axis, classes).to_vector();
+  if (classes == 1 && output.rank() < std::ssize(sizes)) sizes.erase(sizes.begin() + layer.channel_axis);
+  return std::ranges::is_permutation(sizes, output.shape());
+}
+
 class Head {
  public:
   Head(const Func& model, int64_t classes, HeadOptions options)
@@ -187,36 +220,24 @@ class Head {
     const std::string old_name = state_of(graph).frames.back().returned[chosen].name;
     const NameScope scope(graph, "new_head");
 
-    Site site = choose_site(output);
-    if (!site.axes.positions.empty()) site.axes = axes_at_longer_lengths(graph, chosen).value_or(site.axes);
     const std::string name = head_name(output);
+    const bool is_appended = stays_appended(graph, output, name, classes_);
+    Site site = is_appended ? first_release_site(output) : choose_site(output);
+    if (!site.axes.positions.empty() && !is_appended && !site.path)
+      site.axes = axes_at_longer_lengths(graph, chosen, site).value_or(site.axes);
     const TensorType bias{{classes_}, site.features.dtype()};
     const std::optional<LossKind> marked = marked_loss(graph, name, bias);
     const LossKind loss = options_.loss.value_or(marked.value_or(LossKind::Other));
     const bool is_as_before = site.old_ending != FinalActivation::None && keeps_old_ending(graph, loss, name, bias);
     const FinalActivation ending = is_as_before ? site.old_ending : ending_for(loss, site.old_ending, classes_);
-    const bool pools = site.pooling != Pooling::None && !site.axes.positions.empty();
-    const Padding padding = pools && heeds_padding(graph, site.pooling)
-                                ? find_padding(site.features, site.axes, inputs_, options_)
-                                : Padding();
-    Value rows = pools ? pool(site.features, site.axes, padding.counts, site.pooling) : channels_last(site);
-    const int64_t first_channel = rows.rank() - std::ssize(site.axes.channels);
-    rows = flatten(rows, first_channel);
-    Value scores = activate(linear_head(rows, name, classes_, options_.seed), ending);
-
-    // Scores for each position lie as the old ones did.
-    int64_t class_axis = first_channel;
-    if (!pools && site.axes.channels.size() == 1) {
-      const Ints order = site.order.empty() ? all_axes(scores.rank()) : site.order;
-      scores = transpose(move_axis(scores, -1, site.axes.channels[0]), order);
-      class_axis = inverse_order(order)[site.axes.channels[0]];
-    }
+    const auto [scores, class_axis, needs_sizes] =
+        site.path ? along_path(site, name, ending) : on_features(site, name, ending);
     const bool keeps_name = site.is_replacement && output.id() == outputs[chosen].id();
     graph.add_output(keeps_name ? old_name : ending == FinalActivation::None ? "logits" : "scores", scores);
     if (ending != FinalActivation::None && !options_.loss && !marked && !is_as_before) {
       state_of(graph).annotations.emplace_back(OpenEnding{scores.id(), class_axis, site.old_ending, name});
     }
-    if (!padding.needs_sizes && site.axes.channels.size() == 1) mark_size_free(graph, {{scores.id(), class_axis}});
+    if (!needs_sizes) mark_size_free(graph, {{scores.id(), class_axis}});
   }
 
  private:
@@ -227,8 +248,44 @@ class Head {
     Pooling pooling = Pooling::None;
     bool is_replacement = false;
     FinalActivation old_ending = FinalActivation::None;
-    Ints order;  ///< As in `FinalLayer`.
+    Ints order;                     ///< As in `FinalLayer`.
+    std::optional<ScorePath> path;  ///< If the new scores must go the way of the old.
   };
+
+  struct Result {
+    Value scores;
+    int64_t class_axis;
+    bool needs_sizes;
+  };
+
+  Padding padding_of(const Value& features, const FeatureAxes& axes, Pooling pooling) const {
+    return heeds_padding(features.graph(), pooling) ? find_padding(features, axes, inputs_, options_) : Padding();
+  }
+
+  Result on_features(const Site& site, const std::string& name, FinalActivation ending) const {
+    const bool pools = site.pooling != Pooling::None && !site.axes.positions.empty();
+    const Padding padding = pools ? padding_of(site.features, site.axes, site.pooling) : Padding();
+    const Value rows = pools ? pool(site.features, site.axes, padding.counts, site.pooling) : channels_last(site);
+    const int64_t first_channel = rows.rank() - std::ssize(site.axes.channels);
+    const Value scores = activate(linear_head(flatten(rows, first_channel), name, classes_, options_.seed), ending);
+    const bool is_split = site.axes.channels.size() > 1;
+    if (pools || is_split) return {scores, first_channel, padding.needs_sizes || is_split};
+
+    // Scores for each position lie as the old ones did.
+    const int64_t channel = site.axes.channels[0];
+    const Ints order = site.order.empty() ? all_axes(scores.rank()) : site.order;
+    return {transpose(move_axis(scores, -1, channel), order), inverse_order(order)[channel], false};
+  }
+
+  /// Pooling is for the positions that the model has left.
+  Result along_path(const Site& site, const std::string& name, FinalActivation ending) const {
+    ClassScores logits = site.path->follow(linear_head(channels_last(site), name, classes_, options_.seed));
+    if (site.pooling != Pooling::None && logits.value.rank() > 2) {
+      const FeatureAxes axes = axes_of(logits.value, logits.class_axis, inputs_);
+      logits = {pool(logits.value, axes, padding_of(logits.value, axes, site.pooling).counts, site.pooling), 1};
+    }
+    return {activate(logits.value, ending, logits.class_axis), logits.class_axis, true};
+  }
 
   bool heeds_padding(const Graph& graph, Pooling pooling) const {
     if (!mode_of(graph).has_first_release_head) return true;
@@ -243,34 +300,57 @@ class Head {
   }
 
   std::optional<Site> replacement(const Value& output) const {
-    const std::optional<FinalLayer> layer = final_layer(output);
+    const std::optional<FinalLayer> layer = final_layer(output, options_.pooling != Pooling::None);
     if (!layer) return std::nullopt;
     const FinalActivation ending = old_ending_->of(output);
     if (!layer->is_bare && ending == FinalActivation::None) return std::nullopt;
     const Value& features = layer->features;
     Site site{features, axes_of(features, layer->channel_axis, inputs_), options_.pooling, true, ending};
-    if (site.pooling != Pooling::None || site.axes.positions.empty()) return site;
 
-    // Without pooling, the new scores must be for whatever the old ones were for.
-    const bool lost_class_axis = layer->classes == 1 && output.rank() + 1 == features.rank();
-    if (!layer->is_reduced && (output.rank() == features.rank() || lost_class_axis)) {
-      const int64_t places = features.shape().with(layer->channel_axis, layer->classes).element_count();
+    // The new scores must be for whatever the old ones were for.
+    const std::optional<ScorePath>& path = layer->path;
+    const int64_t classes = path ? path->classes() : layer->classes;
+    const int64_t rows = output.shape().element_count() / std::max<int64_t>(classes, 1);
+    const bool has_every_row = rows == features.shape().with(layer->channel_axis, 1).element_count();
+    const bool keeps_rows = has_every_row && !(path && path->chooses());
+    const bool has_positions = !site.axes.positions.empty();
+    if (keeps_rows && has_same_positions(output, *layer, classes)) {
       site.order = layer->order;
-      return output.shape().element_count() > places ? std::nullopt : std::optional(site);  // they were upsampled
+      return site;
     }
-    const bool is_per_sample = output.shape().element_count() == features.shape()[site.axes.batch] * layer->classes;
-    const bool is_picked = !layer->is_reduced && layer->channel_axis == features.rank() - 1;
-    site.pooling = Pooling::Mean;
-    return is_per_sample && !is_picked ? std::optional(site) : std::nullopt;
+    if (keeps_rows && has_positions && site.pooling != Pooling::None) return site;
+    const bool is_per_sample = rows == features.shape()[site.axes.batch];
+    if (keeps_rows && !has_positions && output.rank() > 0 && output.shape()[0] == rows) return site;
+    if (has_positions && is_per_sample && (keeps_rows || (path && path->only_averages()))) {
+      if (site.pooling == Pooling::None) site.pooling = Pooling::Mean;
+      return site;
+    }
+    // A file could not compute every resampling again for other sizes.
+    if (!path || (path->resamples() && has_dynamic_positions())) return std::nullopt;
+    site.path = path;
+    return site;
+  }
+
+  bool has_dynamic_positions() const {
+    return std::ranges::any_of(inputs_, [](const InputSpec& input) {
+      return std::ranges::any_of(input.shape | std::views::drop(1), &Dim::is_dynamic);
+    });
   }
 
   Site choose_site(const Value& output) const {
     if (std::optional<Site> site = replacement(output)) return std::move(*site);
-    return {output, axes_of(output, options_.channel_axis, inputs_), options_.pooling};
+    const Logits logits = logits_of(output);
+    const Value features = logits.activation == FinalActivation::None ? output : before_round_trip(logits.value);
+    return {features, axes_of(output, options_.channel_axis, inputs_), options_.pooling, false, logits.activation};
+  }
+
+  Site first_release_site(const Value& output) const {
+    const bool is_image = options_.pooling != Pooling::None && output.rank() > 3;
+    return {output, axes_of(output, is_image ? 1 : -1, inputs_), options_.pooling};
   }
 
   /// An axis of 1 is mixed by nothing, so a sequence of one step looks like a batch. Nothing if that is no danger.
-  std::optional<FeatureAxes> axes_at_longer_lengths(const Graph& graph, size_t output) const {
+  std::optional<FeatureAxes> axes_at_longer_lengths(const Graph& graph, size_t output, const Site& site) const {
     Graph apart;
     bool has_changed = false;
     for (const InputSpec& input : inputs_) {
@@ -285,7 +365,8 @@ class Head {
     }
     if (!has_changed) return std::nullopt;
     try {
-      return choose_site(scores_behind(model_.call(apart).at(output))).axes;
+      const Site longer = choose_site(scores_behind(model_.call(apart).at(output)));
+      return longer.features.rank() == site.features.rank() ? std::optional(longer.axes) : std::nullopt;
     } catch (const Error&) {
       return std::nullopt;  // it takes no other length
     }

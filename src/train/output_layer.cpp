@@ -37,15 +37,6 @@ Value log_softmax_operand(const Value& value) {
   return term.id() == value.node().operands[0] && term.node().kind == OpKind::Sub ? operand(term) : Value();
 }
 
-std::optional<int64_t> axis_after_reshape(const Shape& from, int64_t axis, const Shape& to) {
-  const AxisSplit before = split_at(from, axis);
-  for (int64_t candidate = to.rank() - 1; candidate >= 0; --candidate) {
-    const AxisSplit after = split_at(to, candidate);
-    if (after.length == before.length && after.inner == before.inner) return candidate;
-  }
-  return std::nullopt;
-}
-
 /// The logits that `value` is the activation of, in the shape of `value`.
 Logits undo_activation(const Value& value) {
   if (value.node().kind == OpKind::Softmax) return {operand(value), FinalActivation::Softmax, value.rank() - 1};
@@ -70,6 +61,15 @@ std::optional<int64_t> axis_through(const Value& view, int64_t axis) {
 }
 
 }  // namespace
+
+std::optional<int64_t> axis_after_reshape(const Shape& from, int64_t axis, const Shape& to) {
+  const AxisSplit before = split_at(from, axis);
+  for (int64_t candidate = to.rank() - 1; candidate >= 0; --candidate) {
+    const AxisSplit after = split_at(to, candidate);
+    if (after.length == before.length && after.inner == before.inner) return candidate;
+  }
+  return std::nullopt;
+}
 
 std::vector<bool> nodes_with_gradient(const Value& value) {
   const Graph& graph = value.graph();

@@ -8,6 +8,9 @@ namespace cotan {
 /// The note on a new head's parameters. Their names would not do, since those outlive saving.
 inline constexpr const char* kNewHeadNote = "new head";
 
+/// Where an axis lies after a reshape, if it is still one whole axis.
+std::optional<int64_t> axis_after_reshape(const Shape& from, int64_t axis, const Shape& to);
+
 /// For each node, whether a gradient reaches it from `value`.
 std::vector<bool> nodes_with_gradient(const Value& value);
 

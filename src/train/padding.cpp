@@ -51,7 +51,26 @@ std::optional<Mask> as_mask(const InputSpec& input, const Value& value) {
   return mask;
 }
 
-std::optional<Mask> choose_mask(Graph& graph, size_t rank, const std::vector<InputSpec>& inputs,
+/// Floats of any name that have one number for each position, and hide other data by it.
+std::vector<Mask> float_masks(const Graph& graph, const Shape& places, const std::vector<InputSpec>& inputs) {
+  const auto varies_in_length = [](const InputSpec& input) {
+    return std::ranges::count_if(input.shape, &Dim::is_dynamic) > 1;
+  };
+  std::vector<Mask> masks;
+  for (const InputSpec& input : inputs) {
+    const Value value = argument_for(graph, input.name);
+    if (inputs.size() == 1 || !value || !is_float(value.dtype()) || value.rank() < places.rank()) continue;
+    // A gate on the channels may be as wide as one batch is long.
+    if (!varies_in_length(input) && std::ranges::any_of(inputs, varies_in_length)) continue;
+    if (value.shape().element_count() != places.element_count()) continue;
+    if (const std::optional<MaskMeaning> meaning = unnamed_mask_meaning(value))
+      masks.push_back({input, value, meaning});
+  }
+  return masks;
+}
+
+/// `places` is [batch, positions...].
+std::optional<Mask> choose_mask(Graph& graph, const Shape& places, const std::vector<InputSpec>& inputs,
                                 const HeadOptions& options) {
   if (const std::optional<std::string> name = options.padding_mask ? options.padding_mask : options.mask) {
     if (name->empty()) return std::nullopt;
@@ -61,7 +80,7 @@ std::optional<Mask> choose_mask(Graph& graph, size_t rank, const std::vector<Inp
       return value ? std::optional(Mask{*own, value, meaning}) : std::nullopt;
     }
     InputSpec added{*name, {Dim("batch")}, DType::I64};
-    added.shape.resize(rank, Dim(""));
+    added.shape.resize(places.rank(), Dim(""));
     return Mask{added, graph.input(added.name, added.shape, added.dtype), meaning};
   }
   std::vector<Mask> masks;
@@ -74,6 +93,7 @@ std::optional<Mask> choose_mask(Graph& graph, size_t rank, const std::vector<Inp
   const auto is_rival = [](const Mask& mask) { return has_word(mask.input.name, {"decoder", "encoder"}); };
   if (std::ranges::any_of(masks, is_usual) && std::ranges::none_of(masks, is_rival))
     std::erase_if(masks, std::not_fn(is_usual));
+  if (masks.empty()) masks = float_masks(graph, places, inputs);
   if (masks.empty()) return std::nullopt;
   require(masks.size() == 1, "new head: either \"{}\" or \"{}\" may mark the padding; {}", masks[0].input.name,
           masks.back().input.name, kSayMask);
@@ -128,10 +148,10 @@ Value argument_for(const Graph& graph, const std::string& name) {
 Padding find_padding(const Value& features, const FeatureAxes& axes, const std::vector<InputSpec>& inputs,
                      const HeadOptions& options) {
   Graph& graph = features.graph();
-  const std::optional<Mask> chosen = choose_mask(graph, axes.positions.size() + 1, inputs, options);
-  if (!chosen) return {};
   Ints wanted = {features.shape()[axes.batch]};
   for (const int64_t axis : axes.positions) wanted.push_back(features.shape()[axis]);
+  const std::optional<Mask> chosen = choose_mask(graph, wanted, inputs, options);
+  if (!chosen) return {};
   const bool is_pooled_already = Shape(wanted).element_count() == wanted[0];
   const auto require_fit = [&](bool fits) {
     require(fits, "new head: \"{}\" is {}, which does not fit the positions of the features {}; {}", chosen->input.name,

@@ -64,6 +64,7 @@ bool keeps_scores(const Value& value, const std::vector<bool>& carries, bool is_
     case OpKind::Pad:
     case OpKind::Gather:
     case OpKind::WindowSum:
+    case OpKind::MaxPool:
     case OpKind::BatchNorm:
     case OpKind::Barrier: return true;
     default: return op_of(node).op_class == OpClass::View || op_of(node).op_class == OpClass::Reduction;

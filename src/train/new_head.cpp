@@ -1,84 +1,24 @@
-// Giving a trained model a linear layer for other classes. It is built from calls that need no sizes, so that an
-// imported model with a new head is saved exactly.
+// Giving a trained model a linear layer for other classes. Unless it has to follow the model's own choice of
+// positions, it is built from calls that need no sizes, so that an imported model with a new head is saved exactly.
 #include "train/new_head.h"
 
 #include <cmath>
-#include <mutex>
-#include <ranges>
 
 #include "ir/ties.h"
 #include "ops/building.h"
 #include "ops/open_sizes.h"
 #include "train/final_layer.h"
+#include "train/head_site.h"
 #include "train/mode.h"
-#include "train/output_layer.h"
-#include "train/output_range.h"
-#include "train/padding.h"
 
 namespace cotan {
 namespace {
-
-/// The activation that a model ends in, or behaves as if it did.
-class OldEnding {
- public:
-  FinalActivation of(const Value& output) {
-    if (const FinalActivation exact = logits_of(output).activation; exact != FinalActivation::None) return exact;
-    // This runs the graph's tail, so it is done once, and not again for each size that saving tries.
-    const std::lock_guard lock(mutex_);
-    if (!range_) range_ = range_of(output);
-    if (range_->kind == OutputRange::Free) return FinalActivation::None;
-    if (range_->kind == OutputRange::Logarithm) return FinalActivation::LogSoftmax;
-    return range_->class_axis ? FinalActivation::Softmax : FinalActivation::Sigmoid;
-  }
-
- private:
-  std::mutex mutex_;
-  std::optional<OutputRange> range_;
-};
 
 /// A model that gave logits goes on giving them, and one that gave probabilities gives those that the loss trains.
 FinalActivation ending_for(LossKind loss, FinalActivation old, int64_t classes) {
   if (old == FinalActivation::None || loss == LossKind::Regression) return FinalActivation::None;
   if (loss == LossKind::Binary || classes == 1) return FinalActivation::Sigmoid;  // a softmax over one is constant
   return loss == LossKind::Classes && old == FinalActivation::Sigmoid ? FinalActivation::Softmax : old;
-}
-
-Ints axes_with(const std::vector<AxisRole>& roles, AxisRole role) {
-  Ints axes = all_axes(std::ssize(roles));
-  std::erase_if(axes, [&](int64_t axis) { return roles[axis] != role; });
-  return axes;
-}
-
-/// Where no layer has made channels: the one fixed axis after the first, of an input that has the features' shape.
-Ints declared_channels(const Value& features, const std::vector<InputSpec>& inputs) {
-  for (const InputSpec& input : inputs) {
-    if (std::ssize(input.shape) != features.rank()) continue;
-    Ints fixed = all_axes(features.rank());
-    std::erase_if(fixed, [&](int64_t axis) { return axis == 0 || input.shape[axis].is_dynamic; });
-    if (fixed.size() == 1 && input.shape[fixed[0]].size == features.shape()[fixed[0]]) return fixed;
-  }
-  return {};
-}
-
-FeatureAxes axes_of(const Value& features, std::optional<int64_t> channel_axis, const std::vector<InputSpec>& inputs) {
-  require(features.rank() > 0 && is_float(features.dtype()), "new head: {} cannot serve as features", features.type());
-  const std::vector<AxisRole> roles = roles_of(features, inputs);
-  FeatureAxes axes{.channels = channel_axis ? Ints{Check("new head", "").axis(*channel_axis, features.rank())}
-                                            : axes_with(roles, AxisRole::Channel)};
-  if (axes.channels.empty())
-    axes.channels = features.rank() <= 2 ? Ints{features.rank() - 1} : declared_channels(features, inputs);
-  require(!axes.channels.empty(),
-          "new head: nothing shows which axis of the features {} has the channels; say it with channel_axis "
-          "(--channel-axis)",
-          features.shape());
-  Ints others = all_axes(features.rank());
-  std::erase_if(others, [&](int64_t axis) { return std::ranges::count(axes.channels, axis) > 0; });
-  if (others.empty()) return axes;
-  const auto batch = std::ranges::find_if(others, [&](int64_t axis) { return roles[axis] == AxisRole::Batch; });
-  axes.batch = batch == others.end() ? others[0] : *batch;
-  std::erase(others, axes.batch);
-  axes.positions = others;
-  return axes;
 }
 
 /// Gives [batch, channels...].
@@ -189,24 +129,6 @@ bool stays_appended(Graph& graph, const Value& output, const std::string& head, 
   return stays || mode_of(graph).has_first_release_head;
 }
 
-/// The value that transposes have brought back to how it was, which a file can name, or else `value`.
-Value before_round_trip(const Value& value) {
-  Ints order = all_axes(value.rank());
-  for (Value earlier = value; earlier.node().kind == OpKind::Transpose;) {
-    for (int64_t& axis : order) axis = attributes<TransposeAttributes>(earlier.node()).order[axis];
-    earlier = value.graph().value(earlier.node().operands[0]);
-    if (std::ranges::is_sorted(order)) return earlier;
-  }
-  return value;
-}
-
-/// Whether the output has a score, or `classes` of them, for each of the features' positions, on axes like theirs.
-bool has_same_positions(const Value& output, const FinalLayer& layer, int64_t classes) {
-  Ints sizes = layer.features.shape().with(layer.channel_axis, classes).to_vector();
-  if (classes == 1 && output.rank() < std::ssize(sizes)) sizes.erase(sizes.begin() + layer.channel_axis);
-  return std::ranges::is_permutation(sizes, output.shape());
-}
-
 class Head {
  public:
   Head(const Func& model, int64_t classes, HeadOptions options)
@@ -222,7 +144,8 @@ class Head {
 
     const std::string name = head_name(output);
     const bool is_appended = stays_appended(graph, output, name, classes_);
-    Site site = is_appended ? first_release_site(output) : choose_site(output);
+    Site site = is_appended ? first_release_site(output, inputs_, options_)
+                            : choose_site(output, inputs_, options_, *old_ending_);
     if (!site.axes.positions.empty() && !is_appended && !site.path)
       site.axes = axes_at_longer_lengths(graph, chosen, site).value_or(site.axes);
     const TensorType bias{{classes_}, site.features.dtype()};
@@ -241,17 +164,6 @@ class Head {
   }
 
  private:
-  /// Where the new layer goes.
-  struct Site {
-    Value features;
-    FeatureAxes axes;
-    Pooling pooling = Pooling::None;
-    bool is_replacement = false;
-    FinalActivation old_ending = FinalActivation::None;
-    Ints order;                     ///< As in `FinalLayer`.
-    std::optional<ScorePath> path;  ///< If the new scores must go the way of the old.
-  };
-
   struct Result {
     Value scores;
     int64_t class_axis;
@@ -299,56 +211,6 @@ class Head {
     return transpose(site.features, order);
   }
 
-  std::optional<Site> replacement(const Value& output) const {
-    const std::optional<FinalLayer> layer = final_layer(output, options_.pooling != Pooling::None);
-    if (!layer) return std::nullopt;
-    const FinalActivation ending = old_ending_->of(output);
-    if (!layer->is_bare && ending == FinalActivation::None) return std::nullopt;
-    const Value& features = layer->features;
-    Site site{features, axes_of(features, layer->channel_axis, inputs_), options_.pooling, true, ending};
-
-    // The new scores must be for whatever the old ones were for.
-    const std::optional<ScorePath>& path = layer->path;
-    const int64_t classes = path ? path->classes() : layer->classes;
-    const int64_t rows = output.shape().element_count() / std::max<int64_t>(classes, 1);
-    const bool has_every_row = rows == features.shape().with(layer->channel_axis, 1).element_count();
-    const bool keeps_rows = has_every_row && !(path && path->chooses());
-    const bool has_positions = !site.axes.positions.empty();
-    if (keeps_rows && has_same_positions(output, *layer, classes)) {
-      site.order = layer->order;
-      return site;
-    }
-    if (keeps_rows && has_positions && site.pooling != Pooling::None) return site;
-    const bool is_per_sample = rows == features.shape()[site.axes.batch];
-    if (keeps_rows && !has_positions && output.rank() > 0 && output.shape()[0] == rows) return site;
-    if (has_positions && is_per_sample && (keeps_rows || (path && path->only_averages()))) {
-      if (site.pooling == Pooling::None) site.pooling = Pooling::Mean;
-      return site;
-    }
-    // A file could not compute every resampling again for other sizes.
-    if (!path || (path->resamples() && has_dynamic_positions())) return std::nullopt;
-    site.path = path;
-    return site;
-  }
-
-  bool has_dynamic_positions() const {
-    return std::ranges::any_of(inputs_, [](const InputSpec& input) {
-      return std::ranges::any_of(input.shape | std::views::drop(1), &Dim::is_dynamic);
-    });
-  }
-
-  Site choose_site(const Value& output) const {
-    if (std::optional<Site> site = replacement(output)) return std::move(*site);
-    const Logits logits = logits_of(output);
-    const Value features = logits.activation == FinalActivation::None ? output : before_round_trip(logits.value);
-    return {features, axes_of(output, options_.channel_axis, inputs_), options_.pooling, false, logits.activation};
-  }
-
-  Site first_release_site(const Value& output) const {
-    const bool is_image = options_.pooling != Pooling::None && output.rank() > 3;
-    return {output, axes_of(output, is_image ? 1 : -1, inputs_), options_.pooling};
-  }
-
   /// An axis of 1 is mixed by nothing, so a sequence of one step looks like a batch. Nothing if that is no danger.
   std::optional<FeatureAxes> axes_at_longer_lengths(const Graph& graph, size_t output, const Site& site) const {
     Graph apart;
@@ -365,7 +227,7 @@ class Head {
     }
     if (!has_changed) return std::nullopt;
     try {
-      const Site longer = choose_site(scores_behind(model_.call(apart).at(output)));
+      const Site longer = choose_site(scores_behind(model_.call(apart).at(output)), inputs_, options_, *old_ending_);
       return longer.features.rank() == site.features.rank() ? std::optional(longer.axes) : std::nullopt;
     } catch (const Error&) {
       return std::nullopt;  // it takes no other length

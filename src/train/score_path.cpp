@@ -39,6 +39,12 @@ bool is_uniform(const Value& value, std::optional<int64_t> axis) {
   return std::ranges::all_of(node.operands, [&](ValueId id) { return is_uniform(value.graph().value(id), axis); });
 }
 
+/// A bias or a temperature, where there is one class to tell it from a weight for each position.
+bool is_learned_number(Value value) {
+  while (op_of(value.node()).op_class == OpClass::View) value = operand(value);
+  return value.shape().element_count() == 1 && stems_from(value, OpKind::Parameter);
+}
+
 bool is_sum(Value value) {
   while (value.node().kind == OpKind::Reshape || value.node().kind == OpKind::Cast) value = operand(value);
   return value.node().kind == OpKind::ReduceSum || value.node().kind == OpKind::WindowSum;
@@ -161,7 +167,7 @@ std::optional<ScorePath::Step> ScorePath::arithmetic_step(const Value& value, St
     averages_ |= is_mean;
     return is_mean ? step : skipped;
   }
-  if (!reads_input && stems_from(other, OpKind::Parameter) && other.shape().element_count() == 1) return skipped;
+  if (!reads_input && is_learned_number(other)) return skipped;
   if (!std::ranges::all_of(others, [&](const Value& each) { return is_uniform(each, step.class_axis); })) {
     const bool is_for_old_classes = !reads_input || stems_from(other, OpKind::RandomBits);  // a bias, or dropout
     return is_for_old_classes ? std::optional(skipped) : std::nullopt;

@@ -203,6 +203,9 @@ def test_a_hidden_layer_is_kept(ending):
         ("y = Transpose<perm = [0, 3, 2, 1]>(z)", lambda scores: scores.transpose(0, 2, 1, 3)),
         ("y = Clip(z, low, high)", lambda scores: scores.transpose(0, 3, 1, 2)),
         ("g = GlobalAveragePool(z) y = Flatten(g)", lambda scores: scores.mean((1, 2))),
+        ("g = GlobalMaxPool(z) y = Flatten(g)", lambda scores: scores.max((1, 2))),
+        ("y = MaxPool<kernel_shape = [5, 4]>(z)", lambda scores: scores.max((1, 2))[..., None, None]),
+        ("q = Gather<axis = 2>(z, one) p = Gather<axis = 3>(q, one) y = Flatten(p)", lambda scores: scores[:, 1, 1]),
     ],
 )
 def test_a_pointwise_convolution_is_replaced(ending, arrange):
@@ -219,6 +222,91 @@ def test_scores_that_were_averaged_over_a_sequence_still_are():
         imported(HIDDEN + "y = ReduceMean<axes = [1], keepdims = 0>(z)", "float[n, s, 3] x"), {"x": x}
     )
     np.testing.assert_allclose(got, np.tanh(x @ STORED["w"]).mean(1) @ weight, atol=1e-6)
+
+
+# What a model does with its scores z [n, s, classes], in ONNX and in NumPy. `m` is its mask, as floats [n, s, 1].
+CHOICES = {
+    "the last": ("i = Constant<value_int = -1>() y = Gather<axis = 1>(z, i)", lambda z, m: z[:, -1]),
+    "time-major": (
+        "t = Transpose<perm = [1, 0, 2]>(z) i = Constant<value_int = -1>() y = Gather(t, i)",
+        lambda z, m: z[:, -1],
+    ),
+    "the last real": (
+        "c = ReduceSum(attention_mask, one) i = Sub(c, one) y = GatherND<batch_dims = 1>(z, i)",
+        lambda z, m: z[np.arange(len(z)), m.sum((1, 2)).astype(int) - 1],
+    ),
+    "a masked mean": (
+        "p = Mul(z, m) t = ReduceSum<keepdims = 0>(p, one) c = ReduceSum<keepdims = 0>(m, one) y = Div(t, c)",
+        lambda z, m: (z * m).sum(1) / m.sum(1),
+    ),
+    "a masked max": (
+        "r = Cast<to = 9>(m) p = Where(r, z, low) y = ReduceMax<keepdims = 0>(p, one)",
+        lambda z, m: np.where(m, z, -9).max(1),
+    ),
+    "a sum": ("y = ReduceSum<keepdims = 0>(z, one)", lambda z, m: z.sum(1)),
+}
+
+
+@pytest.mark.parametrize("old_classes", [1, 6])
+@pytest.mark.parametrize("pooling", [None, "mean"])
+@pytest.mark.parametrize("name", CHOICES)
+def test_the_models_own_choice_of_positions_is_kept(name, pooling, old_classes):
+    ending, choose = CHOICES[name]
+    body = "a = MatMul(x, w) h = Tanh(a) b = MatMul(h, old) z = Add(b, bias) two = Constant<value_ints = [2]>() "
+    body += f"f = Cast<to = 1>(attention_mask) m = Unsqueeze(f, two) {ending}"
+    stored = {key: STORED[key] for key in ["w", "one", "low"]}
+    stored |= {"old": normal(4, old_classes), "bias": normal(old_classes)}
+    model = load(make_model(body, "float[n, s, 3] x, int64[n, s] attention_mask", stored=stored))
+    for lengths in [[1], [1, 1], [2, 4, 1, 3], [9, 5]]:
+        x, mask = normal(len(lengths), max(lengths), 3), np.int64(np.arange(max(lengths)) < np.c_[lengths])
+        got, weight = head_of(model, {"x": x, "attention_mask": mask}, pooling=pooling)
+        np.testing.assert_allclose(got, choose(np.tanh(x @ STORED["w"]) @ weight, mask[..., None]), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        HIDDEN + "y, rest = Split<axis = 2>(z)",
+        HIDDEN + "i = Constant<value_int = 0>() y = Gather<axis = 2>(z, i)",
+        "a = MatMul(x, w) r = Flatten<axis = 2>(a) h = Tanh(r) z = MatMul(h, old) ns = Shape<end = 2>(x) "
+        "c = Constant<value_ints = [6]>() to = Concat<axis = 0>(ns, c) y = Reshape(z, to)",
+    ],
+)
+def test_the_batch_is_not_merged_with_the_positions(body):
+    x, model = normal(2, 5, 3), imported(body, "float[n, s, 3] x")
+    got, weight = head_of(model, {"x": x})
+    scores = np.tanh(x @ STORED["w"]) @ weight
+    np.testing.assert_allclose(got, scores, atol=1e-6)
+    np.testing.assert_allclose(head_of(model, {"x": x}, pooling="mean")[0], scores.mean(1), atol=1e-6)
+
+
+@pytest.mark.parametrize("use", ["y = Mul(h, u)", "k = Sub(unit, u) y = Mul(h, k)"])
+def test_a_float_mask_is_heeded_under_any_name(use):
+    body = f"a = MatMul(x, w) h = Tanh(a) two = Constant<value_ints = [2]>() u = Unsqueeze(m, two) {use}"
+    model = imported(body, "float[n, s, 3] x, float[n, s] m")
+    x, real = normal(2, 3, 3), REAL[..., None]
+    got, weight = head_of(model, {"x": x, "m": np.float32(~REAL if "Sub" in use else REAL)}, pooling="mean")
+    np.testing.assert_allclose(got, (np.tanh(x @ STORED["w"]) * real).sum(1) / real.sum(1) @ weight, atol=1e-6)
+
+
+def test_a_gate_on_the_channels_is_no_mask():
+    body = "a = MatMul(x, w) h = Tanh(a) u = Unsqueeze(gate, one) y = Mul(h, u)"
+    x, gate = normal(2, 4, 3), np.float32([[1, 0, 0, 1], [0, 1, 1, 0]])
+    got, weight = head_of(imported(body, "float[n, s, 3] x, float[n, 4] gate"), {"x": x, "gate": gate}, pooling="mean")
+    np.testing.assert_allclose(got, np.tanh(x @ STORED["w"]).mean(1) * gate @ weight, atol=1e-6)
+
+
+@pytest.mark.parametrize(("sizes", "is_replaced"), [("5, 4", True), ("h, v", False)])
+def test_an_upsampled_softmax_gets_a_head_before_it(sizes, is_replaced):
+    body = "a = Conv(x, k) r = Relu(a) z = Conv(r, old_k) s = Constant<value_floats = [1.0, 1.0, 2.0, 2.0]>() "
+    body += 'u = Resize(z, "", s) y = Softmax<axis = 1>(u)'
+    x = normal(2, 3, 5, 4)
+    got, weight = head_of(imported(body, f"float[n, 3, {sizes}] x"), {"x": x}, loss="binary")
+    features = np.maximum(np.einsum("nchw,dc->nhwd", x, STORED["k"][:, :, 0, 0]), 0)
+    features = features if is_replaced else features @ STORED["old_k"][:, :, 0, 0].T
+    np.testing.assert_allclose(
+        got, sigmoid(features @ weight).repeat(2, 1).repeat(2, 2).transpose(0, 3, 1, 2), atol=1e-6
+    )
 
 
 def test_upsampled_scores_get_a_head_at_their_own_size():

@@ -101,6 +101,28 @@ def test_a_new_head_keeps_the_activation_that_it_was_trained_through(tmp_path):
         np.testing.assert_allclose(output, np.load(FOLDER / "head.npy"), atol=2e-6)
 
 
+def fit_appended_head(epochs, folder):
+    """That release put its layer after the old scores, where the model picked a position from them."""
+
+    def build(g):
+        scores = cotan.tanh(g.input("x", ["n", "s", 4]) @ g.param("w", numbers(1, 4, 4))) @ g.param(
+            "u", numbers(2, 4, 3)
+        )
+        return cotan.softmax(scores[:, -1])
+
+    model = cotan.with_new_head(cotan.Func("net", build), 2)
+    data = {"x": numbers(3, 6, 3, 4)}
+    trainer = cotan.Trainer(model, cotan.cross_entropy_loss("t"), cotan.SGD(0.5), device="cpu")
+    trainer.fit(data | {"t": np.arange(6) % 2}, epochs=epochs, batch=3, checkpoint=folder)
+    return [np.asarray(tuned.run(data)[0]) for tuned in (trainer.model(), model.with_params(trainer.weights()))]
+
+
+def test_a_head_that_was_appended_stays_so(tmp_path):
+    (tmp_path / "checkpoint.safetensors").write_bytes((FOLDER / "appended.safetensors").read_bytes())
+    for output in fit_appended_head(2, tmp_path):
+        np.testing.assert_allclose(output, np.load(FOLDER / "appended.npy"), atol=2e-6)
+
+
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     for name in RUNS:
@@ -108,7 +130,8 @@ if __name__ == "__main__":
             fit(name, 1, scratch)
             (FOLDER / f"{name}.safetensors").write_bytes(Path(scratch, "checkpoint.safetensors").read_bytes())
             (FOLDER / f"{name}.onnx").write_bytes(fit(name, 2, scratch))
-    with tempfile.TemporaryDirectory() as scratch:
-        fit_head(1, scratch)
-        (FOLDER / "head.safetensors").write_bytes(Path(scratch, "checkpoint.safetensors").read_bytes())
-        np.save(FOLDER / "head.npy", fit_head(2, scratch)[0])
+    for name, fit_one in {"head": fit_head, "appended": fit_appended_head}.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            fit_one(1, scratch)
+            (FOLDER / f"{name}.safetensors").write_bytes(Path(scratch, "checkpoint.safetensors").read_bytes())
+            np.save(FOLDER / f"{name}.npy", fit_one(2, scratch)[0])

@@ -48,7 +48,15 @@ SCALED = "h = MatMul(x, w) y = Mul(h, a)"
 POSITIONS = "i = Range(zero, eight, one) f = Cast<to = 1>(i) t = Unsqueeze(f, last)"
 COUNTS = {"zero": 0, "eight": 8, "one": 1, "last": [-1]}
 
-# The names say nothing: a body, the tensors that must stay, and those that must be trained.
+BETWEEN = "h = MatMul(x, w) d = Sub(h, {}) n = Div(d, {}) t = Tanh(n) y = MatMul(t, u)"
+ON_INPUT = "s = Mul(x, {}) t = Add(s, {}) y = MatMul(t, w)"
+WAVES = "t = Mul(x, a) s = Sin(t) y = MatMul(s, w)"
+MIXED = "h = MatMul(x, w) y = MatMul(a, h)"
+RECURRENT = 'h = MatMul(x, w) y = RNN<hidden_size = 2>(h, u, r, "", "", a)'
+CELL = {"u": (1, 2, WIDTH), "r": (1, 2, 2)}
+NEXT = {"u": (WIDTH, 2)}
+
+# Names of one letter say nothing: a body, the tensors that must stay, and those that must be trained.
 CASES = {
     "norm over a root": (
         "h = MatMul(x, w) d = Sub(h, a) v = Add(b, c) r = Sqrt(v) n = Div(d, r) m = Mul(n, g) y = Add(m, o)",
@@ -77,6 +85,31 @@ CASES = {
         AFFINE,
     ),
     "standardised by two numbers": ("d = Sub(x, a) n = Div(d, b) y = MatMul(n, w)", {"a": 0.1307, "b": 0.3081}, {}),
+    "a shift and a scale between layers": (BETWEEN.format("loc", "scale"), {}, NEXT | {"loc": CENTRE, "scale": SPREAD}),
+    "statistics between layers": (BETWEEN.format("mu", "scale"), {"mu": CENTRE, "scale": SPREAD}, NEXT),
+    "a folded deviation between layers": (BETWEEN.format("a", "val_3"), {"a": CENTRE, "val_3": SPREAD}, NEXT),
+    "a norm between layers": (
+        "h = MatMul(x, w) d = Sub(h, a) n = Div(d, b) m = Mul(n, g) t = Add(m, o) y = MatMul(t, u)",
+        {"a": CENTRE, "b": SPREAD},
+        AFFINE | NEXT,
+    ),
+    "an input's scale and shift": (ON_INPUT.format("a", "b"), {"a": SPREAD, "b": CENTRE}, {}),
+    "an input's weight and bias": (ON_INPUT.format("weight", "bias"), {}, {"weight": SPREAD, "bias": CENTRE}),
+    "an input's scale and bias": (ON_INPUT.format("scale", "bias"), {}, {"scale": SPREAD, "bias": CENTRE}),
+    "an input's deviation and bias": (ON_INPUT.format("inv_std", "bias"), {"inv_std": SPREAD}, {"bias": CENTRE}),
+    "an input's gain and positions": (ON_INPUT.format("gain", "a"), {}, {"gain": SPREAD, "a": (PLACES, WIDTH)}),
+    "an initial state of zeros": (RECURRENT, {"a": np.zeros((1, PLACES, 2))}, CELL),
+    "a learned initial state": (RECURRENT, {}, CELL | {"a": (1, PLACES, 2)}),
+    "an adjacency": (MIXED, {"a": normal(PLACES, PLACES, seed=44) > 0}, {}),
+    "a mixer that starts as an identity": (MIXED, {}, {"a": np.eye(PLACES)}),
+    "frequencies that start evenly spaced": (WAVES, {}, {"a": np.linspace(0.1, 2, WIDTH)}),
+    "frequencies that have barely left one": (WAVES, {}, {"a": 1 + normal(WIDTH, seed=45) / 500}),
+    "a Fourier series": (WAVES, {"a": 2 * np.pi * np.arange(1, WIDTH + 1)}, {}),
+    "evenly spaced frequencies of positions": (
+        f"{POSITIONS} r = Mul(t, a) s = Sin(r) e = MatMul(s, w) y = Add(x, e)",
+        COUNTS | {"a": np.linspace(0.1, 2, WIDTH)},
+        {},
+    ),
     "an output's scale and mean": (
         "h = MatMul(x, w) s = Mul(h, target_std) y = Add(s, target_mean)",
         {"target_mean": CENTRE, "target_std": SPREAD},
@@ -193,6 +226,40 @@ def test_a_buffer_that_pytorchs_exporter_lists_is_not_trained():
     signature = "p_w: PARAMETER target='w'\np_k: PARAMETER target='k'\nb_a: BUFFER target='a' persistent=True\n"
     model.graph.metadata_props.add(key="pkg.torch.export.ExportedProgram.graph_signature", value=signature)
     assert trainable(model) == {"w", "k"}
+
+
+def listing(model, parameters, buffers=()):
+    lines = [f"p: PARAMETER target='{name}'" for name in parameters] + [
+        f"b: BUFFER target='{name}'" for name in buffers
+    ]
+    model.graph.metadata_props.add(key="pkg.torch.export.ExportedProgram.graph_signature", value="\n".join(lines))
+    return model
+
+
+@pytest.mark.parametrize(
+    "case", ["an input's scale and shift", "sinusoids", "an adjacency", "an initial state of zeros"]
+)
+def test_a_parameter_that_pytorchs_exporter_lists_is_trained(case):
+    body, fixed, learned = CASES[case]
+    names = {"w", *fixed, *learned}
+    assert trainable(listing(load(body, fixed, learned), names)) == names
+
+
+def test_a_constant_that_was_merged_with_a_listed_parameter_is_not_trained():
+    model = load("h = MatMul(x, w) p = Pow(h, k) m = MatMul(p, u) y = Mul(m, k)", {}, NEXT | {"k": 2.0})
+    assert trainable(listing(model, ["w", "u", "k"])) == {"w", "u", "k_2"}
+
+
+@pytest.mark.parametrize(
+    ("sources", "value", "is_trained"),
+    [(["p", "view"], SINUSOIDS, True), (["b", "val_0"], CENTRE, False), (["b", "p"], CENTRE, True)],
+)
+def test_a_folded_tensor_is_what_it_was_folded_from(sources, value, is_trained):
+    model = listing(load("h = MatMul(x, w) y = Add(h, val_1)", {"val_1": value}, {}), ["w", "p"], ["b"])
+    info = onnx.helper.make_tensor_value_info("val_1", onnx.TensorProto.FLOAT, value.shape)
+    info.metadata_props.add(key="pkg.onnxscript.optimizer.folded_from", value=str(sources))
+    model.graph.value_info.append(info)
+    assert ("val_1" in trainable(model)) == is_trained
 
 
 def test_a_tensor_in_the_code_of_a_pytorch_module_is_not_trained():

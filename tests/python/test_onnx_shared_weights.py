@@ -186,6 +186,13 @@ SHARING = {
         {"g": ONES / 2, "one": np.float32(1)},
         3,
     ),
+    "by two formulas whose divisors were folded": (
+        """k = Identity(g) "onnx::Div_1" = Identity(g) "onnx::Div_2" = Identity(g)
+           h = MatMul(x, w) a = Mul(g, h) s = Sin(a) d = Div(s, "onnx::Div_1")
+           m = MatMul(d, u) b = Mul(k, m) t = Sin(b) y = Div(t, "onnx::Div_2")""",
+        {"g": ONES},
+        4,
+    ),
     "learned values through Identity": (
         "k = Identity(g) h = MatMul(x, w) a = Mul(h, g) b = MatMul(a, u) y = Mul(b, k)",
         {"g": normal(4)},
@@ -220,6 +227,13 @@ def test_the_parameters_are_those_of_the_model(case):
     trainer, file = fitted(model)
     assert len(trainer.trained()) == count
     assert len(fitted(file)[0].trained()) == count
+
+
+def test_a_folded_divisor_follows_the_parameter_of_its_own_formula():
+    body, stored, _ = SHARING["by two formulas whose divisors were folded"]
+    _, file = fitted(make_model(body, "float[n, 4] x", "float[n, 4] y", stored={"w": W, "u": U} | stored))
+    copies = {node.output[0]: node.input[0] for node in file.graph.node if node.op_type == "Identity"}
+    assert copies == {"onnx::Div_1": "g", "onnx::Div_2": "k"}
 
 
 def test_a_fresh_batch_norm_gets_its_four_vectors_under_their_modules_names():

@@ -41,6 +41,8 @@ class Flow {
   explicit Flow(GraphDef& graph);
 
   std::span<const Use> uses(std::string_view name) const;
+  /// The value that this one is a rearrangement of, or else itself.
+  std::string_view behind_rearrangements(std::string_view name) const;
   /// The node that computes the value, behind any rearrangements. Null for an input or a stored tensor.
   const NodeDef* source(std::string_view name) const;
   const NodeDef* producer(std::string_view name) const;
@@ -74,7 +76,6 @@ class Flow {
   std::optional<Adjustments> raw_result(const NodeDef& node) const;
   bool gives_positions(const NodeDef& node) const;
   void mark_decisive(const GraphDef& graph);
-  std::string_view behind_rearrangements(std::string_view name) const;
 
   std::unordered_map<std::string_view, const Tensor*> stored_;
   std::unordered_map<std::string_view, const NodeDef*> producers_;

@@ -2,6 +2,7 @@
 // under each name that it dropped. The other lets all readers read one tensor, just as for a layer that is used twice.
 #include <numeric>
 #include <set>
+#include <utility>
 
 #include "formats/onnx/import/prepare.h"
 #include "formats/onnx/import/sharing.h"
@@ -149,8 +150,7 @@ class Planner {
           use.node->op_type == "Identity" && place_of(use) && !use.result().empty() && !flow_.is_output(use.result());
       (renames && (may_be_fill || are_in_one_stack(name, use.result())) ? renamings : direct).push_back(use);
     }
-    for (const Use& use : std::span(renamings).subspan(direct.empty() ? 1 : 0))
-      parts.push_back({use.result(), name, {{*place_of(use), use.input}}, *use.node});
+    add_renamed_parts(name, renamings, direct, parts);
     // The branches of a model that has two ways to run read the same weights.
     const bool is_plain = std::ranges::all_of(direct, [&](const Use& use) { return place_of(use).has_value(); });
     if (is_fill && direct.size() > 1 && is_plain && !has_exact_reads_) add_direct_parts(name, direct, parts);
@@ -162,6 +162,48 @@ class Planner {
     const NodeDef *begin = graph_.nodes.data(), *end = begin + graph_.nodes.size();
     if (std::less()(use.node, begin) || !std::less()(use.node, end)) return std::nullopt;
     return use.node - begin;
+  }
+
+  /// The exporter folds a + epsilon, which rounds to a, and then merges the two. Such a divisor is no new parameter.
+  bool is_guarded_divisor(const Use& renaming) const {
+    const auto divides = [](const Use& use) {
+      return use.node->op_type == "Reciprocal" || (use.node->op_type == "Div" && use.input == 1);
+    };
+    return provenances_.of(renaming.result(), /*is_initializer=*/true) == Provenance::Generated &&
+           std::ranges::all_of(flow_.uses(renaming.result()), divides);
+  }
+
+  /// For each guarded divisor, the name under which the rest of its formula reads the tensor, if it does.
+  std::map<std::string_view, std::string_view> hosts_of_divisors(const Reads& renamings, Reads reads) const {
+    std::set<std::string_view> divisors;
+    for (const Use& renaming : renamings) {
+      if (is_guarded_divisor(renaming)) divisors.insert(renaming.result());
+      std::ranges::copy(flow_.uses(renaming.result()), std::back_inserter(reads));
+    }
+    std::map<std::string_view, std::string_view> hosts;
+    if (divisors.empty()) return hosts;
+    const auto is_divisor = [&](const Use& read) { return divisors.contains(read.operand()); };
+    for (const Reads& group : Grouping(reads, flow_).groups()) {
+      const auto host = std::ranges::find_if_not(group, is_divisor);
+      for (const Use& read : group) {
+        if (host != group.end() && is_divisor(read)) hosts.emplace(read.operand(), host->operand());
+      }
+    }
+    return hosts;
+  }
+
+  void add_renamed_parts(const std::string& name, const Reads& renamings, const Reads& direct,
+                         std::vector<Separation>& parts) const {
+    const auto hosts = hosts_of_divisors(renamings, direct);
+    bool is_name_kept = !direct.empty();
+    for (const Use& use : renamings) {
+      if (hosts.contains(use.result()) || !std::exchange(is_name_kept, true)) continue;
+      Separation& part = parts.emplace_back(Separation{use.result(), name, {{*place_of(use), use.input}}, *use.node});
+      for (const Use& other : renamings) {
+        const auto host = hosts.find(other.result());
+        if (host != hosts.end() && host->second == part.name) part.reads.emplace_back(*place_of(other), other.input);
+      }
+    }
   }
 
   void add_direct_parts(const std::string& name, const Reads& direct, std::vector<Separation>& parts) {
@@ -255,7 +297,9 @@ void merge_again(Model& file, std::span<const Separation> separations) {
   for (NodeDef& node : graph.nodes) {
     for (std::string& input : node.inputs) {
       const auto found = merged.find(input);
-      if (found != merged.end() && !found->second->identity) input = found->second->original;
+      if (found == merged.end()) continue;
+      // A copy that had a node keeps its readers, but for the divisors that were made to follow it.
+      if (!found->second->identity || node.op_type == "Identity") input = found->second->original;
     }
   }
   // In the order of their places, each node goes back to where it was, or as near as the others' absence allows.

@@ -2,6 +2,8 @@
 #include "formats/onnx/import/provenance.h"
 
 #include <cctype>
+#include <ranges>
+#include <set>
 
 namespace cotan::onnx {
 namespace {
@@ -34,9 +36,14 @@ Provenances::Provenances(const Model& file) : file_(file) {
   for (size_t at = text.find(kTarget); at != std::string_view::npos; at = text.find(kTarget, at + 1)) {
     const std::string_view before = text.substr(0, at), rest = text.substr(at + kTarget.size());
     const std::string_view name = rest.substr(0, rest.find('\''));
-    if (before.ends_with(": PARAMETER")) listed_.emplace(name, Provenance::Attribute);
+    if (before.ends_with(": PARAMETER")) listed_.emplace(name, Provenance::Parameter);
     if (before.ends_with(": BUFFER") || before.ends_with(": CONSTANT_TENSOR"))
       listed_.emplace(name, Provenance::Buffer);
+  }
+  for (const ValueInfo& info : file.graph.value_infos) {
+    const std::string_view fields = info.other_fields;
+    const size_t start = fields.find("['", fields.find("pkg.onnxscript.optimizer.folded_from"));
+    if (start != std::string_view::npos) sources_[info.name] = fields.substr(start, fields.find(']', start) - start);
   }
 }
 
@@ -51,6 +58,17 @@ Provenance Provenances::of(std::string_view name, bool is_initializer) const {
   if (!listed_.empty() || is_generated(name)) return Provenance::Generated;
   const bool is_path = name.find('.') != std::string_view::npos;
   return is_path || is_from_pytorch() || is_from_cotan() ? Provenance::Attribute : Provenance::Named;
+}
+
+Provenance Provenances::of_sources(std::string_view name) const {
+  const auto sources = sources_.find(name);
+  if (sources == sources_.end()) return Provenance::Generated;
+  std::set<Provenance> kinds;
+  for (const auto part : std::views::split(sources->second, '\'')) {
+    const auto listed = listed_.find(std::string_view(part.begin(), part.end()));
+    if (listed != listed_.end()) kinds.insert(listed->second);
+  }
+  return kinds.size() == 1 ? *kinds.begin() : Provenance::Generated;
 }
 
 bool Provenances::is_traced(std::string_view name, Provenance provenance) const {

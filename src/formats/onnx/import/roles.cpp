@@ -1,6 +1,8 @@
 // The roles that a stored tensor can have besides that of a weight.
 #include "formats/onnx/import/roles.h"
 
+#include <array>
+
 #include "formats/onnx/import/tensor_patterns.h"
 
 namespace cotan::onnx {
@@ -63,6 +65,44 @@ bool is_product_of_data(const Flow& flow, std::string_view name) {
          std::ranges::all_of(node->inputs, [&](const std::string& input) { return flow.is_data(input); });
 }
 
+bool is_named_as_statistic(std::string_view name) {
+  return has_word(name, {"mean", "means", "mu", "avg", "average", "median", "std", "stds", "stddev", "stdev", "sigma",
+                         "deviation", "var", "variance", "min", "max", "running", "moving"});
+}
+
+bool is_named_as_weight(std::string_view name) {
+  return has_word(name, {"weight", "weights", "bias", "gain", "gamma", "beta"}) && !is_named_as_statistic(name);
+}
+
+/// Whether the use is a step of x * a + b, and the other of a and b is named as a weight.
+bool is_paired_with_weight(const Flow& flow, const Use& use) {
+  const auto is_weight = [&](std::string_view name) {
+    return flow.stored(name) && is_named_as_weight(flow.behind_rearrangements(name));
+  };
+  const NodeDef* before = flow.source(use.partner());
+  if (use.node->op_type == "Add")
+    return before && before->op_type == "Mul" && std::ranges::any_of(before->inputs, is_weight);
+  // A factor that follows a shift belongs to that.
+  if (use.node->op_type != "Mul" || (before && is_any(*before, {"Add", "Sub"}))) return false;
+  return flow.feeds(use.result(),
+                    [&](const Use& next) { return next.node->op_type == "Add" && is_weight(next.partner()); });
+}
+
+/// Zeros and one other value that sum rows of the data, as a graph's adjacency does. Of such matrices, only an identity
+/// is a way to start a weight. One that an exporter computed may have weights folded into it.
+bool is_adjacency(const Subject& subject) {
+  const auto sums_rows = [](const Use& use) { return is_any(*use.node, {"MatMul", "Gemm"}) && use.input == 0; };
+  return subject.provenance >= Provenance::Named && std::ranges::all_of(subject.meetings, sums_rows) &&
+         long_axes(subject.value) > 1 && value_beside_zeros(subject.value) && !is_diagonal(subject.value);
+}
+
+/// The role that an op gives the tensor, unless that is one which a learned tensor can have, and this one is learned.
+std::string_view role_at(const Subject& subject, const Use& use) {
+  const std::string_view role = fixed_role(use);
+  if (subject.provenance == Provenance::Parameter) return role == kQuantization ? role : "";
+  return role == kInitialState && !is_uniform(subject.value) ? "" : role;
+}
+
 }  // namespace
 
 bool shapes_attention(const Flow& flow, std::string_view name) {
@@ -83,7 +123,8 @@ bool shapes_attention(const Flow& flow, std::string_view name) {
   });
 }
 
-Roles::Roles(GraphDef& graph, const Flow& flow) : flow_(flow) {
+Roles::Roles(GraphDef& graph, const Flow& flow, const Provenances& provenances)
+    : flow_(flow), provenances_(provenances) {
   for_each_stored(graph, [&](const std::string& name, StoredTensor& tensor) {
     if (!tensor.value || !is_float(tensor.value.dtype()) || !is_variance(name, tensor.value)) return;
     variances_.insert(name);
@@ -151,6 +192,23 @@ bool Roles::standardises_input(const Subject& subject, const Use& use) const {
   });
 }
 
+/// (h - centre) / spread is a layer of its own where it stands between two others, under names that its author gave
+/// and that are no statistics'. A norm's would be followed by a gain.
+bool Roles::is_learned_pair(std::string_view centre, const Use& scaling) const {
+  const auto may_be_learned = [&](std::string_view operand) {
+    const std::string_view name = flow_.behind_rearrangements(operand);
+    return provenances_.of(name, /*is_initializer=*/true) >= Provenance::Named && !is_named_as_statistic(name);
+  };
+  const auto is_gain = [&](const Use& next) {
+    const Tensor* gain = next.node->op_type == "Mul" ? flow_.stored(next.partner()) : nullptr;
+    return gain && gain->element_count() > 1;
+  };
+  const std::string& result = scaling.result();
+  return !flow_.is_raw(result) && std::ranges::all_of(std::array{centre, scaling.partner()}, may_be_learned) &&
+         !flow_.feeds(result, is_gain) &&
+         flow_.reaches(result, [](const Use& next) { return is_layer(*next.node); }, [](const Use&) { return true; });
+}
+
 /// (x - mean) / std anywhere in a model, with both stored, or the same with a stored 1 / std.
 bool Roles::standardises_features(const Subject& subject, const Use& use) const {
   const auto is_like_subject = [&](std::string_view name) {
@@ -160,7 +218,7 @@ bool Roles::standardises_features(const Subject& subject, const Use& use) const 
   const auto is_spread = [&](const Use& next) {
     const bool scales = is_any(*next.node, {"Mul"}) || (next.node->op_type == "Div" && next.input == 0);
     const Tensor* spread = scales ? is_like_subject(next.partner()) : nullptr;
-    return spread && is_nowhere_negative(*spread);
+    return spread && is_nowhere_negative(*spread) && !is_learned_pair(subject.name, next);
   };
   // The centres and widths of radial basis functions are learned.
   const auto squares = [&](const Use& next) {
@@ -173,16 +231,18 @@ bool Roles::standardises_features(const Subject& subject, const Use& use) const 
   const bool is_centred =
       before && before->op_type == "Sub" && before->inputs.size() == 2 && is_like_subject(before->inputs[1]);
   if (!is_centred || !is_nowhere_negative(subject.value)) return false;
+  if (is_learned_pair(before->inputs[1], {use.node, 1 - use.input})) return false;
   // A factor may have a learned gain folded into it, unless that gain follows.
   const auto is_gain = [&](const Use& next) { return next.node->op_type == "Mul" && is_like_subject(next.partner()); };
   return divides_by(use) || flow_.feeds(use.result(), is_gain);
 }
 
 bool Roles::standardises(const Subject& subject, const Use& use) const {
-  if (!is_arithmetic(*use.node)) return false;
-  if (standardises_input(subject, use)) return true;
+  // To standardise, or to undo that, has the graph and the values of any affine layer, so names have to tell.
+  if (!is_arithmetic(*use.node) || is_named_as_weight(subject.name)) return false;
+  if (standardises_input(subject, use))
+    return is_named_as_statistic(subject.name) || !is_paired_with_weight(flow_, use);
   if (flow_.stored(use.operand()) != &subject.value) return false;
-  // y * std + mean has the graph and the values of any affine layer, so there the name has to tell.
   return standardises_features(subject, use) || has_word(subject.name, {"mean", "std", "stddev", "stdev"});
 }
 
@@ -224,7 +284,17 @@ bool Roles::multiplies_positions(const Subject& subject) const {
   });
 }
 
-/// Frequencies, positions or angles that go into a sine or a cosine. Learned ones are no series, and their waves are
+/// Frequencies that are to be learned may start evenly spaced, as Time2Vec's do. They multiply the data, and the fixed
+/// ones that do so are geometric or harmonic.
+bool Roles::starts_learned_frequencies(const Subject& subject) const {
+  const auto multiplies_data = [&](const Use& use) {
+    return is_any(*use.node, {"Mul", "MatMul", "Gemm"}) && flow_.stored(use.operand()) == &subject.value;
+  };
+  return subject.provenance >= Provenance::Named && is_evenly_spaced(subject.value) && !are_harmonics(subject.value) &&
+         std::ranges::all_of(subject.meetings, multiplies_data) && !multiplies_positions(subject);
+}
+
+/// Frequencies, positions or angles that go into a sine or a cosine. Trained ones are no series, and their waves are
 /// features for a layer; those of a rotary or sinusoidal encoding are multiplied or added.
 bool Roles::is_frequencies(const Subject& subject) const {
   const auto makes_angles = [&](const Use& use) {
@@ -236,6 +306,7 @@ bool Roles::is_frequencies(const Subject& subject) const {
     return is_wave(use) &&
            !flow_.reaches(use.result(), is_linear_use, [](const Use& next) { return is_selection(*next.node); });
   };
+  if (starts_learned_frequencies(subject)) return false;
   if (is_series(subject.value)) return flow_.reaches(subject.name, is_wave, makes_angles);
   return long_axes(subject.value) <= 1 && multiplies_positions(subject) &&
          flow_.reaches(subject.name, is_encoding, makes_angles);
@@ -247,6 +318,7 @@ std::string_view Roles::objection_to_table(const Subject& subject) const {
   if (any_meeting([&](const Use& use) { return is_filler(subject, *use.node); })) return kFiller;
   if (masks_weights(subject)) return kPruningMask;
   if (is_sinusoid_table(value) || is_frequencies(subject)) return kRotary;
+  if (is_adjacency(subject)) return kMask;
 
   // What a layer reads is its weight however it was initialised, as an identity or as a ramp.
   if (!any_meeting([](const Use& use) { return !is_layer(*use.node); })) return {};
@@ -274,12 +346,13 @@ std::string_view Roles::objection(const Subject& subject) const {
                                 any_meeting([&](const Use& use) { return is_power_of_clamped(flow_, use); });
   if (is_learned_power) return {};
   for (const Use& use : meetings) {
-    if (!fixed_role(use).empty()) return fixed_role(use);
+    if (const std::string_view role = role_at(subject, use); !role.empty()) return role;
   }
   // A weight may be compared as well as used, as when its small elements are pruned.
   const size_t comparisons = std::ranges::count_if(meetings, [](const Use& use) { return is_comparison(*use.node); });
-  if (comparisons == meetings.size() || (is_scalar && (comparisons > 0 || flow_.decides_shape(subject.name))))
-    return kSetting;
+  if (comparisons == meetings.size() || (is_scalar && flow_.decides_shape(subject.name))) return kSetting;
+  if (subject.provenance == Provenance::Parameter) return {};
+  if (is_scalar && comparisons > 0) return kSetting;
 
   if (variances_.contains(subject.name) || is_mean(subject)) return kStatistics;
   if (is_quantization_scale(subject)) return kQuantization;

@@ -32,7 +32,7 @@ struct Subject {
 
 class Roles {
  public:
-  Roles(GraphDef& graph, const Flow& flow);
+  Roles(GraphDef& graph, const Flow& flow, const Provenances& provenances);
 
   /// Where a tensor, or what is computed from stored tensors alone, meets the data or an op that gives it a role.
   std::vector<Use> meetings(std::string_view name) const;
@@ -45,14 +45,17 @@ class Roles {
   bool standardises(const Subject& subject, const Use& use) const;
   bool standardises_input(const Subject& subject, const Use& use) const;
   bool standardises_features(const Subject& subject, const Use& use) const;
+  bool is_learned_pair(std::string_view centre, const Use& scaling) const;
   bool is_quantization_scale(const Subject& subject) const;
   bool is_filler(const Subject& subject, const NodeDef& reader) const;
   bool masks_weights(const Subject& subject) const;
+  bool starts_learned_frequencies(const Subject& subject) const;
   bool is_frequencies(const Subject& subject) const;
   bool multiplies_positions(const Subject& subject) const;
   std::string_view objection_to_table(const Subject& subject) const;
 
   const Flow& flow_;
+  const Provenances& provenances_;
   std::unordered_set<std::string_view> variances_;
   std::unordered_set<std::string_view> deviations_;  ///< Computed from a variance and other stored tensors.
 };

@@ -1,6 +1,7 @@
 // Tests on the values of stored tensors.
 #include "formats/onnx/import/tensor_patterns.h"
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <numbers>
@@ -116,7 +117,8 @@ bool starts_geometric(const Tensor& tensor) {
   for (size_t i = 2; i < x.size(); ++i) {
     if (!is_near(x[i] / x[i - 1], x[1] / x[0], kRoundingError)) return false;
   }
-  return x.size() > 2;
+  // Weights that were trained a little from one value also have like ratios, but they get nowhere.
+  return x.size() > 2 && !all_elements(tensor, [&](double each) { return is_near(each, x[0], 0.5); });
 }
 
 /// Positive, and no larger than the width of a model.
@@ -169,6 +171,15 @@ bool is_mask(const Tensor& tensor) {
   return other == 1 || other < kMaskedBelow;
 }
 
+bool is_diagonal(const Tensor& tensor) {
+  const Shape& shape = tensor.shape();
+  if (shape.rank() < 2) return false;
+  for (int64_t i = 0; i < tensor.element_count(); ++i) {
+    if (i / shape[-1] % shape[-2] != i % shape[-1] && element_at(tensor, i) != 0) return false;
+  }
+  return true;
+}
+
 bool is_sinusoid_table(const Tensor& tensor) {
   constexpr int64_t kPaddingRows = 2;  // a table may begin with so many rows of zeros, or of something else
   if (long_axes(tensor) < 2 || tensor.element_count() == 0 || is_uniform(tensor) || is_mask(tensor)) return false;
@@ -214,6 +225,24 @@ bool is_series(const Tensor& tensor) {
     if (has_ramps(tensor, axis)) return true;
   }
   return starts_geometric(tensor);
+}
+
+bool is_evenly_spaced(const Tensor& tensor) {
+  const int64_t last = tensor.element_count() - 1;
+  if (long_axes(tensor) != 1 || last < 2) return false;
+  const double start = element_at(tensor, 0), span = element_at(tensor, last) - start;
+  for (int64_t i = 1; i < last; ++i) {
+    const double expected = start + span * static_cast<double>(i) / static_cast<double>(last);
+    if (!(std::abs(element_at(tensor, i) - expected) <= kRoundingError * std::abs(span))) return false;
+  }
+  return true;
+}
+
+bool are_harmonics(const Tensor& tensor) {
+  constexpr double kTolerance = 1e-3;  // the rounding of an f16
+  return std::ranges::any_of(std::array{1.0, std::numbers::pi}, [&](double unit) {
+    return all_elements(tensor, [&](double each) { return is_near(each / unit, std::round(each / unit), kTolerance); });
+  });
 }
 
 bool is_short_decimal(double number) {

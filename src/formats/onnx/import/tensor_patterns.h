@@ -20,6 +20,8 @@ bool is_nowhere_negative(const Tensor& tensor);
 std::optional<double> value_beside_zeros(const Tensor& tensor);
 /// Zeros mixed with one other value: 1 to multiply by, or a large negative number to add.
 bool is_mask(const Tensor& tensor);
+/// Whether a matrix, or each of a stack, has only zeros off its diagonal.
+bool is_diagonal(const Tensor& tensor);
 
 /// Sines or cosines of positions at several frequencies, along any axis, as in rotary and sinusoidal tables.
 bool is_sinusoid_table(const Tensor& tensor);
@@ -29,6 +31,10 @@ bool is_distance_table(const Tensor& tensor);
 bool is_grid(const Tensor& tensor);
 /// Evenly spaced along some axis, or a geometric series, as positions, frequencies and ALiBi's slopes are.
 bool is_series(const Tensor& tensor);
+/// A vector that is evenly spaced from end to end.
+bool is_evenly_spaced(const Tensor& tensor);
+/// Whole numbers, or whole multiples of pi, as the frequencies of a Fourier series are.
+bool are_harmonics(const Tensor& tensor);
 
 /// Whether a formula is likelier to have given the number than training: it is whole or a whole's reciprocal, it has a
 /// mathematical constant in it, or an activation is defined with it.

@@ -71,15 +71,17 @@ bool is_better_constant(const Candidate& candidate, const Subject& subject, std:
 
 class Judge {
  public:
-  /// `graph` is the file's, with its functions inlined.
-  Judge(const Model& file, GraphDef& graph) : flow_(graph), roles_(graph, flow_), provenances_(file) {}
+  /// `graph` is the file's, with its functions inlined, and `separations` have been made in both.
+  Judge(const Model& file, GraphDef& graph, std::span<const Separation> separations)
+      : flow_(graph), provenances_(file), roles_(graph, flow_, provenances_) {
+    for (const Separation& each : separations) parted_.insert({each.name, each.original});
+  }
 
   const Flow& flow() const { return flow_; }
 
   Verdict verdict(const Candidate& candidate) const {
     const Tensor& value = candidate.tensor->value;
-    const Provenance provenance = provenances_.of(*candidate.name, candidate.is_initializer);
-    const Subject subject{*candidate.name, value, provenance, roles_.meetings(*candidate.name)};
+    const Subject subject{*candidate.name, value, provenance_of(candidate), roles_.meetings(*candidate.name)};
     Verdict verdict{{.trainable = false, .aliases = aliases_of(*candidate.name, subject.meetings, flow_)}};
     if (const std::optional<std::string> note = untrained_note(*candidate.tensor)) {
       verdict.options.note = *note;
@@ -101,9 +103,22 @@ class Judge {
   }
 
  private:
+  /// The exporter merges a parameter with the buffers and constants that equal it, so its list does not speak for all
+  /// the readers of an evenly filled tensor.
+  Provenance provenance_of(const Candidate& candidate) const {
+    const std::string& name = *candidate.name;
+    const Provenance provenance = provenances_.of(name, candidate.is_initializer);
+    const bool is_even = is_uniform(candidate.tensor->value);
+    if (provenance == Provenance::Generated && !is_even) return provenances_.of_sources(name);
+    if (provenance != Provenance::Parameter) return provenance;
+    const bool may_be_merged = parted_.contains(name) || (is_even && flow_.uses(name).size() > 1);
+    return may_be_merged ? Provenance::Attribute : provenance;
+  }
+
   const Flow flow_;
-  const Roles roles_;
   const Provenances provenances_;
+  const Roles roles_;
+  std::set<std::string_view> parted_;
 };
 
 std::vector<Candidate> stored_in(GraphDef& graph) {
@@ -149,7 +164,7 @@ void separate_weights(Source& source) {
   for (const Separation& each : tried) originals[each.name] = originals[each.original] = each.original;
 
   GraphDef graph = inline_functions(trial);
-  const Judge judge(trial, graph);
+  const Judge judge(trial, graph, tried);
   std::set<std::string> changing;
   for (const Candidate& candidate : stored_in(graph)) {
     const auto original = originals.find(*candidate.name);
@@ -176,7 +191,7 @@ void name_parameters(GraphDef& graph) {
 }
 
 void choose_weights(Source& source, const Strings& trainable) {
-  const Judge judge(source.file, source.graph);
+  const Judge judge(source.file, source.graph, source.separations);
   std::vector<Candidate> candidates = stored_in(source.graph);
   std::erase_if(candidates, [](const Candidate& candidate) { return candidate.tensor->parameter.empty(); });
   check_names(trainable, candidates, source.graph);

@@ -120,6 +120,7 @@ class Tail {
       case OpKind::Log1p:
       case OpKind::Activation: may_take_log_ = true; break;
       case OpKind::MatMul: has_matrix_ = has_matrix_ || is_factor(1); break;
+      case OpKind::Attention: has_matrix_ = has_matrix_ || is_factor(2); break;  // as that is raised to
       default: break;
     }
     may_bound_ = true;

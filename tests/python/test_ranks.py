@@ -190,7 +190,7 @@ def test_every_rank_is_told_of_a_disagreement_or_a_failure_and_can_go_on():
         before = trainer.save_checkpoint()
         bad = data | {"y": np.append(data["y"][:-1], 7)}
         refused("rank 1: ", lambda: trainer.step(bad))
-        refused("rank 1: ", lambda: trainer.evaluate(bad, batch=37))
+        refused('row 36 of "y"', lambda: trainer.evaluate(bad, batch=37))
         assert trainer.save_checkpoint() == before
         assert not trainer.step(data).skipped()
     """)

@@ -120,7 +120,9 @@ FeatureAxes axes_of(const Value& features, std::optional<int64_t> channel_axis, 
 Site choose_site(const Value& output, const std::vector<InputSpec>& inputs, const HeadOptions& options,
                  OldEnding& old_ending) {
   if (std::optional<Site> site = replacement(output, inputs, options, old_ending)) return std::move(*site);
-  const Logits logits = logits_of(output);
+  Logits logits = logits_of(output);
+  // After any other layer, a sigmoid may as well be the activation of hidden features.
+  if (logits.activation == FinalActivation::Sigmoid && !final_layer(output, false)) logits = {output};
   const Value features = logits.activation == FinalActivation::None ? output : before_round_trip(logits.value);
   return {features, axes_of(output, options.channel_axis, inputs), options.pooling, false, logits.activation};
 }

@@ -177,7 +177,7 @@ std::optional<ScorePath::Step> ScorePath::arithmetic_step(const Value& value, St
 }
 
 Value ScorePath::repeat(const Value& value, const Step& step, const std::map<uint32_t, Value>& repeated) const {
-  const Node node = value.node();
+  const Node& node = value.node();
   const Value& x = repeated.at(step.source);
   const int64_t last = value.rank(), classes = x.shape()[-1];
   const std::optional<int64_t> class_axis = steps_.at(step.source).class_axis;

@@ -309,6 +309,13 @@ def test_an_upsampled_softmax_gets_a_head_before_it(sizes, is_replaced):
     )
 
 
+def test_a_sigmoid_after_a_strided_convolution_gives_features():
+    x = normal(2, 3, 4, 6)
+    model = imported("a = Conv<strides = [2, 2]>(x, k) y = Sigmoid(a)", "float[n, 3, h, v] x")
+    got, weight = head_of(model, {"x": x}, pooling="mean")
+    np.testing.assert_allclose(got, np.asarray(model.run({"x": x})[0]).mean((2, 3)) @ weight, atol=1e-6)
+
+
 def test_upsampled_scores_get_a_head_at_their_own_size():
     body = 'z = Conv(x, k) s = Constant<value_floats = [1.0, 1.0, 2.0, 2.0]>() y = Resize(z, "", s)'
     assert head_of(imported(body, "float[n, 3, h, v] x"), {"x": normal(2, 3, 5, 4)})[0].shape == (2, 2, 10, 8)

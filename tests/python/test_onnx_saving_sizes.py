@@ -1,5 +1,7 @@
 """A file with dynamic axes gives its builder's numbers in ONNX Runtime at every size that it accepts."""
 
+import itertools
+
 import cotan
 import numpy as np
 import onnx
@@ -62,6 +64,74 @@ def test_a_branch_on_a_size_is_refused_with_the_way_out(size):
     is_odd_one = (lambda n: n == size) if size < 100 else (lambda n: size <= n < 2 * size or n > 10 * size)
     with pytest.raises(cotan.Error, match=r"other sizes.* x \[\d+,\d+,2\].*graph\(feeds\)"):
         cotan.to_onnx(of_sequence(lambda g, x: cotan.sin(x) if is_odd_one(x.shape[1]) else cotan.cos(x)))
+
+
+JOINT_BRANCHES = {
+    "one long row": lambda b, n: b == 1 and n > 512,
+    "one very long row": lambda b, n: b == 1 and n > 100000,
+    "a few long rows": lambda b, n: 1 < b < 4 and n > 100,
+    "many short rows": lambda b, n: b > 64 and n < 8,
+    "a few short rows": lambda b, n: b < 16 and n < 16,
+    "what looks like a difference": lambda b, n: b > 4096 and n < 4096,
+    "many long rows": lambda b, n: b > 64 and n > 512,
+    "very many very long rows": lambda b, n: b > 100000 and n > 100000,
+}
+
+
+@pytest.mark.parametrize("name", JOINT_BRANCHES)
+@pytest.mark.parametrize("other", [cotan.cos, lambda x: cotan.sin(x) * 3], ids=["another op", "another number"])
+def test_a_branch_on_two_axes_together_is_refused(name, other):
+    model = of_sequence(lambda g, x: other(x) if JOINT_BRANCHES[name](*x.shape[:2]) else cotan.sin(x) * 2)
+    for func in [model, model.value_and_grad("x")]:
+        with pytest.raises(cotan.Error, match=r"graph\(feeds\)"):
+            cotan.to_onnx(func)
+
+
+@pytest.mark.parametrize("is_long", list(itertools.product([False, True], repeat=3)), ids=str)
+def test_a_branch_in_any_corner_of_three_axes_is_refused(is_long):
+    def build(g):
+        x = g.input("x", ["batch", "height", "width"])
+        in_corner = all(size > 2000 if long else size < 3 for size, long in zip(x.shape, is_long, strict=True))
+        return cotan.sin(x) if in_corner else cotan.cos(x)
+
+    with pytest.raises(cotan.Error, match=r"graph\(feeds\)"):
+        cotan.to_onnx(cotan.Func("corner", build))
+
+
+def test_a_branch_on_a_long_prompt_with_an_empty_cache_is_refused():
+    def build(g):
+        x, past = g.input("x", ["n", 2]), g.input("past", ["cached", 2])
+        return cotan.concat([past, x], 0) * (2 if past.shape[0] == 0 and x.shape[0] > 512 else 3)
+
+    with pytest.raises(cotan.Error, match=r"graph\(feeds\)"):
+        cotan.to_onnx(cotan.Func("prefill", build))
+
+
+def test_a_branch_near_the_limits_of_two_axes_is_not_taken_for_a_step_in_their_product():
+    def body(g, x):
+        b, n, _ = x.shape
+        limit = g.param("limit", normal(512, 512, 2))
+        return (x + limit[:b, :n]) * (2 if b > 300 and n > 300 else 3)
+
+    with pytest.raises(cotan.Error, match=r"long together.*graph\(feeds\)"):
+        cotan.to_onnx(of_sequence(body))
+
+
+def test_a_step_in_the_product_of_two_axes_is_saved():
+    model = of_sequence(lambda g, x: cotan.sin(x) * (2 if x.shape[0] * x.shape[1] > 5000 else 3))
+    assert_saved_alike(model, *[{"x": normal(b, n, 2)} for b, n in [(1, 5000), (1, 5001), (50, 100), (1667, 3)]])
+
+
+def test_a_table_over_two_axes_is_not_made_with_both_far():
+    largest = 0
+
+    def body(g, x):
+        nonlocal largest
+        largest = max(largest, x.shape[0] * x.shape[1])
+        assert largest < 1 << 28
+        return x * g.constant(np.full([*x.shape[:2], 1], 2, np.float32))
+
+    assert_saved_alike(of_sequence(body), {"x": normal(70, 600, 2)})
 
 
 def test_a_table_is_trusted_only_as_far_as_it_was_seen():

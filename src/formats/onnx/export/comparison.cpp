@@ -14,7 +14,9 @@ namespace {
 
 constexpr double kMostFlops = 2e11;
 constexpr int64_t kMostElements = 1 << 25;  // of one value, unless a weight has more
-constexpr int64_t kLargeWeight = 4096;      // no op reads a shape or an option from so many elements
+constexpr double kQuickFlops = 2e8;
+constexpr int64_t kQuickElements = 1 << 18;
+constexpr int64_t kLargeWeight = 4096;  // no op reads a shape or an option from so many elements
 constexpr double kTolerance = 1e-4, kHalfTolerance = 1e-2;
 /// Of the largest of all outputs. A gradient that is zero in theory is rounding noise on both sides.
 constexpr double kNoise = 1e-9;
@@ -59,8 +61,11 @@ std::optional<std::vector<Tensor>> try_to_run(const Func& model, const Session& 
 bool is_small_enough_to_run(const Graph& graph) {
   int64_t most = kMostElements;
   for (const Graph::Param& param : graph.params()) most = std::max(most, graph.type(param.id).shape.element_count());
-  const auto is_small = [&](const Node& node) { return node.results[0].shape.element_count() <= most; };
-  return std::ranges::all_of(graph.nodes(), is_small) && count_flops(graph) <= kMostFlops;
+  return most_elements(graph) <= most && count_flops(graph) <= kMostFlops;
+}
+
+bool is_quick_to_run(const Graph& graph) {
+  return most_elements(graph) <= kQuickElements && count_flops(graph) <= kQuickFlops;
 }
 
 TrialFile::TrialFile(Model model) {

@@ -8,6 +8,8 @@ namespace cotan::onnx {
 
 /// Whether running it takes at most some seconds.
 bool is_small_enough_to_run(const Graph& graph);
+/// Whether it takes at most some hundredths of a second.
+bool is_quick_to_run(const Graph& graph);
 
 /// A file whose large weights are inputs, so that it can be encoded, compared and run without a copy of them.
 class TrialFile {

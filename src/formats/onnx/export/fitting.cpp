@@ -21,6 +21,12 @@ bool has_huge_table(const Graph& graph) {
   });
 }
 
+std::vector<OpKind> ops_of(const Graph& graph) {
+  std::vector<OpKind> ops;
+  for (const Node& node : graph.nodes()) ops.push_back(node.kind);
+  return ops;
+}
+
 class Fitting {
  public:
   Fitting(Sampler& sampler, const Domain& domain)
@@ -35,11 +41,14 @@ class Fitting {
     add(probes_.far(kLongest));
     add(probes_.near());
     add(probes_.mixed(kMixedSamples));
+    Samples corners = probes_.corners();
+    for (const Sample& corner : corners) corners_.insert(corner.sizes);
+    add(std::move(corners));
     add(probes_.other_decisions());
     Draft draft = settle();
 
     const TrialFile file(draft.model);
-    for (const auto& [sample, where] : unlike_) compare(file, sample, where);
+    compare_unlike(file);
     guard_broadcasts(file);
     if (draft.assumptions.has_tables) guard_tables();
     return std::move((interface_.guards.empty() ? std::move(draft) : write()).model);
@@ -95,6 +104,17 @@ class Fitting {
         sampler_.describe(sample.sizes)));
   }
 
+  /// An axis of 1 often changes the nodes, and does so in all its corners, some of which are far too large to run.
+  /// A slow corner is therefore passed over if a smaller sample with the same ops has agreed with the file.
+  void compare_unlike(const TrialFile& file) {
+    std::ranges::stable_sort(unlike_, {}, [](const auto& each) { return most_elements(each.first.graph); });
+    std::set<std::vector<OpKind>> agreed;
+    for (const auto& [sample, where] : unlike_) {
+      const bool is_new = agreed.insert(ops_of(sample.graph)).second;
+      if (is_new || !corners_.contains(sample.sizes) || is_quick_to_run(sample.graph)) compare(file, sample, where);
+    }
+  }
+
   /// Where axes that otherwise agree may broadcast against each other, the builder sums its gradients otherwise.
   void guard_broadcasts(const TrialFile& file) {
     std::set<size_t> tied;
@@ -126,6 +146,7 @@ class Fitting {
   const Domain& domain_;
   Probes probes_;
   Interface interface_;
+  std::set<Point> corners_;
   Samples alike_;
   std::vector<std::pair<Sample, std::string>> unlike_;  ///< Each with the place where it differs.
 };

@@ -4,6 +4,9 @@
 
 #include <cmath>
 #include <ctime>
+#include <deque>
+#include <numeric>
+#include <ranges>
 
 #include "ops/attributes.h"
 
@@ -15,9 +18,15 @@ constexpr int64_t kLongestKept = 5000;  // of the leaps, beside the last: those 
 constexpr int64_t kLongestSwept = 1 << 14;
 constexpr size_t kSweepNodes = 120000;  // in all samples of a sweep
 constexpr size_t kLeastSwept = 5;       // lengths for each move
+constexpr size_t kCornerNodes = 60000;  // in all builds for corners, beyond which only those that cover each pair go on
+/// What the short moves of a corner are held at, the most telling first. Only a cache is held at 0.
+constexpr int64_t kShortLengths[] = {1, 2, 0, 3, 4, 8, 16};
+constexpr int64_t kLongestInCorner = 1 << 17;
+constexpr int64_t kMostCornerElements = int64_t{1} << 52;  // one more leap cannot overflow
 
 // How much more than the base a build may take.
 constexpr double kMostExtraBytes = 128 << 20;
+constexpr double kMostCornerBytes = 8 << 20;  // less, since there are many
 /// Time differs from run to run, so it must not decide anything at the lengths that matter most.
 double most_extra_seconds(int64_t length) {
   if (length <= kLongestKept) return 8;
@@ -36,9 +45,9 @@ double bytes_of(const Graph& graph) {
 }
 
 /// By how much the length can be multiplied next, if the cost grows with its square. 1 for not at all.
-int64_t next_leap(const BuildCost& base, const BuildCost& last, int64_t length) {
+int64_t next_leap(const BuildCost& base, const BuildCost& last, int64_t length, double most_bytes) {
   const double extra_seconds = last.seconds > 2 * base.seconds ? last.seconds - base.seconds : 0;  // or it is noise
-  const double used = std::max((last.bytes - base.bytes) / kMostExtraBytes, extra_seconds / most_extra_seconds(length));
+  const double used = std::max((last.bytes - base.bytes) / most_bytes, extra_seconds / most_extra_seconds(length));
   if (used * 16 <= 1) return 4;
   return used * 4 <= 1 ? 2 : 1;
 }
@@ -79,6 +88,21 @@ bool is_joined(const Sampler& sampler, const Graph& graph, size_t axis) {
   });
 }
 
+/// A threshold's term, by a move's length, at points that differ in nothing else.
+using Line = std::map<int64_t, int64_t>;
+
+/// The length at which the term should have this value, if that lies between two points.
+std::optional<int64_t> length_for(const Line& line, int64_t value) {
+  const auto is_between = [&](const auto& a, const auto& b) {
+    return std::min(a.second, b.second) < value && value < std::max(a.second, b.second);
+  };
+  const auto low = std::ranges::adjacent_find(line, is_between);
+  if (low == line.end()) return std::nullopt;
+  const auto high = std::next(low);
+  const double share = static_cast<double>(value - low->second) / static_cast<double>(high->second - low->second);
+  return low->first + std::llround(share * (high->first - low->first));
+}
+
 }  // namespace
 
 // NOLINTNEXTLINE(bugprone-random-generator-seed): a model must always give the same file
@@ -102,11 +126,10 @@ void Probes::add(std::optional<Sample> sample, Samples& samples) {
   if (sample && given_.insert(sample->sizes).second) samples.push_back(std::move(*sample));
 }
 
-void Probes::add_alone(size_t move, int64_t length, Samples& samples) {
+void Probes::add_along(size_t move, const Point& from, int64_t length, Samples& samples) {
   const Move& along = domain_.moves[move];
-  const Point& base = domain_.base.sizes;
-  if (length < 1 || given_.contains(along.with_length(base, length))) return;
-  if (length <= reaches_[move].most || !cut_short_at(move)) add(build(along, base, length), samples);
+  if (length < 1 || given_.contains(along.with_length(from, length))) return;
+  if (length <= reaches_[move].most || !cut_short_at(move)) add(build(along, from, length), samples);
 }
 
 int64_t Probes::find_edge(const Move& move, int64_t accepted, int64_t refused) {
@@ -135,7 +158,7 @@ void Probes::climb(size_t move, int64_t longest, Samples& samples) {
       break;
     }
     reach.most = along.length_at(sample->sizes);
-    reach.leap = next_leap(base_cost_, {bytes_of(sample->graph), seconds_now() - start}, reach.most);
+    reach.leap = next_leap(base_cost_, {bytes_of(sample->graph), seconds_now() - start}, reach.most, kMostExtraBytes);
     if (reach.most <= kLongestKept) {
       add(std::move(sample), samples);
     } else {
@@ -171,9 +194,11 @@ Samples Probes::near() {
     const int64_t length = along.length_at(domain_.base.sizes);
     const bool takes_one = sampler_.build(along.with_length(domain_.base.sizes, 1)).has_value();
     const int64_t least = reaches_[move].least = takes_one ? 1 : find_edge(along, length, 1 - along.unit);
-    for (const int64_t other : {least, least + 1, least + 2, length + 1}) add_alone(move, other, samples);
-    if (std::ranges::any_of(along.axes, [&](size_t axis) { return is_joined(sampler_, domain_.base.graph, axis); }))
-      add(sampler_.build(along.with_length(domain_.base.sizes, 0)), samples);
+    for (const int64_t other : {least, least + 1, least + 2, length + 1})
+      add_along(move, domain_.base.sizes, other, samples);
+    reaches_[move].may_be_empty =
+        std::ranges::any_of(along.axes, [&](size_t axis) { return is_joined(sampler_, domain_.base.graph, axis); });
+    if (reaches_[move].may_be_empty) add(sampler_.build(along.with_length(domain_.base.sizes, 0)), samples);
   }
   return samples;
 }
@@ -186,7 +211,8 @@ Samples Probes::sweep() {
     const size_t before = samples.size();
     for (const int64_t length : lengths) {
       if (samples.size() - before >= std::max(each, kLeastSwept)) break;
-      if (length >= reaches_[move].least && length <= reaches_[move].most) add_alone(move, length, samples);
+      if (length >= reaches_[move].least && length <= reaches_[move].most)
+        add_along(move, domain_.base.sizes, length, samples);
     }
   }
   return samples;
@@ -209,24 +235,93 @@ Samples Probes::mixed(int count) {
   return samples;
 }
 
-Samples Probes::around(const Threshold& threshold, const std::vector<Point>& fitted) {
+Point Probes::shortened(const Moves& but, int64_t length) {
+  Point sizes = domain_.base.sizes;
+  for (size_t move = 0; move < reaches_.size(); ++move) {
+    if (std::ranges::count(but, move) > 0) continue;
+    const Reach& reach = reaches_[move];
+    const int64_t allowed = length == 0 && reach.may_be_empty ? 0 : std::max(length, reach.least);
+    if (const std::optional<Sample> sample = build(domain_.moves[move], sizes, allowed)) sizes = sample->sizes;
+  }
+  return sizes;
+}
+
+void Probes::climb_together(const Moves& moves, Point sizes, Samples& samples) {
+  std::optional<Sample> last;
+  int64_t leap = 4;
+  // They take turns, so that no step costs more than a leap of one move does.
+  for (std::deque<size_t> turns(moves.begin(), moves.end()); !turns.empty() && leap > 1; turns.pop_front()) {
+    const Move& along = domain_.moves[turns.front()];
+    const int64_t longest = std::min(reaches_[turns.front()].most, kLongestInCorner);
+    const int64_t length = std::min(along.length_at(sizes) * leap + 1, longest);
+    const double start = seconds_now();
+    std::optional<Sample> sample = build(along, sizes, length);
+    if (!sample) continue;
+    sizes = sample->sizes;
+    leap = next_leap(base_cost_, {bytes_of(sample->graph), seconds_now() - start}, length, kMostCornerBytes);
+    if (most_elements(sample->graph) > kMostCornerElements) leap = 1;
+    if (length < longest) turns.push_back(turns.front());
+    if (std::ranges::max(sizes) <= kLongestKept) {
+      add(std::move(sample), samples);
+    } else {
+      last = std::move(sample);
+    }
+  }
+  add(std::move(last), samples);
+}
+
+Samples Probes::corners() {
   Samples samples;
+  if (reaches_.size() < 2) return samples;
+  const size_t most_work = sampler_.work() + kCornerNodes;
+  std::set<std::pair<Moves, Point>> climbed;
+  const auto add_corner = [&](const Moves& long_moves, int64_t short_length) {
+    const Point from = shortened(long_moves, short_length);
+    if (climbed.emplace(long_moves, from).second) climb_together(long_moves, from, samples);
+  };
+  Moves all(reaches_.size());
+  std::iota(all.begin(), all.end(), 0);
+  add_corner(all, 0);
+  for (const int64_t length : kShortLengths) {
+    for (const size_t move : all) {
+      if (length == 1 || length == 2 || sampler_.work() < most_work) add_corner({move}, length);
+      Moves others = all;
+      std::erase(others, move);
+      if (sampler_.work() < most_work) add_corner(others, length);
+    }
+  }
+  return samples;
+}
+
+Samples Probes::around(const Threshold& threshold, const std::vector<Point>& fitted) {
+  const Point& base = domain_.base.sizes;
+  std::map<std::pair<size_t, Point>, Line> lines;  // by their move, and their point at its length in the base
   for (size_t move = 0; move < reaches_.size(); ++move) {
     const Move& along = domain_.moves[move];
-    std::map<int64_t, int64_t> term_at;  // by length, where only this move has left the base
-    for (size_t i = 0; i < fitted.size(); ++i) {
-      const int64_t length = along.length_at(fitted[i]);
-      if (fitted[i] == along.with_length(domain_.base.sizes, length)) term_at[length] = threshold.term[i];
-    }
+    for (size_t i = 0; i < fitted.size(); ++i)
+      lines[{move, along.with_length(fitted[i], along.length_at(base))}][along.length_at(fitted[i])] =
+          threshold.term[i];
+  }
+  bool is_reached_alone = false;
+  int moves_followed = 0;
+  for (const auto& [place, line] : lines) {
+    if (place.second != base) continue;
+    const auto [least, most] = std::ranges::minmax(line | std::views::values);
+    is_reached_alone |= most >= threshold.value;
+    moves_followed += least < most;
+  }
+  // So few samples lie out there that a step in a product would fit a branch of any shape.
+  if (!is_reached_alone && threshold.value < std::ranges::max(threshold.term))
+    fail_for_dynamic_axes("it has a number that follows another rule where several axes are long together");
+
+  // A term of several moves is tried through the corners too. On one line it may fit by chance, and a product takes
+  // every value only while its other factors are 1.
+  Samples samples;
+  for (const auto& [place, line] : lines) {
+    const auto& [move, from] = place;
+    if (moves_followed == 1 && from != base) continue;
     for (const int64_t wanted : {threshold.value - 1, threshold.value, threshold.value + 1}) {
-      const auto is_between = [&](const auto& a, const auto& b) {
-        return std::min(a.second, b.second) < wanted && wanted < std::max(a.second, b.second);
-      };
-      const auto low = std::ranges::adjacent_find(term_at, is_between);
-      if (low == term_at.end()) continue;
-      const auto high = std::next(low);
-      const double share = static_cast<double>(wanted - low->second) / static_cast<double>(high->second - low->second);
-      add_alone(move, low->first + std::llround(share * (high->first - low->first)), samples);
+      if (const std::optional<int64_t> length = length_for(line, wanted)) add_along(move, from, *length, samples);
     }
   }
   return samples;

@@ -32,7 +32,11 @@ class Probes {
   Samples sweep();
   /// All moves at once, at equal lengths and at random ones.
   Samples mixed(int count);
+  /// Some moves in leaps while the rest are short, so that each pair is seen long and short in every combination.
+  /// A small graph gets more combinations, and more short lengths. `far` and `near` come first.
+  Samples corners();
   /// The points beside a threshold, or on the way there. Its term has an entry for each of `fitted`.
+  /// Refuses the model if the threshold is beyond what any move reaches alone.
   Samples around(const Threshold& threshold, const std::vector<Point>& fitted);
   /// The base with other values in the inputs that the builder reads.
   Samples other_decisions();
@@ -43,19 +47,25 @@ class Probes {
   std::optional<int64_t> cut_short_at(size_t move) const;
 
  private:
+  using Moves = std::vector<size_t>;
+
   /// The lengths of a move that are known to be accepted.
   struct Reach {
     int64_t least, most;
     int64_t leap = 4;  ///< What `most` is multiplied by next: 0 if the model refuses more, and 1 if it costs too much.
+    bool may_be_empty = false;
   };
 
   /// Tries the nearest multiple of the move's unit, if the length itself is refused.
   std::optional<Sample> build(const Move& move, const Point& from, int64_t length);
   void add(std::optional<Sample> sample, Samples& samples);
-  void add_alone(size_t move, int64_t length, Samples& samples);
+  void add_along(size_t move, const Point& from, int64_t length, Samples& samples);
   /// Finds where the model begins to refuse, by halving. Gives the last length that it accepts.
   int64_t find_edge(const Move& move, int64_t accepted, int64_t refused);
   void climb(size_t move, int64_t longest, Samples& samples);
+  /// The base with all other moves as near to this length as the model allows.
+  Point shortened(const Moves& but, int64_t length);
+  void climb_together(const Moves& moves, Point sizes, Samples& samples);
 
   Sampler& sampler_;
   const Domain& domain_;

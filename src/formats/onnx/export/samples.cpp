@@ -80,6 +80,12 @@ Graph Sampler::build_interface() {
   return std::move(sample.graph);
 }
 
+int64_t most_elements(const Graph& graph) {
+  int64_t most = 0;
+  for (const Node& node : graph.nodes()) most = std::max(most, node.results[0].shape.element_count());
+  return most;
+}
+
 std::vector<const ImportRecord*> records_of(const Graph& graph) {
   std::vector<const ImportRecord*> records;
   for (const std::any& annotation : state_of(graph).annotations) {

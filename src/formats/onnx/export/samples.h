@@ -65,6 +65,9 @@ class Sampler {
   size_t work_ = 0;
 };
 
+/// Those of its largest value.
+int64_t most_elements(const Graph& graph);
+
 std::vector<const ImportRecord*> records_of(const Graph& graph);
 
 /// The same value in each sample's graph.

@@ -134,6 +134,13 @@ def test_a_table_over_two_axes_is_not_made_with_both_far():
     assert_saved_alike(of_sequence(body), {"x": normal(70, 600, 2)})
 
 
+@pytest.mark.parametrize("axes", [["batch", "n"], ["batch", "height", "width"]])
+def test_the_gradient_of_a_wide_layer_does_not_overflow_a_shape_at_far_sizes(axes):
+    weight = normal(32, 50000) / 200
+    model = cotan.Func("wide", lambda g: cotan.sin(g.input("x", [*axes, 32])) @ g.param("w", weight))
+    assert_saved_alike(model.grad("x"), {"x": normal(*[2] * len(axes), 32)})
+
+
 def test_a_table_is_trusted_only_as_far_as_it_was_seen():
     model = saved(of_sequence(lambda g, x: masked(x, g.constant(np.tri(x.shape[1], dtype=np.float32)))))
     with pytest.raises(Exception, match="must_be_at_most"):

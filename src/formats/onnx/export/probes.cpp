@@ -2,6 +2,7 @@
 // makes tables or unrolls loops, which is watched for.
 #include "formats/onnx/export/probes.h"
 
+#include <bit>
 #include <cmath>
 #include <ctime>
 #include <deque>
@@ -22,7 +23,6 @@ constexpr size_t kCornerNodes = 60000;  // in all builds for corners, beyond whi
 /// What the short moves of a corner are held at, the most telling first. Only a cache is held at 0.
 constexpr int64_t kShortLengths[] = {1, 2, 0, 3, 4, 8, 16};
 constexpr int64_t kLongestInCorner = 1 << 17;
-constexpr int64_t kMostCornerElements = int64_t{1} << 52;  // one more leap cannot overflow
 
 // How much more than the base a build may take.
 constexpr double kMostExtraBytes = 128 << 20;
@@ -50,6 +50,12 @@ int64_t next_leap(const BuildCost& base, const BuildCost& last, int64_t length, 
   const double used = std::max((last.bytes - base.bytes) / most_bytes, extra_seconds / most_extra_seconds(length));
   if (used * 16 <= 1) return 4;
   return used * 4 <= 1 ? 2 : 1;
+}
+
+/// By how much the lengths may be multiplied in all. Writing repeats a weight along an input's leading axes, and that
+/// too must stay within the elements that a shape can count.
+int64_t most_growth(const Graph& base) {
+  return std::max<int64_t>((int64_t{1} << 46) / std::max(most_elements(base), int64_t{1} << 10), 1);
 }
 
 /// The whole numbers in a graph's constants, windows and fixed sizes, which its builder may also compare a length with.
@@ -170,7 +176,11 @@ void Probes::climb(size_t move, int64_t longest, Samples& samples) {
 
 Samples Probes::far(int64_t longest) {
   Samples samples;
-  for (size_t move = 0; move < reaches_.size(); ++move) climb(move, longest, samples);
+  const int64_t growth = most_growth(domain_.base.graph);
+  for (size_t move = 0; move < reaches_.size(); ++move) {
+    const int64_t length = std::max<int64_t>(domain_.moves[move].length_at(domain_.base.sizes), 1);
+    climb(move, std::min<int64_t>(longest, std::bit_floor<uint64_t>(length * growth)), samples);
+  }
   return samples;
 }
 
@@ -249,6 +259,7 @@ Point Probes::shortened(const Moves& but, int64_t length) {
 void Probes::climb_together(const Moves& moves, Point sizes, Samples& samples) {
   std::optional<Sample> last;
   int64_t leap = 4;
+  auto growth_left = static_cast<double>(most_growth(domain_.base.graph));
   // They take turns, so that no step costs more than a leap of one move does.
   for (std::deque<size_t> turns(moves.begin(), moves.end()); !turns.empty() && leap > 1; turns.pop_front()) {
     const Move& along = domain_.moves[turns.front()];
@@ -257,9 +268,10 @@ void Probes::climb_together(const Moves& moves, Point sizes, Samples& samples) {
     const double start = seconds_now();
     std::optional<Sample> sample = build(along, sizes, length);
     if (!sample) continue;
+    growth_left /= static_cast<double>(length) / std::max<int64_t>(along.length_at(sizes), 1);
     sizes = sample->sizes;
     leap = next_leap(base_cost_, {bytes_of(sample->graph), seconds_now() - start}, length, kMostCornerBytes);
-    if (most_elements(sample->graph) > kMostCornerElements) leap = 1;
+    if (growth_left < leap) leap = 1;
     if (length < longest) turns.push_back(turns.front());
     if (std::ranges::max(sizes) <= kLongestKept) {
       add(std::move(sample), samples);

@@ -153,7 +153,9 @@ Values shared_product(const Value& value) {
 
 /// One MatMul with leading axes, which the file can broadcast without knowing their sizes.
 Value unmerged_product(const Value& x, const Value& w) {
-  return emit(OpKind::MatMul, {x, broadcast_to(w, x.shape().with(-2, w.shape()[0]).with(-1, w.shape()[1]))});
+  Ints sizes(x.shape().begin(), x.shape().end() - 2);
+  sizes.insert(sizes.end(), w.shape().begin(), w.shape().end());
+  return emit(OpKind::MatMul, {x, broadcast_to(w, sizes)});
 }
 
 /// Puts a pad's interior zeros on a new axis, and merges that away.

@@ -45,7 +45,8 @@ struct HeadOptions {
   std::optional<int64_t> channel_axis;      ///< Of the output that a head is appended to.
 };
 /// Replaces the linear layer or 1 x 1 convolution that gives the model's scores, with the arithmetic after it, and
-/// keeps the output's name. If there is none, appends one with the output `logits`. The other outputs are dropped.
+/// keeps the output's name and the model's choice of positions. If there is none, appends one with the output `logits`,
+/// or `scores` behind an activation. The other outputs are dropped.
 /// Where the old layer gave probabilities the new one does too, by the activation that suits the loss.
 /// The parameters are `new_head.weight` and `new_head.bias`, or `new_head2` and on where those are taken.
 /// A `Trainer` always trains them.

@@ -189,7 +189,9 @@ void find_classes(const Graph& tail, OutputRange& range) {
     return sums;
   });
   std::vector<Extent> sums = experiment.at(kSpreads[1]);
-  for (float spread = kSpreads[0]; sums[0].has_nan && spread > kRounding; spread /= 8) sums = experiment.at(spread);
+  for (const float calmer : {kSpreads[0], 0.5F, 0.05F}) {
+    if (sums[0].has_nan) sums = experiment.at(calmer);  // an exponential has overflowed
+  }
   double steadiest = 1 + kSumTolerance;
   for (int64_t axis = 0; axis < shape.rank(); ++axis) {
     const auto [low, high, has_nan] = sums[axis];

@@ -56,7 +56,7 @@ Flows through_attention(const Node& node, size_t operand, const Shape& shape, Fl
 Flows flow_of(const Graph& graph, const Node& node, size_t operand) {
   const Shape& shape = graph.type(node.operands[operand]).shape;
   const int64_t last = shape.rank() - 1;
-  const Flows lost(shape.rank());
+  Flows lost(shape.rank());
   Flows kept = in_place(shape, node.results[0].shape);
   if (op_of(node).op_class == OpClass::Elementwise) return kept;
   if (op_of(node).op_class == OpClass::Reduction) return with_link(kept, attributes<AxesAttributes>(node).axes, Lost);

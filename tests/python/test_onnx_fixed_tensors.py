@@ -236,13 +236,16 @@ def listing(model, parameters, buffers=()):
     return model
 
 
-@pytest.mark.parametrize(
-    "case", ["an input's scale and shift", "sinusoids", "an adjacency", "an initial state of zeros"]
-)
+@pytest.mark.parametrize("case", ["an input's scale and shift", "an adjacency", "an initial state of zeros"])
 def test_a_parameter_that_pytorchs_exporter_lists_is_trained(case):
     body, fixed, learned = CASES[case]
     names = {"w", *fixed, *learned}
     assert trainable(listing(load(body, fixed, learned), names)) == names
+
+
+def test_a_sinusoidal_table_stays_even_if_it_is_listed_as_a_parameter():
+    body, fixed, learned = CASES["sinusoids"]
+    assert trainable(listing(load(body, fixed, learned), {"w", *fixed, *learned})) == {"w", *learned}
 
 
 def test_a_constant_that_was_merged_with_a_listed_parameter_is_not_trained():
@@ -252,7 +255,7 @@ def test_a_constant_that_was_merged_with_a_listed_parameter_is_not_trained():
 
 @pytest.mark.parametrize(
     ("sources", "value", "is_trained"),
-    [(["p", "view"], SINUSOIDS, True), (["b", "val_0"], CENTRE, False), (["b", "p"], CENTRE, True)],
+    [(["p", "view"], CENTRE, True), (["b", "val_0"], CENTRE, False), (["b", "p"], CENTRE, True)],
 )
 def test_a_folded_tensor_is_what_it_was_folded_from(sources, value, is_trained):
     model = listing(load("h = MatMul(x, w) y = Add(h, val_1)", {"val_1": value}, {}), ["w", "p"], ["b"])

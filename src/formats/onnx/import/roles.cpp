@@ -351,7 +351,11 @@ std::string_view Roles::objection(const Subject& subject) const {
   // A weight may be compared as well as used, as when its small elements are pruned.
   const size_t comparisons = std::ranges::count_if(meetings, [](const Use& use) { return is_comparison(*use.node); });
   if (comparisons == meetings.size() || (is_scalar && flow_.decides_shape(subject.name))) return kSetting;
-  if (subject.provenance == Provenance::Parameter) return {};
+  if (subject.provenance == Provenance::Parameter) {
+    // The list does not say which parameters are frozen, and many models hold their position table as one.
+    const bool is_read_by_layer = any_meeting([](const Use& use) { return is_layer(*use.node); });
+    return !is_read_by_layer && is_sinusoid_table(subject.value) ? kRotary : "";
+  }
   if (is_scalar && comparisons > 0) return kSetting;
 
   if (variances_.contains(subject.name) || is_mean(subject)) return kStatistics;

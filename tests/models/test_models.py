@@ -2,12 +2,14 @@
 
 import functools
 import json
+import tempfile
 from collections import Counter
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import safetensors.numpy
 import torch
 import zoo
 
@@ -96,11 +98,20 @@ def stored_tensors(path):
     return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer}
 
 
+def parameters_of(cotan, path):
+    """Not the file's tensors: a tied weight is one parameter, and vectors that an exporter merged are several."""
+    names = {parameter["name"] for parameter in json.loads(cotan("inspect", path, "--json").stdout)["parameters"]}
+    with tempfile.TemporaryDirectory() as folder:
+        cotan("convert", path, f"{folder}/weights.safetensors")
+        values = safetensors.numpy.load_file(f"{folder}/weights.safetensors")
+    return {name: values[name] for name in names}
+
+
 def looks_like(stored, weight):
     return stored.shape == weight.shape and np.allclose(stored.flat[:256], weight.flat[:256], 1e-4, 1e-6)
 
 
-def match_weights(path, weights):
+def match_weights(cotan, path, weights):
     """Pairs the file's tensors with PyTorch's by value, since exporters rename, transpose, copy and merge them.
 
     Gives, for each distinct weight, the file's names for it with whether each is transposed, and its gradient.
@@ -112,7 +123,7 @@ def match_weights(path, weights):
             twin[1] = twin[1] + gradient
         else:
             distinct.append([weight, gradient])
-    stored = stored_tensors(path)
+    stored = parameters_of(cotan, path)
     for weight, gradient in distinct:
         names = {name: False for name, array in stored.items() if looks_like(array, weight)}
         names = {name: True for name, array in stored.items() if looks_like(array.T, weight)} | names
@@ -120,10 +131,10 @@ def match_weights(path, weights):
             yield names, gradient
 
 
-def assert_gradients_match(compute, path, results, tolerance, *flags):
+def assert_gradients_match(cotan, compute, path, results, tolerance, *flags):
     inputs, output, input_gradients, weights = results
     expected = [({key: False}, gradient) for key, gradient in input_gradients.items()]
-    expected += match_weights(path, weights)
+    expected += match_weights(cotan, path, weights)
     assert len(expected) > 0.75 * len(weights)
 
     found = compute("grad", path, inputs, "--wrt", ",".join(key for names, _ in expected for key in names), *flags)
@@ -137,21 +148,21 @@ def assert_gradients_match(compute, path, results, tolerance, *flags):
 
 
 @pytest.mark.parametrize(("name", "exporter"), FILES)
-def test_outputs_and_gradients_match_pytorch(compute, name, exporter):
+def test_outputs_and_gradients_match_pytorch(cotan, compute, name, exporter):
     # Among millions of ReLUs, rounding puts a few on the other side of the kink: in these three, PyTorch's own f32
     # gradients are up to 1e-2 from its f64 ones. The next test is free of that.
     tolerance = 3e-2 if name in ("resnet18", "resnet50", "mobilenetv2") else 1e-3
-    assert_gradients_match(compute, zoo.onnx_file(name, exporter), pytorch_results(name), tolerance)
+    assert_gradients_match(cotan, compute, zoo.onnx_file(name, exporter), pytorch_results(name), tolerance)
 
 
 @pytest.mark.parametrize("name", ["resnet18", "mobilenetv2"])
-def test_gradients_through_relus_match_pytorch_closely_in_f64(compute, name):
+def test_gradients_through_relus_match_pytorch_closely_in_f64(cotan, compute, name):
     path, network = zoo.onnx_file(name), fold_batch_norms(zoo.module(name))
     stored = stored_tensors(path).values()
     for weight in network.parameters():  # the exporter rounded its folding in another way
         weight.data = torch.tensor(next(array for array in stored if looks_like(array, weight.detach().numpy())))
     results = differentiate(network.double(), {key: x.astype(np.float64) for key, x in zoo.inputs(name).items()})
-    assert_gradients_match(compute, path, results, 1e-10, "--precision", "f64")
+    assert_gradients_match(cotan, compute, path, results, 1e-10, "--precision", "f64")
 
 
 FUSED = {

@@ -180,8 +180,10 @@ Totals evaluate_own_rows(Trainer::State& state, const Dataset& dataset, const Ev
       row += batch.count;
       std::unique_lock lock(building);
       const Portions portions = state.portions_of(batch, Phase::Evaluate);
+      lock.unlock();
       if (portions.count(replica) == 0) continue;
-      const Feeds feeds = portions.take(batch, replica);
+      const Feeds feeds = portions.take(batch, replica);  // the workers copy their rows side by side
+      lock.lock();
       const WorkerProgram& program = state.program_for(replica, feeds, Phase::Evaluate).program;
       lock.unlock();
       const double share = static_cast<double>(portions.count(replica)) / static_cast<double>(batch.count);

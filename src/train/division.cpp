@@ -17,8 +17,8 @@ Division Divisions::find(const Rows& batch, int64_t unit, Known& known) const {
   const Feeds feeds = batch.take(0, batch.count);
   BatchSignature signature(feeds);
   const Graph whole = trace(feeds, signature, known.training);
-  for (size_t i = 0; i < feeds.size();
-       ++i) {  // the values that it read hold for batches to come only if they are shared
+  // The values that it read hold for batches to come only if all rows share them.
+  for (size_t i = 0; i < feeds.size(); ++i) {
     BatchSignature::Entry& entry = known.first_row.entries[i];
     if (entry.type == signature.entries[i].type) entry.value = signature.entries[i].value;
   }

@@ -3,11 +3,10 @@
 
 #include "ops/building.h"
 #include "train/output_layer.h"
+#include "transforms/raise_matchers.h"
 
 namespace cotan {
 namespace {
-
-Value operand(const Value& value, size_t index = 0) { return value.graph().value(value.node().operands[index]); }
 
 bool is_layer(const Node& node) {
   return node.kind == OpKind::MatMul || node.kind == OpKind::Conv || node.kind == OpKind::ConvBackwardInput ||

@@ -44,12 +44,7 @@ Value pool(const Value& features, const FeatureAxes& axes, const Value& counts, 
 /// "new_head", with a number if the model's output depends on an earlier head of that name.
 std::string head_name(const Value& output) {
   const Graph& graph = output.graph();
-  std::vector<bool> is_read(graph.nodes().size());
-  is_read[output.id().node] = true;
-  for (size_t i = is_read.size(); i-- > 0;) {
-    if (!is_read[i]) continue;
-    for (const ValueId operand : graph.nodes()[i].operands) is_read[operand.node] = true;
-  }
+  const std::vector<bool> is_read = nodes_behind(graph, {output.id()});
   for (int number = 1;; ++number) {
     std::string name = number == 1 ? "new_head" : fmt::format("new_head{}", number);
     const Graph::Param* earlier = find_param(graph, name + ".weight");

@@ -3,11 +3,10 @@
 #include "ir/elements.h"
 #include "ops/building.h"
 #include "ops/rewrite.h"
+#include "transforms/raise_matchers.h"
 
 namespace cotan {
 namespace {
-
-Value operand(const Value& value, size_t index = 0) { return value.graph().value(value.node().operands[index]); }
 
 bool only_rearranges(const Node& node) {
   return op_of(node).op_class == OpClass::View || (node.kind == OpKind::Cast && is_float(node.results[0].dtype));

@@ -6,11 +6,10 @@
 
 #include "ops/building.h"
 #include "train/output_layer.h"
+#include "transforms/raise_matchers.h"
 
 namespace cotan {
 namespace {
-
-Value operand(const Value& value, size_t index = 0) { return value.graph().value(value.node().operands[index]); }
 
 /// The nodes that `value` is computed from, and its own.
 std::set<uint32_t> ancestry(const Value& value) {

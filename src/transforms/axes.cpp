@@ -123,4 +123,14 @@ std::vector<bool> input_dependent_nodes(const Graph& graph) {
   return depends;
 }
 
+std::vector<bool> nodes_behind(const Graph& graph, const std::vector<ValueId>& values) {
+  std::vector<bool> is_read(graph.nodes().size());
+  for (const ValueId value : values) is_read[value.node] = true;
+  for (size_t index = is_read.size(); index-- > 0;) {
+    if (!is_read[index]) continue;
+    for (const ValueId operand : graph.nodes()[index].operands) is_read[operand.node] = true;
+  }
+  return is_read;
+}
+
 }  // namespace cotan

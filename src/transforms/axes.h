@@ -40,5 +40,7 @@ bool is_batch_name(const Dim& dim);
 
 /// For each node, whether it depends on an input.
 std::vector<bool> input_dependent_nodes(const Graph& graph);
+/// For each node, whether one of these values depends on it.
+std::vector<bool> nodes_behind(const Graph& graph, const std::vector<ValueId>& values);
 
 }  // namespace cotan

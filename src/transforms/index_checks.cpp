@@ -4,6 +4,7 @@
 
 #include "ir/graph_state.h"
 #include "ops/building.h"
+#include "transforms/axes.h"
 
 namespace cotan {
 namespace {
@@ -25,12 +26,10 @@ Value has_bad_index(const Graph& graph, const Node& node) {
 Value with_index_checks(const Value& loss) {
   const Graph& graph = loss.graph();
   Value checked = loss;
-  std::vector<bool> is_needed(loss.id().node + 1);
-  is_needed.back() = true;
+  const std::vector<bool> is_needed = nodes_behind(graph, {loss.id()});
   for (size_t i = is_needed.size(); i-- > 0;) {
     if (!is_needed[i]) continue;
     const Node& node = graph.nodes()[i];
-    for (const ValueId operand : node.operands) is_needed[operand.node] = true;
     // A float that is fetched from outside is NaN already. An integer or a dropped write would go unseen.
     if (node.kind == OpKind::Scatter || (node.kind == OpKind::Gather && !is_float(node.results[0].dtype))) {
       checked = where(has_bad_index(graph, node), NAN, checked);

@@ -44,12 +44,9 @@ class RowFlow {
  public:
   RowFlow(const GraphOfRows& own, const Graph& other, RowOptions options)
       : graph_(own.graph), rows_(own.rows), options_(options), found_(graph_) {
-    std::vector<bool> is_read(graph_.nodes().size());
-    for (const Graph::Output& output : graph_.outputs()) is_read[output.id.node] = true;
-    for (size_t index = is_read.size(); index-- > 0;) {
-      if (!is_read[index]) continue;
-      for (const ValueId operand : graph_.nodes()[index].operands) is_read[operand.node] = true;
-    }
+    std::vector<ValueId> outputs;
+    for (const Graph::Output& output : graph_.outputs()) outputs.push_back(output.id);
+    const std::vector<bool> is_read = nodes_behind(graph_, outputs);
     for (uint32_t index = 0; index < is_read.size(); ++index) {
       const Node& node = graph_.nodes()[index];
       if (node.kind == OpKind::Input) {

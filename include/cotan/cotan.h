@@ -13,6 +13,7 @@
 #include "cotan/ops.h"
 #include "cotan/output_files.h"
 #include "cotan/parallel.h"
+#include "cotan/quantized.h"
 #include "cotan/session.h"
 #include "cotan/tensor.h"
 #include "cotan/tensor_files.h"

@@ -26,7 +26,9 @@ enum class OpKind : uint8_t {
   LayerNorm, LayerNormBackward, RmsNorm, RmsNormBackward, GroupNorm, GroupNormBackward, BatchNorm, BatchNormBackward,
   AdaLayerNorm, AdaLayerNormBackward,
   MaxPool, MaxPoolBackward, Attention, AttentionBackward, Rotary, RandomBits, CustomGradient,
-  AllReduce,
+  StraightThrough, AllReduce,
+  Quantize, Dequantize, DynamicQuantize, IntegerMatMul, IntegerConv,
+  DecodeWeights, QuantizedMatMul, QuantizedMatMulBackward, QuantizedGather,
 
   // A backend's private step, such as packing weights. Only graphs that are being compiled have it. Keep it last.
   BackendOp,

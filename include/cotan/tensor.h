@@ -51,14 +51,14 @@ class Tensor {
   bool is_writable() const { return access_ == Access::Owned || access_ == Access::Borrowed; }
 
   /// The address of the data, on the tensor's device.
-  const void* raw() const { return data_; }
+  const void* raw() const;
   /// Throws for a read-only tensor.
   void* mutable_raw() const;
 
   /// The elements of a host tensor whose type is `T`.
   template <Number T>
   std::span<const T> data() const {
-    return {static_cast<const T*>(data_), host_count(dtype_of<T>())};
+    return {static_cast<const T*>(raw()), host_count(dtype_of<T>())};
   }
   template <Number T>
   std::span<T> mutable_data() const {
@@ -92,7 +92,8 @@ class Tensor {
   Tensor frozen() &&;
 
  private:
-  enum class Access : uint8_t { Null, Owned, Borrowed, ReadOnly, Frozen };
+  friend class Stowage;
+  enum class Access : uint8_t { Null, Owned, Borrowed, ReadOnly, Frozen, Stowable };
   static Tensor allocate(size_t count, const TensorType& type);
   size_t host_count(DType expected) const;
 

@@ -97,6 +97,8 @@ Tensor Tensor::wrap(const void* data, const TensorType& type, std::shared_ptr<co
   return tensor;
 }
 
+const void* Tensor::raw() const { return data_; }
+
 void* Tensor::mutable_raw() const {
   require(is_writable(), "the tensor is {}", *this ? "read-only; write to a clone() of it" : "null");
   return data_;

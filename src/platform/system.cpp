@@ -17,6 +17,7 @@
 
 #if defined(__linux__)
 #include <sched.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/sysinfo.h>
 #elif defined(__APPLE__)
@@ -90,6 +91,14 @@ int64_t data_cache_bytes(int level) {
   return static_cast<int64_t>(read_number("/sys/devices/system/cpu/cpu0/cache/" + index + "/size")) << 10;
 }
 
+bool has_arm_dot_product() {
+#if defined(__aarch64__)
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#else
+  return false;
+#endif
+}
+
 void prefer_huge_pages(void* address, size_t bytes) {
   constexpr size_t kHugePage = size_t{2} << 20;
   if (std::align(kHugePage, kHugePage, address, bytes)) madvise(address, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
@@ -138,6 +147,14 @@ int64_t data_cache_bytes([[maybe_unused]] int level) {
   return setting("hw.perflevel0.l2cachesize") / std::max<int64_t>(1, setting("hw.perflevel0.cpusperl2"));
 #else
   return 0;
+#endif
+}
+
+bool has_arm_dot_product() {
+#if defined(__ARM_FEATURE_DOTPROD)  // as on every Mac with an Arm processor
+  return true;
+#else
+  return false;
 #endif
 }
 

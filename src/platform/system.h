@@ -20,6 +20,9 @@ size_t permitted_memory_bytes();
 /// One core's share of its data cache of level 1 or 2, or 0 if that is not known.
 int64_t data_cache_bytes(int level);
 
+/// Whether this is an Arm processor with the dot product of bytes.
+bool has_arm_dot_product();
+
 /// Asks for large pages behind as much of the memory as fills whole ones. They spare page faults and TLB misses.
 void prefer_huge_pages(void* address, size_t bytes);
 

@@ -78,6 +78,9 @@ Flows flow_of(const Graph& graph, const Node& node, size_t operand) {
       return operand == 1 ? kept : with_link(kept, {attributes<IndexAttributes>(node).axis}, Indexed);
     case OpKind::Scatter: return with_link(kept, {attributes<IndexAttributes>(node).axis}, operand == 0 ? Mixed : Lost);
     case OpKind::MatMul: return with_link(kept, {operand == 0 ? last : last - 1}, Lost);
+    case OpKind::QuantizedMatMul:
+    case OpKind::QuantizedMatMulBackward: return operand == 0 ? with_link(kept, {last}, Lost) : lost;
+    case OpKind::QuantizedGather: return operand == 0 ? Flows{{Aligned, 0}} : lost;
     case OpKind::Conv:
     case OpKind::ConvBackwardInput:
       if (operand == 1) return lost;

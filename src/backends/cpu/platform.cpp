@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include <fmt/ranges.h>
 #include <hwy/targets.h>
 
 #include "ir/fail.h"
@@ -19,16 +20,17 @@ namespace {
 // Stands in where the system does not say; nearly every core of the last ten years has at least this much.
 constexpr CacheSizes kModestCaches{32 << 10, 512 << 10};
 
+constexpr const char* kIsaNames[] = {"baseline", "neon", "neon-dot", "avx2", "avx512", "avx512-vnni"};
+
 Isa choose_isa() {
   const std::vector<Isa> supported = supported_isas();
   const char* cap = std::getenv("COTAN_CPU_ISA");
   if (cap == nullptr || *cap == '\0') return supported.back();
-  for (const Isa named : {Isa::Baseline, Isa::Neon, Isa::Avx2, Isa::Avx512}) {
-    if (std::string_view(cap) != isa_name(named)) continue;
-    const auto wider = std::upper_bound(supported.begin(), supported.end(), named);
-    return wider == supported.begin() ? supported.front() : wider[-1];
-  }
-  fail(ErrorKind::InvalidArgument, "COTAN_CPU_ISA is \"{}\", but must be baseline, neon, avx2 or avx512", cap);
+  const auto* name = std::ranges::find(kIsaNames, std::string_view(cap));
+  require(name != std::end(kIsaNames), "COTAN_CPU_ISA is \"{}\", but must be one of {}", cap,
+          fmt::join(kIsaNames, ", "));
+  const auto wider = std::ranges::upper_bound(supported, static_cast<Isa>(name - std::begin(kIsaNames)));
+  return wider == supported.begin() ? supported.front() : wider[-1];
 }
 
 std::atomic<Isa>& chosen_isa() {
@@ -48,10 +50,7 @@ CacheSizes cache_sizes() {
   return detected.l1_bytes > 0 && detected.l2_bytes > 0 ? detected : kModestCaches;
 }
 
-const char* isa_name(Isa isa) {
-  constexpr const char* kNames[] = {"baseline", "neon", "avx2", "avx512"};
-  return kNames[static_cast<int>(isa)];
-}
+const char* isa_name(Isa isa) { return kIsaNames[static_cast<int>(isa)]; }
 
 std::vector<Isa> supported_isas() {
 #if HWY_ARCH_X86_64
@@ -60,9 +59,13 @@ std::vector<Isa> supported_isas() {
   std::vector<Isa> isas{Isa::Baseline};
   if (targets & HWY_AVX2) isas.push_back(Isa::Avx2);
   if (targets & HWY_AVX3) isas.push_back(Isa::Avx512);
+  if ((targets & HWY_AVX3) && __builtin_cpu_supports("avx512vnni")) isas.push_back(Isa::Avx512Vnni);
   return isas;
+#elif HWY_ARCH_ARM_A64
+  if (has_arm_dot_product()) return {Isa::Neon, Isa::NeonDot};
+  return {Isa::Neon};
 #else
-  return {HWY_ARCH_ARM_A64 ? Isa::Neon : Isa::Baseline};
+  return {Isa::Baseline};
 #endif
 }
 

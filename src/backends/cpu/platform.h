@@ -20,10 +20,12 @@ struct CacheSizes {
 CacheSizes cache_sizes();
 
 /// The instruction sets that kernels are compiled for, narrowest first. The baseline is SSSE3 on x86, and portable C++
-/// on a processor that is neither x86 nor Arm.
-enum class Isa : uint8_t { Baseline, Neon, Avx2, Avx512 };
+/// on a processor that is neither x86 nor Arm. `NeonDot` and `Avx512Vnni` add only a dot product of bytes.
+enum class Isa : uint8_t { Baseline, Neon, NeonDot, Avx2, Avx512, Avx512Vnni };
 
-/// "baseline", "neon", "avx2" or "avx512".
+constexpr bool has_dot_product(Isa isa) { return isa == Isa::NeonDot || isa == Isa::Avx512Vnni; }
+
+/// "baseline", "neon", "neon-dot", "avx2", "avx512" or "avx512-vnni".
 const char* isa_name(Isa isa);
 
 /// The instruction sets that this machine runs, narrowest first.

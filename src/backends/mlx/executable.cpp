@@ -78,9 +78,10 @@ class Instructions final : public Executable {
   }
 
   void run(const Call& call) const override {
-    Tensors sources(call.inputs.begin(), call.inputs.end());
-    sources.insert(sources.end(), call.params.begin(), call.params.end());
-    sources.insert(sources.end(), constants_.begin(), constants_.end());
+    std::vector<Argument> sources;
+    for (const std::span<const Tensor> tensors : {call.inputs, call.params, std::span(constants_)}) {
+      for (const Tensor& tensor : tensors) sources.push_back({tensor.raw(), tensor.type()});
+    }
     std::vector<void*> destinations;
     for (const Tensor& output : call.outputs) destinations.push_back(output.mutable_raw());
     for (const size_t param : updated_params_) destinations.push_back(call.params[param].mutable_raw());

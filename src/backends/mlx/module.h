@@ -6,8 +6,13 @@
 
 namespace cotan::mlx {
 
+struct Argument {
+  const void* data;
+  TensorType type;
+};
+
 struct Run {
-  std::span<const Tensor> sources;  ///< Those in the module's memory are read in place, and the others copied.
+  std::span<const Argument> sources;  ///< Those in the module's memory are read in place, and the others copied.
   std::span<const Instruction> instructions;
   std::span<const uint32_t> results;    ///< Places, as for operands.
   std::span<void* const> destinations;  ///< One for each result. They may be sources too.

@@ -50,7 +50,7 @@ template <class T>
 /// A copy is null when the build's own baseline is at least as wide.
 template <class Function>
 Function* pick_copy(Isa isa, Function* baseline, decltype(baseline) avx2, decltype(baseline) avx512) {
-  Function* const wide = isa == Isa::Avx512 ? avx512 : isa == Isa::Avx2 ? avx2 : nullptr;
+  Function* const wide = isa >= Isa::Avx512 ? avx512 : isa == Isa::Avx2 ? avx2 : nullptr;
   return wide ? wide : baseline;
 }
 

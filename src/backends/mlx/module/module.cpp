@@ -87,25 +87,25 @@ class Mlx final : public Module {
   }
 
  private:
-  mx::array array_for(const Tensor& tensor) const {
-    const auto place = tensor.element_count() > 0 ? blocks_.find(tensor.raw()) : std::nullopt;
-    if (!place || place->block.dtype() != dtype_for(tensor.dtype())) return copy_of(tensor.raw(), tensor.type());
-    const int end = place->element + static_cast<int>(tensor.element_count());
+  mx::array array_for(const Argument& source) const {
+    const auto place = source.type.shape.element_count() > 0 ? blocks_.find(source.data) : std::nullopt;
+    if (!place || place->block.dtype() != dtype_for(source.type.dtype)) return copy_of(source.data, source.type);
+    const int end = place->element + static_cast<int>(source.type.shape.element_count());
     const mx::array elements = mx::slice(place->block, mx::Shape{place->element}, mx::Shape{end}, stream_);
-    return mx::reshape(elements, shape_for(tensor.shape()), stream_);
+    return mx::reshape(elements, shape_for(source.type.shape), stream_);
   }
 
   /// Any nonzero byte of a caller's is true.
-  mx::array source_for(const Tensor& tensor) const {
-    if (tensor.dtype() != DType::Bool || tensor.element_count() == 0) return array_for(tensor);
-    return mx::astype(mx::view(array_for(tensor), mx::uint8, stream_), mx::bool_, stream_);
+  mx::array source_for(const Argument& source) const {
+    if (source.type.dtype != DType::Bool || source.type.shape.element_count() == 0) return array_for(source);
+    return mx::astype(mx::view(array_for(source), mx::uint8, stream_), mx::bool_, stream_);
   }
 
   /// MLX's lazy graph. Only the results are kept, so that it can reuse the memory of all else as it goes.
   Arrays build(const Run& run, std::vector<Extremes>& checks) const {
     Arrays values, operands, results;
     values.reserve(run.sources.size() + run.instructions.size());
-    for (const Tensor& source : run.sources) values.push_back(source_for(source));
+    for (const Argument& source : run.sources) values.push_back(source_for(source));
     for (size_t index = 0; index < run.instructions.size(); ++index) {
       const Instruction& instruction = run.instructions[index];
       operands.clear();

@@ -8,7 +8,6 @@
 #include <cstdlib>
 #include <string_view>
 
-#include <fmt/ranges.h>
 #include <hwy/targets.h>
 
 #include "ir/fail.h"
@@ -27,8 +26,8 @@ Isa choose_isa() {
   const char* cap = std::getenv("COTAN_CPU_ISA");
   if (cap == nullptr || *cap == '\0') return supported.back();
   const auto* name = std::ranges::find(kIsaNames, std::string_view(cap));
-  require(name != std::end(kIsaNames), "COTAN_CPU_ISA is \"{}\", but must be one of {}", cap,
-          fmt::join(kIsaNames, ", "));
+  require(name != std::end(kIsaNames),
+          "COTAN_CPU_ISA is \"{}\", but must be baseline, neon, neon-dot, avx2, avx512 or avx512-vnni", cap);
   const auto wider = std::ranges::upper_bound(supported, static_cast<Isa>(name - std::begin(kIsaNames)));
   return wider == supported.begin() ? supported.front() : wider[-1];
 }

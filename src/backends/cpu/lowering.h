@@ -63,6 +63,11 @@ struct Lowering {
   /// Called before hoisting, on an f32 node with a frozen operand. It may replace the node by `emit_step`s, of which
   /// those with only frozen operands, such as packing, will run once. Giving nothing keeps the node.
   Values (*specialize)(const Application& op, const std::vector<bool>& frozen, int threads) = nullptr;
+
+  /// For a step that packs weights and loses nothing: writes all its operands again from its results, bit for bit. It
+  /// writes them dense, whatever views they were read through, and on the calling thread alone. With this, the memory
+  /// of the weights is given back once they are packed.
+  std::function<void(const void* const* results, void* const* operands)> unpack = nullptr;
 };
 
 /// Adds a `BackendOp` node that `lowering` runs. `identity` must tell apart any two steps that could give different

@@ -8,6 +8,15 @@
 #include "transforms/statistics.h"
 
 namespace cotan {
+namespace {
+
+/// Replaces each marker of this kind by its first operand.
+Graph without(OpKind marker, const Graph& graph) {
+  return rewrite(graph,
+                 [&](const Application& op, size_t) { return op.node.kind == marker ? Values{op[0]} : Values(); });
+}
+
+}  // namespace
 
 void Backend::copy(const Tensor& from, const Tensor& to) const {
   if (to.byte_count() > 0) std::memmove(to.mutable_raw(), from.raw(), to.byte_count());
@@ -20,6 +29,10 @@ Graph lower(const Graph& graph, const Backend& backend, PrecisionPolicy policy) 
   const bool narrows = policy == PrecisionPolicy::AutoMixed || policy == PrecisionPolicy::AutoMixedBf16;
   std::optional<Graph> rewritten;
   const auto current = [&]() -> const Graph& { return rewritten ? *rewritten : graph; };
+  const auto drop = [&](OpKind marker) {
+    if (std::ranges::count(current().nodes(), marker, &Node::kind) > 0) rewritten = without(marker, current());
+  };
+  drop(OpKind::StraightThrough);
   if (widens) rewritten = apply_policy(current(), policy);
   if (backend.optimizes() || narrows) {
     rewritten = raise(simplify(current()));
@@ -33,11 +46,7 @@ Graph lower(const Graph& graph, const Backend& backend, PrecisionPolicy policy) 
   };
   if (backend.optimizes() && !narrows && std::ranges::all_of(current().nodes(), stays)) return std::move(*rewritten);
   rewritten = decompose(current(), claims);
-  if (std::ranges::count(current().nodes(), OpKind::StopGradient, &Node::kind) > 0) {
-    rewritten = rewrite(current(), [](const Application& op, size_t) {
-      return op.node.kind == OpKind::StopGradient ? op.operands : Values();
-    });
-  }
+  drop(OpKind::StopGradient);
   return backend.optimizes() ? simplify(current()) : std::move(*rewritten);
 }
 

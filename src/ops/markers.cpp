@@ -4,6 +4,7 @@
 #include "cotan/transforms.h"
 #include "ops/all_reduce.h"
 #include "ops/family.h"
+#include "ops/integer.h"
 
 namespace cotan {
 namespace {
@@ -57,6 +58,12 @@ Ops marker_ops() {
        .infer = infer_first,
        .decompose = [](const Application& op) { return Values{op[0]}; },
        .backward = custom_backward},
+      {.kind = OpKind::StraightThrough,
+       .name = "straight_through",
+       .infer = infer_same_floats,
+       .decompose = [](const Application& op) { return Values{stop_gradient(op[0]) + (op[1] - stop_gradient(op[1]))}; },
+       .backward = [](const Application&, const Value& cotangent) { return Values{{}, cotangent}; },
+       .batch = batch_leading},
       all_reduce_op(),
       {.kind = OpKind::BackendOp,
        .name = "backend_op",
@@ -65,6 +72,8 @@ Ops marker_ops() {
 }
 
 Value stop_gradient(const Value& x) { return emit(OpKind::StopGradient, {x}); }
+
+Value straight_through(const Value& value, const Value& twin) { return emit(OpKind::StraightThrough, {value, twin}); }
 
 Value custom_gradient(const Value& result, const Values& operands, const GradientRule& rule) {
   const Check check("custom_gradient", result);

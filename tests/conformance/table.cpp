@@ -7,6 +7,7 @@
 #include "cotan/transforms.h"
 #include "ops/all_reduce.h"
 #include "ops/building.h"
+#include "ops/quantized.h"
 
 namespace cotan::conformance {
 namespace {
@@ -336,6 +337,75 @@ Cases attentions() {
   };
 }
 
+Data bytes(const Shape& shape) { return integers(shape, 0, 256, DType::U8); }
+Data blocks(int64_t rows, int64_t depth, BlockFormat format) {
+  const BlockLayout& layout = layout_of(format);
+  return {{rows, depth / layout.weights * layout.bytes}, DType::U8, 0, 256, format};
+}
+
+/// Gives each f16 of random blocks the exponent that keeps its term of a weight below about 1.
+void tame_scales(std::span<uint8_t> data, const BlockLayout& layout) {
+  const int code_bits = layout.codebook == Codebook::None ? layout.codes.bits() : 8;
+  const auto set_exponent = [](uint8_t& high_byte, int bits) { high_byte = (high_byte & 0x83) | (15 - bits) << 2; };
+  for (size_t block = 0; block < data.size(); block += layout.bytes) {
+    set_exponent(data[block + layout.scale_at + 1], code_bits + layout.group_scales.bits());
+    if (layout.has_minimum()) set_exponent(data[block + layout.minimum_at + 1], 1 + layout.group_minimums.bits());
+  }
+}
+
+Cases quantized_weights() {
+  using enum BlockFormat;
+  // The stored operands come last. No product rounds x, unless that changes nothing.
+  const auto matrix = [](X v, const Coding& coding, int64_t depth, int activation_bits = 32) {
+    return QuantizedMatrix{{v.begin() + 1, v.end()}, {coding, depth, activation_bits}};
+  };
+  const auto product = [=](const Coding& coding) {
+    return [=](X v) { return quantized_matmul(v[0], matrix(v, coding, v[0].shape()[-1])); };
+  };
+  const auto product_of_signs = [=](const Coding& coding, int activation_bits) {
+    return
+        [=](X v) { return quantized_matmul(sign(round(v[0])), matrix(v, coding, v[0].shape()[-1], activation_bits)); };
+  };
+  const auto scales = [](const Shape& shape) { return between(shape, -0.1, 0.1); };
+  std::vector<Data> every_format{normal({3, 256})};
+  for (const BlockLayout& layout : block_layouts()) every_format.push_back(blocks(3, 256, layout.format));
+  return {
+      {"dequantize", every_format,
+       [](X v) {
+         Values parts;
+         for (const BlockLayout& layout : block_layouts())
+           parts.push_back(dequantize(v[parts.size() + 1], layout.format, v[0].dtype()));
+         return stack(parts) * v[0];
+       }},
+      {"quantized_matmul_q4_0", {normal({96}), blocks(37, 96, Q4_0)}, product(Q4_0)},
+      {"quantized_matmul_q6_k", {normal({3, 7, 512}), blocks(19, 512, Q6_K)}, product(Q6_K)},
+      {"quantized_matmul_q4_k_rounded", {normal({2, 512}), blocks(19, 512, Q4_K)}, product_of_signs(Q4_K, 8), true},
+      {"quantized_matmul_q8_0_rounded", {normal({21, 96}), blocks(37, 96, Q8_0)}, product_of_signs(Q8_0, 8), true},
+      {"quantized_matmul_4_bits", {normal({3, 96}), bytes({19, 48}), scales({19, 3})}, product(GroupCoding{.zero = 8})},
+      {"quantized_matmul_4_bits_rounded",
+       {normal({3, 150}), bytes({19, 96}), scales({19, 3}), integers({19, 3}, 0, 16, DType::U8)},
+       product_of_signs(GroupCoding{.group = 64}, 16),
+       true},
+      {"quantized_matmul_8_bits",
+       {normal({21, 37}), bytes({19, 48}), between({19, 3}, -0.01, 0.01), bytes({19, 3})},
+       product(GroupCoding{.bits = 8, .group = 16})},
+      {"quantized_matmul_2_bits",
+       {normal({3, 70}), bytes({19, 24}), scales({19, 3}), between({19, 3}, 0, 3)},
+       product(GroupCoding{.bits = 2})},
+      {"quantized_matmul_nf4",
+       {normal({3, 128}), bytes({19, 64}), positive({19, 2})},
+       product(GroupCoding{.group = 64, .highest_first = true, .zero = 0, .codebook = Codebook::Nf4})},
+      {"quantized_gather_q5_0",
+       {integers({2, 5}, -19, 19), blocks(19, 96, Q5_0), normal({96})},
+       [](X v) { return quantized_gather(v[1], v[0], Q5_0, v[2].dtype()) * v[2]; }},
+      {"quantized_gather_signed",
+       {integers({7}, 0, 19, DType::I32), bytes({19, 24}), scales({19, 3}), integers({19, 3}, -8, 8, DType::I8)},
+       [=](X v) {
+         return quantized_gather(matrix(v, GroupCoding{.group = 16, .is_signed = true}, 37), v[0], v[2].dtype());
+       }},
+  };
+}
+
 DType type_of(const Data& data, DType floats) { return data.dtype == DType::F32 ? floats : data.dtype; }
 
 }  // namespace
@@ -357,7 +427,9 @@ Feeds Case::feeds(DType floats, uint64_t seed) const {
       if (data.low < data.high) number = data.low + (data.high - data.low) * std::erfc(number / std::sqrt(2)) / 2;
       if (!is_float(data.dtype)) number = std::floor(number);
     }
-    feeds.push_back({std::to_string(feeds.size()), numbers.cast(type_of(data, floats))});
+    const Tensor tensor = numbers.cast(type_of(data, floats));
+    if (data.format) tame_scales(tensor.mutable_data<uint8_t>(), layout_of(*data.format));
+    feeds.push_back({std::to_string(feeds.size()), tensor});
   }
   return feeds;
 }
@@ -376,7 +448,8 @@ const std::vector<Case>& table() {
   static const Cases all = [] {
     Cases cases;
     add_activations(cases);
-    for (const Cases& family : {elementwise(), reductions(), movement(), products(), pools_and_norms(), attentions()}) {
+    for (const Cases& family :
+         {elementwise(), reductions(), movement(), products(), pools_and_norms(), attentions(), quantized_weights()}) {
       cases.insert(cases.end(), family.begin(), family.end());
     }
     return cases;

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "cotan/nn.h"
+#include "cotan/quantized.h"
 
 namespace cotan::conformance {
 
@@ -13,6 +14,7 @@ struct Data {
   Shape shape;
   DType dtype = DType::F32;
   double low = 0, high = 0;
+  std::optional<BlockFormat> format;  ///< Of bytes, whose scales are then such that no weight is much above 1.
 };
 
 struct Case {

@@ -2,6 +2,7 @@
 
 import math
 
+import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -136,6 +137,32 @@ def padded(mode, **options):
     return lambda x: jnp.pad(x, [(0, 1), (2, 0), (3, 4)], mode, **options)
 
 
+def from_blocks(data, name):
+    """The weights as the gguf package decodes them."""
+    kind = gguf.GGMLQuantizationType[name]
+    shape = jax.ShapeDtypeStruct(gguf.quant_shape_from_byte_shape(data.shape, kind), np.float32)
+    return jax.pure_callback(lambda data: gguf.dequantize(np.asarray(data), kind), shape, data).astype(np.float64)
+
+
+def from_groups(codes, scales, zeros, bits, depth, level=lambda codes: codes, highest_first=False):
+    shifts = np.arange(0, 8, bits)[:: -1 if highest_first else 1]
+    codes = (codes[..., None] >> shifts & (1 << bits) - 1).reshape(*scales.shape, -1)
+    return ((level(codes) - jnp.asarray(zeros)[..., None]) * scales[..., None]).reshape(len(codes), -1)[:, :depth]
+
+
+def normal_float(codes):
+    return jnp.asarray(np.float32(NORMAL_FLOATS), np.float64)[codes]
+
+
+def signs(x):
+    return jnp.sign(x.round())
+
+
+BLOCK_FORMATS = "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split()
+NORMAL_FLOATS = [
+    *[-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0],
+    *[0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1],
+]
 ACTIVATIONS = {
     **{name: getattr(jnp, name) for name in ["tanh", "exp", "log", "sqrt", "abs", "reciprocal", "sin", "cos", "tan"]},
     **{name: getattr(jnp, name) for name in ["atan", "round", "floor", "ceil", "sign"]},
@@ -278,6 +305,18 @@ TWINS = {
     "attention_backward": lambda q, k, v, bias, dy: joined(
         *pulled_back(lambda q, k, v, bias: attention(q, k, v, causal, bias=bias), dy, q, k, v, bias)
     ),
+    "dequantize": lambda x, *data: jnp.stack(list(map(from_blocks, data, BLOCK_FORMATS))) * x,
+    "quantized_matmul_q4_0": lambda x, w: x @ from_blocks(w, "Q4_0").T,
+    "quantized_matmul_q6_k": lambda x, w: x @ from_blocks(w, "Q6_K").T,
+    "quantized_matmul_q4_k_rounded": lambda x, w: signs(x) @ from_blocks(w, "Q4_K").T,
+    "quantized_matmul_q8_0_rounded": lambda x, w: signs(x) @ from_blocks(w, "Q8_0").T,
+    "quantized_matmul_4_bits": lambda x, *w: x @ from_groups(*w, 8, 4, 96).T,
+    "quantized_matmul_4_bits_rounded": lambda x, *w: signs(x) @ from_groups(*w, 4, 150).T,
+    "quantized_matmul_8_bits": lambda x, *w: x @ from_groups(*w, 8, 37).T,
+    "quantized_matmul_2_bits": lambda x, *w: x @ from_groups(*w, 2, 70).T,
+    "quantized_matmul_nf4": lambda x, *w: x @ from_groups(*w, 0, 4, 128, normal_float, highest_first=True).T,
+    "quantized_gather_q5_0": lambda i, w, x: from_blocks(w, "Q5_0")[i] * x,
+    "quantized_gather_signed": lambda i, *w: from_groups(*w, 4, 37, lambda codes: (codes ^ 8) - 8)[i],
     "rotary": rotary,
     "rotary_interleaved": rotary_interleaved,
 }

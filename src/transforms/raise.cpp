@@ -2,6 +2,7 @@
 // that a norm is found first and takes its weights later, and a spelled-out softmax can end up within attention.
 #include "ops/rewrite.h"
 #include "transforms/passes.h"
+#include "transforms/raise_decoding.h"
 #include "transforms/raise_masks.h"
 #include "transforms/statistics.h"
 
@@ -18,16 +19,17 @@ std::vector<Raiser> raisers_for(OpKind kind) {
     case OpKind::Add: return {raise_norm_weights, raise_adaptive_norm, raise_rotary};
     case OpKind::Concat:
     case OpKind::Reshape: return {raise_rotary};
+    case OpKind::MatMul:
+    case OpKind::Gather: return {raise_decoding};
     default: return {};
   }
 }
 
 Value raise_node(const Value& root, const Uses& uses, CausalMasks& masks) {
-  if (is(root, OpKind::MatMul)) return raise_attention(root, uses, masks);
   for (const Raiser raiser : raisers_for(root.node().kind)) {
     if (Value composite = raiser(root, uses)) return composite;
   }
-  return {};
+  return is(root, OpKind::MatMul) ? raise_attention(root, uses, masks) : Value();
 }
 
 Graph raise_composites(Graph graph) {

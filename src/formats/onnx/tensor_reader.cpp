@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "formats/onnx/fields.h"
+#include "formats/onnx/four_bit.h"
 #include "formats/onnx/reader.h"
 #include "formats/onnx/schema.h"
 #include "ir/format.h"
@@ -29,8 +30,6 @@ struct Payload {
     raw = reals.append(piece);
   }
 };
-
-bool is_four_bit(ElementType type) { return type == ElementType::Int4 || type == ElementType::Uint4; }
 
 std::optional<size_t> external_number(const Payload& payload, std::string_view key) {
   const auto found = payload.external.find(key);
@@ -65,12 +64,12 @@ std::string narrow(const Ints& integers, size_t width) {
   return bytes;
 }
 
-Tensor unpack_four_bit(Bytes bytes, const TensorType& type) {
-  Tensor result = Tensor::empty(type.shape, type.dtype);
+Tensor unpack_four_bit(Bytes bytes, const Shape& shape, ElementType element) {
+  Tensor result = Tensor::empty(shape, DType::I8);
   auto* elements = static_cast<int8_t*>(result.mutable_raw());
   for (int64_t i = 0; i < result.element_count(); ++i) {
     const int nibble = (static_cast<uint8_t>(bytes[i / 2]) >> (i % 2 * 4)) & 15;
-    elements[i] = static_cast<int8_t>(type.dtype == DType::I8 && nibble > 7 ? nibble - 16 : nibble);
+    elements[i] = static_cast<int8_t>(element == ElementType::Int4 && nibble > 7 ? nibble - 16 : nibble);
   }
   return result;
 }
@@ -102,25 +101,23 @@ Tensor from_bytes(const FileContents& data, const TensorType& type) {
 
 Tensor decode(ElementType element, const Ints& dims, const Payload& payload, std::string_view message,
               const ModelFile& file) {
-  const bool is_packed = is_four_bit(element);
-  const std::optional<DType> dtype =
-      is_packed ? (element == ElementType::Int4 ? DType::I8 : DType::U8) : to_dtype(element);
-  if (!dtype) return {};
-  const TensorType type{dims, *dtype};
-  const size_t expected = is_packed ? (type.byte_count() + 1) / 2 : type.byte_count();
+  if (!is_four_bit(element) && !to_dtype(element)) return {};
+  const TensorType type = is_four_bit(element) ? four_bit_holder(dims) : TensorType{dims, *to_dtype(element)};
+  const bool is_unpacked = is_four_bit(element) && !is_in_pairs(element, type.dtype);
+  const size_t expected = is_unpacked ? (type.byte_count() + 1) / 2 : type.byte_count();
 
-  const std::string narrowed = narrow(payload.integers, size_of(*dtype));
+  const std::string narrowed = narrow(payload.integers, size_of(type.dtype));
   FileContents data{bytes_of(payload.raw), payload.reals.empty() ? file.contents.owner : nullptr};
   if (!narrowed.empty()) data = {bytes_of(narrowed)};
   if (payload.is_external) {
     data = external_bytes(payload, expected, file);
   } else if (file.is_own_copy && data.owner) {
-    data.bytes = align_in_place(data.bytes, size_of(*dtype), message);
+    data.bytes = align_in_place(data.bytes, size_of(type.dtype), message);
   }
   if (data.bytes.size() != expected) {
     fail(ErrorKind::BadFile, "{} takes {} bytes, but the file has {} for it", type, expected, data.bytes.size());
   }
-  return (is_packed ? unpack_four_bit(data.bytes, type) : from_bytes(data, type)).frozen();
+  return (is_unpacked ? unpack_four_bit(data.bytes, type.shape, element) : from_bytes(data, type)).frozen();
 }
 
 }  // namespace

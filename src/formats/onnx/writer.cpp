@@ -6,6 +6,7 @@
 
 #include "cotan/output_files.h"
 #include "formats/onnx/external_data.h"
+#include "formats/onnx/four_bit.h"
 #include "formats/onnx/schema.h"
 #include "ir/fail.h"
 
@@ -128,10 +129,12 @@ class Encoder {
  private:
   Message tensor(const StoredTensor& stored) {
     Message message;
-    for (const int64_t size : stored.value.shape()) message.add_integer(tensor_field::kDims, size);
+    for (const int64_t size : stated_shape(stored)) message.add_integer(tensor_field::kDims, size);
     message.add_integer(tensor_field::kType, static_cast<int64_t>(stored.type));
     message.add_if_any(tensor_field::kName, stored.name);
-    const Tensor host = stored.value.to(Device::Cpu), data = to_dtype(stored.type) ? host : pack_four_bit(host);
+    const Tensor host = stored.value.to(Device::Cpu);
+    const bool is_unpacked = is_four_bit(stored.type) && !is_in_pairs(stored.type, host.dtype());
+    const Tensor data = is_unpacked ? pack_four_bit(host) : host;
     if (data_ && data.byte_count() >= kSmallTensorBytes) {
       const std::string padding((kExternalAlignment - data_size_ % kExternalAlignment) % kExternalAlignment, '\0');
       message.add_message(tensor_field::kExternal, entry("location", location_));

@@ -2,6 +2,7 @@
 #include "formats/onnx/import/call.h"
 
 #include "cotan/transforms.h"
+#include "formats/onnx/import/ops/block_quantization.h"
 #include "formats/onnx/import/scope.h"
 
 namespace cotan::onnx {
@@ -18,6 +19,7 @@ const Importer* find_importer(std::string_view domain, std::string_view op_type)
     std::unordered_multimap<std::string_view, const Importer*> table;
     for (const Importers family : {activation_importers(),
                                    attention_importers(),
+                                   block_quantization_importers(),
                                    control_flow_importers(),
                                    convolution_importers(),
                                    elementwise_importers(),

@@ -30,7 +30,9 @@ bool is_any(const NodeDef& node, std::initializer_list<std::string_view> op_type
   return std::find(op_types.begin(), op_types.end(), node.op_type) != op_types.end();
 }
 
-bool is_linear(const NodeDef& node) { return is_any(node, {"MatMul", "FusedMatMul", "Gemm", "Conv", "ConvTranspose"}); }
+bool is_linear(const NodeDef& node) {
+  return is_any(node, {"MatMul", "FusedMatMul", "Gemm", "Conv", "ConvTranspose", "MatMulNBits", "MatMulBnb4"});
+}
 
 bool is_layer(const NodeDef& node) {
   return is_linear(node) || is_norm(node) || is_any(node, {"PRelu", "LSTM", "GRU", "RNN"});

@@ -17,7 +17,7 @@ struct FixedRole {
 constexpr FixedRole kFixedRoles[] = {
     {"BatchNormalization", 3, 4, kStatistics}, {"RotaryEmbedding", 1, 3, kRotary}, {"GroupQueryAttention", 7, 8, kRotary},
     {"QuantizeLinear", 1, 2, kQuantization}, {"DequantizeLinear", 1, 2, kQuantization},
-    {"MatMulNBits", 2, 3, kQuantization},
+    {"MatMulNBits", 2, 3, kQuantization}, {"GatherBlockQuantized", 2, 3, kQuantization}, {"MatMulBnb4", 2, 2, kQuantization},
     {"LSTM", 5, 6, kInitialState}, {"GRU", 5, 5, kInitialState}, {"RNN", 5, 5, kInitialState},
     {"Resize", 1, 3, kSetting}, {"Upsample", 1, 1, kSetting}, {"Range", 0, 2, kSetting}, {"Clip", 1, 2, kSetting},
     {"Pow", 1, 1, kSetting}, {"Pad", 2, 2, kSetting}, {"Dropout", 1, 1, kSetting}, {"OneHot", 1, 2, kSetting},

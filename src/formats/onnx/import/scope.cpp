@@ -3,9 +3,11 @@
 
 #include <unordered_set>
 
+#include "formats/onnx/four_bit.h"
 #include "formats/onnx/import/straight_through.h"
 #include "formats/onnx/import/weights.h"
 #include "ir/graph_state.h"
+#include "ops/quantized.h"
 
 namespace cotan::onnx {
 namespace {
@@ -122,18 +124,30 @@ Value Scope::stored(const StoredTensor& tensor) {
   if (value) return value;
   const std::string& name = tensor.parameter;
   value = name.empty() ? graph().constant(tensor.value) : build_.weights.at(name);
-  if (!to_dtype(tensor.type)) build_.widened[value.id()] = tensor.type;
+  if (is_four_bit(tensor.type)) build_.four_bit[value.id()] = tensor.type;
   return value;
 }
 
 std::optional<ElementType> Scope::stored_type(const Value& value) const {
-  const auto found = build_.widened.find(value.id());
-  return found == build_.widened.end() ? std::nullopt : std::optional(found->second);
+  const auto found = build_.four_bit.find(value.id());
+  return found == build_.four_bit.end() ? std::nullopt : std::optional(found->second);
 }
 
 Value Scope::unrounded(const Value& quantized) const {
   const auto found = build_.unrounded.find(quantized.id());
   return found == build_.unrounded.end() ? Value() : found->second;
+}
+
+Item Scope::as_input(const Item& item) {
+  const Value& held = item.tensor;
+  const std::optional<ElementType> type = held ? stored_type(held) : std::nullopt;
+  if (!type || !held.node().operands.empty()) return item;
+  const bool is_signed = type == ElementType::Int4;
+  Value numbers = held;
+  if (is_in_pairs(*type, held.dtype())) numbers = is_signed ? (unpack_bits(held, 4) ^ 8) - 8 : unpack_bits(held, 4);
+  numbers = cast(numbers, is_signed ? DType::I8 : DType::U8);
+  build_.four_bit[numbers.id()] = *type;
+  return numbers;
 }
 
 void Scope::count_step() {
@@ -169,7 +183,7 @@ void Scope::run(const NodeDef& node) {
       fail(ErrorKind::BadFile, "{}: nothing computes its input \"{}\"",
            describe_node(node.op_type, node.display_name()), node.inputs[i]);
     }
-    inputs[i] = *item;
+    inputs[i] = as_input(*item);
   }
 
   std::string key = build_.arithmetic.key_of(node, inputs);

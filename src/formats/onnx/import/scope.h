@@ -19,7 +19,7 @@ class Scope {
     Graph& graph;
     std::unordered_map<std::string_view, Value> weights;  ///< By parameter.
     std::unordered_map<const StoredTensor*, Value> stored;
-    std::map<ValueId, ElementType> widened;  ///< Stored tensors whose own type is narrower than their value's.
+    std::map<ValueId, ElementType> four_bit;  ///< Stored tensors of such types, and what nodes read them as.
     std::map<ValueId, Value> unrounded;
     ShapeArithmetic arithmetic;
     size_t steps = 0;
@@ -47,6 +47,8 @@ class Scope {
 
  private:
   void run(const NodeDef& node);
+  /// Nodes read a byte for each four-bit integer. One that takes the pairs instead leaves the unpacking dead.
+  Item as_input(const Item& item);
   void count_step();
 
   Build& build_;

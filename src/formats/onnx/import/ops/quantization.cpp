@@ -1,5 +1,7 @@
-// Importers for quantizing and dequantizing, and for the matmul of floats with packed weights.
+// Importers for quantizing and dequantizing.
 #include "formats/onnx/import/ops/quantization.h"
+
+#include "formats/onnx/import/ops/block_quantization.h"
 
 namespace cotan::onnx {
 namespace {
@@ -26,6 +28,7 @@ Value quantize_linear(const Call& op) {
 }
 
 Value dequantize_linear(const Call& op) {
+  if (Value weights = dequantize_stored_blocks(op)) return weights;
   const Value& x = op[0];
   const Value scale = widen(spread(op, op[1], x.shape()));
   Value steps = cast_straight_through(op, x, scale.dtype());
@@ -43,34 +46,10 @@ Values dynamic_quantize(const Call& op) {
   return {y, scale, zero_point};
 }
 
-/// The numbers of `bits` bits in the bytes of the last axis, lowest first.
-Value unpack(const Value& bytes, int64_t bits) {
-  const Value shifts = bytes.graph().iota({8 / bits}, 0, DType::U8) * bits;
-  return flatten((unsqueeze(bytes, {-1}) >> shifts) & ((1 << bits) - 1), bytes.rank() - 1);
-}
-
-/// Each column of the weights is stored in blocks of narrow integers, with a scale and a zero point for each block.
-Value matmul_with_packed_weights(const Call& op) {
-  const int64_t bits = op.integer("bits", 4);
-  if (op.has_input(4) || (bits != 2 && bits != 4 && bits != 8))
-    op.refuse("only consecutive blocks of 2, 4 or 8 bits are supported");
-  const int64_t columns = op.integer("N"), depth = op.integer("K"), block = op.integer("block_size");
-  const Value scales = reshape(op[2], {columns, -1, 1});
-  const int64_t blocks = scales.shape()[1];
-  const Value steps = cast(unpack(reshape(op[1], {columns, blocks, -1}), bits), scales.dtype());
-  op.check(steps.shape()[2] == block, "its weights {} are not in blocks of {}", op[1].shape(), block);
-  Value zero_points = op.has_input(3) ? reshape(op[3], {columns, -1}) : op.graph.full({1, 1}, 1 << (bits - 1));
-  if (zero_points.dtype() == DType::U8) zero_points = slice(unpack(zero_points, bits), 1, {0, blocks});
-  const Value weights = flatten((steps - unsqueeze(cast(zero_points, scales.dtype()), {2})) * scales, 1);
-  return add_optional(matmul(op[0], transpose(slice(weights, 1, {0, depth}))), op.optional(5));
-}
-
 constexpr Importer kImporters[] = {
     {"DequantizeLinear", dequantize_linear, "x scale zero", "axis block_size output_dtype"},
     {"DequantizeLinear", dequantize_linear, "x scale zero", "axis", kMicrosoftDomain},
     {"DynamicQuantizeLinear", dynamic_quantize},
-    {"MatMulNBits", matmul_with_packed_weights, "x w scales zeros groups bias",
-     "K N accuracy_level bits block_size weight_prepacked=0", kMicrosoftDomain},
     {"QuantizeLinear", quantize_linear, "x scale zero", "axis block_size output_dtype precision saturate"},
     {"QuantizeLinear", quantize_linear, "x scale zero", "axis", kMicrosoftDomain},
 };

@@ -1,0 +1,156 @@
+"""Weights that ONNX files store in blocks of a few bits, beside ONNX Runtime."""
+
+import cotan
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto
+from onnx_models import assert_close, make_model, normal, run_in_cotan, run_in_onnx_runtime
+
+INT4, UINT4 = map(onnx.helper.tensor_dtype_to_np_dtype, (TensorProto.INT4, TensorProto.UINT4))
+
+
+def random_bytes(*shape):
+    return np.random.default_rng(shape).integers(0, 256, shape, np.uint8)
+
+
+def nibbles(dtype, *shape):
+    return (random_bytes(*shape).astype(np.int32) % 16 - (8 if dtype == INT4 else 0)).astype(dtype)
+
+
+def blocks_in(length, block):
+    return -(-length // block)
+
+
+def ops_of(model, feeds):
+    """The ops that are left once the model is raised, as a gradient is."""
+    return str(cotan.load_onnx(model.SerializeToString()).jvp([]).graph(feeds))
+
+
+def assert_as_in_onnx_runtime(model, feeds, tolerance=1e-4):
+    expected = run_in_onnx_runtime(model, feeds)
+    for device in ("reference", "cpu"):
+        assert_close(run_in_cotan(model, feeds, device), expected, tolerance)
+    saved = onnx.load_from_string(cotan.to_onnx(cotan.load_onnx(model.SerializeToString())))
+    assert saved.graph.node == model.graph.node
+    assert saved.graph.initializer == model.graph.initializer
+
+
+def n_bits(bits=4, depth=64, block=16, zeros=None, level=1, dtype=np.float32, rows=5, **more):
+    blocks = blocks_in(depth, block)
+    stored = {"w": random_bytes(rows, blocks, block * bits // 8), "s": (normal(rows * blocks) / 2**bits).astype(dtype)}
+    if zeros == "packed":
+        stored["z"] = random_bytes(rows * blocks_in(blocks * bits, 8))
+    elif zeros == "float":
+        stored["z"] = (normal(rows, blocks) + 2 ** (bits - 1)).astype(dtype)
+    stored |= more
+    inputs = ", ".join(name if name in stored else '""' for name in "wszgb")
+    attributes = f"K = {depth}, N = {rows}, bits = {bits}, block_size = {block}, accuracy_level = {level}"
+    feeds = {"x": normal(2, 3, depth).astype(dtype)}
+    return make_model(f"y = com.microsoft.MatMulNBits<{attributes}>(x, {inputs})", feeds, stored=stored), feeds
+
+
+@pytest.mark.parametrize("depth", [64, 40])
+@pytest.mark.parametrize(
+    ("bits", "zeros"), [(2, None), (2, "packed"), (4, None), (4, "packed"), (4, "float"), (8, None), (8, "packed")]
+)
+def test_matmul_n_bits(bits, zeros, depth):
+    assert_as_in_onnx_runtime(*n_bits(bits, depth, zeros=zeros, b=normal(5)))
+
+
+def test_matmul_n_bits_in_f16():
+    assert_as_in_onnx_runtime(*n_bits(block=32, zeros="packed", dtype=np.float16), tolerance=4e-3)
+
+
+@pytest.mark.parametrize(("level", "bits"), [(0, 16), (1, 32), (2, 16), (3, 16), (4, 8)])
+def test_the_accuracy_level_says_how_activations_may_be_rounded(level, bits):
+    assert f"activation_bits={bits}" in ops_of(*n_bits(level=level))
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_g_idx_names_the_block_of_each_place(is_shuffled):
+    blocks = np.arange(64, dtype=np.int32) // 16
+    blocks = np.random.default_rng(0).permutation(blocks) if is_shuffled else blocks
+    assert_as_in_onnx_runtime(*n_bits(zeros="packed", g=blocks))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"g": np.zeros(64, np.int32)}, "a g_idx that gives blocks unequal sizes"),
+        ({"s": normal(19)}, r'"s" must have the elements of \[5,4\]'),
+        ({"bits": 3}, "bits 3 is not supported"),
+    ],
+)
+def test_matmul_n_bits_names_what_is_wrong(change, message):
+    with pytest.raises(cotan.Error, match=message):
+        run_in_cotan(*n_bits(**change))
+
+
+@pytest.mark.parametrize("kind", [0, 1], ids=["fp4", "nf4"])
+@pytest.mark.parametrize(("depth", "transposes"), [(64, 1), (48, 1), (22, 1), (21, 1), (64, 0), (21, 0)])
+def test_matmul_bnb4(kind, depth, transposes):
+    stored = {"w": random_bytes(blocks_in(5 * depth, 2)), "s": abs(normal(blocks_in(5 * depth, 32)))}
+    feeds = {"x": normal(2, 3, depth if transposes else 5)}
+    attributes = f"K = {depth}, N = 5, block_size = 32, quant_type = {kind}, transB = {transposes}"
+    model = make_model(f"y = com.microsoft.MatMulBnb4<{attributes}>(x, w, s)", feeds, stored=stored)
+    assert_as_in_onnx_runtime(model, feeds)
+
+
+def gather_model(stored, attributes):
+    feeds = {"ids": np.array([[0, 3, -1], [2, 2, 1]])}
+    inputs = "w, ids, s, z" if "z" in stored else "w, ids, s"
+    body = f"y = com.microsoft.GatherBlockQuantized<block_size = 16, {attributes}>({inputs})"
+    return make_model(body, feeds, stored=stored), feeds
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+@pytest.mark.parametrize("dtype", [INT4, UINT4], ids=["int4", "uint4"])
+@pytest.mark.parametrize(
+    ("shape", "gather_axis", "block_axis"),
+    [((6, 64), 0, 1), ((5, 40), 0, 1), ((5, 33), 0, -1), ((20, 6), 0, 0), ((4, 20, 6), 2, 1), ((4, 5, 32), 1, 2)],
+)
+def test_gather_from_four_bit_integers(shape, gather_axis, block_axis, dtype, has_zeros):
+    per_block = list(shape)
+    per_block[block_axis] = blocks_in(shape[block_axis], 16)
+    stored = {"w": nibbles(dtype, *shape), "s": normal(*per_block)}
+    stored |= {"z": nibbles(dtype, *per_block)} if has_zeros else {}
+    assert_as_in_onnx_runtime(*gather_model(stored, f"gather_axis = {gather_axis}, quantize_axis = {block_axis}"))
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_gather_from_bytes(bits, has_zeros):
+    stored = {"w": random_bytes(6, 48 * bits // 8), "s": normal(6, 3)}
+    stored |= {"z": random_bytes(6, blocks_in(3 * bits, 8))} if has_zeros else {}
+    assert_as_in_onnx_runtime(*gather_model(stored, f"bits = {bits}"))
+
+
+def test_four_bit_integers_stay_in_pairs_and_scales_are_not_trained():
+    model, feeds = gather_model({"w": nibbles(INT4, 6, 64), "s": normal(6, 4)}, "gather_axis = 0")
+    codes, scales = cotan.load_onnx(model.SerializeToString()).graph(feeds).params
+    assert np.asarray(codes.value).nbytes == 6 * 32
+    assert (scales.trainable, scales.note) == (False, "a quantization scale")
+
+
+@pytest.mark.parametrize("dtype", [INT4, UINT4, np.int8], ids=["int4", "uint4", "int8"])
+@pytest.mark.parametrize(
+    ("use", "axis", "op"),
+    [
+        ("MatMul(x, d)", 0, "quantized_matmul "),
+        ("MatMul(x, d)", 1, "quantized_matmul_backward "),
+        ("Gather(d, ids)", 1, "quantized_gather "),
+    ],
+)
+def test_what_reads_dequantized_blocks_reads_their_codes(use, axis, op, dtype):
+    per_block = (3, 34) if axis == 0 else (40, 3)
+    stored = {"w": nibbles(dtype, 40, 34), "s": normal(*per_block) / 8, "z": nibbles(dtype, *per_block)}
+    feeds = {"x": normal(2, 3, 40), "ids": np.array([[0, -1], [7, 3]])}
+    body = f"d = DequantizeLinear<axis = {axis}, block_size = 16>(w, s, z) y = {use}"
+    model = make_model(body, feeds, stored=stored)
+    steps = stored["w"].astype(np.float32) - stored["z"].astype(np.float32).repeat(16, axis)[:40, :34]
+    weights = steps * stored["s"].repeat(16, axis)[:40, :34]
+    expected = {"y": weights[feeds["ids"]] if "ids" in use else feeds["x"] @ weights}
+    assert_close(run_in_cotan(model, feeds), expected)
+    assert op in ops_of(model, feeds)
+    assert "decode_weights" not in ops_of(model, feeds)

@@ -71,7 +71,8 @@ def test_the_accuracy_level_says_how_activations_may_be_rounded(level, bits):
 def test_g_idx_names_the_block_of_each_place(is_shuffled):
     blocks = np.arange(64, dtype=np.int32) // 16
     blocks = np.random.default_rng(0).permutation(blocks) if is_shuffled else blocks
-    assert_as_in_onnx_runtime(*n_bits(zeros="packed", g=blocks))
+    # With packed zero points, ONNX Runtime changes its answer even for a g_idx that names the usual blocks.
+    assert_as_in_onnx_runtime(*n_bits(zeros="float", g=blocks))
 
 
 @pytest.mark.parametrize(
@@ -87,14 +88,19 @@ def test_matmul_n_bits_names_what_is_wrong(change, message):
         run_in_cotan(*n_bits(**change))
 
 
-@pytest.mark.parametrize("kind", [0, 1], ids=["fp4", "nf4"])
-@pytest.mark.parametrize(("depth", "transposes"), [(64, 1), (48, 1), (22, 1), (21, 1), (64, 0), (21, 0)])
-def test_matmul_bnb4(kind, depth, transposes):
+def bnb4(kind, depth, x, transposes=1):
     stored = {"w": random_bytes(blocks_in(5 * depth, 2)), "s": abs(normal(blocks_in(5 * depth, 32)))}
-    feeds = {"x": normal(2, 3, depth if transposes else 5)}
     attributes = f"K = {depth}, N = 5, block_size = 32, quant_type = {kind}, transB = {transposes}"
-    model = make_model(f"y = com.microsoft.MatMulBnb4<{attributes}>(x, w, s)", feeds, stored=stored)
-    assert_as_in_onnx_runtime(model, feeds)
+    return make_model(f"y = com.microsoft.MatMulBnb4<{attributes}>(x, w, s)", {"x": x}, stored=stored), {"x": x}
+
+
+@pytest.mark.parametrize("kind", [0, 1], ids=["fp4", "nf4"])
+@pytest.mark.parametrize("depth", [64, 48, 22, 21])
+def test_matmul_bnb4(kind, depth):
+    assert_as_in_onnx_runtime(*bnb4(kind, depth, normal(2, 3, depth)))
+    # ONNX Runtime's CPU kernel does not heed transB, so it only gives the weights.
+    weights = run_in_onnx_runtime(*bnb4(kind, depth, np.eye(depth, dtype=np.float32)))["y"].T
+    assert_close(run_in_cotan(*bnb4(kind, depth, normal(3, 5), transposes=0)), {"y": normal(3, 5) @ weights})
 
 
 def gather_model(stored, attributes):
@@ -128,7 +134,7 @@ def test_gather_from_bytes(bits, has_zeros):
 
 def test_four_bit_integers_stay_in_pairs_and_scales_are_not_trained():
     model, feeds = gather_model({"w": nibbles(INT4, 6, 64), "s": normal(6, 4)}, "gather_axis = 0")
-    codes, scales = cotan.load_onnx(model.SerializeToString()).graph(feeds).params
+    codes, scales = cotan.load_onnx(model.SerializeToString()).graph(feeds).params().values()
     assert np.asarray(codes.value).nbytes == 6 * 32
     assert (scales.trainable, scales.note) == (False, "a quantization scale")
 

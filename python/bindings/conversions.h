@@ -30,8 +30,10 @@ void bind_tensors(nb::module_& module);
 void bind_graphs(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_nn(nb::module_& module);
+void bind_quantized(nb::module_& module);
 void bind_models(nb::module_& module);
 void bind_files(nb::module_& module);
+void bind_gguf(nb::module_& module);
 void bind_training(nb::module_& module);
 
 /// An argument that may be spelled in several ways, such as a device or its name. `*argument` converts it, inside the

@@ -35,6 +35,7 @@ NB_MODULE(_core, module) {
   bind_graphs(module);
   bind_ops(module);
   bind_nn(module);
+  bind_quantized(module);
   bind_models(module);
   bind_files(module);
   bind_training(module);

@@ -1,4 +1,4 @@
-"""cotan's side of the serving jobs, through its Python package, so that the same code drives every side."""
+"""cotan's side of the serving jobs and 8-bit models, through its Python package, so that the same code drives every side."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,4 +18,7 @@ def prepare(workload: Workload, data: Arrays, side: str, threads: int) -> Callab
         model, session = cotan.load_onnx(workload.model), cotan.Session("cpu", threads=threads)
         return lambda feeds: model.run_on(session, feeds)
 
-    return serving.job(workload.name, data, open_model)
+    if workload.kind == "serving":
+        return serving.job(workload.name, data, open_model)
+    run = open_model()
+    return lambda: run(data)[0]

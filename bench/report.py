@@ -100,8 +100,10 @@ def tables(results: dict[str, Any]) -> str:
         parts.append(time_table(table.title, rows, 0 if table.threads else peak))
         if table.kind == "conv" or table.threads:
             continue
+        if table.kind == "int8":
+            parts.append(markdown(grid("Distance from the float result, %", rows, lambda side: side["error"] * 100)))
         if table.kind != "serving":
-            only = "onnxruntime" if table.kind == "inference" else None
+            only = "onnxruntime" if table.kind != "training" else None
             header = f"Ratio to {PEER_NAMES[only]}" if only else "Ratio"
             cells = grid("First result, ms", rows, first_result)
             parts.append(with_ratios(cells, header, ratios(rows, first_result, only)))

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import chart
+import int8
 import numpy as np
 import report
 from system import cores, held_to
@@ -27,7 +28,7 @@ from workloads import TABLES, Workload
 HERE = Path(__file__).resolve().parent
 PEER_ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "ORT_DISABLE_TELEMETRY": "1"}
 PROGRAMS = ["peak", *report.PROGRAM_TABLES]  # cotan_bench_NAME measures these by itself
-ROUND_SECONDS = {"inference": 0.6, "training": 0.8, "conv": 0.1, "serving": 0}
+ROUND_SECONDS = {"inference": 0.6, "int8": 0.6, "training": 0.8, "conv": 0.1, "serving": 0}
 SETTLE_SECONDS = 0.1  # a side's threads spin for a while after its round
 PATIENCE_SECONDS = 300  # OpenVINO has been seen to deadlock under eight callers
 TOLERANCE = 1e-3  # of the result's scale: this only guards against timing different computations
@@ -91,7 +92,7 @@ def module_folders(options: argparse.Namespace) -> list[str]:
 @contextmanager
 def start(side: str, workload: Workload, options: argparse.Namespace, threads: int) -> Iterator[Cotan | Peer]:
     with tempfile.TemporaryDirectory() as scratch:
-        if side == "cotan" and workload.kind != "serving":
+        if side == "cotan" and workload.kind not in ("serving", "int8"):
             yield Cotan(workload, options, threads, Path(scratch))
             return
         saved = Path(scratch, "result.npy")
@@ -114,6 +115,14 @@ def check_agreement(workload: Workload, sides: dict[str, Cotan | Peer]) -> None:
             sys.exit(f"{workload}: {name} and {first} differ by {error:.1e} of the result's scale")
 
 
+def check_accuracy(workload: Workload, sides: dict[str, Cotan | Peer]) -> dict[str, float]:
+    """Quantized results do not agree, so each is compared with the float model's."""
+    errors = {name: int8.error(side.result, np.load(workload.float_result)) for name, side in sides.items()}
+    if not errors.get("cotan", 0) <= errors.get("onnxruntime", np.inf) * int8.ERROR_MARGIN:
+        sys.exit(f"{workload}: cotan is further from the float model than ONNX Runtime is: {errors}")
+    return errors
+
+
 def measure(workload: Workload, options: argparse.Namespace) -> report.Row:
     """Each side's round with the best median."""
     table = TABLES[workload.table]
@@ -125,11 +134,13 @@ def measure(workload: Workload, options: argparse.Namespace) -> report.Row:
     rounds: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
     with held_to(threads), ExitStack() as stack:
         sides = {name: stack.enter_context(start(name, workload, options, threads)) for name in names}
-        check_agreement(workload, sides)
+        errors = check_accuracy(workload, sides) if workload.kind == "int8" else {}
+        if not errors:
+            check_agreement(workload, sides)
         for _ in range(1 if options.quick else options.rounds):
             for name, side in sides.items():
                 time.sleep(SETTLE_SECONDS if names != ["cotan"] else 0)
-                rounds[name].append(side.time(seconds))
+                rounds[name].append(side.time(seconds) | ({"error": errors[name]} if errors else {}))
     return {name: min(results, key=lambda result: result["median_ms"]) for name, results in rounds.items()}
 
 
@@ -140,7 +151,9 @@ def chosen_workloads(words: list[str]) -> list[Workload]:
         if table not in TABLES:
             sys.exit(f"{word} is unknown; the tables are {', '.join([*TABLES, *PROGRAMS])}")
         names = TABLES[table].names
-        if name and name not in names and TABLES[table].kind != "inference":  # which takes all of tools/zoo.py
+        if (
+            name and name not in names and TABLES[table].kind not in ("inference", "int8")
+        ):  # these take all of tools/zoo.py
             sys.exit(f"{word} is unknown; that table has {', '.join(names)}")
         chosen += [Workload(table, name) for name in ([name] if name else names)]
     return chosen

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import int8
 import numpy as np
 import serving
 from networks import NETWORKS
@@ -48,7 +49,7 @@ RUNTIMES = ["onnxruntime", "openvino"]
 @dataclass(frozen=True)
 class Table:
     title: str
-    kind: str  # inference, training, conv or serving
+    kind: str  # inference, int8, training, conv or serving
     names: list[str]  # for inference, a model of tools/zoo.py, perhaps with a hyphen and a number of tokens
     peers: list[str]
     batch: int = 1  # of inference
@@ -64,6 +65,7 @@ TABLES = {
         "Other models", "inference", ["vit", "efficientnet", "distilbert-32", "distilbert-512", "unet"], RUNTIMES
     ),
     "batch8": Table("Inference at batch 8", "inference", MODELS, RUNTIMES, batch=8),
+    "int8": Table("8-bit inference", "int8", ["minilm", "distilbert", "resnet50", "mobilenetv2"], RUNTIMES),
     "serving": Table("Changing shapes", "serving", ["minilm-callers", "gpt2-fixed-cache", "gpt2-growing"], RUNTIMES),
     "training": TRAINING,
     "conv": CONV,
@@ -120,6 +122,10 @@ class Workload:
     def inputs(self) -> Path:
         return self.folder / "inputs.npz"
 
+    @property
+    def float_result(self) -> Path:
+        return self.folder / "float_result.npy"
+
     def link_model(self) -> None:
         import generate
         import zoo
@@ -141,6 +147,12 @@ class Workload:
         elif self.kind == "serving":
             self.link_model()
             arrays = serving.data_of(self.name)
+        elif self.kind == "int8":
+            import zoo
+
+            int8.write_model(self.name, self.model)
+            arrays = zoo.inputs(self.name.partition("-")[0], length=TOKENS)
+            np.save(self.float_result, int8.float_result(self.name, arrays))
         else:
             import zoo
 

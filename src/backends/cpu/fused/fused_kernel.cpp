@@ -204,7 +204,7 @@ void FusedKernel::finish_column_reductions(void* const* pointers, char* scratch)
           reduction.columns(totals(scratch, batch, part) + offset, 1, count, values);
         uint16_t narrow[kTileElements];
         if (size_of(dtype) < 4) {
-          convert(values, dtype == DType::Bool ? DType::U32 : DType::F32, narrow, dtype, count);
+          convert(values, dtype == DType::Bool ? DType::U32 : lane_type(dtype), narrow, dtype, count);
           values = reinterpret_cast<char*>(narrow);
         }
         transfer(stream, Direction::ToMemory, static_cast<char*>(pointers[stream.access]), values, size_of(dtype),

@@ -139,6 +139,20 @@ HWY_INLINE Floats word_to_float(Floats x) {
   return hn::MulAdd(high, splat(65536), int_to_float(hn::And(x, bits(ints(0xFFFF)))));
 }
 
+// The integers of 8 and 16 bits, as lanes of i32.
+
+template <class T>
+HWY_INLINE Floats saturate(Floats x) {
+  return float_to_int(at_most(at_least(x, splat(std::numeric_limits<T>::min())), splat(std::numeric_limits<T>::max())));
+}
+
+template <class T>
+HWY_INLINE Floats wrap(Floats x) {
+  constexpr int kSpareBits = 32 - 8 * sizeof(T);
+  using Lane = std::conditional_t<std::is_signed_v<T>, int32_t, uint32_t>;
+  return bits(hn::ShiftRight<kSpareBits>(hn::ShiftLeft<kSpareBits>(as<Lane>(x))));
+}
+
 // The 16-bit floats, as the low halves of lanes. Highway's own conversions do not round to nearest on every target.
 
 HWY_INLINE Floats from_bf16(Floats x) { return bits(hn::ShiftLeft<16>(as<int32_t>(x))); }

@@ -76,7 +76,8 @@ struct StripMachine {
 
   /// `lane` is the type of the last operand.
   StripOp (*compute)(OpKind kind, DType lane);
-  /// Between two different types of lane, or from F32 to F16 or BF16, which rounds the lanes and leaves them F32.
+  /// Between two different types of lane, or to a narrow type, which leaves its values in its lanes: from F32 to any,
+  /// and from I32 to the integers.
   StripOp (*cast)(DType from, DType to);
   StripOp (*activation)(Activation kind, bool derivative);
   /// Of (a, b, c), with the product a b.
@@ -87,10 +88,12 @@ const StripMachine& strip_machine(Isa isa);
 
 constexpr bool is_half(DType dtype) { return dtype == DType::F16 || dtype == DType::BF16; }
 
+constexpr bool is_narrow_integer(DType dtype) { return is_integer(dtype) && size_of(dtype) < 4; }
+
 /// The type of the lanes that hold values of a type. It is the type itself for one that the machine cannot compute on.
 constexpr DType lane_type(DType dtype) {
   if (is_half(dtype)) return DType::F32;
-  return is_integer(dtype) && size_of(dtype) < 4 ? DType::I32 : dtype;
+  return is_narrow_integer(dtype) ? DType::I32 : dtype;
 }
 
 constexpr size_t lane_bytes(DType dtype) { return size_of(dtype) == 8 ? 8 : 4; }

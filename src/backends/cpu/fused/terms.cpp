@@ -6,11 +6,12 @@
 namespace cotan::cpu {
 namespace {
 
-/// Whether the op only picks or rearranges bits, so that a 16-bit result needs no rounding.
-bool is_exact(OpKind kind) {
+/// Whether the op only picks or rearranges bits, so that a narrow result needs no rounding or wrapping.
+bool is_exact(OpKind kind, DType dtype) {
   using enum OpKind;
-  return kind == Neg || kind == Abs || kind == Sign || kind == Max || kind == Min || kind == Select || kind == Relu ||
-         kind == ReluBackward || kind == ReduceMax || kind == ReduceMin;
+  if (kind == Neg || kind == Abs) return is_float(dtype);
+  return kind == Sign || kind == Max || kind == Min || kind == Select || kind == Relu || kind == ReluBackward ||
+         kind == ReduceMax || kind == ReduceMin;
 }
 
 /// It recurses, but no deeper than a group is long.
@@ -73,7 +74,7 @@ class Translator {
     switch (instruction.opcode) {
       case Opcode::Index: {
         Instruction counted = instruction;
-        counted.dtype = is_float(dtype) ? DType::I32 : dtype;
+        counted.dtype = is_float(dtype) ? DType::I32 : lane;
         return cast(add_leaf(counted), dtype);
       }
       case Opcode::Compute: return compute(instruction);
@@ -144,13 +145,14 @@ class Translator {
 
   int cast(int term, DType to) {
     const DType from = terms_[term].dtype, lane = lane_type(to);
+    if (from == DType::F32 && is_narrow_integer(to)) return add_op(machine_.cast(from, to), lane, {term, -1, -1});
     if (from != lane) term = add_op(machine_.cast(from, lane), lane, {term, -1, -1});
-    return is_half(to) ? add_op(machine_.cast(lane, to), lane, {term, -1, -1}) : term;
+    return to != lane ? add_op(machine_.cast(lane, to), lane, {term, -1, -1}) : term;
   }
 
-  /// 16-bit values are rounded after every op, so that fusing changes no result.
+  /// Narrow values are rounded or wrapped after every op, so that fusing changes no result.
   int rounded(int term, const Instruction& instruction) {
-    return is_exact(instruction.op) ? term : cast(term, instruction.dtype);
+    return is_exact(instruction.op, instruction.dtype) ? term : cast(term, instruction.dtype);
   }
 
   int add_op(const StripOp& op, DType lane, const std::array<int, 3>& operands) {
@@ -170,10 +172,7 @@ class Translator {
   std::vector<Term> terms_;
 };
 
-/// Narrow integers are only ever loaded, since their arithmetic would have to wrap.
-bool can_compute(DType dtype) {
-  return dtype != DType::F64 && dtype != DType::U64 && (!is_integer(dtype) || size_of(dtype) >= 4);
-}
+bool can_compute(DType dtype) { return dtype != DType::F64 && dtype != DType::U64; }
 
 }  // namespace
 
@@ -188,7 +187,7 @@ bool can_interpret(const Node& node, std::span<const TensorType> operands) {
   const StripMachine& machine = strip_machine(Isa::Baseline);
   switch (node.kind) {
     case OpKind::Iota: return dtype != DType::Bool && (!is_float(dtype) || shape.element_count() <= INT32_MAX);
-    case OpKind::Cast: return can_compute(lane_type(operands[0].dtype));
+    case OpKind::Cast: return can_compute(operands[0].dtype);
     case OpKind::ReduceSum:
     case OpKind::ReduceProd:
     case OpKind::ReduceMax:

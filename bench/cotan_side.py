@@ -1,4 +1,4 @@
-"""cotan's side of the serving jobs and 8-bit models, through its Python package, so that the same code drives every side."""
+"""cotan's side of serving and of 8-bit models, through its Python package, so that the same code drives every side."""
 
 from collections.abc import Callable
 from typing import Any

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "compiler/hoisting.h"
+#include "compiler/per_channel.h"
 #include "compiler/rewrites.h"
-#include "compiler/view.h"
 #include "ops/building.h"
 #include "ops/rewrite.h"
 
@@ -77,24 +77,15 @@ class ChainFinder {
       case OpKind::Reshape:
         return chain.axis_from_end == -1 && shape.rank() > 0 && shape[-1] == graph_.type(node.operands[0]).shape[-1];
       case OpKind::Sub:
-      case OpKind::Div: return side == 0 && is_per_channel(node.operands[1], shape.rank() + chain.axis_from_end);
+      case OpKind::Div: return side == 0 && is_frozen_vector(node.operands[1], shape.rank() + chain.axis_from_end);
       case OpKind::Add:
-      case OpKind::Mul: return is_per_channel(node.operands[1 - side], shape.rank() + chain.axis_from_end);
+      case OpKind::Mul: return is_frozen_vector(node.operands[1 - side], shape.rank() + chain.axis_from_end);
       default: return false;
     }
   }
 
-  bool is_per_channel(ValueId value, int channel_axis) const {
-    if (!frozen_[value.node]) return false;
-    std::vector<const Node*> views;
-    for (; op_of(graph_.nodes()[value.node]).op_class == OpClass::View; value = views.back()->operands[0])
-      views.push_back(&graph_.nodes()[value.node]);
-    if (graph_.nodes()[value.node].kind == OpKind::Fill) return true;
-    std::optional<View> view = dense_view(graph_.type(value).shape);
-    for (; view && !views.empty(); views.pop_back()) view = view_through(*views.back(), *view);
-    if (!view) return false;
-    view->strides[channel_axis] = 0;
-    return view->strides == Strides{};
+  bool is_frozen_vector(ValueId value, int channel_axis) const {
+    return frozen_[value.node] && is_per_channel(graph_.value(value), channel_axis);
   }
 
   const Graph& graph_;
@@ -102,15 +93,6 @@ class ChainFinder {
   ValueMap<int> uses_;
   std::map<uint32_t, Chain> chains_;
 };
-
-/// The vector that a per-channel value repeats.
-Value channel_vector(const Value& x, int axis_from_end) {
-  const Shape channels{x.shape()[axis_from_end]};
-  if (const std::optional<Scalar> value = fill_value(x)) return x.graph().full(channels, *value, x.dtype());
-  const Shape line = Shape(Ints(x.rank(), 1)).with(x.rank() + axis_from_end, channels[0]);
-  const SliceAttributes corner{Ints(x.rank(), 0), Ints(x.rank(), 1)};
-  return reshape_to(emit(OpKind::Slice, {x}, make_attributes(corner), {{line, x.dtype()}}), channels);
-}
 
 /// A larger scale could overflow the terms of a sum that fits, or magnify the rounding of the shift. The product of two
 /// that are no smaller cannot underflow, so a zero scale is truly zero.
@@ -139,7 +121,8 @@ Value fold(const Graph& graph, const Chain& chain, Rewriter& rewriter, Graph& ta
     const Node& link = graph.nodes()[index];
     const bool follows_first = link.operands[0].node == std::exchange(previous, index);
     if (link.kind == OpKind::Reshape) continue;
-    const Value vector = channel_vector(rewriter[link.operands[follows_first ? 1 : 0]], chain.axis_from_end);
+    const Value other = rewriter[link.operands[follows_first ? 1 : 0]];
+    const Value vector = channel_vector(other, other.rank() + chain.axis_from_end);
     if (link.kind == OpKind::Add || link.kind == OpKind::Sub) {
       shift = add_optional(shift, link.kind == OpKind::Add ? vector : -vector);
     } else {

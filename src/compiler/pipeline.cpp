@@ -5,6 +5,7 @@
 
 #include "ops/rewrite.h"
 #include "transforms/passes.h"
+#include "transforms/raise_integers.h"
 #include "transforms/statistics.h"
 
 namespace cotan {
@@ -29,8 +30,9 @@ Graph lower(const Graph& graph, const Backend& backend, PrecisionPolicy policy) 
   const bool narrows = policy == PrecisionPolicy::AutoMixed || policy == PrecisionPolicy::AutoMixedBf16;
   std::optional<Graph> rewritten;
   const auto current = [&]() -> const Graph& { return rewritten ? *rewritten : graph; };
+  const auto has = [&](OpKind kind) { return std::ranges::count(current().nodes(), kind, &Node::kind) > 0; };
   const auto drop = [&](OpKind marker) {
-    if (std::ranges::count(current().nodes(), marker, &Node::kind) > 0) rewritten = without(marker, current());
+    if (has(marker)) rewritten = without(marker, current());
   };
   drop(OpKind::StraightThrough);
   if (widens) rewritten = apply_policy(current(), policy);
@@ -39,8 +41,10 @@ Graph lower(const Graph& graph, const Backend& backend, PrecisionPolicy policy) 
   } else if (Graph written = current(); std::optional<Graph> steady = steady_statistics(written)) {
     rewritten = std::move(steady);
   }
-  if (narrows) rewritten = apply_policy(current(), policy);
   const KeepWhole claims = [&](const Graph& owner, const Node& node) { return backend.claims(owner, node); };
+  const bool multiplies_codes = backend.lowers(OpKind::IntegerMatMul) || backend.lowers(OpKind::QuantizedMatMul);
+  if (backend.optimizes() && multiplies_codes && has(OpKind::Dequantize)) rewritten = raise_integers(current(), claims);
+  if (narrows) rewritten = apply_policy(current(), policy);
   const auto stays = [&](const Node& node) {
     return node.kind != OpKind::StopGradient && (!op_of(node).is_composite() || claims(current(), node));
   };

@@ -19,6 +19,8 @@ namespace cotan {
 
 struct QuantizeAttributes {
   int lowest, highest;  ///< The codes that it saturates to, which may be fewer than their type holds.
+
+  bool operator==(const QuantizeAttributes&) const = default;
 };
 std::string describe(const QuantizeAttributes& range);
 /// All the values of an integer type of 8 or 16 bits.

@@ -32,6 +32,13 @@ bool is_pointwise(const WindowAttributes& window) {
          window.after == none;
 }
 
+/// Whether a product stands beside an integer one for its derivative. It then works on codes, which are no features.
+bool is_twin(const Value& product) {
+  Value weights = operand(product, 1);
+  while (op_of(weights.node()).op_class == OpClass::View) weights = operand(weights);
+  return is(weights, OpKind::Dequantize) && number(operand(weights, 1)) == 1;
+}
+
 bool is_scaling(const Value& value) {
   const OpKind kind = value.node().kind;
   return (kind == OpKind::Mul || kind == OpKind::Div) &&
@@ -143,7 +150,8 @@ std::optional<FinalLayer> final_layer(const Value& output, bool is_pooled) {
   const std::vector<bool> carries = carrying_nodes(output.graph()), depends = input_dependent_nodes(output.graph());
   FinalLayer layer;
   const Value product = sole_source(output, carries, layer.is_bare);
-  if (!product || !is_layer(product.node()) || depends[operand(product, 1).id().node]) return std::nullopt;
+  if (!product || !is_layer(product.node()) || depends[operand(product, 1).id().node] || is_twin(product))
+    return std::nullopt;
   if (product.node().kind == OpKind::MatMul) {
     layer.features = unmerged_rows(product, output, is_pooled);
     layer.channel_axis = layer.features.rank() - 1;

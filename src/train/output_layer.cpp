@@ -3,6 +3,7 @@
 #include "ir/elements.h"
 #include "ops/building.h"
 #include "ops/rewrite.h"
+#include "transforms/raise_integers.h"
 #include "transforms/raise_matchers.h"
 
 namespace cotan {
@@ -59,6 +60,15 @@ std::optional<int64_t> axis_through(const Value& view, int64_t axis) {
   return view.shape()[axis] == operand(view).shape()[axis] ? std::optional(axis) : std::nullopt;
 }
 
+/// The next step back along the floats that stand beside a quantized layer's codes, or null. Rounding leaves a shift, a
+/// clip and a division there, and the scale of a dynamic layer depends on the data.
+Value twin_behind(const Value& value, bool is_quantized) {
+  if (is(value, OpKind::StraightThrough)) return operand(value, 1);
+  const bool is_scaled = is(value, OpKind::Mul) && is(behind_views(operand(value)), OpKind::StraightThrough);
+  const bool is_rounding = is(value, OpKind::Sub) || is(value, OpKind::Div) || is_clamp(value);
+  return is_scaled || (is_quantized && is_rounding) ? operand(value) : Value();
+}
+
 }  // namespace
 
 std::optional<int64_t> axis_after_reshape(const Shape& from, int64_t axis, const Shape& to) {
@@ -110,9 +120,14 @@ Logits logits_of(const Value& output) {
 Value final_matmul(const Value& output) {
   const std::vector<bool> depends = input_dependent_nodes(output.graph());
   Value value = undo_activation(behind_views(output)).value;
-  while (true) {
+  for (bool is_quantized = false;;) {
     value = behind_views(value);
     const Node& node = value.node();
+    if (const Value twin = twin_behind(value, is_quantized)) {
+      is_quantized = true;
+      value = twin;
+      continue;
+    }
     if (node.kind != OpKind::MatMul && node.kind != OpKind::Add && node.kind != OpKind::Mul) return {};
     const bool left = depends[node.operands[0].node];
     if (left == depends[node.operands[1].node]) return {};

@@ -60,7 +60,8 @@ class Tail {
     const Value key = probe.input(kKey, {2}, DType::U32), spread = probe.input(kSpread, {});
     uint32_t streams = 0;
     const auto random = [&](const TensorType& type) {
-      if (!is_float(type.dtype)) return zeros(probe, type);
+      const bool is_sums = type.dtype == DType::I32;
+      if (!is_float(type.dtype) && !is_sums) return zeros(probe, type);
       return cast((random_uniform(fold_in(key, streams++), type.shape) * 2 - 1) * spread, type.dtype);
     };
     Rewriter rewriter(source, probe);
@@ -90,6 +91,8 @@ class Tail {
       case OpKind::Gather: return !is_data[node.operands[0].node] && is_float(node.results[0].dtype);
       case OpKind::Conv:
       case OpKind::ConvBackwardInput:
+      case OpKind::IntegerMatMul:
+      case OpKind::IntegerConv:
       case OpKind::LayerNorm:
       case OpKind::RmsNorm:
       case OpKind::GroupNorm:
@@ -109,6 +112,8 @@ class Tail {
       case OpKind::Add:
       case OpKind::Sub:
       case OpKind::Cast:
+      case OpKind::Dequantize:
+      case OpKind::StraightThrough:
       case OpKind::Concat:
       case OpKind::Gather:
       case OpKind::ReduceSum:

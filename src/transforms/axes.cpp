@@ -63,7 +63,10 @@ Flows flow_of(const Graph& graph, const Node& node, size_t operand) {
   switch (node.kind) {
     case OpKind::Broadcast:
     case OpKind::Slice:
-    case OpKind::Pad: return kept;  // whatever they do to an axis changes its size
+    case OpKind::Pad:  // whatever these do to an axis changes its size
+    case OpKind::Quantize:
+    case OpKind::Dequantize:
+    case OpKind::StraightThrough: return kept;
     case OpKind::StopGradient:
     case OpKind::Barrier:
     case OpKind::CustomGradient: return operand == 0 ? kept : lost;
@@ -77,13 +80,15 @@ Flows flow_of(const Graph& graph, const Node& node, size_t operand) {
     case OpKind::Gather:
       return operand == 1 ? kept : with_link(kept, {attributes<IndexAttributes>(node).axis}, Indexed);
     case OpKind::Scatter: return with_link(kept, {attributes<IndexAttributes>(node).axis}, operand == 0 ? Mixed : Lost);
-    case OpKind::MatMul: return with_link(kept, {operand == 0 ? last : last - 1}, Lost);
+    case OpKind::MatMul:
+    case OpKind::IntegerMatMul: return with_link(kept, {operand % 2 == 0 ? last : last - 1}, Lost);
     case OpKind::QuantizedMatMul:
     case OpKind::QuantizedMatMulBackward: return operand == 0 ? with_link(kept, {last}, Lost) : lost;
     case OpKind::QuantizedGather: return operand == 0 ? Flows{{Aligned, 0}} : lost;
     case OpKind::Conv:
     case OpKind::ConvBackwardInput:
-      if (operand == 1) return lost;
+    case OpKind::IntegerConv:
+      if (operand > 0) return lost;
       return with_link(with_link(kept, axes_from(1, shape), Mixed), {attributes<WindowAttributes>(node).channel_axis()},
                        Lost);
     case OpKind::WindowSum:
@@ -92,6 +97,7 @@ Flows flow_of(const Graph& graph, const Node& node, size_t operand) {
     case OpKind::MaxPoolBackward:
     case OpKind::GroupNorm:
     case OpKind::GroupNormBackward: return with_link(kept, axes_from(1, shape), Mixed);
+    case OpKind::DynamicQuantize:
     case OpKind::BatchNorm:
     case OpKind::BatchNormBackward: return with_link(kept, axes_from(0, shape), Mixed);
     case OpKind::Softmax:

@@ -70,6 +70,11 @@ Layout regroup(const Layout& from, const Shape& to) {
   return layout;
 }
 
+/// Whether the op mixes the samples only by statistics of them all, so that each is still a sample.
+bool shares_statistics(const Node& node) {
+  return node.kind == OpKind::BatchNorm || node.kind == OpKind::DynamicQuantize;
+}
+
 class Roles {
  public:
   Roles(const Value& value, const std::vector<InputSpec>& declared)
@@ -164,7 +169,7 @@ class Roles {
       const auto [link, to] = flows[axis];
       const int64_t size = graph_.type(node.operands[operand]).shape[axis];
       if (link == AxisFlow::Mixed && size == 1 && node.kind != OpKind::Concat && layout[to].size() == 1) continue;
-      if (link != AxisFlow::Aligned && node.kind != OpKind::BatchNorm) mark_mixed(from[axis]);
+      if (link != AxisFlow::Aligned && !shares_statistics(node)) mark_mixed(from[axis]);
       if (link == AxisFlow::Lost) continue;
       const int64_t new_size = node.results[0].shape[to];
       const Axis offered = size == new_size ? from[axis] : Axis{blend(from[axis], new_size)};
@@ -194,11 +199,13 @@ class Roles {
     const auto is_weight = [&](size_t operand) { return !is_data_[node.operands[operand].node]; };
     switch (node.kind) {
       case OpKind::MatMul:
+      case OpKind::IntegerMatMul:
         if (is_weight(1)) return {last};
         // A matrix that no parameter went into, such as a causal mask, only mixes positions.
         return is_weight(0) && is_learned(node.operands[0]) ? Ints{last - 1} : Ints();
       case OpKind::Gather: return is_weight(0) && attributes<IndexAttributes>(node).axis < last ? Ints{last} : Ints();
       case OpKind::Conv:
+      case OpKind::IntegerConv:
       case OpKind::ConvBackwardInput: return {attributes<WindowAttributes>(node).channel_axis()};
       case OpKind::LayerNorm:
       case OpKind::RmsNorm:

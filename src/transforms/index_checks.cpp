@@ -21,6 +21,12 @@ Value has_bad_index(const Graph& graph, const Node& node) {
   return sum(cast(is_outside, DType::F32)) > 0;
 }
 
+/// Dequantized values count, since a device may gather their codes.
+bool holds_integers(const Graph& graph, ValueId table) {
+  while (op_of(graph.nodes()[table.node]).op_class == OpClass::View) table = graph.nodes()[table.node].operands[0];
+  return !is_float(graph.type(table).dtype) || graph.nodes()[table.node].kind == OpKind::Dequantize;
+}
+
 }  // namespace
 
 Value with_index_checks(const Value& loss) {
@@ -31,7 +37,7 @@ Value with_index_checks(const Value& loss) {
     if (!is_needed[i]) continue;
     const Node& node = graph.nodes()[i];
     // A float that is fetched from outside is NaN already. An integer or a dropped write would go unseen.
-    if (node.kind == OpKind::Scatter || (node.kind == OpKind::Gather && !is_float(node.results[0].dtype))) {
+    if (node.kind == OpKind::Scatter || (node.kind == OpKind::Gather && holds_integers(graph, node.operands[0]))) {
       checked = where(has_bad_index(graph, node), NAN, checked);
     }
   }

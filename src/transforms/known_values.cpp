@@ -21,10 +21,12 @@ double work_of(const Graph& graph, const Node& node) {
   if (node.kind == OpKind::Constant) return 0;
   double elements = 0, terms = 1;
   for (const TensorType& type : node.results) elements += static_cast<double>(type.shape.element_count());
-  if (node.kind == OpKind::MatMul) terms = static_cast<double>(graph.type(node.operands[0]).shape[-1]);
+  if (node.kind == OpKind::MatMul || node.kind == OpKind::IntegerMatMul)
+    terms = static_cast<double>(graph.type(node.operands[0]).shape[-1]);
   if (node.kind == OpKind::Attention) terms = static_cast<double>(graph.type(node.operands[1]).shape[1]);
   if (const auto* along = find_attributes<WindowAttributes>(node)) {
-    if (node.kind == OpKind::Conv) terms = static_cast<double>(graph.type(node.operands[1]).shape[1]);
+    if (node.kind == OpKind::Conv || node.kind == OpKind::IntegerConv)
+      terms = static_cast<double>(graph.type(node.operands[1]).shape[1]);
     for (const int64_t taps : along->window) terms *= static_cast<double>(taps);
   }
   return elements * terms;

@@ -44,16 +44,17 @@ bool is_tame(Activation kind) {
   return std::find(std::begin(kTame), std::end(kTame), kind) != std::end(kTame);
 }
 
-/// A cast of integers, or the constant that one was folded to.
+/// A cast of integers, codes less their zero point, or the constant that either was folded to.
 bool makes_integers(const Graph& graph, const Node& node) {
   if (node.kind == OpKind::Cast) return is_integer(graph.type(node.operands[0]).dtype);
+  if (node.kind == OpKind::Dequantize) return fill_value(graph.value(node.operands[1])).value_or(0).as<double>() == 1;
   const auto* constant = find_attributes<ConstantAttributes>(node);
   return constant && constant->value.dtype() == DType::F32 &&
          std::ranges::all_of(constant->value.data<float>(), [](float x) { return x == std::trunc(x); });
 }
 
-/// For each node, whether it gives integers as floats, perhaps shifted by a zero point. The products of a quantized
-/// model are made of these. Their sums must be exact, and their cotangents are scaled to below the range of f16.
+/// For each node, whether it gives integers as floats, perhaps shifted by a zero point. The twins of integer
+/// products are made of these. Their cotangents are scaled to below the range of f16.
 std::vector<bool> integer_nodes(const Graph& graph) {
   std::vector<bool> integers;
   for (const Node& node : graph.nodes()) {
@@ -140,7 +141,7 @@ class MixedPrecision {
       case OpKind::MatMul:
         return op[0].shape()[-1] > 1 && !is_dot_product(op.node) && !reads_integers(op) ? all : Ints();
       case OpKind::Conv:
-      case OpKind::ConvBackwardInput:
+      case OpKind::ConvBackwardInput: return integers_[op.node.operands[1].node] ? Ints() : all;
       case OpKind::ConvBackwardWeight: return all;
       case OpKind::Attention: return {0, 1, 2};
       case OpKind::AttentionBackward: return {0, 1, 2, all.back() - 3, all.back()};

@@ -7,6 +7,7 @@
 #include "cotan/transforms.h"
 #include "ops/all_reduce.h"
 #include "ops/building.h"
+#include "ops/integer.h"
 #include "ops/quantized.h"
 
 namespace cotan::conformance {
@@ -406,6 +407,42 @@ Cases quantized_weights() {
   };
 }
 
+/// Scales are powers of two, so that every float type rounds to the same codes.
+Cases integer_codes() {
+  const auto u8 = [](const Shape& shape) { return integers(shape, 0, 256, DType::U8); };
+  const auto i8 = [](const Shape& shape) { return integers(shape, -128, 128, DType::I8); };
+  const auto product = [](X v) { return integer_matmul({v[0], v[2]}, {v[1], v[3]}); };
+  const auto convolution = [](const WindowAttributes& window) {
+    return [=](X v) { return integer_conv({v[0], v[2]}, {v[1], v[3]}, window); };
+  };
+  return {
+      {"quantize",
+       {between({3, 37}, -5, 5), i8({3, 1})},
+       [](X v) { return quantize_linear(v[0], v[0].graph().full({}, 1.0 / 32, v[0].dtype()), v[1], {-100, 127}); }},
+      {"dequantize_codes",
+       {u8({3, 37}), between({37}, 0.01, 0.02), u8({3, 1})},
+       [](X v) { return dequantize_linear({v[0], v[2]}, v[1]); }},
+      {"dynamic_quantize",
+       {between({3, 37}, -4, 8)},
+       [](X v) {
+         const Values results = quantize_dynamically(clip(v[0], -2, 191.0 / 32));
+         return joined({results[0], results[1] * 64, results[2]});
+       }},
+      {"integer_matmul", {u8({2, 5, 301}), i8({301, 19}), u8({}), i8({19})}, product},
+      {"integer_matmul_batched", {i8({3, 5, 37}), u8({3, 37, 7}), i8({}), u8({})}, product},
+      {"integer_matmul_row_zeros", {u8({2, 5, 9}), u8({9, 7}), u8({5, 1}), u8({})}, product},
+      {"integer_conv",
+       {u8({2, 6, 9, 11}), i8({10, 3, 3, 2}), u8({}), i8({10, 1, 1, 1})},
+       convolution({{3, 2}, {2, 1}, {1, 2}, {1, 0}, {2, 1}, 2})},
+      {"integer_conv_depthwise",
+       {i8({1, 19, 7, 9}), u8({19, 1, 3, 3}), i8({}), u8({})},
+       convolution({{3, 3}, {1, 1}, {1, 1}, {1, 1}, {1, 1}, 19})},
+      {"straight_through",
+       {normal({3, 37})},
+       [](X v) { return straight_through(stop_gradient(sin(v[0])), sin(v[0])); }},
+  };
+}
+
 DType type_of(const Data& data, DType floats) { return data.dtype == DType::F32 ? floats : data.dtype; }
 
 }  // namespace
@@ -448,8 +485,8 @@ const std::vector<Case>& table() {
   static const Cases all = [] {
     Cases cases;
     add_activations(cases);
-    for (const Cases& family :
-         {elementwise(), reductions(), movement(), products(), pools_and_norms(), attentions(), quantized_weights()}) {
+    for (const Cases& family : {elementwise(), reductions(), movement(), products(), pools_and_norms(), attentions(),
+                                integer_codes(), quantized_weights()}) {
       cases.insert(cases.end(), family.begin(), family.end());
     }
     return cases;

@@ -53,6 +53,21 @@ def conv(stride=1, padding=0, dilation=1, groups=1):
     return twin
 
 
+def centred(codes, zero):
+    return codes.astype(np.float64) - zero
+
+
+def integer_product(product):
+    return lambda x, w, x_zero, w_zero: product(centred(x, x_zero), centred(w, w_zero)).astype(np.int32)
+
+
+def dynamic_quantize(x):
+    low, high = jnp.minimum(x.min(), 0), jnp.maximum(x.max(), 0)
+    scale = (high - low) / 255
+    zero = jnp.round(-low / scale)
+    return joined(jnp.clip(jnp.round(x / scale) + zero, 0, 255), jnp.round(scale * 64), zero).astype(np.uint8)
+
+
 def conv_transpose(x, w):
     return pulled_back(lambda image: conv(2, 1, groups=2)(image, w), x, jnp.zeros((2, 4, 10, 13)))[0]
 
@@ -317,6 +332,15 @@ TWINS = {
     "quantized_matmul_nf4": lambda x, *w: x @ from_groups(*w, 0, 4, 128, normal_float, highest_first=True).T,
     "quantized_gather_q5_0": lambda i, w, x: from_blocks(w, "Q5_0")[i] * x,
     "quantized_gather_signed": lambda i, *w: from_groups(*w, 4, 37, lambda codes: (codes ^ 8) - 8)[i],
+    "quantize": lambda x, zero: jnp.clip(jnp.round(x * 32) + zero, -100, 127).astype(np.int8),
+    "dequantize_codes": lambda codes, scale, zero: centred(codes, zero) * scale,
+    "dynamic_quantize": lambda x: dynamic_quantize(jnp.clip(x, -2, 191 / 32)),
+    "integer_matmul": integer_product(jnp.matmul),
+    "integer_matmul_batched": integer_product(jnp.matmul),
+    "integer_matmul_row_zeros": integer_product(jnp.matmul),
+    "integer_conv": integer_product(conv([2, 1], [(1, 2), (0, 1)], [1, 2], groups=2)),
+    "integer_conv_depthwise": integer_product(conv(padding=1, groups=19)),
+    "straight_through": jnp.sin,
     "rotary": rotary,
     "rotary_interleaved": rotary_interleaved,
 }

@@ -1,5 +1,7 @@
 """Quantized models: their integer products are exact under every policy, and gradients pass through them."""
 
+import re
+
 import cotan
 import numpy as np
 import onnx
@@ -88,12 +90,12 @@ class Samples(quantization.CalibrationDataReader):
         return next(self.batches, None)
 
 
-def quantized(model, x, form, path):
+def quantized(model, x, form, path, **choices):
     if form == "dynamic":
         quantization.quantize_dynamic(model, path, weight_type=QuantType.QUInt8)
     else:
         options = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8, "per_channel": True}
-        quantization.quantize_static(model, path, Samples(x), QuantFormat[form], **options)
+        quantization.quantize_static(model, path, Samples(x), QuantFormat[form], **options | choices)
     return onnx.load(path)
 
 
@@ -157,3 +159,81 @@ def test_gradients_follow_quantized_values_wherever_they_are_moved(body):
     original = make_model(f"a = Identity(x) {body} y = Identity(b)", {"x": x}, stored=stored | {"zero": np.float32(0)})
     cotangent = normal(*run_in_cotan(original, {"x": x})["y"].shape)
     np.testing.assert_allclose(input_gradient(model, x, cotangent), input_gradient(original, x, cotangent), 1e-6)
+
+
+def signed(*shape):
+    """So small that ONNX Runtime's products with u8 do not saturate."""
+    return np.random.default_rng(shape).integers(-60, 60, shape, np.int8)
+
+
+def scales(*shape):
+    return np.random.default_rng(shape).uniform(0.002, 0.004, shape).astype(np.float32)
+
+
+LAYER = {"w": signed(8, 24), "w_scale": scales(24), "w_zero": signed(24) // 8, "bias": normal(24)}
+TABLES = {"words": codes(9, 8), "places": codes(5, 8), "kinds": codes(2, 8), "gain": codes(8), "s": scales()} | ZEROS
+FUSED = {
+    "DynamicQuantizeMatMul(x, w, w_scale, w_zero, bias)": ({"x": normal(2, 5, 8)}, LAYER),
+    "MatMulIntegerToFloat(x, w, s, w_scale, x_zero, w_zero, bias)": ({"x": codes(2, 5, 8)}, TABLES | LAYER),
+    "QAttention<num_heads = 2>(x, w, bias, s, w_scale, ends, x_zero, w_zero)": (
+        {"x": codes(2, 5, 8), "ends": np.int32([5, 3])},
+        TABLES | LAYER,
+    ),
+    'DynamicQuantizeLSTM<direction = "bidirectional", hidden_size = 6>(x, w, r, b, "", "", "", "", s, z, t, z)': (
+        {"x": normal(4, 1, 8)},
+        {"w": signed(2, 8, 24), "r": signed(2, 6, 24), "b": normal(2, 48), "z": np.zeros((2, 24), np.int8)}
+        | {"s": scales(2, 24), "t": scales(2, 24) * 3},
+    ),
+    """QEmbedLayerNormalization(x, kind, words, places, kinds, gain, gain, "", s, s, s, s, s,
+                                x_zero, w_zero, x_zero, w_zero, x_zero)""": (
+        {"x": np.int32([[8, 0, 3]]), "kind": np.int32([[0, 1, 1]])},
+        TABLES,
+    ),
+}
+
+
+@pytest.mark.parametrize("call", FUSED, ids=lambda call: re.match(r"\w+", call)[0])
+def test_onnx_runtimes_fused_integer_ops(call):
+    feeds, stored = FUSED[call]
+    results = "y, lengths" if call.startswith("QEmbed") else "y"
+    model = make_model(f"{results} = com.microsoft.{call}", feeds, stored=stored)
+    np.testing.assert_allclose(run_in_cotan(model, feeds)["y"], run_in_onnx_runtime(model, feeds)["y"], 1e-4, 1e-5)
+    graph = cotan.load_onnx(model.SerializeToString()).graph(feeds)
+    assert {name for name, param in graph.params().items() if param.trainable} <= {"bias", "b"}
+
+
+def steps_of(graph):
+    return [step.kernel for step in cotan.Session("cpu").compile(graph).plan().steps]
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16])
+def test_narrow_integers_wrap_and_saturate_in_fused_kernels(dtype):
+    limits, random = np.iinfo(dtype), np.random.default_rng(0)
+    feeds = {name: random.integers(limits.min, limits.max, (7, 83), dtype, endpoint=True) for name in "ab"}
+    feeds["x"] = normal(7, 83) * limits.max
+    feeds["a"][0, :2], feeds["x"][0, :3] = (limits.min, limits.max), (np.nan, np.inf, -np.inf)
+    graph = cotan.Graph()
+    a, b, x = (graph.input(name, array.shape, array.dtype) for name, array in feeds.items())
+    wrapped = [a + b, a - b, a * b, -a, cotan.abs(a), ~a, a << (b & 15), a >> (b & 15), cotan.cast(x, dtype)]
+    wrapped += [cotan.cast(cotan.cast(a, "i64") * 3, dtype), a + graph.iota((7, 83), 1, dtype) * 5]
+    reduced = [cotan.sum(a, [0]), cotan.sum(a, [1]), cotan.reduce_max(a * b, [0])]
+    graph.set_outputs([*wrapped, *(cotan.cast(value, "f32") for value in wrapped + reduced), *reduced, a + b < b])
+    assert not any("plain" in step for step in steps_of(graph))
+    got, want = (cotan.Session(device).compile(graph).run(feeds) for device in ("cpu", "reference"))
+    for one, other in zip(got, want, strict=True):
+        np.testing.assert_array_equal(one, other, strict=True)
+
+
+@pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
+def test_a_new_head_learns_on_a_quantized_model_and_is_saved(form, tmp_path):
+    body, x, stored = MODELS["perceptron"]
+    original = make_model(body, "float[batch, 300] x", "float[batch, 3] y", stored=stored)
+    onnx.save(onnx.shape_inference.infer_shapes(original), tmp_path / "float.onnx")
+    quantized(tmp_path / "float.onnx", x, form, tmp_path / "quantized.onnx")
+    model = cotan.with_new_head(cotan.load_onnx(tmp_path / "quantized.onnx"), 2)
+    trainer = cotan.Trainer(model, cotan.cross_entropy_loss("labels"), cotan.Adam(lr=0.1), device="cpu")
+    losses = [trainer.step({"x": x, "labels": np.int64([0, 1, 1, 0])}).loss() for _ in range(30)]
+    assert losses[-1] < 0.7 * losses[0]
+    cotan.save_onnx(trainer.model(), tmp_path / "tuned.onnx")
+    (saved,) = run_in_onnx_runtime(onnx.load(tmp_path / "tuned.onnx"), {"x": x}).values()
+    assert distance(saved, np.asarray(trainer.model().run({"x": x})[0])) < 0.02

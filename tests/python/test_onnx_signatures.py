@@ -17,6 +17,7 @@ REFUSED_ATTRIBUTES = {
     ("com.microsoft", "FusedMatMul"): {"transBatchA", "transBatchB"},
     ("com.microsoft", "GroupQueryAttention"): {"k_quant_type", "v_quant_type", "qk_output", "sliding_window_cache"},
     ("com.microsoft", "MatMulNBits"): {"weight_prepacked"},
+    ("com.microsoft", "QAttention"): {"do_rotary", "past_present_share_buffer"},
     ("com.microsoft", "QLinearAveragePool"): {"channels_last"},
     ("com.microsoft", "QLinearGlobalAveragePool"): {"channels_last"},
     ("com.microsoft", "RotaryEmbedding"): {"is_packed_batching", "scale"},

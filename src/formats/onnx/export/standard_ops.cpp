@@ -289,6 +289,7 @@ Values lower(const Application& op) {
       return {unmerged_product(factors[0], factors[1])};
     }
     case OpKind::Pad: return {pad_without_interior(op)};
+    case OpKind::StraightThrough: return {x};
     default: return op_of(op.node).decompose(op);
   }
 }

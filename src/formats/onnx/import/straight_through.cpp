@@ -1,6 +1,8 @@
 // Keeps each quantized value paired with its float, from the op that rounds it to the op that makes it a float again.
 #include "formats/onnx/import/straight_through.h"
 
+#include "ops/integer.h"
+
 namespace cotan::onnx {
 namespace {
 
@@ -29,8 +31,7 @@ Value cast_straight_through(const Call& op, const Value& x, DType dtype) {
   Value result = cast(x, dtype);
   const Value source = op.unrounded(x);
   if (!source) return result;
-  // The difference is zero, but has the source's derivative.
-  if (is_float(dtype)) return result + cast(source - stop_gradient(source), dtype);
+  if (is_float(dtype)) return straight_through(result, cast(source, dtype));
   if (is_integer(dtype)) op.set_unrounded(result, source);
   return result;
 }

@@ -1,6 +1,7 @@
 // Importers for the fused norms, activations and matmul that ONNX Runtime's optimizer writes, in the domain
 // com.microsoft.
 #include "formats/onnx/import/ops/linear.h"
+#include "formats/onnx/import/ops/quantization.h"
 
 namespace cotan::onnx {
 namespace {
@@ -26,15 +27,27 @@ Values skip_layer_norm(const Call& op) {
   return results;
 }
 
-Values embed_layer_norm(const Call& op) {
+/// `stored` has the three tables, the scale and the shift. `positions` may be null.
+Values embed_and_norm(const Call& op, const Values& stored, const Value& positions) {
   const Value& tokens = op.of_rank(0, 2);
-  const auto rows = [&](size_t table, const Value& indices) { return widen(gather(op[table], indices)); };
-  Value total = rows(2, tokens) + rows(3, op.has_input(8) ? op[8] : op.graph.iota({tokens.shape()[1]}));
-  if (op.has_input(1)) total = total + rows(4, op[1]);
+  const auto rows = [&](size_t table, const Value& indices) { return widen(gather(stored[table], indices)); };
+  Value total = rows(0, tokens) + rows(1, positions ? positions : op.graph.iota({tokens.shape()[1]}));
+  if (op.has_input(1)) total = total + rows(2, op[1]);
   const Value lengths =
       op.has_input(7) ? sum(cast(equal(op[7], 1), DType::I32), {1}) : op.graph.full({tokens.shape()[0]}, 0, DType::I32);
-  const Value y = layer_norm(total, widen(op[5]), widen(op[6]), norm_options(op));
-  return {cast(y, op[2].dtype()), lengths, cast(total, op[2].dtype())};
+  const Value y = layer_norm(total, widen(stored[3]), widen(stored[4]), norm_options(op));
+  return {cast(y, stored[0].dtype()), lengths, cast(total, stored[0].dtype())};
+}
+
+Values embed_layer_norm(const Call& op) {
+  return embed_and_norm(op, {op[2], op[3], op.has_input(1) ? op[4] : Value(), op[5], op[6]}, op.optional(8));
+}
+
+Values quantized_embed_layer_norm(const Call& op) {
+  const auto real = [&](size_t input) {
+    return dequantize(op, codes_of(op, input, input + 11, 0), reshape(op[input + 6], {}));
+  };
+  return embed_and_norm(op, {real(2), real(3), op.has_input(1) ? real(4) : Value(), real(5), real(6)}, {});
 }
 
 Value fused_matmul(const Call& op) {
@@ -53,6 +66,10 @@ constexpr Importer kImporters[] = {
      kMicrosoftDomain},
     {"FusedMatMul", fused_matmul, "a b", "alpha transA transB transBatchA=0 transBatchB=0", kMicrosoftDomain},
     {"Gelu", [](const Call& op) { return gelu(op[0]); }, "x", "", kMicrosoftDomain},
+    {"QEmbedLayerNormalization", quantized_embed_layer_norm,
+     "tokens segments token_table position_table segment_table gain bias mask token_scale position_scale segment_scale "
+     "gain_scale bias_scale token_zero position_zero segment_zero gain_zero bias_zero",
+     "epsilon", kMicrosoftDomain},
     {"QuickGelu", [](const Call& op) { return op[0] * sigmoid(op[0] * op.real("alpha", 1.702)); }, "x", "alpha",
      kMicrosoftDomain},
     {"SkipLayerNormalization", skip_layer_norm, "x skip scale shift bias", "epsilon", kMicrosoftDomain},

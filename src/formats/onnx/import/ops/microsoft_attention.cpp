@@ -1,5 +1,6 @@
 // Importers for ONNX Runtime's attention ops and rotary embedding, in the domain com.microsoft.
 #include "formats/onnx/import/ops/attention.h"
+#include "formats/onnx/import/ops/quantization.h"
 
 namespace cotan::onnx {
 namespace {
@@ -15,38 +16,53 @@ Value visible_keys(const Call& op, const Value& mask, int64_t batch, int64_t key
   return mask.shape()[0] == batch ? visible : visible & (positions >= along_axis(slice(mask, 0, {batch}), 0, 4));
 }
 
-AttentionOptions base_options(const Call& op, size_t bias) {
-  AttentionOptions options{.bias = op.optional(bias)};
+AttentionOptions base_options(const Call& op, const Value& bias) {
+  AttentionOptions options{.bias = bias};
   if (op.real("scale", 0) != 0) options.scale = op.real("scale");
   return options;
 }
 
 /// These ops add a finite number to the scores of padding, instead of hiding it.
-Value padded_attention(const Call& op, const Value& q, const Value& k, const Value& v, int64_t past, size_t mask) {
-  AttentionOptions options = base_options(op, 5);
+Value padded_attention(const Call& op, const Values& parts, int64_t past, const Value& mask, const Value& bias) {
+  const Value &q = parts[0], &k = parts[1], &v = parts[2];
+  AttentionOptions options = base_options(op, bias);
   options.causal = op.flag("unidirectional") && q.shape()[2] > 1;
   if (options.causal && past + q.shape()[2] != k.shape()[2])
     op.refuse("unidirectional attention is not defined where the new keys are not as many as the queries");
-  if (op.has_input(mask)) {
+  if (mask) {
     const Value penalty =
-        where(visible_keys(op, op[mask], q.shape()[0], k.shape()[2]), 0, op.real("mask_filter_value", -10000));
+        where(visible_keys(op, mask, q.shape()[0], k.shape()[2]), 0, op.real("mask_filter_value", -10000));
     options.bias = add_optional(options.bias ? cast(options.bias, DType::F32) : Value(), penalty);
   }
   return merge_heads(attention(q, k, v, AttentionLayout::BHSD, options));
 }
 
-/// The projections and the attention in one.
-Values projected_attention(const Call& op) {
-  const Value projected = add_optional(matmul(op.of_rank(0, 3), op.of_rank(1, 2)), op.optional(2));
+/// From Q, K and V side by side. The input `past` has the earlier keys and values.
+Values packed_attention(const Call& op, const Value& projected, size_t past, const Value& mask, const Value& bias) {
   const Ints widths = op.has("qkv_hidden_sizes") ? op.ints("qkv_hidden_sizes") : Ints(3, projected.shape()[2] / 3);
   op.check(widths.size() == 3, "qkv_hidden_sizes is {}", widths);
   Values parts = split(projected, widths, 2);
   for (Value& part : parts) part = split_heads(op, part, op.integer("num_heads"));
-  for (int64_t i = 0; i < 2 && op.has_input(4); ++i) {
-    parts[1 + i] = concat({squeeze(slice(op.of_rank(4, 5), 0, {i, i + 1}), {0}), parts[1 + i]}, 2);
+  for (int64_t i = 0; i < 2 && op.has_input(past); ++i) {
+    parts[1 + i] = concat({squeeze(slice(op.of_rank(past, 5), 0, {i, i + 1}), {0}), parts[1 + i]}, 2);
   }
-  const Value y = padded_attention(op, parts[0], parts[1], parts[2], op.has_input(4) ? op[4].shape()[3] : 0, 3);
+  const Value y = padded_attention(op, parts, op.has_input(past) ? op[past].shape()[3] : 0, mask, bias);
   return {y, op.wants_output(1) ? stack({parts[1], parts[2]}) : Value()};
+}
+
+/// The projections and the attention in one.
+Values projected_attention(const Call& op) {
+  const Value projected = add_optional(matmul(op.of_rank(0, 3), op.of_rank(1, 2)), op.optional(2));
+  return packed_attention(op, projected, 4, op.optional(3), op.optional(5));
+}
+
+/// Only the projections are of integers.
+Values quantized_attention(const Call& op) {
+  op.check(op[0].rank() == 3 && op[1].rank() == 2, "its input is {}, and its weights are {}", op[0].shape(),
+           op[1].shape());
+  const Value scale = reshape(op[3], {}) * per_axis(op[4], -1, 1);
+  const Value projected = scaled_product(op, codes_of(op, 0, 6, -2), codes_of(op, 1, 7, -1), scale) + op[2];
+  return packed_attention(op, projected, 8, op.optional(5), {});
 }
 
 Values multi_head_attention(const Call& op) {
@@ -69,7 +85,7 @@ Values multi_head_attention(const Call& op) {
     part = split_heads(op, part, op.integer("num_heads"));
     if (i > 0 && op.has_input(5 + i)) part = concat({op[5 + i], part}, 2);
   }
-  return {padded_attention(op, parts[0], parts[1], parts[2], op.has_input(6) ? op[6].shape()[2] : 0, 4), parts[1],
+  return {padded_attention(op, parts, op.has_input(6) ? op[6].shape()[2] : 0, op.optional(4), op.optional(5)), parts[1],
           parts[2]};
 }
 
@@ -125,7 +141,7 @@ Value append(const Call& op, const Step& step, size_t past, const Value& added) 
 }
 
 AttentionOptions read_options(const Call& op, const Step& step) {
-  AttentionOptions options = base_options(op, kBias);
+  AttentionOptions options = base_options(op, op.optional(kBias));
   // The bias covers the keys in use, and the cache may be longer.
   if (options.bias) options.bias = pad(op.of_rank(kBias, 4), Ints(4), {0, 0, 0, step.capacity - op[kBias].shape()[3]});
   // A prompt's padding sees what its last token sees.
@@ -188,6 +204,8 @@ constexpr Importer kImporters[] = {
      kMicrosoftDomain},
     {"MultiHeadAttention", multi_head_attention, "q k v bias mask attention_bias past_key past_value",
      "mask_filter_value num_heads scale unidirectional", kMicrosoftDomain},
+    {"QAttention", quantized_attention, "x w bias x_scale w_scale mask x_zero w_zero past",
+     "do_rotary=0 mask_filter_value num_heads past_present_share_buffer=0 scale unidirectional", kMicrosoftDomain},
     {"RotaryEmbedding", rotary, "x positions cos sin",
      "interleaved is_packed_batching=0 num_heads rotary_embedding_dim scale=1", kMicrosoftDomain},
 };

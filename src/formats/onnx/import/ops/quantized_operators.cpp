@@ -8,12 +8,14 @@ namespace cotan::onnx {
 namespace {
 
 /// The floats that the triple from `first` on stands for.
-Value real(const Call& op, size_t first) { return centred(op, first, first + 2, 0) * reshape(op[first + 1], {}); }
+Value real(const Call& op, size_t first) {
+  return dequantize(op, codes_of(op, first, first + 2, 0), reshape(op[first + 1], {}));
+}
 
 /// Quantizes `y` by the pair from `scale` on, to the type of the input `like`.
 Value quantized(const Call& op, const Value& y, size_t scale, size_t like = 0) {
   const Value zero_point = op.has_input(scale + 1) ? reshape(op[scale + 1], {}) : Value();
-  return quantize(op, y / reshape(op[scale], {}), zero_point, op.element_type(like));
+  return quantize(op, y, reshape(op[scale], {}), zero_point, op.element_type(like));
 }
 
 Value concatenate(const Call& op) {

@@ -1,5 +1,5 @@
 // Importers for RNN, GRU and LSTM. The input's product is one matmul for all steps, and the steps are unrolled.
-#include "formats/onnx/import/call.h"
+#include "formats/onnx/import/ops/quantization.h"
 
 namespace cotan::onnx {
 namespace {
@@ -7,7 +7,8 @@ namespace {
 constexpr int64_t kMaxLength = 32768;  // each step adds some thirty nodes
 
 // clang-format off
-enum Input : size_t { kX, kInputWeights, kStateWeights, kBias, kLengths, kInitialHidden, kInitialCell, kPeepholes };
+enum Input : size_t { kX, kInputWeights, kStateWeights, kBias, kLengths, kInitialHidden, kInitialCell, kPeepholes,
+                      kInputScale, kInputZero, kStateScale, kStateZero };
 // clang-format on
 
 struct Function {
@@ -64,13 +65,37 @@ std::vector<Function> read_functions(const Call& op, const Strings& defaults, in
   return functions;
 }
 
+/// The part of a tensor that belongs to one direction. Null for null.
+Value of_direction(const Value& all, int64_t direction) {
+  return all ? squeeze(slice(all, 0, {direction, direction + 1}), {0}) : all;
+}
+
+bool is_quantized(const Call& op) { return op.node.op_type == "DynamicQuantizeLSTM"; }
+
+/// A matrix [inputs, gates * width]. With a scale it is of 8 bits, and what it multiplies is quantized to fit.
+struct Weights {
+  Value matrix, scale, zero;
+
+  Weights(const Call& op, Input input, Input scales, int64_t direction) : matrix(of_direction(op[input], direction)) {
+    if (is_quantized(op)) {
+      scale = of_direction(op[scales], direction);
+      zero = of_direction(op[scales + 1], direction);
+    } else {
+      matrix = transpose(matrix);
+    }
+  }
+  Value apply(const Call& op, const Value& x) const {
+    return scale ? dynamic_product(op, x, {matrix, zero}, scale) : matmul(x, matrix);
+  }
+};
+
 /// One direction of a layer.
 struct Cell {
   const Call& op;
   int64_t width;
   std::span<const Function> functions;
-  Value weights;  ///< [width, gates * width]
-  Value bias;     ///< Of the state's product, or null.
+  Weights weights;
+  Value bias;  ///< Of the state's product, or null.
   Value peepholes;
 
   Value gates(const Value& all, int64_t first, int64_t count = 1) const {
@@ -79,7 +104,7 @@ struct Cell {
   Value activate(size_t function, const Value& x) const {
     return functions[function](op.has("clip") ? clip(x, -op.real("clip"), op.real("clip")) : x);
   }
-  Value project(const Value& hidden) const { return add_optional(matmul(hidden, weights), bias); }
+  Value project(const Value& hidden) const { return add_optional(weights.apply(op, hidden), bias); }
 };
 
 // Each takes the input's product for one step and the state, the hidden value first, and gives the new state.
@@ -91,7 +116,7 @@ Values rnn_step(const Cell& cell, const Value& input, const Values& state) {
 Values gru_step(const Cell& cell, const Value& input, const Values& state) {
   const Value& hidden = state[0];
   const auto project = [&](const Value& x, int64_t first, int64_t count) {
-    return add_optional(matmul(x, cell.gates(cell.weights, first, count)), cell.gates(cell.bias, first, count));
+    return add_optional(matmul(x, cell.gates(cell.weights.matrix, first, count)), cell.gates(cell.bias, first, count));
   };
   const bool resets_late = cell.op.integer("linear_before_reset", 0) != 0;
   const Value projected = resets_late ? cell.project(hidden) : project(hidden, 0, 2);
@@ -137,23 +162,23 @@ Values recurrent_layer(const Call& op, Step step, int64_t gates, const Strings& 
   const Value x = batch_second(op.of_rank(kX, 3));
   if (x.shape()[0] > kMaxLength) op.refuse(fmt::format("the sequence is longer than the limit, {}", kMaxLength));
   const size_t mode = op.choice("direction", {"forward", "reverse", "bidirectional"});
-  const int64_t directions = mode == 2 ? 2 : 1, width = op.of_rank(kStateWeights, 3).shape()[2];
-  op.check(
-      op[kStateWeights].shape() == Shape{directions, gates * width, width} && op.integer("hidden_size", width) == width,
-      "the recurrence weights are {}", op[kStateWeights].shape());
+  const int64_t directions = mode == 2 ? 2 : 1, width_axis = is_quantized(op) ? 1 : 2;
+  const Shape recurrence = op.of_rank(kStateWeights, 3).shape();
+  const int64_t width = recurrence[width_axis];
+  op.check(recurrence == Shape{directions, gates * width, gates * width}.with(width_axis, width) &&
+               op.integer("hidden_size", width) == width,
+           "the recurrence weights are {}", recurrence);
   const std::vector<Function> functions = read_functions(op, default_functions, directions);
 
   const size_t states = step == lstm_step ? 2 : 1;
   std::vector<Values> results(1 + states);
   for (int64_t direction = 0; direction < directions; ++direction) {
-    const auto own = [&](const Value& all) {
-      return all ? squeeze(slice(all, 0, {direction, direction + 1}), {0}) : all;
-    };
+    const auto own = [&](const Value& all) { return of_direction(all, direction); };
     const Values biases = op.has_input(kBias) ? split(own(op[kBias]), {gates * width, gates * width}) : Values(2);
     const Cell cell{op,
                     width,
                     std::span(functions).subspan(direction * default_functions.size()),
-                    transpose(own(op[kStateWeights])),
+                    {op, kStateWeights, kStateScale, direction},
                     biases[1],
                     own(op.optional(kPeepholes))};
     Values state;
@@ -161,7 +186,7 @@ Values recurrent_layer(const Call& op, Step step, int64_t gates, const Strings& 
       state.push_back(op.has_input(input) ? own(batch_second(op[input]))
                                           : op.graph.full({x.shape()[1], width}, 0, x.dtype()));
     }
-    const Value inputs = add_optional(matmul(x, transpose(own(op[kInputWeights]))), biases[0]);
+    const Value inputs = add_optional(Weights(op, kInputWeights, kInputScale, direction).apply(op, x), biases[0]);
     const Values ends = unroll(cell, step, inputs, state, mode == 1 || direction == 1);
     for (size_t i = 0; i < ends.size(); ++i) results[i].push_back(ends[i]);
   }
@@ -170,13 +195,16 @@ Values recurrent_layer(const Call& op, Step step, int64_t gates, const Strings& 
   return outputs;
 }
 
+Values lstm(const Call& op) { return recurrent_layer(op, lstm_step, 4, {"Sigmoid", "Tanh", "Tanh"}); }
+
 constexpr Importer kImporters[] = {
+    {"DynamicQuantizeLSTM", lstm, "x w r bias lengths hidden cell peepholes w_scale w_zero r_scale r_zero",
+     "activation_alpha activation_beta activations clip direction hidden_size input_forget", kMicrosoftDomain},
     {"GRU", [](const Call& op) { return recurrent_layer(op, gru_step, 3, {"Sigmoid", "Tanh"}); },
      "x w r bias lengths hidden",
      "activation_alpha activation_beta activations clip direction hidden_size layout linear_before_reset "
      "output_sequence"},
-    {"LSTM", [](const Call& op) { return recurrent_layer(op, lstm_step, 4, {"Sigmoid", "Tanh", "Tanh"}); },
-     "x w r bias lengths hidden cell peepholes",
+    {"LSTM", lstm, "x w r bias lengths hidden cell peepholes",
      "activation_alpha activation_beta activations clip direction hidden_size input_forget layout output_sequence"},
     {"RNN", [](const Call& op) { return recurrent_layer(op, rnn_step, 1, {"Tanh"}); }, "x w r bias lengths hidden",
      "activation_alpha activation_beta activations clip direction hidden_size layout output_sequence"},

@@ -110,6 +110,16 @@ HWY_INLINE void accumulate(Ints& sum, Ints term) {
 #endif
 }
 
+HWY_INLINE void accumulate(Shorts& sum, Shorts term) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  auto raw = sum.raw;
+  asm volatile("vpaddw %1, %0, %0" : "+v"(raw) : "v"(term.raw));
+  sum.raw = raw;
+#else
+  sum = hn::Add(sum, term);
+#endif
+}
+
 /// sum[i] += a[2i] b[2i] + a[2i + 1] b[2i + 1].
 template <bool kDot>
 HWY_INLINE void add_pairs(Ints& sum, Shorts a, Shorts b) {

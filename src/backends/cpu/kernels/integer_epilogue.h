@@ -17,12 +17,27 @@ struct ByteCoding {
   bool is_signed = false;
 };
 
+struct ValueRange {
+  float low = 0, high = 0;
+};
+
+/// XOR with 128 adds that much to a signed byte, or takes it from an unsigned one, and so changes its type.
+constexpr uint8_t sign_flip(bool changes_type) { return changes_type ? 128 : 0; }
+constexpr int32_t unsigned_zero_point(const ByteCoding& coding) {
+  return coding.zero_point + sign_flip(coding.is_signed);
+}
+/// How far the least and the greatest code are from the zero point.
+constexpr ValueRange steps_of(const ByteCoding& coding) {
+  const auto zero_point = static_cast<float>(unsigned_zero_point(coding));
+  return {-zero_point, 255 - zero_point};
+}
+
 /// Whether `a` and the weights are signed is part of a kernel's shape.
 struct IntegerOperands {
   const void* a;
   int32_t a_zero_point = 0;
   const void* packed_weights;  // aligned to a cache line
-  /// Bytes of the weights' own type, of which column j has the one at j * weight_zero_point_stride. Null means zero.
+  /// Bytes of the weights' own type: one for all with a stride of 0, or one for each column with 1. Null means zero.
   const void* weight_zero_points = nullptr;
   int64_t weight_zero_point_stride = 0;
 };

@@ -15,10 +15,6 @@ void quantize_bytes(const float* x, int64_t count, const ByteCoding& coding, voi
 void quantize_to_channels_last(const float* x, int64_t batch, int64_t channels, int64_t pixels,
                                const ByteCoding& coding, void* codes, int threads);
 
-struct ValueRange {
-  float low = 0, high = 0;
-};
-
 /// The least range that holds zero and all of x. Both ends are NaN if any element is.
 ValueRange range_with_zero(const float* x, int64_t count, int threads);
 

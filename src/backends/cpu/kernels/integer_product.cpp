@@ -1,0 +1,244 @@
+// Cuts an integer product into tasks, and runs each as a series of block products.
+//
+// With zero points u for A and v for B, the sum of (a - u)(b - v) is that of (a - u) b, less v times a sum over the row
+// of A. A dot product sums a b, and u times a sum over the column of B is taken from that too.
+#include "backends/cpu/kernels/integer_product.h"
+
+#include <algorithm>
+#include <new>
+#include <utility>
+
+#include "backends/cpu/kernels/microkernel.h"
+
+namespace cotan::cpu {
+namespace {
+
+constexpr int64_t kSlabPanels = kSlabColumns / kIntegerPanelColumns;
+// With this many rows, weights come from memory faster than they are used, so a thread may as well read them all.
+constexpr int64_t kAmpleRows = 96;
+// The sums of a block then take 48 KiB.
+constexpr int64_t kMostBlockRows = 192;
+// With fewer slabs for each thread, their shares would be too unequal.
+constexpr int64_t kSlabsPerThread = 4;
+// Measuring the energy of A takes about what it saves on one panel.
+constexpr int64_t kLeastColumnsForEnergy = 2 * kIntegerPanelColumns + 1;
+// For estimating the work: a core's multiply-adds in a cycle, and the rows that take as long as fetching B does.
+constexpr double kProductsPerCycle = 64, kRowsPerFetch = 4;
+
+bool is_pointwise(const Window& window) {
+  return std::ranges::all_of(window, [](const WindowAxis& axis) {
+    return axis.kernel == 1 && axis.stride == 1 && axis.pad_before == 0 && axis.input == axis.output;
+  });
+}
+
+RowsAhead rows_ahead(const void* array, int64_t element_bytes, int64_t at, int64_t row_stride, int64_t columns) {
+  if (array == nullptr) return {};
+  return {reinterpret_cast<uintptr_t>(array) + at * element_bytes, row_stride * element_bytes, columns * element_bytes};
+}
+
+}  // namespace
+
+int64_t count_row_blocks(int64_t rows, int64_t most_rows, int64_t slabs, int threads) {
+  const int64_t blocks = ceil_div(rows, most_rows);
+  const bool shares_rows = blocks > 1 || rows >= threads * kAmpleRows || slabs < threads * kSlabsPerThread;
+  return shares_rows ? round_up(blocks, threads) : blocks;
+}
+
+struct IntegerProduct::Run {
+  const IntegerOperands& operands;
+  IntegerFinish finish;
+  int32_t zero_point;  // of A, once flipped
+  bool weights_are_centred;
+  std::byte* scratch;
+};
+
+/// The start of a worker's scratch.
+struct IntegerProduct::Worker {
+  int64_t block;  // whose rows are ready, numbered through all matrices
+  int64_t matrix, first_row;
+  ByteRows rows;
+  SlabTerms terms;
+  RunOffsets offsets;
+
+  template <class T>
+  T* part(int64_t start) {
+    return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(this) + start);
+  }
+};
+
+IntegerProduct::IntegerProduct(const IntegerProductShape& shape, int threads)
+    : shape_(shape),
+      isa_(active_isa()),
+      kernels_(&integer_microkernels(isa_)),
+      row_kernels_(&row_kernels(isa_)),
+      rows_(shape.images * output_pixels(shape.window)),
+      depth_(kernel_taps(shape.window) * shape.channels),
+      slabs_(ceil_div(shape.columns, kSlabColumns)),
+      panel_(depth_),
+      flips_a_(shape.a_is_signed != row_kernels_->takes_signed),
+      reads_in_place_(!flips_a_ && is_pointwise(shape.window)) {
+  if (shape.matrices * rows_ * slabs_ == 0) return;
+  choose_blocks(threads);
+  lay_out_scratch();
+}
+
+void IntegerProduct::choose_blocks(int threads) {
+  const auto weights = static_cast<double>(shape_.matrices * shape_.columns * (depth_ + kRunDepth));
+  workers_ = useful_threads(threads, weights * (static_cast<double>(rows_) + kRowsPerFetch) / kProductsPerCycle);
+
+  const CacheSizes caches = cache_sizes();
+  const bool weights_stay_cached = depth_ * shape_.columns <= caches.l2_bytes / 4;
+  const int64_t fitting_rows = std::clamp(caches.l2_bytes / 2 / (depth_ + 1), kBandRows, kMostBlockRows);
+  const int64_t most_rows = weights_stay_cached ? std::min(fitting_rows, kAmpleRows) : fitting_rows;
+  const int sharers = shape_.matrices >= workers_ ? 1 : workers_;
+  const int64_t strips = ceil_div(rows_, kStripRows);
+  row_blocks_ = std::min(strips, count_row_blocks(rows_, most_rows, slabs_, sharers));
+  block_rows_ = ceil_div(strips, row_blocks_) * kStripRows;
+
+  // Only a dot product reads B faster than L2 gives it.
+  const int64_t fitting_runs = std::clamp<int64_t>(caches.l1_bytes * 2 / 3 / (kSlabPanels * kRunBytes), 1, kMostRuns);
+  const int64_t runs = std::max<int64_t>(1, panel_.runs);
+  chunk_depth_ = ceil_div(runs, ceil_div(runs, has_dot_product(isa_) ? fitting_runs : kMostRuns)) * kRunDepth;
+}
+
+void IntegerProduct::lay_out_scratch() {
+  patch_stride_ = round_up(depth_, kRunDepth) + kPatchSlack;
+  const bool never_gathers = reads_in_place_ && depth_ % kRunDepth == 0;
+  int64_t end = sizeof(Worker);
+  const auto take = [&](int64_t bytes) { return std::exchange(end, end + round_up(bytes, kCacheLineBytes)); };
+  scratch_ = {.sums = take(block_rows_ * kSlabColumns * int64_t{sizeof(int32_t)}),
+              .row_sums = take(block_rows_ * int64_t{sizeof(int32_t)}),
+              .bounds = take((block_rows_ / kStripRows * panel_.runs + kMostRuns) * int64_t{sizeof(RunBounds)}),
+              .patches = take(never_gathers ? 0 : block_rows_ * patch_stride_),
+              .bytes = end};
+}
+
+void IntegerProduct::run(const IntegerOperands& operands, void* result, const IntegerEpilogue& epilogue,
+                         void* scratch) const {
+  if (row_blocks_ == 0) return;
+  const int64_t row_stride = shape_.columns * (shape_.is_grouped ? shape_.matrices : 1);
+  const int32_t shift = shape_.a_is_signed ? 128 : -128;
+  const Run run{.operands = operands,
+                .finish = {epilogue, result, row_stride, isa_},
+                .zero_point = operands.a_zero_point + (flips_a_ ? shift : 0),
+                .weights_are_centred = are_centred(operands, shape_.b_is_signed, row_stride),
+                .scratch = static_cast<std::byte*>(scratch)};
+  for (int worker = 0; worker < workers_; ++worker) (new (run.scratch + worker * scratch_.bytes) Worker)->block = -1;
+  parallel_for(workers_, shape_.matrices * row_blocks_ * slabs_,
+               [&](int64_t task, int worker) { run_task(run, task, worker); });
+}
+
+void IntegerProduct::prepare_rows(const Run& run, int64_t block, Worker& worker) const {
+  const Interval strips = part_of({0, ceil_div(rows_, kStripRows)}, row_blocks_, block % row_blocks_);
+  const Interval rows{strips.begin * kStripRows, std::min(rows_, strips.end * kStripRows)};
+  worker.block = block, worker.matrix = block / row_blocks_, worker.first_row = rows.begin;
+
+  const int64_t stride = shape_.a_pixel_stride, first = worker.matrix * shape_.a_matrix_stride;
+  const int64_t pixels = shape_.images * input_pixels(shape_.window);
+  const int64_t size =
+      pixels == 0 ? 0 : (shape_.matrices - 1) * shape_.a_matrix_stride + (pixels - 1) * stride + shape_.channels;
+  const auto* a = static_cast<const uint8_t*>(run.operands.a);
+  worker.rows = {.count = rows.end - rows.begin, .depth = depth_, .zero_point = run.zero_point};
+  if (reads_in_place_ && first + (rows.end - 1) * stride + panel_.runs * kRunDepth <= size) {
+    worker.rows.data = a + first + rows.begin * stride, worker.rows.stride = stride;
+  } else {
+    auto* patches = worker.part<uint8_t>(scratch_.patches);
+    row_kernels_->gather({.data = a + first,
+                          .end = a + size,
+                          .window = shape_.window,
+                          .channels = shape_.channels,
+                          .pixel_stride = stride,
+                          .flip = sign_flip(flips_a_),
+                          .padding = static_cast<uint8_t>(run.zero_point)},
+                         rows, patches, patch_stride_);
+    worker.rows.data = patches, worker.rows.stride = patch_stride_;
+  }
+
+  if (!run.weights_are_centred) row_kernels_->sum(worker.rows, worker.part<int32_t>(scratch_.row_sums));
+  if (has_dot_product(isa_)) return;
+  ByteRows strip = worker.rows;
+  for (int64_t row = 0; row < worker.rows.count; row += kStripRows) {
+    strip.data = worker.rows.data + row * strip.stride, strip.count = std::min(kStripRows, worker.rows.count - row);
+    row_kernels_->measure(strip, shape_.columns >= kLeastColumnsForEnergy,
+                          worker.part<RunBounds>(scratch_.bounds) + row / kStripRows * panel_.runs);
+  }
+}
+
+void IntegerProduct::run_task(const Run& run, int64_t task, int worker_index) const {
+  Worker& worker = *reinterpret_cast<Worker*>(run.scratch + worker_index * scratch_.bytes);
+  if (worker.block != task / slabs_) prepare_rows(run, task / slabs_, worker);
+
+  const int64_t column = task % slabs_ * kSlabColumns;
+  const ResultBlock block{.first_row = worker.first_row + (shape_.is_grouped ? 0 : worker.matrix * rows_),
+                          .rows = worker.rows.count,
+                          .first_column = column + (shape_.is_grouped ? worker.matrix * shape_.columns : 0),
+                          .columns = std::min(kSlabColumns, shape_.columns - column)};
+  const uint8_t* matrix = static_cast<const uint8_t*>(run.operands.packed_weights) +
+                          worker.matrix * ceil_div(shape_.columns, kIntegerPanelColumns) * panel_.bytes;
+  const uint8_t* slab = matrix + column / kIntegerPanelColumns * panel_.bytes;
+
+  int32_t* const offsets = worker.terms.offsets;
+  run.finish.load_terms(block.first_column, block.columns, worker.terms);
+  if (has_dot_product(isa_) && run.zero_point != 0) {
+    for (int64_t at = 0; at < block.columns; at += kIntegerPanelColumns) {
+      const auto* sums =
+          reinterpret_cast<const int32_t*>(slab + at / kIntegerPanelColumns * panel_.bytes + panel_.sums);
+      kernels_->subtract_products(offsets + at, &run.zero_point, 1, sums, kIntegerPanelColumns, offsets + at);
+    }
+  }
+  if (!run.weights_are_centred) {
+    int32_t zero_points[kSlabColumns];
+    load_signed_zero_points(run.operands, shape_.b_is_signed, block.first_column, block.columns, zero_points);
+    kernels_->subtract_products(offsets, worker.part<int32_t>(scratch_.row_sums), block.rows, zero_points,
+                                block.columns, worker.part<int32_t>(scratch_.sums));
+  }
+  const bool is_last = column + kSlabColumns >= shape_.columns;
+  multiply_slab(run, worker, slab, is_last ? matrix : slab + kSlabPanels * panel_.bytes,
+                block.first_row * run.finish.row_stride + block.first_column);
+  if (run.finish.epilogue.on_block) run.finish.epilogue.on_block(block, worker_index);
+}
+
+/// `at` is the element of the result that the task starts at.
+void IntegerProduct::multiply_slab(const Run& run, Worker& worker, const uint8_t* slab, const uint8_t* next_slab,
+                                   int64_t at) const {
+  const IntegerEpilogue& epilogue = run.finish.epilogue;
+  const int64_t row_stride = run.finish.row_stride, columns = worker.terms.columns;
+  IntegerBlock block{.a = worker.rows,
+                     .columns = columns,
+                     .panel_bytes = panel_.bytes,
+                     .strips = ceil_div(worker.rows.count, kStripRows),
+                     .a_bounds_stride = panel_.runs};
+  int64_t first = 0;
+  do {
+    block.a.depth = std::min(chunk_depth_, panel_.depth - first);
+    const bool is_last = first + block.a.depth == panel_.depth, has_sums = first > 0 || !run.weights_are_centred;
+    block.b = slab + panel_.lines + first * kIntegerPanelColumns;
+    block.next_b = is_last ? next_slab : block.b + block.a.depth * kIntegerPanelColumns;
+    block.b_bounds = reinterpret_cast<const RunBounds*>(slab) + first / kRunDepth;
+    if (!has_dot_product(isa_) && run.zero_point != 0) {
+      kernels_->find_offsets(block, worker.offsets);
+      block.offsets = &worker.offsets;
+    }
+    for (int64_t row = 0; row < worker.rows.count; row += kBandRows) {
+      block.a.data = worker.rows.data + row * block.a.stride + first;
+      block.a.count = std::min(kBandRows, worker.rows.count - row);
+      block.first_strip = row / kStripRows;
+      block.a_bounds = worker.part<RunBounds>(scratch_.bounds) + block.first_strip * panel_.runs + first / kRunDepth;
+      // Sums that need not be kept all use the first band's place, which stays in L1.
+      block.sums = worker.part<int32_t>(scratch_.sums) + (has_sums || !is_last ? row * kSlabColumns : 0);
+      block.addend = has_sums ? block.sums : worker.terms.offsets;
+      block.addend_stride = has_sums ? kSlabColumns : 0;
+      const int64_t band_at = at + row * row_stride;
+      if (is_last) {
+        block.result = rows_ahead(run.finish.result, epilogue.result == IntegerResult::Bytes ? 1 : 4, band_at,
+                                  row_stride, columns);
+        block.residual = rows_ahead(epilogue.residual, epilogue.residual_coding ? 1 : 4, band_at, row_stride, columns);
+      }
+      kernels_->multiply(block);
+      if (is_last) run.finish.apply(worker.terms, block.sums, block.a.count, band_at);
+    }
+    first += block.a.depth;
+  } while (first < panel_.depth);
+}
+
+}  // namespace cotan::cpu

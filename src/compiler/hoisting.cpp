@@ -3,7 +3,10 @@
 
 #include <xxhash.h>
 
+#include <map>
+#include <numeric>
 #include <set>
+#include <utility>
 
 #include "ops/rewrite.h"
 
@@ -11,6 +14,8 @@ namespace cotan {
 namespace {
 
 constexpr int64_t kSmallElements = 4096;  // so few may be hoisted whatever they are made from
+constexpr size_t kLargeBytes = 64 << 10;  // less may be computed again for each part of a prologue
+constexpr size_t kParts = 32;             // a part's weights, which are there twice, are then under 4% of all
 
 /// For each frozen node, whether its result is worth keeping between runs.
 std::vector<bool> worth_keeping(const Graph& graph, const std::vector<bool>& frozen) {
@@ -128,6 +133,30 @@ Graph extract(const Graph& graph, const std::vector<ValueId>& outputs) {
   return part;
 }
 
+/// For each node, one that stands for all those with which it shares a large value, directly or through others.
+std::vector<uint32_t> families_of(const Graph& graph) {
+  std::vector<uint32_t> family(graph.nodes().size());
+  std::iota(family.begin(), family.end(), 0);
+  const auto head_of = [&](uint32_t index) {
+    while (family[index] != index) index = family[index] = family[family[index]];
+    return index;
+  };
+  std::vector<bool> is_costly(family.size());
+  for (uint32_t index = 0; index < family.size(); ++index) {
+    const Node& node = graph.nodes()[index];
+    const bool is_free =
+        node.kind == OpKind::Fill || node.kind == OpKind::Iota || op_of(node).op_class == OpClass::View;
+    is_costly[index] = !is_free && node.results[0].byte_count() >= kLargeBytes;
+    for (const ValueId operand : node.operands) {
+      if (!is_costly[operand.node]) continue;
+      is_costly[index] = true;
+      family[head_of(operand.node)] = index;
+    }
+  }
+  for (uint32_t index = 0; index < family.size(); ++index) family[index] = head_of(index);
+  return family;
+}
+
 }  // namespace
 
 std::vector<bool> frozen_nodes(const Graph& graph) {
@@ -147,10 +176,20 @@ HoistedGraph hoist(const Graph& graph, const HoistOptions& options) {
   const auto outputs = all_outputs.first(all_outputs.size() - options.assumptions);
   const std::vector<bool> frozen = frozen_nodes(graph);
   const std::vector<bool> is_worth = options.enabled ? worth_keeping(graph, frozen) : std::vector<bool>(frozen.size());
-  std::vector<ValueId> roots = find_roots(graph, outputs, is_worth);
+  const std::vector<XXH128_hash_t> hashes = hash_nodes(graph, frozen, options.compiled);
+  const auto key_of = [&](ValueId id) {
+    return fmt::format("{:016x}{:016x}.{}", hashes[id.node].high64, hashes[id.node].low64, id.result);
+  };
+  // A weight that several nodes read has a packing step for each.
+  std::map<std::string, std::vector<ValueId>> equals;
+  std::vector<ValueId> roots;
+  for (const ValueId root : find_roots(graph, outputs, is_worth)) {
+    std::vector<ValueId>& known = equals[key_of(root)];
+    if (known.empty()) roots.push_back(root);
+    known.push_back(root);
+  }
   const size_t read_roots = roots.size();
   for (const auto& assumption : all_outputs.last(options.assumptions)) roots.push_back(assumption.id);
-  const std::vector<XXH128_hash_t> hashes = hash_nodes(graph, frozen, options.compiled);
   HoistedGraph split{Graph(graph.name()), extract(graph, roots)};
 
   std::vector<ValueId> wanted;
@@ -167,13 +206,14 @@ HoistedGraph hoist(const Graph& graph, const HoistOptions& options) {
 
   for (const ValueId root : roots) {
     HoistedValue& value = split.values.emplace_back();
-    value.key = fmt::format("{:016x}{:016x}.{}", hashes[root.node].high64, hashes[root.node].low64, root.result);
+    value.key = key_of(root);
     for (const uint32_t index : ancestors(graph, {root}, [](ValueId) { return false; })) {
       if (graph.nodes()[index].kind == OpKind::Parameter) value.params.push_back(graph.nodes()[index].name);
     }
     if (split.values.size() > read_roots) continue;
     const auto& [shape, dtype] = graph.type(root);
-    copies[root] = split.main.param(fmt::format("{}#{}", value.key, split.values.size()), shape, dtype);
+    const Value param = split.main.param(fmt::format("{}#{}", value.key, split.values.size()), shape, dtype);
+    for (const ValueId equal : equals.at(value.key)) copies[equal] = param;
   }
   copy_ancestors(graph, wanted, copies, split.main, is_root);
   for (const auto& [name, id] : outputs) split.main.add_output(name, copies[id]);
@@ -183,6 +223,44 @@ HoistedGraph hoist(const Graph& graph, const HoistOptions& options) {
 
 bool is_all_true(const Tensor& assumption) {
   return std::ranges::all_of(assumption.to_vector<uint8_t>(), std::identity());
+}
+
+std::vector<std::vector<size_t>> divide_outputs(const Graph& prologue, const std::vector<size_t>& outputs,
+                                                size_t least_bytes) {
+  struct Part {
+    std::vector<size_t> outputs;
+    size_t bytes = 0;
+  };
+  const std::vector<uint32_t> family = families_of(prologue);
+  std::map<uint32_t, Part> families;
+  size_t total = 0;
+  const auto count = [&](ValueId id) {
+    families[family[id.node]].bytes += prologue.type(id).byte_count();
+    total += prologue.type(id).byte_count();
+  };
+  for (const size_t output : outputs) {
+    count(prologue.outputs()[output].id);
+    families[family[prologue.outputs()[output].id.node]].outputs.push_back(output);
+  }
+  for (const auto& param : prologue.params()) {
+    if (families.contains(family[param.id.node])) count(param.id);
+  }
+
+  const size_t enough = std::max(least_bytes, total / kParts);
+  std::vector<std::vector<size_t>> parts;
+  Part open;
+  for (auto& [head, members] : families) {
+    if (members.bytes >= enough) {
+      parts.push_back(std::move(members.outputs));
+      continue;
+    }
+    open.outputs.insert(open.outputs.end(), members.outputs.begin(), members.outputs.end());
+    open.bytes += members.bytes;
+    if (open.bytes >= enough) parts.push_back(std::exchange(open, {}).outputs);
+  }
+  if (!open.outputs.empty()) parts.push_back(std::move(open.outputs));
+  for (std::vector<size_t>& part : parts) std::ranges::sort(part);
+  return parts;
 }
 
 Graph select_outputs(const Graph& prologue, const std::vector<size_t>& outputs) {

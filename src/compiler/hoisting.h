@@ -19,7 +19,7 @@ struct HoistedGraph {
   Graph main;
   /// Has an output for each hoisted value.
   Graph prologue;
-  /// Ends with the assumptions, for which `main` has no parameters.
+  /// Ends with the assumptions, for which `main` has no parameters. The others' keys all differ.
   std::vector<HoistedValue> values;
 };
 
@@ -34,6 +34,11 @@ HoistedGraph hoist(const Graph& graph, const HoistOptions& options = {});
 
 /// Whether an assumption holds, given its value on any device.
 bool is_all_true(const Tensor& assumption);
+
+/// Divides some outputs of a prologue, which ascend, into a few dozen parts that read and write about as many bytes
+/// each, but no fewer than `least_bytes`. Outputs that share something large are in one part.
+std::vector<std::vector<size_t>> divide_outputs(const Graph& prologue, const std::vector<size_t>& outputs,
+                                                size_t least_bytes);
 
 /// The part of a prologue that computes these outputs, with only the parameters that it reads.
 Graph select_outputs(const Graph& prologue, const std::vector<size_t>& outputs);

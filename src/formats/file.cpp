@@ -110,6 +110,7 @@ class InputFile {
       std::byte* end = std::copy(contents.bytes.begin(), contents.bytes.end(), buffer);
       if (end == buffer) end += read_in_parallel(buffer);
       larger.bytes = {buffer, fill(end, buffer + room)};
+      avoid_new_huge_pages(buffer, room);  // parts of it may be stowed
       contents = std::move(larger);
       if (contents.bytes.size() < room) break;
     }
@@ -177,6 +178,7 @@ std::optional<FileStamp> stamp_of(const std::string& path) {
 
 FileContents read_file(const std::string& path) { return InputFile(path).read(); }
 FileContents map_file(const std::string& path) { return InputFile(path).map(); }
+bool is_mapped(Bytes bytes) { return Mappings::instance().find(bytes.data()).has_value(); }
 
 struct WatchedFile::Watch {
   explicit Watch(const std::string& path) : file(path) {}

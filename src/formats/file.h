@@ -44,6 +44,8 @@ std::optional<FileStamp> stamp_of(const std::string& path);
 FileContents read_file(const std::string& path);
 /// A read-only mapping, or a copy where the file cannot be mapped.
 FileContents map_file(const std::string& path);
+/// Whether the bytes lie in a mapping that `map_file` or `WatchedFile` made.
+bool is_mapped(Bytes bytes);
 
 /// A mapping of a file that somebody else may rewrite or cut short. It never raises SIGBUS, and what was read from it
 /// counts once `check` has passed.

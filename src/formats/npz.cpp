@@ -1,6 +1,7 @@
 // NumPy's npz format: a zip archive with an npy file for each tensor.
 #include "formats/zip.h"
 #include "ir/host_memory.h"
+#include "ir/stowage.h"
 
 namespace cotan {
 namespace {
@@ -49,7 +50,7 @@ TensorFile read_npz(const FileContents& file) {
 void write_npz(const TensorFile& file, Sink& sink) {
   ZipWriter archive(sink);
   for (const auto& [name, tensor] : file.tensors) {
-    const Tensor host = tensor.to(Device::Cpu);
+    const Tensor host = Stowage::lease(tensor.to(Device::Cpu));
     archive.add(name + std::string(kSuffix), bytes_of(npy_header(host.type())), bytes_of(host));
   }
   const auto mark = file.metadata.find(kContentsKey);

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/tensor_formats.h"
+#include "ir/stowage.h"
 
 namespace cotan {
 namespace {
@@ -147,7 +148,7 @@ void write_safetensors(const TensorFile& file, Sink& sink) {
   require(length <= kLargestHeader, "a safetensors header of {} bytes is past the limit of {}", length, kLargestHeader);
   sink.write(std::as_bytes(std::span(&length, 1)));
   sink.write(bytes_of(text));
-  for (const Tensor* tensor : order) sink.write(bytes_of(tensor->to(Device::Cpu)));
+  for (const Tensor* tensor : order) sink.write(bytes_of(Stowage::lease(tensor->to(Device::Cpu))));
 }
 
 }  // namespace cotan

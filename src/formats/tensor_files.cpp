@@ -1,7 +1,9 @@
 // Chooses a tensor file's format, and holds what the formats share.
 #include <cstring>
 
+#include "formats/file_tensors.h"
 #include "formats/tensor_formats.h"
+#include "ir/stowage.h"
 
 namespace cotan {
 namespace {
@@ -44,7 +46,7 @@ Result load(Result (*read)(const FileContents&), const std::string& path, const 
 
 void write_npy(const Tensor& tensor, Sink& sink) {
   sink.write(bytes_of(npy_header(tensor.type())));
-  sink.write(bytes_of(tensor.to(Device::Cpu)));
+  sink.write(bytes_of(Stowage::lease(tensor.to(Device::Cpu))));
 }
 
 void check_present(const Tensor& tensor) { require(bool(tensor), "cannot save a null tensor"); }
@@ -96,12 +98,7 @@ Tensor stored_tensor(const FileContents& data, const TensorType& type) {
   if (type.dtype == DType::Bool && std::any_of(data.bytes.begin(), data.bytes.end(), is_wide)) {
     return Tensor::wrap(start, {type.shape, DType::U8}).cast(DType::Bool).frozen();
   }
-  if (data.owner && reinterpret_cast<uintptr_t>(start) % size_of(type.dtype) == 0) {
-    return Tensor::wrap(start, type, data.owner);
-  }
-  Tensor copy = Tensor::empty(type.shape, type.dtype);
-  std::copy(data.bytes.begin(), data.bytes.end(), static_cast<std::byte*>(copy.mutable_raw()));
-  return std::move(copy).frozen();
+  return file_tensor(data, type);
 }
 
 void Sink::write(Bytes bytes) {

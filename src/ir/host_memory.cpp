@@ -59,11 +59,15 @@ void free_host(void* data, size_t bytes) {
   bytes >= kLargeBytes ? free_large(data) : ::operator delete(data, std::align_val_t{kAlignment});
 }
 
+void uncount_host(size_t bytes) { held -= bytes; }
+void count_host(size_t bytes) { held += bytes; }
+
 void fail_for_memory(const std::string& what, size_t bytes) {
   fail(ErrorKind::OutOfMemory, "out of memory: {} needs {} bytes, and cotan already holds {} of the machine's {}", what,
        bytes, held.load(), limit().load());
 }
 
 size_t exchange_memory_limit(size_t bytes) { return limit().exchange(bytes); }
+size_t held_host_bytes() { return held; }
 
 }  // namespace cotan

@@ -11,6 +11,10 @@ namespace cotan {
 void* allocate_host(size_t bytes);
 void free_host(void* data, size_t bytes);
 
+/// For part of a block whose pages have been given back. It must be counted again before the block is freed.
+void uncount_host(size_t bytes);
+void count_host(size_t bytes);
+
 /// Whether so much would fit now.
 bool has_room_for(size_t bytes);
 /// Throws `ErrorKind::OutOfMemory`, with both sizes.
@@ -18,5 +22,7 @@ bool has_room_for(size_t bytes);
 
 /// For tests and fuzzers: sets what the machine is taken to have, and gives what that was.
 size_t exchange_memory_limit(size_t bytes);
+/// For tests.
+size_t held_host_bytes();
 
 }  // namespace cotan

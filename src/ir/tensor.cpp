@@ -9,6 +9,7 @@
 #include "ir/fail.h"
 #include "ir/format.h"
 #include "ir/host_memory.h"
+#include "ir/stowage.h"
 
 namespace cotan {
 namespace {
@@ -97,7 +98,10 @@ Tensor Tensor::wrap(const void* data, const TensorType& type, std::shared_ptr<co
   return tensor;
 }
 
-const void* Tensor::raw() const { return data_; }
+const void* Tensor::raw() const {
+  if (access_ == Access::Stowable) Stowage::pin(*this);
+  return data_;
+}
 
 void* Tensor::mutable_raw() const {
   require(is_writable(), "the tensor is {}", *this ? "read-only; write to a clone() of it" : "null");
@@ -129,17 +133,17 @@ Tensor Tensor::rows(int64_t begin, int64_t end) const {
 
 Tensor Tensor::cast(DType new_dtype) const {
   if (new_dtype == dtype()) return *this;
-  const Tensor host = to(Device::Cpu);
+  const Tensor host = Stowage::lease(to(Device::Cpu));
   Tensor tensor = empty(shape(), new_dtype);
   convert(host.data_, dtype(), tensor.data_, new_dtype, element_count());
   return tensor;
 }
 
 Tensor Tensor::frozen() const& {
-  if (access_ == Access::Frozen || access_ == Access::Null) return *this;
+  if (access_ == Access::Frozen || access_ == Access::Stowable || access_ == Access::Null) return *this;
   Tensor tensor = clone();
   tensor.access_ = Access::Frozen;
-  return tensor;
+  return Stowage::adopt(std::move(tensor));
 }
 
 Tensor Tensor::frozen() && {
@@ -147,14 +151,14 @@ Tensor Tensor::frozen() && {
   Tensor tensor;
   std::swap(tensor, *this);
   tensor.access_ = Access::Frozen;
-  return tensor;
+  return Stowage::adopt(std::move(tensor));
 }
 
 std::string to_string(const Tensor& tensor) {
   constexpr int64_t kMostShown = 8;
   if (!tensor) return "null";
   const int64_t count = std::min(tensor.element_count(), kMostShown);
-  const Tensor shown = tensor.reshape({tensor.element_count()}).rows(0, count).to(Device::Cpu);
+  const Tensor shown = Stowage::lease(tensor).reshape({tensor.element_count()}).rows(0, count).to(Device::Cpu);
   const bool is_short_float = is_float(tensor.dtype()) && tensor.dtype() != DType::F64;
   std::string text = to_string(tensor.type()) + " {";
   for (int64_t i = 0; i < count; ++i) {

@@ -93,7 +93,7 @@ void require_untied(const Graph& graph, const std::string& name) {
 
 Tensor across(const Tie& tie, const Tensor& side, const Shape& other) {
   if (!tie.is_transposed) return side.reshape(other);
-  const Tensor host = side.to(Device::Cpu);
+  const Tensor host = Stowage::lease(side.to(Device::Cpu));
   Tensor result = Tensor::empty(other, side.dtype());
   const size_t bytes = size_of(side.dtype());  // of a float
   const auto transpose = bytes == 2   ? transpose_elements<2>

@@ -2,6 +2,7 @@
 #include "platform/system.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -18,17 +19,37 @@
 #if defined(__linux__)
 #include <sched.h>
 #include <sys/auxv.h>
-#include <sys/mman.h>
 #include <sys/sysinfo.h>
 #elif defined(__APPLE__)
 #include <sys/sysctl.h>
 #endif
 
 namespace cotan {
+namespace {
+
+size_t page_bytes() {
+  static const size_t bytes = sysconf(_SC_PAGESIZE);
+  return bytes;
+}
+
+/// The pages of that size that lie wholly within the memory.
+std::span<char> pages_within(const void* address, size_t bytes, size_t page) {
+  void* first = const_cast<void*>(address);
+  if (!std::align(page, page, first, bytes)) return {};
+  return {static_cast<char*>(first), bytes / page * page};
+}
+
+void advise(std::span<char> pages, int advice) {
+  if (!pages.empty()) madvise(pages.data(), pages.size(), advice);
+}
+
+}  // namespace
 
 #if defined(__linux__)
 
 namespace {
+
+constexpr size_t kHugePage = size_t{2} << 20;
 
 /// The number that a file opens with, or 0.
 double read_number(const std::string& path) {
@@ -99,9 +120,19 @@ bool has_arm_dot_product() {
 #endif
 }
 
-void prefer_huge_pages(void* address, size_t bytes) {
-  constexpr size_t kHugePage = size_t{2} << 20;
-  if (std::align(kHugePage, kHugePage, address, bytes)) madvise(address, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+void prefer_huge_pages(void* address, size_t bytes) { advise(pages_within(address, bytes, kHugePage), MADV_HUGEPAGE); }
+
+void avoid_new_huge_pages(void* address, size_t bytes) {
+  advise(pages_within(address, bytes, kHugePage), MADV_NOHUGEPAGE);
+}
+
+void release_pages(const void* address, size_t bytes) {
+  const std::span<char> pages = pages_within(address, bytes, page_bytes());
+  if (pages.empty()) return;
+  // A huge page that is unmapped in part stays allocated whole until memory runs short. MADV_FREE splits it at once.
+  advise(pages.first(page_bytes()), MADV_FREE);
+  advise(pages.last(page_bytes()), MADV_FREE);
+  advise(pages, MADV_DONTNEED);
 }
 
 std::optional<MappedPlace> mapped_place(const void* address) {
@@ -159,6 +190,9 @@ bool has_arm_dot_product() {
 }
 
 void prefer_huge_pages(void* /*address*/, size_t /*bytes*/) {}
+void avoid_new_huge_pages(void* /*address*/, size_t /*bytes*/) {}
+
+void release_pages(const void* address, size_t bytes) { advise(pages_within(address, bytes, page_bytes()), MADV_FREE); }
 
 std::optional<MappedPlace> mapped_place(const void* /*address*/) { return std::nullopt; }
 
@@ -170,6 +204,11 @@ bool name_file(int /*descriptor*/, const char* /*path*/) {
 }
 
 #endif
+
+void release_mapped_pages(const void* address, size_t bytes) {
+  const size_t before = reinterpret_cast<uintptr_t>(address) % page_bytes();
+  advise({static_cast<char*>(const_cast<void*>(address)) - before, before + bytes}, MADV_DONTNEED);
+}
 
 int64_t modification_time(const struct stat& status) {
 #if defined(__APPLE__)

@@ -26,6 +26,14 @@ bool has_arm_dot_product();
 /// Asks for large pages behind as much of the memory as fills whole ones. They spare page faults and TLB misses.
 void prefer_huge_pages(void* address, size_t bytes);
 
+/// Leaves the memory the large pages that it has, but gives it no more: they would bring back what was released.
+void avoid_new_huge_pages(void* address, size_t bytes);
+
+/// Gives the system the pages that lie wholly within allocated memory. They hold anything until they are written again.
+void release_pages(const void* address, size_t bytes);
+/// Gives the system the pages that touch this part of a file's read-only mapping. Reading brings them back.
+void release_mapped_pages(const void* address, size_t bytes);
+
 /// In nanoseconds since 1970.
 int64_t modification_time(const struct stat& status);
 

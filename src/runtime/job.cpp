@@ -7,6 +7,7 @@
 #include "cotan/parallel.h"
 #include "ir/fail.h"
 #include "ir/format.h"
+#include "ir/stowage.h"
 #include "runtime/mpi.h"
 
 namespace cotan {
@@ -48,7 +49,8 @@ void require_same(const Identity& first, const Identity& second, std::string_vie
 }
 
 std::string fingerprint(const Tensor& tensor) {
-  const std::string_view bytes(static_cast<const char*>(tensor.raw()), tensor.byte_count());
+  const Tensor present = Stowage::lease(tensor);
+  const std::string_view bytes(static_cast<const char*>(present.raw()), present.byte_count());
   return fmt::format("{} with hash {}", tensor.type(), fingerprint(bytes));
 }
 

@@ -32,24 +32,31 @@ Tensor ParameterStore::get(const std::string& name) const {
   return found == entries_.end() ? Tensor() : found->second.value.tensor.to(Device::Cpu).frozen();
 }
 
-ParameterStore::Entry& ParameterStore::resident(const std::string& name, const TensorType& type, const Tensor& initial,
+ParameterStore::Entry& ParameterStore::declared(const std::string& name, const TensorType& type, const Tensor& initial,
                                                 bool widen) {
   auto found = entries_.find(name);
   if (found == entries_.end()) {
     require(bool(initial), "parameter \"{}\" has no value; give it one with set_param or with_param", name);
     found = entries_.emplace(name, Entry{initial, 0, initial}).first;
   }
-  const Tensor& first = found->second.initial;
-  require(!first || !initial || same_data(first, initial),
-          "parameter \"{}\" is shared by all signatures, but the builder gave it different initial values", name);
-  TensorArg& value = found->second.value;
-  const Tensor moved = conform(value, type, "parameter", name, widen).to(device_);
-  if (moved.raw() == value.tensor.raw()) {
-    value = moved;
-  } else {  // a copy that nobody else has, so it can be frozen as it is
-    value = Tensor::wrap(moved.raw(), type, std::make_shared<Tensor>(moved), moved.device());
+  Entry& entry = found->second;
+  const uint64_t serial = Stowage::serial(initial);
+  if (entry.initial && initial && !entry.equals.contains(serial)) {  // comparing may have to recover a stowed tensor
+    require(same_data(entry.initial, initial),
+            "parameter \"{}\" is shared by all signatures, but the builder gave it different initial values", name);
+    if (serial && !Stowage::coincide(entry.initial, initial)) entry.equals.insert(serial);
   }
-  return found->second;
+  Tensor conformed = conform(entry.value, type, "parameter", name, widen);
+  entry.value = Stowage::coincide(conformed, entry.value.tensor) ? conformed : std::move(conformed).frozen();
+  return entry;
+}
+
+void ParameterStore::move_to_device(Entry& entry) const {
+  const Tensor moved = entry.value.tensor.to(device_);
+  if (Stowage::coincide(moved, entry.value.tensor)) return;
+  Stowage::drop_if_mapped(entry.value.tensor);
+  // Nobody else has the copy, so it can be frozen as it is.
+  entry.value = Tensor::wrap(moved.raw(), moved.type(), std::make_shared<Tensor>(moved), moved.device());
 }
 
 std::shared_ptr<const ParameterStore::Hoisted> ParameterStore::find_hoisted(

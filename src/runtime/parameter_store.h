@@ -3,9 +3,10 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 #include <shared_mutex>
 
-#include "cotan/tensor.h"
+#include "ir/stowage.h"
 
 namespace cotan {
 
@@ -29,26 +30,30 @@ class ParameterStore {
   struct Entry {
     TensorArg value;  ///< As given, until a program gives it its type and moves it to the device. Frozen if shared.
     uint64_t version;
-    Tensor initial;  ///< What a graph gave it, if it was never set.
+    Tensor initial;             ///< What a graph gave it, if it was never set.
+    std::set<uint64_t> equals;  ///< The serial numbers of other graphs' tensors that were found equal to that.
   };
   struct Hoisted {
     Tensor value;
-    std::vector<uint64_t> versions;  ///< Of the parameters that it was computed from.
-    bool is_false = false;           ///< Whether it is an assumption that they do not meet.
+    std::vector<Stowage::Claim> claims;  ///< Of the parameters that are stowed in it.
+    std::vector<uint64_t> versions;      ///< Of the parameters that it was computed from.
+    bool is_false = false;               ///< Whether it is an assumption that they do not meet.
   };
   /// All that one program needs from the store, good while the store's epoch is this one.
   struct Binding {
     std::weak_ptr<const Program> program;
     uint64_t epoch = 0;
-    std::vector<Tensor> params;
+    std::vector<Tensor> params;  ///< Leased.
     std::vector<Entry*> updated;
     std::vector<std::shared_ptr<const Hoisted>> hoisted;
     bool meets_assumptions = true;
   };
 
-  /// The parameter with its declared type, on the device. `initial`, which may be null, is for one that is not set.
+  /// The parameter with its declared type. `initial`, which may be null, is for one that is not set. The caller holds
+  /// `tables_`.
+  Entry& declared(const std::string& name, const TensorType& type, const Tensor& initial, bool widen);
   /// The caller holds `tables_`.
-  Entry& resident(const std::string& name, const TensorType& type, const Tensor& initial, bool widen);
+  void move_to_device(Entry& entry) const;
   /// Null unless it is there and current. The caller holds `tables_`.
   std::shared_ptr<const Hoisted> find_hoisted(const std::string& key, const std::vector<uint64_t>& versions) const;
   std::shared_ptr<Binding> find_binding(const Program* program) const;

@@ -80,9 +80,8 @@ void Program::compile(const Graph& written, Graph lowered) {
   HoistedGraph split = hoist(prepared, {options_, assumptions, backend_.optimizes()});
   const Graph& main = split.main;
   executable_ = backend_.compile(main, options_);
-  prologue_ = std::move(split.prologue);
-  hoisted_ = std::move(split.values);
-  first_assumption_ = hoisted_.size() - assumptions;
+  first_assumption_ = split.values.size() - assumptions;
+  prologue_ = std::make_unique<Prologue>(std::move(split.prologue), std::move(split.values), backend_, options_);
 
   const std::vector<bool> live = live_nodes(written);
   for (const auto& input : written.inputs()) {
@@ -160,9 +159,9 @@ void Program::check_outputs(std::span<const Tensor> inputs, std::span<const Tens
   }
 }
 
-ParameterStore::Entry& Program::resident(ParameterStore& store, const std::string& name) const {
+ParameterStore::Entry& Program::entry_of(ParameterStore& store, const std::string& name) const {
   const Graph::Param& param = *find_param(interface_, name);
-  return store.resident(name, interface_.type(param.id), param.value, options_.policy == PrecisionPolicy::F64);
+  return store.declared(name, interface_.type(param.id), param.value, options_.policy == PrecisionPolicy::F64);
 }
 
 std::shared_ptr<Program::Binding> Program::bind(ParameterStore& store) const {
@@ -173,72 +172,63 @@ std::shared_ptr<Program::Binding> Program::bind(ParameterStore& store) const {
   auto binding = std::make_shared<Binding>(Binding{weak_from_this(), store.epoch_});
   for (size_t i = 0; i < params_.size(); ++i) {
     const std::lock_guard tables(store.tables_);
-    ParameterStore::Entry& entry = resident(store, params_[i]);
+    ParameterStore::Entry& entry = entry_of(store, params_[i]);
+    store.move_to_device(entry);
     if (is_updated_[i]) {
       if (!entry.value.tensor.is_writable()) entry.value = entry.value.tensor.clone();
       binding->updated.push_back(&entry);
     }
-    binding->params.push_back(entry.value.tensor);
+    binding->params.push_back(Stowage::lease(entry.value.tensor));
   }
   bind_hoisted(store, *binding);
+  for (size_t i = 0; i < first_assumption_; ++i) binding->params.push_back(binding->hoisted[i]->value);
   binding->meets_assumptions = std::ranges::none_of(binding->hoisted, &ParameterStore::Hoisted::is_false);
   store.add_binding(this, binding);
   return binding;
 }
 
 void Program::bind_hoisted(ParameterStore& store, Binding& binding) const {
+  const std::vector<HoistedValue>& values = prologue_->values();
   std::unique_lock hoisting(store.hoisting_, std::defer_lock);
   std::unique_lock tables(store.tables_);
-  const auto versions_of = [&](const auto& value) {
+  const auto versions_of = [&](const HoistedValue& value) {
     std::vector<uint64_t> versions;
-    for (const std::string& name : value.params) versions.push_back(resident(store, name).version);
+    for (const std::string& name : value.params) versions.push_back(entry_of(store, name).version);
     return versions;
   };
-  const auto is_there = [&](const auto& value) { return bool(store.find_hoisted(value.key, versions_of(value))); };
-  if (!std::ranges::all_of(hoisted_, is_there)) {
-    tables.unlock();
-    hoisting.lock();
-    tables.lock();
-  }
-
-  std::vector<size_t> missing;
-  std::vector<Tensor> results;
-  std::vector<ParameterStore::Hoisted*> unchecked;
-  for (size_t i = 0; i < hoisted_.size(); ++i) {
-    std::vector<uint64_t> versions = versions_of(hoisted_[i]);
-    auto value = store.find_hoisted(hoisted_[i].key, versions);
-    if (!value) {
-      missing.push_back(i);
-      results.push_back(backend_.allocate(prologue_.type(prologue_.outputs()[i].id), options_.device));
-      const auto made =
-          std::make_shared<ParameterStore::Hoisted>(ParameterStore::Hoisted{results.back(), std::move(versions)});
-      if (i >= first_assumption_) unchecked.push_back(made.get());
-      value = made;
+  const auto find_missing = [&] {
+    std::vector<size_t> missing;
+    binding.hoisted.resize(values.size());
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (!binding.hoisted[i]) binding.hoisted[i] = store.find_hoisted(values[i].key, versions_of(values[i]));
+      if (!binding.hoisted[i]) missing.push_back(i);
     }
-    if (i < first_assumption_) binding.params.push_back(value->value);
-    binding.hoisted.push_back(std::move(value));
-  }
+    return missing;
+  };
+  if (find_missing().empty()) return;
+  tables.unlock();
+  hoisting.lock();
+  tables.lock();
+  const std::vector<size_t> missing = find_missing();
   if (missing.empty()) return;
 
+  Prologue::Params params;
+  for (const size_t i : missing) {
+    for (const std::string& name : values[i].params) {
+      ParameterStore::Entry& entry = entry_of(store, name);
+      // A large one that only the prologue reads must not stay on the device beside what is made of it.
+      if (entry.value.tensor.byte_count() < Stowage::kLeastBytes) store.move_to_device(entry);
+      params[name] = entry.value.tensor;
+    }
+  }
   tables.unlock();  // compiling and computing must not hold up the store's other programs
-  if (missing != part_.outputs) {
-    const Graph part = select_outputs(prologue_, missing);
-    part_ = {missing, names_of(part.params()), backend_.compile(part, options_)};
+  for (auto& [i, result] : prologue_->compute(missing, params)) {
+    const bool is_false = i >= first_assumption_ && !is_all_true(result.value);
+    const std::lock_guard briefly(tables);
+    binding.hoisted[i] = std::make_shared<ParameterStore::Hoisted>(
+        ParameterStore::Hoisted{result.value, std::move(result.claims), versions_of(values[i]), is_false});
+    store.hoisted_[values[i].key] = binding.hoisted[i];
   }
-  std::vector<Tensor> params;
-  tables.lock();
-  for (const std::string& name : part_.params) params.push_back(resident(store, name).value.tensor);
-  tables.unlock();
-  part_.executable->run({.params = params, .outputs = results});
-  // A device that reports a bad index only when a result is read must do so before the results are kept.
-  for (const Tensor& result : results) {
-    if (result.element_count() == 0) continue;
-    result.reshape({result.element_count()}).rows(0, 1).to(Device::Cpu);
-    break;
-  }
-  for (ParameterStore::Hoisted* assumption : unchecked) assumption->is_false = !is_all_true(assumption->value);
-  tables.lock();
-  for (const size_t i : missing) store.hoisted_[hoisted_[i].key] = binding.hoisted[i];
 }
 
 void Program::run(ParameterStore& store, const Feeds& feeds, std::span<const Tensor> outputs, Plan* profile) const {
@@ -278,13 +268,14 @@ std::vector<Tensor> Program::run(ParameterStore& store, const Feeds& feeds, Plan
 
 Plan Program::plan() const {
   Plan plan = executable_->plan();
-  for (const auto& output : prologue_.outputs()) plan.hoisted_bytes += prologue_.type(output.id).byte_count();
+  const Graph& prologue = prologue_->graph();
+  for (const auto& output : prologue.outputs()) plan.hoisted_bytes += prologue.type(output.id).byte_count();
   return plan;
 }
 
 size_t Program::resident_bytes() const {
   constexpr size_t kBytesPerNode = 512;  // with its types, names and table entries
-  const size_t nodes = interface_.nodes().size() + prologue_.nodes().size() +
+  const size_t nodes = interface_.nodes().size() + prologue_->graph().nodes().size() +
                        (fallback_.lowered ? fallback_.lowered->nodes().size() : 0);
   return executable_->resident_bytes() + nodes * kBytesPerNode;
 }

@@ -3,9 +3,8 @@
 
 #include <mutex>
 
-#include "compiler/backend.h"
-#include "compiler/hoisting.h"
 #include "runtime/parameter_store.h"
+#include "runtime/prologue.h"
 
 namespace cotan {
 
@@ -48,7 +47,7 @@ class Program : public std::enable_shared_from_this<Program> {
                Plan* profile) const;
   void check_outputs(std::span<const Tensor> inputs, std::span<const Tensor> outputs) const;
   std::shared_ptr<Binding> bind(ParameterStore& store) const;
-  ParameterStore::Entry& resident(ParameterStore& store, const std::string& name) const;
+  ParameterStore::Entry& entry_of(ParameterStore& store, const std::string& name) const;
   void bind_hoisted(ParameterStore& store, Binding& binding) const;
 
   CompileOptions options_;
@@ -63,16 +62,9 @@ class Program : public std::enable_shared_from_this<Program> {
   bool updates_ = false;
   std::unique_ptr<Executable> executable_;
 
-  Graph prologue_;
-  std::vector<HoistedValue> hoisted_;
-  size_t first_assumption_ = 0;  ///< Among those.
+  std::unique_ptr<Prologue> prologue_;
+  size_t first_assumption_ = 0;  ///< Among its values.
   mutable std::mutex binding_;
-  /// The part of the prologue that ran last, since the same parameters tend to change again.
-  mutable struct {
-    std::vector<size_t> outputs;
-    std::vector<std::string> params;
-    std::unique_ptr<Executable> executable;
-  } part_;
 
   /// What runs for parameters that do not meet the assumptions. It is compiled when the first such run comes.
   mutable struct {

@@ -1,6 +1,7 @@
 // Copying tensors, on a device and between devices.
 #include "backends/reference/backend.h"
 #include "ir/fail.h"
+#include "ir/stowage.h"
 #include "runtime/registry.h"
 
 namespace cotan {
@@ -13,7 +14,7 @@ Tensor copy_to(const Tensor& tensor, Device device) {
   const Backend& backend = owner == Device::Cpu ? reference_backend() : available_backend(owner);
   Tensor copy =
       device == Device::Cpu ? Tensor::empty(tensor.shape(), tensor.dtype()) : backend.allocate(tensor.type(), device);
-  backend.copy(tensor, copy);
+  backend.copy(Stowage::lease(tensor), copy);
   return copy;
 }
 

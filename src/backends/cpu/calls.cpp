@@ -7,16 +7,10 @@
 #include "backends/cpu/all_reduce.h"
 #include "backends/cpu/fused/fused_kernel.h"
 #include "backends/cpu/thread_pool.h"
+#include "compiler/unpacking.h"
 
 namespace cotan::cpu {
 namespace {
-
-/// Of `BackendOp`.
-struct StepAttributes {
-  std::string identity;
-  Lowering lowering;
-};
-std::string describe(const StepAttributes& step) { return step.identity; }
 
 bool has_half(const Types& types) { return std::ranges::any_of(types, is_half, &TensorType::dtype); }
 
@@ -121,10 +115,12 @@ Routine lower_plainly(const Node& node, Types types) {
 
 Values emit_step(std::string identity, Lowering lowering, const Values& operands, Types results) {
   Graph& graph = operands.at(0).graph();
+  StepAttributes step{std::move(identity), lowering.unpack};
+  step.code = std::move(lowering);
   return append(graph, {.kind = OpKind::BackendOp,
                         .operands = ids_of(operands, graph),
                         .results = std::move(results),
-                        .attributes = make_attributes(StepAttributes{std::move(identity), std::move(lowering)})});
+                        .attributes = make_attributes(std::move(step))});
 }
 
 const Lowering* lowering_for(OpKind kind) {
@@ -139,7 +135,7 @@ const Lowering* lowering_for(OpKind kind) {
 }
 
 const Lowering* find_lowering(const Graph& graph, const Node& node) {
-  if (const auto* step = find_attributes<StepAttributes>(node)) return &step->lowering;
+  if (const auto* step = find_attributes<StepAttributes>(node)) return std::any_cast<Lowering>(&step->code);
   const Lowering* lowering = lowering_for(node.kind);
   if (!lowering) return nullptr;
   const Types operands = operand_types(graph, node);

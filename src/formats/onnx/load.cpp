@@ -56,6 +56,7 @@ Func open(const std::string& origin, const onnx::ModelFile& file, const OnnxOpti
   } catch (const Error& error) {
     fail(error.kind(), "{}: {}", origin, error.what());
   }
+  onnx::allow_stowing(*source);
   const std::string& name = source->graph.name;
   return {name.empty() ? "model" : name, [source](Graph& graph) { onnx::build(source, graph); }};
 }
@@ -64,20 +65,20 @@ Func open(const std::string& origin, const onnx::ModelFile& file, const OnnxOpti
 
 Func load_onnx(const fs::path& path, const OnnxOptions& options) {
   const auto load = options.map_files ? map_file : read_file;
-  std::map<fs::path, FileContents> files;
-  const auto open_external = [&](const std::string& location) {
+  std::map<fs::path, FileParts> files;
+  const auto open_external = [&](const std::string& location) -> FileParts& {
     const fs::path file = locate_external(path, location);
-    FileContents& contents = files[file];
-    if (!contents.owner) contents = load(file.string());
+    if (const auto known = files.find(file); known != files.end()) return known->second;
+    const FileContents contents = load(file.string());
     if (is_lfs_pointer(contents.bytes))
       fail(ErrorKind::BadFile, "its external data, \"{}\", is {}", location, identify_file(contents.bytes));
-    return contents;
+    return files.try_emplace(file, contents, !options.map_files).first->second;
   };
   return open(path.string(), {load(path.string()), !options.map_files, open_external}, options);
 }
 
 Func load_onnx(std::span<const std::byte> bytes, const OnnxOptions& options) {
-  const auto open_external = [](const std::string& location) -> FileContents {
+  const auto open_external = [](const std::string& location) -> FileParts& {
     fail(ErrorKind::BadFile, "its data is in the file \"{}\", so the model must be loaded from a path", location);
   };
   return open("ONNX model", {{bytes}, false, open_external}, options);

@@ -7,6 +7,7 @@
 #include "formats/onnx/reader.h"
 #include "formats/onnx/schema.h"
 #include "ir/format.h"
+#include "platform/system.h"
 
 namespace cotan::onnx {
 namespace {
@@ -31,6 +32,16 @@ struct Payload {
   }
 };
 
+/// A tensor's type, and the one that its bytes are read as.
+struct StoredAs {
+  TensorType stated, stored;
+
+  void require_size(size_t bytes) const {
+    if (bytes != stored.byte_count())
+      fail(ErrorKind::BadFile, "{} takes {} bytes, but the file has {} for it", stated, stored.byte_count(), bytes);
+  }
+};
+
 std::optional<size_t> external_number(const Payload& payload, std::string_view key) {
   const auto found = payload.external.find(key);
   if (found == payload.external.end()) return std::nullopt;
@@ -43,18 +54,19 @@ std::optional<size_t> external_number(const Payload& payload, std::string_view k
   return number;
 }
 
-FileContents external_bytes(const Payload& payload, size_t expected, const ModelFile& model) {
+Tensor external_tensor(const Payload& payload, const StoredAs& as, const ModelFile& model) {
   const auto location = payload.external.find("location");
   if (location == payload.external.end()) fail(ErrorKind::BadFile, "its external data has no location");
-  FileContents file = model.open_external(std::string(location->second));
+  FileParts& file = model.open_external(std::string(location->second));
+  const size_t size = file.bytes().size();
   const size_t offset = external_number(payload, "offset").value_or(0);
-  const size_t length = external_number(payload, "length").value_or(expected);
-  if (offset > file.bytes.size() || length > file.bytes.size() - offset) {
+  const size_t length = external_number(payload, "length").value_or(as.stored.byte_count());
+  if (offset > size || length > size - offset) {
     fail(ErrorKind::BadFile, "it takes {} bytes from offset {} of \"{}\", which has only {}; is that file truncated?",
-         length, offset, location->second, file.bytes.size());
+         length, offset, location->second, size);
   }
-  file.bytes = file.bytes.subspan(offset, length);
-  return file;
+  as.require_size(length);
+  return file.take(file.bytes().subspan(offset, length), as.stored);
 }
 
 /// Each integer field holds the bits of one element, or of a pair of four-bit ones.
@@ -84,19 +96,19 @@ Bytes align_in_place(Bytes data, size_t alignment, std::string_view message) {
   return {aligned, data.size()};
 }
 
-Tensor from_bytes(const FileContents& data, const TensorType& type) {
-  const void* first = data.bytes.data();
-  const bool is_aligned = reinterpret_cast<uintptr_t>(first) % size_of(type.dtype) == 0;
-  if (data.owner && is_aligned && type.dtype != DType::Bool) return Tensor::wrap(first, type, data.owner);
-  Tensor result = Tensor::empty(type.shape, type.dtype);
-  auto* to = static_cast<std::byte*>(result.mutable_raw());
-  if (type.dtype == DType::Bool) {
-    std::transform(data.bytes.begin(), data.bytes.end(), to,
-                   [](std::byte byte) { return std::byte(byte != std::byte{}); });
-  } else {
-    std::copy(data.bytes.begin(), data.bytes.end(), to);
+Tensor internal_tensor(const Payload& payload, const StoredAs& as, std::string_view message, const ModelFile& file) {
+  const TensorType& type = as.stored;
+  if (payload.integers.empty() && payload.reals.empty()) {
+    as.require_size(payload.raw.size());
+    Bytes data = bytes_of(payload.raw);
+    if (file.is_own_copy) data = align_in_place(data, size_of(type.dtype), message);
+    return FileParts(file.contents, file.is_own_copy).take(data, type);
   }
-  return result;
+  const std::string narrowed = narrow(payload.integers, size_of(type.dtype));
+  const Bytes data = bytes_of(narrowed.empty() ? payload.reals : narrowed);
+  as.require_size(data.size());
+  if (file.is_own_copy) release_pages(message.data(), message.size());
+  return file_tensor({data}, type);
 }
 
 Tensor decode(ElementType element, const Ints& dims, const Payload& payload, std::string_view message,
@@ -104,20 +116,15 @@ Tensor decode(ElementType element, const Ints& dims, const Payload& payload, std
   if (!is_four_bit(element) && !to_dtype(element)) return {};
   const TensorType type = is_four_bit(element) ? four_bit_holder(dims) : TensorType{dims, *to_dtype(element)};
   const bool is_unpacked = is_four_bit(element) && !is_in_pairs(element, type.dtype);
-  const size_t expected = is_unpacked ? (type.byte_count() + 1) / 2 : type.byte_count();
-
-  const std::string narrowed = narrow(payload.integers, size_of(type.dtype));
-  FileContents data{bytes_of(payload.raw), payload.reals.empty() ? file.contents.owner : nullptr};
-  if (!narrowed.empty()) data = {bytes_of(narrowed)};
-  if (payload.is_external) {
-    data = external_bytes(payload, expected, file);
-  } else if (file.is_own_copy && data.owner) {
-    data.bytes = align_in_place(data.bytes, size_of(type.dtype), message);
+  const auto read = [&](const TensorType& stored) {
+    const StoredAs as{type, stored};
+    return payload.is_external ? external_tensor(payload, as, file) : internal_tensor(payload, as, message, file);
+  };
+  if (is_unpacked) {
+    const Tensor pairs = read({{(type.shape.element_count() + 1) / 2}, DType::U8});
+    return unpack_four_bit(std::as_bytes(pairs.data<uint8_t>()), type.shape, element).frozen();
   }
-  if (data.bytes.size() != expected) {
-    fail(ErrorKind::BadFile, "{} takes {} bytes, but the file has {} for it", type, expected, data.bytes.size());
-  }
-  return (is_unpacked ? unpack_four_bit(data.bytes, type.shape, element) : from_bytes(data, type)).frozen();
+  return type.dtype == DType::Bool ? read({type.shape, DType::U8}).cast(DType::Bool).frozen() : read(type);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "formats/onnx/four_bit.h"
 #include "formats/onnx/schema.h"
 #include "ir/fail.h"
+#include "ir/stowage.h"
 
 namespace cotan::onnx {
 namespace {
@@ -48,7 +49,7 @@ class Message {
     size_t written = 0;
     for (const auto& [offset, tensor] : tensors_) {
       sink(bytes_of(encoded_).subspan(written, offset - written));
-      sink(data_of(tensor));
+      sink(data_of(Stowage::lease(tensor)));
       written = offset;
     }
     sink(bytes_of(encoded_).subspan(written));
@@ -75,7 +76,8 @@ Message entry(const std::string& key, const std::string& value) {
 
 Tensor pack_four_bit(const Tensor& tensor) {
   std::vector<uint8_t> packed((tensor.byte_count() + 1) / 2);
-  const Bytes elements = data_of(tensor);
+  const Tensor present = Stowage::lease(tensor);
+  const Bytes elements = data_of(present);
   for (size_t i = 0; i < elements.size(); ++i) packed[i / 2] |= (static_cast<int>(elements[i]) & 15) << (i % 2 * 4);
   return {packed, {std::ssize(packed)}};
 }
@@ -142,7 +144,7 @@ class Encoder {
       message.add_message(tensor_field::kExternal, entry("length", std::to_string(data.byte_count())));
       message.add_integer(tensor_field::kLocation, kExternalLocation);
       data_->write(bytes_of(padding));
-      data_->write(data_of(data));
+      data_->write(data_of(Stowage::lease(data)));
       data_size_ += padding.size() + data.byte_count();
     } else {
       message.add_data(tensor_field::kRaw, data);

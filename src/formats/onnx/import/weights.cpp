@@ -1,6 +1,7 @@
 // Decides what becomes of each tensor that a file stores: a weight, a parameter that is not trained, or a constant.
 #include "formats/onnx/import/weights.h"
 
+#include <cstring>
 #include <set>
 
 #include "formats/onnx/import/prepare.h"
@@ -10,6 +11,7 @@
 #include "formats/onnx/untrained.h"
 #include "ir/fail.h"
 #include "ir/format.h"
+#include "ir/stowage.h"
 
 namespace cotan::onnx {
 namespace {
@@ -212,6 +214,26 @@ void choose_weights(Source& source, const Strings& trainable) {
     name.clear();
   }
   tie_copies(source, std::move(weights), judge.flow(), forced);
+}
+
+void allow_stowing(Source& source) {
+  std::map<std::string_view, Tensor> values;
+  for (const StoredTensor* weight : source.weights) {
+    Stowage::unpin(weight->value);
+    values[weight->parameter] = weight->value;
+  }
+  // Parameters that the exporter had merged share their data, which must not end up backed by itself.
+  std::set<uint64_t> originals;
+  for (const TiedCopy& copy : source.tied) originals.insert(Stowage::serial(values.at(copy.tie.original)));
+  for (const TiedCopy& copy : source.tied) {
+    if (originals.contains(Stowage::serial(values.at(copy.tie.name)))) continue;
+    const auto recover = [tie = copy.tie, original = values.at(copy.tie.original)](void* data) {
+      const Tensor side = Stowage::lease(across(tie, original, tie.shape));
+      std::memcpy(data, side.raw(), side.byte_count());
+    };
+    Stowage::stow(values.at(copy.tie.name), {recover});
+    Stowage::drop_if_mapped(values.at(copy.tie.name));
+  }
 }
 
 }  // namespace cotan::onnx

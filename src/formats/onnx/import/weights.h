@@ -15,6 +15,9 @@ void name_parameters(GraphDef& graph);
 /// into constants. Those in `trainable` are trained whatever they look like.
 void choose_weights(Source& source, const Strings& trainable);
 
+/// Ends the study of the weights' values. From here on they may be stowed, and tied copies are at once.
+void allow_stowing(Source& source);
+
 /// Declares all of the source's parameters, and gives the value of each tensor in its `weights`, by parameter.
 std::unordered_map<std::string_view, Value> declare_weights(const Source& source, Graph& graph);
 

@@ -1,0 +1,152 @@
+// Runs a prologue part by part, so that only the weights of one part are ever there twice.
+#include "runtime/prologue.h"
+
+#include <xxhash.h>
+
+#include "compiler/unpacking.h"
+#include "ir/graph_state.h"
+
+namespace cotan {
+namespace {
+
+// Parts smaller than these save too little memory to repay compiling each, which takes longer for other devices.
+constexpr size_t kLeastCpuPartBytes = size_t{4} << 20, kLeastDevicePartBytes = size_t{256} << 20;
+
+/// Equal only for tensors with equal data. It is quick for those that are stowable, and does not read them.
+std::string identity_of(const Tensor& tensor) {
+  if (const uint64_t serial = Stowage::serial(tensor)) return fmt::format(" #{}", serial);
+  const Tensor present = Stowage::lease(tensor);
+  const XXH128_hash_t hash = XXH3_128bits(present.raw(), present.byte_count());
+  return fmt::format(" {:016x}{:016x}", hash.high64, hash.low64);
+}
+
+/// A device that reports a bad index only when a result is read must do so before the results are kept.
+void await(const Tensors& results) {
+  const auto found = std::ranges::find_if(results, [](const Tensor& result) { return result.element_count() > 0; });
+  if (found != results.end()) found->reshape({found->element_count()}).rows(0, 1).to(Device::Cpu);
+}
+
+}  // namespace
+
+/// A step that can be undone, and the stowable parameters that its results hold.
+struct Prologue::Packing {
+  std::vector<size_t> outputs;     ///< One for each result.
+  std::vector<Unpacking> sources;  ///< The largest first.
+  std::string origin;
+
+  Backing backing(const Unpacking& source, const Results& results) const {
+    Tensors packed;
+    for (const size_t output : outputs) packed.push_back(results.at(output).value);
+    return {[source, packed](void* data) { source.run(packed, data); }, origin, packed};
+  }
+
+  void stow(std::span<const Unpacking> some, const Params& params, Results& results) const {
+    for (const Unpacking& source : some)
+      results.at(outputs[0]).claims.push_back(Stowage::stow(params.at(source.param), backing(source, results)));
+  }
+
+  /// Takes the results from whoever has packed the same tensors in the same way, as for another store.
+  bool reuse(const Params& params, Results& results) const {
+    const Tensors packed = Stowage::find_backing(params.at(sources[0].param), origin);
+    if (packed.empty()) return false;
+    for (size_t i = 0; i < packed.size(); ++i) results[outputs[i]].value = packed[i];
+    stow(sources, params, results);
+    return true;
+  }
+};
+
+std::vector<Prologue::Packing> Prologue::find_packings(const std::vector<size_t>& wanted, const Params& params) const {
+  std::map<uint32_t, std::map<uint32_t, size_t>> outputs;  // by node and result
+  for (const size_t output : wanted) {
+    const ValueId id = graph_.outputs()[output].id;
+    outputs[id.node][id.result] = output;
+  }
+  std::vector<Packing> packings;
+  for (const auto& [index, by_result] : outputs) {
+    const Node& node = graph_.nodes()[index];
+    if (by_result.size() < node.results.size()) continue;
+    Packing packing{.sources = find_unpackings(graph_, node, Stowage::kLeastBytes)};
+    std::erase_if(packing.sources, [&](const Unpacking& source) { return !Stowage::serial(params.at(source.param)); });
+    if (packing.sources.empty()) continue;
+    std::ranges::stable_sort(packing.sources, std::greater(),
+                             [&](const Unpacking& source) { return params.at(source.param).byte_count(); });
+    for (const auto& [result, output] : by_result) packing.outputs.push_back(output);
+    const HoistedValue& value = values_[packing.outputs[0]];
+    packing.origin = value.key;
+    for (const std::string& name : value.params) packing.origin += identity_of(params.at(name));
+    packings.push_back(std::move(packing));
+  }
+  return packings;
+}
+
+Prologue::Results Prologue::compute(const std::vector<size_t>& wanted, const Params& params) const {
+  Results results;
+  std::vector<Packing> packings = find_packings(wanted, params);
+  std::erase_if(packings, [&](const Packing& packing) { return packing.reuse(params, results); });
+  std::vector<size_t> rest = wanted;
+  std::erase_if(rest, [&](size_t output) { return results.contains(output); });
+
+  // Most prologues run once, and a compiled part keeps its working memory in the pool.
+  const bool keeps_parts = !last_outputs_.empty();
+  if (rest != last_outputs_) divide(rest);
+  for (Part& part : parts_) {
+    if (!part.executable) compile(part);
+    const auto is_elsewhere = [&](const Packing& packing) {
+      return !std::ranges::binary_search(part.outputs, packing.outputs[0]);
+    };
+    const auto own = std::ranges::partition(packings, is_elsewhere);
+    run(part, params, own, results);
+    for (const std::string& name : part.params) Stowage::drop_if_mapped(params.at(name));
+    if (!keeps_parts) part.executable.reset();
+  }
+  return results;
+}
+
+void Prologue::divide(const std::vector<size_t>& outputs) const {
+  const size_t least_bytes = options_.device == Device::Cpu ? kLeastCpuPartBytes : kLeastDevicePartBytes;
+  std::vector<Part> parts;
+  for (std::vector<size_t>& some : divide_outputs(graph_, outputs, least_bytes)) parts.push_back({std::move(some)});
+  last_outputs_ = outputs;
+  parts_ = std::move(parts);
+}
+
+void Prologue::compile(Part& part) const {
+  const Graph graph = select_outputs(graph_, part.outputs);
+  const ValueMap<int> uses = count_uses(graph);
+  part.params = names_of(graph.params());
+  part.reads_each_once = std::ranges::all_of(graph.nodes(), [&](const Node& node) {
+    return std::ranges::all_of(node.operands, [&](ValueId operand) { return uses[operand] == 1; });
+  });
+  part.executable = backend_.compile(graph, options_);
+}
+
+void Prologue::run(const Part& part, const Params& params, std::span<Packing> packings, Results& results) const {
+  Tensors outputs;
+  for (const size_t output : part.outputs) {
+    outputs.push_back(backend_.allocate(graph_.type(graph_.outputs()[output].id), options_.device));
+    results[output].value = outputs.back();
+  }
+  // A part that ends in its only packing step has no use for what that step has read, and nothing left that could fail.
+  const bool consumes = packings.size() == 1 && packings[0].outputs.size() == outputs.size() && part.reads_each_once &&
+                        packings[0].sources[0].stages.size() == 1;
+  const Unpacking* consumed = consumes ? packings[0].sources.data() : nullptr;
+  Tensors given;
+  for (const std::string& name : part.params)
+    given.push_back(consumed && name == consumed->param ? Tensor()
+                                                        : Stowage::lease(params.at(name).to(options_.device)));
+
+  if (consumed) {
+    const auto pack = [&](const Tensor& source) {
+      *std::ranges::find_if(given, std::logical_not()) = source;
+      part.executable->run({.params = given, .outputs = outputs});
+    };
+    results.at(packings[0].outputs[0])
+        .claims.push_back(Stowage::consume(params.at(consumed->param), packings[0].backing(*consumed, results), pack));
+  } else {
+    part.executable->run({.params = given, .outputs = outputs});
+    await(outputs);
+  }
+  for (const Packing& packing : packings) packing.stow(std::span(packing.sources).subspan(consumes), params, results);
+}
+
+}  // namespace cotan

@@ -77,7 +77,7 @@ RunBounds finish_run(uint8_t* lines, int64_t depth, uint8_t flip, int32_t* colum
   const int32_t energy = (greatest(most_energy) + kRunDepth / kQuadDepth) << kShift;  // with all that was shifted out
   const int32_t allowed = std::min(RunBounds::kUnmeasured - 1, INT16_MAX * INT16_MAX / RunBounds::kEnergyUnit / energy);
   return {.energy = static_cast<int16_t>(depth == kRunDepth ? allowed : -1),  // only whole runs are summed in 16 bits
-          .peak = static_cast<int16_t>(INT16_MAX / std::max(1, greatest(most_pair)))};
+          .peak = static_cast<int16_t>(std::min(255, INT16_MAX / std::max(1, greatest(most_pair))))};
 }
 
 void pack_panel(const WeightMatrices& matrices, const uint8_t* weights, int64_t columns, uint8_t* panel) {

@@ -9,6 +9,7 @@
 // quad into a 16-bit lane each and saturates. The bounds say for which rows of A a run is exact all the same.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "backends/cpu/platform.h"
@@ -38,8 +39,8 @@ struct RunBounds {
 /// Where the parts of a panel start.
 struct PanelLayout {
   explicit constexpr PanelLayout(int64_t depth)
-      : depth(round_up(depth, kTurnDepth)),
-        runs(ceil_div(depth, kRunDepth)),
+      : depth(std::max(kTurnDepth, round_up(depth, kTurnDepth))),
+        runs(ceil_div(this->depth, kRunDepth)),
         sums(round_up(runs * int64_t{sizeof(RunBounds)}, kPanelLineBytes)),
         lines(sums + kPanelLineBytes),
         bytes(lines + this->depth * kIntegerPanelColumns) {}

@@ -8,7 +8,7 @@
 #include <new>
 #include <utility>
 
-#include "backends/cpu/kernels/microkernel.h"
+#include "backends/cpu/kernels/integer_runs.h"
 
 namespace cotan::cpu {
 namespace {
@@ -22,6 +22,8 @@ constexpr int64_t kMostBlockRows = 192;
 constexpr int64_t kSlabsPerThread = 4;
 // Measuring the energy of A takes about what it saves on one panel.
 constexpr int64_t kLeastColumnsForEnergy = 2 * kIntegerPanelColumns + 1;
+// Finding the zero point's offsets takes a pass over B, which costs what it would save on one row.
+constexpr int64_t kLeastRowsForOffsets = 2;
 // For estimating the work: a core's multiply-adds in a cycle, and the rows that take as long as fetching B does.
 constexpr double kProductsPerCycle = 64, kRowsPerFetch = 4;
 
@@ -29,6 +31,11 @@ bool is_pointwise(const Window& window) {
   return std::ranges::all_of(window, [](const WindowAxis& axis) {
     return axis.kernel == 1 && axis.stride == 1 && axis.pad_before == 0 && axis.input == axis.output;
   });
+}
+
+Measures choose_measures(Isa isa, int64_t rows, int64_t columns, int32_t zero_point) {
+  if (has_dot_product(isa) || (zero_point != 0 && rows < kLeastRowsForOffsets)) return Measures::None;
+  return columns < kLeastColumnsForEnergy ? Measures::Peak : Measures::PeakAndEnergy;
 }
 
 RowsAhead rows_ahead(const void* array, int64_t element_bytes, int64_t at, int64_t row_stride, int64_t columns) {
@@ -49,7 +56,10 @@ struct IntegerProduct::Run {
   IntegerFinish finish;
   int32_t zero_point;  // of A, once flipped
   bool weights_are_centred;
+  Measures measures;
   std::byte* scratch;
+
+  bool needs_offsets() const { return measures != Measures::None && zero_point != 0; }
 };
 
 /// The start of a worker's scratch.
@@ -69,13 +79,11 @@ struct IntegerProduct::Worker {
 IntegerProduct::IntegerProduct(const IntegerProductShape& shape, int threads)
     : shape_(shape),
       isa_(active_isa()),
-      kernels_(&integer_microkernels(isa_)),
-      row_kernels_(&row_kernels(isa_)),
       rows_(shape.images * output_pixels(shape.window)),
       depth_(kernel_taps(shape.window) * shape.channels),
       slabs_(ceil_div(shape.columns, kSlabColumns)),
       panel_(depth_),
-      flips_a_(shape.a_is_signed != row_kernels_->takes_signed),
+      flips_a_(shape.a_is_signed != multiplies_signed_rows(isa_)),
       reads_in_place_(!flips_a_ && is_pointwise(shape.window)) {
   if (shape.matrices * rows_ * slabs_ == 0) return;
   choose_blocks(threads);
@@ -97,19 +105,23 @@ void IntegerProduct::choose_blocks(int threads) {
 
   // Only a dot product reads B faster than L2 gives it.
   const int64_t fitting_runs = std::clamp<int64_t>(caches.l1_bytes * 2 / 3 / (kSlabPanels * kRunBytes), 1, kMostRuns);
-  const int64_t runs = std::max<int64_t>(1, panel_.runs);
-  chunk_depth_ = ceil_div(runs, ceil_div(runs, has_dot_product(isa_) ? fitting_runs : kMostRuns)) * kRunDepth;
+  const int64_t chunks = ceil_div(panel_.runs, has_dot_product(isa_) ? fitting_runs : kMostRuns);
+  chunk_depth_ = ceil_div(panel_.runs, chunks) * kRunDepth;
 }
 
 void IntegerProduct::lay_out_scratch() {
-  patch_stride_ = round_up(depth_, kRunDepth) + kPatchSlack;
-  const bool never_gathers = reads_in_place_ && depth_ % kRunDepth == 0;
+  patch_stride_ = panel_.runs * kRunDepth + kPatchSlack;
+  const bool never_gathers = reads_in_place_ && depth_ == panel_.runs * kRunDepth;
+  const int64_t runs = has_dot_product(isa_) ? 0 : block_rows_ / kStripRows * panel_.runs;
   int64_t end = sizeof(Worker);
-  const auto take = [&](int64_t bytes) { return std::exchange(end, end + round_up(bytes, kCacheLineBytes)); };
-  scratch_ = {.sums = take(block_rows_ * kSlabColumns * int64_t{sizeof(int32_t)}),
-              .row_sums = take(block_rows_ * int64_t{sizeof(int32_t)}),
-              .bounds = take((block_rows_ / kStripRows * panel_.runs + kMostRuns) * int64_t{sizeof(RunBounds)}),
-              .patches = take(never_gathers ? 0 : block_rows_ * patch_stride_),
+  const auto take = [&](int64_t count, int64_t size) {
+    return std::exchange(end, end + round_up(count * size, kCacheLineBytes));
+  };
+  scratch_ = {.sums = take(block_rows_ * kSlabColumns, sizeof(int32_t)),
+              .row_sums = take(block_rows_, sizeof(int32_t)),
+              .runs = take(runs, sizeof(StripRun)),
+              .bounds = take(runs + kMostRuns, sizeof(RunBounds)),
+              .patches = take(never_gathers ? 0 : block_rows_, patch_stride_),
               .bytes = end};
 }
 
@@ -117,51 +129,64 @@ void IntegerProduct::run(const IntegerOperands& operands, void* result, const In
                          void* scratch) const {
   if (row_blocks_ == 0) return;
   const int64_t row_stride = shape_.columns * (shape_.is_grouped ? shape_.matrices : 1);
-  const int32_t shift = shape_.a_is_signed ? 128 : -128;
+  const int32_t zero_point = operands.a_zero_point + sign_flip(flips_a_) * (shape_.a_is_signed ? 1 : -1);
   const Run run{.operands = operands,
                 .finish = {epilogue, result, row_stride, isa_},
-                .zero_point = operands.a_zero_point + (flips_a_ ? shift : 0),
+                .zero_point = zero_point,
                 .weights_are_centred = are_centred(operands, shape_.b_is_signed, row_stride),
+                .measures = choose_measures(isa_, rows_, shape_.columns, zero_point),
                 .scratch = static_cast<std::byte*>(scratch)};
   for (int worker = 0; worker < workers_; ++worker) (new (run.scratch + worker * scratch_.bytes) Worker)->block = -1;
   parallel_for(workers_, shape_.matrices * row_blocks_ * slabs_,
                [&](int64_t task, int worker) { run_task(run, task, worker); });
 }
 
+/// Rows stay where they are if the product can read them there, to the end of their last run.
+ByteRows IntegerProduct::read_rows(const Run& run, int64_t matrix, Interval rows, uint8_t* patches) const {
+  const int64_t stride = shape_.a_pixel_stride, first = matrix * shape_.a_matrix_stride;
+  const int64_t pixels = shape_.images * input_pixels(shape_.window), count = rows.end - rows.begin;
+  const int64_t size =
+      pixels == 0 ? 0 : (shape_.matrices - 1) * shape_.a_matrix_stride + (pixels - 1) * stride + shape_.channels;
+  const auto* a = static_cast<const uint8_t*>(run.operands.a);
+  if (reads_in_place_ && first + (rows.end - 1) * stride + panel_.runs * kRunDepth <= size)
+    return {a + first + rows.begin * stride, count, depth_, stride, run.zero_point};
+  const PatchSource source{.data = a + std::min(first, size),
+                           .end = a + size,
+                           .window = shape_.window,
+                           .channels = shape_.channels,
+                           .pixel_stride = stride,
+                           .flip = sign_flip(flips_a_),
+                           .padding = static_cast<uint8_t>(run.zero_point)};
+  gather_patches(isa_, source, rows, patches, patch_stride_);
+  return {patches, count, depth_, patch_stride_, run.zero_point};
+}
+
 void IntegerProduct::prepare_rows(const Run& run, int64_t block, Worker& worker) const {
   const Interval strips = part_of({0, ceil_div(rows_, kStripRows)}, row_blocks_, block % row_blocks_);
   const Interval rows{strips.begin * kStripRows, std::min(rows_, strips.end * kStripRows)};
   worker.block = block, worker.matrix = block / row_blocks_, worker.first_row = rows.begin;
+  worker.rows = read_rows(run, worker.matrix, rows, worker.part<uint8_t>(scratch_.patches));
+  if (!run.weights_are_centred) sum_rows(isa_, worker.rows, worker.part<int32_t>(scratch_.row_sums));
+  worker.rows.depth = panel_.depth;
+  if (!has_dot_product(isa_))
+    cut_into_runs(isa_, worker.rows, run.measures, worker.part<StripRun>(scratch_.runs),
+                  worker.part<RunBounds>(scratch_.bounds));
+}
 
-  const int64_t stride = shape_.a_pixel_stride, first = worker.matrix * shape_.a_matrix_stride;
-  const int64_t pixels = shape_.images * input_pixels(shape_.window);
-  const int64_t size =
-      pixels == 0 ? 0 : (shape_.matrices - 1) * shape_.a_matrix_stride + (pixels - 1) * stride + shape_.channels;
-  const auto* a = static_cast<const uint8_t*>(run.operands.a);
-  worker.rows = {.count = rows.end - rows.begin, .depth = depth_, .zero_point = run.zero_point};
-  if (reads_in_place_ && first + (rows.end - 1) * stride + panel_.runs * kRunDepth <= size) {
-    worker.rows.data = a + first + rows.begin * stride, worker.rows.stride = stride;
-  } else {
-    auto* patches = worker.part<uint8_t>(scratch_.patches);
-    row_kernels_->gather({.data = a + first,
-                          .end = a + size,
-                          .window = shape_.window,
-                          .channels = shape_.channels,
-                          .pixel_stride = stride,
-                          .flip = sign_flip(flips_a_),
-                          .padding = static_cast<uint8_t>(run.zero_point)},
-                         rows, patches, patch_stride_);
-    worker.rows.data = patches, worker.rows.stride = patch_stride_;
+/// Works out what the sums start from: a row of offsets or, if the weights have zero points, a whole block.
+void IntegerProduct::start_sums(const Run& run, Worker& worker, const uint8_t* slab, const ResultBlock& block) const {
+  int32_t* const offsets = worker.terms.offsets;
+  run.finish.load_terms(block.first_column, block.columns, worker.terms);
+  if (has_dot_product(isa_) && run.zero_point != 0) {
+    for (int64_t at = 0; at < block.columns; at += kIntegerPanelColumns, slab += panel_.bytes)
+      subtract_products(isa_, offsets + at, &run.zero_point, 1, reinterpret_cast<const int32_t*>(slab + panel_.sums),
+                        kIntegerPanelColumns, offsets + at);
   }
-
-  if (!run.weights_are_centred) row_kernels_->sum(worker.rows, worker.part<int32_t>(scratch_.row_sums));
-  if (has_dot_product(isa_)) return;
-  ByteRows strip = worker.rows;
-  for (int64_t row = 0; row < worker.rows.count; row += kStripRows) {
-    strip.data = worker.rows.data + row * strip.stride, strip.count = std::min(kStripRows, worker.rows.count - row);
-    row_kernels_->measure(strip, shape_.columns >= kLeastColumnsForEnergy,
-                          worker.part<RunBounds>(scratch_.bounds) + row / kStripRows * panel_.runs);
-  }
+  if (run.weights_are_centred) return;
+  int32_t zero_points[kSlabColumns];
+  load_signed_zero_points(run.operands, shape_.b_is_signed, block.first_column, block.columns, zero_points);
+  subtract_products(isa_, offsets, worker.part<int32_t>(scratch_.row_sums), block.rows, zero_points, block.columns,
+                    worker.part<int32_t>(scratch_.sums));
 }
 
 void IntegerProduct::run_task(const Run& run, int64_t task, int worker_index) const {
@@ -176,25 +201,9 @@ void IntegerProduct::run_task(const Run& run, int64_t task, int worker_index) co
   const uint8_t* matrix = static_cast<const uint8_t*>(run.operands.packed_weights) +
                           worker.matrix * ceil_div(shape_.columns, kIntegerPanelColumns) * panel_.bytes;
   const uint8_t* slab = matrix + column / kIntegerPanelColumns * panel_.bytes;
-
-  int32_t* const offsets = worker.terms.offsets;
-  run.finish.load_terms(block.first_column, block.columns, worker.terms);
-  if (has_dot_product(isa_) && run.zero_point != 0) {
-    for (int64_t at = 0; at < block.columns; at += kIntegerPanelColumns) {
-      const auto* sums =
-          reinterpret_cast<const int32_t*>(slab + at / kIntegerPanelColumns * panel_.bytes + panel_.sums);
-      kernels_->subtract_products(offsets + at, &run.zero_point, 1, sums, kIntegerPanelColumns, offsets + at);
-    }
-  }
-  if (!run.weights_are_centred) {
-    int32_t zero_points[kSlabColumns];
-    load_signed_zero_points(run.operands, shape_.b_is_signed, block.first_column, block.columns, zero_points);
-    kernels_->subtract_products(offsets, worker.part<int32_t>(scratch_.row_sums), block.rows, zero_points,
-                                block.columns, worker.part<int32_t>(scratch_.sums));
-  }
-  const bool is_last = column + kSlabColumns >= shape_.columns;
-  multiply_slab(run, worker, slab, is_last ? matrix : slab + kSlabPanels * panel_.bytes,
-                block.first_row * run.finish.row_stride + block.first_column);
+  const uint8_t* next_slab = column + kSlabColumns < shape_.columns ? slab + kSlabPanels * panel_.bytes : matrix;
+  start_sums(run, worker, slab, block);
+  multiply_slab(run, worker, slab, next_slab, block.first_row * run.finish.row_stride + block.first_column);
   if (run.finish.epilogue.on_block) run.finish.epilogue.on_block(block, worker_index);
 }
 
@@ -202,43 +211,46 @@ void IntegerProduct::run_task(const Run& run, int64_t task, int worker_index) co
 void IntegerProduct::multiply_slab(const Run& run, Worker& worker, const uint8_t* slab, const uint8_t* next_slab,
                                    int64_t at) const {
   const IntegerEpilogue& epilogue = run.finish.epilogue;
-  const int64_t row_stride = run.finish.row_stride, columns = worker.terms.columns;
-  IntegerBlock block{.a = worker.rows,
-                     .columns = columns,
-                     .panel_bytes = panel_.bytes,
-                     .strips = ceil_div(worker.rows.count, kStripRows),
-                     .a_bounds_stride = panel_.runs};
-  int64_t first = 0;
-  do {
+  const int64_t rows = worker.rows.count, row_stride = run.finish.row_stride, columns = worker.terms.columns;
+  const int64_t result_bytes = epilogue.result == IntegerResult::Bytes ? 1 : 4,
+                residual_bytes = epilogue.residual_coding ? 1 : 4;
+  IntegerBlock block{
+      .a = worker.rows, .columns = columns, .panel_bytes = panel_.bytes, .strips = ceil_div(rows, kStripRows)};
+  for (int64_t first = 0; first < panel_.depth; first += chunk_depth_) {
+    const bool is_last = first + chunk_depth_ >= panel_.depth, has_sums = first > 0 || !run.weights_are_centred;
     block.a.depth = std::min(chunk_depth_, panel_.depth - first);
-    const bool is_last = first + block.a.depth == panel_.depth, has_sums = first > 0 || !run.weights_are_centred;
     block.b = slab + panel_.lines + first * kIntegerPanelColumns;
-    block.next_b = is_last ? next_slab : block.b + block.a.depth * kIntegerPanelColumns;
-    block.b_bounds = reinterpret_cast<const RunBounds*>(slab) + first / kRunDepth;
-    if (!has_dot_product(isa_) && run.zero_point != 0) {
-      kernels_->find_offsets(block, worker.offsets);
-      block.offsets = &worker.offsets;
-    }
-    for (int64_t row = 0; row < worker.rows.count; row += kBandRows) {
+    block.next_b = is_last ? next_slab : block.b + chunk_depth_ * kIntegerPanelColumns;
+    if (run.needs_offsets()) find_run_offsets(isa_, block, worker.offsets);
+    for (int64_t row = 0; row < rows; row += kBandRows) {
       block.a.data = worker.rows.data + row * block.a.stride + first;
-      block.a.count = std::min(kBandRows, worker.rows.count - row);
+      block.a.count = std::min(kBandRows, rows - row);
       block.first_strip = row / kStripRows;
-      block.a_bounds = worker.part<RunBounds>(scratch_.bounds) + block.first_strip * panel_.runs + first / kRunDepth;
       // Sums that need not be kept all use the first band's place, which stays in L1.
       block.sums = worker.part<int32_t>(scratch_.sums) + (has_sums || !is_last ? row * kSlabColumns : 0);
       block.addend = has_sums ? block.sums : worker.terms.offsets;
       block.addend_stride = has_sums ? kSlabColumns : 0;
       const int64_t band_at = at + row * row_stride;
       if (is_last) {
-        block.result = rows_ahead(run.finish.result, epilogue.result == IntegerResult::Bytes ? 1 : 4, band_at,
-                                  row_stride, columns);
-        block.residual = rows_ahead(epilogue.residual, epilogue.residual_coding ? 1 : 4, band_at, row_stride, columns);
+        block.result = rows_ahead(run.finish.result, result_bytes, band_at, row_stride, columns);
+        block.residual = rows_ahead(epilogue.residual, residual_bytes, band_at, row_stride, columns);
       }
-      kernels_->multiply(block);
+      multiply_band(run, worker, block, slab, first);
       if (is_last) run.finish.apply(worker.terms, block.sums, block.a.count, band_at);
     }
-    first += block.a.depth;
-  } while (first < panel_.depth);
+  }
+}
+
+void IntegerProduct::multiply_band(const Run& run, Worker& worker, const IntegerBlock& block, const uint8_t* slab,
+                                   int64_t first_depth) const {
+  if (has_dot_product(isa_)) return multiply_by_dots(isa_, block);
+  const int64_t first_run = first_depth / kRunDepth, first = block.first_strip * panel_.runs + first_run;
+  multiply_by_runs(isa_, block,
+                   {.a = worker.part<StripRun>(scratch_.runs) + first,
+                    .a_bounds = worker.part<RunBounds>(scratch_.bounds) + first,
+                    .strip_stride = panel_.runs,
+                    .b_bounds = reinterpret_cast<const RunBounds*>(slab) + first_run,
+                    .offsets = run.needs_offsets() ? &worker.offsets : nullptr});
 }
 
 }  // namespace cotan::cpu

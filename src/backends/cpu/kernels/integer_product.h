@@ -11,7 +11,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backends/cpu/kernels/integer_microkernel.h"
+#include "backends/cpu/kernels/integer_block.h"
 #include "backends/cpu/kernels/window.h"
 
 namespace cotan::cpu {
@@ -41,21 +41,23 @@ class IntegerProduct {
  private:
   /// Where the parts of a worker's scratch start, after its Worker.
   struct ScratchLayout {
-    int64_t sums = 0, row_sums = 0, bounds = 0, patches = 0, bytes = 0;
+    int64_t sums = 0, row_sums = 0, runs = 0, bounds = 0, patches = 0, bytes = 0;
   };
   struct Run;
   struct Worker;
 
   void choose_blocks(int threads);
   void lay_out_scratch();
+  ByteRows read_rows(const Run& run, int64_t matrix, Interval rows, uint8_t* patches) const;
   void prepare_rows(const Run& run, int64_t block, Worker& worker) const;
+  void start_sums(const Run& run, Worker& worker, const uint8_t* slab, const ResultBlock& block) const;
   void run_task(const Run& run, int64_t task, int worker_index) const;
   void multiply_slab(const Run& run, Worker& worker, const uint8_t* slab, const uint8_t* next_slab, int64_t at) const;
+  void multiply_band(const Run& run, Worker& worker, const IntegerBlock& block, const uint8_t* slab,
+                     int64_t first_depth) const;
 
   IntegerProductShape shape_;
   Isa isa_;
-  const IntegerMicrokernels* kernels_;
-  const RowKernels* row_kernels_;
   int64_t rows_, depth_, slabs_;
   PanelLayout panel_;
   int workers_ = 1;

@@ -1,21 +1,21 @@
-// Gathers, measures and sums rows of bytes.
+// Gathers and sums rows of bytes.
 #include "backends/cpu/kernels/integer_rows.h"
 
 #include <algorithm>
 
 #include "backends/cpu/kernels/dispatch.h"
-#include "backends/cpu/kernels/microkernel.h"
 #include "backends/cpu/kernels/window_lines.h"
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/integer_rows.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/kernels/byte_runs-inl.h"
+#include "backends/cpu/kernels/byte_dot-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace cotan::cpu::HWY_NAMESPACE {
 namespace {
 
-static_assert(kPieceBytes <= kPatchSlack);
+constexpr hn::CappedTag<uint8_t, kPatchSlack> kPiece;
+constexpr int64_t kPieceBytes = hn::MaxLanes(kPiece);
 
 /// The same `bytes` of `count` consecutive patches.
 struct PatchParts {
@@ -83,72 +83,6 @@ void gather(const PatchSource& source, Interval pixels, uint8_t* patches, int64_
   });
 }
 
-constexpr hn::Repartition<uint16_t, PieceTag> kPieceHalves;
-constexpr hn::Repartition<uint32_t, PieceTag> kPieceQuads;
-using PieceQuads = hn::Vec<hn::Repartition<uint32_t, PieceTag>>;
-
-/// Combines the 128-bit blocks of a piece.
-template <class Vector, class Combine>
-HWY_INLINE auto fold_blocks(Vector value, const Combine& combine) {
-  if constexpr (sizeof(Vector) > 16)
-    return combine(hn::LowerHalf(value), hn::UpperHalf(hn::Half<hn::DFromV<Vector>>(), value));
-  else
-    return value;
-}
-
-/// For each half of each quad, the sum of two squares in units of energy, rounded down.
-HWY_INLINE PieceQuads energies_of(const uint8_t* run, PieceShorts zero_point) {
-  static_assert(RunBounds::kEnergyUnit == 2 << 4);
-  auto sums = hn::Zero(kPieceHalves);
-  COTAN_UNROLL
-  for (int64_t at = 0; at < kRunDepth; at += kPieceBytes) {
-    const WidePiece wide = widen_piece(run + at, zero_point);
-    const auto even = hn::BitCast(kPieceHalves, wide.even), odd = hn::BitCast(kPieceHalves, wide.odd);
-    sums += hn::ShiftRight<4>(hn::AverageRound(even * even, odd * odd));
-  }
-  return hn::BitCast(kPieceQuads, sums);
-}
-
-/// Sums the quads of six rows all at once, by transposing as it adds. No half carries into the other.
-HWY_INLINE int16_t energy_of(const uint8_t* const (&rows)[kStripRows], int64_t at, PieceShorts zero_point) {
-  const auto two_rows = [&](int row) COTAN_INLINE {
-    const PieceQuads a = energies_of(rows[row] + at, zero_point), b = energies_of(rows[row + 1] + at, zero_point);
-    return fold_blocks(hn::InterleaveLower(kPieceQuads, a, b) + hn::InterleaveUpper(kPieceQuads, a, b),
-                       [](auto low, auto high) COTAN_INLINE { return low + high; });
-  };
-  const hn::Full128<uint32_t> quads;
-  const hn::Full128<int16_t> halves;
-  const auto first = two_rows(0), second = two_rows(2), third = two_rows(4);
-  const auto four = hn::ConcatLowerLower(quads, second, first) + hn::ConcatUpperUpper(quads, second, first);
-  const auto most = hn::Max(hn::BitCast(halves, four), hn::BitCast(halves, third + hn::Shuffle1032(third)));
-  return hn::GetLane(hn::MaxOfLanes(halves, most)) + kRunDepth / kQuadDepth;  // with all that was rounded off
-}
-
-HWY_INLINE int16_t peak_of(const uint8_t* const (&rows)[kStripRows], int64_t at) {
-  // Signed by signed, the only pair of products to overflow needs weights of -128, which allow a peak of 127.
-  if (std::is_signed_v<LeftByte>) return 128;
-  auto most = hn::Zero(kPiece);
-  COTAN_UNROLL
-  for (const uint8_t* row : rows)
-    for (int64_t piece = 0; piece < kRunDepth; piece += kPieceBytes)
-      most = hn::Max(most, hn::LoadU(kPiece, row + at + piece));
-  const hn::Full128<int16_t> halves;
-  const auto block = hn::BitCast(
-      hn::Full128<uint16_t>(), fold_blocks(most, [](auto low, auto high) COTAN_INLINE { return hn::Max(low, high); }));
-  const auto odd = hn::ShiftRight<8>(block), even = hn::ShiftRight<8>(hn::ShiftLeft<8>(block));
-  return hn::GetLane(hn::MaxOfLanes(halves, hn::Max(hn::BitCast(halves, even), hn::BitCast(halves, odd))));
-}
-
-void measure(const ByteRows& strip, bool measures_energy, RunBounds* bounds) {
-  const uint8_t* rows[kStripRows];
-  COTAN_UNROLL
-  for (int64_t row = 0; row < kStripRows; ++row) rows[row] = strip.data + std::min(row, strip.count - 1) * strip.stride;
-  const PieceShorts zero_point = hn::Set(kPieceShorts, static_cast<int16_t>(strip.zero_point));
-  for (int64_t at = 0; at < strip.depth; at += kRunDepth)
-    *bounds++ = {.energy = measures_energy ? energy_of(rows, at, zero_point) : RunBounds::kUnmeasured,
-                 .peak = peak_of(rows, at)};
-}
-
 void sum_rows(const ByteRows& rows, int32_t* sums) {
   for (int64_t row = 0; row < rows.count; ++row) {
     const auto* bytes = reinterpret_cast<const LeftByte*>(rows.data + row * rows.stride);
@@ -162,11 +96,7 @@ void sum_rows(const ByteRows& rows, int32_t* sums) {
   }
 }
 
-const RowKernels& row_kernel_table() {
-  static constexpr RowKernels kTable{
-      .takes_signed = std::is_signed_v<LeftByte>, .gather = gather, .measure = measure, .sum = sum_rows};
-  return kTable;
-}
+bool multiplies_signed_rows() { return std::is_signed_v<LeftByte>; }
 
 }  // namespace
 }  // namespace cotan::cpu::HWY_NAMESPACE
@@ -175,7 +105,13 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace cotan::cpu {
 
-const RowKernels& row_kernels(Isa isa) { return COTAN_DISPATCH(isa, row_kernel_table)(); }
+bool multiplies_signed_rows(Isa isa) { return COTAN_DISPATCH(isa, multiplies_signed_rows)(); }
+
+void gather_patches(Isa isa, const PatchSource& source, Interval pixels, uint8_t* patches, int64_t stride) {
+  COTAN_DISPATCH(isa, gather)(source, pixels, patches, stride);
+}
+
+void sum_rows(Isa isa, const ByteRows& rows, int32_t* sums) { COTAN_DISPATCH(isa, sum_rows)(rows, sums); }
 
 }  // namespace cotan::cpu
 #endif

@@ -1,10 +1,10 @@
-// Makes rows of A ready for an integer product: gathers a convolution's patches, and measures the rows.
+// Makes rows of A ready for an integer product: gathers a convolution's patches, and sums the rows.
 #pragma once
 
 #include <cstdint>
 
-#include "backends/cpu/kernels/integer_panels.h"
 #include "backends/cpu/kernels/window.h"
+#include "backends/cpu/platform.h"
 
 namespace cotan::cpu {
 
@@ -27,17 +27,12 @@ struct PatchSource {
 /// Patches are copied in whole vectors, which may write this far past their end.
 inline constexpr int64_t kPatchSlack = 32;
 
-struct RowKernels {
-  /// Whether A's bytes must be signed, as on Arm, or else unsigned.
-  bool takes_signed;
-  void (*gather)(const PatchSource& source, Interval pixels, uint8_t* patches, int64_t stride);
-  /// The bounds of each run of a strip of rows. Energy takes most of the time, and is left at its greatest unless asked
-  /// for.
-  void (*measure)(const ByteRows& strip, bool measures_energy, RunBounds* bounds);
-  /// The sum of each row, less its zero points.
-  void (*sum)(const ByteRows& rows, int32_t* sums);
-};
+/// Whether A's bytes must be signed, as on Arm, or else unsigned.
+bool multiplies_signed_rows(Isa isa);
 
-const RowKernels& row_kernels(Isa isa);
+void gather_patches(Isa isa, const PatchSource& source, Interval pixels, uint8_t* patches, int64_t stride);
+
+/// The sum of each row, less its zero points.
+void sum_rows(Isa isa, const ByteRows& rows, int32_t* sums);
 
 }  // namespace cotan::cpu

@@ -1,0 +1,49 @@
+// The integer block product where there is no dot-product instruction.
+//
+// Each run of each register tile is summed in the quickest way that its bounds prove exact:
+//
+//   narrow   pmaddubsw, paddw            2 instructions for a vector of quads   if energy and peak are within bounds
+//   paired   pmaddubsw, pmaddwd, paddd   3                                      if the peak is
+//   wide     pmaddwd, paddd, twice       4                                      always
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cpu/kernels/integer_block.h"
+#include "backends/cpu/kernels/microkernel.h"
+
+namespace cotan::cpu {
+
+/// The deepest chunk. A slab of it takes 32 KiB.
+inline constexpr int64_t kMostRuns = 16;
+
+/// One run of a strip of A.
+using StripRun = uint8_t[kStripRows][kRunDepth];
+
+/// What A's zero point adds to the sums of each run of a slab, negated: in each column's two 16-bit lanes, and whole.
+struct alignas(kCacheLineBytes) RunOffsets {
+  int16_t halves[kMostRuns][2 * kSlabColumns];
+  int32_t whole[kMostRuns][kSlabColumns];
+};
+
+/// Which of A's bounds are worth finding. The others exceed whatever weights allow.
+enum class Measures : uint8_t { None, Peak, PeakAndEnergy };
+
+/// Copies rows out strip by strip, each with all its runs, and finds the bounds of each run.
+void cut_into_runs(Isa isa, const ByteRows& rows, Measures measures, StripRun* runs, RunBounds* bounds);
+
+void find_run_offsets(Isa isa, const IntegerBlock& block, RunOffsets& offsets);
+
+/// A block's operands from its first run on. Both kinds of bounds are readable for kMostRuns runs.
+struct RunOperands {
+  const StripRun* a;
+  const RunBounds* a_bounds;
+  int64_t strip_stride;       // of both
+  const RunBounds* b_bounds;  // in the first panel
+  const RunOffsets* offsets;  // may be null if the zero point is zero, or nothing was measured
+};
+
+/// Reads A from `operands`, and subtracts its zero point.
+void multiply_by_runs(Isa isa, const IntegerBlock& block, const RunOperands& operands);
+
+}  // namespace cotan::cpu

@@ -1,0 +1,107 @@
+// What the register tiles of integer products share. Included once per target.
+#if defined(COTAN_INTEGER_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef COTAN_INTEGER_TILE_INL_H
+#undef COTAN_INTEGER_TILE_INL_H
+#else
+#define COTAN_INTEGER_TILE_INL_H
+#endif
+
+#include <algorithm>
+#include <type_traits>
+
+#include "backends/cpu/kernels/byte_dot-inl.h"
+#include "backends/cpu/kernels/integer_block.h"
+#include "backends/cpu/kernels/microkernel.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cotan::cpu::HWY_NAMESPACE {
+
+// Six rows of this many vectors leave four registers of 16, or eight of 32, for the operands.
+inline constexpr int kTileVectors = kRegisters / 8;
+inline constexpr int64_t kTileColumns = kTileVectors * kLanes;
+inline constexpr int64_t kTurnBytes = kTurnDepth * kIntegerPanelColumns;
+
+/// How far the quads of a column are from those of the first, in the same line.
+HWY_INLINE int64_t offset_of_column(uint64_t column, int64_t panel_bytes) {
+  return column / kIntegerPanelColumns * panel_bytes + column % kIntegerPanelColumns * kQuadDepth;
+}
+
+/// Rows by Vectors sums, which stay in registers.
+template <class Vector, int Rows, int Vectors>
+struct IntegerTile {
+  Vector sums[Rows][Vectors];
+
+  template <class Body>
+  HWY_INLINE void for_each(const Body& body) {
+    COTAN_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      COTAN_UNROLL
+      for (int vector = 0; vector < Vectors; ++vector) body(sums[row][vector], row, vector * kLanes);
+    }
+  }
+
+  HWY_INLINE void load_from(const int32_t* from, int64_t stride) {
+    for_each([&](Ints& sum, int row, int column) COTAN_INLINE {
+      if (row > 0 && column == 0) keep_in_register(from += stride);
+      sum = load(from + column);
+    });
+  }
+
+  HWY_INLINE void store_to(int32_t* to) {
+    keep_in_register(to);
+    for_each([&](Ints sum, int row, int column) COTAN_INLINE { store(sum, to + row * kSlabColumns + column); });
+  }
+};
+
+/// Prefetches a share of one panel of the next chunk, a step at each turn.
+struct Walk {
+  uintptr_t at;  // not a pointer, since it may leave the weights
+  int64_t step;
+
+  HWY_INLINE void advance() {
+    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+    at += step;
+  }
+};
+
+HWY_INLINE void prefetch_rows(const RowsAhead& ahead, int64_t first_row, int rows) {
+  for (int64_t at = 0; at < ahead.bytes; at += kCacheLineBytes) {
+    Walk walk{ahead.first + first_row * ahead.stride + at, ahead.stride};
+    COTAN_UNROLL
+    for (int row = 0; row < rows; ++row) walk.advance();
+  }
+}
+
+template <int Value>
+using Count = std::integral_constant<int, Value>;
+
+/// Calls `body(Count<rows>, Count<vectors>, first_row, walk)` on strips that cover a block. `vectors` is the width of
+/// their tiles, and `walk` is for the first tile.
+template <int Vectors = kTileVectors, class Body>
+HWY_INLINE void for_each_strip(const IntegerBlock& block, const Body& body) {
+  if constexpr (Vectors * kLanes > kIntegerPanelColumns)
+    if (block.columns <= (Vectors - 1) * kLanes) return for_each_strip<Vectors - 1>(block, body);
+  // A tile prefetches for one of its own panels, and strips take turns at which.
+  constexpr uint64_t kPanels = ceil_div(Vectors * kLanes, kIntegerPanelColumns);
+  const uint32_t sharers = std::max<uint64_t>(1, block.strips / kPanels),
+                 step = (uint32_t{kTurnBytes} + sharers - 1) / sharers;
+  const int64_t share = block.a.depth / kTurnDepth * step;
+  int64_t row = 0;
+  const auto take_strips = [&](auto rows) COTAN_INLINE {
+    for (; row + rows <= block.a.count; row += rows) {
+      prefetch_rows(block.result, row, rows);
+      prefetch_rows(block.residual, row, rows);
+      const uint64_t strip = block.first_strip + row / kStripRows;
+      const uintptr_t panel = reinterpret_cast<uintptr_t>(block.next_b) + strip % kPanels * block.panel_bytes;
+      body(rows, Count<Vectors>(), row, Walk{panel + strip / kPanels * share, step});
+    }
+  };
+  take_strips(Count<kStripRows>());
+  take_strips(Count<2>());
+  take_strips(Count<1>());
+}
+
+}  // namespace cotan::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -31,23 +31,25 @@ HWY_INLINE void copy_few(uint8_t* to, const uint8_t* from, int64_t count) {
 template <class Tag>
 HWY_INLINE hn::Vec<Tag> load_bytes(Tag tag, const uint8_t* from, int64_t count) {
   constexpr int64_t kCount = hn::MaxLanes(Tag());
-#if HWY_TARGET == HWY_AVX3
-  if (!__builtin_constant_p(count)) return hn::MaskedLoad(hn::FirstN(tag, count), tag, from);
-#endif
   if (count == kCount) [[likely]]
     return hn::LoadU(tag, from);
+#if HWY_TARGET == HWY_AVX3
+  return hn::MaskedLoad(hn::FirstN(tag, count), tag, from);
+#else
   uint8_t bytes[kCount] = {};
   copy_few<kCount>(bytes, from, count);
   return hn::LoadU(tag, bytes);
+#endif
 }
 
 /// Writes the first `count` bytes, and touches no other memory.
 HWY_INLINE void store_bytes(Bytes value, uint8_t* to, int64_t count) {
+  if (count == kByteLanes) [[likely]]
+    return hn::StoreU(value, kBytes, to);
+  if (count == kByteLanes / 2) return hn::StoreU(hn::LowerHalf(value), hn::Half<hn::ScalableTag<uint8_t>>(), to);
 #if HWY_TARGET == HWY_AVX3
   hn::BlendedStore(value, hn::FirstN(kBytes, count), kBytes, to);
 #else
-  if (count == kByteLanes) [[likely]]
-    return hn::StoreU(value, kBytes, to);
   uint8_t bytes[kByteLanes];
   hn::StoreU(value, kBytes, bytes);
   copy_few<kByteLanes>(to, bytes, count);

@@ -14,6 +14,16 @@ HWY_BEFORE_NAMESPACE();
 namespace cotan::cpu::HWY_NAMESPACE {
 namespace {
 
+/// Keeps an operand in its register until here. GCC would move a sum into one that is free sooner, and back again.
+template <class Vector>
+HWY_INLINE void hold([[maybe_unused]] Vector value) {
+#if HWY_TARGET == HWY_AVX3
+  asm volatile("" : : "v"(value.raw));
+#elif COTAN_ARM_VECTORS
+  asm volatile("" : : "w"(value.raw));
+#endif
+}
+
 template <int Rows, int Vectors>
 HWY_NOINLINE void multiply_tile(const IntegerBlock& block, int64_t first_row, int64_t first_column, Walk walk) {
   const uint8_t* a[Rows];
@@ -37,7 +47,10 @@ HWY_NOINLINE void multiply_tile(const IntegerBlock& block, int64_t first_row, in
       tile.for_each([&](Ints& sum, int row, int column) COTAN_INLINE {
         if (column == 0) left = splat_quad(kLeftBytes, a[row] + k + quad * kQuadDepth);
         add_quads<true>(sum, left, rights[column / kLanes]);
+        hold(left);
       });
+      COTAN_UNROLL
+      for (const SignedBytes right : rights) hold(right);
       keep_in_register(b += kPanelLineBytes);
     }
   } while ((k += kTurnDepth) != 0);

@@ -61,7 +61,7 @@ class SlabConvolution {
     arrange_weights();
   }
 
-  void run() const {
+  void run() {
     const ResultBlock& block = task_.block;
     int64_t finished = block.first_row;
     const Interval pixels{block.first_row, block.first_row + block.rows};
@@ -157,17 +157,25 @@ class SlabConvolution {
     flip_ ? stack_pixels<Levels, true>(sources, count, to) : stack_pixels<Levels, false>(sources, count, to);
   }
 
+  HWY_INLINE void pad(Interval pixels) const {
+    const Ints padding = at_every_level(padding_[0] ^ flip_);
+    int32_t* const end = task_.stacks + pixels.end * stacks_ * kSlabColumns;
+    for (int32_t* to = task_.stacks + pixels.begin * stacks_ * kSlabColumns; to != end; to += kLanes)
+      store(padding, to);
+  }
+
   /// Stacks every pixel that a line of results reaches, padding included.
-  void stack_input(const ResultLine& line) const {
+  void stack_input(const ResultLine& line) {
     const Window& window = task_.shape.window;
     const int64_t first = line.width.begin * axis_.stride - axis_.pad_before, pixel_stride = task_.shape.groups;
     const int64_t reach =
         (line.width.end - line.width.begin - 1) * axis_.stride + (axis_.kernel - 1) * axis_.dilation + 1;
     const Interval inside = steps_inside(first, 1, reach, axis_.input);
-    const Ints padding = at_every_level(padding_[0] ^ flip_);
-    for (const Interval outside : {Interval{0, inside.begin}, Interval{inside.end, reach}})
-      for (int64_t at = outside.begin * stacks_ * kSlabColumns; at < outside.end * stacks_ * kSlabColumns; at += kLanes)
-        store(padding, task_.stacks + at);
+    if (line.width.begin != padded_.begin || line.width.end != padded_.end) {
+      pad({0, inside.begin});
+      pad({inside.end, reach});
+      padded_ = line.width;
+    }
     if (inside.begin == inside.end) return;
 
     const uint8_t* x = static_cast<const uint8_t*>(task_.operands.a) + task_.block.first_column;
@@ -237,6 +245,7 @@ class SlabConvolution {
   WindowAxis axis_;
   int64_t channels_, lines_, stacks_, term_count_;
   uint8_t flip_;
+  Interval padded_{};  // the results whose padding is in the stacks already
 };
 
 /// Weights less a zero point that is off centre do not fit the bytes of a dot product.

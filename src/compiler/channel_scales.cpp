@@ -7,6 +7,7 @@
 #include "compiler/hoisting.h"
 #include "compiler/per_channel.h"
 #include "compiler/rewrites.h"
+#include "compiler/widened.h"
 #include "ops/building.h"
 #include "ops/rewrite.h"
 
@@ -73,6 +74,9 @@ class ChainFinder {
 
   bool continues(const Chain& chain, const Node& node, size_t side) const {
     const Shape& shape = node.results[0].shape;
+    // Scaled, weights that are stored in 16 bits would take twice the memory.
+    const bool scales = node.kind == OpKind::Mul || node.kind == OpKind::Div;
+    if (scales && is_widened(graph_, graph_.nodes()[chain.product].operands[1])) return false;
     switch (node.kind) {
       case OpKind::Reshape:
         return chain.axis_from_end == -1 && shape.rank() > 0 && shape[-1] == graph_.type(node.operands[0]).shape[-1];

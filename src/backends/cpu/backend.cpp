@@ -4,6 +4,8 @@
 #include "backends/cpu/calls.h"
 #include "backends/cpu/executable.h"
 #include "backends/cpu/fused/tile_program.h"
+#include "backends/cpu/half_precision.h"
+#include "backends/cpu/lowerings/families.h"
 #include "compiler/hoisting.h"
 #include "compiler/rewrites.h"
 #include "ops/rewrite.h"
@@ -60,9 +62,11 @@ class CpuBackend : public Backend {
   }
 
   Graph prepare(Graph graph, const CompileOptions& options) const override {
+    graph = widen_calls(std::move(graph), options.policy);
     if (!stays_channels_first(graph)) graph = to_channels_last(std::move(graph));
     graph = split_long_reductions(fold_channel_scales(orient_products(std::move(graph)), options.may_assume));
-    return specialize(std::move(graph), options.threads);
+    if (options.policy == PrecisionPolicy::AutoMixedBf16) graph = round_frozen_weights(graph, DType::BF16);
+    return specialize(specialize_products(std::move(graph)), options.threads);
   }
 
   std::unique_ptr<Executable> compile(const Graph& graph, const CompileOptions& options) const override {

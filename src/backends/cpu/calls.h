@@ -1,4 +1,4 @@
-// Finding what runs a node that is not fused: its lowering, that with conversions round it, or its plain evaluation.
+// Finding what runs a node that is not fused: its lowering, or its plain evaluation.
 #pragma once
 
 #include "backends/cpu/lowering.h"

@@ -1,7 +1,8 @@
 // The seam between the CPU backend and the kernels that run whole nodes, such as matmul and attention.
 //
-// A lowering sees only f32 where the graph has floats, and never an empty operand or result. The backend converts f16
-// and bf16 round it. It decomposes a composite that no lowering takes, and runs such a primitive's plain evaluation.
+// A lowering sees only f32 where the graph has floats, and never an empty operand or result. The backend widens f16
+// and bf16 for it (half_precision.h). It decomposes a composite that no lowering takes, and runs such a primitive's
+// plain evaluation.
 #pragma once
 
 #include <functional>
@@ -59,6 +60,8 @@ struct Lowering {
   uint32_t overwritable_operands = 0;
   /// A bit for each result that it can leave out.
   uint32_t optional_results = 0;
+  /// A bit for each operand that it reads as f16 or bf16 too.
+  uint32_t narrow_operands = 0;
 
   /// Called before hoisting, on an f32 node with a frozen operand. It may replace the node by `emit_step`s, of which
   /// those with only frozen operands, such as packing, will run once. Giving nothing keeps the node.
@@ -73,11 +76,5 @@ struct Lowering {
 /// Adds a `BackendOp` node that `lowering` runs. `identity` must tell apart any two steps that could give different
 /// results of the same types from the same operands, since hoisted results are shared by it.
 Values emit_step(std::string identity, Lowering lowering, const Values& operands, Types results);
-
-/// Whether a graph's only windows are convolutions so thin that it should not be made `channels_last`.
-bool stays_channels_first(const Graph& graph);
-
-/// The lowerings that call the kernels in kernels/, at most one for each kind.
-std::vector<Lowering> kernel_lowerings();
 
 }  // namespace cotan::cpu

@@ -8,25 +8,19 @@
 #include "backends/cpu/kernels/winograd.h"
 
 namespace cotan::cpu {
-namespace {
-
-bool is_depthwise(const ConvolutionShape& shape) {
-  return shape.groups == shape.in_channels && shape.groups == shape.out_channels;
-}
-
-}  // namespace
 
 struct Convolution::Plan {
   std::variant<ImplicitGemm, Depthwise, Winograd> algorithm;
 };
 
-Convolution::Convolution(const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed, int threads) {
+Convolution::Convolution(const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed, int threads,
+                         DType weight_type) {
   if (is_depthwise(shape))
     plan_ = std::make_shared<Plan>(Plan{Depthwise(shape, pass, weights_are_packed, threads)});
   else if (const int tile = winograd_tile(shape))
-    plan_ = std::make_shared<Plan>(Plan{Winograd(tile, shape, pass, weights_are_packed, threads)});
+    plan_ = std::make_shared<Plan>(Plan{Winograd(tile, shape, pass, weights_are_packed, weight_type, threads)});
   else
-    plan_ = std::make_shared<Plan>(Plan{ImplicitGemm(shape, pass, weights_are_packed, threads)});
+    plan_ = std::make_shared<Plan>(Plan{ImplicitGemm(shape, pass, weights_are_packed, weight_type, threads)});
 }
 
 size_t Convolution::scratch_bytes() const {
@@ -44,8 +38,17 @@ int64_t Convolution::packed_floats() const {
   return std::visit([](const auto& algorithm) { return algorithm.packed_floats(); }, plan_->algorithm);
 }
 
-void Convolution::pack_weights(const float* weights, float* packed) const {
+void Convolution::pack_weights(const void* weights, float* packed) const {
   std::visit([&](const auto& algorithm) { algorithm.pack_weights(weights, packed); }, plan_->algorithm);
+}
+
+bool Convolution::can_unpack() const {
+  const auto* products = std::get_if<ImplicitGemm>(&plan_->algorithm);
+  return !products || products->reads_every_tap();
+}
+
+void Convolution::unpack_weights(const float* packed, void* weights) const {
+  std::visit([&](const auto& algorithm) { algorithm.unpack_weights(packed, weights); }, plan_->algorithm);
 }
 
 const char* Convolution::algorithm() const {

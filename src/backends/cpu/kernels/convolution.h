@@ -11,6 +11,7 @@
 
 #include "backends/cpu/kernels/epilogue.h"
 #include "backends/cpu/kernels/window.h"
+#include "cotan/dtype.h"
 
 namespace cotan::cpu {
 
@@ -18,6 +19,10 @@ struct ConvolutionShape {
   int64_t batch, in_channels, out_channels, groups;
   Window window;
 };
+
+constexpr bool is_depthwise(const ConvolutionShape& shape) {
+  return shape.groups == shape.in_channels && shape.groups == shape.out_channels;
+}
 
 enum class ConvolutionPass {
   Forward,        // x to y
@@ -28,13 +33,21 @@ class Convolution {
  public:
   /// With `weights_are_packed`, `run` takes what `pack_weights` made, which suits frozen weights. Otherwise it takes
   /// the plain weights and packs them piece by piece in cache, which is quicker when they change between runs.
-  Convolution(const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed, int threads);
+  ///
+  /// Weights that are packed may be F16 or BF16, unless the convolution `is_depthwise`.
+  Convolution(const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed, int threads,
+              DType weight_type = DType::F32);
 
   size_t scratch_bytes() const;
   void run(const float* source, const float* weights, float* result, const Epilogue& epilogue, void* scratch) const;
 
+  /// The memory that packed weights take, whatever their type.
   int64_t packed_floats() const;
-  void pack_weights(const float* weights, float* packed) const;
+  void pack_weights(const void* weights, float* packed) const;
+  /// Whether packing keeps every weight. The input gradient of an image smaller than the stride does not.
+  bool can_unpack() const;
+  /// The inverse of packing, on the calling thread.
+  void unpack_weights(const float* packed, void* weights) const;
   /// Plans with the same algorithm have the same packed weights if they differ only in batch or, forwards, in image
   /// size.
   const char* algorithm() const;

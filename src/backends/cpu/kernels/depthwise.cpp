@@ -223,9 +223,14 @@ Depthwise::Depthwise(const ConvolutionShape& shape, ConvolutionPass pass, bool w
   }
 }
 
-void Depthwise::pack_weights(const float* weights, float* packed) const {
+void Depthwise::pack_weights(const void* weights, float* packed) const {
   const int64_t taps = kernel_taps(shape_.window);
-  microkernels(isa_).transpose(weights, taps, shape_.groups, taps, packed, shape_.groups);
+  microkernels(isa_).transpose(static_cast<const float*>(weights), taps, shape_.groups, taps, packed, shape_.groups);
+}
+
+void Depthwise::unpack_weights(const float* packed, void* weights) const {
+  const int64_t taps = kernel_taps(shape_.window);
+  microkernels(isa_).transpose(packed, shape_.groups, taps, shape_.groups, static_cast<float*>(weights), taps);
 }
 
 void Depthwise::run(const float* source, const float* weights, float* result, const Epilogue& epilogue,

@@ -15,7 +15,8 @@ class Depthwise {
   const char* name() const { return "depthwise"; }
   int64_t scratch_floats() const { return weights_are_packed_ ? 0 : packed_floats(); }
   int64_t packed_floats() const { return kernel_taps(shape_.window) * shape_.groups; }
-  void pack_weights(const float* weights, float* packed) const;
+  void pack_weights(const void* weights, float* packed) const;
+  void unpack_weights(const float* packed, void* weights) const;
   void run(const float* source, const float* weights, float* result, const Epilogue& epilogue, float* scratch) const;
 
  private:

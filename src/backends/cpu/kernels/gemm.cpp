@@ -6,16 +6,26 @@
 namespace cotan::cpu {
 namespace {
 
+void describe_b(const GemmShape& shape, ProductShape& product) {
+  const int64_t width = microkernels(active_isa()).panel_columns;
+  // The rows of a packed transpose are its columns here, and its panels are runs of the depth.
+  const bool is_transpose = shape.b_layout == MatrixLayout::PackedTranspose;
+  product.b_depth = is_transpose ? IndexMap{{ceil_div(shape.k, width), shape.n * width}, {width, 1}}
+                                 : IndexMap{{shape.k, shape.b.row}};
+  product.b_column_stride = is_transpose ? width : shape.b.column;
+  if (shape.n == 1) product.b_column_stride = 1;
+  product.b_is_packed = shape.b_layout == MatrixLayout::Packed;
+  product.b_type = shape.b_type;
+}
+
 ProductShape describe(const GemmShape& shape) {
-  ProductShape product{.a_depth = {{shape.k, shape.a.column}},
-                       .b_depth = {{shape.k, shape.b.row}},
-                       .columns = shape.n,
-                       .b_column_stride = shape.n == 1 ? 1 : shape.b.column,
-                       .b_is_packed = shape.b_is_packed};
+  ProductShape product{.a_depth = {{shape.k, shape.a.column}}, .columns = shape.n};
+  describe_b(shape, product);
+  const bool is_packed = shape.b_layout != MatrixLayout::Strided;
   // Inner batch axes that share one B are just more rows, except that a column-major A is copied a matrix at a time.
   size_t batched = shape.batch.size();
-  while (batched > 0 && !(shape.a.row == 1 && shape.m > 1 && !shape.b_is_packed) &&
-         (shape.b_is_packed || shape.batch[batched - 1].b_stride == 0 || shape.batch[batched - 1].size == 1))
+  while (batched > 0 && !(shape.a.row == 1 && shape.m > 1 && !is_packed) &&
+         (is_packed || shape.batch[batched - 1].b_stride == 0 || shape.batch[batched - 1].size == 1))
     --batched;
   for (size_t index = 0; index < shape.batch.size(); ++index) {
     const BatchAxis& axis = shape.batch[index];
@@ -28,8 +38,8 @@ ProductShape describe(const GemmShape& shape) {
   return product;
 }
 
-Product packer(int64_t k, int64_t n, MatrixStrides strides, int threads) {
-  return {describe({.m = 0, .n = n, .k = k, .b = strides}), threads};
+Product packer(const Matrix& matrix, int threads) {
+  return {describe({.m = 0, .n = matrix.n, .k = matrix.k, .b = matrix.strides, .b_type = matrix.dtype}), threads};
 }
 
 }  // namespace
@@ -38,14 +48,18 @@ Gemm::Gemm(const GemmShape& shape, int threads) : product_(std::make_shared<Prod
 
 size_t Gemm::scratch_bytes() const { return product_->scratch_floats() * sizeof(float); }
 
-void Gemm::run(const float* a, const float* b, float* c, const Epilogue& epilogue, void* scratch) const {
+void Gemm::run(const float* a, const void* b, float* c, const Epilogue& epilogue, void* scratch) const {
   product_->run(a, b, c, epilogue, static_cast<float*>(scratch));
 }
 
-int64_t packed_matrix_floats(int64_t k, int64_t n) { return packer(k, n, {n, 1}, 1).packed_floats(); }
-
-void pack_matrix(const float* b, int64_t k, int64_t n, MatrixStrides strides, float* packed, int threads) {
-  packer(k, n, strides, threads).pack(b, packed);
+int64_t packed_matrix_elements(const Matrix& matrix) {
+  return packer(matrix, 1).packed_floats() * static_cast<int64_t>(sizeof(float) / size_of(matrix.dtype));
 }
+
+void pack_matrix(const Matrix& matrix, const void* b, void* packed, int threads) {
+  packer(matrix, threads).pack(b, packed);
+}
+
+void unpack_matrix(const Matrix& matrix, const void* packed, void* b) { packer(matrix, 1).unpack(packed, b); }
 
 }  // namespace cotan::cpu

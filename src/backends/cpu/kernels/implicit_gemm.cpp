@@ -35,15 +35,18 @@ ProductShape describe_weight_gradient(const ConvolutionShape& shape, const Sweep
 
 }  // namespace
 
-ImplicitGemm::ImplicitGemm(const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed, int threads)
+ImplicitGemm::ImplicitGemm(const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed,
+                           DType weight_type, int threads)
     : ImplicitGemm(shape, pass == ConvolutionPass::Forward, sweeps_of(shape.window, pass), weights_are_packed,
-                   threads) {}
+                   weight_type, threads) {}
 
 ImplicitGemm::ImplicitGemm(const ConvolutionShape& shape, bool is_forward, const std::vector<Sweep>& sweeps,
-                           bool weights_are_packed, int threads)
+                           bool weights_are_packed, DType weight_type, int threads)
     : image_(image_for_sweeps(shape, is_forward ? shape.in_channels : shape.out_channels, sweeps)),
       result_rows_(shape.batch * (is_forward ? output_pixels(shape.window) : input_pixels(shape.window))),
       result_channels_(is_forward ? shape.out_channels : shape.in_channels),
+      unread_taps_(kernel_taps(shape.window)),
+      weight_bytes_(static_cast<int64_t>(size_of(weight_type))),
       weights_are_packed_(weights_are_packed),
       threads_(threads) {
   const int64_t taps = kernel_taps(shape.window);
@@ -62,7 +65,8 @@ ImplicitGemm::ImplicitGemm(const ConvolutionShape& shape, bool is_forward, const
                          .c_batch = {{shape.groups, kept.size}},
                          .c_rows = {{shape.batch, result_stride}},
                          .b_is_packed = weights_are_packed,
-                         .is_grouped = true};
+                         .is_grouped = true,
+                         .b_type = weight_type};
     int64_t weight_stride = taps, first_weight = 0, first_result = 0;
     for (const AxisSweep& axis : sweep) {
       weight_stride /= axis.weight_size;
@@ -72,6 +76,7 @@ ImplicitGemm::ImplicitGemm(const ConvolutionShape& shape, bool is_forward, const
       first_weight += axis.weight_first * weight_stride;
       first_result += axis.result_first * result_stride;
     }
+    unread_taps_ -= sweep[0].taps * sweep[1].taps * sweep[2].taps;
     parts_.push_back({Product(product, threads), image_.origin(sweep), first_weight, packed_floats(), first_result});
   }
 }
@@ -86,8 +91,14 @@ int64_t ImplicitGemm::packed_floats() const {
   return parts_.empty() ? 0 : parts_.back().packed + parts_.back().product.packed_floats();
 }
 
-void ImplicitGemm::pack_weights(const float* weights, float* packed) const {
-  for (const Part& part : parts_) part.product.pack(weights + part.weights, packed + part.packed);
+void ImplicitGemm::pack_weights(const void* weights, float* packed) const {
+  for (const Part& part : parts_)
+    part.product.pack(static_cast<const char*>(weights) + part.weights * weight_bytes_, packed + part.packed);
+}
+
+void ImplicitGemm::unpack_weights(const float* packed, void* weights) const {
+  for (const Part& part : parts_)
+    part.product.unpack(packed + part.packed, static_cast<char*>(weights) + part.weights * weight_bytes_);
 }
 
 void ImplicitGemm::run(const float* source, const float* weights, float* result, const Epilogue& epilogue,

@@ -12,11 +12,14 @@ namespace cotan::cpu {
 /// result[pixel, channel] = patches[pixel, (source channel, tap)] weights[(source channel, tap), channel]
 class ImplicitGemm {
  public:
-  ImplicitGemm(const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed, int threads);
+  ImplicitGemm(const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed, DType weight_type,
+               int threads);
   const char* name() const { return "implicit gemm"; }
   int64_t scratch_floats() const;
   int64_t packed_floats() const;
-  void pack_weights(const float* weights, float* packed) const;
+  void pack_weights(const void* weights, float* packed) const;
+  void unpack_weights(const float* packed, void* weights) const;
+  bool reads_every_tap() const { return unread_taps_ == 0; }
   void run(const float* source, const float* weights, float* result, const Epilogue& epilogue, float* scratch) const;
 
  private:
@@ -27,11 +30,11 @@ class ImplicitGemm {
   };
 
   ImplicitGemm(const ConvolutionShape& shape, bool is_forward, const std::vector<Sweep>& sweeps,
-               bool weights_are_packed, int threads);
+               bool weights_are_packed, DType weight_type, int threads);
 
   PaddedImage image_;
   std::vector<Part> parts_;
-  int64_t result_rows_, result_channels_;
+  int64_t result_rows_, result_channels_, unread_taps_, weight_bytes_;
   bool weights_are_packed_;
   int threads_;
 };

@@ -18,8 +18,13 @@ inline constexpr int64_t kWidestPanel = 64;
 struct Lookahead {
   static constexpr int64_t kDepthPerPrefetch = 8, kMostWalks = 256;
 
-  /// Covers `runs` runs of floats, for a product of the given depth.
-  void cover(const float* first, int64_t runs, int64_t run_stride, int64_t run_floats, int64_t depth);
+  /// Covers `runs` runs of bytes, for a product of the given depth.
+  void cover_bytes(const void* first, int64_t runs, int64_t run_stride, int64_t run_bytes, int64_t depth);
+  /// The same, counting in floats.
+  void cover(const float* first, int64_t runs, int64_t run_stride, int64_t run_floats, int64_t depth) {
+    constexpr int64_t kBytes = sizeof(float);
+    cover_bytes(first, runs, run_stride * kBytes, run_floats * kBytes, depth);
+  }
 
   int64_t walks = 0, step_bytes = 0;
   uintptr_t starts[kMostWalks];  // not pointers, since a walk may leave its array
@@ -50,11 +55,13 @@ struct BlockProduct {
 };
 
 /// A matrix whose element [k, j] is at data[depth_offsets[k] + j * column_stride].
-struct PackSource {
-  const float* data;
+template <class Element>
+struct StridedMatrix {
+  const Element* data;
   const int64_t* depth_offsets;
   int64_t depth, columns, column_stride;
 };
+using PackSource = StridedMatrix<float>;
 
 struct Microkernels {
   int64_t lanes, panel_columns;

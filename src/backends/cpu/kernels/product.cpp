@@ -15,6 +15,8 @@ namespace {
 constexpr int64_t kDepthBlock = 512;
 // An unpacked B is read along this many rows at once, few enough for the hardware prefetcher to follow.
 constexpr int64_t kStreamedRows = 16;
+// A task of a streamed B. Its 256 KiB take some 10 µs, beside which starting it and its epilogue are nothing.
+constexpr int64_t kStreamedElements = 1 << 17;
 // Packing a block of B is then about 1% of the work done with it.
 constexpr int64_t kRowBlock = 768;
 // With fewer tasks than this, a thread that runs slower keeps the others waiting, and shorter blocks are worth their
@@ -32,10 +34,13 @@ constexpr double kCyclesPerA = 0.25, kCyclesPerB = 0.5, kCyclesPerPartial = 3;
 /// This block of B and the one being prefetched leave half of L2 to A and C.
 int64_t block_floats() { return l2_floats() / 4; }
 
+bool is_contiguous(const IndexMap& map) { return map.is_uniform() && map.inner_stride() == 1; }
+
 }  // namespace
 
 struct Product::Operands {
-  const float *a, *b;
+  const float* a;
+  const void* b;  // a `PanelSource`, if the shape has a grain
   float* c;
   const Epilogue& epilogue;
   float *scratch, *partials;
@@ -44,12 +49,15 @@ struct Product::Operands {
 Product::Product(const ProductShape& shape, int threads)
     : shape_(shape),
       kernels_(&microkernels(active_isa())),
+      half_kernels_(shape.b_type == DType::F32 ? nullptr : &half_microkernels(active_isa(), shape.b_type)),
       batches_(shape.a_batch.size()),
       rows_(shape.a_rows.size()),
       depth_(shape.a_depth.size()),
       panels_(ceil_div(shape.columns, kernels_->panel_columns)),
+      grain_(shape.b_grain.value_or(Grain{})),
       threads_(threads),
       workers_(1) {
+  grain_.columns = std::lcm(grain_.columns, kernels_->panel_columns);
   if (batches_ * rows_ * panels_ == 0) return;
   share_among_threads();
   choose_blocks();
@@ -81,28 +89,54 @@ void Product::share_among_threads() {
 
 void Product::choose_blocks() {
   const int64_t width = kernels_->panel_columns;
-  const int64_t rows = ceil_div(rows_, row_cut_.parts), depth = std::max<int64_t>(1, ceil_div(depth_, splits_));
-  // B needs no packing if it is hardly reused, or is one panel already.
-  const bool is_narrow = shape_.b_depth.inner_stride() == width;
-  b_in_place_ = !shape_.b_is_packed && shape_.b_column_stride == 1 && shape_.b_depth.is_uniform() &&
-                shape_.columns % kernels_->lanes == 0 && (is_narrow || rows <= 2 * kStripRows);
-  copies_a_ = shape_.a_rows.is_uniform() && shape_.a_rows.inner_stride() == 1 && shape_.a_depth.is_uniform() &&
-              shape_.a_depth.inner_stride() > kWidestDepthStride;
+  const int64_t rows = ceil_div(rows_, row_cut_.parts);
+  const int64_t depth = round_up(std::max<int64_t>(1, ceil_div(depth_, splits_)), grain_.depth);
+  const bool has_whole_rows = !shape_.b_grain && shape_.b_column_stride == 1 && shape_.b_depth.is_uniform() &&
+                              shape_.columns % kernels_->lanes == 0;
+  const bool is_one_panel = shape_.b_depth.inner_stride() == width, is_hardly_reused = rows <= kFewRows;
+  b_in_place_ = !shape_.b_is_packed && !half_kernels_ && has_whole_rows && (is_one_panel || is_hardly_reused);
+  copies_a_ =
+      is_contiguous(shape_.a_rows) && shape_.a_depth.is_uniform() && shape_.a_depth.inner_stride() > kWidestDepthStride;
+  streams_b_ = half_kernels_ && shape_.b_is_packed && rows_ <= kFewRows && is_contiguous(shape_.a_depth);
   row_group_ = copies_a_ ? kRowGroup / 2 : kRowGroup;
-  const int64_t deepest = b_in_place_ && !is_narrow ? kStreamedRows : copies_a_ ? kDepthBlock / 2 : kDepthBlock;
-  depth_block_ = std::min(depth, round_up(ceil_div(depth, ceil_div(depth, deepest)), Lookahead::kDepthPerPrefetch));
-  // However shallow B is, a group of rows of C should stay in L2 too.
-  const int64_t block_panels = std::max<int64_t>(
-      1, (copies_a_ ? 2 : 1) * block_floats() / std::max(depth_block_, std::min(rows, kRowGroup)) / width);
-  column_cut_.blocks = ceil_div(ceil_div(panels_, column_cut_.parts), block_panels);
-  column_block_ = ceil_div(panels_, column_cut_.parts * column_cut_.blocks) * width;
-  row_cut_.blocks = ceil_div(rows, workers_ > 1 && column_cut_.blocks < kTasksPerCell ? kRowBlock / 3 : kRowBlock);
 
-  panel_floats_ = shape_.b_is_packed || b_in_place_ ? 0 : whole_lines(depth_block_ * column_block_);
+  const int64_t deepest = std::max<int64_t>(1, deepest_block() / grain_.depth) * grain_.depth;
+  const int64_t step = shape_.b_grain ? grain_.depth : Lookahead::kDepthPerPrefetch;
+  depth_block_ = std::min(depth, round_up(ceil_div(depth, ceil_div(depth, deepest)), step));
+  const int64_t grains = ceil_div(shape_.columns, grain_.columns);
+  const int64_t block_grains = std::max<int64_t>(1, widest_block(rows) / grain_.columns);
+  column_cut_.blocks = ceil_div(ceil_div(grains, column_cut_.parts), block_grains);
+  column_block_ = ceil_div(grains, column_cut_.parts * column_cut_.blocks) * grain_.columns;
+  const bool has_few_tasks = workers_ > 1 && column_cut_.blocks < kTasksPerCell;
+  row_cut_.blocks = ceil_div(rows, has_few_tasks ? kRowBlock / 3 : kRowBlock);
+  lay_out_scratch(rows, depth);
+}
+
+int64_t Product::deepest_block() const {
+  if (streams_b_) return std::max<int64_t>(depth_, 1);  // so a task reads one unbroken run of memory
+  if (b_in_place_ && shape_.b_depth.inner_stride() != kernels_->panel_columns) return kStreamedRows;
+  return copies_a_ ? kDepthBlock / 2 : kDepthBlock;
+}
+
+int64_t Product::widest_block(int64_t rows) const {
+  int64_t elements = block_floats();
+  if (copies_a_) elements *= 2;
+  if (streams_b_) elements = kStreamedElements;
+  // However shallow B is, a group of rows of C should stay in L2 too.
+  return elements / std::max(depth_block_, std::min(rows, kRowGroup));
+}
+
+void Product::lay_out_scratch(int64_t rows, int64_t depth) {
+  const int64_t block = whole_lines(depth_block_ * column_block_);
+  const bool packs_blocks = !shape_.b_is_packed && !b_in_place_;
+  const bool has_f32_block = half_kernels_ ? rows_ > kFewRows : packs_blocks;
+  halves_offset_ = has_f32_block ? block : 0;
+  copy_offset_ = halves_offset_ + (half_kernels_ && packs_blocks ? whole_lines(block / 2) : 0);
+  staged_offset_ = copy_offset_ + (copies_a_ ? row_group_ * odd_lines(depth_block_) : 0);
+  worker_floats_ = staged_offset_;
+  if (!shape_.c_is_transposed) return;
   const int64_t staged_rows = std::min(rows, depth > depth_block_ ? kRowBlock : kRowGroup) + kStripRows;
-  copy_floats_ = copies_a_ ? row_group_ * odd_lines(depth_block_) : 0;
-  worker_floats_ =
-      panel_floats_ + copy_floats_ + (shape_.c_is_transposed ? whole_lines(staged_rows * (column_block_ + width)) : 0);
+  worker_floats_ += whole_lines(staged_rows * (column_block_ + kernels_->panel_columns));
 }
 
 int64_t Product::task_count() const {
@@ -130,15 +164,31 @@ Product::Task Product::task_at(int64_t index) const {
   const int64_t column_block = take(column_cut_.blocks), row_block = take(row_cut_.blocks);
   const int64_t column_part = take(column_cut_.parts), row_part = take(row_cut_.parts), split = take(splits_);
   return {index, split, range(rows_, kStripRows, row_cut_, row_part, row_block),
-          range(shape_.columns, kernels_->panel_columns, column_cut_, column_part, column_block),
-          range(depth_, 1, {splits_, 1}, split, 0)};
+          range(shape_.columns, grain_.columns, column_cut_, column_part, column_block),
+          range(depth_, grain_.depth, {splits_, 1}, split, 0)};
 }
 
 int64_t Product::packed_floats() const {
-  return whole_lines((shape_.is_grouped ? batches_ : 1) * panels_ * depth_ * kernels_->panel_columns);
+  const int64_t elements = (shape_.is_grouped ? batches_ : 1) * panels_ * depth_ * kernels_->panel_columns;
+  return whole_lines(half_kernels_ ? elements / 2 : elements);
 }
 
-void Product::pack(const float* b, float* packed) const {
+const void* Product::b_at(const void* b, int64_t offset) const {
+  return static_cast<const char*>(b) + offset * static_cast<int64_t>(size_of(shape_.b_type));
+}
+
+void Product::pack_block(const void* b, const int64_t* offsets, int64_t depth, int64_t columns, void* panels,
+                         int64_t panel_stride) const {
+  const int64_t stride = shape_.b_column_stride;
+  if (half_kernels_)
+    half_kernels_->pack({static_cast<const uint16_t*>(b), offsets, depth, columns, stride},
+                        static_cast<uint16_t*>(panels), panel_stride);
+  else
+    kernels_->pack({static_cast<const float*>(b), offsets, depth, columns, stride}, static_cast<float*>(panels),
+                   panel_stride);
+}
+
+void Product::pack(const void* b, void* packed) const {
   const int64_t width = kernels_->panel_columns, panel_stride = depth_ * width;
   const int64_t groups = shape_.is_grouped ? batches_ : 1, blocks = ceil_div(depth_, kDepthBlock);
   constexpr int64_t kPanelsAtOnce = 8;  // enough to read a row-major source in runs of several cache lines
@@ -149,35 +199,81 @@ void Product::pack(const float* b, float* packed) const {
     const int64_t first = task % blocks * kDepthBlock, depth = std::min(kDepthBlock, depth_ - first);
     int64_t offsets[kDepthBlock];
     shape_.b_depth.fill(first, depth, offsets);
-    const float* from = b + shape_.b_batch[group] + panel * width * shape_.b_column_stride;
+    const int64_t from = shape_.b_batch[group] + panel * width * shape_.b_column_stride;
+    const int64_t to = (group * panels_ + panel) * panel_stride + first * width;
     const int64_t columns = std::min(kPanelsAtOnce * width, shape_.columns - panel * width);
-    kernels_->pack({from, offsets, depth, columns, shape_.b_column_stride},
-                   packed + (group * panels_ + panel) * panel_stride + first * width, panel_stride);
+    pack_block(b_at(b, from), offsets, depth, columns, static_cast<char*>(packed) + to * size_of(shape_.b_type),
+               panel_stride);
   });
 }
 
-const float* Product::packed_block(const float* b, const Task& task, int64_t first_depth) const {
+void Product::unpack(const void* packed, void* b) const {
+  const int64_t width = kernels_->panel_columns, stride = shape_.b_column_stride;
+  const auto copy_panels = [&]<class Element>(const Element* from, Element* to) {
+    for (int64_t group = 0; group < (shape_.is_grouped ? batches_ : 1); ++group) {
+      for (int64_t column = 0; column < shape_.columns; column += width) {
+        Element* const corner = to + shape_.b_batch[group] + column * stride;
+        for (int64_t k = 0; k < depth_; ++k, from += width) {
+          Element* const row = corner + shape_.b_depth[k];
+          for (int64_t j = 0; j < std::min(width, shape_.columns - column); ++j) row[j * stride] = from[j];
+        }
+      }
+    }
+  };
+  if (half_kernels_)
+    copy_panels(static_cast<const uint16_t*>(packed), static_cast<uint16_t*>(b));
+  else
+    copy_panels(static_cast<const float*>(packed), static_cast<float*>(b));
+}
+
+const void* Product::packed_block(const void* b, const Task& task, int64_t first_depth) const {
   const int64_t width = kernels_->panel_columns;
   const int64_t first_column = (shape_.is_grouped ? task.batch * panels_ * width : 0) + task.columns.first;
-  return b + first_column * depth_ + first_depth * width;
+  return b_at(b, first_column * depth_ + first_depth * width);
+}
+
+/// Packs or decodes the block into the worker's scratch, unless it can be read where it lies.
+Product::BlockOfB Product::fetch_block(const Operands& operands, const Task& task, Range depth, int worker) const {
+  const int64_t width = kernels_->panel_columns;
+  if (shape_.b_is_packed)
+    return {.data = packed_block(operands.b, task, depth.first), .panel_stride = depth_ * width, .depth_stride = width};
+  float* const panels = operands.scratch + worker * worker_floats_ + (half_kernels_ ? halves_offset_ : 0);
+  const BlockOfB in_scratch{.data = panels, .panel_stride = depth.count * width, .depth_stride = width};
+  if (shape_.b_grain) {
+    const PanelBlock block{depth.first, depth.count, task.columns.first, task.columns.count};
+    if (depth.count > 0) static_cast<const PanelSource*>(operands.b)->decode(block, panels);
+    return in_scratch;
+  }
+  const void* const b = b_at(operands.b, shape_.b_batch[task.batch] + task.columns.first * shape_.b_column_stride);
+  if (b_in_place_) {
+    const int64_t row_stride = shape_.b_depth.inner_stride();
+    return {.data = b_at(b, depth.first * row_stride), .panel_stride = width, .depth_stride = row_stride};
+  }
+  int64_t offsets[kDepthBlock];
+  shape_.b_depth.fill(depth.first, depth.count, offsets);
+  pack_block(b, offsets, depth.count, task.columns.count, panels, in_scratch.panel_stride);
+  return in_scratch;
 }
 
 /// Has a task's block of B prefetched during a product of the given depth.
-void Product::look_at_b(const float* b, const Task& task, int64_t first_depth, int64_t depth,
+void Product::look_at_b(const void* b, const Task& task, int64_t first_depth, int64_t depth,
                         Lookahead& lookahead) const {
   const int64_t width = kernels_->panel_columns, stride = shape_.b_column_stride;
   const int64_t rows = std::min(depth_block_, task.depth.first + task.depth.count - first_depth);
-  if (b_in_place_ || rows <= 0) return;
+  if (b_in_place_ || streams_b_ || shape_.b_grain || rows <= 0) return;
+  const auto cover = [&](const void* first, int64_t runs, int64_t run_stride, int64_t run_length) {
+    const auto bytes = static_cast<int64_t>(size_of(shape_.b_type));
+    lookahead.cover_bytes(first, runs, run_stride * bytes, run_length * bytes, depth);
+  };
   if (shape_.b_is_packed)
-    return lookahead.cover(packed_block(b, task, first_depth), ceil_div(task.columns.count, width), depth_ * width,
-                           rows * width, depth);
+    return cover(packed_block(b, task, first_depth), ceil_div(task.columns.count, width), depth_ * width, rows * width);
   const int64_t first = shape_.b_depth[first_depth], span = shape_.b_depth[first_depth + rows - 1] - first;
   const int64_t row_stride = shape_.b_depth.outer_stride();
-  b += shape_.b_batch[task.batch] + task.columns.first * stride + first;
+  b = b_at(b, shape_.b_batch[task.batch] + task.columns.first * stride + first);
   if (row_stride > stride && stride > 0)
-    lookahead.cover(b, span / row_stride + 1, row_stride, task.columns.count * stride, depth);
+    cover(b, span / row_stride + 1, row_stride, task.columns.count * stride);
   else
-    lookahead.cover(b, task.columns.count, stride, span + 1, depth);
+    cover(b, task.columns.count, stride, span + 1);
 }
 
 ResultBlock Product::result_block(int64_t batch, Range rows, Range columns) const {
@@ -185,46 +281,33 @@ ResultBlock Product::result_block(int64_t batch, Range rows, Range columns) cons
   return {batch * rows_ + rows.first, rows.count, columns.first, columns.count};
 }
 
-void Product::run(const float* a, const float* b, float* c, const Epilogue& epilogue, float* scratch) const {
+void Product::run(const float* a, const void* b, float* c, const Epilogue& epilogue, float* scratch) const {
   const Operands operands{a, b, c, epilogue, scratch, scratch + workers_ * worker_floats_};
   parallel_for(workers_, task_count(), [&](int64_t index, int worker) { run_task(operands, index, worker); });
   if (splits_ > 1) add_partials(operands);
+}
+
+void Product::run(const float* a, const PanelSource& b, float* c, const Epilogue& epilogue, float* scratch) const {
+  run(a, static_cast<const void*>(&b), c, epilogue, scratch);
 }
 
 /// Goes through a task's depth block by block, making each block of B ready.
 void Product::run_task(const Operands& operands, int64_t index, int worker) const {
   const Task task = task_at(index);
   if (task.rows.count <= 0 || task.columns.count <= 0) return;
-  const int64_t width = kernels_->panel_columns, end = task.depth.first + task.depth.count;
-  const float* b = operands.b + shape_.b_batch[task.batch] + task.columns.first * shape_.b_column_stride;
+  const int64_t end = task.depth.first + task.depth.count;
   int64_t offsets[kDepthBlock];
   BlockProduct block{
-      .columns = task.columns.count,
-      .a_depth = offsets,
-      .a_is_contiguous = copies_a_ || (shape_.a_depth.is_uniform() && shape_.a_depth.inner_stride() == 1)};
+      .columns = task.columns.count, .a_depth = offsets, .a_is_contiguous = copies_a_ || is_contiguous(shape_.a_depth)};
   int64_t first = task.depth.first;
   do {
     block.depth = std::min(depth_block_, end - first);
     const int64_t next = first + block.depth;
-    block.b_depth_stride = width;
-    if (shape_.b_is_packed) {
-      block.b = packed_block(operands.b, task, first);
-      block.b_panel_stride = depth_ * width;
-    } else if (b_in_place_) {
-      block.b_depth_stride = shape_.b_depth.inner_stride();
-      block.b = b + first * block.b_depth_stride;
-      block.b_panel_stride = width;
-    } else {
-      float* panels = operands.scratch + worker * worker_floats_;
-      block.b = panels;
-      block.b_panel_stride = block.depth * width;
-      shape_.b_depth.fill(first, block.depth, offsets);
-      kernels_->pack({b, offsets, block.depth, block.columns, shape_.b_column_stride}, panels, block.b_panel_stride);
-    }
-    if (block.a_is_contiguous)
-      std::iota(offsets, offsets + block.depth, 0);
-    else
+    const BlockOfB b = fetch_block(operands, task, {first, block.depth}, worker);
+    if (!block.a_is_contiguous)
       shape_.a_depth.fill(first, block.depth, offsets);
+    else if (!streams_b_)
+      std::iota(offsets, offsets + block.depth, 0);
     Lookahead lookahead;
     block.lookahead = &lookahead;
     if (next < end) {
@@ -233,14 +316,15 @@ void Product::run_task(const Operands& operands, int64_t index, int worker) cons
       const Task following = task_at(index + 1);
       look_at_b(operands.b, following, following.depth.first, block.depth, lookahead);
     }
-    run_rows(operands, task, block, first, worker);
+    run_rows(operands, task, block, b, first, worker);
     first = next;
   } while (first < end);
 }
 
 /// Multiplies all of a task's rows by one block of B.
-void Product::run_rows(const Operands& operands, const Task& task, BlockProduct block, int64_t first_depth,
+void Product::run_rows(const Operands& operands, const Task& task, BlockProduct block, BlockOfB b, int64_t first_depth,
                        int worker) const {
+  float* const scratch = operands.scratch + worker * worker_floats_;
   const bool first = first_depth == task.depth.first,
              last = first_depth + block.depth == task.depth.first + task.depth.count;
   const Epilogue& epilogue = operands.epilogue;
@@ -252,7 +336,7 @@ void Product::run_rows(const Operands& operands, const Task& task, BlockProduct 
     block.c = operands.partials + ((task.batch * splits_ + task.split) * rows_ + task.rows.first) * pitch +
               task.columns.first;
   } else if (is_staged) {
-    block.c = operands.scratch + worker * worker_floats_ + panel_floats_ + copy_floats_;
+    block.c = scratch + staged_offset_;
   } else {
     block.c = operands.c + c_offset;
     if (first && epilogue.residual) block.addend = epilogue.residual + c_offset;
@@ -266,7 +350,7 @@ void Product::run_rows(const Operands& operands, const Task& task, BlockProduct 
   const int64_t strips = ceil_div(task.rows.count, kStripRows), groups = ceil_div(task.rows.count, row_group_);
   const int64_t depth_stride = shape_.a_depth.inner_stride();
   const float* a = operands.a + shape_.a_batch[task.batch] + (block.a_is_contiguous ? first_depth * depth_stride : 0);
-  float* a_copy = operands.scratch + worker * worker_floats_ + panel_floats_;
+  float* a_copy = scratch + copy_offset_;
   block.a = copies_a_ ? a_copy : a;
   const Lookahead* next_b = block.lookahead;
   Lookahead next_a;
@@ -288,7 +372,10 @@ void Product::run_rows(const Operands& operands, const Task& task, BlockProduct 
     } else {
       shape_.c_rows.fill(rows.first, rows.count, c_rows);
     }
-    kernels_->multiply(block);
+    if (group == 0)
+      multiply_first_group(block, b, scratch);
+    else
+      kernels_->multiply(block);
     if (last && is_staged) {
       float* to = operands.c + shape_.c_batch[task.batch] + task.columns.first * rows_ + rows.first;
       kernels_->transpose(block.c + c_rows[0], pitch, rows.count, block.columns, to, rows_);
@@ -296,6 +383,23 @@ void Product::run_rows(const Operands& operands, const Task& task, BlockProduct 
       epilogue.on_block(result_block(task.batch, rows, task.columns), worker);
     }
   }
+}
+
+/// Points `block` at B in f32, for this group and the later ones. If B is 16-bit, the first strip writes that to
+/// `wide`.
+void Product::multiply_first_group(BlockProduct& block, BlockOfB b, float* wide) const {
+  block.b_depth_stride = b.depth_stride;
+  if (!half_kernels_) {
+    block.b = static_cast<const float*>(b.data), block.b_panel_stride = b.panel_stride;
+    return kernels_->multiply(block);
+  }
+  const HalfPanels halves{static_cast<const uint16_t*>(b.data), b.panel_stride};
+  if (block.rows <= kFewRows) return half_kernels_->multiply_few(block, halves);  // which no other group follows
+  half_kernels_->multiply_and_widen(block, halves, wide);
+  block.b = wide, block.b_panel_stride = block.depth * kernels_->panel_columns;
+  BlockProduct rest = block;
+  rest.rows -= kStripRows, rest.a_rows += kStripRows, rest.c_rows += kStripRows;
+  kernels_->multiply(rest);
 }
 
 /// The depth is split only when C is small beside it, so this loop need not be quick.

@@ -2,16 +2,48 @@
 //
 // Its operands are addressed through index maps, so plain GEMM and the three passes of a convolution differ only in the
 // maps that they hand in.
+//
+// The work is a grid of cells, one for each thread. A cell is cut into tasks, and a task goes down B block by block:
+//
+//                                      column block
+//                                  ┌───┬───────┬───┐
+//                                B │   │░░░░░░░│   │ depth block   ░ stays in L2, as panels
+//                                  │   ├───────┤   │
+//                                  │   │       │   │               the next one is prefetched meanwhile
+//                  depth block     └───┴───────┴───┘
+//                  ┌─────┬─────┐   ┌───┬───────┬───┐
+//      row group   │▒▒▒▒▒│     │   │   │▓▓▓▓▓▓▓│   │               ▒ is in L1, a strip at a time
+//                A ├─────┤     │ C │   ├───────┤   │               ▓ goes to the epilogue after the last depth block
+//                  └─────┴─────┘   └───┴───────┴───┘
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "backends/cpu/kernels/epilogue.h"
+#include "backends/cpu/kernels/half_microkernel.h"
 #include "backends/cpu/kernels/index_map.h"
-#include "backends/cpu/kernels/microkernel.h"
 
 namespace cotan::cpu {
+
+/// A rectangle of B.
+struct PanelBlock {
+  int64_t first_depth, depth, first_column, columns;
+};
+
+/// A B that is stored in a form of its own, and decoded a block at a time, in cache.
+struct PanelSource {
+  /// Writes the block's element [k, j] to panels[j / W * depth * W + k * W + j % W], where W is `panel_columns`, and
+  /// zeros to the rest of the last vector of each row. Several threads call it at once.
+  FunctionRef<void(const PanelBlock& block, float* panels)> decode;
+};
+
+/// The blocks that a `PanelSource` is asked for start at multiples of these, and at a whole panel.
+struct Grain {
+  int64_t depth = 1;  // up to 512
+  int64_t columns = 1;
+};
 
 /// C[g, i, j] = sum over k of A[g, i, k] B[g, k, j], where each index finds its offset in its own map.
 struct ProductShape {
@@ -25,6 +57,10 @@ struct ProductShape {
   bool is_grouped = false;
   /// C[g, i, j] is at c_batch[g] + j * rows + i. There is then no epilogue.
   bool c_is_transposed = false;
+  /// Of B, packed or not: F32, F16 or BF16.
+  DType b_type = DType::F32;
+  /// If set, B comes from a `PanelSource`, is the same for the whole batch, and needs no maps.
+  std::optional<Grain> b_grain;
 };
 
 /// Rounds a count of floats up to whole cache lines, so that whatever follows them in scratch memory is aligned too.
@@ -39,11 +75,15 @@ class Product {
   Product(const ProductShape& shape, int threads);
 
   int64_t scratch_floats() const { return workers_ * worker_floats_ + partial_floats(); }
-  void run(const float* a, const float* b, float* c, const Epilogue& epilogue, float* scratch) const;
+  void run(const float* a, const void* b, float* c, const Epilogue& epilogue, float* scratch) const;
+  void run(const float* a, const PanelSource& b, float* c, const Epilogue& epilogue, float* scratch) const;
 
+  /// The memory that B takes when packed, whatever its type.
   int64_t packed_floats() const;
-  /// Lays B out as panels that each hold the whole depth, which no choice of blocks affects.
-  void pack(const float* b, float* packed) const;
+  /// Lays B out, in its own type, as panels that each hold the whole depth, which no choice of blocks affects.
+  void pack(const void* b, void* packed) const;
+  /// The inverse, on the calling thread.
+  void unpack(const void* packed, void* b) const;
 
  private:
   /// How one axis is cut: into `parts`, one for each group of threads, and each of those into `blocks`.
@@ -58,29 +98,46 @@ class Product {
     Range rows, columns, depth;
   };
   struct Operands;
+  /// Where a block of B is, or has been put.
+  struct BlockOfB {
+    const void* data;
+    int64_t panel_stride, depth_stride;
+  };
 
   void share_among_threads();
   void choose_blocks();
+  int64_t deepest_block() const;
+  int64_t widest_block(int64_t rows) const;
+  void lay_out_scratch(int64_t rows, int64_t depth);
   int64_t task_count() const;
   int64_t partial_floats() const;
   Task task_at(int64_t index) const;
-  const float* packed_block(const float* b, const Task& task, int64_t first_depth) const;
-  void look_at_b(const float* b, const Task& task, int64_t first_depth, int64_t depth, Lookahead& lookahead) const;
+  const void* b_at(const void* b, int64_t offset) const;
+  const void* packed_block(const void* b, const Task& task, int64_t first_depth) const;
+  void pack_block(const void* b, const int64_t* offsets, int64_t depth, int64_t columns, void* panels,
+                  int64_t panel_stride) const;
+  BlockOfB fetch_block(const Operands& operands, const Task& task, Range depth, int worker) const;
+  void look_at_b(const void* b, const Task& task, int64_t first_depth, int64_t depth, Lookahead& lookahead) const;
   void run_task(const Operands& operands, int64_t index, int worker) const;
-  void run_rows(const Operands& operands, const Task& task, BlockProduct block, int64_t first_depth, int worker) const;
+  void run_rows(const Operands& operands, const Task& task, BlockProduct block, BlockOfB b, int64_t first_depth,
+                int worker) const;
+  void multiply_first_group(BlockProduct& block, BlockOfB b, float* wide) const;
   void add_partials(const Operands& operands) const;
   ResultBlock result_block(int64_t batch, Range rows, Range columns) const;
 
   ProductShape shape_;
   const Microkernels* kernels_;
+  const HalfMicrokernels* half_kernels_;  // null if B is f32
   int64_t batches_, rows_, depth_, panels_;
+  Grain grain_;  // of every cut
   int threads_, workers_;
   bool b_in_place_ = false, copies_a_ = false;
+  bool streams_b_ = false;  // it is 16-bit and meets few rows, so that no block of it is used again
   Cut row_cut_, column_cut_;
   int64_t splits_ = 1;  // of the depth, whose partial products are added at the end
   int64_t depth_block_ = 0, column_block_ = 0, row_group_ = 0;
-  // A worker's scratch is its packed block of B, then its copy of some rows of A, then its block of C.
-  int64_t panel_floats_ = 0, copy_floats_ = 0, worker_floats_ = 0;
+  // A worker's scratch is its block of B in f32, that in 16 bits, its copy of some rows of A, and its block of C.
+  int64_t halves_offset_ = 0, copy_offset_ = 0, staged_offset_ = 0, worker_floats_ = 0;
 };
 
 }  // namespace cotan::cpu

@@ -2,6 +2,8 @@
 #include "backends/cpu/kernels/winograd.h"
 
 #include <algorithm>
+#include <cstring>
+#include <numeric>
 
 #include "backends/cpu/kernels/product.h"
 #include "backends/cpu/thread_pool.h"
@@ -77,10 +79,13 @@ TilePlace Tiling::result_place(int64_t index) const {
           steps_inside(left, 1, tile, width.output)};
 }
 
-Winograd::Winograd(int tile, const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed, int threads)
+Winograd::Winograd(int tile, const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed,
+                   DType weight_type, int threads)
     : tiling_(tile, shape, pass),
       kernels_(&microkernels(active_isa())),
+      half_kernels_(weight_type == DType::F32 ? nullptr : &half_microkernels(active_isa(), weight_type)),
       transforms_(&winograd_transforms(active_isa(), tile)),
+      weight_type_(weight_type),
       is_forward_(pass == ConvolutionPass::Forward),
       weights_are_packed_(weights_are_packed),
       transforms_late_(tiling_.count <= kLateTiles),
@@ -123,25 +128,57 @@ int64_t Winograd::scratch_floats() const {
 //
 //   points   [points][panels, source channels, width], unless they are transformed late
 //   sizes    a `TapSizes` for each panel, and then for each run of source channels in each, which those are made from
-//   taps     [panels, source channels, 9, width], for late transforms and direct sums, unless the plain weights are
-//   given
+//   taps     [panels, source channels, 9, width] in the weights' own type, for late transforms and direct sums, unless
+//            the plain weights are given
 int64_t Winograd::sizes_offset() const { return transforms_late_ ? 0 : tiling_.points() * filter_floats_; }
 int64_t Winograd::taps_offset() const { return sizes_offset() + whole_lines(panels_ * (1 + runs()) * 9); }
-int64_t Winograd::packed_floats() const {
-  return taps_offset() + (weights_are_packed_ ? panels_ * tiling_.source_channels * 9 * kernels_->panel_columns : 0);
+int64_t Winograd::packed_floats() const { return weights_are_packed_ ? taps_position(panels_, 0) : taps_offset(); }
+
+/// Where the taps of a source channel start, counting in floats.
+int64_t Winograd::taps_position(int64_t panel, int64_t channel) const {
+  const int64_t elements = (panel * tiling_.source_channels + channel) * 9 * kernels_->panel_columns;
+  return taps_offset() + (half_kernels_ ? elements / 2 : elements);
 }
 
-/// Writes [channels, 9, width]. For the input gradient, that swaps the roles of the channels.
-void Winograd::pack_taps(const float* weights, int64_t panel, Interval channels, float* taps) const {
+/// Where a filter is in the plain weights. For the input gradient the channels swap roles.
+int64_t Winograd::weight_offset(int64_t source_channel, int64_t result_channel) const {
+  return 9 * (is_forward_ ? result_channel * tiling_.source_channels + source_channel
+                          : source_channel * tiling_.result_channels + result_channel);
+}
+
+/// Writes [channels, 9, width].
+void Winograd::pack_taps(const void* weights, int64_t panel, Interval channels, void* taps) const {
   const int64_t width = kernels_->panel_columns, depth = (channels.end - channels.begin) * 9;
-  const int64_t source_stride = is_forward_ ? 9 : tiling_.result_channels * 9;
-  const int64_t result_stride = is_forward_ ? tiling_.source_channels * 9 : 9;
   int64_t offsets[kFiltersAtOnce * 9];
   for (int64_t k = 0; k < depth; k += 9)
-    for (int tap = 0; tap < 9; ++tap) offsets[k + tap] = (channels.begin + k / 9) * source_stride + tap;
-  const int64_t columns = std::min(width, tiling_.result_channels - panel * width);
-  if (columns < width) std::fill_n(taps, depth * width, 0.f);
-  kernels_->pack({weights + panel * width * result_stride, offsets, depth, columns, result_stride}, taps, 0);
+    std::iota(offsets + k, offsets + k + 9, weight_offset(channels.begin + k / 9, panel * width));
+  const int64_t columns = std::min(width, tiling_.result_channels - panel * width), stride = weight_offset(0, 1);
+  if (half_kernels_)
+    return half_kernels_->pack({static_cast<const uint16_t*>(weights), offsets, depth, columns, stride},
+                               static_cast<uint16_t*>(taps), 0);
+  if (columns < width) std::fill_n(static_cast<float*>(taps), depth * width, 0.f);
+  kernels_->pack({static_cast<const float*>(weights), offsets, depth, columns, stride}, static_cast<float*>(taps), 0);
+}
+
+/// The stored taps of a few channels: where they are, or widened into `buffer`.
+const float* Winograd::taps_in_f32(const float* packed, int64_t panel, Interval channels, float* buffer) const {
+  const float* const taps = packed + taps_position(panel, channels.begin);
+  if (!half_kernels_) return taps;
+  half_kernels_->widen(reinterpret_cast<const uint16_t*>(taps),
+                       (channels.end - channels.begin) * 9 * kernels_->panel_columns, buffer);
+  return buffer;
+}
+
+void Winograd::unpack_weights(const float* packed, void* weights) const {
+  const int64_t width = kernels_->panel_columns, bytes = static_cast<int64_t>(size_of(weight_type_));
+  for (int64_t result = 0; result < tiling_.result_channels; ++result) {
+    for (int64_t source = 0; source < tiling_.source_channels; ++source) {
+      const char* const taps = reinterpret_cast<const char*>(packed + taps_position(result / width, source));
+      char* const filter = static_cast<char*>(weights) + weight_offset(source, result) * bytes;
+      for (int tap = 0; tap < 9; ++tap)
+        std::memcpy(filter + tap * bytes, taps + (tap * width + result % width) * bytes, bytes);
+    }
+  }
 }
 
 /// From the plain weights.
@@ -153,11 +190,12 @@ void Winograd::transform_filters(const float* weights, int64_t panel, Interval c
     const int64_t count = std::min(kFiltersAtOnce, channels.end - first);
     pack_taps(weights, panel, {first, first + count}, taps);
     transforms_->measure_taps(taps, count, width, sizes.data());
-    transforms_->filter(taps, count, width, !is_forward_, points + (first - channels.begin) * width, point_stride);
+    transforms_->filter(taps, DType::F32, count, width, !is_forward_, points + (first - channels.begin) * width,
+                        point_stride);
   }
 }
 
-void Winograd::pack_weights(const float* weights, float* packed) const {
+void Winograd::pack_weights(const void* weights, float* packed) const {
   const int64_t sources = tiling_.source_channels, width = kernels_->panel_columns;
   const auto cycles = static_cast<double>(kFiltersAtOnce * width * tiling_.points()) / 2;
   parallel_ranges(threads_, panels_ * runs(), cycles, [&](int64_t begin, int64_t end, int) {
@@ -167,13 +205,14 @@ void Winograd::pack_weights(const float* weights, float* packed) const {
       const Interval channels{first, std::min(sources, first + kFiltersAtOnce)};
       TapSizes sizes{};
       if (weights_are_packed_) {
-        float* const taps = packed + taps_offset() + at * 9;
-        pack_taps(weights, panel, channels, taps);
+        pack_taps(weights, panel, channels, packed + taps_position(panel, first));
+        alignas(kCacheLineBytes) float buffer[kFiltersAtOnce * 9 * kWidestPanel];
+        const float* const taps = taps_in_f32(packed, panel, channels, buffer);
         transforms_->measure_taps(taps, channels.end - first, width, sizes.data());
         if (!transforms_late_)
-          transforms_->filter(taps, channels.end - first, width, !is_forward_, packed + at, filter_floats_);
+          transforms_->filter(taps, DType::F32, channels.end - first, width, !is_forward_, packed + at, filter_floats_);
       } else {
-        transform_filters(weights, panel, channels, packed + at, filter_floats_, sizes);
+        transform_filters(static_cast<const float*>(weights), panel, channels, packed + at, filter_floats_, sizes);
       }
       std::ranges::copy(sizes, packed + sizes_offset() + (panels_ + index) * 9);
     }
@@ -240,8 +279,9 @@ void Winograd::look_ahead(const float* weights, Interval panels, int64_t first_c
     return lookahead.cover(weights + point % points * filter_floats_ + at, panel_count, sources * width,
                            channels * width, depth);
   if (weights_are_packed_) {
-    const Interval share = part_of({0, channels * 9 * width}, points, point);
-    return lookahead.cover(weights + taps_offset() + at * 9 + share.begin, 1, 0, share.end - share.begin, depth);
+    const Interval share =
+        part_of({taps_position(panel, first_channel), taps_position(panel, first_channel + channels)}, points, point);
+    return lookahead.cover(weights + share.begin, 1, 0, share.end - share.begin, depth);
   }
   const Interval summed{first_channel, first_channel + channels},
       kept{panel * width, std::min(panel * width + width, tiling_.result_channels)};
@@ -275,8 +315,8 @@ TapSizes Winograd::multiply(const Buffers& buffers, const float* weights, int64_
     const int64_t at = (panels.begin * sources + first) * width;
     const float* filters = transforms_late_ ? buffers.filters : weights + at;
     if (transforms_late_ && weights_are_packed_)
-      transforms_->filter(weights + taps_offset() + at * 9, product.depth, width, !is_forward_, buffers.filters,
-                          filter_floats_);
+      transforms_->filter(weights + taps_position(panels.begin, first), weight_type_, product.depth, width,
+                          !is_forward_, buffers.filters, filter_floats_);
     else if (transforms_late_)
       transform_filters(weights, panels.begin, {first, first + product.depth}, buffers.filters, filter_floats_, sizes);
     for (int64_t point = 0; point < points; ++point) {

@@ -8,7 +8,7 @@
 #include <cstdint>
 
 #include "backends/cpu/kernels/convolution.h"
-#include "backends/cpu/kernels/microkernel.h"
+#include "backends/cpu/kernels/half_microkernel.h"
 #include "backends/cpu/kernels/winograd_outliers.h"
 #include "backends/cpu/kernels/winograd_transforms.h"
 
@@ -51,11 +51,13 @@ struct TileWindows {
 
 class Winograd {
  public:
-  Winograd(int tile, const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed, int threads);
+  Winograd(int tile, const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed, DType weight_type,
+           int threads);
   const char* name() const;
   int64_t scratch_floats() const;
   int64_t packed_floats() const;
-  void pack_weights(const float* weights, float* packed) const;
+  void pack_weights(const void* weights, float* packed) const;
+  void unpack_weights(const float* packed, void* weights) const;
   void run(const float* source, const float* weights, float* result, const Epilogue& epilogue, float* scratch) const;
 
  private:
@@ -74,7 +76,10 @@ class Winograd {
   int64_t runs() const { return ceil_div(tiling_.source_channels, kFiltersAtOnce); }
   int64_t sizes_offset() const;
   int64_t taps_offset() const;
-  void pack_taps(const float* weights, int64_t panel, Interval channels, float* taps) const;
+  int64_t taps_position(int64_t panel, int64_t channel) const;
+  int64_t weight_offset(int64_t source_channel, int64_t result_channel) const;
+  void pack_taps(const void* weights, int64_t panel, Interval channels, void* taps) const;
+  const float* taps_in_f32(const float* packed, int64_t panel, Interval channels, float* buffer) const;
   void transform_filters(const float* weights, int64_t panel, Interval channels, float* points, int64_t point_stride,
                          TapSizes& sizes) const;
   TapSizes packed_sizes(const float* packed, Interval entries) const;
@@ -89,7 +94,9 @@ class Winograd {
 
   Tiling tiling_;
   const Microkernels* kernels_;
+  const HalfMicrokernels* half_kernels_;  // null if the weights are f32
   const WinogradTransforms* transforms_;
+  DType weight_type_;
   bool is_forward_, weights_are_packed_;
   /// With few tiles, transforming each block of filters in cache costs less than fetching it four times the size.
   bool transforms_late_;

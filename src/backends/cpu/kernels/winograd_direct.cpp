@@ -65,7 +65,7 @@ BlockProduct Winograd::into_results(const Operands& operands, const TileWindows&
 }
 
 void Winograd::sum_directly(const Operands& operands, int64_t tile, Interval panels) const {
-  const int64_t width = kernels_->panel_columns, sources = tiling_.source_channels;
+  const int64_t sources = tiling_.source_channels;
   TileWindows windows(tiling_, tile);
   alignas(kCacheLineBytes) float taps[TileWindows::kRowFloats * kWidestPanel];
   for (int64_t first = 0; first < sources; first += kFiltersAtOnce) {
@@ -74,7 +74,7 @@ void Winograd::sum_directly(const Operands& operands, int64_t tile, Interval pan
     for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
       BlockProduct product = into_results(operands, windows, {panel, panel + 1});
       product.depth = (channels.end - first) * 9;
-      product.b = weights_are_packed_ ? operands.weights + taps_offset() + (panel * sources + first) * 9 * width : taps;
+      product.b = weights_are_packed_ ? taps_in_f32(operands.weights, panel, channels, taps) : taps;
       if (!weights_are_packed_) pack_taps(operands.weights, panel, channels, taps);
       if (first > 0) product.addend = product.c, product.bias = nullptr;
       if (channels.end < sources) product.low = Epilogue().low, product.high = Epilogue().high;

@@ -8,7 +8,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/winograd_transforms.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/kernels/simd-inl.h"
+#include "backends/cpu/kernels/halves-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace cotan::cpu::HWY_NAMESPACE {
@@ -167,16 +167,34 @@ void output(const float* points, int64_t point_stride, int64_t channels, const E
   });
 }
 
-template <class Tile>
-void filter(const float* taps, int64_t filters, int64_t width, bool flips, float* points, int64_t point_stride) {
+template <class Tile, DType Type, class Element>
+void filter_of_type(const Element* taps, int64_t filters, int64_t width, bool flips, float* points,
+                    int64_t point_stride) {
   const int64_t step = flips ? -width : width;
   if (flips) taps += 8 * width;
+  const auto load_taps = [](const Element* from) COTAN_INLINE {
+    if constexpr (Type == DType::F32)
+      return load(from);
+    else
+      return load_halves<Type>(from);
+  };
   for (int64_t index = 0; index < filters; ++index, taps += 9 * width, points += width)
     for (int64_t j = 0; j < width; j += kLanes)
       transform(
-          Tile::filter, [&](int row, int column) COTAN_INLINE { return load(taps + (row * 3 + column) * step + j); },
+          Tile::filter,
+          [&](int row, int column) COTAN_INLINE { return load_taps(taps + (row * 3 + column) * step + j); },
           [&](int row, int column, Floats value)
               COTAN_INLINE { store(value, points + (row * Tile::kPoints + column) * point_stride + j); });
+}
+
+template <class Tile>
+void filter(const void* taps, DType dtype, int64_t filters, int64_t width, bool flips, float* points,
+            int64_t point_stride) {
+  using enum DType;
+  if (dtype == F32)
+    return filter_of_type<Tile, F32>(static_cast<const float*>(taps), filters, width, flips, points, point_stride);
+  const auto of_halves = dtype == F16 ? filter_of_type<Tile, F16, uint16_t> : filter_of_type<Tile, BF16, uint16_t>;
+  of_halves(static_cast<const uint16_t*>(taps), filters, width, flips, points, point_stride);
 }
 
 template <class Tile>

@@ -6,6 +6,7 @@
 #include "backends/cpu/kernels/epilogue.h"
 #include "backends/cpu/kernels/window.h"
 #include "backends/cpu/platform.h"
+#include "cotan/dtype.h"
 
 namespace cotan::cpu {
 
@@ -28,8 +29,9 @@ struct WinogradTransforms {
   /// Applies all of the epilogue but its callback.
   void (*output)(const float* points, int64_t point_stride, int64_t channels, const Epilogue& epilogue,
                  const TilePlace& place, float* image);
-  /// From [filters, 9, width] to [points][filters, width], perhaps turning each filter half round.
-  void (*filter)(const float* taps, int64_t filters, int64_t width, bool flips, float* points, int64_t point_stride);
+  /// From [filters, 9, width] of f32, f16 or bf16 to [points][filters, width], perhaps turning each filter half round.
+  void (*filter)(const void* taps, DType dtype, int64_t filters, int64_t width, bool flips, float* points,
+                 int64_t point_stride);
   /// The transposes of the last two.
   float (*output_gradient)(const float* image, const TilePlace& place, int64_t channels, float* points,
                            const PointLayout& layout);

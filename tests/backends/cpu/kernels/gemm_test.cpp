@@ -16,7 +16,7 @@ int64_t extent(int64_t size, int64_t stride) { return std::max<int64_t>(0, size 
 void check(GemmShape shape) {
   SCOPED_TRACE(testing::Message() << shape.m << " x " << shape.n << " x " << shape.k << ", strides " << shape.a.row
                                   << " " << shape.a.column << ", " << shape.b.row << " " << shape.b.column);
-  const auto [m, n, k, a_strides, b_strides, c_row_stride, batch, packed] = shape;
+  const auto [m, n, k, a_strides, b_strides, c_row_stride, batch, layout, type] = shape;
   std::vector<std::pair<int64_t, int64_t>> starts{{0, 0}};
   for (const BatchAxis& axis : batch) {
     const auto outer = std::exchange(starts, {});
@@ -43,12 +43,12 @@ void check(GemmShape shape) {
   };
   const bool is_shared = last_b == 0;
   on_every_isa([&](int threads) {
-    shape.b_is_packed = false;
+    shape.b_layout = MatrixLayout::Strided;
     check_plan(b, threads);
     if (!is_shared) return;
-    const Fenced panels(packed_matrix_floats(shape.k, shape.n));
-    pack_matrix(b, shape.k, shape.n, shape.b, panels, threads);
-    shape.b_is_packed = true;
+    const Fenced panels(packed_matrix_elements({shape.k, shape.n, shape.b}));
+    pack_matrix({shape.k, shape.n, shape.b}, b, panels, threads);
+    shape.b_layout = MatrixLayout::Packed;
     check_plan(panels, threads);
   });
 }

@@ -1,0 +1,172 @@
+// The rewrites that decide which values are stored in 16 bits.
+#include "backends/cpu/half_precision.h"
+
+#include <algorithm>
+#include <map>
+
+#include "backends/cpu/calls.h"
+#include "backends/cpu/fused/strips.h"
+#include "compiler/hoisting.h"
+#include "compiler/widened.h"
+#include "ops/rewrite.h"
+#include "transforms/statistics.h"
+
+namespace cotan::cpu {
+namespace {
+
+Value operand_of(const Value& x) { return x.graph().value(x.node().operands[0]); }
+
+/// Does to `x` what each of `views` does, from the last to the first.
+Value through_views(Value x, const Values& views) {
+  for (auto view = views.rbegin(); view != views.rend(); ++view) {
+    Node node = view->node();
+    node.results[0].dtype = x.dtype();
+    x = copy_node({x.graph(), node, {x}})[0];
+  }
+  return x;
+}
+
+/// Casts a value once, however it is reshaped, transposed or broadcast.
+class Casts {
+ public:
+  Value operator()(Value x, DType dtype) {
+    if (x.dtype() == dtype) return x;
+    Values views;
+    for (; op_of(x.node()).op_class == OpClass::View && x.node().kind != OpKind::Slice; x = operand_of(x))
+      views.push_back(x);
+    Value& result = made_[{x.id(), dtype}];
+    if (!result) result = cast_or_refill(x, dtype);
+    return through_views(result, views);
+  }
+
+ private:
+  static Value cast_or_refill(const Value& x, DType dtype) {
+    const auto* fill = find_attributes<FillAttributes>(x.node());
+    if (!fill) return cast(x, dtype);
+    return x.graph().full(x.shape(), Tensor::full({}, fill->value, x.dtype()).item<double>(), dtype);
+  }
+
+  std::map<std::pair<ValueId, DType>, Value> made_;
+};
+
+class CallWidening {
+ public:
+  CallWidening(const Graph& source, PrecisionPolicy policy)
+      : source_(source), policy_(policy), target_(source.name()), rewriter_(source, target_) {}
+
+  Graph run() && {
+    rewriter_.copy_declarations();
+    rewriter_.run([this](const Application& op, size_t) { return lower(op); });
+    for (const Graph::Output& output : source_.outputs()) restore(output.id);
+    for (const Graph::Update& update : source_.updates()) restore(update.value);
+    rewriter_.finish();
+    return remove_dead_nodes(std::move(target_));
+  }
+
+ private:
+  void restore(ValueId id) { rewriter_[id] = cast(rewriter_[id], source_.type(id).dtype); }
+
+  DType written_type(const Application& op, size_t operand) const {
+    return source_.type(op.node.operands[operand]).dtype;
+  }
+
+  /// Whether the node could show that an operand has more digits or more range than its type.
+  bool needs_rounded_operands(const Node& node) const {
+    if (node.kind == OpKind::MatMul) return policy_ == PrecisionPolicy::AutoMixed;
+    return node.kind == OpKind::Cast || std::ranges::none_of(node.results, is_float, &TensorType::dtype);
+  }
+
+  Values lower(const Application& op) {
+    Node node = op.node;
+    Application typed{target_, node, op.operands};
+    const size_t read = node.kind == OpKind::Barrier ? 1 : op.operands.size();  // the others only give an order
+    const Lowering* lowering = find_lowering(source_, op.node);
+    const auto reads_as_written = [&](size_t operand) {
+      return lowering && (lowering->narrow_operands >> operand & 1);
+    };
+
+    bool is_wide = lowering != nullptr;
+    for (size_t index = 0; index < read; ++index) {
+      if (needs_rounded_operands(node) || reads_as_written(index))
+        typed.operands[index] = casts_(op[index], written_type(op, index));
+      is_wide |= typed[index].dtype() != written_type(op, index);
+    }
+    if (is_wide) {
+      for (size_t index = 0; index < read; ++index)
+        if (is_half(typed[index].dtype()) && !reads_as_written(index))
+          typed.operands[index] = casts_(typed[index], DType::F32);
+      for (TensorType& type : node.results)
+        if (is_half(type.dtype)) type.dtype = DType::F32;
+    }
+    if (node.kind == OpKind::Gather && is_widened(target_, typed[0].id())) {
+      typed.operands[0] = before_widening(typed[0]);
+      node.results[0].dtype = typed[0].dtype();
+      return {cast(copy_node(typed)[0], DType::F32)};
+    }
+    return copy_node(typed);
+  }
+
+  const Graph& source_;
+  PrecisionPolicy policy_;
+  Graph target_;
+  Rewriter rewriter_;
+  Casts casts_;
+};
+
+/// For each node, whether it is made from f32 parameters, and from no integers: products of those must stay exact.
+std::vector<bool> weight_nodes(const Graph& graph) {
+  std::vector<bool> has_parameter, has_integer, is_weight;
+  for (const Node& node : graph.nodes()) {
+    const auto any_operand = [&](const std::vector<bool>& has) {
+      return std::ranges::any_of(node.operands, [&](ValueId operand) { return has[operand.node]; });
+    };
+    const DType dtype = node.results[0].dtype;
+    has_parameter.push_back((node.kind == OpKind::Parameter && dtype == DType::F32) || any_operand(has_parameter));
+    has_integer.push_back(is_integer(dtype) || any_operand(has_integer));
+    is_weight.push_back(dtype == DType::F32 && has_parameter.back() && !has_integer.back());
+  }
+  return is_weight;
+}
+
+/// Whether the node's second operand is weights whose bytes count. Exporters make rotary angles with outer products and
+/// sums of squares with dot products, and depthwise filters are tiny.
+bool gains_from_rounding(const Graph& graph, const Node& node) {
+  switch (node.kind) {
+    case OpKind::MatMul: return graph.type(node.operands[0]).shape[-1] > 1 && !is_dot_product(node);
+    case OpKind::Conv:
+    case OpKind::ConvBackwardInput:
+      return attributes<WindowAttributes>(node).channels_last && graph.type(node.operands[1]).shape[1] > 1;
+    default: return false;
+  }
+}
+
+}  // namespace
+
+Graph widen_calls(Graph graph, PrecisionPolicy policy) {
+  const auto gives_halves = [](const Node& node) {
+    return std::ranges::any_of(node.results, is_half, &TensorType::dtype);
+  };
+  if (std::ranges::none_of(graph.nodes(), gives_halves)) return graph;
+  return CallWidening(graph, policy).run();
+}
+
+Graph round_frozen_weights(const Graph& graph, DType half) {
+  const std::vector<bool> frozen = frozen_nodes(graph), is_weight = weight_nodes(graph);
+  Casts casts;
+  return rewrite(graph, [&](const Application& op, size_t index) -> Values {
+    if (frozen[index] || !gains_from_rounding(graph, op.node)) return {};
+    const ValueId weights = op.node.operands[1];
+    if (!frozen[weights.node] || !is_weight[weights.node] || is_widened(graph, weights)) return {};
+    return copy_node({op.graph, op.node, {op[0], casts(casts(op[1], half), DType::F32)}});
+  });
+}
+
+Value before_widening(const Value& x) {
+  if (!is_widened(x.graph(), x.id())) return x;
+  Values views;
+  Value widened = x;
+  for (; widened.node().kind != OpKind::Cast; widened = operand_of(widened)) views.push_back(widened);
+  return through_views(operand_of(widened), views);
+}
+
+}  // namespace cotan::cpu

@@ -1,0 +1,189 @@
+// Matmuls as calls of `Gemm`, with their frozen matrices packed once.
+#include <map>
+
+#include "backends/cpu/calls.h"
+#include "backends/cpu/half_precision.h"
+#include "backends/cpu/kernels/gemm.h"
+#include "backends/cpu/kernels/half_microkernel.h"
+#include "backends/cpu/lowerings/families.h"
+#include "compiler/hoisting.h"
+#include "compiler/widened.h"
+#include "ops/rewrite.h"
+
+namespace cotan::cpu {
+namespace {
+
+// From so many rows on, packing a block again costs a few percent of the work done with it. That is less than a second
+// copy of the weights is worth.
+constexpr int64_t kRowsToShareAPacking = 128;
+constexpr double kCyclesToWiden = 0.25;  // for each element
+
+MatrixStrides matrix_strides(const View& view) {
+  return {view.strides[view.shape.rank() - 2], view.strides[view.shape.rank() - 1]};
+}
+
+/// How many elements lie from a view's first to its last. Its strides must not be negative.
+int64_t span_of(const View& view) {
+  int64_t span = 1;
+  for (int axis = 0; axis < view.shape.rank(); ++axis) span += (view.shape[axis] - 1) * view.strides[axis];
+  return span;
+}
+
+/// A 16-bit A is widened with its gaps, so it should have none.
+bool has_compact_a(const Node&, size_t operand, const View& view) {
+  const bool ascends = std::ranges::all_of(view.strides, [](int64_t stride) { return stride >= 0; });
+  return operand != 0 || (ascends && span_of(view) <= view.shape.element_count());
+}
+
+/// Widens a 16-bit A into scratch memory first: every element of it is read again for each block of B.
+Routine with_a_widened(const Gemm& gemm, const Site& site) {
+  const int64_t count = span_of(site.operands[0]);
+  const auto widen = half_microkernels(active_isa(), site.dtypes[0]).widen;
+  return {"matmul", gemm.scratch_bytes() + count * sizeof(float), [=, threads = site.threads](const Invocation& run) {
+            float* const a = static_cast<float*>(run.scratch) + gemm.scratch_bytes() / sizeof(float);
+            parallel_ranges(threads, count, kCyclesToWiden, [&](int64_t begin, int64_t end, int) {
+              widen(run.operand<uint16_t>(0) + begin, end - begin, a + begin);
+            });
+            gemm.run(a, run.operands[1], run.result(), run.epilogue, run.scratch);
+          }};
+}
+
+Routine lower_product(const Site& site, MatrixLayout b_layout) {
+  const View &a = site.operands[0], c = dense_view(result_shape(site.node));
+  const View b = b_layout == MatrixLayout::Strided ? site.operands[1] : View{c.shape};
+  GemmShape shape{.m = c.shape[-2],
+                  .n = c.shape[-1],
+                  .k = a.shape[-1],
+                  .a = matrix_strides(a),
+                  .b = matrix_strides(b),
+                  .c_row_stride = c.shape[-1],
+                  .b_layout = b_layout,
+                  .b_type = site.dtypes[1]};
+  for (int axis = 0; axis < c.shape.rank() - 2; ++axis)
+    shape.batch.push_back({c.shape[axis], a.strides[axis], b.strides[axis], c.strides[axis]});
+  const Gemm gemm(shape, site.threads);
+  if (site.dtypes[0] != DType::F32) return with_a_widened(gemm, site);
+  return {"matmul", gemm.scratch_bytes(), [gemm](const Invocation& run) {
+            gemm.run(run.operand(0), run.operands[1], run.result(), run.epilogue, run.scratch);
+          }};
+}
+
+/// An f32 product of operands that may each be f32, f16 or bf16.
+Value emit_product(const Value& a, const Value& b, MatrixLayout b_layout, int64_t columns) {
+  const Lowering lowering{.lower = [b_layout](const Site& site) { return lower_product(site, b_layout); },
+                          .reads_strided = a.dtype() == DType::F32 ? any_strides : has_compact_a,
+                          .takes_epilogue = true};
+  constexpr const char* kIdentities[] = {"matmul", "packed matmul", "matmul by a packed transpose"};
+  return emit_step(kIdentities[static_cast<int>(b_layout)], lowering, {a, b},
+                   {{a.shape().with(a.rank() - 1, columns), DType::F32}})[0];
+}
+
+Value emit_matrix_packing(const Value& b) {
+  const Matrix dense{.k = b.shape()[-2], .n = b.shape()[-1], .strides = {b.shape()[-1], 1}, .dtype = b.dtype()};
+  const auto lower = [dense](const Site& site) -> Routine {
+    Matrix matrix = dense;
+    matrix.strides = matrix_strides(site.operands[0]);
+    return {"pack matrix", 0, [matrix, threads = site.threads](const Invocation& run) {
+              pack_matrix(matrix, run.operands[0], run.results[0], threads);
+            }};
+  };
+  const auto unpack = [dense](const void* const* results, void* const* operands) {
+    unpack_matrix(dense, results[0], operands[0]);
+  };
+  return emit_packing("matmul", b, packed_matrix_elements(dense),
+                      {.lower = lower, .reads_strided = any_strides, .unpack = unpack});
+}
+
+/// The matrix that a whole batch shares, or null if there are several.
+Value only_matrix(const Value& batch) {
+  const Value x = batch.node().kind == OpKind::Broadcast ? batch.graph().value(batch.node().operands[0]) : batch;
+  const int64_t k = batch.shape()[-2], n = batch.shape()[-1];
+  return x.shape()[-2] == k && x.shape()[-1] == n && x.shape().element_count() == k * n ? x : Value();
+}
+
+/// Says which elements of which value a matrix holds, however its views are spelled.
+struct MatrixKey {
+  ValueId source;
+  int64_t offset, rows, row_stride, columns, column_stride;
+
+  MatrixKey transposed() const { return {source, offset, columns, column_stride, rows, row_stride}; }
+  auto operator<=>(const MatrixKey&) const = default;
+};
+
+MatrixKey key_of(const Value& matrix) {
+  Values views;
+  Value source = matrix;
+  for (; op_of(source.node()).op_class == OpClass::View; source = matrix.graph().value(source.node().operands[0]))
+    views.push_back(source);
+  View view = dense_view(source.shape());
+  for (; !views.empty(); views.pop_back()) {
+    const std::optional<View> next = view_through(views.back().node(), view);
+    if (!next) source = views.back();
+    view = next.value_or(dense_view(views.back().shape()));
+  }
+  const auto [row_stride, column_stride] = matrix_strides(view);
+  return {source.id(), view.offset, view.shape[-2], row_stride, view.shape[-1], column_stride};
+}
+
+class ProductSpecializer {
+ public:
+  /// Null if the matmul is best left as it is.
+  Value specialize(const Application& op, bool a_is_frozen, bool b_is_frozen) {
+    const Value a = before_widening(op[0]), b = before_widening(op[1]);
+    if (const Value weights = b_is_frozen ? only_matrix(b) : Value()) return times_frozen(a, weights);
+    // 16-bit weights on the left change sides, if transposing the result costs less than widening them would.
+    const Value weights = a_is_frozen && a.dtype() != DType::F32 ? only_matrix(a) : Value();
+    if (weights && weights.shape().element_count() > op.type().shape.element_count())
+      return transpose(times_frozen(transpose(b), transpose(weights)));
+    if (a.dtype() == DType::F32 && b.dtype() == DType::F32) return {};
+    return emit_product(a, b, MatrixLayout::Strided, b.shape()[-1]);
+  }
+
+ private:
+  Value times_frozen(const Value& a, const Value& weights) {
+    const MatrixKey key = key_of(weights);
+    if (!packed_.contains(key)) {
+      // As in a backward pass, which comes after the forward one.
+      const auto twin = packed_.find(key.transposed());
+      if (twin != packed_.end() && a.shape().element_count() / key.rows >= kRowsToShareAPacking)
+        return emit_product(a, twin->second, MatrixLayout::PackedTranspose, key.columns);
+      packed_[key] = emit_matrix_packing(weights);
+    }
+    return emit_product(a, packed_[key], MatrixLayout::Packed, key.columns);
+  }
+
+  std::map<MatrixKey, Value> packed_;
+};
+
+}  // namespace
+
+Graph specialize_products(Graph graph) {
+  const std::vector<bool> frozen = frozen_nodes(graph);
+  const auto is_candidate = [&](size_t index) {
+    const Node& node = graph.nodes()[index];
+    if (node.kind != OpKind::MatMul || frozen[index] || !find_direct_lowering(graph, node)) return false;
+    return frozen[node.operands[1].node] ||
+           std::ranges::any_of(node.operands, [&](ValueId operand) { return is_widened(graph, operand); });
+  };
+  bool has_work = false;
+  for (size_t index = 0; index < frozen.size() && !has_work; ++index) has_work = is_candidate(index);
+  if (!has_work) return graph;
+
+  ProductSpecializer specializer;
+  return rewrite(graph, [&](const Application& op, size_t index) -> Values {
+    if (!is_candidate(index)) return {};
+    const Value product =
+        specializer.specialize(op, frozen[op.node.operands[0].node], frozen[op.node.operands[1].node]);
+    return product ? Values{product} : Values();
+  });
+}
+
+std::vector<Lowering> product_lowerings() {
+  return {{.kind = OpKind::MatMul,
+           .lower = [](const Site& site) { return lower_product(site, MatrixLayout::Strided); },
+           .accepts = takes_floats,
+           .reads_strided = any_strides,
+           .takes_epilogue = true}};
+}
+
+}  // namespace cotan::cpu

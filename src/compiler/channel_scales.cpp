@@ -23,9 +23,17 @@ struct Chain {
   int scales = 0, shifts = 0;
 };
 
+/// Scaling the results of so deep a product takes about a hundredth of its time.
+bool is_large_matrix(const TensorType& weights) {
+  constexpr int64_t kLeastDepth = 512;
+  constexpr size_t kLeastBytes = 1 << 20;
+  return weights.shape[-2] >= kLeastDepth && weights.byte_count() >= kLeastBytes;
+}
+
 class ChainFinder {
  public:
-  explicit ChainFinder(const Graph& graph) : graph_(graph), frozen_(frozen_nodes(graph)), uses_(count_uses(graph)) {}
+  ChainFinder(const Graph& graph, LargeMatrices large)
+      : graph_(graph), large_(large), frozen_(frozen_nodes(graph)), uses_(count_uses(graph)) {}
 
   /// Those that are worth folding, by their last node.
   std::map<uint32_t, Chain> find() && {
@@ -53,6 +61,7 @@ class ChainFinder {
     if (window) {
       chains_[index] = {index, is_transposed ? 1 : 0, window->channel_axis() - shape.rank()};
     } else if (graph_.nodes()[node.operands[1].node].kind != OpKind::Broadcast) {
+      if (large_ == LargeMatrices::Kept && is_large_matrix(graph_.type(node.operands[1]))) return;
       chains_[index] = {index, shape.rank() - 1, -1};
     }
   }
@@ -93,6 +102,7 @@ class ChainFinder {
   }
 
   const Graph& graph_;
+  LargeMatrices large_;
   std::vector<bool> frozen_;
   ValueMap<int> uses_;
   std::map<uint32_t, Chain> chains_;
@@ -152,9 +162,9 @@ Value fold(const Graph& graph, const Chain& chain, Rewriter& rewriter, Graph& ta
 
 }  // namespace
 
-Graph fold_channel_scales(Graph graph, bool may_assume) {
+Graph fold_channel_scales(Graph graph, bool may_assume, LargeMatrices large) {
   if (!may_assume) return graph;
-  const std::map<uint32_t, Chain> chains = ChainFinder(graph).find();
+  const std::map<uint32_t, Chain> chains = ChainFinder(graph, large).find();
   if (chains.empty()) return graph;
   Graph target(graph.name());
   Rewriter rewriter(graph, target);

@@ -14,10 +14,13 @@ Graph to_channels_last(Graph graph);
 /// strides for nothing, and its result is then in the order that its readers want: that of the weights, for a gradient.
 Graph orient_products(Graph graph);
 
+/// A scaled matrix cannot give its source back, so that stays in memory beside it.
+enum class LargeMatrices : uint8_t { Scaled, Kept };
+
 /// Moves per-channel scales that follow a convolution or matmul into its weights, and gathers the shifts into one bias,
 /// where all of them are frozen. Hoisting then computes both once. Inference batch norm is the usual case.
 /// That is right only for moderate scales, so it adds an output for each fold: an assumption, as `Backend` describes.
-Graph fold_channel_scales(Graph graph, bool may_assume = true);
+Graph fold_channel_scales(Graph graph, bool may_assume = true, LargeMatrices large = LargeMatrices::Scaled);
 
 /// Splits each reduction of a few very long rows in two, so that the first half has rows enough for every thread.
 Graph split_long_reductions(Graph graph);

@@ -64,7 +64,8 @@ class CpuBackend : public Backend {
   Graph prepare(Graph graph, const CompileOptions& options) const override {
     graph = widen_calls(std::move(graph), options.policy);
     if (!stays_channels_first(graph)) graph = to_channels_last(std::move(graph));
-    graph = split_long_reductions(fold_channel_scales(orient_products(std::move(graph)), options.may_assume));
+    graph = fold_channel_scales(orient_products(std::move(graph)), options.may_assume, LargeMatrices::Kept);
+    graph = split_long_reductions(std::move(graph));
     if (options.policy == PrecisionPolicy::AutoMixedBf16) graph = round_frozen_weights(graph, DType::BF16);
     return specialize(specialize_products(std::move(graph)), options.threads);
   }

@@ -15,7 +15,8 @@ std::vector<Lowering> window_lowerings();
 std::vector<Lowering> row_lowerings();
 std::vector<Lowering> attention_lowerings();
 
-/// Has the frozen matrices of matmuls packed once, and lets matmuls read 16-bit operands without their casts.
+/// Has the frozen matrices of matmuls packed once, also for the gathers from them, and lets matmuls read 16-bit
+/// operands without their casts.
 Graph specialize_products(Graph graph);
 
 /// Whether a graph's only windows are convolutions so thin that it should not be made `channels_last`.

@@ -1,10 +1,12 @@
 // Matmuls as calls of `Gemm`, with their frozen matrices packed once.
 #include <map>
+#include <set>
 
 #include "backends/cpu/calls.h"
 #include "backends/cpu/half_precision.h"
 #include "backends/cpu/kernels/gemm.h"
 #include "backends/cpu/kernels/half_microkernel.h"
+#include "backends/cpu/kernels/pieces.h"
 #include "backends/cpu/lowerings/families.h"
 #include "compiler/hoisting.h"
 #include "compiler/widened.h"
@@ -17,6 +19,7 @@ namespace {
 // copy of the weights is worth.
 constexpr int64_t kRowsToShareAPacking = 128;
 constexpr double kCyclesToWiden = 0.25;  // for each element
+constexpr double kCyclesPerLine = 10;    // to fetch it from memory
 
 MatrixStrides matrix_strides(const View& view) {
   return {view.strides[view.shape.rank() - 2], view.strides[view.shape.rank() - 1]};
@@ -78,13 +81,26 @@ Value emit_product(const Value& a, const Value& b, MatrixLayout b_layout, int64_
                    {{a.shape().with(a.rank() - 1, columns), DType::F32}})[0];
 }
 
+void pack_frozen_matrix(const Matrix& matrix, const char* b, char* packed, int threads) {
+  const auto size = static_cast<int64_t>(size_of(matrix.dtype));
+  const PieceShape shape{.channels = matrix.n,
+                         .channel_stride = matrix.strides.column * size,
+                         .panel_channels = microkernels(active_isa()).panel_columns,
+                         .depth = matrix.k,
+                         .depth_stride = matrix.strides.row * size};
+  pack_in_pieces(b, shape, [&](int64_t first, int64_t count) {
+    pack_matrix({matrix.k, count, matrix.strides, matrix.dtype}, b + first * shape.channel_stride,
+                packed + first * matrix.k * size, threads);
+  });
+}
+
 Value emit_matrix_packing(const Value& b) {
   const Matrix dense{.k = b.shape()[-2], .n = b.shape()[-1], .strides = {b.shape()[-1], 1}, .dtype = b.dtype()};
   const auto lower = [dense](const Site& site) -> Routine {
     Matrix matrix = dense;
     matrix.strides = matrix_strides(site.operands[0]);
     return {"pack matrix", 0, [matrix, threads = site.threads](const Invocation& run) {
-              pack_matrix(matrix, run.operands[0], run.results[0], threads);
+              pack_frozen_matrix(matrix, run.operand<char>(0), run.result<char>(), threads);
             }};
   };
   const auto unpack = [dense](const void* const* results, void* const* operands) {
@@ -94,6 +110,30 @@ Value emit_matrix_packing(const Value& b) {
                       {.lower = lower, .reads_strided = any_strides, .unpack = unpack});
 }
 
+/// Copies out the columns of a packed matrix that the first operand lists, each as a row.
+template <class Element>
+Routine lower_column_gather(const Site& site) {
+  const int64_t count = result_shape(site.node)[0], depth = result_shape(site.node)[1];
+  const int64_t width = microkernels(active_isa()).panel_columns;
+  return {"gather (packed)", 0, [=, threads = site.threads](const Invocation& run) {
+            parallel_ranges(threads, count, kCyclesPerLine * depth, [&](int64_t begin, int64_t end, int) {
+              for (int64_t row = begin; row < end; ++row) {
+                const int64_t column = run.operand<int32_t>(0)[row];
+                const Element* from = run.operand<Element>(1) + column / width * depth * width + column % width;
+                Element* to = run.result<Element>() + row * depth;
+                for (int64_t k = 0; k < depth; ++k) to[k] = from[k * width];
+              }
+            });
+          }};
+}
+
+/// Whether the node takes whole rows of a matrix, as an embedding does.
+bool is_lookup(const Graph& graph, const Node& node) {
+  if (node.kind != OpKind::Gather || attributes<IndexAttributes>(node).axis != 0) return false;
+  const Shape &table = graph.type(node.operands[0]).shape, &indices = graph.type(node.operands[1]).shape;
+  return table.rank() == 2 && table[0] <= INT32_MAX && indices[0] > 0 && indices[1] == 1;
+}
+
 /// The matrix that a whole batch shares, or null if there are several.
 Value only_matrix(const Value& batch) {
   const Value x = batch.node().kind == OpKind::Broadcast ? batch.graph().value(batch.node().operands[0]) : batch;
@@ -101,7 +141,8 @@ Value only_matrix(const Value& batch) {
   return x.shape()[-2] == k && x.shape()[-1] == n && x.shape().element_count() == k * n ? x : Value();
 }
 
-/// Says which elements of which value a matrix holds, however its views are spelled.
+/// Says which elements of which value a matrix holds, however its views are spelled and whether or not it is
+/// widened.
 struct MatrixKey {
   ValueId source;
   int64_t offset, rows, row_stride, columns, column_stride;
@@ -113,8 +154,12 @@ struct MatrixKey {
 MatrixKey key_of(const Value& matrix) {
   Values views;
   Value source = matrix;
-  for (; op_of(source.node()).op_class == OpClass::View; source = matrix.graph().value(source.node().operands[0]))
-    views.push_back(source);
+  for (;; source = matrix.graph().value(source.node().operands[0])) {
+    if (op_of(source.node()).op_class == OpClass::View)
+      views.push_back(source);
+    else if (!is_widened(source.graph(), source.id()))
+      break;
+  }
   View view = dense_view(source.shape());
   for (; !views.empty(); views.pop_back()) {
     const std::optional<View> next = view_through(views.back().node(), view);
@@ -137,6 +182,20 @@ class ProductSpecializer {
       return transpose(times_frozen(transpose(b), transpose(weights)));
     if (a.dtype() == DType::F32 && b.dtype() == DType::F32) return {};
     return emit_product(a, b, MatrixLayout::Strided, b.shape()[-1]);
+  }
+
+  /// A lookup in a frozen table, which reads the packed form of its transpose.
+  Value look_up(const Application& op) {
+    const Value table = before_widening(op[0]);
+    Value& packed = packed_[key_of(table).transposed()];
+    if (!packed) packed = emit_matrix_packing(transpose(table));
+    // An ordinary gather checks the indices, and counts negative ones from the end.
+    const Value numbers = op.graph.iota({table.shape()[0], 1}, 0, DType::I32);
+    const Value columns = emit(OpKind::Gather, {numbers, op[1]}, op.node.attributes);
+    const Lowering lowering{.lower = table.dtype() == DType::F32 ? lower_column_gather<float>
+                                                                 : lower_column_gather<uint16_t>};
+    return cast(emit_step("packed gather", lowering, {columns, packed}, {{op.type().shape, table.dtype()}})[0],
+                op.type().dtype);
   }
 
  private:
@@ -166,11 +225,25 @@ Graph specialize_products(Graph graph) {
            std::ranges::any_of(node.operands, [&](ValueId operand) { return is_widened(graph, operand); });
   };
   bool has_work = false;
-  for (size_t index = 0; index < frozen.size() && !has_work; ++index) has_work = is_candidate(index);
+  std::set<MatrixKey> frozen_matrices;
+  for (size_t index = 0; index < frozen.size(); ++index) {
+    if (!is_candidate(index)) continue;
+    has_work = true;
+    const ValueId b = graph.nodes()[index].operands[1];
+    if (const Value weights = frozen[b.node] ? only_matrix(graph.value(b)) : Value())
+      frozen_matrices.insert(key_of(weights));
+  }
   if (!has_work) return graph;
+  // As where a language model's head is tied to its embedding. The table is then in memory only as the head has it.
+  const auto reads_packed_table = [&](size_t index) {
+    const Node& node = graph.nodes()[index];
+    return !frozen[index] && is_lookup(graph, node) &&
+           frozen_matrices.contains(key_of(graph.value(node.operands[0])).transposed());
+  };
 
   ProductSpecializer specializer;
   return rewrite(graph, [&](const Application& op, size_t index) -> Values {
+    if (reads_packed_table(index)) return {specializer.look_up(op)};
     if (!is_candidate(index)) return {};
     const Value product =
         specializer.specialize(op, frozen[op.node.operands[0].node], frozen[op.node.operands[1].node]);

@@ -61,6 +61,19 @@ std::vector<BlockLayout> make_layouts() {
   // clang-format on
 }
 
+constexpr uint64_t kEachByte = 0x0101010101010101;
+
+uint64_t word_at(const uint8_t* bytes) {
+  uint64_t word = 0;
+  std::memcpy(&word, bytes, sizeof word);
+  return word;
+}
+
+void add_word(uint8_t* bytes, uint64_t word) {
+  word |= word_at(bytes);
+  std::memcpy(bytes, &word, sizeof word);
+}
+
 /// Calls `visit(number, byte, bit, length)` for each stretch of numbers that lie at one bit of consecutive bytes.
 template <class Visit>
 void for_each_run(const Plane& plane, int count, const Visit& visit) {
@@ -70,6 +83,22 @@ void for_each_run(const Plane& plane, int count, const Visit& visit) {
     visit(number, byte, bit, plane.run);
     bit += plane.bits;
     if (bit + plane.bits > 8) byte += plane.run, bit = plane.shift;
+  }
+}
+
+/// Adds `count` bytes' bits, from `from` on, to as many bytes at `to`: eight at a time, as the bytes of one word.
+void move_bits(const uint8_t* from, int from_bit, uint8_t* to, int to_bit, int bits, int count) {
+  const uint64_t mask = ((1U << bits) - 1) * kEachByte;
+  int done = 0;
+  for (; done + 8 <= count; done += 8) add_word(to + done, (word_at(from + done) >> from_bit & mask) << to_bit);
+  for (; done < count; ++done) to[done] |= (from[done] >> from_bit & mask & 0xFF) << to_bit;
+}
+
+/// Reads a plane that has one bit of eight consecutive numbers in each byte.
+void spread_bits(const uint8_t* from, uint8_t* to, int to_bit, int count) {
+  for (int done = 0; done < count; done += 8) {
+    const uint64_t own_bits = *from++ * kEachByte & 0x8040201008040201;  // byte i keeps bit i
+    add_word(to + done, ((own_bits + 0x7F * kEachByte) >> 7 & kEachByte) << to_bit);
   }
 }
 
@@ -154,18 +183,20 @@ std::string to_string(BlockFormat format) { return std::string(layout_of(format)
 void read_field(const Field& field, const uint8_t* block, int count, uint8_t* numbers) {
   std::fill_n(numbers, count, 0);
   for (const Plane& plane : field.planes) {
-    const int mask = (1 << plane.bits) - 1, to = plane.to;
-    for_each_run(plane, count, [=](int number, int byte, int bit, int length) {
-      for (int i = 0; i < length; ++i) numbers[number + i] |= (block[byte + i] >> bit & mask) << to;
+    if (plane.bits == 1 && plane.run == 1) {
+      spread_bits(block + plane.offset, numbers, plane.to, count);
+      continue;
+    }
+    for_each_run(plane, count, [&](int number, int byte, int bit, int length) {
+      move_bits(block + byte, bit, numbers + number, plane.to, plane.bits, length);
     });
   }
 }
 
 void write_field(const Field& field, const uint8_t* numbers, int count, uint8_t* block) {
   for (const Plane& plane : field.planes) {
-    const int mask = (1 << plane.bits) - 1, to = plane.to;
-    for_each_run(plane, count, [=](int number, int byte, int bit, int length) {
-      for (int i = 0; i < length; ++i) block[byte + i] |= (numbers[number + i] >> to & mask) << bit;
+    for_each_run(plane, count, [&](int number, int byte, int bit, int length) {
+      move_bits(numbers + number, plane.to, block + byte, bit, plane.bits, length);
     });
   }
 }

@@ -2,6 +2,8 @@
 // decompositions and the devices' kernels all read.
 #pragma once
 
+#include <optional>
+#include <variant>
 #include <vector>
 
 #include "cotan/quantized.h"
@@ -65,6 +67,19 @@ const BlockLayout& layout_of(BlockFormat format);
 std::span<const BlockLayout> block_layouts();
 
 inline constexpr int kLargestBlock = 256;
+
+/// weight = (level(code) - zero) * scale, in f32. Each group of consecutive weights in a row has its own scale and
+/// zero. A row has G = ceil(K / group) groups, and codes for all of the last one.
+struct GroupCoding {
+  int bits = 4;  ///< 2, 4 or 8.
+  int64_t group = 32;
+  bool is_signed = false;      ///< Whether the codes are in two's complement.
+  bool highest_first = false;  ///< Whether a byte's first code is in its highest bits.
+  std::optional<int> zero;     ///< Of every group. Without it the zeros are an operand.
+  Codebook codebook = Codebook::None;
+};
+
+using Coding = std::variant<BlockFormat, GroupCoding>;
 
 /// The first `count` numbers of a field, as their bits stand: without `zero` or a sign.
 void read_field(const Field& field, const uint8_t* block, int count, uint8_t* numbers);

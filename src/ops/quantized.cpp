@@ -1,6 +1,7 @@
 // Products with quantized weights, and gathers from them. Each decomposes into decoding and the float op.
 #include "ops/quantized.h"
 
+#include "ir/graph_state.h"
 #include "ops/family.h"
 
 namespace cotan {
@@ -177,6 +178,14 @@ Value quantized_gather(const QuantizedMatrix& w, const Value& indices, DType dty
   Ints sizes = indices.shape().to_vector();
   sizes.push_back(w.depth());
   return reshape_to(rows, sizes);
+}
+
+void forbid_rounding(Graph& graph) {
+  for (Node& node : state_of(graph).nodes) {
+    if (node.kind != OpKind::QuantizedMatMul) continue;
+    const auto& rounding = attributes<QuantizedAttributes>(node);
+    node.attributes = make_attributes(QuantizedAttributes{rounding.coding, rounding.depth, 32});
+  }
 }
 
 Value dequantize(const Value& bytes, BlockFormat format, DType dtype) {

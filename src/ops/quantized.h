@@ -11,30 +11,15 @@
 // All have `QuantizedAttributes`.
 #pragma once
 
-#include <variant>
-
 #include "ops/block_formats.h"
 #include "ops/op.h"
 
 namespace cotan {
 
-/// weight = (level(code) - zero) * scale, in f32. Each group of consecutive weights in a row has its own scale and
-/// zero. A row has G = ceil(K / group) groups, and codes for all of the last one.
-struct GroupCoding {
-  int bits = 4;  ///< 2, 4 or 8.
-  int64_t group = 32;
-  bool is_signed = false;      ///< Whether the codes are in two's complement.
-  bool highest_first = false;  ///< Whether a byte's first code is in its highest bits.
-  std::optional<int> zero;     ///< Of every group. Without it the zeros are an operand.
-  Codebook codebook = Codebook::None;
-};
-
-using Coding = std::variant<BlockFormat, GroupCoding>;
-
 struct QuantizedAttributes {
   Coding coding;
   int64_t depth;  ///< K.
-  /// For `QuantizedMatMul`: a device may round each block of x to so many bits, 8 or 16. At 32 it may not round.
+  /// For `QuantizedMatMul`: a device may round each block of x to so many bits, 8 or 16. At 32, or in f64, it may not.
   int activation_bits = 8;
 };
 std::string describe(const QuantizedAttributes& quantized);
@@ -55,6 +40,9 @@ Value decode(const QuantizedMatrix& w, DType dtype);
 Value quantized_matmul(const Value& x, const QuantizedMatrix& w);
 /// indices [...] -> [..., K]. Negative ones count from the end.
 Value quantized_gather(const QuantizedMatrix& w, const Value& indices, DType dtype);
+
+/// Takes from each product in the graph its leave to round x. Whatever differentiates or scores a graph calls this.
+void forbid_rounding(Graph& graph);
 
 /// The decomposition of `DecodeWeights`, in f32, or in f64 for such scales.
 Value spell_decoding(const QuantizedMatrix& w);

@@ -4,6 +4,7 @@
 
 #include "ir/graph_state.h"
 #include "ops/building.h"
+#include "ops/quantized.h"
 #include "ops/rewrite.h"
 #include "transforms/differentiate.h"
 #include "transforms/transformable.h"
@@ -117,6 +118,7 @@ void sweep(Graph& graph, Cotangents& cotangents, uint32_t first, uint32_t end) {
 Values append_gradients(const Value& output, const Value& cotangent, const Values& wrt) {
   Graph& graph = output.graph();
   Check("grad", output).has_type(cotangent.type(), output.type(), "the cotangent");
+  forbid_rounding(graph);
   uint32_t first = node_count(graph);
   for (const ValueId id : ids_of(wrt, graph)) first = std::min(first, id.node);
 

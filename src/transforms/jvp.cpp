@@ -2,6 +2,7 @@
 #include <unordered_set>
 
 #include "ops/building.h"
+#include "ops/quantized.h"
 #include "ops/rewrite.h"
 #include "transforms/differentiate.h"
 #include "transforms/passes.h"
@@ -10,18 +11,26 @@
 namespace cotan {
 namespace {
 
-/// Decomposes the composites that depend on `wrt`. The rest keep their fast kernels.
+bool is_quantized_product(const Node& node) {
+  return node.kind == OpKind::QuantizedMatMul || node.kind == OpKind::QuantizedMatMulBackward;
+}
+
+/// Decomposes the composites that depend on `wrt`. The rest keep their fast kernels, and so do products with fixed
+/// quantized weights, which are their own derivatives.
 Graph expose_primitives(const Graph& graph, const Names& wrt) {
   std::vector<bool> depends(graph.nodes().size());
   for (const Value& source : differentiable_sources(graph, wrt)) depends[source.id().node] = true;
-  std::unordered_set<const Node*> independent;
+  const auto varies = [&](ValueId operand) { return depends[operand.node]; };
+  std::unordered_set<const Node*> whole;
   for (size_t index = 0; index < depends.size(); ++index) {
     const Node& node = graph.nodes()[index];
     for (const ValueId operand : node.operands) depends[index] = depends[index] || depends[operand.node];
-    if (!depends[index]) independent.insert(&node);
+    const bool is_linear =
+        is_quantized_product(node) && std::none_of(node.operands.begin() + 1, node.operands.end(), varies);
+    if (!depends[index] || is_linear) whole.insert(&node);
   }
   return decompose(graph, [&](const Graph&, const Node& node) {
-    return node.kind == OpKind::CustomGradient || independent.contains(&node);
+    return node.kind == OpKind::CustomGradient || whole.contains(&node);
   });
 }
 
@@ -36,9 +45,18 @@ Value custom_tangent(const Application& op, const Values& tangents) {
   return tangent;
 }
 
+Value tangent_of(const Application& op, const Values& tangents) {
+  if (op.node.kind == OpKind::CustomGradient) return custom_tangent(op, tangents);
+  if (!is_quantized_product(op.node)) return op_of(op.node).jvp(op, tangents);
+  Application linear = op;
+  linear.operands[0] = tangents[0];
+  return copy_node(linear)[0];
+}
+
 /// Adds tangent inputs for `wrt`, and tangent outputs for the float outputs from `first_output` on.
 Graph push_forward(const Graph& graph, const Names& wrt, size_t first_output) {
   Graph result = expose_primitives(transformable(graph), wrt);
+  forbid_rounding(result);
   ValueMap<Value> tangents(result);
   const auto end = static_cast<uint32_t>(result.nodes().size());
   for (const Value& source : differentiable_sources(result, wrt)) {
@@ -55,7 +73,7 @@ Graph push_forward(const Graph& graph, const Names& wrt, size_t first_output) {
     if (!varies || !is_float(node.results[0].dtype)) continue;
     const NameScope scope(result, node.name);
     const Application op{result, node, values_of(node.operands, result), {result.value({index, 0})}};
-    tangents[{index, 0}] = node.kind == OpKind::CustomGradient ? custom_tangent(op, given) : op_of(node).jvp(op, given);
+    tangents[{index, 0}] = tangent_of(op, given);
   }
 
   for (size_t i = first_output; i < graph.outputs().size(); ++i) {

@@ -16,7 +16,7 @@ PEER_NAMES = {
     "torch-compile": "torch.compile",
     "jax": "JAX",
 }
-PROGRAM_TABLES = ["gemm", "overheads"]
+PROGRAM_TABLES = ["gemm", "blocks", "overheads"]
 
 
 def number(value: float) -> str:

@@ -52,7 +52,12 @@ Step make_step(const Graph& graph, const Target& target, const TaskGraph& tasks,
 /// A task behind a barrier is a recomputation, whose indices the first computation has checked.
 bool checks_indices(const Task& task) {
   if (!task.node || task.kind == TaskKind::Copy) return false;
-  return (task.node->kind == OpKind::Gather || task.node->kind == OpKind::SoftmaxCrossEntropy) &&
+  using enum OpKind;
+  const OpKind kind = task.node->kind;
+  // A backend's own step that starts with indices may stand for one of these.
+  const DType first = task.operands.empty() ? DType::F32 : task.operands[0].dtype;
+  const bool is_own_gather = kind == BackendOp && (first == DType::I32 || first == DType::I64);
+  return (kind == Gather || kind == QuantizedGather || kind == SoftmaxCrossEntropy || is_own_gather) &&
          std::ranges::all_of(task.operands, [](const Source& operand) { return operand.gate == kNoTask; });
 }
 

@@ -1,0 +1,130 @@
+// Reads vectors of codes, scales and offsets out of a panel. Each lane is one of its rows. Included once per target.
+#if defined(COTAN_CODE_PANELS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef COTAN_CODE_PANELS_INL_H
+#undef COTAN_CODE_PANELS_INL_H
+#else
+#define COTAN_CODE_PANELS_INL_H
+#endif
+
+#include <utility>
+
+#include "backends/cpu/kernels/byte_dot-inl.h"
+#include "backends/cpu/kernels/code_panels.h"
+#include "backends/cpu/kernels/halves-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cotan::cpu::HWY_NAMESPACE {
+
+inline constexpr int kVectorsPerPanel = kPanelRows / kLanes;
+
+/// Calls `body` with each number below `Count`, as a constant.
+template <int Count, class Body>
+HWY_INLINE void for_each_constant(const Body& body) {
+  if constexpr (Count > 0) {
+    for_each_constant<Count - 1>(body);
+    body(std::integral_constant<int, Count - 1>());
+  }
+}
+
+// Codes
+
+/// A quad of codes in each lane, one to a byte. `unit` points at the first lane's bytes of the first line.
+template <int Bits, int Quad, int Width = 8>
+HWY_INLINE Words load_quad(const uint8_t* unit) {
+  if constexpr ((Bits & Width) == 0) {
+    return load_quad<Bits, Quad, Width / 2>(unit);
+  } else {
+    constexpr int kStart = plane_start(Bits, Width), kShift = Quad * Width % 8 - kStart;
+    Words codes = hn::BitCast(kWords, load(unit + (kStart + Quad * Width / 8) * kLineBytes));
+    if constexpr (kShift > 0) codes = hn::ShiftRight<kShift>(codes);
+    if constexpr (kShift < 0) codes = hn::ShiftLeft<-kShift>(codes);
+    if constexpr (Width < 8) codes &= hn::Set(kWords, (((1U << Width) - 1) << kStart) * 0x01010101);
+    if constexpr (Bits % Width != 0) codes |= load_quad<Bits, Quad, Width / 2>(unit);
+    return codes;
+  }
+}
+
+/// The numbers of a quad in 16 bits each: the first and third, and the second and fourth.
+struct QuadPairs {
+  Words even, odd;
+};
+
+HWY_INLINE QuadPairs widen_quad(Words bytes) {
+  const hn::ScalableTag<uint16_t> halves;
+  return {bytes & hn::Set(kWords, 0x00FF00FF), hn::BitCast(kWords, hn::ShiftRight<8>(hn::BitCast(halves, bytes)))};
+}
+
+/// A byte for each of the 16 codes.
+class ByteTable {
+ public:
+  explicit ByteTable(const std::array<uint8_t, 16>& entries) : entries_(hn::LoadDup128(kBytes, entries.data())) {}
+  HWY_INLINE Words operator[](Words codes) const {
+    return hn::BitCast(kWords, hn::TableLookupBytes(entries_, hn::BitCast(kBytes, codes)));
+  }
+
+ private:
+  Bytes entries_;
+};
+
+/// The numbers that have these low and high bytes.
+HWY_INLINE QuadPairs join_bytes(Words low, Words high) {
+  const hn::ScalableTag<uint16_t> halves;
+  const auto [even, odd] = widen_quad(low);
+  return {even | hn::BitCast(kWords, hn::ShiftLeft<8>(hn::BitCast(halves, high))),
+          odd | hn::AndNot(hn::Set(kWords, 0x00FF00FF), high)};
+}
+
+// Scales and offsets
+
+/// Calls `visit(group, factors)` for a chunk's scales or offsets, which start at `at`.
+template <class Visit>
+HWY_INLINE void for_each_factor(FactorType type, const uint8_t* at, int groups, int lane, const Visit& visit) {
+  const auto each = [&](auto number, const auto& widen) COTAN_INLINE {
+    const auto* from = reinterpret_cast<const decltype(number)*>(at) + lane;
+    for (int group = 0; group < groups; ++group) visit(group, widen(from + group * kPanelRows));
+  };
+  const auto bytes = [](const auto* from) COTAN_INLINE {
+    using Byte = std::remove_cvref_t<decltype(*from)>;
+    return hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<Byte, hn::ScalableTag<int32_t>>(), from));
+  };
+  const auto numbers = [&](const auto* from) COTAN_INLINE { return hn::ConvertTo(kFloats, bytes(from)); };
+  switch (type) {
+    case FactorType::F32: return each(float{}, [](const float* from) COTAN_INLINE { return load(from); });
+    case FactorType::F16:
+      return each(uint16_t{}, [](const uint16_t* from) COTAN_INLINE { return load_halves<DType::F16>(from); });
+    case FactorType::BF16:
+      return each(uint16_t{}, [](const uint16_t* from) COTAN_INLINE { return load_halves<DType::BF16>(from); });
+    case FactorType::U8: return each(uint8_t{}, numbers);
+    case FactorType::I8: return each(int8_t{}, numbers);
+    case FactorType::LowNibble:
+      return each(uint8_t{}, [&](const uint8_t* from)
+                                 COTAN_INLINE { return hn::ConvertTo(kFloats, bytes(from) & hn::Set(kInts, 15)); });
+    case FactorType::HighNibble:
+      return each(uint8_t{}, [&](const uint8_t* from)
+                                 COTAN_INLINE { return hn::ConvertTo(kFloats, hn::ShiftRight<4>(bytes(from))); });
+    case FactorType::None: return;
+  }
+}
+
+/// The scale and any offset of each of a chunk's groups, for one vector of rows.
+struct Factors {
+  Floats scales[kChunkHalves], offsets[kChunkHalves];
+};
+
+HWY_NOINLINE inline void read_factors(Factors& factors, const CodePanels& panels, const CodePanels::Chunk& chunk,
+                                      const uint8_t* panel, int lane) {
+  const auto* block_factors = reinterpret_cast<const uint16_t*>(panel + chunk.start) + lane;
+  const Floats scale = panels.has_block_factors ? load_halves<DType::F16>(block_factors) : splat(1);
+  for_each_factor(panels.scale_type, panel + chunk.scales_at, chunk.groups, lane,
+                  [&](int group, Floats factor) COTAN_INLINE { factors.scales[group] = factor * scale; });
+  if (panels.offset_type == FactorType::None) return;
+  const Floats minimum =
+      panels.has_block_factors ? hn::Neg(load_halves<DType::F16>(block_factors + kPanelRows)) : splat(1);
+  for_each_factor(panels.offset_type, panel + chunk.offsets_at, chunk.groups, lane,
+                  [&](int group, Floats factor) COTAN_INLINE { factors.offsets[group] = factor * minimum; });
+}
+
+}  // namespace cotan::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,321 @@
+// Multiplies rounded rows of x by codes. For each group in a unit the products are summed exactly, and that sum is
+// scaled in f32.
+#include "backends/cpu/kernels/rounded_kernels.h"
+
+#include "backends/cpu/kernels/dispatch.h"
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/rounded_kernels.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/kernels/code_arithmetic-inl.h"
+#include "backends/cpu/kernels/rounded_rows-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cotan::cpu::HWY_NAMESPACE {
+namespace {
+
+using Chunk = CodePanels::Chunk;
+
+// The tile's integer sums take half the registers. Its sums in f32 stay in memory, since each is touched once a unit.
+constexpr int kTileVectors = 2, kTileRows = kRegisters / 4;
+// How far ahead of a product of a few rows its weights are asked for: about what arrives during one miss.
+constexpr int64_t kStreamLead = 2048;
+
+/// What a group's sums of products need from a row of x.
+struct RowTerms {
+  Floats scale, zero_term;
+
+  /// Adds the group's share of a result, but for its offset.
+  HWY_INLINE Floats add(Floats sum, Ints products, Floats group_scale) const {
+    return hn::MulAdd(hn::MulAdd(hn::ConvertTo(kFloats, products), scale, zero_term), group_scale, sum);
+  }
+};
+
+template <class Code>
+HWY_INLINE RowTerms terms_of(const RoundedUnit<Code>& x, int half) {
+  return {splat(x.scale), splat(x.zero_terms[half])};
+}
+
+/// What a group's offset adds to each of its weights.
+HWY_INLINE Floats shift_of(const CodePanels& panels, const Factors& factors, int group) {
+  return panels.offsets_are_zeros ? hn::Neg(factors.offsets[group] * factors.scales[group]) : factors.offsets[group];
+}
+
+// A few rows
+
+/// The sum of a unit's products, or of a half's.
+template <class Multiplier, int Half, int Halves, class Levels>
+HWY_INLINE Ints multiply_group(const Levels& levels, const uint8_t* unit,
+                               const RoundedUnit<typename Multiplier::Code>& x) {
+  constexpr int kQuads = kUnitQuads / Halves;
+  typename Multiplier::Sum sum;
+  for_each_constant<kQuads>([&](auto index) COTAN_INLINE {
+    constexpr int kQuad = Half * kQuads + index();
+    const auto w = quad_of_weights<typename Multiplier::Code, kQuad>(levels, unit);
+    if constexpr (index() == 0) {
+      sum = Multiplier::begin(hn::Set(kInts, x.starts[Half]), w, quad_of(x, kQuad));
+    } else {
+      Multiplier::add(sum, w, quad_of(x, kQuad));
+    }
+  });
+  return Multiplier::total(sum);
+}
+
+/// Adds a chunk's share of one vector of results for one row. Meanwhile it asks for the next of the bytes at `ahead`.
+template <class Multiplier, int Halves, class Levels>
+HWY_INLINE Floats add_chunk(Floats sum, const CodePanels& panels, const Chunk& chunk, const Levels& levels,
+                            const uint8_t* unit, const Factors& factors,
+                            const RoundedUnit<typename Multiplier::Code>* x, uintptr_t ahead, int64_t ahead_step) {
+  constexpr int kLinesAhead = Levels::kBits / kVectorsPerPanel + 1;
+  for (int at = 0; at < chunk.units; ++at, unit += Levels::kBits * kLineBytes, ahead += ahead_step) {
+    COTAN_UNROLL
+    for (int line = 0; line < kLinesAhead; ++line)
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead + line * kLineBytes));
+    for_each_constant<Halves>([&](auto half) COTAN_INLINE {
+      sum = terms_of(x[at], half)
+                .add(sum, multiply_group<Multiplier, half(), Halves>(levels, unit, x[at]),
+                     factors.scales[chunk.group_of[2 * at + half]]);
+    });
+  }
+  if (panels.offset_type == FactorType::None) return sum;
+  Floats shifted = zeros();
+  for (int at = 0; at < chunk.units; ++at) {
+    COTAN_UNROLL
+    for (int half = 0; half < Halves; ++half)
+      shifted = hn::MulAdd(shift_of(panels, factors, chunk.group_of[2 * at + half]), splat(x[at].sums[half]), shifted);
+  }
+  return sum + shifted;
+}
+
+template <class Levels, class Multiplier, int Halves>
+void multiply_panel(const CodePanels& panels, const IntegerLevels& integers, const uint8_t* panel, const RoundedRows& x,
+                    float* sums) {
+  const Levels levels(integers);
+  const auto* units = static_cast<const RoundedUnit<typename Multiplier::Code>*>(x.units);
+  for (int64_t at = 0; at < x.strips * kPanelRows; at += kLanes) store(zeros(), sums + at);
+  for (const Chunk& chunk : panels.chunks) {
+    const int share = chunk.bytes / kVectorsPerPanel;
+    for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+      Factors factors;
+      read_factors(factors, panels, chunk, panel, lane);
+      const uintptr_t ahead = reinterpret_cast<uintptr_t>(panel) + chunk.start + kStreamLead + lane / kLanes * share;
+      for (int64_t row = 0; row < x.strips; ++row) {
+        float* const sum = sums + row * kPanelRows + lane;
+        store(add_chunk<Multiplier, Halves>(load(sum), panels, chunk, levels, panel + chunk.codes_at + 4 * lane,
+                                            factors, units + row * kChunkUnits, ahead, share / chunk.units),
+              sum);
+      }
+    }
+    units += x.chunk_stride;
+  }
+}
+
+// Many rows
+
+template <class Code>
+struct StagedUnit {
+  Quads<Code> weights[kUnitQuads][kTileVectors];
+  Floats scales[2][kTileVectors], shifts[2][kTileVectors];
+  Ints own_products[2][kTileVectors];  ///< For `CrossedPairs`.
+};
+static_assert(kChunkUnits * sizeof(StagedUnit<int16_t>) <= sizeof(StagedChunk));
+
+/// Gives a unit the sums of the products of neighbouring weights.
+HWY_INLINE void multiply_neighbours(StagedUnit<int16_t>& unit, int vector, bool is_split) {
+  Ints sums[2] = {hn::Zero(kInts), hn::Zero(kInts)};
+  COTAN_UNROLL
+  for (int quad = 0; quad < kUnitQuads; ++quad) {
+    const auto [even, odd] = unit.weights[quad][vector];
+    sums[2 * quad / kUnitQuads] += multiply_pairs(as_shorts(even), as_shorts(odd));
+  }
+  unit.own_products[0][vector] = is_split ? sums[0] : sums[0] + sums[1];
+  unit.own_products[1][vector] = sums[1];
+}
+
+template <class Levels, class Code>
+void stage(const CodePanels& panels, const IntegerLevels& integers, const uint8_t* packed, int64_t first_row,
+           int64_t chunk_index, StagedChunk& staged) {
+  const Levels levels(integers);
+  const Chunk& chunk = panels.chunks[chunk_index];
+  for (int vector = 0; vector < kTileVectors; ++vector) {
+    const int64_t row = first_row + vector * kLanes;
+    const uint8_t* panel = packed + std::min(row / kPanelRows, panels.panel_count() - 1) * panels.panel_bytes;
+    const int lane = static_cast<int>(row % kPanelRows);
+    Factors factors;
+    read_factors(factors, panels, chunk, panel, lane);
+    for (int at = 0; at < chunk.units; ++at) {
+      StagedUnit<Code>& unit = reinterpret_cast<StagedUnit<Code>*>(staged.bytes)[at];
+      const uint8_t* codes = panel + chunk.codes_at + at * Levels::kBits * kLineBytes + 4 * lane;
+      for_each_constant<kUnitQuads>(
+          [&](auto quad) COTAN_INLINE { unit.weights[quad][vector] = quad_of_weights<Code, quad()>(levels, codes); });
+      if constexpr (kCrossesPairs && sizeof(Code) == 2) multiply_neighbours(unit, vector, panels.splits_units);
+      for (int half = 0; half <= int{panels.splits_units}; ++half) {
+        const int group = chunk.group_of[2 * at + half];
+        unit.scales[half][vector] = factors.scales[group];
+        if (panels.offset_type != FactorType::None) unit.shifts[half][vector] = shift_of(panels, factors, group);
+      }
+    }
+  }
+}
+
+template <class Body>
+HWY_INLINE void for_each_in_tile(const Body& body) {
+  COTAN_UNROLL
+  for (int row = 0; row < kTileRows; ++row) {
+    COTAN_UNROLL
+    for (int vector = 0; vector < kTileVectors; ++vector) body(row, vector);
+  }
+}
+
+/// Adds the share of a unit, or of a half, to a tile of results.
+template <class Multiplier, int Halves, class Code>
+HWY_INLINE void add_to_tile(const StagedUnit<Code>& w, const RoundedUnit<Code>* x, int half, float* tile) {
+  constexpr int kQuads = kUnitQuads / Halves;
+  typename Multiplier::Sum sums[kTileRows][kTileVectors];
+  COTAN_UNROLL
+  for (int index = 0; index < kQuads; ++index) {
+    const int quad = half * kQuads + index;
+    const Quads<Code> weights[kTileVectors] = {w.weights[quad][0], w.weights[quad][1]};
+    Quads<Code> values;
+    for_each_in_tile([&](int row, int vector) COTAN_INLINE {
+      if (vector == 0) values = quad_of(x[row], quad);
+      if (index > 0) return Multiplier::add(sums[row][vector], weights[vector], values);
+      Ints start = hn::Set(kInts, x[row].starts[half]);
+      if constexpr (std::is_same_v<Multiplier, CrossedPairs>) start -= w.own_products[half][vector];
+      sums[row][vector] = Multiplier::begin(start, weights[vector], values);
+    });
+  }
+  const Floats scales[kTileVectors] = {w.scales[half][0], w.scales[half][1]};
+  RowTerms terms;
+  for_each_in_tile([&](int row, int vector) COTAN_INLINE {
+    if (vector == 0) terms = terms_of(x[row], half);
+    float* const sum = tile + (row * kTileVectors + vector) * kLanes;
+    store(terms.add(load(sum), Multiplier::total(sums[row][vector]), scales[vector]), sum);
+  });
+}
+
+/// Adds what the groups' offsets give, which is a small product of floats.
+template <int Halves, class Code>
+HWY_INLINE void add_shifts(const StagedUnit<Code>* w, const RoundedUnit<Code>* x, int units, float* tile) {
+  Floats sums[kTileRows][kTileVectors];
+  const auto place = [&](int row, int vector) COTAN_INLINE { return tile + (row * kTileVectors + vector) * kLanes; };
+  for_each_in_tile([&](int row, int vector) COTAN_INLINE { sums[row][vector] = load(place(row, vector)); });
+  for (int unit = 0; unit < units; ++unit, x += kTileRows) {
+    COTAN_UNROLL
+    for (int half = 0; half < Halves; ++half)
+      for_each_in_tile([&](int row, int vector) COTAN_INLINE {
+        accumulate(sums[row][vector], splat(x[row].sums[half]), w[unit].shifts[half][vector]);
+      });
+  }
+  for_each_in_tile([&](int row, int vector) COTAN_INLINE { store(sums[row][vector], place(row, vector)); });
+}
+
+template <class Multiplier, int Halves>
+void multiply_tiles(const CodePanels& panels, const StagedChunk& staged, int64_t chunk, const RoundedRows& x,
+                    const Upcoming& upcoming, float* sums) {
+  using Code = typename Multiplier::Code;
+  const auto* w = reinterpret_cast<const StagedUnit<Code>*>(staged.bytes);
+  const auto* strip = static_cast<const RoundedUnit<Code>*>(x.units) + chunk * x.chunk_stride;
+  const int units = panels.chunks[chunk].units;
+  const int64_t share = round_up(ceil_div(upcoming.bytes, x.strips), kLineBytes);
+  for (int64_t index = 0; index < x.strips; ++index) {
+    for (int64_t byte = index * share; byte < std::min(upcoming.bytes, (index + 1) * share); byte += kLineBytes) {
+      __builtin_prefetch(upcoming.first + byte, 0, 2);
+      if (kTileVectors > kVectorsPerPanel) __builtin_prefetch(upcoming.second + byte, 0, 2);
+    }
+    for (int unit = 0; unit < units; ++unit) {
+      for (int half = 0; half < Halves; ++half) {
+        keep_in_register(sums);  // or GCC would keep these in registers too, and spill the others
+        add_to_tile<Multiplier, Halves>(w[unit], strip + unit * kTileRows, half, sums);
+      }
+    }
+    if (panels.offset_type != FactorType::None) add_shifts<Halves>(w, strip, units, sums);
+    strip += kChunkUnits * kTileRows;
+    sums += kTileRows * kTileVectors * kLanes;
+  }
+}
+
+/// It goes along whole rows, since a tile's piece of one is a cache line or two.
+template <int64_t Width>
+void finish(const float* sums, int64_t tile_stride, const ResultBlock& block, const Epilogue& epilogue, float* y,
+            int64_t columns) {
+  const Floats low = splat(epilogue.low), high = splat(epilogue.high);
+  const float *const bias = epilogue.bias, *const residual = epilogue.residual;
+  const int64_t first_column = block.first_column;
+  for (int64_t row = 0; row < block.rows; ++row, sums += Width) {
+    const int64_t at = (block.first_row + row) * columns + first_column;
+    for_each_vector(block.columns, [&](uint64_t column, auto lanes) COTAN_INLINE {
+      Floats sum = load(sums + column / Width * tile_stride + column % Width);
+      if (bias) sum += load(bias + first_column + column, lanes);
+      if (residual) sum += load(residual + at + column, lanes);
+      store(at_most(at_least(sum, low), high), y + at + column, lanes);
+    });
+  }
+}
+
+// The choice
+
+template <class Levels, class Multiplier, class TileMultiplier = Multiplier>
+RoundedKernels kernels_of(const CodePanels& panels, int center = 0) {
+  using Code = typename Multiplier::Code;
+  IntegerLevels levels = Levels::integers(panels.codebook);
+  levels.center = center;
+  levels.zero += panels.zero - static_cast<float>(center + (kFlips<Levels, Code> ? 128 : 0));
+  // Only x86 has one instruction for a pair of 16-bit products.
+  const bool tiles_are_quick = sizeof(Code) == 1 || COTAN_X86_VECTORS;
+  const auto tiles = panels.splits_units ? multiply_tiles<TileMultiplier, 2> : multiply_tiles<TileMultiplier, 1>;
+  return {.levels = levels,
+          .unit_bytes = sizeof(RoundedUnit<Code>),
+          .tile_rows = kTileRows,
+          .tile_columns = kTileVectors * kLanes,
+          .round = round_row<Code>,
+          .multiply_panel =
+              panels.splits_units ? multiply_panel<Levels, Multiplier, 2> : multiply_panel<Levels, Multiplier, 1>,
+          .stage = stage<Levels, Code>,
+          .multiply_tiles = tiles_are_quick ? tiles : nullptr,
+          .finish_panel = finish<kPanelRows>,
+          .finish_tiles = finish<kTileVectors * kLanes>};
+}
+
+template <class Levels>
+RoundedKernels kernels_for(const CodePanels& panels, bool takes_bytes, bool has_dot) {
+  constexpr int kLargest = Levels::kLargest;
+  if constexpr (kMayHaveDot && kLargest < 256)
+    if (takes_bytes && has_dot) return kernels_of<Levels, ByteQuads>(panels);
+  if constexpr (kLargest < 16)
+    if (takes_bytes) return kernels_of<Levels, BytePairs<false>>(panels);
+  if constexpr (kLargest == 31 || kLargest == 63)
+    if (takes_bytes && (kLargest == 31 || panels.splits_units))
+      return kernels_of<Levels, BytePairs<true>>(panels, kLargest / 2 + 1);
+  // A few rows wait for memory either way, so only the tile is compiled with the dot product.
+  if constexpr (kMayHaveDot && COTAN_X86_VECTORS)
+    if (has_dot) return kernels_of<Levels, ShortPairs<false>, ShortPairs<true>>(panels);
+  if constexpr (kCrossesPairs) return kernels_of<Levels, ShortPairs<false>, CrossedPairs>(panels);
+  return kernels_of<Levels, ShortPairs<false>>(panels);
+}
+
+RoundedKernels choose(const CodePanels& panels, bool takes_bytes, bool has_dot) {
+  if (panels.codebook == Codebook::Iq4) return kernels_for<ByteCodebook>(panels, takes_bytes, has_dot);
+  if (panels.codebook != Codebook::None) return kernels_for<FloatCodebook>(panels, takes_bytes, has_dot);
+  switch (panels.bits) {
+    case 2: return kernels_for<PlainCodes<2>>(panels, takes_bytes, has_dot);
+    case 3: return kernels_for<PlainCodes<3>>(panels, takes_bytes, has_dot);
+    case 4: return kernels_for<PlainCodes<4>>(panels, takes_bytes, has_dot);
+    case 5: return kernels_for<PlainCodes<5>>(panels, takes_bytes, has_dot);
+    case 6: return kernels_for<PlainCodes<6>>(panels, takes_bytes, has_dot);
+    default: return kernels_for<PlainCodes<8>>(panels, takes_bytes, has_dot);
+  }
+}
+
+}  // namespace
+}  // namespace cotan::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace cotan::cpu {
+
+RoundedKernels rounded_kernels(Isa isa, const CodePanels& panels, int activation_bits) {
+  return COTAN_DISPATCH(isa, choose)(panels, activation_bits <= 8, has_dot_product(isa));
+}
+
+}  // namespace cotan::cpu
+#endif

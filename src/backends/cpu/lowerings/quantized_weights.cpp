@@ -1,0 +1,151 @@
+// The lowerings of the ops on block-quantized weights. A frozen matrix is packed once, for all of them. Any other is
+// packed in scratch memory at each run: all of it for a product, and otherwise the rows that are read.
+#include "backends/cpu/kernels/quantized_product.h"
+#include "backends/cpu/lowerings/families.h"
+#include "ir/fail.h"
+#include "ops/bad_index.h"
+#include "ops/quantized.h"
+
+namespace cotan::cpu {
+namespace {
+
+using Panels = std::shared_ptr<const CodePanels>;
+
+/// `dtypes` are the stored operands'.
+Panels panels_of(const Node& node, int64_t rows, std::span<const DType> dtypes) {
+  const auto& quantized = attributes<QuantizedAttributes>(node);
+  QuantizedShape shape{.coding = quantized.coding, .rows = rows, .depth = quantized.depth};
+  if (dtypes.size() > 1) shape.scale_type = dtypes[1];
+  if (dtypes.size() > 2) shape.zero_type = dtypes[2];
+  return std::make_shared<CodePanels>(shape);
+}
+
+/// Of a node whose stored operands start at `first`.
+Panels panels_of(const Site& site, size_t first) {
+  return panels_of(site.node, site.operands[first].shape[0], std::span(site.dtypes).subspan(first));
+}
+
+template <class Byte, class Void>
+StoredOperands<Byte> stored_at(Void* const* operands, size_t count) {
+  StoredOperands<Byte> stored{};
+  for (size_t index = 0; index < count; ++index) stored[index] = static_cast<Byte*>(operands[index]);
+  return stored;
+}
+
+/// The row that the node's first operand names at a place.
+struct Indices {
+  bool are_long;
+  int64_t rows;
+
+  auto of(const Invocation& run) const {
+    return [this, &run](int64_t at) {
+      const int64_t index = are_long ? run.operand<int64_t>(0)[at] : run.operand<int32_t>(0)[at];
+      if (index < -rows || index >= rows) fail(ErrorKind::InvalidArgument, "{}", describe_bad_index(index, rows));
+      return index < 0 ? index + rows : index;
+    };
+  }
+};
+
+// With packed weights as the second operand
+
+template <class Plan>
+Routine product_routine(std::string name, const Plan& plan) {
+  return {std::move(name), plan.scratch_bytes(), [plan](const Invocation& run) {
+            plan.run(run.operand(0), run.operand<uint8_t>(1), run.result(), run.epilogue, run.scratch);
+          }};
+}
+
+Routine packed_product(const Node& node, const Panels& panels, int threads) {
+  const int64_t rows = result_shape(node)[0];
+  const std::string name = to_string(node.kind);
+  if (node.kind == OpKind::QuantizedMatMulBackward)
+    return product_routine(name, DecodedProduct(panels, rows, DecodedProduct::Pass::Backward, threads));
+  const QuantizedProduct plan(panels, rows, attributes<QuantizedAttributes>(node).activation_bits, threads);
+  return product_routine(fmt::format("{} ({})", name, plan.method()), plan);
+}
+
+Routine packed_gather(const Node& node, DType index_type, const Panels& panels, int threads) {
+  const RowDecoder decoder(panels, result_shape(node)[0], threads);
+  const Indices indices{index_type == DType::I64, panels->shape.rows};
+  return {to_string(node.kind), 0,
+          [=](const Invocation& run) { decoder.run(run.operand<uint8_t>(1), indices.of(run), run.result()); }};
+}
+
+Value emit_panels(const QuantizedMatrix& w, const Panels& panels) {
+  const size_t count = w.stored.size();
+  const auto lower = [=](const Site& site) {
+    return Routine{"pack quantized matrix", 0, [=, threads = site.threads](const Invocation& run) {
+                     panels->pack(stored_at<const uint8_t>(run.operands, count), run.result<uint8_t>(), threads);
+                   }};
+  };
+  const auto unpack = [=](const void* const* results, void* const* operands) {
+    panels->unpack(static_cast<const uint8_t*>(results[0]), stored_at<uint8_t>(operands, count));
+  };
+  return emit_step("pack " + describe(QuantizedAttributes{w.attributes.coding, w.depth(), 32}),
+                   {.lower = lower, .narrow_operands = 0b110, .unpack = unpack}, w.stored,
+                   {{Shape{panels->byte_count()}, DType::U8}})[0];
+}
+
+Values pack_frozen_weights(const Application& op, const std::vector<bool>& frozen, int threads) {
+  if (!std::all_of(frozen.begin() + 1, frozen.end(), std::identity())) return {};
+  const QuantizedMatrix w = matrix_of(op);
+  std::vector<DType> dtypes;
+  for (const Value& stored : w.stored) dtypes.push_back(stored.dtype());
+  const Panels panels = panels_of(op.node, w.rows(), dtypes);
+  const bool is_gather = op.node.kind == OpKind::QuantizedGather;
+  Routine routine =
+      is_gather ? packed_gather(op.node, op[0].dtype(), panels, threads) : packed_product(op.node, panels, threads);
+  return emit_step(fmt::format("packed {} {}", op.node.kind, op.node.attributes->text),
+                   {.lower = [routine](const Site&) { return routine; }, .takes_epilogue = !is_gather},
+                   {op[0], emit_panels(w, panels)}, op.node.results);
+}
+
+// With the stored operands
+
+Routine lower_product(const Site& site) {
+  const Panels panels = panels_of(site, 1);
+  const Routine product = packed_product(site.node, panels, site.threads);
+  return {product.name, panels->byte_count() + product.scratch_bytes,
+          [=, count = site.operands.size() - 1, threads = site.threads](const Invocation& run) {
+            auto* const packed = static_cast<uint8_t*>(run.scratch);
+            panels->pack(stored_at<const uint8_t>(run.operands + 1, count), packed, threads);
+            const void* const operands[] = {run.operands[0], packed};
+            product.run({operands, run.results, packed + panels->byte_count(), run.epilogue});
+          }};
+}
+
+Routine lower_gather(const Site& site) {
+  const RowDecoder decoder(panels_of(site, 1), result_shape(site.node)[0], site.threads);
+  const Indices indices{site.dtypes[0] == DType::I64, site.operands[1].shape[0]};
+  return {name_of(site), decoder.scratch_bytes(), [=, count = site.operands.size() - 1](const Invocation& run) {
+            decoder.run(stored_at<const uint8_t>(run.operands + 1, count), indices.of(run), run.result(), run.scratch);
+          }};
+}
+
+Routine lower_decoding(const Site& site) {
+  const RowDecoder decoder(panels_of(site, 0), result_shape(site.node)[0], site.threads);
+  return {name_of(site), decoder.scratch_bytes(), [=, count = site.operands.size()](const Invocation& run) {
+            decoder.run(
+                stored_at<const uint8_t>(run.operands, count), [](int64_t row) { return row; }, run.result(),
+                run.scratch);
+          }};
+}
+
+}  // namespace
+
+std::vector<Lowering> quantized_weight_lowerings() {
+  const auto reader = [](OpKind kind, Routine (*lower)(const Site&)) {
+    return Lowering{.kind = kind,
+                    .lower = lower,
+                    .accepts = takes_floats,
+                    .takes_epilogue = kind != OpKind::QuantizedGather,
+                    .narrow_operands = 0b1100,
+                    .specialize = pack_frozen_weights};
+  };
+  return {reader(OpKind::QuantizedMatMul, lower_product),
+          reader(OpKind::QuantizedMatMulBackward, lower_product),
+          reader(OpKind::QuantizedGather, lower_gather),
+          {.kind = OpKind::DecodeWeights, .lower = lower_decoding, .accepts = takes_floats, .narrow_operands = 0b110}};
+}
+
+}  // namespace cotan::cpu

@@ -237,3 +237,81 @@ def test_a_new_head_learns_on_a_quantized_model_and_is_saved(form, tmp_path):
     cotan.save_onnx(trainer.model(), tmp_path / "tuned.onnx")
     (saved,) = run_in_onnx_runtime(onnx.load(tmp_path / "tuned.onnx"), {"x": x}).values()
     assert distance(saved, np.asarray(trainer.model().run({"x": x})[0])) < 0.02
+
+
+BLOCKS = (
+    """a = Conv<pads = [1, 1, 1, 1]>(x, stem, bias) b = Relu(a) c = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(b)
+       d = Conv<group = 24, pads = [1, 1, 1, 1]>(c, depthwise) e = Clip(d, low, high) f = Conv(e, mix, bias)
+       g = Conv(c, shortcut) h = Add(f, g) i = Relu(h) j = Conv(i, last) k = Add(i, j)
+       l = Flatten(k) y = Gemm<transB = 1>(l, head, offset)""",
+    normal(2, 3, 10, 10),
+    {"stem": normal(24, 3, 3, 3) / 5, "bias": normal(24), "depthwise": normal(24, 1, 3, 3), "offset": normal(70)}
+    | {
+        name: normal(24, 24, 1, 1)[::step] / size
+        for name, step, size in [("mix", 1, 5), ("shortcut", -1, 4), ("last", 1, 7)]
+    }
+    | {"low": np.float32(0), "high": np.float32(6), "head": normal(70, 600) / 25},
+)
+SYMMETRIC = {"activation_type": QuantType.QInt8, "extra_options": {"ActivationSymmetric": True}}
+
+
+@pytest.mark.parametrize(
+    "form, options",
+    [
+        ("QDQ", {}),
+        ("QDQ", {"activation_type": QuantType.QInt8, "weight_type": QuantType.QInt8, "per_channel": False}),
+        ("QDQ", SYMMETRIC | {"weight_type": QuantType.QInt8}),
+        ("QOperator", {"weight_type": QuantType.QInt8}),
+        ("QOperator", {"per_channel": False}),
+    ],
+)
+def test_a_static_network_stays_in_8_bits_from_its_first_layer_to_its_last(form, options, tmp_path):
+    body, x, stored = BLOCKS
+    onnx.save(onnx.shape_inference.infer_shapes(make_model(body, {"x": x}, stored=stored)), tmp_path / "float.onnx")
+    model = quantized(tmp_path / "float.onnx", x, form, tmp_path / "quantized.onnx", **options)
+    assert distance(run_in_cotan(model, {"x": x})["y"], run_in_cotan(model, {"x": x}, "reference")["y"]) < 0.005
+    steps = steps_of(cotan.load_onnx(tmp_path / "quantized.onnx").graph({"x": x}))
+    kinds = [re.match(r"\w+", step)[0] for step in steps]
+    assert kinds[:7] == ["quantize", "integer_conv", "max_pool", *["integer_conv"] * 4], steps
+    assert kinds[-2] == "integer_matmul" and len(steps) == 10, steps
+
+
+def test_a_dynamic_layer_is_one_step_with_its_bias_and_activation():
+    body = """q, s, z = DynamicQuantizeLinear(x) sums = MatMulInteger(q, w, z, w_zero) f = Cast<to = 1>(sums)
+              both = Mul(s, w_scale) a = Mul(f, both) b = Add(a, bias) c = Gelu(b) y = Add(c, skip)"""
+    feeds = {"x": normal(2, 5, 8), "skip": normal(2, 5, 24)}
+    model = make_model(body, feeds, stored=LAYER)
+    np.testing.assert_allclose(run_in_cotan(model, feeds)["y"], run_in_onnx_runtime(model, feeds)["y"], 1e-5, 1e-5)
+    first, _, last = steps_of(cotan.load_onnx(model.SerializeToString()).graph(feeds))
+    assert first == "dynamic_quantize" and last.startswith("integer_matmul+")
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("use", ["Gather(real, rows)", "MatMul(x, real)", "Gemm<transB = 1>(x, real)"])
+def test_weights_that_alone_are_quantized_stay_8_bit(use, axis):
+    feeds = {"rows": np.int64([[3, -1], [0, 3]])} if "rows" in use else {"x": normal(3, 160)}
+    stored = {"w": signed(160, 160), "s": scales(160), "z": signed(160) // 8}
+    model = make_model(f"real = DequantizeLinear<axis = {axis}>(w, s, z) y = {use}", feeds, stored=stored)
+    got, want = (run_in_cotan(model, feeds, device)["y"] for device in ("cpu", "reference"))
+    np.testing.assert_allclose(got, want, 1e-5, 1e-5)
+    plan = cotan.Session("cpu").compile(cotan.load_onnx(model.SerializeToString()).graph(feeds)).plan()
+    assert plan.hoisted_bytes < 1.5 * stored["w"].nbytes
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "b = Pad(a, pads)",
+        "c = Slice(a, one, three, one) b = Concat<axis = 1>(c, a)",
+        "c = Transpose<perm = [0, 2, 1]>(a) b = MatMul(a, c)",
+        "c = Transpose<perm = [1, 0, 2]>(a) b = Flatten(c)",
+        "b = MaxPool<kernel_shape = [2], pads = [1, 1]>(a)",
+        "b = Relu(a)",
+    ],
+)
+def test_ops_between_dequantizing_and_quantizing_give_the_same_codes(body):
+    x = normal(2, 4, 9)
+    stored = {"s": np.float32(1 / 32), "z": np.int8(-9), "one": [1], "three": [3], "pads": [0, 1, 2, 0, 0, 1]}
+    ends = f"q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z) {body} y = QuantizeLinear(b, s, z)"
+    model = make_model(ends, {"x": x}, stored=stored)
+    np.testing.assert_array_equal(*(run_in_cotan(model, {"x": x}, device)["y"] for device in ("cpu", "reference")))

@@ -6,6 +6,7 @@
 #include "backends/cpu/fused/tile_program.h"
 #include "backends/cpu/half_precision.h"
 #include "backends/cpu/lowerings/families.h"
+#include "backends/cpu/lowerings/integer_layers.h"
 #include "compiler/hoisting.h"
 #include "compiler/rewrites.h"
 #include "ops/rewrite.h"
@@ -45,10 +46,11 @@ Graph specialize(Graph graph, int threads) {
 class CpuBackend : public Backend {
  public:
   bool lowers(OpKind kind) const override {
-    return !op_of(kind).is_composite() || is_activation(kind) || lowering_for(kind);
+    return !op_of(kind).is_composite() || is_activation(kind) || is_integer_op(kind) || lowering_for(kind);
   }
 
   bool claims(const Graph& graph, const Node& node) const override {
+    if (is_integer_op(node.kind)) return takes_integer_op(graph, node);
     return is_activation(node.kind) ? can_interpret(node, operand_types(graph, node))
                                     : find_lowering(graph, node) != nullptr;
   }
@@ -64,6 +66,7 @@ class CpuBackend : public Backend {
   Graph prepare(Graph graph, const CompileOptions& options) const override {
     graph = widen_calls(std::move(graph), options.policy);
     if (!stays_channels_first(graph)) graph = to_channels_last(std::move(graph));
+    graph = lower_integer_ops(std::move(graph));
     graph = fold_channel_scales(orient_products(std::move(graph)), options.may_assume, LargeMatrices::Kept);
     graph = split_long_reductions(std::move(graph));
     if (options.policy == PrecisionPolicy::AutoMixedBf16) graph = round_frozen_weights(graph, DType::BF16);

@@ -71,7 +71,7 @@ const Lowering* lowering_for(OpKind kind) {
     auto* by_kind = new std::array<Lowering, static_cast<size_t>(OpKind::BackendOp) + 1>;
     for (const std::vector<Lowering>& family :
          {all_reduce_lowerings(), indexing_lowerings(), product_lowerings(), window_lowerings(), row_lowerings(),
-          attention_lowerings(), quantized_weight_lowerings()})
+          attention_lowerings(), integer_lowerings(), quantized_weight_lowerings()})
       for (const Lowering& lowering : family) (*by_kind)[static_cast<size_t>(lowering.kind)] = lowering;
     return by_kind;
   }();

@@ -14,6 +14,7 @@ std::vector<Lowering> product_lowerings();
 std::vector<Lowering> window_lowerings();
 std::vector<Lowering> row_lowerings();
 std::vector<Lowering> attention_lowerings();
+std::vector<Lowering> integer_lowerings();
 std::vector<Lowering> quantized_weight_lowerings();
 
 /// Has the frozen matrices of matmuls packed once, also for the gathers from them, and lets matmuls read 16-bit

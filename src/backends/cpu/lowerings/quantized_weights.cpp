@@ -5,6 +5,7 @@
 #include "ir/fail.h"
 #include "ops/bad_index.h"
 #include "ops/quantized.h"
+#include "transforms/raise_matchers.h"
 
 namespace cotan::cpu {
 namespace {
@@ -81,8 +82,11 @@ Value emit_panels(const QuantizedMatrix& w, const Panels& panels) {
   const auto unpack = [=](const void* const* results, void* const* operands) {
     panels->unpack(static_cast<const uint8_t*>(results[0]), stored_at<uint8_t>(operands, count));
   };
+  // Signed codes are packed from the same bytes before their cast, so that the parameter's memory can be given back.
+  Values stored = w.stored;
+  if (is(stored[0], OpKind::Cast) && operand(stored[0]).dtype() == DType::I8) stored[0] = operand(stored[0]);
   return emit_step("pack " + describe(QuantizedAttributes{w.attributes.coding, w.depth(), 32}),
-                   {.lower = lower, .narrow_operands = 0b110, .unpack = unpack}, w.stored,
+                   {.lower = lower, .narrow_operands = 0b110, .unpack = unpack}, stored,
                    {{Shape{panels->byte_count()}, DType::U8}})[0];
 }
 

@@ -125,8 +125,7 @@ class Training {
   }
 
   void finish() {
-    if (!settings_.output.empty()) save_output(settings_, model_, trainer_);
-    report_.finish(settings_.output);
+    report_.finish(settings_.output, settings_.output.empty() ? Feeds() : save_output(settings_, model_, trainer_));
     Strings missing = report_.given_up();
     if (lacks_checkpoint()) missing.emplace_back("its last checkpoint");
     if (missing.empty()) return;

@@ -64,13 +64,14 @@ void check_planned_output(const TrainingSettings& settings, const Trainer& train
   check_output(settings.output, output);
 }
 
-void save_output(const TrainingSettings& settings, const Func& model, const Trainer& trainer) {
-  const Feeds weights = trainer.weights();
+Feeds save_output(const TrainingSettings& settings, const Func& model, const Trainer& trainer) {
+  Feeds weights = trainer.weights();
   try {
     save(model, weights, settings.output);
   } catch (const std::exception& error) {
     throw std::runtime_error(fmt::format("{}. {}", error.what(), rescue(settings, model, trainer)));
   }
+  return weights;
 }
 
 std::string rescue(const TrainingSettings& settings, const Func& model, const Trainer& trainer) {

@@ -61,6 +61,21 @@ Strings describe(const std::vector<LeftOut>& left_out) {
   return lines;
 }
 
+/// The quantized weights that LoRA adapted, by what became of their updates.
+struct QuantizedUpdates {
+  Strings merged, apart;
+};
+QuantizedUpdates quantized_updates(const std::vector<TrainedParam>& trained, const Feeds& saved) {
+  constexpr std::string_view kApart = "#lora_a";
+  QuantizedUpdates updates;
+  for (const auto& [name, value] : saved) {
+    const bool is_adapted = std::ranges::count(trained, name + ".lora_a", &TrainedParam::name) > 0;
+    if (is_adapted && !is_float(value.tensor.dtype())) updates.merged.push_back(name);
+    if (name.ends_with(kApart)) updates.apart.push_back(name.substr(0, name.size() - kApart.size()));
+  }
+  return updates;
+}
+
 Json::Fields fields_of(const Metrics& metrics) {
   return {{"eval_loss", metrics.loss}, {"eval_accuracy", metrics.accuracy ? Json(*metrics.accuracy) : Json()}};
 }
@@ -184,9 +199,15 @@ void TrainingReport::epoch(const Progress& progress, const std::optional<Metrics
   epoch_ = {};
 }
 
-void TrainingReport::finish(const std::string& output) {
+void TrainingReport::finish(const std::string& output, const Feeds& saved) {
   bar_.reset();
   if (skipped_ > 0) say(fmt::format("{} steps were skipped as not finite, and changed no weight", skipped_));
+  const QuantizedUpdates updates = quantized_updates(trainer_.trained(), saved);
+  if (!updates.merged.empty())
+    tell(fmt::format("merged the updates of {} quantized weights, and quantized those again", updates.merged.size()));
+  if (!updates.apart.empty())
+    tell(fmt::format("kept the updates of {} quantized weights beside them, since merging would lose what was learned",
+                     updates.apart.size()));
   tell(output.empty() ? "no --output was given, so no model was saved" : "saved " + output);
   if (!as_json_) return;
   std::vector<Json> left_out, workers;
@@ -204,6 +225,8 @@ void TrainingReport::finish(const std::string& output) {
                       {"left_out", left_out},
                       {"before", baseline_},
                       {"epochs", epochs_},
+                      {"requantized", updates.merged},
+                      {"updates_apart", updates.apart},
                       {"output", output.empty() ? Json() : Json(output)}})
             .text());
 }

@@ -28,7 +28,8 @@ class TrainingReport {
   /// Says that a part of the run, such as "--log", has failed for good.
   void go_on_without(const std::string& part, const Error& error);
   const Strings& given_up() const { return given_up_; }
-  void finish(const std::string& output);
+  /// `saved` has the weights that went into `output`.
+  void finish(const std::string& output, const Feeds& saved);
 
  private:
   void tell(std::string_view line);

@@ -3,6 +3,7 @@
 
 #include "ir/graph_state.h"
 #include "ops/family.h"
+#include "ops/weight_updates.h"
 
 namespace cotan {
 namespace {
@@ -194,7 +195,7 @@ Value dequantize(const Value& bytes, BlockFormat format, DType dtype) {
 }
 
 Value quantized_matmul(const Value& x, const Value& bytes, BlockFormat format) {
-  return quantized_matmul(x, matrix_in_blocks("quantized_matmul", bytes, format));
+  return with_given_update(quantized_matmul(x, matrix_in_blocks("quantized_matmul", bytes, format)), x, bytes, format);
 }
 
 Value quantized_gather(const Value& bytes, const Value& indices, BlockFormat format, DType dtype) {

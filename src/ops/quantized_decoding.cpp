@@ -1,5 +1,5 @@
 // Decoding quantized weights with primitives, for the devices that have no kernel for it.
-#include <numeric>
+#include <cmath>
 
 #include "ops/family.h"
 #include "ops/quantized.h"
@@ -35,15 +35,19 @@ Value read_values(const Value& blocks, const Field& field, int count, Codebook c
   return field.zero == 0 ? values : values - field.zero;
 }
 
-/// No op reads bytes as a float, so they index a table of every f16.
+/// No op reads bytes as a float. An f16 is a whole number of 11 bits, times a factor that its top six bits settle.
 Value read_half(const Value& blocks, int offset) {
-  static const Tensor& table = *new Tensor([] {
-    std::vector<uint16_t> bits(1 << 16);
-    std::iota(bits.begin(), bits.end(), 0);
-    return Tensor::wrap(bits.data(), {{std::ssize(bits)}, DType::F16}).cast(DType::F32).frozen();
-  }());
+  constexpr int kExponents = 32, kFractions = 1 << 10, kInfinity = (kExponents - 1) * kFractions;
+  std::vector<float> factors(2 * kExponents);
+  for (int exponent = 0; exponent < kExponents; ++exponent) {
+    factors[exponent] = exponent + 1 < kExponents ? std::ldexp(1.F, std::max(exponent, 1) - 25) : INFINITY;
+    factors[kExponents + exponent] = -factors[exponent];
+  }
   const auto byte = [&](int at) { return slice(blocks, 1, {at, at + 1}); };
-  return gather(blocks.graph().constant(table), byte(offset) + byte(offset + 1) * 256);
+  const Value bits = byte(offset) + byte(offset + 1) * 256, magnitude = bits & (kExponents * kFractions - 1);
+  const Value whole = where(magnitude < kFractions, magnitude, (bits & (kFractions - 1)) + kFractions);
+  const Value factor = gather(blocks.graph().constant(Tensor(factors, {std::ssize(factors)})), bits / kFractions);
+  return where(magnitude > kInfinity, NAN, cast(whole, DType::F32) * factor);
 }
 
 Value decode_blocks(const Value& bytes, const BlockLayout& layout) {

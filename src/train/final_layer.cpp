@@ -9,7 +9,7 @@ namespace cotan {
 namespace {
 
 bool is_layer(const Node& node) {
-  return node.kind == OpKind::MatMul || node.kind == OpKind::Conv || node.kind == OpKind::ConvBackwardInput ||
+  return is_matrix_product(node) || node.kind == OpKind::Conv || node.kind == OpKind::ConvBackwardInput ||
          node.kind == OpKind::Attention;
 }
 
@@ -18,8 +18,9 @@ std::vector<bool> carrying_nodes(const Graph& graph) {
   const std::vector<bool> depends = input_dependent_nodes(graph);
   std::vector<bool> carries;
   for (const Node& node : graph.nodes()) {
-    const bool is_source = node.kind == OpKind::Input ? node.name.find("mask") == std::string::npos
-                                                      : is_layer(node) || node.kind == OpKind::Gather;
+    const bool is_source = node.kind == OpKind::Input
+                               ? node.name.find("mask") == std::string::npos
+                               : is_layer(node) || node.kind == OpKind::Gather || node.kind == OpKind::QuantizedGather;
     const bool inherits = std::ranges::any_of(node.operands, [&](ValueId id) { return carries[id.node]; });
     carries.push_back(depends[carries.size()] && is_float(node.results[0].dtype) && (is_source || inherits));
   }
@@ -37,6 +38,14 @@ bool is_twin(const Value& product) {
   Value weights = operand(product, 1);
   while (op_of(weights.node()).op_class == OpClass::View) weights = operand(weights);
   return is(weights, OpKind::Dequantize) && number(operand(weights, 1)) == 1;
+}
+
+/// What was quantized to give those codes. Null if that is unknown, or was itself counted in steps.
+Value floats_behind_twin(const Value& product) {
+  const Value centred = skip(OpKind::StraightThrough, skip(OpKind::Reshape, operand(product)));
+  const Value codes = is(centred, OpKind::Dequantize) ? operand(centred) : Value();
+  if (is(codes, OpKind::DynamicQuantize)) return skip(OpKind::StopGradient, operand(codes));
+  return is(codes, OpKind::Quantize) && number(operand(codes, 1)) != 1 ? operand(codes) : Value();
 }
 
 bool is_scaling(const Value& value) {
@@ -72,6 +81,7 @@ bool keeps_scores(const Value& value, const std::vector<bool>& carries, bool is_
     case OpKind::WindowSum:
     case OpKind::MaxPool:
     case OpKind::BatchNorm:
+    case OpKind::StraightThrough:
     case OpKind::Barrier: return true;
     default: return op_of(node).op_class == OpClass::View || op_of(node).op_class == OpClass::Reduction;
   }
@@ -101,8 +111,8 @@ Value sole_source(const Value& output, const std::vector<bool>& carries, bool& i
 
 /// A matmul takes rows. Of the shapes that they were reshaped from, this takes the one like the output's, or else the
 /// one with the most axes.
-Value unmerged_rows(const Value& product, const Value& output, bool is_pooled) {
-  Value best = operand(product);
+Value unmerged_rows(const Value& input, const Value& product, const Value& output, bool is_pooled) {
+  Value best = input;
   const int64_t width = best.shape()[-1];
   const bool has_class_axis = product.shape()[-1] > 1 || (output.rank() > 0 && output.shape()[-1] == 1);
   const bool has_every_row = has_class_axis && output.shape().element_count() == product.shape().element_count();
@@ -150,21 +160,22 @@ std::optional<FinalLayer> final_layer(const Value& output, bool is_pooled) {
   const std::vector<bool> carries = carrying_nodes(output.graph()), depends = input_dependent_nodes(output.graph());
   FinalLayer layer;
   const Value product = sole_source(output, carries, layer.is_bare);
-  if (!product || !is_layer(product.node()) || depends[operand(product, 1).id().node] || is_twin(product))
-    return std::nullopt;
-  if (product.node().kind == OpKind::MatMul) {
-    layer.features = unmerged_rows(product, output, is_pooled);
+  if (!product || !is_layer(product.node()) || depends[operand(product, 1).id().node]) return std::nullopt;
+  const Value input = is_twin(product) ? floats_behind_twin(product) : operand(product);
+  if (!input) return std::nullopt;
+  if (is_matrix_product(product.node())) {
+    layer.features = unmerged_rows(input, product, output, is_pooled);
     layer.channel_axis = layer.features.rank() - 1;
     layer.classes = product.shape()[-1];
   } else if (product.node().kind == OpKind::Conv && is_pointwise(attributes<WindowAttributes>(product.node()))) {
-    layer.features = operand(product);
+    layer.features = input;
     layer.channel_axis = attributes<WindowAttributes>(product.node()).channel_axis();
     layer.classes = product.shape()[layer.channel_axis];
   } else {
     return std::nullopt;
   }
   follow_order(output, product, carries, layer);
-  const int64_t class_axis = product.node().kind == OpKind::MatMul ? product.rank() - 1 : layer.channel_axis;
+  const int64_t class_axis = is_matrix_product(product.node()) ? product.rank() - 1 : layer.channel_axis;
   layer.path = ScorePath::trace({product, class_axis}, logits, carries);
   return layer;
 }

@@ -5,7 +5,6 @@
 #include "ops/building.h"
 #include "ops/open_sizes.h"
 #include "ops/rewrite.h"
-#include "train/lora.h"
 #include "transforms/passes.h"
 
 namespace cotan {
@@ -65,9 +64,8 @@ void refuse_raw_pixels(const std::vector<InputSpec>& inputs, const Feeds& batch)
   }
 }
 
-Graph call_model(const Func& model, Graph graph, const TrainerOptions& options) {
+Graph call_model(const Func& model, Graph graph) {
   graph.set_outputs(model.call(graph));
-  if (options.lora.rank > 0) refuse_integer_weights(graph);
   return graph;
 }
 
@@ -165,7 +163,7 @@ Graph build_forward(const Func& model, const Feeds& batch, BatchSignature& signa
   show_batch(graph, batch, signature);
   const std::optional<Partition> cut = partition(inputs, batch);
   if (training) begin_training(graph, options, cut ? Mode::Statistics::Later : Mode::Statistics::Now);
-  if (!cut) return in_form(call_model(model, std::move(graph), options));
+  if (!cut) return in_form(call_model(model, std::move(graph)));
 
   Names mapped;
   if (training) mapped.emplace_back(kKeyInput);
@@ -179,7 +177,7 @@ Graph build_forward(const Func& model, const Feeds& batch, BatchSignature& signa
            name, cut->part_rows);
     };
   }
-  const Graph part = in_form(call_model(model, std::move(graph), options));
+  const Graph part = in_form(call_model(model, std::move(graph)));
   require(cut->rows % cut->part_rows == 0 || !has_waiting_batch_norms(part),
           "the model takes {} rows and uses their statistics, so a batch must be a multiple of that, not {}",
           cut->part_rows, cut->rows);

@@ -1,3 +1,4 @@
+// Chooses the weights that LoRA adapts, puts the adapters in a step, and merges them afterwards.
 #include "train/lora.h"
 
 #include <cmath>
@@ -7,6 +8,7 @@
 #include "ops/rewrite.h"
 #include "train/mode.h"
 #include "train/output_layer.h"
+#include "train/requantize.h"
 #include "train/selection.h"
 
 namespace cotan {
@@ -56,11 +58,9 @@ struct Uses {
   bool others = false;  ///< The output head, or anything that is no matmul.
 };
 
-std::vector<Uses> find_uses(const Graph& graph) {
+std::vector<Uses> find_uses(const Graph& graph, const Value& head) {
   const WeightViews views = find_weight_views(graph);
   const std::vector<bool> live = live_nodes(graph);
-  // Only the first output has a head. A language model's cache outputs are views of its attention projections.
-  const Value head = final_matmul(graph.value(graph.outputs().at(0).id));
   std::vector<Uses> uses(graph.params().size());
   for (uint32_t i = 0; i < graph.nodes().size(); ++i) {
     if (!live[i] || views[{i}]) continue;
@@ -80,52 +80,23 @@ std::vector<Uses> find_uses(const Graph& graph) {
 
 double scale_of(const LoraOptions& lora) { return lora.alpha ? *lora.alpha / static_cast<double>(lora.rank) : 1; }
 
-/// What the adapter adds to the matmul, whose operand `side` is the weight.
-Value low_rank_product(const Application& op, size_t side, const Adapter& adapter, const TrainerOptions& options) {
-  const Value& x = op[1 - side];
-  const int64_t in = op[0].shape()[-1];
-  const int64_t out = op.type().shape[side == 1 ? -1 : -2];
-  const int64_t rank = options.lora.rank;
-  const DType dtype = accumulator_type(x.dtype());
-  const ParamOptions named{.aliases = adapter.weight.aliases};
-  // A has the variance of a fresh linear layer, and B is zero, so training starts from the model as it is.
-  const double deviation = 1 / std::sqrt(3.0 * static_cast<double>(in));
-  const Tensor initial = Tensor::normal({rank, in}, derive_seed(options.seed, adapter.a_name()), deviation, dtype);
-  const Value a = cast(op.graph.param(adapter.a_name(), initial, named) * scale_of(options.lora), x.dtype());
-  const Value b = cast(op.graph.param(adapter.b_name(), Tensor::zeros({out, rank}, dtype), named), x.dtype());
-  return side == 1 ? matmul(matmul(x, transpose(a)), transpose(b)) : matmul(b, matmul(a, x));
+/// For each node, whether a product that the outputs need may read it as its weights, and the head does not.
+std::vector<bool> hidden_weights(const Graph& graph, const Value& head) {
+  std::vector<ValueId> outputs, head_weights;
+  for (const Graph::Output& output : graph.outputs()) outputs.push_back(output.id);
+  const std::vector<bool> is_data = input_dependent_nodes(graph);
+  if (head)
+    std::ranges::copy_if(head.node().operands, std::back_inserter(head_weights),
+                         [&](ValueId id) { return !is_data[id.node]; });
+  std::vector<bool> is_hidden = nodes_behind(graph, outputs);
+  const std::vector<bool> is_in_head = nodes_behind(graph, head_weights);
+  for (size_t i = 0; i < is_hidden.size(); ++i) is_hidden[i] = is_hidden[i] && !is_in_head[i];
+  return is_hidden;
 }
 
-}  // namespace
-
-void refuse_integer_weights(const Graph& model) {
-  const std::vector<bool> depends = input_dependent_nodes(model);
-  const std::vector<bool> live = live_nodes(model);
-  std::vector<bool> quantised;
-  for (const Node& node : model.nodes()) {
-    const size_t index = quantised.size();
-    const TensorType& type = node.results[0];
-    const bool is_stored = node.kind == OpKind::Parameter || node.kind == OpKind::Constant;
-    // An index selects from a weight, and does not make that weight an integer.
-    const auto data_end = node.kind == OpKind::Gather ? node.operands.begin() + 1 : node.operands.end();
-    const bool inherits = std::any_of(node.operands.begin(), data_end, [&](ValueId id) { return quantised[id.node]; });
-    require(!(live[index] && depends[index] && node.kind == OpKind::MatMul && inherits),
-            "{}: LoRA cannot adapt integer weights; use the model from before quantisation", describe_node(node));
-    quantised.push_back(!depends[index] &&
-                        (inherits || (is_stored && is_integer(type.dtype) && type.shape.rank() > 1)));
-  }
-}
-
-std::vector<Adapter> choose_adapters(const Graph& model, const TrainerOptions& options) {
-  const std::vector<Uses> uses = find_uses(model);
-  std::vector<Adapter> adapters;
-  for (size_t i = 0; i < uses.size(); ++i) {
-    const Graph::Param& param = model.params()[i];
-    if (uses[i].others || uses[i].matmuls.size() != 1 || treatment_of(param, options) != Treatment::Adapted) continue;
-    require(bool(param.value), "the parameter \"{}\" has no value", param.name);
-    adapters.push_back({param, uses[i].matmuls.begin()->second});
-  }
-  constexpr std::string_view kRule = "it takes float matmul weights that are neither shared nor the output head";
+void require_something_to_adapt(const Graph& model, const std::vector<Adapter>& adapters,
+                                const TrainerOptions& options) {
+  constexpr std::string_view kRule = "it takes matmul weights that are neither shared nor the output head";
   for (const std::string& pattern : options.train_only) {
     const auto selected = [&](const Adapter& adapter) { return matches({pattern}, adapter.weight); };
     const auto trained = [&](const Graph::Param& param) {
@@ -135,15 +106,90 @@ std::vector<Adapter> choose_adapters(const Graph& model, const TrainerOptions& o
                 std::any_of(model.params().begin(), model.params().end(), trained),
             "the train-only pattern \"{}\" matches nothing that LoRA can adapt: {}", pattern, kRule);
   }
-  require(!adapters.empty(), "the model has nothing that LoRA can adapt: {}", kRule);
+  const auto is_earlier_update = [&](const Graph::Param& param) {
+    return param.name.ends_with(kUpdateA) && treatment_of(param, options) == Treatment::Trained;
+  };
+  require(!adapters.empty() || std::ranges::any_of(model.params(), is_earlier_update),
+          "the model has nothing that LoRA can adapt: {}", kRule);
+}
+
+/// A, with the scale, and B, for a weight [out, in].
+std::pair<Value, Value> declare_factors(Graph& graph, const Adapter& adapter, const Shape& weight, DType dtype,
+                                        const TrainerOptions& options) {
+  const int64_t rank = options.lora.rank;
+  const ParamOptions named{.aliases = adapter.weight.aliases};
+  // A has the variance of a fresh linear layer, and B is zero, so training starts from the model as it is.
+  const double deviation = 1 / std::sqrt(3.0 * static_cast<double>(weight[1]));
+  const Tensor initial =
+      Tensor::normal(weight.with(0, rank), derive_seed(options.seed, adapter.a_name()), deviation, dtype);
+  return {graph.param(adapter.a_name(), initial, named) * scale_of(options.lora),
+          graph.param(adapter.b_name(), Tensor::zeros(weight.with(1, rank), dtype), named)};
+}
+
+/// What the adapter adds to the matmul, whose operand `side` is the weight.
+Value low_rank_product(const Application& op, size_t side, const Adapter& adapter, const TrainerOptions& options) {
+  const Value& x = op[1 - side];
+  const Shape weight{op.type().shape[side == 1 ? -1 : -2], op[0].shape()[-1]};
+  const auto [wide_a, wide_b] = declare_factors(op.graph, adapter, weight, accumulator_type(x.dtype()), options);
+  const Value a = cast(wide_a, x.dtype()), b = cast(wide_b, x.dtype());
+  return side == 1 ? matmul(matmul(x, transpose(a)), transpose(b)) : matmul(b, matmul(a, x));
+}
+
+}  // namespace
+
+void allow_adapting(Graph& model, std::span<const QuantizedWeight> quantized) {
+  GraphState& state = state_of(model);
+  for (const QuantizedWeight& weight : quantized) state.params[state.param_index.at(weight.name)].trainable = true;
+}
+
+std::vector<Adapter> choose_adapters(const Graph& model, std::span<const QuantizedWeight> quantized,
+                                     const TrainerOptions& options) {
+  // Only the first output has a head. A language model's cache outputs are views of its attention projections.
+  const Value head = final_matmul(model.value(model.outputs().at(0).id));
+  const std::vector<Uses> uses = find_uses(model, head);
+  std::vector<Adapter> adapters;
+  for (size_t i = 0; i < uses.size(); ++i) {
+    const Graph::Param& param = model.params()[i];
+    if (uses[i].others || uses[i].matmuls.size() != 1 || treatment_of(param, options) != Treatment::Adapted) continue;
+    require(bool(param.value), "the parameter \"{}\" has no value", param.name);
+    adapters.push_back({param, uses[i].matmuls.begin()->second});
+  }
+  const std::vector<bool> is_hidden = hidden_weights(model, head);
+  for (const QuantizedWeight& weight : quantized) {
+    const Graph::Param& param = *find_param(model, weight.name);
+    if (!is_hidden[param.id.node] || treatment_of(param, options) != Treatment::Adapted) continue;
+    require(bool(param.value), "the parameter \"{}\" has no value", param.name);
+    if (!find_param(model, weight.name + kUpdateA)) adapters.push_back({.weight = param, .quantized = weight});
+  }
+  require_something_to_adapt(model, adapters, options);
   return adapters;
 }
 
+Feeds blank_updates(const std::vector<Adapter>& adapters, const TrainerOptions& options) {
+  Feeds updates;
+  for (const Adapter& adapter : adapters) {
+    if (!adapter.quantized) continue;
+    const Shape& shape = adapter.quantized->shape;
+    updates.push_back({adapter.weight.name + kUpdateA, Tensor::zeros(shape.with(0, options.lora.rank))});
+    updates.push_back({adapter.weight.name + kUpdateB, Tensor::zeros(shape.with(1, options.lora.rank))});
+  }
+  return updates;
+}
+
 Graph insert_adapters(const Graph& model, const std::vector<Adapter>& adapters, const TrainerOptions& options) {
+  Graph graph(model.name());
+  Rewriter rewriter(model, graph);
   std::map<std::string_view, const Adapter*> by_name;
-  for (const Adapter& adapter : adapters) by_name[adapter.weight.name] = &adapter;
+  for (const Adapter& adapter : adapters) {
+    by_name[adapter.weight.name] = &adapter;
+    if (!adapter.quantized) continue;
+    const auto blank = [&](const char* suffix) { return find_source(model, adapter.weight.name + suffix).id(); };
+    std::tie(rewriter[blank(kUpdateA)], rewriter[blank(kUpdateB)]) =
+        declare_factors(graph, adapter, adapter.quantized->shape, DType::F32, options);
+  }
   const WeightViews views = find_weight_views(model);
-  return rewrite(model, [&](const Application& op, size_t) -> Values {
+  rewriter.declare_sources();
+  rewriter.run([&](const Application& op, size_t) -> Values {
     if (op.node.kind != OpKind::MatMul) return {};
     for (const size_t side : {1, 0}) {
       const std::optional<WeightView>& view = views[op.node.operands[side]];
@@ -152,17 +198,27 @@ Graph insert_adapters(const Graph& model, const std::vector<Adapter>& adapters, 
     }
     return {};
   });
+  rewriter.finish();
+  return graph;
 }
 
-Tensor merge_adapter(const Adapter& adapter, const Tensor& a, const Tensor& b, const TrainerOptions& options) {
-  const Tensor& weight = adapter.weight.value;
-  Graph graph("merge");
-  const Value update = matmul(graph.input("b", b.shape(), b.dtype()), graph.input("a", a.shape(), a.dtype()));
-  const Value before = cast(graph.input("weight", weight.shape(), weight.dtype()), update.dtype());
-  const Value after = before + (adapter.input_axis == 0 ? transpose(update) : update) * scale_of(options.lora);
-  graph.set_outputs({cast(after, weight.dtype())});
+Feeds merge_adapter(const Adapter& adapter, const Tensor& a, const Tensor& b,
+                    const std::map<std::string, Tensor>& params, const TrainerOptions& options) {
   const Session host = Session(Device::Cpu).with_threads(options.threads);
-  return host.compile(graph).run({{"a", a}, {"b", b}, {"weight", weight}})[0];
+  const std::string& name = adapter.weight.name;
+  const double scale = scale_of(options.lora);
+  if (!adapter.quantized) {
+    return {{name, compute({adapter.weight.value, a, b}, host, [&](const Values& x) {
+               const Value update = matmul(x[2], x[1]);
+               return cast(cast(x[0], update.dtype()) + (adapter.input_axis == 0 ? transpose(update) : update) * scale,
+                           x[0].dtype());
+             })}};
+  }
+  const Tensor scaled_a = compute({a}, host, [&](const Values& x) { return cast(x[0] * scale, DType::F32); });
+  const Tensor plain_b = b.cast(DType::F32);
+  const Tensor update = compute({plain_b, scaled_a}, host, [](const Values& x) { return matmul(x[0], x[1]); });
+  return requantize(*adapter.quantized, params, update, host)
+      .value_or(Feeds{{name + kUpdateA, scaled_a}, {name + kUpdateB, plain_b}});
 }
 
 }  // namespace cotan

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cotan/trainer.h"
+#include "ops/weight_updates.h"
 
 namespace cotan {
 
@@ -11,22 +12,29 @@ inline constexpr const char* kLoraB = ".lora_b";
 struct Adapter {
   Graph::Param weight;
   int input_axis = 0;  ///< The weight's axis that its matmuls sum over.
+  std::optional<QuantizedWeight> quantized;
 
   std::string a_name() const { return weight.name + kLoraA; }
   std::string b_name() const { return weight.name + kLoraB; }
 };
 
-/// Throws if a matmul's weight is quantised: a merged update could not be written back to it.
-/// It needs the graph as the model built it, before constants are folded.
-void refuse_integer_weights(const Graph& model);
+/// Makes the model's quantized weights trainable, which under LoRA means that they may be adapted.
+void allow_adapting(Graph& model, std::span<const QuantizedWeight> quantized);
 
-/// The weights that get an adapter. Throws if there are none.
-std::vector<Adapter> choose_adapters(const Graph& model, const TrainerOptions& options);
+/// The weights that get an adapter. Throws if LoRA would have nothing to train.
+std::vector<Adapter> choose_adapters(const Graph& model, std::span<const QuantizedWeight> quantized,
+                                     const TrainerOptions& options);
 
-/// Adds the low-rank path beside each matmul that reads an adapted weight, so that no full-size gradient is computed.
+/// What to give the model, so that it builds the low-rank paths of its quantized weights itself.
+Feeds blank_updates(const std::vector<Adapter>& adapters, const TrainerOptions& options);
+
+/// Adds the low-rank path beside each matmul that reads an adapted float weight, so that no full-size gradient is
+/// computed, and puts the adapters in the places of the blank updates.
 Graph insert_adapters(const Graph& model, const std::vector<Adapter>& adapters, const TrainerOptions& options);
 
-/// The weight with its update added.
-Tensor merge_adapter(const Adapter& adapter, const Tensor& a, const Tensor& b, const TrainerOptions& options);
+/// What to give the model, whose parameters are `params`, so that it has the update: the weight with the update added,
+/// or the update apart if quantizing that sum would lose it.
+Feeds merge_adapter(const Adapter& adapter, const Tensor& a, const Tensor& b,
+                    const std::map<std::string, Tensor>& params, const TrainerOptions& options);
 
 }  // namespace cotan

@@ -9,6 +9,7 @@
 #include "train/output_layer.h"
 #include "train/prediction.h"
 #include "train/targets.h"
+#include "transforms/index_checks.h"
 
 namespace cotan {
 namespace {
@@ -104,9 +105,9 @@ std::string tokens_input(const Graph& graph, const Shape& labels, int64_t vocabu
     if (const Graph::Input* input = find_input(graph, name)) return has_tokens(graph.type(input->id)) ? name : "";
   }
   for (const Node& node : graph.nodes()) {
-    if (node.kind != OpKind::Gather) continue;
-    if (graph.type(node.operands[0]).shape[attributes<IndexAttributes>(node).axis] != vocabulary) continue;
-    const Node* indices = &graph.nodes()[node.operands[1].node];
+    const std::optional<Lookup> lookup = lookup_of(graph, node);
+    if (!lookup || node.kind == OpKind::Scatter || lookup->length != vocabulary) continue;
+    const Node* indices = &graph.nodes()[lookup->indices.node];
     while (indices->kind == OpKind::Reshape || indices->kind == OpKind::Cast)
       indices = &graph.nodes()[indices->operands[0].node];
     if (indices->kind == OpKind::Input && has_tokens(indices->results[0])) return indices->name;

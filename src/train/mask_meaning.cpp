@@ -5,6 +5,7 @@
 #include <set>
 
 #include "ops/building.h"
+#include "train/output_layer.h"
 #include "transforms/axes.h"
 
 namespace cotan {
@@ -88,7 +89,7 @@ std::optional<MaskMeaning> meaning_of(const Value& mask, bool may_be_data) {
     }
     const auto is_other_data = [&](ValueId id) { return depends[id.node] && !outcomes.contains(id); };
     const auto is_weight = [&](ValueId id) { return !depends[id.node]; };
-    const bool is_layer = node.kind == OpKind::MatMul || node.kind == OpKind::Conv;
+    const bool is_layer = is_matrix_product(node) || node.kind == OpKind::Conv;
     if (may_be_data && is_layer && std::ranges::any_of(node.operands, is_weight)) return std::nullopt;
     if (may_be_data && std::ranges::none_of(node.operands, is_other_data)) continue;
     for (size_t operand = 0; operand < node.operands.size(); ++operand) {

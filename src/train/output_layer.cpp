@@ -128,10 +128,10 @@ Value final_matmul(const Value& output) {
       value = twin;
       continue;
     }
-    if (node.kind != OpKind::MatMul && node.kind != OpKind::Add && node.kind != OpKind::Mul) return {};
+    if (!is_matrix_product(node) && node.kind != OpKind::Add && node.kind != OpKind::Mul) return {};
     const bool left = depends[node.operands[0].node];
     if (left == depends[node.operands[1].node]) return {};
-    if (node.kind == OpKind::MatMul) return value;
+    if (is_matrix_product(node)) return value;
     value = operand(value, left ? 0 : 1);
   }
 }

@@ -8,6 +8,12 @@ namespace cotan {
 /// The note on a new head's parameters. Their names would not do, since those outlive saving.
 inline constexpr const char* kNewHeadNote = "new head";
 
+/// Whether it is a matmul of floats, whose second operand may be in quantized blocks.
+inline bool is_matrix_product(const Node& node) {
+  return node.kind == OpKind::MatMul || node.kind == OpKind::QuantizedMatMul ||
+         node.kind == OpKind::QuantizedMatMulBackward;
+}
+
 /// Where an axis lies after a reshape, if it is still one whole axis.
 std::optional<int64_t> axis_after_reshape(const Shape& from, int64_t axis, const Shape& to);
 

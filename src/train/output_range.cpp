@@ -87,8 +87,11 @@ class Tail {
   /// Attention, like any product with a softmax, only averages its values, as in a mixture of experts.
   bool is_layer(const Node& node, const std::vector<bool>& is_data) const {
     switch (node.kind) {
+      case OpKind::QuantizedMatMul:
+      case OpKind::QuantizedMatMulBackward:
       case OpKind::MatMul: return !ends_in_softmax(graph_.value(node.operands[0]));
       case OpKind::Gather: return !is_data[node.operands[0].node] && is_float(node.results[0].dtype);
+      case OpKind::QuantizedGather:
       case OpKind::Conv:
       case OpKind::ConvBackwardInput:
       case OpKind::IntegerMatMul:
@@ -124,6 +127,8 @@ class Tail {
       case OpKind::Log:
       case OpKind::Log1p:
       case OpKind::Activation: may_take_log_ = true; break;
+      case OpKind::QuantizedMatMul:
+      case OpKind::QuantizedMatMulBackward:
       case OpKind::MatMul: has_matrix_ = has_matrix_ || is_factor(1); break;
       case OpKind::Attention: has_matrix_ = has_matrix_ || is_factor(2); break;  // as that is raised to
       default: break;

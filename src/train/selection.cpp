@@ -95,13 +95,15 @@ Treatment treatment_of(const Graph::Param& param, const TrainerOptions& options)
     return Treatment::Trained;
   }
   if (matches(options.freeze, param) || !is_candidate(param, options.train_only)) return Treatment::Frozen;
-  return options.lora.rank > 0 ? Treatment::Adapted : Treatment::Trained;
+  const bool is_update = param.name.ends_with(kUpdateA) || param.name.ends_with(kUpdateB);  // from an earlier training
+  return options.lora.rank > 0 && !is_update ? Treatment::Adapted : Treatment::Trained;
 }
 
 std::string reason_to_leave_out(const Graph::Param& param, const Graph& model, const TrainerOptions& options) {
   if (state_of(model).updated.contains(param.id)) return "statistics that follow the batches";
   switch (treatment_of(param, options)) {
-    case Treatment::Trained: return "the loss does not depend on it";
+    case Treatment::Trained:
+      return is_float(model.type(param.id).dtype) ? "the loss does not depend on it" : "integer weights";
     case Treatment::Adapted: return "LoRA trains updates of unshared matmul weights instead";
     case Treatment::Frozen: break;
   }

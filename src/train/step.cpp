@@ -28,8 +28,14 @@ std::vector<Graph::Param> trained_params(const Value& loss, const TrainerOptions
   for (const Graph::Param& param : graph.params()) {
     if (reached[param.id.node] && treatment_of(param, options) == Treatment::Trained) params.push_back(param);
   }
+  const auto is_quantized = [&](const Graph::Param& param) {
+    const auto& [shape, dtype] = graph.type(param.id);
+    return options.lora.rank == 0 && shape.rank() > 0 && (dtype == DType::U8 || dtype == DType::I8);
+  };
   require(!params.empty(),
-          "there is nothing to train: the loss depends on no trainable float parameter that is chosen");
+          "there is nothing to train: the loss depends on no trainable float parameter that is chosen{}",
+          std::ranges::any_of(graph.params(), is_quantized) ? ". Quantized weights are trained with LoRA (--lora RANK)"
+                                                            : "");
   // By name, so that the global norm's rounding does not depend on the order of declaration.
   std::sort(params.begin(), params.end(), [](const auto& a, const auto& b) { return a.name < b.name; });
   return params;

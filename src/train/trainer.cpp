@@ -43,12 +43,18 @@ TrainerOptions checked(TrainerOptions options) {
 }
 
 /// Completes what the model's builder has told.
-void finish_survey(Survey& survey, const Graph& model, const TrainerOptions& options) {
+void finish_survey(Survey& survey, const Graph& model, std::span<const QuantizedWeight> quantized,
+                   const TrainerOptions& options) {
   for (const Graph::Param& param : model.params()) {
     if (param.value) survey.params[param.name] = param.value;
     survey.reasons[param.name] = reason_to_leave_out(param, model, options);
   }
-  if (options.lora.rank > 0) survey.adapters = choose_adapters(model, options);
+  if (options.lora.rank == 0) {
+    for (const QuantizedWeight& weight : quantized)
+      survey.reasons[weight.name] = "quantized weights, which LoRA can adapt";
+    return;
+  }
+  survey.adapters = choose_adapters(model, quantized, options);
   for (const Adapter& adapter : survey.adapters) survey.reasons.erase(adapter.weight.name);
 }
 
@@ -145,12 +151,23 @@ Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase
     mode.is_lone_row = survey && signature.is_lone_row_beside(survey->signature);
     mode.constants = first ? &first->reasons : nullptr;
   };
-  const auto note_ties = [&](const Graph& built) {
-    if (first) first->ties.assign(ties_of(built).begin(), ties_of(built).end());
+  std::vector<QuantizedWeight> quantized;
+  const auto take_notes = [&](const Graph& built) {
+    if (!first) return;
+    first->ties.assign(ties_of(built).begin(), ties_of(built).end());
+    quantized = updatable_weights(built);
   };
-  Graph graph = build_forward(wrapped(model_for_run(), prepare, note_ties), batch, signature, options, training);
-  if (first && !pinned) check_patterns(graph, options);
-  if (first) finish_survey(*first, graph, options);
+  const auto build_with = [&](const Feeds& updates) {
+    const Func updated = model_for_run().with_params(updates);
+    return build_forward(wrapped(updated, prepare, take_notes), batch, signature, options, training);
+  };
+  Graph graph = build_with(survey ? blank_updates(survey->adapters, options) : Feeds());
+  if (first) {
+    if (options.lora.rank > 0) allow_adapting(graph, quantized);
+    if (!pinned) check_patterns(graph, options);
+    finish_survey(*first, graph, quantized, options);
+    if (const Feeds updates = blank_updates(first->adapters, options); !updates.empty()) graph = build_with(updates);
+  }
   if (const auto& known = first ? first : survey; known && !known->adapters.empty()) {
     graph = insert_adapters(graph, known->adapters, options);
   }
@@ -311,10 +328,16 @@ Feeds Trainer::weights() const {
   for (const auto& [name, original] : state.survey->params) {
     if (state.variables.contains(name)) weights.push_back({name, state.store().get(name).cast(original.dtype())});
   }
+  std::map<std::string, Tensor> params = state.survey->params;
+  for (const auto& [name, value] : weights) params[name] = value.tensor;
   for (const Adapter& adapter : state.survey->adapters) {
     if (!state.variables.contains(adapter.a_name())) continue;
-    weights.push_back({adapter.weight.name, merge_adapter(adapter, state.store().get(adapter.a_name()),
-                                                          state.store().get(adapter.b_name()), state.options)});
+    const Tensor a = state.store().get(adapter.a_name()), b = state.store().get(adapter.b_name());
+    for (Feed& merged : merge_adapter(adapter, a, b, params, state.options)) {
+      std::erase_if(weights,
+                    [&](const Feed& weight) { return weight.name == merged.name; });  // scales that are trained
+      weights.push_back(std::move(merged));
+    }
   }
   for (const auto& [name, value] : weights) require_still_finite(name, value.tensor, state.survey->original(name));
   add_other_sides(weights, *state.survey, state.pinned.has_value());

@@ -203,6 +203,9 @@ class Roles {
         if (is_weight(1)) return {last};
         // A matrix that no parameter went into, such as a causal mask, only mixes positions.
         return is_weight(0) && is_learned(node.operands[0]) ? Ints{last - 1} : Ints();
+      case OpKind::QuantizedMatMul:
+      case OpKind::QuantizedMatMulBackward:
+      case OpKind::QuantizedGather: return {last};
       case OpKind::Gather: return is_weight(0) && attributes<IndexAttributes>(node).axis < last ? Ints{last} : Ints();
       case OpKind::Conv:
       case OpKind::IntegerConv:

@@ -11,12 +11,12 @@ namespace {
 
 /// A bool scalar: whether the node is given an index or a label out of range. Null for a node that takes none.
 Value has_bad_index(const Graph& graph, const Node& node) {
-  const auto* along = find_attributes<IndexAttributes>(node);
   const auto* labels = find_attributes<CrossEntropyAttributes>(node);
-  if (!along && !labels) return {};
-  const int64_t length = graph.type(node.operands[0]).shape[along ? along->axis : 1];
-  const Value indices = graph.value(node.operands[1]);
-  Value is_outside = (indices < (along && along->wraps ? -length : 0)) | (indices >= length);
+  const std::optional<Lookup> lookup =
+      labels ? Lookup{node.operands[1], graph.type(node.operands[0]).shape[1], false} : lookup_of(graph, node);
+  if (!lookup) return {};
+  const Value indices = graph.value(lookup->indices);
+  Value is_outside = (indices < (lookup->wraps ? -lookup->length : 0)) | (indices >= lookup->length);
   if (labels) is_outside = is_outside & not_equal(indices, labels->ignore_index);
   return sum(cast(is_outside, DType::F32)) > 0;
 }
@@ -28,6 +28,14 @@ bool holds_integers(const Graph& graph, ValueId table) {
 }
 
 }  // namespace
+
+std::optional<Lookup> lookup_of(const Graph& graph, const Node& node) {
+  if (node.kind == OpKind::QuantizedGather)
+    return Lookup{node.operands[0], graph.type(node.operands[1]).shape[0], true};
+  const auto* along = find_attributes<IndexAttributes>(node);
+  if (!along) return std::nullopt;
+  return Lookup{node.operands[1], graph.type(node.operands[0]).shape[along->axis], along->wraps};
+}
 
 Value with_index_checks(const Value& loss) {
   const Graph& graph = loss.graph();

@@ -35,3 +35,4 @@ def assert_saved_alike(func, *trials):
     model = saved(func)
     for feeds in trials:
         assert_runs_alike(model, func, feeds)
+    return model

@@ -6,6 +6,7 @@ import onnx
 import pytest
 from onnx import TensorProto
 from onnx_models import assert_close, make_model, normal, run_in_cotan, run_in_onnx_runtime
+from saved_models import assert_saved_alike, load, saved
 
 INT4, UINT4 = map(onnx.helper.tensor_dtype_to_np_dtype, (TensorProto.INT4, TensorProto.UINT4))
 
@@ -135,7 +136,7 @@ def test_gather_from_bytes(bits, has_zeros):
 def test_four_bit_integers_stay_in_pairs_and_scales_are_not_trained():
     model, feeds = gather_model({"w": nibbles(INT4, 6, 64), "s": normal(6, 4)}, "gather_axis = 0")
     codes, scales = cotan.load_onnx(model.SerializeToString()).graph(feeds).params().values()
-    assert np.asarray(codes.value).nbytes == 6 * 32
+    assert np.asarray(codes.tensor).nbytes == 6 * 32
     assert (scales.trainable, scales.note) == (False, "a quantization scale")
 
 
@@ -160,3 +161,45 @@ def test_what_reads_dequantized_blocks_reads_their_codes(use, axis, op, dtype):
     assert_close(run_in_cotan(model, feeds), expected)
     assert op in ops_of(model, feeds)
     assert "decode_weights" not in ops_of(model, feeds)
+
+
+@pytest.mark.parametrize("name", ["q8_0", "q4_0", "q4_1", "q5_0", "q2_k", "q3_k", "q4_k", "q6_k", "iq4_nl", "iq4_xs"])
+def test_a_model_that_is_built_on_blocks_saves_them_compactly(name):
+    blocks = cotan.quantize(normal(200, 256), name)
+
+    def build(g):
+        table = g.param("table", blocks)
+        return cotan.quantized_matmul(
+            cotan.quantized_gather(table, g.input("ids", ["n", "m"], "int64"), name), table, name
+        )
+
+    model = saved(cotan.Func("tied", build))
+    is_runtimes_own = {"MatMulNBits", "GatherBlockQuantized"} <= {node.op_type for node in model.graph.node}
+    assert is_runtimes_own == (name in ("q8_0", "q4_0"))
+    assert sum(len(tensor.raw_data) for tensor in model.graph.initializer) < 1.15 * np.asarray(blocks).nbytes
+    weights = np.asarray(cotan.dequantize(blocks, name))
+    for ids in (np.array([[3]]), np.arange(-7, 8).reshape(3, 5)):
+        want = weights[ids] @ weights.T
+        # Both runtimes may round the activations of MatMulNBits to 8 bits.
+        allowed = (5e-3 if is_runtimes_own else 1e-5) * abs(want).max()
+        for run in (run_in_onnx_runtime, run_in_cotan):
+            np.testing.assert_allclose(run(model, {"ids": ids})["output0"], want, 0, allowed)
+
+
+@pytest.mark.parametrize(("bits", "zeros"), [(2, None), (2, "packed"), (4, "packed"), (4, "float"), (8, "packed")])
+def test_a_transformed_model_is_saved_on_its_codes(bits, zeros):
+    model, feeds = n_bits(bits, 40, zeros=zeros)
+    transformed = assert_saved_alike(load(model).value_and_grad(["x"]), feeds)
+    assert ("MatMulNBits" in {node.op_type for node in transformed.graph.node}) == ((bits, zeros) != (2, "packed"))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
+def test_shifts_of_signed_integers_are_saved(dtype):
+    feeds = {"x": np.array([-128, -7, -1, 0, 5, 127], dtype), "by": np.array([[0], [2], [7]], dtype)}
+
+    def build(g):
+        x, by = (g.input(name, value.shape, dtype) for name, value in feeds.items())
+        return [x >> by, x << by]
+
+    got = run_in_onnx_runtime(saved(cotan.Func("shifts", build)), feeds)
+    assert_close(got, {"output0": feeds["x"] >> feeds["by"], "output1": feeds["x"] << feeds["by"]})

@@ -357,13 +357,6 @@ TEST(Lora, AdaptsUnsharedWeightsInEveryOrientationAndMergesExactly) {
                  "\"head*\" matches nothing that LoRA");
 }
 
-TEST(Lora, RefusesIntegerWeights) {
-  const Func quantised = mlp(Dim("batch"), [](const Value& x) {
-    return matmul(x, cast(x.graph().constant(Tensor::full({8, 8}, 3, DType::I8)), DType::F32) * 0.1);
-  });
-  expect_refusal([&] { trained(quantised, {.lora = {2}}, samples(2)); }, "integer weights");
-}
-
 TEST(NewHead, ReplacesTheFinalLayerAndIsAlwaysTrained) {
   const Func model = with_new_head(mlp(1, nullptr, [](const Value& x) { return softmax(x); }), 4);
   const Feeds row{samples(1)[0]};

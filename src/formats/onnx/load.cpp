@@ -1,9 +1,10 @@
 // Opens an ONNX model, from a file with its external data or from bytes, as a Func.
 #include "cotan/onnx.h"
 #include "formats/onnx/import/prepare.h"
-#include "formats/onnx/import/scope.h"
+#include "formats/onnx/import/updates.h"
 #include "formats/onnx/import/weights.h"
 #include "formats/onnx/reader.h"
+#include "ir/fail.h"
 
 namespace cotan {
 namespace {
@@ -58,7 +59,9 @@ Func open(const std::string& origin, const onnx::ModelFile& file, const OnnxOpti
   }
   onnx::allow_stowing(*source);
   const std::string& name = source->graph.name;
-  return {name.empty() ? "model" : name, [source](Graph& graph) { onnx::build(source, graph); }};
+  return {name.empty() ? "model" : name, [source, quantized = onnx::find_quantized_layers(*source)](Graph& graph) {
+            onnx::build_with_updates(source, quantized, graph);
+          }};
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include "formats/onnx/export/alignment.h"
 #include "formats/onnx/export/header.h"
+#include "formats/onnx/export/quantized.h"
 #include "formats/onnx/export/standard_ops.h"
 #include "formats/onnx/import/sharing.h"
 #include "formats/onnx/untrained.h"
@@ -66,6 +67,7 @@ class Exporter {
     }
     for (size_t i = 0; i < is_free.size(); ++i) add_output(i, is_free[i]);
     out_.apply_output_names();
+    quantized_.add_opset(model_);
     if (splices_.size() == 1 && keeps_file_inputs_) splices_[0].copy_value_infos(model_.graph);
     if (has_new_layer_ && !keeps_an_output) drop_class_names(model_);
     return {std::move(model_), std::move(assumptions_)};
@@ -221,7 +223,8 @@ class Exporter {
     return results[value[0].id().result];
   }
 
-  void write_with(Written (*writer)(const Export&), const Sampled& value, const std::vector<Sampled>& operands) {
+  void write_with(const std::function<Written(const Export&)>& writer, const Sampled& value,
+                  const std::vector<Sampled>& operands) {
     const Node& node = value[0].node();
     Export op{out_, sizes_, value, operands};
     for (const Sampled& operand : operands) {
@@ -267,6 +270,11 @@ class Exporter {
     if (is_new) sizes_.mention(shapes_of(value));
     if (value[0].node().kind == OpKind::Parameter) return write_param(value);
     if (is_empty(value)) return write_with(write_node, value, {});
+    if (const size_t count = QuantizedWriter::operands_needed(value[0])) {
+      const std::vector<Sampled> needed(operands.begin(), operands.begin() + count);
+      if (are_ready(needed)) write_with([&](const Export& op) { return quantized_.write(op); }, value, needed);
+      return;
+    }
     const auto is_lowered = [&](const Value& each) { return !is_standard(each, out_.opset()); };
     if (std::ranges::all_of(value, is_lowered)) return write_as(lowered(value));
     // A reshape can always be written as it is.
@@ -293,6 +301,7 @@ class Exporter {
   Assumptions assumptions_;
   Emitter out_;
   Sizes sizes_{out_, assumptions_};
+  QuantizedWriter quantized_;
   std::map<Key, Written> written_;
   std::map<Key, Sampled> aligned_;
   std::map<Key, std::vector<Sampled>> lowered_;

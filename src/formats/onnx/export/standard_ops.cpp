@@ -174,6 +174,15 @@ Value pad_without_interior(const Application& op) {
               make_attributes(PadAttributes{padding.before, padding.after, Ints(x.rank()), padding.value}));
 }
 
+/// BitShift takes no signed integers. A negative number shifts right as its complement does.
+Value shift_unsigned(const Application& op) {
+  const DType dtype = op.type().dtype, bits = size_of(dtype) == 8 ? DType::U64 : DType::U32;
+  const Value count = cast(op[1], bits);
+  if (op.node.kind == OpKind::ShiftLeft) return cast(cast(op[0], bits) << count, dtype);
+  const Value sign = -cast(op[0] < 0, dtype);
+  return cast(cast(op[0] ^ sign, bits) >> count, dtype) ^ sign;
+}
+
 /// The type to compute in, where the standard's op does not take that of the first operand.
 std::optional<DType> wider_type(const Node& node, DType given) {
   using enum OpKind;
@@ -259,6 +268,8 @@ bool is_standard(const Value& value, int64_t opset) {
     case OpKind::Relu:
     case OpKind::Softmax:
     case OpKind::MaxPool: return true;
+    case OpKind::ShiftLeft:
+    case OpKind::ShiftRight: return !is_signed_integer(value.dtype());
     case OpKind::Reshape: return shared_product(value).empty();
     case OpKind::LessEqual: return opset >= 12;
     case OpKind::Select: return value.dtype() != DType::Bool;  // which runtimes tend to lack
@@ -288,6 +299,8 @@ Values lower(const Application& op) {
       const Values factors = shared_product(op.results[0]);
       return {unmerged_product(factors[0], factors[1])};
     }
+    case OpKind::ShiftLeft:
+    case OpKind::ShiftRight: return {shift_unsigned(op)};
     case OpKind::Pad: return {pad_without_interior(op)};
     case OpKind::StraightThrough: return {x};
     default: return op_of(op.node).decompose(op);
@@ -303,7 +316,6 @@ Written write_node(const Export& op) {
     case OpKind::Rem: return elementwise(op, "Mod", {integer_attribute("fmod", 1)});
     case OpKind::ShiftLeft:
     case OpKind::ShiftRight:
-      if (is_signed_integer(op.value[0].dtype())) break;
       return elementwise(op, "BitShift",
                          {text_attribute("direction", node.kind == OpKind::ShiftLeft ? "LEFT" : "RIGHT")});
     case OpKind::Cast: return {op.out.cast(op.operands[0]->name, op.value[0].dtype()), op.operands[0]->shapes};

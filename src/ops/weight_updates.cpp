@@ -1,0 +1,76 @@
+// Builders tell the outermost graph which weights take updates, and look for those in what its `Func`s were given.
+#include "ops/weight_updates.h"
+
+#include "ir/ties.h"
+#include "ops/building.h"
+
+namespace cotan {
+namespace {
+
+/// An annotation.
+struct Offers {
+  std::map<std::string, QuantizedWeight> by_name;
+};
+
+/// The graph that this one will be put into once it is transformed, or null.
+const Graph* caller_of(const Graph& graph) {
+  const Ties* ties = find_annotation<Ties>(graph);
+  return ties ? ties->caller : nullptr;
+}
+
+}  // namespace
+
+void offer_update(Graph& graph, QuantizedWeight weight) {
+  const Graph* outermost = &graph;
+  while (const Graph* caller = caller_of(*outermost)) outermost = caller;
+  const std::string name = weight.name;
+  annotation<Offers>(*state_of(*outermost).owner).by_name.emplace(name, std::move(weight));
+}
+
+std::vector<QuantizedWeight> updatable_weights(const Graph& graph) {
+  const Offers* offers = find_annotation<Offers>(graph);
+  if (!offers) return {};
+  std::set<ValueId> read_otherwise;
+  for (const Node& node : graph.nodes()) {
+    if (node.kind != OpKind::QuantizedMatMul) read_otherwise.insert(node.operands.begin(), node.operands.end());
+  }
+  std::vector<QuantizedWeight> weights;
+  for (const auto& [name, weight] : offers->by_name) {
+    // A file's importer has looked at all the readers itself, and spells some products in several ops.
+    const Graph::Param* codes = find_param(graph, name);
+    if (codes && !(std::holds_alternative<BlockFormat>(weight.coding) && read_otherwise.contains(codes->id)))
+      weights.push_back(weight);
+  }
+  return weights;
+}
+
+int64_t given_rank(const Graph& graph, const QuantizedWeight& weight) {
+  if (const Graph* caller = caller_of(graph)) {
+    if (const int64_t rank = given_rank(*caller, weight)) return rank;
+  }
+  for (const Frame& frame : state_of(graph).frames) {
+    if (!frame.values) continue;
+    const auto a = frame.values->find(weight.name + kUpdateA);
+    // Declaring the parameter reports one of another shape.
+    if (a != frame.values->end()) return std::max<int64_t>(a->second.tensor.element_count() / weight.shape[1], 1);
+  }
+  return 0;
+}
+
+Value with_given_update(const Value& product, const Value& x, const Value& bytes, BlockFormat format) {
+  if (bytes.node().kind != OpKind::Parameter || bytes.shape().element_count() == 0) return product;
+  Graph& graph = x.graph();
+  const QuantizedWeight weight{.name = bytes.node().name, .shape = {bytes.shape()[0], x.shape()[-1]}, .coding = format};
+  offer_update(graph, weight);
+  const int64_t rank = given_rank(graph, weight);
+  if (rank == 0) return product;
+  ParamOptions named{.aliases = find_param(graph, weight.name)->aliases};
+  named.aliases.push_back(weight.name);
+  const auto factor = [&](const char* suffix, const Shape& shape) {
+    return transpose(cast(graph.param(weight.name + suffix, Tensor::zeros(shape), named), x.dtype()));
+  };
+  const Value narrow = matmul(x, factor(kUpdateA, weight.shape.with(0, rank)));
+  return product + matmul(narrow, factor(kUpdateB, weight.shape.with(1, rank)));
+}
+
+}  // namespace cotan

@@ -1,4 +1,4 @@
-"""LoRA over quantized weights: the loss falls, and ONNX Runtime gives the trained model's outputs for the saved file."""
+"""LoRA over quantized weights: the loss falls, and the saved file gives the trained outputs in ONNX Runtime."""
 
 import json
 

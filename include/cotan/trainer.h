@@ -140,8 +140,8 @@ class Trainer {
 
   /// A snapshot: the model with `weights()`.
   Func model() const;
-  /// The model's parameters that training changes, with LoRA's updates merged in. Throws if training has made
-  /// one not finite, as saving a checkpoint does.
+  /// The model's parameters that training changes, with LoRA's updates merged in, or apart where a quantized weight
+  /// would lose them. Throws if training has made one not finite, as saving a checkpoint does.
   Feeds weights() const;
   /// What the optimizer updates: the chosen parameters that the loss depends on. Empty until a batch has been seen.
   std::vector<TrainedParam> trained() const;

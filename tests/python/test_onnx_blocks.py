@@ -65,7 +65,8 @@ def test_matmul_n_bits_in_f16():
 
 @pytest.mark.parametrize(("level", "bits"), [(0, 16), (1, 32), (2, 16), (3, 16), (4, 8)])
 def test_the_accuracy_level_says_how_activations_may_be_rounded(level, bits):
-    assert f"activation_bits={bits}" in ops_of(*n_bits(level=level))
+    model, feeds = n_bits(level=level)
+    assert f"activation_bits={bits}" in str(load(model).graph(feeds))
 
 
 @pytest.mark.parametrize("is_shuffled", [False, True])

@@ -120,7 +120,7 @@ QuantizedMatrix bnb_matrix(const Call& op, const Shape& shape) {
   const Value group_scales =
       block == coding.group ? scales : slice(flatten(repeated), 0, {0, per_group.element_count()});
   return {{reshape_to(codes, matrix.with(1, matrix[1] / 2)), reshape_to(group_scales, per_group)},
-          {coding, matrix[1], 16}};
+          {coding, matrix[1], 32}};
 }
 
 Value matmul_bnb4(const Call& op) {

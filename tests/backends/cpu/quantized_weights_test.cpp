@@ -76,6 +76,24 @@ TEST(QuantizedWeights, NewWeightsArePackedAgain) {
   EXPECT_TRUE(close(compiled.run(feeds), oracle.run(feeds), 1e-5));
 }
 
+TEST(QuantizedWeights, ALargeMatrixIsPackedInPiecesAndCanStillBeRead) {
+  const auto tiled = [some = bytes_of({31, 1024})] {
+    const Tensor all = Tensor::empty(some.shape().with(0, 31 * 300), DType::U8);
+    for (size_t at = 0; at < all.byte_count(); at += some.byte_count())
+      std::ranges::copy(some.data<uint8_t>(), &all.mutable_data<uint8_t>()[at]);
+    return all;
+  };
+  Graph graph;
+  graph.set_outputs({quantized_gather(graph.param("table", tiled()), graph.input("ids", {2}, DType::I32), kFormat)});
+  const CompiledGraph compiled = Session(Device::Cpu).compile(graph);
+  const Tensor rows = compiled.run({{"ids", Tensor(std::vector<int32_t>{30, -1}, {2})}})[0];
+  const std::vector<double> last = dequantize(bytes_of({31, 1024}).rows(30, 31), kFormat).to_vector<double>();
+  EXPECT_TRUE(holds(rows.rows(0, 1), last));
+  EXPECT_TRUE(holds(rows.rows(1, 2), last));
+  const Tensor recovered = compiled.param("table"), original = tiled();
+  EXPECT_TRUE(std::ranges::equal(recovered.data<uint8_t>(), original.data<uint8_t>()));
+}
+
 TEST(QuantizedWeights, ABadIndexIsReportedBeforeAnyUpdate) {
   for (const bool is_frozen : {true, false}) {
     const Tensor bytes = bytes_of({19, 32});

@@ -76,12 +76,16 @@ HWY_INLINE QuadPairs join_bytes(Words low, Words high) {
 
 // Scales and offsets
 
-/// Calls `visit(group, factors)` for a chunk's scales or offsets, which start at `at`.
-template <class Visit>
-HWY_INLINE void for_each_factor(FactorType type, const uint8_t* at, int groups, int lane, const Visit& visit) {
+/// Widens a chunk's scales or offsets, which start at `at`, and multiplies them by the block's factors.
+HWY_INLINE void widen_factors(FactorType type, const uint8_t* at, int groups, const Floats (&block)[kVectorsPerPanel],
+                              float* to) {
   const auto each = [&](auto number, const auto& widen) COTAN_INLINE {
-    const auto* from = reinterpret_cast<const decltype(number)*>(at) + lane;
-    for (int group = 0; group < groups; ++group) visit(group, widen(from + group * kPanelRows));
+    const auto* from = reinterpret_cast<const decltype(number)*>(at);
+    for (int group = 0; group < groups; ++group, from += kPanelRows, to += kPanelRows) {
+      COTAN_UNROLL
+      for (int vector = 0; vector < kVectorsPerPanel; ++vector)
+        store(widen(from + vector * kLanes) * block[vector], to + vector * kLanes);
+    }
   };
   const auto bytes = [](const auto* from) COTAN_INLINE {
     using Byte = std::remove_cvref_t<decltype(*from)>;
@@ -106,22 +110,28 @@ HWY_INLINE void for_each_factor(FactorType type, const uint8_t* at, int groups, 
   }
 }
 
-/// The scale and any offset of each of a chunk's groups, for one vector of rows.
-struct Factors {
-  Floats scales[kChunkHalves], offsets[kChunkHalves];
+/// The scale and any offset of each of a chunk's groups, for each of the panel's rows.
+struct alignas(kLineBytes) ChunkFactors {
+  float scales[kChunkHalves][kPanelRows], offsets[kChunkHalves][kPanelRows];
+
+  HWY_INLINE Floats scale(int group, int lane) const { return load(&scales[group][lane]); }
+  HWY_INLINE Floats offset(int group, int lane) const { return load(&offsets[group][lane]); }
 };
 
-HWY_NOINLINE inline void read_factors(Factors& factors, const CodePanels& panels, const CodePanels::Chunk& chunk,
-                                      const uint8_t* panel, int lane) {
-  const auto* block_factors = reinterpret_cast<const uint16_t*>(panel + chunk.start) + lane;
-  const Floats scale = panels.has_block_factors ? load_halves<DType::F16>(block_factors) : splat(1);
-  for_each_factor(panels.scale_type, panel + chunk.scales_at, chunk.groups, lane,
-                  [&](int group, Floats factor) COTAN_INLINE { factors.scales[group] = factor * scale; });
+HWY_NOINLINE inline void read_factors(const CodePanels& panels, const CodePanels::Chunk& chunk, const uint8_t* panel,
+                                      ChunkFactors& factors) {
+  const auto* halves = reinterpret_cast<const uint16_t*>(panel + chunk.start);
+  Floats block[kVectorsPerPanel];
+  COTAN_UNROLL
+  for (int vector = 0; vector < kVectorsPerPanel; ++vector)
+    block[vector] = panels.has_block_factors ? load_halves<DType::F16>(halves + vector * kLanes) : splat(1);
+  widen_factors(panels.scale_type, panel + chunk.scales_at, chunk.groups, block, factors.scales[0]);
   if (panels.offset_type == FactorType::None) return;
-  const Floats minimum =
-      panels.has_block_factors ? hn::Neg(load_halves<DType::F16>(block_factors + kPanelRows)) : splat(1);
-  for_each_factor(panels.offset_type, panel + chunk.offsets_at, chunk.groups, lane,
-                  [&](int group, Floats factor) COTAN_INLINE { factors.offsets[group] = factor * minimum; });
+  COTAN_UNROLL
+  for (int vector = 0; vector < kVectorsPerPanel; ++vector)
+    if (panels.has_block_factors)
+      block[vector] = hn::Neg(load_halves<DType::F16>(halves + kPanelRows + vector * kLanes));
+  widen_factors(panels.offset_type, panel + chunk.offsets_at, chunk.groups, block, factors.offsets[0]);
 }
 
 }  // namespace cotan::cpu::HWY_NAMESPACE

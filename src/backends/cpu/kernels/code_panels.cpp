@@ -43,6 +43,7 @@ int64_t adopt(CodePanels& panels, const BlockLayout& layout) {
     panels.scale_type = panels.has_block_factors ? FactorType::I8 : FactorType::F16;
     panels.offset_type = layout.has_minimum() ? panels.scale_type : FactorType::None;
   }
+  panels.stored_row_bytes = panels.shape.depth / layout.weights * layout.bytes;
   return layout.group;
 }
 
@@ -54,6 +55,7 @@ int64_t adopt(CodePanels& panels, const GroupCoding& coding) {
   panels.scale_type = factor_type(panels.shape.scale_type);
   panels.offset_type = coding.zero ? FactorType::None : factor_type(panels.shape.zero_type);
   panels.offsets_are_zeros = true;
+  panels.stored_row_bytes = round_up(panels.shape.depth, coding.group) * coding.bits / 8;
   return coding.group;
 }
 
@@ -141,8 +143,8 @@ struct Lane {
 // GGUF's blocks. A chunk is one with block factors, or else one for each unit.
 
 /// The block at which a row's part of a chunk starts.
-int64_t first_byte(const BlockLayout& layout, int64_t depth, int64_t row, const Chunk& chunk) {
-  return (row * depth + chunk.places[0]) / layout.weights * layout.bytes;
+int64_t first_byte(const BlockLayout& layout, const CodePanels& panels, int64_t row, const Chunk& chunk) {
+  return row * panels.stored_row_bytes + chunk.places[0] / layout.weights * layout.bytes;
 }
 
 void pack_group_factors(const BlockLayout& layout, const uint8_t* block, const Lane<uint8_t>& lane) {
@@ -169,7 +171,7 @@ void unpack_group_factors(const BlockLayout& layout, const Lane<const uint8_t>& 
 
 void pack_lane(const BlockLayout& layout, const StoredOperands<const uint8_t>& stored, int64_t row,
                const Lane<uint8_t>& lane) {
-  const uint8_t* block = stored[0] + first_byte(layout, lane.panels.shape.depth, row, lane.chunk);
+  const uint8_t* block = stored[0] + first_byte(layout, lane.panels, row, lane.chunk);
   const bool is_whole = lane.panels.has_block_factors;
   uint8_t codes[kChunkCodes];
   for (int at = 0; at < (is_whole ? 1 : lane.chunk.units); ++at, block += layout.bytes) {
@@ -184,7 +186,7 @@ void pack_lane(const BlockLayout& layout, const StoredOperands<const uint8_t>& s
 
 void unpack_lane(const BlockLayout& layout, const Lane<const uint8_t>& lane, int64_t row,
                  const StoredOperands<uint8_t>& stored) {
-  uint8_t* block = stored[0] + first_byte(layout, lane.panels.shape.depth, row, lane.chunk);
+  uint8_t* block = stored[0] + first_byte(layout, lane.panels, row, lane.chunk);
   const bool is_whole = lane.panels.has_block_factors;
   uint8_t codes[kChunkCodes];
   lane.read_codes(codes);
@@ -231,7 +233,7 @@ void visit_groups(const GroupCoding& coding, const StoredOperands<Stored>& store
   const Chunk& chunk = lane.chunk;
   const int64_t first_group = row * ceil_div(lane.panels.shape.depth, coding.group);
   for (int half = 0; half < 2 * chunk.units; ++half)
-    on_codes(stored[0] + (first_group * coding.group + chunk.places[half]) * coding.bits / 8,
+    on_codes(stored[0] + row * lane.panels.stored_row_bytes + chunk.places[half] * coding.bits / 8,
              chunk.places[half + 1] - chunk.places[half], half * kHalfCodes);
   const int scale_bytes = size_of(lane.panels.scale_type), zero_bytes = size_of(lane.panels.offset_type);
   for (int group = 0; group < chunk.groups; ++group) {
@@ -323,10 +325,12 @@ void CodePanels::unpack_panel(const uint8_t* panel, std::span<const int64_t> row
   });
 }
 
-void CodePanels::pack(const StoredOperands<const uint8_t>& stored, uint8_t* packed, int threads) const {
+void CodePanels::pack(const StoredOperands<const uint8_t>& stored, int64_t first_row, int64_t rows, uint8_t* packed,
+                      int threads) const {
+  const int64_t first = first_row / kPanelRows;
   const double cycles = kCyclesPerPackedByte * static_cast<double>(panel_bytes);
-  parallel_ranges(threads, panel_count(), cycles, [&](int64_t begin, int64_t end, int) {
-    for (int64_t panel = begin; panel < end; ++panel)
+  parallel_ranges(threads, ceil_div(rows, kPanelRows), cycles, [&](int64_t begin, int64_t end, int) {
+    for (int64_t panel = first + begin; panel < first + end; ++panel)
       pack_panel(stored, PanelRows(shape.rows, panel).list(), packed + panel * panel_bytes);
   });
 }

@@ -62,7 +62,9 @@ struct CodePanels {
 
   /// Makes a panel of the listed rows, at most 16. Other lanes are zero.
   void pack_panel(const StoredOperands<const uint8_t>& stored, std::span<const int64_t> rows, uint8_t* panel) const;
-  void pack(const StoredOperands<const uint8_t>& stored, uint8_t* packed, int threads) const;
+  /// Makes the panels of a run of rows, which starts a panel. `packed` is the whole matrix's.
+  void pack(const StoredOperands<const uint8_t>& stored, int64_t first_row, int64_t rows, uint8_t* packed,
+            int threads) const;
   /// The inverses, bit for bit.
   void unpack_panel(const uint8_t* panel, std::span<const int64_t> rows, const StoredOperands<uint8_t>& stored) const;
   void unpack(const uint8_t* packed, const StoredOperands<uint8_t>& stored) const;
@@ -77,7 +79,7 @@ struct CodePanels {
   /// Each chunk has an f16 that its scales are multiplied by, and another for any minimums, which are then subtracted.
   bool has_block_factors = false;
   bool splits_units = false;  ///< The halves of a unit may be in different groups.
-  int64_t panel_bytes = 0;
+  int64_t stored_row_bytes = 0, panel_bytes = 0;
   std::vector<Chunk> chunks;
 };
 

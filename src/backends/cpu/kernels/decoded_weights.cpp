@@ -58,14 +58,14 @@ class CodebookLevels {
 
 /// Writes the 32 weights of a unit, `stride` floats apart.
 template <class Levels>
-HWY_INLINE void decode_unit(const CodePanels& panels, const Levels& table, const uint8_t* unit, const Factors& factors,
-                            const uint8_t* group_of, float* to, int64_t stride) {
+HWY_INLINE void decode_unit(const CodePanels& panels, const Levels& table, const uint8_t* unit,
+                            const ChunkFactors& factors, int lane, const uint8_t* group_of, float* to, int64_t stride) {
   const Floats zero = splat(panels.zero);
   for_each_constant<2>([&](auto half) COTAN_INLINE {
-    const Floats scale = factors.scales[group_of[half]];
+    const Floats scale = factors.scale(group_of[half], lane);
     Floats group_zero = zeros(), minimum = splat(-0.F);  // neither changes the sign of a zero
     if (panels.offset_type != FactorType::None)
-      (panels.offsets_are_zeros ? group_zero : minimum) = factors.offsets[group_of[half]];
+      (panels.offsets_are_zeros ? group_zero : minimum) = factors.offset(group_of[half], lane);
     for_each_constant<kUnitQuads / 2>([&](auto quad) COTAN_INLINE {
       Floats levels[4];
       table.look_up(load_quad<Levels::kBits, decltype(half)() * kUnitQuads / 2 + quad()>(unit), levels);
@@ -84,14 +84,14 @@ HWY_NOINLINE void decode_with(const Levels& table, const CodePanels& panels, con
   const auto ends_early = [&](const CodePanels::Chunk& chunk) { return chunk.places.back() <= begin; };
   auto chunk = std::ranges::partition_point(panels.chunks, ends_early);
   for (; chunk != panels.chunks.end() && chunk->places[0] < end; ++chunk) {
-    Factors factors;
-    read_factors(factors, panels, *chunk, panel, lane);
+    ChunkFactors factors;
+    read_factors(panels, *chunk, panel, factors);
     for (int unit = 0; unit < chunk->units; ++unit) {
       const int64_t* places = &chunk->places[2 * unit];
       if (places[2] <= begin || places[0] >= end) continue;
       const bool is_whole = places[0] >= begin && places[2] <= end && places[2] - places[0] == kUnitCodes;
       float spare[kUnitCodes][kLanes];
-      decode_unit(panels, table, panel + chunk->codes_at + unit * Levels::kBits * kLineBytes + 4 * lane, factors,
+      decode_unit(panels, table, panel + chunk->codes_at + unit * Levels::kBits * kLineBytes + 4 * lane, factors, lane,
                   &chunk->group_of[2 * unit], is_whole ? to + (places[0] - begin) * stride : spare[0],
                   is_whole ? stride : kLanes);
       if (is_whole) continue;

@@ -19,6 +19,8 @@ constexpr int64_t kStreamingRows = 4;
 constexpr int64_t kTaskRows = 256, kTaskColumns = 128;
 // Rows are cut finer than that only to give each thread a few tasks, and not below this many.
 constexpr int64_t kTasksPerThread = 4, kFewestTaskRows = 32;
+// A task of a few rows rounds x for itself, which spares the threads a wait. So it should have this much to read.
+constexpr int64_t kStreamBytes = 1 << 20;
 // Roughly: to round a value of x, to fetch a packed byte, and to multiply a weight by a row.
 constexpr double kCyclesPerValue = 1, kCyclesPerByte = 0.2, kCyclesPerProduct = 0.02;
 
@@ -33,11 +35,11 @@ Upcoming upcoming(const CodePanels& w, const uint8_t* packed, int64_t row, int64
 }  // namespace
 
 struct QuantizedProduct::Operands {
-  const void* units;
+  const float* x;
   const uint8_t* packed;
   float* y;
   const Epilogue& epilogue;
-  float* sums;
+  char* scratch;
 };
 
 QuantizedProduct::QuantizedProduct(std::shared_ptr<const CodePanels> panels, int64_t rows, int activation_bits,
@@ -51,7 +53,17 @@ QuantizedProduct::QuantizedProduct(std::shared_ptr<const CodePanels> panels, int
     exact_.emplace(panels_, rows, DecodedProduct::Pass::Forward, threads);
   } else if (rows > kStreamingRows) {
     plan_tiles();
+  } else {
+    plan_streams();
   }
+}
+
+void QuantizedProduct::plan_streams() {
+  const int64_t bytes = panels_->byte_count();
+  threads_ = useful_threads(threads_, kCyclesPerByte * static_cast<double>(bytes));
+  const int64_t tasks_each = std::clamp<int64_t>(bytes / threads_ / kStreamBytes, 1, kTasksPerThread);
+  column_blocks_ = std::min(panels_->panel_count(), threads_ * tasks_each);
+  worker_bytes_ = rounded_bytes();
 }
 
 void QuantizedProduct::plan_tiles() {
@@ -64,8 +76,9 @@ void QuantizedProduct::plan_tiles() {
   column_blocks_ = std::min(tiles, round_up(ceil_div(w.rows, kTaskColumns), tasks));
   row_blocks_ =
       std::max(ceil_div(rows_, kTaskRows), std::min(ceil_div(tasks, column_blocks_), rows_ / kFewestTaskRows));
-  worker_floats_ =
-      ceil_div(strips_, row_blocks_) * strip_rows_ * ceil_div(tiles, column_blocks_) * kernels_.tile_columns;
+  shared_bytes_ = rounded_bytes();
+  worker_bytes_ = sizeof(float) * ceil_div(strips_, row_blocks_) * strip_rows_ * ceil_div(tiles, column_blocks_) *
+                  kernels_.tile_columns;
 }
 
 const char* QuantizedProduct::method() const {
@@ -79,7 +92,7 @@ int64_t QuantizedProduct::rounded_bytes() const {
 }
 
 size_t QuantizedProduct::scratch_bytes() const {
-  return exact_ ? exact_->scratch_bytes() : rounded_bytes() + threads_ * worker_floats_ * sizeof(float);
+  return exact_ ? exact_->scratch_bytes() : shared_bytes_ + threads_ * worker_bytes_;
 }
 
 RoundedRows QuantizedProduct::strips_from(const void* units, int64_t first, int64_t count) const {
@@ -90,39 +103,46 @@ RoundedRows QuantizedProduct::strips_from(const void* units, int64_t first, int6
 void QuantizedProduct::run(const float* x, const uint8_t* packed, float* y, const Epilogue& epilogue,
                            void* scratch) const {
   if (exact_) return exact_->run(x, packed, y, epilogue, scratch);
-  round_rows(x, scratch);
-  const Operands operands{scratch, packed, y, epilogue,
-                          reinterpret_cast<float*>(static_cast<char*>(scratch) + rounded_bytes())};
-  if (rows_ > kStreamingRows)
-    return parallel_for(threads_, row_blocks_ * column_blocks_,
-                        [&](int64_t task, int worker) { run_tiles(operands, task, worker); });
-  parallel_ranges(threads_, panels_->panel_count(), kCyclesPerByte * static_cast<double>(panels_->panel_bytes),
-                  [&](int64_t begin, int64_t end, int worker) { run_panels(operands, begin, end, worker); });
+  const Operands operands{x, packed, y, epilogue, static_cast<char*>(scratch)};
+  if (rows_ <= kStreamingRows)
+    return parallel_for(threads_, column_blocks_,
+                        [&](int64_t task, int worker) { run_stream(operands, task, worker); });
+  parallel_ranges(threads_, strips_, kCyclesPerValue * static_cast<double>(strip_rows_ * panels_->shape.depth),
+                  [&](int64_t begin, int64_t end, int) { round_strips(x, begin, end, operands.scratch); });
+  parallel_for(threads_, row_blocks_ * column_blocks_,
+               [&](int64_t task, int worker) { run_tiles(operands, task, worker); });
+}
+
+char* QuantizedProduct::scratch_of(const Operands& operands, int worker) const {
+  return operands.scratch + shared_bytes_ + worker * worker_bytes_;
 }
 
 /// Copies of the last row fill its strip.
-void QuantizedProduct::round_rows(const float* x, void* units) const {
-  const int64_t depth = panels_->shape.depth, strip_units = kChunkUnits * strip_rows_;
-  const double cycles = kCyclesPerValue * static_cast<double>(strip_rows_ * depth);
-  parallel_ranges(threads_, strips_, cycles, [&](int64_t begin, int64_t end, int) {
-    for (int64_t row = begin * strip_rows_; row < end * strip_rows_; ++row) {
-      const int64_t first_unit = row / strip_rows_ * strip_units + row % strip_rows_;
-      kernels_.round(*panels_, kernels_.levels, x + std::min(row, rows_ - 1) * depth,
-                     static_cast<char*>(units) + first_unit * kernels_.unit_bytes, strip_rows_, strips_ * strip_units);
-    }
-  });
+void QuantizedProduct::round_strips(const float* x, int64_t begin, int64_t end, char* units) const {
+  const int64_t strip_units = kChunkUnits * strip_rows_;
+  for (int64_t row = begin * strip_rows_; row < end * strip_rows_; ++row) {
+    const int64_t first_unit = row / strip_rows_ * strip_units + row % strip_rows_;
+    kernels_.round(*panels_, kernels_.levels, x + std::min(row, rows_ - 1) * panels_->shape.depth,
+                   units + first_unit * kernels_.unit_bytes, strip_rows_, strips_ * strip_units);
+  }
 }
 
-void QuantizedProduct::run_panels(const Operands& operands, int64_t begin, int64_t end, int worker) const {
-  const int64_t columns = panels_->shape.rows;
+void QuantizedProduct::run_stream(const Operands& operands, int64_t task, int worker) const {
+  const CodePanels& w = *panels_;
+  const int64_t begin = part_start(w.panel_count(), column_blocks_, task),
+                end = part_start(w.panel_count(), column_blocks_, task + 1);
   const auto block_of = [&](int64_t first, int64_t last) {
-    return ResultBlock{0, rows_, first * kPanelRows, std::min(columns, last * kPanelRows) - first * kPanelRows};
+    return ResultBlock{0, rows_, first * kPanelRows, std::min(w.shape.rows, last * kPanelRows) - first * kPanelRows};
   };
+  for (int64_t byte = 0; byte < std::min(kStreamLead, w.panel_bytes); byte += kLineBytes)
+    __builtin_prefetch(operands.packed + begin * w.panel_bytes + byte, 0, 2);
+  char* const units = scratch_of(operands, worker);
+  round_strips(operands.x, 0, rows_, units);
   for (int64_t panel = begin; panel < end; ++panel) {
     alignas(kCacheLineBytes) float sums[kStreamingRows * kPanelRows];
-    kernels_.multiply_panel(*panels_, kernels_.levels, operands.packed + panel * panels_->panel_bytes,
-                            strips_from(operands.units, 0, rows_), sums);
-    kernels_.finish_panel(sums, 0, block_of(panel, panel + 1), operands.epilogue, operands.y, columns);
+    kernels_.multiply_panel(w, kernels_.levels, operands.packed + panel * w.panel_bytes, strips_from(units, 0, rows_),
+                            sums);
+    kernels_.finish_panel(sums, 0, block_of(panel, panel + 1), operands.epilogue, operands.y, w.shape.rows);
   }
   if (operands.epilogue.on_block) operands.epilogue.on_block(block_of(begin, end), worker);
 }
@@ -133,11 +153,11 @@ void QuantizedProduct::run_tiles(const Operands& operands, int64_t task, int wor
   const int64_t row_block = task / column_blocks_, column_block = task % column_blocks_;
   const int64_t first_strip = part_start(strips_, row_blocks_, row_block);
   const RoundedRows x =
-      strips_from(operands.units, first_strip, part_start(strips_, row_blocks_, row_block + 1) - first_strip);
+      strips_from(operands.scratch, first_strip, part_start(strips_, row_blocks_, row_block + 1) - first_strip);
   const int64_t begin = part_start(tiles, column_blocks_, column_block) * width;
   const int64_t end = std::min(columns, part_start(tiles, column_blocks_, column_block + 1) * width);
   const auto sums_of = [&](int64_t column) {
-    return operands.sums + worker * worker_floats_ + (column - begin) * x.strips * strip_rows_;
+    return reinterpret_cast<float*>(scratch_of(operands, worker)) + (column - begin) * x.strips * strip_rows_;
   };
   std::fill(sums_of(begin), sums_of(round_up(end, width)), 0.F);
 

@@ -22,11 +22,13 @@ class QuantizedProduct {
  private:
   struct Operands;
 
+  void plan_streams();
   void plan_tiles();
   int64_t rounded_bytes() const;
   RoundedRows strips_from(const void* units, int64_t first, int64_t count) const;
-  void round_rows(const float* x, void* units) const;
-  void run_panels(const Operands& operands, int64_t begin, int64_t end, int worker) const;
+  char* scratch_of(const Operands& operands, int worker) const;
+  void round_strips(const float* x, int64_t begin, int64_t end, char* units) const;
+  void run_stream(const Operands& operands, int64_t task, int worker) const;
   void run_tiles(const Operands& operands, int64_t task, int worker) const;
 
   std::shared_ptr<const CodePanels> panels_;
@@ -35,7 +37,9 @@ class QuantizedProduct {
   int64_t rows_;
   int threads_;
   int64_t strip_rows_ = 1, strips_;  // strips are single rows where those are few
-  int64_t row_blocks_ = 0, column_blocks_ = 0, worker_floats_ = 0;
+  int64_t row_blocks_ = 0, column_blocks_ = 0;
+  // For tiles, the rounded x is shared and each worker has its sums. Otherwise each has its own rounded x.
+  int64_t shared_bytes_ = 0, worker_bytes_ = 0;
 };
 
 }  // namespace cotan::cpu

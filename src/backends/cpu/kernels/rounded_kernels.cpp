@@ -17,8 +17,8 @@ using Chunk = CodePanels::Chunk;
 
 // The tile's integer sums take half the registers. Its sums in f32 stay in memory, since each is touched once a unit.
 constexpr int kTileVectors = 2, kTileRows = kRegisters / 4;
-// How far ahead of a product of a few rows its weights are asked for: about what arrives during one miss.
-constexpr int64_t kStreamLead = 2048;
+// With a few rows, so many vectors share each quad of x. More would only make more code.
+constexpr int kStreamVectors = std::min(kVectorsPerPanel, 2);
 
 /// What a group's sums of products need from a row of x.
 struct RowTerms {
@@ -36,55 +36,80 @@ HWY_INLINE RowTerms terms_of(const RoundedUnit<Code>& x, int half) {
 }
 
 /// What a group's offset adds to each of its weights.
-HWY_INLINE Floats shift_of(const CodePanels& panels, const Factors& factors, int group) {
-  return panels.offsets_are_zeros ? hn::Neg(factors.offsets[group] * factors.scales[group]) : factors.offsets[group];
+HWY_INLINE Floats shift_of(bool is_zero_point, const ChunkFactors& factors, int group, int lane) {
+  const Floats offset = factors.offset(group, lane);
+  return is_zero_point ? hn::Neg(offset * factors.scale(group, lane)) : offset;
 }
 
 // A few rows
 
-/// The sum of a unit's products, or of a half's.
-template <class Multiplier, int Half, int Halves, class Levels>
-HWY_INLINE Ints multiply_group(const Levels& levels, const uint8_t* unit,
-                               const RoundedUnit<typename Multiplier::Code>& x) {
-  constexpr int kQuads = kUnitQuads / Halves;
-  typename Multiplier::Sum sum;
-  for_each_constant<kQuads>([&](auto index) COTAN_INLINE {
-    constexpr int kQuad = Half * kQuads + index();
-    const auto w = quad_of_weights<typename Multiplier::Code, kQuad>(levels, unit);
-    if constexpr (index() == 0) {
-      sum = Multiplier::begin(hn::Set(kInts, x.starts[Half]), w, quad_of(x, kQuad));
-    } else {
-      Multiplier::add(sum, w, quad_of(x, kQuad));
-    }
-  });
-  return Multiplier::total(sum);
+/// Into L2, which can wait for more lines at once than L1. The address may be beyond the weights.
+HWY_INLINE void prefetch_ahead(const uint8_t* bytes, int line) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(bytes) + kStreamLead + line * kLineBytes), 0, 2);
 }
 
-/// Adds a chunk's share of one vector of results for one row. Meanwhile it asks for the next of the bytes at `ahead`.
-template <class Multiplier, int Halves, class Levels>
-HWY_INLINE Floats add_chunk(Floats sum, const CodePanels& panels, const Chunk& chunk, const Levels& levels,
-                            const uint8_t* unit, const Factors& factors,
-                            const RoundedUnit<typename Multiplier::Code>* x, uintptr_t ahead, int64_t ahead_step) {
-  constexpr int kLinesAhead = Levels::kBits / kVectorsPerPanel + 1;
-  for (int at = 0; at < chunk.units; ++at, unit += Levels::kBits * kLineBytes, ahead += ahead_step) {
+/// Some vectors of one row's results, while a chunk streams past.
+template <class Levels, class Multiplier, int Halves>
+struct Stream {
+  using Unit = RoundedUnit<typename Multiplier::Code>;
+  static constexpr int kUnitBytes = Levels::kBits * kLineBytes;
+
+  const Levels& levels;
+  const Chunk& chunk;
+  const ChunkFactors& factors;
+  int lane;
+  Floats sums[kStreamVectors];
+
+  template <class Body>
+  static HWY_INLINE void for_each(const Body& body) {
     COTAN_UNROLL
-    for (int line = 0; line < kLinesAhead; ++line)
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + line * kLineBytes));
-    for_each_constant<Halves>([&](auto half) COTAN_INLINE {
-      sum = terms_of(x[at], half)
-                .add(sum, multiply_group<Multiplier, half(), Halves>(levels, unit, x[at]),
-                     factors.scales[chunk.group_of[2 * at + half]]);
+    for (int vector = 0; vector < kStreamVectors; ++vector) body(vector, vector * kLanes);
+  }
+
+  template <int Half>
+  HWY_INLINE void add_group(const uint8_t* unit, const Unit& x, int group) {
+    constexpr int kQuads = kUnitQuads / Halves;
+    typename Multiplier::Sum products[kStreamVectors];
+    for_each_constant<kQuads>([&](auto index) COTAN_INLINE {
+      constexpr int kQuad = Half * kQuads + index();
+      const auto values = quad_of(x, kQuad);
+      for_each([&](int vector, int row) COTAN_INLINE {
+        const auto weights = quad_of_weights<typename Multiplier::Code, kQuad>(levels, unit + 4 * row);
+        if constexpr (kQuad % kQuads == 0) {
+          products[vector] = Multiplier::begin(hn::Set(kInts, x.starts[Half]), weights, values);
+        } else {
+          Multiplier::add(products[vector], weights, values);
+        }
+      });
+    });
+    const RowTerms terms = terms_of(x, Half);
+    for_each([&](int vector, int row) COTAN_INLINE {
+      sums[vector] = terms.add(sums[vector], Multiplier::total(products[vector]), factors.scale(group, lane + row));
     });
   }
-  if (panels.offset_type == FactorType::None) return sum;
-  Floats shifted = zeros();
-  for (int at = 0; at < chunk.units; ++at) {
-    COTAN_UNROLL
-    for (int half = 0; half < Halves; ++half)
-      shifted = hn::MulAdd(shift_of(panels, factors, chunk.group_of[2 * at + half]), splat(x[at].sums[half]), shifted);
+
+  /// Meanwhile it asks for the codes that lie `kStreamLead` further on.
+  HWY_INLINE void add_products(const uint8_t* panel, const Unit* x) {
+    const uint8_t* unit = panel + chunk.codes_at + 4 * lane;
+    for (int at = 0; at < chunk.units; ++at, unit += kUnitBytes) {
+      COTAN_UNROLL
+      for (int line = 0; line < Levels::kBits; ++line) prefetch_ahead(unit, line);
+      for_each_constant<Halves>([&](auto half)
+                                    COTAN_INLINE { add_group<half()>(unit, x[at], chunk.group_of[2 * at + half]); });
+    }
   }
-  return sum + shifted;
-}
+
+  HWY_INLINE void add_shifts(bool are_zero_points, const Unit* x) {
+    for (int half = 0; half < 2 * chunk.units; half += 2 / Halves) {
+      const Floats sum = splat(x[half / 2].sums[half % 2]);
+      for_each([&](int vector, int row) COTAN_INLINE {
+        sums[vector] =
+            hn::MulAdd(shift_of(are_zero_points, factors, chunk.group_of[half], lane + row), sum, sums[vector]);
+      });
+    }
+  }
+};
 
 template <class Levels, class Multiplier, int Halves>
 void multiply_panel(const CodePanels& panels, const IntegerLevels& integers, const uint8_t* panel, const RoundedRows& x,
@@ -93,16 +118,18 @@ void multiply_panel(const CodePanels& panels, const IntegerLevels& integers, con
   const auto* units = static_cast<const RoundedUnit<typename Multiplier::Code>*>(x.units);
   for (int64_t at = 0; at < x.strips * kPanelRows; at += kLanes) store(zeros(), sums + at);
   for (const Chunk& chunk : panels.chunks) {
-    const int share = chunk.bytes / kVectorsPerPanel;
-    for (int lane = 0; lane < kPanelRows; lane += kLanes) {
-      Factors factors;
-      read_factors(factors, panels, chunk, panel, lane);
-      const uintptr_t ahead = reinterpret_cast<uintptr_t>(panel) + chunk.start + kStreamLead + lane / kLanes * share;
-      for (int64_t row = 0; row < x.strips; ++row) {
-        float* const sum = sums + row * kPanelRows + lane;
-        store(add_chunk<Multiplier, Halves>(load(sum), panels, chunk, levels, panel + chunk.codes_at + 4 * lane,
-                                            factors, units + row * kChunkUnits, ahead, share / chunk.units),
-              sum);
+    for (int64_t at = chunk.start; at < chunk.codes_at; at += kLineBytes) prefetch_ahead(panel + at, 0);
+    ChunkFactors factors;
+    read_factors(panels, chunk, panel, factors);
+    for (int64_t row = 0; row < x.strips; ++row) {
+      for (int lane = 0; lane < kPanelRows; lane += kStreamVectors * kLanes) {
+        float* const row_sums = sums + row * kPanelRows + lane;
+        Stream<Levels, Multiplier, Halves> stream{levels, chunk, factors, lane};
+        stream.for_each([&](int vector, int at) COTAN_INLINE { stream.sums[vector] = load(row_sums + at); });
+        stream.add_products(panel, units + row * kChunkUnits);
+        if (panels.offset_type != FactorType::None)
+          stream.add_shifts(panels.offsets_are_zeros, units + row * kChunkUnits);
+        stream.for_each([&](int vector, int at) COTAN_INLINE { store(stream.sums[vector], row_sums + at); });
       }
     }
     units += x.chunk_stride;
@@ -136,12 +163,12 @@ void stage(const CodePanels& panels, const IntegerLevels& integers, const uint8_
            int64_t chunk_index, StagedChunk& staged) {
   const Levels levels(integers);
   const Chunk& chunk = panels.chunks[chunk_index];
+  ChunkFactors factors;
   for (int vector = 0; vector < kTileVectors; ++vector) {
     const int64_t row = first_row + vector * kLanes;
     const uint8_t* panel = packed + std::min(row / kPanelRows, panels.panel_count() - 1) * panels.panel_bytes;
     const int lane = static_cast<int>(row % kPanelRows);
-    Factors factors;
-    read_factors(factors, panels, chunk, panel, lane);
+    if (vector == 0 || lane == 0) read_factors(panels, chunk, panel, factors);
     for (int at = 0; at < chunk.units; ++at) {
       StagedUnit<Code>& unit = reinterpret_cast<StagedUnit<Code>*>(staged.bytes)[at];
       const uint8_t* codes = panel + chunk.codes_at + at * Levels::kBits * kLineBytes + 4 * lane;
@@ -150,8 +177,9 @@ void stage(const CodePanels& panels, const IntegerLevels& integers, const uint8_
       if constexpr (kCrossesPairs && sizeof(Code) == 2) multiply_neighbours(unit, vector, panels.splits_units);
       for (int half = 0; half <= int{panels.splits_units}; ++half) {
         const int group = chunk.group_of[2 * at + half];
-        unit.scales[half][vector] = factors.scales[group];
-        if (panels.offset_type != FactorType::None) unit.shifts[half][vector] = shift_of(panels, factors, group);
+        unit.scales[half][vector] = factors.scale(group, lane);
+        if (panels.offset_type != FactorType::None)
+          unit.shifts[half][vector] = shift_of(panels.offsets_are_zeros, factors, group, lane);
       }
     }
   }

@@ -7,6 +7,9 @@
 
 namespace cotan::cpu {
 
+/// How far ahead of a product of a few rows its weights are asked for: twice what arrives during one miss.
+inline constexpr int64_t kStreamLead = 4096;
+
 /// The 32 values of a row of x that meet a unit of codes. Where units are not split, the first half's sums cover both.
 template <class Code>
 struct RoundedUnit {

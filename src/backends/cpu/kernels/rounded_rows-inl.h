@@ -107,7 +107,7 @@ HWY_INLINE void note_sums(const CodeSums& sums, float scale, const IntegerLevels
 }
 
 /// It goes over the units three times, since one pass would be a chain too long for the processor to overlap. A unit
-/// with a NaN or an infinity gets a scale that is not finite, and so do the row's results.
+/// with a NaN or an infinity gets NaN for a scale, and so do the row's results.
 template <class Code>
 HWY_INLINE void round_units(const float* values, int count, const IntegerLevels& levels, bool are_split,
                             RoundedUnit<Code>* units, int64_t stride) {
@@ -115,7 +115,7 @@ HWY_INLINE void round_units(const float* values, int count, const IntegerLevels&
   for (int at = 0; at < count; ++at) {
     const float largest = largest_magnitude(values + at * kUnitCodes);
     const float code = largest_code<Code>(levels, values + at * kUnitCodes, largest);
-    scales[at] = largest * (1 / code);
+    scales[at] = largest * (1 / code) + 0 * largest;
     multipliers[at] = code / largest;
   }
   CodeSums sums[kChunkUnits][2];

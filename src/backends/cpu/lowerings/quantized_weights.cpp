@@ -1,5 +1,6 @@
 // The lowerings of the ops on block-quantized weights. A frozen matrix is packed once, for all of them. Any other is
 // packed in scratch memory at each run: all of it for a product, and otherwise the rows that are read.
+#include "backends/cpu/kernels/pieces.h"
 #include "backends/cpu/kernels/quantized_product.h"
 #include "backends/cpu/lowerings/families.h"
 #include "ir/fail.h"
@@ -72,11 +73,19 @@ Routine packed_gather(const Node& node, DType index_type, const Panels& panels, 
           [=](const Invocation& run) { decoder.run(run.operand<uint8_t>(1), indices.of(run), run.result()); }};
 }
 
+void pack_frozen(const CodePanels& panels, const StoredOperands<const uint8_t>& stored, uint8_t* packed, int threads) {
+  const PieceShape shape{
+      .channels = panels.shape.rows, .channel_stride = panels.stored_row_bytes, .panel_channels = kPanelRows};
+  pack_in_pieces(stored[0], shape,
+                 [&](int64_t first, int64_t rows) { panels.pack(stored, first, rows, packed, threads); });
+}
+
 Value emit_panels(const QuantizedMatrix& w, const Panels& panels) {
   const size_t count = w.stored.size();
   const auto lower = [=](const Site& site) {
     return Routine{"pack quantized matrix", 0, [=, threads = site.threads](const Invocation& run) {
-                     panels->pack(stored_at<const uint8_t>(run.operands, count), run.result<uint8_t>(), threads);
+                     pack_frozen(*panels, stored_at<const uint8_t>(run.operands, count), run.result<uint8_t>(),
+                                 threads);
                    }};
   };
   const auto unpack = [=](const void* const* results, void* const* operands) {
@@ -112,7 +121,7 @@ Routine lower_product(const Site& site) {
   return {product.name, panels->byte_count() + product.scratch_bytes,
           [=, count = site.operands.size() - 1, threads = site.threads](const Invocation& run) {
             auto* const packed = static_cast<uint8_t*>(run.scratch);
-            panels->pack(stored_at<const uint8_t>(run.operands + 1, count), packed, threads);
+            panels->pack(stored_at<const uint8_t>(run.operands + 1, count), 0, panels->shape.rows, packed, threads);
             const void* const operands[] = {run.operands[0], packed};
             product.run({operands, run.results, packed + panels->byte_count(), run.epilogue});
           }};

@@ -62,8 +62,8 @@ bool follows_any_order(const Node& node) {
   using enum OpKind;
   const OpClass op_class = op_of(node).op_class;
   if (op_class == OpClass::Elementwise || op_class == OpClass::Reduction) return true;
-  constexpr OpKind kOthers[] = {Broadcast, Slice,  Reverse, Pad,     Concat,   Gather,    Scatter,
-                                ArgMax,    ArgMin, CumSum,  Barrier, Quantize, Dequantize};
+  constexpr OpKind kOthers[] = {Broadcast, Slice,  Reverse, Pad,     Concat,   Gather,     Scatter,
+                                ArgMax,    ArgMin, CumSum,  Barrier, Quantize, Dequantize, DynamicQuantize};
   return std::ranges::find(kOthers, node.kind) != std::end(kOthers);
 }
 

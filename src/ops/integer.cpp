@@ -109,6 +109,11 @@ Value exact_matmul(const Value& a, const Value& b) {
 
 Values decompose_matmul(const Application& op) { return {exact_matmul(centred(op[0], op[2]), centred(op[1], op[3]))}; }
 
+Values batch_matmul(const Application& op, const Mapped& mapped, int64_t size) {
+  if (mapped[1] || mapped[2] || mapped[3]) return batch_leading(op, mapped, size);
+  return {integer_matmul({op[0], op[2]}, {op[1], op[3]})};
+}
+
 /// Moves the elements of each window of [N, C, ...], which is already padded, into the channels.
 Value unfold(Value x, const WindowAttributes& window) {
   for (int i = 0; i < window.spatial_rank(); ++i) {
@@ -192,8 +197,7 @@ Ops integer_ops() {
        .name = "integer_matmul",
        .infer = infer_matmul,
        .decompose = decompose_matmul,
-       .batch = [](const Application& op, const Mapped&,
-                   int64_t) { return Values{integer_matmul({op[0], op[2]}, {op[1], op[3]})}; },
+       .batch = batch_matmul,
        .flops = [](const Node& node, const Types& operands) { return op_of(OpKind::MatMul).flops(node, operands); }},
       {.kind = OpKind::IntegerConv,
        .name = "integer_conv",

@@ -14,13 +14,31 @@ HWY_BEFORE_NAMESPACE();
 namespace cotan::cpu::HWY_NAMESPACE {
 namespace {
 
+/// Adds the products of one quad of A with a line's quads of B.
+template <int Vectors>
+HWY_INLINE void add_quad(Ints (&sums)[Vectors], const uint8_t* a, const SignedBytes (&b)[Vectors]) {
+#if COTAN_ARM_VECTORS && !defined(__ARM_FEATURE_DOTPROD)
+  float quad;  // `sdot` can take it from the first lane, which spares the vector units a broadcast
+  std::memcpy(&quad, a, sizeof quad);
+  COTAN_UNROLL
+  for (int vector = 0; vector < Vectors; ++vector) {
+    auto raw = sums[vector].raw;
+    asm volatile(".inst 0x4f80e000 | (.Lcotan_%2 << 16) | (.Lcotan_%1 << 5) | .Lcotan_%0"
+                 : "+w"(raw)
+                 : "w"(b[vector].raw), "w"(quad));
+    sums[vector].raw = raw;
+  }
+#else
+  const LeftBytes quads = splat_quad(kLeftBytes, a);
+  COTAN_UNROLL
+  for (int vector = 0; vector < Vectors; ++vector) add_quads<true>(sums[vector], quads, b[vector]);
+#endif
+}
+
 /// Keeps an operand in its register until here. GCC would move a sum into one that is free sooner, and back again.
-template <class Vector>
-HWY_INLINE void hold([[maybe_unused]] Vector value) {
+HWY_INLINE void hold([[maybe_unused]] SignedBytes value) {
 #if HWY_TARGET == HWY_AVX3
   asm volatile("" : : "v"(value.raw));
-#elif COTAN_ARM_VECTORS
-  asm volatile("" : : "w"(value.raw));
 #endif
 }
 
@@ -43,12 +61,8 @@ HWY_NOINLINE void multiply_tile(const IntegerBlock& block, int64_t first_row, in
       COTAN_UNROLL
       for (int vector = 0; vector < Vectors; ++vector)
         rights[vector] = load(b + offset_of_column(vector * kLanes, panel_bytes));
-      LeftBytes left = hn::Zero(kLeftBytes);
-      tile.for_each([&](Ints& sum, int row, int column) COTAN_INLINE {
-        if (column == 0) left = splat_quad(kLeftBytes, a[row] + k + quad * kQuadDepth);
-        add_quads<true>(sum, left, rights[column / kLanes]);
-        hold(left);
-      });
+      COTAN_UNROLL
+      for (int row = 0; row < Rows; ++row) add_quad(tile.sums[row], a[row] + k + quad * kQuadDepth, rights);
       COTAN_UNROLL
       for (const SignedBytes right : rights) hold(right);
       keep_in_register(b += kPanelLineBytes);

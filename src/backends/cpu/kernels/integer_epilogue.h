@@ -9,8 +9,7 @@
 
 namespace cotan::cpu {
 
-/// How bytes stand for numbers: number = scale (code - zero_point). The scale is positive, and the zero point is a
-/// code.
+/// How bytes stand for numbers: number = scale (code - zero_point). The zero point is one of the codes.
 struct ByteCoding {
   float scale = 1;
   int32_t zero_point = 0;

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
+#include <utility>
 
 #include "backends/cpu/kernels/dispatch.h"
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/integer_finish.cpp"
@@ -173,8 +173,11 @@ IntegerFinish::IntegerFinish(const IntegerEpilogue& epilogue, void* result, int6
   residual_factor = (epilogue.residual_coding ? epilogue.residual_coding->scale : 1) / last_step;
   if (gives_bytes) {
     const ValueRange steps = steps_of(epilogue.result_coding);
-    limits.high = std::fmax(std::fmin(std::nearbyint(epilogue.high / last_step), steps.high), steps.low);
-    limits.low = std::fmin(std::fmax(std::nearbyint(epilogue.low / last_step), steps.low), limits.high);
+    const auto steps_to = [&](float limit) {
+      return std::fmin(std::fmax(std::nearbyint(limit / last_step), steps.low), steps.high);
+    };
+    limits = {steps_to(std::min(epilogue.low, epilogue.high)), steps_to(epilogue.high)};
+    if (std::signbit(last_step)) std::swap(limits.low, limits.high);
   }
 }
 

@@ -95,12 +95,10 @@ void IntegerProduct::choose_blocks(int threads) {
   workers_ = useful_threads(threads, weights * (static_cast<double>(rows_) + kRowsPerFetch) / kProductsPerCycle);
 
   const CacheSizes caches = cache_sizes();
-  const bool weights_stay_cached = depth_ * shape_.columns <= caches.l2_bytes / 4;
   const int64_t fitting_rows = std::clamp(caches.l2_bytes / 2 / (depth_ + 1), kBandRows, kMostBlockRows);
-  const int64_t most_rows = weights_stay_cached ? std::min(fitting_rows, kAmpleRows) : fitting_rows;
   const int sharers = shape_.matrices >= workers_ ? 1 : workers_;
   const int64_t strips = ceil_div(rows_, kStripRows);
-  row_blocks_ = std::min(strips, count_row_blocks(rows_, most_rows, slabs_, sharers));
+  row_blocks_ = std::min(strips, count_row_blocks(rows_, fitting_rows, slabs_, sharers));
   block_rows_ = ceil_div(strips, row_blocks_) * kStripRows;
 
   // Only a dot product reads B faster than L2 gives it.

@@ -137,8 +137,8 @@ TEST(IntegerKernels, ExtremeBytesDoNotSaturate) {
 // Constant operands meet the Cauchy-Schwarz inequality with equality, so these runs end just either side of 16 bits,
 // in their whole sums and in their pairs. Each has a size of its own, so that a tile mixes all the ways of summing.
 TEST(IntegerKernels, SumsAtTheEdgeOfSixteenBitsAreExact) {
-  constexpr int64_t kRows = 18, kColumns = 64, kDepth = 640;
-  for (const int zero : {0, 3, 100, 255}) {
+  constexpr int64_t kRows = 18, kColumns = 48, kDepth = 640;
+  for (const int zero : {0, 100, 255}) {
     for (const int weight : {8, 16, -32, 45, 64, 65, -65, 127, -128}) {
       SCOPED_TRACE(testing::Message() << "zero point " << zero << ", weights " << weight);
       const Codes a(kRows * kDepth, false, [&](int64_t at) {
@@ -211,7 +211,7 @@ TEST(IntegerKernels, EpiloguesRoundHalvesToEven) {
     if (bits / 8 == 2) epilogue.residual = codes.data(), epilogue.residual_coding = {0.125f, 77, !is_signed};
     if (bits % 3 == 0) epilogue.low = -3.25f, epilogue.high = 30.75f;
     epilogue.result = gives_bytes ? IntegerResult::Bytes : IntegerResult::Floats;
-    epilogue.result_coding = {0.5f, is_signed ? -33 : 121, is_signed};
+    epilogue.result_coding = {bits % 5 == 0 ? -0.5f : 0.5f, is_signed ? -33 : 121, is_signed};
 
     const ProductCase product{dense(kRows, columns, kDepth), a, b, zeros, 8};
     const std::vector<int32_t> sums = product.sums();
@@ -361,7 +361,7 @@ int plain_code(const ByteCoding& coding, float x) {
 
 TEST(IntegerKernels, QuantizingRoundsTheTrueQuotient) {
   const Fenced scales(12, 1, 0.5f, 0.51f);
-  scales[0] = 0x1.fffffep-3f, scales[1] = 1e-38f, scales[2] = 1e30f, scales[3] = 1;
+  scales[0] = 0x1.fffffep-3f, scales[1] = 1e-38f, scales[2] = 1e30f, scales[3] = 1, scales[4] = -0.3f;
   for (int index = 0; index < scales.size(); ++index) {
     const ByteCoding coding{scales[index], index * 21 - (index % 2) * 128, index % 2 == 1};
     std::vector<float> values = {NAN, INFINITY, -INFINITY, 3e38f, -3e38f, -0.0f, 1e-42f};

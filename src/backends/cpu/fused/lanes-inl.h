@@ -11,6 +11,7 @@
 #include <cmath>
 #include <type_traits>
 
+#include "backends/cpu/kernels/halves-inl.h"
 #include "backends/cpu/kernels/vector_math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -153,7 +154,7 @@ HWY_INLINE Floats wrap(Floats x) {
   return bits(hn::ShiftRight<kSpareBits>(hn::ShiftLeft<kSpareBits>(as<Lane>(x))));
 }
 
-// The 16-bit floats, as the low halves of lanes. Highway's own conversions do not round to nearest on every target.
+// The 16-bit floats, as the low halves of lanes.
 
 HWY_INLINE Floats from_bf16(Floats x) { return bits(hn::ShiftLeft<16>(as<int32_t>(x))); }
 HWY_INLINE Floats to_bf16(Floats x) {
@@ -162,24 +163,10 @@ HWY_INLINE Floats to_bf16(Floats x) {
   return hn::IfThenElse(hn::IsNaN(x), bits(ints(0x7FC0)), rounded);
 }
 
-HWY_INLINE Floats from_f16(Floats x) {
-  const Ints size = as<int32_t>(x) & ints(0x7FFF), moved = hn::ShiftLeft<13>(size);
-  const Ints normal = moved + hn::IfThenElse(size < ints(0x7C00), ints(112 << 23), ints(224 << 23));
-  const Ints denormal = as<int32_t>(hn::ConvertTo(kFloats, size) * splat(0x1p-24f));
-  return bits(hn::IfThenElse(size < ints(0x400), denormal, normal) | hn::ShiftLeft<16>(as<int32_t>(x) ^ size));
-}
+HWY_INLINE Floats from_f16(Floats x) { return widen_f16(hn::DemoteTo(kHalves, as<int32_t>(x))); }
+HWY_INLINE Floats to_f16(Floats x) { return bits(hn::PromoteTo(kInts, narrow_to_f16(x))); }
 
-HWY_INLINE Floats to_f16(Floats x) {
-  const Ints size = as<int32_t>(hn::Abs(x)), odd = hn::ShiftRight<13>(size) & ints(1);
-  const Ints normal = hn::Min(hn::ShiftRight<13>(size + odd + ints(0xFFF - (112 << 23))), ints(0x7C00));
-  // Beside 0.5 the last place is worth 2^-24, the spacing of f16's denormals, so the addition rounds to it.
-  const Ints denormal = as<int32_t>(hn::Abs(x) + splat(0.5f)) - as<int32_t>(splat(0.5f));
-  const Ints finite = hn::IfThenElse(size < ints(113 << 23), denormal, normal);
-  const Ints sign = hn::ShiftRight<16>(as<int32_t>(x)) & ints(0x8000);
-  return bits(hn::IfThenElse(size > ints(0x7F800000), ints(0x7E00), finite) | sign);
-}
-
-HWY_INLINE Floats round_to_f16(Floats x) { return from_f16(to_f16(x)); }
+HWY_INLINE Floats round_to_f16(Floats x) { return widen_f16(narrow_to_f16(x)); }
 HWY_INLINE Floats round_to_bf16(Floats x) { return from_bf16(to_bf16(x)); }
 
 /// Ops on one element, for i64 and for the rare ops that vectors lack. Arithmetic wraps.

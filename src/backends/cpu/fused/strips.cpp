@@ -357,7 +357,7 @@ StripOp find_cast(DType from, DType to) {
     DType from, to;
     StripOp (*op)();
   } casts[] = {
-      {F32, F16, long_unary<lanes::round_to_f16>},
+      {F32, F16, unary<lanes::round_to_f16>},
       {F32, BF16, unary<lanes::round_to_bf16>},
       {F32, Bool, unary<lanes::nonzero<float>>},
       {F32, I32, unary<lanes::float_to_int>},

@@ -19,16 +19,22 @@ namespace {
 using namespace tiles;
 
 constexpr int64_t kLineHalves = kCacheLineBytes / sizeof(uint16_t);
-// B is asked for this far ahead, in elements. That covers the latency of memory, and crosses into the next page, which
-// the hardware's prefetcher does not.
+// A lone strip asks for B this far ahead, in elements. That covers the latency of memory, and crosses into the next
+// page, which the hardware's prefetcher does not.
 constexpr int64_t kLead = 2048 / sizeof(uint16_t);
 // Two multiply-adds start in each cycle and take four, so it takes this many sums to keep them going.
 constexpr int kSumsInFlight = 8;
 
+/// What a tile prefetches: from `first` on, `step` elements further for each cache line that it reads.
+struct Ahead {
+  const uint16_t* first;
+  int64_t step = kLineHalves;
+};
+
 /// One strip times one panel. With `Keeps` it also writes the panel to `wide`.
 template <DType Type, int Rows, bool Keeps>
 HWY_NOINLINE void multiply_tile(const BlockProduct& p, const Strip& strip, int64_t column, const uint16_t* b,
-                                float* wide) {
+                                Ahead ahead, float* wide) {
   // A short strip has too few sums, so consecutive steps of depth go to different tiles.
   constexpr int kTiles = std::max(1, kSumsInFlight / (Rows * kPanelVectors));
   Tile<Rows, kPanelVectors> tiles[kTiles];
@@ -56,7 +62,10 @@ HWY_NOINLINE void multiply_tile(const BlockProduct& p, const Strip& strip, int64
   };
   const auto add_steps = [&](const auto& offset_of) COTAN_INLINE {
     COTAN_UNROLL
-    for (int line = 0; line < kUnroll * kPanelColumns; line += kLineHalves) __builtin_prefetch(b + kLead + line);
+    for (int line = 0; line < kUnroll * kPanelColumns; line += kLineHalves) {
+      __builtin_prefetch(ahead.first, 0, 2);
+      keep_in_register(ahead.first += ahead.step);
+    }
     COTAN_UNROLL
     for (int step = 0; step < kUnroll; ++step) add_step(tiles[step % kTiles], offset_of(step));
   };
@@ -84,17 +93,26 @@ void multiply_few(const BlockProduct& p, HalfPanels b) {
   constexpr decltype(&multiply_tile<Type, 1, false>) kByRows[kStripRows] = {
       multiply_tile<Type, 1, false>, multiply_tile<Type, 2, false>, multiply_tile<Type, 3, false>,
       multiply_tile<Type, 4, false>, multiply_tile<Type, 5, false>, multiply_tile<Type, 6, false>};
-  const int64_t lower = p.rows > kStripRows ? p.rows / 2 : 0, upper = p.rows - lower;
+  const int64_t strips = ceil_div(p.rows, kStripRows), step = ceil_div(kLineHalves, strips);
+  int64_t starts[kFewRows / kStripRows + 1];
+  for (int64_t strip = 0; strip <= strips; ++strip) starts[strip] = part_start(p.rows, strips, strip);
+  const int64_t size = p.depth * kPanelColumns, share = size * step / kLineHalves;
   for (int64_t column = 0; column < p.columns; column += kPanelColumns, b.data += b.panel_stride) {
-    kByRows[upper - 1](p, {p.a_rows, p.c_rows}, column, b.data, nullptr);
-    if (lower > 0) kByRows[lower - 1](p, {p.a_rows + upper, p.c_rows + upper}, column, b.data, nullptr);
+    // Several strips each fetch a share of the next panel, so that memory is busy all the while.
+    const int64_t to_next = column + kPanelColumns < p.columns ? b.panel_stride : size;
+    Ahead ahead{b.data + (strips == 1 ? kLead : to_next), step};
+    for (int64_t strip = 0; strip < strips; ++strip, ahead.first += share) {
+      const int64_t first = starts[strip], rows = starts[strip + 1] - first;
+      kByRows[rows - 1](p, {p.a_rows + first, p.c_rows + first}, column, b.data, ahead, nullptr);
+    }
   }
 }
 
 template <DType Type>
 void multiply_and_widen(const BlockProduct& p, HalfPanels b, float* wide) {
   for (int64_t column = 0; column < p.columns; column += kPanelColumns, b.data += b.panel_stride)
-    multiply_tile<Type, kStripRows, true>(p, {p.a_rows, p.c_rows}, column, b.data, wide + column * p.depth);
+    multiply_tile<Type, kStripRows, true>(p, {p.a_rows, p.c_rows}, column, b.data, {b.data + kLead},
+                                          wide + column * p.depth);
 }
 
 constexpr int kSquare = 8;  // the halves in 128 bits

@@ -15,8 +15,9 @@ namespace {
 constexpr int64_t kDepthBlock = 512;
 // An unpacked B is read along this many rows at once, few enough for the hardware prefetcher to follow.
 constexpr int64_t kStreamedRows = 16;
-// A task of a streamed B. Its 256 KiB take some 10 µs, beside which starting it and its epilogue are nothing.
-constexpr int64_t kStreamedElements = 1 << 17;
+// A block of a streamed B, which is whole panels or a piece of one. Its 128 KiB fit L2 twice, and take some 10 µs,
+// beside which starting it is nothing.
+constexpr int64_t kStreamedElements = 1 << 16;
 // Packing a block of B is then about 1% of the work done with it.
 constexpr int64_t kRowBlock = 768;
 // With fewer tasks than this, a thread that runs slower keeps the others waiting, and shorter blocks are worth their
@@ -93,7 +94,7 @@ void Product::choose_blocks() {
   const int64_t depth = round_up(std::max<int64_t>(1, ceil_div(depth_, splits_)), grain_.depth);
   const bool has_whole_rows = !shape_.b_grain && shape_.b_column_stride == 1 && shape_.b_depth.is_uniform() &&
                               shape_.columns % kernels_->lanes == 0;
-  const bool is_one_panel = shape_.b_depth.inner_stride() == width, is_hardly_reused = rows <= kFewRows;
+  const bool is_one_panel = shape_.b_depth.inner_stride() == width, is_hardly_reused = rows <= 2 * kStripRows;
   b_in_place_ = !shape_.b_is_packed && !half_kernels_ && has_whole_rows && (is_one_panel || is_hardly_reused);
   copies_a_ =
       is_contiguous(shape_.a_rows) && shape_.a_depth.is_uniform() && shape_.a_depth.inner_stride() > kWidestDepthStride;
@@ -113,7 +114,7 @@ void Product::choose_blocks() {
 }
 
 int64_t Product::deepest_block() const {
-  if (streams_b_) return std::max<int64_t>(depth_, 1);  // so a task reads one unbroken run of memory
+  if (streams_b_) return kStreamedElements / kernels_->panel_columns;  // so a task reads one unbroken run of memory
   if (b_in_place_ && shape_.b_depth.inner_stride() != kernels_->panel_columns) return kStreamedRows;
   return copies_a_ ? kDepthBlock / 2 : kDepthBlock;
 }
@@ -373,7 +374,7 @@ void Product::run_rows(const Operands& operands, const Task& task, BlockProduct 
       shape_.c_rows.fill(rows.first, rows.count, c_rows);
     }
     if (group == 0)
-      multiply_first_group(block, b, scratch);
+      multiply_first_group(block, b, task.rows.count, scratch);
     else
       kernels_->multiply(block);
     if (last && is_staged) {
@@ -387,14 +388,14 @@ void Product::run_rows(const Operands& operands, const Task& task, BlockProduct 
 
 /// Points `block` at B in f32, for this group and the later ones. If B is 16-bit, the first strip writes that to
 /// `wide`.
-void Product::multiply_first_group(BlockProduct& block, BlockOfB b, float* wide) const {
+void Product::multiply_first_group(BlockProduct& block, BlockOfB b, int64_t task_rows, float* wide) const {
   block.b_depth_stride = b.depth_stride;
   if (!half_kernels_) {
     block.b = static_cast<const float*>(b.data), block.b_panel_stride = b.panel_stride;
     return kernels_->multiply(block);
   }
   const HalfPanels halves{static_cast<const uint16_t*>(b.data), b.panel_stride};
-  if (block.rows <= kFewRows) return half_kernels_->multiply_few(block, halves);  // which no other group follows
+  if (task_rows <= kFewRows) return half_kernels_->multiply_few(block, halves);
   half_kernels_->multiply_and_widen(block, halves, wide);
   block.b = wide, block.b_panel_stride = block.depth * kernels_->panel_columns;
   BlockProduct rest = block;

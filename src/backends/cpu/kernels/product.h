@@ -121,7 +121,7 @@ class Product {
   void run_task(const Operands& operands, int64_t index, int worker) const;
   void run_rows(const Operands& operands, const Task& task, BlockProduct block, BlockOfB b, int64_t first_depth,
                 int worker) const;
-  void multiply_first_group(BlockProduct& block, BlockOfB b, float* wide) const;
+  void multiply_first_group(BlockProduct& block, BlockOfB b, int64_t task_rows, float* wide) const;
   void add_partials(const Operands& operands) const;
   ResultBlock result_block(int64_t batch, Range rows, Range columns) const;
 

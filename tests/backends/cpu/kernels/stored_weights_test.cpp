@@ -103,11 +103,12 @@ void check_product(int64_t m, int64_t n, int64_t k, DType dtype, bool is_by_rows
 TEST(StoredWeights, ProductsMatchAPlainLoopForEveryStripAndRaggedPanel) {
   for (const DType dtype : kTypes)
     for (int64_t m = 1; m <= kFewRows + 2; ++m)
-      check_product(m, 7 * m - 6, 28 - m, dtype, m % 2 == (dtype == DType::F16));
+      check_product(m, 5 * m - 4, 36 - m, dtype, m % 2 == (dtype == DType::F16));
 }
 
 TEST(StoredWeights, LargeProductsMatchAPlainLoop) {
-  const int64_t sizes[][3] = {{5, 7, 0}, {1, 330, 1030}, {2, 5, 9001}, {11, 96, 600}, {29, 150, 530}, {205, 33, 40}};
+  const int64_t sizes[][3] = {{5, 7, 0},      {1, 330, 1030}, {2, 5, 9001}, {11, 96, 600},
+                              {19, 20, 4200}, {29, 150, 530}, {205, 33, 40}};
   for (const auto& [m, n, k] : sizes)
     for (const DType dtype : kTypes)
       for (const bool is_by_rows : {true, false}) check_product(m, n, k, dtype, is_by_rows);

@@ -26,7 +26,7 @@ def write_model(name: str, path: Path) -> None:
     if unknown := set(variants) - VARIANTS:
         raise SystemExit(f"{', '.join(unknown)} is unknown; the variants are {', '.join(sorted(VARIANTS))}")
 
-    class Samples(quantization.CalibrationDataReader):  # type: ignore[misc]
+    class Samples(quantization.CalibrationDataReader):
         batches = (zoo.inputs(model, seed=1 + seed) for seed in range(CALIBRATION_SAMPLES))
 
         def get_next(self) -> zoo.Arrays | None:

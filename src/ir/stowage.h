@@ -28,7 +28,7 @@ struct Backing {
 };
 
 /// The state that the handles of a stowable tensor share. Its functions take any tensor, and are thread-safe.
-class Stowage {
+class [[gnu::visibility("hidden")]] Stowage {
  public:
   /// Less than this fills too few whole pages to repay the calls to the system.
   static constexpr size_t kLeastBytes = 64 << 10;

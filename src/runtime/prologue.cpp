@@ -20,6 +20,21 @@ std::string identity_of(const Tensor& tensor) {
   return fmt::format(" {:016x}{:016x}", hash.high64, hash.low64);
 }
 
+std::set<std::string> params_read_once(const Graph& graph) {
+  const ValueMap<int> uses = count_uses(graph);
+  std::vector<bool> has_one_way(graph.nodes().size(), true);
+  for (size_t index = has_one_way.size(); index-- > 0;) {
+    for (const ValueId operand : graph.nodes()[index].operands) {
+      if (!has_one_way[index] || uses[operand] > 1) has_one_way[operand.node] = false;
+    }
+  }
+  std::set<std::string> names;
+  for (const Graph::Param& param : graph.params()) {
+    if (has_one_way[param.id.node]) names.insert(param.name);
+  }
+  return names;
+}
+
 /// A device that reports a bad index only when a result is read must do so before the results are kept.
 void await(const Tensors& results) {
   const auto found = std::ranges::find_if(results, [](const Tensor& result) { return result.element_count() > 0; });
@@ -112,11 +127,8 @@ void Prologue::divide(const std::vector<size_t>& outputs) const {
 
 void Prologue::compile(Part& part) const {
   const Graph graph = select_outputs(graph_, part.outputs);
-  const ValueMap<int> uses = count_uses(graph);
   part.params = names_of(graph.params());
-  part.reads_each_once = std::ranges::all_of(graph.nodes(), [&](const Node& node) {
-    return std::ranges::all_of(node.operands, [&](ValueId operand) { return uses[operand] == 1; });
-  });
+  part.read_once = params_read_once(graph);
   part.executable = backend_.compile(graph, options_);
 }
 
@@ -127,7 +139,8 @@ void Prologue::run(const Part& part, const Params& params, std::span<Packing> pa
     results[output].value = outputs.back();
   }
   // A part that ends in its only packing step has no use for what that step has read, and nothing left that could fail.
-  const bool consumes = packings.size() == 1 && packings[0].outputs.size() == outputs.size() && part.reads_each_once &&
+  const bool consumes = packings.size() == 1 && packings[0].outputs.size() == outputs.size() &&
+                        part.read_once.contains(packings[0].sources[0].param) &&
                         packings[0].sources[0].stages.size() == 1;
   const Unpacking* consumed = consumes ? packings[0].sources.data() : nullptr;
   Tensors given;

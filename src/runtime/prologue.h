@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "compiler/hoisting.h"
 #include "ir/stowage.h"
@@ -36,7 +37,7 @@ class Prologue {
   struct Part {
     std::vector<size_t> outputs;
     std::vector<std::string> params;
-    bool reads_each_once = false;  ///< Whether no value in it has two readers.
+    std::set<std::string> read_once;  ///< The parameters that reach the outputs by one way alone.
     std::unique_ptr<Executable> executable;
   };
 

@@ -137,22 +137,47 @@ TEST_F(Residence, OfATableThatIsAlsoTheHead) {
   }
 }
 
-TEST_F(Residence, OfAWeightThatIsPackedInPieces) {
-  constexpr int64_t kMany = 16411;
-  const Tensor block = Tensor::normal({4099}, 1), many = Tensor::empty({kMany * kWidth});
-  for (int64_t i = 0; float& element : many.mutable_data<float>()) element = block.data<float>()[i++ % 4099];
-  for (const bool is_transposed : {false, true}) {
-    const Weights head{{"head", many.reshape(is_transposed ? Shape{kMany, kWidth} : Shape{kWidth, kMany})}};
-    const auto layer = [is_transposed, shape = head.at("head").shape()](Graph& graph) {
-      const Value w = graph.param("head", shape);
-      return matmul(graph.input("x", {2, kWidth}), is_transposed ? transpose(w) : w);
+TEST_F(Residence, OfAQuantizedTableThatIsAlsoTheHead) {
+  for (const BlockFormat format : {BlockFormat::Q8_0, BlockFormat::Q4_0}) {
+    const Tensor bytes = quantize(Tensor::normal({1031, kWidth}, 1, 0.1), format).clone();
+    const auto tied = [format, shape = bytes.shape()](Graph& graph) {
+      const Value table = graph.param("table", shape, DType::U8);
+      return quantized_matmul(quantized_gather(table, graph.input("tokens", {3}, DType::I32), format), table, format);
     };
-    const Func model = with_copies(layer, head), watched = with_copies(layer, head);
-    const void* address = watched.graph().params()[0].value.raw();  // so this one is packed whole
-    EXPECT_TRUE(same_data(result_of(model), result_of(watched)));
-    EXPECT_EQ(std::memcmp(address, many.raw(), many.byte_count()), 0);
-    expect_intact(model.graph(), head);
+    expect_resident_once(tied, {{"table", bytes}}, {{"tokens", Tensor({1030, 0, -20}, {3})}}, 2e-2);
   }
+}
+
+/// Small numbers, with a period that no row or panel has. They are quick to make, and as f16 or f32 they are finite.
+Tensor repeating(const TensorType& type) {
+  constexpr size_t kPeriod = 4099;
+  const Tensor tensor = Tensor::empty(type.shape, type.dtype);
+  auto* bytes = static_cast<uint8_t*>(tensor.mutable_raw());
+  for (size_t i = 0; i < tensor.byte_count(); ++i) bytes[i] = 32 + i % kPeriod * 7 % 31;
+  return tensor;
+}
+
+void expect_same_in_pieces(const TensorType& type, const std::function<Value(const Value&, const Value&)>& product) {
+  const Weights head{{"head", repeating(type)}};
+  const auto layer = [=](Graph& graph) {
+    return product(graph.constant(Tensor::normal({2, kWidth}, 1)) * graph.input("x", {}),
+                   graph.param("head", type.shape, type.dtype));
+  };
+  const Func model = with_copies(layer, head), watched = with_copies(layer, head);
+  const void* address = watched.graph().params()[0].value.raw();  // so this one is packed whole
+  const Feeds feeds{{"x", {1}}};
+  EXPECT_TRUE(same_data(model.run_on(Device::Cpu, feeds)[0], watched.run_on(Device::Cpu, feeds)[0]));
+  EXPECT_EQ(std::memcmp(address, head.at("head").raw(), type.byte_count()), 0);
+  expect_intact(model.graph(), head);
+}
+
+TEST_F(Residence, OfWeightsThatArePackedInPieces) {
+  constexpr int64_t kMany = 16411, kBlockBytes = kWidth / 32 * 34;
+  expect_same_in_pieces({{kWidth, kMany}, DType::F32}, [](auto& x, auto& w) { return matmul(x, w); });
+  expect_same_in_pieces({{kMany, kWidth}, DType::F16},
+                        [](auto& x, auto& w) { return matmul(x, transpose(cast(w, DType::F32))); });
+  expect_same_in_pieces({{kMany, kBlockBytes}, DType::U8},
+                        [](auto& x, auto& w) { return quantized_matmul(x, w, BlockFormat::Q8_0); });
 }
 
 TEST_F(Residence, HoldsForMoreSignaturesAndStores) {

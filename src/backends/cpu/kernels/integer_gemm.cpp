@@ -2,6 +2,7 @@
 #include "backends/cpu/kernels/integer_gemm.h"
 
 #include "backends/cpu/kernels/integer_product.h"
+#include "backends/cpu/kernels/pieces.h"
 
 namespace cotan::cpu {
 namespace {
@@ -34,7 +35,14 @@ IntegerProductShape as_product(const IntegerGemmShape& shape) {
 int64_t packed_bytes(const IntegerMatrices& matrices) { return panels_bytes(as_weights(matrices)); }
 
 void pack_integer_matrices(const IntegerMatrices& matrices, const void* b, void* packed, int threads) {
-  pack_panels(as_weights(matrices), b, packed, threads);
+  if (matrices.batch > 1) return pack_panels(as_weights(matrices), b, packed, threads);
+  const PieceShape shape{matrices.n, matrices.strides.column, kIntegerPanelColumns, matrices.k, matrices.strides.row};
+  pack_in_pieces(b, shape, [&](int64_t first, int64_t count) {
+    WeightMatrices piece = as_weights(matrices);
+    piece.columns = count;
+    pack_panels(piece, static_cast<const uint8_t*>(b) + first * shape.channel_stride,
+                static_cast<uint8_t*>(packed) + first / kIntegerPanelColumns * PanelLayout(matrices.k).bytes, threads);
+  });
 }
 
 void unpack_integer_matrices(const IntegerMatrices& matrices, const void* packed, void* b) {

@@ -289,11 +289,11 @@ Identity Trainer::State::settings() const {
 }
 
 Identity identity_of(const Survey& survey) {
-  Identity identity;
   for (const auto& [name, value] : survey.params) {
-    identity[subject_of(name)] = fingerprint(value.to(Device::Cpu));
+    const std::string subject = subject_of(name);
+    if (!survey.fingerprints.contains(subject)) survey.fingerprints[subject] = fingerprint(value.to(Device::Cpu));
   }
-  return identity;
+  return survey.fingerprints;
 }
 
 void Trainer::State::restore(const std::filesystem::path& path, const Identity* data) {

@@ -26,6 +26,7 @@ struct Survey {
   std::vector<Tie> ties;
   std::map<std::string, std::string> reasons;  ///< For each parameter and named constant: why it is left out, if it is.
   mutable std::optional<GraphIdentity> graph;  ///< The first checkpoint computes it.
+  mutable Identity fingerprints;               ///< Of `params`, which may have to be unpacked for that.
 
   /// Null for what is not the model's own, such as an adapter.
   Tensor original(const std::string& name) const { return params.contains(name) ? params.at(name) : Tensor(); }

@@ -15,6 +15,7 @@
 #include "formats/onnx/writer.h"
 #include "ir/host_memory.h"
 #include "ir/same_data.h"
+#include "ops/integer.h"
 #include "support/testing.h"
 
 namespace cotan::testing {
@@ -178,6 +179,8 @@ TEST_F(Residence, OfWeightsThatArePackedInPieces) {
                         [](auto& x, auto& w) { return matmul(x, transpose(cast(w, DType::F32))); });
   expect_same_in_pieces({{kMany, kBlockBytes}, DType::U8},
                         [](auto& x, auto& w) { return quantized_matmul(x, w, BlockFormat::Q8_0); });
+  expect_same_in_pieces({{kWidth, 2 * kMany}, DType::I8},
+                        [](auto& x, auto& w) { return integer_matmul({cast(x * 10, DType::I8)}, {w}); });
 }
 
 TEST_F(Residence, HoldsForMoreSignaturesAndStores) {

@@ -1,47 +1,140 @@
-// cotan convert: writes a model again, as its weights, at fixed shapes, as its gradient graph, or for Core ML.
+// cotan convert: writes a model again: quantized, as its weights, at fixed shapes, as its gradient graph, or for Core
+// ML. It also takes tensors from one format to another.
 #include <cotan/coreml.h>
 #include <cotan/onnx.h>
 #include <cotan/output_files.h>
 #include <fmt/core.h>
 
+#include <set>
+
+#include "gguf_files.h"
 #include "inputs.h"
-#include "json.h"
+#include "quantization_report.h"
 #include "shared_flags.h"
 #include "terminal.h"
+#include "training_data.h"
 
 namespace cotan::cli {
 namespace {
 
 struct Settings {
-  std::string model, output, wrt;
+  std::string model, output, wrt, quantize, data;
+  Strings inputs;
   SharedFlags shared;
 };
+
+const std::map<std::string, Quantization> kOnnxQuantizations{
+    {"int8", Quantization::Int8}, {"q8_0", Quantization::Q8_0}, {"q4_0", Quantization::Q4_0}};
 
 /// A shell completes the name of a folder with a slash.
 bool is_package(const std::string& path) { return path.ends_with(".mlpackage") || path.ends_with(".mlpackage/"); }
 
+/// With its other parts, its external data, or all that is in it.
 size_t bytes_at(const std::filesystem::path& path) {
-  if (!is_directory(path)) return file_size(path);
+  std::set<std::filesystem::path> files;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(path, ignored)) files.insert(entry);
+  for (const auto& list : {gguf_parts(path), external_data_of(path)})
+    for (const std::filesystem::path& file : list) files.insert(weakly_canonical(file, ignored));
   size_t bytes = 0;
-  for (const auto& entry : std::filesystem::recursive_directory_iterator(path)) {
-    if (entry.is_regular_file()) bytes += entry.file_size();
-  }
+  for (const std::filesystem::path& file : files) bytes += is_regular_file(file, ignored) ? file_size(file) : 0;
   return bytes;
+}
+
+bool names_tensors(const std::string& path) {
+  return path.ends_with(".safetensors") || path.ends_with(".npz") || path.ends_with(".gguf");
+}
+
+bool reads_tensors(const Settings& settings) { return names_tensors(settings.model) || is_gguf_file(settings.model); }
+
+void check_quantizing(const Settings& settings) {
+  const bool has_samples = !settings.data.empty() || !settings.inputs.empty();
+  require_usage(!has_samples || (!settings.quantize.empty() && settings.output.ends_with(".onnx")),
+                "--data and --input are for --quantize with an ONNX file as OUT");
+  if (settings.quantize.empty()) return;
+  require_usage(settings.wrt.empty(), "--quantize cannot be combined with --wrt");
+  if (settings.output.ends_with(".onnx")) {
+    require_usage(kOnnxQuantizations.contains(settings.quantize),
+                  fmt::format("an ONNX file is quantized to int8, q8_0 or q4_0, not to {}", settings.quantize));
+    return;
+  }
+  require_usage(settings.output.ends_with(".gguf"), "with --quantize, OUT must be .onnx or .gguf");
+  require_usage(settings.quantize != "int8", "GGUF has no int8; its 8-bit format is q8_0");
 }
 
 void check_settings(const Settings& settings) {
   const std::string& output = settings.output;
-  if (is_package(output)) return;
-  if (!output.ends_with(".onnx") && !output.ends_with(".safetensors")) {
-    throw UsageError(fmt::format("OUT must end in .onnx, .safetensors or .mlpackage, and \"{}\" does not", output));
-  }
-  if (!settings.wrt.empty() && output.ends_with(".safetensors"))
-    throw UsageError("--wrt writes a graph, so OUT must be .onnx or .mlpackage");
-  if (settings.shared.precision != "f32") throw UsageError("only an .mlpackage takes a --precision");
+  require_usage(
+      is_package(output) || output.ends_with(".onnx") || names_tensors(output),
+      fmt::format("OUT must end in .onnx, .safetensors, .npz, .gguf or .mlpackage, and \"{}\" does not", output));
+  require_usage(settings.wrt.empty() || !names_tensors(output),
+                "--wrt writes a graph, so OUT must be .onnx or .mlpackage");
+  require_usage(settings.shared.precision == "f32" || is_package(output), "only an .mlpackage takes a --precision");
+  require_usage(
+      !reads_tensors(settings) || (names_tensors(output) && settings.shared.shapes.empty()),
+      fmt::format("{} holds tensors but no graph, so OUT must be .gguf, .safetensors or .npz, and it takes no --shape",
+                  settings.model));
+  check_quantizing(settings);
 }
 
-void convert(const Settings& settings) {
-  check_settings(settings);
+Json::Fields convert_tensors(const Settings& settings) {
+  RunFiles files;
+  files.reads("MODEL", settings.model);
+  for (const std::filesystem::path& part : gguf_parts(settings.output)) files.writes("OUT", part);
+  const TensorFileOptions mapped{.map_files = true};
+  GgufFile file = is_gguf_file(settings.model) ? load_gguf(settings.model, mapped)
+                                               : GgufFile::from_tensors(load_tensors(settings.model, mapped));
+  return write_tensors(std::move(file), settings.output, settings.quantize, settings.shared.json);
+}
+
+/// None if the model refuses them, which need not stop the work.
+Feeds made_up_inputs(const Func& model, const Settings& settings) {
+  const Feeds inputs = complete_inputs({}, model, settings.shared.shapes);
+  try {
+    model.graph(inputs);
+    return inputs;
+  } catch (const Error& error) {
+    say(fmt::format("The error is not measured, for want of --input: {}", error.what()));
+    return {};
+  }
+}
+
+Json::Fields quantize_model(const Settings& settings) {
+  RunFiles files = files_read(settings.model, settings.inputs);
+  files.reads("--data", settings.data);
+  files.writes_model("OUT", settings.output);
+  require_usage(settings.shared.shapes.empty() || settings.data.empty() || !settings.inputs.empty(),
+                "with --quantize, --shape only sizes made-up inputs, and with --data there are none");
+
+  const Func model = load_onnx(settings.model, {.map_files = true});
+  QuantizeOptions options{.session = settings.shared.session()};
+  if (!settings.data.empty()) options.data = read_samples(settings.data, model);
+  std::string source = "data";
+  if (!settings.inputs.empty()) {
+    options.inputs = complete_inputs(read_inputs(settings.inputs, model), model, settings.shared.shapes);
+    source = "inputs";
+  } else if (settings.data.empty()) {
+    options.inputs = made_up_inputs(model, settings);
+    source = "made-up inputs";
+  }
+  const QuantizationReport report =
+      quantize_onnx(settings.model, settings.output, kOnnxQuantizations.at(settings.quantize), options);
+  if (!settings.shared.json) print_quantization(report, settings.quantize, source);
+  return quantization_fields(report, settings.quantize, source);
+}
+
+Json::Fields write_weights(const Graph& graph, const Settings& settings) {
+  TensorFile file;
+  for (const Graph::Param& param : graph.params()) file.tensors[param.name] = param.value;
+  if (settings.quantize.empty()) {
+    save_tensors_as(FileKind::Weights, file, settings.output);
+    return {};
+  }
+  file.metadata["cotan.contents"] = "weights";
+  return write_tensors(GgufFile::from_tensors(file), settings.output, settings.quantize, settings.shared.json);
+}
+
+Json::Fields convert_model(const Settings& settings) {
   RunFiles files = files_read(settings.model, {});
   const bool is_same_model = settings.output.ends_with(".onnx") && settings.wrt.empty();
   is_same_model ? files.writes_model("OUT", settings.output) : files.writes("OUT", settings.output);
@@ -49,40 +142,56 @@ void convert(const Settings& settings) {
   Func model = load_onnx(settings.model, {.trainable = wrt});
   const auto sized = [&] { return sized_graph({}, model, settings.shared.shapes); };
 
-  if (settings.output.ends_with(".safetensors")) {
-    TensorFile file;
-    const Graph graph = sized();
-    for (const Graph::Param& param : graph.params()) file.tensors[param.name] = param.value;
-    save_tensors_as(FileKind::Weights, file, settings.output);
-  } else {
-    if (!wrt.empty()) model = model.value_and_grad({wrt.begin(), wrt.end()});
-    if (is_package(settings.output)) {
-      save_coreml(sized(), settings.output, {parse_policy(settings.shared.precision)});
-    } else if (settings.shared.shapes.empty()) {
-      save_onnx(model, settings.output);
-    } else {  // a graph that no transform has touched would be saved as the file that it came from, dynamic axes too
-      save_onnx(decompose_backward_ops_except(sized()), settings.output);
-    }
+  if (settings.output.ends_with(".gguf"))
+    say("GGUF holds no graph: this writes the parameters alone, under their own names.");
+  if (names_tensors(settings.output)) return write_weights(sized(), settings);
+  if (!wrt.empty()) model = model.value_and_grad({wrt.begin(), wrt.end()});
+  if (is_package(settings.output)) {
+    save_coreml(sized(), settings.output, {parse_policy(settings.shared.precision)});
+  } else if (settings.shared.shapes.empty()) {
+    save_onnx(model, settings.output);
+  } else {  // a graph that no transform has touched would be saved as the file that it came from, dynamic axes too
+    save_onnx(decompose_backward_ops_except(sized()), settings.output);
   }
+  return {};
+}
+
+void convert(const Settings& settings) {
+  check_settings(settings);
+  const size_t before = settings.quantize.empty() ? 0 : bytes_at(settings.model);
+  const bool quantizes_model = !settings.quantize.empty() && settings.output.ends_with(".onnx");
+  Json::Fields fields =
+      (reads_tensors(settings) ? convert_tensors : (quantizes_model ? quantize_model : convert_model))(settings);
   const size_t bytes = bytes_at(settings.output);
-  print(settings.shared.json ? Json::object({{"output", settings.output}, {"bytes", bytes}}).text()
-                             : fmt::format("saved {} ({})", settings.output, format_bytes(static_cast<double>(bytes))));
+  fields.insert(fields.begin(), {{"output", settings.output}, {"bytes", bytes}});
+  if (settings.shared.json) return print(Json::object(fields).text());
+  print(fmt::format("saved {} ({}{})", settings.output, format_bytes(bytes),
+                    before > 0 ? ", from " + format_bytes(before) : ""));
 }
 
 }  // namespace
 
 Verb convert_verb() {
   auto settings = std::make_shared<Settings>();
-  return {.name = "convert",
-          .summary = "Write a model or its gradient graph as ONNX or for Core ML, or write its weights",
-          .example = "cotan convert model.onnx gradient.onnx --wrt image --shape image=1x3x224x224",
-          .flags = settings->shared.after({
-              {"MODEL", &settings->model, "FILE", "The ONNX model", true},
-              {"OUT", &settings->output, "FILE", "A .onnx file, a Core ML .mlpackage, or .safetensors for the weights",
-               true},
-              {"--wrt", &settings->wrt, "NAME,NAME", "Add the first output's gradients for these inputs or parameters"},
-          }),
-          .run = [settings] { convert(*settings); }};
+  Strings quantizations = block_format_names();
+  quantizations.insert(quantizations.begin(), "int8");
+  return {
+      .name = "convert",
+      .summary = "Write a model quantized, as its gradient graph, for Core ML or as its weights; or convert tensors",
+      .example = "cotan convert model.onnx gradient.onnx --wrt image --shape image=1x3x224x224",
+      .flags = settings->shared.after({
+          {"MODEL", &settings->model, "FILE", "An ONNX model, or tensors in GGUF, safetensors or npz", true},
+          {"OUT", &settings->output, "FILE",
+           "A .onnx file, a Core ML .mlpackage, or for tensors .safetensors, .npz or .gguf", true},
+          {"--wrt", &settings->wrt, "NAME,NAME", "Add the first output's gradients for these inputs or parameters"},
+          {.name = "--quantize",
+           .target = &settings->quantize,
+           .help = "For ONNX int8, q8_0 or q4_0, and for GGUF any but int8",
+           .choices = quantizations},
+          {"--data", &settings->data, "FILE", "Typical inputs, which calibrate int8 and measure the error"},
+          {"--input", &settings->inputs, "FILE", "Other inputs to measure the error on, as for `run`; repeats"},
+      }),
+      .run = [settings] { convert(*settings); }};
 }
 
 }  // namespace cotan::cli

@@ -92,7 +92,8 @@ Feeds convert_inputs(Feeds feeds, const std::vector<InputSpec>& inputs) {
 }
 
 Flag input_flag(Strings& sources) {
-  return {"--input", &sources, "FILE", "FILE.npz or FILE.safetensors with inputs by name, or NAME=FILE.npy; repeats"};
+  return {"--input", &sources, "FILE",
+          "An npz, safetensors or GGUF file with inputs by name, or NAME=FILE.npy; repeats"};
 }
 
 RunFiles files_read(const std::string& model, const Strings& sources) {

@@ -2,6 +2,7 @@
 #include <cotan/onnx.h>
 #include <fmt/core.h>
 
+#include "gguf_files.h"
 #include "inputs.h"
 #include "plan_report.h"
 #include "shared_flags.h"
@@ -111,6 +112,11 @@ Json::Fields model_fields(const std::vector<InputSpec>& specs, const Graph& grap
 }
 
 void inspect(const InspectFlags& flags) {
+  if (is_gguf_file(flags.model)) {
+    require_usage(!flags.dot && flags.shared.device.empty() && flags.inputs.empty() && flags.shared.shapes.empty(),
+                  "a GGUF file has no graph, so it takes no --dot, --device, --input or --shape");
+    return inspect_gguf(flags.model, flags.shared.json);
+  }
   std::optional<Session> session;
   if (!flags.shared.device.empty()) session = flags.shared.session();
   if (flags.dot && (flags.shared.json || session)) throw UsageError("--dot cannot be combined with --json or --device");
@@ -142,11 +148,12 @@ void inspect(const InspectFlags& flags) {
 
 Verb inspect_verb() {
   auto flags = std::make_shared<InspectFlags>();
+  const Flag model{"MODEL", &flags->model, "FILE", "An ONNX model, or a GGUF file", true};
   const Flag dot{"--dot", &flags->dot, "", "Print the graph in Graphviz's language"};
   return {.name = "inspect",
           .summary = "Show a model's inputs, outputs, parameters and FLOPs, and with --device its plan",
           .example = "cotan inspect model.onnx --shape input_ids=1x128 --device cpu",
-          .flags = flags->shared.after({model_argument(flags->model), input_flag(flags->inputs), dot}),
+          .flags = flags->shared.after({model, input_flag(flags->inputs), dot}),
           .run = [flags] { inspect(*flags); }};
 }
 

@@ -1,5 +1,6 @@
 #include "run_files.h"
 
+#include <cotan/gguf.h>
 #include <cotan/output_files.h>
 #include <fmt/core.h>
 
@@ -37,7 +38,8 @@ bool overlap(const fs::path& one, const fs::path& other) {
 
 void RunFiles::reads(const std::string& role, const std::string& path) {
   std::error_code ignored;
-  if (fs::is_regular_file(path, ignored)) files_.push_back({role, path});
+  for (const fs::path& part : gguf_parts(path))
+    if (fs::is_regular_file(part, ignored)) files_.push_back({role, part});
 }
 
 void RunFiles::reads_model(const std::string& path) {

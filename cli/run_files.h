@@ -11,6 +11,7 @@ namespace cotan::cli {
 /// Declare what is read first.
 class RunFiles {
  public:
+  /// With the other parts, if it is split.
   void reads(const std::string& role, const std::string& path);
   /// With its external data.
   void reads_model(const std::string& path);

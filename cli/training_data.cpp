@@ -6,6 +6,7 @@
 
 #include <utility>
 
+#include "inputs.h"
 #include "terminal.h"
 
 namespace cotan::cli {
@@ -71,12 +72,33 @@ Feeds read_training_data(const std::string& path, const Func& model, const std::
     throw Error(ErrorKind::InvalidArgument,
                 fmt::format("{} lacks the {} \"{}\"; it has: {}", path, role, name, join(names, ", ")));
   };
-  require_entry(target, "target");
+  if (!target.empty()) require_entry(target, "target");
   for (const InputSpec& input : model.inputs()) {
     if (!input.is_optional && supply_of(input).empty()) require_entry(input.name, "model's input");
   }
   if (!ignored.empty()) say(fmt::format("ignoring in {}: {}", path, join(ignored, ", ")));
   return data;
+}
+
+Feeds read_samples(const std::string& path, const Func& model) {
+  const std::vector<InputSpec> inputs = model.inputs();
+  const Feeds data = convert_inputs(read_training_data(path, model, "", {}), inputs);
+  std::vector<InputSpec> absent;
+  for (const InputSpec& input : inputs)
+    if (!input.is_optional && !find_entry(data, input.name)) absent.push_back(input);
+  if (absent.empty()) return data;
+
+  const Func echo(model.name(), [inputs, absent](Graph& graph) {
+    for (const InputSpec& input : inputs) {
+      if (input.is_optional) continue;
+      const Value value = graph.input(input.name, input.shape, input.dtype);
+      if (find_named(absent, input.name)) graph.add_output(input.name, value);
+    }
+  });
+  Feeds all = data;
+  const std::vector<Tensor> supplied = with_supplied_inputs(echo, data).run_on(Device::Cpu, data);
+  for (size_t i = 0; i < absent.size(); ++i) all.push_back({absent[i].name, supplied[i]});
+  return all;
 }
 
 Func with_supplied_inputs(const Func& model, const Feeds& data) {

@@ -6,10 +6,12 @@
 
 #include "cotan/coreml.h"
 #include "cotan/func.h"
+#include "cotan/gguf.h"
 #include "cotan/graph.h"
 #include "cotan/layers.h"
 #include "cotan/nn.h"
 #include "cotan/onnx.h"
+#include "cotan/onnx_quantization.h"
 #include "cotan/ops.h"
 #include "cotan/output_files.h"
 #include "cotan/parallel.h"

@@ -9,9 +9,10 @@ namespace COTAN_PUBLIC cotan {
 enum class FileKind {
   Model,       ///< ONNX.
   Checkpoint,  ///< A `Trainer`'s.
-  Tensors,     ///< npy, npz or safetensors. They may also replace the next two.
+  Tensors,     ///< npy, npz, safetensors or GGUF. They may also replace the next two.
   Weights,     ///< Tensors that are marked as a model's parameters.
   Results,     ///< Tensors that are marked as what a model computed.
+  GgufModel,   ///< A GGUF file that names its architecture.
 };
 
 struct PlannedOutput {

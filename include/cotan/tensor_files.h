@@ -1,4 +1,4 @@
-// Tensors in npy, npz and safetensors files.
+// Tensors in npy, npz, safetensors and GGUF files.
 #pragma once
 
 #include <filesystem>
@@ -8,10 +8,10 @@
 
 namespace COTAN_PUBLIC cotan {
 
-/// What an npz or safetensors file holds.
+/// What an npz, safetensors or GGUF file holds.
 struct TensorFile {
   std::map<std::string, Tensor> tensors;
-  std::map<std::string, std::string> metadata;  ///< Only safetensors has any.
+  std::map<std::string, std::string> metadata;  ///< An npz file has none.
 
   /// The tensors as inputs or parameters of their names.
   Feeds feeds() const;
@@ -25,7 +25,8 @@ struct TensorFileOptions {
 
 // Loaded tensors are read-only. Bytes are copied. A bad file throws `ErrorKind::BadFile`, with the path and the cause.
 
-/// Reads npz or safetensors, which it tells apart by their contents.
+/// Reads npz, safetensors or GGUF, which it tells apart by their contents. GGUF's quantized tensors become the f32
+/// numbers that they stand for, and its metadata becomes text; `load_gguf` keeps both as they are.
 TensorFile load_tensors(const std::filesystem::path& path, const TensorFileOptions& options = {});
 TensorFile load_tensors(std::span<const std::byte> bytes);
 Tensor load_npy(const std::filesystem::path& path, const TensorFileOptions& options = {});
@@ -34,7 +35,7 @@ Tensor load_npy(std::span<const std::byte> bytes);
 // Files are written whole or not at all, and replace only tensors, never a model or a checkpoint.
 // NumPy's formats cannot hold bf16.
 
-/// Writes the format that the path's extension names: .npz or .safetensors.
+/// Writes the format that the path's extension names: .npz, .safetensors or .gguf.
 void save_tensors(const TensorFile& file, const std::filesystem::path& path);
 void save_npy(const Tensor& tensor, const std::filesystem::path& path);
 std::vector<std::byte> to_safetensors(const TensorFile& file);

@@ -6,6 +6,12 @@
 #include "conversions.h"
 
 COTAN_RECORD(cotan::TensorFile, TensorFile, it.tensors, it.metadata);
+COTAN_RECORD(cotan::QuantizationReport::Layer, QuantizedLayer, it.node, it.op, bindings::to_tuple(it.shape), it.format,
+             it.reason);
+COTAN_RECORD(cotan::QuantizationReport::Output, QuantizedOutput, it.name, it.relative_error, it.largest_difference,
+             it.cosine);
+COTAN_RECORD(cotan::QuantizationReport, QuantizationReport, it.layers, it.outputs, it.calibrated_rows, it.measured_rows,
+             it.bytes_before, it.bytes_after);
 
 namespace bindings {
 namespace {
@@ -46,6 +52,23 @@ void bind_onnx(nb::module_& module) {
   bind_saving<Graph>(module);
 }
 
+void bind_onnx_quantization(nb::module_& module) {
+  COTAN_ENUM(module, Quantization, "What `quantize_onnx` stores weights as: bytes by channel, or `MatMulNBits`.", Int8,
+             Q8_0, Q4_0);
+  module.def(
+      "quantize_onnx",
+      [](Like<Path> model, Like<Path> output, Like<Quantization> quantization, Like<Feeds> data, Like<Feeds> inputs,
+         Like<Session> session) {
+        const QuantizeOptions options{to_file(data, {}).feeds(), to_file(inputs, {}).feeds(), *session};
+        return without_gil(quantize_onnx, *model, *output, *quantization, options);
+      },
+      "model"_a, "output"_a, "quantization"_a, nb::kw_only(), "data"_a = nb::dict(), "inputs"_a = nb::dict(),
+      "session"_a = Device::Auto,
+      "Writes the ONNX file with its weights in 8 or 4 bits. `data`, with a sample in each row, calibrates int8, "
+      "which\n"
+      "is otherwise dynamic. The outputs' error is measured on `inputs`, or else on `data`.");
+}
+
 void bind_coreml(nb::module_& module) {
   module.def(
       "save_coreml",
@@ -66,7 +89,8 @@ void bind_tensor_files(nb::module_& module) {
         return from.bytes ? load_tensors(*from.bytes) : load_tensors(from.path, {map_files});
       },
       "source"_a, nb::kw_only(), "map_files"_a = false,
-      "Reads npz or safetensors, from a path or bytes, as read-only tensors.");
+      "Reads npz, safetensors or GGUF, from a path or bytes, as read-only tensors. GGUF's quantized tensors become\n"
+      "the f32 numbers that they stand for, and its metadata becomes text; `load_gguf` keeps both as they are.");
   module.def(
       "load_npy",
       [](Like<Source> source, bool map_files) {
@@ -81,7 +105,7 @@ void bind_tensor_files(nb::module_& module) {
         without_gil(save_tensors, to_file(tensors, metadata), *path);
       },
       "tensors"_a, "path"_a, nb::kw_only(), "metadata"_a = nb::dict(),
-      "Writes .npz or .safetensors, as the path says, whole or not at all. Only safetensors holds metadata and bf16.");
+      "Writes .npz, .safetensors or .gguf, as the path says, whole or not at all. npz holds no metadata or bf16.");
   module.def(
       "save_npy", [](Like<Tensor> tensor, Like<Path> path) { without_gil(save_npy, *tensor, *path); }, "tensor"_a,
       "path"_a, "Writes npy, whole or not at all.");
@@ -101,7 +125,7 @@ void bind_tensor_files(nb::module_& module) {
 
 void bind_output_files(nb::module_& module) {
   COTAN_ENUM(module, FileKind, "What a file holds. A save replaces only its own kind.", Model, Checkpoint, Tensors,
-             Weights, Results);
+             Weights, Results, GgufModel);
   module.def(
       "check_output",
       [](Like<Path> path, FileKind kind, Like<Strings> names, uint64_t least_bytes) {
@@ -126,6 +150,7 @@ void bind_output_files(nb::module_& module) {
 
 void bind_files(nb::module_& module) {
   bind_onnx(module);
+  bind_onnx_quantization(module);
   bind_coreml(module);
   bind_tensor_files(module);
   bind_output_files(module);

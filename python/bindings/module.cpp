@@ -38,5 +38,6 @@ NB_MODULE(_core, module) {
   bind_quantized(module);
   bind_models(module);
   bind_files(module);
+  bind_gguf(module);
   bind_training(module);
 }

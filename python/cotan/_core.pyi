@@ -433,7 +433,27 @@ class OpKind(enum.Enum):
 
     CustomGradient = 92
 
-    AllReduce = 93
+    StraightThrough = 93
+
+    AllReduce = 94
+
+    Quantize = 95
+
+    Dequantize = 96
+
+    DynamicQuantize = 97
+
+    IntegerMatMul = 98
+
+    IntegerConv = 99
+
+    DecodeWeights = 100
+
+    QuantizedMatMul = 101
+
+    QuantizedMatMulBackward = 102
+
+    QuantizedGather = 103
 
 class Value:
     """
@@ -1172,6 +1192,58 @@ def rotary_embedding(x: Value, cos: Value, sin: Value, *, interleaved: bool = Fa
     Rotates pairs in the last axis: its two halves, or neighbours. `cos` and `sin` are half as long there.
     """
 
+class BlockFormat(enum.Enum):
+    """
+    GGUF's ways of storing a row of floats: in blocks of 32 or 256, each with its own scales.
+    A quantized tensor is its bytes: u8, whose last axis counts a row's bytes.
+    """
+
+    Q8_0 = 0
+
+    Q4_0 = 1
+
+    Q4_1 = 2
+
+    Q5_0 = 3
+
+    Q5_1 = 4
+
+    Q2_K = 5
+
+    Q3_K = 6
+
+    Q4_K = 7
+
+    Q5_K = 8
+
+    Q6_K = 9
+
+    IQ4_NL = 10
+
+    IQ4_XS = 11
+
+def quantize(weights: numpy.typing.ArrayLike, format: BlockFormat | str) -> Tensor:
+    """The bytes for finite floats, whose last axis must be whole blocks."""
+
+@overload
+def dequantize(bytes: Value, format: BlockFormat | str, dtype: DType | numpy.typing.DTypeLike = DType.F32) -> Value:
+    """The floats that the bytes stand for, in a graph."""
+
+@overload
+def dequantize(bytes: numpy.typing.ArrayLike, format: BlockFormat | str) -> Tensor:
+    """The f32 numbers that the bytes stand for."""
+
+def quantized_matmul(x: Value, bytes: Value, format: BlockFormat | str) -> Value:
+    """
+    x [..., K] times the transpose of the [N, K] matrix that the bytes stand for, with a gradient by x.
+    A device may round x to 8 bits in each block, but not in training or under `PrecisionPolicy.F64`.
+    """
+
+def quantized_gather(bytes: Value, indices: Value, format: BlockFormat | str, dtype: DType | numpy.typing.DTypeLike = DType.F32) -> Value:
+    """
+    Those rows of the matrix that the bytes stand for, as an embedding takes them.
+    """
+
 def devices() -> list[cotan.records.DeviceStatus]:
     """Every kind of device: its hardware, or why it is unavailable."""
 
@@ -1371,6 +1443,23 @@ def to_onnx(model: Func) -> bytes: ...
 def to_onnx(model: Graph) -> bytes:
     """The bytes that `save_onnx` would write."""
 
+class Quantization(enum.Enum):
+    """
+    What `quantize_onnx` stores weights as: bytes by channel, or `MatMulNBits`.
+    """
+
+    Int8 = 0
+
+    Q8_0 = 1
+
+    Q4_0 = 2
+
+def quantize_onnx(model: str | os.PathLike[str], output: str | os.PathLike[str], quantization: Quantization | str, *, data: Mapping[str, numpy.typing.ArrayLike] = {}, inputs: Mapping[str, numpy.typing.ArrayLike] = {}, session: Session | Device | str = ...) -> cotan.records.QuantizationReport:
+    """
+    Writes the ONNX file with its weights in 8 or 4 bits. `data`, with a sample in each row, calibrates int8, which
+    is otherwise dynamic. The outputs' error is measured on `inputs`, or else on `data`.
+    """
+
 def save_coreml(graph: Graph, path: str | os.PathLike[str], *, policy: PrecisionPolicy | str = PrecisionPolicy.AlwaysF32, inputs: str | Sequence[str] = ()) -> None:
     """
     Writes a Core ML package, whole or not at all. A parameter that the graph updates or differentiates, that has
@@ -1378,14 +1467,17 @@ def save_coreml(graph: Graph, path: str | os.PathLike[str], *, policy: Precision
     """
 
 def load_tensors(source: str | os.PathLike[str] | bytes | bytearray | memoryview, *, map_files: bool = False) -> cotan.records.TensorFile:
-    """Reads npz or safetensors, from a path or bytes, as read-only tensors."""
+    """
+    Reads npz, safetensors or GGUF, from a path or bytes, as read-only tensors. GGUF's quantized tensors become
+    the f32 numbers that they stand for, and its metadata becomes text; `load_gguf` keeps both as they are.
+    """
 
 def load_npy(source: str | os.PathLike[str] | bytes | bytearray | memoryview, *, map_files: bool = False) -> Tensor:
     """Reads npy, from a path or bytes, as a read-only tensor."""
 
 def save_tensors(tensors: Mapping[str, numpy.typing.ArrayLike], path: str | os.PathLike[str], *, metadata: Mapping[str, str] = {}) -> None:
     """
-    Writes .npz or .safetensors, as the path says, whole or not at all. Only safetensors holds metadata and bf16.
+    Writes .npz, .safetensors or .gguf, as the path says, whole or not at all. npz holds no metadata or bf16.
     """
 
 def save_npy(tensor: numpy.typing.ArrayLike, path: str | os.PathLike[str]) -> None:
@@ -1413,6 +1505,8 @@ class FileKind(enum.Enum):
 
     Results = 4
 
+    GgufModel = 5
+
 def check_output(path: str | os.PathLike[str], kind: FileKind, *, names: str | Sequence[str] = (), least_bytes: int = 0) -> None:
     """
     Raises if such a file could not be saved at `path`, or might not replace what is there.
@@ -1426,6 +1520,31 @@ def save_tensors_as(kind: FileKind, tensors: Mapping[str, numpy.typing.ArrayLike
 
 def external_data_of(model: str | os.PathLike[str]) -> list[pathlib.Path]:
     """The files that hold a model's external data."""
+
+def load_gguf(source: str | os.PathLike[str] | bytes | bytearray | memoryview, *, map_files: bool = False) -> cotan.records.GgufFile:
+    """
+    Reads a path, with any other parts of a split file, or bytes. Quantized tensors stay as they are stored.
+    """
+
+def save_gguf(tensors: Mapping[str, cotan.records.GgufTensor | numpy.typing.ArrayLike], path: str | os.PathLike[str], *, metadata: Mapping[str, object] = {}) -> None:
+    """
+    Writes it whole or not at all, in parts if the name ends as -00001-of-00003.gguf does. In the metadata, NumPy's
+    numbers and loaded ones keep their types. Python's own become f32, and u32 or in a list i32 where they fit.
+    """
+
+def to_gguf(tensors: Mapping[str, cotan.records.GgufTensor | numpy.typing.ArrayLike], *, metadata: Mapping[str, object] = {}) -> bytes:
+    """The bytes of a GGUF file."""
+
+def gguf_parts(path: str | os.PathLike[str]) -> list[pathlib.Path]:
+    """
+    The paths that a name stands for: those of all the parts, or just itself.
+    """
+
+def quantize_gguf(tensors: Mapping[str, cotan.records.GgufTensor | numpy.typing.ArrayLike], format: BlockFormat | str, *, metadata: Mapping[str, object] = {}) -> cotan.records.GgufFile:
+    """
+    Stores the matrices in `format`, or in one with shorter blocks where their rows need that, if it makes them
+    smaller. In a model, the small tables that llama.cpp needs as floats stay.
+    """
 
 def is_training(graph: Graph) -> bool:
     """Whether a builder is being run for a `Trainer`'s step."""

@@ -1,8 +1,8 @@
 """The library's plain structs, as named tuples."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cotan._core import Device, DType, OpKind, StepResult, Tensor, Value
+from cotan._core import BlockFormat, Device, DType, OpKind, StepResult, Tensor, Value, dequantize
 
 __all__ = [
     "AdaNormGradients",
@@ -10,6 +10,10 @@ __all__ = [
     "BatchNormResults",
     "DeviceStatus",
     "Dim",
+    "GgufFile",
+    "GgufFloat",
+    "GgufInt",
+    "GgufTensor",
     "InputSpec",
     "LeftOut",
     "LossTerms",
@@ -19,6 +23,9 @@ __all__ = [
     "Plan",
     "PlanStep",
     "Progress",
+    "QuantizationReport",
+    "QuantizedLayer",
+    "QuantizedOutput",
     "TensorFile",
     "TensorType",
     "TrainedParam",
@@ -131,10 +138,78 @@ class UnsupportedOp(NamedTuple):
 
 
 class TensorFile(NamedTuple):
-    """What an npz or safetensors file holds."""
+    """What an npz, safetensors or GGUF file holds."""
 
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
+
+
+class GgufInt(int):
+    """An integer of GGUF's metadata, which remembers the type that it is stored as."""
+
+    dtype: DType
+
+
+class GgufFloat(float):
+    """A float of GGUF's metadata, which remembers the type that it is stored as."""
+
+    dtype: DType
+
+
+class GgufTensor(NamedTuple):
+    """A tensor as a GGUF file stores it. With a `format`, `data` is its bytes."""
+
+    data: Tensor
+    format: BlockFormat | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the numbers. The last axis is the row, which a GGUF file lists first."""
+        if self.format is None:
+            return tuple(self.data.shape)
+        *leading, row = self.data.shape
+        return (*leading, dequantize(Tensor.zeros([0, row], DType.U8), self.format).shape[-1])
+
+    def numbers(self) -> Tensor:
+        """`data`, or the f32 numbers that it stands for."""
+        return self.data if self.format is None else dequantize(self.data, self.format)
+
+
+class GgufFile(NamedTuple):
+    """What a GGUF file holds, in its order. A list of numbers in the metadata is a `Tensor`."""
+
+    tensors: dict[str, GgufTensor]
+    metadata: dict[str, Any]
+
+
+class QuantizedLayer(NamedTuple):
+    """A node that has a matrix of weights. If `format` is empty it was left as it is, for `reason`."""
+
+    node: str
+    op: str
+    shape: tuple[int, ...]
+    format: str
+    reason: str
+
+
+class QuantizedOutput(NamedTuple):
+    """An output against the float model's. The relative error is the norm of the differences over that one's norm."""
+
+    name: str
+    relative_error: float
+    largest_difference: float
+    cosine: float
+
+
+class QuantizationReport(NamedTuple):
+    """What `quantize_onnx` did. `calibrated_rows` is 0 unless the activations' ranges are fixed."""
+
+    layers: list[QuantizedLayer]
+    outputs: list[QuantizedOutput]
+    calibrated_rows: int
+    measured_rows: int
+    bytes_before: int
+    bytes_after: int
 
 
 class LossTerms(NamedTuple):

@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "formats/gguf/format.h"
 #include "formats/onnx/external_data.h"
 #include "formats/tensor_formats.h"
 
@@ -22,6 +23,7 @@ constexpr KindRow kKinds[] = {
     {FileKind::Tensors, "tensors"},
     {FileKind::Weights, "a model's weights", kContentsKey, "weights"},
     {FileKind::Results, "a model's results", kContentsKey, "results"},
+    {FileKind::GgufModel, "a GGUF model"},
 };
 
 const KindRow& row_of(FileKind kind) { return kKinds[static_cast<int>(kind)]; }
@@ -45,7 +47,24 @@ Occupant identify_tensors(Bytes bytes) {
   }
 }
 
+Occupant identify_gguf(Bytes bytes) {
+  try {
+    const GgufFile outline = gguf::read_outline(bytes);
+    const std::optional<gguf::Place> place = gguf::place_of(outline.metadata);
+    if (place && place->part > 0) return {.description = "a later part of a split GGUF file"};
+    const FileKind kind = gguf::kind_of(outline.metadata);
+    Occupant occupant{kind, row_of(kind).description};
+    if (place) return occupant;  // the other parts have more names
+    occupant.names.emplace();
+    for (const GgufTensor& tensor : outline.tensors) occupant.names->push_back(tensor.name);
+    return occupant;
+  } catch (const Error&) {
+    return {.description = "a GGUF file that cannot be read"};
+  }
+}
+
 Occupant identify(const FileContents& file) {
+  if (gguf::is_gguf(file.bytes)) return identify_gguf(file.bytes);
   if (is_npy(file.bytes)) return {FileKind::Tensors, "an npy file"};
   if (is_zip(file.bytes) || is_safetensors(file.bytes)) return identify_tensors(file.bytes);
   if (onnx::list_external_data(file.bytes)) return {FileKind::Model, row_of(FileKind::Model).description};

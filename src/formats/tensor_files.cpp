@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "formats/file_tensors.h"
+#include "formats/gguf/format.h"
 #include "formats/tensor_formats.h"
 #include "ir/stowage.h"
 
@@ -19,7 +20,7 @@ constexpr size_t kBufferBytes = 64 << 10;  // minizip writes each field of a hea
 TensorFile read_named(const FileContents& file) {
   if (is_safetensors(file.bytes)) return read_safetensors(file);
   if (is_zip(file.bytes)) return read_npz(file);
-  refuse(file.bytes, "an npz or safetensors file");
+  refuse(file.bytes, "an npz, safetensors or GGUF file");
 }
 
 Tensor read_single(const FileContents& file) {
@@ -27,21 +28,15 @@ Tensor read_single(const FileContents& file) {
   return read_npy(file);
 }
 
+/// A file is always mapped, since that is the cheapest way to read it. Without its owner, tensors are copied out.
 template <class Result>
-Result load(Result (*read)(const FileContents&), std::string_view name, const FileContents& file) {
+Result load(Result (*read)(const FileContents&), std::string_view name, const FileContents& file,
+            const TensorFileOptions& options = {}) {
   try {
-    return read(file);
+    return read({file.bytes, options.map_files ? file.owner : nullptr});
   } catch (const Error& error) {
     blame(name, error);
   }
-}
-
-/// The file is always mapped, since that is the cheapest way to read it. Without its owner, tensors are copied out.
-template <class Result>
-Result load(Result (*read)(const FileContents&), const std::string& path, const TensorFileOptions& options) {
-  return read_watched(path, [&](const FileContents& file) {
-    return load(read, path, {file.bytes, options.map_files ? file.owner : nullptr});
-  });
 }
 
 void write_npy(const Tensor& tensor, Sink& sink) {
@@ -133,17 +128,24 @@ Feeds TensorFile::feeds() const {
 }
 
 TensorFile load_tensors(const std::filesystem::path& path, const TensorFileOptions& options) {
-  return load(read_named, path.string(), options);
+  return read_watched(path, [&](const FileContents& file) {
+    if (gguf::is_gguf(file.bytes)) return gguf::read_whole(file, path, options).to_tensors();
+    return load(read_named, path.string(), file, options);
+  });
 }
 Tensor load_npy(const std::filesystem::path& path, const TensorFileOptions& options) {
-  return load(read_single, path.string(), options);
+  return read_watched(path, [&](const FileContents& file) { return load(read_single, path.string(), file, options); });
 }
-TensorFile load_tensors(Bytes bytes) { return load(read_named, "tensors in memory", FileContents{bytes}); }
+TensorFile load_tensors(Bytes bytes) {
+  return gguf::is_gguf(bytes) ? load_gguf(bytes).to_tensors() : load(read_named, "tensors in memory", {bytes});
+}
 Tensor load_npy(Bytes bytes) { return load(read_single, "npy in memory", FileContents{bytes}); }
 
 void save_tensors(const TensorFile& file, const std::filesystem::path& path) {
+  if (path.extension() == ".gguf") return save_gguf(GgufFile::from_tensors(file), path);
   const bool as_npz = path.extension() == ".npz";
-  require(as_npz || path.extension() == ".safetensors", "{}: the name must end in .npz or .safetensors", path.string());
+  require(as_npz || path.extension() == ".safetensors", "{}: the name must end in .npz, .safetensors or .gguf",
+          path.string());
   save(as_npz ? write_npz : write_safetensors, file, path);
 }
 void save_npy(const Tensor& tensor, const std::filesystem::path& path) { save(write_npy, tensor, path); }

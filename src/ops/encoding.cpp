@@ -9,6 +9,7 @@
 #include <future>
 
 #include "ir/elements.h"
+#include "ir/stowage.h"
 #include "ops/scale_search.h"
 #include "platform/system.h"
 
@@ -21,7 +22,7 @@ constexpr int64_t kPieceWeights = 1 << 14;  // their f32 copy stays in L2, and a
 template <class Encode>
 void for_each_unit(const Tensor& weights, int64_t length, const Check& check, const Encode& encode) {
   if (weights.element_count() == 0) return;
-  const Tensor host = weights.to(Device::Cpu);
+  const Tensor host = Stowage::lease(weights.to(Device::Cpu));
   const auto* data = static_cast<const std::byte*>(host.raw());
   const int64_t units = host.element_count() / length, step = std::max<int64_t>(kPieceWeights / length, 1);
   std::atomic<int64_t> next = 0;
@@ -31,7 +32,7 @@ void for_each_unit(const Tensor& weights, int64_t length, const Check& check, co
       piece.resize(std::min(step, units - first) * length);
       convert(data + first * length * size_of(host.dtype()), host.dtype(), piece.data(), DType::F32, piece.size());
       for (const float weight : piece) check(std::isfinite(weight), "weights must be finite, but one is {}", weight);
-      for (size_t at = 0; at < piece.size(); at += length) encode(first++, Group(piece).subspan(at, length));
+      for (size_t at = 0; at < piece.size(); at += length) encode(first++, WeightGroup(piece).subspan(at, length));
     }
   };
   std::vector<std::future<void>> helpers(std::max<int64_t>(std::min<int64_t>(permitted_cores(), units / step) - 1, 0));
@@ -63,7 +64,7 @@ float rounded_scale(DType dtype, float scale) {
   return clips ? rounded + std::copysign(kSmallestHalf, scale) : rounded;
 }
 
-void check_storable(Line line, Group weights, DType dtype, const Check& check) {
+void check_storable(Line line, WeightGroup weights, DType dtype, const Check& check) {
   if (std::isfinite(line.scale) && std::isfinite(line.minimum)) return;
   const auto [least, most] = std::ranges::minmax(weights);
   check(false, "weights from {} to {} need a scale or a minimum that is too large for {}", least, most, dtype);
@@ -83,10 +84,10 @@ struct Alphabet {
     if (codebook.empty()) return (static_cast<int>(level) + zero) & mask;
     return std::ranges::find(codebook, level) - codebook.begin();
   }
-  void encode(Group weights, Line line, uint8_t* codes) const {
+  void encode(WeightGroup weights, Line line, uint8_t* codes) const {
     std::array<float, kLargestBlock> nearest;
     for (size_t at = 0; at < weights.size(); at += nearest.size()) {
-      const Group some = weights.subspan(at, std::min(nearest.size(), weights.size() - at));
+      const WeightGroup some = weights.subspan(at, std::min(nearest.size(), weights.size() - at));
       nearest_levels(some, levels, line, nearest.data());
       for (size_t i = 0; i < some.size(); ++i) codes[at + i] = code_of(nearest[i]);
     }
@@ -105,7 +106,7 @@ class BlockEncoder {
   }
 
   /// Into bytes that are clear.
-  void encode(Group weights, uint8_t* block) const {
+  void encode(WeightGroup weights, uint8_t* block) const {
     Lines lines;
     for (int group = 0; group < layout_.groups(); ++group) lines[group] = search(group_of(weights, group));
     const Line stored = layout_.group_scales ? units_for(lines) : rounded(lines[0]);
@@ -134,9 +135,11 @@ class BlockEncoder {
     return {rounded_scale(DType::F16, line.scale), rounded_to(DType::F16, line.minimum)};
   }
 
-  Group group_of(Group weights, int group) const { return weights.subspan(group * layout_.group, layout_.group); }
+  WeightGroup group_of(WeightGroup weights, int group) const {
+    return weights.subspan(group * layout_.group, layout_.group);
+  }
 
-  Line search(Group weights) const {
+  Line search(WeightGroup weights) const {
     if (!layout_.has_minimum()) return search_scale(weights, codes_.levels);
     return search_line(weights, codes_.levels, layout_.group_minimums ? Reach::DownToZero : Reach::Weights);
   }
@@ -155,7 +158,7 @@ class BlockEncoder {
   }
 
   /// Moves each line to multiples of the units. A neighbour of the nearest multiples often suits the weights better.
-  void store_multiples(Group weights, Line units, Lines& lines, uint8_t* block) const {
+  void store_multiples(WeightGroup weights, Line units, Lines& lines, uint8_t* block) const {
     const auto around = [](float value, float unit, const Levels& levels) {
       float nearest = 0;
       nearest_levels({&value, 1}, levels, {unit}, &nearest);
@@ -200,7 +203,7 @@ class GroupEncoder {
         codes_(coding.bits, coding.is_signed, coding.zero.value_or(0), coding.codebook) {}
 
   /// Fills all of `codes`, which may be longer than the weights.
-  Choice encode(Group weights, std::span<uint8_t> codes) const {
+  Choice encode(WeightGroup weights, std::span<uint8_t> codes) const {
     const Choice choice = has_own_zeros_ ? choose_with_zero(weights)
                                          : Choice{stored_scale(search_scale(weights, codes_.levels).scale), 0};
     const Line line = line_of(choice);
@@ -215,7 +218,7 @@ class GroupEncoder {
   static Line line_of(Choice choice) { return {choice.scale, -choice.zero * choice.scale}; }
   float stored_scale(float scale) const { return rounded_scale(types_.scales, scale); }
 
-  Choice choose_with_zero(Group weights) const {
+  Choice choose_with_zero(WeightGroup weights) const {
     const Levels& levels = codes_.levels;
     const Line line = search_line(weights, levels, Reach::Zero);
     const float zero = line.scale > 0 ? -line.minimum / line.scale : 0;
@@ -259,7 +262,7 @@ Tensor quantize(const Tensor& weights, BlockFormat format) {
   uint8_t* blocks = bytes.mutable_data<uint8_t>().data();
   const BlockEncoder encoder(layout, check);
   for_each_unit(weights, layout.weights, check,
-                [&](int64_t block, Group some) { encoder.encode(some, blocks + block * layout.bytes); });
+                [&](int64_t block, WeightGroup some) { encoder.encode(some, blocks + block * layout.bytes); });
   return bytes;
 }
 
@@ -274,7 +277,7 @@ std::vector<Tensor> quantize(const Tensor& weights, const GroupCoding& coding, c
   const Tensor bytes = Tensor::zeros(weights.shape().with(1, row_bytes), DType::U8);
   const Tensor scales = Tensor::empty(weights.shape().with(1, groups)), zeros = Tensor::empty(scales.shape());
   const GroupEncoder encoder(coding, types, check);
-  for_each_unit(weights, depth, check, [&](int64_t row, Group all) {
+  for_each_unit(weights, depth, check, [&](int64_t row, WeightGroup all) {
     std::vector<uint8_t> codes(groups * coding.group);
     for (int64_t group = 0, at = 0; group < groups; ++group, at += coding.group) {
       const auto [scale, zero] = encoder.encode(all.subspan(at, std::min(coding.group, depth - at)),

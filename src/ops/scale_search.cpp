@@ -49,7 +49,7 @@ struct Sums {
 };
 
 /// For a line that is not flat.
-Sums<float> measure(Group weights, const Levels& levels, Line line) {
+Sums<float> measure(WeightGroup weights, const Levels& levels, Line line) {
   const float inverse = 1 / line.scale;
   Sums<Floats> lanes;
   size_t at = 0;
@@ -71,7 +71,7 @@ struct Fit {
 
 /// One turn: the levels nearest to `line`, and then the line nearest to those. Its minimum moves only if it can stay at
 /// or below `highest_minimum`.
-Fit take_turn(Group weights, const Levels& levels, Line line, float highest_minimum) {
+Fit take_turn(WeightGroup weights, const Levels& levels, Line line, float highest_minimum) {
   if (is_flat(line)) return {line, squared_error(weights, levels, line)};
   const Sums<float> sums = measure(weights, levels, line);
   const auto moved = [&](double slope, double shift) {
@@ -93,7 +93,7 @@ class Search {
  public:
   static constexpr float kFixedMinimum = -std::numeric_limits<float>::infinity();
 
-  Search(Group weights, const Levels& levels, float highest_minimum)
+  Search(WeightGroup weights, const Levels& levels, float highest_minimum)
       : weights_(weights), levels_(levels), highest_minimum_(highest_minimum) {}
 
   void start_from(Line line) {
@@ -106,7 +106,7 @@ class Search {
   }
 
  private:
-  Group weights_;
+  WeightGroup weights_;
   const Levels& levels_;
   float highest_minimum_;
   Fit best_;
@@ -120,19 +120,19 @@ Levels Levels::of(std::span<const float> codebook) {
   return {table.front(), table.back(), std::move(table)};
 }
 
-void nearest_levels(Group weights, const Levels& levels, Line line, float* nearest) {
+void nearest_levels(WeightGroup weights, const Levels& levels, Line line, float* nearest) {
   const float inverse = is_flat(line) ? 0 : 1 / line.scale;
   for (const float weight : weights) *nearest++ = nearest_level(levels, (weight - line.minimum) * inverse);
 }
 
-double squared_error(Group weights, const Levels& levels, Line line) {
+double squared_error(WeightGroup weights, const Levels& levels, Line line) {
   if (!is_flat(line)) return double{measure(weights, levels, line).miss_miss} * line.scale * line.scale;
   double error = 0;
   for (const double weight : weights) error += (weight - line.minimum) * (weight - line.minimum);
   return error;
 }
 
-Line search_scale(Group weights, const Levels& levels) {
+Line search_scale(WeightGroup weights, const Levels& levels) {
   const auto [least, most] = std::ranges::minmax(weights);
   const float outermost = -least > most ? least : most;
   const std::vector<float>& table = levels.table;
@@ -155,13 +155,13 @@ Line search_scale(Group weights, const Levels& levels) {
   return search.finish();
 }
 
-float improve_scale(Group weights, const Levels& levels, float scale) {
+float improve_scale(WeightGroup weights, const Levels& levels, float scale) {
   Search search(weights, levels, Search::kFixedMinimum);
   search.start_from({scale});
   return search.finish().scale;
 }
 
-Line search_line(Group weights, const Levels& levels, Reach reach) {
+Line search_line(WeightGroup weights, const Levels& levels, Reach reach) {
   auto [least, most] = std::ranges::minmax(weights);
   if (reach != Reach::Weights) least = std::min(least, 0.F);
   if (reach == Reach::Zero) most = std::max(most, 0.F);

@@ -21,17 +21,17 @@ struct Line {
   float scale = 0, minimum = 0;
 };
 
-using Group = std::span<const float>;
+using WeightGroup = std::span<const float>;
 
 /// The level that comes nearest to each weight.
-void nearest_levels(Group weights, const Levels& levels, Line line, float* nearest);
+void nearest_levels(WeightGroup weights, const Levels& levels, Line line, float* nearest);
 /// The sum of the squared errors that those leave.
-double squared_error(Group weights, const Levels& levels, Line line);
+double squared_error(WeightGroup weights, const Levels& levels, Line line);
 
 /// The best line found that has no minimum. Its scale may be negative, where the levels reach further to one side.
-Line search_scale(Group weights, const Levels& levels);
+Line search_scale(WeightGroup weights, const Levels& levels);
 /// A scale near this one that is no worse, for a line without a minimum.
-float improve_scale(Group weights, const Levels& levels, float scale);
+float improve_scale(WeightGroup weights, const Levels& levels, float scale);
 
 /// What the line must reach, apart from the weights.
 enum class Reach {
@@ -40,6 +40,6 @@ enum class Reach {
   Zero,        ///< From either side.
 };
 /// The best line found, for levels that are integers. Its scale is not negative.
-Line search_line(Group weights, const Levels& levels, Reach reach);
+Line search_line(WeightGroup weights, const Levels& levels, Reach reach);
 
 }  // namespace cotan

@@ -1,9 +1,11 @@
 """Writes the first inputs of each fuzz target into FOLDER/TARGET. Those for ONNX are the onnx package's node cases."""
 
+import itertools
 import sys
 from pathlib import Path
 
 import cotan
+import gguf
 import numpy as np
 import onnx
 import safetensors.numpy
@@ -26,6 +28,27 @@ def write_tensors(folders):
     np.savez(folders["npz"] / "stored", **arrays)
     np.savez_compressed(folders["npz"] / "deflated", **arrays)
     safetensors.numpy.save_file(ARRAYS, folders["safetensors"] / "all", {"key": "value"})
+
+
+def write_gguf(folder):
+    kinds = ["F32", "F16", "BF16", "I64", *cotan.BlockFormat.__members__]
+    for alignment, kind in zip(itertools.cycle([None, 8, 64]), kinds):
+        stored = gguf.GGMLQuantizationType[kind]
+        writer = gguf.GGUFWriter(folder / kind, "llama")
+        if alignment:
+            writer.add_custom_alignment(alignment)
+        writer.add_uint16("split.count", 0)
+        writer.add_float64("real", 0.5)
+        writer.add_bool("flag", True)
+        writer.add_array("texts", ["a", "\u00e9\n"])
+        writer.add_array("lists", [[1, 2], [[0.5]]])
+        block = np.arange(gguf.GGML_QUANT_SIZES[stored][1], dtype=np.uint8)
+        writer.add_tensor("rows", np.stack([block, block]), raw_dtype=stored)
+        writer.add_tensor("vector", np.ones(3, np.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
 
 
 def write_checkpoints(folder):
@@ -62,9 +85,11 @@ def write_models(folders):
 
 
 if __name__ == "__main__":
-    folders = {name: Path(sys.argv[1], name) for name in ("npy", "npz", "safetensors", "checkpoint", "onnx", "compile")}
+    targets = ("npy", "npz", "safetensors", "gguf", "checkpoint", "onnx", "compile")
+    folders = {name: Path(sys.argv[1], name) for name in targets}
     for folder in folders.values():
         folder.mkdir(parents=True, exist_ok=True)
     write_tensors(folders)
+    write_gguf(folders["gguf"])
     write_checkpoints(folders["checkpoint"])
     write_models([folders["onnx"], folders["compile"]])

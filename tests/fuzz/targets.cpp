@@ -24,6 +24,15 @@ void attempt(const std::function<void()>& action) {
 void npy(Bytes bytes) { to_npy(load_npy(bytes)); }
 void npz(Bytes bytes) { to_npz(load_tensors(bytes)); }
 void safetensors(Bytes bytes) { to_safetensors(load_tensors(bytes)); }
+
+/// What is read must decode, and be written so that it reads the same.
+void gguf(Bytes bytes) {
+  const GgufFile file = load_gguf(bytes);
+  file.to_tensors();
+  const std::vector<std::byte> written = to_gguf(file);
+  if (to_gguf(load_gguf(written)) != written) throw Error(ErrorKind::Internal, "a GGUF file changed in a round trip");
+}
+
 void onnx(Bytes bytes) { load_onnx(bytes); }
 
 /// seeds.py saves the checkpoint of this trainer.
@@ -69,7 +78,7 @@ struct LittleMemory {
 
 void feed(std::string_view target, Bytes input) {
   static const std::map<std::string_view, void (*)(Bytes)> targets{
-      {"npy", npy},   {"npz", npz},        {"safetensors", safetensors}, {"checkpoint", checkpoint},
+      {"npy", npy},   {"npz", npz},        {"safetensors", safetensors}, {"gguf", gguf}, {"checkpoint", checkpoint},
       {"onnx", onnx}, {"compile", compile}};
   const LittleMemory little;
   attempt([&] { targets.at(target)(input); });

@@ -5,23 +5,15 @@
 
 #include "formats/onnx/four_bit.h"
 #include "formats/onnx/import/flow.h"
+#include "formats/onnx/nodes.h"
 
 namespace cotan::onnx {
 namespace {
 
-int64_t integer_of(const NodeDef& node, std::string_view name, int64_t fallback) {
-  const Attribute* attribute = node.find(name);
-  return attribute && attribute->ints.size() == 1 ? attribute->ints[0] : fallback;
-}
-
 /// Whether it is a plain product, with no factor and with its first operand as it is.
 bool only_multiplies(const NodeDef& node) {
-  const Attribute* alpha = node.find("alpha");
-  return integer_of(node, "transA", 0) == 0 && (!alpha || alpha->floats == std::vector{1.F});
+  return integer_of(node, "transA", 0) == 0 && real_of(node, "alpha", 1) == 1;
 }
-
-/// Empty for an absent one.
-std::string input_of(const NodeDef& node, size_t input) { return input < node.inputs.size() ? node.inputs[input] : ""; }
 
 /// One layer, with its weight as far as that layer shows it.
 struct Match {

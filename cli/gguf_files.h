@@ -1,0 +1,23 @@
+// What `cotan inspect` and `cotan convert` do with GGUF and other files of tensors.
+#pragma once
+
+#include <cotan/gguf.h>
+
+#include "json.h"
+#include "verb.h"
+
+namespace cotan::cli {
+
+/// By its contents or its name.
+bool is_gguf_file(const std::string& path);
+
+void inspect_gguf(const std::string& path, bool as_json);
+
+/// The names of the block formats.
+Strings block_format_names();
+
+/// Writes the format that `output` names, and says what that cannot hold. For GGUF, `quantize` may name a block format.
+/// It prints what was quantized, or gives that as fields of the JSON.
+Json::Fields write_tensors(GgufFile file, const std::string& output, const std::string& quantize, bool as_json);
+
+}  // namespace cotan::cli

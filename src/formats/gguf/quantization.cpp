@@ -1,0 +1,70 @@
+// Chooses which tensors of a GGUF file to quantize, and to what.
+#include "formats/gguf/format.h"
+#include "ops/block_formats.h"
+
+namespace cotan {
+namespace {
+
+constexpr uint32_t kQuantizationVersion = 2;  // of the block layouts
+
+struct Target {
+  BlockFormat format;
+  BlockFormat narrow;  ///< For rows that are whole blocks of 32 only.
+  uint32_t file_type;  ///< What `general.file_type` calls a model that is mostly so.
+};
+
+using enum BlockFormat;
+constexpr Target kTargets[] = {
+    {Q8_0, Q8_0, 7},  {Q4_0, Q4_0, 2},    {Q4_1, Q4_1, 3},      {Q5_0, Q5_0, 8},
+    {Q5_1, Q5_1, 9},  {Q2_K, IQ4_NL, 10}, {Q3_K, IQ4_NL, 11},   {Q4_K, Q5_0, 14},
+    {Q5_K, Q5_1, 16}, {Q6_K, Q8_0, 18},   {IQ4_NL, IQ4_NL, 25}, {IQ4_XS, IQ4_NL, 30},
+};
+
+/// Matrices that a model adds, or multiplies by element, or convolves with, or whose small errors choose other experts.
+constexpr std::string_view kFloatTables[] = {
+    "norm",       "ffn_gate_inp", "position_embd", "pos_embd",    "token_types",    "conv",          "patch_embd",
+    "rel_pos",    "attn_rel_b",   "altup",         "laurel",      "time_mix_first", "time_mix_lerp", "time_mix_decay_w",
+    "time_mix_w", "time_mix_a",   "time_mix_v0",   "time_mix_v1", "time_mix_v2",    "time_mix_g1",   "time_mix_g2",
+};
+
+bool is_model_matrix(const std::string& name) {
+  const auto is_named = [&](std::string_view word) { return name.find(word) != std::string::npos; };
+  return name.ends_with("weight") && std::ranges::none_of(kFloatTables, is_named);
+}
+
+std::optional<BlockFormat> choose_format(const GgufTensor& tensor, const Target& target) {
+  const Shape shape = tensor.shape();
+  if (shape.rank() < 2 || !(tensor.format || is_float(tensor.data.dtype()))) return std::nullopt;
+  for (const BlockFormat format : {target.format, target.narrow}) {
+    const BlockLayout& layout = layout_of(format);
+    if (shape[-1] % layout.weights != 0) continue;
+    const bool is_smaller = shape.element_count() / layout.weights * layout.bytes < tensor.data.byte_count();
+    return is_smaller ? std::optional(format) : std::nullopt;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+GgufFile quantize_gguf(GgufFile file, BlockFormat format) {
+  const Target& target = *std::ranges::find(kTargets, format, &Target::format);
+  const bool is_model = gguf::kind_of(file.metadata) == FileKind::GgufModel;
+  bool has_changed = false;
+  for (GgufTensor& tensor : file.tensors) {
+    if (is_model && !is_model_matrix(tensor.name)) continue;
+    gguf::for_named("tensor", tensor.name, [&] {
+      const std::optional<BlockFormat> chosen = choose_format(tensor, target);
+      if (!chosen) return;
+      tensor.data = quantize(tensor.numbers(), *chosen).frozen();
+      tensor.format = chosen;
+      has_changed = true;
+    });
+  }
+  if (is_model && has_changed) {
+    file.metadata.set("general.file_type", target.file_type);
+    file.metadata.set("general.quantization_version", kQuantizationVersion);
+  }
+  return file;
+}
+
+}  // namespace cotan

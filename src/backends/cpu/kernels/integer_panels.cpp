@@ -53,13 +53,30 @@ HWY_INLINE int32_t greatest(Shorts values) {
   return hn::GetLane(hn::MaxOfLanes(kWords, hn::Max(hn::ShiftRight<16>(both), hn::And(both, hn::Set(kWords, 0xffff)))));
 }
 
-/// Makes a run's weights signed, adds them to the column sums, and gives their bounds.
-RunBounds finish_run(uint8_t* lines, int64_t depth, uint8_t flip, int32_t* column_sums) {
-  constexpr int kShift = 4;  // of each pair of squares, so that a lane's eight pairs fit 15 bits
-  const hn::ScalableTag<uint16_t> unsigned_shorts;
-  Shorts most_energy = hn::Zero(kShorts), most_pair = most_energy;
+constexpr int kSquareShift = 4;  // so that a lane's eight pairs of squares fit 15 bits
+
+HWY_INLINE Shorts sum_of_squares(Shorts a, Shorts b) {
+  const hn::ScalableTag<uint16_t> wider;
+  return hn::BitCast(kShorts, hn::ShiftRight<kSquareShift>(hn::BitCast(wider, a * a) + hn::BitCast(wider, b * b)));
+}
+
+/// What weights allow, given each lane's sum of squares and the size of each pair's sum.
+HWY_INLINE RunBounds bounds_for(Shorts squares, Shorts pairs, int64_t depth) {
+  const int32_t energy = (greatest(squares) + kRunDepth / 2) << kSquareShift;  // with all that was shifted out
+  const int32_t allowed = std::min(RunBounds::kUnmeasured - 1, INT16_MAX * INT16_MAX / RunBounds::kEnergyUnit / energy);
+  return {.energy = static_cast<int16_t>(depth == kRunDepth ? allowed : -1),  // only whole runs are summed in 16 bits
+          .peak = static_cast<int16_t>(std::min(255, INT16_MAX / std::max(1, greatest(pairs))))};
+}
+
+/// Makes a run's weights signed, adds them to the column sums, and writes both kinds of bounds.
+void finish_run(const PanelLayout& layout, int64_t run, uint8_t flip, uint8_t* panel) {
+  const int64_t depth = std::min(kRunDepth, layout.depth - run * kRunDepth);
+  uint8_t* const lines = panel + layout.lines + run * kRunBytes;
+  auto* const column_sums = reinterpret_cast<int32_t*>(panel + layout.sums);
+  const Shorts zero = hn::Zero(kShorts);
+  Shorts both_signs = zero, one_sign = zero, pairs = zero;
   for (int64_t column = 0; column < kIntegerPanelColumns; column += kLanes) {
-    Shorts energy = hn::Zero(kShorts), sum = energy;
+    Shorts positive = zero, negative = zero, sum = zero;
     for (int64_t k = 0; k < depth; k += kQuadDepth) {
       uint8_t* at = lines + k * kIntegerPanelColumns + column * kQuadDepth;
       const Bytes weights = hn::Xor(load(at), hn::Set(kBytes, flip));
@@ -67,17 +84,16 @@ RunBounds finish_run(uint8_t* lines, int64_t depth, uint8_t flip, int32_t* colum
       const Shorts both = hn::BitCast(kShorts, weights);
       const Shorts even = hn::ShiftRight<8>(hn::ShiftLeft<8>(both)), odd = hn::ShiftRight<8>(both);
       sum += even + odd;
-      most_pair = hn::Max(most_pair, hn::Abs(even + odd));
-      energy += hn::BitCast(kShorts, hn::ShiftRight<kShift>(hn::BitCast(unsigned_shorts, even * even) +
-                                                            hn::BitCast(unsigned_shorts, odd * odd)));
+      pairs = hn::Max(pairs, hn::Abs(even + odd));
+      positive += sum_of_squares(hn::Max(even, zero), hn::Max(odd, zero));
+      negative += sum_of_squares(hn::Min(even, zero), hn::Min(odd, zero));
     }
-    most_energy = hn::Max(most_energy, energy);
+    both_signs = hn::Max(both_signs, positive + negative);
+    one_sign = hn::Max(one_sign, hn::Max(positive, negative));
     store(load(column_sums + column) + sum_pairs(sum), column_sums + column);
   }
-  const int32_t energy = (greatest(most_energy) + kRunDepth / kQuadDepth) << kShift;  // with all that was shifted out
-  const int32_t allowed = std::min(RunBounds::kUnmeasured - 1, INT16_MAX * INT16_MAX / RunBounds::kEnergyUnit / energy);
-  return {.energy = static_cast<int16_t>(depth == kRunDepth ? allowed : -1),  // only whole runs are summed in 16 bits
-          .peak = static_cast<int16_t>(std::min(255, INT16_MAX / std::max(1, greatest(most_pair))))};
+  reinterpret_cast<RunBounds*>(panel)[run] = bounds_for(both_signs, pairs, depth);
+  reinterpret_cast<RunBounds*>(panel)[layout.runs + run] = bounds_for(one_sign, pairs, depth);
 }
 
 void pack_panel(const WeightMatrices& matrices, const uint8_t* weights, int64_t columns, uint8_t* panel) {
@@ -88,10 +104,7 @@ void pack_panel(const WeightMatrices& matrices, const uint8_t* weights, int64_t 
   std::memset(panel, 0, layout.lines);
   if (columns < kIntegerPanelColumns || depth < layout.depth) std::memset(lines, flip, layout.bytes - layout.lines);
   copy_lines(matrices, weights, columns, lines);
-  for (int64_t run = 0; run < layout.runs; ++run)
-    reinterpret_cast<RunBounds*>(panel)[run] =
-        finish_run(lines + run * kRunBytes, std::min(kRunDepth, layout.depth - run * kRunDepth), flip,
-                   reinterpret_cast<int32_t*>(panel + layout.sums));
+  for (int64_t run = 0; run < layout.runs; ++run) finish_run(layout, run, flip, panel);
 }
 
 void unpack_panel(const WeightMatrices& matrices, const uint8_t* panel, int64_t columns, uint8_t* weights) {

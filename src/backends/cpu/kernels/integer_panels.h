@@ -3,10 +3,12 @@
 // A panel holds 16 columns at their whole depth, as signed bytes. Each line of it has a quad of four depths for each
 // column in turn, which is what a dot-product instruction reads. Depth and columns are padded with zeros.
 //
-//   | a RunBounds for each run | 16 column sums | line 0: c0 k0-3, c1 k0-3, ... c15 k0-3 | line 1: c0 k4-7, ... | ...
+//   | bounds | one-sided bounds | 16 column sums | line 0: c0 k0-3, c1 k0-3, ... c15 k0-3 | line 1: c0 k4-7, ... | ...
 //
 // A run is 32 depths. Without a dot product, x86 multiplies bytes only by `pmaddubsw`, which adds the two halves of a
-// quad into a 16-bit lane each and saturates. The bounds say for which rows of A a run is exact all the same.
+// quad into a 16-bit lane each and saturates. Each run's RunBounds say for which rows of A it is exact all the
+// same. The one-sided ones are for an A that is never below its zero point, as after a ReLU: products with positive
+// and with negative weights then cancel, so only the greater of the two kinds counts.
 #pragma once
 
 #include <algorithm>
@@ -41,7 +43,7 @@ struct PanelLayout {
   explicit constexpr PanelLayout(int64_t depth)
       : depth(std::max(kTurnDepth, round_up(depth, kTurnDepth))),
         runs(ceil_div(this->depth, kRunDepth)),
-        sums(round_up(runs * int64_t{sizeof(RunBounds)}, kPanelLineBytes)),
+        sums(round_up(2 * runs * int64_t{sizeof(RunBounds)}, kPanelLineBytes)),
         lines(sums + kPanelLineBytes),
         bytes(lines + this->depth * kIntegerPanelColumns) {}
 

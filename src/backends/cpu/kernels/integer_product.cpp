@@ -22,8 +22,8 @@ constexpr int64_t kMostBlockRows = 192;
 constexpr int64_t kSlabsPerThread = 4;
 // Measuring the energy of A takes about what it saves on one panel.
 constexpr int64_t kLeastColumnsForEnergy = 2 * kIntegerPanelColumns + 1;
-// Finding the zero point's offsets takes a pass over B, which costs what it would save on one row.
-constexpr int64_t kLeastRowsForOffsets = 2;
+// A zero point needs the sums of B's lanes, which cost as much as they save on one row.
+constexpr int64_t kLeastRowsForLaneSums = 2;
 // For estimating the work: a core's multiply-adds in a cycle, and the rows that take as long as fetching B does.
 constexpr double kProductsPerCycle = 64, kRowsPerFetch = 4;
 
@@ -34,7 +34,7 @@ bool is_pointwise(const Window& window) {
 }
 
 Measures choose_measures(Isa isa, int64_t rows, int64_t columns, int32_t zero_point) {
-  if (has_dot_product(isa) || (zero_point != 0 && rows < kLeastRowsForOffsets)) return Measures::None;
+  if (has_dot_product(isa) || (zero_point != 0 && rows < kLeastRowsForLaneSums)) return Measures::None;
   return columns < kLeastColumnsForEnergy ? Measures::Peak : Measures::PeakAndEnergy;
 }
 
@@ -59,7 +59,7 @@ struct IntegerProduct::Run {
   Measures measures;
   std::byte* scratch;
 
-  bool needs_offsets() const { return measures != Measures::None && zero_point != 0; }
+  bool needs_lane_sums() const { return measures != Measures::None && zero_point != 0; }
 };
 
 /// The start of a worker's scratch.
@@ -68,7 +68,7 @@ struct IntegerProduct::Worker {
   int64_t matrix, first_row;
   ByteRows rows;
   SlabTerms terms;
-  RunOffsets offsets;
+  LaneSums lane_sums;
 
   template <class T>
   T* part(int64_t start) {
@@ -219,7 +219,7 @@ void IntegerProduct::multiply_slab(const Run& run, Worker& worker, const uint8_t
     block.a.depth = std::min(chunk_depth_, panel_.depth - first);
     block.b = slab + panel_.lines + first * kIntegerPanelColumns;
     block.next_b = is_last ? next_slab : block.b + chunk_depth_ * kIntegerPanelColumns;
-    if (run.needs_offsets()) find_run_offsets(isa_, block, worker.offsets);
+    if (run.needs_lane_sums()) sum_lanes(isa_, block, worker.lane_sums);
     for (int64_t row = 0; row < rows; row += kBandRows) {
       block.a.data = worker.rows.data + row * block.a.stride + first;
       block.a.count = std::min(kBandRows, rows - row);
@@ -243,12 +243,13 @@ void IntegerProduct::multiply_band(const Run& run, Worker& worker, const Integer
                                    int64_t first_depth) const {
   if (has_dot_product(isa_)) return multiply_by_dots(isa_, block);
   const int64_t first_run = first_depth / kRunDepth, first = block.first_strip * panel_.runs + first_run;
+  const bool is_one_sided = run.operands.a_zero_point == (shape_.a_is_signed ? INT8_MIN : 0);
   multiply_by_runs(isa_, block,
                    {.a = worker.part<StripRun>(scratch_.runs) + first,
                     .a_bounds = worker.part<RunBounds>(scratch_.bounds) + first,
                     .strip_stride = panel_.runs,
-                    .b_bounds = reinterpret_cast<const RunBounds*>(slab) + first_run,
-                    .offsets = run.needs_offsets() ? &worker.offsets : nullptr});
+                    .b_bounds = reinterpret_cast<const RunBounds*>(slab) + (is_one_sided ? panel_.runs : 0) + first_run,
+                    .lane_sums = run.needs_lane_sums() ? &worker.lane_sums : nullptr});
 }
 
 }  // namespace cotan::cpu

@@ -1,4 +1,4 @@
-// Measures runs of A, and sums each in 16 bits or in 32.
+// The register tiles that sum each run in 16 bits or in 32.
 #include "backends/cpu/kernels/integer_runs.h"
 
 #include <algorithm>
@@ -13,115 +13,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace cotan::cpu::HWY_NAMESPACE {
 namespace {
-
-// A row's run is read in pieces: vectors that are no longer than it.
-using PieceTag = hn::CappedTag<uint8_t, kRunDepth>;
-using PieceShorts = hn::Vec<hn::Repartition<int16_t, PieceTag>>;
-constexpr PieceTag kPiece;
-constexpr hn::Repartition<int16_t, PieceTag> kPieceShorts;
-constexpr hn::Repartition<uint32_t, PieceTag> kPieceQuads;
-constexpr int64_t kPieceBytes = hn::MaxLanes(kPiece);
-
-/// A piece's bytes at even and at odd depths, less the zero point.
-struct WidePiece {
-  PieceShorts even, odd;
-};
-
-HWY_INLINE WidePiece widen_piece(const uint8_t* from, PieceShorts zero_point) {
-  const auto both = hn::BitCast(hn::Repartition<hwy::MakeWide<LeftByte>, PieceTag>(), hn::LoadU(kPiece, from));
-  PieceShorts even = hn::And(hn::BitCast(kPieceShorts, both), hn::Set(kPieceShorts, 255));
-  if (std::is_signed_v<LeftByte>) even = hn::ShiftRight<8>(hn::ShiftLeft<8>(even));
-  return {even - zero_point, hn::BitCast(kPieceShorts, hn::ShiftRight<8>(both)) - zero_point};
-}
-
-/// Combines the 128-bit blocks of a piece.
-template <class Vector, class Combine>
-HWY_INLINE auto fold_blocks(Vector value, const Combine& combine) {
-  if constexpr (sizeof(Vector) > 16)
-    return combine(hn::LowerHalf(value), hn::UpperHalf(hn::Half<hn::DFromV<Vector>>(), value));
-  else
-    return value;
-}
-
-/// For each half of each quad, the sum of two squares in units of energy, rounded down.
-HWY_INLINE auto energies_of(const uint8_t* row, PieceShorts zero_point) {
-  static_assert(RunBounds::kEnergyUnit == 2 << 4);
-  const hn::Repartition<uint16_t, PieceTag> halves;
-  auto sums = hn::Zero(halves);
-  COTAN_UNROLL
-  for (int64_t at = 0; at < kRunDepth; at += kPieceBytes) {
-    const WidePiece wide = widen_piece(row + at, zero_point);
-    const auto even = hn::BitCast(halves, wide.even), odd = hn::BitCast(halves, wide.odd);
-    sums += hn::ShiftRight<4>(hn::AverageRound(even * even, odd * odd));
-  }
-  return hn::BitCast(kPieceQuads, sums);
-}
-
-/// Sums the quads of six rows all at once, by transposing as it adds. No half carries into the other.
-HWY_INLINE int16_t energy_of(const StripRun& run, PieceShorts zero_point) {
-  const auto two_rows = [&](int row) COTAN_INLINE {
-    const auto a = energies_of(run[row], zero_point), b = energies_of(run[row + 1], zero_point);
-    return fold_blocks(hn::InterleaveLower(kPieceQuads, a, b) + hn::InterleaveUpper(kPieceQuads, a, b),
-                       [](auto low, auto high) COTAN_INLINE { return low + high; });
-  };
-  const hn::Full128<uint32_t> quads;
-  const hn::Full128<int16_t> halves;
-  const auto first = two_rows(0), second = two_rows(2), third = two_rows(4);
-  const auto four = hn::ConcatLowerLower(quads, second, first) + hn::ConcatUpperUpper(quads, second, first);
-  const auto most = hn::Max(hn::BitCast(halves, four), hn::BitCast(halves, third + hn::Shuffle1032(third)));
-  return hn::GetLane(hn::MaxOfLanes(halves, most)) + kRunDepth / kQuadDepth;  // with all that was rounded off
-}
-
-HWY_INLINE int16_t peak_of(const StripRun& run) {
-  // Signed by signed, the only pair of products to overflow needs weights of -128, which allow a peak of 127.
-  if (std::is_signed_v<LeftByte>) return 128;
-  auto most = hn::Zero(kPiece);
-  COTAN_UNROLL
-  for (const uint8_t* row : run)
-    for (int64_t at = 0; at < kRunDepth; at += kPieceBytes) most = hn::Max(most, hn::LoadU(kPiece, row + at));
-  const hn::Full128<int16_t> halves;
-  const auto block = hn::BitCast(
-      hn::Full128<uint16_t>(), fold_blocks(most, [](auto low, auto high) COTAN_INLINE { return hn::Max(low, high); }));
-  const auto odd = hn::ShiftRight<8>(block), even = hn::ShiftRight<8>(hn::ShiftLeft<8>(block));
-  return hn::GetLane(hn::MaxOfLanes(halves, hn::Max(hn::BitCast(halves, even), hn::BitCast(halves, odd))));
-}
-
-/// The last strip is made up with copies of its last row.
-void cut_into_runs(ByteRows rows, Measures measures, StripRun* runs, RunBounds* bounds) {
-  const PieceShorts zero_point = hn::Set(kPieceShorts, static_cast<int16_t>(rows.zero_point));
-  for (int64_t first = 0; first < rows.count; first += kStripRows) {
-    const uint8_t* from[kStripRows];
-    COTAN_UNROLL
-    for (int row = 0; row < kStripRows; ++row)
-      from[row] = rows.data + std::min(first + row, rows.count - 1) * rows.stride;
-    for (int64_t k = 0; k < rows.depth; k += kRunDepth, ++runs, ++bounds) {
-      COTAN_UNROLL
-      for (int row = 0; row < kStripRows; ++row)
-        for (int64_t at = 0; at < kRunDepth; at += kPieceBytes)
-          hn::StoreU(hn::LoadU(kPiece, from[row] + k + at), kPiece, (*runs)[row] + at);
-      *bounds = {.energy = measures == Measures::PeakAndEnergy ? energy_of(*runs, zero_point) : RunBounds::kUnmeasured,
-                 .peak = measures != Measures::None ? peak_of(*runs) : RunBounds::kUnmeasured};
-    }
-  }
-}
-
-void find_run_offsets(const IntegerBlock& block, RunOffsets& offsets) {
-  const hn::ScalableTag<uint16_t> wrapping;
-  const Shorts factor = hn::Set(kShorts, static_cast<int16_t>(-block.a.zero_point));
-  const LeftBytes ones = hn::Set(kLeftBytes, 1);
-  const int64_t depth = block.a.depth;
-  for (int64_t column = 0; column < round_up(block.columns, kIntegerPanelColumns); column += kLanes) {
-    const auto* b = reinterpret_cast<const int8_t*>(block.b) + offset_of_column(column, block.panel_bytes);
-    for (int64_t run = 0, k = 0; k < depth; ++run) {
-      Shorts sum = hn::Zero(kShorts);
-      for (const int64_t end = std::min(depth, k + kRunDepth); k < end; k += kTurnDepth, b += kTurnBytes)
-        sum += multiply_pairs(ones, load(b)) + multiply_pairs(ones, load(b + kPanelLineBytes));
-      store(hn::BitCast(kShorts, hn::BitCast(wrapping, sum) * hn::BitCast(wrapping, factor)),
-            offsets.halves[run] + 2 * column);
-      store(multiply_pairs(sum, factor), offsets.whole[run] + column);
-    }
-  }
-}
 
 /// Has a value computed here, and not where it is used. Zen 3 is quicker when two products precede their sums.
 template <class Vector>
@@ -182,7 +73,8 @@ class StripProduct {
       : block_(block),
         operands_(operands),
         first_run_(row / kStripRows * operands.strip_stride),
-        a_(operands.a[first_run_][row % kStripRows]),
+        a_(operands.a + first_run_),
+        first_row_(row % kStripRows),
         sums_(block.sums + row * kSlabColumns),
         addend_(block.addend + row * block.addend_stride),
         addend_stride_(block.addend_stride),
@@ -238,6 +130,11 @@ class StripProduct {
     return excess;
   }
 
+  HWY_INLINE const uint8_t* a_at(int64_t run) const {
+    const uint8_t* a = reinterpret_cast<const uint8_t*>(a_ + run) + (Rows == kStripRows ? 0 : first_row_ * kRunDepth);
+    return keep_in_register(a), a;
+  }
+
   HWY_INLINE const int8_t* b_at(int64_t column, int64_t run) const {
     const auto* b =
         reinterpret_cast<const int8_t*>(block_.b) + offset_of_column(column, block_.panel_bytes) + run * kRunBytes;
@@ -267,11 +164,12 @@ class StripProduct {
   /// Shifting B's 16-bit lanes right leaves its odd depths. For the even ones, it is read from one byte earlier.
   HWY_NOINLINE void add_wide_runs(const TileRuns& runs, uint32_t any) {
     alignas(kCacheLineBytes) int16_t wide[kMostRuns][Rows][kRunDepth];  // a row's even depths, and then its odd ones
-    const PieceShorts zero_point = hn::Set(kPieceShorts, static_cast<int16_t>(block_.a.zero_point));
-    for_each_run(any, [&, a = a_](int64_t run) COTAN_INLINE {
+    for_each_run(any, [&](int64_t run) COTAN_INLINE {
+      const uint8_t* a = a_at(run);
+      const PieceShorts offset = hn::Set(kPieceShorts, a_[run].offset[0]);
       COTAN_UNROLL
       for (int64_t at = 0; at < Rows * kRunDepth; at += kPieceBytes) {
-        const WidePiece piece = widen_piece(a + run * sizeof(StripRun) + at, zero_point);
+        const WidePiece piece = widen_piece(a + at, offset);
         int16_t* to = wide[run][at / kRunDepth] + at % kRunDepth / 2;
         hn::StoreU(piece.even, kPieceShorts, to);
         hn::StoreU(piece.odd, kPieceShorts, to + kRunDepth / 2);
@@ -302,7 +200,7 @@ class StripProduct {
   HWY_NOINLINE void add_paired_runs(const TileRuns& runs) {
     const int64_t panel_bytes = block_.panel_bytes;
     add_in_registers(runs, [&](Sums& sums, int64_t first_column, int64_t run) COTAN_INLINE {
-      const uint8_t *a = a_ + run * sizeof(StripRun), *const end = a + depth_of(run);
+      const uint8_t *a = a_at(run), *const end = a + depth_of(run);
       const int8_t* b = b_at(first_column, run);
       Walk walk = walk_at(first_column, run);
       walk.step /= 2;
@@ -314,9 +212,11 @@ class StripProduct {
             [](Ints& sum, Shorts term, int) COTAN_INLINE { accumulate_pairs(sum, term); });
         keep_in_register(a += kQuadDepth), keep_in_register(b += kPanelLineBytes);
       } while (a != end);
-      if (operands_.offsets)
-        sums.for_each([offsets = operands_.offsets->whole[run] + first_column](Ints& sum, int, int column)
-                          COTAN_INLINE { accumulate(sum, load(offsets + column)); });
+      if (!operands_.lane_sums) return;
+      const Shorts offset = splat_quad(kShorts, a_[run].offset);
+      const int16_t* lane_sums = operands_.lane_sums->runs[run] + 2 * first_column;
+      sums.for_each([&](Ints& sum, int, int column)
+                        COTAN_INLINE { accumulate(sum, multiply_pairs(load(lane_sums + 2 * column), offset)); });
     });
   }
 
@@ -326,10 +226,9 @@ class StripProduct {
     });
   }
 
-  /// A lane may wrap on the way, but it starts from the zero point's offset, and so ends at a sum that fits.
+  /// A lane may wrap on the way, but it starts from the offset's share, and so ends at a sum that fits.
   HWY_INLINE void add_narrow_run(int64_t first_column, int64_t run) const {
-    const uint8_t* a = a_ + run * sizeof(StripRun);
-    keep_in_register(a);
+    const uint8_t* a = a_at(run);
     const int8_t* b = b_at(first_column, run);
     const int64_t panel_bytes = block_.panel_bytes;
     Walk walk = walk_at(first_column, run);
@@ -341,10 +240,13 @@ class StripProduct {
               COTAN_INLINE { return load(b + offset_of_column(column, panel_bytes) + quad * kPanelLineBytes); },
           add);
     };
-    if (operands_.offsets) {
-      const int16_t* offsets = operands_.offsets->halves[run] + 2 * first_column;
-      add_quad(0, [&](Shorts& lane, Shorts term, int column)
-                      COTAN_INLINE { lane = computed_now(term + load(offsets + 2 * column)); });
+    if (operands_.lane_sums) {
+      const hn::ScalableTag<uint16_t> wrapping;
+      const auto offset = splat_quad(wrapping, a_[run].offset);
+      const int16_t* lane_sums = operands_.lane_sums->runs[run] + 2 * first_column;
+      add_quad(0, [&](Shorts& lane, Shorts term, int column) COTAN_INLINE {
+        lane = computed_now(term + hn::BitCast(kShorts, hn::BitCast(wrapping, load(lane_sums + 2 * column)) * offset));
+      });
     } else {
       add_quad(0, [](Shorts& lane, Shorts term, int) COTAN_INLINE { lane = term; });
     }
@@ -364,7 +266,8 @@ class StripProduct {
   const IntegerBlock& block_;
   const RunOperands& operands_;
   int64_t first_run_;
-  const uint8_t* a_;
+  const StripRun* a_;
+  int64_t first_row_;  // within the runs
   int32_t* sums_;
   const int32_t* addend_;  // which is `sums_` after the first pass
   int64_t addend_stride_;
@@ -382,14 +285,6 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace cotan::cpu {
-
-void cut_into_runs(Isa isa, const ByteRows& rows, Measures measures, StripRun* runs, RunBounds* bounds) {
-  COTAN_DISPATCH(isa, cut_into_runs)(rows, measures, runs, bounds);
-}
-
-void find_run_offsets(Isa isa, const IntegerBlock& block, RunOffsets& offsets) {
-  COTAN_DISPATCH(isa, find_run_offsets)(block, offsets);
-}
 
 void multiply_by_runs(Isa isa, const IntegerBlock& block, const RunOperands& operands) {
   COTAN_DISPATCH(isa, multiply_by_runs)(block, operands);

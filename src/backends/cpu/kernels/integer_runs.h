@@ -17,13 +17,16 @@ namespace cotan::cpu {
 /// The deepest chunk. A slab of it takes 32 KiB.
 inline constexpr int64_t kMostRuns = 16;
 
-/// One run of a strip of A.
-using StripRun = uint8_t[kStripRows][kRunDepth];
+/// One run of a strip of A. Where there is a zero point to take off anyway, the least byte has been taken from all,
+/// which lowers the peak.
+struct alignas(kRunDepth) StripRun {
+  uint8_t rows[kStripRows][kRunDepth];
+  int16_t offset[2];  // both are what turns those bytes into A less its zero point
+};
 
-/// What A's zero point adds to the sums of each run of a slab, negated: in each column's two 16-bit lanes, and whole.
-struct alignas(kCacheLineBytes) RunOffsets {
-  int16_t halves[kMostRuns][2 * kSlabColumns];
-  int32_t whole[kMostRuns][kSlabColumns];
+/// For each run of a slab, the sums of the weights in each column's two 16-bit lanes.
+struct alignas(kCacheLineBytes) LaneSums {
+  int16_t runs[kMostRuns][2 * kSlabColumns];
 };
 
 /// Which of A's bounds are worth finding. The others exceed whatever weights allow.
@@ -32,7 +35,7 @@ enum class Measures : uint8_t { None, Peak, PeakAndEnergy };
 /// Copies rows out strip by strip, each with all its runs, and finds the bounds of each run.
 void cut_into_runs(Isa isa, const ByteRows& rows, Measures measures, StripRun* runs, RunBounds* bounds);
 
-void find_run_offsets(Isa isa, const IntegerBlock& block, RunOffsets& offsets);
+void sum_lanes(Isa isa, const IntegerBlock& block, LaneSums& sums);
 
 /// A block's operands from its first run on. Both kinds of bounds are readable for kMostRuns runs.
 struct RunOperands {
@@ -40,7 +43,7 @@ struct RunOperands {
   const RunBounds* a_bounds;
   int64_t strip_stride;       // of both
   const RunBounds* b_bounds;  // in the first panel
-  const RunOffsets* offsets;  // may be null if the zero point is zero, or nothing was measured
+  const LaneSums* lane_sums;  // may be null if the zero point is zero, or nothing was measured
 };
 
 /// Reads A from `operands`, and subtracts its zero point.

@@ -26,6 +26,25 @@ HWY_INLINE int64_t offset_of_column(uint64_t column, int64_t panel_bytes) {
   return column / kIntegerPanelColumns * panel_bytes + column % kIntegerPanelColumns * kQuadDepth;
 }
 
+// A row's run is read in pieces: vectors that are no longer than it.
+using PieceTag = hn::CappedTag<uint8_t, kRunDepth>;
+using PieceShorts = hn::Vec<hn::Repartition<int16_t, PieceTag>>;
+inline constexpr PieceTag kPiece;
+inline constexpr hn::Repartition<int16_t, PieceTag> kPieceShorts;
+inline constexpr int64_t kPieceBytes = hn::MaxLanes(kPiece);
+
+/// A piece's bytes at even and at odd depths, plus an offset.
+struct WidePiece {
+  PieceShorts even, odd;
+};
+
+HWY_INLINE WidePiece widen_piece(const uint8_t* from, PieceShorts offset) {
+  const auto both = hn::BitCast(hn::Repartition<hwy::MakeWide<LeftByte>, PieceTag>(), hn::LoadU(kPiece, from));
+  PieceShorts even = hn::And(hn::BitCast(kPieceShorts, both), hn::Set(kPieceShorts, 255));
+  if (std::is_signed_v<LeftByte>) even = hn::ShiftRight<8>(hn::ShiftLeft<8>(even));
+  return {even + offset, hn::BitCast(kPieceShorts, hn::ShiftRight<8>(both)) + offset};
+}
+
 /// Rows by Vectors sums, which stay in registers.
 template <class Vector, int Rows, int Vectors>
 struct IntegerTile {

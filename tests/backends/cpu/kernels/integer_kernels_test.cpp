@@ -143,15 +143,24 @@ TEST(IntegerKernels, SumsAtTheEdgeOfSixteenBitsAreExact) {
       SCOPED_TRACE(testing::Message() << "zero point " << zero << ", weights " << weight);
       const Codes a(kRows * kDepth, false, [&](int64_t at) {
         const int64_t strip = at / kDepth / 6, nudge = at % kDepth / 32 - 10;
-        if (strip == 2) return std::min(245, 32767 / (2 * std::abs(weight))) + nudge;
+        if (strip == 2) return at % 32 == 0 ? nudge & 3 : std::min(245, 32767 / (2 * std::abs(weight))) + nudge;
         const int64_t size = at / kDepth % 6 == at % kDepth / 32 % 6 ? 2048 / std::abs(weight) + nudge : 1;
         return strip == 0 ? zero + size : zero - size;
       });
-      const Codes b(kDepth * kColumns, true, [&](int64_t at) { return at % kColumns % 13 == 5 ? weight : weight / 3; });
+      const Codes b(kDepth * kColumns, true,
+                    [&](int64_t at) { return at % kColumns % 13 == 5 ? weight : -weight / 3; });
       const Codes zeros(kColumns, true, within(0, 0, 1));
       ProductCase{dense(kRows, kColumns, kDepth), a, b, zeros, zero}.expect_exact();
     }
   }
+}
+
+// Weights of opposite signs are sure to cancel only if A is never below its zero point.
+TEST(IntegerKernels, WeightsOfBothSignsAddUpWhenTheInputsHaveBoth) {
+  const Codes a(6 * 512, false, [](int64_t at) { return 128 + (at % 8 < 4 ? 1 : -1) * (56 + at % 512 / 32 * 4); });
+  const Codes b(512 * 48, true, [](int64_t at) { return at / 48 % 8 < 4 ? 32 : -32; }),
+      zeros(48, true, within(0, 0, 1));
+  for (const int zero : {0, 128}) ProductCase{dense(6, 48, 512), a, b, zeros, zero}.expect_exact();
 }
 
 TEST(IntegerKernels, SmallValuesWithOutliersAreExact) {
@@ -306,6 +315,7 @@ const std::vector<Window>& windows() {
       {{{}, axis(6, 1, 2), axis(7, 1, 2)}},
       {{{}, axis(7, 3, 1, 1), axis(9, 3, 1, 1)}},
       {{{}, axis(8, 3, 2, 1), axis(37, 3, 2, 1)}},
+      {{{}, axis(3, 3), axis(70, 3)}},
       {{{}, axis(9, 7, 2, 3), axis(12, 7, 2, 3)}},
       {{{}, axis(6, 2, 1, 3, 2), axis(2, 5, 1, 7)}},  // some windows hold only padding
       {{{}, {}, axis(150, 4, 1, 2, 9)}},

@@ -1,6 +1,7 @@
 #include "train/step.h"
 
 #include "ops/building.h"
+#include "ops/quantized.h"
 #include "ops/rewrite.h"
 #include "train/output_layer.h"
 #include "train/selection.h"
@@ -279,6 +280,7 @@ Graph with_master_weights(const Graph& model, const TrainerOptions& options) {
 
 void append_evaluation(Graph& graph, const Loss& loss) {
   const LossTerms terms = build_loss(graph, loss);
+  forbid_rounding(graph);  // or the loss could not be compared with the steps'
   Values totals{terms.sum, terms.count};
   if (terms.correct) totals.push_back(cast(terms.correct, terms.sum.dtype()));
   graph.set_outputs({stack(totals)});

@@ -21,7 +21,7 @@ def folder(command, tmp_path_factory):
 
 def load(folder, name, kind):
     record = dict(np.load(folder / f"{name}.{kind}.npz"))
-    return record, [record[key] for key in sorted(record) if key.isdigit()]
+    return record, [record[key] for key in sorted(filter(str.isdigit, record), key=int)]
 
 
 def compute(function, *arguments):

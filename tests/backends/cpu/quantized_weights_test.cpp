@@ -142,6 +142,7 @@ TEST(QuantizedWeights, ATrainerRoundsNeitherInStepsNorInEvaluation) {
   batch.push_back({"y", run(Device::Reference, graph, batch)[0]});
   const Func model("two layers", [](Graph& built) { built.set_outputs({two_layers(built)}); });
   Trainer trainer(model, mse_loss("y"), SGD{}, {.device = Device::Cpu});
+  EXPECT_LT(trainer.evaluate(batch).loss, 1e-10);  // rounding gives 5e-4
   EXPECT_LT(trainer.step(batch).loss(), 1e-10);
 }
 

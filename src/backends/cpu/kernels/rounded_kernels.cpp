@@ -19,6 +19,8 @@ using Chunk = CodePanels::Chunk;
 constexpr int kTileVectors = 2, kTileRows = kRegisters / 4;
 // With a few rows, so many vectors share each quad of x. More would only make more code.
 constexpr int kStreamVectors = std::min(kVectorsPerPanel, 2);
+// Small matrices lie in small pages. Asking for one line this much further on has each page looked up in time.
+constexpr int kPageLeadLines = (12 << 10) / kLineBytes;
 
 /// What a group's sums of products need from a row of x.
 struct RowTerms {
@@ -118,6 +120,7 @@ void multiply_panel(const CodePanels& panels, const IntegerLevels& integers, con
   const auto* units = static_cast<const RoundedUnit<typename Multiplier::Code>*>(x.units);
   for (int64_t at = 0; at < x.strips * kPanelRows; at += kLanes) store(zeros(), sums + at);
   for (const Chunk& chunk : panels.chunks) {
+    prefetch_ahead(panel + chunk.start, kPageLeadLines);
     for (int64_t at = chunk.start; at < chunk.codes_at; at += kLineBytes) prefetch_ahead(panel + at, 0);
     ChunkFactors factors;
     read_factors(panels, chunk, panel, factors);

@@ -11,6 +11,8 @@ namespace {
 
 // Parts smaller than these save too little memory to repay compiling each, which takes longer for other devices.
 constexpr size_t kLeastCpuPartBytes = size_t{4} << 20, kLeastDevicePartBytes = size_t{256} << 20;
+// Giving a weight back piece by piece takes time, so only one that is more than a tenth of them all is.
+constexpr size_t kConsumedShare = 10;
 
 /// Equal only for tensors with equal data. It is quick for those that are stowable, and does not read them.
 std::string identity_of(const Tensor& tensor) {
@@ -58,6 +60,17 @@ struct Prologue::Packing {
   void stow(std::span<const Unpacking> some, const Params& params, Results& results) const {
     for (const Unpacking& source : some)
       results.at(outputs[0]).claims.push_back(Stowage::stow(params.at(source.param), backing(source, results)));
+  }
+
+  /// The source that is best given back while it is packed, or null. A part that ends in this step, and reads a source
+  /// for nothing else, has no more use for what has been packed of it, and nothing left that could fail.
+  const Unpacking* consumable(const Part& part, const Params& params) const {
+    size_t total = 0;
+    for (const auto& [name, tensor] : params) total += tensor.byte_count();
+    const Unpacking& largest = sources[0];
+    const bool is_safe =
+        part.outputs.size() == outputs.size() && part.read_once.contains(largest.param) && largest.stages.size() == 1;
+    return is_safe && params.at(largest.param).byte_count() > total / kConsumedShare ? &largest : nullptr;
   }
 
   /// Takes the results from whoever has packed the same tensors in the same way, as for another store.
@@ -138,11 +151,7 @@ void Prologue::run(const Part& part, const Params& params, std::span<Packing> pa
     outputs.push_back(backend_.allocate(graph_.type(graph_.outputs()[output].id), options_.device));
     results[output].value = outputs.back();
   }
-  // A part that ends in its only packing step has no use for what that step has read, and nothing left that could fail.
-  const bool consumes = packings.size() == 1 && packings[0].outputs.size() == outputs.size() &&
-                        part.read_once.contains(packings[0].sources[0].param) &&
-                        packings[0].sources[0].stages.size() == 1;
-  const Unpacking* consumed = consumes ? packings[0].sources.data() : nullptr;
+  const Unpacking* consumed = packings.size() == 1 ? packings[0].consumable(part, params) : nullptr;
   Tensors given;
   for (const std::string& name : part.params)
     given.push_back(consumed && name == consumed->param ? Tensor()
@@ -159,7 +168,8 @@ void Prologue::run(const Part& part, const Params& params, std::span<Packing> pa
     part.executable->run({.params = given, .outputs = outputs});
     await(outputs);
   }
-  for (const Packing& packing : packings) packing.stow(std::span(packing.sources).subspan(consumes), params, results);
+  for (const Packing& packing : packings)
+    packing.stow(std::span(packing.sources).subspan(consumed ? 1 : 0), params, results);
 }
 
 }  // namespace cotan

@@ -11,8 +11,8 @@ namespace {
 
 // With so many, even a model that is one matrix grows by only an eighth.
 constexpr int64_t kMostPieces = 8;
-// A piece fills a huge page, and its part of a row a few small ones. Less would not repay the calls to the system.
-constexpr int64_t kLeastPieceBytes = 2 << 20, kLeastRunBytes = 16 << 10;
+// A piece fills a huge page, and its part of a row two small ones. Less would not repay the calls to the system.
+constexpr int64_t kLeastPieceBytes = 2 << 20, kLeastRunBytes = 8 << 10;
 
 }  // namespace
 

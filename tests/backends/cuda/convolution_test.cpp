@@ -31,6 +31,7 @@ const std::vector<Case>& depthwise_cases() {
       depthwise_case("causal_line", {3, 64, 301}, {31}, {.padding = {30, 0}}),
       depthwise_case("long_line", {2, 6, 200}, {75}, {.padding = {37}}),
       depthwise_case("volume", {2, 12, 7, 9, 11}, {3, 3, 3}, {.stride = {2, 1, 2}, .padding = {1}}),
+      conv_case("multiplied", {2, 10, 15, 13}, {30, 1, 3, 5}, {.stride = {2, 1}, .padding = {1}, .groups = 10}),
       {"transposed",
        {{{2, 24, 9, 11}}, {{24, 1, 4, 4}}, {{24}}},
        [](In v) { return conv_transpose(v[0], v[1], v[2], {.stride = {2}, .padding = {1}, .groups = 24}); }},

@@ -45,9 +45,9 @@ Value with_index_checks(const Value& loss) {
     if (!is_needed[i]) continue;
     const Node& node = graph.nodes()[i];
     // A float that is fetched from outside is NaN already. An integer or a dropped write would go unseen.
-    if (node.kind == OpKind::Scatter || (node.kind == OpKind::Gather && holds_integers(graph, node.operands[0]))) {
-      checked = where(has_bad_index(graph, node), NAN, checked);
-    }
+    const bool fetches_integers = node.kind == OpKind::QuantizedGather ||
+                                  (node.kind == OpKind::Gather && holds_integers(graph, node.operands[0]));
+    if (node.kind == OpKind::Scatter || fetches_integers) checked = where(has_bad_index(graph, node), NAN, checked);
   }
   return checked;
 }

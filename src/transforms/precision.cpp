@@ -143,6 +143,8 @@ class MixedPrecision {
       case OpKind::Conv:
       case OpKind::ConvBackwardInput: return integers_[op.node.operands[1].node] ? Ints() : all;
       case OpKind::ConvBackwardWeight: return all;
+      case OpKind::QuantizedMatMul:
+      case OpKind::QuantizedMatMulBackward: return {0};
       case OpKind::Attention: return {0, 1, 2};
       case OpKind::AttentionBackward: return {0, 1, 2, all.back() - 3, all.back()};
       case OpKind::Add:

@@ -2,6 +2,7 @@
 #include "backends/cuda/backend.h"
 
 #include "backends/cuda/calls/calls.h"
+#include "backends/cuda/calls/integer_product.h"
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/cudnn.h"
 #include "backends/cuda/executable.h"
@@ -9,6 +10,7 @@
 #include "backends/cuda/nvrtc.h"
 #include "backends/cuda/queue.h"
 #include "backends/cuda/rewrites.h"
+#include "codegen/quantized.h"
 #include "compiler/rewrites.h"
 #include "ops/op.h"
 #include "transforms/passes.h"
@@ -17,6 +19,9 @@ namespace cotan::cuda {
 namespace {
 
 constexpr int kFirstUnsuffixedToolkit = 13;  // from which most of NVIDIA's pip packages have no version in their names
+// With more rows, decoding once for cuBLASLt was the faster on an H200. Smaller parts made that slower.
+constexpr QuantizedLimits kQuantizedLimits{
+    .most_fused_rows = 32, .most_fused_half_rows = 12, .most_decoded_bytes = 256 << 20};
 
 std::string pip_advice(const std::string& package, bool is_always_suffixed = false) {
   const int version = toolkit_version();
@@ -85,8 +90,9 @@ class CudaBackend : public Backend {
  public:
   bool lowers(OpKind kind) const override {
     using enum OpKind;
-    return !op_of(kind).is_composite() || is_expanded_late(kind) || is_attention(kind) || kind == Relu ||
-           kind == ReluBackward || kind == MaxPool || kind == MaxPoolBackward || kind == AllReduce;
+    return !op_of(kind).is_composite() || is_expanded_late(kind) || is_attention(kind) || reads_spans(kind) ||
+           is_integer_product(kind) || kind == Relu || kind == ReluBackward || kind == MaxPool ||
+           kind == MaxPoolBackward || kind == AllReduce;
   }
 
   bool claims(const Graph& graph, const Node& node) const override {
@@ -94,6 +100,8 @@ class CudaBackend : public Backend {
     const Types operands = operand_types(graph, node);
     const auto is_empty = [](const TensorType& type) { return type.shape.element_count() == 0; };
     if (!lowers(node.kind) || std::ranges::any_of(operands, is_empty)) return false;
+    if (reads_spans(node.kind)) return can_read_spans(graph, node);
+    if (is_integer_product(node.kind)) return can_multiply_integers(node, operands);
     if (!is_attention(node.kind)) return true;
     return operands[0].dtype != DType::F64 &&
            std::max(operands[0].shape[3], operands[2].shape[3]) <= kMostAttentionDepth &&
@@ -142,7 +150,8 @@ Graph prepare_for(const CardFacts& card, Graph graph, bool may_assume) {
   graph = decompose_deep_attention(std::move(graph), card);
   graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))), may_assume);
   graph = fit_attention(expand_composites(graph, /*keeps_narrow_gelu=*/true));
-  return split_long_reductions(fit_calls(fit_depthwise(graph)));
+  graph = fit_quantized(fit_calls(fit_depthwise(fit_integers(graph))), kQuantizedLimits);
+  return widen_weights_late(split_long_reductions(std::move(graph)));
 }
 
 }  // namespace cotan::cuda

@@ -148,7 +148,7 @@ class EpilogueDialect : public CudaDialect {
  private:
   static constexpr std::string_view kProduct = "memory0";
 
-  std::string_view head() const override { return "const f32 (&product)[kLanes], i32 thread, i32 group = 0"; }
+  std::string_view head() const override { return "const Held<T> (&product)[kLanes], i32 thread, i32 group = 0"; }
   std::string_view entry() const override { return ""; }
 };
 

@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::string_view kNoEpilogue = R"(
 struct Parameters { i64 unused; };
-INLINE void work(const Parameters&, const f32 (&)[kLanes], i32) {}
+INLINE void work(const Parameters&, const Held<T> (&)[kLanes], i32) {}
 )";
 
 constexpr int kProduct = 0;  // the instruction that loads the call's result

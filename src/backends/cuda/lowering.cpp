@@ -5,8 +5,10 @@
 
 #include "backends/cuda/calls/calls.h"
 #include "backends/cuda/calls/depthwise.h"
+#include "backends/cuda/calls/integer_product.h"
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/nccl.h"
+#include "codegen/quantized.h"
 
 namespace cotan::cuda {
 namespace {
@@ -34,6 +36,7 @@ class CudaTarget : public Target {
   bool reads_in_place(const Graph& /*graph*/, const Node& node, size_t operand, const View& view) const override {
     if (node.kind == OpKind::MatMul) return as_matrices(view).has_value();
     if (node.kind == OpKind::Scatter && operand == 1) return true;
+    if (reads_spans(node.kind)) return is_aligned_part(view);
     if (!is_attention(node) || view.shape.rank() != 4) return false;
     const bool is_mask_or_bias = operand >= 3 && operand < attributes<AttentionAttributes>(node).key_operand();
     return is_mask_or_bias || view.shape[3] == 1 || view.strides[3] == 1;
@@ -42,8 +45,10 @@ class CudaTarget : public Target {
   bool takes_epilogue(const Graph& /*graph*/, const Node& node) const override {
     if (const auto* depthwise = find_attributes<DepthwiseAttributes>(node))
       return depthwise->kind != OpKind::ConvBackwardWeight;
+    if (find_attributes<IntegerProductAttributes>(node)) return true;
     const auto* convolution = find_attributes<ConvolutionAttributes>(node);
-    return node.kind == OpKind::MatMul || (convolution && convolution->kind == OpKind::Conv);
+    return node.kind == OpKind::MatMul || node.kind == OpKind::QuantizedMatMul ||
+           (convolution && convolution->kind == OpKind::Conv);
   }
 
   bool may_overwrite(const Graph& /*graph*/, const Node& node, size_t operand) const override {
@@ -58,6 +63,7 @@ class CudaTarget : public Target {
 
 void lower_backend_op(Site& site) {
   if (is_attention(site.node())) return lower_attention(site);
+  if (find_attributes<IntegerProductAttributes>(site.node())) return lower_integer_product(site);
   find_attributes<DepthwiseAttributes>(site.node()) ? lower_depthwise(site) : lower_convolution(site);
 }
 
@@ -66,6 +72,8 @@ void lower_step(Site& site) {
   site.call_name = to_string(site.node().kind);
   switch (site.node().kind) {
     case OpKind::MatMul: return lower_matmul(site);
+    case OpKind::DecodeWeights: return lower_decoding(site);
+    case OpKind::QuantizedMatMul: return lower_quantized_matmul(site);
     case OpKind::BackendOp: return lower_backend_op(site);
     case OpKind::WindowSum:
     case OpKind::WindowArgMax:

@@ -6,7 +6,7 @@ namespace cotan::cuda {
 std::string_view prelude() {
   return R"cuda(
 #define KERNEL_NAME cotan_kernel
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads) KERNEL_NAME
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__) KERNEL_NAME
 #define INLINE __device__ __forceinline__
 
 using i8 = signed char;   using i16 = short;          using i32 = int;      using i64 = long long;

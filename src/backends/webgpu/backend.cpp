@@ -3,6 +3,7 @@
 
 #include "backends/webgpu/executable.h"
 #include "backends/webgpu/queue.h"
+#include "codegen/quantized.h"
 #include "codegen/rewrites.h"
 #include "compiler/rewrites.h"
 #include "ops/building.h"
@@ -13,6 +14,8 @@ namespace {
 
 // Offsets are i32, and a few may be added up.
 constexpr int64_t kMostElements = int64_t{1} << 29, kFarthestWindow = int64_t{1} << 28;
+constexpr int64_t kMostFusedRows = 48;  // with more, decoding once costs less than decoding for every few rows
+constexpr int64_t kMostDecodedBytes = 256 << 20;
 
 std::optional<std::string> type_problem(const TensorType& type, const Abilities& abilities) {
   if (type.dtype == DType::F64) return "WebGPU has no f64";
@@ -48,16 +51,17 @@ class WebGpuBackend : public Backend {
 
   bool lowers(OpKind kind) const override {
     using enum OpKind;
-    return !op_of(kind).is_composite() || is_expanded_late(kind) || kind == Relu || kind == ReluBackward ||
-           kind == MaxPool || kind == MaxPoolBackward;
+    return !op_of(kind).is_composite() || is_expanded_late(kind) || reads_spans(kind) || is_integer_product(kind) ||
+           kind == Relu || kind == ReluBackward || kind == MaxPool || kind == MaxPoolBackward;
   }
 
   /// Where its decomposition might be refused, it leaves a composite to that, so that the refusal comes in time.
   bool claims(const Graph& graph, const Node& node) const override {
     if (!lowers(node.kind) || refusal(graph, node)) return false;
+    if (reads_spans(node.kind) && !can_read_spans(graph, node)) return false;
     return std::ranges::all_of(operand_types(graph, node), [&](const TensorType& type) {
-      return type.shape.element_count() > 0 &&
-             !type_problem({type.shape, accumulator_type(type.dtype)}, abilities_of({kind_}));
+      const DType widened = is_integer_product(node.kind) ? DType::I32 : accumulator_type(type.dtype);
+      return type.shape.element_count() > 0 && !type_problem({type.shape, widened}, abilities_of({kind_}));
     });
   }
 
@@ -78,7 +82,10 @@ class WebGpuBackend : public Backend {
 
   Graph prepare(Graph graph, const CompileOptions& options) const override {
     graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))), options.may_assume);
-    return split_long_reductions(fit_calls(expand_composites(graph)));
+    const auto binding_bytes = static_cast<int64_t>(abilities_of(options.device).binding_bytes);
+    graph = fit_quantized(fit_calls(widen_integer_products(expand_composites(graph))),
+                          {kMostFusedRows, kMostFusedRows, std::min(kMostDecodedBytes, binding_bytes)});
+    return widen_weights_late(split_long_reductions(std::move(graph)));
   }
 
   std::unique_ptr<Executable> compile(const Graph& graph, const CompileOptions& options) const override {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "backends/webgpu/calls/calls.h"
+#include "codegen/quantized.h"
 #include "codegen/rewrites.h"
 
 namespace cotan::webgpu {
@@ -19,12 +20,13 @@ class WebGpuTarget : public Target {
 
   bool fuses(const Graph& /*graph*/, const Node& /*node*/) const override { return true; }
 
-  bool reads_in_place(const Graph& /*graph*/, const Node& node, size_t operand, const View& /*view*/) const override {
+  bool reads_in_place(const Graph& /*graph*/, const Node& node, size_t operand, const View& view) const override {
+    if (reads_spans(node.kind)) return is_aligned_part(view);
     return node.kind == OpKind::MatMul || (node.kind == OpKind::Scatter && operand == 1);
   }
 
   bool takes_epilogue(const Graph& /*graph*/, const Node& node) const override {
-    return node.kind == OpKind::MatMul || node.kind == OpKind::BackendOp;
+    return node.kind == OpKind::MatMul || node.kind == OpKind::QuantizedMatMul || node.kind == OpKind::BackendOp;
   }
 
   bool may_overwrite(const Graph& /*graph*/, const Node& node, size_t operand) const override {
@@ -39,6 +41,8 @@ class WebGpuTarget : public Target {
 void lower_call(Site& site) {
   switch (site.node().kind) {
     case OpKind::MatMul: return lower_matmul(site);
+    case OpKind::DecodeWeights: return lower_decoding(site);
+    case OpKind::QuantizedMatMul: return lower_quantized_matmul(site);
     case OpKind::BackendOp: return lower_convolution(site);
     case OpKind::WindowSum:
     case OpKind::WindowArgMax:

@@ -10,7 +10,6 @@ namespace cotan::webgpu {
 namespace {
 
 constexpr int kVectorLanes = 4;
-constexpr size_t kBindingsOfCall = 3;  // two operands and the fault
 
 constexpr std::string_view kEachItem = R"(
 fn work(thread: i32, group: i32) {
@@ -118,7 +117,8 @@ void Site::run(const Kernel& kernel) {
 }
 
 bool Site::holds_epilogue() const {
-  return step_.kernel && step_.kernel->accesses.size() + kBindingsOfCall <= abilities().bindings;
+  const size_t bindings_of_call = step_.operands.size() + 1;  // the fault
+  return step_.kernel && step_.kernel->accesses.size() + bindings_of_call <= abilities().bindings;
 }
 
 int Site::lanes_for(int64_t run) const {

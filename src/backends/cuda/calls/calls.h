@@ -13,6 +13,12 @@ void lower_convolution(Site& site);
 bool multiply_if_small(Site& site);
 bool convolve_if_small(Site& site);
 
+void lower_decoding(Site& site);
+/// For what `fit_quantized` leaves. It also runs the step's epilogue.
+void lower_quantized_matmul(Site& site);
+/// Gives false if x has several rows or may not be rounded, or the kernel does not suit the weights or the card.
+bool multiply_if_one_row(Site& site);
+
 /// `WindowSum`, `WindowArgMax`, `MaxPool` and `MaxPoolBackward`, all channels-last.
 void lower_pool(Site& site);
 void lower_arg_reduction(Site& site);

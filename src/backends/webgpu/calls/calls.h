@@ -10,6 +10,10 @@ void lower_matmul(Site& site);
 /// A `BackendOp` with `ConvolutionAttributes`.
 void lower_convolution(Site& site);
 
+void lower_decoding(Site& site);
+/// For what `fit_quantized` leaves. It also runs the step's epilogue.
+void lower_quantized_matmul(Site& site);
+
 /// `WindowSum`, `WindowArgMax`, `MaxPool` and `MaxPoolBackward`, all channels-last.
 void lower_pool(Site& site);
 void lower_arg_reduction(Site& site);

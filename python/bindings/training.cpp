@@ -335,7 +335,7 @@ void bind_state(nb::class_<SharedTrainer>& trainer) {
         for (const auto& [name, value] : self.use(&Trainer::weights)) weights[name] = value.tensor;
         return weights;
       },
-      "The model's parameters that training changes, with LoRA's updates merged in.");
+      "The model's parameters that training changes, with LoRA's updates merged in where they can be.");
   trainer.def(
       "trained", [](SharedTrainer& self) { return self.use(&Trainer::trained); },
       "What the optimizer updates. Empty until a batch has been seen.");

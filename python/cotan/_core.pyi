@@ -1788,7 +1788,7 @@ class Trainer:
 
     def weights(self) -> dict[str, Tensor]:
         """
-        The model's parameters that training changes, with LoRA's updates merged in.
+        The model's parameters that training changes, with LoRA's updates merged in where they can be.
         """
 
     def trained(self) -> list[cotan.records.TrainedParam]:

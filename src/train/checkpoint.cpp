@@ -199,6 +199,16 @@ void survey_with(Trainer::State& state, const BatchSignature& batch) {
   }
 }
 
+/// Whether a fingerprint is of such a tensor of four-bit integers, from a cotan that gave each of them a byte.
+bool had_a_byte_each(std::string_view fingerprint, const TensorType& type) {
+  if (!is_integer(type.dtype) || size_of(type.dtype) != 1 || type.shape.rank() == 0) return false;
+  const Shape shape = type.dtype == DType::U8 ? type.shape.with(-1, 2 * type.shape[-1]) : type.shape;
+  return std::ranges::any_of(std::array{DType::I8, DType::U8}, [&](DType dtype) {
+    const TensorType then{shape, dtype};
+    return then != type && fingerprint.starts_with(to_string(then));
+  });
+}
+
 void require_same_model(const Saved& saved, const TensorFile& file, const Trainer::State& state) {
   Identity params = saved.params;
   const Identity own = identity_of(*state.survey);
@@ -207,6 +217,11 @@ void require_same_model(const Saved& saved, const TensorFile& file, const Traine
     for (const std::string& name : saved.pinned->all) {
       if (!saved.pinned->changed.contains(name) && !own.contains(subject_of(name))) params.erase(subject_of(name));
     }
+  }
+  // It also covers the values of what is held in another form today.
+  for (const auto& [name, value] : state.survey->params) {
+    const auto entry = params.find(subject_of(name));
+    if (entry != params.end() && had_a_byte_each(entry->second, value.type())) entry->second = own.at(entry->first);
   }
   require_same(params, own, "it");
   require_same_graph(saved.graph, probe_of(state, saved.batch));

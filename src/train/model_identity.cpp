@@ -6,6 +6,7 @@
 #include "cotan/ops.h"
 #include "ir/graph_state.h"
 #include "ir/node.h"
+#include "ops/quantized.h"
 #include "runtime/job.h"
 
 namespace cotan {
@@ -82,6 +83,7 @@ std::vector<Response> respond(const Func& model, const ModelProbe& probe, std::s
     BatchSignature signature(example);
     Graph graph = build_forward(model, example, signature, probe.options, false);
     graph.set_outputs({project(graph.value(graph.outputs().at(0).id))});
+    forbid_rounding(graph);
     const bool is_wide = probe.options.policy == PrecisionPolicy::F64;
     const Session session = is_wide ? probe.session : probe.session.with_policy(PrecisionPolicy::AlwaysF32);
     const CompiledGraph compiled = session.compile(graph);

@@ -190,6 +190,32 @@ def test_patterns_choose_quantized_weights_by_their_modules(kind, tmp_path):
         trainer_of(model, steps=1, train_only="head")
 
 
+@pytest.mark.parametrize("kind", ["4 bits", "nf4", "dequantized blocks", *INT8])
+def test_a_step_multiplies_by_the_codes_and_not_by_a_float_copy(kind, tmp_path):
+    plan = trainer_of(load(model_of(kind, tmp_path)), steps=0).prepare(DATA)
+    # Three layers forward, and two backward.
+    assert sum(step.kernel.startswith(("quantized_matmul", "integer_matmul")) for step in plan.steps) == 5
+    assert not any("(plain)" in step.kernel for step in plan.steps)
+
+
+@pytest.mark.parametrize(
+    "options", [{"policy": "mixed"}, {"policy": "mixed-bf16"}, {"policy": "f64"}, {"recompute": True}], ids=str
+)
+@pytest.mark.parametrize("kind", ["4 bits", "dynamic"])
+def test_other_precisions_and_recomputing_learn_the_same(kind, options, tmp_path):
+    model = load(model_of(kind, tmp_path))
+    usual, other = (loss_in_onnx_runtime(saved(trainer_of(model, steps=4, **each).model())) for each in ({}, options))
+    assert other == pytest.approx(usual, rel=0.02)
+
+
+def test_a_model_of_one_row_trains_on_batches():
+    model = BLOCKS["4 bits"]()
+    usual = trainer_of(load(model), steps=3).weights()
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
+    for name, value in trainer_of(load(model), steps=3).weights().items():
+        np.testing.assert_allclose(value, usual[name], 0, 1e-4)
+
+
 def test_without_lora_the_error_names_it():
     with pytest.raises(cotan.Error, match=r"nothing to train.*LoRA \(--lora RANK\)"):
         trainer_of(load(BLOCKS["4 bits"]()), lora_rank=0)

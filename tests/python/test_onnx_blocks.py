@@ -69,6 +69,12 @@ def test_the_accuracy_level_says_how_activations_may_be_rounded(level, bits):
     assert f"activation_bits={bits}" in str(load(model).graph(feeds))
 
 
+def test_activations_in_sixteen_bits_stay_near_the_exact_product():
+    model, feeds = n_bits(depth=256, block=32, rows=32, level=0)
+    got, want = (run(model, feeds)["y"] for run in (run_in_cotan, run_in_onnx_runtime))
+    assert np.linalg.norm(got - want) < 1e-4 * np.linalg.norm(want)
+
+
 @pytest.mark.parametrize("is_shuffled", [False, True])
 def test_g_idx_names_the_block_of_each_place(is_shuffled):
     blocks = np.arange(64, dtype=np.int32) // 16
@@ -204,3 +210,28 @@ def test_shifts_of_signed_integers_are_saved(dtype):
 
     got = run_in_onnx_runtime(saved(cotan.Func("shifts", build)), feeds)
     assert_close(got, {"output0": feeds["x"] >> feeds["by"], "output1": feeds["x"] << feeds["by"]})
+
+
+def test_the_ops_that_decode_blocks_read_every_f16():
+    blocks = np.zeros((1 << 16, 34), np.uint8)
+    scales = np.arange(1 << 16, dtype=np.uint16)
+    blocks[:, :2], blocks[:, 2] = scales.view(np.uint8).reshape(-1, 2), 1
+    decoding = cotan.Func("decoding", lambda g: cotan.dequantize(g.input("blocks", blocks.shape, "uint8"), "q8_0"))
+    got = run_in_onnx_runtime(saved(decoding), {"blocks": blocks})["output0"][:, 0]
+    np.testing.assert_array_equal(got, scales.view(np.float16).astype(np.float32))
+
+
+def test_a_checkpoint_from_when_four_bit_integers_took_a_byte_each_resumes():
+    stored = {"w": nibbles(INT4, 32, 4), "s": normal(2, 4), "z": nibbles(UINT4, 7, 3), "b": normal(4)}
+    body = """d = DequantizeLinear<axis = 0, block_size = 16>(w, s) h = MatMul(x, d) y = Add(h, b)
+              e = DequantizeLinear(z, one) other = MatMul(v, e)"""
+    batch = {"x": normal(3, 32), "v": normal(3, 7)}
+    model = load(make_model(body, batch, "y, other", stored=stored | {"one": np.float32(1)}))
+    first, second = (cotan.Trainer(model, cotan.mse_loss("t"), cotan.SGD(), device="cpu") for _ in range(2))
+    first.step(batch | {"t": normal(3, 4)})
+    checkpoint = first.save_checkpoint()
+    assert b"u8[32,2] with" in checkpoint and b"i8[7,3] with" in checkpoint
+    second.load_checkpoint(
+        checkpoint.replace(b"u8[32,2] with", b"i8[32,4] with").replace(b"i8[7,3] with", b"u8[7,3] with")
+    )
+    np.testing.assert_array_equal(second.weights()["b"], first.weights()["b"])

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <set>
 
+#include "formats/onnx/four_bit.h"
 #include "formats/onnx/import/prepare.h"
 #include "formats/onnx/import/roles.h"
 #include "formats/onnx/import/sharing.h"
@@ -89,7 +90,8 @@ class Judge {
       verdict.options.note = *note;
     } else if (!is_float(value.dtype())) {
       verdict.options.note = "integer weights";
-      verdict.is_parameter = !subject.meetings.empty() && value.element_count() > kMaxShapeElements;
+      verdict.is_parameter =
+          !subject.meetings.empty() && stated_shape(*candidate.tensor).element_count() > kMaxShapeElements;
     } else if (value.element_count() == 0) {
       verdict.is_parameter = false;
     } else if (const std::string_view reason = roles_.objection(subject); !reason.empty()) {

@@ -58,8 +58,8 @@ class Network:
         if self.form == "int8":
             codes, scale, zero = self.node("DynamicQuantizeLinear", x, results=3)
             sums = self.node("MatMulInteger", codes, self.weight([depth, columns], -64, 64, "i1"), zero)
-            scales = self.node("Mul", scale, self.weight([columns], size / 128, size / 64, "f4"))
-            return self.node("Mul", *self.node("Cast", *sums, to=1), *scales)[0]
+            steps = self.node("Mul", scale, self.weight([columns], size / 128, size / 64, "f4"))
+            return self.node("Mul", *self.node("Cast", *sums, to=1), *steps)[0]
         return self.node("MatMul", x, self.weight([depth, columns], -size, size, self.dtype))[0]
 
     def write(self, path: Path, megabytes: int, is_external: bool) -> Arrays:

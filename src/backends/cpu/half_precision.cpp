@@ -49,6 +49,21 @@ class Casts {
   std::map<std::pair<ValueId, DType>, Value> made_;
 };
 
+/// Turns a gather or concat of casts from one 16-bit type into the cast of a gather or concat. Null for anything else.
+Value move_before_widening(const Application& op) {
+  if (op.node.kind != OpKind::Gather && op.node.kind != OpKind::Concat) return {};
+  Node node = op.node;
+  Application narrow{op.graph, node, op.operands};
+  const size_t data_operands = node.kind == OpKind::Gather ? 1 : op.operands.size();
+  for (size_t index = 0; index < data_operands; ++index) {
+    if (!is_widened(op.graph, op[index].id())) return {};
+    narrow.operands[index] = before_widening(op[index]);
+    if (narrow[index].dtype() != narrow[0].dtype()) return {};
+  }
+  node.results[0].dtype = narrow[0].dtype();
+  return cast(copy_node(narrow)[0], DType::F32);
+}
+
 class CallWidening {
  public:
   CallWidening(const Graph& source, PrecisionPolicy policy)
@@ -98,11 +113,7 @@ class CallWidening {
       for (TensorType& type : node.results)
         if (is_half(type.dtype)) type.dtype = DType::F32;
     }
-    if (node.kind == OpKind::Gather && is_widened(target_, typed[0].id())) {
-      typed.operands[0] = before_widening(typed[0]);
-      node.results[0].dtype = typed[0].dtype();
-      return {cast(copy_node(typed)[0], DType::F32)};
-    }
+    if (const Value moved = move_before_widening(typed)) return {moved};
     return copy_node(typed);
   }
 

@@ -10,7 +10,7 @@ namespace cotan::cpu {
 /// are rounded for an output, an update, a cast, or an op that gives no floats, such as a comparison. Under `AutoMixed`
 /// so are a matmul's operands.
 ///
-/// It also moves the cast of a 16-bit table to after the gather from it.
+/// It also moves casts from 16 bits to after a gather or a concat.
 Graph widen_calls(Graph graph, PrecisionPolicy policy);
 
 /// Rounds to `half` the frozen f32 weights of matmuls and convolutions, by a cast there and back.

@@ -47,11 +47,12 @@ TEST(HalfPrecision, ACastMatrixIsPackedInSixteenBitsThroughViewsAndScales) {
   }
 }
 
-TEST(HalfPrecision, WeightsStayNarrowOnTheLeftInABatchAndInATable) {
+TEST(HalfPrecision, WeightsStayNarrowWhereverTheyAreUsed) {
   const std::pair<int, Value (*)(Graph&, const Value&)> uses[] = {
       {1, [](Graph& g, const Value& w) { return matmul(w, g.input("x", {3, kColumns, 2})); }},
       {0, [](Graph& g, const Value& w) { return matmul(w, g.input("x", {kColumns, 200})); }},
       {0, [](Graph& g, const Value& w) { return matmul(g.input("x", {4, 15, 32}), reshape(w, {4, 32, kColumns})); }},
+      {2, [](Graph& g, const Value& w) { return matmul(g.input("x", {3, kDepth}), concat({w, reverse(w, {0})}, 1)); }},
       {0, [](Graph& g, const Value& w) { return gather(w, cast(abs(g.input("x", {5})) * 9, DType::I64), 0); }},
   };
   for (const auto& [copies, use] : uses) {

@@ -74,7 +74,7 @@ TEST(HalfPrecision, FiltersStayNarrowForwardsAndBackwards) {
 
 TEST(HalfPrecision, ABackwardProductOfManyRowsReadsTheForwardPacking) {
   Graph g;
-  const Value x = g.input("x", {130, kDepth});
+  const Value x = g.input("x", {260, kDepth});
   g.set_outputs({tanh(matmul(x, transpose(cast(weights(g, "w", {kColumns, kDepth}, DType::BF16), DType::F32))))});
   Graph gradient = grad_with_loss(g, {x});
   expect_narrow_weights(gradient, kDepth * kColumns);

@@ -15,9 +15,9 @@
 namespace cotan::cpu {
 namespace {
 
-// From so many rows on, packing a block again costs a few percent of the work done with it. That is less than a second
+// From so many rows on, packing a block again costs under 5% of the work done with it. That is less than a second
 // copy of the weights is worth.
-constexpr int64_t kRowsToShareAPacking = 128;
+constexpr int64_t kRowsToShareAPacking = 256;
 constexpr double kCyclesToWiden = 0.25;  // for each element
 constexpr double kCyclesPerLine = 10;    // to fetch it from memory
 

@@ -63,14 +63,16 @@ def test_matmul_n_bits_in_f16():
     assert_as_in_onnx_runtime(*n_bits(block=32, zeros="packed", dtype=np.float16), tolerance=4e-3)
 
 
-@pytest.mark.parametrize(("level", "bits"), [(0, 16), (1, 32), (2, 16), (3, 16), (4, 8)])
-def test_the_accuracy_level_says_how_activations_may_be_rounded(level, bits):
-    model, feeds = n_bits(level=level)
+@pytest.mark.parametrize(
+    ("level", "rows", "bits"), [(0, 1024, 32), (0, 1025, 16), (1, 1025, 32), (2, 5, 16), (3, 5, 16), (4, 5, 8)]
+)
+def test_the_accuracy_level_says_how_activations_may_be_rounded(level, rows, bits):
+    model, feeds = n_bits(level=level, rows=rows)
     assert f"activation_bits={bits}" in str(load(model).graph(feeds))
 
 
 def test_activations_in_sixteen_bits_stay_near_the_exact_product():
-    model, feeds = n_bits(depth=256, block=32, rows=32, level=0)
+    model, feeds = n_bits(depth=256, block=32, rows=300, level=0)
     got, want = (run(model, feeds)["y"] for run in (run_in_cotan, run_in_onnx_runtime))
     assert np.linalg.norm(got - want) < 1e-4 * np.linalg.norm(want)
 

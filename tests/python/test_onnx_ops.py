@@ -204,8 +204,8 @@ FUSED = {
         bias=normal(96),
     ),
     "four-bit weights": case(
-        """y = com.microsoft.MatMulNBits<K = 40, N = 3, block_size = 16, accuracy_level = 1>(x, w, s)
-           z = com.microsoft.MatMulNBits<K = 40, N = 3, block_size = 16, accuracy_level = 1>(x, w, s, zero, "", b)""",
+        """y = com.microsoft.MatMulNBits<K = 40, N = 3, bits = 4, block_size = 16>(x, w, s)
+           z = com.microsoft.MatMulNBits<K = 40, N = 3, bits = 4, block_size = 16>(x, w, s, zero, "", b)""",
         {"x": normal(2, 5, 40)},
         "y, z",
         **{"w": bytes_of(np.uint8, 3, 3, 8), "s": normal(3, 3), "zero": bytes_of(np.uint8, 3, 2), "b": normal(3)},

@@ -55,11 +55,12 @@ Shape stated_matrix(const Call& op) {
 
 // MatMulNBits.
 
-int activation_bits(const Call& op) {
-  constexpr int64_t kFloatLevel = 1, kByteLevel = 4;
-  const int64_t level = op.integer("accuracy_level", 0);
+int activation_bits(const Call& op, const Shape& matrix) {
+  constexpr int64_t kUnset = 0, kFloatLevel = 1, kByteLevel = 4;
+  constexpr int64_t kFewWeights = 1 << 16;  // rounding would save only microseconds
+  const int64_t level = op.integer("accuracy_level", kUnset);
   if (level == kByteLevel) return 8;
-  return level == kFloatLevel ? 32 : 16;
+  return level == kFloatLevel || (level == kUnset && matrix.element_count() <= kFewWeights) ? 32 : 16;
 }
 
 /// `g_idx` names the block of each place along K. Gives the order of the places that makes the blocks consecutive, or
@@ -99,7 +100,7 @@ Value matmul_n_bits(const Call& op) {
     x = gather(x, order, -1);
     stored[0] = pack_rows(gather(unpack_bits(stored[0], coding.bits), order, 1), coding);
   }
-  return add_optional(quantized_matmul(x, {stored, {coding, shape[1], activation_bits(op)}}), op.optional(Bias));
+  return add_optional(quantized_matmul(x, {stored, {coding, shape[1], activation_bits(op, shape)}}), op.optional(Bias));
 }
 
 // MatMulBnb4.

@@ -1,7 +1,8 @@
 """The 8-bit models: the files that ONNX Runtime's quantizer makes of them, and how far a result is from the float one.
 
 Transformers are quantized dynamically, and image models statically: as QDQ, per channel, with u8 activations. Words
-after an image model's name change that, as in resnet50-operators-tensor-s8.
+after an image model's name change that, as in resnet50-operators-tensor-s8. OpenVINO does not read the operator
+form, so leave it out with --sides.
 """
 
 import shutil

@@ -82,12 +82,12 @@ BlockFormat block_format(const std::string& name) {
 GgufFile quantized(const GgufFile& file, const std::string& name) {
   const BlockFormat format = block_format(name);
   GgufFile result = quantize_gguf(file, format);
-  int64_t changed = 0, again = 0, narrow = 0;
+  int64_t changed = 0, again = 0, other = 0;
   for (size_t i = 0; i < file.tensors.size(); ++i) {
     if (result.tensors[i].format == file.tensors[i].format) continue;
     ++changed;
     again += file.tensors[i].format.has_value();
-    narrow += result.tensors[i].format != format;
+    other += result.tensors[i].format != format;
   }
   if (changed == 0) {
     throw Error(ErrorKind::InvalidArgument,
@@ -96,8 +96,9 @@ GgufFile quantized(const GgufFile& file, const std::string& name) {
                             name, file.tensors.size()));
   }
   if (again > 0) say(fmt::format("{} tensors were already quantized; starting from floats would lose less.", again));
-  if (narrow > 0)
-    say(fmt::format("{} tensors have rows that are no whole blocks of {}, and got another format.", narrow, name));
+  if (other > 0)
+    say(fmt::format("{} tensors are not {}: rows that are no whole blocks of it, or a model's last layer.", other,
+                    name));
   return result;
 }
 

@@ -97,8 +97,8 @@ std::vector<std::byte> to_gguf(const GgufFile& file);
 std::vector<std::filesystem::path> gguf_parts(const std::filesystem::path& path);
 
 /// Stores the file's matrices in `format`, if that makes them smaller. Rows that are not whole blocks of 256 get a
-/// format with blocks of 32 and no fewer bits. Left as they are: other rows, vectors, integers, and in a model the
-/// small tables that llama.cpp needs as floats, such as routers and positions.
+/// format with blocks of 32, and a model's last layer gets at least `Q6_K`. Left as they are: other rows, vectors,
+/// integers, and in a model the small tables that llama.cpp needs as floats, such as routers and positions.
 GgufFile quantize_gguf(GgufFile file, BlockFormat format);
 
 }  // namespace cotan

@@ -320,10 +320,10 @@ def test_convert_says_what_other_formats_lose(cotan):
 
 def test_quantizing_a_model_leaves_what_must_be_floats(cotan):
     shapes = {"up.weight": (2, 256), "down.weight": (2, 96), "odd.weight": (2, 40), "norm.weight": (256,)}
-    shapes |= {"ffn_gate_inp.weight": (2, 256), "ssm_a": (2, 256)}
+    shapes |= {"ffn_gate_inp.weight": (2, 256), "ssm_a": (2, 256), "token_embd.weight": (2, 256)}
     package.save_gguf({name: normal(*shape) for name, shape in shapes.items()}, "a.gguf", metadata=MODEL)
     report = json.loads(cotan("convert", "a.gguf", "b.gguf", "--quantize", "q4_k", "--json").stdout)
-    assert [tensor["type"] for tensor in report["tensors"]] == ["q4_k", "q5_0", "f32", "f32", "f32", "f32"]
+    assert [tensor["type"] for tensor in report["tensors"]] == ["q4_k", "q5_0", "f32", "f32", "f32", "f32", "q6_k"]
     assert package.load_gguf("b.gguf").metadata["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q4_K_S
     assert "nothing to quantize" in cotan("convert", "b.gguf", "c.gguf", "--quantize", "q8_0", status=1).stderr
     assert "already quantized" in cotan("convert", "b.gguf", "c.gguf", "--quantize", "q2_k").stderr

@@ -136,8 +136,18 @@ def test_a_tied_embedding_is_stored_once(method, head, width):
     table = normal(200, width)
     body = f"rows = Gather(table, ids) {head} y = MatMul(rows, h)"
     model = make_model(body, "int64[n, s] ids", "float[n, s, 200] y", 17, {"table": table, "copy": table.T})
-    small, _ = quantize(model, {"ids": np.arange(-8, 16).reshape(8, 3)}, method)
+    small, report = quantize(model, {"ids": np.arange(-8, 16).reshape(8, 3)}, method)
+    assert [layer.format for layer in report.layers] == ["q8_0", "q8_0"]
     assert sum(np.prod(tensor.dims) >= table.size / 2 for tensor in small.graph.initializer) == 1
+
+
+@pytest.mark.parametrize(
+    ("method", "rows", "stored"), [("dynamic", 50, "int8"), ("q4_0", 50, "q8_0"), ("q4_0", 4100, "q4_0")]
+)
+def test_an_embedding_keeps_rows_of_any_size(method, rows, stored):
+    table = normal(rows, 32) * np.logspace(-3, 3, rows, dtype=np.float32)[:, None]
+    model = make_model("y = Gather(table, ids)", "int32[n] ids", "float[n, 32] y", 17, {"table": table})
+    assert quantize(model, {"ids": np.int32([0, 1, 2, -rows])}, method)[1].layers[0].format == stored
 
 
 @pytest.mark.parametrize("method", ["dynamic", "static"])

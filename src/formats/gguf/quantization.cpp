@@ -27,6 +27,8 @@ constexpr std::string_view kFloatTables[] = {
     "time_mix_w", "time_mix_a",   "time_mix_v0",   "time_mix_v1", "time_mix_v2",    "time_mix_g1",   "time_mix_g2",
 };
 
+const Target& target_of(BlockFormat format) { return *std::ranges::find(kTargets, format, &Target::format); }
+
 bool is_model_matrix(const std::string& name) {
   const auto is_named = [&](std::string_view word) { return name.find(word) != std::string::npos; };
   return name.ends_with("weight") && std::ranges::none_of(kFloatTables, is_named);
@@ -47,13 +49,17 @@ std::optional<BlockFormat> choose_format(const GgufTensor& tensor, const Target&
 }  // namespace
 
 GgufFile quantize_gguf(GgufFile file, BlockFormat format) {
-  const Target& target = *std::ranges::find(kTargets, format, &Target::format);
+  const Target& target = target_of(format);
   const bool is_model = gguf::kind_of(file.metadata) == FileKind::GgufModel;
+  // Errors in the last layer go straight to the logits, and its input has a few features that dwarf the others.
+  const std::string last_layer = file.find("output.weight") ? "output.weight" : "token_embd.weight";
+  const Target& finer = format == Q8_0 ? target : target_of(Q6_K);
   bool has_changed = false;
   for (GgufTensor& tensor : file.tensors) {
     if (is_model && !is_model_matrix(tensor.name)) continue;
     gguf::for_named("tensor", tensor.name, [&] {
-      const std::optional<BlockFormat> chosen = choose_format(tensor, target);
+      const std::optional<BlockFormat> chosen =
+          choose_format(tensor, is_model && tensor.name == last_layer ? finer : target);
       if (!chosen) return;
       tensor.data = quantize(tensor.numbers(), *chosen).frozen();
       tensor.format = chosen;

@@ -50,7 +50,7 @@ Calibrated::Calibrated(const GraphDef& graph, const Layers& layers, const Func& 
 }
 
 void Calibrated::plan(const NodeDef& node, const Layer* layer, const Wiring& wiring) {
-  if (layer && layer->kind != Layer::Kind::Table) {
+  if (layer && layer->kind != Layer::Kind::Table && !storage_.is_in_groups(*layer)) {
     Step& step = steps_[&node] = {layer, {layer->input}, layer->output, layer->dtype};
     observe(layer->input);
     step.gives_bytes = layer->kind == Layer::Kind::Convolution;

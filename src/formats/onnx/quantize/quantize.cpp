@@ -68,7 +68,6 @@ class Quantizer {
  public:
   Quantizer(const Source& source, Quantization quantization, bool is_calibrated)
       : source_(source),
-        quantization_(quantization),
         layers_(source, quantization, is_calibrated),
         out_(added_, source.file.opsets.contains("") ? source.file.opsets.at("") : 0),
         storage_(out_, quantization) {
@@ -149,14 +148,13 @@ class Quantizer {
   }
 
   void spell(const Layer& layer, Spelling& spelling) {
-    if (quantization_ == Quantization::Int8 && layer.kind != Layer::Kind::Table)
+    if (!storage_.is_in_groups(layer) && layer.kind != Layer::Kind::Table)
       require_opset(kDynamicOpset, "dynamic int8", calibrated_ ? "" : "give data to calibrate on, or ");
-    quantization_ == Quantization::Int8 ? spelling.in_bytes(layer) : spelling.in_groups(layer);
+    storage_.is_in_groups(layer) ? spelling.in_groups(layer) : spelling.in_bytes(layer);
     added_.nodes.back().outputs[0] = layer.output;
   }
 
   const Source& source_;
-  Quantization quantization_;
   Layers layers_;
   GraphDef added_;  ///< The new initializers, and the nodes for the one that is being rewritten.
   Emitter out_;

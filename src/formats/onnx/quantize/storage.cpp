@@ -33,7 +33,15 @@ float reach_of(std::span<const float> row, int64_t channels, bool is_multiplied)
   return reach;
 }
 
+/// A language model's last layer, which is also its embedding. Its input has a few features that dwarf the others, so
+/// it needs 8-bit weights, and activations that are rounded in groups.
+bool is_tied(const Matrix& matrix) { return matrix.is_gathered && matrix.is_multiplied; }
+
 }  // namespace
+
+bool Storage::is_in_groups(const Layer& layer) const {
+  return quantization_ != Quantization::Int8 || is_tied(*layer.matrix);
+}
 
 std::string Storage::store(const std::string& name, const Tensor& value) {
   std::string claimed = out_.claim(name);
@@ -51,8 +59,8 @@ ByteWeights Storage::encode_bytes(const Layer& layer, bool is_unsigned) {
   const Matrix& matrix = *layer.matrix;
   const int64_t rows = matrix.rows(), depth = matrix.depth();
   const bool is_convolution = layer.kind == Layer::Kind::Convolution;
-  const bool by_columns = !is_convolution && !matrix.is_gathered;
-  const Shape shape = is_convolution ? layer.shape : (by_columns ? Shape{depth, rows} : Shape{rows, depth});
+  const bool by_columns = layer.kind == Layer::Kind::Product;
+  const Shape shape = by_columns ? Shape{depth, rows} : layer.shape;
 
   const Tensor weights = matrix.weights(), codes = Tensor::empty(shape, is_unsigned ? DType::U8 : DType::I8);
   auto* bytes = static_cast<uint8_t*>(codes.mutable_raw());
@@ -71,10 +79,7 @@ ByteWeights Storage::encode_bytes(const Layer& layer, bool is_unsigned) {
 
 ByteWeights Storage::bytes(const Layer& layer) {
   if (!bytes_.contains(layer.matrix)) bytes_[layer.matrix] = encode_bytes(layer, false);
-  ByteWeights weights = bytes_[layer.matrix];
-  if (layer.kind == Layer::Kind::Product && layer.matrix->is_gathered)
-    weights.codes = out_.add("Transpose", {weights.codes}, {list_attribute("perm", {1, 0})});
-  return weights;
+  return bytes_[layer.matrix];
 }
 
 ByteWeights Storage::unsigned_bytes(const Layer& layer) {
@@ -84,7 +89,7 @@ ByteWeights Storage::unsigned_bytes(const Layer& layer) {
 
 int Storage::bits_of(const Matrix& matrix) const {
   const bool is_small_table = !matrix.is_multiplied && matrix.rows() <= kLargestSmallTable;
-  return quantization_ == Quantization::Q4_0 && !is_small_table ? 4 : 8;
+  return quantization_ == Quantization::Q4_0 && !is_small_table && !is_tied(matrix) ? 4 : 8;
 }
 
 GroupWeights Storage::groups(const Layer& layer) {
@@ -107,7 +112,7 @@ GroupWeights Storage::groups(const Layer& layer) {
 
 std::string Storage::format_of(const Layer& layer) const {
   if (!layer.matrix) return "";
-  return quantization_ == Quantization::Int8 ? "int8" : fmt::format("q{}_0", bits_of(*layer.matrix));
+  return is_in_groups(layer) ? fmt::format("q{}_0", bits_of(*layer.matrix)) : "int8";
 }
 
 }  // namespace cotan::onnx

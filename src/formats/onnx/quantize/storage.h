@@ -26,6 +26,9 @@ class Storage {
   /// The names that it gives are of initializers, or of nodes that it has just added to `out`.
   Storage(Emitter& out, Quantization quantization) : out_(out), quantization_(quantization) {}
 
+  /// Whether the layer takes `groups`, and not `bytes`.
+  bool is_in_groups(const Layer& layer) const;
+
   /// Keeps the scales at least so large. Call it before the matrix is first asked for.
   void require_scales(const Matrix& matrix, const std::vector<float>& least);
 

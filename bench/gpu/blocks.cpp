@@ -1,9 +1,9 @@
-// Times products of few rows with block-quantized weights on a GPU, and prints a Markdown table: the speed at which
-// the stored bytes are read, and its share of a copy's, which counts what it reads and writes.
+// Times products of few rows with block-quantized weights on an NVIDIA card, and prints a Markdown table: the speed at
+// which the stored bytes are read, and its share of a copy's, which counts what it reads and writes.
 //
 // Each product reads the result of the one before, as in a model, so the time between kernels counts too.
 //
-// Usage: cotan_bench_gpu_blocks [DEVICE [ROWS [FORMAT...]]]
+// Usage: cotan_bench_gpu_blocks [cuda|gpu [ROWS [FORMAT...]]]
 #include <cotan/cotan.h>
 
 #include <algorithm>
@@ -26,7 +26,7 @@ struct Size {
   int64_t rows, depth;
 };
 /// Those of an 8-billion model's attention, of its MLP, and of a head. A chain repeats one list.
-const std::vector<Size> kLayers[] = {{{4096, 4096}}, {{14336, 4096}, {4096, 14336}}, {{65536, 4096}}};
+std::vector<std::vector<Size>> layers() { return {{{4096, 4096}}, {{14336, 4096}, {4096, 14336}}, {{65536, 4096}}}; }
 
 struct Coding {
   std::string name;
@@ -48,8 +48,9 @@ double seconds_of(const std::function<Tensor()>& call) {
   return times[kRounds / 2];
 }
 
-double copy_bandwidth(Device device) {
-  const Tensor memory = Tensor::full({1 << 27}, 1).to(device);
+/// Always through CUDA, since WebGPU's allocations would take most of the time.
+double copy_bandwidth() {
+  const Tensor memory = Tensor::full({1 << 27}, 1).to(Device::Cuda);
   return 2 * static_cast<double>(memory.byte_count()) / seconds_of([&] { return memory.clone(); });
 }
 
@@ -112,14 +113,14 @@ int main(int count, char** words) try {
   const Device device = parse_device(count > 1 ? words[1] : "cuda");
   const int64_t rows = count > 2 ? std::stoi(words[2]) : 1;
   const std::vector<std::string> chosen(words + std::min(count, 3), words + count);
-  const double bandwidth = copy_bandwidth(device);
+  const double bandwidth = copy_bandwidth();
   std::printf("| GB/s, and the share of %.0f | 4096 x 4096 | 14336 x 4096 and back | 65536 x 4096 |\n",
               bandwidth / 1e9);
   std::printf("|---|--:|--:|--:|\n");
   for (const Coding& coding : all_codings()) {
     if (!chosen.empty() && std::ranges::count(chosen, coding.name) == 0) continue;
     std::printf("| %s |", coding.name.c_str());
-    for (const std::vector<Size>& layer : kLayers) {
+    for (const std::vector<Size>& layer : layers()) {
       const double speed = reading_speed(device, layer, coding, rows);
       std::printf(" %.0f, %.0f%% |", speed / 1e9, 100 * speed / bandwidth);
     }

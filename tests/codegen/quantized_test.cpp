@@ -6,7 +6,6 @@
 #include "backends/cuda/backend.h"
 #include "backends/cuda/nvrtc.h"
 #include "backends/cuda/rewrites.h"
-#include "backends/webgpu/queue.h"
 #include "compiler/hoisting.h"
 #include "compiler/pipeline.h"
 #include "cotan/transforms.h"
@@ -181,14 +180,18 @@ TEST(QuantizedOnGpus, CudasKernelsAssembleForOldAndNewCards) {
       EXPECT_FALSE(cuda::compile(source, *cuda::nvrtc_target(card.architecture)).empty());
 }
 
-TEST(QuantizedOnGpus, ManyRowsAndTheGradientTakeTheWeightsInPartsThatFit) {
-  const Case row = product_case(in_blocks(BlockFormat::Q4_0, 90, 96), 50);
+TEST(QuantizedOnGpus, ManyRowsAndTheGradientTakeTheWeightsInParts) {
+  const Case row = product_case(in_groups({.group = 16}, 45, 40), 5);
   const Graph graph = cuda::with_gradients(row, DType::F32);
+  const Graph in_parts = fit_quantized(graph, {.most_decoded_bytes = 32 * 40 * sizeof(float)});
+  EXPECT_EQ(count_nodes(in_parts, OpKind::DecodeWeights), 4);
   const Feeds feeds = cuda::feeds_for(row, graph, DType::F32);
+  const std::vector<Tensor> expected = run(Device::Reference, graph, feeds);
+  EXPECT_TRUE(close(run(Device::Reference, in_parts, feeds), expected, 1e-5));
   for_each_gpu([&](Device device) {
-    std::optional<webgpu::ScopedAbilities> poor;
-    if (device == Device::Gpu) poor.emplace(webgpu::Abilities{.binding_bytes = 50 * 96 * sizeof(float)});
-    expect_like_reference(device, graph, feeds, 1e-6);
+    if (is_affordable(device)) {
+      EXPECT_TRUE(close(run(device, in_parts, feeds), expected, 1e-5));
+    }
   });
 }
 

@@ -23,7 +23,7 @@ class Depthwise {
   Value forward(const Value& weights) const { return call_kernel(repeat(op_[0]), weights, op_.type()); }
 
   Value input_gradient(const Value& weights) const {
-    const Value gradient = call_kernel(op_[0], weights, repeated_);
+    Value gradient = call_kernel(op_[0], weights, repeated_);
     if (multiplier() == 1) return gradient;
     return reshape_to(sum(reshape(gradient, {-1, multiplier()}), {1}), op_.type().shape);
   }

@@ -53,6 +53,16 @@ TEST_F(OnAnAdapter, TheTablesIndicesAndIntegersWorkWithDefaultLimitsAndNoFeature
   }
 }
 
+TEST_F(OnAnAdapter, QuantizedWeightsAreDecodedInPartsThatFitABinding) {
+  const Tensor bytes = quantize(Tensor::normal({90, 96}, 1), BlockFormat::Q4_0);
+  const Graph graph = graph_of([&](Graph& g) -> Values {
+    return {quantized_matmul(g.input("x", {50, 96}), g.param("w", bytes), BlockFormat::Q4_0)};
+  });
+  const Feeds feeds{{"x", Tensor::normal({50, 96}, 2)}};
+  const ScopedAbilities poor({.binding_bytes = 50 * 96 * sizeof(float)});
+  EXPECT_TRUE(close(run(Device::Gpu, graph, feeds), run(Device::Reference, graph, feeds)));
+}
+
 TEST_F(OnAnAdapter, WithoutInt64NothingIsNarrowedSilently) {
   const ScopedAbilities poor({});
   const auto result = [](const std::function<Value(const Value&)>& op, int64_t x) {

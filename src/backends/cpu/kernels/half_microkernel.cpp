@@ -71,7 +71,7 @@ HWY_NOINLINE void multiply_tile(const BlockProduct& p, const Strip& strip, int64
   };
   const int64_t unrolled = p.depth & -kUnroll;
   if (p.a_is_contiguous) {
-    for (const uint16_t* const end = b + unrolled * kPanelColumns; b != end;) {
+    for (int64_t left = unrolled; left > 0; left -= kUnroll) {
       add_steps([](int step) { return step; });
       COTAN_UNROLL
       for (const float*& row : a) keep_in_register(row += kUnroll);

@@ -43,7 +43,7 @@ Routine with_a_widened(const Gemm& gemm, const Site& site) {
   const int64_t count = span_of(site.operands[0]);
   const auto widen = half_microkernels(active_isa(), site.dtypes[0]).widen;
   return {"matmul", gemm.scratch_bytes() + count * sizeof(float), [=, threads = site.threads](const Invocation& run) {
-            float* const a = static_cast<float*>(run.scratch) + gemm.scratch_bytes() / sizeof(float);
+            float* const a = reinterpret_cast<float*>(static_cast<char*>(run.scratch) + gemm.scratch_bytes());
             parallel_ranges(threads, count, kCyclesToWiden, [&](int64_t begin, int64_t end, int) {
               widen(run.operand<uint16_t>(0) + begin, end - begin, a + begin);
             });

@@ -51,8 +51,8 @@ Routine lower_convolution(const Site& site) {
 }
 
 Lowering filter_packing(const Convolution& plan) {
-  const Routine routine{"pack filters", 0,
-                        [plan](const Invocation& run) { plan.pack_weights(run.operands[0], run.result()); }};
+  Routine routine{"pack filters", 0,
+                  [plan](const Invocation& run) { plan.pack_weights(run.operands[0], run.result()); }};
   const auto unpack = [plan](const void* const* results, void* const* operands) {
     plan.unpack_weights(static_cast<const float*>(results[0]), operands[0]);
   };
@@ -72,7 +72,7 @@ Values pack_frozen_filters(const Application& op, const std::vector<bool>& froze
   if (!is_forward(op.node)) identity += to_string(op.type().shape.with(0, 1));
   const auto elements = static_cast<int64_t>(plan.packed_floats() * sizeof(float) / size_of(weights.dtype()));
   const Value packed = emit_packing(identity, weights, elements, filter_packing(plan));
-  const Routine routine = convolution_routine(op.node, plan);
+  Routine routine = convolution_routine(op.node, plan);
   return emit_step("packed " + identity, {.lower = [routine](const Site&) { return routine; }, .takes_epilogue = true},
                    {op[0], packed}, op.node.results);
 }

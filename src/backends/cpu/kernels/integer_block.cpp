@@ -36,7 +36,7 @@ HWY_INLINE void add_quad(Ints (&sums)[Vectors], const uint8_t* a, const SignedBy
 }
 
 /// Keeps an operand in its register until here. GCC would move a sum into one that is free sooner, and back again.
-HWY_INLINE void hold([[maybe_unused]] SignedBytes value) {
+[[maybe_unused]] HWY_INLINE void hold([[maybe_unused]] SignedBytes value) {
 #if HWY_TARGET == HWY_AVX3
   asm volatile("" : : "v"(value.raw));
 #endif

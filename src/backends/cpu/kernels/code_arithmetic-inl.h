@@ -73,6 +73,7 @@ struct FloatCodebook {
 template <bool IsCentered>
 struct BytePairs {
   using Code = int8_t;
+  using Unit = RoundedUnit<Code>;
   using Sum = Shorts;
 
   static HWY_INLINE Sum begin(Ints start, Words w, Words x) {
@@ -88,6 +89,7 @@ struct BytePairs {
 /// The dot product of four bytes: one instruction a quad.
 struct ByteQuads {
   using Code = int8_t;
+  using Unit = RoundedUnit<Code>;
   using Sum = Ints;
 
   static HWY_INLINE Sum begin(Ints, Words w, Words x) {
@@ -103,11 +105,30 @@ struct ByteQuads {
 
 HWY_INLINE Shorts as_shorts(Words words) { return hn::BitCast(kShorts, words); }
 
-/// Pairs of 16-bit numbers: four instructions a quad, or two with the dot product. Without that, it is also the
-/// quickest exact way for codes of 8 bits, whose pairs would saturate.
+struct ScaledQuads {
+  Words codes, pair_scales;
+};
+
+/// For codes of 8 bits without a dot product: three instructions a quad. A pair of x's codes adds up to 127 at most, so
+/// its products cannot saturate. The instruction that widens them multiplies anyway, and so applies the pair's own
+/// scale, which on typical values more than makes up for the smaller codes.
+struct ScaledPairs {
+  using Code = int8_t;
+  using Unit = PairScaledUnit;
+  using Sum = Ints;
+
+  static HWY_INLINE Sum begin(Ints, Words w, const ScaledQuads& x) {
+    return multiply_pairs(BytePairs<false>::multiply(w, x.codes), as_shorts(x.pair_scales));
+  }
+  static HWY_INLINE void add(Sum& sum, Words w, const ScaledQuads& x) { accumulate(sum, begin(sum, w, x)); }
+  static HWY_INLINE Ints total(Sum sum) { return sum; }
+};
+
+/// Pairs of 16-bit numbers: four instructions a quad, or two with the dot product.
 template <bool HasDot>
 struct ShortPairs {
   using Code = int16_t;
+  using Unit = RoundedUnit<Code>;
   using Sum = Ints;
 
   static HWY_INLINE Sum begin(Ints, const QuadPairs& w, const QuadPairs& x) {
@@ -124,9 +145,10 @@ struct ShortPairs {
 
 /// The same sums by Winograd's inner product: w0 x0 + w1 x1 = (w0 + x1) (w1 + x0) - w0 w1 - x0 x1, where the last two
 /// terms are known beforehand and start the sum. Only one of its four instructions multiplies, and Zen has twice as
-/// many ports that add, so a tile is an eighth quicker there. Wrapping on the way does no harm.
+/// many ports that add, so a tile is some 5% quicker there. Wrapping on the way does no harm.
 struct CrossedPairs {
   using Code = int16_t;
+  using Unit = RoundedUnit<Code>;
   using Sum = Ints;
 
   static HWY_INLINE Sum begin(Ints start, const QuadPairs& w, const QuadPairs& x) {
@@ -158,6 +180,9 @@ HWY_INLINE Quads<Code> quad_of_weights(const Levels& levels, const uint8_t* unit
 }
 
 HWY_INLINE Words quad_of(const RoundedUnit<int8_t>& x, int quad) { return splat_quad(kWords, x.codes + 4 * quad); }
+HWY_INLINE ScaledQuads quad_of(const PairScaledUnit& x, int quad) {
+  return {splat_quad(kWords, x.codes + 4 * quad), splat_quad(kWords, x.pair_scales + 4 * quad)};
+}
 HWY_INLINE QuadPairs quad_of(const RoundedUnit<int16_t>& x, int quad) {
   return {splat_quad(kWords, x.codes + 4 * quad), splat_quad(kWords, x.codes + 4 * quad + 2)};
 }

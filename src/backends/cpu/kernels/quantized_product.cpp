@@ -19,6 +19,8 @@ constexpr int64_t kStreamingRows = 4;
 constexpr int64_t kTaskRows = 256, kTaskColumns = 128;
 // Rows are cut finer than that only to give each thread a few tasks, and not below this many.
 constexpr int64_t kTasksPerThread = 4, kFewestTaskRows = 32;
+// Up to here, unpacking W twice was measured to cost less than fetching rows that another core has rounded.
+constexpr int64_t kNarrowColumnsPerRow = 8;
 // A task of a few rows rounds x for itself, which spares the threads a wait. So it should have this much to read.
 constexpr int64_t kStreamBytes = 1 << 20;
 // Roughly: to round a value of x, to fetch a packed byte, and to multiply a weight by a row.
@@ -73,9 +75,12 @@ void QuantizedProduct::plan_tiles() {
   threads_ =
       useful_threads(threads_, kCyclesPerProduct * static_cast<double>(rows_) * static_cast<double>(w.rows * w.depth));
   const int64_t tiles = ceil_div(w.rows, kernels_.tile_columns), tasks = threads_ > 1 ? kTasksPerThread * threads_ : 1;
-  column_blocks_ = std::min(tiles, round_up(ceil_div(w.rows, kTaskColumns), tasks));
-  row_blocks_ =
-      std::max(ceil_div(rows_, kTaskRows), std::min(ceil_div(tasks, column_blocks_), rows_ / kFewestTaskRows));
+  // Beside a narrow W, x is the more to fetch. Then each thread keeps to the rows that it has rounded.
+  const bool is_narrow = w.rows <= kNarrowColumnsPerRow * rows_ && rows_ >= threads_ * 2 * kFewestTaskRows;
+  const int64_t row_parts = is_narrow ? threads_ : 1;
+  column_blocks_ = std::min(tiles, round_up(ceil_div(w.rows, kTaskColumns), tasks / row_parts));
+  row_blocks_ = std::max(round_up(ceil_div(rows_, kTaskRows), row_parts),
+                         std::min(ceil_div(tasks, column_blocks_), rows_ / kFewestTaskRows));
   shared_bytes_ = rounded_bytes();
   worker_bytes_ = sizeof(float) * ceil_div(strips_, row_blocks_) * strip_rows_ * ceil_div(tiles, column_blocks_) *
                   kernels_.tile_columns;
@@ -83,7 +88,7 @@ void QuantizedProduct::plan_tiles() {
 
 const char* QuantizedProduct::method() const {
   if (exact_) return "exact";
-  return kernels_.unit_bytes == sizeof(RoundedUnit<int8_t>) ? "8-bit x" : "16-bit x";
+  return kernels_.code_bits == 8 ? "8-bit x" : "16-bit x";
 }
 
 int64_t QuantizedProduct::rounded_bytes() const {

@@ -54,7 +54,7 @@ HWY_INLINE void prefetch_ahead(const uint8_t* bytes, int line) {
 /// Some vectors of one row's results, while a chunk streams past.
 template <class Levels, class Multiplier, int Halves>
 struct Stream {
-  using Unit = RoundedUnit<typename Multiplier::Code>;
+  using Unit = typename Multiplier::Unit;
   static constexpr int kUnitBytes = Levels::kBits * kLineBytes;
 
   const Levels& levels;
@@ -117,7 +117,7 @@ template <class Levels, class Multiplier, int Halves>
 void multiply_panel(const CodePanels& panels, const IntegerLevels& integers, const uint8_t* panel, const RoundedRows& x,
                     float* sums) {
   const Levels levels(integers);
-  const auto* units = static_cast<const RoundedUnit<typename Multiplier::Code>*>(x.units);
+  const auto* units = static_cast<const typename Multiplier::Unit*>(x.units);
   for (int64_t at = 0; at < x.strips * kPanelRows; at += kLanes) store(zeros(), sums + at);
   for (const Chunk& chunk : panels.chunks) {
     prefetch_ahead(panel + chunk.start, kPageLeadLines);
@@ -150,7 +150,7 @@ struct StagedUnit {
 static_assert(kChunkUnits * sizeof(StagedUnit<int16_t>) <= sizeof(StagedChunk));
 
 /// Gives a unit the sums of the products of neighbouring weights.
-HWY_INLINE void multiply_neighbours(StagedUnit<int16_t>& unit, int vector, bool is_split) {
+[[maybe_unused]] HWY_INLINE void multiply_neighbours(StagedUnit<int16_t>& unit, int vector, bool is_split) {
   Ints sums[2] = {hn::Zero(kInts), hn::Zero(kInts)};
   COTAN_UNROLL
   for (int quad = 0; quad < kUnitQuads; ++quad) {
@@ -199,14 +199,14 @@ HWY_INLINE void for_each_in_tile(const Body& body) {
 
 /// Adds the share of a unit, or of a half, to a tile of results.
 template <class Multiplier, int Halves, class Code>
-HWY_INLINE void add_to_tile(const StagedUnit<Code>& w, const RoundedUnit<Code>* x, int half, float* tile) {
+HWY_INLINE void add_to_tile(const StagedUnit<Code>& w, const typename Multiplier::Unit* x, int half, float* tile) {
   constexpr int kQuads = kUnitQuads / Halves;
   typename Multiplier::Sum sums[kTileRows][kTileVectors];
   COTAN_UNROLL
   for (int index = 0; index < kQuads; ++index) {
     const int quad = half * kQuads + index;
     const Quads<Code> weights[kTileVectors] = {w.weights[quad][0], w.weights[quad][1]};
-    Quads<Code> values;
+    decltype(quad_of(*x, 0)) values;
     for_each_in_tile([&](int row, int vector) COTAN_INLINE {
       if (vector == 0) values = quad_of(x[row], quad);
       if (index > 0) return Multiplier::add(sums[row][vector], weights[vector], values);
@@ -225,8 +225,8 @@ HWY_INLINE void add_to_tile(const StagedUnit<Code>& w, const RoundedUnit<Code>* 
 }
 
 /// Adds what the groups' offsets give, which is a small product of floats.
-template <int Halves, class Code>
-HWY_INLINE void add_shifts(const StagedUnit<Code>* w, const RoundedUnit<Code>* x, int units, float* tile) {
+template <int Halves, class Code, class Unit>
+HWY_INLINE void add_shifts(const StagedUnit<Code>* w, const Unit* x, int units, float* tile) {
   Floats sums[kTileRows][kTileVectors];
   const auto place = [&](int row, int vector) COTAN_INLINE { return tile + (row * kTileVectors + vector) * kLanes; };
   for_each_in_tile([&](int row, int vector) COTAN_INLINE { sums[row][vector] = load(place(row, vector)); });
@@ -245,7 +245,7 @@ void multiply_tiles(const CodePanels& panels, const StagedChunk& staged, int64_t
                     const Upcoming& upcoming, float* sums) {
   using Code = typename Multiplier::Code;
   const auto* w = reinterpret_cast<const StagedUnit<Code>*>(staged.bytes);
-  const auto* strip = static_cast<const RoundedUnit<Code>*>(x.units) + chunk * x.chunk_stride;
+  const auto* strip = static_cast<const typename Multiplier::Unit*>(x.units) + chunk * x.chunk_stride;
   const int units = panels.chunks[chunk].units;
   const int64_t share = round_up(ceil_div(upcoming.bytes, x.strips), kLineBytes);
   for (int64_t index = 0; index < x.strips; ++index) {
@@ -295,10 +295,11 @@ RoundedKernels kernels_of(const CodePanels& panels, int center = 0) {
   const bool tiles_are_quick = sizeof(Code) == 1 || COTAN_X86_VECTORS;
   const auto tiles = panels.splits_units ? multiply_tiles<TileMultiplier, 2> : multiply_tiles<TileMultiplier, 1>;
   return {.levels = levels,
-          .unit_bytes = sizeof(RoundedUnit<Code>),
+          .code_bits = 8 * sizeof(Code),
+          .unit_bytes = sizeof(typename Multiplier::Unit),
           .tile_rows = kTileRows,
           .tile_columns = kTileVectors * kLanes,
-          .round = round_row<Code>,
+          .round = round_row<typename Multiplier::Unit>,
           .multiply_panel =
               panels.splits_units ? multiply_panel<Levels, Multiplier, 2> : multiply_panel<Levels, Multiplier, 1>,
           .stage = stage<Levels, Code>,
@@ -317,6 +318,8 @@ RoundedKernels kernels_for(const CodePanels& panels, bool takes_bytes, bool has_
   if constexpr (kLargest == 31 || kLargest == 63)
     if (takes_bytes && (kLargest == 31 || panels.splits_units))
       return kernels_of<Levels, BytePairs<true>>(panels, kLargest / 2 + 1);
+  if constexpr (kLargest == 255 && COTAN_X86_VECTORS)
+    if (takes_bytes) return kernels_of<Levels, ScaledPairs>(panels);
   // A few rows wait for memory either way, so only the tile is compiled with the dot product.
   if constexpr (kMayHaveDot && COTAN_X86_VECTORS)
     if (has_dot) return kernels_of<Levels, ShortPairs<false>, ShortPairs<true>>(panels);

@@ -20,6 +20,11 @@ struct RoundedUnit {
   int32_t starts[2];       ///< What sums of products start from, in `BytePairs` and `CrossedPairs`.
 };
 
+/// Bytes of which each pair has a further scale, such that its codes add up to at most 127 either way.
+struct PairScaledUnit : RoundedUnit<int8_t> {
+  uint8_t pair_scales[kUnitCodes];  ///< Each is followed by a zero, and so is read as 16 bits.
+};
+
 /// The integers that a kernel multiplies by. A code's level, less the matrix's zero, is (integer - center) * step -
 /// zero.
 struct IntegerLevels {
@@ -50,6 +55,7 @@ struct Upcoming {
 /// The kernels for one coding of the weights and one width of x.
 struct RoundedKernels {
   IntegerLevels levels;
+  int code_bits;  ///< Of x.
   int64_t unit_bytes;
   int64_t tile_rows, tile_columns;
 

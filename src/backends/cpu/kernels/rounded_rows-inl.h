@@ -19,6 +19,16 @@ namespace cotan::cpu::HWY_NAMESPACE {
 /// multiply.
 inline constexpr bool kCrossesPairs = HWY_TARGET == HWY_AVX2;
 
+/// What a pair's codes in a `PairScaledUnit` are scaled to, in size and in sum. Rounding may add one. It is even, so
+/// that a pair of equal values stays exact.
+inline constexpr float kPairLimit = 126;
+/// A sum with this has the other term, rounded, in its low bits.
+inline constexpr float kRounder = 0x1.8p23F;
+
+HWY_INLINE Ints integers_in(Floats sums_with_rounder) {
+  return hn::BitCast(kInts, sums_with_rounder) - hn::BitCast(kInts, splat(kRounder));
+}
+
 /// Adds up the lanes that are a multiple of four apart.
 template <class Vector>
 HWY_INLINE auto fold_to_four(Vector lanes) {
@@ -41,9 +51,11 @@ HWY_INLINE float largest_magnitude(const float* values) {
 
 /// The code that the largest of a unit's magnitudes gets. Its sum with a weight stays in 16 bits, and no sum of
 /// products leaves 32.
-template <class Code>
+template <class Unit>
 HWY_INLINE float largest_code(const IntegerLevels& levels, const float* values, float largest) {
-  if (sizeof(Code) == 1) return INT8_MAX;
+  if (std::is_same_v<Unit, RoundedUnit<int8_t>>) return INT8_MAX;
+  if (std::is_same_v<Unit, PairScaledUnit>)
+    return kPairLimit * INT8_MAX;  // with its scale, which is a byte even for two such
   if (levels.largest <= UINT8_MAX) return INT16_MAX - UINT8_MAX;
   Floats shares = zeros();
   COTAN_UNROLL
@@ -75,16 +87,32 @@ struct CodeSums {
 };
 
 template <class Code>
-HWY_INLINE CodeSums round_half(const float* values, float multiplier, Code* to) {
-  const Floats rounder = splat(0x1.8p23F);  // a sum with this has the other term, rounded, in its low bits
+HWY_INLINE Ints round_vector(Floats values, float multiplier, RoundedUnit<Code>& unit, int at) {
+  const Ints codes = integers_in(hn::MulAdd(values, splat(multiplier), splat(kRounder)));
+  store_codes(codes, unit.codes + at);
+  return codes;
+}
+
+/// Gives the codes times their pairs' scales.
+HWY_INLINE Ints round_vector(Floats values, float multiplier, PairScaledUnit& unit, int at) {
+  constexpr float kUpwards = 0.498F;  // not quite a half, so that what is whole but for its last bit stays
+  const Floats own = values * splat(multiplier), other = hn::Shuffle2301(own), rounder = splat(kRounder);
+  const Floats size = hn::Max(hn::Max(hn::Abs(own), hn::Abs(other)), hn::Max(hn::Abs(own + other), splat(kPairLimit)));
+  const Floats scales = hn::MulAdd(size, splat(1 / kPairLimit), splat(kUpwards)) + rounder;
+  const Floats codes = own / (scales - rounder) + rounder;
+  store_codes(integers_in(codes), unit.codes + at);
+  store_codes(hn::OddEven(hn::Zero(kInts), integers_in(scales)), unit.pair_scales + at);
+  return integers_in(hn::MulAdd(codes - rounder, scales - rounder, rounder));
+}
+
+template <class Unit>
+HWY_INLINE CodeSums round_half(const float* values, float multiplier, int half, Unit& unit) {
   CodeSums sums{hn::Zero(kInts), hn::Zero(kInts)};
   COTAN_UNROLL
-  for (int at = 0; at < kHalfCodes; at += kLanes) {
-    const Ints codes =
-        hn::BitCast(kInts, hn::MulAdd(load(values + at), splat(multiplier), rounder)) - hn::BitCast(kInts, rounder);
-    store_codes(codes, to + at);
+  for (int at = half * kHalfCodes; at < (half + 1) * kHalfCodes; at += kLanes) {
+    const Ints codes = round_vector(load(values + at), multiplier, unit, at);
     sums.codes += codes;
-    if constexpr (kCrossesPairs && sizeof(Code) == 2) sums.neighbours -= products_of_neighbours(codes);
+    if constexpr (kCrossesPairs && sizeof(unit.codes[0]) == 2) sums.neighbours -= products_of_neighbours(codes);
   }
   return sums;
 }
@@ -108,13 +136,13 @@ HWY_INLINE void note_sums(const CodeSums& sums, float scale, const IntegerLevels
 
 /// It goes over the units three times, since one pass would be a chain too long for the processor to overlap. A unit
 /// with a NaN or an infinity gets NaN for a scale, and so do the row's results.
-template <class Code>
-HWY_INLINE void round_units(const float* values, int count, const IntegerLevels& levels, bool are_split,
-                            RoundedUnit<Code>* units, int64_t stride) {
+template <class Unit>
+HWY_INLINE void round_units(const float* values, int count, const IntegerLevels& levels, bool are_split, Unit* units,
+                            int64_t stride) {
   float scales[kChunkUnits], multipliers[kChunkUnits];
   for (int at = 0; at < count; ++at) {
     const float largest = largest_magnitude(values + at * kUnitCodes);
-    const float code = largest_code<Code>(levels, values + at * kUnitCodes, largest);
+    const float code = largest_code<Unit>(levels, values + at * kUnitCodes, largest);
     scales[at] = largest * (1 / code) + 0 * largest;
     multipliers[at] = code / largest;
   }
@@ -122,11 +150,10 @@ HWY_INLINE void round_units(const float* values, int count, const IntegerLevels&
   for (int at = 0; at < count; ++at) {
     COTAN_UNROLL
     for (int half = 0; half < 2; ++half)
-      sums[at][half] = round_half(values + at * kUnitCodes + half * kHalfCodes, multipliers[at],
-                                  units[at * stride].codes + half * kHalfCodes);
+      sums[at][half] = round_half(values + at * kUnitCodes, multipliers[at], half, units[at * stride]);
   }
   for (int at = 0; at < count; ++at) {
-    RoundedUnit<Code>& unit = units[at * stride];
+    Unit& unit = units[at * stride];
     const auto& [first, second] = sums[at];
     unit.scale = scales[at] * levels.step;
     if (are_split) {
@@ -138,10 +165,10 @@ HWY_INLINE void round_units(const float* values, int count, const IntegerLevels&
   }
 }
 
-template <class Code>
+template <class Unit>
 void round_row(const CodePanels& panels, const IntegerLevels& levels, const float* row, void* units,
                int64_t unit_stride, int64_t chunk_stride) {
-  auto* to = static_cast<RoundedUnit<Code>*>(units);
+  auto* to = static_cast<Unit*>(units);
   for (const CodePanels::Chunk& chunk : panels.chunks) {
     const auto start_of = [&](int half) { return row + std::min(chunk.places[half], panels.shape.depth); };
     const bool is_whole = start_of(kChunkHalves) - start_of(0) == chunk.units * kUnitCodes;

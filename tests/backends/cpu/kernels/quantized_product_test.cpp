@@ -152,11 +152,24 @@ void multiply(const Matrix& w, const float* x, int64_t rows, int bits, float* y,
   product.run(x, w.packed(), y, epilogue, scratch_of(product.scratch_bytes()));
 }
 
-/// Makes x what rounding to 8 bits keeps as it is, wherever its units start: whole steps, of which every other value
-/// has 127.
+/// Makes x whole steps, of which every other value has 127. Rounding keeps that, unless it scales each pair.
 void put_on_grid(const Fenced& x, int64_t depth) {
   for (int64_t at = 0; at < x.size(); ++at)
     x[at] = (at % depth % 2 == 0 ? std::copysign(127.F, x[at]) : std::round(127 * x[at])) / (64 << at / depth % 3);
+}
+
+/// Makes x what every way of rounding keeps: in each row, one size with either sign, or zero.
+void keep_signs(const Fenced& x, int64_t depth) {
+  for (int64_t at = 0; at < x.size(); ++at) x[at] = std::round(1.4F * x[at]) / (1 << at / depth % 3);
+}
+
+/// Rounds each 32 values to the nearest of so many steps on either side of zero.
+void round_plainly(const Fenced& x, double steps, float* rounded) {
+  for (int64_t at = 0; at < x.size(); ++at) {
+    const auto [low, high] = std::minmax_element(x + at / 32 * 32, x + at / 32 * 32 + 32);
+    const double step = std::max(-*low, *high) / steps;
+    rounded[at] = step > 0 ? static_cast<float>(std::nearbyint(x[at] / step) * step) : 0;
+  }
 }
 
 TEST(CodePanels, UnpackingGivesBackEveryBit) {
@@ -174,7 +187,8 @@ TEST(CodePanels, TakeLittleMoreThanTheStoredBytes) {
     EXPECT_LE(CodePanels({layout.format, 320, 1024}).byte_count(), 1.06 * 320 * 1024 / layout.weights * layout.bytes)
         << layout.name;
   for (const int64_t group : {16, 32, 64, 128, 256, 1024})
-    EXPECT_LE(CodePanels({GroupCoding{.group = group}, 320, 1024}).byte_count(), 1.06 * 320 * (512 + 5 * 1024 / group))
+    EXPECT_LE(CodePanels({GroupCoding{.group = group}, 320, 1024}).byte_count(),
+              1.06 * 320 * (512 + 5.0 * 1024 / group))
         << group;
 }
 
@@ -202,18 +216,18 @@ TEST(QuantizedProduct, LosesNothingButTheRoundingOfX) {
   for_every_coding([](const QuantizedShape& shape) {
     const Matrix w(shape);
     for (const int64_t rows : {2, 9}) {
-      const Fenced x(rows * w.depth(), 1);
-      put_on_grid(x, w.depth());
-      const std::vector<double> expected = w.times(x, rows);
-      on_each_isa([&] {
-        for (const int bits : {8, 16, 32}) {
-          SCOPED_TRACE(testing::Message() << rows << " rows of " << bits << " bits");
+      for (const int bits : {8, 16, 32}) {
+        SCOPED_TRACE(testing::Message() << rows << " rows of " << bits << " bits");
+        const Fenced x(rows * w.depth(), 1);
+        bits == 8 ? keep_signs(x, w.depth()) : put_on_grid(x, w.depth());
+        const std::vector<double> expected = w.times(x, rows);
+        const bool rounds_levels = bits < 32 && w.panels->codebook >= Codebook::Nf4;
+        on_each_isa([&] {
           const Fenced y(rows * w.rows());
           multiply(w, x, rows, bits, y);
-          expect_close("y", y, expected,
-                       bits < 32 && w.panels->codebook >= Codebook::Nf4 ? 3e-4 : 1e-5);  // those leave x 15 bits
-        }
-      });
+          expect_close("y", y, expected, rounds_levels ? 3e-4 : 1e-5);
+        });
+      }
     }
   });
 }
@@ -224,11 +238,7 @@ TEST(QuantizedProduct, RoundsEachUnitOfXToTheNearestOfItsOwnSteps) {
     for (const auto& [bits, steps] : {std::pair{8, 127.0}, {16, 127.0 * 256}}) {
       const Fenced x(rows * 96, 1), rounded(rows * 96);
       for (int64_t at = 0; at < x.size(); ++at) x[at] *= static_cast<float>(at / 32 % 3 * 5);
-      for (int64_t at = 0; at < x.size(); ++at) {
-        const auto [low, high] = std::minmax_element(x + at / 32 * 32, x + at / 32 * 32 + 32);
-        const double step = std::max(-*low, *high) / steps;
-        rounded[at] = step > 0 ? static_cast<float>(std::nearbyint(x[at] / step) * step) : 0;
-      }
+      round_plainly(x, steps, rounded);
       on_each_isa([&, bits = bits] {
         const Fenced y(rows * w.rows());
         multiply(w, x, rows, bits, y);
@@ -236,6 +246,24 @@ TEST(QuantizedProduct, RoundsEachUnitOfXToTheNearestOfItsOwnSteps) {
       });
     }
   }
+}
+
+TEST(QuantizedProduct, CodesOfEightBitsCostXNoAccuracy) {
+  const Matrix w({BlockFormat::Q8_0, 19, 288});
+  const Fenced x(9 * 288, 1), rounded(9 * 288), other(9 * 288, 2);
+  for (int64_t at = 0; at < x.size(); ++at) x[at] += other[at];
+  round_plainly(x, 127, rounded);
+  const std::vector<double> exact = w.times(x, 9);
+  const auto error_of = [&](const auto& y) {
+    double squares = 0;
+    for (int64_t at = 0; at < std::ssize(exact); ++at) squares += std::pow(y[at] - exact[at], 2);
+    return std::sqrt(squares);
+  };
+  on_each_isa([&] {
+    const Fenced y(9 * w.rows());
+    multiply(w, x, 9, 8, y);
+    EXPECT_LE(error_of(y), 1.001 * error_of(w.times(rounded, 9)));
+  });
 }
 
 TEST(QuantizedProduct, ExtremeCodesAndValuesDoNotSaturate) {

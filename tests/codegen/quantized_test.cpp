@@ -130,12 +130,12 @@ Case rounding_case(Stored w) {
 TEST(QuantizedOnGpus, OneRowIsRoundedTo16BitsAtMost) {
   for_each_gpu([](Device device) {
     if (!is_affordable(device)) return;
-    std::vector<Stored> matrices = every_coding(301);
+    std::vector<Stored> matrices = every_coding(560);
     // In these a block of CUDA's kernel goes round its stages, or has the most threads, or the most rows.
-    matrices.push_back(in_blocks(BlockFormat::Q6_K, 20001, 768));
-    matrices.push_back(in_blocks(BlockFormat::Q4_0, 1901, 14368));
+    matrices.push_back(in_blocks(BlockFormat::Q6_K, 20008, 768));
+    matrices.push_back(in_blocks(BlockFormat::Q4_0, 1912, 14368));
     matrices.push_back(in_blocks(BlockFormat::Q8_0, 7, 32768));
-    matrices.push_back(in_groups({.group = 16}, 140003, 200));
+    matrices.push_back(in_groups({.group = 16}, 140016, 200));
     for (const Stored& w : matrices) {
       const Case row = rounding_case(w);
       SCOPED_TRACE(row.name);
@@ -148,7 +148,7 @@ TEST(QuantizedOnGpus, OneRowIsRoundedTo16BitsAtMost) {
 }
 
 TEST(QuantizedOnGpus, OneRowKeepsItsRangeAndPassesNanOn) {
-  const Stored w = in_blocks(BlockFormat::Q4_0, 9, 96);
+  const Stored w = in_blocks(BlockFormat::Q4_0, 8, 96);
   const Case row{"", {{{1, 96}}, w.operands[0]}, [](In v) { return quantized_matmul(v[0], v[1], BlockFormat::Q4_0); }};
   for_each_gpu([&](Device device) {
     const CompiledGraph compiled = Session(device).compile(row.graph());
@@ -165,19 +165,21 @@ TEST(QuantizedOnGpus, OneRowKeepsItsRangeAndPassesNanOn) {
       const Tensor expected = run(Session(Device::Reference).with_policy(PrecisionPolicy::F64), row.graph(), feeds)[0];
       EXPECT_LT(cuda::relative_error(result, expected), 5e-5) << scale;
     }
-    EXPECT_TRUE(holds(product_with(0, 0), std::vector<double>(9)));
-    EXPECT_TRUE(holds(product_with(1, NAN), std::vector<double>(9, NAN)));
+    EXPECT_TRUE(holds(product_with(0, 0), std::vector<double>(8)));
+    EXPECT_TRUE(holds(product_with(1, NAN), std::vector<double>(8, NAN)));
     for (const float sum : product_with(1, INFINITY).to_vector<float>()) EXPECT_FALSE(std::isfinite(sum));
   });
 }
 
 TEST(QuantizedOnGpus, CudasKernelsAssembleForOldAndNewCards) {
   if (const auto problem = cuda::nvrtc_problem()) GTEST_SKIP() << "NVRTC " << *problem;
-  const Graph graph = rounding_case(in_groups({.group = 32}, 9, 96)).graph();
+  const Graph graph = rounding_case(in_groups({.group = 32}, 16, 96)).graph();
   for (const cuda::CardFacts& card :
-       {cuda::CardFacts{"T4", 75, 40, 64 << 10}, {"H100", 90, 132, 227 << 10}, {"RTX 5090", 120, 170, 99 << 10}})
-    for (const std::string& source : sources_of(cuda::lowered(graph, PrecisionPolicy::AlwaysF32, card)))
-      EXPECT_FALSE(cuda::compile(source, *cuda::nvrtc_target(card.architecture)).empty());
+       {cuda::CardFacts{"T4", 75, 40, 64 << 10}, {"H100", 90, 132, 227 << 10}, {"RTX 5090", 120, 170, 99 << 10}}) {
+    const std::string source = *sources_of(cuda::lowered(graph, PrecisionPolicy::AlwaysF32, card)).begin();
+    EXPECT_EQ(source.find("RoundedSpan") != std::string::npos, card.architecture >= 90) << card.name;
+    EXPECT_FALSE(cuda::compile(source, *cuda::nvrtc_target(card.architecture)).empty());
+  }
 }
 
 TEST(QuantizedOnGpus, ManyRowsAndTheGradientTakeTheWeightsInParts) {

@@ -226,6 +226,8 @@ bool multiply_if_one_row(Site& site) {
   if (shape[0] > 1 || !may_round || card.architecture < kCopyEngineArchitecture) return false;
   auto [reader, row_bytes, definitions, arguments] = stored_matrix(site, kLongestSpan);
   if (!reader.levels.empty() || reader.weights < kShortestSpan || reader.spans > 32 * kMostWarps) return false;
+  // The copy engine takes whole vectors, and would read past an operand that ends within one.
+  if (std::ranges::any_of(row_bytes, [&](int64_t bytes) { return shape[1] * bytes % kVectorBytes != 0; })) return false;
 
   const auto team_warps = static_cast<int>((reader.spans + 31) / 32);
   Ring ring{.team_warps = team_warps, .teams = std::max(kUsualWarps / team_warps, 1), .row_bytes = row_bytes};

@@ -23,8 +23,11 @@ struct Settings {
   SharedFlags shared;
 };
 
-const std::map<std::string, Quantization> kOnnxQuantizations{
-    {"int8", Quantization::Int8}, {"q8_0", Quantization::Q8_0}, {"q4_0", Quantization::Q4_0}};
+std::optional<Quantization> onnx_quantization(const std::string& name) {
+  if (name == "int8") return Quantization::Int8;
+  if (name == "q8_0") return Quantization::Q8_0;
+  return name == "q4_0" ? std::optional(Quantization::Q4_0) : std::nullopt;
+}
 
 /// A shell completes the name of a folder with a slash.
 bool is_package(const std::string& path) { return path.ends_with(".mlpackage") || path.ends_with(".mlpackage/"); }
@@ -54,7 +57,7 @@ void check_quantizing(const Settings& settings) {
   if (settings.quantize.empty()) return;
   require_usage(settings.wrt.empty(), "--quantize cannot be combined with --wrt");
   if (settings.output.ends_with(".onnx")) {
-    require_usage(kOnnxQuantizations.contains(settings.quantize),
+    require_usage(onnx_quantization(settings.quantize).has_value(),
                   fmt::format("an ONNX file is quantized to int8, q8_0 or q4_0, not to {}", settings.quantize));
     return;
   }
@@ -89,7 +92,7 @@ Json::Fields convert_tensors(const Settings& settings) {
 
 /// None if the model refuses them, which need not stop the work.
 Feeds made_up_inputs(const Func& model, const Settings& settings) {
-  const Feeds inputs = complete_inputs({}, model, settings.shared.shapes);
+  Feeds inputs = complete_inputs({}, model, settings.shared.shapes);
   try {
     model.graph(inputs);
     return inputs;
@@ -118,7 +121,7 @@ Json::Fields quantize_model(const Settings& settings) {
     source = "made-up inputs";
   }
   const QuantizationReport report =
-      quantize_onnx(settings.model, settings.output, kOnnxQuantizations.at(settings.quantize), options);
+      quantize_onnx(settings.model, settings.output, *onnx_quantization(settings.quantize), options);
   if (!settings.shared.json) print_quantization(report, settings.quantize, source);
   return quantization_fields(report, settings.quantize, source);
 }

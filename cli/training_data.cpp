@@ -82,7 +82,7 @@ Feeds read_training_data(const std::string& path, const Func& model, const std::
 
 Feeds read_samples(const std::string& path, const Func& model) {
   const std::vector<InputSpec> inputs = model.inputs();
-  const Feeds data = convert_inputs(read_training_data(path, model, "", {}), inputs);
+  Feeds data = convert_inputs(read_training_data(path, model, "", {}), inputs);
   std::vector<InputSpec> absent;
   for (const InputSpec& input : inputs)
     if (!input.is_optional && !find_entry(data, input.name)) absent.push_back(input);
@@ -95,10 +95,9 @@ Feeds read_samples(const std::string& path, const Func& model) {
       if (find_named(absent, input.name)) graph.add_output(input.name, value);
     }
   });
-  Feeds all = data;
   const std::vector<Tensor> supplied = with_supplied_inputs(echo, data).run_on(Device::Cpu, data);
-  for (size_t i = 0; i < absent.size(); ++i) all.push_back({absent[i].name, supplied[i]});
-  return all;
+  for (size_t i = 0; i < absent.size(); ++i) data.push_back({absent[i].name, supplied[i]});
+  return data;
 }
 
 Func with_supplied_inputs(const Func& model, const Feeds& data) {

@@ -160,6 +160,24 @@ def test_the_largest_weights_and_activations_do_not_saturate(method, op, shape):
     quantize(model, {"x": x}, method, tolerance=0.015)
 
 
+@pytest.mark.parametrize(
+    "window",
+    ["dilations = [1]", "dilations = [2]", "ceil_mode = 1", "ceil_mode = 1, count_include_pad = 1, pads = [1, 1]"],
+)
+def test_any_average_pool_runs_between_bytes(window):
+    body = f"a = Conv<group = 2>(x, w) p = AveragePool<kernel_shape = [3], strides = [2], {window}>(a) y = Conv(p, v)"
+    model = make_model(body, "float[n, 8, 10] x", "float[n, 4, t] y", 19, {"w": normal(6, 4, 3), "v": normal(4, 6, 1)})
+    quantize(model, {"x": normal(8, 8, 10)}, "static")
+
+
+@pytest.mark.parametrize("method", TOLERANCES)
+def test_layers_inside_functions_are_found(method):
+    function = '<domain: "local", opset_import: ["": 17]> Layer (a, m) => (r) { p = MatMul(a, m) r = Tanh(p) }'
+    body, stored = "h = local.Layer(x, w) y = local.Layer(h, w)", {"w": normal(32, 32) / 6}
+    model = make_model(body, "float[n, 32] x", "float[n, 32] y", 17, stored, function)
+    assert len(quantize(model, {"x": normal(8, 32)}, method)[1].layers) == 2
+
+
 def test_a_dead_channel_keeps_its_bias():
     weights = normal(4, 8, 1, 1) * np.float32([1, 1e-12, 0, 1]).reshape(4, 1, 1, 1)
     stored = {"w": weights, "b": np.float32([0, 9, -9, 0])}

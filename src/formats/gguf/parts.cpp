@@ -32,8 +32,9 @@ struct PartName {
     const char* end = path.data() + path.size();
     std::from_chars(&path[name.stem.size() + 1], end, name.part);
     std::from_chars(&path[name.stem.size() + std::string_view("-00001-of-").size()], end, name.count);
-    if (name.part < 1 || name.part-- > name.count || !path.ends_with(ending(name.part, name.count)))
-      return std::nullopt;
+    if (name.part < 1 || name.part > name.count) return std::nullopt;
+    --name.part;
+    if (!path.ends_with(ending(name.part, name.count))) return std::nullopt;
     return name;
   }
 };

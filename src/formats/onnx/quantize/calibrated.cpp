@@ -29,6 +29,15 @@ bool only_clamps(const NodeDef& node, const Wiring& wiring) {
   return bound(1, "min", -INFINITY) <= 0 && bound(2, "max", INFINITY) > 0;
 }
 
+/// ONNX Runtime fuses any average pool between bytes into an op that refuses dilations, and that counts the overhang of
+/// `ceil_mode` as padding.
+bool must_average_floats(const NodeDef& node) {
+  if (!is_op(node, "AveragePool")) return false;
+  if (integer_of(node, "ceil_mode", 0) != 0 && integer_of(node, "count_include_pad", 0) != 0) return true;
+  const Attribute* dilations = node.find("dilations");
+  return dilations && std::ranges::any_of(dilations->ints, [](int64_t dilation) { return dilation != 1; });
+}
+
 /// Its own, or what the next node adds, which ONNX Runtime takes for one. May be empty.
 std::vector<float> bias_of(const Layer& layer, const Wiring& wiring) {
   if (layer.bias) return layer.bias.to_vector<float>();
@@ -67,6 +76,7 @@ void Calibrated::plan(const NodeDef& node, const Layer* layer, const Wiring& wir
   const auto has_bytes = [&](const std::string& input) { return ranged_by_.contains(input); };
   if (result == inputs.end() || !std::ranges::all_of(inputs, has_bytes)) return;
   Step& step = steps_[&node] = {nullptr, inputs, node.outputs[0], results_.at(*result)};
+  step.gives_bytes = !must_average_floats(node);
   if (computes) return plan_result(step, wiring);
   ranged_by_[step.output] = ranged_by_.at(inputs[0]);
   results_[step.output] = step.dtype;
@@ -157,9 +167,12 @@ bool Calibrated::rewrite(const NodeDef& original) {
   NodeDef node = original;
   for (size_t i = 0; i < step.inputs.size(); ++i) node.inputs[i] = rounded_input(step.inputs[i], step.dtype);
   if (step.layer) add_weights(*step.layer, node);
+  if (is_op(node, "AveragePool") && !must_average_floats(node))
+    std::erase_if(node.attributes, [](const Attribute& attribute) { return attribute.name == "dilations"; });
   std::string result = node.outputs[0] = out_.claim(step.output + "_unrounded");
   out_.graph().nodes.push_back(std::move(node));
 
+  if (must_average_floats(original)) result = out_.add("Sum", {result});  // parts it from the next QuantizeLinear
   if (step.gives_bytes) result = round_trip(step.output, result);
   converted(out_, result, DType::F32, step.dtype);
   out_.graph().nodes.back().outputs[0] = step.output;

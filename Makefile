@@ -10,7 +10,7 @@ export COTAN := $(abspath $(BUILD))/bin/cotan
 export COTAN_TEST_DEVICE := $(DEVICE)
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache)
 
-.PHONY: command everything demo install test test-models test-packages test-threads sanitize fuzz lint bench clean
+.PHONY: command everything demo install test test-models test-packages test-emulated test-threads sanitize fuzz lint bench clean
 
 command:
 	@tools/setup build
@@ -39,6 +39,19 @@ test-models: everything
 
 test-packages: everything
 	.venv/test/bin/pytest tests/packaging -m rebuilds
+
+# The integer kernels on the instruction sets that this machine may lack: AVX-512 VNNI, and Arm's dot product.
+EMULATED_TESTS ?= *Integer*:*Quantized*
+ARM = $(abspath $(BUILD))-arm
+test-emulated: everything
+	@tools/setup emulate
+	COTAN_TEST_DEVICE=cpu tools/on-ice-lake $(BUILD)/bin/cotan_tests --gtest_brief=1 --gtest_filter='$(EMULATED_TESTS)'
+	tools/arm-libraries $(ARM)/root
+	CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ $(CONFIGURE) -B $(ARM) -DCMAKE_SYSTEM_NAME=Linux \
+	  -DCMAKE_PREFIX_PATH=$(ARM)/root/usr -DCOTAN_BUILD_TESTS=ON -DCOTAN_BUILD_MLX=OFF
+	cmake --build $(ARM) -j $(JOBS) --target cotan_tests
+	COTAN_TEST_DEVICE=cpu qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu neoverse-n1 $(ARM)/bin/cotan_tests --gtest_brief=1 \
+	  --gtest_filter='$(EMULATED_TESTS)'
 
 # These three build with Clang, in folders of their own. $(1) is the folder's ending, $(2) the sanitizers, $(3) the
 # optimisation and $(4) the target.
@@ -89,4 +102,4 @@ lint:
 	tools/lint --build $(BUILD)
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-address $(BUILD)-thread
+	rm -rf $(BUILD) $(BUILD)-arm $(BUILD)-address $(BUILD)-thread

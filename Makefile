@@ -40,8 +40,8 @@ test-models: everything
 test-packages: everything
 	.venv/test/bin/pytest tests/packaging -m rebuilds
 
-# The integer kernels on the instruction sets that this machine may lack: AVX-512 VNNI, and Arm's dot product.
-EMULATED_TESTS ?= *Integer*:*Quantized*
+# The kernels for narrow weights, on the instruction sets that this machine may lack: AVX-512 VNNI, and Arm's dot product.
+EMULATED_TESTS ?= IntegerKernels.*:QuantizedProduct*:CodePanels*:RowDecoder*:DecodedProduct*:StoredWeights.*
 ARM = $(abspath $(BUILD))-arm
 test-emulated: everything
 	@tools/setup emulate

@@ -240,9 +240,10 @@ TEST_F(OnMlx, ThreadsShareOneCompiledGraph) {
 
 TEST_F(OnMlx, WhatMlxThrowsBecomesAnError) {
   const Tensor x = Tensor::zeros({2}), y = Tensor::zeros({3});
+  const Argument argument{x.raw(), x.type()};
   const Instruction wrong{OpKind::Reshape, y.type(), {0}};
   EXPECT_TRUE(fails_with(
-      "[reshape]", [&] { with_module([&](Module& module) { module.run({{&x, 1}, {&wrong, 1}}); }); },
+      "[reshape]", [&] { with_module([&](Module& module) { module.run({{&argument, 1}, {&wrong, 1}}); }); },
       ErrorKind::Device));
 }
 

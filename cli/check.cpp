@@ -34,11 +34,19 @@ struct Verdict {
 double default_tolerance(const Graph& graph, PrecisionPolicy policy) {
   if (policy == PrecisionPolicy::F64) return 1e-9;
   const auto is_narrow = [](const Node& node) {
+    if (node.kind == OpKind::QuantizedMatMul) return true;  // a device may round its activations to 8 bits
     return is_float(node.results[0].dtype) && size_of(node.results[0].dtype) == 2;
   };
   const bool is_exact =
       policy == PrecisionPolicy::AlwaysF32 && std::none_of(graph.nodes().begin(), graph.nodes().end(), is_narrow);
   return is_exact ? 1e-3 : 5e-2;
+}
+
+/// A value near halfway between two codes may get either, which moves all that follows by a whole step.
+bool rounds_to_codes(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes(), [](const Node& node) {
+    return node.kind == OpKind::Quantize || node.kind == OpKind::DynamicQuantize;
+  });
 }
 
 std::vector<Session> sessions_to_check(const SharedFlags& shared) {
@@ -162,7 +170,8 @@ void check(const CheckFlags& flags) {
   Strings failures;
   for (const Session& session : sessions) {
     try {
-      Verdict verdict = judge(forward.graph, {session, reference, forward.feeds, tolerance}, forward.expected, false);
+      Verdict verdict = judge(forward.graph, {session, reference, forward.feeds, tolerance}, forward.expected,
+                              flags.tolerance == 0 && rounds_to_codes(forward.graph));
       if (backward && verdict.status == "ok") {
         verdict = judge(backward->graph, {session, reference, backward->feeds, tolerance}, backward->expected,
                         flags.tolerance == 0);

@@ -85,16 +85,21 @@ Json::Fields convert_tensors(const Settings& settings) {
   files.reads("MODEL", settings.model);
   for (const std::filesystem::path& part : gguf_parts(settings.output)) files.writes("OUT", part);
   const TensorFileOptions mapped{.map_files = true};
-  GgufFile file = is_gguf_file(settings.model) ? load_gguf(settings.model, mapped)
-                                               : GgufFile::from_tensors(load_tensors(settings.model, mapped));
+  const bool is_gguf = is_gguf_file(settings.model);
+  GgufFile file =
+      is_gguf ? load_gguf(settings.model, mapped) : GgufFile::from_tensors(load_tensors(settings.model, mapped));
+  if (!is_gguf && settings.output.ends_with(".gguf") && file.metadata.find("general.architecture")) {
+    check_output(gguf_parts(settings.output)[0], {FileKind::Tensors});
+    say("A model's metadata needs its types, and here it is all text: llama.cpp will not open this file.");
+  }
   return write_tensors(std::move(file), settings.output, settings.quantize, settings.shared.json);
 }
 
-/// None if the model refuses them, which need not stop the work.
-Feeds made_up_inputs(const Func& model, const Settings& settings) {
+/// None if the model refuses them, which need not stop the work. An index out of range shows only in a run.
+Feeds made_up_inputs(const Func& model, const Settings& settings, const Session& session) {
   Feeds inputs = complete_inputs({}, model, settings.shared.shapes);
   try {
-    model.graph(inputs);
+    session.compile(model.graph(inputs)).run(inputs);
     return inputs;
   } catch (const Error& error) {
     say(fmt::format("The error is not measured, for want of --input: {}", error.what()));
@@ -117,7 +122,7 @@ Json::Fields quantize_model(const Settings& settings) {
     options.inputs = complete_inputs(read_inputs(settings.inputs, model), model, settings.shared.shapes);
     source = "inputs";
   } else if (settings.data.empty()) {
-    options.inputs = made_up_inputs(model, settings);
+    options.inputs = made_up_inputs(model, settings, options.session);
     source = "made-up inputs";
   }
   const QuantizationReport report =

@@ -43,7 +43,10 @@ void print_layers(const QuantizationReport& report, bool are_quantized) {
 }
 
 void print_errors(const QuantizationReport& report, const std::string& source) {
-  if (report.outputs.empty()) return;
+  if (report.outputs.empty()) {
+    if (report.measured_rows > 0) say(fmt::format("The error is not measured: no output is finite on the {}.", source));
+    return;
+  }
   std::vector<Strings> rows;
   double worst = 0;
   for (const auto& [name, relative_error, largest_difference, cosine] : report.outputs) {

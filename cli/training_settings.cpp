@@ -67,8 +67,8 @@ std::vector<Flag> flags_of(TrainingSettings& settings) {
   TrainerOptions& trainer = s.trainer;
   return {
       {"MODEL", &s.model, "FILE", "The ONNX model", true},
-      {"--data", &s.data, "FILE", "An npz or safetensors file with a row of each input and the target for each sample",
-       true},
+      {"--data", &s.data, "FILE",
+       "An npz, safetensors or GGUF file with a row of each input and the target for each sample", true},
       {"--target", &s.target, "NAME", "The entry of the data to predict; input_ids for next-token"},
       {"--loss",
        &s.loss,
@@ -121,7 +121,7 @@ std::vector<Flag> flags_of(TrainingSettings& settings) {
       {"--lora",
        &trainer.lora.rank,
        "RANK",
-       "Train low-rank updates of the matmul weights, merged on save",
+       "Train low-rank updates of the matmul weights, quantized ones too",
        false,
        {},
        1},

@@ -59,8 +59,15 @@ GgufFile to_file(const Tensors& tensors, const Metadata& metadata) {
   GgufFile file;
   for (const nb::handle name : tensors.object)
     file.tensors.push_back(to_stored((*Like<Name>{name}).text, tensors.object[name]));
-  for (const nb::handle key : metadata.object)
-    file.metadata.emplace_back((*Like<Name>{key}).text, to_value(metadata.object[key]));
+  for (const nb::handle key : metadata.object) {
+    const std::string name = (*Like<Name>{key}).text;
+    try {
+      file.metadata.emplace_back(name, to_value(metadata.object[key]));
+    } catch (const Error& error) {
+      throw Error(error.kind(),
+                  "metadata \"" + name + "\" must be a str, a number or a list of one kind: " + error.what());
+    }
+  }
   return file;
 }
 

@@ -142,7 +142,11 @@ TensorFile load_tensors(Bytes bytes) {
 Tensor load_npy(Bytes bytes) { return load(read_single, "npy in memory", FileContents{bytes}); }
 
 void save_tensors(const TensorFile& file, const std::filesystem::path& path) {
-  if (path.extension() == ".gguf") return save_gguf(GgufFile::from_tensors(file), path);
+  if (path.extension() == ".gguf") {
+    // Its metadata is all text, so it only looks like a model.
+    if (file.metadata.contains(gguf::kArchitectureKey)) require_replaceable(gguf_parts(path)[0], {FileKind::Tensors});
+    return save_gguf(GgufFile::from_tensors(file), path);
+  }
   const bool as_npz = path.extension() == ".npz";
   require(as_npz || path.extension() == ".safetensors", "{}: the name must end in .npz, .safetensors or .gguf",
           path.string());

@@ -122,6 +122,7 @@ def test_loaded_tensors_do_not_depend_on_the_file():
         ({"w": package.GgufTensor(np.zeros(19, np.uint8), "q4_0")}, {}, "whole blocks of 18 bytes"),
         ({}, {"k": np.float16(1)}, 'metadata "k".* cannot hold f16'),
         ({}, {"k": np.zeros((2, 2))}, r'metadata "k".*f64\[2,2\]'),
+        ({}, {"k": [b"token"]}, 'metadata "k" must be a str, a number or a list'),
         ({}, {"general.alignment": 24}, "power of two"),
         ({}, {"split.count": 2, "split.no": 0, "split.tensors.count": 0}, "one part of a split file"),
         ({}, {"k": [[[[[[[[[1]]]]]]]]]}, "limit is 8"),
@@ -316,6 +317,19 @@ def test_convert_says_what_other_formats_lose(cotan):
     for tensors in safetensors.numpy.load_file("b.safetensors"), np.load("b.npz"):
         np.testing.assert_array_equal(tensors["w"], package.dequantize(package.quantize(weights, "q8_0"), "q8_0"))
         assert tensors["ids"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("model", ["model.gguf", PARTS[0]])
+def test_a_model_whose_metadata_became_text_replaces_no_model(cotan, model):
+    package.save_gguf(some_tensors(), model, metadata=MODEL)
+    cotan("convert", model, "plain.safetensors")
+    before = contents()
+    assert "would replace a GGUF model" in cotan("convert", "plain.safetensors", model, status=1).stderr
+    tensors, metadata = package.load_tensors(model)
+    with pytest.raises(package.Error, match="would replace a GGUF model"):
+        package.save_tensors(tensors, model, metadata=metadata)
+    assert contents() == before
+    assert "it is all text" in cotan("convert", "plain.safetensors", "back.gguf").stderr
 
 
 def test_quantizing_a_model_leaves_what_must_be_floats(cotan):

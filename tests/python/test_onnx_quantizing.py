@@ -252,3 +252,42 @@ def test_the_command_supplies_inputs_that_the_data_lacks(cotan):
     np.savez("data.npz", input_ids=np.arange(20).reshape(10, 2))
     done = cotan("convert", "model.onnx", "model.onnx", "--quantize", "int8", "--data", "data.npz", "--device", "cpu")
     assert "supplying zeros" in done.stderr and "calibrated on 10 rows" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("body", "inputs", "cause"),
+    [
+        ("k = Sub(i, far) y = Gather(w, k)", "int64[n] i", "out of range"),
+        ("r = Log(x) y = MatMul(r, w)", "float[n, 32] x", "no output is finite"),
+    ],
+)
+def test_made_up_inputs_that_do_not_suit_the_model_measure_nothing(cotan, body, inputs, cause):
+    onnx.save(make_model(body, inputs, stored={"w": normal(32, 32), "far": np.int64(1000)}), "float.onnx")
+    done = cotan("convert", "float.onnx", "small.onnx", "--quantize", "q8_0", "--device", "cpu")
+    assert "not measured" in done.stderr and cause in done.stderr and "% off" not in done.stdout
+    assert Path("small.onnx").exists()
+
+
+@pytest.mark.parametrize("method", ["q8_0", "q4_0"])
+def test_check_allows_for_rounded_activations(cotan, method):
+    quantize(*perceptron(), method)
+    words = ["check", "small.onnx", "--device", "cpu", "--grad"]
+    cotan(*words)
+    assert "first at quantized_matmul" in cotan(*words, "--tolerance", 1e-4, status=1).stdout
+
+
+@pytest.mark.parametrize(
+    "coding", ["q, step, zero = DynamicQuantizeLinear(h)", "step = Identity(one) q = QuantizeLinear(h, step)"]
+)
+def test_check_allows_for_a_code_that_rounding_decides(cotan, coding):
+    # Each row sums to a half but for rounding, which f32 and reference's f64 sums do differently.
+    x = normal(200, 64)
+    x += (0.5 - x.sum(1, keepdims=True)) / 64
+    x[0] = 255 / 64  # so that the range has steps of 1
+    np.save("x.npy", x)
+    body = f"h = MatMul(x, w) {coding} y = DequantizeLinear(q, step)"
+    stored = {"w": np.ones((64, 2), np.float32), "one": np.float32(1)}
+    onnx.save(make_model(body, "float[n, 64] x", stored=stored), "model.onnx")
+    words = ["check", "model.onnx", "--input", "x.npy", "--device", "cpu"]
+    assert "which rounding explains" in cotan(*words).stdout
+    assert "diverges" in cotan(*words, "--tolerance", 0.001, status=1).stdout

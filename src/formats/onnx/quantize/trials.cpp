@@ -44,12 +44,14 @@ int64_t batch_size(const std::vector<Entry>& entries, const Entry& first) {
 /// Sums over the elements of one output.
 struct Comparison {
   double differences = 0, own = 0, expected = 0, products = 0, largest = 0;
+  int64_t count = 0;  ///< Without the infinities and NaNs that both have.
 
   void add(const Tensor& quantized, const Tensor& original) {
     const std::vector<float> values = quantized.to_vector<float>(), references = original.to_vector<float>();
     for (size_t i = 0; i < std::min(values.size(), references.size()); ++i) {
       const double value = values[i], reference = references[i], difference = std::abs(value - reference);
       if (!std::isfinite(value) && (value == reference || (std::isnan(value) && std::isnan(reference)))) continue;
+      ++count;
       differences += difference * difference, products += value * reference;
       own += value * value, expected += reference * reference;
       if (std::isnan(difference) || difference > largest) largest = difference;
@@ -139,7 +141,8 @@ std::vector<QuantizationReport::Output> compare_outputs(const Func& quantized, c
     for (size_t i = 0; i < comparisons.size(); ++i) comparisons[i].add(own[i], expected[i]);
   }
   std::vector<QuantizationReport::Output> outputs;
-  for (size_t i = 0; i < comparisons.size(); ++i) outputs.push_back(comparisons[i].summary(graph.outputs()[i].name));
+  for (size_t i = 0; i < comparisons.size(); ++i)
+    if (comparisons[i].count > 0) outputs.push_back(comparisons[i].summary(graph.outputs()[i].name));
   return outputs;
 }
 

@@ -14,7 +14,12 @@ namespace {
 // What is zero in exact arithmetic, such as the gradient of a bias before a softmax, is all rounding error, and has no
 // scale of its own. So a tensor's scale is at least this share of the median scale among those that are compared.
 constexpr double kSmallestScale = 1e-2;
-constexpr double kNudge = 1e-5;  // well above the rounding of f32 kernels, and well below the tolerance
+
+/// Above the rounding of the type's kernels, and well below the tolerance. A 16-bit float moves by a step or two.
+double nudge_for(DType dtype) {
+  if (dtype == DType::BF16) return 0x1p-7;
+  return dtype == DType::F16 ? 0x1p-10 : 1e-5;
+}
 
 double scale_of(const Tensor& tensor) {
   double scale = 0;
@@ -30,8 +35,9 @@ double share_differing(const Tensor& found, const Tensor& expected) {
   return count / std::max<size_t>(a.size(), 1);
 }
 
-Tensor nudged(const Tensor& tensor, double size, uint64_t seed) {
+Tensor nudged(const Tensor& tensor, int sign, uint64_t seed) {
   if (!is_float(tensor.dtype())) return tensor;
+  const double size = sign * nudge_for(tensor.dtype());
   std::vector<double> values = tensor.to_vector<double>();
   std::mt19937_64 bits(seed);
   for (double& value : values) value *= 1 + (bits() % 2 ? size : -size);
@@ -97,12 +103,12 @@ std::vector<double> errors_of(const std::vector<Tensor>& found, const std::vecto
 std::vector<double> sensitivities(const Graph& graph, const Comparison& comparison,
                                   const std::vector<Tensor>& expected) {
   std::vector<double> largest(expected.size());
-  for (const double size : {kNudge, -kNudge}) {  // what lies on a kink crosses it one way or the other
+  for (const int sign : {1, -1}) {  // what lies on a kink crosses it one way or the other
     Graph moved = graph;
     Feeds feeds = comparison.feeds;
     uint64_t seed = 0;
-    for (const Graph::Param& param : graph.params()) moved.bind(param.name, nudged(param.value, size, ++seed));
-    for (Feed& feed : feeds) feed.value = nudged(feed.value.tensor, size, ++seed);
+    for (const Graph::Param& param : graph.params()) moved.bind(param.name, nudged(param.value, sign, ++seed));
+    for (Feed& feed : feeds) feed.value = nudged(feed.value.tensor, sign, ++seed);
     const std::vector<double> errors = errors_of(comparison.reference.compile(moved).run(feeds), expected);
     for (size_t i = 0; i < errors.size(); ++i)
       largest[i] = std::max(largest[i], std::isfinite(errors[i]) ? errors[i] : 0);

@@ -176,6 +176,16 @@ def test_check_allows_for_a_kink_that_rounding_decides(cotan):
     assert "diverges" in cotan(*words, "--tolerance", 0.001, status=1).stdout
 
 
+def test_check_allows_for_a_kink_that_16_bits_decide(cotan):
+    # The product is 1 + 2^-20, which reference rounds to 1 and the CPU does not.
+    np.save("x.npy", np.tile(np.float16([1, 2**-10]), (4, 1)))
+    text = "kink (float16[4, 2] x) => (float16[4, 2] y) { h = MatMul(x, w) s = Add(h, b) y = Relu(s) }"
+    write_model("kink.onnx", text, w=np.float16([[1, 2], [2**-10, 0]]), b=np.float16([-1, -1]))
+    words = ["check", "kink.onnx", "--input", "x.npy", "--grad", "--device", "cpu"]
+    assert "which rounding explains" in cotan(*words).stdout
+    assert "diverges" in cotan(*words, "--tolerance", 0.05, status=1).stdout
+
+
 def test_check_names_the_first_node_that_diverges(cotan):
     chain = "a = Tanh(x) b = MatMul(a, w) c = Abs(b) d = MatMul(c, huge) e = Neg(d) f = MatMul(e, w) y = Abs(f)"
     huge = np.full((3, 3), 6e4, np.float32)  # fits in f16, but its products do not

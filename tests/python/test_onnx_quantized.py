@@ -276,6 +276,26 @@ def test_a_static_network_stays_in_8_bits_from_its_first_layer_to_its_last(form,
     assert kinds[-2] == "integer_matmul" and len(steps) == 10, steps
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize(
+    "meeting",
+    [
+        "c = Add(a, b) y = Cast<to = 1>(c)",
+        "e = Cast<to = 1>(a) f = Cast<to = 1>(b) y = Mul(e, f)",
+        "e = DequantizeLinear(a, s) f = DequantizeLinear(b, t) g = Add(e, f) y = QuantizeLinear(g, step, middle)",
+    ],
+)
+def test_two_layers_that_meet_both_run_on_kernels(meeting, rows):
+    """A single row of one is also a bias or a scale for the other."""
+    feeds = {"x": codes(rows, 8), "h": codes(rows, 6)}
+    stored = {"w": signed(8, 24), "r": signed(6, 24), "s": np.float32(2**-9), "t": np.float32(2**-8)}
+    stored |= {"step": np.float32(4), "middle": np.uint8(128)}
+    model = make_model(f"a = MatMulInteger(x, w) b = MatMulInteger(h, r) {meeting}", feeds, stored=stored)
+    np.testing.assert_array_equal(run_in_cotan(model, feeds)["y"], run_in_onnx_runtime(model, feeds)["y"], strict=True)
+    steps = steps_of(cotan.load_onnx(model.SerializeToString()).graph(feeds))
+    assert sum(step.startswith("integer_matmul") and "plain" not in step for step in steps) == 2, steps
+
+
 def test_a_dynamic_layer_is_one_step_with_its_bias_and_activation():
     body = """q, s, z = DynamicQuantizeLinear(x) sums = MatMulInteger(q, w, z, w_zero) f = Cast<to = 1>(sums)
               both = Mul(s, w_scale) a = Mul(f, both) b = Add(a, bias) c = Gelu(b) y = Add(c, skip)"""

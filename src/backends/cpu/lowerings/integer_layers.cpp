@@ -20,16 +20,26 @@ class LayerFinder {
 
   /// From the end, so that a sum of two layers goes to the later one.
   std::map<uint32_t, IntegerLayer> find() && {
+    std::map<uint32_t, IntegerLayer> layers;
     for (uint32_t index = live_.size(); index-- > 0;) {
       const Value product = graph_.value({index, 0});
       if (!live_[index] || !(is(product, OpKind::IntegerMatMul) || is(product, OpKind::IntegerConv))) continue;
       const IntegerLayer layer = follow(product);
-      layers_.emplace(layer.end.id().node, layer);
+      reserve(layer);
+      layers.emplace(layer.end.id().node, layer);
     }
-    return std::move(layers_);
+    return layers;
   }
 
  private:
+  /// Keeps other layers out of this one's nodes. One may be its residual or, with a single row, its bias or scale.
+  void reserve(const IntegerLayer& layer) {
+    for (Value taken = layer.product; !is_same(taken, layer.end);) {
+      taken = sole_readers_[taken.id()];
+      for (const ValueId id : taken.node().operands) sole_readers_[id] = {};
+    }
+  }
+
   IntegerLayer follow(const Value& product) const {
     IntegerLayer layer{.product = product, .end = product};
     layer.integer_bias = take_per_column(layer, OpKind::Add);
@@ -45,7 +55,7 @@ class LayerFinder {
     const bool clamps = take_clamp(rounded, 1);
     if (!take_quantize(rounded, 1)) return layer;
     IntegerLayer joined = rounded;
-    return !clamps && take_second_rounding(joined) && !layers_.contains(joined.end.id().node) ? joined : rounded;
+    return !clamps && take_second_rounding(joined) ? joined : rounded;
   }
 
   /// The only reader of the layer's end, past any reshapes that keep the columns. Null if there is none.
@@ -123,7 +133,6 @@ class LayerFinder {
   const Graph& graph_;
   std::vector<bool> live_;
   ValueMap<Value> sole_readers_;
-  std::map<uint32_t, IntegerLayer> layers_;
 };
 
 }  // namespace

@@ -48,7 +48,7 @@ struct QuantizationReport {
 };
 
 /// Writes as `save_onnx` does, keeping the model's inputs, outputs, dynamic axes, opset and metadata.
-/// Throws if the model is already quantized, or has nothing to quantize.
+/// Throws if the model is already quantized, has nothing to quantize, or would be replaced.
 QuantizationReport quantize_onnx(const std::filesystem::path& model, const std::filesystem::path& output,
                                  Quantization quantization, const QuantizeOptions& options = {});
 

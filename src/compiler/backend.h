@@ -49,6 +49,8 @@ class Backend {
   virtual std::vector<DeviceStatus> status() const = 0;
   /// Whether graphs are simplified, raised and hoisted for it. The oracle's are not.
   virtual bool optimizes() const { return true; }
+  /// Whether its `prepare` carries out this mixed policy, so that the graph's types need no rewriting.
+  virtual bool applies(PrecisionPolicy /*policy*/) const { return false; }
   /// Its own rewrites that hoisting must see: layout, and `BackendOp` nodes that pack weights.
   /// The graph has no `StopGradient`, and keeps its inputs, parameters, outputs and updates. Any further outputs are
   /// assumptions: frozen bool values. Parameters that make an element false run a program compiled without

@@ -27,7 +27,8 @@ Graph lower(const Graph& graph, const Backend& backend, PrecisionPolicy policy) 
   // Widening comes first, so that constants fold in f64. Narrowing comes after raising, since it must know a mask or a
   // statistic when it sees one.
   const bool widens = policy == PrecisionPolicy::F64;
-  const bool narrows = policy == PrecisionPolicy::AutoMixed || policy == PrecisionPolicy::AutoMixedBf16;
+  const bool is_mixed = policy == PrecisionPolicy::AutoMixed || policy == PrecisionPolicy::AutoMixedBf16;
+  const bool narrows = is_mixed && !backend.applies(policy);
   std::optional<Graph> rewritten;
   const auto current = [&]() -> const Graph& { return rewritten ? *rewritten : graph; };
   const auto has = [&](OpKind kind) { return std::ranges::count(current().nodes(), kind, &Node::kind) > 0; };

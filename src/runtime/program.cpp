@@ -53,7 +53,7 @@ Program::Program(const Graph& graph, const Session& session)
       inputs_(graph.inputs().size()) {
   require(!graph.outputs().empty() || !graph.updates().empty(), "\"{}\" has no outputs; call set_outputs",
           graph.name());
-  Graph lowered = lower(graph, backend_, policy_for_types(options_.device, options_.policy));
+  Graph lowered = lower(graph, backend_, options_.policy);
   if (const auto refused = first_refusal(lowered, backend_)) {
     fail(ErrorKind::Unsupported, "{} cannot run on {}: {}", describe_node(to_string(refused->kind), refused->name),
          options_.device, refused->reason);

@@ -51,7 +51,7 @@ void finish_survey(Survey& survey, const Graph& model, std::span<const Quantized
   }
   if (options.lora.rank == 0) {
     for (const QuantizedWeight& weight : quantized)
-      survey.reasons[weight.name] = "quantized weights, which LoRA can adapt";
+      survey.reasons[weight.name] = "quantized weights, which LoRA adapts in hidden layers";
     return;
   }
   survey.adapters = choose_adapters(model, quantized, options);

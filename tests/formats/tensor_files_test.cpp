@@ -89,7 +89,7 @@ TEST_F(Files, OnlySafetensorsHoldsMetadataAndBf16) {
   expect_same(loaded, file);
   EXPECT_EQ(loaded.metadata, file.metadata);
   EXPECT_ERROR(InvalidArgument, save_tensors(file, path("w.npz")), "use safetensors");
-  EXPECT_ERROR(InvalidArgument, save_tensors(file, path("w.bin")), ".npz or .safetensors");
+  EXPECT_ERROR(InvalidArgument, save_tensors(file, path("w.bin")), ".npz, .safetensors or .gguf");
   EXPECT_EQ(file_count(), 0);
 }
 

@@ -291,3 +291,12 @@ def test_check_allows_for_a_code_that_rounding_decides(cotan, coding):
     words = ["check", "model.onnx", "--input", "x.npy", "--device", "cpu"]
     assert "which rounding explains" in cotan(*words).stdout
     assert "diverges" in cotan(*words, "--tolerance", 0.001, status=1).stdout
+
+
+def test_the_float_model_is_never_replaced_by_its_quantized_form(cotan):
+    onnx.save(perceptron()[0], "float.onnx")
+    before = Path("float.onnx").read_bytes()
+    Path("link.onnx").symlink_to("float.onnx")
+    for output in "float.onnx", "link.onnx":
+        assert "over itself" in cotan("convert", "float.onnx", output, "--quantize", "int8", status=None).stderr
+    assert Path("float.onnx").read_bytes() == before

@@ -63,6 +63,9 @@ class CpuBackend : public Backend {
         {Device::Cpu, true, fmt::format("{} {}, {}", cores, cores == 1 ? "core" : "cores", isa_name(active_isa()))}};
   }
 
+  /// bf16 has the range of f32, and here it is quicker only as a way of storing frozen weights.
+  bool applies(PrecisionPolicy policy) const override { return policy == PrecisionPolicy::AutoMixedBf16; }
+
   Graph prepare(Graph graph, const CompileOptions& options) const override {
     graph = widen_calls(std::move(graph), options.policy);
     if (!stays_channels_first(graph)) graph = to_channels_last(std::move(graph));

@@ -29,7 +29,7 @@ std::string type_name(ElementType type);
 struct StoredTensor {
   std::string name;
   ElementType type = ElementType::Undefined;
-  /// Frozen. Four-bit integers take a byte each. Null for a type that cotan lacks.
+  /// Frozen. four_bit.h tells of four-bit integers. Null for a type that cotan lacks.
   Tensor value;
   /// The parameter that it becomes, or empty for a constant. Unlike names, these differ across all subgraphs.
   std::string parameter;

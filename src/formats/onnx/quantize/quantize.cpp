@@ -175,6 +175,9 @@ uint64_t bytes_on_disk(const std::filesystem::path& model) {
 
 QuantizationReport quantize_onnx(const std::filesystem::path& model, const std::filesystem::path& output,
                                  Quantization quantization, const QuantizeOptions& options) {
+  std::error_code unless_both_exist;
+  require(!std::filesystem::equivalent(model, output, unless_both_exist),
+          "cannot quantize {} over itself, since the float weights would be lost; name another file", model.string());
   check_output(output, {FileKind::Model});
   const Func original = load_onnx(model);
   QuantizationReport report{.bytes_before = onnx::bytes_on_disk(model)};

@@ -77,42 +77,44 @@ HWY_INLINE Encoder encoder_for(const ByteCoding& coding, ValueRange steps) {
           .flip = hn::Set(kBytes, sign_flip(coding.is_signed))};
 }
 
-/// The codes of four vectors of numbers that were divided by the scale. NaN gets the least code.
-HWY_INLINE Bytes encode(const Encoder& encoder, Floats first, Floats second, Floats third, Floats fourth) {
-#if COTAN_X86_VECTORS
-  // NaN converts to the least integer, and packing saturates: so only the top needs a clamp beforehand.
-  const auto capped = [&](Floats steps) COTAN_INLINE { return at_most(steps, encoder.most_steps).raw; };
+/// Rounds four vectors of numbers below 2³¹, has `adjust` work on them in 16 bits, and saturates them to unsigned
+/// bytes. NaN gives zero.
+template <class Adjust>
+HWY_INLINE Bytes round_to_bytes(Floats first, Floats second, Floats third, Floats fourth, const Adjust& adjust) {
 #if HWY_TARGET == HWY_AVX3
   const auto pack = [&](Floats a, Floats b) COTAN_INLINE {
-    const Shorts steps{_mm512_packs_epi32(_mm512_cvtps_epi32(capped(a)), _mm512_cvtps_epi32(capped(b)))};
-    return (steps + encoder.zero_point).raw;
+    return adjust(Shorts{_mm512_packs_epi32(_mm512_cvtps_epi32(a.raw), _mm512_cvtps_epi32(b.raw))}).raw;
   };
-  const Bytes codes{_mm512_permutexvar_epi32(_mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15),
-                                             _mm512_packus_epi16(pack(first, second), pack(third, fourth)))};
+  return Bytes{_mm512_permutexvar_epi32(_mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15),
+                                        _mm512_packus_epi16(pack(first, second), pack(third, fourth)))};
 #elif HWY_TARGET == HWY_AVX2
   const auto pack = [&](Floats a, Floats b) COTAN_INLINE {
-    const Shorts steps{_mm256_packs_epi32(_mm256_cvtps_epi32(capped(a)), _mm256_cvtps_epi32(capped(b)))};
-    return (steps + encoder.zero_point).raw;
+    return adjust(Shorts{_mm256_packs_epi32(_mm256_cvtps_epi32(a.raw), _mm256_cvtps_epi32(b.raw))}).raw;
   };
-  const Bytes codes{_mm256_permutevar8x32_epi32(_mm256_packus_epi16(pack(first, second), pack(third, fourth)),
-                                                _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))};
-#else
+  return Bytes{_mm256_permutevar8x32_epi32(_mm256_packus_epi16(pack(first, second), pack(third, fourth)),
+                                           _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))};
+#elif COTAN_X86_VECTORS
   const auto pack = [&](Floats a, Floats b) COTAN_INLINE {
-    return (Shorts{_mm_packs_epi32(_mm_cvtps_epi32(capped(a)), _mm_cvtps_epi32(capped(b)))} + encoder.zero_point).raw;
+    return adjust(Shorts{_mm_packs_epi32(_mm_cvtps_epi32(a.raw), _mm_cvtps_epi32(b.raw))}).raw;
   };
-  const Bytes codes{_mm_packus_epi16(pack(first, second), pack(third, fourth))};
-#endif
+  return Bytes{_mm_packus_epi16(pack(first, second), pack(third, fourth))};
 #else
   const auto whole = [&](Floats steps) COTAN_INLINE {
     const Floats below_all = splat(-256), floored = hn::IfThenElse(steps > below_all, steps, below_all);
-    return hn::BitCast(kShorts, hn::NearestInt(hn::Min(floored, encoder.most_steps)));
+    return hn::BitCast(kShorts, hn::NearestInt(hn::Min(floored, splat(255))));
   };
   const auto pack = [&](Floats a, Floats b) COTAN_INLINE {
-    const Shorts codes = hn::ConcatEven(kShorts, whole(b), whole(a)) + encoder.zero_point;
-    return hn::BitCast(kBytes, hn::Max(codes, hn::Zero(kShorts)));
+    return hn::BitCast(kBytes, hn::Max(adjust(hn::ConcatEven(kShorts, whole(b), whole(a))), hn::Zero(kShorts)));
   };
-  const Bytes codes = hn::ConcatEven(kBytes, pack(third, fourth), pack(first, second));
+  return hn::ConcatEven(kBytes, pack(third, fourth), pack(first, second));
 #endif
+}
+
+/// The codes of four vectors of numbers that were divided by the scale. NaN gets the least code.
+HWY_INLINE Bytes encode(const Encoder& encoder, Floats first, Floats second, Floats third, Floats fourth) {
+  const auto capped = [&](Floats steps) COTAN_INLINE { return at_most(steps, encoder.most_steps); };
+  const Bytes codes = round_to_bytes(capped(first), capped(second), capped(third), capped(fourth),
+                                     [&](Shorts steps) COTAN_INLINE { return steps + encoder.zero_point; });
   return hn::Xor(hn::Max(codes, encoder.least_code), encoder.flip);
 }
 

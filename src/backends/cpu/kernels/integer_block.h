@@ -9,7 +9,7 @@
 
 namespace cotan::cpu {
 
-/// Rows of a slab of the result or the residual, to be prefetched. With no bytes there are none.
+/// Rows of a slab of the residual, to be prefetched. With no bytes there are none.
 struct RowsAhead {
   uintptr_t first = 0;
   int64_t stride = 0, bytes = 0;
@@ -27,7 +27,7 @@ struct IntegerBlock {
   // The strips that share this chunk also share the prefetching of the next, which is laid out likewise.
   const uint8_t* next_b;
   int64_t first_strip, strips;
-  RowsAhead result, residual;
+  RowsAhead residual;
 };
 
 /// For an instruction set that has a dot product. A's zero point is left to the caller.

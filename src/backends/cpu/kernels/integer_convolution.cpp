@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "backends/cpu/kernels/integer_depthwise.h"
+#include "backends/cpu/kernels/integer_depthwise_slab.h"
 #include "backends/cpu/kernels/integer_product.h"
 
 namespace cotan::cpu {
@@ -55,7 +56,8 @@ class PatchProduct : public IntegerProduct {
 using Algorithm = std::variant<PatchProduct, IntegerDepthwise>;
 
 Algorithm choose_algorithm(const IntegerConvolutionShape& shape, int threads) {
-  if (shape.groups > 1 && shape.in_channels == shape.groups && shape.out_channels == shape.groups)
+  if (shape.groups > 1 && shape.in_channels == shape.groups && shape.out_channels >= shape.groups &&
+      shape.out_channels <= kMostRepeats * shape.groups)
     return IntegerDepthwise(shape, threads);
   return PatchProduct(shape, threads);
 }

@@ -20,10 +20,13 @@ constexpr double kCyclesPerProduct = 0.08;
 
 IntegerDepthwise::IntegerDepthwise(const IntegerConvolutionShape& shape, int threads)
     : shape_(shape),
+      repeats_(shape.out_channels / shape.groups),
       isa_(active_isa()),
       pixels_(shape.batch * output_pixels(shape.window)),
-      slabs_(ceil_div(shape.groups, kSlabColumns)) {
+      slabs_(ceil_div(shape.out_channels, kSlabColumns)) {
+  shape_.in_channels = shape_.groups = shape.out_channels;
   if (pixels_ == 0) return;
+  if (repeats_ > 1) repeated_bytes_ = shape.batch * input_pixels(shape.window) * shape.out_channels;
   workers_ = useful_threads(threads, kCyclesPerProduct * static_cast<double>(pixels_ * packed_bytes()));
   blocks_ = std::min(pixels_, count_row_blocks(pixels_, kBlockPixels, slabs_, workers_));
 
@@ -54,8 +57,22 @@ void IntegerDepthwise::unpack_weights(const void* packed, void* weights) const {
           static_cast<const uint8_t*>(packed)[tap * channels + channel] ^ sign_flip(shape_.weights_are_signed);
 }
 
-void IntegerDepthwise::run(const IntegerOperands& operands, void* y, const IntegerEpilogue& epilogue,
-                           void* scratch) const {
+int64_t IntegerDepthwise::repeated_start() const {
+  return (workers_ - 1) * round_up(worker_bytes_, kScratchPitch) + worker_bytes_;
+}
+
+const void* IntegerDepthwise::repeat_channels(const void* x, void* scratch) const {
+  uint8_t* const repeated = static_cast<uint8_t*>(scratch) + repeated_start();
+  parallel_ranges(workers_, repeated_bytes_ / repeats_, kCyclesPerProduct * static_cast<double>(repeats_),
+                  [&](int64_t begin, int64_t end, int) {
+                    repeat_bytes(isa_, static_cast<const uint8_t*>(x) + begin, end - begin, repeats_,
+                                 repeated + begin * repeats_);
+                  });
+  return repeated;
+}
+
+void IntegerDepthwise::run(IntegerOperands operands, void* y, const IntegerEpilogue& epilogue, void* scratch) const {
+  if (repeated_bytes_ > 0) operands.a = repeat_channels(operands.a, scratch);
   const IntegerFinish finish(epilogue, y, shape_.groups, isa_);
   const bool weights_are_centred = are_centred(operands, shape_.weights_are_signed, shape_.groups);
   parallel_for(workers_, blocks_ * slabs_, [&](int64_t task, int worker) {
@@ -64,7 +81,8 @@ void IntegerDepthwise::run(const IntegerOperands& operands, void* y, const Integ
     const ResultBlock block{pixels.begin, pixels.end - pixels.begin, channel,
                             std::min(kSlabColumns, shape_.groups - channel)};
     const auto part = [&](int64_t start) {
-      return reinterpret_cast<int32_t*>(static_cast<std::byte*>(scratch) + worker * worker_bytes_ + start);
+      return reinterpret_cast<int32_t*>(static_cast<std::byte*>(scratch) +
+                                        worker * round_up(worker_bytes_, kScratchPitch) + start);
     };
     convolve_slab(isa_, {.shape = shape_,
                          .operands = operands,

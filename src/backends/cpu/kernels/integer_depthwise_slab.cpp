@@ -8,7 +8,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/integer_depthwise_slab.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/kernels/byte_lanes-inl.h"
+#include "backends/cpu/kernels/integer_depthwise_3x3-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace cotan::cpu::HWY_NAMESPACE {
@@ -34,13 +34,15 @@ class SlabConvolution {
     const ResultBlock& block = task_.block;
     const bool slides = lines_ == 3 && task_.shape.window[0].kernel == 1 && axis_.kernel == 3 && axis_.dilation == 1 &&
                         axis_.stride <= 2 && channels_ % kLanes == 0;
+    if (slides) prepare_to_slide();
     int64_t finished = block.first_row;
     const Interval pixels{block.first_row, block.first_row + block.rows};
     for_each_line(task_.shape.window, pixels, task_.longest_line, [&](const ResultLine& line) HWY_ATTR {
       const int64_t count = line.width.end - line.width.begin, end = line.first_pixel + count;
       int32_t* sums = task_.sums + (line.first_pixel - finished) * kSlabColumns;
+      task_.finish.prefetch(channels_, count, line.first_pixel * task_.shape.groups + block.first_column);
       if (slides) {
-        flip_ ? slide<true>(line, sums) : slide<false>(line, sums);
+        slide(line, sums);
       } else {
         stack_input(line);
         add_terms(count, sums);
@@ -57,22 +59,9 @@ class SlabConvolution {
   // The vectors of channels whose weights for one pass stay in registers.
   static constexpr int kSpan = 2;
 
-  /// Up to four input lines. Padding is one pixel, with a stride of zero.
-  struct Sources {
-    const uint8_t* pixels[4];
-    int64_t strides[4];
-  };
-
   /// The same byte at every level of a stack.
   static HWY_INLINE Ints at_every_level(uint8_t byte) {
     return hn::Set(kInts, static_cast<int32_t>(byte * (kDot ? 0x01010101u : 0x00010001u)));
-  }
-
-  static HWY_INLINE void add_term(Ints& sum, Ints stack, Ints weights) {
-    if constexpr (kDot)
-      add_quads<true>(sum, hn::BitCast(kLeftBytes, stack), hn::BitCast(kSignedBytes, weights));
-    else
-      add_pairs<false>(sum, hn::BitCast(kShorts, stack), hn::BitCast(kShorts, weights));
   }
 
   /// One vector of the stack whose level i is at `pixel(i)`.
@@ -86,7 +75,7 @@ class SlabConvolution {
   }
 
   /// Points one level at a line of the input, from a pixel on.
-  HWY_INLINE void find_source(int64_t line, int64_t pixel, int level, Sources& sources) const {
+  HWY_INLINE void find_source(int64_t line, int64_t pixel, int level, StackSources& sources) const {
     const uint8_t* x = static_cast<const uint8_t*>(task_.operands.a) + task_.block.first_column;
     sources.pixels[level] = line < 0 ? padding_ : x + (line + pixel) * task_.shape.groups;
     sources.strides[level] = line < 0 ? 0 : task_.shape.groups;
@@ -128,7 +117,7 @@ class SlabConvolution {
   }
 
   template <int Levels, bool kFlips>
-  HWY_NOINLINE void stack_pixels(Sources sources, int64_t count, int32_t* to) const {
+  HWY_NOINLINE void stack_pixels(StackSources sources, int64_t count, int32_t* to) const {
     const int64_t channels = channels_, to_stride = stacks_ * kSlabColumns;
     for (; count > 0; --count, to += to_stride) {
       const auto stack = [&](int64_t channel, int64_t lanes) COTAN_INLINE {
@@ -147,7 +136,7 @@ class SlabConvolution {
   }
 
   template <int Levels = kHeight>
-  HWY_INLINE void stack_levels(int levels, const Sources& sources, int64_t count, int32_t* to) const {
+  HWY_INLINE void stack_levels(int levels, const StackSources& sources, int64_t count, int32_t* to) const {
     if constexpr (Levels > 1)
       if (levels < Levels) return stack_levels<Levels - 1>(levels, sources, count, to);
     flip_ ? stack_pixels<Levels, true>(sources, count, to) : stack_pixels<Levels, false>(sources, count, to);
@@ -175,7 +164,7 @@ class SlabConvolution {
     if (inside.begin == inside.end) return;
 
     int32_t* to = task_.stacks + inside.begin * stacks_ * kSlabColumns;
-    Sources sources{};
+    StackSources sources{};
     int levels = 0;
     for (int64_t depth = 0, left = lines_; depth < window[0].kernel; ++depth) {
       for (int64_t height = 0; height < window[1].kernel; ++height) {
@@ -187,61 +176,23 @@ class SlabConvolution {
     }
   }
 
-  /// A 3 x 3 window keeps its stacks in registers, and slides them along the line.
-  template <bool kFlips>
-  HWY_NOINLINE void slide(const ResultLine& line, int32_t* sums) const {
-    struct Column {
-      Ints stacks[kTerms / 3];
-    };
-    Sources sources{};
-    for (int level = 0; level < 3; ++level) find_source(line.source(task_.shape.window, 0, level), 0, level, sources);
-    const Ints padding = at_every_level(padding_[0] ^ flip_);
-    const int64_t first = line.width.begin * axis_.stride - axis_.pad_before, count = line.width.end - line.width.begin;
-    const uint64_t width = axis_.input;
-    const bool skips = axis_.stride == 2;
-    for (int64_t channel = 0; channel < channels_; channel += kLanes) {
-      int64_t x = first;
-      const auto next_column = [&]() COTAN_INLINE {
-        const auto pixel = [&, at = x](int level) {
-          return sources.pixels[level] + at * sources.strides[level] + channel;
-        };
-        const bool is_inside = static_cast<uint64_t>(x++) < width;
-        Column column;
-        column.stacks[0] = is_inside ? stack_of<std::min(3, kHeight), kFlips>(pixel, kLanes) : padding;
-        if constexpr (!kDot)
-          column.stacks[1] = is_inside ? stack_of<1, kFlips>([&](int) { return pixel(2); }, kLanes) : padding;
-        return column;
-      };
-      Ints weights[kTerms];
-      COTAN_UNROLL
-      for (int term = 0; term < kTerms; ++term) weights[term] = load(task_.weights + term * kSlabColumns + channel);
-      const Ints offset = load(terms_.offsets + channel);
-      int32_t *to = sums + channel, *const end = to + count * kSlabColumns;
-      const auto add_window = [&](Column left, Column middle, Column right) COTAN_INLINE {
-        Ints sum = offset;
-        COTAN_UNROLL
-        for (int stack = 0; stack < kTerms / 3; ++stack) {
-          add_term(sum, left.stacks[stack], weights[3 * stack]);
-          add_term(sum, middle.stacks[stack], weights[3 * stack + 1]);
-          add_term(sum, right.stacks[stack], weights[3 * stack + 2]);
-        }
-        store(sum, to);
-      };
-      Column left = next_column();
-      if (skips) {
-        for (; to != end; to += kSlabColumns) {
-          const Column middle = next_column(), right = next_column();
-          add_window(left, middle, right);
-          left = right;
-        }
-      } else {
-        for (Column middle = next_column(); to != end; to += kSlabColumns) {
-          const Column right = next_column();
-          add_window(left, middle, right);
-          left = middle, middle = right;
-        }
-      }
-    }
+  void prepare_to_slide() {
+    sliding_ = {.width = axis_.input,
+                .stride = axis_.stride,
+                .padding = static_cast<uint8_t>(padding_[0] ^ flip_),
+                .weights = task_.weights,
+                .offsets = terms_.offsets};
+    if constexpr (!kDot) pair_bottom_weights(task_.weights, channels_);
+  }
+
+  HWY_INLINE void slide(const ResultLine& line, int32_t* sums) {
+    sliding_.first = line.width.begin * axis_.stride - axis_.pad_before;
+    sliding_.results = line.width.end - line.width.begin;
+    sliding_.sums = sums;
+    COTAN_UNROLL
+    for (int level = 0; level < 3; ++level)
+      find_source(line.source(task_.shape.window, 0, level), 0, level, sliding_.sources);
+    flip_ ? slide_window<kDot, true>(sliding_, channels_) : slide_window<kDot, false>(sliding_, channels_);
   }
 
   /// sums = addend + kTerms terms, each of which finds its stack at an offset from the result's first.
@@ -261,7 +212,7 @@ class SlabConvolution {
           Ints sum = load(from + vector * kLanes);
           COTAN_UNROLL
           for (int term = 0; term < kTerms; ++term) {
-            add_term(sum, load(stacks + offsets[term] + vector * kLanes), factors[term][vector]);
+            add_term<kDot>(sum, load(stacks + offsets[term] + vector * kLanes), factors[term][vector]);
           }
           store(sum, to + vector * kLanes);
         }
@@ -287,6 +238,7 @@ class SlabConvolution {
 
   SlabTerms terms_;
   uint8_t padding_[kSlabColumns];
+  SlidingLine sliding_{};
   const DepthwiseTask& task_;
   WindowAxis axis_;
   int64_t channels_, lines_, stacks_, term_count_;
@@ -301,6 +253,17 @@ void convolve_slab(const DepthwiseTask& task, bool has_dot) {
   SlabConvolution<false>(task).run();
 }
 
+void repeat_bytes(const uint8_t* from, int64_t count, int64_t repeats, uint8_t* to) {
+  const hn::Full128<uint8_t> tag;
+  constexpr int64_t kStep = hn::MaxLanes(tag);
+  uint8_t sources[kMostRepeats * kStep];
+  for (int64_t at = 0; at < repeats * kStep; ++at) sources[at] = at / repeats;
+  for (; count >= kStep; count -= kStep, from += kStep)
+    for (int64_t at = 0; at < repeats * kStep; at += kStep, to += kStep)
+      hn::StoreU(hn::TableLookupBytes(hn::LoadU(tag, from), hn::LoadU(tag, sources + at)), tag, to);
+  for (int64_t at = 0; at < count * repeats; ++at) to[at] = from[sources[at]];
+}
+
 }  // namespace
 }  // namespace cotan::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -310,6 +273,10 @@ namespace cotan::cpu {
 
 void convolve_slab(Isa isa, const DepthwiseTask& task) {
   COTAN_DISPATCH(isa, convolve_slab)(task, has_dot_product(isa));
+}
+
+void repeat_bytes(Isa isa, const uint8_t* from, int64_t count, int64_t repeats, uint8_t* to) {
+  COTAN_DISPATCH(isa, repeat_bytes)(from, count, repeats, to);
 }
 
 }  // namespace cotan::cpu

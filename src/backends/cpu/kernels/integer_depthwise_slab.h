@@ -31,4 +31,10 @@ constexpr int terms_per_pass(bool uses_dot) { return uses_dot ? 3 : 6; }
 
 void convolve_slab(Isa isa, const DepthwiseTask& task);
 
+/// A group with more outputs than this fills a panel, and makes a fair matrix product.
+inline constexpr int64_t kMostRepeats = 16;
+
+/// to[i] = from[i / repeats], for `count` bytes of `from`.
+void repeat_bytes(Isa isa, const uint8_t* from, int64_t count, int64_t repeats, uint8_t* to);
+
 }  // namespace cotan::cpu

@@ -21,13 +21,18 @@ constexpr float kUnitSpaced = 0x1.8p23f;
 void load_terms(const IntegerFinish& finish, int64_t first_column, int64_t columns, SlabTerms& terms) {
   const IntegerEpilogue& epilogue = finish.epilogue;
   terms.columns = columns;
+  terms.stay_in_range = true;
   for (int64_t column = 0; column < kSlabColumns; column += kLanes) store(hn::Zero(kInts), terms.offsets + column);
   for_each_vector(columns, [&](int64_t column, auto lanes) COTAN_INLINE {
     const int64_t at = first_column + column;
     if (epilogue.integer_bias) store(load(epilogue.integer_bias + at, lanes), terms.offsets + column);
     const Floats scales = epilogue.column_scales ? load(epilogue.column_scales + at, lanes) : splat(1);
-    store(scales * splat(finish.sum_factor), terms.scales + column);
-    store(epilogue.bias ? load(epilogue.bias + at, lanes) * splat(finish.bias_factor) : zeros(), terms.biases + column);
+    const Floats scale = scales * splat(finish.sum_factor);
+    const Floats bias = epilogue.bias ? load(epilogue.bias + at, lanes) * splat(finish.bias_factor) : zeros();
+    store(scale, terms.scales + column);
+    store(bias, terms.biases + column);
+    terms.stay_in_range &=
+        hn::AllTrue(kFloats, hn::MulAdd(hn::Abs(scale), splat(0x1p31f), hn::Abs(bias)) < splat(0x1p30f));
   });
 }
 
@@ -85,9 +90,12 @@ HWY_INLINE Middle middle_of(const IntegerFinish& finish) {
       .residual_factor = splat(finish.residual_factor)};
 }
 
+/// What follows the bias. Where the codes span just what is not clamped, as after a ReLU, saturating is enough.
+enum class Steps : uint8_t { Saturate, Clamp, MiddleAndClamp };
+
 /// Goes down the columns from `column` on, of which there are more than `Vectors - 1` vectors hold. Without
-/// kHasMiddle, all its constants fit in registers.
-template <int Vectors, IntegerResult kResult, bool kHasMiddle>
+/// the middle, all its constants fit in registers.
+template <int Vectors, IntegerResult kResult, Steps kSteps>
 HWY_NOINLINE void finish_columns(const IntegerFinish& finish, const SlabTerms& terms, const int32_t* sums, int64_t rows,
                                  int64_t at, int64_t column) {
   const int64_t count = std::min(terms.columns - column, Vectors * kLanes), last_lanes = count - (Vectors - 1) * kLanes;
@@ -107,8 +115,12 @@ HWY_NOINLINE void finish_columns(const IntegerFinish& finish, const SlabTerms& t
     COTAN_UNROLL
     for (int vector = 0; vector < Vectors; ++vector)
       values[vector] = hn::MulAdd(hn::ConvertTo(kFloats, load(sums + vector * kLanes)), scales[vector], biases[vector]);
-    if constexpr (kHasMiddle) middle.apply(values, at, last_lanes);
-    if constexpr (kResult == IntegerResult::Bytes) {
+    if constexpr (kSteps == Steps::MiddleAndClamp) middle.apply(values, at, last_lanes);
+    if constexpr (kSteps == Steps::Saturate) {
+      const Bytes codes = round_to_bytes(values[0], values[1 % Vectors], values[2 % Vectors], values[3 % Vectors],
+                                         [](Shorts steps) COTAN_INLINE { return steps; });
+      store_bytes(hn::Xor(codes, encoder.flip), static_cast<uint8_t*>(result) + at, count);
+    } else if constexpr (kResult == IntegerResult::Bytes) {
       store_bytes(encode(encoder, values[0], values[1 % Vectors], values[2 % Vectors], values[3 % Vectors]),
                   static_cast<uint8_t*>(result) + at, count);
     } else {
@@ -122,19 +134,19 @@ HWY_NOINLINE void finish_columns(const IntegerFinish& finish, const SlabTerms& t
   }
 }
 
-template <IntegerResult kResult, bool kHasMiddle>
+template <IntegerResult kResult, Steps kSteps>
 void finish_numbers(const IntegerFinish& finish, const SlabTerms& terms, const int32_t* sums, int64_t rows,
                     int64_t at) {
   for (int64_t column = 0; column < terms.columns;) {
     const int64_t left = terms.columns - column;
     if (left > 3 * kLanes) {
-      finish_columns<4, kResult, kHasMiddle>(finish, terms, sums, rows, at, column);
+      finish_columns<4, kResult, kSteps>(finish, terms, sums, rows, at, column);
       column += 4 * kLanes;
     } else if (left > kLanes) {
-      finish_columns<2, kResult, kHasMiddle>(finish, terms, sums, rows, at, column);
+      finish_columns<2, kResult, kSteps>(finish, terms, sums, rows, at, column);
       column += 2 * kLanes;
     } else {
-      finish_columns<1, kResult, kHasMiddle>(finish, terms, sums, rows, at, column);
+      finish_columns<1, kResult, kSteps>(finish, terms, sums, rows, at, column);
       column += kLanes;
     }
   }
@@ -147,11 +159,14 @@ void apply_finish(const IntegerFinish& finish, const SlabTerms& terms, const int
         std::copy_n(sums + row * kSlabColumns, terms.columns,
                     static_cast<int32_t*>(finish.result) + at + row * finish.row_stride);
       return;
-    case IntegerResult::Floats: return finish_numbers<IntegerResult::Floats, true>(finish, terms, sums, rows, at);
+    case IntegerResult::Floats:
+      return finish_numbers<IntegerResult::Floats, Steps::MiddleAndClamp>(finish, terms, sums, rows, at);
     case IntegerResult::Bytes:
       if (finish.epilogue.rounding || finish.epilogue.residual)
-        return finish_numbers<IntegerResult::Bytes, true>(finish, terms, sums, rows, at);
-      return finish_numbers<IntegerResult::Bytes, false>(finish, terms, sums, rows, at);
+        return finish_numbers<IntegerResult::Bytes, Steps::MiddleAndClamp>(finish, terms, sums, rows, at);
+      if (terms.stay_in_range && finish.limits.low == 0 && finish.limits.high == 255)
+        return finish_numbers<IntegerResult::Bytes, Steps::Saturate>(finish, terms, sums, rows, at);
+      return finish_numbers<IntegerResult::Bytes, Steps::Clamp>(finish, terms, sums, rows, at);
   }
 }
 
@@ -161,6 +176,17 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace cotan::cpu {
+namespace {
+
+void prefetch_to_write(uintptr_t address) {
+#if HWY_ARCH_X86_64
+  asm volatile("prefetchw (%0)" : : "r"(address));  // which the builtin gives only with a flag for the whole file
+#else
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 1);
+#endif
+}
+
+}  // namespace
 
 IntegerFinish::IntegerFinish(const IntegerEpilogue& epilogue, void* result, int64_t row_stride, Isa isa)
     : epilogue(epilogue), result(result), row_stride(row_stride), isa(isa), limits{epilogue.low, epilogue.high} {
@@ -183,6 +209,14 @@ IntegerFinish::IntegerFinish(const IntegerEpilogue& epilogue, void* result, int6
 
 void IntegerFinish::load_terms(int64_t first_column, int64_t columns, SlabTerms& terms) const {
   COTAN_DISPATCH(isa, load_terms)(*this, first_column, columns, terms);
+}
+
+void IntegerFinish::prefetch(int64_t columns, int64_t rows, int64_t at) const {
+  const int64_t size = epilogue.result == IntegerResult::Bytes ? 1 : 4, pitch = row_stride * size;
+  if (columns == row_stride) columns *= std::exchange(rows, 1);
+  for (uintptr_t row = reinterpret_cast<uintptr_t>(result) + at * size; rows > 0; --rows, row += pitch)
+    for (uintptr_t line = row & -kCacheLineBytes; line < row + columns * size; line += kCacheLineBytes)
+      prefetch_to_write(line);
 }
 
 void IntegerFinish::apply(const SlabTerms& terms, const int32_t* sums, int64_t rows, int64_t at) const {

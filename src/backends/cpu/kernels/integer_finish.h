@@ -18,6 +18,7 @@ struct alignas(kCacheLineBytes) SlabTerms {
   int32_t offsets[kSlabColumns];  // for the kernel to start its sums from
   float scales[kSlabColumns], biases[kSlabColumns];
   int64_t columns;
+  bool stay_in_range;  // of 32-bit integers, whatever the sums are
 };
 
 /// One run's epilogue, with its scales multiplied together. Numbers are kept in steps of the next rounding's scale.
@@ -25,6 +26,8 @@ struct IntegerFinish {
   IntegerFinish(const IntegerEpilogue& epilogue, void* result, int64_t row_stride, Isa isa);
 
   void load_terms(int64_t first_column, int64_t columns, SlabTerms& terms) const;
+  /// Asks for the memory that `apply` will write, which another core may hold.
+  void prefetch(int64_t columns, int64_t rows, int64_t at) const;
   /// Writes `rows` rows, the first of which starts at element `at` of the result.
   void apply(const SlabTerms& terms, const int32_t* sums, int64_t rows, int64_t at) const;
 

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "backends/cpu/kernels/integer_runs.h"
+#include "backends/cpu/kernels/integer_trimmed.h"
 
 namespace cotan::cpu {
 namespace {
@@ -20,10 +21,15 @@ constexpr int64_t kAmpleRows = 96;
 constexpr int64_t kMostBlockRows = 192;
 // With fewer slabs for each thread, their shares would be too unequal.
 constexpr int64_t kSlabsPerThread = 4;
+// A thread that helps with a smaller block spends longer on making its rows ready again than it saves.
+constexpr int64_t kLeastSharedProducts = 8 << 20;
 // Measuring the energy of A takes about what it saves on one panel.
 constexpr int64_t kLeastColumnsForEnergy = 2 * kIntegerPanelColumns + 1;
 // A zero point needs the sums of B's lanes, which cost as much as they save on one row.
 constexpr int64_t kLeastRowsForLaneSums = 2;
+// Narrow runs are a tenth quicker than trimmed rows. Choosing for each costs more, unless many in a row go that way.
+constexpr int64_t kLeastDepthForRuns = 384;
+constexpr double kLeastNarrowShare = 0.8;
 // For estimating the work: a core's multiply-adds in a cycle, and the rows that take as long as fetching B does.
 constexpr double kProductsPerCycle = 64, kRowsPerFetch = 4;
 
@@ -67,8 +73,12 @@ struct IntegerProduct::Worker {
   int64_t block;  // whose rows are ready, numbered through all matrices
   int64_t matrix, first_row;
   ByteRows rows;
+  TrimmedRows trimmed;
+  int32_t band_starts[kMostBlockRows / kBandRows + 1];
   SlabTerms terms;
   LaneSums lane_sums;
+
+  bool is_trimmed() const { return trimmed.lane_quads != 0; }
 
   template <class T>
   T* part(int64_t start) {
@@ -111,14 +121,18 @@ void IntegerProduct::lay_out_scratch() {
   patch_stride_ = panel_.runs * kRunDepth + kPatchSlack;
   const bool never_gathers = reads_in_place_ && depth_ == panel_.runs * kRunDepth;
   const int64_t runs = has_dot_product(isa_) ? 0 : block_rows_ / kStripRows * panel_.runs;
+  const int64_t trimmed_rows = has_dot_product(isa_) ? 0 : block_rows_;  // which take the place of the runs
   int64_t end = sizeof(Worker);
   const auto take = [&](int64_t count, int64_t size) {
     return std::exchange(end, end + round_up(count * size, kCacheLineBytes));
   };
   scratch_ = {.sums = take(block_rows_ * kSlabColumns, sizeof(int32_t)),
               .row_sums = take(block_rows_, sizeof(int32_t)),
-              .runs = take(runs, sizeof(StripRun)),
+              .runs = take(std::max<int64_t>(runs * sizeof(StripRun), trimmed_rows * patch_stride_), 1),
               .bounds = take(runs + kMostRuns, sizeof(RunBounds)),
+              .row_offsets = take(trimmed_rows, sizeof(int32_t)),
+              .excesses = take(most_excesses(trimmed_rows, depth_), sizeof(uint32_t)),
+              .outliers = take(most_outliers(trimmed_rows, depth_), sizeof(Outlier)),
               .patches = take(never_gathers ? 0 : block_rows_, patch_stride_),
               .bytes = end};
 }
@@ -134,9 +148,27 @@ void IntegerProduct::run(const IntegerOperands& operands, void* result, const In
                 .weights_are_centred = are_centred(operands, shape_.b_is_signed, row_stride),
                 .measures = choose_measures(isa_, rows_, shape_.columns, zero_point),
                 .scratch = static_cast<std::byte*>(scratch)};
-  for (int worker = 0; worker < workers_; ++worker) (new (run.scratch + worker * scratch_.bytes) Worker)->block = -1;
-  parallel_for(workers_, shape_.matrices * row_blocks_ * slabs_,
-               [&](int64_t task, int worker) { run_task(run, task, worker); });
+  for (int worker = 0; worker < workers_; ++worker) (new (&worker_of(run, worker)) Worker)->block = -1;
+  const int64_t blocks = shape_.matrices * row_blocks_;
+  const bool takes_whole_blocks = blocks >= workers_ && block_rows_ * depth_ * shape_.columns < kLeastSharedProducts;
+  const int64_t each = takes_whole_blocks ? slabs_ : 1;
+  parallel_for(workers_, blocks * slabs_ / each, [&](int64_t first, int worker) {
+    for (int64_t task = first * each; task < (first + 1) * each; ++task) run_task(run, task, worker);
+  });
+}
+
+IntegerProduct::Worker& IntegerProduct::worker_of(const Run& run, int index) const {
+  return *reinterpret_cast<Worker*>(run.scratch + index * round_up(scratch_.bytes, kScratchPitch));
+}
+
+const uint8_t* IntegerProduct::matrix_of(const Run& run, const Worker& worker) const {
+  return static_cast<const uint8_t*>(run.operands.packed_weights) +
+         worker.matrix * ceil_div(shape_.columns, kIntegerPanelColumns) * panel_.bytes;
+}
+
+const RunBounds* IntegerProduct::bounds_of(const Run& run, const uint8_t* panel) const {
+  const bool is_one_sided = run.operands.a_zero_point == (shape_.a_is_signed ? INT8_MIN : 0);
+  return reinterpret_cast<const RunBounds*>(panel) + (is_one_sided ? panel_.runs : 0);
 }
 
 /// Rows stay where they are if the product can read them there, to the end of their last run.
@@ -159,14 +191,38 @@ ByteRows IntegerProduct::read_rows(const Run& run, int64_t matrix, Interval rows
   return {patches, count, depth_, patch_stride_, run.zero_point};
 }
 
+/// Judges by one strip and the first panel.
+bool IntegerProduct::suits_runs(const Run& run, Worker& worker) const {
+  if (depth_ < kLeastDepthForRuns || run.measures != Measures::PeakAndEnergy) return false;
+  ByteRows strip = worker.rows;
+  strip.count = std::min(kStripRows, strip.count);
+  strip.data += (worker.rows.count - strip.count) / 2 * strip.stride;
+  auto* const sizes = worker.part<RunBounds>(scratch_.bounds);
+  cut_into_runs(isa_, strip, run.measures, worker.part<StripRun>(scratch_.runs), sizes);
+  const RunBounds* const allowed = bounds_of(run, matrix_of(run, worker));
+  int64_t narrow = 0;
+  for (int64_t at = 0; at < panel_.runs; ++at)
+    narrow += sizes[at].energy <= allowed[at].energy && sizes[at].peak <= allowed[at].peak;
+  return static_cast<double>(narrow) >= kLeastNarrowShare * static_cast<double>(panel_.runs);
+}
+
 void IntegerProduct::prepare_rows(const Run& run, int64_t block, Worker& worker) const {
   const Interval strips = part_of({0, ceil_div(rows_, kStripRows)}, row_blocks_, block % row_blocks_);
   const Interval rows{strips.begin * kStripRows, std::min(rows_, strips.end * kStripRows)};
   worker.block = block, worker.matrix = block / row_blocks_, worker.first_row = rows.begin;
   worker.rows = read_rows(run, worker.matrix, rows, worker.part<uint8_t>(scratch_.patches));
   if (!run.weights_are_centred) sum_rows(isa_, worker.rows, worker.part<int32_t>(scratch_.row_sums));
+  worker.trimmed = {.data = worker.part<uint8_t>(scratch_.runs),
+                    .stride = patch_stride_,
+                    .row_offsets = worker.part<int32_t>(scratch_.row_offsets),
+                    .excesses = worker.part<uint32_t>(scratch_.excesses),
+                    .outliers = worker.part<Outlier>(scratch_.outliers),
+                    .band_starts = worker.band_starts};
+  if (!has_dot_product(isa_) && !suits_runs(run, worker)) trim_rows(isa_, worker.rows, shape_.columns, worker.trimmed);
   worker.rows.depth = panel_.depth;
-  if (!has_dot_product(isa_))
+  if (worker.is_trimmed())
+    worker.rows.data = worker.trimmed.data, worker.rows.stride = worker.trimmed.stride;
+  else if (!has_dot_product(isa_))
     cut_into_runs(isa_, worker.rows, run.measures, worker.part<StripRun>(scratch_.runs),
                   worker.part<RunBounds>(scratch_.bounds));
 }
@@ -188,7 +244,7 @@ void IntegerProduct::start_sums(const Run& run, Worker& worker, const uint8_t* s
 }
 
 void IntegerProduct::run_task(const Run& run, int64_t task, int worker_index) const {
-  Worker& worker = *reinterpret_cast<Worker*>(run.scratch + worker_index * scratch_.bytes);
+  Worker& worker = worker_of(run, worker_index);
   if (worker.block != task / slabs_) prepare_rows(run, task / slabs_, worker);
 
   const int64_t column = task % slabs_ * kSlabColumns;
@@ -196,8 +252,7 @@ void IntegerProduct::run_task(const Run& run, int64_t task, int worker_index) co
                           .rows = worker.rows.count,
                           .first_column = column + (shape_.is_grouped ? worker.matrix * shape_.columns : 0),
                           .columns = std::min(kSlabColumns, shape_.columns - column)};
-  const uint8_t* matrix = static_cast<const uint8_t*>(run.operands.packed_weights) +
-                          worker.matrix * ceil_div(shape_.columns, kIntegerPanelColumns) * panel_.bytes;
+  const uint8_t* matrix = matrix_of(run, worker);
   const uint8_t* slab = matrix + column / kIntegerPanelColumns * panel_.bytes;
   const uint8_t* next_slab = column + kSlabColumns < shape_.columns ? slab + kSlabPanels * panel_.bytes : matrix;
   start_sums(run, worker, slab, block);
@@ -210,45 +265,47 @@ void IntegerProduct::multiply_slab(const Run& run, Worker& worker, const uint8_t
                                    int64_t at) const {
   const IntegerEpilogue& epilogue = run.finish.epilogue;
   const int64_t rows = worker.rows.count, row_stride = run.finish.row_stride, columns = worker.terms.columns;
-  const int64_t result_bytes = epilogue.result == IntegerResult::Bytes ? 1 : 4,
-                residual_bytes = epilogue.residual_coding ? 1 : 4;
+  const int64_t residual_bytes = epilogue.residual_coding ? 1 : 4;
+  const int64_t strip_rows = worker.is_trimmed() ? kTrimmedStripRows : kStripRows;
   IntegerBlock block{
-      .a = worker.rows, .columns = columns, .panel_bytes = panel_.bytes, .strips = ceil_div(rows, kStripRows)};
+      .a = worker.rows, .columns = columns, .panel_bytes = panel_.bytes, .strips = ceil_div(rows, strip_rows)};
   for (int64_t first = 0; first < panel_.depth; first += chunk_depth_) {
     const bool is_last = first + chunk_depth_ >= panel_.depth, has_sums = first > 0 || !run.weights_are_centred;
     block.a.depth = std::min(chunk_depth_, panel_.depth - first);
     block.b = slab + panel_.lines + first * kIntegerPanelColumns;
     block.next_b = is_last ? next_slab : block.b + chunk_depth_ * kIntegerPanelColumns;
-    if (run.needs_lane_sums()) sum_lanes(isa_, block, worker.lane_sums);
+    if (run.needs_lane_sums() && !worker.is_trimmed()) sum_lanes(isa_, block, worker.lane_sums);
     for (int64_t row = 0; row < rows; row += kBandRows) {
       block.a.data = worker.rows.data + row * block.a.stride + first;
       block.a.count = std::min(kBandRows, rows - row);
-      block.first_strip = row / kStripRows;
+      block.first_strip = row / strip_rows;
       // Sums that need not be kept all use the first band's place, which stays in L1.
       block.sums = worker.part<int32_t>(scratch_.sums) + (has_sums || !is_last ? row * kSlabColumns : 0);
       block.addend = has_sums ? block.sums : worker.terms.offsets;
       block.addend_stride = has_sums ? kSlabColumns : 0;
       const int64_t band_at = at + row * row_stride;
       if (is_last) {
-        block.result = rows_ahead(run.finish.result, result_bytes, band_at, row_stride, columns);
+        run.finish.prefetch(columns, block.a.count, band_at);
         block.residual = rows_ahead(epilogue.residual, residual_bytes, band_at, row_stride, columns);
       }
-      multiply_band(run, worker, block, slab, first);
+      multiply_band(run, worker, block, slab, row, first);
       if (is_last) run.finish.apply(worker.terms, block.sums, block.a.count, band_at);
     }
   }
 }
 
 void IntegerProduct::multiply_band(const Run& run, Worker& worker, const IntegerBlock& block, const uint8_t* slab,
-                                   int64_t first_depth) const {
+                                   int64_t first_row, int64_t first_depth) const {
   if (has_dot_product(isa_)) return multiply_by_dots(isa_, block);
+  if (worker.is_trimmed())
+    return multiply_trimmed(isa_, block,
+                            {worker.trimmed, first_row, first_depth, first_depth + chunk_depth_ >= panel_.depth});
   const int64_t first_run = first_depth / kRunDepth, first = block.first_strip * panel_.runs + first_run;
-  const bool is_one_sided = run.operands.a_zero_point == (shape_.a_is_signed ? INT8_MIN : 0);
   multiply_by_runs(isa_, block,
                    {.a = worker.part<StripRun>(scratch_.runs) + first,
                     .a_bounds = worker.part<RunBounds>(scratch_.bounds) + first,
                     .strip_stride = panel_.runs,
-                    .b_bounds = reinterpret_cast<const RunBounds*>(slab) + (is_one_sided ? panel_.runs : 0) + first_run,
+                    .b_bounds = bounds_of(run, slab) + first_run,
                     .lane_sums = run.needs_lane_sums() ? &worker.lane_sums : nullptr});
 }
 

@@ -31,29 +31,37 @@ struct IntegerProductShape {
 /// How many blocks to cut rows into, given the most that one may have and the slabs that each is multiplied by.
 int64_t count_row_blocks(int64_t rows, int64_t most_rows, int64_t slabs, int threads);
 
+/// Workers' scratch is a multiple of this apart, so that from layer to layer each core mostly reuses its own.
+inline constexpr int64_t kScratchPitch = 256 << 10;
+
 class IntegerProduct {
  public:
   IntegerProduct(const IntegerProductShape& shape, int threads);
 
-  size_t scratch_bytes() const { return workers_ * scratch_.bytes; }
+  size_t scratch_bytes() const { return (workers_ - 1) * round_up(scratch_.bytes, kScratchPitch) + scratch_.bytes; }
   void run(const IntegerOperands& operands, void* result, const IntegerEpilogue& epilogue, void* scratch) const;
 
  private:
   /// Where the parts of a worker's scratch start, after its Worker.
   struct ScratchLayout {
-    int64_t sums = 0, row_sums = 0, runs = 0, bounds = 0, patches = 0, bytes = 0;
+    int64_t sums = 0, row_sums = 0, runs = 0, bounds = 0, row_offsets = 0, excesses = 0, outliers = 0, patches = 0,
+            bytes = 0;
   };
   struct Run;
   struct Worker;
 
   void choose_blocks(int threads);
   void lay_out_scratch();
+  const uint8_t* matrix_of(const Run& run, const Worker& worker) const;
+  const RunBounds* bounds_of(const Run& run, const uint8_t* panel) const;
   ByteRows read_rows(const Run& run, int64_t matrix, Interval rows, uint8_t* patches) const;
+  bool suits_runs(const Run& run, Worker& worker) const;
   void prepare_rows(const Run& run, int64_t block, Worker& worker) const;
   void start_sums(const Run& run, Worker& worker, const uint8_t* slab, const ResultBlock& block) const;
+  Worker& worker_of(const Run& run, int index) const;
   void run_task(const Run& run, int64_t task, int worker_index) const;
   void multiply_slab(const Run& run, Worker& worker, const uint8_t* slab, const uint8_t* next_slab, int64_t at) const;
-  void multiply_band(const Run& run, Worker& worker, const IntegerBlock& block, const uint8_t* slab,
+  void multiply_band(const Run& run, Worker& worker, const IntegerBlock& block, const uint8_t* slab, int64_t first_row,
                      int64_t first_depth) const;
 
   IntegerProductShape shape_;

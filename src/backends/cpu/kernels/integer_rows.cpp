@@ -14,7 +14,8 @@ HWY_BEFORE_NAMESPACE();
 namespace cotan::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr hn::CappedTag<uint8_t, kPatchSlack> kPiece;
+using PieceTag = hn::CappedTag<uint8_t, kPatchSlack>;
+constexpr PieceTag kPiece;
 constexpr int64_t kPieceBytes = hn::MaxLanes(kPiece);
 
 /// The same `bytes` of `count` consecutive patches.
@@ -30,12 +31,22 @@ HWY_INLINE void fill_parts(PatchParts parts, uint8_t padding) {
 }
 
 HWY_INLINE void copy_parts(PatchParts parts, const PatchSource& source, int64_t from, int64_t from_stride) {
+  if (parts.bytes == 0) return;
   const uint8_t* const data = source.data;
   const int64_t last_whole = source.end - data - round_up(parts.bytes, kPieceBytes);
-  const auto flip = hn::Set(kPiece, source.flip);
-  for (; parts.count > 0 && from <= last_whole; --parts.count, parts.to += parts.stride, from += from_stride)
-    for (int64_t at = 0; at < parts.bytes; at += kPieceBytes)
-      hn::StoreU(hn::Xor(hn::LoadU(kPiece, data + from + at), flip), kPiece, parts.to + at);
+  const auto copy_in = [&](auto piece, int64_t bytes) COTAN_INLINE {
+    const auto flip = hn::Set(piece, source.flip);
+    for (; parts.count > 0 && from <= last_whole; --parts.count, parts.to += parts.stride, from += from_stride)
+      for (int64_t at = 0; at < bytes; at += hn::MaxLanes(piece))
+        hn::StoreU(hn::Xor(hn::LoadU(piece, data + from + at), flip), piece, parts.to + at);
+  };
+  // A line of a window on an image's few channels is one piece, and needs no inner loop.
+  if (parts.bytes <= kPieceBytes / 2)
+    copy_in(hn::Half<PieceTag>(), 1);
+  else if (parts.bytes <= kPieceBytes)
+    copy_in(kPiece, 1);
+  else
+    copy_in(kPiece, parts.bytes);
   for (; parts.count > 0; --parts.count, parts.to += parts.stride, from += from_stride)
     for (int64_t at = 0; at < parts.bytes; ++at) parts.to[at] = data[from + at] ^ source.flip;
 }

@@ -14,28 +14,6 @@ HWY_BEFORE_NAMESPACE();
 namespace cotan::cpu::HWY_NAMESPACE {
 namespace {
 
-/// Has a value computed here, and not where it is used. Zen 3 is quicker when two products precede their sums.
-template <class Vector>
-HWY_INLINE Vector computed_now(Vector value) {
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-  auto raw = value.raw;
-  asm volatile("" : "+v"(raw));
-  value.raw = raw;
-#endif
-  return value;
-}
-
-/// sum += sum_pairs(term). With 16 registers, a tile has none to spare for the ones that this multiplies by.
-HWY_INLINE void accumulate_pairs(Ints& sum, Shorts term) {
-#if HWY_TARGET == HWY_AVX2
-  static constexpr __v16hi kOnes = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
-  asm volatile("vpmaddwd %1, %0, %0" : "+v"(term.raw) : "m"(kOnes));
-  accumulate(sum, hn::BitCast(kInts, term));
-#else
-  accumulate(sum, sum_pairs(term));
-#endif
-}
-
 /// Calls `add(sum, multiply_pairs(left(row), right(column)), column)` on every sum of a tile.
 template <class Vector, int Rows, int Vectors, class Left, class Right, class Add>
 HWY_INLINE void outer_product(IntegerTile<Vector, Rows, Vectors>& tile, const Left& left, const Right& right,
@@ -111,11 +89,7 @@ class StripProduct {
     const auto* sizes = reinterpret_cast<const int16_t*>(operands_.a_bounds + first_run_);
     const auto* first =
         reinterpret_cast<const uint8_t*>(operands_.b_bounds) + column / kIntegerPanelColumns * block_.panel_bytes;
-    const auto signs = [](Ints lanes) COTAN_INLINE {
-      uint64_t bits = 0;
-      hn::StoreMaskBits(kInts, lanes < hn::Zero(kInts), reinterpret_cast<uint8_t*>(&bits));
-      return static_cast<uint32_t>(bits);
-    };
+    const auto signs = [](Ints lanes) COTAN_INLINE { return bits_of(kInts, lanes < hn::Zero(kInts)); };
     Excess excess;
     for (int64_t run = 0; run * kRunDepth < block_.a.depth; run += kLanes) {
       Shorts allowed = load(reinterpret_cast<const int16_t*>(first) + 2 * run);

@@ -45,6 +45,36 @@ HWY_INLINE WidePiece widen_piece(const uint8_t* from, PieceShorts offset) {
   return {even + offset, hn::BitCast(kPieceShorts, hn::ShiftRight<8>(both)) + offset};
 }
 
+/// A bit for each lane.
+template <class Tag>
+HWY_INLINE uint64_t bits_of(Tag tag, hn::Mask<Tag> mask) {
+  uint64_t bits = 0;
+  hn::StoreMaskBits(tag, mask, reinterpret_cast<uint8_t*>(&bits));
+  return bits;
+}
+
+/// Has a value computed here, and not where it is used. Zen 3 is quicker when two products precede their sums.
+template <class Vector>
+HWY_INLINE Vector computed_now(Vector value) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  auto raw = value.raw;
+  asm volatile("" : "+v"(raw));
+  value.raw = raw;
+#endif
+  return value;
+}
+
+/// sum += sum_pairs(term). With 16 registers, a tile has none to spare for the ones that this multiplies by.
+HWY_INLINE void accumulate_pairs(Ints& sum, Shorts term) {
+#if HWY_TARGET == HWY_AVX2
+  static constexpr __v16hi kOnes = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+  asm volatile("vpmaddwd %1, %0, %0" : "+v"(term.raw) : "m"(kOnes));
+  accumulate(sum, hn::BitCast(kInts, term));
+#else
+  accumulate(sum, sum_pairs(term));
+#endif
+}
+
 /// Rows by Vectors sums, which stay in registers.
 template <class Vector, int Rows, int Vectors>
 struct IntegerTile {
@@ -96,10 +126,10 @@ using Count = std::integral_constant<int, Value>;
 
 /// Calls `body(Count<rows>, Count<vectors>, first_row, walk)` on strips that cover a block. `vectors` is the width of
 /// their tiles, and `walk` is for the first tile.
-template <int Vectors = kTileVectors, class Body>
+template <int StripRows = kStripRows, int Vectors = kTileVectors, class Body>
 HWY_INLINE void for_each_strip(const IntegerBlock& block, const Body& body) {
   if constexpr (Vectors * kLanes > kIntegerPanelColumns)
-    if (block.columns <= (Vectors - 1) * kLanes) return for_each_strip<Vectors - 1>(block, body);
+    if (block.columns <= (Vectors - 1) * kLanes) return for_each_strip<StripRows, Vectors - 1>(block, body);
   // A tile prefetches for one of its own panels, and strips take turns at which.
   constexpr uint64_t kPanels = ceil_div(Vectors * kLanes, kIntegerPanelColumns);
   const uint32_t sharers = std::max<uint64_t>(1, block.strips / kPanels),
@@ -108,15 +138,14 @@ HWY_INLINE void for_each_strip(const IntegerBlock& block, const Body& body) {
   int64_t row = 0;
   const auto take_strips = [&](auto rows) COTAN_INLINE {
     for (; row + rows <= block.a.count; row += rows) {
-      prefetch_rows(block.result, row, rows);
       prefetch_rows(block.residual, row, rows);
-      const uint64_t strip = block.first_strip + row / kStripRows;
+      const uint64_t strip = block.first_strip + row / StripRows;
       const uintptr_t panel = reinterpret_cast<uintptr_t>(block.next_b) + strip % kPanels * block.panel_bytes;
       body(rows, Count<Vectors>(), row, Walk{panel + strip / kPanels * share, step});
     }
   };
-  take_strips(Count<kStripRows>());
-  take_strips(Count<2>());
+  take_strips(Count<StripRows>());
+  if constexpr (StripRows > 4) take_strips(Count<2>());
   take_strips(Count<1>());
 }
 

@@ -137,12 +137,13 @@ TEST(IntegerKernels, ExtremeBytesDoNotSaturate) {
 // Constant operands meet the Cauchy-Schwarz inequality with equality, so these runs end just either side of 16 bits,
 // in their whole sums and in their pairs. Each has a size of its own, so that a tile mixes all the ways of summing.
 TEST(IntegerKernels, SumsAtTheEdgeOfSixteenBitsAreExact) {
-  constexpr int64_t kRows = 18, kColumns = 48, kDepth = 640;
+  constexpr int64_t kRows = 24, kColumns = 48, kDepth = 640;
   for (const int zero : {0, 100, 255}) {
     for (const int weight : {8, 16, -32, 45, 64, 65, -65, 127, -128}) {
       SCOPED_TRACE(testing::Message() << "zero point " << zero << ", weights " << weight);
       const Codes a(kRows * kDepth, false, [&](int64_t at) {
         const int64_t strip = at / kDepth / 6, nudge = at % kDepth / 32 - 10;
+        if (strip == 3) return int64_t{zero < 128 ? 255 : 0};  // too many outliers for the rows to be trimmed
         if (strip == 2) return at % 32 == 0 ? nudge & 3 : std::min(245, 32767 / (2 * std::abs(weight))) + nudge;
         const int64_t size = at / kDepth % 6 == at % kDepth / 32 % 6 ? 2048 / std::abs(weight) + nudge : 1;
         return strip == 0 ? zero + size : zero - size;
@@ -173,6 +174,33 @@ TEST(IntegerKernels, SmallValuesWithOutliersAreExact) {
     const Codes a(31 * 552, false, mostly_small(zero, 1)), b(552 * 112, true, mostly_small(0, 3));
     const Codes zeros(112, true, within(0, 0, 1));
     ProductCase{dense(31, 112, 552), a, b, zeros, zero}.expect_exact();
+  }
+}
+
+// Among small values, one turn in `spacing` has lanes whose sizes add up to about what trimming allows, or to far more.
+// The denser they are, the fewer quads share a lane. Some columns' weights are all at an end of their range.
+TEST(IntegerKernels, TrimmedRowsAreExact) {
+  constexpr int64_t kSizes[][3] = {{53, 24, 27}, {27, 136, 96}, {199, 17, 16}, {9, 70, 1100}, {26, 40, 360}};
+  uint32_t seed = 0;
+  for (const auto& [m, n, k] : kSizes) {
+    for (const int zero : {0, 128, 40, 255}) {
+      for (const int spacing : {211, 13}) {
+        SCOPED_TRACE(testing::Message() << m << " x " << k << " x " << n << ", " << zero << ", " << spacing);
+        const IntegerGemmShape shape = dense(m, n, k, ++seed % 3 == 0);
+        const int centre = zero - (shape.a_is_signed ? 128 : 0), quarter = zero == 0 ? 64 : 32;
+        const Codes a(m * k, shape.a_is_signed, [&, k = k, noise = within(1, 0, seed)](int64_t at) mutable {
+          const int64_t turn = at / k * 7 + at % k / 8, kind = turn / spacing % 8;
+          if (turn % spacing != 0) return centre + 5 * noise(at);
+          const int size = kind == 7 ? 255 : kind == 5 && at % 8 < 4 ? 2 * quarter : quarter;
+          return centre + (zero == 255 || (zero != 0 && kind % 3 == 1) ? -1 : 1) * (size + noise(at));
+        });
+        const Codes b(k * n, true, [n = n, any = within(140, 0, seed)](int64_t at) mutable {
+          return at % n % 3 == 0 ? any(at) : at % n % 3 == 1 ? -128 : 127;
+        });
+        const Codes zeros(n, true, within(seed % 5 == 0 ? 140 : 0, 0, seed));
+        ProductCase{shape, a, b, zeros, centre}.expect_exact();
+      }
+    }
   }
 }
 
@@ -240,6 +268,29 @@ TEST(IntegerKernels, EpiloguesRoundHalvesToEven) {
         EXPECT_EQ(bytes.values(), expected);
       else
         expect_close("result", result, numbers, 1e-7);
+    });
+  }
+}
+
+// With no clamp and the least code as the zero point, packing alone saturates, unless a scale is too large for that.
+TEST(IntegerKernels, CodesThatStartAtZeroSaturate) {
+  constexpr int64_t kRows = 7, kColumns = 150, kDepth = 5;
+  const Codes a(kRows * kDepth, false, within(20, 20, 1)), b(kDepth * kColumns, true, within(140, 0, 2));
+  const Codes zeros(kColumns, true, within(0, 0, 1));
+  const Fenced scales(kColumns);
+  for (int64_t j = 0; j < kColumns; ++j) scales[j] = j > 140 ? 0x1p30f : std::ldexp(1.0f, -2 - static_cast<int>(j % 4));
+  const ProductCase product{dense(kRows, kColumns, kDepth), a, b, zeros, 0};
+  const std::vector<int32_t> sums = product.sums();
+  for (const bool is_signed : {false, true}) {
+    const ByteCoding coding{1, is_signed ? -128 : 0, is_signed};
+    const Codes expected(kRows * kColumns, is_signed, [&](int64_t at) {
+      return coding.zero_point + static_cast<int>(steps_in(coding, sums[at] * double{scales[at % kColumns]}));
+    });
+    on_every_isa([&](int threads) {
+      const Codes codes(kRows * kColumns, is_signed);
+      product.run(threads, codes.data(),
+                  {.column_scales = scales, .result = IntegerResult::Bytes, .result_coding = coding});
+      EXPECT_EQ(codes.values(), expected.values());
     });
   }
 }
@@ -341,8 +392,10 @@ void check_convolutions(const std::vector<ConvolutionShape>& channels) {
 TEST(IntegerKernels, ConvolutionsAreExact) { check_convolutions({{2, 3, 20, 1}, {1, 36, 7, 1}, {2, 10, 6, 2}}); }
 
 TEST(IntegerKernels, DepthwiseConvolutionsAreExact) {
-  check_convolutions({{2, 3, 3, 3}, {1, 96, 96, 96}, {2, 83, 83, 83}});
+  check_convolutions({{2, 3, 3, 3}, {1, 112, 112, 112}, {2, 83, 83, 83}, {1, 56, 56, 56}});
 }
+
+TEST(IntegerKernels, ChannelMultipliersAreExact) { check_convolutions({{2, 8, 16, 8}, {1, 7, 35, 7}, {1, 2, 34, 2}}); }
 
 TEST(IntegerKernels, MaxPoolIgnoresPadding) {
   int count = 0;

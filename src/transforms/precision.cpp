@@ -66,6 +66,12 @@ std::vector<bool> integer_nodes(const Graph& graph) {
   return integers;
 }
 
+/// Whether a product's quantized weights stand for integers, as they do where it was raised from such a twin.
+bool has_unscaled_weights(const Application& op) {
+  constexpr size_t kScales = 2;
+  return op.operands.size() > kScales && fill_value(op[kScales]).value_or(0).as<double>() == 1;
+}
+
 /// Runs the products of a graph in a 16-bit type, and keeps what they give in that type through views, biases,
 /// residual sums, activations, pools and norms. Every other op gets f32, so sums, softmax, losses and masks stay exact.
 class MixedPrecision {
@@ -144,7 +150,7 @@ class MixedPrecision {
       case OpKind::ConvBackwardInput: return integers_[op.node.operands[1].node] ? Ints() : all;
       case OpKind::ConvBackwardWeight: return all;
       case OpKind::QuantizedMatMul:
-      case OpKind::QuantizedMatMulBackward: return {0};
+      case OpKind::QuantizedMatMulBackward: return has_unscaled_weights(op) ? Ints() : Ints{0};
       case OpKind::Attention: return {0, 1, 2};
       case OpKind::AttentionBackward: return {0, 1, 2, all.back() - 3, all.back()};
       case OpKind::Add:

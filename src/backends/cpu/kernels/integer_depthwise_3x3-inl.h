@@ -63,6 +63,18 @@ HWY_INLINE Bytes load_for_stacking(const uint8_t* from) {
 #endif
 }
 
+template <bool kFlips, int Vectors>
+struct LineReader {
+  const uint8_t* pixel;
+  int64_t stride;
+
+  HWY_INLINE Bytes next() {
+    const Bytes bytes = load_for_stacking<Vectors>(pixel);
+    pixel += stride;
+    return kFlips ? bytes ^ hn::Set(kBytes, 128) : bytes;
+  }
+};
+
 /// Interleaves the lower or the upper halves of each 128 bits.
 template <class Tag>
 HWY_INLINE hn::Vec<Tag> interleave(Tag tag, bool upper, hn::Vec<Tag> a, hn::Vec<Tag> b) {
@@ -95,20 +107,15 @@ HWY_NOINLINE void slide_vectors(const SlidingLine& line, int64_t channel) {
   int64_t x = line.first;
   const auto reader = [&](int level) COTAN_INLINE {
     const int64_t stride = line.sources.strides[level];
-    return [stride,
-            from = line.sources.pixels[level] + std::max<int64_t>(x, 0) * stride + channel]() mutable COTAN_INLINE {
-      const Bytes bytes = load_for_stacking<Vectors>(from);
-      from += stride;
-      return kFlips ? bytes ^ hn::Set(kBytes, 128) : bytes;
-    };
+    return LineReader<kFlips, Vectors>{line.sources.pixels[level] + std::max<int64_t>(x, 0) * stride + channel, stride};
   };
-  auto next_top = reader(0), next_middle = reader(1), next_bottom = reader(2);
+  auto tops = reader(0), middles = reader(1), bottoms = reader(2);
   const Bytes padding = hn::Set(kBytes, line.padding);
   Bytes top, middle, bottom = padding, last_bottom;
   const auto read_column = [&]() COTAN_INLINE {
     last_bottom = bottom;
     if (static_cast<uint64_t>(x++) < width) [[likely]]
-      top = next_top(), middle = next_middle(), bottom = next_bottom();
+      top = tops.next(), middle = middles.next(), bottom = bottoms.next();
     else
       top = padding, middle = padding, bottom = padding;
   };

@@ -1,7 +1,8 @@
 // The vector code of a depthwise convolution of bytes, with a channel in each 32-bit lane.
 //
 // The input lines under a line of results are first stacked, so that a lane holds one channel of several: four bytes
-// for a dot product, or else two 16-bit numbers. Each stack then serves every tap along the line.
+// for a dot product, or else two 16-bit numbers. Each stack then serves every tap along the line. A 3 x 3
+// window does that in registers, and has a file of its own.
 //
 //   input lines   a0 a1 a2 a3 ...
 //                 b0 b1 b2 b3 ...   ->   stacks (a0 b0 c0) (a1 b1 c1) (a2 b2 c2) ...   ->   3 dot products a result

@@ -1,7 +1,7 @@
 // The driver of every integer matrix product and convolution but the depthwise one.
 //
 // A task multiplies a block of rows by a slab of 64 columns. Tasks with the same rows are consecutive, so a thread
-// makes those ready once. Many rows are thus shared out by rows, and few by columns.
+// makes those ready once. Many rows are thus shared out by rows, and few by columns. No two share a small block.
 //
 //               slab 0   slab 1            A task takes the depth a chunk at a time, and each chunk
 //   block 0   | task 0 | task 1 | ...      of B stays in L1 while the block's rows pass from L2. Each

@@ -45,6 +45,8 @@ HWY_INLINE void copy_parts(PatchParts parts, const PatchSource& source, int64_t 
     copy_in(hn::Half<PieceTag>(), 1);
   else if (parts.bytes <= kPieceBytes)
     copy_in(kPiece, 1);
+  else if (parts.bytes % hn::MaxLanes(kBytes) == 0)
+    copy_in(kBytes, parts.bytes);
   else
     copy_in(kPiece, parts.bytes);
   for (; parts.count > 0; --parts.count, parts.to += parts.stride, from += from_stride)

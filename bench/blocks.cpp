@@ -54,10 +54,11 @@ double read_bandwidth(const Tensor& memory, int threads) {
   double best = 0;
   for (const size_t streams : {1, 4}) {
     const double seconds = seconds_of([&] {
-      std::vector<std::jthread> others;
+      std::vector<std::thread> others;
       for (int i = 1; i < threads; ++i)
         others.emplace_back(read_lines, &memory.data<uint8_t>()[i * share], share, streams);
       read_lines(memory.data<uint8_t>().data(), share, streams);
+      for (std::thread& other : others) other.join();
     });
     best = std::max(best, static_cast<double>(share * threads) / seconds);
   }

@@ -250,7 +250,7 @@ def test_the_command_supplies_inputs_that_the_data_lacks(cotan):
     inputs = "int64[n, s] input_ids, int64[n, s] token_type_ids"
     onnx.save(make_model(body, inputs, stored={"table": normal(20, 16), "w": normal(16, 4)}), "model.onnx")
     np.savez("data.npz", input_ids=np.arange(20).reshape(10, 2))
-    done = cotan("convert", "model.onnx", "model.onnx", "--quantize", "int8", "--data", "data.npz", "--device", "cpu")
+    done = cotan("convert", "model.onnx", "small.onnx", "--quantize", "int8", "--data", "data.npz", "--device", "cpu")
     assert "supplying zeros" in done.stderr and "calibrated on 10 rows" in done.stdout
 
 

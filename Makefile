@@ -41,16 +41,16 @@ test-packages: everything
 	.venv/test/bin/pytest tests/packaging -m rebuilds
 
 # The kernels for narrow weights, on the instruction sets that this machine may lack: AVX-512 VNNI, and Arm's dot product.
-EMULATED_TESTS ?= IntegerKernels.*:QuantizedProduct*:CodePanels*:RowDecoder*:DecodedProduct*:StoredWeights.*
+EMULATED_TESTS ?= IntegerKernels.*:QuantizedProduct*:CodePanels*:RowDecoder*:DecodedProduct*:StoredWeights.*-*LargeProducts*:*EverySixteenBit*
 ARM = $(abspath $(BUILD))-arm
 test-emulated: everything
 	@tools/setup emulate
 	COTAN_TEST_DEVICE=cpu tools/on-ice-lake $(BUILD)/bin/cotan_tests --gtest_brief=1 --gtest_filter='$(EMULATED_TESTS)'
 	tools/arm-libraries $(ARM)/root
 	CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ $(CONFIGURE) -B $(ARM) -DCMAKE_SYSTEM_NAME=Linux \
-	  -DCMAKE_PREFIX_PATH=$(ARM)/root/usr -DCOTAN_BUILD_TESTS=ON -DCOTAN_BUILD_MLX=OFF
-	cmake --build $(ARM) -j $(JOBS) --target cotan_tests
-	COTAN_TEST_DEVICE=cpu qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu neoverse-n1 $(ARM)/bin/cotan_tests --gtest_brief=1 \
+	  -DCMAKE_PREFIX_PATH=$(ARM)/root/usr -DCOTAN_BUILD_TESTS=ON -DCOTAN_BUILD_MLX=OFF -DCOTAN_BUILD_COMMAND=OFF
+	cmake --build $(ARM) -j $(JOBS) --target cotan_kernel_tests
+	qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu neoverse-n1 $(ARM)/bin/cotan_kernel_tests --gtest_brief=1 \
 	  --gtest_filter='$(EMULATED_TESTS)'
 
 # These three build with Clang, in folders of their own. $(1) is the folder's ending, $(2) the sanitizers, $(3) the

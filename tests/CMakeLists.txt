@@ -37,3 +37,20 @@ if(COTAN_SANITIZE MATCHES fuzzer)
   add_executable(cotan_fuzz)
   target_link_libraries(cotan_fuzz PRIVATE cotan_fuzz_targets cotan_objects -fsanitize=fuzzer)
 endif()
+
+# The CPU kernels and their tests alone, which cross-compile in a minute or two. The linker drops the functions that
+# would need the rest of the library.
+if(CMAKE_CROSSCOMPILING)
+  set(src ${PROJECT_SOURCE_DIR}/src)
+  file(GLOB kernel_tests CONFIGURE_DEPENDS backends/cpu/kernels/*_test.cpp)
+  file(GLOB kernel_sources CONFIGURE_DEPENDS ${src}/backends/cpu/kernels/*.cpp)
+  list(APPEND kernel_sources ${src}/backends/cpu/platform.cpp ${src}/backends/cpu/thread_pool.cpp ${src}/ir/elements.cpp
+       ${src}/ir/fail.cpp ${src}/ir/format.cpp ${src}/ir/stowage.cpp ${src}/ir/types.cpp ${src}/ops/block_formats.cpp
+       ${src}/platform/system.cpp)
+  add_executable(cotan_kernel_tests ${kernel_tests} ${kernel_sources})
+  target_include_directories(cotan_kernel_tests PRIVATE . ${src} ${PROJECT_SOURCE_DIR}/include)
+  target_compile_options(cotan_kernel_tests PRIVATE -ffunction-sections -fdata-sections)
+  set_source_files_properties(${kernel_tests} PROPERTIES COMPILE_OPTIONS -O0)
+  target_link_libraries(cotan_kernel_tests PRIVATE fmt::fmt hwy::hwy GTest::gmock_main Threads::Threads)
+  target_link_options(cotan_kernel_tests PRIVATE LINKER:--gc-sections)
+endif()

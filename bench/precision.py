@@ -1,6 +1,6 @@
 """What 16-bit floats gain or cost on the CPU: the mixed policies, and models that are stored in f16, beside f32.
 
-PYTHONPATH=build/python:tools python bench/precision.py [WORKLOAD ...]
+PYTHONPATH=build/python:tools:examples python bench/precision.py [WORKLOAD ...]
 
 cotan's columns take turns, call by call, and a time is a median. ONNX Runtime runs after them, since its threads spin.
 """

@@ -5,6 +5,7 @@
 #include "ops/building.h"
 #include "ops/rewrite.h"
 #include "transforms/passes.h"
+#include "transforms/retyping.h"
 #include "transforms/statistics.h"
 
 namespace cotan {
@@ -44,10 +45,12 @@ bool is_tame(Activation kind) {
   return std::find(std::begin(kTame), std::end(kTame), kind) != std::end(kTame);
 }
 
+bool is_one(const Value& scale) { return fill_value(scale).value_or(0).as<double>() == 1; }
+
 /// A cast of integers, codes less their zero point, or the constant that either was folded to.
 bool makes_integers(const Graph& graph, const Node& node) {
   if (node.kind == OpKind::Cast) return is_integer(graph.type(node.operands[0]).dtype);
-  if (node.kind == OpKind::Dequantize) return fill_value(graph.value(node.operands[1])).value_or(0).as<double>() == 1;
+  if (node.kind == OpKind::Dequantize) return is_one(graph.value(node.operands[1]));
   const auto* constant = find_attributes<ConstantAttributes>(node);
   return constant && constant->value.dtype() == DType::F32 &&
          std::ranges::all_of(constant->value.data<float>(), [](float x) { return x == std::trunc(x); });
@@ -69,7 +72,7 @@ std::vector<bool> integer_nodes(const Graph& graph) {
 /// Whether a product's quantized weights stand for integers, as they do where it was raised from such a twin.
 bool has_unscaled_weights(const Application& op) {
   constexpr size_t kScales = 2;
-  return op.operands.size() > kScales && fill_value(op[kScales]).value_or(0).as<double>() == 1;
+  return op.operands.size() > kScales && is_one(op[kScales]);
 }
 
 /// Runs the products of a graph in a 16-bit type, and keeps what they give in that type through views, biases,
@@ -86,15 +89,11 @@ class MixedPrecision {
   Graph run() && {
     rewriter_.declare_sources();
     rewriter_.run([this](const Application& op, size_t) { return lower(op); });
-    for (const Graph::Output& output : source_.outputs()) restore(output.id);
-    for (const Graph::Update& update : source_.updates()) restore(update.value);
-    rewriter_.finish();
+    finish_in_written_types(rewriter_, source_);
     return remove_dead_nodes(std::move(target_));
   }
 
  private:
-  void restore(ValueId id) { rewriter_[id] = cast(rewriter_[id], source_.type(id).dtype); }
-
   bool is_lowered(const Application& op, size_t operand) const {
     return op[operand].dtype() != source_.type(op.node.operands[operand]).dtype;
   }

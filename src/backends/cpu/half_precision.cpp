@@ -9,6 +9,7 @@
 #include "compiler/hoisting.h"
 #include "compiler/widened.h"
 #include "ops/rewrite.h"
+#include "transforms/retyping.h"
 #include "transforms/statistics.h"
 
 namespace cotan::cpu {
@@ -72,15 +73,11 @@ class CallWidening {
   Graph run() && {
     rewriter_.copy_declarations();
     rewriter_.run([this](const Application& op, size_t) { return lower(op); });
-    for (const Graph::Output& output : source_.outputs()) restore(output.id);
-    for (const Graph::Update& update : source_.updates()) restore(update.value);
-    rewriter_.finish();
+    finish_in_written_types(rewriter_, source_);
     return remove_dead_nodes(std::move(target_));
   }
 
  private:
-  void restore(ValueId id) { rewriter_[id] = cast(rewriter_[id], source_.type(id).dtype); }
-
   DType written_type(const Application& op, size_t operand) const {
     return source_.type(op.node.operands[operand]).dtype;
   }

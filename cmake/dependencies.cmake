@@ -50,6 +50,32 @@ if(NOT hwy_FOUND)
   add_library(hwy::hwy ALIAS hwy)
 endif()
 
+# Defines NAME::NAME for a C library that is installed without a CMake package, if it is there.
+function(cotan_find_library name header library)
+  find_path(${name}_INCLUDE_DIR ${header})
+  find_library(${name}_LIBRARY ${library})
+  if(${name}_INCLUDE_DIR AND ${name}_LIBRARY)
+    add_library(${name}::${name} UNKNOWN IMPORTED)
+    set_target_properties(${name}::${name} PROPERTIES IMPORTED_LOCATION ${${name}_LIBRARY}
+                          INTERFACE_INCLUDE_DIRECTORIES ${${name}_INCLUDE_DIR})
+  endif()
+endfunction()
+
+cotan_find_library(pcre2 pcre2.h pcre2-8)
+if(NOT TARGET pcre2::pcre2)
+  set(PCRE2_BUILD_PCRE2GREP OFF CACHE BOOL "")
+  set(PCRE2_BUILD_TESTS OFF CACHE BOOL "")
+  cotan_fetch(pcre2 PCRE2Project/pcre2 pcre2-10.44)
+  add_library(pcre2::pcre2 ALIAS pcre2-8-static)
+endif()
+
+cotan_find_library(utf8proc utf8proc.h utf8proc)
+if(NOT TARGET utf8proc::utf8proc)
+  set(UTF8PROC_INSTALL OFF CACHE BOOL "")
+  cotan_fetch(utf8proc JuliaStrings/utf8proc v2.9.0)
+  add_library(utf8proc::utf8proc ALIAS utf8proc)
+endif()
+
 find_package(ZLIB REQUIRED)
 find_path(minizip_INCLUDE_DIR minizip/unzip.h)
 find_library(minizip_LIBRARY minizip)

@@ -29,6 +29,7 @@ enum class OpKind : uint8_t {
   StraightThrough, AllReduce,
   Quantize, Dequantize, DynamicQuantize, IntegerMatMul, IntegerConv,
   DecodeWeights, QuantizedMatMul, QuantizedMatMulBackward, QuantizedGather,
+  CachedAttention, Sample,
 
   // A backend's private step, such as packing weights. Only graphs that are being compiled have it. Keep it last.
   BackendOp,

@@ -20,6 +20,8 @@ MAY_INCLUDE = {
     "runtime": [*CORE, "backends", "runtime"],
     "train": [*CORE, "runtime", "train", "formats/file.h"],
     "formats": [*CORE[:3], "formats"],
+    "text": ["ir/fail.h", "ir/format.h", "formats/file.h", "text"],
+    "models": [*CORE, "runtime", "formats", "text", "models"],
 }
 
 

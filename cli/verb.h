@@ -56,6 +56,8 @@ Verb check_verb();
 Verb bench_verb();
 Verb train_verb();
 Verb convert_verb();
+Verb generate_verb();
+Verb tokenize_verb();
 Verb demo_verb();
 
 }  // namespace cotan::cli

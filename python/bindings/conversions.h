@@ -35,6 +35,10 @@ void bind_models(nb::module_& module);
 void bind_files(nb::module_& module);
 void bind_gguf(nb::module_& module);
 void bind_training(nb::module_& module);
+void bind_tokenizer(nb::module_& module);
+void bind_model_files(nb::module_& module);
+void bind_language_models(nb::module_& module);
+void bind_conversion(nb::module_& module);
 
 /// An argument that may be spelled in several ways, such as a device or its name. `*argument` converts it, inside the
 /// call, so that a mistake gets its own message instead of a list of signatures.

@@ -4,16 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import cotan
-import generate
 import serving
 from workloads import Arrays, Workload
 
 
 def prepare(workload: Workload, data: Arrays, side: str, threads: int) -> Callable[[], Any]:
-    if workload.name == "gpt2-fixed-cache":
-        prompt = data["prompt"].tolist()
-        return lambda: list(generate.generate(cotan.load_onnx(workload.model), prompt, serving.STEPS, "cpu"))
-
     def open_model() -> serving.Run:
         model, session = cotan.load_onnx(workload.model), cotan.Session("cpu", threads=threads)
         return lambda feeds: model.run_on(session, feeds)

@@ -85,8 +85,8 @@ class Peer:
 
 
 def module_folders(options: argparse.Namespace) -> list[str]:
-    """Where zoo.py, generate.py and cotan's package are."""
-    return [str(HERE.parent / "tools"), str(HERE.parent / "examples"), str(options.build.resolve() / "python")]
+    """Where zoo.py and cotan's package are."""
+    return [str(HERE.parent / "tools"), str(options.build.resolve() / "python")]
 
 
 @contextmanager

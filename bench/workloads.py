@@ -66,7 +66,7 @@ TABLES = {
     ),
     "batch8": Table("Inference at batch 8", "inference", MODELS, RUNTIMES, batch=8),
     "int8": Table("8-bit inference", "int8", ["minilm", "distilbert", "resnet50", "mobilenetv2"], RUNTIMES),
-    "serving": Table("Changing shapes", "serving", ["minilm-callers", "gpt2-fixed-cache", "gpt2-growing"], RUNTIMES),
+    "serving": Table("Changing shapes", "serving", ["minilm-callers", "gpt2-growing"], RUNTIMES),
     "training": TRAINING,
     "conv": CONV,
     "inference1": replace(INFERENCE, title="Inference on one thread", peers=RUNTIMES, threads=1),
@@ -127,12 +127,11 @@ class Workload:
         return self.folder / "float_result.npy"
 
     def link_model(self) -> None:
-        import generate
         import zoo
 
         name, link = self.name.partition("-")[0], self.folder / "model.onnx"
         link.unlink(missing_ok=True)
-        link.symlink_to(generate.export("openai-community/gpt2") if name == "gpt2" else zoo.onnx_file(name))
+        link.symlink_to(zoo.file_with_past("openai-community/gpt2") if name == "gpt2" else zoo.onnx_file(name))
 
     def write_files(self) -> None:
         if self.inputs.exists() and (self.kind == "training" or self.model.exists()):

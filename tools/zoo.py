@@ -221,6 +221,51 @@ def export(name: str, exporter: str, path: Path) -> None:
     torch.onnx.export(network, example, path, **options)
 
 
+class WithPast(torch.nn.Module):
+    """Gives a language model its past keys and values as inputs, and gives them back with the new ones."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: Any, mask: Any, positions: Any, *past: Any) -> Any:
+        import transformers
+
+        cache = transformers.DynamicCache()
+        for layer in range(len(past) // 2):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        logits = self.model(ids, attention_mask=mask, position_ids=positions, past_key_values=cache).logits
+        return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
+
+
+def export_with_past(model: Any, path: Path) -> None:
+    config = model.config
+    heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+    head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    entries = [f"{layer}.{part}" for layer in range(config.num_hidden_layers) for part in ("key", "value")]
+    axes = {"input_ids": {1: "new"}, "attention_mask": {1: "total"}, "position_ids": {1: "new"}}
+    axes |= {f"past_key_values.{entry}": {2: "past"} for entry in entries}
+    outputs = {"logits": {1: "new"}} | {f"present.{entry}": {2: "total"} for entry in entries}
+    example = [torch.ones(1, length, dtype=torch.int64) for length in (2, 5, 2)]
+    example += [torch.zeros(1, heads, 3, head_size) for _ in entries]
+    names: dict[str, Any] = {"input_names": list(axes), "output_names": list(outputs), "dynamic_axes": axes | outputs}
+    torch.onnx.export(WithPast(model).eval(), tuple(example), path, dynamo=False, **names)
+
+
+def file_with_past(repository: str) -> Path:
+    """A language model of Hugging Face, as an ONNX file with a key-value cache."""
+    path = CACHE / f"{repository.replace('/', '-')}-with-past" / "model.onnx"
+    if path.exists():
+        return path
+    import transformers
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    model = transformers.AutoModelForCausalLM.from_pretrained(repository, attn_implementation="eager")
+    export_with_past(model, partial)
+    return partial.rename(path)
+
+
 def onnx_file(name: str, exporter: str | None = None) -> Path:
     """The model's ONNX file, with dynamic batch and length. By default it is the hub's, or else the "script" one."""
     hub_file = MODELS[name].hub_file

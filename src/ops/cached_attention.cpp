@@ -18,6 +18,7 @@ Types infer_cached_attention(const Node& node, const Types& operands, const Chec
   const int64_t rows = q.shape[0], places = q.shape[1], heads = q.shape[2], depth = q.shape[3];
   check(cache.shape.rank() == 5 && cache.shape[0] == rows && cache.shape[1] == 2 && cache.shape[4] == depth,
         "the cache must be [{},2,heads,capacity,{}], but is {}", rows, depth, cache.shape);
+  check(cache.shape[3] + 2 * places <= INT32_MAX, "a capacity of {} is too large", cache.shape[3]);
   const int64_t key_heads = cache.shape[2];
   check(key_heads > 0 && heads % key_heads == 0, "{} query heads do not divide among {} key heads", heads, key_heads);
   check.has_type(operands[kKeys], {q.shape.with(2, key_heads), q.dtype}, "k");
@@ -43,10 +44,13 @@ Values decompose_cached_attention(const Application& op) {
   const auto rotated = [&](const Value& x) {
     return op.operands.size() > kCosines ? rotate_heads(x, op[kCosines], op[kSines], options.interleaved) : x;
   };
-  const Value start = reshape(op[kStarts], {rows, 1, 1, 1}), count = reshape(op[kCounts], {rows, 1, 1, 1});
+  // Bounding these changes nothing, but that their sums cannot overflow.
+  const auto by_row = [&](const Value& x, int64_t low, int64_t high) {
+    return reshape(minimum(maximum(x, low), high), {rows, 1, 1, 1});
+  };
+  const Value start = by_row(op[kStarts], -places, capacity), end = start + by_row(op[kCounts], 0, places);
   const Value slot = op.graph.iota({1, 1, 1, capacity}, 3, DType::I32);
   const Value token = op.graph.iota({1, 1, places, 1}, 2, DType::I32);
-  const Value end = start + minimum(count, places);
   const auto by_slot = [&](const Value& x) { return reshape(x, {rows, 1, 1, capacity, 1}); };
 
   // Each slot looks for its token, since a scatter could not leave the padding out.

@@ -1,9 +1,8 @@
 // One step of causal attention over a cache of keys and values, whose live length is an operand. So one program serves
 // every length, and a backend that claims the op writes the cache in place and reads only what is live.
 //
-//   CachedAttention   (cache [B, 2, Hk, capacity, D], q [B, S, H, D], k and v [B, S, Hk, D], starts i32[B], counts
-//   i32[B],
-//                      [cos, sin [B, S, R / 2]]) -> the new cache, y [B, S, H, D]
+//   CachedAttention   (cache [B, 2, Hk, capacity, D], q [B, S, H, D], k and v [B, S, Hk, D],
+//                      starts and counts i32[B], [cos, sin [B, S, R / 2]]) -> the new cache, y [B, S, H, D]
 //
 // Row b holds starts[b] tokens, and brings counts[b] more. The rest of its S places are padding: they write nothing,
 // and their y is zero. So are tokens that would lie outside the cache.

@@ -7,8 +7,10 @@
 #include "cotan/transforms.h"
 #include "ops/all_reduce.h"
 #include "ops/building.h"
+#include "ops/cached_attention.h"
 #include "ops/integer.h"
 #include "ops/quantized.h"
+#include "ops/sampling.h"
 
 namespace cotan::conformance {
 namespace {
@@ -338,6 +340,37 @@ Cases attentions() {
   };
 }
 
+Cases generation() {
+  const auto step = [](const CachedAttentionAttributes& options) {
+    return [=](X v) {
+      const bool rotates = v.size() > kCosines;
+      const auto [cache, y] = cached_attention(
+          {v[0], v[1], v[2], v[3], v[4], v[5], rotates ? v[6] : Value(), rotates ? v[7] : Value()}, options);
+      return joined({cache, y});
+    };
+  };
+  const auto lengths = [](double low, double high) { return integers({3}, low, high, DType::I32); };
+  const Data cache = normal({3, 2, 2, 19, 10}), token = normal({3, 1, 2, 10}), prompt = normal({3, 7, 2, 10});
+  const auto setting = [](double low, double high) { return between({23, 1}, low, high); };
+  return {
+      {"cached_attention_token",
+       {cache, normal({3, 1, 6, 10}), token, token, lengths(0, 19), lengths(1, 2), normal({3, 1, 5}),
+        normal({3, 1, 5})},
+       step({.scale = 0.3})},
+      {"cached_attention_prompt",
+       {cache, normal({3, 7, 6, 10}), prompt, prompt, lengths(0, 17), lengths(3, 8), normal({3, 7, 3}),
+        normal({3, 7, 3})},
+       step({.scale = 0.3, .window = 5, .interleaved = true})},
+      {"cached_attention_capped",
+       {cache, prompt, prompt, prompt, lengths(-2, 12), lengths(4, 10)},
+       step({.scale = 0.7, .cap = 1.5})},
+      {"sample",
+       {normal({23, 37}), setting(-0.3, 2), integers({23, 1}, -9, 30), setting(0.3, 1.3), setting(-0.2, 0.3),
+        setting(0, 1)},
+       [](X v) { return sample(v[0], concat({v[1], cast(v[2], v[1].dtype()), v[3], v[4], v[5]}, 1)); }},
+  };
+}
+
 Data bytes(const Shape& shape) { return integers(shape, 0, 256, DType::U8); }
 Data blocks(int64_t rows, int64_t depth, BlockFormat format) {
   const BlockLayout& layout = layout_of(format);
@@ -486,7 +519,7 @@ const std::vector<Case>& table() {
     Cases cases;
     add_activations(cases);
     for (const Cases& family : {elementwise(), reductions(), movement(), products(), pools_and_norms(), attentions(),
-                                integer_codes(), quantized_weights()}) {
+                                generation(), integer_codes(), quantized_weights()}) {
       cases.insert(cases.end(), family.begin(), family.end());
     }
     return cases;

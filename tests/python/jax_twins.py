@@ -148,6 +148,41 @@ def rotary_interleaved(x, cos, sin):
     return jnp.stack([z.real, z.imag], -1).reshape(x.shape)
 
 
+def cached_attention(scale, window=math.inf, cap=None, interleaved=False):
+    def rotated(x, cos, sin):
+        pairs = np.arange(cos.shape[-1])
+        first, second = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
+        z = (x[..., first] + 1j * x[..., second]) * (cos + 1j * sin)[:, :, None]
+        return x.at[..., first].set(z.real).at[..., second].set(z.imag)
+
+    def step(cache, q, k, v, starts, counts, *angles):
+        q, k = (rotated(q, *angles), rotated(k, *angles)) if angles else (q, k)
+        rows, places, capacity = len(q), np.arange(q.shape[1]), cache.shape[3]
+        position = starts[:, None] + places
+        is_token = (places < counts[:, None]) & (position >= 0) & (position < capacity)
+        slots = jnp.where(is_token, position, capacity)
+        cache = cache.at[np.arange(rows)[:, None], :, :, slots].set(jnp.stack([k, v], 2), mode="drop")
+        keys, values = jnp.repeat(cache, q.shape[2] // k.shape[2], 2).swapaxes(0, 1)
+        scores = jnp.einsum("bqhd,bhkd->bhqk", q, keys) * scale
+        scores = cap * jnp.tanh(scores / cap) if cap else scores
+        behind = position[..., None] - np.arange(capacity)
+        shown = (is_token[..., None] & (behind >= 0) & (behind < window))[:, None]
+        weights = nn.softmax(jnp.where(shown, scores, -1e300)) * shown
+        return joined(cache, jnp.einsum("bhqk,bhkd->bqhd", weights, values))
+
+    return step
+
+
+def sample(logits, temperature, top_k, top_p, min_p, draw):
+    likelier = logits[:, None, :] > logits[:, :, None]
+    weights = jnp.exp((logits - logits.max(1, keepdims=True)) / temperature)
+    weights *= (top_k <= 0) | (likelier.sum(2) < top_k)
+    weights *= (likelier * weights[:, None, :]).sum(2) < top_p * weights.sum(1, keepdims=True)
+    weights *= weights >= min_p
+    drawn = (weights.cumsum(1) > draw * weights.sum(1, keepdims=True)).argmax(1)
+    return jnp.where(temperature[:, 0] > 0, drawn, logits.argmax(1)).astype(np.int32)
+
+
 def padded(mode, **options):
     return lambda x: jnp.pad(x, [(0, 1), (2, 0), (3, 4)], mode, **options)
 
@@ -343,4 +378,8 @@ TWINS = {
     "straight_through": jnp.sin,
     "rotary": rotary,
     "rotary_interleaved": rotary_interleaved,
+    "cached_attention_token": cached_attention(0.3),
+    "cached_attention_prompt": cached_attention(0.3, window=5, interleaved=True),
+    "cached_attention_capped": cached_attention(0.7, cap=1.5),
+    "sample": sample,
 }

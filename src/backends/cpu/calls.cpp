@@ -71,7 +71,7 @@ const Lowering* lowering_for(OpKind kind) {
     auto* by_kind = new std::array<Lowering, static_cast<size_t>(OpKind::BackendOp) + 1>;
     for (const std::vector<Lowering>& family :
          {all_reduce_lowerings(), indexing_lowerings(), product_lowerings(), window_lowerings(), row_lowerings(),
-          attention_lowerings(), integer_lowerings(), quantized_weight_lowerings()})
+          attention_lowerings(), generation_lowerings(), integer_lowerings(), quantized_weight_lowerings()})
       for (const Lowering& lowering : family) (*by_kind)[static_cast<size_t>(lowering.kind)] = lowering;
     return by_kind;
   }();
@@ -97,7 +97,9 @@ const Lowering* find_direct_lowering(const Graph& graph, const Node& node) {
   if (!lowering || node.kind == OpKind::BackendOp) return lowering;
   for (size_t index = 0; index < node.operands.size(); ++index)
     if (is_half(graph.type(node.operands[index]).dtype) && !(lowering->narrow_operands >> index & 1)) return nullptr;
-  return has_half(node.results) ? nullptr : lowering;
+  for (size_t index = 0; index < node.results.size(); ++index)
+    if (is_half(node.results[index].dtype) && !writes_narrow(*lowering, index)) return nullptr;
+  return lowering;
 }
 
 Routine lower_call(const Graph& graph, const Site& site) {

@@ -15,6 +15,11 @@ const Lowering* find_lowering(const Graph& graph, const Node& node);
 /// Null unless a lowering takes the node as it is.
 const Lowering* find_direct_lowering(const Graph& graph, const Node& node);
 
+/// Whether it writes a result as f16 or bf16 too: one that may take over an operand which it reads so, as a cache does.
+inline bool writes_narrow(const Lowering& lowering, size_t result) {
+  return result == 0 && (lowering.overwritable_operands & lowering.narrow_operands) != 0;
+}
+
 /// It never fails: a node that no lowering takes is evaluated plainly.
 Routine lower_call(const Graph& graph, const Site& site);
 

@@ -107,8 +107,9 @@ class CallWidening {
       for (size_t index = 0; index < read; ++index)
         if (is_half(typed[index].dtype()) && !reads_as_written(index))
           typed.operands[index] = casts_(typed[index], DType::F32);
-      for (TensorType& type : node.results)
-        if (is_half(type.dtype)) type.dtype = DType::F32;
+      for (size_t index = 0; index < node.results.size(); ++index)
+        if (is_half(node.results[index].dtype) && !(lowering && writes_narrow(*lowering, index)))
+          node.results[index].dtype = DType::F32;
     }
     if (const Value moved = move_before_widening(typed)) return {moved};
     return copy_node(typed);

@@ -14,6 +14,7 @@ std::vector<Lowering> product_lowerings();
 std::vector<Lowering> window_lowerings();
 std::vector<Lowering> row_lowerings();
 std::vector<Lowering> attention_lowerings();
+std::vector<Lowering> generation_lowerings();
 std::vector<Lowering> integer_lowerings();
 std::vector<Lowering> quantized_weight_lowerings();
 

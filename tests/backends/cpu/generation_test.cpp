@@ -1,0 +1,264 @@
+// Attention over a cache and sampling on the CPU, at the sizes and the edges that the conformance table leaves out.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <fmt/format.h>
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "backends/cpu/kernels/cached_attention.h"
+#include "ops/cached_attention.h"
+#include "ops/sampling.h"
+#include "support/allocations.h"
+#include "support/testing.h"
+
+namespace cotan::testing {
+namespace {
+
+using Lengths = std::vector<int32_t>;
+
+void for_each_isa(const std::function<void()>& body) {
+  for_each_target([&](Device device) {
+    if (device == Device::Cpu) body();
+  });
+}
+
+struct Layer {
+  int64_t heads = 6, key_heads = 2, depth = 16, rotated = depth, capacity = 250, places = 1;
+  DType cache_type = DType::F32;
+  CachedAttentionAttributes options{.scale = 0.25};
+
+  /// q, k and v are slices of one input, as they are of one product.
+  CachedAttentionResults apply(const Value& cache) const {
+    Graph& graph = cache.graph();
+    const int64_t rows = cache.shape()[0];
+    const Values qkv =
+        split(graph.input("qkv", {rows, places, heads + 2 * key_heads, depth}), {heads, key_heads, key_heads}, 2);
+    const Value angles = rotated > 0 ? graph.input("angles", {rows, places, rotated / 2}) : Value();
+    return cached_attention(
+        {cache, qkv[0], qkv[1], qkv[2], graph.input("starts", {rows}, DType::I32),
+         graph.input("counts", {rows}, DType::I32), angles ? cos(angles) : Value(), angles ? sin(angles) : Value()},
+        options);
+  }
+
+  /// It holds NaN past each row's start.
+  Tensor cache(const Lengths& starts) const {
+    const Tensor numbers = Tensor::normal({std::ssize(starts), 2, key_heads, capacity, depth}, 7);
+    const std::span<float> data = numbers.mutable_data<float>();
+    for (int64_t i = 0; i < std::ssize(data); ++i)
+      if (i / depth % capacity >= starts[i / (2 * key_heads * capacity * depth)]) data[i] = NAN;
+    return numbers.cast(cache_type);
+  }
+};
+
+Feeds feeds_for(Graph& graph, const Lengths& starts, const Lengths& counts) {
+  Feeds feeds = seed_graph(graph);
+  feeds.push_back({"starts", Tensor(starts, {std::ssize(starts)})});
+  feeds.push_back({"counts", Tensor(counts, {std::ssize(counts)})});
+  return feeds;
+}
+
+/// Holds the kernel to the decomposition, in place and not, and on one thread and several.
+void check(const Layer& layer, const Lengths& starts, const Lengths& counts) {
+  SCOPED_TRACE(fmt::format("{}/{} heads of {} in {}, {} places", layer.heads, layer.key_heads, layer.depth,
+                           to_string(layer.cache_type), layer.places));
+  const Tensor before = layer.cache(starts);
+  Graph copying, updating;
+  const auto [cache, y] = layer.apply(copying.param("cache", before));
+  copying.set_outputs({y, cache});
+  const Value parameter = updating.param("cache", before);
+  const CachedAttentionResults updated = layer.apply(parameter);
+  updating.update(parameter, updated.cache);
+  updating.set_outputs({updated.y});
+
+  const Feeds feeds = feeds_for(copying, starts, counts);
+  const std::vector<Tensor> expected = run(Device::Reference, copying, feeds);
+  // A rotated key may round the other way.
+  const double rounding = layer.cache_type == DType::F32 ? 1e-5 : layer.cache_type == DType::F16 ? 0x1p-8 : 0x1p-5;
+  for_each_isa([&] {
+    const std::vector<Tensor> copied = run(Session(Device::Cpu).with_threads(1), copying, feeds);
+    EXPECT_TRUE(close(copied[0], expected[0], std::max(1e-5, rounding / 16)));
+    EXPECT_TRUE(holds(copied[1], expected[1].to_vector<double>(), rounding));
+    const CompiledGraph compiled = Session(Device::Cpu).with_threads(3).compile(updating);
+    EXPECT_TRUE(close(compiled.run(feeds)[0], copied[0], 1e-5));
+    EXPECT_EQ(std::memcmp(compiled.param("cache").raw(), copied[1].raw(), before.byte_count()), 0);
+  });
+}
+
+TEST(CachedAttention, DecodesWithEveryGroupHeadSizeAndType) {
+  check({.heads = 1, .key_heads = 1, .depth = 256, .capacity = 140, .cache_type = DType::BF16}, {133}, {1});
+  check({.heads = 4, .key_heads = 2, .depth = 80, .rotated = 32, .cache_type = DType::F16}, {249}, {1});
+  check({.heads = 3, .key_heads = 1, .depth = 64, .cache_type = DType::F16}, {200, 0}, {1, 1});
+  check({.heads = 8, .key_heads = 2, .depth = 96, .rotated = 0, .capacity = 70}, {64, 9}, {1, 0});
+  check({.heads = 7, .key_heads = 1, .depth = 22, .cache_type = DType::F16}, {230}, {1});
+}
+
+TEST(CachedAttention, TakesPromptsOfUnequalLengths) {
+  check({.key_heads = 1, .places = 50, .cache_type = DType::F16}, {0, 170}, {50, 23});
+  check({.heads = 1, .key_heads = 1, .depth = 128, .capacity = 140, .places = 135}, {2}, {135});
+  check({.heads = 2, .depth = 22, .rotated = 10, .places = 70, .cache_type = DType::BF16}, {90}, {69});
+  check({.heads = 2, .places = 16}, {3, 120}, {2, 3});  // few enough to stream
+}
+
+TEST(CachedAttention, HasWindowsCapsAndInterleavedPairs) {
+  for (const int64_t window : {1, 7, 110}) {
+    const CachedAttentionAttributes options{.scale = 0.5, .window = window, .cap = 2, .interleaved = true};
+    check({.depth = 40, .rotated = 38, .options = options}, {180}, {1});
+    check({.key_heads = 1, .depth = 8, .places = 30, .options = options}, {0, 180}, {30, 30});
+  }
+}
+
+TEST(CachedAttention, TokensOutsideTheCacheArePadding) {
+  const Lengths starts{-3, 17, 20, INT32_MAX, INT32_MIN, INT32_MIN, 5, 5};
+  const Lengths counts{9, 9, 9, INT32_MAX, INT32_MAX, -1, INT32_MIN, INT32_MAX};
+  for (const int64_t places : {1, 19}) check({.depth = 4, .capacity = 20, .places = places}, starts, counts);
+}
+
+TEST(CachedAttention, AStepIsOneCallThatKeepsTheCacheWhereItIsUnderEveryPolicy) {
+  using enum PrecisionPolicy;
+  const Layer layer{.rotated = 0, .capacity = 8192, .cache_type = DType::F16};
+  Graph graph;
+  const Value parameter = graph.param("cache", layer.cache({300}));
+  const auto [cache, y] = layer.apply(parameter);
+  graph.update(parameter, cache);
+  graph.set_outputs({y});
+  const Feeds feeds = feeds_for(graph, {300}, {1});
+  for (const PrecisionPolicy policy : {AlwaysF32, AutoMixed, AutoMixedBf16}) {
+    const CompiledGraph compiled = Session(Device::Cpu).with_policy(policy).with_threads(2).compile(graph);
+    const Plan plan = compiled.plan();
+    ASSERT_EQ(plan.steps.size(), 1);
+    EXPECT_EQ(plan.steps[0].results[0], parameter.type());
+    EXPECT_LT(plan.arena_bytes, parameter.type().byte_count() / 4);
+    EXPECT_TRUE(holds(compiled.run(feeds)[0], compiled.run(feeds)[0].to_vector<double>()));
+  }
+}
+
+TEST(CachedAttention, TouchesNoDeadSlotAndAllocatesNothing) {
+  // The live slots are the second of each four pages, and no other may be read or written.
+  constexpr int64_t kDepth = 32, kPages = 4;
+  const int64_t page = sysconf(_SC_PAGESIZE), slots = page / (kDepth * sizeof(uint16_t));
+  char* const cache = static_cast<char*>(mmap(nullptr, 2 * kPages * page, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0));
+  for (const int64_t half : {0, 1})
+    ASSERT_EQ(mprotect(cache + (half * kPages + 1) * page, page, PROT_READ | PROT_WRITE), 0);
+  for_each_isa([&] {
+    for (const int32_t places : {1, 50}) {
+      const int32_t start = static_cast<int32_t>(2 * slots) - places;
+      const cpu::SequenceStrides strides{0, 0, 0};
+      const cpu::CachedAttention plan({.rows = 1,
+                                       .places = places,
+                                       .heads = 3,
+                                       .key_heads = 1,
+                                       .depth = kDepth,
+                                       .capacity = kPages * slots,
+                                       .cache_type = DType::F16,
+                                       .q = strides,
+                                       .k = strides,
+                                       .v = strides,
+                                       .scale = 0,
+                                       .window = slots - places + 1},
+                                      1);
+      const std::vector<float> ones(kDepth, 1);
+      std::vector<float> y(places * 3 * kDepth), scratch(plan.scratch_bytes() / sizeof(float));
+      std::memset(cache + (kPages + 1) * page, 0, page);
+      const int64_t allocations = allocation_count();
+      plan.run({cache, ones.data(), ones.data(), ones.data(), &start, &places, nullptr, nullptr, cache, y.data()},
+               scratch.data());
+      EXPECT_EQ(allocation_count(), allocations);
+      EXPECT_NEAR(y[0], 1.0 / static_cast<double>(slots - places + 1), 1e-6);
+    }
+  });
+  munmap(cache, 2 * kPages * page);
+}
+
+using Settings = std::array<float, kSampleSettings>;
+
+Graph sampler(const Shape& logits) {
+  Graph graph;
+  graph.set_outputs(
+      {sample(graph.input("logits", logits), graph.input("settings", Shape{logits[0], kSampleSettings}))});
+  return graph;
+}
+
+void expect_token(const std::vector<float>& logits, const Settings& settings, int32_t token) {
+  const Shape shape{1, std::ssize(logits)};
+  const Feeds feeds{{"logits", Tensor(logits, shape)},
+                    {"settings", Tensor(std::vector(settings.begin(), settings.end()), {1, kSampleSettings})}};
+  for_each_device([&](Device device) { EXPECT_EQ(run(device, sampler(shape), feeds)[0].item<int32_t>(), token); });
+}
+
+TEST(Sample, KeepsItsRulesAtTheEdges) {
+  constexpr float kLast = 1 - 0x1p-24f;
+  expect_token({1, 3, 3, 2, 0}, {0, 0, 1, 0, kLast}, 1);
+  expect_token({1, 3, 3, 2, 0}, {1, 1, 1, 0, kLast}, 2);  // equal logits share their fate
+  expect_token({1, 3, 3, 2, 0}, {1, 0, 0, 0, kLast}, 2);
+  expect_token({1, 3, 3, 2, 0}, {1, 0, 1, 7, 0}, 1);
+  expect_token({1, 3, 3, 2, 0}, {1e-30f, 9, 0.9f, 0, 0.6f}, 2);
+  expect_token({-INFINITY, 0, 0, 0, -INFINITY}, {1, 4, 1, 0, 0}, 1);
+  expect_token({-INFINITY, 0, 0, 0, -INFINITY}, {1, 4, 1, 0, 1}, 3);
+  expect_token({1, 2, NAN, 3, 0}, {0, 0, 1, 0, 0}, -1);
+  expect_token({1, 2, INFINITY, 3, 0}, {1, 0, 1, 0, 0}, -1);
+  expect_token(std::vector<float>(5, -INFINITY), {1, 0, 1, 0, 0}, -1);
+}
+
+/// The running shares of the tokens, by sorting, in f64.
+std::vector<double> running_shares(const std::vector<float>& logits, const Settings& settings) {
+  std::vector<float> sorted = logits;
+  std::ranges::sort(sorted, std::greater());
+  const auto weight = [&](float logit) { return std::exp((double{logit} - sorted[0]) / settings[kTemperature]); };
+  if (settings[kTopK] > 0) std::erase_if(sorted, [least = sorted[settings[kTopK] - 1]](float x) { return x < least; });
+  double left = 0;
+  for (const float logit : sorted) left += settings[kTopP] * weight(logit);
+  size_t last = 0;
+  while (last + 1 < sorted.size() && (left -= weight(sorted[last])) > 0) ++last;
+  std::vector<double> shares{0};
+  for (const float logit : logits)
+    shares.push_back(shares.back() + (logit >= sorted[last] && weight(logit) >= settings[kMinP] ? weight(logit) : 0));
+  for (double& share : shares) share /= shares.back();
+  return shares;
+}
+
+TEST(Sample, DrawsWhatASortWouldFromLargeVocabularies) {
+  constexpr int64_t kVocabulary = 20011, kDraws = 16;
+  const Settings all_settings[] = {
+      {0.7, 50, 0.9, 0}, {1, 0, 0.9, 0}, {1, 0, 1, 0.05}, {2, 5000, 1, 0}, {1, 900, 0.5, 0.01}, {1, 0, 1, 0},
+  };
+  const std::pair<double, DType> distributions[] = {{3, DType::F32}, {0.01, DType::F32}, {1, DType::BF16}};
+  for (const auto& [spread, rounding] : distributions) {  // peaked, flat, and full of ties
+    const auto logits = Tensor::normal({kVocabulary}, 3, spread).cast(rounding).to_vector<float>();
+    std::vector<float> rows;
+    for (int64_t row = 0; row < kDraws; ++row) rows.insert(rows.end(), logits.begin(), logits.end());
+    for (Settings settings : all_settings) {
+      const std::vector<double> shares = running_shares(logits, settings);
+      std::vector<float> table;
+      for (int64_t row = 0; row < kDraws; ++row) {
+        settings[kDraw] = (static_cast<float>(row) + 0.37f) / kDraws;
+        table.insert(table.end(), settings.begin(), settings.end());
+      }
+      const Feeds feeds{{"logits", Tensor(rows, {kDraws, kVocabulary})},
+                        {"settings", Tensor(table, {kDraws, kSampleSettings})}};
+      for_each_isa([&] {
+        const auto tokens = run(Device::Cpu, sampler({kDraws, kVocabulary}), feeds)[0].to_vector<int32_t>();
+        for (int64_t row = 0; row < kDraws; ++row) {
+          const double draw = table[row * kSampleSettings + kDraw], from = shares[tokens[row]],
+                       to = shares[tokens[row] + 1];
+          EXPECT_TRUE(from < to && from - 1e-5 < draw && draw < to + 1e-5) << from << " " << draw << " " << to;
+        }
+      });
+    }
+  }
+}
+
+TEST(Generation, EveryBackendCanLowerBothOps) {
+  const Layer layer{.places = 3, .cache_type = DType::F16, .options = {.scale = 1, .window = 4, .cap = 3}};
+  Graph graph;
+  const auto [cache, y] = layer.apply(graph.param("cache", layer.cache({0})));
+  graph.set_outputs({cache, y});
+  for (const Device device : {Device::Cuda, Device::Gpu, Device::Mlx, Device::Ane}) {
+    EXPECT_TRUE(supports_graph(device, graph)) << to_string(device);
+    EXPECT_TRUE(supports_graph(device, sampler({2, 1000}))) << to_string(device);
+  }
+}
+
+}  // namespace
+}  // namespace cotan::testing

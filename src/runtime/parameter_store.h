@@ -47,6 +47,7 @@ class ParameterStore {
     std::vector<Entry*> updated;
     std::vector<std::shared_ptr<const Hoisted>> hoisted;
     bool meets_assumptions = true;
+    bool is_for_instances = false;  ///< The parameters that the program updates are then null.
   };
 
   /// The parameter with its declared type. `initial`, which may be null, is for one that is not set. The caller holds

@@ -164,13 +164,19 @@ ParameterStore::Entry& Program::entry_of(ParameterStore& store, const std::strin
   return store.declared(name, interface_.type(param.id), param.value, options_.policy == PrecisionPolicy::F64);
 }
 
-std::shared_ptr<Program::Binding> Program::bind(ParameterStore& store) const {
-  if (auto binding = store.find_binding(this)) return binding;
+std::shared_ptr<Program::Binding> Program::bind(ParameterStore& store, bool is_for_instances) const {
+  const auto serves = [&](const auto& binding) { return binding && binding->is_for_instances == is_for_instances; };
+  if (auto binding = store.find_binding(this); serves(binding)) return binding;
   const std::lock_guard one_at_a_time(binding_);
-  if (auto binding = store.find_binding(this)) return binding;
+  if (auto binding = store.find_binding(this); serves(binding)) return binding;
 
-  auto binding = std::make_shared<Binding>(Binding{weak_from_this(), store.epoch_});
+  auto binding = std::make_shared<Binding>(
+      Binding{.program = weak_from_this(), .epoch = store.epoch_, .is_for_instances = is_for_instances});
   for (size_t i = 0; i < params_.size(); ++i) {
+    if (is_updated_[i] && is_for_instances) {
+      binding->params.emplace_back();
+      continue;
+    }
     const std::lock_guard tables(store.tables_);
     ParameterStore::Entry& entry = entry_of(store, params_[i]);
     store.move_to_device(entry);
@@ -264,6 +270,34 @@ std::vector<Tensor> Program::run(ParameterStore& store, const Feeds& feeds, Plan
   for (const TensorType& type : output_types_) outputs.push_back(backend_.allocate(type, options_.device));
   if (!execute(store, lists.inputs, outputs, profile)) without_assumptions().run(store, feeds, outputs, profile);
   return outputs;
+}
+
+Program::Instance Program::instantiate(ParameterStore& store, const std::map<std::string, Tensor>& own) const {
+  std::shared_lock reading(store.contents_);
+  const std::shared_ptr<Binding> binding = bind(store, /*is_for_instances=*/true);
+  reading.unlock();
+  if (!binding->meets_assumptions) return without_assumptions().instantiate(store, own);
+
+  Instance instance;
+  instance.program_ = shared_from_this();
+  instance.binding_ = binding;
+  instance.params_ = binding->params;
+  for (size_t i = 0; i < params_.size(); ++i) {
+    if (!is_updated_[i]) continue;
+    const Tensor& tensor = instance.params_[i] = own.at(params_[i]);
+    const TensorType& type = interface_.type(find_param(interface_, params_[i])->id);
+    require(tensor.is_writable() && tensor.type() == type, "parameter \"{}\" needs a writable tensor of {}", params_[i],
+            type);
+  }
+  return instance;
+}
+
+void Program::Instance::run(const Feeds& feeds, std::span<const Tensor> outputs, Plan* profile) const {
+  CallLists lists;
+  program_->gather_inputs(feeds, lists.given, lists.inputs);
+  program_->check_outputs(lists.inputs, outputs);
+  if (profile) *profile = program_->plan();
+  program_->executable_->run({lists.inputs, params_, outputs, profile});
 }
 
 Plan Program::plan() const {

@@ -20,6 +20,21 @@ class Program : public std::enable_shared_from_this<Program> {
   /// The same, into new tensors on the device.
   std::vector<Tensor> run(ParameterStore& store, const Feeds& feeds, Plan* profile = nullptr) const;
 
+  /// The program with all its parameters at hand. One thread at a time may run it.
+  class Instance {
+   public:
+    void run(const Feeds& feeds, std::span<const Tensor> outputs, Plan* profile = nullptr) const;
+
+   private:
+    friend class Program;
+    std::shared_ptr<const Program> program_;
+    std::shared_ptr<const void> binding_;  ///< Keeps the weights stowed.
+    std::vector<Tensor> params_;
+  };
+  /// Takes the parameters that the program updates from `own`, where they are written in place, and the others from
+  /// the store, which no program may update. So instances share the weights, and run side by side.
+  Instance instantiate(ParameterStore& store, const std::map<std::string, Tensor>& own) const;
+
   /// The graph's inputs and parameters, with their types under the policy, and nothing else.
   const Graph& interface() const { return interface_; }
   const CompileOptions& options() const { return options_; }
@@ -46,7 +61,7 @@ class Program : public std::enable_shared_from_this<Program> {
   bool execute(ParameterStore& store, std::span<const Tensor> inputs, std::span<const Tensor> outputs,
                Plan* profile) const;
   void check_outputs(std::span<const Tensor> inputs, std::span<const Tensor> outputs) const;
-  std::shared_ptr<Binding> bind(ParameterStore& store) const;
+  std::shared_ptr<Binding> bind(ParameterStore& store, bool is_for_instances = false) const;
   ParameterStore::Entry& entry_of(ParameterStore& store, const std::string& name) const;
   void bind_hoisted(ParameterStore& store, Binding& binding) const;
 

@@ -39,5 +39,6 @@ NB_MODULE(_core, module) {
   bind_models(module);
   bind_files(module);
   bind_gguf(module);
+  bind_model_files(module);
   bind_training(module);
 }

@@ -35,6 +35,7 @@ struct DecoderNames {
   std::string mlp_result_norm;
 
   std::string final_norm = "norm";
+  std::vector<std::string> head_prefixes = {""};
   std::string head = "lm_head";
   /// Tensors that files may have and that no layer reads, as for `Weights::finish`.
   std::vector<std::string> leftovers = {"*.rotary_emb.inv_freq"};
@@ -63,7 +64,6 @@ struct DecoderDesign {
 
   std::optional<RotaryDesign> rotary;
   std::optional<RotaryDesign> windowed_rotary;  ///< For the layers that have a window, if theirs differs.
-  bool rotates_neighbours = false;              ///< Pairs as GGUF's Llama does, whose query and key rows are permuted.
 
   double embedding_dropout = 0, attention_dropout = 0, residual_dropout = 0;
   /// The row of the embedding that looking it up gives no gradient.

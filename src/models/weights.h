@@ -90,11 +90,12 @@ class Weights {
   /// `origin` stands for the file in errors.
   Weights(std::map<std::string, StoredTensor> tensors, std::string origin);
 
+  const std::string& origin() const { return origin_; }
   bool has(const std::string& name) const { return entries_.contains(name); }
   /// Null if there is none. This does not count as taking it.
   const StoredTensor* find(const std::string& name) const;
   std::vector<std::string> names() const;
-  /// The first of `prefixes` behind which there is a tensor `name`. A model without its head is saved with none.
+  /// The first of `prefixes` behind which there is a tensor `name`, or else the first of all.
   std::string prefix_of(const std::string& name, std::span<const std::string> prefixes) const;
 
   /// Floats or blocks, of the shape that the configuration implies.
@@ -117,6 +118,9 @@ class Weights {
     std::shared_ptr<StoredTensor> stored;
     bool is_taken = false;
   };
+
+  /// A configuration's sizes may be too large for a `Shape`.
+  Weight take_sized(const std::string& name, const Ints& sizes);
 
   std::string origin_;
   std::map<std::string, Entry> entries_;

@@ -64,8 +64,8 @@ Values decompose_cached_attention(const Application& op) {
   if (options.window) visible = visible & (position - slot < std::min<int64_t>(*options.window, INT32_MAX));
   const Value live = transpose(where(by_slot(slot < end), cast(cache, op[kQueries].dtype()), 0), {1, 0, 3, 2, 4});
   const Values halves = split(live, {1, 1});
-  return {cache, capped_attention(rotated(op[kQueries]), squeeze(halves[0], {0}), squeeze(halves[1], {0}), visible,
-                                  options.scale, options.cap)};
+  return {cache, capped_attention(rotated(op[kQueries]), squeeze(halves[0], {0}), squeeze(halves[1], {0}),
+                                  {.scale = options.scale, .mask = visible}, options.cap)};
 }
 
 Values batch_cached_attention(const Application& op, const Mapped& mapped, int64_t size) {
@@ -112,15 +112,15 @@ Value rotate_heads(const Value& x, const Value& cos, const Value& sin, bool inte
   return concat({rotate(slice(x, -1, {0, turned})), slice(x, -1, {turned, {}})}, -1);
 }
 
-Value capped_attention(const Value& q, const Value& k, const Value& v, const Value& mask, double scale, double cap) {
-  if (cap == 0) return attention(q, k, v, AttentionLayout::BSHD, {.scale = scale, .mask = mask});
+Value capped_attention(const Value& q, const Value& k, const Value& v, AttentionOptions options, double cap) {
+  if (cap == 0) return attention(q, k, v, AttentionLayout::BSHD, options);
   // The scores come as a bias, beside products that are scaled to nothing.
   const int64_t key_heads = k.shape()[2];
   const Value grouped = split_axis(transpose(widen(q), {0, 2, 1, 3}), 1, key_heads, q.shape()[2] / key_heads);
   const Value products = merge_axes(matmul(grouped, unsqueeze(transpose(widen(k), {0, 2, 3, 1}), {2})), 1);
   const Value nothing = full_like(slice(q, -1, {0, 1}), 0);
-  return attention(nothing, full_like(slice(k, -1, {0, 1}), 0), v, AttentionLayout::BSHD,
-                   {.mask = mask, .bias = tanh(products * (scale / cap)) * cap});
+  options.bias = tanh(products * (*options.scale / cap)) * cap;
+  return attention(nothing, full_like(slice(k, -1, {0, 1}), 0), v, AttentionLayout::BSHD, options);
 }
 
 }  // namespace cotan

@@ -43,8 +43,8 @@ CachedAttentionResults cached_attention(const CachedAttentionOperands& operands,
 /// Rotates the first R elements of each head of x [B, S, H, D], by cos and sin [B, S, R / 2].
 Value rotate_heads(const Value& x, const Value& cos, const Value& sin, bool interleaved);
 
-/// Attention on [B, S, H, D] whose scores are capped, as `CachedAttentionAttributes::cap` says. `mask` broadcasts to
-/// [B, H, queries, keys], and a row that it hides whole gives zeros. With a cap, this holds all the scores at once.
-Value capped_attention(const Value& q, const Value& k, const Value& v, const Value& mask, double scale, double cap);
+/// Attention on [B, S, H, D] whose scores are capped, as `CachedAttentionAttributes::cap` says. `options` has a scale,
+/// and no bias. With a cap, this holds all the scores at once.
+Value capped_attention(const Value& q, const Value& k, const Value& v, AttentionOptions options, double cap);
 
 }  // namespace cotan

@@ -1,0 +1,19 @@
+// Opening models as they are published.
+#include <cotan/models.h>
+
+#include "conversions.h"
+
+namespace bindings {
+
+void bind_model_files(nb::module_& module) {
+  module.def(
+      "load_model",
+      [](Like<Path> path, Like<Strings> trainable, bool map_files, Like<Strings> ignored_settings) {
+        return without_gil(load_model, *path, ModelOptions{*trainable, map_files, *ignored_settings});
+      },
+      "path"_a, nb::kw_only(), "trainable"_a = nb::tuple(), "map_files"_a = false, "ignored_settings"_a = nb::tuple(),
+      "Opens an ONNX file, a GGUF file, or a folder in the layout of Hugging Face or of ONNX Runtime GenAI.\n"
+      "A family or a setting that cotan lacks is refused by name, unless it is among `ignored_settings`.");
+}
+
+}  // namespace bindings

@@ -1,0 +1,14 @@
+// Finding the files that a model's file names. A model is untrusted, so they must lie in its own folder.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace cotan {
+
+/// The real path of the regular file `name` in the folder of `file`. Where `file` is a link, as in Hugging Face's
+/// cache, it may also be a link to a neighbour of the real file. Errors start with `role`, such as "its shard".
+std::filesystem::path locate_neighbour(const std::filesystem::path& file, const std::string& name,
+                                       std::string_view role);
+
+}  // namespace cotan

@@ -1,0 +1,55 @@
+// Hands each kind of model to its reader.
+#include "cotan/onnx.h"
+#include "ir/fail.h"
+#include "ir/format.h"
+#include "models/decoder_design.h"
+#include "models/model_files.h"
+
+namespace cotan {
+namespace models {
+namespace {
+
+namespace fs = std::filesystem;
+
+Decoder load_folder_decoder(const fs::path& folder, const Settings& config, const ModelOptions& options) {
+  DecoderDesign design = design_decoder(config);
+  config.require_all_known(options.ignored_settings);
+  Weights weights = Weights::open(folder, options);
+  for (const std::string& name : options.trainable)  // all its floats are
+    require(weights.has(name), "{} has no tensor \"{}\"; {}", folder.string(), name, suggest(name, weights.names()));
+  return build_decoder(std::move(design), weights);
+}
+
+Func load_folder(const fs::path& folder, const ModelOptions& options) {
+  const Settings config = read_config(folder);
+  return load_folder_decoder(folder, config, options).whole;
+}
+
+}  // namespace
+
+Decoder load_decoder(const fs::path& path, const ModelOptions& options) {
+  switch (kind_of_model(path)) {
+    case ModelKind::Folder: return load_folder_decoder(path, read_config(path), options);
+    case ModelKind::Gguf: break;
+
+    case ModelKind::Onnx:
+    case ModelKind::OnnxFolder: break;
+  }
+  fail(ErrorKind::Unsupported, "{}: cotan cannot generate with this kind of model", path.string());
+}
+
+}  // namespace models
+
+Func load_model(const std::filesystem::path& path, const ModelOptions& options) {
+  using models::ModelKind;
+  switch (models::kind_of_model(path)) {
+    case ModelKind::Folder: return models::load_folder(path, options);
+    case ModelKind::Gguf: break;
+
+    case ModelKind::OnnxFolder: break;
+    case ModelKind::Onnx: break;
+  }
+  return load_onnx(path, {.trainable = options.trainable, .map_files = options.map_files});
+}
+
+}  // namespace cotan

@@ -1,0 +1,151 @@
+// Hands a model's tensors to its layers, and builds those layers.
+#include "models/weights.h"
+
+#include <fnmatch.h>
+
+#include "cotan/nn.h"
+#include "formats/file_tensors.h"
+#include "formats/tensor_formats.h"
+#include "ir/same_data.h"
+#include "ops/block_formats.h"
+
+namespace cotan::models {
+
+Shape StoredTensor::shape() const {
+  if (!format) return data.shape();
+  const BlockLayout& layout = layout_of(*format);
+  return data.shape().with(-1, data.shape()[-1] / layout.bytes * layout.weights);
+}
+
+Value Weight::param(Graph& graph) const {
+  if (!stored->format) return graph.param(name, stored->data, {.aliases = stored->aliases});
+  return graph.param(name, stored->data,
+                     {.trainable = false, .aliases = stored->aliases, .note = to_string(*stored->format) + " weights"});
+}
+
+Value Weight::numbers(Graph& graph) const {
+  if (!stored) return {};
+  return stored->format ? dequantize(param(graph), *stored->format) : cast(param(graph), DType::F32);
+}
+
+Value Linear::operator()(const Value& x) const {
+  Graph& graph = x.graph();
+  const NameScope scope(graph, name);
+  Value product;
+  if (is_transposed) {
+    product = matmul(x, weight.numbers(graph));
+  } else if (const std::optional<BlockFormat> format = weight.stored->format) {
+    product = quantized_matmul(x, weight.param(graph), *format);
+  } else {
+    product = matmul(x, transpose(weight.numbers(graph)));
+  }
+  return bias ? product + bias.numbers(graph) : product;
+}
+
+Value Embedding::operator()(const Value& indices) const {
+  Graph& graph = indices.graph();
+  const NameScope scope(graph, name);
+  const std::optional<BlockFormat> format = table.stored->format;
+  return format ? quantized_gather(table.param(graph), indices, *format) : gather(table.numbers(graph), indices);
+}
+
+Value Norm::operator()(const Value& x) const {
+  if (!weight) return x;
+  Graph& graph = x.graph();
+  const NameScope scope(graph, name);
+  const Value scale = design.adds_one ? weight.numbers(graph) + 1 : weight.numbers(graph);
+  if (design.kind == NormDesign::Kind::Rms) return rms_norm(x, scale, {.eps = design.eps});
+  return layer_norm(x, scale, bias.numbers(graph), {.eps = design.eps});
+}
+
+Weights::Weights(std::map<std::string, StoredTensor> tensors, std::string origin) : origin_(std::move(origin)) {
+  for (auto& [name, tensor] : tensors) entries_[name].stored = std::make_shared<StoredTensor>(std::move(tensor));
+}
+
+const StoredTensor* Weights::find(const std::string& name) const {
+  const auto found = entries_.find(name);
+  return found == entries_.end() ? nullptr : found->second.stored.get();
+}
+
+std::vector<std::string> Weights::names() const {
+  std::vector<std::string> all;
+  for (const auto& [name, entry] : entries_) all.push_back(name);
+  return all;
+}
+
+std::string Weights::prefix_of(const std::string& name, std::span<const std::string> prefixes) const {
+  const auto found = std::ranges::find_if(prefixes, [&](const std::string& prefix) { return has(prefix + name); });
+  return found == prefixes.end() ? prefixes.front() : *found;
+}
+
+Weight Weights::take_sized(const std::string& name, const Ints& sizes) {
+  const auto found = entries_.find(name);
+  expect(found != entries_.end(), "{}: the configuration needs the tensor \"{}\", {}, which is not among the weights",
+         origin_, name, sizes);
+  const StoredTensor& stored = *found->second.stored;
+  expect(stored.format || is_float(stored.data.dtype()), "{}: the tensor \"{}\" must hold floats, but is {}", origin_,
+         name, stored.data.type());
+  expect(stored.shape().to_vector() == sizes, "{}: by the configuration the tensor \"{}\" is {}, but it is {}", origin_,
+         name, sizes, stored.shape());
+  found->second.is_taken = true;
+  return {name, found->second.stored};
+}
+
+Weight Weights::take(const std::string& name, const Shape& shape) { return take_sized(name, shape.to_vector()); }
+
+Linear Weights::linear(const std::string& name, const LinearShape& shape) {
+  const Ints sizes = shape.is_transposed ? Ints{shape.inputs, shape.outputs} : Ints{shape.outputs, shape.inputs};
+  return {.name = name,
+          .weight = take_sized(name + ".weight", sizes),
+          .bias = shape.has_bias ? take_sized(name + ".bias", {shape.outputs}) : Weight{},
+          .is_transposed = shape.is_transposed};
+}
+
+Embedding Weights::embedding(const std::string& name, int64_t rows, int64_t width) {
+  return {name, take_sized(name + ".weight", {rows, width})};
+}
+
+Norm Weights::norm(const std::string& name, int64_t width, const NormDesign& design) {
+  const bool is_old = has(name + ".gamma"), has_bias = design.kind == NormDesign::Kind::Layer;
+  return {.name = name,
+          .weight = take_sized(name + (is_old ? ".gamma" : ".weight"), {width}),
+          .bias = has_bias ? take_sized(name + (is_old ? ".beta" : ".bias"), {width}) : Weight{},
+          .design = design};
+}
+
+Linear Weights::tied_linear(const std::string& name, const Embedding& embedding) {
+  const std::string own_name = name + ".weight";
+  const StoredTensor *own = find(own_name), &table = *embedding.table.stored;
+  if (own && own != &table) {
+    const bool is_copy = own->format == table.format && same_data(own->data, table.data);
+    Stowage::drop_if_mapped(own->data);
+    if (!is_copy) return {name, take(own_name, table.shape())};
+    entries_.erase(own_name);
+  }
+  return {name, embedding.table};
+}
+
+void Weights::finish(const std::vector<std::string>& leftovers) {
+  std::vector<std::string> unused;
+  for (const auto& [name, entry] : entries_) {
+    const auto fits = [text = name.c_str()](const std::string& pattern) {
+      return fnmatch(pattern.c_str(), text, 0) == 0;
+    };
+    if (!entry.is_taken && std::ranges::none_of(leftovers, fits)) unused.push_back(name);
+  }
+  if (!unused.empty()) {
+    fail(ErrorKind::BadFile, "{}: the configuration has no place for the tensor \"{}\"{}", origin_, unused[0],
+         unused.size() > 1 ? fmt::format(", nor for {} more", unused.size() - 1) : "");
+  }
+
+  if (files_to_copy_.empty()) return;
+  for (const auto& [name, entry] : entries_) {
+    if (!entry.is_taken) continue;
+    const Tensor source = Stowage::lease(entry.stored->data);
+    if (is_mapped(bytes_of(source))) entry.stored->data = file_tensor({bytes_of(source)}, source.type());
+  }
+  for (const WatchedFile& file : files_to_copy_) file.check();
+  files_to_copy_.clear();
+}
+
+}  // namespace cotan::models

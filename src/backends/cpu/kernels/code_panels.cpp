@@ -1,10 +1,12 @@
-// Lays a block-quantized matrix out in panels, and recovers its stored operands from them.
+// Lays a block-quantized matrix out in panels, and recovers its stored operands from them. code_packing.cpp
+// goes the other way.
 #include "backends/cpu/kernels/code_panels.h"
 
 #include <algorithm>
 #include <cstring>
 #include <numeric>
 
+#include "backends/cpu/kernels/code_lanes.h"
 #include "backends/cpu/kernels/dispatch.h"
 #include "backends/cpu/thread_pool.h"
 
@@ -13,9 +15,7 @@ namespace {
 
 using Chunk = CodePanels::Chunk;
 
-constexpr int kF16Bytes = 2;
-constexpr uint32_t kEachByte = 0x01010101;
-constexpr double kCyclesPerPackedByte = 4;
+constexpr double kCyclesPerPackedByte = 0.5;
 
 // Geometry
 
@@ -72,91 +72,29 @@ int64_t place(const CodePanels& panels, Chunk& chunk, int64_t start) {
   return start + chunk.bytes;
 }
 
-// Between a row's codes, one to a byte, and its four bytes of each line
-
-/// Calls `visit(line, bit in the line's bytes, quad, bit in the quad's codes, mask)` for each piece of a unit.
-template <int Bits, class Visit>
-void for_each_piece(const Visit& visit) {
-  COTAN_UNROLL
-  for (int width = 8; width > 0; width /= 2) {
-    if ((Bits & width) == 0) continue;
-    const int start = plane_start(Bits, width);
-    COTAN_UNROLL
-    for (int quad = 0; quad < kUnitQuads; ++quad)
-      visit(start + quad * width / 8, quad * width % 8, quad, start, ((1U << width) - 1) * kEachByte);
-  }
-}
-
-template <int Bits>
-void write_unit(const uint8_t* codes, uint32_t flipped, uint8_t* unit) {
-  uint32_t words[Bits] = {};
-  for_each_piece<Bits>([&](int line, int line_bit, int quad, int code_bit, uint32_t mask) {
-    uint32_t four = 0;
-    std::memcpy(&four, codes + 4 * quad, 4);
-    words[line] |= ((four ^ flipped) >> code_bit & mask) << line_bit;
-  });
-  COTAN_UNROLL
-  for (int line = 0; line < Bits; ++line) std::memcpy(unit + line * kLineBytes, &words[line], 4);
-}
+// From a row's four bytes of each line to its codes, one to a byte
 
 template <int Bits>
 void read_unit(const uint8_t* unit, uint32_t flipped, uint8_t* codes) {
   uint32_t quads[kUnitQuads];
   std::ranges::fill(quads, flipped);
-  for_each_piece<Bits>([&](int line, int line_bit, int quad, int code_bit, uint32_t mask) {
+  COTAN_UNROLL
+  for (const auto [line, line_bit, quad, code_bit, mask] : kUnitPieces<Bits>) {
     uint32_t word = 0;
     std::memcpy(&word, unit + line * kLineBytes, 4);
     quads[quad] ^= (word >> line_bit & mask) << code_bit;
-  });
+  }
   std::memcpy(codes, quads, sizeof quads);
 }
 
-/// One row's part of a chunk. `Byte` is const for reading it.
-template <class Byte>
-struct Lane {
-  const CodePanels& panels;
-  const Chunk& chunk;
-  Byte* panel;
-  int index;
-
-  Byte* block_factor(int which) const { return panel + chunk.start + (which * kPanelRows + index) * kF16Bytes; }
-  Byte* scale(int group) const { return factor(chunk.scales_at, panels.scale_type, group); }
-  Byte* offset(int group) const { return factor(chunk.offsets_at, panels.offset_type, group); }
-  Byte* factor(int64_t at, FactorType type, int group) const {
-    return panel + at + (group * kPanelRows + index) * size_of(type);
-  }
-  Byte* unit(int unit) const { return panel + chunk.codes_at + unit * panels.bits * kLineBytes + 4 * index; }
-
-  void write_codes(const uint8_t* codes) const {
-    constexpr std::array kByBits{write_unit<2>, write_unit<3>, write_unit<4>,
-                                 write_unit<5>, write_unit<6>, write_unit<8>};
-    for (int at = 0; at < chunk.units; ++at)
-      kByBits[std::min(panels.bits, 7) - 2](codes + at * kUnitCodes, panels.flipped_bit * kEachByte, unit(at));
-  }
-  void read_codes(uint8_t* codes) const {
-    constexpr std::array kByBits{read_unit<2>, read_unit<3>, read_unit<4>, read_unit<5>, read_unit<6>, read_unit<8>};
-    for (int at = 0; at < chunk.units; ++at)
-      kByBits[std::min(panels.bits, 7) - 2](unit(at), panels.flipped_bit * kEachByte, codes + at * kUnitCodes);
-  }
-};
+void read_codes(const Lane<const uint8_t>& lane, uint8_t* codes) {
+  constexpr std::array kByBits{read_unit<2>, read_unit<3>, read_unit<4>, read_unit<5>, read_unit<6>, read_unit<8>};
+  const auto read = kByBits[std::min(lane.panels.bits, 7) - 2];
+  for (int at = 0; at < lane.chunk.units; ++at)
+    read(lane.unit(at), lane.panels.flipped_bit * kEachByte, codes + at * kUnitCodes);
+}
 
 // GGUF's blocks. A chunk is one with block factors, or else one for each unit.
-
-/// The block at which a row's part of a chunk starts.
-int64_t first_byte(const BlockLayout& layout, const CodePanels& panels, int64_t row, const Chunk& chunk) {
-  return row * panels.stored_row_bytes + chunk.places[0] / layout.weights * layout.bytes;
-}
-
-void pack_group_factors(const BlockLayout& layout, const uint8_t* block, const Lane<uint8_t>& lane) {
-  uint8_t numbers[kChunkHalves];
-  read_field(layout.group_scales, block, lane.chunk.groups, numbers);
-  for (int group = 0; group < lane.chunk.groups; ++group)
-    *lane.scale(group) = numbers[group] - layout.group_scales.zero;
-  if (!layout.has_minimum()) return;
-  const int shift = lane.panels.offset_type == FactorType::HighNibble ? 4 : 0;
-  read_field(layout.group_minimums, block, lane.chunk.groups, numbers);
-  for (int group = 0; group < lane.chunk.groups; ++group) *lane.offset(group) |= numbers[group] << shift;
-}
 
 void unpack_group_factors(const BlockLayout& layout, const Lane<const uint8_t>& lane, uint8_t* block) {
   uint8_t numbers[kChunkHalves];
@@ -169,27 +107,13 @@ void unpack_group_factors(const BlockLayout& layout, const Lane<const uint8_t>& 
   write_field(layout.group_minimums, numbers, lane.chunk.groups, block);
 }
 
-void pack_lane(const BlockLayout& layout, const StoredOperands<const uint8_t>& stored, int64_t row,
-               const Lane<uint8_t>& lane) {
-  const uint8_t* block = stored[0] + first_byte(layout, lane.panels, row, lane.chunk);
-  const bool is_whole = lane.panels.has_block_factors;
-  uint8_t codes[kChunkCodes];
-  for (int at = 0; at < (is_whole ? 1 : lane.chunk.units); ++at, block += layout.bytes) {
-    read_field(layout.codes, block, layout.weights, codes + at * kUnitCodes);
-    std::memcpy(is_whole ? lane.block_factor(0) : lane.scale(at), block + layout.scale_at, kF16Bytes);
-    if (layout.has_minimum())
-      std::memcpy(is_whole ? lane.block_factor(1) : lane.offset(at), block + layout.minimum_at, kF16Bytes);
-    if (is_whole) pack_group_factors(layout, block, lane);
-  }
-  lane.write_codes(codes);
-}
-
 void unpack_lane(const BlockLayout& layout, const Lane<const uint8_t>& lane, int64_t row,
                  const StoredOperands<uint8_t>& stored) {
-  uint8_t* block = stored[0] + first_byte(layout, lane.panels, row, lane.chunk);
+  uint8_t* block =
+      stored[0] + row * lane.panels.stored_row_bytes + lane.chunk.places[0] / layout.weights * layout.bytes;
   const bool is_whole = lane.panels.has_block_factors;
   uint8_t codes[kChunkCodes];
-  lane.read_codes(codes);
+  read_codes(lane, codes);
   for (int at = 0; at < (is_whole ? 1 : lane.chunk.units); ++at, block += layout.bytes) {
     std::fill_n(block, layout.bytes, 0);
     write_field(layout.codes, codes + at * kUnitCodes, layout.weights, block);
@@ -210,59 +134,26 @@ int bit_of(int code, bool highest_first) {
 }
 
 template <int Bits>
-void spread_codes(const uint8_t* bytes, int count, bool highest_first, uint8_t* codes) {
-  for (const uint8_t* end = bytes + count * Bits / 8; bytes != end; ++bytes) {
-    const uint8_t byte = *bytes;
-    COTAN_UNROLL
-    for (int code = 0; code < 8 / Bits; ++code)
-      *codes++ = byte >> bit_of<Bits>(code, highest_first) & ((1 << Bits) - 1);
-  }
-}
-
-template <int Bits>
 void join_codes(const uint8_t* codes, int count, bool highest_first, uint8_t* bytes) {
   std::fill_n(bytes, count * Bits / 8, 0);
   for (int code = 0; code < count; ++code) bytes[code * Bits / 8] |= codes[code] << bit_of<Bits>(code, highest_first);
 }
 
-/// Calls `on_codes(stored bytes, count, place in the chunk)` for each half, and `on_factor(stored, packed, bytes)` for
-/// each scale and zero point.
-template <class Stored, class Packed, class OnCodes, class OnFactor>
-void visit_groups(const GroupCoding& coding, const StoredOperands<Stored>& stored, int64_t row,
-                  const Lane<Packed>& lane, const OnCodes& on_codes, const OnFactor& on_factor) {
-  const Chunk& chunk = lane.chunk;
-  const int64_t first_group = row * ceil_div(lane.panels.shape.depth, coding.group);
-  for (int half = 0; half < 2 * chunk.units; ++half)
-    on_codes(stored[0] + row * lane.panels.stored_row_bytes + chunk.places[half] * coding.bits / 8,
-             chunk.places[half + 1] - chunk.places[half], half * kHalfCodes);
-  const int scale_bytes = size_of(lane.panels.scale_type), zero_bytes = size_of(lane.panels.offset_type);
-  for (int group = 0; group < chunk.groups; ++group) {
-    const int64_t at = first_group + chunk.first_group + group;
-    on_factor(stored[1] + at * scale_bytes, lane.scale(group), scale_bytes);
-    if (zero_bytes > 0) on_factor(stored[2] + at * zero_bytes, lane.offset(group), zero_bytes);
-  }
-}
-
-void pack_lane(const GroupCoding& coding, const StoredOperands<const uint8_t>& stored, int64_t row,
-               const Lane<uint8_t>& lane) {
-  uint8_t codes[kChunkCodes] = {};
-  const auto spread = std::array{spread_codes<2>, spread_codes<4>, spread_codes<8>}[coding.bits / 4];
-  visit_groups(
-      coding, stored, row, lane,
-      [&](const uint8_t* bytes, int count, int at) { spread(bytes, count, coding.highest_first, codes + at); },
-      [](const uint8_t* factor, uint8_t* packed, int bytes) { std::memcpy(packed, factor, bytes); });
-  lane.write_codes(codes);
-}
-
 void unpack_lane(const GroupCoding& coding, const Lane<const uint8_t>& lane, int64_t row,
                  const StoredOperands<uint8_t>& stored) {
+  const Chunk& chunk = lane.chunk;
   uint8_t codes[kChunkCodes];
-  lane.read_codes(codes);
+  read_codes(lane, codes);
   const auto join = std::array{join_codes<2>, join_codes<4>, join_codes<8>}[coding.bits / 4];
-  visit_groups(
-      coding, stored, row, lane,
-      [&](uint8_t* bytes, int count, int at) { join(codes + at, count, coding.highest_first, bytes); },
-      [](uint8_t* factor, const uint8_t* packed, int bytes) { std::memcpy(factor, packed, bytes); });
+  for (int half = 0; half < 2 * chunk.units; ++half)
+    join(codes + half * kHalfCodes, chunk.places[half + 1] - chunk.places[half], coding.highest_first,
+         stored[0] + row * lane.panels.stored_row_bytes + chunk.places[half] * coding.bits / 8);
+  const int64_t first_group = row * ceil_div(lane.panels.shape.depth, coding.group) + chunk.first_group;
+  const int scale_bytes = size_of(lane.panels.scale_type), zero_bytes = size_of(lane.panels.offset_type);
+  for (int group = 0; group < chunk.groups; ++group) {
+    std::memcpy(stored[1] + (first_group + group) * scale_bytes, lane.scale(group), scale_bytes);
+    if (zero_bytes > 0) std::memcpy(stored[2] + (first_group + group) * zero_bytes, lane.offset(group), zero_bytes);
+  }
 }
 
 /// Calls `body` with the matrix's `BlockLayout` or `GroupCoding`.
@@ -304,16 +195,6 @@ CodePanels::CodePanels(const QuantizedShape& shape) : shape(shape) {
     panel_bytes = place(*this, chunk, panel_bytes);
     chunks.push_back(chunk);
   }
-}
-
-void CodePanels::pack_panel(const StoredOperands<const uint8_t>& stored, std::span<const int64_t> rows,
-                            uint8_t* panel) const {
-  std::fill_n(panel, panel_bytes, 0);
-  with_coding(shape.coding, [&](const auto& coding) {
-    for (const Chunk& chunk : chunks)
-      for (int lane = 0; lane < std::ssize(rows); ++lane)
-        pack_lane(coding, stored, rows[lane], {*this, chunk, panel, lane});
-  });
 }
 
 void CodePanels::unpack_panel(const uint8_t* panel, std::span<const int64_t> rows,

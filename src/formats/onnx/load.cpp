@@ -1,5 +1,6 @@
 // Opens an ONNX model, from a file with its external data or from bytes, as a Func.
 #include "cotan/onnx.h"
+#include "formats/neighbours.h"
 #include "formats/onnx/import/prepare.h"
 #include "formats/onnx/import/updates.h"
 #include "formats/onnx/import/weights.h"
@@ -10,28 +11,6 @@ namespace cotan {
 namespace {
 
 namespace fs = std::filesystem;
-
-bool is_inside(const fs::path& folder, const fs::path& path) {
-  return std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first == folder.end();
-}
-
-/// A model is untrusted, so its data must lie in its own folder. Where the model is a link, as in Hugging Face's cache,
-/// its data may also be a link to a neighbour of the real file.
-fs::path locate_external(const fs::path& model, const std::string& location) {
-  const fs::path relative = fs::path(location).lexically_normal();
-  const auto refuse = [&] {
-    fail(ErrorKind::BadFile, "its external data, \"{}\", lies outside the model's folder", location);
-  };
-  if (relative.empty() || relative.has_root_path() || *relative.begin() == "..") refuse();
-  std::error_code error;
-  const fs::path folder = fs::canonical(fs::absolute(model, error).parent_path(), error);
-  fs::path target = fs::canonical(folder / relative, error);
-  if (error || location.find('\0') != std::string::npos || !fs::is_regular_file(target, error)) {
-    fail(ErrorKind::BadFile, "its external data is missing: there is no file \"{}\" beside the model", location);
-  }
-  if (!is_inside(folder, target) && target.parent_path() != fs::canonical(model, error).parent_path()) refuse();
-  return target;
-}
 
 onnx::Model read(const onnx::ModelFile& file) {
   try {
@@ -70,7 +49,7 @@ Func load_onnx(const fs::path& path, const OnnxOptions& options) {
   const auto load = options.map_files ? map_file : read_file;
   std::map<fs::path, FileParts> files;
   const auto open_external = [&](const std::string& location) -> FileParts& {
-    const fs::path file = locate_external(path, location);
+    const fs::path file = locate_neighbour(path, location, "its external data");
     if (const auto known = files.find(file); known != files.end()) return known->second;
     const FileContents contents = load(file.string());
     if (is_lfs_pointer(contents.bytes))

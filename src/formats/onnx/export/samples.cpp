@@ -11,8 +11,13 @@ Sampler::Sampler(Func model) : model_(std::move(model)) { add_inputs(model_.inpu
 
 void Sampler::add_inputs(const std::vector<InputSpec>& declared) {
   for (const InputSpec& input : declared) {
-    // An optional one, such as a cotangent, takes its shape from the others.
-    if (input.is_optional || std::ranges::count(inputs_, input.name, &InputSpec::name) > 0) continue;
+    if (std::ranges::count(inputs_, input.name, &InputSpec::name) > 0) continue;
+    // An optional one, such as a cotangent, takes its shape from the others. One that shares their axes by name, such
+    // as a mask, is fed, since a builder may leave out what is not.
+    const auto is_shared = [&](const Dim& dim) {
+      return !dim.name.empty() && std::ranges::count(axes_, dim.name, &Axis::name) > 0;
+    };
+    if (input.is_optional && (input.shape.empty() || !std::ranges::all_of(input.shape, is_shared))) continue;
     auto& places = places_.emplace_back(input.shape.size());
     for (int64_t index = 0; index < std::ssize(places); ++index) {
       const Dim& dim = input.shape[index];

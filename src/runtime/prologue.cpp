@@ -116,6 +116,7 @@ Prologue::Results Prologue::compute(const std::vector<size_t>& wanted, const Par
 
   // Most prologues run once, and a compiled part keeps its working memory in the pool.
   const bool keeps_parts = !last_outputs_.empty();
+  Slab slab = keeps_parts ? Slab() : slab_for(rest);
   if (rest != last_outputs_) divide(rest);
   for (Part& part : parts_) {
     if (!part.executable) compile(part);
@@ -123,7 +124,7 @@ Prologue::Results Prologue::compute(const std::vector<size_t>& wanted, const Par
       return !std::ranges::binary_search(part.outputs, packing.outputs[0]);
     };
     const auto own = std::ranges::partition(packings, is_elsewhere);
-    run(part, params, own, results);
+    run(part, params, own, slab, results);
     for (const std::string& name : part.params) Stowage::drop_if_mapped(params.at(name));
     if (!keeps_parts) part.executable.reset();
   }
@@ -145,10 +146,19 @@ void Prologue::compile(Part& part) const {
   part.executable = backend_.compile(graph, options_);
 }
 
-void Prologue::run(const Part& part, const Params& params, std::span<Packing> packings, Results& results) const {
+Slab Prologue::slab_for(const std::vector<size_t>& outputs) const {
+  if (options_.device != Device::Cpu) return Slab();
+  Types types;
+  for (const size_t output : outputs) types.push_back(graph_.type(graph_.outputs()[output].id));
+  return Slab(types);
+}
+
+void Prologue::run(const Part& part, const Params& params, std::span<Packing> packings, Slab& slab,
+                   Results& results) const {
   Tensors outputs;
   for (const size_t output : part.outputs) {
-    outputs.push_back(backend_.allocate(graph_.type(graph_.outputs()[output].id), options_.device));
+    const TensorType& type = graph_.type(graph_.outputs()[output].id);
+    outputs.push_back(options_.device == Device::Cpu ? slab.take(type) : backend_.allocate(type, options_.device));
     results[output].value = outputs.back();
   }
   const Unpacking* consumed = packings.size() == 1 ? packings[0].consumable(part, params) : nullptr;

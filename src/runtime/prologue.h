@@ -6,6 +6,7 @@
 
 #include "compiler/hoisting.h"
 #include "ir/stowage.h"
+#include "runtime/slab.h"
 
 namespace cotan {
 
@@ -44,7 +45,8 @@ class Prologue {
   std::vector<Packing> find_packings(const std::vector<size_t>& wanted, const Params& params) const;
   void divide(const std::vector<size_t>& outputs) const;
   void compile(Part& part) const;
-  void run(const Part& part, const Params& params, std::span<Packing> packings, Results& results) const;
+  Slab slab_for(const std::vector<size_t>& outputs) const;
+  void run(const Part& part, const Params& params, std::span<Packing> packings, Slab& slab, Results& results) const;
 
   Graph graph_;
   std::vector<HoistedValue> values_;

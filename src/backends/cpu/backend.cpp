@@ -7,6 +7,7 @@
 #include "backends/cpu/half_precision.h"
 #include "backends/cpu/lowerings/families.h"
 #include "backends/cpu/lowerings/integer_layers.h"
+#include "backends/cpu/lowerings/sibling_products.h"
 #include "compiler/hoisting.h"
 #include "compiler/rewrites.h"
 #include "ops/rewrite.h"
@@ -73,7 +74,8 @@ class CpuBackend : public Backend {
     graph = fold_channel_scales(orient_products(std::move(graph)), options.may_assume, LargeMatrices::Kept);
     graph = split_long_reductions(std::move(graph));
     if (options.policy == PrecisionPolicy::AutoMixedBf16) graph = round_frozen_weights(graph, DType::BF16);
-    return specialize(specialize_products(std::move(graph)), options.threads);
+    graph = merge_sibling_products(specialize_products(std::move(graph)), options.threads);
+    return specialize(std::move(graph), options.threads);
   }
 
   std::unique_ptr<Executable> compile(const Graph& graph, const CompileOptions& options) const override {

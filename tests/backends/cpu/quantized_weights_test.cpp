@@ -50,6 +50,60 @@ TEST(QuantizedWeights, ATiedHeadAndItsGradientShareOnePackedMatrix) {
   EXPECT_EQ(allocation_count(), before);
 }
 
+/// Products of x [1, rows, 64], each with a matrix of its own that reaches it through a node.
+struct Layer {
+  explicit Layer(int64_t rows) : x(graph.input("x", {1, rows, 64})) {}
+
+  Value product(int64_t columns, BlockFormat format = kFormat) {
+    const Tensor bytes = quantize(Tensor::normal({columns, 64}, ++count, 0.2), format);
+    const Value flat = graph.param(std::to_string(count), bytes.reshape({bytes.element_count()}));
+    return quantized_matmul(x, reshape(flat, {columns, -1}), format);
+  }
+
+  /// Checks the results, with an x that rounding keeps, and gives the plan.
+  Plan check(const Values& outputs) {
+    graph.set_outputs(outputs);
+    std::vector<float> signs = Tensor::normal(x.shape(), 99).to_vector<float>();
+    for (float& sign : signs) sign = sign < 0 ? -1 : 1;
+    const Feeds feeds{{"x", Tensor(signs, x.shape())}};
+    const CompiledGraph compiled = Session(Device::Cpu).compile(graph);
+    EXPECT_TRUE(close(compiled.run(feeds), run(Device::Reference, graph, feeds), 1e-4));
+    return compiled.plan();
+  }
+
+  Graph graph;
+  Value x;
+  int count = 0;
+};
+
+TEST(QuantizedWeights, ProductsOfOneInputAndOneFormatAreOneStep) {
+  for (const int64_t rows : {1, 7}) {
+    Layer layer(rows);
+    const Plan plan = layer.check({tanh(layer.product(40)), layer.product(8) + 1, layer.product(24, BlockFormat::Q8_0),
+                                   layer.product(17), layer.product(16), layer.product(32)});
+    EXPECT_EQ(count_steps(plan, "quantized_matmul (8-bit x) x4"), 1);
+    EXPECT_EQ(count_steps(plan, "quantized_matmul"), 3);
+  }
+}
+
+TEST(QuantizedWeights, AGatedPairIsOneStepUnlessItsPartsAreWanted) {
+  for (const Activation gate : {Activation::Silu, Activation::Gelu, Activation::GeluTanh}) {
+    Layer layer(gate == Activation::Gelu ? 7 : 1);
+    const Value values = layer.product(40), gates = activation(gate, layer.product(40));
+    const Plan plan = layer.check({(gate == Activation::Silu ? gates * values : values * gates) + 1});
+    EXPECT_EQ(plan.steps.size(), 1);
+    EXPECT_EQ(count_steps(plan, "gated"), 1);
+  }
+  for (int wanted = 0; wanted < 3; ++wanted) {
+    Layer layer(2);
+    const Value values = layer.product(40), before = layer.product(40), gates = silu(before);
+    EXPECT_EQ(count_steps(layer.check({gates * values, Values{values, before, gates}[wanted]}), "gated"), 0);
+  }
+  Layer unusual(2), mixed(2);
+  EXPECT_EQ(count_steps(unusual.check({tanh(unusual.product(40)) * unusual.product(40)}), "gated"), 0);
+  EXPECT_EQ(count_steps(mixed.check({silu(mixed.product(40)) * mixed.product(40, BlockFormat::Q5_0)}), "gated"), 0);
+}
+
 TEST(QuantizedWeights, HalfScalesArePackedAsTheyAre) {
   const GroupCoding coding{.zero = 8};
   const std::vector<Tensor> stored = quantize(Tensor::normal({32, 256}, 1, 0.1), coding, {.scales = DType::F16});

@@ -19,8 +19,8 @@ using Chunk = CodePanels::Chunk;
 constexpr int kTileVectors = 2, kTileRows = kRegisters / 4;
 // With a few rows, so many vectors share each quad of x. More would only make more code.
 constexpr int kStreamVectors = std::min(kVectorsPerPanel, 2);
-// Small matrices lie in small pages. Asking for one line this much further on has each page looked up in time.
-constexpr int kPageLeadLines = (12 << 10) / kLineBytes;
+// How far ahead each stream is asked for. Together that is twice what arrives during one miss.
+constexpr int64_t kStreamLead = 1024;
 
 /// What a group's sums of products need from a row of x.
 struct RowTerms {
@@ -45,95 +45,96 @@ HWY_INLINE Floats shift_of(bool is_zero_point, const ChunkFactors& factors, int 
 
 // A few rows
 
-/// Into L2, which can wait for more lines at once than L1. The address may be beyond the weights.
+/// The address may be beyond the weights.
 HWY_INLINE void prefetch_ahead(const uint8_t* bytes, int line) {
   __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(bytes) + kStreamLead + line * kLineBytes), 0, 2);
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(bytes) + kStreamLead + line * kLineBytes));
 }
 
-/// Some vectors of one row's results, while a chunk streams past.
-template <class Levels, class Multiplier, int Halves>
-struct Stream {
-  using Unit = typename Multiplier::Unit;
-  static constexpr int kUnitBytes = Levels::kBits * kLineBytes;
+template <class Body>
+HWY_INLINE void for_each_stream_vector(const Body& body) {
+  COTAN_UNROLL
+  for (int vector = 0; vector < kStreamVectors; ++vector) body(vector, vector * kLanes);
+}
 
-  const Levels& levels;
-  const Chunk& chunk;
-  const ChunkFactors& factors;
-  int lane;
-  Floats sums[kStreamVectors];
+/// Adds the share of a unit, or of a half, to some vectors of a row's results. All three pointers are to their lanes.
+template <class Multiplier, int Halves, int Half, class Levels>
+HWY_INLINE void add_group(const Levels& levels, const uint8_t* unit, const typename Multiplier::Unit& x,
+                          const float* scales, float* sums) {
+  constexpr int kQuads = kUnitQuads / Halves;
+  typename Multiplier::Sum products[kStreamVectors];
+  for_each_constant<kQuads>([&](auto index) COTAN_INLINE {
+    constexpr int kQuad = Half * kQuads + index();
+    const auto values = quad_of(x, kQuad);
+    for_each_stream_vector([&](int vector, int lane) COTAN_INLINE {
+      const auto weights = quad_of_weights<typename Multiplier::Code, kQuad>(levels, unit + 4 * lane);
+      if constexpr (kQuad % kQuads == 0) {
+        products[vector] = Multiplier::begin(hn::Set(kInts, x.starts[Half]), weights, values);
+      } else {
+        Multiplier::add(products[vector], weights, values);
+      }
+    });
+  });
+  const RowTerms terms = terms_of(x, Half);
+  for_each_stream_vector([&](int vector, int lane) COTAN_INLINE {
+    store(terms.add(load(sums + lane), Multiplier::total(products[vector]), load(scales + lane)), sums + lane);
+  });
+}
 
-  template <class Body>
-  static HWY_INLINE void for_each(const Body& body) {
+/// Adds what the offsets of a chunk's groups give to a row's results.
+template <int Halves, class Unit>
+HWY_INLINE void add_shifts(const Chunk& chunk, const ChunkFactors& factors, bool are_zero_points, const Unit* x,
+                           float* sums) {
+  Floats shifts[kVectorsPerPanel];
+  COTAN_UNROLL
+  for (int vector = 0; vector < kVectorsPerPanel; ++vector) shifts[vector] = load(sums + vector * kLanes);
+  for (int half = 0; half < 2 * chunk.units; half += 2 / Halves) {
+    const Floats sum = splat(x[half / 2].sums[half % 2]);
     COTAN_UNROLL
-    for (int vector = 0; vector < kStreamVectors; ++vector) body(vector, vector * kLanes);
+    for (int vector = 0; vector < kVectorsPerPanel; ++vector)
+      accumulate(shifts[vector], shift_of(are_zero_points, factors, chunk.group_of[half], vector * kLanes), sum);
   }
+  COTAN_UNROLL
+  for (int vector = 0; vector < kVectorsPerPanel; ++vector) store(shifts[vector], sums + vector * kLanes);
+}
 
-  template <int Half>
-  HWY_INLINE void add_group(const uint8_t* unit, const Unit& x, int group) {
-    constexpr int kQuads = kUnitQuads / Halves;
-    typename Multiplier::Sum products[kStreamVectors];
-    for_each_constant<kQuads>([&](auto index) COTAN_INLINE {
-      constexpr int kQuad = Half * kQuads + index();
-      const auto values = quad_of(x, kQuad);
-      for_each([&](int vector, int row) COTAN_INLINE {
-        const auto weights = quad_of_weights<typename Multiplier::Code, kQuad>(levels, unit + 4 * row);
-        if constexpr (kQuad % kQuads == 0) {
-          products[vector] = Multiplier::begin(hn::Set(kInts, x.starts[Half]), weights, values);
-        } else {
-          Multiplier::add(products[vector], weights, values);
-        }
-      });
-    });
-    const RowTerms terms = terms_of(x, Half);
-    for_each([&](int vector, int row) COTAN_INLINE {
-      sums[vector] = terms.add(sums[vector], Multiplier::total(products[vector]), factors.scale(group, lane + row));
-    });
-  }
-
-  /// Meanwhile it asks for the codes that lie `kStreamLead` further on.
-  HWY_INLINE void add_products(const uint8_t* panel, const Unit* x) {
-    const uint8_t* unit = panel + chunk.codes_at + 4 * lane;
-    for (int at = 0; at < chunk.units; ++at, unit += kUnitBytes) {
-      COTAN_UNROLL
-      for (int line = 0; line < Levels::kBits; ++line) prefetch_ahead(unit, line);
-      for_each_constant<Halves>([&](auto half)
-                                    COTAN_INLINE { add_group<half()>(unit, x[at], chunk.group_of[2 * at + half]); });
-    }
-  }
-
-  HWY_INLINE void add_shifts(bool are_zero_points, const Unit* x) {
-    for (int half = 0; half < 2 * chunk.units; half += 2 / Halves) {
-      const Floats sum = splat(x[half / 2].sums[half % 2]);
-      for_each([&](int vector, int row) COTAN_INLINE {
-        sums[vector] =
-            hn::MulAdd(shift_of(are_zero_points, factors, chunk.group_of[half], lane + row), sum, sums[vector]);
-      });
-    }
-  }
-};
-
+/// The panels take turns at each unit, so that all their streams keep moving.
 template <class Levels, class Multiplier, int Halves>
-void multiply_panel(const CodePanels& panels, const IntegerLevels& integers, const uint8_t* panel, const RoundedRows& x,
-                    float* sums) {
+void multiply_panels(const CodePanels& coding, const IntegerLevels& integers, std::span<const uint8_t* const> panels,
+                     const RoundedRows& x, float* sums) {
   const Levels levels(integers);
   const auto* units = static_cast<const typename Multiplier::Unit*>(x.units);
-  for (int64_t at = 0; at < x.strips * kPanelRows; at += kLanes) store(zeros(), sums + at);
-  for (const Chunk& chunk : panels.chunks) {
-    prefetch_ahead(panel + chunk.start, kPageLeadLines);
-    for (int64_t at = chunk.start; at < chunk.codes_at; at += kLineBytes) prefetch_ahead(panel + at, 0);
-    ChunkFactors factors;
-    read_factors(panels, chunk, panel, factors);
-    for (int64_t row = 0; row < x.strips; ++row) {
-      for (int lane = 0; lane < kPanelRows; lane += kStreamVectors * kLanes) {
-        float* const row_sums = sums + row * kPanelRows + lane;
-        Stream<Levels, Multiplier, Halves> stream{levels, chunk, factors, lane};
-        stream.for_each([&](int vector, int at) COTAN_INLINE { stream.sums[vector] = load(row_sums + at); });
-        stream.add_products(panel, units + row * kChunkUnits);
-        if (panels.offset_type != FactorType::None)
-          stream.add_shifts(panels.offsets_are_zeros, units + row * kChunkUnits);
-        stream.for_each([&](int vector, int at) COTAN_INLINE { store(stream.sums[vector], row_sums + at); });
+  const int64_t rows = x.strips, streams = std::ssize(panels), size = rows * kPanelRows;
+  for (int64_t at = 0; at < streams * size; at += kLanes) store(zeros(), sums + at);
+  ChunkFactors factors[kStreams];
+  for (const Chunk& chunk : coding.chunks) {
+    for (int64_t stream = 0; stream < streams; ++stream) {
+      for (int64_t at = chunk.start; at < chunk.codes_at; at += kLineBytes) prefetch_ahead(panels[stream] + at, 0);
+      read_factors(coding, chunk, panels[stream], factors[stream]);
+    }
+    for (int at = 0; at < chunk.units; ++at) {
+      const int64_t codes_at = chunk.codes_at + at * Levels::kBits * kLineBytes;
+      const int groups[] = {chunk.group_of[2 * at], chunk.group_of[2 * at + 1]};
+      for (int64_t row = 0; row < rows; ++row) {
+        for (int64_t stream = 0; stream < streams; ++stream) {
+          const uint8_t* const unit = panels[stream] + codes_at;
+          COTAN_UNROLL
+          for (int line = 0; line < Levels::kBits; ++line) prefetch_ahead(unit, line);
+          for (int lane = 0; lane < kPanelRows; lane += kStreamVectors * kLanes) {
+            for_each_constant<Halves>([&](auto half) COTAN_INLINE {
+              add_group<Multiplier, Halves, half()>(levels, unit + 4 * lane, units[row * kChunkUnits + at],
+                                                    &factors[stream].scales[groups[half]][lane],
+                                                    sums + stream * size + row * kPanelRows + lane);
+            });
+          }
+        }
       }
+    }
+    if (coding.offset_type != FactorType::None) {
+      for (int64_t stream = 0; stream < streams; ++stream)
+        for (int64_t row = 0; row < rows; ++row)
+          add_shifts<Halves>(chunk, factors[stream], coding.offsets_are_zeros, units + row * kChunkUnits,
+                             sums + stream * size + row * kPanelRows);
     }
     units += x.chunk_stride;
   }
@@ -300,8 +301,8 @@ RoundedKernels kernels_of(const CodePanels& panels, int center = 0) {
           .tile_rows = kTileRows,
           .tile_columns = kTileVectors * kLanes,
           .round = round_row<typename Multiplier::Unit>,
-          .multiply_panel =
-              panels.splits_units ? multiply_panel<Levels, Multiplier, 2> : multiply_panel<Levels, Multiplier, 1>,
+          .multiply_panels =
+              panels.splits_units ? multiply_panels<Levels, Multiplier, 2> : multiply_panels<Levels, Multiplier, 1>,
           .stage = stage<Levels, Code>,
           .multiply_tiles = tiles_are_quick ? tiles : nullptr,
           .finish_panel = finish<kPanelRows>,

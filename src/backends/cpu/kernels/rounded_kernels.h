@@ -7,8 +7,9 @@
 
 namespace cotan::cpu {
 
-/// How far ahead of a product of a few rows its weights are asked for: twice what arrives during one miss.
-inline constexpr int64_t kStreamLead = 4096;
+/// So many panels are read side by side. The hardware prefetches only so far along each stream, and a core gets a fifth
+/// more from memory with four than with one. More were measured to be slower.
+inline constexpr int kStreams = 4;
 
 /// The 32 values of a row of x that meet a unit of codes. Where units are not split, the first half's sums cover both.
 template <class Code>
@@ -62,9 +63,10 @@ struct RoundedKernels {
   /// Rounds a row of x. Its units of one chunk are `unit_stride` units apart.
   void (*round)(const CodePanels& panels, const IntegerLevels& levels, const float* row, void* units,
                 int64_t unit_stride, int64_t chunk_stride);
-  /// sums[row][16] = x W^T, for one panel and strips of one row. It reads the codes where they lie.
-  void (*multiply_panel)(const CodePanels& panels, const IntegerLevels& levels, const uint8_t* panel,
-                         const RoundedRows& x, float* sums);
+  /// sums[panel][row][16] = x W^T, for up to `kStreams` panels and strips of one row. It reads the codes where they
+  /// lie.
+  void (*multiply_panels)(const CodePanels& coding, const IntegerLevels& levels, std::span<const uint8_t* const> panels,
+                          const RoundedRows& x, float* sums);
   /// Unpacks a chunk of `tile_columns` rows of W.
   void (*stage)(const CodePanels& panels, const IntegerLevels& levels, const uint8_t* packed, int64_t first_row,
                 int64_t chunk, StagedChunk& staged);

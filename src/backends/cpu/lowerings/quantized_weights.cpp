@@ -1,8 +1,11 @@
 // The lowerings of the ops on block-quantized weights. A frozen matrix is packed once, for all of them. Any other is
 // packed in scratch memory at each run: all of it for a product, and otherwise the rows that are read.
+#include "backends/cpu/calls.h"
+#include "backends/cpu/kernels/decoded_weights.h"
 #include "backends/cpu/kernels/pieces.h"
-#include "backends/cpu/kernels/quantized_product.h"
+#include "backends/cpu/kernels/rounded_product.h"
 #include "backends/cpu/lowerings/families.h"
+#include "backends/cpu/lowerings/sibling_products.h"
 #include "ir/fail.h"
 #include "ops/bad_index.h"
 #include "ops/quantized.h"
@@ -14,8 +17,7 @@ namespace {
 using Panels = std::shared_ptr<const CodePanels>;
 
 /// `dtypes` are the stored operands'.
-Panels panels_of(const Node& node, int64_t rows, std::span<const DType> dtypes) {
-  const auto& quantized = attributes<QuantizedAttributes>(node);
+Panels panels_of(const QuantizedAttributes& quantized, int64_t rows, std::span<const DType> dtypes) {
   QuantizedShape shape{.coding = quantized.coding, .rows = rows, .depth = quantized.depth};
   if (dtypes.size() > 1) shape.scale_type = dtypes[1];
   if (dtypes.size() > 2) shape.zero_type = dtypes[2];
@@ -24,7 +26,14 @@ Panels panels_of(const Node& node, int64_t rows, std::span<const DType> dtypes) 
 
 /// Of a node whose stored operands start at `first`.
 Panels panels_of(const Site& site, size_t first) {
-  return panels_of(site.node, site.operands[first].shape[0], std::span(site.dtypes).subspan(first));
+  return panels_of(attributes<QuantizedAttributes>(site.node), site.operands[first].shape[0],
+                   std::span(site.dtypes).subspan(first));
+}
+
+Panels panels_of(const QuantizedMatrix& w) {
+  std::vector<DType> dtypes;
+  for (const Value& stored : w.stored) dtypes.push_back(stored.dtype());
+  return panels_of(w.attributes, w.rows(), dtypes);
 }
 
 template <class Byte, class Void>
@@ -48,22 +57,28 @@ struct Indices {
   }
 };
 
-// With packed weights as the second operand
+// With packed weights after the first operand
 
-template <class Plan>
-Routine product_routine(std::string name, const Plan& plan) {
+Routine rounded_product(const Siblings& siblings, int64_t rows, int activation_bits, int threads) {
+  const RoundedProduct plan(siblings, rows, activation_bits, threads);
+  std::string name = fmt::format("quantized_matmul ({}-bit x)", plan.code_bits());
+  if (siblings.matrices.size() > 1) name += siblings.gate ? " gated" : fmt::format(" x{}", siblings.matrices.size());
   return {std::move(name), plan.scratch_bytes(), [plan](const Invocation& run) {
-            plan.run(run.operand(0), run.operand<uint8_t>(1), run.result(), run.epilogue, run.scratch);
+            plan.run({run.operand(0), run.operands + 1, run.results, run.epilogue, run.scratch});
           }};
 }
 
 Routine packed_product(const Node& node, const Panels& panels, int threads) {
   const int64_t rows = result_shape(node)[0];
-  const std::string name = to_string(node.kind);
-  if (node.kind == OpKind::QuantizedMatMulBackward)
-    return product_routine(name, DecodedProduct(panels, rows, DecodedProduct::Pass::Backward, threads));
-  const QuantizedProduct plan(panels, rows, attributes<QuantizedAttributes>(node).activation_bits, threads);
-  return product_routine(fmt::format("{} ({})", name, plan.method()), plan);
+  const int activation_bits = attributes<QuantizedAttributes>(node).activation_bits;
+  const bool is_forward = node.kind == OpKind::QuantizedMatMul;
+  if (is_forward && RoundedProduct::suits(*panels, rows, activation_bits))
+    return rounded_product({{panels}}, rows, activation_bits, threads);
+  const DecodedProduct plan(panels, rows, is_forward ? DecodedProduct::Pass::Forward : DecodedProduct::Pass::Backward,
+                            threads);
+  return {to_string(node.kind) + (is_forward ? " (exact)" : ""), plan.scratch_bytes(), [plan](const Invocation& run) {
+            plan.run(run.operand(0), run.operand<uint8_t>(1), run.result(), run.epilogue, run.scratch);
+          }};
 }
 
 Routine packed_gather(const Node& node, DType index_type, const Panels& panels, int threads) {
@@ -102,9 +117,7 @@ Value emit_panels(const QuantizedMatrix& w, const Panels& panels) {
 Values pack_frozen_weights(const Application& op, const std::vector<bool>& frozen, int threads) {
   if (!std::all_of(frozen.begin() + 1, frozen.end(), std::identity())) return {};
   const QuantizedMatrix w = matrix_of(op);
-  std::vector<DType> dtypes;
-  for (const Value& stored : w.stored) dtypes.push_back(stored.dtype());
-  const Panels panels = panels_of(op.node, w.rows(), dtypes);
+  const Panels panels = panels_of(w);
   const bool is_gather = op.node.kind == OpKind::QuantizedGather;
   Routine routine =
       is_gather ? packed_gather(op.node, op[0].dtype(), panels, threads) : packed_product(op.node, panels, threads);
@@ -145,6 +158,29 @@ Routine lower_decoding(const Site& site) {
 }
 
 }  // namespace
+
+bool is_rounded_product(const Graph& graph, const Node& node) {
+  if (node.kind != OpKind::QuantizedMatMul || !find_direct_lowering(graph, node)) return false;
+  const auto& quantized = attributes<QuantizedAttributes>(node);
+  const Shape& y = result_shape(node);
+  return RoundedProduct::suits(*panels_of(quantized, y[1], {}), y[0], quantized.activation_bits);
+}
+
+Values emit_rounded_products(const Value& x, std::span<const QuantizedMatrix> matrices, std::optional<Activation> gate,
+                             int threads) {
+  Siblings siblings{.gate = gate};
+  Values operands{x};
+  Types results;
+  for (const QuantizedMatrix& w : matrices) {
+    siblings.matrices.push_back(panels_of(w));
+    operands.push_back(emit_panels(w, siblings.matrices.back()));
+    if (!gate || results.empty()) results.push_back({x.shape().with(1, w.rows()), DType::F32});
+  }
+  const QuantizedAttributes& quantized = matrices[0].attributes;
+  const Routine routine = rounded_product(siblings, x.shape()[0], quantized.activation_bits, threads);
+  return emit_step(fmt::format("siblings {} gate={}", describe(quantized), gate ? static_cast<int>(*gate) : -1),
+                   {.lower = [routine](const Site&) { return routine; }, .takes_epilogue = true}, operands, results);
+}
 
 std::vector<Lowering> quantized_weight_lowerings() {
   const auto reader = [](OpKind kind, Routine (*lower)(const Site&)) {

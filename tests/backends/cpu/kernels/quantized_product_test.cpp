@@ -1,5 +1,3 @@
-#include "backends/cpu/kernels/quantized_product.h"
-
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -7,7 +5,9 @@
 #include <cstring>
 #include <random>
 
+#include "backends/cpu/kernels/decoded_weights.h"
 #include "backends/cpu/kernels/kernel_testing.h"
+#include "backends/cpu/kernels/rounded_product.h"
 #include "ir/elements.h"
 
 namespace cotan::cpu {
@@ -148,8 +148,14 @@ void on_each_isa(const std::function<void()>& body) {
 
 void multiply(const Matrix& w, const float* x, int64_t rows, int bits, float* y, const Epilogue& epilogue = {},
               int threads = 1) {
-  const QuantizedProduct product(w.panels, rows, bits, threads);
-  product.run(x, w.packed(), y, epilogue, scratch_of(product.scratch_bytes()));
+  if (!RoundedProduct::suits(*w.panels, rows, bits)) {
+    const DecodedProduct product(w.panels, rows, DecodedProduct::Pass::Forward, threads);
+    return product.run(x, w.packed(), y, epilogue, scratch_of(product.scratch_bytes()));
+  }
+  const RoundedProduct product({{w.panels}}, rows, bits, threads);
+  const void* const packed[] = {w.packed()};
+  void* const results[] = {y};
+  product.run({x, packed, results, epilogue, scratch_of(product.scratch_bytes())});
 }
 
 /// Makes x whole steps, of which every other value has 127. Rounding keeps that, unless it scales each pair.
@@ -322,6 +328,48 @@ TEST(QuantizedProduct, SharesLargerProductsAndAppliesEpilogues) {
         check_with_epilogues(expected, w.rows(), threads, 2e-5, [&](float* y, const Epilogue& epilogue) {
           multiply(w, x, rows, bits, y, epilogue, threads);
         });
+    });
+  }
+}
+
+TEST(QuantizedProduct, SiblingsEachGetTheirOwnResultAndTheFirstItsEpilogue) {
+  constexpr int64_t kDepth = 288;
+  const Matrix first({BlockFormat::Q4_1, 211, kDepth}), second({BlockFormat::Q4_1, 5, kDepth}),
+      third({BlockFormat::Q4_1, 150, kDepth});
+  const void* const packed[] = {first.packed(), second.packed(), third.packed()};
+  for (const int64_t rows : {1, 3, 13}) {
+    const Fenced x(rows * kDepth, 1);
+    put_on_grid(x, kDepth);
+    const std::vector<double> expected[] = {first.times(x, rows), second.times(x, rows), third.times(x, rows)};
+    on_every_isa([&](int threads) {
+      const RoundedProduct product({{first.panels, second.panels, third.panels}}, rows, 8, threads);
+      check_with_epilogues(expected[0], first.rows(), threads, 2e-5, [&](float* y, const Epilogue& epilogue) {
+        const Fenced y_second(rows * second.rows()), y_third(rows * third.rows());
+        void* const results[] = {y, y_second + 0, y_third + 0};
+        product.run({x, packed, results, epilogue, scratch_of(product.scratch_bytes())});
+        expect_close("the second y", y_second, expected[1], 2e-5);
+        expect_close("the third y", y_third, expected[2], 2e-5);
+      });
+    });
+  }
+}
+
+TEST(QuantizedProduct, AGateMultipliesTheSecondProductByTheActivationOfTheFirst) {
+  const QuantizedShape shape{BlockFormat::Q5_0, 181, 288};
+  const Matrix gates(shape), values(shape, 0x5A);
+  const void* const packed[] = {gates.packed(), values.packed()};
+  for (const int64_t rows : {1, 3, 13}) {
+    const Fenced x(rows * shape.depth, 1);
+    put_on_grid(x, shape.depth);
+    std::vector<double> expected = values.times(x, rows);
+    const std::vector<double> before_silu = gates.times(x, rows);
+    for (size_t at = 0; at < expected.size(); ++at) expected[at] *= before_silu[at] / (1 + std::exp(-before_silu[at]));
+    on_every_isa([&](int threads) {
+      const RoundedProduct product({{gates.panels, values.panels}, Activation::Silu}, rows, 8, threads);
+      check_with_epilogues(expected, shape.rows, threads, 2e-5, [&](float* y, const Epilogue& epilogue) {
+        void* const results[] = {y};
+        product.run({x, packed, results, epilogue, scratch_of(product.scratch_bytes())});
+      });
     });
   }
 }

@@ -9,15 +9,14 @@
 #include <cstring>
 #include <optional>
 #include <stdexcept>
-#include <thread>
 
+#include "bandwidth.h"
 #include "terminal.h"
 
 namespace {
 
 using namespace cotan;
 
-constexpr size_t kStreamedBytes = 384 << 20;  // several times any cache
 constexpr int64_t kManyRows = 128, kWeightsForManyRows = 1 << 24;
 constexpr int64_t kEncodedRows = 64;  // a matrix repeats these, since encoding is slow
 constexpr int kRounds = 7;
@@ -32,37 +31,6 @@ double seconds_of(const Body& body) {
   const double start = cli::now();
   body();
   return cli::now() - start;
-}
-
-/// Fetches every cache line, along some streams at once.
-void read_lines(const uint8_t* bytes, size_t count, size_t streams) {
-  constexpr size_t kLine = 64, kLead = 4096;
-  const size_t length = count / streams;
-  unsigned sum = 0;
-  for (size_t at = 0; at + kLead < length; at += kLine) {
-    for (size_t stream = 0; stream < streams; ++stream) {
-      __builtin_prefetch(bytes + stream * length + at + kLead, 0, 2);
-      sum += bytes[stream * length + at];
-    }
-  }
-  [[maybe_unused]] const volatile unsigned kept = sum;
-}
-
-/// Bytes a second, in whichever way is quickest.
-double read_bandwidth(const Tensor& memory, int threads) {
-  const size_t share = memory.byte_count() / threads;
-  double best = 0;
-  for (const size_t streams : {1, 4}) {
-    const double seconds = seconds_of([&] {
-      std::vector<std::thread> others;
-      for (int i = 1; i < threads; ++i)
-        others.emplace_back(read_lines, &memory.data<uint8_t>()[i * share], share, streams);
-      read_lines(memory.data<uint8_t>().data(), share, streams);
-      for (std::thread& other : others) other.join();
-    });
-    best = std::max(best, static_cast<double>(share * threads) / seconds);
-  }
-  return best;
 }
 
 Tensor encoded_matrix(Size size, BlockFormat format) {
@@ -118,9 +86,9 @@ class Products {
 };
 
 /// Each figure is the best of some rounds, in which it takes turns with what it is compared to.
-void print_row(const Session& session, const Tensor& memory, BlockFormat format, Size size) {
+void print_row(const Session& session, const bench::Bandwidth& memory, BlockFormat format, Size size) {
   const Tensor bytes = encoded_matrix(size, format);
-  const int64_t streamed = static_cast<int64_t>(kStreamedBytes / bytes.byte_count());
+  const int64_t streamed = static_cast<int64_t>(bench::kStreamedBytes / bytes.byte_count());
   const int64_t count = kWeightsForManyRows / (size.rows * size.depth);
   const Products one_row(session, 1, streamed, bytes, format, size.depth);
   const Products many_rows(session, kManyRows, count, bytes, format, size.depth);
@@ -131,7 +99,7 @@ void print_row(const Session& session, const Tensor& memory, BlockFormat format,
   const double flops = 2.0 * static_cast<double>(kManyRows * count * size.rows * size.depth);
   double bandwidth = 0, reading = 0, speed = 0, f32_speed = 0;
   for (int round = 0; round < kRounds; ++round) {
-    bandwidth = std::max(bandwidth, read_bandwidth(memory, session.threads()));
+    bandwidth = std::max(bandwidth, memory.measure());
     reading = std::max(reading, static_cast<double>(streamed * bytes.byte_count()) / one_row.seconds());
     speed = std::max(speed, flops / many_rows.seconds());
     f32_speed = std::max(f32_speed, flops / in_f32.seconds());
@@ -147,7 +115,7 @@ void print_row(const Session& session, const Tensor& memory, BlockFormat format,
 int main(int count, char** words) try {
   const Session session = Session(Device::Cpu).with_threads(count > 1 ? std::stoi(words[1]) : 0);
   const std::vector<std::string> chosen(words + std::min(count, 2), words + count);
-  const Tensor memory = Tensor::full({kStreamedBytes}, 1, DType::U8);
+  const bench::Bandwidth memory(session.threads());
   std::printf("| Format | N x K | 1 row, GB/s | Memory, GB/s | Share | 128 rows, GFLOP/s | In f32 | Ratio |\n");
   std::printf("|---|---|--:|--:|--:|--:|--:|--:|\n");
   for (int index = 0; index <= static_cast<int>(BlockFormat::IQ4_XS); ++index) {

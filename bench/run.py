@@ -3,6 +3,7 @@
 python bench/run.py --build build                                everything
 python bench/run.py --build build training inference/minilm      one table, and one workload
 python bench/run.py --build build conv --sides cotan --quick     one side, for one short round
+python bench/run.py --build build language/smol360-q4_0-short    one row of the language models
 """
 
 import argparse
@@ -20,6 +21,7 @@ from typing import Any
 
 import chart
 import int8
+import language
 import numpy as np
 import report
 from system import cores, held_to
@@ -89,6 +91,10 @@ def module_folders(options: argparse.Namespace) -> list[str]:
     return [str(HERE.parent / "tools"), str(options.build.resolve() / "python")]
 
 
+def environment(options: argparse.Namespace) -> dict[str, str]:
+    return os.environ | PEER_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(module_folders(options))}
+
+
 @contextmanager
 def start(side: str, workload: Workload, options: argparse.Namespace, threads: int) -> Iterator[Cotan | Peer]:
     with tempfile.TemporaryDirectory() as scratch:
@@ -102,7 +108,7 @@ def start(side: str, workload: Workload, options: argparse.Namespace, threads: i
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | PEER_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(module_folders(options))},
+            env=environment(options),
         ) as process:
             yield Peer(process, saved)
 
@@ -149,7 +155,7 @@ def chosen_workloads(words: list[str]) -> list[Workload]:
     for word in words:
         table, _, name = word.partition("/")
         if table not in TABLES:
-            sys.exit(f"{word} is unknown; the tables are {', '.join([*TABLES, *PROGRAMS])}")
+            sys.exit(f"{word} is unknown; the tables are {', '.join([*TABLES, *PROGRAMS, 'language'])}")
         names = TABLES[table].names
         if (
             name and name not in names and TABLES[table].kind not in ("inference", "int8")
@@ -160,7 +166,8 @@ def chosen_workloads(words: list[str]) -> list[Workload]:
 
 
 def measure_all(options: argparse.Namespace) -> Iterator[tuple[str, Any]]:
-    workloads = chosen_workloads([word for word in options.workloads if word not in PROGRAMS])
+    languages = [word for word in options.workloads if word.partition("/")[0] == "language"]
+    workloads = chosen_workloads([word for word in options.workloads if word not in PROGRAMS + languages])
     for workload in workloads:
         workload.write_files()
     for name in PROGRAMS:
@@ -174,11 +181,15 @@ def measure_all(options: argparse.Namespace) -> Iterator[tuple[str, Any]]:
             times = (f"{name} {side['median_ms']:.4g} ms" for name, side in row.items())
             print(workload, *times, sep="  ", file=sys.stderr)
             yield str(workload), row
+    if languages:
+        with held_to(options.threads):
+            text = language.run([word.partition("/")[2] for word in languages], options, environment(options))
+        yield "language", text
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=[*TABLES, *PROGRAMS], metavar="TABLE[/NAME]")
+    parser.add_argument("workloads", nargs="*", default=[*TABLES, *PROGRAMS, "language"], metavar="TABLE[/NAME]")
     parser.add_argument("--build", type=Path, required=True, help="cotan's build folder")
     parser.add_argument("--sides", nargs="+", choices=["cotan", *report.PEER_NAMES])
     parser.add_argument("--quick", action="store_true", help="one short round")

@@ -1,9 +1,10 @@
-// cotan bench: times a model's inference, or a whole training step.
+// cotan bench: times a model's inference, a whole training step, or generating.
 #include <cotan/onnx.h>
 #include <cotan/output_files.h>
 #include <cotan/trainer.h>
 #include <fmt/core.h>
 
+#include "bench_generation.h"
 #include "inputs.h"
 #include "measure.h"
 #include "terminal.h"
@@ -19,6 +20,7 @@ struct BenchFlags {
   Strings inputs;
   bool train = false, update_statistics = false;
   int64_t steps = 1;
+  TokenBenchFlags tokens;
   MeasureFlags measure;
 };
 
@@ -123,7 +125,12 @@ void bench(const BenchFlags& flags) {
   if (!flags.train && (!flags.target.empty() || flags.update_statistics || flags.steps > 1))
     throw UsageError("--target, --update-statistics and --steps need --train");
   if (flags.loss == "mse" && flags.target.empty()) throw UsageError("--loss mse needs --target");
+  const bool has_own_data = !flags.inputs.empty() || !flags.measure.shared.shapes.empty() || !flags.output.empty();
+  require_usage(!flags.tokens.is_wanted() || !(flags.train || has_own_data),
+                "--prompt and --generate take no --train, --input, --shape or --output");
+  flags.tokens.check();
   flags.measure.check();
+  if (flags.tokens.is_wanted()) return bench_generation(flags.model, flags.tokens, flags.measure);
   RunFiles files = files_read(flags.model, flags.inputs);
   files.writes("--output", flags.output);
   files.writes("--profile", flags.measure.profile);
@@ -149,9 +156,9 @@ Verb bench_verb() {
       {"--steps", &flags->steps, "N", "Training steps before the timed ones", false, {}, 1},
       {"--output", &flags->output, "FILE", "A .npz or .safetensors file for the outputs, or those steps' losses"}};
   return {.name = "bench",
-          .summary = "Time a model's inference, or a training step",
+          .summary = "Time a model's inference, a training step, or generating",
           .example = "cotan bench model.onnx --shape input_ids=1x128 --profile trace.json",
-          .flags = flags->measure.after(own),
+          .flags = flags->measure.after(flags->tokens.after(own)),
           .run = [flags] { bench(*flags); }};
 }
 

@@ -42,11 +42,11 @@ void store(const Flag& flag, const Strings& words) {
   if (auto* list = std::get_if<Strings*>(&flag.target)) **list = words;
 }
 
-/// Zero and the empty string stand for "not given", and are not shown.
+/// Zero, a negative number and the empty string stand for "not given", and are not shown.
 std::string help_with_default(const Flag& flag) {
   std::string shown;
-  if (auto* whole = std::get_if<int64_t*>(&flag.target); whole && **whole != 0) shown = fmt::format("{}", **whole);
-  if (auto* number = std::get_if<double*>(&flag.target); number && **number != 0) shown = fmt::format("{}", **number);
+  if (auto* whole = std::get_if<int64_t*>(&flag.target); whole && **whole > 0) shown = fmt::format("{}", **whole);
+  if (auto* number = std::get_if<double*>(&flag.target); number && **number > 0) shown = fmt::format("{}", **number);
   if (auto* text = std::get_if<std::string*>(&flag.target)) shown = **text;
   return shown.empty() ? flag.help : fmt::format("{} (default {})", flag.help, shown);
 }

@@ -83,6 +83,18 @@ void print(std::string_view line) {
   if (!is_quiet) std::puts(printable(line).c_str());
 }
 
+void print_piece(std::string_view text) {
+  std::string shown;
+  while (!text.empty()) {
+    const size_t end = std::min({text.find_first_of("\t\n"), text.find("\r\n"), text.size()});
+    shown += printable(text.substr(0, end));
+    if (end < text.size()) shown += text[end];
+    text.remove_prefix(std::min(end + 1, text.size()));
+  }
+  if (std::fputs(shown.c_str(), stdout) < 0 || std::fflush(stdout) != 0)
+    throw std::runtime_error("cannot write to standard output");
+}
+
 void say(std::string_view line) {
   if (!is_quiet) std::fputs((printable(line) + "\n").c_str(), stderr);
 }

@@ -12,6 +12,9 @@ namespace cotan::cli {
 std::string printable(std::string_view text);
 /// A line on standard output, made printable.
 void print(std::string_view line);
+/// Running text on standard output, at once. It is made printable, but keeps its tabs and line ends.
+/// Throws if it cannot be written.
+void print_piece(std::string_view text);
 /// A line on standard error, made printable.
 void say(std::string_view line);
 

@@ -31,7 +31,7 @@ struct Decoder {
   bool is_quantized = false;
   /// A row that is longer than this encodes all its positions otherwise, so its cache must then be filled again.
   std::optional<int64_t> rescales_past;
-  Tokens end_tokens;  ///< Those that the configuration names. A generation config has the last word.
+  Tokens end_tokens;  ///< Those that the configuration names. A generation config and a tokenizer add theirs.
 };
 
 /// For whatever `load_model` opens. Throws, saying what the model is instead, if it is no decoder.

@@ -1,0 +1,61 @@
+// LanguageModel: a decoder, with its tokenizer and its generation config.
+#include <future>
+
+#include "models/language_model_state.h"
+
+namespace cotan {
+namespace {
+
+/// A model can continue tokens without a tokenizer, so the lack of one is an error only for whoever asks for it.
+TextSide load_text_side(const std::filesystem::path& path, const ModelOptions& options) {
+  TextSide text{.config = models::read_generation_config(path, options.ignored_settings)};
+  try {
+    throw Error(ErrorKind::Unsupported, "cotan reads no tokenizer");
+  } catch (const Error&) {
+    text.tokenizer_error = std::current_exception();
+  }
+  return text;
+}
+
+Tokens all_end_tokens(const models::Decoder& decoder, const TextSide& text) {
+  Tokens tokens;
+  const auto add = [&](int64_t token) {
+    if (token >= 0 && token < decoder.vocabulary && std::ranges::count(tokens, token) == 0) tokens.push_back(token);
+  };
+  std::ranges::for_each(text.config.end_tokens, add);
+  std::ranges::for_each(decoder.end_tokens, add);
+  return tokens;
+}
+
+}  // namespace
+
+LanguageModel::State::State(models::Decoder decoder, TextSide text_side)
+    : programs(std::move(decoder)), text(std::move(text_side)), end_tokens(all_end_tokens(programs.decoder(), text)) {}
+
+const Func& LanguageModel::func() const { return state_->programs.decoder().whole; }
+int64_t LanguageModel::context() const { return state_->programs.decoder().context; }
+int64_t LanguageModel::vocabulary() const { return state_->programs.decoder().vocabulary; }
+const Sampling& LanguageModel::sampling() const { return state_->text.config.sampling; }
+const Tokens& LanguageModel::end_tokens() const { return state_->end_tokens; }
+
+const Tokenizer& LanguageModel::tokenizer() const {
+  if (!state_->text.tokenizer) std::rethrow_exception(state_->text.tokenizer_error);
+  return *state_->text.tokenizer;
+}
+
+LanguageModel LanguageModel::with_params(Feeds values) const {
+  for (Feed& feed : values) feed.value.tensor = std::move(feed.value.tensor).frozen();  // so that both share one copy
+  models::Decoder decoder = state_->programs.decoder();
+  decoder.whole = decoder.whole.with_params(values);
+  decoder.step = decoder.step.with_params(std::move(values));
+  return LanguageModel(std::make_shared<State>(std::move(decoder), state_->text));
+}
+
+LanguageModel load_language_model(const std::filesystem::path& path, const ModelOptions& options) {
+  // The tokenizer takes about as long as the weights of a small model. Without a thread to spare, it comes after them.
+  std::future<TextSide> text = std::async(std::launch::async | std::launch::deferred, load_text_side, path, options);
+  models::Decoder decoder = models::load_decoder(path, options);
+  return LanguageModel(std::make_shared<LanguageModel::State>(std::move(decoder), text.get()));
+}
+
+}  // namespace cotan

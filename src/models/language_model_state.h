@@ -1,0 +1,24 @@
+// What a LanguageModel holds.
+#pragma once
+
+#include "models/generation_config.h"
+#include "models/step.h"
+
+namespace cotan {
+
+/// All that a language model has but its decoder, and so all that `with_params` leaves as it is.
+struct TextSide {
+  models::GenerationConfig config;
+  std::optional<Tokenizer> tokenizer;
+  std::exception_ptr tokenizer_error;  ///< Why there is none.
+};
+
+struct LanguageModel::State {
+  State(models::Decoder decoder, TextSide text);
+
+  models::StepPrograms programs;
+  TextSide text;
+  Tokens end_tokens;
+};
+
+}  // namespace cotan

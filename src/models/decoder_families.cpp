@@ -119,7 +119,6 @@ DecoderDesign mistral(const Settings& config) {
   const std::optional<int64_t> window = read_window(config, 4096);
   place_windows(config, window, [&](int64_t) { return window.has_value(); }, design);
   add_rotary(config, design);
-  config.only("attention_bias", "false");
   return design;
 }
 
@@ -234,7 +233,6 @@ DecoderDesign phi3(const Settings& config) {
   design.residual_dropout = config.rate("resid_pdrop", 0);
   design.windows.assign(design.layers, read_window(config, std::nullopt));
   add_rotary(config, design, {.may_be_partial = true, .calls_longrope_yarn = true, .original_context = 4096});
-  for (const char* key : {"attention_bias", "mlp_bias", "lm_head_bias"}) config.only(key, "false");
   for (const char* key : {"full_attn_mod", "interpolate_factor"}) config.only(key, "1");
   config.ignore({"embd_pdrop"});  // Transformers does not apply it
   return design;

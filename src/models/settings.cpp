@@ -37,9 +37,10 @@ const std::set<std::string_view> kHarmlessKeys = {
     "max_new_tokens", "min_length", "no_repeat_ngram_size", "num_beam_groups", "num_beams", "num_return_sequences",
     "output_scores", "prefix", "remove_invalid_values", "repetition_penalty", "return_dict_in_generate",
     "suppress_tokens", "temperature", "top_k", "top_p", "typical_p"};
-/// Nor can these while they are false or empty. Some versions of Transformers write them for every model.
+/// Nor can these while they are false or empty. Some tools write them for every model.
 const std::set<std::string_view> kHarmlessWhenOff = {
-    "add_cross_attention", "is_decoder", "is_encoder_decoder", "pruned_heads", "tie_encoder_decoder"};
+    "add_cross_attention", "attention_bias", "is_decoder", "is_encoder_decoder", "lm_head_bias", "mlp_bias",
+    "pruned_heads", "tie_encoder_decoder"};
 // clang-format on
 
 bool is_harmless(std::string_view key, const json& value) {

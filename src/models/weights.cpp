@@ -8,6 +8,7 @@
 #include "formats/tensor_formats.h"
 #include "ir/same_data.h"
 #include "ops/block_formats.h"
+#include "platform/system.h"
 
 namespace cotan::models {
 
@@ -137,12 +138,23 @@ void Weights::finish(const std::vector<std::string>& leftovers) {
     fail(ErrorKind::BadFile, "{}: the configuration has no place for the tensor \"{}\"{}", origin_, unused[0],
          unused.size() > 1 ? fmt::format(", nor for {} more", unused.size() - 1) : "");
   }
+  if (!files_to_copy_.empty()) copy_from_files();
+}
 
-  if (files_to_copy_.empty()) return;
+void Weights::copy_from_files() {
   for (const auto& [name, entry] : entries_) {
     if (!entry.is_taken) continue;
     const Tensor source = Stowage::lease(entry.stored->data);
-    if (is_mapped(bytes_of(source))) entry.stored->data = file_tensor({bytes_of(source)}, source.type());
+    const Bytes bytes = bytes_of(source);
+    const auto holds = [&](const WatchedFile& file) {
+      const Bytes all = file.contents().bytes;
+      return std::less_equal{}(all.data(), bytes.data()) && std::less{}(bytes.data(), all.data() + all.size());
+    };
+    const auto file = std::ranges::find_if(files_to_copy_, holds);
+    if (file == files_to_copy_.end()) continue;  // it was copied to align it
+    entry.stored->data = file_tensor({bytes}, source.type());
+    // Reading a page also maps its neighbours, which may be those of tensors that are done.
+    if (const Bytes all = file->contents().bytes; is_mapped(all)) release_mapped_pages(all.data(), all.size());
   }
   for (const WatchedFile& file : files_to_copy_) file.check();
   files_to_copy_.clear();

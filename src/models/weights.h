@@ -121,6 +121,7 @@ class Weights {
 
   /// A configuration's sizes may be too large for a `Shape`.
   Weight take_sized(const std::string& name, const Ints& sizes);
+  void copy_from_files();
 
   std::string origin_;
   std::map<std::string, Entry> entries_;

@@ -1,7 +1,9 @@
 """Writes the first inputs of each fuzz target into FOLDER/TARGET. Those for ONNX are the onnx package's node cases."""
 
 import itertools
+import json
 import sys
+import tempfile
 from pathlib import Path
 
 import cotan
@@ -10,6 +12,9 @@ import numpy as np
 import onnx
 import safetensors.numpy
 from onnx.backend.test.loader import load_model_tests
+
+sys.path.append(str(Path(__file__).parents[1] / "python"))
+import tiny_models
 
 LARGEST = 8192  # bytes
 ARRAYS = {
@@ -51,6 +56,24 @@ def write_gguf(folder):
         writer.close()
 
 
+def write_folders(folder):
+    """The tiny decoders, made smaller still. Their heads keep their size, on which some settings depend."""
+    sizes = {"vocab_size": 4, "hidden_size": 4, "intermediate_size": 1, "num_attention_heads": 1, "head_dim": 16}
+    sizes |= {"num_key_value_heads": 1, "num_hidden_layers": 2, "pad_token_id": 0, "layer_types": None}
+    for name, case in tiny_models.DECODERS.items():
+        if "n_embd" in case.config:
+            case = case.with_config(vocab_size=4, n_embd=4, n_positions=4)
+        elif "text_config" in case.config:
+            case = case.with_config(text_config=case.config["text_config"] | sizes)
+        else:
+            case = case.with_config(**sizes).but(shapes=tiny_models.llama_shapes)
+        with tempfile.TemporaryDirectory() as scratch:
+            shard = tiny_models.write_folder(case.but(dtype="F16", shards=1), Path(scratch)) / "model.safetensors"
+            index = {"weight_map": {next(iter(case.tensors())): "shard"}}
+            texts = [json.dumps(each).encode() for each in (case.config, index)]
+            (folder / name).write_bytes(b"\0".join([*texts, shard.read_bytes()]))
+
+
 def write_checkpoints(folder):
     model = cotan.Func("layer", lambda g: g.input("x", ["batch", 2]) * g.param("w", np.zeros(2, np.float32)))
     trainer = cotan.Trainer(model, cotan.mse_loss("y"), cotan.AdamW(), device="reference")
@@ -85,11 +108,12 @@ def write_models(folders):
 
 
 if __name__ == "__main__":
-    targets = ("npy", "npz", "safetensors", "gguf", "checkpoint", "onnx", "compile")
+    targets = ("npy", "npz", "safetensors", "gguf", "checkpoint", "onnx", "compile", "folder")
     folders = {name: Path(sys.argv[1], name) for name in targets}
     for folder in folders.values():
         folder.mkdir(parents=True, exist_ok=True)
     write_tensors(folders)
     write_gguf(folders["gguf"])
+    write_folders(folders["folder"])
     write_checkpoints(folders["checkpoint"])
     write_models([folders["onnx"], folders["compile"]])

@@ -1,9 +1,12 @@
 // Each reader, and import and compile after it.
 #include "fuzz/targets.h"
 
+#include <fstream>
 #include <map>
 
 #include "cotan/cotan.h"
+#include "cotan/models.h"
+#include "formats/file.h"
 #include "ir/host_memory.h"
 
 namespace cotan::fuzz {
@@ -34,6 +37,20 @@ void gguf(Bytes bytes) {
 }
 
 void onnx(Bytes bytes) { load_onnx(bytes); }
+
+/// A configuration, an index and the one shard that it can name, with a zero byte after each of the first two.
+void folder(Bytes bytes) {
+  static const ScratchFolder scratch(std::filesystem::temp_directory_path());
+  std::string_view rest = text_of(bytes);
+  for (const char* name : {"config.json", "model.safetensors.index.json"}) {
+    const size_t end = std::min(rest.find('\0'), rest.size());
+    std::ofstream(scratch / name, std::ios::binary) << rest.substr(0, end);
+    rest.remove_prefix(std::min(end + 1, rest.size()));
+  }
+  std::ofstream(scratch / "shard", std::ios::binary) << rest;
+  const Func model = load_model(scratch / "");
+  verify(model.graph({}, {{"batch", kDynamicSize}, {"sequence", kDynamicSize}}));
+}
 
 /// seeds.py saves the checkpoint of this trainer.
 void checkpoint(Bytes bytes) {
@@ -77,9 +94,14 @@ struct LittleMemory {
 }  // namespace
 
 void feed(std::string_view target, Bytes input) {
-  static const std::map<std::string_view, void (*)(Bytes)> targets{
-      {"npy", npy},   {"npz", npz},        {"safetensors", safetensors}, {"gguf", gguf}, {"checkpoint", checkpoint},
-      {"onnx", onnx}, {"compile", compile}};
+  static const std::map<std::string_view, void (*)(Bytes)> targets{{"npy", npy},
+                                                                   {"npz", npz},
+                                                                   {"safetensors", safetensors},
+                                                                   {"gguf", gguf},
+                                                                   {"checkpoint", checkpoint},
+                                                                   {"onnx", onnx},
+                                                                   {"compile", compile},
+                                                                   {"folder", folder}};
   const LittleMemory little;
   attempt([&] { targets.at(target)(input); });
 }

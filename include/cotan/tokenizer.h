@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -49,7 +50,8 @@ class Tokenizer {
   Tokens encode(std::string_view text, const EncodeOptions& options = {}) const;
   /// Two texts as one input, for a model that compares them.
   EncodedPair encode_pair(std::string_view first, std::string_view second, const EncodeOptions& options = {}) const;
-  /// Bytes that are no whole character become U+FFFD.
+  /// Bytes that are no whole character become U+FFFD. Tokens past the vocabulary, which a padded model can
+  /// give, have no text.
   std::string decode(std::span<const int32_t> tokens, const DecodeOptions& options = {}) const;
 
   /// One more than the largest token.
@@ -65,7 +67,8 @@ class Tokenizer {
   [[nodiscard]] Tokenizer with_chat_template(std::string source) const;
   /// The conversation as the model reads it.
   std::string render_chat(const std::vector<Message>& messages, const ChatOptions& options = {}) const;
-  /// The tokens of that. Only the template's own text can give special tokens.
+  /// The tokens of that. Only the template's own text can give special tokens, or others that it names, such as
+  /// <tool_call>. An assistant's message can also give the tags that a model writes in a reply, such as <think>.
   Tokens encode_chat(const std::vector<Message>& messages, const ChatOptions& options = {}) const;
 
   struct State;
@@ -84,17 +87,20 @@ Tokenizer load_tokenizer(const std::filesystem::path& path);
 class TextStream {
  public:
   /// The text continues that of `context`, which decides such things as a space in front.
-  explicit TextStream(Tokenizer tokenizer, const DecodeOptions& options = {}, std::span<const int32_t> context = {});
+  explicit TextStream(const Tokenizer& tokenizer, const DecodeOptions& options = {},
+                      std::span<const int32_t> context = {});
+  TextStream(TextStream&&) noexcept;
+  TextStream& operator=(TextStream&&) noexcept;
+  ~TextStream();
+
   /// What this token settles, which may be nothing.
   std::string push(int32_t token);
   /// What was still held back.
   std::string finish();
 
  private:
-  Tokenizer tokenizer_;
-  DecodeOptions options_;
-  Tokens recent_;     ///< The last tokens that were given out, and then those that are held back.
-  size_t given_ = 0;  ///< How many of them were given out.
+  struct State;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace cotan

@@ -16,6 +16,9 @@ set_source_files_properties(command_line.cpp json.cpp PROPERTIES COMPILE_OPTIONS
 
 add_executable(cotan_cli main.cpp)
 target_link_libraries(cotan_cli PRIVATE cotan_verbs)
+if(TARGET cotan_hub)
+  add_dependencies(cotan_cli cotan_hub)
+endif()
 file(RELATIVE_PATH to_library ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(cotan_cli PROPERTIES OUTPUT_NAME cotan
                       INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/${to_library})

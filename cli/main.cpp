@@ -1,13 +1,20 @@
 // The cotan command.
-#include "verb.h"
+#include "downloads.h"
 
 namespace cotan::cli {
 namespace {
 
 std::vector<Verb> all_verbs() {
   return {
-      devices_verb(), inspect_verb(), run_verb(),     grad_verb(), check_verb(),
-      bench_verb(),   train_verb(),   convert_verb(), demo_verb(),
+      devices_verb(),
+      with_downloads(inspect_verb()),
+      with_downloads(run_verb()),
+      with_downloads(grad_verb()),
+      with_downloads(check_verb()),
+      with_downloads(bench_verb()),
+      with_downloads(train_verb()),
+      with_downloads(convert_verb()),
+      demo_verb(),
   };
 }
 

@@ -14,12 +14,13 @@ if(SKBUILD AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   set_property(TARGET cotan APPEND PROPERTY INSTALL_RPATH $ORIGIN)
   install(CODE [[
     file(GET_RUNTIME_DEPENDENCIES LIBRARIES $<TARGET_FILE:cotan> RESOLVED_DEPENDENCIES_VAR carried
-         PRE_INCLUDE_REGEXES "^lib(fmt|hwy|minizip)\\." PRE_EXCLUDE_REGEXES ".")
+         PRE_INCLUDE_REGEXES "^lib(fmt|hwy|minizip|pcre2-8|utf8proc)\\." PRE_EXCLUDE_REGEXES ".")
     foreach(library IN LISTS carried)
       file(REAL_PATH ${library} contents)
       cmake_path(GET library FILENAME soname)
       file(INSTALL ${contents} DESTINATION ${CMAKE_INSTALL_PREFIX}/lib RENAME ${soname})
-      string(REPLACE ".so." "" debian_package ${soname})
+      string(REGEX REPLACE "([0-9])\\.so\\." "\\1-" debian_package ${soname})
+      string(REPLACE ".so." "" debian_package ${debian_package})
       file(INSTALL /usr/share/doc/${debian_package}/copyright DESTINATION ${CMAKE_INSTALL_PREFIX}/lib OPTIONAL
            RENAME ${debian_package}.copyright)
     endforeach()

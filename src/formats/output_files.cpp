@@ -112,7 +112,7 @@ void save_tensors_as(FileKind kind, TensorFile file, const std::filesystem::path
 }
 
 std::vector<std::filesystem::path> external_data_of(const std::filesystem::path& model) {
-  return onnx::external_files(model);
+  return onnx::named_files(model);
 }
 
 }  // namespace cotan

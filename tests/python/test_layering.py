@@ -50,7 +50,7 @@ def test_each_layer_includes_only_those_below_it():
 
 
 def test_users_of_the_library_include_only_public_headers():
-    assert [(p, h) for p, h in includes("cli", "python", "examples", "bench") if is_internal(h)] == []
+    assert [(p, h) for p, h in includes("cli", "hub", "python", "examples", "bench") if is_internal(h)] == []
 
 
 def test_public_headers_include_only_each_other_and_the_standard_library():
@@ -72,5 +72,5 @@ def test_the_library_exports_only_what_the_headers_declare(command):
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads ELF")
 def test_a_module_exports_only_its_entry_point(command):
     build = command.parents[1]
-    for module in [next(build.glob("python/cotan/_core*.so")), *build.glob("lib/libcotan_mlx.so")]:
+    for module in [next(build.glob("python/cotan/_core*.so")), *build.glob("lib/libcotan_*.so")]:
         assert len(subprocess.check_output(["nm", "-D", "--defined-only", module]).splitlines()) == 1, module

@@ -109,16 +109,24 @@ std::optional<std::set<std::string>> list_external_data(Bytes bytes) {
   return search.has_nodes_or_outputs ? std::optional(search.locations) : std::nullopt;
 }
 
-std::vector<fs::path> external_files(const fs::path& model) {
+std::vector<fs::path> named_files(const fs::path& model) {
   if (!stamp_of(model)) return {};
   const auto locations = read_watched(model, [](const FileContents& file) { return list_external_data(file.bytes); });
   if (!locations) return {};
   std::vector<fs::path> files;
-  for (const fs::path& folder : folders_of(model)) {
-    for (const std::string& location : *locations) {
+  for (const std::string& location : *locations) {
+    const size_t before = files.size();
+    for (const fs::path& folder : folders_of(model)) {
       if (stamp_of(folder / location)) files.push_back(folder / location);
     }
+    if (files.size() == before) files.push_back(model.parent_path() / location);
   }
+  return files;
+}
+
+std::vector<fs::path> external_files(const fs::path& model) {
+  std::vector<fs::path> files = named_files(model);
+  std::erase_if(files, [](const fs::path& file) { return !stamp_of(file); });
   return files;
 }
 

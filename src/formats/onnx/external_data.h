@@ -11,7 +11,10 @@ namespace cotan::onnx {
 /// The locations that a model states. Nothing if the bytes are no ONNX model.
 std::optional<std::set<std::string>> list_external_data(Bytes bytes);
 
-/// Those that exist, beside the model and, if that is a link, beside the real file.
+/// Their files, beside the model and, if that is a link, beside the real file. One that is missing is where it should
+/// be.
+std::vector<std::filesystem::path> named_files(const std::filesystem::path& model);
+/// Those that exist.
 std::vector<std::filesystem::path> external_files(const std::filesystem::path& model);
 
 /// For the data of a model that has just been replaced: removes each file that no model can be found to read.

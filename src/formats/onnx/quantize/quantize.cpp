@@ -165,7 +165,7 @@ class Quantizer {
 uint64_t bytes_on_disk(const std::filesystem::path& model) {
   uint64_t bytes = 0;
   std::set<std::filesystem::path> files{model};
-  for (const std::filesystem::path& data : external_data_of(model)) files.insert(canonical(data));
+  for (const std::filesystem::path& data : external_data_of(model)) files.insert(weakly_canonical(data));
   for (const std::filesystem::path& file : files) bytes += stamp_of(file).value_or(FileStamp()).size;
   return bytes;
 }

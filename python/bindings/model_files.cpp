@@ -1,7 +1,7 @@
 // Opening models as they are published.
 #include <cotan/models.h>
 
-#include "conversions.h"
+#include "downloads.h"
 
 namespace bindings {
 
@@ -9,10 +9,10 @@ void bind_model_files(nb::module_& module) {
   module.def(
       "load_model",
       [](Like<Path> path, Like<Strings> trainable, bool map_files, Like<Strings> ignored_settings) {
-        return without_gil(load_model, *path, ModelOptions{*trainable, map_files, *ignored_settings});
+        return without_gil(load_model, model_path(path), ModelOptions{*trainable, map_files, *ignored_settings});
       },
       "path"_a, nb::kw_only(), "trainable"_a = nb::tuple(), "map_files"_a = false, "ignored_settings"_a = nb::tuple(),
-      "Opens an ONNX file, a GGUF file, or a folder in the layout of Hugging Face or of ONNX Runtime GenAI.\n"
+      "Opens an ONNX file, a GGUF file, a folder of Hugging Face or of ONNX Runtime GenAI, or \"hf:OWNER/NAME\".\n"
       "A family or a setting that cotan lacks is refused by name, unless it is among `ignored_settings`.");
 }
 

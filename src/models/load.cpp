@@ -3,6 +3,7 @@
 #include "ir/fail.h"
 #include "ir/format.h"
 #include "models/decoder_design.h"
+#include "models/encoders/network.h"
 #include "models/model_files.h"
 
 namespace cotan {
@@ -11,18 +12,40 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Decoder load_folder_decoder(const fs::path& folder, const Settings& config, const ModelOptions& options) {
-  DecoderDesign design = design_decoder(config);
+/// Refuses a family that is neither kind, naming those of both.
+bool is_encoder(const Settings& config) {
+  const std::vector<std::string> decoders = decoder_families(), encoders = encoder_families();
+  std::vector<std::string_view> all(decoders.begin(), decoders.end());
+  all.insert(all.end(), encoders.begin(), encoders.end());
+  return config.choice("model_type", all) >= decoders.size();
+}
+
+Weights open_weights(const fs::path& folder, const Settings& config, const ModelOptions& options) {
   config.require_all_known(options.ignored_settings);
   Weights weights = Weights::open(folder, options);
   for (const std::string& name : options.trainable)  // all its floats are
     require(weights.has(name), "{} has no tensor \"{}\"; {}", folder.string(), name, suggest(name, weights.names()));
+  return weights;
+}
+
+Decoder load_folder_decoder(const fs::path& folder, const Settings& config, const ModelOptions& options) {
+  require(!is_encoder(config), "{} is an encoder, of the family {}, and generates no text", folder.string(),
+          config.text("model_type"));
+  if (exists(folder / "modules.json")) {
+    fail(ErrorKind::Unsupported, "{}: cotan has sentence-transformers' modules only behind an encoder",
+         folder.string());
+  }
+  DecoderDesign design = design_decoder(config);
+  Weights weights = open_weights(folder, config, options);
   return build_decoder(std::move(design), weights);
 }
 
 Func load_folder(const fs::path& folder, const ModelOptions& options) {
   const Settings config = read_config(folder);
-  return load_folder_decoder(folder, config, options).whole;
+  if (!is_encoder(config)) return load_folder_decoder(folder, config, options).whole;
+  const EncoderDesign design = design_encoder(config);
+  Weights weights = open_weights(folder, config, options);
+  return build_encoder(design, config, weights, take_sentence_head(folder, design.width, options));
 }
 
 }  // namespace

@@ -13,8 +13,10 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from tiny_models import CASES, seeded, write_folder
+from tiny_encoders import ENCODERS
+from tiny_models import DECODERS, seeded, write_folder
 
+CASES = DECODERS | ENCODERS
 DIGEST = Path(__file__).with_suffix(".txt")
 TOLERANCE = 3e-5  # of the norm; f32's rounding moves a product by up to a fifth of this
 
@@ -43,8 +45,9 @@ def run_in_transformers(name, folder):
     by_value = {param.detach().numpy().tobytes(): param.grad for param in model.parameters()}
     results = {case.output: output.detach().numpy() * counted(output, feeds)}
     for key, values in case.tensors().items():
-        gradient = by_value[values.tobytes()]
-        results[key] = np.zeros_like(values) if gradient is None else gradient.numpy()
+        parts = [values] if values.tobytes() in by_value else np.split(values, 2)  # a gate, and what it gates
+        gradients = [(part, by_value[part.tobytes()]) for part in parts]
+        results[key] = np.concatenate([np.zeros_like(part) if it is None else it.numpy() for part, it in gradients])
     return results
 
 
@@ -94,7 +97,7 @@ def record(names):
     digest = read_digest()
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            digest[name] = summarize(run_in_transformers(name, write_folder(name, Path(folder))))
+            digest[name] = summarize(run_in_transformers(name, write_folder(CASES[name], Path(folder))))
     with DIGEST.open("w") as file:
         for name in CASES:
             print(name, file=file)

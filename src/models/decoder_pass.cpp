@@ -4,6 +4,7 @@
 #include "cotan/layers.h"
 #include "ir/fail.h"
 #include "ir/graph_state.h"
+#include "models/cache_input.h"
 #include "models/conventions.h"
 #include "models/decoder_layers.h"
 #include "ops/cached_attention.h"
@@ -122,16 +123,6 @@ Value attend_within(const DecoderNetwork& network, const Heads& heads, const Val
   return capped_attention(q, k, heads.v, options, design.attention_cap);
 }
 
-/// Of the type that the call gives it.
-Value cache_input(const DecoderDesign& design, Graph& graph, size_t layer) {
-  const std::string name = cache_name(layer);
-  DType dtype = DType::F32;
-  for (const Frame& frame : state_of(graph).frames) {
-    if (const auto given = frame.arguments.find(name); given != frame.arguments.end()) dtype = given->second.type.dtype;
-  }
-  return graph.input(name, {Dim("batch"), 2, design.key_heads, Dim(""), design.head_size}, dtype);
-}
-
 /// [B, S, width] -> [B, 1, width].
 Value last_live(const Value& x, const Value& counts) {
   const int64_t rows = x.shape()[0], places = x.shape()[1];
@@ -170,7 +161,8 @@ void build_step(const DecoderNetwork& network, Graph& graph) {
   // A dynamic scaling starts only past the context.
   const Value lengths = has_scaling(design, Scaling::LongRope) ? unsqueeze(row_input(kTotalsInput), {1}) : Value();
   Values caches;
-  for (size_t layer = 0; layer < network.layers.size(); ++layer) caches.push_back(cache_input(design, graph, layer));
+  for (size_t layer = 0; layer < network.layers.size(); ++layer)
+    caches.push_back(cache_input(graph, layer, {design.key_heads, design.head_size}));
 
   const auto attend = [&](const Heads& heads) {
     const auto [cache, y] = cached_attention(

@@ -5,6 +5,7 @@
 #include "models/decoder_design.h"
 #include "models/encoders/network.h"
 #include "models/model_files.h"
+#include "models/onnx_decoder.h"
 
 namespace cotan {
 namespace models {
@@ -56,7 +57,7 @@ Decoder load_decoder(const fs::path& path, const ModelOptions& options) {
     case ModelKind::Gguf: break;
 
     case ModelKind::Onnx:
-    case ModelKind::OnnxFolder: break;
+    case ModelKind::OnnxFolder: return load_onnx_decoder(path, options);
   }
   fail(ErrorKind::Unsupported, "{}: cotan cannot generate with this kind of model", path.string());
 }
@@ -69,10 +70,10 @@ Func load_model(const std::filesystem::path& path, const ModelOptions& options) 
     case ModelKind::Folder: return models::load_folder(path, options);
     case ModelKind::Gguf: break;
 
-    case ModelKind::OnnxFolder: break;
+    case ModelKind::OnnxFolder:
     case ModelKind::Onnx: break;
   }
-  return load_onnx(path, {.trainable = options.trainable, .map_files = options.map_files});
+  return load_onnx(models::find_onnx_model(path), {.trainable = options.trainable, .map_files = options.map_files});
 }
 
 }  // namespace cotan

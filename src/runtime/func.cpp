@@ -81,16 +81,6 @@ Graph build(const Definition& definition, Frame frame) {
   return graph;
 }
 
-ParameterStore& store_for(const Weights& weights, const CompileOptions& options) {
-  const std::lock_guard lock(weights.mutex);
-  auto& store = weights.stores[{options.device.kind, options.device.index, options.policy == PrecisionPolicy::F64}];
-  if (!store) {
-    store = std::make_unique<ParameterStore>(options.device);
-    for (const auto& [name, value] : weights.values) store->set(name, value);
-  }
-  return *store;
-}
-
 /// The same model, with the values given to its builder and none to its store.
 std::shared_ptr<const Func::State> with_values_bound(const Func::State& func) {
   const auto builder = [base = func.definition, values = func.weights->values](Graph& graph) {
@@ -133,6 +123,16 @@ struct NestedFrame {
 };
 
 }  // namespace
+
+ParameterStore& store_for(const Weights& weights, const CompileOptions& options) {
+  const std::lock_guard lock(weights.mutex);
+  auto& store = weights.stores[{options.device.kind, options.device.index, options.policy == PrecisionPolicy::F64}];
+  if (!store) {
+    store = std::make_unique<ParameterStore>(options.device);
+    for (const auto& [name, value] : weights.values) store->set(name, value);
+  }
+  return *store;
+}
 
 Definition::~Definition() { forget_programs(this); }
 
@@ -181,6 +181,7 @@ Graph Func::graph(const Feeds& feeds, const std::map<std::string, int64_t>& axes
 std::vector<Tensor> Func::run(const Feeds& feeds) const { return run_on(Device::Auto, feeds); }
 
 std::vector<Tensor> Func::run_on(const Session& session, const Feeds& feeds) const {
+  if (auto outputs = state_->growing_cache.run(*this, *state_->weights, session, feeds)) return std::move(*outputs);
   const auto [program, store] = prepare(*state_, session, feeds);
   return program->run(store, feeds);
 }

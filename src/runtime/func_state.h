@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "ir/graph_state.h"
+#include "runtime/growing_cache.h"
 #include "runtime/parameter_store.h"
 
 namespace cotan {
@@ -45,6 +46,9 @@ struct Weights {
   mutable std::map<std::tuple<DeviceKind, int, bool>, std::unique_ptr<ParameterStore>> stores;
 };
 
+struct CompileOptions;
+ParameterStore& store_for(const Weights& weights, const CompileOptions& options);
+
 struct Func::State {
   State(std::shared_ptr<const Definition> definition, std::shared_ptr<const Weights> weights)
       : definition(std::move(definition)), weights(std::move(weights)) {}
@@ -55,6 +59,7 @@ struct Func::State {
   /// A store knows a parameter by one name. With a value under the second name of a tied one, this runs in its place.
   mutable std::shared_ptr<const State> bound;
   mutable std::atomic<bool> is_bound = false;
+  mutable GrowingCache growing_cache;
 };
 
 }  // namespace cotan

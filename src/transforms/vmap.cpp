@@ -2,6 +2,7 @@
 // A value is mapped exactly when it has one axis more than it had, and that axis is the first.
 #include "ir/graph_state.h"
 #include "ops/family.h"
+#include "transforms/batching.h"
 #include "transforms/differentiate.h"
 #include "transforms/transformable.h"
 
@@ -13,8 +14,6 @@ bool is_mapped(const Value& value, const TensorType& before) { return value.rank
 Value ensure_mapped(const Value& value, const TensorType& before, int64_t size) {
   return with_batch(value, is_mapped(value, before), size);
 }
-
-RewriteRule batching_rule(const Graph& source, int64_t size);
 
 Values batch_body(const Graph& body, Graph& target, const Values& arguments, int64_t size) {
   return inline_graph(body, target, arguments, batching_rule(body, size));
@@ -48,6 +47,8 @@ Values batch_single_sample(const Application& op, const Mapped& mapped, int64_t 
   return {split_axis(emit(op.node.kind, operands, op.node.attributes, {type}), 0, size, 1)};
 }
 
+}  // namespace
+
 RewriteRule batching_rule(const Graph& source, int64_t size) {
   return [&source, size](const Application& op, size_t /*index*/) -> Values {
     const Types before = operand_types(source, op.node);
@@ -64,8 +65,6 @@ RewriteRule batching_rule(const Graph& source, int64_t size) {
     return results.empty() ? batch_body(decomposition_of(op.node, before), op.graph, op.operands, size) : results;
   };
 }
-
-}  // namespace
 
 Graph vmap(const Graph& graph, const Names& mapped, int64_t size) {
   require(size >= 0, "vmap: the size is {}", size);

@@ -8,6 +8,7 @@
 #include "formats/onnx/import/weights.h"
 #include "ir/graph_state.h"
 #include "ops/quantized.h"
+#include "transforms/decoder/shown_branches.h"
 
 namespace cotan::onnx {
 namespace {
@@ -25,6 +26,19 @@ Dims shape_of(const ValueInfo& input, const Graph& graph) {
   return dims;
 }
 
+/// Exporters give one name to axes that differ, and ONNX Runtime lets that pass. So such a conflict is only noted, as
+/// the likely cause if the build then fails.
+Value declare_input(Scope& scope, const ValueInfo& input, DType dtype, const InputOptions& options) {
+  Dims shape = shape_of(input, scope.graph());
+  try {
+    return scope.graph().input(input.name, shape, dtype, options);
+  } catch (const Error& error) {
+    scope.note_conflict(error);
+  }
+  for (Dim& dim : shape) dim.name.clear();
+  return scope.graph().input(input.name, shape, dtype, options);
+}
+
 void declare_inputs(Scope& scope) {
   Graph& graph = scope.graph();
   const GraphDef& definition = scope.source().graph;
@@ -35,9 +49,9 @@ void declare_inputs(Scope& scope) {
     const std::optional<DType> dtype = to_dtype(input.type);
     if (!dtype) fail(ErrorKind::BadFile, "input \"{}\" has no type", input.name);
     if (input.kind != ValueInfo::Kind::OptionalTensor) {
-      scope.define(input.name, graph.input(input.name, shape_of(input, graph), *dtype));
+      scope.define(input.name, declare_input(scope, input, *dtype, {}));
     } else if (is_fed(graph, input.name) || state_of(graph).frames.back().is_probe) {
-      scope.define(input.name, graph.input(input.name, shape_of(input, graph), *dtype, {.fill = 0}));
+      scope.define(input.name, declare_input(scope, input, *dtype, {.fill = 0}));
     } else {
       scope.define(input.name, {});
     }
@@ -92,6 +106,7 @@ void build_in(Scope& scope, const std::shared_ptr<const Source>& source) {
   }
   record.end_node = graph.nodes().size();
   record.callers = state_of(graph).frames.size() - 1;
+  annotation<decoder::ShowsItsBranches>(graph).callers = record.callers;
   state_of(graph).annotations.emplace_back(std::move(record));
 }
 
@@ -103,7 +118,8 @@ void build(const std::shared_ptr<const Source>& source, Graph& graph) {
   try {
     build_in(scope, source);
   } catch (const Error& error) {
-    fail(error.kind(), "{}: {}", source->origin, error.what());
+    const Error& cause = build.conflict ? *build.conflict : error;
+    fail(cause.kind(), "{}: {}", source->origin, cause.what());
   }
 }
 

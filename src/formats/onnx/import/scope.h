@@ -23,6 +23,7 @@ class Scope {
     std::map<ValueId, Value> unrounded;
     ShapeArithmetic arithmetic;
     size_t steps = 0;
+    std::optional<Error> conflict;  ///< The first input whose shape is not as declared.
   };
 
   explicit Scope(Build& build, const Scope* outer = nullptr) : build_(build), outer_(outer) {}
@@ -39,6 +40,7 @@ class Scope {
   /// Builds the graph's initializers and nodes, once its inputs are defined, and gives its outputs.
   Items run(const GraphDef& definition);
 
+  void note_conflict(const Error& error) { build_.conflict = build_.conflict.value_or(error); }
   void declare_weights();
   Value stored(const StoredTensor& tensor);
   std::optional<ElementType> stored_type(const Value& value) const;

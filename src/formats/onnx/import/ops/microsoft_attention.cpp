@@ -1,6 +1,8 @@
 // Importers for ONNX Runtime's attention ops and rotary embedding, in the domain com.microsoft.
 #include "formats/onnx/import/ops/attention.h"
 #include "formats/onnx/import/ops/quantization.h"
+#include "ops/open_sizes.h"
+#include "transforms/passes.h"
 
 namespace cotan::onnx {
 namespace {
@@ -83,7 +85,7 @@ Values multi_head_attention(const Call& op) {
     if (op.has_input(3)) part = part + slice(op[3], 0, {first_bias, first_bias + width});
     first_bias += width;
     part = split_heads(op, part, op.integer("num_heads"));
-    if (i > 0 && op.has_input(5 + i)) part = concat({op[5 + i], part}, 2);
+    if (i > 0 && op.has_input(5 + i) && op.of_rank(5 + i, 4).shape()[2] > 0) part = concat({op[5 + i], part}, 2);
   }
   return {padded_attention(op, parts, op.has_input(6) ? op[6].shape()[2] : 0, op.optional(4), op.optional(5)), parts[1],
           parts[2]};
@@ -112,13 +114,22 @@ struct Step {
   Value ends;       ///< [B, 1]: how many keys each sample has after the step.
   Value positions;  ///< [B, S].
   int64_t capacity;
+  bool is_dense = false;  ///< Constants show that every sample fills the cache, so the step only appends.
 };
+
+bool fills_cache(const Call& op, const Step& step, int64_t total) {
+  const int64_t length = op[kQuery].shape()[1], past = op.has_input(kPastKey) ? op[kPastKey].shape()[2] : 0;
+  const bool brings_keys = length > 0 && (!op.has_input(kKey) || op.of_rank(kKey, 3).shape()[1] == length);
+  const Tensor ends = brings_keys && past + length == total && !sizes_are_open() ? constant_value(step.ends) : Tensor();
+  return ends && std::ranges::count(ends.data<int64_t>(), total) == ends.element_count();
+}
 
 Step read_step(const Call& op) {
   const int64_t length = op.of_rank(kQuery, 3).shape()[1], total = op.known_int(kTotal);
   Step step{.is_prompt = total == length, .ends = reshape(cast(op[kLastPositions], DType::I64), {-1, 1}) + 1};
   step.positions = (step.is_prompt ? full_like(step.ends, 0) : step.ends - length) + op.graph.iota({1, length}, 1);
   step.capacity = std::max(total, op.has_input(kPastKey) ? op.of_rank(kPastKey, 4).shape()[2] : 0);
+  step.is_dense = fills_cache(op, step, total);
   return step;
 }
 
@@ -133,6 +144,7 @@ Value rotate(const Call& op, const Step& step, const Value& x) {
 
 /// Puts each sample's new keys or values after its own past ones. What lies beyond may be anything, and is cleared.
 Value append(const Call& op, const Step& step, size_t past, const Value& added) {
+  if (step.is_dense) return step.is_prompt ? added : concat({op[past], added}, 2);
   const bool reads_past = op.has_input(past) && (!step.is_prompt || added.shape()[2] == 0);
   Value cache = reads_past ? op[past] : slice(added, 2, {0, 0});
   cache = where(op.graph.iota({cache.shape()[2], 1}) < unsqueeze(step.ends, {2, 3}), cache, 0);
@@ -140,17 +152,22 @@ Value append(const Call& op, const Step& step, size_t past, const Value& added) 
   return added.shape()[2] == 0 ? cache : scatter_along(cache, unsqueeze(step.positions, {1, 3}), added, 2);
 }
 
-AttentionOptions read_options(const Call& op, const Step& step) {
+AttentionOptions read_options(const Call& op, const Step& step, bool is_fused) {
   AttentionOptions options = base_options(op, op.optional(kBias));
   // The bias covers the keys in use, and the cache may be longer.
   if (options.bias) options.bias = pad(op.of_rank(kBias, 4), Ints(4), {0, 0, 0, step.capacity - op[kBias].shape()[3]});
+  const bool is_causal = op.flag("causal", true);
+  const int64_t window = op.integer("local_window_size", -1);
+  op.check(is_causal || window < 0, "a local window needs causal attention");
+  if (step.is_dense && is_fused && window != 0) {  // no mask is needed
+    options.causal = is_causal;
+    if (window > 0) options.window = window;
+    return options;
+  }
   // A prompt's padding sees what its last token sees.
   const Value queries = unsqueeze(minimum(step.positions, step.ends - 1), {1, 3});
   const Value keys = op.graph.iota({1, 1, 1, step.capacity}, 3);
-  const bool is_causal = op.flag("causal", true);
   options.mask = is_causal ? keys <= queries : keys < unsqueeze(step.ends, {2, 3});
-  const int64_t window = op.integer("local_window_size", -1);
-  op.check(is_causal || window < 0, "a local window needs causal attention");
   if (window >= 0) options.mask = options.mask & (queries - keys < window);
   return options;
 }
@@ -166,12 +183,12 @@ Values attend(const Call& op) {
   const Value q = rotate(op, step, parts[0]);
   const Value k = append(op, step, kPastKey, rotate(op, step, parts[1])), v = append(op, step, kPastValue, parts[2]);
 
-  const AttentionOptions options = read_options(op, step);
   ScoreOptions scoring{op.real("softcap", 0), op.has_input(kSinks) ? op.of_rank(kSinks, 1) : Value()};
   if (!scoring.sinks && op.integer("smooth_softmax", -1) == 1) scoring.sinks = op.graph.full({heads}, 0);
   const bool is_fused = scoring.softcap <= 0 && !scoring.sinks;
-  const Value y =
-      is_fused ? attention(q, k, v, AttentionLayout::BHSD, options) : attend_in_steps(q, k, v, options, scoring).y;
+  const AttentionOptions options = read_options(op, step, is_fused);
+  const Value y = is_fused ? attention(q, k, v, AttentionLayout::BHSD, options)
+                           : cast(attend_in_steps(widen(q), widen(k), widen(v), options, scoring).y, v.dtype());
   return {merge_heads(y), k, v};
 }
 

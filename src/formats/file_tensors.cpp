@@ -2,6 +2,7 @@
 #include "formats/file_tensors.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "ir/stowage.h"
 #include "platform/system.h"
@@ -24,7 +25,8 @@ Tensor copy_of(Bytes data, const TensorType& type, void (*when_copied)(const voi
   Tensor copy = Tensor::empty(type.shape, type.dtype);
   for (size_t done = 0; done < data.size(); done += kPieceBytes) {
     const Bytes piece = data.subspan(done, std::min(kPieceBytes, data.size() - done));
-    std::ranges::copy(piece, static_cast<std::byte*>(copy.mutable_raw()) + done);
+    // GCC 12 makes a loop over single bytes of ranges::copy.
+    std::memcpy(static_cast<std::byte*>(copy.mutable_raw()) + done, piece.data(), piece.size());
     if (when_copied) when_copied(piece.data(), piece.size());
   }
   return copy;

@@ -89,7 +89,8 @@ DecoderNetwork take_network(DecoderDesign design, Weights& weights) {
   const bool has_only_head = !weights.has(prefix + names.embedding + ".weight") && weights.has(head + ".weight");
   const std::string embedding = design.has_tied_head && has_only_head ? head : prefix + names.embedding;
 
-  DecoderNetwork network{.embedding = weights.embedding(embedding, design.vocabulary, design.width)};
+  DecoderNetwork network;  // with an initializer that throws, GCC 12 would destroy its design twice
+  network.embedding = weights.embedding(embedding, design.vocabulary, design.width);
   if (!names.position_embedding.empty())
     network.position_embedding = weights.embedding(prefix + names.position_embedding, design.context, design.width);
   for (int64_t layer = 0; layer < design.layers; ++layer)

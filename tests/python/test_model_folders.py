@@ -79,6 +79,7 @@ def test_what_cotan_lacks_is_refused_by_name(case, settings, message, tmp_path):
         (PHI3, {"rope_scaling": longrope(8, type="longrope", long_factor=[0] * 8)}, "must be positive"),
         (QWEN2, {"layer_types": ["full_attention"]}, "lists 1 layers, but there are 2"),
         (QWEN2, {"layer_types": ["sliding_attention"] * 2}, '"sliding_window" is off'),
+        (GPT2, {"vocab_size": 1}, r'wte.weight" is \[1,64\], but it is \[288,64\]'),
         (LLAMA, {"intermediate_size": 128}, r'gate_proj.weight" is \[128,64\], but it is \[96,64\]'),
         (LLAMA, {"num_attention_heads": 2**30, "head_dim": 2**30}, "q_proj.weight"),
         (LLAMA, {"num_hidden_layers": 3}, 'needs the tensor "model.layers.2.input_layernorm.weight"'),

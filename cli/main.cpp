@@ -14,6 +14,7 @@ std::vector<Verb> all_verbs() {
       with_downloads(bench_verb()),
       with_downloads(train_verb()),
       with_downloads(convert_verb()),
+      with_downloads(tokenize_verb()),
       demo_verb(),
   };
 }

@@ -39,6 +39,7 @@ NB_MODULE(_core, module) {
   bind_models(module);
   bind_files(module);
   bind_gguf(module);
+  bind_tokenizer(module);
   bind_model_files(module);
   bind_training(module);
 }

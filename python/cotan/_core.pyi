@@ -455,6 +455,10 @@ class OpKind(enum.Enum):
 
     QuantizedGather = 103
 
+    CachedAttention = 104
+
+    Sample = 105
+
 class Value:
     """
     A handle to one result in a graph. Its operators and indexing append ops to that graph.
@@ -1544,6 +1548,83 @@ def quantize_gguf(tensors: Mapping[str, cotan.records.GgufTensor | numpy.typing.
     """
     Stores the matrices in `format`, or in one with shorter blocks where their rows need that, if it makes them
     smaller. In a model, the small tables that llama.cpp needs as floats stay.
+    """
+
+class Tokenizer:
+    """
+    Text to tokens and back. It is immutable and safe to share between threads.
+    """
+
+    def encode(self, text: str, *, add_special_tokens: bool = True, parse_special_tokens: bool = False) -> list[int]:
+        """
+        The tokens of the whole text. The likes of "[SEP]" in it stay text, unless `parse_special_tokens`.
+        """
+
+    def encode_pair(self, first: str, second: str, *, add_special_tokens: bool = True, parse_special_tokens: bool = False) -> cotan.records.EncodedPair:
+        """Two texts as one input, for a model that compares them."""
+
+    def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        """
+        Bytes that are no whole character become U+FFFD. Tokens past the vocabulary have no text.
+        """
+
+    @property
+    def size(self) -> int:
+        """One more than the largest token."""
+
+    def spelling(self, token: int) -> str:
+        """As the vocabulary spells it."""
+
+    def find(self, spelling: str) -> int | None:
+        """The token that the vocabulary spells so, if any."""
+
+    def special(self, role: str) -> int | None:
+        """
+        The token that has this role, if any: "bos", "eos", "pad", "unk", "sep", "cls" or "mask".
+        """
+
+    @property
+    def chat_template(self) -> str | None:
+        """The Jinja source, or None for a model that was not taught to converse."""
+
+    def with_chat_template(self, source: str) -> Tokenizer:
+        """The same tokenizer with another template."""
+
+    def render_chat(self, messages: Sequence[cotan.records.Message | Mapping[str, str]], *, add_generation_prompt: bool = True, variables: Mapping[str, object] | None | None = None) -> str:
+        """
+        The conversation as the model reads it. `variables` are for the template.
+        """
+
+    def encode_chat(self, messages: Sequence[cotan.records.Message | Mapping[str, str]], *, add_generation_prompt: bool = True, variables: Mapping[str, object] | None | None = None) -> list[int]:
+        """
+        The tokens of `render_chat`. Only the template's own text gives special tokens.
+        """
+
+class TextStream:
+    """
+    Decodes tokens as they come, in whole characters. Joined, they are what `decode` gives.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool = True, context: Sequence[int] = []) -> None:
+        """
+        The text continues that of `context`, which decides such things as a space in front.
+        """
+
+    def push(self, token: int) -> str:
+        """What this token settles, which may be nothing."""
+
+    def finish(self) -> str:
+        """What was still held back."""
+
+def load_tokenizer(path: str | os.PathLike[str]) -> Tokenizer:
+    """
+    From a model's folder, a tokenizer.json, a GGUF file, or an ONNX file in a folder that has a tokenizer.
+    """
+
+def load_model(path: str | os.PathLike[str], *, trainable: str | Sequence[str] = (), map_files: bool = False, ignored_settings: str | Sequence[str] = ()) -> Func:
+    """
+    Opens an ONNX file, a GGUF file, a folder of Hugging Face or of ONNX Runtime GenAI, or "hf:OWNER/NAME".
+    A family or a setting that cotan lacks is refused by name, unless it is among `ignored_settings`.
     """
 
 def is_training(graph: Graph) -> bool:

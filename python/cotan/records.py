@@ -10,6 +10,7 @@ __all__ = [
     "BatchNormResults",
     "DeviceStatus",
     "Dim",
+    "EncodedPair",
     "GgufFile",
     "GgufFloat",
     "GgufInt",
@@ -17,6 +18,7 @@ __all__ = [
     "InputSpec",
     "LeftOut",
     "LossTerms",
+    "Message",
     "Metrics",
     "Node",
     "Param",
@@ -251,6 +253,20 @@ class LeftOut(NamedTuple):
 
     name: str
     reason: str
+
+
+class Message(NamedTuple):
+    """A turn of a conversation. The role is "system", "user" or "assistant"."""
+
+    role: str
+    content: str
+
+
+class EncodedPair(NamedTuple):
+    """Two texts as one input, and the `token_type_ids` of its tokens."""
+
+    tokens: list[int]
+    types: list[int]
 
 
 class Worker(NamedTuple):

@@ -15,6 +15,7 @@ std::vector<Verb> all_verbs() {
       with_downloads(train_verb()),
       with_downloads(convert_verb()),
       with_downloads(tokenize_verb()),
+      with_downloads(generate_verb()),
       demo_verb(),
   };
 }

@@ -55,18 +55,19 @@ int64_t Cache::default_capacity(PrecisionPolicy policy) const {
   return capacity;
 }
 
-bool Cache::reserve(int64_t tokens, int64_t kept) {
-  if (!layers_.empty() && tokens <= capacity_) return false;
+void Cache::grow(int64_t tokens, int64_t kept) {
   int64_t capacity = in_whole_units(std::min(capacity_, decoder_.context));
   while (capacity < tokens) capacity *= 2;
   capacity = std::min(capacity, in_whole_units(decoder_.context));
 
   std::vector<Tensor> grown;  // all of them first, so that running out of memory leaves the cache as it was
   for (const CacheLayer& layer : decoder_.layers) grown.push_back(allocate(layer, capacity));
-  for (size_t layer = 0; layer < layers_.size() && kept > 0; ++layer) copy_tokens(layers_[layer], grown[layer], kept);
+  for (size_t layer = 0; layer < layers_.size(); ++layer) {
+    if (kept > 0) copy_tokens(layers_[layer], grown[layer], kept);
+    layers_[layer] = grown[layer];  // so that only one layer's tokens are ever there twice
+  }
   layers_ = std::move(grown);
   capacity_ = capacity;
-  return true;
 }
 
 Tensor Cache::allocate(const CacheLayer& layer, int64_t capacity) const {

@@ -13,8 +13,9 @@ class Cache {
   /// It allocates nothing yet. The decoder must outlive it.
   Cache(const Decoder& decoder, const GeneratorOptions& options, int64_t rows);
 
-  /// Makes room for so many tokens in each row, and keeps the first `kept` of each. True if the tensors are new.
-  bool reserve(int64_t tokens, int64_t kept);
+  bool has_room_for(int64_t tokens) const { return !layers_.empty() && tokens <= capacity_; }
+  /// Makes new tensors with room for so many tokens in each row, and keeps the first `kept` of each.
+  void grow(int64_t tokens, int64_t kept);
   /// Some rows of each layer's tensor, by its name.
   std::map<std::string, Tensor> rows(int64_t first, int64_t count) const;
 

@@ -23,6 +23,7 @@ Tokens checked_prompt(const LanguageModel& model, std::span<const int32_t> given
   if (given.empty()) {
     const TextSide& text = model.state().text;
     std::optional<int64_t> first = text.config.first_token;
+    if (!first && text.tokenizer) first = text.tokenizer->special("bos");
     require(first.has_value(), "the prompt is empty, and the model has no token to start a text with");
     check_token(*first);
     return {static_cast<int32_t>(*first)};
@@ -42,7 +43,8 @@ class ReplyWriter {
   ReplyWriter(const LanguageModel& model, const ReplyOptions& options, Tokens prompt, int64_t reused, Opening opening)
       : model_(model), options_(options), reply_{.prompt_tokens = std::move(prompt), .reused_tokens = reused} {
     if (!model.state().text.tokenizer) return;
-    (void)opening;
+    stream_.emplace(model.tokenizer(), DecodeOptions(),
+                    opening == Opening::Continues ? reply_.prompt_tokens : Tokens());
   }
 
   /// Takes the last of the row's tokens, if that is new.
@@ -50,6 +52,7 @@ class ReplyWriter {
     if (row.size() == length()) return;
     if (reply_.tokens.empty()) reply_.prompt_seconds = seconds_since(start_);
     reply_.tokens.push_back(row.back());
+    if (stream_ && !has_end_token()) write(stream_->push(row.back()));
   }
 
   std::optional<StopReason> reason_to_end() const {
@@ -62,6 +65,7 @@ class ReplyWriter {
   Reply finish(StopReason reason) {
     (reply_.tokens.empty() ? reply_.prompt_seconds : reply_.reply_seconds) =
         seconds_since(start_) - reply_.prompt_seconds;
+    if (stream_) write(stream_->finish());
     reply_.reason = reason;
     return std::move(reply_);
   }
@@ -81,6 +85,7 @@ class ReplyWriter {
   const LanguageModel& model_;
   const ReplyOptions& options_;
   Reply reply_;
+  std::optional<TextStream> stream_;
   Clock::time_point start_ = Clock::now();
 };
 
@@ -168,6 +173,30 @@ Generator::Generator(LanguageModel model, const GeneratorOptions& options)
 Generator::Generator(Generator&& other) noexcept = default;
 Generator& Generator::operator=(Generator&& other) noexcept = default;
 Generator::~Generator() = default;
+
+// The prompt is made afresh from the messages, so a reply depends on them alone, and never on what the cache held.
+// Where the last reply's text has other tokens than the model chose, or the template rewrites it, the rest of that one
+// turn is computed again.
+Reply Generator::reply(std::string_view message, const ReplyOptions& options) {
+  const Turn turn(state_->is_taken);
+  refuse_special_tokens(options);
+  const Tokenizer& tokenizer = state_->model.tokenizer();
+  require(tokenizer.chat_template().has_value(), "\"{}\" has no chat template, so it can only complete a text",
+          state_->model.func().name());
+  std::vector<Message> conversation = messages();
+  conversation.push_back({"user", std::string(message)});
+  Tokens prompt = tokenizer.encode_chat(conversation, {.variables = state_->options.variables});
+  Reply answer = state_->continue_one(std::move(prompt), options, Opening::Starts);
+  conversation.push_back({"assistant", answer.text});
+  state_->replace_messages(std::move(conversation));
+  return answer;
+}
+
+Reply Generator::complete(std::string_view text, const ReplyOptions& options) {
+  const Turn turn(state_->is_taken);
+  Tokens prompt = state_->model.tokenizer().encode(text, {.parse_special_tokens = options.parse_special_tokens});
+  return state_->continue_one(std::move(prompt), options, Opening::Continues);
+}
 
 Reply Generator::generate(std::span<const int32_t> prompt, const ReplyOptions& options) {
   const Turn turn(state_->is_taken);

@@ -10,7 +10,7 @@ namespace {
 TextSide load_text_side(const std::filesystem::path& path, const ModelOptions& options) {
   TextSide text{.config = models::read_generation_config(path, options.ignored_settings)};
   try {
-    throw Error(ErrorKind::Unsupported, "cotan reads no tokenizer");
+    text.tokenizer = load_tokenizer(path);
   } catch (const Error&) {
     text.tokenizer_error = std::current_exception();
   }
@@ -24,6 +24,7 @@ Tokens all_end_tokens(const models::Decoder& decoder, const TextSide& text) {
   };
   std::ranges::for_each(text.config.end_tokens, add);
   std::ranges::for_each(decoder.end_tokens, add);
+  if (text.tokenizer) add(text.tokenizer->special("eos").value_or(-1));
   return tokens;
 }
 

@@ -88,7 +88,9 @@ void Sequences::make_room() {
     needed = std::max(needed, row.cached + row.pending());
     kept = std::max(kept, row.cached);
   }
-  if (cache_.reserve(needed, kept)) steps_.clear();
+  if (cache_.has_room_for(needed)) return;
+  steps_.clear();  // they hold the old tensors
+  cache_.grow(needed, kept);
 }
 
 void Sequences::advance(Plan* profile) {

@@ -3,6 +3,7 @@
 import cotan
 import numpy as np
 import pytest
+from coreml_replay import Package
 from saved_models import assert_saved_alike
 from tiny_models import CASES, DECODERS, FAMILIES, GEMMA2, GPT2, LENGTH, LLAMA, PHI3, placed_tokens, plain_tokens
 from tiny_models import write_folder as write
@@ -101,6 +102,20 @@ def test_vmap_maps_batches(name, load):
 def test_a_saved_model_keeps_its_axes_dynamic(name, load):
     shorter = {key: value[1:, :5].copy() for key, value in PLACED.items()}
     assert_saved_alike(load(name), PLACED, shorter)
+
+
+@pytest.mark.parametrize("fed", [[], ["model.norm.weight"]])
+def test_core_ml_takes_bf16_weights_stored_or_fed(fed, load, tmp_path):
+    model, tensors = load("llama-smol"), DECODERS["llama-smol"].tensors()
+    cotan.save_coreml(model.graph(PLACED), tmp_path / "model.mlpackage", inputs=fed)
+    found = Package(tmp_path / "model.mlpackage").run(PLACED | {name: tensors[name] for name in fed})
+    assert_close(found["logits"], run(model, PLACED))
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_every_kind_of_device_supports_it(name, load):
+    graph = load(name).graph(PLACED)
+    assert [device for device in ["cuda", "gpu", "ane"] if not cotan.supports_graph(device, graph)] == []
 
 
 def trainer_for(model, **options):

@@ -32,18 +32,20 @@ Graph without_empty_tensors(const Graph& graph) {
   return simplify(rewrite(graph, [](const Application& op, size_t) { return without_empty_operands(op); }));
 }
 
-/// The graph without parameters or updates. Its inputs and outputs are named by their slots.
+/// The graph without parameters or updates. Its inputs and outputs are named by their slots, and bf16 parameters
+/// become f32.
 Graph as_function(const Graph& graph, const Tensors& weights) {
   Graph function(graph.name());
   Rewriter rewriter(graph, function);
   const auto declare = [&](ValueId id) {
-    return function.input(std::to_string(function.inputs().size()), graph.type(id).shape, graph.type(id).dtype);
+    const auto& [shape, dtype] = graph.type(id);
+    return function.input(std::to_string(function.inputs().size()), shape, dtype == DType::BF16 ? DType::F32 : dtype);
   };
   for (const Graph::Input& input : graph.inputs()) rewriter[input.id] = declare(input.id);
   for (size_t i = 0; i < weights.size(); ++i) {
     const Value input = declare(graph.params()[i].id);
     const NameScope scope(function, graph.params()[i].name);
-    rewriter[graph.params()[i].id] = weights[i] ? function.constant(weights[i]) : input;
+    rewriter[graph.params()[i].id] = weights[i] ? function.constant(weights[i].cast(input.dtype())) : input;
   }
   rewriter.run(
       [](const Application& op, size_t) { return op.node.kind == OpKind::Barrier ? Values{op[0]} : Values(); });

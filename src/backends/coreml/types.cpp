@@ -204,8 +204,11 @@ class Narrowing {
 std::optional<std::string> type_refusal(const Graph& graph, const Node& node) {
   Types types = operand_types(graph, node);
   types.insert(types.end(), node.results.begin(), node.results.end());
+  // A bf16 parameter is handed over as f32, so it can be read through a cast.
+  const bool only_hands_on = is_one_of(node.kind, {OpKind::Parameter, OpKind::Barrier}) ||
+                             (node.kind == OpKind::Cast && node.results[0].dtype != DType::BF16);
   for (const auto& [shape, dtype] : types) {
-    if (dtype == DType::F64 || dtype == DType::BF16 || dtype == DType::U64)
+    if (dtype == DType::F64 || (dtype == DType::BF16 && !only_hands_on) || dtype == DType::U64)
       return fmt::format("Core ML has no {}", dtype);
     if (shape.element_count() > INT32_MAX) return fmt::format("Core ML counts in 32 bits, and {} is too large", shape);
   }
@@ -218,6 +221,7 @@ std::optional<std::string> type_refusal(const Graph& graph, const Node& node) {
 Narrowed narrow_types(const Graph& graph) { return Narrowing(graph).run(); }
 
 Tensor narrowed(const Tensor& tensor) {
+  if (tensor.dtype() == DType::BF16) return tensor.cast(DType::F32);
   if (is_float(tensor.dtype())) return tensor;
   const auto is_wide = [](int64_t value) { return value != static_cast<int32_t>(value); };
   if (tensor.dtype() == DType::I64 && std::ranges::any_of(tensor.data<int64_t>(), is_wide)) return {};

@@ -1,7 +1,10 @@
 // States a batched GEMM as a Product.
 #include "backends/cpu/kernels/gemm.h"
 
+#include <algorithm>
+
 #include "backends/cpu/kernels/product.h"
+#include "backends/cpu/kernels/row_product.h"
 
 namespace cotan::cpu {
 namespace {
@@ -42,13 +45,26 @@ Product packer(const Matrix& matrix, int threads) {
   return {describe({.m = 0, .n = matrix.n, .k = matrix.k, .b = matrix.strides, .b_type = matrix.dtype}), threads};
 }
 
+bool is_row_product(const GemmShape& shape, int threads) {
+  const bool is_one_row = shape.m == 1 && std::ranges::all_of(shape.batch, [](auto& axis) { return axis.size == 1; });
+  return is_one_row && shape.a.column == 1 && shape.b_layout == MatrixLayout::Packed &&
+         RowProduct::suits(shape.k, shape.n, threads);
+}
+
 }  // namespace
 
-Gemm::Gemm(const GemmShape& shape, int threads) : product_(std::make_shared<Product>(describe(shape), threads)) {}
+Gemm::Gemm(const GemmShape& shape, int threads) {
+  if (is_row_product(shape, threads)) {
+    row_product_ = std::make_shared<RowProduct>(shape.k, shape.n, shape.b_type, threads);
+  } else {
+    product_ = std::make_shared<Product>(describe(shape), threads);
+  }
+}
 
-size_t Gemm::scratch_bytes() const { return product_->scratch_floats() * sizeof(float); }
+size_t Gemm::scratch_bytes() const { return product_ ? product_->scratch_floats() * sizeof(float) : 0; }
 
 void Gemm::run(const float* a, const void* b, float* c, const Epilogue& epilogue, void* scratch) const {
+  if (row_product_) return row_product_->run(a, b, c, epilogue);
   product_->run(a, b, c, epilogue, static_cast<float*>(scratch));
 }
 

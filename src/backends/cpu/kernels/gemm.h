@@ -48,7 +48,9 @@ class Gemm {
   void run(const float* a, const void* b, float* c, const Epilogue& epilogue, void* scratch) const;
 
  private:
+  // One of the two.
   std::shared_ptr<const class Product> product_;
+  std::shared_ptr<const class RowProduct> row_product_;
 };
 
 /// A [k, n] matrix of f32, f16 or bf16.

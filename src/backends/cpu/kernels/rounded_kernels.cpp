@@ -19,8 +19,6 @@ using Chunk = CodePanels::Chunk;
 constexpr int kTileVectors = 2, kTileRows = kRegisters / 4;
 // With a few rows, so many vectors share each quad of x. More would only make more code.
 constexpr int kStreamVectors = std::min(kVectorsPerPanel, 2);
-// How far ahead each stream is asked for. Together that is twice what arrives during one miss.
-constexpr int64_t kStreamLead = 1024;
 
 /// What a group's sums of products need from a row of x.
 struct RowTerms {
@@ -44,12 +42,6 @@ HWY_INLINE Floats shift_of(bool is_zero_point, const ChunkFactors& factors, int 
 }
 
 // A few rows
-
-/// The address may be beyond the weights.
-HWY_INLINE void prefetch_ahead(const uint8_t* bytes, int line) {
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(bytes) + kStreamLead + line * kLineBytes));
-}
 
 template <class Body>
 HWY_INLINE void for_each_stream_vector(const Body& body) {
@@ -109,7 +101,7 @@ void multiply_panels(const CodePanels& coding, const IntegerLevels& integers, st
   ChunkFactors factors[kStreams];
   for (const Chunk& chunk : coding.chunks) {
     for (int64_t stream = 0; stream < streams; ++stream) {
-      for (int64_t at = chunk.start; at < chunk.codes_at; at += kLineBytes) prefetch_ahead(panels[stream] + at, 0);
+      for (int64_t at = chunk.start; at < chunk.codes_at; at += kLineBytes) prefetch_along(panels[stream] + at);
       read_factors(coding, chunk, panels[stream], factors[stream]);
     }
     for (int at = 0; at < chunk.units; ++at) {
@@ -119,7 +111,7 @@ void multiply_panels(const CodePanels& coding, const IntegerLevels& integers, st
         for (int64_t stream = 0; stream < streams; ++stream) {
           const uint8_t* const unit = panels[stream] + codes_at;
           COTAN_UNROLL
-          for (int line = 0; line < Levels::kBits; ++line) prefetch_ahead(unit, line);
+          for (int line = 0; line < Levels::kBits; ++line) prefetch_along(unit + line * kLineBytes);
           for (int lane = 0; lane < kPanelRows; lane += kStreamVectors * kLanes) {
             for_each_constant<Halves>([&](auto half) COTAN_INLINE {
               add_group<Multiplier, Halves, half()>(levels, unit + 4 * lane, units[row * kChunkUnits + at],
@@ -248,13 +240,15 @@ void multiply_tiles(const CodePanels& panels, const StagedChunk& staged, int64_t
   const auto* w = reinterpret_cast<const StagedUnit<Code>*>(staged.bytes);
   const auto* strip = static_cast<const typename Multiplier::Unit*>(x.units) + chunk * x.chunk_stride;
   const int units = panels.chunks[chunk].units;
-  const int64_t share = round_up(ceil_div(upcoming.bytes, x.strips), kLineBytes);
+  // A few lines at each unit: with few strips, a strip's whole share would wait for room among the misses.
+  const int64_t share = round_up(ceil_div(upcoming.bytes, x.strips * units), kLineBytes);
+  int64_t fetched = 0;
   for (int64_t index = 0; index < x.strips; ++index) {
-    for (int64_t byte = index * share; byte < std::min(upcoming.bytes, (index + 1) * share); byte += kLineBytes) {
-      __builtin_prefetch(upcoming.first + byte, 0, 2);
-      if (kTileVectors > kVectorsPerPanel) __builtin_prefetch(upcoming.second + byte, 0, 2);
-    }
     for (int unit = 0; unit < units; ++unit) {
+      for (const int64_t end = std::min(upcoming.bytes, fetched + share); fetched < end; fetched += kLineBytes) {
+        __builtin_prefetch(upcoming.first + fetched, 0, 2);
+        if (kTileVectors > kVectorsPerPanel) __builtin_prefetch(upcoming.second + fetched, 0, 2);
+      }
       for (int half = 0; half < Halves; ++half) {
         keep_in_register(sums);  // or GCC would keep these in registers too, and spill the others
         add_to_tile<Multiplier, Halves>(w[unit], strip + unit * kTileRows, half, sums);

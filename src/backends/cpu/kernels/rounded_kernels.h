@@ -3,13 +3,10 @@
 
 #include "backends/cpu/kernels/code_panels.h"
 #include "backends/cpu/kernels/epilogue.h"
+#include "backends/cpu/kernels/streams.h"
 #include "backends/cpu/platform.h"
 
 namespace cotan::cpu {
-
-/// So many panels are read side by side. The hardware prefetches only so far along each stream, and a core gets a fifth
-/// more from memory with four than with one. More were measured to be slower.
-inline constexpr int kStreams = 4;
 
 /// The 32 values of a row of x that meet a unit of codes. Where units are not split, the first half's sums cover both.
 template <class Code>

@@ -1,11 +1,7 @@
 // Rounds x once, and shares its products with the codes among threads. The columns of all the results are put end to
 // end and cut into pieces, so that several small matrices are shared as evenly as a large one.
 //
-// A few rows are bound by memory, and a piece is a panel, which is multiplied where it lies. A core gets a fifth more
-// from memory along four streams than along one, so it goes through its share at four places at once:
-//
-//     pieces   | a thread's share                      | the next thread's ...
-//     streams  | 0 1 2 3 | 0 1 2 3 | 0 1 2 3 | 0 1 2   |     Pieces with one number are multiplied side by side.
+// A few rows are bound by memory, and a piece is a panel, which is multiplied where it lies as its stream goes past.
 //
 // Many rows are bound by arithmetic, and a piece is a tile's width. A chunk of its weights is unpacked into L1, and all
 // of a task's strips of x stream past it:
@@ -22,30 +18,34 @@
 namespace cotan::cpu {
 namespace {
 
-// Up to here, unpacking the codes again for each row costs less than a tile that waits for them.
-constexpr int64_t kStreamingRows = 4;
-// The tasks of a thread's share. With so many, a thread that starts late or runs slowly keeps nobody waiting for long.
-constexpr int64_t kStreamTasks = 32;
-// Starting an epilogue's callback takes as long as some panels do, so then a task should have this much to read.
-constexpr int64_t kBytesPerCallback = 1 << 20;
+// No more rows than this are multiplied by codes where they lie.
+constexpr int64_t kMostStreamingRows = 4;
 // A task's sums then take at most 128 KiB of L2, and unpacking about 2% of its time.
 constexpr int64_t kTaskRows = 256, kTaskColumns = 128;
+// A lone strip waits for memory, and reads it an eighth quicker along two tiles than by turns along many.
+constexpr int64_t kLoneStripTiles = 2;
 // Rows are cut finer than that only to give each thread a few tasks, and not below this many.
 constexpr int64_t kTasksPerThread = 4, kFewestTaskRows = 32;
 // Up to here, unpacking W twice was measured to cost less than fetching rows that another core has rounded.
 constexpr int64_t kNarrowColumnsPerRow = 8;
-// Roughly: to round a value of x, to fetch a packed byte, and to multiply a weight by a row.
-constexpr double kCyclesPerValue = 1, kCyclesPerByte = 0.2, kCyclesPerProduct = 0.02;
+// Roughly: to round a value of x, and to multiply a weight by a row.
+constexpr double kCyclesPerValue = 1, kCyclesPerProduct = 0.02;
 
 constexpr Epilogue kNoEpilogue;
 
 const uint8_t* bytes_of(const void* packed) { return static_cast<const uint8_t*>(packed); }
 
+/// Unpacking narrow codes again for each row costs less than a tile does, until the rows fill over half of its strip.
+bool are_few(int64_t rows, const CodePanels& panels, const RoundedKernels& kernels) {
+  return rows <= kMostStreamingRows && (panels.bits == 8 || 2 * rows <= kernels.tile_rows);
+}
+
 }  // namespace
 
 bool RoundedProduct::suits(const CodePanels& panels, int64_t rows, int activation_bits) {
   if (activation_bits > 16) return false;
-  return rows <= kStreamingRows || rounded_kernels(active_isa(), panels, activation_bits).multiply_tiles != nullptr;
+  const RoundedKernels kernels = rounded_kernels(active_isa(), panels, activation_bits);
+  return are_few(rows, panels, kernels) || kernels.multiply_tiles != nullptr;
 }
 
 RoundedProduct::RoundedProduct(const Siblings& siblings, int64_t rows, int activation_bits, int threads)
@@ -58,7 +58,7 @@ RoundedProduct::RoundedProduct(const Siblings& siblings, int64_t rows, int activ
   std::ranges::copy(siblings.matrices, matrices_.begin());
   for (size_t result = 0; result < siblings.matrices.size() / ways_; ++result)
     columns_[result] = matrices_[result]->shape.rows;
-  rows > kStreamingRows ? plan_tiles() : plan_streams();
+  are_few(rows, coding(), kernels_) ? plan_streams() : plan_tiles();
   const int64_t units = std::ssize(coding().chunks) * kChunkUnits * strips_ * strip_rows_;
   rounded_bytes_ = round_up(units * kernels_.unit_bytes, kCacheLineBytes);
 }
@@ -71,9 +71,7 @@ void RoundedProduct::cut_into_pieces(int64_t width) {
 
 void RoundedProduct::plan_streams() {
   cut_into_pieces(kPanelRows);
-  const int64_t bytes = piece_count() * ways_ * coding().panel_bytes;
-  threads_ = std::min<int64_t>(piece_count(), useful_threads(threads_, kCyclesPerByte * static_cast<double>(bytes)));
-  column_blocks_ = std::min(kStreamTasks, ceil_div(piece_count() * ways_, threads_ * kStreams));
+  streams_.emplace(piece_count(), ways_, coding().panel_bytes, threads_);
 }
 
 void RoundedProduct::plan_tiles() {
@@ -87,7 +85,8 @@ void RoundedProduct::plan_tiles() {
   // Beside a narrow W, x is the more to fetch. Then each thread keeps to the rows that it has rounded.
   const bool is_narrow = columns <= kNarrowColumnsPerRow * rows_ && rows_ >= threads_ * 2 * kFewestTaskRows;
   const int64_t row_parts = is_narrow ? threads_ : 1;
-  column_blocks_ = std::min(piece_count(), round_up(ceil_div(columns, kTaskColumns), tasks / row_parts));
+  const int64_t widest = strips_ == 1 ? kLoneStripTiles * piece_width_ : kTaskColumns;
+  column_blocks_ = std::min(piece_count(), round_up(ceil_div(columns, widest), tasks / row_parts));
   row_blocks_ = std::max(round_up(ceil_div(rows_, kTaskRows), row_parts),
                          std::min(ceil_div(tasks, column_blocks_), rows_ / kFewestTaskRows));
   const int64_t task_columns = ceil_div(piece_count(), column_blocks_) * ways_ * piece_width_;
@@ -127,41 +126,18 @@ void RoundedProduct::round_strips(const Operands& operands, int64_t begin, int64
 void RoundedProduct::run(const Operands& operands) const {
   parallel_ranges(threads_, strips_, kCyclesPerValue * static_cast<double>(strip_rows_ * coding().shape.depth),
                   [&](int64_t begin, int64_t end, int) { round_strips(operands, begin, end); });
-  rows_ > kStreamingRows ? run_tiles(operands) : run_streams(operands);
+  streams_ ? run_streams(operands) : run_tiles(operands);
 }
 
 // A few rows
 
 void RoundedProduct::run_streams(const Operands& operands) const {
-  int64_t tasks = column_blocks_;
-  if (operands.epilogue.on_block)
-    tasks = std::clamp<int64_t>(piece_count() * ways_ * coding().panel_bytes / threads_ / kBytesPerCallback, 1, tasks);
-  parallel_for(threads_, threads_ * tasks,
-               [&](int64_t task, int worker) { run_stream_task(operands, task / tasks, task % tasks, tasks, worker); });
-}
-
-/// A task goes on along each stream from where the one before it ended.
-void RoundedProduct::run_stream_task(const Operands& operands, int64_t share, int64_t task, int64_t tasks,
-                                     int worker) const {
-  const int streams = kStreams / ways_;
-  const int64_t first = part_start(piece_count(), threads_, share);
-  const int64_t count = part_start(piece_count(), threads_, share + 1) - first, length = ceil_div(count, streams);
-  const int64_t begin = part_start(length, tasks, task), end = part_start(length, tasks, task + 1);
-  int64_t starts[kStreams + 1];
-  for (int stream = 0; stream <= streams; ++stream) starts[stream] = first + part_start(count, streams, stream);
-
-  for (int64_t step = begin; step < end; ++step) {
-    int64_t pieces[kStreams];
-    size_t taken = 0;
-    for (int stream = 0; stream < streams; ++stream)
-      if (starts[stream] + step < starts[stream + 1]) pieces[taken++] = starts[stream] + step;
-    multiply_side_by_side(operands, {pieces, taken});
-  }
-  if (!operands.epilogue.on_block) return;
-  for (int stream = 0; stream < streams; ++stream) {
-    const ResultBlock block = columns_of(0, starts[stream] + begin, std::min(starts[stream] + end, starts[stream + 1]));
+  const auto on_finished = [&](int64_t first_piece, int64_t end_piece, int worker) {
+    const ResultBlock block = columns_of(0, first_piece, end_piece);
     if (block.columns > 0) operands.epilogue.on_block(block, worker);
-  }
+  };
+  streams_->run([&](std::span<const int64_t> pieces) { multiply_side_by_side(operands, pieces); },
+                operands.epilogue.on_block ? on_finished : Streams::OnFinished());
 }
 
 void RoundedProduct::multiply_side_by_side(const Operands& operands, std::span<const int64_t> pieces) const {
@@ -172,7 +148,7 @@ void RoundedProduct::multiply_side_by_side(const Operands& operands, std::span<c
     for (int way = 0; way < ways_; ++way)
       panels[count++] = bytes_of(operands.packed[result + way]) + column / kPanelRows * coding().panel_bytes;
   }
-  alignas(kCacheLineBytes) float all_sums[kStreams * kStreamingRows * kPanelRows];
+  alignas(kCacheLineBytes) float all_sums[kStreams * kMostStreamingRows * kPanelRows];
   kernels_.multiply_panels(coding(), kernels_.levels, {panels, count}, strips_from(operands, 0, rows_), all_sums);
 
   const int64_t size = rows_ * kPanelRows;

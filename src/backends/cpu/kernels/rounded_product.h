@@ -59,7 +59,6 @@ class RoundedProduct {
   void round_strips(const Operands& operands, int64_t begin, int64_t end) const;
 
   void run_streams(const Operands& operands) const;
-  void run_stream_task(const Operands& operands, int64_t share, int64_t task, int64_t tasks, int worker) const;
   void multiply_side_by_side(const Operands& operands, std::span<const int64_t> pieces) const;
 
   void run_tiles(const Operands& operands) const;
@@ -71,6 +70,7 @@ class RoundedProduct {
   GateKernel gate_;  // null without a gate
   int ways_;         // the matrices behind each result
   int threads_;
+  std::optional<Streams> streams_;  // for a few rows
   int64_t rows_;
   int64_t piece_width_ = 0;
   std::array<int64_t, kMostSiblings> columns_{};           // of each result

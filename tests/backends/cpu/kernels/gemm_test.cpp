@@ -67,6 +67,10 @@ TEST(Gemm, CoversEveryTileSize) {
     for (const int64_t n : {3, 4, 8, 12, 16, 21, 32, 48, 61, 64}) check({m, n, 6, {6, 1}, {n, 1}, n});
 }
 
+TEST(Gemm, OneRowTakesAnyNumberOfPanelsSideBySide) {
+  for (const int64_t n : {256, 257, 1601}) check({1, n, 131, {131, 1}, {n, 1}, n});
+}
+
 TEST(Gemm, FollowsAnyStridesAndBroadcastsBatches) {
   check({13, 19, 23, {50, 2}, {3, 70}, 19});
   check({13, 19, 23, {0, 1}, {1, 0}, 19});

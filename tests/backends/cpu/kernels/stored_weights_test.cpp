@@ -106,6 +106,10 @@ TEST(StoredWeights, ProductsMatchAPlainLoopForEveryStripAndRaggedPanel) {
       check_product(m, 5 * m - 4, 36 - m, dtype, m % 2 == (dtype == DType::F16));
 }
 
+TEST(StoredWeights, OneRowTakesPanelsSideBySide) {
+  for (const DType dtype : kTypes) check_product(1, 331, 37, dtype, true);
+}
+
 TEST(StoredWeights, LargeProductsMatchAPlainLoop) {
   const int64_t sizes[][3] = {{5, 7, 0},      {1, 330, 1030}, {2, 5, 9001}, {11, 96, 600},
                               {19, 20, 4200}, {29, 150, 530}, {205, 33, 40}};

@@ -1,10 +1,12 @@
-// cotan convert: writes a model again: quantized, as its weights, at fixed shapes, as its gradient graph, or for Core
-// ML. It also takes tensors from one format to another.
+// cotan convert: writes a model again: as GGUF or ONNX, quantized, as its weights, at fixed shapes, as its gradient
+// graph, or for Core ML. It also takes tensors from one format to another.
+#include <cotan/conversion.h>
 #include <cotan/coreml.h>
 #include <cotan/onnx.h>
 #include <cotan/output_files.h>
 #include <fmt/core.h>
 
+#include <random>
 #include <set>
 
 #include "gguf_files.h"
@@ -18,8 +20,8 @@ namespace cotan::cli {
 namespace {
 
 struct Settings {
-  std::string model, output, wrt, quantize, data;
-  Strings inputs;
+  std::string model, output, wrt, quantize, dtype, data;
+  Strings inputs, ignored_settings;
   SharedFlags shared;
 };
 
@@ -48,7 +50,23 @@ bool names_tensors(const std::string& path) {
   return path.ends_with(".safetensors") || path.ends_with(".npz") || path.ends_with(".gguf");
 }
 
-bool reads_tensors(const Settings& settings) { return names_tensors(settings.model) || is_gguf_file(settings.model); }
+bool is_folder(const std::string& path) {
+  std::error_code ignored;
+  return std::filesystem::is_directory(path, ignored);
+}
+
+/// A GGUF file is a model only where OUT needs a graph.
+bool reads_tensors(const Settings& settings) {
+  return is_gguf_file(settings.model) ? names_tensors(settings.output) : names_tensors(settings.model);
+}
+
+/// Whether a folder or a GGUF file becomes a model in the other format, and not a graph or weights that come from it.
+bool changes_format(const Settings& settings) {
+  const bool is_whole = settings.wrt.empty() && settings.shared.shapes.empty();
+  if (settings.output.ends_with(".gguf")) return is_folder(settings.model);
+  return settings.output.ends_with(".onnx") && (is_whole || !settings.quantize.empty()) &&
+         (is_folder(settings.model) || is_gguf_file(settings.model));
+}
 
 void check_quantizing(const Settings& settings) {
   const bool has_samples = !settings.data.empty() || !settings.inputs.empty();
@@ -77,6 +95,10 @@ void check_settings(const Settings& settings) {
       !reads_tensors(settings) || (names_tensors(output) && settings.shared.shapes.empty()),
       fmt::format("{} holds tensors but no graph, so OUT must be .gguf, .safetensors or .npz, and it takes no --shape",
                   settings.model));
+  require_usage(settings.dtype.empty() || changes_format(settings),
+                "--dtype is for writing a folder as GGUF or ONNX, or a GGUF file as ONNX");
+  require_usage(settings.shared.shapes.empty() || !changes_format(settings) || output.ends_with(".onnx"),
+                "a GGUF model takes any length, so it takes no --shape");
   check_quantizing(settings);
 }
 
@@ -107,14 +129,28 @@ Feeds made_up_inputs(const Func& model, const Settings& settings, const Session&
   }
 }
 
-Json::Fields quantize_model(const Settings& settings) {
+void check_quantized_files(const Settings& settings) {
   RunFiles files = files_read(settings.model, settings.inputs);
   files.reads("--data", settings.data);
+  // A folder without other weights is its ONNX files.
+  if (is_folder(settings.model)) {
+    Strings graphs;
+    bool has_other_weights = false;
+    for (const auto& entry : std::filesystem::recursive_directory_iterator(settings.model)) {
+      const std::filesystem::path& path = entry.path();
+      if (path.extension() == ".onnx") graphs.push_back(path);
+      has_other_weights = has_other_weights || path.extension() == ".safetensors";
+    }
+    for (const std::string& graph : has_other_weights ? Strings() : graphs) files.reads("MODEL", graph);
+  }
   files.writes_model("OUT", settings.output);
   require_usage(settings.shared.shapes.empty() || settings.data.empty() || !settings.inputs.empty(),
                 "with --quantize, --shape only sizes made-up inputs, and with --data there are none");
+}
 
-  const Func model = load_onnx(settings.model, {.map_files = true});
+/// `floats` is the ONNX file to start from.
+Json::Fields quantize_file(const std::string& floats, const Settings& settings) {
+  const Func model = load_onnx(floats, {.map_files = true});
   QuantizeOptions options{.session = settings.shared.session()};
   if (!settings.data.empty()) options.data = read_samples(settings.data, model);
   std::string source = "data";
@@ -126,9 +162,57 @@ Json::Fields quantize_model(const Settings& settings) {
     source = "made-up inputs";
   }
   const QuantizationReport report =
-      quantize_onnx(settings.model, settings.output, *onnx_quantization(settings.quantize), options);
+      quantize_onnx(floats, settings.output, *onnx_quantization(settings.quantize), options);
   if (!settings.shared.json) print_quantization(report, settings.quantize, source);
   return quantization_fields(report, settings.quantize, source);
+}
+
+Json::Fields quantize_model(const Settings& settings) {
+  check_quantized_files(settings);
+  return quantize_file(settings.model, settings);
+}
+
+/// A hidden folder beside a file, for as long as this lives.
+class ScratchFolder {
+ public:
+  explicit ScratchFolder(const std::filesystem::path& beside)
+      : path_(beside.parent_path() / fmt::format(".cotan-floats-{:08x}", std::random_device()())) {
+    create_directory(path_);
+  }
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder() {
+    std::error_code ignored;
+    remove_all(path_, ignored);
+  }
+
+  std::string operator/(const char* name) const { return path_ / name; }
+
+ private:
+  std::filesystem::path path_;
+};
+
+Json::Fields change_format(const Settings& settings) {
+  const auto write = [&](const std::string& path, const std::string& quantize) {
+    SaveOptions options{.quantize = quantize};
+    for (const DType dtype : {DType::F16, DType::BF16, DType::F32})
+      if (to_string(dtype) == settings.dtype) options.dtype = dtype;
+    for (const std::string& remark : convert_model(settings.model, path, options, settings.ignored_settings))
+      say(remark);
+  };
+  if (settings.output.ends_with(".gguf")) {
+    write(settings.output, settings.quantize);
+    return report_tensors(load_gguf(settings.output, {.map_files = true}), !settings.shared.json);
+  }
+  if (settings.quantize.empty()) {
+    write(settings.output, "");
+    return {};
+  }
+  check_quantized_files(settings);
+  check_output(settings.output, {FileKind::Model});
+  const ScratchFolder scratch(settings.output);
+  write(scratch / "floats.onnx", "");
+  return quantize_file(scratch / "floats.onnx", settings);
 }
 
 Json::Fields write_weights(const Graph& graph, const Settings& settings) {
@@ -142,12 +226,12 @@ Json::Fields write_weights(const Graph& graph, const Settings& settings) {
   return write_tensors(GgufFile::from_tensors(file), settings.output, settings.quantize, settings.shared.json);
 }
 
-Json::Fields convert_model(const Settings& settings) {
+Json::Fields convert_graph(const Settings& settings) {
   RunFiles files = files_read(settings.model, {});
   const bool is_same_model = settings.output.ends_with(".onnx") && settings.wrt.empty();
   is_same_model ? files.writes_model("OUT", settings.output) : files.writes("OUT", settings.output);
   const Strings wrt = settings.wrt.empty() ? Strings() : split(settings.wrt, ',');
-  Func model = load_onnx(settings.model, {.trainable = wrt});
+  Func model = load_model(settings.model, {.trainable = wrt, .ignored_settings = settings.ignored_settings});
   const auto sized = [&] { return sized_graph({}, model, settings.shared.shapes); };
 
   if (settings.output.ends_with(".gguf"))
@@ -164,12 +248,17 @@ Json::Fields convert_model(const Settings& settings) {
   return {};
 }
 
+Json::Fields write_output(const Settings& settings) {
+  if (changes_format(settings)) return change_format(settings);
+  if (reads_tensors(settings)) return convert_tensors(settings);
+  return !settings.quantize.empty() && settings.output.ends_with(".onnx") ? quantize_model(settings)
+                                                                          : convert_graph(settings);
+}
+
 void convert(const Settings& settings) {
   check_settings(settings);
   const size_t before = settings.quantize.empty() ? 0 : bytes_at(settings.model);
-  const bool quantizes_model = !settings.quantize.empty() && settings.output.ends_with(".onnx");
-  Json::Fields fields =
-      (reads_tensors(settings) ? convert_tensors : (quantizes_model ? quantize_model : convert_model))(settings);
+  Json::Fields fields = write_output(settings);
   const size_t bytes = bytes_at(settings.output);
   fields.insert(fields.begin(), {{"output", settings.output}, {"bytes", bytes}});
   if (settings.shared.json) return print(Json::object(fields).text());
@@ -181,25 +270,32 @@ void convert(const Settings& settings) {
 
 Verb convert_verb() {
   auto settings = std::make_shared<Settings>();
-  Strings quantizations = block_format_names();
+  Strings quantizations = gguf_quantizations();
   quantizations.insert(quantizations.begin(), "int8");
-  return {
-      .name = "convert",
-      .summary = "Write a model quantized, as its gradient graph, for Core ML or as its weights; or convert tensors",
-      .example = "cotan convert model.onnx gradient.onnx --wrt image --shape image=1x3x224x224",
-      .flags = settings->shared.after({
-          {"MODEL", &settings->model, "FILE", "An ONNX model, or tensors in GGUF, safetensors or npz", true},
-          {"OUT", &settings->output, "FILE",
-           "A .onnx file, a Core ML .mlpackage, or for tensors .safetensors, .npz or .gguf", true},
-          {"--wrt", &settings->wrt, "NAME,NAME", "Add the first output's gradients for these inputs or parameters"},
-          {.name = "--quantize",
-           .target = &settings->quantize,
-           .help = "For ONNX int8, q8_0 or q4_0, and for GGUF any but int8",
-           .choices = quantizations},
-          {"--data", &settings->data, "FILE", "Typical inputs, which calibrate int8 and measure the error"},
-          {"--input", &settings->inputs, "FILE", "Other inputs to measure the error on, as for `run`; repeats"},
-      }),
-      .run = [settings] { convert(*settings); }};
+  return {.name = "convert",
+          .summary =
+              "Write a model as GGUF, ONNX or Core ML, quantized, as its gradient or its weights; or convert tensors",
+          .example = "cotan convert SmolLM2-360M-Instruct smol.gguf --quantize q4_k_m",
+          .flags = settings->shared.after({
+              {"MODEL", &settings->model, "FILE",
+               "An ONNX or GGUF file, a model's folder, or tensors in safetensors or npz", true},
+              {"OUT", &settings->output, "FILE",
+               "A .gguf or .onnx file, a Core ML .mlpackage, or for tensors .safetensors or .npz", true},
+              {"--wrt", &settings->wrt, "NAME,NAME", "Add the first output's gradients for these inputs or parameters"},
+              {.name = "--quantize",
+               .target = &settings->quantize,
+               .help = "For ONNX int8, q8_0 or q4_0, and for GGUF any but int8",
+               .choices = quantizations},
+              {.name = "--dtype",
+               .target = &settings->dtype,
+               .help = "Of a decoder's float matrices; by default f16 in GGUF, and in ONNX as they are",
+               .choices = {"f16", "bf16", "f32"}},
+              {"--ignore-setting", &settings->ignored_settings, "KEY",
+               "A setting that cotan does not know, and that makes no difference; repeats"},
+              {"--data", &settings->data, "FILE", "Typical inputs, which calibrate int8 and measure the error"},
+              {"--input", &settings->inputs, "FILE", "Other inputs to measure the error on, as for `run`; repeats"},
+          }),
+          .run = [settings] { convert(*settings); }};
 }
 
 }  // namespace cotan::cli

@@ -1,6 +1,7 @@
 // Lists a GGUF file, and writes tensors in another format.
 #include "gguf_files.h"
 
+#include <cotan/conversion.h>
 #include <cotan/output_files.h>
 #include <fmt/core.h>
 
@@ -11,6 +12,7 @@
 namespace cotan::cli {
 namespace {
 
+constexpr const char* kMix = "q4_k_m";
 constexpr size_t kShownBytes = 72;  // of a value; a chat template has thousands
 
 std::string type_of(const GgufTensor& tensor) {
@@ -74,20 +76,14 @@ Json tensors_json(const GgufFile& file) {
   return tensors;
 }
 
-BlockFormat block_format(const std::string& name) {
-  const Strings names = block_format_names();
-  return static_cast<BlockFormat>(std::ranges::find(names, name) - names.begin());
-}
-
 GgufFile quantized(const GgufFile& file, const std::string& name) {
-  const BlockFormat format = block_format(name);
-  GgufFile result = quantize_gguf(file, format);
+  GgufFile result = quantize_gguf(file, name);
   int64_t changed = 0, again = 0, other = 0;
   for (size_t i = 0; i < file.tensors.size(); ++i) {
     if (result.tensors[i].format == file.tensors[i].format) continue;
     ++changed;
     again += file.tensors[i].format.has_value();
-    other += result.tensors[i].format != format;
+    other += name != kMix && type_of(result.tensors[i]) != name;
   }
   if (changed == 0) {
     throw Error(ErrorKind::InvalidArgument,
@@ -161,8 +157,8 @@ void inspect_gguf(const std::string& path, bool as_json) {
   print_types(file);
 }
 
-Strings block_format_names() {
-  Strings names;
+Strings gguf_quantizations() {
+  Strings names{kMix};
   for (int format = 0; format <= static_cast<int>(BlockFormat::IQ4_XS); ++format)
     names.push_back(to_string(static_cast<BlockFormat>(format)));
   return names;
@@ -178,7 +174,11 @@ Json::Fields write_tensors(GgufFile file, const std::string& output, const std::
     file = quantized(file, quantize);
   }
   save_gguf(file, output);
-  if (!as_json && !quantize.empty()) print_types(file);
+  return report_tensors(file, !as_json && !quantize.empty());
+}
+
+Json::Fields report_tensors(const GgufFile& file, bool prints) {
+  if (prints) print_types(file);
   return {{"tensors", tensors_json(file)}};
 }
 

@@ -13,11 +13,14 @@ bool is_gguf_file(const std::string& path);
 
 void inspect_gguf(const std::string& path, bool as_json);
 
-/// The names of the block formats.
-Strings block_format_names();
+/// The names that `quantize_gguf` takes.
+Strings gguf_quantizations();
 
-/// Writes the format that `output` names, and says what that cannot hold. For GGUF, `quantize` may name a block format.
+/// Writes the format that `output` names, and says what that cannot hold. For GGUF, `quantize` may be one of those.
 /// It prints what was quantized, or gives that as fields of the JSON.
 Json::Fields write_tensors(GgufFile file, const std::string& output, const std::string& quantize, bool as_json);
+
+/// The fields of the JSON for a file that was written. It also `prints` how much there is of each type.
+Json::Fields report_tensors(const GgufFile& file, bool prints);
 
 }  // namespace cotan::cli

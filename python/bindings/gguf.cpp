@@ -1,4 +1,5 @@
 // GGUF files, as a dictionary of tensors and one of metadata.
+#include <cotan/conversion.h>
 #include <nanobind/stl/filesystem.h>
 
 #include "conversions.h"
@@ -104,11 +105,15 @@ void bind_gguf(nb::module_& module) {
   module.def(
       "quantize_gguf",
       [](const Tensors& tensors, Like<BlockFormat> format, const Metadata& metadata) {
-        return from_file(without_gil(quantize_gguf, to_file(tensors, metadata), *format));
+        const bool is_mix = format.object.equal(nb::str("q4_k_m"));
+        const std::string name = is_mix ? "q4_k_m" : to_string(*format);
+        const GgufFile file = to_file(tensors, metadata);
+        return from_file(without_gil([&] { return quantize_gguf(file, name); }));
       },
       "tensors"_a, "format"_a, nb::kw_only(), "metadata"_a = nb::dict(),
       "Stores the matrices in `format`, or in one with shorter blocks where their rows need that, if it makes them\n"
-      "smaller. In a model, the small tables that llama.cpp needs as floats stay.");
+      "smaller. In a model, the small tables that llama.cpp needs as floats stay, and \"q4_k_m\" is its mix of "
+      "formats.");
 }
 
 }  // namespace bindings

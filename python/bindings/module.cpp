@@ -42,4 +42,5 @@ NB_MODULE(_core, module) {
   bind_tokenizer(module);
   bind_model_files(module);
   bind_training(module);
+  bind_conversion(module);
 }

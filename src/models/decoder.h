@@ -5,6 +5,8 @@
 
 namespace cotan::models {
 
+struct DecoderNetwork;
+
 /// The keys and values of one layer.
 struct CacheLayer {
   int64_t heads, head_size;
@@ -32,6 +34,8 @@ struct Decoder {
   /// A row that is longer than this encodes all its positions otherwise, so its cache must then be filled again.
   std::optional<int64_t> rescales_past;
   Tokens end_tokens;  ///< Those that the configuration names. A generation config and a tokenizer add theirs.
+  /// What it was built from, with the weights that it was loaded with. Null for an ONNX file.
+  std::shared_ptr<const DecoderNetwork> network;
 };
 
 /// For whatever `load_model` opens. Throws, saying what the model is instead, if it is no decoder.

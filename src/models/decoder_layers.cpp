@@ -116,7 +116,8 @@ Decoder build_decoder(DecoderDesign description, Weights& weights) {
           .context = design.context,
           .is_quantized = std::ranges::any_of(weights.names(), is_quantized),
           .rescales_past = rescales ? std::optional(design.rotary->original_context) : std::nullopt,
-          .end_tokens = design.end_tokens};
+          .end_tokens = design.end_tokens,
+          .network = network};
 }
 
 }  // namespace cotan::models

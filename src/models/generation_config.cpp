@@ -5,6 +5,7 @@
 
 #include "cotan/gguf.h"
 #include "formats/file.h"
+#include "formats/onnx/carried_metadata.h"
 #include "ir/fail.h"
 #include "models/model_files.h"
 
@@ -111,8 +112,7 @@ class ConfigReader {
   }
 
   /// llama.cpp always samples. Here a file does if it says how, so that it behaves like the folder that it came from.
-  GenerationConfig read_gguf(const fs::path& path) && {
-    const GgufMetadata metadata = load_gguf(path, {.map_files = true}).metadata;
+  GenerationConfig read_gguf(const GgufMetadata& metadata, const fs::path& path) && {
     config_.origin = path.string();
     prefix_ = "general.sampling.";
     const auto has = [&](const char* key) { return metadata.find(prefix_ + key) && !is_ignored(key); };
@@ -236,7 +236,9 @@ Sampling GenerationConfig::sampling_for(const ReplyOptions& options) const {
 }
 
 GenerationConfig read_generation_config(const fs::path& model, std::span<const std::string> ignored) {
-  if (kind_of_model(model) == ModelKind::Gguf) return ConfigReader(ignored).read_gguf(model);
+  if (kind_of_model(model) == ModelKind::Gguf)
+    return ConfigReader(ignored).read_gguf(load_gguf(model, {.map_files = true}).metadata, model);
+  if (const auto carried = onnx::carried_by(model)) return ConfigReader(ignored).read_gguf(*carried, model);
   return ConfigReader(ignored).read_folder(folder_of(model));
 }
 

@@ -4,6 +4,7 @@
 #include "ir/format.h"
 #include "models/decoder_design.h"
 #include "models/encoders/network.h"
+#include "models/gguf/loading.h"
 #include "models/model_files.h"
 #include "models/onnx_decoder.h"
 
@@ -54,7 +55,7 @@ Func load_folder(const fs::path& folder, const ModelOptions& options) {
 Decoder load_decoder(const fs::path& path, const ModelOptions& options) {
   switch (kind_of_model(path)) {
     case ModelKind::Folder: return load_folder_decoder(path, read_config(path), options);
-    case ModelKind::Gguf: break;
+    case ModelKind::Gguf: return load_gguf_decoder(path, options);
 
     case ModelKind::Onnx:
     case ModelKind::OnnxFolder: return load_onnx_decoder(path, options);
@@ -68,7 +69,7 @@ Func load_model(const std::filesystem::path& path, const ModelOptions& options) 
   using models::ModelKind;
   switch (models::kind_of_model(path)) {
     case ModelKind::Folder: return models::load_folder(path, options);
-    case ModelKind::Gguf: break;
+    case ModelKind::Gguf: return models::load_gguf_decoder(path, options).whole;
 
     case ModelKind::OnnxFolder:
     case ModelKind::Onnx: break;

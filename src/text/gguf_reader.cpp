@@ -16,8 +16,9 @@ class GgufReader {
   explicit GgufReader(const GgufMetadata& metadata) : metadata_(metadata) {}
 
   Stages read() {
-    check_file(metadata_.find(key("model")), "it has no tokenizer: \"{}\" is missing", key("model"));
+    check_file(metadata_.find(key("model")), "{}: \"{}\" is missing", kNoTokenizer, key("model"));
     const std::string& model = metadata_.text(key("model"));
+    check_file(model != "none" && model != "no_vocab", "{}: \"{}\" is \"{}\"", kNoTokenizer, key("model"), model);
     if (model == "gpt2") {
       read_byte_pairs();
     } else if (model == "llama") {

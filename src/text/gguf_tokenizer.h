@@ -6,6 +6,9 @@
 
 namespace cotan {
 
+/// In the error for a model that has none, which is otherwise like that for a broken one.
+inline constexpr std::string_view kNoTokenizer = "it has no tokenizer";
+
 /// From the keys `tokenizer.*`. Its errors name the key, and the caller adds the path.
 Tokenizer tokenizer_from_gguf(const GgufMetadata& metadata);
 

@@ -10,6 +10,7 @@
 
 #include "formats/file.h"
 #include "text/checks.h"
+#include "text/gguf_tokenizer.h"
 #include "text/tokenizer_json.h"
 
 namespace cotan::text {
@@ -100,7 +101,7 @@ class FolderReader {
       for (const char* name : {"tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json"})
         check_supported(!has_file(folder_ / name), "{}: cotan does not read {}, and needs a tokenizer.json. {}",
                         folder_.string(), name, kAdvice);
-      fail(ErrorKind::BadFile, "{}: it has no tokenizer: no tokenizer.json, vocab.txt or vocab.json", folder_.string());
+      fail(ErrorKind::BadFile, "{}: {}: no tokenizer.json, vocab.txt or vocab.json", folder_.string(), kNoTokenizer);
     }
     const Settings model(folder_ / "config.json");
     std::string_view name = within(folder_.string(), [&] {

@@ -1,5 +1,10 @@
 // Chooses which tensors of a GGUF file to quantize, and to what.
+#include <charconv>
+#include <utility>
+
+#include "cotan/conversion.h"
 #include "formats/gguf/format.h"
+#include "ir/stowage.h"
 #include "ops/block_formats.h"
 
 namespace cotan {
@@ -46,31 +51,67 @@ std::optional<BlockFormat> choose_format(const GgufTensor& tensor, const Target&
   return std::nullopt;
 }
 
-}  // namespace
+/// The mix q4_k_m is `Q4_K`, but for `Q6_K` where errors cost most: in the values and the MLP's last matrix, of the
+/// first and last eighth of the layers and every third between.
+constexpr std::string_view kMixName = "q4_k_m";
+constexpr uint32_t kMixFileType = 15;
 
-GgufFile quantize_gguf(GgufFile file, BlockFormat format) {
-  const Target& target = target_of(format);
+bool is_finer_in_mix(std::string_view name, int64_t layers) {
+  constexpr std::string_view kBlock = "blk.";
+  if (!name.starts_with(kBlock)) return false;
+  int32_t layer = 0;
+  const char* end = name.data() + name.size();
+  const std::string_view module(std::from_chars(name.data() + kBlock.size(), end, layer).ptr, end);
+  if (module != ".attn_v.weight" && module != ".attn_qkv.weight" && !module.starts_with(".ffn_down")) return false;
+  return layer < layers / 8 || layer >= layers * 7 / 8 || (layer - layers / 8) % 3 == 2;
+}
+
+/// Gives the format that a tensor should have, by its name.
+using Choice = std::function<BlockFormat(const std::string&)>;
+
+GgufFile quantized(GgufFile file, const Choice& choice, uint32_t file_type) {
   const bool is_model = gguf::kind_of(file.metadata) == FileKind::GgufModel;
   // Errors in the last layer go straight to the logits, and its input has a few features that dwarf the others.
   const std::string last_layer = file.find("output.weight") ? "output.weight" : "token_embd.weight";
-  const Target& finer = format == Q8_0 ? target : target_of(Q6_K);
   bool has_changed = false;
   for (GgufTensor& tensor : file.tensors) {
     if (is_model && !is_model_matrix(tensor.name)) continue;
+    BlockFormat wanted = choice(tensor.name);
+    if (is_model && tensor.name == last_layer && wanted != Q8_0) wanted = Q6_K;
     gguf::for_named("tensor", tensor.name, [&] {
-      const std::optional<BlockFormat> chosen =
-          choose_format(tensor, is_model && tensor.name == last_layer ? finer : target);
+      const std::optional<BlockFormat> chosen = choose_format(tensor, target_of(wanted));
       if (!chosen) return;
-      tensor.data = quantize(tensor.numbers(), *chosen).frozen();
+      Stowage::drop_if_mapped(std::exchange(tensor.data, quantize(tensor.numbers(), *chosen).frozen()));
       tensor.format = chosen;
       has_changed = true;
     });
   }
   if (is_model && has_changed) {
-    file.metadata.set("general.file_type", target.file_type);
+    file.metadata.set("general.file_type", file_type);
     file.metadata.set("general.quantization_version", kQuantizationVersion);
   }
   return file;
+}
+
+}  // namespace
+
+GgufFile quantize_gguf(GgufFile file, BlockFormat format) {
+  return quantized(std::move(file), [&](const std::string&) { return format; }, target_of(format).file_type);
+}
+
+GgufFile quantize_gguf(GgufFile file, std::string_view name) {
+  std::string known;
+  for (const Target& target : kTargets) {
+    if (to_string(target.format) == name) return quantize_gguf(std::move(file), target.format);
+    known += to_string(target.format) + ", ";
+  }
+  require(name == kMixName, "a GGUF file is quantized to {}or {}, not to \"{}\"", known, kMixName, name);
+  require(gguf::kind_of(file.metadata) == FileKind::GgufModel,
+          "{} chooses formats by a model's layers, and these tensors are no model; q4_k takes any", kMixName);
+  const int64_t layers = file.metadata.integer(file.metadata.text(gguf::kArchitectureKey) + ".block_count");
+  expect(layers > 0 && layers <= std::ssize(file.tensors), "its block_count cannot be {}", layers);
+  const Choice mix = [&](const std::string& tensor) { return is_finer_in_mix(tensor, layers) ? Q6_K : Q4_K; };
+  return quantized(std::move(file), mix, kMixFileType);
 }
 
 }  // namespace cotan

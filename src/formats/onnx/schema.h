@@ -6,7 +6,9 @@
 namespace cotan::onnx {
 
 // clang-format off
-namespace model_field { enum : uint32_t { kIrVersion = 1, kProducerName = 2, kGraph = 7, kOpset = 8, kFunction = 25 }; }
+namespace model_field {
+enum : uint32_t { kIrVersion = 1, kProducerName = 2, kGraph = 7, kOpset = 8, kMetadata = 14, kFunction = 25 };
+}
 namespace opset_field { enum : uint32_t { kDomain = 1, kVersion = 2 }; }
 namespace entry_field { enum : uint32_t { kKey = 1, kValue = 2 }; }
 namespace graph_field {

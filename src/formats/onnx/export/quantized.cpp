@@ -49,8 +49,16 @@ std::optional<GroupCoding> coding_in_file(const Value& value) {
   return fits ? std::optional(coding) : std::nullopt;
 }
 
-/// The codes and the f16 scales of such blocks.
-std::pair<Tensor, Tensor> split_blocks(const Tensor& bytes, const BlockLayout& layout, int64_t rows) {
+int64_t accuracy_level(int activation_bits) {
+  constexpr int64_t kUnset = 0, kFloatLevel = 1, kByteLevel = 4;
+  if (activation_bits == 8) return kByteLevel;
+  return activation_bits == 32 ? kFloatLevel : kUnset;
+}
+
+}  // namespace
+
+std::pair<Tensor, Tensor> split_blocks(const Tensor& bytes, BlockFormat format, int64_t rows) {
+  const BlockLayout& layout = layout_of(format);
   const int bits = layout.codes.bits(), per_byte = 8 / bits, sign = layout.codes.is_signed ? 1 << (bits - 1) : 0;
   const int64_t blocks = bytes.element_count() / layout.bytes;
   const Tensor codes = Tensor::zeros({rows, blocks / rows, layout.weights / per_byte}, DType::U8);
@@ -66,14 +74,6 @@ std::pair<Tensor, Tensor> split_blocks(const Tensor& bytes, const BlockLayout& l
   }
   return {codes, scales};
 }
-
-int64_t accuracy_level(int activation_bits) {
-  constexpr int64_t kUnset = 0, kFloatLevel = 1, kByteLevel = 4;
-  if (activation_bits == 8) return kByteLevel;
-  return activation_bits == 32 ? kFloatLevel : kUnset;
-}
-
-}  // namespace
 
 size_t QuantizedWriter::operands_needed(const Value& value) {
   const Node& node = value.node();
@@ -98,7 +98,7 @@ const Strings& QuantizedWriter::converted(const Export& op, const Value& bytes) 
   const bool is_parameter = source.kind == OpKind::Parameter;
   const Tensor& data =
       is_parameter ? find_param(bytes.graph(), source.name)->value : attributes<ConstantAttributes>(source).value;
-  const auto [codes, scales] = split_blocks(Stowage::lease(data).to(Device::Cpu), layout_of(format), bytes.shape()[0]);
+  const auto [codes, scales] = split_blocks(Stowage::lease(data).to(Device::Cpu), format, bytes.shape()[0]);
   const std::string stem = is_parameter ? source.name : "constant";
   names = {op.out.claim(stem + "_codes"), op.out.claim(stem + "_scales")};
   op.out.add_initializer(names[0], codes);

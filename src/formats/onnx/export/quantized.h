@@ -2,9 +2,13 @@
 // not have are left to the decomposition, which reads the stored bytes too.
 #pragma once
 
+#include "cotan/quantized.h"
 #include "formats/onnx/export/standard_ops.h"
 
 namespace cotan::onnx {
+
+/// The codes [N, G, bytes in a group] and the f16 scales [N, G] of a matrix in `Q4_0` or `Q8_0`.
+std::pair<Tensor, Tensor> split_blocks(const Tensor& bytes, BlockFormat format, int64_t rows);
 
 class QuantizedWriter {
  public:

@@ -1,0 +1,38 @@
+// Writing models as GGUF and as ONNX.
+#include <cotan/conversion.h>
+#include <nanobind/stl/filesystem.h>
+
+#include "downloads.h"
+
+namespace bindings {
+namespace {
+
+SaveOptions to_options(const std::optional<Like<DType>>& dtype, const std::optional<std::string>& quantize) {
+  return {.dtype = dtype ? std::optional(**dtype) : std::nullopt, .quantize = quantize.value_or("")};
+}
+
+}  // namespace
+
+void bind_conversion(nb::module_& module) {
+  module.def(
+      "save_language_model",
+      [](const LanguageModel& model, Like<Path> path, const std::optional<Like<DType>>& dtype,
+         const std::optional<std::string>& quantize) {
+        return without_gil(save_language_model, model, *path, to_options(dtype, quantize));
+      },
+      "model"_a, "path"_a, nb::kw_only(), "dtype"_a = nb::none(), "quantize"_a = nb::none(),
+      "Writes a .gguf or an .onnx file with the model's present parameters, its tokenizer and its generation config.\n"
+      "`dtype` is that of float matrices, and `quantize`, for GGUF, is such as \"q4_k_m\". Gives remarks for the "
+      "user.");
+  module.def(
+      "convert_model",
+      [](Like<Path> model, Like<Path> output, const std::optional<Like<DType>>& dtype,
+         const std::optional<std::string>& quantize, const Strings& ignored_settings) {
+        return without_gil(convert_model, model_path(model), *output, to_options(dtype, quantize), ignored_settings);
+      },
+      "model"_a, "output"_a, nb::kw_only(), "dtype"_a = nb::none(), "quantize"_a = nb::none(),
+      "ignored_settings"_a = Strings(),
+      "As `save_language_model`, for whatever `load_model` opens. Only a decoder can become a GGUF file.");
+}
+
+}  // namespace bindings

@@ -43,4 +43,5 @@ NB_MODULE(_core, module) {
   bind_model_files(module);
   bind_training(module);
   bind_conversion(module);
+  bind_language_models(module);
 }

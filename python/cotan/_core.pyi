@@ -1916,3 +1916,93 @@ def this_rank() -> int:
 
 def rank_count() -> int:
     """How many processes the launcher started, or 1."""
+
+class LanguageModel:
+    """
+    A decoder with its tokenizer. It is immutable and safe to share between threads.
+    All its `Generator`s share one copy of the weights on each device.
+    """
+
+    @property
+    def func(self) -> Func:
+        """What `load_model` gives."""
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Raises if the model has none."""
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its reply may have together."""
+
+    @property
+    def vocabulary(self) -> int:
+        """How many logits it gives."""
+
+    @property
+    def sampling(self) -> cotan.records.Sampling:
+        """What the model's generation config asks for."""
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """Those that end a reply."""
+
+    def with_params(self, values: Mapping[str, numpy.typing.ArrayLike]) -> LanguageModel:
+        """
+        The model with copies of these values, such as what a `Trainer` has learnt.
+        """
+
+    def __repr__(self) -> str: ...
+
+def load_language_model(path: str | os.PathLike[str], *, trainable: str | Sequence[str] = (), map_files: bool = False, ignored_settings: str | Sequence[str] = ()) -> LanguageModel:
+    """
+    Opens what `load_model` opens, if that is a decoder, with its tokenizer and its generation config.
+    """
+
+class StopReason(enum.Enum):
+    """Why a reply ended."""
+
+    EndToken = 0
+
+    MaxTokens = 1
+
+    ContextFull = 2
+
+    Stopped = 3
+
+class Generator:
+    """
+    One conversation, and its cache of keys and values.
+    Use one for each thread: a call during another raises.
+    """
+
+    def __init__(self, model: LanguageModel, device: Session | Device | str = 'auto', *, system: str = '', variables: Mapping[str, object] | None | None = None, cache_type: DType | numpy.typing.DTypeLike | None = None, cache_tokens: int | None = None) -> None:
+        """
+        `variables` are for the chat template. The cache starts with room for `cache_tokens`, and doubles.
+        """
+
+    def reply(self, message: str, *, max_tokens: int | None = None, temperature: float | None = None, top_k: int | None = None, top_p: float | None = None, min_p: float | None = None, repetition_penalty: float | None = None, seed: int = 0, ignore_end_tokens: bool = False, parse_special_tokens: bool = False, on_text: Callable[[str], object] | None = None, should_stop: Callable[[], object] | None = None, on_profile: Callable[[cotan.records.Plan], object] | None = None) -> cotan.records.Reply:
+        """
+        Adds the user's turn and the model's answer to the conversation. Sampling that is left out is the model's.
+        `on_text` gets the text as it comes. `should_stop` and Ctrl-C end the reply, which is kept.
+        """
+
+    def complete(self, text: str, *, max_tokens: int | None = None, temperature: float | None = None, top_k: int | None = None, top_p: float | None = None, min_p: float | None = None, repetition_penalty: float | None = None, seed: int = 0, ignore_end_tokens: bool = False, parse_special_tokens: bool = False, on_text: Callable[[str], object] | None = None, should_stop: Callable[[], object] | None = None, on_profile: Callable[[cotan.records.Plan], object] | None = None) -> cotan.records.Reply:
+        """
+        Continues a text, with no chat template. The conversation stays as it is.
+        """
+
+    def generate(self, prompt: Sequence[int], *, max_tokens: int | None = None, temperature: float | None = None, top_k: int | None = None, top_p: float | None = None, min_p: float | None = None, repetition_penalty: float | None = None, seed: int = 0, ignore_end_tokens: bool = False, parse_special_tokens: bool = False, on_text: Callable[[str], object] | None = None, should_stop: Callable[[], object] | None = None, on_profile: Callable[[cotan.records.Plan], object] | None = None) -> cotan.records.Reply:
+        """
+        Continues tokens. What they share with the last call's is not computed again.
+        """
+
+    def generate_batch(self, prompts: Sequence[Sequence[int]], *, max_tokens: int | None = None, temperature: float | None = None, top_k: int | None = None, top_p: float | None = None, min_p: float | None = None, repetition_penalty: float | None = None, seed: int = 0, ignore_end_tokens: bool = False, parse_special_tokens: bool = False, on_text: Callable[[str], object] | None = None, should_stop: Callable[[], object] | None = None, on_profile: Callable[[cotan.records.Plan], object] | None = None) -> list[cotan.records.Reply]:
+        """Continues several lists of tokens together, each as it would be alone."""
+
+    @property
+    def messages(self) -> list[cotan.records.Message]:
+        """A copy of the conversation."""
+
+    def set_messages(self, messages: Sequence[cotan.records.Message | Mapping[str, str]]) -> None:
+        """Replaces the conversation."""

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from cotan._core import BlockFormat, Device, DType, OpKind, StepResult, Tensor, Value, dequantize
+from cotan._core import BlockFormat, Device, DType, OpKind, StepResult, StopReason, Tensor, Value, dequantize
 
 __all__ = [
     "AdaNormGradients",
@@ -28,6 +28,8 @@ __all__ = [
     "QuantizationReport",
     "QuantizedLayer",
     "QuantizedOutput",
+    "Reply",
+    "Sampling",
     "TensorFile",
     "TensorType",
     "TrainedParam",
@@ -277,3 +279,25 @@ class Worker(NamedTuple):
     share: float
     """Of each batch, from 0 to 1."""
     uses_nccl: bool
+
+
+class Sampling(NamedTuple):
+    """How a token is chosen. A temperature of 0 takes the likeliest, and a `top_k` of 0 keeps all."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+
+
+class Reply(NamedTuple):
+    """`tokens` are the new ones, with any end token. `reused_tokens` of the prompt's were in the cache already."""
+
+    text: str
+    tokens: list[int]
+    prompt_tokens: list[int]
+    reason: StopReason
+    reused_tokens: int
+    prompt_seconds: float
+    reply_seconds: float

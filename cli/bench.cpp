@@ -1,5 +1,4 @@
 // cotan bench: times a model's inference, a whole training step, or generating.
-#include <cotan/onnx.h>
 #include <cotan/output_files.h>
 #include <cotan/trainer.h>
 #include <fmt/core.h>
@@ -136,7 +135,7 @@ void bench(const BenchFlags& flags) {
   files.writes("--profile", flags.measure.profile);
   if (flags.train && !flags.output.empty()) check_output(flags.output, {FileKind::Results, {kLosses}});
   const double opened = now();
-  const Func model = load_onnx(flags.model);
+  const Func model = load_model(flags.model, flags.measure.shared.for_model());
   const double load_seconds = now() - opened;
   Feeds feeds = read_batch(flags, model);
   (flags.train ? bench_training : bench_inference)(flags, model, std::move(feeds), now() - load_seconds);

@@ -142,7 +142,7 @@ void TokenBenchFlags::check() const {
 void bench_generation(const std::string& path, const TokenBenchFlags& flags, const MeasureFlags& measure) {
   Figures figures{.prompt = {flags.prompt}, .generation = {flags.generate}};
   const double opened = now();
-  const LanguageModel model = load_language_model(path, {.map_files = true});
+  const LanguageModel model = load_language_model(path, measure.shared.for_model({.map_files = true}));
   figures.load_seconds = now() - opened;
   Rounds rounds(model, flags, measure.shared.session());
   const double ready = now();

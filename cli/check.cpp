@@ -1,5 +1,4 @@
 // cotan check: holds each available device against Reference.
-#include <cotan/onnx.h>
 #include <fmt/core.h>
 
 #include <cmath>
@@ -153,7 +152,7 @@ void check(const CheckFlags& flags) {
   const PrecisionPolicy policy = parse_policy(flags.shared.precision);
   const Session reference =
       Session(Device::Reference).with_policy(policy == PrecisionPolicy::F64 ? policy : PrecisionPolicy::AlwaysF32);
-  const Func model = load_onnx(flags.model);
+  const Func model = load_model(flags.model, flags.shared.for_model());
   const Feeds given = read_inputs(flags.inputs, model);
   Feeds feeds = complete_inputs(given, model, flags.shared.shapes);
   const bool is_made_up = feeds.size() > given.size();

@@ -21,7 +21,7 @@ namespace {
 
 struct Settings {
   std::string model, output, wrt, quantize, dtype, data;
-  Strings inputs, ignored_settings;
+  Strings inputs;
   SharedFlags shared;
 };
 
@@ -197,7 +197,7 @@ Json::Fields change_format(const Settings& settings) {
     SaveOptions options{.quantize = quantize};
     for (const DType dtype : {DType::F16, DType::BF16, DType::F32})
       if (to_string(dtype) == settings.dtype) options.dtype = dtype;
-    for (const std::string& remark : convert_model(settings.model, path, options, settings.ignored_settings))
+    for (const std::string& remark : convert_model(settings.model, path, options, settings.shared.ignored_settings))
       say(remark);
   };
   if (settings.output.ends_with(".gguf")) {
@@ -231,7 +231,7 @@ Json::Fields convert_graph(const Settings& settings) {
   const bool is_same_model = settings.output.ends_with(".onnx") && settings.wrt.empty();
   is_same_model ? files.writes_model("OUT", settings.output) : files.writes("OUT", settings.output);
   const Strings wrt = settings.wrt.empty() ? Strings() : split(settings.wrt, ',');
-  Func model = load_model(settings.model, {.trainable = wrt, .ignored_settings = settings.ignored_settings});
+  Func model = load_model(settings.model, settings.shared.for_model({.trainable = wrt}));
   const auto sized = [&] { return sized_graph({}, model, settings.shared.shapes); };
 
   if (settings.output.ends_with(".gguf"))
@@ -290,8 +290,6 @@ Verb convert_verb() {
                .target = &settings->dtype,
                .help = "Of a decoder's float matrices; by default f16 in GGUF, and in ONNX as they are",
                .choices = {"f16", "bf16", "f32"}},
-              {"--ignore-setting", &settings->ignored_settings, "KEY",
-               "A setting that cotan does not know, and that makes no difference; repeats"},
               {"--data", &settings->data, "FILE", "Typical inputs, which calibrate int8 and measure the error"},
               {"--input", &settings->inputs, "FILE", "Other inputs to measure the error on, as for `run`; repeats"},
           }),

@@ -144,7 +144,7 @@ void generate(const GenerateFlags& flags) {
   flags.generation.check();
   const GeneratorOptions options = generator_options(flags);
 
-  Responder responder(flags, load_language_model(flags.model, {.map_files = true}), options);
+  Responder responder(flags, load_language_model(flags.model, flags.shared.for_model({.map_files = true})), options);
   if (flags.prompt.empty() && isatty(STDIN_FILENO)) return converse(responder);
   responder.respond(flags.prompt.empty() ? read_standard_input() : flags.prompt[0]);
   if (is_interrupted) std::raise(SIGINT);  // so that a script knows, and stops too

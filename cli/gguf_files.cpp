@@ -130,7 +130,7 @@ bool is_gguf_file(const std::string& path) {
   return magic == "GGUF" || path.ends_with(".gguf");
 }
 
-void inspect_gguf(const std::string& path, bool as_json) {
+Json::Fields inspect_gguf(const std::string& path, bool as_json) {
   const GgufFile file = load_gguf(path, {.map_files = true});
   Totals all;
   for (const GgufTensor& tensor : file.tensors) all.add(tensor);
@@ -138,11 +138,8 @@ void inspect_gguf(const std::string& path, bool as_json) {
     std::vector<Json> metadata;
     for (const auto& [key, value] : file.metadata)
       metadata.push_back(Json::object({{"key", key}, {"type", value.type()}, {"value", value_json(value)}}));
-    return print(Json::object({{"metadata", metadata},
-                               {"tensors", tensors_json(file)},
-                               {"parameter_count", all.values},
-                               {"bytes", all.bytes}})
-                     .text());
+    return {
+        {"metadata", metadata}, {"tensors", tensors_json(file)}, {"parameter_count", all.values}, {"bytes", all.bytes}};
   }
   std::vector<Strings> rows;
   for (const auto& [key, value] : file.metadata) rows.push_back({key, value.type(), shortened(to_string(value))});
@@ -155,6 +152,7 @@ void inspect_gguf(const std::string& path, bool as_json) {
   print("  " + all.text());
   print("Types");
   print_types(file);
+  return {};
 }
 
 Strings gguf_quantizations() {

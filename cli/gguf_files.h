@@ -11,7 +11,8 @@ namespace cotan::cli {
 /// By its contents or its name.
 bool is_gguf_file(const std::string& path);
 
-void inspect_gguf(const std::string& path, bool as_json);
+/// Prints the metadata and the tensors, or gives them as fields of the JSON.
+Json::Fields inspect_gguf(const std::string& path, bool as_json);
 
 /// The names that `quantize_gguf` takes.
 Strings gguf_quantizations();

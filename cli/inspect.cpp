@@ -1,5 +1,4 @@
 // cotan inspect: what a model takes, gives and holds, and what a device makes of it.
-#include <cotan/onnx.h>
 #include <fmt/core.h>
 
 #include "gguf_files.h"
@@ -111,17 +110,28 @@ Json::Fields model_fields(const std::vector<InputSpec>& specs, const Graph& grap
           {"flops", count_flops(graph)}};
 }
 
-void inspect(const InspectFlags& flags) {
-  if (is_gguf_file(flags.model)) {
-    require_usage(!flags.dot && flags.shared.device.empty() && flags.inputs.empty() && flags.shared.shapes.empty(),
-                  "a GGUF file has no graph, so it takes no --dot, --device, --input or --shape");
-    return inspect_gguf(flags.model, flags.shared.json);
+/// A GGUF file that is no model for cotan still has its metadata and tensors to show.
+std::optional<Func> open_model(const InspectFlags& flags, bool is_needed) {
+  try {
+    return load_model(flags.model, flags.shared.for_model({.map_files = true}));
+  } catch (const Error& error) {
+    if (is_needed) throw;
+    say(fmt::format("It does not open as a model: {}", error.what()));
+    return std::nullopt;
   }
+}
+
+void inspect(const InspectFlags& flags) {
   std::optional<Session> session;
   if (!flags.shared.device.empty()) session = flags.shared.session();
   if (flags.dot && (flags.shared.json || session)) throw UsageError("--dot cannot be combined with --json or --device");
-  const Func model = load_onnx(flags.model, {.map_files = true});
-  const Graph graph = sized_graph(read_inputs(flags.inputs, model), model, flags.shared.shapes);
+  Json::Fields fields;
+  const bool is_gguf = is_gguf_file(flags.model);
+  if (is_gguf && !flags.dot) fields = inspect_gguf(flags.model, flags.shared.json);
+  const bool needs_graph = !is_gguf || flags.dot || session || !flags.inputs.empty() || !flags.shared.shapes.empty();
+  const std::optional<Func> model = open_model(flags, needs_graph);
+  if (!model) return flags.shared.json ? print(Json::object(fields).text()) : void();
+  const Graph graph = sized_graph(read_inputs(flags.inputs, *model), *model, flags.shared.shapes);
   if (flags.dot) {
     for (const std::string& line : split(to_dot(graph), '\n')) print(line);
     return;
@@ -129,7 +139,10 @@ void inspect(const InspectFlags& flags) {
 
   const DeviceReport report = session ? try_device(*session, graph) : DeviceReport();
   if (flags.shared.json) {
-    Json::Fields fields = model_fields(model.inputs(), graph);
+    for (const auto& field : model_fields(model->inputs(), graph)) {
+      if (!is_gguf || field.first != "parameter_count")
+        fields.push_back(field);  // the file's counts weights, not bytes
+    }
     if (session) {
       fields.insert(fields.end(), {{"device", report.device}, {"supported", report.supported}});
       fields.push_back(report.problem.empty() ? std::pair("plan", plan_json(report.plan))
@@ -137,7 +150,7 @@ void inspect(const InspectFlags& flags) {
     }
     return print(Json::object(fields).text());
   }
-  print_model(model.inputs(), graph);
+  print_model(model->inputs(), graph);
   if (!session) return;
   print("Plan on " + report.device);
   if (!report.problem.empty()) return print("  " + report.problem);
@@ -148,12 +161,11 @@ void inspect(const InspectFlags& flags) {
 
 Verb inspect_verb() {
   auto flags = std::make_shared<InspectFlags>();
-  const Flag model{"MODEL", &flags->model, "FILE", "An ONNX model, or a GGUF file", true};
   const Flag dot{"--dot", &flags->dot, "", "Print the graph in Graphviz's language"};
   return {.name = "inspect",
           .summary = "Show a model's inputs, outputs, parameters and FLOPs, and with --device its plan",
           .example = "cotan inspect model.onnx --shape input_ids=1x128 --device cpu",
-          .flags = flags->shared.after({model, input_flag(flags->inputs), dot}),
+          .flags = flags->shared.after({model_argument(flags->model), input_flag(flags->inputs), dot}),
           .run = [flags] { inspect(*flags); }};
 }
 

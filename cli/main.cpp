@@ -14,7 +14,7 @@ std::vector<Verb> all_verbs() {
       with_downloads(bench_verb()),
       with_downloads(train_verb()),
       with_downloads(convert_verb()),
-      with_downloads(tokenize_verb()),
+      with_downloads(tokenize_verb(), hub::Wanted::Tokenizer),
       with_downloads(generate_verb()),
       demo_verb(),
   };
@@ -25,5 +25,5 @@ std::vector<Verb> all_verbs() {
 
 int main(int count, char** words) {
   using namespace cotan::cli;
-  return run_command({"cotan", "cotan runs, differentiates and trains ONNX models.", all_verbs()}, count, words);
+  return run_command({"cotan", "cotan runs, differentiates and trains models.", all_verbs()}, count, words);
 }

@@ -1,5 +1,4 @@
 // cotan run and cotan grad: compute a model's outputs, or those and its gradients, and save or summarise them.
-#include <cotan/onnx.h>
 #include <cotan/output_files.h>
 #include <fmt/core.h>
 
@@ -113,7 +112,7 @@ void run_model(const RunFlags& flags) {
   files_read(flags.model, flags.inputs).writes("--output", flags.output);
   const Session session = flags.shared.session();
   const Strings wrt = flags.wrt.empty() ? Strings() : split(join(flags.wrt, ","), ',');
-  const Func model = load_onnx(flags.model, {.trainable = wrt});
+  const Func model = load_model(flags.model, flags.shared.for_model({.trainable = wrt}));
   const std::vector<InputSpec> inputs = model.inputs();
   const Feeds stored = read_stored_inputs(flags.inputs, model);
   check_shapes(stored, model, flags.shared.shapes);

@@ -3,7 +3,9 @@
 #include <cotan/gguf.h>
 #include <cotan/output_files.h>
 #include <fmt/core.h>
+#include <fnmatch.h>
 
+#include <algorithm>
 #include <csignal>
 
 namespace cotan::cli {
@@ -12,6 +14,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kModelRole = "the model";
+constexpr const char* kFolderFiles[] = {"*model*.safetensors*", "*config*.json", "*token*.json", "modules.json",
+                                        "chat_template.*",      "vocab.*",       "merges.txt"};
 constexpr int kLongestLinkChain = 40;  // as in Linux
 
 /// Without dots or links, even one to a file that does not exist yet.
@@ -34,6 +38,21 @@ bool overlap(const fs::path& one, const fs::path& other) {
   return in_a == a.end() || in_b == b.end();
 }
 
+/// What a model's folder is made of. The results of earlier runs may lie there too, and may be replaced.
+std::vector<fs::path> files_of_folder(const fs::path& folder) {
+  std::error_code error;
+  const bool is_onnx =
+      !exists(folder / "model.safetensors", error) && !exists(folder / "model.safetensors.index.json", error);
+  std::vector<fs::path> files;
+  for (fs::recursive_directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
+    if (entry.depth() > 0) entry.disable_recursion_pending();
+    const std::string name = entry->path().filename().string();
+    const auto fits = [&](const char* pattern) { return fnmatch(pattern, name.c_str(), 0) == 0; };
+    if (std::ranges::any_of(kFolderFiles, fits) || (is_onnx && fits("*.onnx"))) files.push_back(entry->path());
+  }
+  return files;
+}
+
 }  // namespace
 
 void RunFiles::reads(const std::string& role, const std::string& path) {
@@ -44,6 +63,10 @@ void RunFiles::reads(const std::string& role, const std::string& path) {
 
 void RunFiles::reads_model(const std::string& path) {
   reads(kModelRole, path);
+  for (const fs::path& file : files_of_folder(path)) {
+    reads("a file of the model", file);
+    for (const fs::path& data : external_data_of(file)) reads("the model's external data", data);
+  }
   for (const fs::path& data : external_data_of(path)) reads("the model's external data", data);
 }
 

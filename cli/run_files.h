@@ -13,7 +13,7 @@ class RunFiles {
  public:
   /// With the other parts, if it is split.
   void reads(const std::string& role, const std::string& path);
-  /// With its external data.
+  /// With its external data, or the files of its folder.
   void reads_model(const std::string& path);
 
   /// Throws `UsageError` if that is one of the other files under any name, or holds one, or lies inside one.

@@ -1,6 +1,7 @@
 // Declares the shared flags, and makes sessions of them.
 #include "shared_flags.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "terminal.h"
@@ -14,6 +15,10 @@ Strings unit_names() { return {"auto", "cpu", "cpu-gpu", "cpu-ane", "all"}; }
 }  // namespace
 
 std::vector<Flag> SharedFlags::after(std::vector<Flag> flags) {
+  if (std::ranges::count(flags, "MODEL", &Flag::name) > 0) {
+    flags.push_back({"--ignore-setting", &ignored_settings, "NAME",
+                     "A setting of the model that cotan does not know, and that makes no difference; repeats"});
+  }
   flags.push_back({"--device", &device, "DEVICE", "cpu, reference, cuda, cuda:1, gpu, metal, mlx, ane or auto"});
   flags.push_back({.name = "--precision",
                    .target = &precision,
@@ -27,6 +32,11 @@ std::vector<Flag> SharedFlags::after(std::vector<Flag> flags) {
   flags.push_back({"--shape", &shapes, "NAME=1x128", "The shape of an input, or the size of a dynamic axis; repeats"});
   flags.push_back({"--json", &json, "", "Print the result as JSON"});
   return flags;
+}
+
+ModelOptions SharedFlags::for_model(ModelOptions options) const {
+  options.ignored_settings = ignored_settings;
+  return options;
 }
 
 std::vector<Session> SharedFlags::sessions() const {

@@ -1,14 +1,17 @@
 // The flags that most verbs take.
 #pragma once
 
-#include <cotan/session.h>
+#include <cotan/models.h>
 
 #include "verb.h"
 
 namespace cotan::cli {
 
 /// The argument MODEL.
-inline Flag model_argument(std::string& path) { return {"MODEL", &path, "FILE", "An ONNX model", true}; }
+inline Flag model_argument(std::string& path) {
+  return {"MODEL", &path, "PATH", "An ONNX file, a GGUF file, a model's folder, or hf:OWNER/NAME[/FILE][@REVISION]",
+          true};
+}
 
 struct SharedFlags {
   std::string device = "auto";
@@ -17,9 +20,14 @@ struct SharedFlags {
   int64_t threads = 0;
   Strings shapes;  ///< For `complete_inputs`.
   bool json = false;
+  Strings ignored_settings;
 
-  /// `flags`, followed by --device, --precision, --compute-units, --threads, --shape and --json.
+  /// `flags`, followed by --device, --precision, --compute-units, --threads, --shape and --json. Where they
+  /// have MODEL, --ignore-setting too.
   std::vector<Flag> after(std::vector<Flag> flags);
+
+  /// `options`, with the settings that are to be ignored.
+  ModelOptions for_model(ModelOptions options = {}) const;
 
   /// For a verb that takes one device.
   Session session() const;

@@ -149,7 +149,7 @@ void train(TrainingSettings& settings) {
   if (this_rank() == 0) check_files(settings);  // the others write nothing
   const Optimizer optimizer = optimizer_of(settings);
   const TrainerOptions options = trainer_options(settings);
-  Func model = load_model(settings);
+  Func model = load_for_training(settings);
 
   Feeds data = read_data(settings.data, model, settings);
   Feeds held_out = settings.eval.empty() ? Feeds() : read_data(settings.eval, model, settings);

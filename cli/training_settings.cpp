@@ -1,7 +1,6 @@
 #include "training_settings.h"
 
 #include <cotan/layers.h>
-#include <cotan/onnx.h>
 #include <fmt/core.h>
 
 #include <charconv>
@@ -66,7 +65,7 @@ std::vector<Flag> flags_of(TrainingSettings& settings) {
   TrainingSettings& s = settings;
   TrainerOptions& trainer = s.trainer;
   return {
-      {"MODEL", &s.model, "FILE", "The ONNX model", true},
+      model_argument(s.model),
       {"--data", &s.data, "FILE",
        "An npz, safetensors or GGUF file with a row of each input and the target for each sample", true},
       {"--target", &s.target, "NAME", "The entry of the data to predict; input_ids for next-token"},
@@ -177,15 +176,16 @@ void check_settings(TrainingSettings& settings) {
 }
 
 /// A stored scalar is a constant unless it is named when loading, so these flags have a say there too.
-Func load_model(const TrainingSettings& settings) {
+Func load_for_training(const TrainingSettings& settings) {
   Strings names = settings.trainer.unfreeze;
   names.insert(names.end(), settings.trainer.train_only.begin(), settings.trainer.train_only.end());
   std::erase_if(names, [](const std::string& pattern) { return pattern.find_first_of("*?") != std::string::npos; });
   try {
-    return load_onnx(settings.model, {.trainable = names});
+    return load_model(settings.model, settings.shared.for_model({.trainable = names}));
   } catch (const Error& error) {
     if (names.empty() || error.kind() != ErrorKind::InvalidArgument) throw;
-    return load_onnx(settings.model);  // one of them is an alias or a mistake, and the trainer will tell which
+    // One of them is an alias or a mistake, and the trainer will tell which.
+    return load_model(settings.model, settings.shared.for_model());
   }
 }
 

@@ -25,7 +25,7 @@ std::vector<Flag> flags_of(TrainingSettings& settings);
 /// Refuses flags that would be ignored, and fills in those that follow from others.
 void check_settings(TrainingSettings& settings);
 
-Func load_model(const TrainingSettings& settings);
+Func load_for_training(const TrainingSettings& settings);
 /// The entries of a file that the model and the loss read.
 Feeds read_data(const std::string& path, const Func& model, const TrainingSettings& settings);
 /// The model with the head that --new-head asks for, if it is given.

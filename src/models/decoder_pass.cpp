@@ -3,7 +3,6 @@
 
 #include "cotan/layers.h"
 #include "ir/fail.h"
-#include "ir/graph_state.h"
 #include "models/cache_input.h"
 #include "models/conventions.h"
 #include "models/decoder_layers.h"

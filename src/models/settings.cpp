@@ -2,12 +2,12 @@
 #include "models/settings.h"
 
 #include <cfloat>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "formats/file.h"
 #include "ir/fail.h"
-#include "ir/format.h"
 
 namespace cotan::models {
 namespace {
@@ -20,7 +20,7 @@ constexpr size_t kLongestQuote = 60, kMostNamed = 12;
 
 // clang-format off
 /// These cannot change what a model computes.
-const std::set<std::string_view> kHarmlessKeys = {
+constexpr std::string_view kHarmlessKeys[] = {
     // Where it came from, and how a framework should run it.
     "architectures", "attn_implementation", "auto_map", "base_model_pp_plan", "base_model_tp_plan",
     "cache_implementation", "chunk_size_feed_forward", "custom_pipelines", "dtype", "flash_attn",
@@ -38,14 +38,15 @@ const std::set<std::string_view> kHarmlessKeys = {
     "output_scores", "prefix", "remove_invalid_values", "repetition_penalty", "return_dict_in_generate",
     "suppress_tokens", "temperature", "top_k", "top_p", "typical_p"};
 /// Nor can these while they are false or empty. Some tools write them for every model.
-const std::set<std::string_view> kHarmlessWhenOff = {
+constexpr std::string_view kHarmlessWhenOff[] = {
     "add_cross_attention", "attention_bias", "is_decoder", "is_encoder_decoder", "lm_head_bias", "mlp_bias",
     "pruned_heads", "tie_encoder_decoder"};
 // clang-format on
 
 bool is_harmless(std::string_view key, const json& value) {
-  if (kHarmlessWhenOff.contains(key)) return value == false || value.empty();
-  return value.is_null() || key.starts_with('_') || key.ends_with("_token_id") || kHarmlessKeys.contains(key);
+  if (std::ranges::count(kHarmlessWhenOff, key) > 0) return value == false || value.empty();
+  return value.is_null() || key.starts_with('_') || key.ends_with("_token_id") ||
+         std::ranges::count(kHarmlessKeys, key) > 0;
 }
 
 bool is_shallow(const json& value, int depth = 0) {

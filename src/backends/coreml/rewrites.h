@@ -27,7 +27,7 @@ struct Narrowed {
 /// Holds every integer in an i32: a u32 by its bits, and the others by value.
 Narrowed narrow_types(const Graph& graph);
 
-/// A host tensor as a narrowed graph takes it. Null if it has an i64 that does not fit.
+/// A host tensor as a narrowed graph takes it, with f32 for bf16. Null if it has an i64 that does not fit.
 Tensor narrowed(const Tensor& tensor);
 
 /// The longest axis that `expand_primitives` can sort: the square of it fits an i32.

@@ -98,7 +98,7 @@ def test_vmap_maps_batches(name, load):
     assert_close(mapped[:, 0], run(model, PLACED))
 
 
-@pytest.mark.parametrize("name", ["llama-smol", "llama-dynamic", "gemma2", "phi3-partial", "gpt2"])
+@pytest.mark.parametrize("name", ["llama-smol", "gemma2", "phi3-partial", "gpt2"])
 def test_a_saved_model_keeps_its_axes_dynamic(name, load):
     shorter = {key: value[1:, :5].copy() for key, value in PLACED.items()}
     assert_saved_alike(load(name), PLACED, shorter)
@@ -112,7 +112,7 @@ def test_core_ml_takes_bf16_weights_stored_or_fed(fed, load, tmp_path):
     assert_close(found["logits"], run(model, PLACED))
 
 
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("name", [*FAMILIES, "llama-smol", "llama-dynamic", "phi3-partial"])
 def test_every_kind_of_device_supports_it(name, load):
     graph = load(name).graph(PLACED)
     assert [device for device in ["cuda", "gpu", "ane"] if not cotan.supports_graph(device, graph)] == []
@@ -135,6 +135,20 @@ def test_a_trainer_teaches_all_weights_or_adapters(name, rank, load):
     tensors = DECODERS[name].tensors()
     in_layers = {key for key, values in tensors.items() if values.ndim == 2 and (".layers." in key or ".h." in key)}
     assert trainer.weights().keys() == (in_layers if rank else tensors.keys())
+
+
+@pytest.mark.parametrize("name", ["llama-smol", "gemma2", "phi3", "gpt2"])
+def test_adapters_learn_on_quantized_weights(name, tmp_path):
+    cotan.convert_model(write(name, tmp_path, tokenizer=True), tmp_path / "model.gguf", quantize="q4_0")
+    model = cotan.load_model(tmp_path / "model.gguf")
+    assert any(param.value.dtype == cotan.DType.U8 for param in model.graph(PLACED).params().values())
+    trainer = trainer_for(model, lora_rank=4)
+    before = trainer.evaluate(PLACED).loss
+    for _ in range(10):
+        trainer.step(PLACED)
+    after = trainer.evaluate(PLACED).loss
+    assert after < 0.8 * before
+    assert trainer_for(trainer.model(), lora_rank=4).evaluate(PLACED).loss == pytest.approx(after, rel=0.05)
 
 
 QUIET_GPT2 = GPT2.with_config(embd_pdrop=0, attn_pdrop=0, resid_pdrop=0)

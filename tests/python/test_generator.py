@@ -69,7 +69,7 @@ def assert_drawn_from(model, reply, seed=0, penalty=1.0, slack=1e-4, grows=False
 # The cache.
 
 
-@pytest.mark.parametrize("case", [*FAMILIES, "llama-smol", "llama-yarn", "qwen2-window", "gemma3-linear"])
+@pytest.mark.parametrize("case", [name for name in tiny_models.DECODERS if name != "llama-dynamic"])  # too short
 def test_each_family_generates_what_it_would_without_a_cache(case, tmp_path):
     model = load(case, tmp_path)
     assert_drawn_from(model, Generator(model, CPU).generate(prompt_of(13), max_tokens=24, **DRAWN))

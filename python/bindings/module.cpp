@@ -42,6 +42,6 @@ NB_MODULE(_core, module) {
   bind_tokenizer(module);
   bind_model_files(module);
   bind_training(module);
-  bind_conversion(module);
   bind_language_models(module);
+  bind_conversion(module);
 }

@@ -1547,7 +1547,7 @@ def gguf_parts(path: str | os.PathLike[str]) -> list[pathlib.Path]:
 def quantize_gguf(tensors: Mapping[str, cotan.records.GgufTensor | numpy.typing.ArrayLike], format: BlockFormat | str, *, metadata: Mapping[str, object] = {}) -> cotan.records.GgufFile:
     """
     Stores the matrices in `format`, or in one with shorter blocks where their rows need that, if it makes them
-    smaller. In a model, the small tables that llama.cpp needs as floats stay.
+    smaller. In a model, the small tables that llama.cpp needs as floats stay, and "q4_k_m" is its mix of formats.
     """
 
 class Tokenizer:
@@ -2006,3 +2006,14 @@ class Generator:
 
     def set_messages(self, messages: Sequence[cotan.records.Message | Mapping[str, str]]) -> None:
         """Replaces the conversation."""
+
+def save_language_model(model: LanguageModel, path: str | os.PathLike[str], *, dtype: DType | numpy.typing.DTypeLike | None = None, quantize: str | None = None) -> list[str]:
+    """
+    Writes a .gguf or an .onnx file with the model's present parameters, its tokenizer and its generation config.
+    `dtype` is that of float matrices, and `quantize`, for GGUF, is such as "q4_k_m". Gives remarks for the user.
+    """
+
+def convert_model(model: str | os.PathLike[str], output: str | os.PathLike[str], *, dtype: DType | numpy.typing.DTypeLike | None = None, quantize: str | None = None, ignored_settings: Sequence[str] = []) -> list[str]:
+    """
+    As `save_language_model`, for whatever `load_model` opens. Only a decoder can become a GGUF file.
+    """

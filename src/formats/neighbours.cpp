@@ -29,4 +29,13 @@ fs::path locate_neighbour(const fs::path& file, const std::string& name, std::st
   return target;
 }
 
+fs::path folder_of_model(const fs::path& model) {
+  std::error_code error;
+  const fs::path folder = fs::absolute(is_directory(model, error) ? model / "" : model, error).parent_path();
+  const auto has = [&](const char* name) { return exists(folder / name, error); };
+  const bool is_below =
+      folder.filename() == "onnx" && !has("config.json") && !has("genai_config.json") && !has("tokenizer.json");
+  return is_below ? folder.parent_path() : folder;
+}
+
 }  // namespace cotan

@@ -11,4 +11,8 @@ namespace cotan {
 std::filesystem::path locate_neighbour(const std::filesystem::path& file, const std::string& name,
                                        std::string_view role);
 
+/// Where a model has its configuration and its tokenizer: in the folder that is given, or the one that holds the file.
+/// transformers.js keeps its ONNX files one level below those.
+std::filesystem::path folder_of_model(const std::filesystem::path& model);
+
 }  // namespace cotan

@@ -5,6 +5,7 @@
 
 #include "cotan/gguf.h"
 #include "formats/file.h"
+#include "formats/neighbours.h"
 #include "formats/onnx/carried_metadata.h"
 #include "ir/fail.h"
 #include "models/model_files.h"
@@ -81,15 +82,6 @@ void check_ranges(const Sampling& sampling, ErrorKind kind, std::string_view whe
   check(top_p >= 0 && top_p <= 1, "top_p", top_p, "from 0 to 1");
   check(min_p >= 0 && min_p <= 1, "min_p", min_p, "from 0 to 1");
   check(penalty > 0, "repetition_penalty", penalty, "a finite number above 0");
-}
-
-/// transformers.js keeps its ONNX files one level below the rest.
-fs::path folder_of(const fs::path& model) {
-  std::error_code error;
-  const fs::path folder = fs::absolute(is_directory(model, error) ? model / "" : model, error).parent_path();
-  return folder.filename() == "onnx" && !stamp_of(folder / "config.json") && !stamp_of(folder / "genai_config.json")
-             ? folder.parent_path()
-             : folder;
 }
 
 class ConfigReader {
@@ -239,7 +231,7 @@ GenerationConfig read_generation_config(const fs::path& model, std::span<const s
   if (kind_of_model(model) == ModelKind::Gguf)
     return ConfigReader(ignored).read_gguf(load_gguf(model, {.map_files = true}).metadata, model);
   if (const auto carried = onnx::carried_by(model)) return ConfigReader(ignored).read_gguf(*carried, model);
-  return ConfigReader(ignored).read_folder(folder_of(model));
+  return ConfigReader(ignored).read_folder(folder_of_model(model));
 }
 
 }  // namespace cotan::models

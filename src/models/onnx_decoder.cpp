@@ -8,6 +8,7 @@
 #include "cotan/onnx.h"
 #include "cotan/ops.h"
 #include "formats/file.h"
+#include "formats/neighbours.h"
 #include "models/cache_input.h"
 #include "models/settings.h"
 #include "transforms/decoder/prompt.h"
@@ -46,16 +47,15 @@ struct StatedFacts {
 };
 
 StatedFacts facts_beside(const fs::path& file) {
-  const fs::path own = fs::absolute(file).parent_path();
+  const fs::path own = folder_of_model(file);
   if (stamp_of(own / kGenaiConfig)) {
     const Settings model = Settings::read(own / kGenaiConfig).object("model"), decoder = model.object("decoder");
     return {model.size("context_length", kUnstatedContext),
             decoder.has("head_size") ? std::optional(decoder.size("head_size")) : std::nullopt,
             model.integers("eos_token_id")};
   }
-  for (const fs::path& folder : {own, own.filename() == "onnx" ? own.parent_path() : own}) {
-    if (!stamp_of(folder / "config.json")) continue;
-    const Settings config = Settings::read(folder / "config.json");
+  if (stamp_of(own / "config.json")) {
+    const Settings config = Settings::read(own / "config.json");
     return {.context = config.size("max_position_embeddings", config.size("n_positions", kUnstatedContext)),
             .end_tokens = config.integers("eos_token_id")};
   }

@@ -2,6 +2,7 @@
 #include "cotan/tokenizer.h"
 
 #include "formats/gguf/format.h"
+#include "formats/neighbours.h"
 #include "formats/onnx/carried_metadata.h"
 #include "text/checks.h"
 #include "text/gguf_tokenizer.h"
@@ -49,9 +50,8 @@ Tokenizer load_tokenizer(const std::filesystem::path& path) {
   if (auto tokenizer = read_if_gguf(gguf_parts(path)[0])) return *std::move(tokenizer);
   if (const auto carried = onnx::carried_by(path); carried && carried->find("tokenizer.ggml.tokens"))
     return text::within(path.string(), [&] { return tokenizer_from_gguf(*carried); });
-  const std::filesystem::path folder = path.has_parent_path() ? path.parent_path() : ".";
   const bool holds_stages = path.extension() == ".json" && path.filename() != "vocab.json";
-  return text::read_tokenizer_folder(folder, holds_stages ? path : "");
+  return text::read_tokenizer_folder(folder_of_model(path), holds_stages ? path : "");
 }
 
 Tokens Tokenizer::encode(std::string_view text, const EncodeOptions& options) const {

@@ -8,6 +8,7 @@
 #include "cotan/models.h"
 #include "formats/file.h"
 #include "ir/host_memory.h"
+#include "models/generation_config.h"
 
 namespace cotan::fuzz {
 namespace {
@@ -48,6 +49,7 @@ void folder(Bytes bytes) {
     rest.remove_prefix(std::min(end + 1, rest.size()));
   }
   std::ofstream(scratch / "shard", std::ios::binary) << rest;
+  attempt([] { models::read_generation_config(scratch / "", {}); });
   const Func model = load_model(scratch / "");
   verify(model.graph({}, {{"batch", kDynamicSize}, {"sequence", kDynamicSize}}));
 }

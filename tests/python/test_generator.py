@@ -1,5 +1,6 @@
 """Generating with a cache, against computing the whole text again with `func`."""
 
+import json
 import os
 import queue
 import signal
@@ -7,6 +8,7 @@ import threading
 
 import cotan
 import numpy as np
+import onnx
 import pytest
 import tiny_models
 from cotan import Generator, StopReason
@@ -208,6 +210,53 @@ def test_a_limit_turns_sampling_on_at_the_models_temperature(tmp_path):
 
 def test_an_old_model_has_its_settings_in_its_config(tmp_path):
     assert load(LLAMA.with_config(do_sample=True, top_k=7), tmp_path).sampling == (1, 7, 1, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected", "refused"),
+    [
+        ({"penalty_repeat": 1.5}, (0, 50, 1, 0, 1.5), None),
+        (
+            {"top_k": -1, "min_p": 0.25, "mirostat": 0, "penalty_repeat": 2, "penalty_last_n": 0},
+            (1, 0, 1, 0.25, 1),
+            None,
+        ),
+        ({"temp": 0.5, "mirostat": 2}, (0.5, 50, 1, 0, 1), "mirostat"),
+        ({"penalty_repeat": 1.5, "penalty_last_n": 64}, (0, 50, 1, 0, 1.5), "penalty_last_n"),
+    ],
+)
+def test_a_gguf_file_samples_if_it_says_how(llama, settings, expected, refused, tmp_path):
+    path = tmp_path / "model.gguf"
+    cotan.save_language_model(llama, path)
+    tensors, metadata = cotan.load_gguf(path)
+    cotan.save_gguf(tensors, path, metadata=metadata | {f"general.sampling.{key}": settings[key] for key in settings})
+    model = cotan.load_language_model(path)
+    assert model.sampling == expected
+    if refused:
+        with pytest.raises(cotan.Error, match=f'"general.sampling.{refused}"'):
+            Generator(model, CPU).generate([5])
+        model = cotan.load_language_model(path, ignored_settings=f"general.sampling.{refused}")
+    assert len(Generator(model, CPU).generate([5], max_tokens=1).tokens) == 1
+
+
+def test_an_onnx_file_takes_its_settings_from_its_folder_or_the_one_above(llama, tmp_path):
+    configured(tmp_path, {"do_sample": True, "top_k": 7, "eos_token_id": 9})
+    path = tmp_path / "onnx/model.onnx"
+    path.parent.mkdir()
+    cotan.save_language_model(llama, path)
+    plain = onnx.load(path)
+    del plain.metadata_props[:]
+    onnx.save(plain, path)
+    below = cotan.load_language_model(path)
+    assert (below.sampling, below.end_tokens, below.tokenizer.size) == ((1, 7, 1, 0, 1), [9, 2], VOCABULARY)
+
+    search = {"do_sample": False, "top_k": 1, "top_p": 0, "num_beams": 2, "past_present_share_buffer": True}
+    files = {"eos_token_id": [4], "decoder": {"filename": path.name}}
+    path.with_name("genai_config.json").write_text(json.dumps({"model": files, "search": search}))
+    genai = cotan.load_language_model(path.parent)
+    assert (genai.sampling, genai.end_tokens) == ((0, 50, 1, 0, 1), [4])
+    with pytest.raises(cotan.Error, match=r'with "search\.num_beams"\.'):
+        Generator(genai, CPU).generate([5])
 
 
 def test_a_lacking_setting_is_refused_by_name_only_when_it_matters(tmp_path):

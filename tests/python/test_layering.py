@@ -20,7 +20,15 @@ MAY_INCLUDE = {
     "runtime": [*CORE, "backends", "runtime"],
     "train": [*CORE, "runtime", "train", "formats/file.h"],
     "formats": [*CORE[:3], "formats"],
-    "text": ["ir/fail.h", "ir/format.h", "formats/file.h", "formats/gguf/format.h", "formats/onnx/carried_metadata.h", "text"],
+    "text": [
+        "ir/fail.h",
+        "ir/format.h",
+        "formats/file.h",
+        "formats/neighbours.h",
+        "formats/gguf/format.h",
+        "formats/onnx/carried_metadata.h",
+        "text",
+    ],
     "models": [*CORE, "runtime", "formats", "text", "models"],
 }
 

@@ -1,5 +1,6 @@
 // Tokenizers, chat templates, and streams of text.
 #include "chat.h"
+#include "downloads.h"
 
 COTAN_RECORD(cotan::EncodedPair, EncodedPair, it.tokens, it.types);
 
@@ -105,8 +106,9 @@ void bind_tokenizer(nb::module_& module) {
   bind_tokenizer_class(module);
   bind_text_stream(module);
   module.def(
-      "load_tokenizer", [](Like<Path> path) { return without_gil(load_tokenizer, *path); }, "path"_a,
-      "From a model's folder, a tokenizer.json, a GGUF file, or an ONNX file in a folder that has a tokenizer.");
+      "load_tokenizer",
+      [](Like<Path> path) { return without_gil(load_tokenizer, model_path(path, hub::Wanted::Tokenizer)); }, "path"_a,
+      "From a model's folder, a tokenizer.json, a GGUF file, an ONNX file beside a tokenizer, or hf:OWNER/NAME.");
 }
 
 }  // namespace bindings

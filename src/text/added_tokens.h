@@ -19,6 +19,12 @@ struct AddedToken {
   bool rstrip = false;
 };
 
+/// Whether it is bracketed, as "<s>" and "[INST]" are. A role or a template may also name an ordinary word, such as a
+/// padding token that is "!", which must stay what it is.
+inline bool looks_like_markup(std::string_view spelling) {
+  return spelling.size() > 2 && (spelling.starts_with('<') || spelling.starts_with('['));
+}
+
 class TokenFinder {
  public:
   /// Whether these bytes may be this token.

@@ -3,7 +3,7 @@
 //
 //                                                    template   assistant   anybody else
 //   special tokens, such as <|im_end|>               yes        no          no
-//   other added tokens that the template names,
+//   other bracketed ones that the template names,
 //     or that look like <|this|>                     yes        no          no
 //   those of them that are paired tags, and <think>  yes        yes         no
 //   any other token, such as Gemma's <table>         yes        yes         yes
@@ -59,9 +59,8 @@ jinja::Variables variables_of(const Pipeline& pipeline, const std::vector<Messag
 class ControlTokens {
  public:
   ControlTokens(const Pipeline& pipeline, std::string_view source) : pipeline_(pipeline), is_named_(pipeline.size()) {
-    pipeline.visit_added_tokens(source, [&](const AddedToken& added) {
-      is_named_[added.token] = skip_forward(added.content, 0, is_white_space) < added.content.size();
-    });
+    pipeline.visit_added_tokens(
+        source, [&](const AddedToken& added) { is_named_[added.token] = looks_like_markup(added.content); });
   }
 
   bool has(const AddedToken& added) const {

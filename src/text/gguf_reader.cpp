@@ -68,7 +68,8 @@ class GgufReader {
 
     std::vector<int32_t> types = for_each_token("token_type", static_cast<int32_t>(TokenType::Normal));
     for (const auto& [role, token] : stages_.roles)  // converters have missed some
-      if (metadata_.find(key(role + "_token_id"))) types[token] = static_cast<int32_t>(TokenType::Control);
+      if (metadata_.find(key(role + "_token_id")) && looks_like_markup(spellings[token]))
+        types[token] = static_cast<int32_t>(TokenType::Control);
     stages_.vocabulary = Vocabulary(spellings.size());
     for (int32_t token = 0; token < std::ssize(spellings); ++token) {
       const std::string& spelling = spellings[token];

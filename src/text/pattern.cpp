@@ -21,17 +21,19 @@ constexpr int64_t kSpareStepsPerByte = 200;
 constexpr std::string_view kSpaces = R"(\t-\r\x{85}\p{Z})";
 constexpr std::string_view kWordCharacters = R"(\p{L}\p{M}\p{Nd}\p{Nl}\p{Pc}\x{24B6}-\x{24E9}\x{1F130}-\x{1F149})"
                                              R"(\x{1F150}-\x{1F169}\x{1F170}-\x{1F189})";
+// Outside a class, Oniguruma's \w also takes the superscripts and fractions of Latin-1.
+constexpr std::string_view kLatinNumbers = R"(\xB2\xB3\xB9\xBC-\xBE)";
 
 std::string respell_escape(char letter, bool in_class) {
-  const auto set = [&](std::string_view members) {
-    return in_class ? std::string(members) : fmt::format("[{}]", members);
-  };
-  if (letter == 's') return set(kSpaces);
-  if (letter == 'w') return set(kWordCharacters);
   if (letter == 'v') return R"(\x0B)";
-  if (letter == 'S' && !in_class) return fmt::format("[^{}]", kSpaces);
-  if (letter == 'W' && !in_class) return fmt::format("[^{}]", kWordCharacters);
-  if (letter == 'b' && !in_class) return fmt::format("(?:(?<=[{0}])(?![{0}])|(?<![{0}])(?=[{0}]))", kWordCharacters);
+  if (in_class) {
+    if (letter == 's' || letter == 'w') return std::string(letter == 's' ? kSpaces : kWordCharacters);
+  } else {
+    const std::string word = fmt::format("{}{}", kWordCharacters, kLatinNumbers);
+    if (letter == 's' || letter == 'S') return fmt::format("[{}{}]", letter == 'S' ? "^" : "", kSpaces);
+    if (letter == 'w' || letter == 'W') return fmt::format("[{}{}]", letter == 'W' ? "^" : "", word);
+    if (letter == 'b') return fmt::format("(?:(?<=[{0}])(?![{0}])|(?<![{0}])(?=[{0}]))", word);
+  }
   check_supported(std::string_view("BCEGHKQVchyY").find(letter) == kNowhere, "cotan lacks its \\{}", letter);
   return {'\\', letter};
 }

@@ -39,14 +39,18 @@ Frames plain_frames(int32_t before, int32_t after) {
   return frames;
 }
 
-Pipeline::Pipeline(Stages stages) : stages_(std::move(stages)), added_(stages_.added.size()) {
+Pipeline::Pipeline(Stages stages)
+    : stages_(std::move(stages)), added_(stages_.added.size()), normalized_added_(stages_.added.size()) {
   std::vector<AddedToken> raw, normalized;
   for (AddedToken added : stages_.added) {
     const auto taken = spelling(added.token);
     check_file(!taken || taken == added.content, "the token {} is both \"{}\" and the added \"{}\"", added.token,
                taken.value_or(""), added.content);
     added_.add(added.content, added.token);
-    if (added.normalized) added.content = normalize(stages_.normalizer, TracedText(added.content)).bytes();
+    if (added.normalized) {
+      added.content = normalize(stages_.normalizer, TracedText(added.content)).bytes();
+      normalized_added_.add(added.content, added.token);
+    }
     (added.normalized ? normalized : raw).push_back(std::move(added));
   }
   in_raw_text_ = TokenFinder(std::move(raw));
@@ -77,6 +81,11 @@ int32_t Pipeline::find(std::string_view spelling) const {
 std::optional<std::string_view> Pipeline::spelling(int32_t token) const {
   const auto added = added_.spelling(token);
   return added ? added : stages_.vocabulary.spelling(token);
+}
+
+std::optional<std::string_view> Pipeline::piece(int32_t token) const {
+  const auto normalized = normalized_added_.spelling(token);
+  return normalized ? normalized : spelling(token);
 }
 
 std::vector<bool> Pipeline::pieces_among(const std::function<bool(const AddedToken&)>& is_barred) const {

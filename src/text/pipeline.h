@@ -51,6 +51,8 @@ class Pipeline {
   int32_t size() const { return std::max(stages_.vocabulary.size(), added_.size()); }
   int32_t find(std::string_view spelling) const;
   std::optional<std::string_view> spelling(int32_t token) const;
+  /// What the detokenizer gets. For an added token that is looked for in normalized text, that is normalized too.
+  std::optional<std::string_view> piece(int32_t token) const;
   bool is_special(int32_t token) const { return static_cast<size_t>(token) < special_.size() && special_[token]; }
   /// For a `TokenPolicy`. A single character is not barred, since nothing else could spell it.
   std::vector<bool> pieces_among(const std::function<bool(const AddedToken&)>& is_barred) const;
@@ -66,7 +68,7 @@ class Pipeline {
   void check_tokens() const;
 
   Stages stages_;
-  Vocabulary added_;
+  Vocabulary added_, normalized_added_;
   TokenFinder in_raw_text_, in_normalized_text_;
   std::vector<bool> special_, special_pieces_;
 };

@@ -113,9 +113,9 @@ TextStream::~TextStream() = default;
 
 std::string TextStream::push(int32_t token) {
   require(token >= 0, "the token {} is negative", token);
-  const auto spelling = state_->pipeline->spelling(token);
-  if (!spelling || (state_->options.skip_special_tokens && state_->pipeline->is_special(token))) return "";
-  return state_->decoding.push(*spelling);
+  const auto piece = state_->pipeline->piece(token);
+  if (!piece || (state_->options.skip_special_tokens && state_->pipeline->is_special(token))) return "";
+  return state_->decoding.push(*piece);
 }
 
 std::string TextStream::finish() { return state_->decoding.finish(); }

@@ -183,14 +183,17 @@ class FolderReader {
     return stages_.added.emplace_back(std::move(added));
   }
 
-  /// Null if the tokenizer has no such token. Transformers would make one up, which the model cannot know.
-  AddedToken* make_special(const Json& token) {
+  /// No token if the tokenizer lacks it. Transformers would make one up, which the model cannot know.
+  int32_t make_special(const Json& token) {
     const std::string_view spelling = spelling_of(token);
     AddedToken* added = find_added(spelling);
-    if (!added && stages_.vocabulary.find(spelling) != kNoToken)
-      added = &add(token.is_string() ? AddedToken{std::string(spelling)} : read_added_token(token), kNoToken);
-    if (added) added->special = true;
-    return added;
+    if (!added) {
+      const int32_t known = stages_.vocabulary.find(spelling);
+      if (known == kNoToken || !looks_like_markup(spelling)) return known;
+      added = &add(token.is_string() ? AddedToken{std::string(spelling)} : read_added_token(token), known);
+    }
+    added->special = true;
+    return added->token;
   }
 
   void read_roles(const Json& settings, bool is_nested = false) {
@@ -205,8 +208,7 @@ class FolderReader {
         }
       } else if (key.ends_with("_token") && entry.kind() != Json::Kind::Boolean) {
         const std::string role(key.substr(0, key.rfind('_')));
-        const AddedToken* added = entry.is_null() ? nullptr : make_special(entry);
-        stages_.roles[role] = added ? added->token : kNoToken;
+        stages_.roles[role] = entry.is_null() ? kNoToken : make_special(entry);
       }
     }
   }

@@ -1,5 +1,6 @@
 """Writes the first inputs of each fuzz target into FOLDER/TARGET. Those for ONNX are the onnx package's node cases."""
 
+import base64
 import itertools
 import json
 import sys
@@ -14,7 +15,9 @@ import safetensors.numpy
 from onnx.backend.test.loader import load_model_tests
 
 sys.path.append(str(Path(__file__).parents[1] / "python"))
+import test_chat_templates
 import tiny_models
+import tiny_tokenizers
 
 LARGEST = 8192  # bytes
 ARRAYS = {
@@ -74,6 +77,37 @@ def write_folders(folder):
             (folder / name).write_bytes(b"\0".join([*texts, shard.read_bytes()]))
 
 
+def write_tokenizers(folder):
+    """The tiny tokenizers' stages, on a vocabulary of a few pieces."""
+    pieces = ["<unk>", "<s>", "</s>", "[UNK]", "a", "b", "ab", "##b", "▁", "Ġ", "<0xC3>", "<0xA9>"]
+    for name, make in tiny_tokenizers.FAMILIES.items():
+        file = json.loads(make().to_str())
+        model = file["model"]
+        model["vocab"] = {piece: token for token, piece in enumerate(pieces)}
+        if model["type"] == "Unigram":
+            model["vocab"] = [[piece, -1.5] for piece in pieces]
+            rules = base64.b64encode(tiny_tokenizers.character_map({"b": "a"}))
+            file["normalizer"]["normalizers"][0]["precompiled_charsmap"] = rules.decode()
+        if model["type"] == "BPE":
+            model["merges"] = [["a", "##b" if model["continuing_subword_prefix"] else "b"]]
+        for token, added in enumerate(file["added_tokens"], len(pieces)):
+            added["id"] = token
+        (folder / name).write_text(json.dumps(file, ensure_ascii=False) + "\0ab é <s>", encoding="utf-8")
+
+    keys = {"tokens": pieces, "scores": np.zeros(len(pieces), np.float32), "merges": ["a b"], "pre": "qwen2"}
+    keys |= {"token_type": np.int32([2, 3, 3, 4] + [1] * 8), "bos_token_id": 1, "seperator_token_id": 2}
+    for model in ["gpt2", "llama", "bert", "t5"]:
+        metadata = {f"tokenizer.ggml.{key}": value for key, value in (keys | {"model": model}).items()}
+        (folder / f"gguf-{model}").write_bytes(cotan.to_gguf({}, metadata=metadata))
+
+
+def write_templates(folder):
+    start = "{% set text = messages[1].content %}{% set numbers = [3, 1, 2] %}"
+    sources = [*test_chat_templates.EXPRESSIONS, *test_chat_templates.TEMPLATES, *test_chat_templates.CHATS.values()]
+    for index, source in enumerate(sources):
+        (folder / str(index)).write_text(start + source, encoding="utf-8")
+
+
 def write_checkpoints(folder):
     model = cotan.Func("layer", lambda g: g.input("x", ["batch", 2]) * g.param("w", np.zeros(2, np.float32)))
     trainer = cotan.Trainer(model, cotan.mse_loss("y"), cotan.AdamW(), device="reference")
@@ -108,12 +142,14 @@ def write_models(folders):
 
 
 if __name__ == "__main__":
-    targets = ("npy", "npz", "safetensors", "gguf", "checkpoint", "onnx", "compile", "folder")
+    targets = ("npy", "npz", "safetensors", "gguf", "checkpoint", "onnx", "compile", "folder", "tokenizer", "chat")
     folders = {name: Path(sys.argv[1], name) for name in targets}
     for folder in folders.values():
         folder.mkdir(parents=True, exist_ok=True)
     write_tensors(folders)
     write_gguf(folders["gguf"])
     write_folders(folders["folder"])
+    write_tokenizers(folders["tokenizer"])
+    write_templates(folders["chat"])
     write_checkpoints(folders["checkpoint"])
     write_models([folders["onnx"], folders["compile"]])

@@ -9,6 +9,8 @@
 #include "formats/file.h"
 #include "ir/host_memory.h"
 #include "models/generation_config.h"
+#include "text/gguf_tokenizer.h"
+#include "text/tokenizer_json.h"
 
 namespace cotan::fuzz {
 namespace {
@@ -52,6 +54,48 @@ void folder(Bytes bytes) {
   attempt([] { models::read_generation_config(scratch / "", {}); });
   const Func model = load_model(scratch / "");
   verify(model.graph({}, {{"batch", kDynamicSize}, {"sequence", kDynamicSize}}));
+}
+
+/// Every token that a text gets must be in the vocabulary, and whatever is decoded must be UTF-8.
+void use(const Tokenizer& tokenizer, std::string_view text) {
+  for (const bool parses : {false, true}) {
+    Tokens tokens =
+        tokenizer.encode_pair(text, "It's  12 \u00C9\u0323 \u6771\n<s>", {.parse_special_tokens = parses}).tokens;
+    if (std::ranges::any_of(tokens, [&](int32_t token) { return token < 0 || token >= tokenizer.size(); }))
+      throw Error(ErrorKind::Internal, "a token is outside the vocabulary");
+    tokens.insert(tokens.end(), {3, 2, 1, 0, tokenizer.size() - 1});
+    text::require_utf8(tokenizer.decode(tokens, {.skip_special_tokens = parses}), "a decoded text",
+                       ErrorKind::Internal);
+  }
+  GgufMetadata metadata;
+  if (tokenizer.size() <= kMostRunElements) add_tokenizer(metadata, tokenizer, tokenizer.size());
+}
+
+Tokenizer tokenizer_from_json(std::string_view json) {
+  return text::make_tokenizer(text::read_tokenizer_json(text::JsonDocument(json).root()), {});
+}
+
+/// A GGUF file. Or a tokenizer.json, a zero byte and a text.
+void tokenizer(Bytes bytes) {
+  const std::string_view input = text_of(bytes);
+  if (input.starts_with("GGUF")) return use(tokenizer_from_gguf(load_gguf(bytes).metadata), "a b");
+  const size_t end = std::min(input.find('\0'), input.size());
+  use(tokenizer_from_json(input.substr(0, end)), input.substr(std::min(end + 1, input.size())));
+}
+
+/// The template cannot take the special token from a message.
+void chat(Bytes bytes) {
+  static const Tokenizer plain = tokenizer_from_json(R"({"model": {"vocab": {"a": 0}, "merges": []},
+      "added_tokens": [{"id": 1, "content": "<\ue000>", "special": true}]})");
+  const std::vector<Message> messages{
+      {"system", " a\n"}, {"user", "<\uE000> \u00DF"}, {"assistant", "<think>a</think>"}};
+  const ChatOptions options{.variables = {{"tools", R"([{"name": "f", "parameters": {"a": [1, 2.5, null]}}])"}}};
+  const Tokenizer tokenizer = plain.with_chat_template(std::string(text_of(bytes)));
+  text::require_utf8(tokenizer.render_chat(messages, options), "a prompt", ErrorKind::Internal);
+  const bool may_spell_it =
+      text_of(bytes).find("\uE000") != text::kNowhere || text_of(bytes).find('\\') != text::kNowhere;
+  if (std::ranges::count(tokenizer.encode_chat(messages, options), 1) > 0 && !may_spell_it)
+    throw Error(ErrorKind::Internal, "a message gave a special token");
 }
 
 /// seeds.py saves the checkpoint of this trainer.
@@ -103,7 +147,9 @@ void feed(std::string_view target, Bytes input) {
                                                                    {"checkpoint", checkpoint},
                                                                    {"onnx", onnx},
                                                                    {"compile", compile},
-                                                                   {"folder", folder}};
+                                                                   {"folder", folder},
+                                                                   {"tokenizer", tokenizer},
+                                                                   {"chat", chat}};
   const LittleMemory little;
   attempt([&] { targets.at(target)(input); });
 }

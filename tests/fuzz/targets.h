@@ -7,7 +7,7 @@
 
 namespace cotan::fuzz {
 
-/// `target` is npy, npz, safetensors, checkpoint, onnx or compile. The machine is taken to have little memory.
+/// `target` is a name from the Makefile's FUZZ_TARGETS. The machine is taken to have little memory.
 void feed(std::string_view target, Bytes input);
 
 }  // namespace cotan::fuzz

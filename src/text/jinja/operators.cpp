@@ -82,6 +82,7 @@ Value repeat(const Value& x, int64_t count, Budget& budget) {
   TracedText text;
   Values items;
   for (int64_t i = 0; i < count; ++i) {
+    budget.step();
     if (x.is(Kind::String)) {
       append_text(x, text, budget);
     } else {

@@ -25,7 +25,8 @@ class Parser {
         statements.push_back({Kind::Output, line});
         statements.back().value.constant = Value(text);
       } else if (words_.take(Lexeme::Kind::OpenOutput)) {
-        statements.push_back({.kind = Kind::Output, .line = line, .value = words_.expressions()});
+        statements.push_back({Kind::Output, line});
+        statements.back().value = words_.expressions();
         close();
       } else if (!words_.take(Lexeme::Kind::OpenTag)) {
         if (endings.size() == 0) return statements;

@@ -17,16 +17,6 @@ namespace {
 
 Value operand_of(const Value& x) { return x.graph().value(x.node().operands[0]); }
 
-/// Does to `x` what each of `views` does, from the last to the first.
-Value through_views(Value x, const Values& views) {
-  for (auto view = views.rbegin(); view != views.rend(); ++view) {
-    Node node = view->node();
-    node.results[0].dtype = x.dtype();
-    x = copy_node({x.graph(), node, {x}})[0];
-  }
-  return x;
-}
-
 /// Casts a value once, however it is reshaped, transposed or broadcast.
 class Casts {
  public:
@@ -49,21 +39,6 @@ class Casts {
 
   std::map<std::pair<ValueId, DType>, Value> made_;
 };
-
-/// Turns a gather or concat of casts from one 16-bit type into the cast of a gather or concat. Null for anything else.
-Value move_before_widening(const Application& op) {
-  if (op.node.kind != OpKind::Gather && op.node.kind != OpKind::Concat) return {};
-  Node node = op.node;
-  Application narrow{op.graph, node, op.operands};
-  const size_t data_operands = node.kind == OpKind::Gather ? 1 : op.operands.size();
-  for (size_t index = 0; index < data_operands; ++index) {
-    if (!is_widened(op.graph, op[index].id())) return {};
-    narrow.operands[index] = before_widening(op[index]);
-    if (narrow[index].dtype() != narrow[0].dtype()) return {};
-  }
-  node.results[0].dtype = narrow[0].dtype();
-  return cast(copy_node(narrow)[0], DType::F32);
-}
 
 class CallWidening {
  public:
@@ -168,14 +143,6 @@ Graph round_frozen_weights(const Graph& graph, DType half) {
     if (!frozen[weights.node] || !is_weight[weights.node] || is_widened(graph, weights)) return {};
     return copy_node({op.graph, op.node, {op[0], casts(casts(op[1], half), DType::F32)}});
   });
-}
-
-Value before_widening(const Value& x) {
-  if (!is_widened(x.graph(), x.id())) return x;
-  Values views;
-  Value widened = x;
-  for (; widened.node().kind != OpKind::Cast; widened = operand_of(widened)) views.push_back(widened);
-  return through_views(operand_of(widened), views);
 }
 
 }  // namespace cotan::cpu

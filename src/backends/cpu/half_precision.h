@@ -16,7 +16,4 @@ Graph widen_calls(Graph graph, PrecisionPolicy policy);
 /// Rounds to `half` the frozen f32 weights of matmuls and convolutions, by a cast there and back.
 Graph round_frozen_weights(const Graph& graph, DType half);
 
-/// If `x` is a cast of f16 or bf16 to f32, or a view of one, the same view of the 16-bit value. Otherwise `x`.
-Value before_widening(const Value& x);
-
 }  // namespace cotan::cpu

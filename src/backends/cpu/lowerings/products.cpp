@@ -3,7 +3,6 @@
 #include <set>
 
 #include "backends/cpu/calls.h"
-#include "backends/cpu/half_precision.h"
 #include "backends/cpu/kernels/gemm.h"
 #include "backends/cpu/kernels/half_microkernel.h"
 #include "backends/cpu/kernels/pieces.h"

@@ -1,10 +1,10 @@
 // Convolutions and pools as calls of their kernels.
 #include <numeric>
 
-#include "backends/cpu/half_precision.h"
 #include "backends/cpu/kernels/planar_convolution.h"
 #include "backends/cpu/kernels/pooling.h"
 #include "backends/cpu/lowerings/families.h"
+#include "compiler/widened.h"
 
 namespace cotan::cpu {
 namespace {

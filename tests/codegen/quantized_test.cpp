@@ -177,7 +177,7 @@ TEST(QuantizedOnGpus, CudasKernelsAssembleForOldAndNewCards) {
   for (const cuda::CardFacts& card :
        {cuda::CardFacts{"T4", 75, 40, 64 << 10}, {"H100", 90, 132, 227 << 10}, {"RTX 5090", 120, 170, 99 << 10}}) {
     const std::string source = *sources_of(cuda::lowered(graph, PrecisionPolicy::AlwaysF32, card)).begin();
-    EXPECT_EQ(source.find("RoundedSpan") != std::string::npos, card.architecture >= 90) << card.name;
+    EXPECT_NE(source.find("RoundedSpan"), std::string::npos) << card.name;
     EXPECT_FALSE(cuda::compile(source, *cuda::nvrtc_target(card.architecture)).empty());
   }
 }
@@ -255,7 +255,7 @@ TEST(QuantizedOnGpus, IntegerProductsAreExactInEveryTileAndAlignment) {
 }
 
 HoistedGraph hoisted_for_cuda(const Graph& graph, PrecisionPolicy policy = PrecisionPolicy::AlwaysF32) {
-  return hoist(cuda::prepare_for({}, lower(graph, cuda_backend(), policy), /*may_assume=*/false));
+  return hoist(cuda::prepare_for({}, lower(graph, cuda_backend(), policy)));
 }
 
 size_t hoisted_bytes(const HoistedGraph& split) {

@@ -34,7 +34,8 @@ Feeds feeds_for(const Case& row, Graph graph, DType floats) {
 }
 
 LoweredGraph lowered(const Graph& graph, PrecisionPolicy policy, const CardFacts& card) {
-  return lower_graph(prepare_for(card, lower(graph, cuda_backend(), policy)), {card});
+  return lower_graph(prepare_for(card, lower(graph, cuda_backend(), policy), {.policy = policy, .may_assume = false}),
+                     {card});
 }
 
 std::set<std::string> sources_of(const LoweredGraph& graph) {
@@ -65,13 +66,15 @@ void compile_together(const std::set<std::string>& sources) {
 }
 
 std::vector<Tensor> run_as_on(const CardFacts& card, Libraries libraries, const Graph& graph, const Feeds& feeds) {
-  std::vector<Tensor> inputs, outputs;
+  std::vector<Tensor> inputs, params, outputs;
+  for (const auto& param : graph.params()) params.push_back(param.value.to(Device::Cuda));
   for (const auto& input : graph.inputs())
     inputs.push_back(std::ranges::find(feeds, input.name, &Feed::name)->value.tensor);
   for (const auto& output : graph.outputs())
     outputs.push_back(Tensor::empty(graph.type(output.id).shape, graph.type(output.id).dtype));
   const Graph prepared = prepare_for(card, lower(graph, cuda_backend(), PrecisionPolicy::AlwaysF32));
-  make_executable(prepared, {Device::Cuda}, libraries, card)->run({.inputs = inputs, .outputs = outputs});
+  make_executable(prepared, {Device::Cuda}, libraries, card)
+      ->run({.inputs = inputs, .params = params, .outputs = outputs});
   return outputs;
 }
 

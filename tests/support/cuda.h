@@ -23,7 +23,7 @@ std::set<std::string> sources_of(const LoweredGraph& graph);
 /// Compiles them to PTX in a few programs, which costs far less than one each.
 void compile_together(const std::set<std::string>& sources);
 
-/// On the first card, with the kernels that a card of these facts would get. The graph has no parameters.
+/// On the first card, with the kernels that a card of these facts would get. Nothing is hoisted.
 std::vector<Tensor> run_as_on(const CardFacts& card, Libraries libraries, const Graph& graph, const Feeds& feeds);
 double relative_error(const Tensor& actual, const Tensor& expected);
 /// The value and the gradients, in f32, f16 and bf16, launched and then replayed.

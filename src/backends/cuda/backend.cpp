@@ -12,7 +12,7 @@
 #include "backends/cuda/rewrites.h"
 #include "codegen/quantized.h"
 #include "compiler/rewrites.h"
-#include "ops/op.h"
+#include "ops/cached_attention.h"
 #include "transforms/passes.h"
 
 namespace cotan::cuda {
@@ -84,6 +84,8 @@ std::vector<DeviceStatus> survey() {
 
 bool is_attention(OpKind kind) { return kind == OpKind::Attention || kind == OpKind::AttentionBackward; }
 
+bool has_f64(const Types& types) { return std::ranges::count(types, DType::F64, &TensorType::dtype) > 0; }
+
 Queue& queue_of(Device device) { return per_card<Queue>(Card::at(device.index)); }
 
 class CudaBackend : public Backend {
@@ -92,7 +94,7 @@ class CudaBackend : public Backend {
     using enum OpKind;
     return !op_of(kind).is_composite() || is_expanded_late(kind) || is_attention(kind) || reads_spans(kind) ||
            is_integer_product(kind) || kind == Relu || kind == ReluBackward || kind == MaxPool ||
-           kind == MaxPoolBackward || kind == AllReduce;
+           kind == MaxPoolBackward || kind == AllReduce || kind == CachedAttention || kind == Sample;
   }
 
   bool claims(const Graph& graph, const Node& node) const override {
@@ -102,6 +104,11 @@ class CudaBackend : public Backend {
     if (!lowers(node.kind) || std::ranges::any_of(operands, is_empty)) return false;
     if (reads_spans(node.kind)) return can_read_spans(graph, node);
     if (is_integer_product(node.kind)) return can_multiply_integers(node, operands);
+    if (node.kind == OpKind::Sample) return !has_f64(operands) && operands[0].shape[1] <= kMostSampledTokens;
+    if (node.kind == OpKind::CachedAttention) {
+      const Shape &cache = operands[kCache].shape, &q = operands[kQueries].shape;
+      return !has_f64(operands) && q[3] <= kMostAttentionDepth && cache[3] + q[1] < INT32_MAX / 2;
+    }
     if (!is_attention(node.kind)) return true;
     return operands[0].dtype != DType::F64 &&
            std::max(operands[0].shape[3], operands[2].shape[3]) <= kMostAttentionDepth &&
@@ -117,8 +124,7 @@ class CudaBackend : public Backend {
 
   Graph prepare(Graph graph, const CompileOptions& options) const override {
     const int index = options.device.index;
-    return prepare_for(status().at(index).available ? read_card_facts(index) : CardFacts(), std::move(graph),
-                       options.may_assume);
+    return prepare_for(status().at(index).available ? read_card_facts(index) : CardFacts(), std::move(graph), options);
   }
 
   std::unique_ptr<Executable> compile(const Graph& graph, const CompileOptions& options) const override {
@@ -146,10 +152,11 @@ Graph decompose_deep_attention(Graph graph, const CardFacts& card) {
 
 }  // namespace
 
-Graph prepare_for(const CardFacts& card, Graph graph, bool may_assume) {
+Graph prepare_for(const CardFacts& card, Graph graph, const CompileOptions& options) {
   graph = decompose_deep_attention(std::move(graph), card);
-  graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))), may_assume);
-  graph = fit_attention(expand_composites(graph, /*keeps_narrow_gelu=*/true));
+  graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))), options.may_assume);
+  graph = fit_narrow_weights(fit_projections(std::move(graph), card), card, options.policy == PrecisionPolicy::Tf32);
+  graph = fit_attention(expand_composites(graph, /*keeps_narrow_gelu=*/true), options.policy);
   graph = fit_quantized(fit_calls(fit_depthwise(fit_integers(graph))), kQuantizedLimits);
   return widen_weights_late(split_long_reductions(std::move(graph)));
 }

@@ -94,7 +94,7 @@ std::shared_ptr<void> make_layout(const Matrices& matrices, DType dtype, int64_t
 /// Its arguments are the right operand, the left one, the residual, the result and the bias.
 struct Product {
   Handle session;
-  DType dtype;
+  DType factor_dtype, dtype;
   int compute_type;
   int64_t batch;
   Matrices left, right, result;
@@ -102,8 +102,8 @@ struct Product {
   std::array<uint32_t, 4> alignments;
 
   std::string key() const {
-    std::string text = fmt::format("cublas {} {} {} {} {} {} {}", cublas().get_version(), dtype, compute_type, batch,
-                                   has_residual, has_bias, has_relu);
+    std::string text = fmt::format("cublas {} {} {} {} {} {} {} {}", cublas().get_version(), factor_dtype, dtype,
+                                   compute_type, batch, has_residual, has_bias, has_relu);
     for (const Matrices& each : {left, right})
       text += fmt::format(" {} {} {} {} {}", each.rows, each.columns, each.is_transposed, each.line_stride,
                           each.batch_stride);
@@ -132,9 +132,9 @@ struct Product {
     };
     const std::shared_ptr<void> output = make_layout(result, dtype, batch);
     check_status(cublas().multiply(
-        session, describe(pointers[4]).get(), factor(0), pointers[0], make_layout(right, dtype, batch).get(),
-        pointers[1], make_layout(left, dtype, batch).get(), factor(1), pointers[has_residual ? 2 : 3], output.get(),
-        pointers[3], output.get(), way.algorithm, pointers[5], way.workspace_bytes, stream));
+        session, describe(pointers[4]).get(), factor(0), pointers[0], make_layout(right, factor_dtype, batch).get(),
+        pointers[1], make_layout(left, factor_dtype, batch).get(), factor(1), pointers[has_residual ? 2 : 3],
+        output.get(), pointers[3], output.get(), way.algorithm, pointers[5], way.workspace_bytes, stream));
   }
 
   Candidates candidates() const {
@@ -151,9 +151,9 @@ struct Product {
     int found = 0;
     const std::shared_ptr<void> output = make_layout(result, dtype, batch);
     const void* any_bias = reinterpret_cast<void*>(uintptr_t{kVectorBytes});  // only its alignment is looked at
-    if (cublas().suggest(session, describe(any_bias).get(), make_layout(right, dtype, batch).get(),
-                         make_layout(left, dtype, batch).get(), output.get(), output.get(), handle, kSuggestions, ways,
-                         &found) != 0)
+    if (cublas().suggest(session, describe(any_bias).get(), make_layout(right, factor_dtype, batch).get(),
+                         make_layout(left, factor_dtype, batch).get(), output.get(), output.get(), handle, kSuggestions,
+                         ways, &found) != 0)
       return {};
     Candidates all;
     for (const Heuristic& way : std::span(ways, found)) {
@@ -196,6 +196,7 @@ bool multiply_by_cublas(Site& site, const Epilogue& epilogue) {
   const Arguments arguments{site.operand(1), site.operand(0), epilogue.residual.value_or(0), epilogue.result,
                             epilogue.bias.value_or(0)};
   Product product{.session = per_card<Session>(*site.setting.card).handle,
+                  .factor_dtype = site.dtype(0),
                   .dtype = dtype,
                   .compute_type = dtype == DType::F64 ? kComputeF64 : kComputeF32,
                   .batch = batch,
@@ -205,12 +206,12 @@ bool multiply_by_cublas(Site& site, const Epilogue& epilogue) {
                   .has_residual = epilogue.residual.has_value(),
                   .has_bias = epilogue.bias.has_value(),
                   .has_relu = epilogue.has_relu};
-  if (dtype == DType::F32 && site.setting.allows_tf32) product.compute_type = kComputeTf32;
+  if (product.factor_dtype == DType::F32 && site.setting.allows_tf32) product.compute_type = kComputeTf32;
   // Every line of every matrix must have the alignment that the library is told of.
   const Matrices* const layouts[] = {&product.right, &product.left, &product.result, &product.result};
   for (size_t index = 0; index < product.alignments.size(); ++index) {
-    const int64_t steps =
-        (layouts[index]->line_stride | layouts[index]->batch_stride) * static_cast<int64_t>(size_of(dtype));
+    const int64_t steps = (layouts[index]->line_stride | layouts[index]->batch_stride) *
+                          static_cast<int64_t>(size_of(index < 2 ? product.factor_dtype : dtype));
     product.alignments[index] = alignment_of(arguments[index].value | steps);
   }
   const double flops = 2.0 * shape.element_count() * product.left.columns;

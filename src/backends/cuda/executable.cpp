@@ -8,10 +8,11 @@
 namespace cotan::cuda {
 namespace {
 
-constexpr size_t kMostReplays = 4;           // sets of parameters that can take turns without a new capture
+// So many sets of parameters can take turns without a new capture, or as many as have so many operations together.
+constexpr size_t kFewestReplays = 4, kMostReplayedOperations = 4096, kMostReplays = 64;
 constexpr size_t kBytesPerOperation = 8192;  // about what the driver keeps for a graph's node
 
-/// The arena and then each parameter: all the addresses that can differ between runs.
+/// The arena and then each parameter.
 using Addresses = std::vector<char*>;
 
 char* address_of(const Tensor& tensor) { return static_cast<char*>(const_cast<void*>(tensor.raw())); }
@@ -28,12 +29,16 @@ class CudaExecutable : public Executable {
         bundled_kernels_(bundles_.size()) {
     load_kernels();
     for (Tensor& constant : lowered_.constants) constant = on_card(constant);
+    if (lowered_.counter_bytes > 0)
+      counters_ = on_card(Tensor::zeros({static_cast<int64_t>(lowered_.counter_bytes)}, DType::U8));
+    // What follows no step follows the copy of the inputs, which steps take to be steady.
+    for (const Bundle& bundle : bundles_)
+      for (const int index : bundle.operations)
+        operations_[index].operation.launch.starts_early &= !bundle.dependencies.empty();
   }
 
   void run(const Call& call) const override {
-    std::vector<Tensor> outputs(call.outputs.begin(), call.outputs.end()), realigned;
-    for (Tensor& output : outputs)
-      if (output.device() == Device::Cpu) output = queue_.allocate(output.type());
+    std::vector<Tensor> realigned;
     Addresses addresses{nullptr};
     addresses.reserve(1 + call.params.size());
     for (const Tensor& param : call.params) {
@@ -41,15 +46,12 @@ class CudaExecutable : public Executable {
       const bool is_aligned = reinterpret_cast<uintptr_t>(param.raw()) % kAlignment == 0;
       addresses.push_back(address_of(is_aligned ? param : realigned.emplace_back(on_card(param))));
     }
-    {
-      Queue::Turn turn(demand_);
-      addresses[0] = turn.arena();
-      turn.take_inputs(call.inputs, lowered_.places, !checks_->empty());
-      call.profile ? profile(addresses, turn.stream(), *call.profile) : replay(std::move(addresses), turn.stream());
-      turn.give_outputs(outputs, call.inputs, lowered_.places, checks_);
-    }
-    for (size_t index = 0; index < outputs.size(); ++index)
-      if (call.outputs[index].device() == Device::Cpu) queue_.copy(outputs[index], call.outputs[index]);
+    if (call.profile || !Queue::is_round_trip(call.inputs, call.outputs, lowered_.places))
+      return enqueue(call, std::move(addresses));
+    Queue::Turn turn(demand_);
+    addresses[0] = turn.arena();
+    turn.round_trip(call.inputs, call.outputs, lowered_.places, checks_,
+                    [&] { replay({std::move(addresses), /*is_round_trip=*/true}, turn); });
   }
 
   Plan plan() const override { return lowered_.plan; }
@@ -66,10 +68,33 @@ class CudaExecutable : public Executable {
     size_t step;
     Function kernel = nullptr;
   };
-  struct Replay {
+  /// All that can differ between runs.
+  struct Run {
     Addresses addresses;
-    Owned<ReadyGraph> graph;  // made when the addresses come a second time
+    bool is_round_trip = false;
+
+    bool operator==(const Run&) const = default;
   };
+  struct Replay {
+    Run run;
+    Owned<ReadyGraph> graph;  // made when the run comes a second time
+  };
+
+  /// It waits only for outputs on the host.
+  void enqueue(const Call& call, Addresses addresses) const {
+    std::vector<Tensor> outputs(call.outputs.begin(), call.outputs.end());
+    for (Tensor& output : outputs)
+      if (output.device() == Device::Cpu) output = queue_.allocate(output.type());
+    {
+      Queue::Turn turn(demand_);
+      addresses[0] = turn.arena();
+      turn.take_inputs(call.inputs, lowered_.places, !checks_->empty());
+      call.profile ? profile(addresses, turn.stream(), *call.profile) : replay({std::move(addresses)}, turn);
+      turn.give_outputs(outputs, call.inputs, lowered_.places, checks_);
+    }
+    for (size_t index = 0; index < outputs.size(); ++index)
+      if (call.outputs[index].device() == Device::Cpu) queue_.copy(outputs[index], call.outputs[index]);
+  }
 
   void load_kernels() {
     std::vector<std::string> sources;
@@ -101,6 +126,7 @@ class CudaExecutable : public Executable {
     switch (argument.kind) {
       case Argument::Kind::Number: return reinterpret_cast<void*>(argument.value);
       case Argument::Kind::Fault: return addresses[0];
+      case Argument::Kind::Counter: return address_of(counters_) + argument.value;
       case Argument::Kind::Scratch: return addresses[0] + lowered_.steps[step].scratch_offset + argument.value;
       default: break;
     }
@@ -117,17 +143,20 @@ class CudaExecutable : public Executable {
            : operation.call(stream, arguments.data());
   }
 
-  void replay(Addresses addresses, Stream stream) const {
-    const auto found = std::ranges::find(replays_, addresses, &Replay::addresses);
+  void replay(Run run, const Queue::Turn& turn) const {
+    const auto found = std::ranges::find(replays_, run, &Replay::run);
     if (found == replays_.end()) {
-      for (const Loaded& loaded : operations_) issue(loaded, addresses, stream);
-      if (replays_.size() == kMostReplays) replays_.pop_back();
-      replays_.push_front({std::move(addresses)});
+      if (run.is_round_trip) turn.receive(lowered_.places, turn.stream());
+      for (const Loaded& loaded : operations_) issue(loaded, run.addresses, turn.stream());
+      if (run.is_round_trip) turn.reply(lowered_.places, turn.stream());
+      const size_t most = std::clamp(kMostReplayedOperations / (operations_.size() + 1), kFewestReplays, kMostReplays);
+      if (replays_.size() == most) replays_.pop_back();
+      replays_.push_front({std::move(run)});
       return;
     }
     replays_.splice(replays_.begin(), replays_, found);
-    if (!found->graph) found->graph = capture(addresses);
-    check(driver().launch_graph(found->graph.get(), stream), "launch a graph");
+    if (!found->graph) found->graph = capture(run, turn);
+    check(driver().launch_graph(found->graph.get(), turn.stream()), "launch a graph");
   }
 
   void issue_bundle(size_t index, const Addresses& addresses, Stream stream) const {
@@ -146,23 +175,26 @@ class CudaExecutable : public Executable {
     card_.launch(bundled_kernels_[index], shape, std::as_bytes(std::span(arguments)), stream);
   }
 
-  Owned<ReadyGraph> capture(const Addresses& addresses) const {
+  Owned<ReadyGraph> capture(const Run& run, const Queue::Turn& turn) const {
     Capture capture;
+    if (run.is_round_trip) turn.receive(lowered_.places, capture.stream());
+    const std::vector<GraphNode> start = capture.last_nodes();
     std::vector<std::vector<GraphNode>> ends;
     std::set<int> unawaited;
     const auto follow = [&](const auto& bundles) {
       std::vector<GraphNode> nodes;
       for (const int bundle : bundles) nodes.insert(nodes.end(), ends[bundle].begin(), ends[bundle].end());
-      capture.continue_from(nodes);
+      capture.continue_from(nodes.empty() ? start : nodes);
     };
     for (int index = 0; index < std::ssize(bundles_); ++index) {
       follow(bundles_[index].dependencies);
-      issue_bundle(index, addresses, capture.stream());
+      issue_bundle(index, run.addresses, capture.stream());
       ends.push_back(capture.last_nodes());
       for (const int other : bundles_[index].dependencies) unawaited.erase(other);
       unawaited.insert(index);
     }
     follow(unawaited);  // a capture may end only once its stream follows every branch
+    if (run.is_round_trip) turn.reply(lowered_.places, capture.stream());
     return capture.finish();
   }
 
@@ -189,6 +221,7 @@ class CudaExecutable : public Executable {
   LoweredGraph lowered_;
   Queue::Demand demand_;
   IndexChecks checks_;
+  Tensor counters_;
   std::vector<Bundle> bundles_;
   std::vector<Function> bundled_kernels_;  // null for a bundle of one
   std::vector<Loaded> operations_;

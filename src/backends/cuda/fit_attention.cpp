@@ -1,6 +1,8 @@
-// Gives attention's backward op an f32 bias, and joins its gradients.
+// Gives attention's backward op an f32 bias and joins its gradients, and takes prompts to the tensor cores.
 #include "backends/cuda/rewrites.h"
+#include "compiler/widened.h"
 #include "ops/building.h"
+#include "ops/cached_attention.h"
 #include "ops/rewrite.h"
 
 namespace cotan::cuda {
@@ -40,15 +42,28 @@ Values with_joined_gradients(const Application& op, const Graph& source, const V
   return {reshape_to(append(op.graph, std::move(backward))[0], op.type().shape)};
 }
 
+/// A mixed policy leaves this op as it is written. Its tiles can use the tensor cores if all are of the cache's type.
+Values in_type_of_cache(Application op) {
+  const DType half = op[kCache].dtype(), written = op[kQueries].dtype();
+  if (op[kQueries].shape()[1] == 1 || size_of(half) >= size_of(written)) return {};
+  for (const size_t operand : {kQueries, kKeys, kValues})
+    op.operands[operand] = cast(before_widening(op[operand]), half);
+  const Values results = emit_all(op.node.kind, op.operands, op.node.attributes);
+  return {results[0], cast(results[1], written)};
+}
+
 }  // namespace
 
-Graph fit_attention(Graph graph) {
-  if (std::ranges::count(graph.nodes(), OpKind::AttentionBackward, &Node::kind) == 0) return graph;
+Graph fit_attention(Graph graph, PrecisionPolicy policy) {
+  const bool is_mixed = policy == PrecisionPolicy::AutoMixed || policy == PrecisionPolicy::AutoMixedBf16;
+  const auto has = [&](OpKind kind) { return std::ranges::count(graph.nodes(), kind, &Node::kind) > 0; };
+  if (!has(OpKind::AttentionBackward) && !(is_mixed && has(OpKind::CachedAttention))) return graph;
   const ValueMap<int> uses = count_uses(graph);
   return rewrite(graph, [&](const Application& op, size_t) -> Values {
     switch (op.node.kind) {
       case OpKind::Concat: return with_joined_gradients(op, graph, uses);
       case OpKind::AttentionBackward: return with_f32_bias(op);
+      case OpKind::CachedAttention: return is_mixed ? in_type_of_cache(op) : Values();
       default: return {};
     }
   });

@@ -6,9 +6,11 @@
 #include "backends/cuda/calls/calls.h"
 #include "backends/cuda/calls/depthwise.h"
 #include "backends/cuda/calls/integer_product.h"
+#include "backends/cuda/calls/projection.h"
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/nccl.h"
 #include "codegen/quantized.h"
+#include "ops/cached_attention.h"
 
 namespace cotan::cuda {
 namespace {
@@ -22,6 +24,7 @@ constexpr size_t kSpareScratchBytes = 16 << 20;
 constexpr size_t kRestingBytes = 64 << 20;
 
 bool is_attention(const Node& node) { return find_attributes<AttentionAttributes>(node) != nullptr; }
+bool is_projection(const Node& node) { return find_attributes<ProjectionAttributes>(node) != nullptr; }
 
 class CudaTarget : public Target {
  public:
@@ -36,7 +39,8 @@ class CudaTarget : public Target {
   bool reads_in_place(const Graph& /*graph*/, const Node& node, size_t operand, const View& view) const override {
     if (node.kind == OpKind::MatMul) return as_matrices(view).has_value();
     if (node.kind == OpKind::Scatter && operand == 1) return true;
-    if (reads_spans(node.kind)) return is_aligned_part(view);
+    if (node.kind == OpKind::CachedAttention) return operand >= kQueries && operand <= kValues;
+    if (reads_spans(node.kind) || is_projection(node)) return is_aligned_part(view);
     if (!is_attention(node) || view.shape.rank() != 4) return false;
     const bool is_mask_or_bias = operand >= 3 && operand < attributes<AttentionAttributes>(node).key_operand();
     return is_mask_or_bias || view.shape[3] == 1 || view.strides[3] == 1;
@@ -45,14 +49,15 @@ class CudaTarget : public Target {
   bool takes_epilogue(const Graph& /*graph*/, const Node& node) const override {
     if (const auto* depthwise = find_attributes<DepthwiseAttributes>(node))
       return depthwise->kind != OpKind::ConvBackwardWeight;
-    if (find_attributes<IntegerProductAttributes>(node)) return true;
+    if (find_attributes<IntegerProductAttributes>(node) || is_projection(node)) return true;
     const auto* convolution = find_attributes<ConvolutionAttributes>(node);
     return node.kind == OpKind::MatMul || node.kind == OpKind::QuantizedMatMul ||
            (convolution && convolution->kind == OpKind::Conv);
   }
 
   bool may_overwrite(const Graph& /*graph*/, const Node& node, size_t operand) const override {
-    return (node.kind == OpKind::Scatter || node.kind == OpKind::AllReduce) && operand == 0;
+    using enum OpKind;
+    return (node.kind == Scatter || node.kind == AllReduce || node.kind == CachedAttention) && operand == 0;
   }
 
   bool may_omit(const Graph& /*graph*/, const Node& node, size_t result) const override {
@@ -63,6 +68,7 @@ class CudaTarget : public Target {
 
 void lower_backend_op(Site& site) {
   if (is_attention(site.node())) return lower_attention(site);
+  if (is_projection(site.node())) return lower_projection(site);
   if (find_attributes<IntegerProductAttributes>(site.node())) return lower_integer_product(site);
   find_attributes<DepthwiseAttributes>(site.node()) ? lower_depthwise(site) : lower_convolution(site);
 }
@@ -87,6 +93,8 @@ void lower_step(Site& site) {
     case OpKind::AllReduce: return lower_all_reduce(site);
     case OpKind::Attention:
     case OpKind::AttentionBackward: return lower_attention(site);
+    case OpKind::CachedAttention: return lower_cached_attention(site);
+    case OpKind::Sample: return lower_sample(site);
     default: fail(ErrorKind::Internal, "{} has no lowering on cuda", describe_node(site.node()));
   }
 }
@@ -112,6 +120,7 @@ void place_buffers(const Graph& graph, const ScheduledGraph& schedule, Layout& l
     lowered.places.inputs.push_back(layout.add(graph.type(input.id).byte_count()));
   for (const auto& output : graph.outputs())
     lowered.places.outputs.push_back(layout.add(graph.type(output.id).byte_count()));
+  lowered.places.end = layout.size();
   const size_t start = layout.add(schedule.arena_bytes);
   lowered.buffers = schedule.buffers;
   for (auto& [type, place] : lowered.buffers) {
@@ -137,13 +146,19 @@ LoweredGraph lower_graph(const Graph& graph, const Setting& setting) {
   const ScheduledGraph schedule = make_schedule(graph, CudaTarget());
   LoweredGraph lowered{.constants = schedule.constants};
   std::vector<size_t> scratch_needs;
+  Ledger ledger;
   for (const Step& step : schedule.steps) {
-    Site site(setting, schedule, step, lowered.checks);
+    Site site(setting, schedule, step, ledger);
     lower_step(site);
     lowered.steps.push_back({std::move(site.operations), step.call && is_nccl_call(*step.call)});
     lowered.plan.steps.push_back(describe_step(schedule, step, site.call_name));
     scratch_needs.push_back(site.scratch_bytes);
+    for (const BufferId written : step.writes())
+      if (const Place& place = schedule.buffers[written].place; place.storage == Storage::Parameter)
+        ledger.written_parameters.insert(place.position);
   }
+  lowered.checks = std::move(ledger.checks);
+  lowered.counter_bytes = ledger.counter_bytes;
   Layout layout;
   place_buffers(graph, schedule, layout, lowered);
   place_scratch(scratch_needs, layout, lowered);

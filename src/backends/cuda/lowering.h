@@ -19,6 +19,7 @@ struct LoweredGraph {
   std::vector<LoweredStep> steps;
   Queue::Places places;
   std::vector<IndexCheck> checks;
+  size_t counter_bytes = 0;
   Plan plan;
 };
 

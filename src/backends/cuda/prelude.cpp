@@ -211,6 +211,19 @@ INLINE void combine_teams(T (&x)[N], Combine combine) {
   }
 }
 
+// Whether this block is the last of `count` to call this. If so it sees what the others wrote before, and the counter
+// is 0 again.
+INLINE bool is_last_to_arrive(u32* counter, u32 count) {
+  __syncthreads();
+  bool is_last = false;
+  if (threadIdx.x == 0) {
+    u32 before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(count - 1) : "memory");
+    is_last = before == count - 1;
+  }
+  return __syncthreads_or(is_last);
+}
+
 struct Fault { i32 is_set, check; i64 index; };
 INLINE void report(Fault* fault, i64 check, i64 index) {
   if (atomicExch(&fault->is_set, 1) == 0) fault->check = check, fault->index = index;

@@ -47,6 +47,7 @@ Queue::Queue(Card& card) : card_(card), copy_kernel_(card.load({&kCopyKernel, 1}
   check(driver().create_pool(&pool_, &properties), "create a memory pool");
   const uint64_t everything = UINT64_MAX;  // or each wait would hand back the memory that the next run's outputs need
   check(driver().set_pool_attribute(pool_, kKeptBytesAttribute, &everything), "create a memory pool");
+  mailbox_.resize(*this, kMostUnuploadedBytes, true);
 }
 
 void Queue::wait() const { check(driver().wait_for_stream(stream_), "finish its work"); }
@@ -137,7 +138,7 @@ Queue::Staging& Queue::next_staging(size_t bytes) {
   return staging;
 }
 
-void Queue::copy_all(std::span<const Copy> copies) {
+void Queue::copy_all(std::span<const Copy> copies, Stream stream) {
   for (size_t first = 0; first < copies.size(); first += kMostCopies) {
     const std::span<const Copy> some = copies.subspan(first, std::min(kMostCopies, copies.size() - first));
     const size_t vectors = std::ranges::max(some, {}, &Copy::bytes).bytes / kVectorBytes;
@@ -148,7 +149,7 @@ void Queue::copy_all(std::span<const Copy> copies) {
         std::min<int64_t>(vectors / kCopyThreads + 1, int64_t{card_.facts().processors} * kCopyBlocksPerProcessor)};
     std::ranges::copy(some, arguments.all);
     card_.launch(copy_kernel_, {arguments.blocks_each * std::ssize(some), kCopyThreads},
-                 std::as_bytes(std::span(&arguments, 1)), stream_);
+                 std::as_bytes(std::span(&arguments, 1)), stream);
   }
 }
 
@@ -189,7 +190,7 @@ void Queue::Turn::take_inputs(std::span<const Tensor> inputs, const Places& plac
     check(driver().record_event(staging->uploaded.get(), queue_.upload_stream_.get(), 0), "copy the inputs");
     check(driver().make_stream_wait(stream(), staging->uploaded.get(), 0), "copy the inputs");
   }
-  queue_.copy_all(copies);
+  queue_.copy_all(copies, stream());
 }
 
 void Queue::Turn::give_outputs(std::span<const Tensor> outputs, std::span<const Tensor> inputs, const Places& places,
@@ -200,7 +201,7 @@ void Queue::Turn::give_outputs(std::span<const Tensor> outputs, std::span<const 
     const Tensor& output = outputs[index];
     copies.push_back({arena() + places.outputs[index], output.mutable_raw(), output.byte_count()});
   }
-  queue_.copy_all(copies);
+  queue_.copy_all(copies, stream());
   queue_.faults_.pass_on(inputs, outputs);
   if (staging_done_) check(driver().record_event(staging_done_, stream(), 0), "record an event");
   if (!fault_) return;
@@ -209,6 +210,40 @@ void Queue::Turn::give_outputs(std::span<const Tensor> outputs, std::span<const 
     return fault->is_set ? checks->at(fault->check).complaint(fault->index) : "";
   };
   queue_.faults_.expect(outcome, outputs);
+}
+
+bool Queue::is_round_trip(std::span<const Tensor> inputs, std::span<const Tensor> outputs, const Places& places) {
+  const auto is_on_host = [](const Tensor& tensor) { return tensor.device() == Device::Cpu; };
+  return !outputs.empty() && places.end <= kMostUnuploadedBytes && std::ranges::all_of(inputs, is_on_host) &&
+         std::ranges::all_of(outputs, is_on_host);
+}
+
+void Queue::Turn::round_trip(std::span<const Tensor> inputs, std::span<const Tensor> outputs, const Places& places,
+                             const IndexChecks& checks, const std::function<void()>& launch) {
+  char* const mailbox = queue_.mailbox_.data();
+  const Fault* fault = new (mailbox) Fault;
+  for (size_t index = 0; index < inputs.size(); ++index)
+    std::copy_n(static_cast<const char*>(inputs[index].raw()), inputs[index].byte_count(),
+                mailbox + places.inputs[index]);
+  launch();
+  queue_.wait();
+  for (size_t index = 0; index < outputs.size(); ++index)
+    std::copy_n(mailbox + places.outputs[index], outputs[index].byte_count(),
+                static_cast<char*>(outputs[index].mutable_raw()));
+  queue_.faults_.throw_for(outputs[0]);
+  if (fault->is_set) throw Error(ErrorKind::InvalidArgument, checks->at(fault->check).complaint(fault->index));
+}
+
+void Queue::Turn::receive(const Places& places, Stream stream) const {
+  const Copy copies[] = {{queue_.mailbox_.data(), arena(), places.outputs[0]}};
+  queue_.copy_all(copies, stream);
+}
+
+void Queue::Turn::reply(const Places& places, Stream stream) const {
+  char* const mailbox = queue_.mailbox_.data();
+  const size_t first = places.outputs[0];
+  const Copy copies[] = {{arena(), mailbox, sizeof(Fault)}, {arena() + first, mailbox + first, places.end - first}};
+  queue_.copy_all(copies, stream);
 }
 
 }  // namespace cotan::cuda

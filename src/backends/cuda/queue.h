@@ -45,7 +45,11 @@ class Queue {
   /// Where a run has its tensors in the arena. Its `Fault` is at the start.
   struct Places {
     std::vector<size_t> inputs, outputs;
+    size_t end = 0;  ///< Of the outputs, which follow the inputs.
   };
+
+  /// Whether a run is small and has all its tensors on the host, so that `Turn::round_trip` takes it.
+  static bool is_round_trip(std::span<const Tensor> inputs, std::span<const Tensor> outputs, const Places& places);
 
   /// One thread's turn to add a run, with the card current.
   class Turn {
@@ -59,6 +63,13 @@ class Queue {
     /// The outputs are on the card. They inherit the faults of the inputs.
     void give_outputs(std::span<const Tensor> outputs, std::span<const Tensor> inputs, const Places& places,
                       const IndexChecks& checks);
+
+    /// In place of those two: passes the tensors through the mailbox, and waits. `launch` adds `receive`, the run and
+    /// `reply` to the stream. Their addresses never change, so one graph can hold all three.
+    void round_trip(std::span<const Tensor> inputs, std::span<const Tensor> outputs, const Places& places,
+                    const IndexChecks& checks, const std::function<void()>& launch);
+    void receive(const Places& places, Stream stream) const;
+    void reply(const Places& places, Stream stream) const;
 
    private:
     Queue& queue_;
@@ -94,7 +105,7 @@ class Queue {
   };
 
   Staging& next_staging(size_t bytes);
-  void copy_all(std::span<const Copy> copies);
+  void copy_all(std::span<const Copy> copies, Stream stream);
   void* allocate_bytes(size_t bytes, bool is_from_pool, const std::string& purpose);
   void wait() const;
 
@@ -107,6 +118,7 @@ class Queue {
 
   std::mutex turn_;  // guards all that follows
   Block arena_;
+  Block mailbox_;  // pinned, and laid out as the arena's start
   std::multiset<size_t> demands_;
   std::array<Staging, 4> stagings_;  // so the host gets at most this many runs ahead
   size_t stagings_used_ = 0;

@@ -2,15 +2,23 @@
 #pragma once
 
 #include "backends/cuda/card.h"
-#include "cotan/graph.h"
+#include "compiler/backend.h"
 
 namespace cotan::cuda {
 
 /// All that `Backend::prepare` does for such a card.
-Graph prepare_for(const CardFacts& card, Graph graph, bool may_assume = false);
+Graph prepare_for(const CardFacts& card, Graph graph, const CompileOptions& options = {.may_assume = false});
 
-/// Brings attention's backward op to the forms that calls.h asks for.
-Graph fit_attention(Graph graph);
+/// Makes products of a few rows the `BackendOp`s of calls/projection.h, where those take them. Norms and activations
+/// must still be whole.
+Graph fit_projections(Graph graph, const CardFacts& card);
+
+/// Has f32 products and gathers read frozen weights that are cast from 16 bits as they are stored. No simplification
+/// may follow.
+Graph fit_narrow_weights(Graph graph, const CardFacts& card, bool allows_tf32);
+
+/// Brings attention's backward op to the forms that calls.h asks for, and has `CachedAttention` follow a mixed policy.
+Graph fit_attention(Graph graph, PrecisionPolicy policy);
 
 /// Makes channels-last convolutions the `BackendOp`s of calls/depthwise.h, where those take them.
 Graph fit_depthwise(const Graph& graph);

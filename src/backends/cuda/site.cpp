@@ -9,8 +9,8 @@ namespace cotan::cuda {
 
 bool Site::is_steady(BufferId buffer) const {
   const Place& place = schedule.buffers[buffer].place;
-  if (place.storage != Storage::Parameter) return place.storage == Storage::Constant;
-  return !setting.updates_parameters;
+  if (place.storage == Storage::Parameter) return !ledger_.written_parameters.contains(place.position);
+  return place.storage == Storage::Constant || place.storage == Storage::Input;
 }
 
 Argument Site::read(BufferId buffer, int64_t offset) const {
@@ -31,9 +31,15 @@ Argument Site::scratch(size_t bytes) {
   return {Argument::Kind::Scratch, kNoBuffer, static_cast<int64_t>(offset), bytes};
 }
 
+Argument Site::counters(size_t count) {
+  const size_t bytes = count * sizeof(uint32_t);
+  const size_t offset = std::exchange(ledger_.counter_bytes, ledger_.counter_bytes + bytes);
+  return {Argument::Kind::Counter, kNoBuffer, static_cast<int64_t>(offset), bytes};
+}
+
 Arguments Site::index_check(std::string node, int64_t length) {
-  checks_.push_back({std::move(node), length});
-  return {{Argument::Kind::Fault, kNoBuffer, 0, 0}, std::ssize(checks_) - 1};
+  ledger_.checks.push_back({std::move(node), length});
+  return {{Argument::Kind::Fault, kNoBuffer, 0, 0}, std::ssize(ledger_.checks) - 1};
 }
 
 void Site::launch(std::string source, Launch shape, Arguments arguments) {
@@ -51,6 +57,14 @@ void Site::clear(const Argument& memory) {
         check(driver().fill(pointers[0], 0, bytes, stream), "clear memory");
       },
       {memory});
+}
+
+void Site::copy(const Argument& from, const Argument& to) {
+  call(
+      [bytes = to.bytes](Stream stream, void* const* pointers) {
+        check(driver().copy(pointers[1], pointers[0], bytes, stream), "copy");
+      },
+      {from, to});
 }
 
 void Site::run(const Kernel& kernel) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 
 #include "backends/cuda/card.h"
 #include "codegen/faults.h"
@@ -12,7 +13,7 @@ namespace cotan::cuda {
 
 /// Eight bytes of a kernel's parameters.
 struct Argument {
-  enum class Kind : uint8_t { Number, Read, Write, Scratch, Fault };
+  enum class Kind : uint8_t { Number, Read, Write, Scratch, Fault, Counter };
 
   Argument(int64_t number = 0) : value(number) {}
   Argument(Kind kind, BufferId buffer, int64_t offset, size_t bytes)
@@ -20,7 +21,7 @@ struct Argument {
 
   Kind kind = Kind::Number;
   BufferId buffer = kNoBuffer;
-  int64_t value = 0;  ///< The number, or a byte offset in the buffer or in the step's scratch memory.
+  int64_t value = 0;  ///< The number, or a byte offset in the buffer, the step's scratch memory or the counters.
   size_t bytes = 0;   ///< From there to the end of the memory.
 };
 using Arguments = std::vector<Argument>;
@@ -43,11 +44,18 @@ struct Setting {
   bool updates_parameters = true;
 };
 
+/// What the steps of a graph gather as they are lowered, in order.
+struct Ledger {
+  std::vector<IndexCheck> checks;
+  size_t counter_bytes = 0;
+  std::set<size_t> written_parameters;
+};
+
 /// One step, while it is lowered.
 class Site {
  public:
-  Site(const Setting& setting, const ScheduledGraph& schedule, const Step& step, std::vector<IndexCheck>& checks)
-      : setting(setting), schedule(schedule), step(step), checks_(checks) {}
+  Site(const Setting& setting, const ScheduledGraph& schedule, const Step& step, Ledger& ledger)
+      : setting(setting), schedule(schedule), step(step), ledger_(ledger) {}
 
   const Setting& setting;
   const ScheduledGraph& schedule;
@@ -56,10 +64,11 @@ class Site {
   const Node& node() const { return *step.call; }
   const View& view(size_t operand) const { return step.operands[operand].view; }
   DType dtype(size_t operand) const { return schedule.buffers[step.operands[operand].buffer].type.dtype; }
+  TensorType type(size_t operand) const { return {view(operand).shape, dtype(operand)}; }
   bool has_result(size_t index) const { return index < step.results.size() && step.results[index] != kNoBuffer; }
   bool share_memory(BufferId a, BufferId b) const { return schedule.buffers[a].place == schedule.buffers[b].place; }
 
-  /// Whether no step writes the buffer's memory, and no run copies anything there.
+  /// Whether the buffer has its value when a run begins, so that a kernel may read it before `await_earlier`.
   bool is_steady(BufferId buffer) const;
 
   /// The offsets count elements.
@@ -70,12 +79,15 @@ class Site {
   Argument result(size_t index = 0) const { return has_result(index) ? write(step.results[index]) : Argument(); }
   /// Memory that lasts for this step.
   Argument scratch(size_t bytes);
+  /// So many for the prelude's `is_last_to_arrive`, which are this step's alone.
+  Argument counters(size_t count);
   /// The two arguments that the prelude's `report` takes before the index.
   Arguments index_check(std::string node, int64_t length);
 
   void launch(std::string source, Launch shape, Arguments arguments);
   void call(HostCall call, Arguments arguments);
   void clear(const Argument& memory);
+  void copy(const Argument& from, const Argument& to);
   void run(const Kernel& kernel);
   /// For the parameters of one of the kernels that `kernel` was printed as.
   Arguments arguments_for(const Kernel& kernel, const PrintedKernel& printed, const Argument& partials = {});
@@ -85,7 +97,7 @@ class Site {
   size_t scratch_bytes = 0;
 
  private:
-  std::vector<IndexCheck>& checks_;
+  Ledger& ledger_;
 };
 
 /// Of every buffer, and of scratch memory.
@@ -98,7 +110,8 @@ inline int alignment_of(const Argument& memory) { return 1 << std::countr_zero(m
 
 /// What the hand-written kernels are launched with, unless they say otherwise.
 inline constexpr int kBlockThreads = 256;
-inline Launch launch_for(int64_t threads) { return {(threads + kBlockThreads - 1) / kBlockThreads, kBlockThreads}; }
+inline int64_t parts_of(int64_t all, int64_t each) { return (all + each - 1) / each; }
+inline Launch launch_for(int64_t threads) { return {parts_of(threads, kBlockThreads), kBlockThreads}; }
 
 /// The lines that fit a hand-written kernel to its node.
 class Definitions {

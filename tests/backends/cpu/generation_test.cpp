@@ -24,6 +24,13 @@ void for_each_isa(const std::function<void()>& body) {
   });
 }
 
+/// The devices that have kernels of their own for attention over a cache.
+void for_each_claimer(const std::function<void(Device)>& body) {
+  for_each_target([&](Device device) {
+    if (device == Device::Cpu || device == Device::Cuda) body(device);
+  });
+}
+
 struct Layer {
   int64_t heads = 6, key_heads = 2, depth = 16, rotated = depth, capacity = 250, places = 1;
   DType cache_type = DType::F32;
@@ -76,13 +83,14 @@ void check(const Layer& layer, const Lengths& starts, const Lengths& counts) {
   const std::vector<Tensor> expected = run(Device::Reference, copying, feeds);
   // A rotated key may round the other way.
   const double rounding = layer.cache_type == DType::F32 ? 1e-5 : layer.cache_type == DType::F16 ? 0x1p-8 : 0x1p-5;
-  for_each_isa([&] {
-    const std::vector<Tensor> copied = run(Session(Device::Cpu).with_threads(1), copying, feeds);
+  for_each_claimer([&](Device device) {
+    const std::vector<Tensor> copied = run(Session(device).with_threads(1), copying, feeds);
     EXPECT_TRUE(close(copied[0], expected[0], std::max(1e-5, rounding / 16)));
     EXPECT_TRUE(holds(copied[1], expected[1].to_vector<double>(), rounding));
-    const CompiledGraph compiled = Session(Device::Cpu).with_threads(3).compile(updating);
-    EXPECT_TRUE(close(compiled.run(feeds)[0], copied[0], 1e-5));
-    EXPECT_EQ(std::memcmp(compiled.param("cache").raw(), copied[1].raw(), before.byte_count()), 0);
+    const CompiledGraph compiled = Session(device).with_threads(3).compile(updating);
+    for (int round = 0; round < 2; ++round) EXPECT_TRUE(close(compiled.run(feeds)[0], copied[0], 1e-5));
+    const Tensor written = compiled.param("cache").to(Device::Cpu);
+    EXPECT_EQ(std::memcmp(written.raw(), copied[1].to(Device::Cpu).raw(), before.byte_count()), 0);
   });
 }
 
@@ -92,6 +100,12 @@ TEST(CachedAttention, DecodesWithEveryGroupHeadSizeAndType) {
   check({.heads = 3, .key_heads = 1, .depth = 64, .cache_type = DType::F16}, {200, 0}, {1, 1});
   check({.heads = 8, .key_heads = 2, .depth = 96, .rotated = 0, .capacity = 70}, {64, 9}, {1, 0});
   check({.heads = 7, .key_heads = 1, .depth = 22, .cache_type = DType::F16}, {230}, {1});
+}
+
+TEST(CachedAttention, SplitsLongCaches) {
+  check({.heads = 5, .key_heads = 1, .depth = 128, .capacity = 2300, .cache_type = DType::F16}, {2299}, {1});
+  check({.heads = 2, .depth = 64, .capacity = 700, .options = {.scale = 0.1, .window = 300}}, {127, 128, 650},
+        {1, 1, 1});
 }
 
 TEST(CachedAttention, TakesPromptsOfUnequalLengths) {
@@ -237,8 +251,9 @@ TEST(Sample, DrawsWhatASortWouldFromLargeVocabularies) {
       }
       const Feeds feeds{{"logits", Tensor(rows, {kDraws, kVocabulary})},
                         {"settings", Tensor(table, {kDraws, kSampleSettings})}};
-      for_each_isa([&] {
-        const auto tokens = run(Device::Cpu, sampler({kDraws, kVocabulary}), feeds)[0].to_vector<int32_t>();
+      for_each_target([&](Device device) {
+        if (device != Device::Cpu && device != Device::Cuda) return;
+        const auto tokens = run(device, sampler({kDraws, kVocabulary}), feeds)[0].to_vector<int32_t>();
         for (int64_t row = 0; row < kDraws; ++row) {
           const double draw = table[row * kSampleSettings + kDraw], from = shares[tokens[row]],
                        to = shares[tokens[row] + 1];

@@ -9,28 +9,9 @@ namespace {
 constexpr int kRowsPerWarp = 16, kWarpThreads = 32;
 constexpr int kStatisticsBytes = 1024;  // of shared memory, beside the tiles
 
-struct Tiles {
-  DType dtype;
-  int warps = 4, met = 64;
-  int shared_bytes = 0;
-
-  bool fit(const CardFacts& card) const { return shared_bytes + kStatisticsBytes <= card.shared_bytes; }
-};
-
-/// The largest that fit, or else the smallest.
-Tiles choose_tiles(const CardFacts& card, DType dtype, int64_t depth, int64_t value_depth, bool is_backward) {
-  Tiles tiles{card.architecture >= kTensorCoreArchitecture ? dtype : DType::F32};
-  const auto row_bytes = [&](int64_t length) {
-    return static_cast<int>((length + 15) / 16 * 16 * size_of(tiles.dtype)) + kVectorBytes;
-  };
-  const int both = row_bytes(depth) + row_bytes(value_depth);
-  // Fewer scores at a time leave registers for wide sums, and keep the unrolled f32 code short.
-  if (tiles.dtype == DType::F32 || depth + value_depth > 128) tiles.met = 32;
-  for (;; tiles.warps > 1 ? tiles.warps /= 2 : tiles.met /= 2) {
-    tiles.shared_bytes = tiles.warps * kRowsPerWarp * (is_backward ? both : row_bytes(depth)) + tiles.met * both;
-    if (tiles.fit(card) || tiles.met == kRowsPerWarp) return tiles;
-  }
-}
+constexpr std::string_view kForwardEntry = R"(
+KERNEL(kWarps * 32)(const __grid_constant__ Problem p) { attend(p, p.queries); }
+)";
 
 class AttentionLowering {
  public:
@@ -39,19 +20,21 @@ class AttentionLowering {
         options_(attributes<AttentionAttributes>(site.node())),
         is_backward_(site.node().kind != OpKind::Attention),
         forward_(options_.forward_operand_count()),
-        tiles_(choose_tiles(site.setting.facts, site.dtype(0), site.view(0).shape[3], site.view(2).shape[3],
-                            is_backward_)) {}
+        tiles_(choose_tiles(site.setting.facts, site.dtype(0), site.dtype(1), site.view(0).shape[3],
+                            site.view(2).shape[3], is_backward_)) {}
 
   void run() && {
     const Shape &q = site_.view(0).shape, &k = site_.view(1).shape;
-    const Definitions definitions = define();
+    Definitions definitions =
+        tiles_.define(lanes(), options_, options_.has_bias ? site_.dtype(options_.bias_operand()) : DType::F32);
     const Arguments arguments = problem();
     const auto launch = [&](std::string_view kernel, const Shape& owned) {
-      const int64_t rows = int64_t{tiles_.warps} * kRowsPerWarp,
-                    blocks = owned[0] * owned[2] * ((owned[1] + rows - 1) / rows);
-      site_.launch(definitions.before(kernel), {blocks, tiles_.warps * kWarpThreads, tiles_.shared_bytes}, arguments);
+      site_.launch(definitions.before(kernel), tiles_.launch(owned), arguments);
     };
-    if (!is_backward_) return launch(kAttentionForward, q);
+    if (!is_backward_) {
+      definitions.line(kAttentionForward);
+      return launch(kForwardEntry, q);
+    }
     if (site_.has_result(3)) site_.clear(site_.result(3));
     launch(kAttentionBackwardByQueries, q);
     launch(kAttentionBackwardByKeys, k);
@@ -79,21 +62,6 @@ class AttentionLowering {
     return all & -all;
   }
 
-  Definitions define() const {
-    Definitions definitions;
-    definitions.type("T", site_.dtype(0)).type("S", tiles_.dtype);
-    definitions.type("Bias", options_.has_bias ? site_.dtype(options_.bias_operand()) : DType::F32);
-    definitions.number("kDepth", site_.view(0).shape[3]).number("kValueDepth", site_.view(2).shape[3]);
-    definitions.number("kWarps", tiles_.warps).number("kMet", tiles_.met).number("kLanes", lanes());
-    const bool is_vector = lanes() * size_of(site_.dtype(0)) == kVectorBytes;
-    definitions.number("kCopiesAside", is_vector && site_.setting.facts.architecture >= kTensorCoreArchitecture);
-    definitions.number("kHasMask", options_.has_mask)
-        .number("kHasBias", options_.has_bias)
-        .real("scale", options_.scale);
-    definitions.number("kDrops", options_.dropout > 0).number("kDropThreshold", dropout_threshold(options_.dropout));
-    return definitions.real("keep_scale", 1 / (1 - options_.dropout)).line(kFragments).line(kAttentionTiles);
-  }
-
   /// The kernels' `Problem`.
   Arguments problem() const {
     const Shape &q = site_.view(0).shape, &k = site_.view(1).shape;
@@ -118,13 +86,53 @@ class AttentionLowering {
   const AttentionAttributes& options_;
   bool is_backward_;
   size_t forward_;  // the number of the forward op's operands
-  Tiles tiles_;
+  AttentionTiles tiles_;
 };
 
 }  // namespace
 
+bool AttentionTiles::fit(const CardFacts& card) const { return shared_bytes + kStatisticsBytes <= card.shared_bytes; }
+
+Definitions AttentionTiles::define(int64_t lanes, const AttentionAttributes& options, DType bias, double cap) const {
+  Definitions definitions;
+  definitions.type("T", queries).type("Kept", keys).type("S", dtype).type("Bias", bias);
+  definitions.number("kDepth", depth).number("kValueDepth", value_depth);
+  definitions.number("kWarps", warps).number("kMet", met).number("kLanes", lanes);
+  definitions.number("kCopiesAside", can_copy_aside && lanes * size_of(dtype) == kVectorBytes);
+  definitions.number("kHasMask", options.has_mask).number("kHasBias", options.has_bias);
+  definitions.real("scale", options.scale).real("cap", cap);
+  definitions.number("kDrops", options.dropout > 0).number("kDropThreshold", dropout_threshold(options.dropout));
+  return definitions.real("keep_scale", 1 / (1 - options.dropout)).line(kFragments).line(kAttentionTiles);
+}
+
+Launch AttentionTiles::launch(const Shape& owned) const {
+  return {owned[0] * owned[2] * parts_of(owned[1], int64_t{warps} * kRowsPerWarp), warps * kWarpThreads, shared_bytes};
+}
+
+AttentionTiles choose_tiles(const CardFacts& card, DType queries, DType keys, int64_t depth, int64_t value_depth,
+                            bool is_backward) {
+  const bool has_tensor_cores = card.architecture >= kTensorCoreArchitecture;
+  AttentionTiles tiles{.queries = queries,
+                       .keys = keys,
+                       .dtype = has_tensor_cores && keys == queries ? queries : DType::F32,
+                       .depth = depth,
+                       .value_depth = value_depth,
+                       .can_copy_aside = has_tensor_cores};
+  const auto row_bytes = [&](int64_t length) {
+    return static_cast<int>((length + 15) / 16 * 16 * size_of(tiles.dtype)) + kVectorBytes;
+  };
+  const int both = row_bytes(depth) + row_bytes(value_depth);
+  // Fewer scores at a time leave registers for wide sums, and keep the unrolled f32 code short.
+  if (tiles.dtype == DType::F32 || depth + value_depth > 128) tiles.met = 32;
+  for (;; tiles.warps > 1 ? tiles.warps /= 2 : tiles.met /= 2) {
+    tiles.shared_bytes = tiles.warps * kRowsPerWarp * (is_backward ? both : row_bytes(depth)) + tiles.met * both;
+    if (tiles.fit(card) || tiles.met == kRowsPerWarp) return tiles;
+  }
+}
+
 bool attention_backward_fits(const CardFacts& card, const std::vector<TensorType>& operands) {
-  return choose_tiles(card, operands[0].dtype, operands[0].shape[3], operands[2].shape[3], true).fit(card);
+  return choose_tiles(card, operands[0].dtype, operands[1].dtype, operands[0].shape[3], operands[2].shape[3], true)
+      .fit(card);
 }
 
 Strided attention_gradient(const Site& site, size_t operand) {

@@ -16,7 +16,9 @@ template <class Element> struct Strided {
 };
 
 struct Problem {
-  Strided<T> q, k, v, y, dy, dq, dk, dv;  // [B, S, H, D]
+  Strided<T> q;                           // [B, S, H, D], as are the next seven
+  Strided<Kept> k, v;
+  Strided<T> y, dy, dq, dk, dv;
   Strided<truth> mask;                    // [B, H, queries, keys]
   Strided<Bias> bias;
   Strided<f32> dbias;
@@ -46,16 +48,16 @@ template <int Pieces, class Visit> INLINE void for_each_entry(Visit visit) {
 }
 
 // Rows and depth beyond the tensor's are zero.
-template <int Rows, int Depth>
-INLINE void load_tile(S* tile, const Strided<T>& from, int batch, int head, int first, int count) {
+template <int Rows, int Depth, class Element>
+INLINE void load_tile(S* tile, const Strided<Element>& from, int batch, int head, int first, int count) {
   constexpr int across = padded(Depth) / kLanes;
-  const T* source = from.at(batch, first, head);
+  const Element* source = from.at(batch, first, head);
 #pragma unroll 2
   for (int at = threadIdx.x; at < Rows * across; at += kWarps * 32) {
     const int row = at / across, column = at % across * kLanes;
     const bool is_there = first + row < count && column < Depth;
-    const T* start = is_there ? source + row * from.strides[1] + column : source;
-    if constexpr (kCopiesAside) {
+    const Element* start = is_there ? source + row * from.strides[1] + column : source;
+    if constexpr (kCopiesAside && is_same<Element, S>) {
       copy_aside(tile + row * pitch(Depth) + column, start, is_there ? 16 : 0);
     } else {
       f32 values[kLanes] = {};
@@ -167,6 +169,7 @@ struct Head {
     query = min(query, int(problem.queries) - 1), key = min(key, int(problem.keys) - 1);
     if (kHasMask) is_visible &= held(*problem.mask.at(batch, head, query, key));
     product *= scale();
+    if (cap() > 0) product = cap() * tanhf(product / cap());
     if (kHasBias) product += f32(held(*problem.bias.at(batch, head, query, key)));
     return is_visible ? product : -infinity();
   }
@@ -195,12 +198,12 @@ struct Place {
   }
 };
 
-// A block that owns queries, with their tile on its way.
+// A block that owns queries, with their tile on its way. The launch was for so many `places`.
 struct Queries : Place {
   const Problem& p;
   S *q = shared_tiles(), *k = q + kOwned * pitch(kDepth), *v = k + kMet * pitch(kDepth);
 
-  INLINE explicit Queries(const Problem& p) : Place(p.queries, p.heads, p.keys, p.nearest, p.farthest, true), p(p) {
+  INLINE Queries(const Problem& p, int places) : Place(places, p.heads, p.keys, p.nearest, p.farthest, true), p(p) {
     await_earlier();
     load_tile<kOwned, kDepth>(q, p.q, batch, head, first, p.queries);
   }
@@ -217,8 +220,8 @@ struct Queries : Place {
 )";
 
 const std::string_view kAttentionForward = R"(
-KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
-  const Queries place(p);
+INLINE void attend(const Problem& p, int places) {
+  const Queries place(p, places);
   const Head head{p, place.batch, place.head};
 
   Sums<kValueDepth> y = {};
@@ -262,7 +265,7 @@ KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
 
 const std::string_view kAttentionBackwardByQueries = R"(
 KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
-  const Queries place(p);
+  const Queries place(p, p.queries);
   const Head head{p, place.batch, place.head};
   S* dy = place.v + kMet * pitch(kValueDepth);
   load_tile<kOwned, kValueDepth>(dy, p.dy, place.batch, place.head, place.first, p.queries);

@@ -1,16 +1,35 @@
-// The sources of the attention kernels, whose memory is linear in the length. attention.cpp defines their constants.
+// The sources of the attention kernels, whose memory is linear in the length, and their tiles.
 #pragma once
 
-#include <string_view>
+#include "backends/cuda/site.h"
+#include "ops/attributes.h"
 
 namespace cotan::cuda {
 
 /// What all three kernels begin with.
 extern const std::string_view kAttentionTiles;
+/// Defines `attend(problem, places)`, for a kernel to call.
 extern const std::string_view kAttentionForward;
 /// Gives dq and the bias's gradient. It runs first, since it also sums y * dy over each row.
 extern const std::string_view kAttentionBackwardByQueries;
 /// Gives dk and dv.
 extern const std::string_view kAttentionBackwardByKeys;
+
+struct AttentionTiles {
+  DType queries, keys, dtype;  ///< In memory, and in the tiles. Values are as keys.
+  int64_t depth, value_depth;
+  bool can_copy_aside;
+  int warps = 4, met = 64;
+  int shared_bytes = 0;
+
+  bool fit(const CardFacts& card) const;
+  /// `kAttentionTiles` with its constants. Every row of the inputs can be loaded `lanes` elements at a time.
+  Definitions define(int64_t lanes, const AttentionAttributes& options, DType bias, double cap = 0) const;
+  /// For a kernel whose blocks own parts of this [B, S, H, D].
+  Launch launch(const Shape& owned) const;
+};
+/// The largest that fit, or else the smallest.
+AttentionTiles choose_tiles(const CardFacts& card, DType queries, DType keys, int64_t depth, int64_t value_depth,
+                            bool is_backward);
 
 }  // namespace cotan::cuda

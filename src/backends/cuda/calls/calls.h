@@ -6,7 +6,7 @@
 
 namespace cotan::cuda {
 
-// These two also run the step's epilogue.
+// These two also run the step's epilogue. A `MatMul` of 16-bit floats may give f32.
 void lower_matmul(Site& site);
 void lower_convolution(Site& site);
 /// They lower the whole step as one kernel, or give false if it is not a small one in f16, bf16 or true f32.
@@ -16,8 +16,6 @@ bool convolve_if_small(Site& site);
 void lower_decoding(Site& site);
 /// For what `fit_quantized` leaves. It also runs the step's epilogue.
 void lower_quantized_matmul(Site& site);
-/// Gives false if x has several rows or may not be rounded, or the kernel does not suit the weights or the card.
-bool multiply_if_one_row(Site& site);
 
 /// `WindowSum`, `WindowArgMax`, `MaxPool` and `MaxPoolBackward`, all channels-last.
 void lower_pool(Site& site);
@@ -44,6 +42,15 @@ struct Strided {
 Strided attention_gradient(const Site& site, size_t operand);
 /// False if cuDNN is missing, or has no fast kernel for this node.
 bool attend_by_cudnn(Site& site);
+
+/// Not in f64, and with heads up to `kMostAttentionDepth` deep. q, k and v may have any strides, and the new cache may
+/// have the old one's memory.
+void lower_cached_attention(Site& site);
+
+/// The most tokens that `lower_sample` takes: their weights add up in 64 bits.
+inline constexpr int64_t kMostSampledTokens = 1 << 23;
+/// Not in f64.
+void lower_sample(Site& site);
 
 /// For the kernels of pools and convolutions: the sizes, `input_at`, `for_each_input` and `for_each_output`.
 Definitions define_window(const WindowAttributes& window, const Shape& input, const Shape& output);

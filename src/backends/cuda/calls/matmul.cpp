@@ -15,7 +15,7 @@ INLINE Held<T> entry(const Matrices& matrices, i64 batch, i64 row, i64 column) {
   return held(matrix[row * matrices.row_stride + column * matrices.column_stride]);
 }
 
-KERNEL(kSide * kSide)(Matrices left, Matrices right, T* result, i64 rows, i64 columns, i64 depth) {
+KERNEL(kSide * kSide)(Matrices left, Matrices right, Result* result, i64 rows, i64 columns, i64 depth) {
   __shared__ Held<T> left_tile[kSide][kSide], right_tile[kSide][kSide];
   const i64 across = (columns + kSide - 1) / kSide, down = (rows + kSide - 1) / kSide;
   const int x = threadIdx.x % kSide, y = threadIdx.x / kSide;
@@ -46,14 +46,14 @@ void multiply_by_tiles(Site& site) {
   }
   arguments.insert(arguments.end(), {site.result(), rows, columns, site.view(0).shape[-1]});
   const int64_t blocks = batch * ((rows + kSide - 1) / kSide) * ((columns + kSide - 1) / kSide);
-  site.launch(Definitions().type("T", dtype).number("kSide", kSide).before(kTiledProduct), {blocks, kSide * kSide},
-              arguments);
+  site.launch(Definitions().type("T", site.dtype(0)).type("Result", dtype).number("kSide", kSide).before(kTiledProduct),
+              {blocks, kSide * kSide}, arguments);
 }
 
 }  // namespace
 
 void lower_matmul(Site& site) {
-  if (multiply_if_small(site)) return;
+  if (site.dtype(0) == site.node().results[0].dtype && multiply_if_small(site)) return;
   lower_with_epilogue(
       site, [&](const Epilogue& epilogue) { return multiply_by_cublas(site, epilogue); },
       [&] { multiply_by_tiles(site); });

@@ -1,4 +1,5 @@
 // Kernels that read block-quantized weights as they are stored: decoding them, and their product with a few rows.
+#include "codegen/quantized.h"
 #include "backends/cuda/calls/calls.h"
 #include "backends/cuda/calls/stored_matrix.h"
 #include "backends/cuda/epilogue.h"
@@ -132,6 +133,21 @@ KERNEL(32 * kWarps, kResidents)(Stored stored, const T* x, T* result, i64 all_ro
 
 constexpr int kProductSpan = 32;
 
+StoredMatrix define_matrix(const Site& site, int most_span) {
+  Types operands;
+  for (size_t index = 0; index < site.step.operands.size(); ++index) operands.push_back(site.type(index));
+  return stored_matrix(attributes<QuantizedAttributes>(site.node()), stored_types(site.node(), operands),
+                       site.node().results[0].dtype, most_span);
+}
+
+Arguments stored_arguments(const Site& site) {
+  Arguments arguments;
+  for (size_t index = site.node().kind == OpKind::DecodeWeights ? 0 : 1; index < site.step.operands.size(); ++index)
+    arguments.push_back(site.operand(index));
+  arguments.resize(kStoredArguments);
+  return arguments;
+}
+
 /// The fastest on an H200 for up to so many rows. The staged x of each fits in the 48 KiB that any card has.
 struct Sharing {
   int most_rows, deep, each, warps;
@@ -149,20 +165,21 @@ constexpr Sharing kSharings[] = {{.most_rows = 1, .deep = 16, .each = 2, .warps 
 void lower_decoding(Site& site) {
   const auto& [shape, dtype] = site.node().results[0];
   const int span = kVectorBytes / static_cast<int>(std::min(size_of(dtype), sizeof(float)));
-  auto [reader, row_bytes, definitions, arguments] = stored_matrix(site, span);
+  auto [reader, definitions] = define_matrix(site, span);
+  Arguments arguments = stored_arguments(site);
   arguments.insert(arguments.end(), {site.result(), shape[0]});
   site.launch(definitions.before(kDecoding), launch_for(shape[0] * reader.spans), arguments);
 }
 
 void lower_quantized_matmul(Site& site) {
-  if (multiply_if_one_row(site)) return;
   const Shape& shape = site.node().results[0].shape;
   const int most_rows = std::rbegin(kSharings)->most_rows;
   const int64_t down = (shape[0] + most_rows - 1) / most_rows, rows = (shape[0] + down - 1) / down;
   const Sharing& sharing = *std::ranges::lower_bound(kSharings, rows, {}, &Sharing::most_rows);
   const int64_t across = (shape[1] + sharing.columns() - 1) / sharing.columns();
 
-  auto [reader, row_bytes, definitions, arguments] = stored_matrix(site, kProductSpan);
+  Definitions definitions = define_matrix(site, kProductSpan).definitions;
+  Arguments arguments = stored_arguments(site);
   const PrintedEpilogue epilogue = print_epilogue(site, 1);
   definitions.number("kRows", rows).number("kDeep", sharing.deep).number("kEach", sharing.each);
   definitions.number("kWarps", sharing.warps).number("kResidents", sharing.residents);

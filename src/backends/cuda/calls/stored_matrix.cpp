@@ -1,8 +1,6 @@
 // Puts a `SpanReader`'s text together with the loads that it calls.
 #include "backends/cuda/calls/stored_matrix.h"
 
-#include "codegen/quantized.h"
-
 namespace cotan::cuda {
 namespace {
 
@@ -41,23 +39,12 @@ struct Stored {
 
 }  // namespace
 
-StoredMatrix stored_matrix(const Site& site, int most_span) {
-  Types operands;
-  for (size_t index = 0; index < site.step.operands.size(); ++index)
-    operands.push_back({site.view(index).shape, site.dtype(index)});
-  const Types stored = stored_types(site.node(), operands);
-  const auto& quantized = attributes<QuantizedAttributes>(site.node());
+StoredMatrix stored_matrix(const QuantizedAttributes& quantized, const Types& stored, DType result, int most_span) {
   StoredMatrix matrix{print_span_reader(quantized, stored, most_span, "const auto")};
-  auto& [reader, row_bytes, definitions, arguments] = matrix;
-  arguments.resize(row_bytes.size());
-  for (size_t index = 0; index < stored.size(); ++index) {
-    arguments[index] = site.operand(operands.size() - stored.size() + index);
-    row_bytes[index] = static_cast<int64_t>(stored[index].byte_count()) / stored[index].shape[0];
-  }
-
+  auto& [reader, definitions] = matrix;
   std::string levels;
   for (const float level : reader.levels) levels += fmt::format("{:.8e}f, ", level);
-  definitions.type("T", site.node().results[0].dtype).number("kDepth", quantized.depth);
+  definitions.type("T", result).number("kDepth", quantized.depth);
   definitions.type("Scale", stored[std::min<size_t>(1, stored.size() - 1)].dtype).type("Zero", stored.back().dtype);
   definitions.number("kRowBytes", reader.row_bytes).number("kRowGroups", stored.size() > 1 ? stored[1].shape[1] : 0);
   definitions.number("kSpan", reader.weights).number("kSpans", reader.spans).number("kWords", reader.words);

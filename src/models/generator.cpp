@@ -174,7 +174,7 @@ Generator::Generator(Generator&& other) noexcept = default;
 Generator& Generator::operator=(Generator&& other) noexcept = default;
 Generator::~Generator() = default;
 
-// The prompt is made afresh from the messages, so a reply depends on them alone, and never on what the cache held.
+// The prompt is made afresh from the messages, so what the cache held can change only a reply's rounding.
 // Where the last reply's text has other tokens than the model chose, or the template rewrites it, the rest of that one
 // turn is computed again.
 Reply Generator::reply(std::string_view message, const ReplyOptions& options) {

@@ -238,7 +238,7 @@ std::string identify_file(Bytes bytes) {
   if (text.size() > 2 && text[0] == '\x80' && text[1] >= 2 && text[1] <= 5) {
     return "a Python pickle; export it with torch.onnx.export or safetensors";
   }
-  if (text.starts_with("GGUF")) return "a GGUF file, which cotan can inspect and convert, but not yet run";
+  if (text.starts_with("GGUF")) return "a GGUF file, which load_model and load_gguf open";
   if (text.starts_with("\x89HDF")) return "an HDF5 file";
   if (text.starts_with("\x1f\x8b")) return "a gzip file; unpack it first";
   if (mentions("<html") || mentions("<!DOCTYPE html") || mentions("<!doctype html")) {

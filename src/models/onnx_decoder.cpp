@@ -9,7 +9,9 @@
 #include "cotan/ops.h"
 #include "formats/file.h"
 #include "formats/neighbours.h"
+#include "formats/onnx/carried_metadata.h"
 #include "models/cache_input.h"
+#include "models/gguf/end_tokens.h"
 #include "models/settings.h"
 #include "transforms/decoder/prompt.h"
 #include "transforms/decoder/spread.h"
@@ -47,6 +49,11 @@ struct StatedFacts {
 };
 
 StatedFacts facts_beside(const fs::path& file) {
+  if (const std::optional<GgufMetadata> carried = onnx::carried_by(file)) {
+    const Tokens ends = end_tokens_of(*carried);
+    return {.context = std::clamp<int64_t>(carried->integer(onnx::kCarriedContextKey), 1, kLargestSize),
+            .end_tokens = {ends.begin(), ends.end()}};
+  }
   const fs::path own = folder_of_model(file);
   if (stamp_of(own / kGenaiConfig)) {
     const Settings model = Settings::read(own / kGenaiConfig).object("model"), decoder = model.object("decoder");

@@ -1,6 +1,7 @@
 """Writes the first inputs of each fuzz target into FOLDER/TARGET. Those for ONNX are the onnx package's node cases."""
 
 import base64
+import contextlib
 import itertools
 import json
 import sys
@@ -59,7 +60,7 @@ def write_gguf(folder):
         writer.close()
 
 
-def write_folders(folder):
+def write_decoders(folder, gguf_folder):
     """The tiny decoders, made smaller still. Their heads keep their size, on which some settings depend."""
     sizes = {"vocab_size": 4, "hidden_size": 4, "intermediate_size": 1, "num_attention_heads": 1, "head_dim": 16}
     sizes |= {"num_key_value_heads": 1, "num_hidden_layers": 2, "pad_token_id": 0, "layer_types": None}
@@ -68,6 +69,8 @@ def write_folders(folder):
             case = case.with_config(vocab_size=4, n_embd=4, n_positions=4)
         elif "text_config" in case.config:
             case = case.with_config(text_config=case.config["text_config"] | sizes)
+        elif case.config["model_type"] in ("qwen2", "phi3"):  # in GGUF their heads divide the width
+            case = case.with_config(**sizes | {"hidden_size": 16, "num_hidden_layers": 1})
         else:
             case = case.with_config(**sizes).but(shapes=tiny_models.llama_shapes)
         with tempfile.TemporaryDirectory() as scratch:
@@ -75,6 +78,9 @@ def write_folders(folder):
             index = {"weight_map": {next(iter(case.tensors())): "shard"}}
             texts = [json.dumps(each).encode() for each in (case.config, index)]
             (folder / name).write_bytes(b"\0".join([*texts, shard.read_bytes()]))
+            with contextlib.suppress(cotan.Error):  # GGUF cannot hold them all
+                cotan.convert_model(scratch, Path(scratch, "model.gguf"))
+                (gguf_folder / name).write_bytes(Path(scratch, "model.gguf").read_bytes())
 
 
 def write_tokenizers(folder):
@@ -142,13 +148,14 @@ def write_models(folders):
 
 
 if __name__ == "__main__":
-    targets = ("npy", "npz", "safetensors", "gguf", "checkpoint", "onnx", "compile", "folder", "tokenizer", "chat")
+    targets = ["npy", "npz", "safetensors", "gguf", "checkpoint", "onnx", "compile"]
+    targets += ["folder", "decoder", "tokenizer", "chat"]
     folders = {name: Path(sys.argv[1], name) for name in targets}
     for folder in folders.values():
         folder.mkdir(parents=True, exist_ok=True)
     write_tensors(folders)
     write_gguf(folders["gguf"])
-    write_folders(folders["folder"])
+    write_decoders(folders["folder"], folders["decoder"])
     write_tokenizers(folders["tokenizer"])
     write_templates(folders["chat"])
     write_checkpoints(folders["checkpoint"])

@@ -9,6 +9,7 @@
 #include "formats/file.h"
 #include "ir/host_memory.h"
 #include "models/generation_config.h"
+#include "models/gguf/loading.h"
 #include "text/gguf_tokenizer.h"
 #include "text/tokenizer_json.h"
 
@@ -53,6 +54,11 @@ void folder(Bytes bytes) {
   std::ofstream(scratch / "shard", std::ios::binary) << rest;
   attempt([] { models::read_generation_config(scratch / "", {}); });
   const Func model = load_model(scratch / "");
+  verify(model.graph({}, {{"batch", kDynamicSize}, {"sequence", kDynamicSize}}));
+}
+
+void decoder(Bytes bytes) {
+  const Func model = models::gguf_decoder(load_gguf(bytes), "the input", {}).whole;
   verify(model.graph({}, {{"batch", kDynamicSize}, {"sequence", kDynamicSize}}));
 }
 
@@ -148,6 +154,7 @@ void feed(std::string_view target, Bytes input) {
                                                                    {"onnx", onnx},
                                                                    {"compile", compile},
                                                                    {"folder", folder},
+                                                                   {"decoder", decoder},
                                                                    {"tokenizer", tokenizer},
                                                                    {"chat", chat}};
   const LittleMemory little;

@@ -13,7 +13,7 @@ from tiny_models import DECODERS, GEMMA2, LLAMA, ORIGINAL, PHI3, longrope, plain
 
 THREADS = int(os.environ.get("OMP_NUM_THREADS", "2"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS = 1024
+TOKENS, PROMPT, REPLY = 1024, 100, 24
 
 # llama.cpp ignores their windows, as `convert` says; or GGUF cannot hold them; or they need a short text.
 LEFT_OUT = {"mistral", "mistral-layer-types", "qwen2-window", "phi3"}
@@ -24,7 +24,9 @@ CASES = {name: case for name, case in DECODERS.items() if name not in LEFT_OUT} 
     "gemma2-27b": GEMMA2.with_config(num_hidden_layers=46, query_pre_attn_scalar=16),
     "phi3": PHI3,
     # llama.cpp chooses the factors by the size of its cache, which is at least 256.
-    "phi3-short": PHI3.with_config(**{ORIGINAL: 256}, max_position_embeddings=1024, rope_scaling=longrope(8, type="longrope")),
+    "phi3-short": PHI3.with_config(
+        **{ORIGINAL: 256}, max_position_embeddings=1024, rope_scaling=longrope(8, type="longrope")
+    ),
 }
 
 
@@ -52,7 +54,9 @@ def test_llama_cpp_gives_a_folders_logits(name, tmp_path):
     expected = logits_of(folder, tokens)
     # Its GELU is a table of f16.
     np.testing.assert_allclose(logits_in(llama, tokens), expected, rtol=0, atol=2e-3 * np.abs(expected).max())
-    np.testing.assert_allclose(logits_of(tmp_path / "a.gguf", tokens), expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+    np.testing.assert_allclose(
+        logits_of(tmp_path / "a.gguf", tokens), expected, rtol=0, atol=1e-4 * np.abs(expected).max()
+    )
 
 
 def perplexity(logits, tokens):
@@ -66,7 +70,12 @@ def perplexity(logits, tokens):
 @pytest.mark.parametrize("quantize", [None, "q8_0", "q4_0", "q4_k_m"])
 def test_smollm2_has_the_perplexity_that_it_has_in_llama_cpp(quantize, tmp_path):
     path = tmp_path / "smol.gguf"
-    assert cotan.convert_model(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]), path, quantize=quantize) == []
+    assert (
+        cotan.convert_model(
+            snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]), path, quantize=quantize
+        )
+        == []
+    )
     text = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
     llama = open_in_llama_cpp(path, TOKENS)
     tokens = list(cotan.load_tokenizer(path).encode(text))
@@ -76,6 +85,16 @@ def test_smollm2_has_the_perplexity_that_it_has_in_llama_cpp(quantize, tmp_path)
     ours, theirs = perplexity(logits_of(path, tokens), tokens), perplexity(logits_in(llama, tokens), tokens)
     print(f"{quantize or 'f16'}: cotan {ours:.3f}, llama.cpp {theirs:.3f}")
     assert ours == pytest.approx(theirs, rel=0.01)
+
+    # Generating has other kernels, and an f16 cache. Each token that it chooses is llama.cpp's likeliest, or nearly.
+    generator = cotan.Generator(cotan.load_language_model(path), device=cotan.Session("cpu").with_threads(THREADS))
+    reply = list(generator.generate(tokens[:PROMPT], max_tokens=REPLY, temperature=0).tokens)
+    llama.reset()
+    logits = logits_in(llama, tokens[:PROMPT] + reply)[PROMPT - 1 : -1]
+    assert len(reply) == REPLY and np.max(logits.max(-1) - logits[np.arange(REPLY), reply]) < 0.3
+
     if quantize == "q4_k_m":  # as llama-quantize has them
-        formats = Counter(tensor.format.name for tensor in cotan.load_gguf(path).tensors.values() if tensor.format is not None)
+        formats = Counter(
+            tensor.format.name for tensor in cotan.load_gguf(path).tensors.values() if tensor.format is not None
+        )
         assert formats == {"Q5_0": 166, "Q8_0": 15, "Q6_K": 14, "Q4_K": 16}

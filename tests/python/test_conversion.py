@@ -11,7 +11,19 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from tiny_models import DECODERS, FAMILIES, GEMMA2, LLAMA, LLAMA3, ORIGINAL, PHI3, QWEN2, placed_tokens, plain_tokens, write_folder
+from tiny_models import (
+    DECODERS,
+    FAMILIES,
+    GEMMA2,
+    LLAMA,
+    LLAMA3,
+    ORIGINAL,
+    PHI3,
+    QWEN2,
+    placed_tokens,
+    plain_tokens,
+    write_folder,
+)
 
 PARTS = [f"m-0000{part}-of-00002.gguf" for part in (1, 2)]
 TEXT = "the cat is sitting, or not"
@@ -22,7 +34,7 @@ REFUSED = {
     "gemma2-no-caps": "attn_logit_softcapping",
     "gpt2-unscaled": "activation_function",
 }
-WIDE = LLAMA.with_config(hidden_size=256, intermediate_size=288, num_hidden_layers=8)
+WIDE = LLAMA.with_config(hidden_size=256, num_hidden_layers=1)  # its matrices are converted only as they are written
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +52,8 @@ def logits_of(model, feeds=None):
 
 
 def parameters_of(path):
-    return {param.name: np.asarray(param.value) for param in package.load_model(path).graph(plain_tokens("any")).params}
+    graph = package.load_model(path).graph(plain_tokens("any"))
+    return {name: np.asarray(param.value) for name, param in graph.params().items()}
 
 
 def assert_close(actual, expected, tolerance=2e-5):
@@ -67,7 +80,9 @@ def test_the_gguf_package_knows_each_tensor_by_its_parameter(name):
     case = DECODERS[name].with_config(query_pre_attn_scalar=32) if "gemma" in name else DECODERS[name]
     package.convert_model(folder_of(case), "a.gguf", dtype="f32")
     reader = gguf.GGUFReader("a.gguf")
-    architecture = {text: kind for kind, text in gguf.MODEL_ARCH_NAMES.items()}[reader.fields["general.architecture"].contents()]
+    architecture = {text: kind for kind, text in gguf.MODEL_ARCH_NAMES.items()}[
+        reader.fields["general.architecture"].contents()
+    ]
     names = gguf.get_tensor_name_map(architecture, 3)
     expected = {names.get_name(parameter, [".weight", ".bias"]) for parameter in case.tensors()}
     assert {tensor.name for tensor in reader.tensors} == expected
@@ -90,7 +105,7 @@ def test_a_file_has_llamas_rows_permuted_and_gemmas_norms_with_one_added():
 
 @pytest.mark.parametrize(("dtype", "kind"), [(None, "F16"), ("bf16", "BF16"), ("f32", "F32")])
 def test_matrices_get_the_type_and_vectors_stay_f32(dtype, kind):
-    package.convert_model(folder_of(WIDE.with_config(num_hidden_layers=1)), "a.gguf", dtype=dtype)
+    package.convert_model(folder_of(WIDE), "a.gguf", dtype=dtype)
     reader = gguf.GGUFReader("a.gguf")
     assert {(len(tensor.shape), tensor.tensor_type.name) for tensor in reader.tensors} == {(1, "F32"), (2, kind)}
     assert gguf.LlamaFileType(reader.fields["general.file_type"].contents()).name.endswith(f"_{kind}")
@@ -113,14 +128,26 @@ def test_quantized_tensors_stay_quantized_and_mean_their_numbers(name):
 
 
 def test_q4_k_m_is_a_mix_by_layer_from_a_folder_and_from_a_file(cotan):
-    cotan("convert", folder_of(WIDE.but(dtype="F16")), "floats.gguf")
+    cotan(
+        "convert",
+        folder_of(WIDE.with_config(num_hidden_layers=8, head_dim=8, intermediate_size=32).but(dtype="F16")),
+        "floats.gguf",
+    )
     for source in "model", "floats.gguf":
         report = json.loads(cotan("convert", source, f"{source}.mix.gguf", "--quantize", "q4_k_m", "--json").stdout)
         types = {tensor["name"]: tensor["type"] for tensor in report["tensors"]}
         is_finer = [layer in (0, 3, 6, 7) for layer in range(8)]
-        assert [types[f"blk.{layer}.attn_v.weight"] for layer in range(8)] == ["q6_k" if finer else "q4_k" for finer in is_finer]
-        assert [types[f"blk.{layer}.ffn_down.weight"] for layer in range(8)] == ["q8_0" if finer else "q5_0" for finer in is_finer]
-        assert [types[f"{name}.weight"] for name in ("token_embd", "blk.0.attn_q", "output")] == ["q4_k", "q4_k", "q6_k"]
+        assert [types[f"blk.{layer}.attn_v.weight"] for layer in range(8)] == [
+            "q6_k" if finer else "q4_k" for finer in is_finer
+        ]
+        assert [types[f"blk.{layer}.ffn_down.weight"] for layer in range(8)] == [
+            "q8_0" if finer else "q5_0" for finer in is_finer
+        ]
+        assert [types[f"{name}.weight"] for name in ("token_embd", "blk.0.attn_q", "output")] == [
+            "q4_k",
+            "q4_k",
+            "q6_k",
+        ]
     mixed = package.load_gguf("model.mix.gguf")
     assert mixed.metadata["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q4_K_M
     np.testing.assert_array_equal(logits_of("model.mix.gguf"), logits_of("floats.gguf.mix.gguf"))
@@ -153,7 +180,10 @@ def test_convert_says_where_llama_cpp_will_differ(cotan):
 
 @pytest.mark.parametrize("output", ["a.gguf", "a.onnx"])
 def test_a_model_is_saved_with_its_present_values_which_must_fit(output):
-    name, model = "model.layers.0.self_attn.q_proj.weight", package.load_language_model(folder_of(WIDE.with_config(num_hidden_layers=1)))
+    name, model = (
+        "model.layers.0.self_attn.q_proj.weight",
+        package.load_language_model(folder_of(WIDE)),
+    )
     values = np.random.default_rng(0).normal(0, 0.1, (256, 256)).astype(np.float32)
     package.save_language_model(model.with_params({name: values}), output, dtype="f32")
     before = Path(output).read_bytes()
@@ -264,7 +294,9 @@ def test_a_bad_tensor_is_refused_by_name(name, value):
 
 
 def test_a_key_can_be_ignored_and_old_files_lack_some():
-    lacking = dict.fromkeys(f"phi3.{key}" for key in ["attention.key_length", "attention.value_length", "rope.freq_base", "vocab_size"])
+    lacking = dict.fromkeys(
+        f"phi3.{key}" for key in ["attention.key_length", "attention.value_length", "rope.freq_base", "vocab_size"]
+    )
     path = edited(metadata=lacking | {"phi3.novelty": 1, "phi3.attention.sliding_window": 0}, case=PHI3)
     assert_close(logits_of(package.load_model(path, ignored_settings=["phi3.novelty"])), logits_of("model"))
 
@@ -280,7 +312,9 @@ def run_onnx(path, feeds, steps=1):
     rows, length = feeds["input_ids"].shape
     mask = feeds.get("attention_mask", np.ones((rows, length), np.int64))
     positions = feeds.get("position_ids", np.tile(np.arange(length), (rows, 1)))
-    pasts = {past.name: np.zeros((rows, past.shape[1], 0, past.shape[3]), np.float32) for past in session.get_inputs()[3:]}
+    pasts = {
+        past.name: np.zeros((rows, past.shape[1], 0, past.shape[3]), np.float32) for past in session.get_inputs()[3:]
+    }
     parts, start = [], 0
     for end in range(length - steps + 1, length + 1):
         new = {"input_ids": feeds["input_ids"][:, start:end], "position_ids": positions[:, start:end]}
@@ -295,7 +329,11 @@ def test_onnx_runtime_gives_a_folders_logits(name):
     package.convert_model(folder_of(name), "a.onnx")
     onnx.checker.check_model("a.onnx", full_check=True)
     feeds = DECODERS[name].feeds(name)
-    follows_length = name in ("llama-dynamic", "phi3-longrope", "phi3-partial")  # their past depends on what comes later
+    follows_length = name in (
+        "llama-dynamic",
+        "phi3-longrope",
+        "phi3-partial",
+    )  # their past depends on what comes later
     actual = run_onnx("a.onnx", feeds, steps=1 if follows_length else 3)
     is_token = feeds.get("attention_mask", np.ones(actual.shape[:2])) == 1
     assert np.isfinite(actual).all()
@@ -305,7 +343,10 @@ def test_onnx_runtime_gives_a_folders_logits(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_cotan_generates_with_its_onnx_file(name):
     package.convert_model(folder_of(name), "a.onnx")
-    replies = [package.Generator(package.load_language_model(path)).complete(TEXT, max_tokens=8) for path in ("a.onnx", "model")]
+    replies = [
+        package.Generator(package.load_language_model(path)).complete(TEXT, max_tokens=8)
+        for path in ("a.onnx", "model")
+    ]
     assert replies[0].tokens == replies[1].tokens
 
 
@@ -313,8 +354,8 @@ def test_cotan_generates_with_its_onnx_file(name):
 def test_a_quantized_gguf_file_becomes_onnx(cotan, name, quantize):
     cotan("convert", folder_of(name), "a.gguf", "--quantize", quantize)
     said = cotan("convert", "a.gguf", "a.onnx").stderr
-    has_blocks = "MatMulNBits" in {node.op_type for node in onnx.load("a.onnx").graph.node}
-    assert has_blocks == (quantize != "q5_1") == ("the numbers that they stand for" not in said)
+    assert "MatMulNBits" in {node.op_type for node in onnx.load("a.onnx").graph.node}  # a last layer falls back to q8_0
+    assert ("the numbers that they stand for" in said) == (quantize == "q5_1")
     assert_close(run_onnx("a.onnx", plain_tokens("any")), logits_of("a.gguf"), 0.04)
 
 

@@ -349,5 +349,5 @@ def test_other_verbs_take_numbers_from_gguf_but_no_model(cotan):
     package.save_gguf({"x": stored}, "x.gguf")
     cotan("run", "model.onnx", "--input", "x.gguf", "--output", "y.npz", "--device", "cpu")
     np.testing.assert_array_equal(np.load("y.npz")["y"], -np.asarray(stored.numbers()))
-    assert "but not yet run" in cotan("run", "x.gguf", status=1).stderr
-    assert "no graph" in cotan("convert", "x.gguf", "x.onnx", status=2).stderr
+    assert "tensors but no model" in cotan("run", "x.gguf", status=1).stderr
+    assert "tensors but no model" in cotan("convert", "x.gguf", "x.onnx", status=1).stderr

@@ -10,6 +10,8 @@ namespace {
 
 using namespace keys;
 
+constexpr int64_t kMostLayers = 4096;  // as in a folder
+
 std::string quoted(const std::string& text) {
   const std::string list = to_string(GgufValue::Texts{text});
   return list.substr(1, list.size() - 2);
@@ -87,7 +89,7 @@ class DesignReader {
     design_.vocabulary = embedding->shape()[0];
     design_.context = settings_.size(key(kContext));
     design_.layers = settings_.size(key(kLayers));
-    if (design_.layers > std::ssize(file_.tensors)) settings_.fail(key(kLayers), "is more than there are tensors");
+    if (design_.layers > kMostLayers) settings_.refuse(key(kLayers), fmt::format("the limit is {}", kMostLayers));
     design_.width = settings_.size(key(kWidth));
     design_.mlp_width = settings_.size(key(kMlpWidth));
 

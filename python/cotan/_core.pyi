@@ -1618,7 +1618,7 @@ class TextStream:
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Tokenizer:
     """
-    From a model's folder, a tokenizer.json, a GGUF file, or an ONNX file in a folder that has a tokenizer.
+    From a model's folder, a tokenizer.json, a GGUF file, an ONNX file beside a tokenizer, or hf:OWNER/NAME.
     """
 
 def load_model(path: str | os.PathLike[str], *, trainable: str | Sequence[str] = (), map_files: bool = False, ignored_settings: str | Sequence[str] = ()) -> Func:

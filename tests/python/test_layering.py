@@ -46,7 +46,8 @@ def includes(*folders):
 
 
 def is_internal(header):
-    return (ROOT / "src" / header).exists()
+    path = (ROOT / "src" / header).resolve()
+    return path.exists() and path.is_relative_to(ROOT.resolve() / "src")
 
 
 def test_each_layer_includes_only_those_below_it():

@@ -75,7 +75,7 @@ def convert(case: Case, path: Path, build: Path) -> None:
         folder = snapshot_download(PUBLISHED[case.model], allow_patterns=["*.json", "model.safetensors"])
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cpu"]
         command = {
-            "f16": [build / "bin" / "cotan", "convert", folder, path, "--quantize", "f16"],
+            "f16": [build / "bin" / "cotan", "convert", folder, path, "--dtype", "f16"],
             "genai": [*builder, "-i", folder, "-o", path, "-c", path.parent / "cache"],
         }
         subprocess.run(command[case.form], check=True, stdout=sys.stderr)

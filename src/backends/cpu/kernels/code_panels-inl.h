@@ -29,19 +29,19 @@ HWY_INLINE void for_each_constant(const Body& body) {
 // Codes
 
 /// A quad of codes in each lane, one to a byte. `unit` points at the first lane's bytes of the first line.
-template <int Bits, int Quad, int Width = 8>
+template <int Bits, int Quad>
 HWY_INLINE Words load_quad(const uint8_t* unit) {
-  if constexpr ((Bits & Width) == 0) {
-    return load_quad<Bits, Quad, Width / 2>(unit);
-  } else {
-    constexpr int kStart = plane_start(Bits, Width), kShift = Quad * Width % 8 - kStart;
-    Words codes = hn::BitCast(kWords, load(unit + (kStart + Quad * Width / 8) * kLineBytes));
-    if constexpr (kShift > 0) codes = hn::ShiftRight<kShift>(codes);
-    if constexpr (kShift < 0) codes = hn::ShiftLeft<-kShift>(codes);
-    if constexpr (Width < 8) codes &= hn::Set(kWords, (((1U << Width) - 1) << kStart) * 0x01010101);
-    if constexpr (Bits % Width != 0) codes |= load_quad<Bits, Quad, Width / 2>(unit);
-    return codes;
-  }
+  Words codes = hn::Zero(kWords);
+  for_each_constant<kUnitPieces<Bits>.size()>([&](auto index) COTAN_INLINE {
+    constexpr UnitPiece kPiece = kUnitPieces<Bits>[index()];
+    if constexpr (kPiece.quad == Quad) {
+      Words bits = hn::BitCast(kWords, load(unit + kPiece.line * kLineBytes));
+      if constexpr (kPiece.line_bit > 0) bits = hn::ShiftRight<kPiece.line_bit - kPiece.code_bit>(bits);
+      if constexpr (Bits < 8) bits &= hn::Set(kWords, kPiece.mask << kPiece.code_bit);
+      codes = kPiece.code_bit == 0 ? bits : codes | bits;
+    }
+  });
+  return codes;
 }
 
 /// The numbers of a quad in 16 bits each: the first and third, and the second and fourth.
@@ -133,6 +133,51 @@ HWY_NOINLINE inline void read_factors(const CodePanels& panels, const CodePanels
       block[vector] = hn::Neg(load_halves<DType::F16>(halves + kPanelRows + vector * kLanes));
   widen_factors(panels.offset_type, panel + chunk.offsets_at, chunk.groups, block, factors.offsets[0]);
 }
+
+/// A chunk's scales or offsets in one panel, as floats or in one of the commonest stored types. Each is widened when
+/// it is asked for, which suits a product that uses it once.
+struct Factors {
+  FactorType type;
+  const uint8_t* first;
+  Floats block[kVectorsPerPanel];  ///< What bytes are multiplied by.
+
+  HWY_INLINE Floats operator()(int group, int lane) const {
+    const int at = group * kPanelRows + lane;
+    if (type == FactorType::F16) return load_halves<DType::F16>(reinterpret_cast<const uint16_t*>(first) + at);
+    if (type == FactorType::F32) return load(reinterpret_cast<const float*>(first) + at);
+    const auto bytes = hn::LoadU(hn::Rebind<int8_t, decltype(kInts)>(), reinterpret_cast<const int8_t*>(first) + at);
+    return hn::ConvertTo(kFloats, hn::PromoteTo(kInts, bytes)) * block[lane / kLanes];
+  }
+};
+
+/// The same as `ChunkFactors`, but where they lie if they can be.
+struct StreamFactors {
+  Factors scales, offsets;
+  ChunkFactors widened;  ///< For the rarer types.
+
+  HWY_INLINE void find(const CodePanels& coding, const CodePanels::Chunk& chunk, const uint8_t* panel) {
+    using enum FactorType;
+    const auto is_common = [&](FactorType type) {
+      return type == None || type == F16 || type == F32 || (type == I8 && coding.has_block_factors);
+    };
+    if (!is_common(coding.scale_type) || !is_common(coding.offset_type)) {
+      read_factors(coding, chunk, panel, widened);
+      scales.type = F32, scales.first = reinterpret_cast<const uint8_t*>(widened.scales);
+      offsets.type = F32, offsets.first = reinterpret_cast<const uint8_t*>(widened.offsets);
+      return;
+    }
+    scales.type = coding.scale_type, scales.first = panel + chunk.scales_at;
+    offsets.type = coding.offset_type, offsets.first = panel + chunk.offsets_at;
+    if (!coding.has_block_factors) return;
+    const auto* halves = reinterpret_cast<const uint16_t*>(panel + chunk.start);
+    COTAN_UNROLL
+    for (int vector = 0; vector < kVectorsPerPanel; ++vector) {
+      scales.block[vector] = load_halves<DType::F16>(halves + vector * kLanes);
+      if (offsets.type != None)
+        offsets.block[vector] = hn::Neg(load_halves<DType::F16>(halves + kPanelRows + vector * kLanes));
+    }
+  }
+};
 
 }  // namespace cotan::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

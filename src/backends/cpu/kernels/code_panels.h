@@ -8,13 +8,18 @@
 //   unit    | line | line | ...       as many cache lines as a code has bits
 //   line    | row 0 | row 1 | ...     four bytes of each row: a quad of consecutive codes, as a dot product takes them
 //
-// Narrow codes share bytes. They are split into planes of 4, 2 and 1 bits, the widest first and lowest: 6 bits are
-// four lines that each hold nibbles of two quads, and two lines that each hold the top bits of four.
+// Narrow codes share bytes. A line holds as many whole quads as fit, which take only a shift and a mask to read. The
+// other quads fill the bits that this leaves. With 5 bits, these are the quads that each bit of a byte belongs to:
+//
+//            line 0            line 1            line 2            line 3            line 4
+//   bit      7 6 5 4 3 2 1 0
+//   quad     5 5 5 0 0 0 0 0   6 5 5 1 1 1 1 1   6 6 6 2 2 2 2 2   7 7 6 3 3 3 3 3   7 7 7 4 4 4 4 4
 //
 // Scales and offsets keep the types that they are stored in, so nothing is lost and little is added. A group is padded
 // to whole halves of a unit. The form is the same on every instruction set.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <vector>
@@ -27,8 +32,41 @@ inline constexpr int kPanelRows = 16, kLineBytes = 4 * kPanelRows;
 inline constexpr int kHalfCodes = 16, kUnitCodes = 2 * kHalfCodes, kUnitQuads = kUnitCodes / 4;
 inline constexpr int kChunkUnits = 8, kChunkHalves = 2 * kChunkUnits, kChunkCodes = kChunkUnits * kUnitCodes;
 
-/// Of codes with `bits` bits, the plane of `width` bits: its first line, which is also the lowest bit that it gives.
-constexpr int plane_start(int bits, int width) { return bits & -2 * width; }
+inline constexpr uint32_t kEachByte = 0x01010101;
+
+/// Some bits of each code of a quad, and their place in a unit.
+struct UnitPiece {
+  int line, line_bit;  ///< The bit is the lowest in each of the line's bytes.
+  int quad, code_bit;
+  uint32_t mask;  ///< Has as many low bits set in each byte.
+};
+
+/// Lists the pieces of a unit whose codes have so many bits, each quad's from its lowest bit up, and counts them.
+constexpr int list_unit_pieces(int bits, UnitPiece* pieces = nullptr) {
+  int count = 0;
+  const auto add = [&](int line, int line_bit, int quad, int code_bit, int width) {
+    if (pieces) pieces[count] = {line, line_bit, quad, code_bit, ((1U << width) - 1) * kEachByte};
+    ++count;
+  };
+  const int per_line = 8 / bits, whole = per_line * bits;  // a line's whole quads, and their bits
+  for (int quad = 0; quad < whole; ++quad) add(quad / per_line, quad % per_line * bits, quad, 0, bits);
+  int placed = 0;  // of the other quads' bits
+  for (int line = 0; line < bits; ++line) {
+    for (int line_bit = whole; line_bit < 8;) {
+      const int width = std::min(8 - line_bit, bits - placed % bits);
+      add(line, line_bit, whole + placed / bits, placed % bits, width);
+      line_bit += width, placed += width;
+    }
+  }
+  return count;
+}
+
+template <int Bits>
+inline constexpr auto kUnitPieces = [] {
+  std::array<UnitPiece, list_unit_pieces(Bits)> pieces{};
+  list_unit_pieces(Bits, pieces.data());
+  return pieces;
+}();
 
 /// All that decides a matrix's packed form.
 struct QuantizedShape {

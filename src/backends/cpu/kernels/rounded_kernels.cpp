@@ -43,48 +43,66 @@ HWY_INLINE Floats shift_of(bool is_zero_point, const ChunkFactors& factors, int 
 
 // A few rows
 
-template <class Body>
-HWY_INLINE void for_each_stream_vector(const Body& body) {
-  COTAN_UNROLL
-  for (int vector = 0; vector < kStreamVectors; ++vector) body(vector, vector * kLanes);
-}
-
-/// Adds the share of a unit, or of a half, to some vectors of a row's results. All three pointers are to their lanes.
-template <class Multiplier, int Halves, int Half, class Levels>
-HWY_INLINE void add_group(const Levels& levels, const uint8_t* unit, const typename Multiplier::Unit& x,
-                          const float* scales, float* sums) {
+/// Adds a unit's share to some vectors of a row's results, from `first_lane` on.
+template <class Multiplier, int Halves, class Levels>
+HWY_INLINE void add_unit(const Levels& levels, const uint8_t* unit, const typename Multiplier::Unit& x,
+                         const Factors& scales, const int (&groups)[2], int first_lane, float* sums) {
   constexpr int kQuads = kUnitQuads / Halves;
-  typename Multiplier::Sum products[kStreamVectors];
-  for_each_constant<kQuads>([&](auto index) COTAN_INLINE {
-    constexpr int kQuad = Half * kQuads + index();
-    const auto values = quad_of(x, kQuad);
-    for_each_stream_vector([&](int vector, int lane) COTAN_INLINE {
-      const auto weights = quad_of_weights<typename Multiplier::Code, kQuad>(levels, unit + 4 * lane);
-      if constexpr (kQuad % kQuads == 0) {
-        products[vector] = Multiplier::begin(hn::Set(kInts, x.starts[Half]), weights, values);
-      } else {
-        Multiplier::add(products[vector], weights, values);
-      }
+  Floats totals[kStreamVectors];
+  const auto for_each_vector = [&](const auto& body) COTAN_INLINE {
+    COTAN_UNROLL
+    for (int vector = 0; vector < kStreamVectors; ++vector) body(vector, first_lane + vector * kLanes);
+  };
+  for_each_vector([&](int vector, int lane) COTAN_INLINE { totals[vector] = load(sums + lane); });
+  for_each_constant<Halves>([&](auto half) COTAN_INLINE {
+    constexpr int kHalf = half();
+    Floats group_scales[kStreamVectors];
+    for_each_vector([&](int vector, int lane) COTAN_INLINE { group_scales[vector] = scales(groups[kHalf], lane); });
+    typename Multiplier::Sum products[kStreamVectors];
+    for_each_constant<kQuads>([&](auto index) COTAN_INLINE {
+      constexpr int kQuad = kHalf * kQuads + index();
+      const auto values = quad_of(x, kQuad);
+      for_each_vector([&](int vector, int lane) COTAN_INLINE {
+        const auto weights = quad_of_weights<typename Multiplier::Code, kQuad>(levels, unit + 4 * lane);
+        if constexpr (kQuad % kQuads == 0) {
+          products[vector] = Multiplier::begin(hn::Set(kInts, x.starts[kHalf]), weights, values);
+        } else {
+          Multiplier::add(products[vector], weights, values);
+        }
+      });
+    });
+    const RowTerms terms = terms_of(x, kHalf);
+    for_each_vector([&](int vector, int) COTAN_INLINE {
+      totals[vector] = terms.add(totals[vector], Multiplier::total(products[vector]), group_scales[vector]);
     });
   });
-  const RowTerms terms = terms_of(x, Half);
-  for_each_stream_vector([&](int vector, int lane) COTAN_INLINE {
-    store(terms.add(load(sums + lane), Multiplier::total(products[vector]), load(scales + lane)), sums + lane);
-  });
+  for_each_vector([&](int vector, int lane) COTAN_INLINE { store(totals[vector], sums + lane); });
 }
 
 /// Adds what the offsets of a chunk's groups give to a row's results.
 template <int Halves, class Unit>
-HWY_INLINE void add_shifts(const Chunk& chunk, const ChunkFactors& factors, bool are_zero_points, const Unit* x,
-                           float* sums) {
+HWY_NOINLINE void add_shifts(const Chunk& chunk, const StreamFactors& factors, bool are_zero_points, const Unit* x,
+                             float* sums) {
   Floats shifts[kVectorsPerPanel];
   COTAN_UNROLL
   for (int vector = 0; vector < kVectorsPerPanel; ++vector) shifts[vector] = load(sums + vector * kLanes);
-  for (int half = 0; half < 2 * chunk.units; half += 2 / Halves) {
-    const Floats sum = splat(x[half / 2].sums[half % 2]);
-    COTAN_UNROLL
-    for (int vector = 0; vector < kVectorsPerPanel; ++vector)
-      accumulate(shifts[vector], shift_of(are_zero_points, factors, chunk.group_of[half], vector * kLanes), sum);
+  const auto add_all = [&](const auto& shift_at) COTAN_INLINE {
+    for (int at = 0; at < chunk.units; ++at) {
+      COTAN_UNROLL
+      for (int half = 0; half < Halves; ++half) {
+        const Floats sum = splat(x[at].sums[half]);
+        const int group = chunk.group_of[2 * at + half];
+        COTAN_UNROLL
+        for (int vector = 0; vector < kVectorsPerPanel; ++vector)
+          shifts[vector] = hn::MulAdd(shift_at(group, vector * kLanes), sum, shifts[vector]);
+      }
+    }
+  };
+  const Factors &scales = factors.scales, &offsets = factors.offsets;
+  if (are_zero_points) {
+    add_all([&](int group, int lane) COTAN_INLINE { return hn::Neg(offsets(group, lane) * scales(group, lane)); });
+  } else {
+    add_all(offsets);
   }
   COTAN_UNROLL
   for (int vector = 0; vector < kVectorsPerPanel; ++vector) store(shifts[vector], sums + vector * kLanes);
@@ -98,11 +116,11 @@ void multiply_panels(const CodePanels& coding, const IntegerLevels& integers, st
   const auto* units = static_cast<const typename Multiplier::Unit*>(x.units);
   const int64_t rows = x.strips, streams = std::ssize(panels), size = rows * kPanelRows;
   for (int64_t at = 0; at < streams * size; at += kLanes) store(zeros(), sums + at);
-  ChunkFactors factors[kStreams];
+  StreamFactors factors[kStreams];
   for (const Chunk& chunk : coding.chunks) {
     for (int64_t stream = 0; stream < streams; ++stream) {
       for (int64_t at = chunk.start; at < chunk.codes_at; at += kLineBytes) prefetch_along(panels[stream] + at);
-      read_factors(coding, chunk, panels[stream], factors[stream]);
+      factors[stream].find(coding, chunk, panels[stream]);
     }
     for (int at = 0; at < chunk.units; ++at) {
       const int64_t codes_at = chunk.codes_at + at * Levels::kBits * kLineBytes;
@@ -112,13 +130,9 @@ void multiply_panels(const CodePanels& coding, const IntegerLevels& integers, st
           const uint8_t* const unit = panels[stream] + codes_at;
           COTAN_UNROLL
           for (int line = 0; line < Levels::kBits; ++line) prefetch_along(unit + line * kLineBytes);
-          for (int lane = 0; lane < kPanelRows; lane += kStreamVectors * kLanes) {
-            for_each_constant<Halves>([&](auto half) COTAN_INLINE {
-              add_group<Multiplier, Halves, half()>(levels, unit + 4 * lane, units[row * kChunkUnits + at],
-                                                    &factors[stream].scales[groups[half]][lane],
-                                                    sums + stream * size + row * kPanelRows + lane);
-            });
-          }
+          for (int lane = 0; lane < kPanelRows; lane += kStreamVectors * kLanes)
+            add_unit<Multiplier, Halves>(levels, unit, units[row * kChunkUnits + at], factors[stream].scales, groups,
+                                         lane, sums + stream * size + row * kPanelRows);
         }
       }
     }

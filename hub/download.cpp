@@ -35,7 +35,7 @@ class PartialFile {
  public:
   PartialFile(fs::path path, const File& file) : path_(std::move(path)), file_(file), stream_(open_to_append(path_)) {
     start_hash();
-    std::rewind(stream_.get());
+    check(std::fseek(stream_.get(), 0, SEEK_SET) == 0, path_);
     std::string piece(kHashedAtOnce, '\0');
     while (const size_t count = std::fread(piece.data(), 1, piece.size(), stream_.get())) add({piece.data(), count});
     if (size_ > file_.size) clear();

@@ -121,7 +121,8 @@ class Fetch {
   Page ask(Endpoint& endpoint, const std::string& url) const {
     Page page;
     const auto on_data = [&](int64_t /*offset*/, std::string_view piece) {
-      if ((page.text += piece).size() > kMostAnswerBytes) refuse("the hub's answer is over {} bytes", kMostAnswerBytes);
+      page.text += piece;
+      if (page.text.size() > kMostAnswerBytes) refuse("the hub's answer is over {} bytes", kMostAnswerBytes);
     };
     page.next = endpoint.get(url, 0, {on_data, [&] { report({}); }});
     return page;

@@ -3,7 +3,7 @@
 namespace bindings {
 
 Path model_path(Like<Path> name, hub::Wanted wanted) {
-  const Path path = *name;
+  Path path = *name;
   if (!hub::is_hub_name(path.native())) return path;
   const nb::object display = nb::module_::import_("cotan._downloads").attr("Display")();
   const auto show = [&](const hub::Progress& progress) {

@@ -7,10 +7,24 @@
 #include "formats/file_tensors.h"
 #include "formats/tensor_formats.h"
 #include "ir/same_data.h"
+#include "ir/stowage.h"
 #include "ops/block_formats.h"
 #include "platform/system.h"
 
 namespace cotan::models {
+namespace {
+
+/// Every run reads the norms and the biases. In a mapping, each would keep up to 2 MB of its neighbours in memory.
+Tensor unmapped_if_small(const Tensor& tensor) {
+  if (tensor.byte_count() >= Stowage::kLeastBytes) return tensor;
+  const Bytes bytes{static_cast<const std::byte*>(tensor.raw()), tensor.byte_count()};
+  if (!is_mapped(bytes)) return tensor;
+  Tensor copy = tensor.clone().frozen();
+  release_mapped_pages(bytes.data(), bytes.size());
+  return copy;
+}
+
+}  // namespace
 
 Shape StoredTensor::shape() const {
   if (!format) return data.shape();
@@ -60,7 +74,10 @@ Value Norm::operator()(const Value& x) const {
 }
 
 Weights::Weights(std::map<std::string, StoredTensor> tensors, std::string origin) : origin_(std::move(origin)) {
-  for (auto& [name, tensor] : tensors) entries_[name].stored = std::make_shared<StoredTensor>(std::move(tensor));
+  for (auto& [name, tensor] : tensors) {
+    tensor.data = unmapped_if_small(tensor.data);
+    entries_[name].stored = std::make_shared<StoredTensor>(std::move(tensor));
+  }
 }
 
 const StoredTensor* Weights::find(const std::string& name) const {

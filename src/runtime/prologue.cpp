@@ -37,6 +37,12 @@ std::set<std::string> params_read_once(const Graph& graph) {
   return names;
 }
 
+Types types_of(const Graph& graph, const std::vector<size_t>& outputs) {
+  Types types;
+  for (const size_t output : outputs) types.push_back(graph.type(graph.outputs()[output].id));
+  return types;
+}
+
 /// A device that reports a bad index only when a result is read must do so before the results are kept.
 void await(const Tensors& results) {
   const auto found = std::ranges::find_if(results, [](const Tensor& result) { return result.element_count() > 0; });
@@ -128,6 +134,8 @@ Prologue::Results Prologue::compute(const std::vector<size_t>& wanted, const Par
     for (const std::string& name : part.params) Stowage::drop_if_mapped(params.at(name));
     if (!keeps_parts) part.executable.reset();
   }
+  // Reading a mapped tensor also brings back the ends of its neighbours.
+  for (const auto& [name, tensor] : params) Stowage::drop_if_mapped(tensor);
   return results;
 }
 
@@ -147,21 +155,19 @@ void Prologue::compile(Part& part) const {
 }
 
 Slab Prologue::slab_for(const std::vector<size_t>& outputs) const {
-  if (options_.device != Device::Cpu) return Slab();
-  Types types;
-  for (const size_t output : outputs) types.push_back(graph_.type(graph_.outputs()[output].id));
-  return Slab(types);
+  return options_.device == Device::Cpu ? Slab(types_of(graph_, outputs)) : Slab();
 }
 
 void Prologue::run(const Part& part, const Params& params, std::span<Packing> packings, Slab& slab,
                    Results& results) const {
-  Tensors outputs;
-  for (const size_t output : part.outputs) {
-    const TensorType& type = graph_.type(graph_.outputs()[output].id);
-    outputs.push_back(options_.device == Device::Cpu ? slab.take(type) : backend_.allocate(type, options_.device));
-    results[output].value = outputs.back();
-  }
   const Unpacking* consumed = packings.size() == 1 ? packings[0].consumable(part, params) : nullptr;
+  const Types types = types_of(graph_, part.outputs);
+  const bool is_on_host = options_.device == Device::Cpu;
+  // What is packed in pieces must get its pages only as it gives back those of its source.
+  Tensors outputs = is_on_host && !consumed ? slab.take_present(types, options_.threads) : Tensors();
+  for (const TensorType& type : std::span(types).subspan(outputs.size()))
+    outputs.push_back(is_on_host ? slab.take(type) : backend_.allocate(type, options_.device));
+  for (size_t index = 0; index < outputs.size(); ++index) results[part.outputs[index]].value = outputs[index];
   Tensors given;
   for (const std::string& name : part.params)
     given.push_back(consumed && name == consumed->param ? Tensor()

@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <string_view>
 
-#include <hwy/targets.h>
+#include <hwy/detect_compiler_arch.h>
 
 #include "ir/fail.h"
 #include "platform/system.h"
@@ -53,12 +53,17 @@ const char* isa_name(Isa isa) { return kIsaNames[static_cast<int>(isa)]; }
 
 std::vector<Isa> supported_isas() {
 #if HWY_ARCH_X86_64
-  const int64_t targets = hwy::SupportedTargets();
-  if ((targets & HWY_SSSE3) == 0) fail(ErrorKind::Device, "the cpu device needs a processor with SSSE3");
+  // Highway could say, but nothing else needs its library, which measures a timer for 5 ms as it is loaded.
+  __builtin_cpu_init();
+  if (!__builtin_cpu_supports("ssse3")) fail(ErrorKind::Device, "the cpu device needs a processor with SSSE3");
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                        __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");  // all such have F16C
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
   std::vector<Isa> isas{Isa::Baseline};
-  if (targets & HWY_AVX2) isas.push_back(Isa::Avx2);
-  if (targets & HWY_AVX3) isas.push_back(Isa::Avx512);
-  if ((targets & HWY_AVX3) && __builtin_cpu_supports("avx512vnni")) isas.push_back(Isa::Avx512Vnni);
+  if (has_avx2) isas.push_back(Isa::Avx2);
+  if (has_avx512) isas.push_back(Isa::Avx512);
+  if (has_avx512 && __builtin_cpu_supports("avx512vnni")) isas.push_back(Isa::Avx512Vnni);
   return isas;
 #elif HWY_ARCH_ARM_A64
   if (has_arm_dot_product()) return {Isa::Neon, Isa::NeonDot};

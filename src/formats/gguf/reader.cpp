@@ -6,6 +6,7 @@
 
 #include "formats/gguf/format.h"
 #include "ops/block_formats.h"
+#include "platform/system.h"
 
 namespace cotan::gguf {
 namespace {
@@ -188,6 +189,7 @@ GgufFile read_outline(Bytes bytes) {
 
 GgufFile read(const FileContents& file) {
   Header header = HeaderReader(file.bytes).read();
+  if (is_mapped(file.bytes)) release_mapped_pages(file.bytes.data(), header.size);  // a vocabulary takes megabytes
   const uint64_t alignment = alignment_of(header.metadata);
   // A file that has no data may also lack the padding before it.
   const Bytes data = file.bytes.subspan(std::min<uint64_t>(aligned(header.size, alignment), file.bytes.size()));

@@ -179,9 +179,9 @@ std::vector<TensorPlace> places_of(const DecoderDesign& design, const Architectu
   return Lister(design, architecture).list();
 }
 
-Tensor with_row_order(const Tensor& rows, int64_t heads, RowOrder order) {
+Tensor with_row_order(const Tensor& rows, int64_t heads, RowOrder order, Tensor result) {
   const Tensor source = Stowage::lease(rows);
-  Tensor result = Tensor::empty(rows.shape(), rows.dtype());
+  if (!result) result = Tensor::empty(rows.shape(), rows.dtype());
   const int64_t count = rows.shape()[0], size = count / heads;
   const size_t row_bytes = rows.byte_count() / count;
   const auto* from = static_cast<const std::byte*>(source.raw());

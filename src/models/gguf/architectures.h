@@ -60,8 +60,9 @@ std::vector<TensorPlace> places_of(const DecoderDesign& design, const Architectu
 
 /// Within each head a folder has the rows a0 a1 .. b0 b1 .., and a file a0 b0 a1 b1 ...
 enum class RowOrder { Halves, Neighbours };
-/// From the other order. Rows are whole blocks, so this serves quantized bytes too.
-Tensor with_row_order(const Tensor& rows, int64_t heads, RowOrder order);
+/// From the other order. Rows are whole blocks, so this serves quantized bytes too. It fills `result`, if
+/// that is given.
+Tensor with_row_order(const Tensor& rows, int64_t heads, RowOrder order, Tensor result = {});
 /// Of a matrix of floats.
 Tensor transposed(const Tensor& matrix);
 

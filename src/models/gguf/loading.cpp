@@ -8,6 +8,7 @@
 #include "ir/stowage.h"
 #include "models/gguf/design.h"
 #include "models/gguf/end_tokens.h"
+#include "runtime/slab.h"
 
 namespace cotan::models {
 namespace {
@@ -77,10 +78,13 @@ Survey survey_of(const GgufFile& file, const std::string& origin, const ModelOpt
   return survey;
 }
 
-StoredTensor as_parameter(GgufTensor tensor, const TensorPlace& place) {
+StoredTensor as_parameter(GgufTensor tensor, const TensorPlace& place, Slab& reordered) {
   const Tensor stored = tensor.data;
   if (place.shape.rank() == 1 && tensor.format) tensor = {.data = tensor.numbers()};
-  if (place.permuted_heads > 0) tensor.data = with_row_order(tensor.data, place.permuted_heads, RowOrder::Halves);
+  if (place.permuted_heads > 0) {
+    tensor.data = Slab::frozen(
+        with_row_order(tensor.data, place.permuted_heads, RowOrder::Halves, reordered.take(tensor.data.type())));
+  }
   if (place.is_transposed) tensor.data = transposed(tensor.data);
   if (place.has_one_added) {
     tensor.data = tensor.data.cast(DType::F32).clone();
@@ -94,9 +98,17 @@ StoredTensor as_parameter(GgufTensor tensor, const TensorPlace& place) {
 
 Decoder gguf_decoder(GgufFile file, const std::string& origin, const ModelOptions& options) {
   Survey survey = survey_of(file, origin, options);
-  std::map<std::string, StoredTensor> parameters;
+  // These are a tenth of a model. Copying them to small pages would take a fifth of the time to its first token.
+  std::vector<TensorType> permuted;
   for (size_t i = 0; i < survey.places.size(); ++i)
-    parameters[survey.places[i].parameter] = as_parameter(std::move(file.tensors[survey.tensors[i]]), survey.places[i]);
+    if (survey.places[i].permuted_heads > 0) permuted.push_back(file.tensors[survey.tensors[i]].data.type());
+  Slab reordered(permuted);
+  std::map<std::string, StoredTensor> parameters;
+  for (size_t i = 0; i < survey.places.size(); ++i) {
+    const TensorPlace& place = survey.places[i];
+    parameters[place.parameter] = as_parameter(std::move(file.tensors[survey.tensors[i]]), place, reordered);
+  }
+  reordered.keep_holes();
   Weights weights(std::move(parameters), origin);
   for (const std::string& name : options.trainable)  // all its floats are
     require(weights.has(name), "{} has no parameter \"{}\"; {}", origin, name, suggest(name, weights.names()));

@@ -5,6 +5,7 @@
 //
 //   stored rows  --transpose-->  words  --the format's planes-->  quads, a code to a byte  --a unit's pieces-->  lines
 #include <algorithm>
+#include <climits>
 #include <cstring>
 
 #include "backends/cpu/kernels/code_lanes.h"
@@ -80,25 +81,32 @@ HWY_INLINE Words spread_quad(const Words* words, int quad, int bits) {
   return (x | hn::ShiftLeftSame(x, 8 - bits)) & words_of(((1U << bits) - 1) * kEachByte);
 }
 
-/// `read_field` for `blocks` consecutive blocks. Each has `count` numbers, which come in quads.
-void read_quads(const Field& field, int count, const Rows& rows, int64_t at, int blocks, int block_bytes,
-                Words* quads) {
-  for (const Plane& given : field.planes) {
-    const Plane plane = given;  // a copy cannot alias the stores
-    const int numbers = plane.count > 0 ? plane.count : count, bytes = plane.byte_of(numbers - 1) - plane.offset + 1;
-    const Words mask = words_of(((1U << plane.bits) - 1) * kEachByte);
-    for (int block = 0; block < blocks; ++block) {
-      Words words[kChunkQuads];
-      read_words(rows, at + block * block_bytes + plane.offset, bytes, words);
-      Words *quad = quads + (block * count + plane.first) / 4, *const end = quad + numbers / 4;
-      const auto add = [&](Words bits) COTAN_INLINE {
-        *quad = plane.to == 0 ? bits : *quad | hn::ShiftLeftSame(bits, plane.to);  // the lowest plane comes first
-        ++quad;
-      };
-      for (int index = 0; plane.run == 1 && quad != end; ++index) add(spread_quad(words, index, plane.bits));
-      for (const Words* run = words; quad != end; run += plane.run / 4)
-        for (int bit = plane.shift; bit + plane.bits <= 8 && quad != end; bit += plane.bits)
-          for (int word = 0; word < plane.run / 4; ++word) add(hn::ShiftRightSame(run[word], bit) & mask);
+/// Reads one plane of a chunk's codes, from `blocks` blocks. The lowest plane comes first, and the others add to it.
+/// Planes of codes fill their bytes, in runs of one byte or of a multiple of 16.
+template <int Bits>
+void read_plane(const Plane& plane, const BlockLayout& layout, const Rows& rows, int64_t at, int blocks, Words* quads) {
+  constexpr int kPerByte = 8 / Bits;
+  const int run = plane.run, to = plane.to, bytes = layout.weights / kPerByte, block_bytes = layout.bytes;
+  const auto add = [&](Words& quad, Words bits)
+                       COTAN_INLINE { quad = to == 0 ? bits : quad | hn::ShiftLeftSame(bits, to); };
+  Words words[4];
+  for (at += plane.offset; blocks > 0; --blocks, at += block_bytes) {
+    for (int byte = 0; run == 1 && byte < bytes; byte += 4) {
+      read_words(rows, at + byte, 4, words);
+      COTAN_UNROLL
+      for (int quad = 0; quad < kPerByte; ++quad) add(*quads++, spread_quad(words, quad, Bits));
+    }
+    for (int first = 0; run > 1 && first < bytes; first += run, quads += kPerByte * run / 4) {
+      for (int byte = 0; byte < run; byte += 16) {
+        read_words(rows, at + first + byte, 16, words);
+        COTAN_UNROLL
+        for (int part = 0; part < kPerByte; ++part) {
+          Words* const four = quads + (part * run + byte) / 4;
+          COTAN_UNROLL
+          for (int word = 0; word < 4; ++word)
+            add(four[word], hn::ShiftRightSame(words[word], part * Bits) & words_of(((1U << Bits) - 1) * kEachByte));
+        }
+      }
     }
   }
 }
@@ -131,43 +139,90 @@ void write_codes(const Words* quads, int64_t rows, const Lane<uint8_t>& lane) {
 /// Copies `count` factors of each row, which are `stride` bytes apart from `at` on.
 template <int Bytes>
 void copy_factors(const Rows& rows, int64_t at, int count, int stride, uint8_t* to) {
-  for (int64_t lane = 0, lanes = rows.count; lane < lanes; ++lane) {
-    const uint8_t* from = rows.starts[lane] + at;
-    for (int index = 0; index < count; ++index)
-      std::memcpy(to + (index * kPanelRows + lane) * Bytes, from + index * stride, Bytes);
+  const int64_t lanes = rows.count;
+  for (int index = 0; index < count; ++index, at += stride, to += kPanelRows * Bytes) {
+    COTAN_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane)
+      if (lane < lanes) std::memcpy(to + lane * Bytes, rows.starts[lane] + at, Bytes);
   }
 }
 
-/// Adds a block's numbers, less their zero, to the bytes at `to`, from the bit `shift` up.
-void pack_group_factors(const Field& field, int groups, const Rows& rows, int64_t at, int shift, uint8_t* to) {
-  const hn::Rebind<uint8_t, hn::ScalableTag<uint32_t>> bytes;
-  Words quads[kChunkHalves / 4];
-  read_quads(field, groups, rows, at, 1, 0, quads);
-  for (int group = 0; group < groups; ++group, to += kPanelRows) {
-    const Words number = hn::ShiftRightSame(quads[group / 4], group % 4 * 8) - words_of(field.zero);
-    const Words placed = hn::ShiftLeftSame(number, shift) & words_of(0xFF);
-    const Ints kept = hn::BitCast(kInts, hn::IfThenElseZero(hn::FirstN(kWords, rows.count), placed));
-    hn::StoreU(hn::LoadU(bytes, to) | hn::DemoteTo(bytes, kept), bytes, to);
+/// Packs a block's small factors, as bytes. Their few planes lie close together, and are read at once.
+class GroupFactors {
+ public:
+  GroupFactors(const Field& field, int groups) : groups_(groups), zero_(field.zero) {
+    int first = INT_MAX, end = 0;
+    for (const Plane& plane : field.planes) {
+      const int numbers = plane.count > 0 ? plane.count : groups;
+      first = std::min(first, plane.offset);
+      for (int i = 0; i < numbers; ++i) {
+        pieces_[count_++] = {plane.first + i, 8 * plane.byte_of(i) + plane.bit_of(i), plane.bits, plane.to};
+        end = std::max(end, plane.byte_of(i) + 1);
+      }
+    }
+    start_ = std::min(first, std::max(0, end - kMostBytes));
   }
-}
 
-/// A chunk of GGUF's blocks is one with block factors, or else one for each unit.
-void pack_chunk(const BlockLayout& layout, const Rows& rows, const Lane<uint8_t>& lane) {
-  const int64_t at = lane.chunk.places[0] / layout.weights * layout.bytes;
-  const bool is_whole = lane.panels.has_block_factors;
-  const int blocks = is_whole ? 1 : lane.chunk.units;
-  Words quads[kChunkQuads];
-  read_quads(layout.codes, layout.weights, rows, at, blocks, layout.bytes, quads);
-  write_codes(quads, rows.count, lane);
-  copy_factors<kF16Bytes>(rows, at + layout.scale_at, blocks, layout.bytes,
-                          is_whole ? lane.block_factor(0) : lane.scale(0));
-  if (is_whole) pack_group_factors(layout.group_scales, layout.groups(), rows, at, 0, lane.scale(0));
-  if (!layout.has_minimum()) return;
-  copy_factors<kF16Bytes>(rows, at + layout.minimum_at, blocks, layout.bytes,
-                          is_whole ? lane.block_factor(1) : lane.offset(0));
-  const int shift = lane.panels.offset_type == FactorType::HighNibble ? 4 : 0;
-  if (is_whole) pack_group_factors(layout.group_minimums, layout.groups(), rows, at, shift, lane.offset(0));
-}
+  /// Adds the numbers, less their zero, to the bytes at `to`, from the bit `shift` up.
+  void pack(const Rows& rows, int64_t at, int shift, uint8_t* to) const {
+    const hn::Rebind<uint8_t, hn::ScalableTag<uint32_t>> bytes;
+    Words words[kMostBytes / 4], numbers[kChunkHalves];
+    read_words(rows, at + start_, kMostBytes, words);
+    for (const auto [group, bit, bits, to_bit] : std::span(pieces_, count_)) {
+      const unsigned place = bit - 8 * start_;
+      const Words piece = hn::ShiftRightSame(words[place / 32], place % 32) & words_of((1U << bits) - 1);
+      numbers[group] = to_bit == 0 ? piece : numbers[group] | hn::ShiftLeftSame(piece, to_bit);
+    }
+    const Words is_row = hn::IfThenElseZero(hn::FirstN(kWords, rows.count), words_of(0xFF));
+    for (int group = 0; group < groups_; ++group, to += kPanelRows) {
+      const Words placed = hn::ShiftLeftSame(numbers[group] - words_of(zero_), shift) & is_row;
+      hn::StoreU(hn::LoadU(bytes, to) | hn::DemoteTo(bytes, hn::BitCast(kInts, placed)), bytes, to);
+    }
+  }
+
+ private:
+  static constexpr int kMostBytes = 16;
+
+  /// Some bits of one number. `bit` counts from the start of the block.
+  struct Piece {
+    int group, bit, bits, to;
+  };
+
+  Piece pieces_[2 * kChunkHalves];
+  int groups_, zero_, count_ = 0, start_ = 0;
+};
+
+/// Packs GGUF's blocks. A chunk is one with block factors, or else one for each unit.
+class BlockPacker {
+ public:
+  explicit BlockPacker(const BlockLayout& layout)
+      : layout_(layout),
+        scales_(layout.group_scales, layout.groups()),
+        minimums_(layout.group_minimums, layout.groups()) {}
+
+  void pack(const Rows& rows, const Lane<uint8_t>& lane) const {
+    static constexpr decltype(&read_plane<1>) kByBits[] = {read_plane<1>, read_plane<2>, read_plane<4>, read_plane<8>};
+    const int64_t at = lane.chunk.places[0] / layout_.weights * layout_.bytes;
+    const bool is_whole = lane.panels.has_block_factors;
+    const int blocks = is_whole ? 1 : lane.chunk.units;
+    Words quads[kChunkQuads];
+    for (const Plane& plane : layout_.codes.planes)
+      kByBits[std::countr_zero<unsigned>(plane.bits)](plane, layout_, rows, at, blocks, quads);
+    write_codes(quads, rows.count, lane);
+
+    copy_factors<kF16Bytes>(rows, at + layout_.scale_at, blocks, layout_.bytes,
+                            is_whole ? lane.block_factor(0) : lane.scale(0));
+    if (is_whole) scales_.pack(rows, at, 0, lane.scale(0));
+    if (!layout_.has_minimum()) return;
+    copy_factors<kF16Bytes>(rows, at + layout_.minimum_at, blocks, layout_.bytes,
+                            is_whole ? lane.block_factor(1) : lane.offset(0));
+    if (is_whole) minimums_.pack(rows, at, lane.panels.offset_type == FactorType::HighNibble ? 4 : 0, lane.offset(0));
+  }
+
+ private:
+  const BlockLayout& layout_;
+  GroupFactors scales_, minimums_;
+};
 
 /// Puts the first code of each byte into its lowest bits.
 HWY_INLINE Words reverse_codes(Words x, int bits) {
@@ -215,6 +270,8 @@ void pack_panel(const CodePanels& panels, const StoredOperands<const uint8_t>& s
   if (numbers.size() < kPanelRows) std::fill_n(panel, panels.panel_bytes, 0);
   for (const CodePanels::Chunk& chunk : panels.chunks) std::fill(panel + chunk.start, panel + chunk.codes_at, 0);
   const auto* const coding = std::get_if<GroupCoding>(&panels.shape.coding);
+  std::optional<BlockPacker> blocks;
+  if (!coding) blocks.emplace(layout_of(std::get<BlockFormat>(panels.shape.coding)));
   const int64_t groups = coding ? ceil_div(panels.shape.depth, coding->group) : 0;
 
   for (int first = 0; first < std::ssize(numbers); first += kLanes) {
@@ -230,8 +287,8 @@ void pack_panel(const CodePanels& panels, const StoredOperands<const uint8_t>& s
       for (const int64_t end = fetched + share; fetched < end; fetched += kCacheLineBytes)
         __builtin_prefetch(reinterpret_cast<const void*>(next + fetched), 0, 2);
       const Lane<uint8_t> lane{panels, chunk, panel, first};
-      if (!coding) {
-        pack_chunk(layout_of(std::get<BlockFormat>(panels.shape.coding)), codes, lane);
+      if (blocks) {
+        blocks->pack(codes, lane);
         continue;
       }
       Words quads[kChunkQuads];

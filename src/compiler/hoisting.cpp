@@ -15,7 +15,7 @@ namespace {
 
 constexpr int64_t kSmallElements = 4096;  // so few may be hoisted whatever they are made from
 constexpr size_t kLargeBytes = 64 << 10;  // less may be computed again for each part of a prologue
-constexpr size_t kParts = 32;             // a part's weights, which are there twice, are then under 4% of all
+constexpr size_t kParts = 128;            // a part's weights, which are there twice, are then under 1% of all
 
 /// For each frozen node, whether its result is worth keeping between runs.
 std::vector<bool> worth_keeping(const Graph& graph, const std::vector<bool>& frozen) {

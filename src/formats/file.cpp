@@ -2,7 +2,6 @@
 #include "formats/file.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -20,6 +19,7 @@
 #include "ir/fail.h"
 #include "ir/host_memory.h"
 #include "platform/fault_shield.h"
+#include "platform/mapped_pages.h"
 #include "platform/system.h"
 
 namespace cotan {
@@ -89,13 +89,13 @@ class InputFile {
   }
 
   FileContents map() const {
-    void* address = size_ > 0 ? mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, descriptor_, 0) : MAP_FAILED;
-    if (address == MAP_FAILED) return read();
+    void* address = size_ > 0 ? map_pages(descriptor_, size_) : nullptr;
+    if (!address) return read();
     std::error_code ignored;
     Mappings::instance().add(address, {std::filesystem::absolute(path_, ignored), *stamp_});
     const auto unmap = [size = size_](void* start) {
       Mappings::instance().remove(start);
-      munmap(start, size);
+      unmap_pages(start, size);
     };
     return {{static_cast<const std::byte*>(address), size_}, {address, unmap}};
   }

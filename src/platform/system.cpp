@@ -16,6 +16,8 @@
 #include <memory>
 #include <thread>
 
+#include "platform/mapped_pages.h"
+
 #if defined(__linux__)
 #include <sched.h>
 #include <sys/auxv.h>
@@ -26,6 +28,10 @@
 
 namespace cotan {
 namespace {
+
+constexpr size_t kHugePage = size_t{2} << 20;
+
+size_t in_huge_pages(size_t bytes) { return (bytes + kHugePage - 1) / kHugePage * kHugePage; }
 
 size_t page_bytes() {
   static const size_t bytes = sysconf(_SC_PAGESIZE);
@@ -48,8 +54,6 @@ void advise(std::span<char> pages, int advice) {
 #if defined(__linux__)
 
 namespace {
-
-constexpr size_t kHugePage = size_t{2} << 20;
 
 /// The number that a file opens with, or 0.
 double read_number(const std::string& path) {
@@ -205,9 +209,24 @@ bool name_file(int /*descriptor*/, const char* /*path*/) {
 
 #endif
 
+void* map_pages(int descriptor, size_t bytes) {
+  const size_t room = in_huge_pages(bytes);
+  auto* const reserved = static_cast<char*>(mmap(nullptr, room + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0));
+  if (reserved == MAP_FAILED) return nullptr;
+  char* const start = pages_within(reserved, room + kHugePage, kHugePage).data();
+  if (start > reserved) munmap(reserved, start - reserved);
+  munmap(start + room, reserved + kHugePage - start);
+  if (mmap(start, bytes, PROT_READ, MAP_PRIVATE | MAP_FIXED, descriptor, 0) != MAP_FAILED) return start;
+  unmap_pages(start, bytes);
+  return nullptr;
+}
+
+void unmap_pages(void* start, size_t bytes) { munmap(start, in_huge_pages(bytes)); }
+
 void release_mapped_pages(const void* address, size_t bytes) {
-  const size_t before = reinterpret_cast<uintptr_t>(address) % page_bytes();
-  advise({static_cast<char*>(const_cast<void*>(address)) - before, before + bytes}, MADV_DONTNEED);
+  if (bytes == 0) return;
+  const size_t before = reinterpret_cast<uintptr_t>(address) % kHugePage;
+  advise({static_cast<char*>(const_cast<void*>(address)) - before, in_huge_pages(before + bytes)}, MADV_DONTNEED);
 }
 
 int64_t modification_time(const struct stat& status) {

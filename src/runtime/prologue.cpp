@@ -134,8 +134,6 @@ Prologue::Results Prologue::compute(const std::vector<size_t>& wanted, const Par
     for (const std::string& name : part.params) Stowage::drop_if_mapped(params.at(name));
     if (!keeps_parts) part.executable.reset();
   }
-  // Reading a mapped tensor also brings back the ends of its neighbours.
-  for (const auto& [name, tensor] : params) Stowage::drop_if_mapped(tensor);
   return results;
 }
 

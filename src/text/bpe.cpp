@@ -129,7 +129,8 @@ class Merger {
 
 }  // namespace
 
-MergeTable::MergeTable(size_t capacity) : slots_(std::bit_ceil(2 * capacity + 1)), multiplier_(hash_seed() | 1) {}
+MergeTable::MergeTable(size_t capacity)
+    : slots_(std::bit_ceil(capacity + capacity / 2 + 1)), multiplier_(hash_seed() | 1) {}
 
 size_t MergeTable::slot_of(int32_t left, int32_t right) const {
   constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;

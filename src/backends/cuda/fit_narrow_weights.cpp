@@ -1,4 +1,4 @@
-// Lets an f32 graph read its frozen 16-bit weights as they are stored, so that hoisting keeps no wider copy.
+// Products of many f32 rows with weights that stay in 16 bits.
 //
 // The tensor cores multiply 16-bit floats exactly, and sum in f32. So x is written as a sum of a few such terms, which
 // are stacked into one taller product:
@@ -10,15 +10,12 @@
 
 #include "backends/cuda/calls/fragments.h"
 #include "backends/cuda/rewrites.h"
-#include "compiler/hoisting.h"
-#include "compiler/widened.h"
+#include "codegen/narrow_weights.h"
 #include "ops/building.h"
-#include "ops/rewrite.h"
 
 namespace cotan::cuda {
 namespace {
 
-constexpr int64_t kSmallElements = 16384;         // a wider copy of so few costs less than the kernels that avoid it
 constexpr int64_t kMostStackedBytes = 256 << 20;  // a larger product is made some columns at a time
 constexpr int64_t kColumnsAlignment = 256;        // which fill whole tiles
 constexpr double kLargestF16Term = 0x1p14, kSmallestUnit = 0x1p-120;
@@ -49,9 +46,7 @@ Terms split_into_terms(Value x, DType half, int64_t count) {
 
 Value multiply_terms(const Terms& x, const Value& weights) {
   const int64_t height = x.stacked.shape()[0], rows = height / x.count;
-  const Value stacked = append(weights.graph(), {.kind = OpKind::MatMul,
-                                                 .operands = {x.stacked.id(), weights.id()},
-                                                 .results = {{{height, weights.shape()[1]}, DType::F32}}})[0];
+  const Value stacked = matmul_to_f32(x.stacked, weights);
   Value total;
   for (int64_t end = height; end > 0; end -= rows) total = add_optional(total, slice(stacked, 0, {end - rows, end}));
   return x.unit ? total * x.unit : total;
@@ -76,26 +71,13 @@ Value multiply_widened(const Value& x, const Value& weights) {
 }  // namespace
 
 Graph fit_narrow_weights(Graph graph, const CardFacts& card, bool allows_tf32) {
-  const std::vector<bool> frozen = frozen_nodes(graph);
-  const auto reads_narrow_weights = [&](const Node& node) {
-    const bool is_product = node.kind == OpKind::MatMul && node.results[0].shape.rank() == 2;
-    if (!is_product && node.kind != OpKind::Gather) return false;
-    const ValueId weights = node.operands[is_product], other = node.operands[!is_product];
-    return frozen[weights.node] && !frozen[other.node] && is_widened(graph, weights) &&
-           graph.type(weights).shape.element_count() > kSmallElements && node.results[0].shape.element_count() > 0;
-  };
-  if (std::ranges::none_of(graph.nodes(), reads_narrow_weights)) return graph;
-
+  if (card.architecture < kTensorCoreArchitecture) return keep_weights_narrow(std::move(graph), multiply_widened);
   std::map<std::pair<ValueId, DType>, Terms> splits;
-  return remove_dead_nodes(rewrite(graph, [&](const Application& op, size_t) -> Values {
-    if (!reads_narrow_weights(op.node)) return {};
-    if (op.node.kind == OpKind::Gather) return {move_before_widening(op)};
-    const Value weights = before_widening(op[1]);
-    if (card.architecture < kTensorCoreArchitecture) return {multiply_widened(op[0], weights)};
-    Terms& terms = splits[{op[0].id(), weights.dtype()}];
-    if (!terms.stacked) terms = split_into_terms(op[0], weights.dtype(), count_terms(weights.dtype(), allows_tf32));
-    return {multiply_in_parts(terms, weights)};
-  }));
+  return keep_weights_narrow(std::move(graph), [&](const Value& x, const Value& weights) {
+    Terms& terms = splits[{x.id(), weights.dtype()}];
+    if (!terms.stacked) terms = split_into_terms(x, weights.dtype(), count_terms(weights.dtype(), allows_tf32));
+    return multiply_in_parts(terms, weights);
+  });
 }
 
 }  // namespace cotan::cuda

@@ -1,12 +1,15 @@
 // What WebGPU claims, and what it refuses.
 #include "backends/webgpu/backend.h"
 
+#include "backends/webgpu/calls/calls.h"
 #include "backends/webgpu/executable.h"
 #include "backends/webgpu/queue.h"
+#include "codegen/narrow_weights.h"
 #include "codegen/quantized.h"
 #include "codegen/rewrites.h"
 #include "compiler/rewrites.h"
 #include "ops/building.h"
+#include "ops/cached_attention.h"
 #include "ops/window.h"
 
 namespace cotan::webgpu {
@@ -15,7 +18,7 @@ namespace {
 // Offsets are i32, and a few may be added up.
 constexpr int64_t kMostElements = int64_t{1} << 29, kFarthestWindow = int64_t{1} << 28;
 constexpr int64_t kMostFusedRows = 48;  // with more, decoding once costs less than decoding for every few rows
-constexpr int64_t kMostDecodedBytes = 256 << 20;
+constexpr int64_t kMostDecodedBytes = 256 << 20, kMostScoreBytes = 256 << 20;
 
 std::optional<std::string> type_problem(const TensorType& type, const Abilities& abilities) {
   if (type.dtype == DType::F64) return "WebGPU has no f64";
@@ -45,6 +48,14 @@ bool reaches_too_far(const WindowAttributes& window) {
   return Shape(window.window).element_count() > kFarthestWindow;
 }
 
+/// The decomposition's products are the faster, so it is left the nodes whose scores it can well hold.
+bool suits_tiles(const Node& attention, const Types& operands, const Abilities& abilities) {
+  const Shape &q = operands[0].shape, &v = operands[2].shape;
+  const double score_bytes = sizeof(float) * static_cast<double>(q.with(3, 1).element_count()) * v[1];
+  return attributes<AttentionAttributes>(attention).dropout == 0 && std::max(q[3], v[3]) <= kMostAttentionDepth &&
+         score_bytes > std::min<double>(kMostScoreBytes, abilities.binding_bytes);
+}
+
 class WebGpuBackend : public Backend {
  public:
   explicit WebGpuBackend(DeviceKind kind) : kind_(kind) {}
@@ -52,14 +63,18 @@ class WebGpuBackend : public Backend {
   bool lowers(OpKind kind) const override {
     using enum OpKind;
     return !op_of(kind).is_composite() || is_expanded_late(kind) || reads_spans(kind) || is_integer_product(kind) ||
-           kind == Relu || kind == ReluBackward || kind == MaxPool || kind == MaxPoolBackward;
+           kind == Relu || kind == ReluBackward || kind == MaxPool || kind == MaxPoolBackward || kind == Attention ||
+           kind == CachedAttention;
   }
 
   /// Where its decomposition might be refused, it leaves a composite to that, so that the refusal comes in time.
   bool claims(const Graph& graph, const Node& node) const override {
     if (!lowers(node.kind) || refusal(graph, node)) return false;
     if (reads_spans(node.kind) && !can_read_spans(graph, node)) return false;
-    return std::ranges::all_of(operand_types(graph, node), [&](const TensorType& type) {
+    const Types operands = operand_types(graph, node);
+    if (node.kind == OpKind::Attention && !suits_tiles(node, operands, abilities_of({kind_}))) return false;
+    if (node.kind == OpKind::CachedAttention && operands[kQueries].shape[3] > kMostAttentionDepth) return false;
+    return std::ranges::all_of(operands, [&](const TensorType& type) {
       const DType widened = is_integer_product(node.kind) ? DType::I32 : accumulator_type(type.dtype);
       return type.shape.element_count() > 0 && !type_problem({type.shape, widened}, abilities_of({kind_}));
     });
@@ -83,7 +98,7 @@ class WebGpuBackend : public Backend {
   Graph prepare(Graph graph, const CompileOptions& options) const override {
     graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))), options.may_assume);
     const auto binding_bytes = static_cast<int64_t>(abilities_of(options.device).binding_bytes);
-    graph = fit_quantized(fit_calls(widen_integer_products(expand_composites(graph))),
+    graph = fit_quantized(fit_calls(widen_integer_products(expand_composites(keep_weights_narrow(std::move(graph))))),
                           {kMostFusedRows, kMostFusedRows, std::min(kMostDecodedBytes, binding_bytes)});
     return widen_weights_late(split_long_reductions(std::move(graph)));
   }

@@ -22,6 +22,7 @@ class WebGpuTarget : public Target {
 
   bool reads_in_place(const Graph& /*graph*/, const Node& node, size_t operand, const View& view) const override {
     if (reads_spans(node.kind)) return is_aligned_part(view);
+    if (node.kind == OpKind::Attention) return operand >= attributes<AttentionAttributes>(node).mask_operand();
     return node.kind == OpKind::MatMul || (node.kind == OpKind::Scatter && operand == 1);
   }
 
@@ -30,11 +31,11 @@ class WebGpuTarget : public Target {
   }
 
   bool may_overwrite(const Graph& /*graph*/, const Node& node, size_t operand) const override {
-    return node.kind == OpKind::Scatter && operand == 0;
+    return (node.kind == OpKind::Scatter || node.kind == OpKind::CachedAttention) && operand == 0;
   }
 
-  bool may_omit(const Graph& /*graph*/, const Node& node, size_t /*result*/) const override {
-    return node.kind == OpKind::MaxPool;
+  bool may_omit(const Graph& /*graph*/, const Node& node, size_t result) const override {
+    return node.kind == OpKind::MaxPool || (node.kind == OpKind::Attention && result > 0);
   }
 };
 
@@ -53,6 +54,8 @@ void lower_call(Site& site) {
     case OpKind::CumSum: return lower_cumsum(site);
     case OpKind::ArgSort: return lower_argsort(site);
     case OpKind::Scatter: return lower_scatter(site);
+    case OpKind::Attention: return lower_attention(site);
+    case OpKind::CachedAttention: return lower_cached_attention(site);
     default: fail(ErrorKind::Internal, "{} has no lowering on WebGPU", describe_node(site.node()));
   }
 }

@@ -18,6 +18,8 @@ fn work(thread: i32, group: i32) {
 }
 )";
 
+constexpr std::string_view kCopy = "fn work_on(item: i32) { copy_put(item, original_get(item)); }";
+
 // The epilogue's first access, which is the call's result, is led to a register.
 constexpr std::string_view kToResult = R"(
 var<private> product: Lanes;
@@ -114,6 +116,14 @@ void Site::run(const Kernel& kernel) {
     add_kernel(shader, kernel, printed, partials);
     launch(std::move(shader), "kernel", printed.group_count, printed.group_size);
   }
+}
+
+void Site::keep_operand(size_t index) {
+  const Region from = operand(index).region, to = result().region;
+  if (from.place == to.place) return;
+  Shader shader;
+  shader.memory("original", {from, DType::U32}).memory("copy", {to, DType::U32}).define(kCopy);
+  launch_each(std::move(shader), divide_up(static_cast<int64_t>(to.bytes), sizeof(uint32_t)));
 }
 
 bool Site::holds_epilogue() const {

@@ -36,6 +36,8 @@ class Site {
   /// Runs the shader's `work_on(item)` for each item.
   void launch_each(Shader shader, int64_t items);
   void run(const Kernel& kernel);
+  /// Copies an operand to the first result, unless that has its memory.
+  void keep_operand(size_t index);
 
   // A call that takes an epilogue does not store its result. It passes each run of `lanes` positions to
   // `deliver(split, position, sums: Lanes)`, once for each of the splits into which it has cut its sums.

@@ -27,7 +27,8 @@ void for_each_isa(const std::function<void()>& body) {
 /// The devices that have kernels of their own for attention over a cache.
 void for_each_claimer(const std::function<void(Device)>& body) {
   for_each_target([&](Device device) {
-    if (device == Device::Cpu || device == Device::Cuda) body(device);
+    if (device == Device::Cpu || device == Device::Cuda || (device == Device::Gpu && is_affordable(device)))
+      body(device);
   });
 }
 

@@ -5,7 +5,7 @@
 
 namespace cotan::webgpu {
 
-// These two also run the step's epilogue.
+// These two also run the step's epilogue. A `MatMul` in f32 may have a right operand in 16 bits.
 void lower_matmul(Site& site);
 /// A `BackendOp` with `ConvolutionAttributes`.
 void lower_convolution(Site& site);
@@ -21,6 +21,13 @@ void lower_cumsum(Site& site);
 void lower_argsort(Site& site);
 /// The result may have the memory of the first operand.
 void lower_scatter(Site& site);
+
+/// The deepest heads that the next two take.
+inline constexpr int64_t kMostAttentionDepth = 256;
+/// Without dropout. The mask and the bias may have any strides.
+void lower_attention(Site& site);
+/// The new cache may have the old one's memory.
+void lower_cached_attention(Site& site);
 
 /// For the kernels of pools and convolutions. A place is flat over the samples and the spatial axes, and a tap over the
 /// window. `input_of(output, tap)` and `output_of(input, tap)` give the place that the tap joins to another, or -1.

@@ -115,8 +115,6 @@ fn work_on(item: i32) {
 }
 )";
 
-constexpr std::string_view kCopy = "fn work_on(item: i32) { copy_put(item, original_get(item)); }";
-
 struct Lines {
   Lines(const Shape& shape, int64_t axis) : split(split_at(shape, axis)) {}
 
@@ -144,12 +142,6 @@ void launch_by_teams(Site& site, const std::string& kernel) {
   site.launch(std::move(shader), divide_up(lines.count(), kGroupSize / lines.team()), kGroupSize);
 }
 
-void copy(Site& site, const Region& from, const Region& to) {
-  Shader shader;
-  shader.memory("original", {from, DType::U32}).memory("copy", {to, DType::U32}).define(kCopy);
-  site.launch_each(std::move(shader), divide_up(static_cast<int64_t>(to.bytes), sizeof(uint32_t)));
-}
-
 }  // namespace
 
 void lower_arg_reduction(Site& site) {
@@ -175,8 +167,7 @@ void lower_argsort(Site& site) {
 void lower_scatter(Site& site) {
   const auto& [axis, wraps, mode] = attributes<IndexAttributes>(site.node());
   const auto& [shape, dtype] = site.node().results[0];
-  if (site.operand(0).region.place != site.result().region.place)
-    copy(site, site.operand(0).region, site.result().region);
+  site.keep_operand(0);
 
   const Shape& updates = site.view(2).shape;
   const Lines lines(updates, axis);

@@ -53,7 +53,7 @@ def logits_of(model, feeds=None):
 
 def parameters_of(path):
     graph = package.load_model(path).graph(plain_tokens("any"))
-    return {name: np.asarray(param.value) for name, param in graph.params().items()}
+    return {name: np.asarray(param.tensor) for name, param in graph.params().items()}
 
 
 def assert_close(actual, expected, tolerance=2e-5):

@@ -5,8 +5,8 @@
 #include <cotan/onnx.h>
 #include <cotan/output_files.h>
 #include <fmt/core.h>
+#include <unistd.h>
 
-#include <random>
 #include <set>
 
 #include "gguf_files.h"
@@ -129,21 +129,10 @@ Feeds made_up_inputs(const Func& model, const Settings& settings, const Session&
   }
 }
 
-void check_quantized_files(const Settings& settings) {
+void check_files(const Settings& settings) {
   RunFiles files = files_read(settings.model, settings.inputs);
   files.reads("--data", settings.data);
-  // A folder without other weights is its ONNX files.
-  if (is_folder(settings.model)) {
-    Strings graphs;
-    bool has_other_weights = false;
-    for (const auto& entry : std::filesystem::recursive_directory_iterator(settings.model)) {
-      const std::filesystem::path& path = entry.path();
-      if (path.extension() == ".onnx") graphs.push_back(path);
-      has_other_weights = has_other_weights || path.extension() == ".safetensors";
-    }
-    for (const std::string& graph : has_other_weights ? Strings() : graphs) files.reads("MODEL", graph);
-  }
-  files.writes_model("OUT", settings.output);
+  for (const std::filesystem::path& part : gguf_parts(settings.output)) files.writes_model("OUT", part);
   require_usage(settings.shared.shapes.empty() || settings.data.empty() || !settings.inputs.empty(),
                 "with --quantize, --shape only sizes made-up inputs, and with --data there are none");
 }
@@ -168,15 +157,15 @@ Json::Fields quantize_file(const std::string& floats, const Settings& settings) 
 }
 
 Json::Fields quantize_model(const Settings& settings) {
-  check_quantized_files(settings);
+  check_files(settings);
   return quantize_file(settings.model, settings);
 }
 
-/// A hidden folder beside a file, for as long as this lives.
+/// A hidden folder beside a file, for as long as this lives. By its name a later save clears it away after a kill.
 class ScratchFolder {
  public:
   explicit ScratchFolder(const std::filesystem::path& beside)
-      : path_(beside.parent_path() / fmt::format(".cotan-floats-{:08x}", std::random_device()())) {
+      : path_(beside.parent_path() / fmt::format(".cotan-{}-{}.partial", getpid(), kNumber)) {
     create_directory(path_);
   }
   ScratchFolder(const ScratchFolder&) = delete;
@@ -189,10 +178,12 @@ class ScratchFolder {
   std::string operator/(const char* name) const { return path_ / name; }
 
  private:
+  static constexpr int kNumber = 1 << 30;  // past those that the library counts through
   std::filesystem::path path_;
 };
 
 Json::Fields change_format(const Settings& settings) {
+  check_files(settings);
   const auto write = [&](const std::string& path, const std::string& quantize) {
     SaveOptions options{.quantize = quantize};
     for (const DType dtype : {DType::F16, DType::BF16, DType::F32})
@@ -208,7 +199,6 @@ Json::Fields change_format(const Settings& settings) {
     write(settings.output, "");
     return {};
   }
-  check_quantized_files(settings);
   check_output(settings.output, {FileKind::Model});
   const ScratchFolder scratch(settings.output);
   write(scratch / "floats.onnx", "");

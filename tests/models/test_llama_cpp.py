@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import cotan
@@ -13,7 +14,8 @@ from tiny_models import DECODERS, GEMMA2, LLAMA, ORIGINAL, PHI3, longrope, plain
 
 THREADS = int(os.environ.get("OMP_NUM_THREADS", "2"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS, PROMPT, REPLY = 1024, 100, 24
+TEXTS, TOKENS = 3, 1024  # each runtime rounds activations to bytes in its own way, which on one text is up to 0.8%
+PROMPT, REPLY = 100, 24
 
 # llama.cpp ignores their windows, as `convert` says; or GGUF cannot hold them; or they need a short text.
 LEFT_OUT = {"mistral", "mistral-layer-types", "qwen2-window", "phi3"}
@@ -36,6 +38,7 @@ def open_in_llama_cpp(path, context, **options):
 
 
 def logits_in(llama, tokens):
+    llama.reset()
     llama.eval(tokens)
     return llama.scores[: len(tokens)]
 
@@ -59,12 +62,15 @@ def test_llama_cpp_gives_a_folders_logits(name, tmp_path):
     )
 
 
-def perplexity(logits, tokens):
-    """Of each token but the first."""
-    logits = logits[:-1]
-    tops = logits.max(-1)
-    totals = np.log(np.exp(logits - tops[:, None]).sum(-1, dtype=np.float64)) + tops
-    return float(np.exp(np.mean(totals - logits[np.arange(len(logits)), tokens[1:]])))
+def perplexity(logits_for, texts):
+    """Of each token but the first of each text."""
+    losses = []
+    for tokens in texts:
+        logits = logits_for(tokens)[:-1]
+        tops = logits.max(-1)
+        totals = np.log(np.exp(logits - tops[:, None]).sum(-1, dtype=np.float64)) + tops
+        losses.append(totals - logits[np.arange(len(logits)), tokens[1:]])
+    return float(np.exp(np.mean(losses)))
 
 
 @pytest.mark.parametrize("quantize", [None, "q8_0", "q4_0", "q4_k_m"])
@@ -76,20 +82,19 @@ def test_smollm2_has_the_perplexity_that_it_has_in_llama_cpp(quantize, tmp_path)
         )
         == []
     )
-    text = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    text = "".join((Path(__file__).parents[2] / f"docs/{page}.md").read_text() for page in ("architecture", "compiler"))
     llama = open_in_llama_cpp(path, TOKENS)
     tokens = list(cotan.load_tokenizer(path).encode(text))
     assert tokens == llama.tokenize(text.encode(), add_bos=False)
 
-    tokens = tokens[:TOKENS]
-    ours, theirs = perplexity(logits_of(path, tokens), tokens), perplexity(logits_in(llama, tokens), tokens)
+    texts = np.reshape(tokens[: TEXTS * TOKENS], (TEXTS, TOKENS)).tolist()
+    ours, theirs = perplexity(partial(logits_of, path), texts), perplexity(partial(logits_in, llama), texts)
     print(f"{quantize or 'f16'}: cotan {ours:.3f}, llama.cpp {theirs:.3f}")
     assert ours == pytest.approx(theirs, rel=0.01)
 
     # Generating has other kernels, and an f16 cache. Each token that it chooses is llama.cpp's likeliest, or nearly.
     generator = cotan.Generator(cotan.load_language_model(path), device=cotan.Session("cpu").with_threads(THREADS))
     reply = list(generator.generate(tokens[:PROMPT], max_tokens=REPLY, temperature=0).tokens)
-    llama.reset()
     logits = logits_in(llama, tokens[:PROMPT] + reply)[PROMPT - 1 : -1]
     assert len(reply) == REPLY and np.max(logits.max(-1) - logits[np.arange(REPLY), reply]) < 0.3
 

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from tiny_encoders import ENCODERS
 from tiny_models import (
     DECODERS,
     FAMILIES,
@@ -223,6 +224,7 @@ def test_convert_replaces_only_a_model_of_that_format(cotan):
         cotan("convert", "model", "model/a.gguf")
     with pytest.raises(package.Error, match="over itself"):
         package.convert_model("model/a.gguf", "model/../model/a.gguf", quantize="q4_0")
+    assert "would overwrite" in cotan("convert", "model", "model/model.safetensors", status=2).stderr
     assert "--dtype is for" in cotan("convert", "model/a.gguf", "b.gguf", "--dtype", "f32", status=2).stderr
 
 
@@ -368,3 +370,14 @@ def test_a_folder_becomes_a_quantized_onnx_file(cotan, quantize):
     is_token = feeds["attention_mask"] == 1
     assert_close(run_onnx("a.onnx", feeds)[is_token], logits_of("model", feeds)[is_token], 0.1)
     assert json.loads(cotan("generate", "a.onnx", TEXT, "--max-tokens", "2", "--json").stdout)["tokens"]
+
+
+def test_an_encoder_becomes_onnx_but_not_gguf(cotan):
+    folder = folder_of(ENCODERS["bert"], tokenizer=False)
+    assert "only a decoder" in cotan("convert", folder, "a.gguf", status=1).stderr
+    cotan("convert", folder, "a.onnx")
+    session = onnxruntime.InferenceSession("a.onnx")
+    for shape in (1, 3), (3, 7):
+        feeds = {given.name: np.ones(shape, np.int64) for given in session.get_inputs()}
+        feeds["input_ids"] = np.arange(np.prod(shape)).reshape(shape)
+        assert_close(session.run(None, feeds)[0], logits_of(folder, feeds))

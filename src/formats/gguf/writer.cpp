@@ -102,6 +102,7 @@ void write(const GgufMetadata& metadata, std::span<const GgufTensor> tensors, Si
   const uint64_t alignment = alignment_of(metadata);
   for (const GgufTensor& tensor : tensors) {
     sink.write(bytes_of(Stowage::lease(tensor.data.to(Device::Cpu))));
+    Stowage::drop_if_mapped(tensor.data);
     sink.write(bytes_of(std::string(aligned(sink.position(), alignment) - sink.position(), '\0')));
   }
 }

@@ -44,9 +44,10 @@ Tensor laid_out(Tensor data, const TensorPlace& place, double factor) {
 /// Floats get `dtype`, and blocks stay blocks.
 GgufTensor stored_at(const TensorPlace& place, const StoredTensor& parameter, DType dtype, double factor) {
   const TensorType type = parameter.format ? parameter.data.type() : TensorType{place.shape, dtype};
+  const bool is_rearranged = place.is_transposed || place.permuted_heads > 0 || place.has_one_added || factor != 1;
+  if (!is_rearranged && type == parameter.data.type()) return {place.name, parameter.data, parameter.format};
   const auto make = [place, source = parameter.data, type, factor] {
     Tensor result = checked_cast(laid_out(source, place, factor), type.dtype, place.parameter);
-    if (Stowage::coincide(result, source)) result = Stowage::lease(source).clone();
     Stowage::drop_if_mapped(source);
     return result;
   };
@@ -74,15 +75,17 @@ GgufFile gguf_of(const Snapshot& model, const SaveOptions& options, std::vector<
   const Architecture& architecture = architecture_of_family(design.family);
   const std::vector<TensorPlace> places = places_of(design, architecture);
   const DType matrix_type = options.dtype.value_or(DType::F16);
-  const auto tensor_at = [&](const TensorPlace& place, DType dtype) {
+  // Blocks are made from the stored numbers, and not from those rounded to f16.
+  const auto tensor_at = [&](const TensorPlace& place, bool is_to_be_quantized) {
+    const StoredTensor& parameter = model.parameter(place.parameter);
     const double factor = place.query_rows > 0 ? query_factor(design, architecture, place.layer) : 1;
-    return stored_at(place, model.parameter(place.parameter), place.stays_f32 ? DType::F32 : dtype, factor);
+    const DType exact_type = factor == 1 && size_of(parameter.data.dtype()) == 2 ? parameter.data.dtype() : DType::F32;
+    return stored_at(place, parameter, place.stays_f32 ? DType::F32 : (is_to_be_quantized ? exact_type : matrix_type),
+                     factor);
   };
 
   GgufFile file{.metadata = {{gguf::kArchitectureKey, std::string(architecture.name)}, {"general.type", "model"}}};
-  // Blocks are made from the stored numbers, and not from those rounded to f16.
-  for (const TensorPlace& place : places)
-    file.tensors.push_back(tensor_at(place, options.quantize.empty() ? matrix_type : DType::F32));
+  for (const TensorPlace& place : places) file.tensors.push_back(tensor_at(place, !options.quantize.empty()));
   write_design(file, design, architecture);
   remark_on_design(design, architecture, remarks);
   if (std::ranges::none_of(file.tensors, [](const GgufTensor& tensor) { return tensor.format.has_value(); }))
@@ -92,7 +95,7 @@ GgufFile gguf_of(const Snapshot& model, const SaveOptions& options, std::vector<
 
   file = quantize_gguf(std::move(file), options.quantize);
   for (size_t i = 0; i < places.size(); ++i)
-    if (!file.tensors[i].format) file.tensors[i] = tensor_at(places[i], matrix_type);
+    if (!file.tensors[i].format) file.tensors[i] = tensor_at(places[i], false);
   return file;
 }
 

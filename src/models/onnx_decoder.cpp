@@ -13,6 +13,7 @@
 #include "models/cache_input.h"
 #include "models/gguf/end_tokens.h"
 #include "models/settings.h"
+#include "transforms/decoder/annotations.h"
 #include "transforms/decoder/prompt.h"
 #include "transforms/decoder/spread.h"
 
@@ -114,16 +115,19 @@ struct Derived {
 };
 
 Derived derive(const decoder::Model& model, int64_t context) {
-  Derived derived{decoder::derive_token_step(model, 1, context - 1)};
-  if (const int64_t turn = derived.step.shortest; turn > 1) {
-    const TokenStep earlier = decoder::derive_token_step(model, 1, turn - 1);
-    if (earlier.shortest > 1 || earlier.longest != turn - 1)
-      decoder::refuse("it changes at more than one length of the past");
-    derived = {decoder::combine(earlier, derived.step), turn};
-  }
-  keep_logits(derived.step);
-  decoder::check_prompt(model, derived.step);
-  return derived;
+  const auto step_within = [&](int64_t tokens) {
+    TokenStep step = decoder::derive_token_step(model, 1, tokens - 1);
+    keep_logits(step);
+    if (step.shortest == 1) decoder::check_prompt(model, step);
+    return step;
+  };
+  TokenStep step = step_within(context);
+  const int64_t turn = step.shortest;
+  if (turn == 1) return {std::move(step)};
+  const TokenStep earlier = step_within(turn);
+  if (earlier.shortest > 1 || earlier.longest != turn - 1)
+    decoder::refuse("it changes at more than one length of the past");
+  return {decoder::combine(earlier, step), turn};
 }
 
 /// What the outermost `Func` that has any was given by `with_params`, or null.
@@ -170,6 +174,7 @@ bool has_quantized_products(const Graph& graph) {
 
 Decoder as_decoder(const Func& whole, const StatedFacts& facts) {
   decoder::Model model{whole.inputs(), [whole](Graph& graph, const std::map<std::string, Value>& arguments) {
+                         annotation<decoder::KeepsWholePasts>(graph);
                          whole.call(graph, arguments);
                        }};
   settle_heads(model, facts.head_size);

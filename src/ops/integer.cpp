@@ -110,8 +110,11 @@ Value exact_matmul(const Value& a, const Value& b) {
 Values decompose_matmul(const Application& op) { return {exact_matmul(centred(op[0], op[2]), centred(op[1], op[3]))}; }
 
 Values batch_matmul(const Application& op, const Mapped& mapped, int64_t size) {
-  if (mapped[1] || mapped[2] || mapped[3]) return batch_leading(op, mapped, size);
-  return {integer_matmul({op[0], op[2]}, {op[1], op[3]})};
+  if (mapped[1] || mapped[3]) return batch_leading(op, mapped, size);
+  if (!mapped[2]) return {integer_matmul({op[0], op[2]}, {op[1], op[3]})};
+  // Kernels take one zero for all rows, so those of the entries are taken off afterwards.
+  const Value column_sums = sum(centred(op[1], op[3], DType::I32), {-2}, {.keep_dims = true});
+  return {integer_matmul({op[0]}, {op[1], op[3]}) - cast(op[2], DType::I32) * column_sums};
 }
 
 /// Moves the elements of each window of [N, C, ...], which is already padded, into the channels.

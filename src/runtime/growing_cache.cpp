@@ -11,8 +11,8 @@
 #include "runtime/func_state.h"
 #include "runtime/program.h"
 #include "runtime/program_cache.h"
+#include "transforms/decoder/annotations.h"
 #include "transforms/decoder/length.h"
-#include "transforms/decoder/shown_branches.h"
 #include "transforms/decoder/token_step.h"
 
 namespace cotan {

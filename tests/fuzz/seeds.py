@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import itertools
 import json
 import sys
@@ -16,6 +17,7 @@ import safetensors.numpy
 from onnx.backend.test.loader import load_model_tests
 
 sys.path.append(str(Path(__file__).parents[1] / "python"))
+import onnx_decoders
 import test_chat_templates
 import tiny_models
 import tiny_tokenizers
@@ -114,6 +116,12 @@ def write_templates(folder):
         (folder / str(index)).write_text(start + source, encoding="utf-8")
 
 
+def write_onnx_decoders(folder):
+    for name, spelling in onnx_decoders.JOINED.items():
+        model = onnx_decoders.Writer(dataclasses.replace(spelling, weights="int4")).model()
+        (folder / name).write_bytes(model.SerializeToString())
+
+
 def write_checkpoints(folder):
     model = cotan.Func("layer", lambda g: g.input("x", ["batch", 2]) * g.param("w", np.zeros(2, np.float32)))
     trainer = cotan.Trainer(model, cotan.mse_loss("y"), cotan.AdamW(), device="reference")
@@ -149,7 +157,7 @@ def write_models(folders):
 
 if __name__ == "__main__":
     targets = ["npy", "npz", "safetensors", "gguf", "checkpoint", "onnx", "compile"]
-    targets += ["folder", "decoder", "tokenizer", "chat"]
+    targets += ["folder", "decoder", "onnx_decoder", "tokenizer", "chat"]
     folders = {name: Path(sys.argv[1], name) for name in targets}
     for folder in folders.values():
         folder.mkdir(parents=True, exist_ok=True)
@@ -158,5 +166,6 @@ if __name__ == "__main__":
     write_decoders(folders["folder"], folders["decoder"])
     write_tokenizers(folders["tokenizer"])
     write_templates(folders["chat"])
+    write_onnx_decoders(folders["onnx_decoder"])
     write_checkpoints(folders["checkpoint"])
     write_models([folders["onnx"], folders["compile"]])

@@ -8,6 +8,7 @@
 #include "cotan/models.h"
 #include "formats/file.h"
 #include "ir/host_memory.h"
+#include "models/decoder.h"
 #include "models/generation_config.h"
 #include "models/gguf/loading.h"
 #include "text/gguf_tokenizer.h"
@@ -104,6 +105,15 @@ void chat(Bytes bytes) {
     throw Error(ErrorKind::Internal, "a message gave a special token");
 }
 
+/// An ONNX file, whose pasts are joined.
+void onnx_decoder(Bytes bytes) {
+  static const ScratchFolder scratch(std::filesystem::temp_directory_path());
+  std::ofstream(scratch / "config.json") << R"({"max_position_embeddings": 48})";
+  std::ofstream(scratch / "model.onnx", std::ios::binary) << text_of(bytes);
+  const Func step = models::load_decoder(scratch / "model.onnx", {}).step;
+  verify(step.graph({}, {{"batch", kDynamicSize}, {"places", kDynamicSize}, {"", kDynamicSize}}));
+}
+
 /// seeds.py saves the checkpoint of this trainer.
 void checkpoint(Bytes bytes) {
   static const Func model("layer",
@@ -153,6 +163,7 @@ void feed(std::string_view target, Bytes input) {
                                                                    {"checkpoint", checkpoint},
                                                                    {"onnx", onnx},
                                                                    {"compile", compile},
+                                                                   {"onnx_decoder", onnx_decoder},
                                                                    {"folder", folder},
                                                                    {"decoder", decoder},
                                                                    {"tokenizer", tokenizer},

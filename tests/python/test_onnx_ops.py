@@ -4,7 +4,7 @@ and the fused ops of optimised transformers."""
 import numpy as np
 import onnx
 import pytest
-from onnx_models import Runner, assert_close, make_model, normal, run_in_onnx_runtime
+from onnx_models import Runner, assert_close, make_model, normal, run_in_cotan, run_in_onnx_runtime
 
 
 @pytest.fixture
@@ -238,9 +238,34 @@ def test_grouped_query_attention_keeps_each_samples_own_length(runner):
     assert_close({"y": got["y"], "pk": got["pk"][:, :, :3]}, {"y": want["y"], "pk": want["pk"][:, :, :3]})
 
 
+@pytest.mark.parametrize(("new", "ends"), [(8, [7, 7]), (1, [3, 3]), (1, [5, 4]), (1, [8, 6])])
+def test_grouped_query_attention_keeps_its_window_in_a_buffer(runner, new, ends):
+    options = ", do_rotary = 1, local_window_size = 3, sliding_window_cache = 1"
+    body, feeds, outputs, opset, stored = grouped_query(new, 5, ends, max(ends) + 1, options)
+    model = make_model(body, feeds, outputs, opset, stored)
+    got, want = runner.run(model, feeds), run_in_onnx_runtime(model, feeds)
+    assert got["pk"].shape == want["pk"].shape
+    assert_close(got, {"y": want["y"]})
+    assert_close({"pv": got["pv"][:, :, :3]}, {"pv": want["pv"][:, :, :3]})  # the places that are always in use
+
+
+def test_grouped_query_attention_norms_its_heads_before_it_rotates_them():
+    """ONNX Runtime has these inputs only on GPUs, so it gets the norms as nodes."""
+    attend = "y, pk, pv = com.microsoft.GroupQueryAttention<num_heads = 1, kv_num_heads = 1, do_rotary = 1{}>"
+    fused = (
+        attend.format(", k_norm_epsilon = 0.5") + '(q, k, v, "", "", ends, total, cos, sin, "", "", "", "", "", a, b)'
+    )
+    apart = f"""nq = RMSNormalization<epsilon = 1e-6>(q, a) nk = RMSNormalization<epsilon = 0.5>(k, b)
+                {attend.format("")}(nq, nk, v, "", "", ends, total, cos, sin)"""
+    feeds = {name: normal(1, 3, 16, seed=seed) for seed, name in enumerate("qkv")}
+    stored = ROTARY | {"a": normal(16), "b": normal(16, seed=1), "ends": np.int32([2]), "total": np.int32(3)}
+    fused, apart = (make_model(body, feeds, "y, pk", 23, stored) for body in (fused, apart))
+    assert_close(run_in_cotan(fused, feeds), run_in_onnx_runtime(apart, feeds))
+
+
 def test_an_unknown_option_of_a_fused_op_is_refused(runner):
-    body, feeds, outputs, opset, stored = grouped_query(1, 3, [3, 3], 4, ", sliding_window_cache = 1")
-    assert "sliding_window_cache" in runner.error(make_model(body, feeds, outputs, opset, stored), feeds)
+    body, feeds, outputs, opset, stored = grouped_query(1, 3, [3, 3], 4, ", qk_output = 1")
+    assert "qk_output" in runner.error(make_model(body, feeds, outputs, opset, stored), feeds)
 
 
 @pytest.mark.parametrize("use_cache", [False, True])

@@ -15,7 +15,7 @@ REFUSED_ATTRIBUTES = {
     ("ai.onnx.ml", "LinearClassifier"): {"classlabels_strings"},
     ("com.microsoft", "Attention"): {"do_rotary", "past_present_share_buffer"},
     ("com.microsoft", "FusedMatMul"): {"transBatchA", "transBatchB"},
-    ("com.microsoft", "GroupQueryAttention"): {"k_quant_type", "v_quant_type", "qk_output", "sliding_window_cache"},
+    ("com.microsoft", "GroupQueryAttention"): {"k_quant_type", "v_quant_type", "qk_output"},
     ("com.microsoft", "MatMulNBits"): {"weight_prepacked"},
     ("com.microsoft", "QAttention"): {"do_rotary", "past_present_share_buffer"},
     ("com.microsoft", "QLinearAveragePool"): {"channels_last"},
@@ -24,7 +24,7 @@ REFUSED_ATTRIBUTES = {
 }
 FIRST_REFUSED_INPUTS = {
     ("com.microsoft", "Attention"): 6,
-    ("com.microsoft", "GroupQueryAttention"): 12,
+    ("com.microsoft", "GroupQueryAttention"): 16,
     ("com.microsoft", "MultiHeadAttention"): 8,
 }
 

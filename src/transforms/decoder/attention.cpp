@@ -58,7 +58,7 @@ ScorePath follow_scores(Value scores, const std::vector<bool>& depends) {
     const auto inner = std::ranges::find_if(operands, varies);
     if (node.kind == OpKind::MatMul && std::ranges::all_of(operands, varies)) path.keys = operands[1];
     if (std::ranges::count_if(operands, varies) != 1) break;
-    const Value next = *inner;
+    Value next = std::move(*inner);
     const bool is_first = inner == operands.begin();
     operands.erase(inner);
 
@@ -74,7 +74,7 @@ ScorePath follow_scores(Value scores, const std::vector<bool>& depends) {
     } else if (node.kind != OpKind::Cast && node.kind != OpKind::Reshape && (is_capped || node.kind != OpKind::Add)) {
       break;
     }
-    scores = next;
+    scores = std::move(next);
   }
   return path;
 }

@@ -41,7 +41,7 @@ class LengthRule {
 
   Values operator()(const Application& op, size_t index) const {
     if (depends_[index]) return {};
-    const Values copy = copy_node(op);
+    Values copy = copy_node(op);
     const auto at_run_time = [&](int64_t number) { return op.graph.find(kLength) + (number - past_); };
     const std::optional<int64_t> number = constant_integer(copy[0], rows_);
     if (number && is_close(*number) && !coincidences_.contains({op.node.name, *number}))

@@ -5,8 +5,8 @@
 
 namespace cotan::decoder {
 
-/// Throws, with the cause, unless the tokens of a prompt meet only in attentions that are causal, and that have the
-/// windows of the step's. They may share the scale of a dynamic quantization, which changes only the rounding.
+/// Throws, with the cause, unless the tokens of a prompt get the step's positions, and meet only in causal attentions
+/// with the step's windows. They may share the scale of a dynamic quantization, which changes only the rounding.
 void check_prompt(const Model& model, const TokenStep& step);
 
 }  // namespace cotan::decoder

@@ -8,7 +8,7 @@
 #include "formats/onnx/import/weights.h"
 #include "ir/graph_state.h"
 #include "ops/quantized.h"
-#include "transforms/decoder/shown_branches.h"
+#include "transforms/decoder/annotations.h"
 
 namespace cotan::onnx {
 namespace {

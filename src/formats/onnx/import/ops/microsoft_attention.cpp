@@ -1,7 +1,9 @@
 // Importers for ONNX Runtime's attention ops and rotary embedding, in the domain com.microsoft.
 #include "formats/onnx/import/ops/attention.h"
 #include "formats/onnx/import/ops/quantization.h"
+#include "ir/graph_state.h"
 #include "ops/open_sizes.h"
+#include "transforms/decoder/annotations.h"
 #include "transforms/passes.h"
 
 namespace cotan::onnx {
@@ -105,7 +107,11 @@ enum Input : size_t {
   kSin,
   kPositions,
   kBias,
-  kSinks
+  kSinks,
+  kKeyScale,
+  kValueScale,
+  kQueryNorm,
+  kKeyNorm
 };
 
 /// Where the tokens of one step of grouped-query attention lie in the cache.
@@ -131,6 +137,11 @@ Step read_step(const Call& op) {
   step.capacity = std::max(total, op.has_input(kPastKey) ? op.of_rank(kPastKey, 4).shape()[2] : 0);
   step.is_dense = fills_cache(op, step, total);
   return step;
+}
+
+Value normed(const Call& op, const Value& x, size_t gain, const char* epsilon) {
+  if (!op.has_input(gain)) return x;
+  return rms_norm(x, op.of_rank(gain, 1), {.eps = op.real(epsilon, op.real("qk_norm_epsilon", 1e-6))});
 }
 
 Value rotate(const Call& op, const Step& step, const Value& x) {
@@ -172,7 +183,8 @@ AttentionOptions read_options(const Call& op, const Step& step, bool is_fused) {
   return options;
 }
 
-Values attend(const Call& op) {
+Values attend_to_whole_cache(const Call& op) {
+  if (op.has_input(kKeyScale) || op.has_input(kValueScale)) op.refuse("a quantized cache is not supported");
   const int64_t heads = op.integer("num_heads"), shared = op.integer("kv_num_heads");
   op.check(heads > 0 && shared > 0 && std::max(heads, shared) <= INT32_MAX, "it has {} and {} heads", heads, shared);
   const Values parts = op.has_input(kKey)
@@ -180,8 +192,9 @@ Values attend(const Call& op) {
                                     split_heads(op, op[kValue], shared)}
                            : split(split_heads(op, op[kQuery], heads + 2 * shared), {heads, shared, shared}, 1);
   const Step step = read_step(op);
-  const Value q = rotate(op, step, parts[0]);
-  const Value k = append(op, step, kPastKey, rotate(op, step, parts[1])), v = append(op, step, kPastValue, parts[2]);
+  const Value q = rotate(op, step, normed(op, parts[0], kQueryNorm, "q_norm_epsilon"));
+  const Value k = append(op, step, kPastKey, rotate(op, step, normed(op, parts[1], kKeyNorm, "k_norm_epsilon")));
+  const Value v = append(op, step, kPastValue, parts[2]);
 
   ScoreOptions scoring{op.real("softcap", 0), op.has_input(kSinks) ? op.of_rank(kSinks, 1) : Value()};
   if (!scoring.sinks && op.integer("smooth_softmax", -1) == 1) scoring.sinks = op.graph.full({heads}, 0);
@@ -190,6 +203,34 @@ Values attend(const Call& op) {
   const Value y = is_fused ? attention(q, k, v, AttentionLayout::BHSD, options)
                            : cast(attend_in_steps(widen(q), widen(k), widen(v), options, scoring).y, v.dtype());
   return {merge_heads(y), k, v};
+}
+
+/// With `sliding_window_cache`, a past is a buffer that holds the latest positions from its start, and that drops all
+/// but a window's worth whenever it is full. One that is too short for that is taken for a past that grows.
+Values attend(const Call& op) {
+  const int64_t window = op.integer("local_window_size", -1);
+  const int64_t capacity = op.has_input(kPastKey) ? op.of_rank(kPastKey, 4).shape()[2] : 0;
+  if (!op.flag("sliding_window_cache") || find_annotation<decoder::KeepsWholePasts>(op.graph))
+    return attend_to_whole_cache(op);
+  const int64_t total = op.known_int(kTotal), length = op.of_rank(kQuery, 3).shape()[1];
+  op.check(window > 0 && (capacity >= window || capacity + length == total),
+           "a buffer of {} places cannot hold its window of {}", capacity, window);
+  if (capacity < window) return attend_to_whole_cache(op);
+
+  const int64_t dropped_at_once = capacity - window + 1;
+  const auto first_held = [&](const Value& ends) {
+    return (maximum(ends - capacity, 0) + (dropped_at_once - 1)) / dropped_at_once * dropped_at_once;
+  };
+  const auto shifted = [&](const Value& from, const Value& shift, int64_t count) {
+    const Value places = op.graph.iota({1, 1, count, 1}, 2) + shift;
+    return gather_along(from, minimum(maximum(places, 0), from.shape()[2] - 1), 2);
+  };
+  const Value ends = reshape(cast(op[kLastPositions], DType::I64), {-1, 1, 1, 1}) + 1;
+  Items inputs = op.items();
+  for (const size_t past : {kPastKey, kPastValue})
+    inputs[past] = shifted(op[past], -first_held(ends - length), std::max<int64_t>(total - length, 0));
+  const Values whole = attend_to_whole_cache(op.with_inputs(inputs));
+  return {whole[0], shifted(whole[1], first_held(ends), capacity), shifted(whole[2], first_held(ends), capacity)};
 }
 
 }  // namespace grouped
@@ -212,11 +253,12 @@ constexpr Importer kImporters[] = {
      "do_rotary=0 mask_filter_value num_heads past_present_share_buffer=0 qkv_hidden_sizes rotary_embedding_dim scale "
      "unidirectional",
      kMicrosoftDomain},
-    // The epsilons and the bit width only concern later inputs.
+    // The bit width only concerns a quantized cache.
     {"GroupQueryAttention", grouped::attend,
-     "q k v past_key past_value last_positions total cos sin positions attention_bias sinks",
+     "q k v past_key past_value last_positions total cos sin positions attention_bias sinks k_scale v_scale q_norm "
+     "k_norm",
      "causal do_rotary k_norm_epsilon k_quant_type=NONE kv_cache_bit_width kv_num_heads local_window_size "
-     "num_heads q_norm_epsilon qk_norm_epsilon qk_output=0 rotary_interleaved scale sliding_window_cache=0 "
+     "num_heads q_norm_epsilon qk_norm_epsilon qk_output=0 rotary_interleaved scale sliding_window_cache "
      "smooth_softmax softcap v_quant_type=NONE",
      kMicrosoftDomain},
     {"MultiHeadAttention", multi_head_attention, "q k v bias mask attention_bias past_key past_value",

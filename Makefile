@@ -40,8 +40,8 @@ test-models: everything
 test-packages: everything
 	.venv/test/bin/pytest tests/packaging -m rebuilds
 
-# The kernels for narrow weights, on the instruction sets that this machine may lack: AVX-512 VNNI, and Arm's dot product.
-EMULATED_TESTS ?= IntegerKernels.*:QuantizedProduct*:CodePanels*:RowDecoder*:DecodedProduct*:StoredWeights.*-*LargeProducts*:*EverySixteenBit*
+# The kernels for narrow weights and for generating, on the instruction sets that this machine may lack: AVX-512 VNNI, and Arm's dot product.
+EMULATED_TESTS ?= IntegerKernels.*:GenerationKernels.*:QuantizedProduct*:CodePanels*:RowDecoder*:DecodedProduct*:StoredWeights.*-*LargeProducts*:*EverySixteenBit*
 ARM = $(abspath $(BUILD))-arm
 test-emulated: everything
 	@tools/setup emulate

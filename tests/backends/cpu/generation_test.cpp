@@ -1,13 +1,9 @@
 // Attention over a cache and sampling on the CPU, at the sizes and the edges that the conformance table leaves out.
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <fmt/format.h>
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 
-#include "backends/cpu/kernels/cached_attention.h"
 #include "ops/cached_attention.h"
 #include "ops/sampling.h"
 #include "support/allocations.h"
@@ -18,18 +14,13 @@ namespace {
 
 using Lengths = std::vector<int32_t>;
 
-void for_each_isa(const std::function<void()>& body) {
-  for_each_target([&](Device device) {
-    if (device == Device::Cpu) body();
-  });
-}
-
-/// The devices that have kernels of their own for attention over a cache.
-void for_each_claimer(const std::function<void(Device)>& body) {
-  for_each_target([&](Device device) {
-    if (device == Device::Cpu || device == Device::Cuda || (device == Device::Gpu && is_affordable(device)))
-      body(device);
-  });
+/// Of a warm run into the caller's tensors.
+int64_t allocations_of(const CompiledGraph& compiled, const Feeds& feeds) {
+  const std::vector<Tensor> outputs = compiled.run(feeds);
+  compiled.run(feeds, outputs);
+  const int64_t before = allocation_count();
+  compiled.run(feeds, outputs);
+  return allocation_count() - before;
 }
 
 struct Layer {
@@ -145,45 +136,9 @@ TEST(CachedAttention, AStepIsOneCallThatKeepsTheCacheWhereItIsUnderEveryPolicy) 
     ASSERT_EQ(plan.steps.size(), 1);
     EXPECT_EQ(plan.steps[0].results[0], parameter.type());
     EXPECT_LT(plan.arena_bytes, parameter.type().byte_count() / 4);
+    EXPECT_EQ(allocations_of(compiled, feeds), 0);
     EXPECT_TRUE(holds(compiled.run(feeds)[0], compiled.run(feeds)[0].to_vector<double>()));
   }
-}
-
-TEST(CachedAttention, TouchesNoDeadSlotAndAllocatesNothing) {
-  // The live slots are the second of each four pages, and no other may be read or written.
-  constexpr int64_t kDepth = 32, kPages = 4;
-  const int64_t page = sysconf(_SC_PAGESIZE), slots = page / (kDepth * sizeof(uint16_t));
-  char* const cache = static_cast<char*>(mmap(nullptr, 2 * kPages * page, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0));
-  for (const int64_t half : {0, 1})
-    ASSERT_EQ(mprotect(cache + (half * kPages + 1) * page, page, PROT_READ | PROT_WRITE), 0);
-  for_each_isa([&] {
-    for (const int32_t places : {1, 50}) {
-      const int32_t start = static_cast<int32_t>(2 * slots) - places;
-      const cpu::SequenceStrides strides{0, 0, 0};
-      const cpu::CachedAttention plan({.rows = 1,
-                                       .places = places,
-                                       .heads = 3,
-                                       .key_heads = 1,
-                                       .depth = kDepth,
-                                       .capacity = kPages * slots,
-                                       .cache_type = DType::F16,
-                                       .q = strides,
-                                       .k = strides,
-                                       .v = strides,
-                                       .scale = 0,
-                                       .window = slots - places + 1},
-                                      1);
-      const std::vector<float> ones(kDepth, 1);
-      std::vector<float> y(places * 3 * kDepth), scratch(plan.scratch_bytes() / sizeof(float));
-      std::memset(cache + (kPages + 1) * page, 0, page);
-      const int64_t allocations = allocation_count();
-      plan.run({cache, ones.data(), ones.data(), ones.data(), &start, &places, nullptr, nullptr, cache, y.data()},
-               scratch.data());
-      EXPECT_EQ(allocation_count(), allocations);
-      EXPECT_NEAR(y[0], 1.0 / static_cast<double>(slots - places + 1), 1e-6);
-    }
-  });
-  munmap(cache, 2 * kPages * page);
 }
 
 using Settings = std::array<float, kSampleSettings>;
@@ -216,53 +171,17 @@ TEST(Sample, KeepsItsRulesAtTheEdges) {
   expect_token(std::vector<float>(5, -INFINITY), {1, 0, 1, 0, 0}, -1);
 }
 
-/// The running shares of the tokens, by sorting, in f64.
-std::vector<double> running_shares(const std::vector<float>& logits, const Settings& settings) {
-  std::vector<float> sorted = logits;
-  std::ranges::sort(sorted, std::greater());
-  const auto weight = [&](float logit) { return std::exp((double{logit} - sorted[0]) / settings[kTemperature]); };
-  if (settings[kTopK] > 0) std::erase_if(sorted, [least = sorted[settings[kTopK] - 1]](float x) { return x < least; });
-  double left = 0;
-  for (const float logit : sorted) left += settings[kTopP] * weight(logit);
-  size_t last = 0;
-  while (last + 1 < sorted.size() && (left -= weight(sorted[last])) > 0) ++last;
-  std::vector<double> shares{0};
-  for (const float logit : logits)
-    shares.push_back(shares.back() + (logit >= sorted[last] && weight(logit) >= settings[kMinP] ? weight(logit) : 0));
-  for (double& share : shares) share /= shares.back();
-  return shares;
-}
-
-TEST(Sample, DrawsWhatASortWouldFromLargeVocabularies) {
-  constexpr int64_t kVocabulary = 20011, kDraws = 16;
-  const Settings all_settings[] = {
-      {0.7, 50, 0.9, 0}, {1, 0, 0.9, 0}, {1, 0, 1, 0.05}, {2, 5000, 1, 0}, {1, 900, 0.5, 0.01}, {1, 0, 1, 0},
-  };
-  const std::pair<double, DType> distributions[] = {{3, DType::F32}, {0.01, DType::F32}, {1, DType::BF16}};
-  for (const auto& [spread, rounding] : distributions) {  // peaked, flat, and full of ties
-    const auto logits = Tensor::normal({kVocabulary}, 3, spread).cast(rounding).to_vector<float>();
-    std::vector<float> rows;
-    for (int64_t row = 0; row < kDraws; ++row) rows.insert(rows.end(), logits.begin(), logits.end());
-    for (Settings settings : all_settings) {
-      const std::vector<double> shares = running_shares(logits, settings);
-      std::vector<float> table;
-      for (int64_t row = 0; row < kDraws; ++row) {
-        settings[kDraw] = (static_cast<float>(row) + 0.37f) / kDraws;
-        table.insert(table.end(), settings.begin(), settings.end());
-      }
-      const Feeds feeds{{"logits", Tensor(rows, {kDraws, kVocabulary})},
-                        {"settings", Tensor(table, {kDraws, kSampleSettings})}};
-      for_each_target([&](Device device) {
-        if (device != Device::Cpu && device != Device::Cuda) return;
-        const auto tokens = run(device, sampler({kDraws, kVocabulary}), feeds)[0].to_vector<int32_t>();
-        for (int64_t row = 0; row < kDraws; ++row) {
-          const double draw = table[row * kSampleSettings + kDraw], from = shares[tokens[row]],
-                       to = shares[tokens[row] + 1];
-          EXPECT_TRUE(from < to && from - 1e-5 < draw && draw < to + 1e-5) << from << " " << draw << " " << to;
-        }
-      });
-    }
-  }
+TEST(Sample, AllocatesNothingAndSharesRowsAmongThreads) {
+  constexpr int64_t kRows = 5;
+  const Graph graph = sampler({kRows, 9001});
+  std::vector<float> settings;
+  for (int64_t row = 0; row < kRows; ++row) settings.insert(settings.end(), {0.8f, 40, 0.9f, 0, 0.19f * row});
+  const Feeds feeds{{"logits", Tensor::normal({kRows, 9001}, 1, 3)},
+                    {"settings", Tensor(settings, {kRows, kSampleSettings})}};
+  const CompiledGraph compiled = Session(Device::Cpu).with_threads(2).compile(graph);
+  const std::vector<Tensor> tokens = compiled.run(feeds);
+  EXPECT_EQ(allocations_of(compiled, feeds), 0);
+  EXPECT_TRUE(close(tokens, run(Device::Reference, graph, feeds)));
 }
 
 TEST(Generation, EveryBackendCanLowerBothOps) {

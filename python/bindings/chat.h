@@ -7,7 +7,7 @@
 
 namespace bindings {
 
-using TemplateVariables = COTAN_TYPED("collections.abc.Mapping[str, object] | None");
+using TemplateVariables = COTAN_TYPED("collections.abc.Mapping[str, object]");
 
 /// Each value as JSON.
 std::map<std::string, std::string> to_json_texts(const TemplateVariables& variables);

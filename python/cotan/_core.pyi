@@ -1590,12 +1590,12 @@ class Tokenizer:
     def with_chat_template(self, source: str) -> Tokenizer:
         """The same tokenizer with another template."""
 
-    def render_chat(self, messages: Sequence[cotan.records.Message | Mapping[str, str]], *, add_generation_prompt: bool = True, variables: Mapping[str, object] | None | None = None) -> str:
+    def render_chat(self, messages: Sequence[cotan.records.Message | Mapping[str, str]], *, add_generation_prompt: bool = True, variables: Mapping[str, object] | None = None) -> str:
         """
         The conversation as the model reads it. `variables` are for the template.
         """
 
-    def encode_chat(self, messages: Sequence[cotan.records.Message | Mapping[str, str]], *, add_generation_prompt: bool = True, variables: Mapping[str, object] | None | None = None) -> list[int]:
+    def encode_chat(self, messages: Sequence[cotan.records.Message | Mapping[str, str]], *, add_generation_prompt: bool = True, variables: Mapping[str, object] | None = None) -> list[int]:
         """
         The tokens of `render_chat`. Only the template's own text gives special tokens.
         """
@@ -1976,7 +1976,7 @@ class Generator:
     Use one for each thread: a call during another raises.
     """
 
-    def __init__(self, model: LanguageModel, device: Session | Device | str = 'auto', *, system: str = '', variables: Mapping[str, object] | None | None = None, cache_type: DType | numpy.typing.DTypeLike | None = None, cache_tokens: int | None = None) -> None:
+    def __init__(self, model: LanguageModel, device: Session | Device | str = 'auto', *, system: str = '', variables: Mapping[str, object] | None = None, cache_type: DType | numpy.typing.DTypeLike | None = None, cache_tokens: int | None = None) -> None:
         """
         `variables` are for the chat template. The cache starts with room for `cache_tokens`, and doubles.
         """

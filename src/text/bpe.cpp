@@ -129,8 +129,10 @@ class Merger {
 
 }  // namespace
 
-MergeTable::MergeTable(size_t capacity)
-    : slots_(std::bit_ceil(capacity + capacity / 2 + 1)), multiplier_(hash_seed() | 1) {}
+MergeTable::MergeTable(size_t capacity) : multiplier_(hash_seed() | 1) {
+  check_supported(capacity <= kMostTokens, "{} merges are past the limit of {}", capacity, kMostTokens);
+  slots_.resize(std::bit_ceil(capacity + capacity / 2 + 1));
+}
 
 size_t MergeTable::slot_of(int32_t left, int32_t right) const {
   constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;

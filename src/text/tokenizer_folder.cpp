@@ -54,6 +54,7 @@ std::vector<std::string_view> lines_of(std::string_view text) {
   require_utf8(text, "it", ErrorKind::BadFile);
   std::vector<std::string_view> lines;
   while (!text.empty()) {
+    check_supported(lines.size() < kMostTokens, "its lines are past the limit of {}", kMostTokens);
     const std::string_view line = text.substr(0, text.find('\n'));
     text.remove_prefix(std::min(line.size() + 1, text.size()));
     lines.push_back(line.substr(0, line.size() - line.ends_with('\r')));
@@ -206,7 +207,8 @@ class FolderReader {
         } else if (!is_nested) {
           read_roles(entry, true);
         }
-      } else if (key.ends_with("_token") && entry.kind() != Json::Kind::Boolean) {
+      } else if (key.ends_with("_token") &&
+                 (entry.is_null() || entry.is_string() || entry.kind() == Json::Kind::Object)) {
         const std::string role(key.substr(0, key.rfind('_')));
         stages_.roles[role] = entry.is_null() ? kNoToken : make_special(entry);
       }

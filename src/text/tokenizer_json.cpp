@@ -177,7 +177,8 @@ std::vector<FramePart> read_frame(const Json& frame, const Json& special_tokens,
       for (const Json& token : special_tokens.at(name).at("ids").items())
         parts.push_back({checked_token(token.integer()), type});
     }
-    check_supported(parts.size() <= kMostSteps, "\"{}\" is past the limit of {} parts", frame.key(), kMostSteps);
+    check_supported(std::max(parts.size(), frame.items().size()) <= kMostSteps, "\"{}\" is past the limit of {} parts",
+                    frame.key(), kMostSteps);
   }
   return parts;
 }

@@ -11,8 +11,7 @@
 namespace cotan::text {
 namespace {
 
-constexpr int64_t kMostTokens = 1 << 22;
-constexpr size_t kLongestSpelling = 1024;  // with the other limit, offsets fit 32 bits
+constexpr size_t kLongestSpelling = 1024;  // with the limit on tokens, offsets fit 32 bits
 
 uint64_t hash_of(std::string_view spelling) {
   return XXH3_64bits_withSeed(spelling.data(), spelling.size(), hash_seed());

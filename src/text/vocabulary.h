@@ -10,6 +10,7 @@
 namespace cotan::text {
 
 inline constexpr int32_t kNoToken = -1;
+inline constexpr int64_t kMostTokens = 1 << 22;  // and merges; Gemma has an eighth of it
 
 /// Throws unless it is within the limit on tokens.
 int32_t checked_token(int64_t number);

@@ -107,8 +107,8 @@ Value is_same(const Call& call) {
 
 bool is_only(const Call& call, Case style) {
   const TracedText text = to_text(call.self, call.budget);
-  return with_case(text, style).bytes() == text.bytes() &&
-         with_case(text, style == Case::Lower ? Case::Upper : Case::Lower).bytes() != text.bytes();
+  return with_case(text, style, call.budget).bytes() == text.bytes() &&
+         with_case(text, style == Case::Lower ? Case::Upper : Case::Lower, call.budget).bytes() != text.bytes();
 }
 
 constexpr Builtin kTests[] = {

@@ -21,7 +21,7 @@ Value no_item() { return Value::undefined("an empty list has no such item"); }
 
 template <Case kCase>
 Value case_filter(const Call& call) {
-  return with_case(text_of(call), kCase);
+  return with_case(text_of(call), kCase, call.budget);
 }
 
 Value replace_filter(const Call& call) {
@@ -131,7 +131,7 @@ Entries keyed(const Values& values, bool minds_case, const Value& path, Budget& 
   Entries entries;
   for (const Value& item : values) {
     Value key = follow(item, path, budget);
-    if (!minds_case && key.is(Kind::String)) key = with_case(to_text(key, budget), Case::Lower);
+    if (!minds_case && key.is(Kind::String)) key = with_case(to_text(key, budget), Case::Lower, budget);
     entries.emplace_back(key, item);
   }
   return entries;

@@ -18,7 +18,7 @@ Value strip_method(const Call& call) {
 
 template <Case kCase>
 Value case_method(const Call& call) {
-  return with_case(call.self.text(), kCase);
+  return with_case(call.self.text(), kCase, call.budget);
 }
 
 template <bool kFromRight>

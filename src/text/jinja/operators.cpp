@@ -270,6 +270,7 @@ Value attribute_of(const Value& x, std::string_view name, Budget& budget) {
 
 Value item_of(const Value& x, const Value& key, Budget& budget) {
   x.require_defined();
+  if (key.is(Kind::String)) budget.handle_bytes(std::ssize(key.bytes()));
   std::optional<Value> found = own_item(x, key, budget);
   if (!found && key.is(Kind::String)) found = own_attribute(x, key.bytes());
   if (found) return *found;

@@ -44,7 +44,6 @@ class Printer {
   Printer(const JsonStyle* json, TracedText& output, Budget& budget) : json_(json), output_(output), budget_(budget) {}
 
   void print(const Value& value, int depth = 0) {
-    budget_.step();
     switch (value.kind()) {
       case Kind::None: return put(json_ ? "null" : "None");
       case Kind::Boolean: return put(value.truth() ? (json_ ? "true" : "True") : (json_ ? "false" : "False"));
@@ -62,6 +61,7 @@ class Printer {
 
  private:
   void put(std::string_view bytes, Origin origin = kFromTemplate) {
+    budget_.step();
     budget_.handle_bytes(std::ssize(bytes));
     budget_.check_size(output_.size() + bytes.size());
     output_.append(bytes, origin);

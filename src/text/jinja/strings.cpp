@@ -125,8 +125,9 @@ TracedText replace(const TracedText& text, std::string_view old, const TracedTex
   return result;
 }
 
-TracedText with_case(const TracedText& text, Case style) {
+TracedText with_case(const TracedText& text, Case style, Budget& budget) {
   const std::string_view bytes = text.bytes();
+  budget.step(std::ssize(bytes));
   TracedText result;
   char32_t previous = ' ';
   for (const Character c : Characters(bytes)) {

@@ -28,7 +28,7 @@ enum class Case {
   Title,       ///< `str.title`: each that follows no letter.
   TitleWords,  ///< Jinja's filter: each that follows a space, a hyphen or an opening bracket.
 };
-TracedText with_case(const TracedText& text, Case style);
+TracedText with_case(const TracedText& text, Case style, Budget& budget);
 
 TracedText escape_html(const TracedText& text);
 

@@ -25,6 +25,7 @@ void write_vocabulary(GgufMetadata& metadata, const Pipeline& pipeline, const Bp
     require_form(!spelling || pipeline.find(*spelling) == token, "two tokens have the same spelling");
     spellings.push_back(spelling ? std::string(*spelling) : fmt::format("[PAD{}]", token));
     if (!spelling) continue;
+    require_form(spelling->find('\0', 1) == kNowhere, "a token holds a zero byte, at which llama.cpp would end it");
     set_type(token, !bpe.fallback.bytes.empty() && byte_of_token(*spelling) ? TokenType::Byte : TokenType::Normal);
   }
   for (const AddedToken& added : pipeline.stages().added) {

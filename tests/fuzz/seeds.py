@@ -104,6 +104,7 @@ def write_tokenizers(folder):
 
     keys = {"tokens": pieces, "scores": np.zeros(len(pieces), np.float32), "merges": ["a b"], "pre": "qwen2"}
     keys |= {"token_type": np.int32([2, 3, 3, 4] + [1] * 8), "bos_token_id": 1, "seperator_token_id": 2}
+    keys["unknown_token_id"] = 0
     for model in ["gpt2", "llama", "bert", "t5"]:
         metadata = {f"tokenizer.ggml.{key}": value for key, value in (keys | {"model": model}).items()}
         (folder / f"gguf-{model}").write_bytes(cotan.to_gguf({}, metadata=metadata))

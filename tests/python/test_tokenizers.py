@@ -235,6 +235,7 @@ def test_a_tokenizer_survives_conversion_to_gguf(tmp_path, family):
         ("roberta", {}, "a space before the text"),
         ("gpt2", {"normalizer": {"type": "Lowercase"}}, "a normalizer other than NFC"),
         ("gpt2", {"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}}, "no name"),
+        ("gpt2", {"added_tokens": [{"id": 650, "content": "a\0"}]}, "a zero byte"),
         ("llama2", {"pre_tokenizer": {"type": "Digits", "individual_digits": True}}, "it splits words"),
     ],
 )

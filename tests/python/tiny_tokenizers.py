@@ -53,7 +53,7 @@ def trained(model, trainer, **stages):
     tokenizer = Tokenizer(model)
     for name, stage in stages.items():
         setattr(tokenizer, name, stage)
-    tokenizer.train_from_iterator(SENTENCES * 2, trainer)
+    tokenizer.train_from_iterator([sentence.replace("\0", "") for sentence in SENTENCES] * 2, trainer)
     return tokenizer
 
 

@@ -201,7 +201,7 @@ def repeating(statement):
         repeating("{% set s.y = [s.y] %}"),
         repeating("{% set s.y = [s.y, s.y] %}"),
         repeating("{{ 'a' * 99999 }}"),
-    repeating("{% set x = ('ab' * 9 * 999)|upper|tojson %}"),
+        repeating("{% set x = ('ab' * 9 * 999)|upper|tojson %}"),
         "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
         "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(40) }}",
         "{{ 'a' * 10 ** 12 }}",

@@ -188,7 +188,7 @@ TracedText format_with_braces(const TracedText& format, const Values& arguments,
 
     const std::string_view field = bytes.substr(at + 1, last - at - 1);
     size_t index = field.empty() ? used++ : kNowhere;
-    const bool is_index = std::from_chars(field.data(), &bytes[last], index).ptr == &bytes[last];
+    const bool is_index = std::from_chars(&bytes[at + 1], &bytes[last], index).ptr == &bytes[last];
     const Value* value = is_index ? &argument_at(arguments, index) : find_entry(named, Value(field), budget);
     check_supported(value, "cotan lacks the format \"{{{}}}\", or it has no argument", field);
     append_text(*value, result, budget);

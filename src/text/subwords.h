@@ -62,7 +62,7 @@ class MergeTable {
  private:
   size_t slot_of(int32_t left, int32_t right) const;
 
-  std::vector<Merge> slots_;  ///< Open addressing, at most half full.
+  std::vector<Merge> slots_;  ///< Open addressing, at most two thirds full.
   uint64_t multiplier_;
   uint32_t count_ = 0;
 };

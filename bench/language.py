@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,10 +32,21 @@ FURTHER = [["smol135"], ["f16"], []]
 LLAMA_CPP = ["llama.cpp flash", "llama.cpp mmap"]
 # A round has so many turns at generating. They are short, since the memory's speed wanders.
 GENERATION_TURNS = 2
+# A prompt takes a peer seconds, so only one round in so many has one.
+ROUNDS_PER_PROMPT = {"short": 2, "long": 3}
 SETTLE_SECONDS = 0.05  # a side's threads spin for a while after its turn
 MIB = 2**20
 
 Figures = dict[str, list[float]]
+
+# What counts of a side's turns. Its first prompt also warms it up.
+SUMMARIES: dict[str, Callable[[list[float]], float]] = {
+    "prompt": max,
+    "generation": statistics.median,
+    "bandwidth": statistics.median,
+    "first_token": min,
+    "bytes": lambda peaks: max(peaks) / MIB,
+}
 
 
 class Case(NamedTuple):
@@ -141,9 +152,10 @@ def measure(case: Case, options: argparse.Namespace, environment: dict[str, str]
         memory = Side(stack, [options.build / "bin" / "cotan_bench_bandwidth", options.threads], environment)
         arguments = [case.path, options.threads, CONTEXTS[case.context]]
         sides = {name: Side(stack, [*script, name, *arguments], environment) for name in names}
-        for _ in range(1 if options.quick else options.rounds):
-            for side in sides.values():
-                side.ask("prompt")
+        for done in range(1 if options.quick else options.rounds):
+            if done % ROUNDS_PER_PROMPT[case.context] == 0:
+                for side in sides.values():
+                    side.ask("prompt")
             for side in [*sides.values(), memory] * GENERATION_TURNS:
                 side.ask("generation")
     return {name: side.figures for name, side in (sides | {"memory": memory}).items()}
@@ -152,11 +164,7 @@ def measure(case: Case, options: argparse.Namespace, environment: dict[str, str]
 def compared(sides: dict[str, Figures], figure: str) -> list[str]:
     """cotan's figure, the best peer's, and how many times better cotan's is."""
     is_rate = figure in ("prompt", "generation")
-    values = {
-        name: max(figures[figure]) / MIB if figure == "bytes" else statistics.median(figures[figure])
-        for name, figures in sides.items()
-        if figure in figures
-    }
+    values = {name: SUMMARIES[figure](figures[figure]) for name, figures in sides.items() if figure in figures}
     own = values.pop("cotan", None)
     peer = (max if is_rate else min)(values.values(), default=None)
     ratio = f"{own / peer if is_rate else peer / own:.2f}" if own and peer else ""
@@ -207,6 +215,6 @@ def run(choices: list[str], options: argparse.Namespace, environment: dict[str, 
     for case in cases:
         results[case] = measure(case, options, environment)
         for name, figures in results[case].items():
-            medians = (f"{figure} {statistics.median(values):.4g}" for figure, values in figures.items())
-            print("-".join(case), name, *medians, sep="  ", file=sys.stderr)
+            summary = (f"{figure} {SUMMARIES[figure](values):.4g}" for figure, values in figures.items())
+            print("-".join(case), name, *summary, sep="  ", file=sys.stderr)
     return "\n\n".join(tables(results))

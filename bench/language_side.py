@@ -1,7 +1,7 @@
 """One runtime with one language model, in a process of its own. language.py starts it.
 
-It fills its cache, warms up, and answers with the seconds that it took from opening the file to the first token. After
-that each line of input is "prompt" or "generation", and is answered with tokens a second and the peak memory so far.
+It fills its cache, and answers with the seconds that it took from opening the file to the first token. After that
+each line of input is "prompt", as the first must be, or "generation". The answer has tokens a second, and peak memory.
 """
 
 import ctypes
@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from system import peak_bytes, resident_bytes
 
-PROMPT_TOKENS, FIRST_PROMPT_TOKENS, STEPS = 128, 32, 16
-SPARE_TOKENS = 256  # beyond the context, for the peers that take all their cache at once
+PROMPT_TOKENS, FIRST_PROMPT_TOKENS, STEPS = 128, 32, 6
+SPARE_TOKENS = 256  # a cache has room for so many beyond the context
 SMALLEST_VOCABULARY = 49152
 
 
@@ -26,7 +26,7 @@ class Cotan:
 
     def __init__(self, cotan: Any, path: Path, threads: int, length: int, settings: list[str]) -> None:
         model = cotan.load_language_model(path, map_files=True)
-        self.generator = cotan.Generator(model, device=cotan.Session("cpu", threads=threads))
+        self.generator = cotan.Generator(model, device=cotan.Session("cpu", threads=threads), cache_tokens=length)
 
     def fill(self, tokens: list[int]) -> None:
         self.run(tokens, 0, 0)
@@ -141,9 +141,9 @@ def main() -> None:
     runtime = RUNTIMES[name](library, path, threads, context + SPARE_TOKENS, settings)
     runtime.run([token + SMALLEST_VOCABULARY // 2 for token in tokens[:FIRST_PROMPT_TOKENS]], 0, 0)
     first_token = time.perf_counter() - start
+    runtime.run(tokens[-1:], 0, 1)  # whatever is prepared for a single token is not timed
     if context:
         runtime.fill(tokens[:context])
-    run_from(context, 1)
     answer(first_token=first_token)
 
     for line in sys.stdin:

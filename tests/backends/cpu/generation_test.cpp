@@ -23,6 +23,14 @@ int64_t allocations_of(const CompiledGraph& compiled, const Feeds& feeds) {
   return allocation_count() - before;
 }
 
+/// The devices that have kernels of their own for attention over a cache.
+void for_each_claimer(const std::function<void(Device)>& body) {
+  for_each_target([&](Device device) {
+    if (device == Device::Cpu || device == Device::Cuda || (device == Device::Gpu && is_affordable(device)))
+      body(device);
+  });
+}
+
 struct Layer {
   int64_t heads = 6, key_heads = 2, depth = 16, rotated = depth, capacity = 250, places = 1;
   DType cache_type = DType::F32;

@@ -22,7 +22,7 @@ class Bandwidth {
     const size_t share = memory_.byte_count() / threads_;
     const uint8_t* const bytes = memory_.data<uint8_t>().data();
     double best = 0;
-    for (const auto read : {read_lines<1, 4096>, read_lines<4, 1024>, read_lines<4, 0>}) {
+    for (const auto read : {read_lines<1, 4096>, read_lines<4, 1024>, read_lines<4, 256>, read_lines<4, 0>}) {
       const double start = cli::now();
       std::vector<std::thread> others;
       for (int i = 1; i < threads_; ++i) others.emplace_back(read, bytes + i * share, share);

@@ -119,7 +119,8 @@ void multiply_panels(const CodePanels& coding, const IntegerLevels& integers, st
   StreamFactors factors[kStreams];
   for (const Chunk& chunk : coding.chunks) {
     for (int64_t stream = 0; stream < streams; ++stream) {
-      for (int64_t at = chunk.start; at < chunk.codes_at; at += kLineBytes) prefetch_along(panels[stream] + at);
+      for (int64_t at = chunk.start; at < chunk.codes_at; at += kLineBytes)
+        prefetch_along<Levels::kBits>(panels[stream] + at);
       factors[stream].find(coding, chunk, panels[stream]);
     }
     for (int at = 0; at < chunk.units; ++at) {
@@ -129,7 +130,7 @@ void multiply_panels(const CodePanels& coding, const IntegerLevels& integers, st
         for (int64_t stream = 0; stream < streams; ++stream) {
           const uint8_t* const unit = panels[stream] + codes_at;
           COTAN_UNROLL
-          for (int line = 0; line < Levels::kBits; ++line) prefetch_along(unit + line * kLineBytes);
+          for (int line = 0; line < Levels::kBits; ++line) prefetch_along<Levels::kBits>(unit + line * kLineBytes);
           for (int lane = 0; lane < kPanelRows; lane += kStreamVectors * kLanes)
             add_unit<Multiplier, Halves>(levels, unit, units[row * kChunkUnits + at], factors[stream].scales, groups,
                                          lane, sums + stream * size + row * kPanelRows);

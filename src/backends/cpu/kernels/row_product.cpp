@@ -66,7 +66,8 @@ void multiply_row(const RowProduct::Operands& operands, std::span<const int64_t>
     COTAN_UNROLL
     for (const Element<Type>* panel : b) {
       COTAN_UNROLL
-      for (int64_t at = 0; at < kPanelColumns; at += kLineElements) prefetch_along(panel + k * kPanelColumns + at);
+      for (int64_t at = 0; at < kPanelColumns; at += kLineElements)
+        prefetch_along<8 * sizeof(*panel)>(panel + k * kPanelColumns + at);
     }
     COTAN_UNROLL
     for (int64_t step = 0; step < kSteps; ++step) add_step(k + step);

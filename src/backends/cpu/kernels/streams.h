@@ -17,11 +17,15 @@ namespace cotan::cpu {
 /// Eight were measured to be slower.
 inline constexpr int kStreams = 4;
 
-/// Asks for the line that is a little further along a stream: for all four, twice what arrives during one miss. It goes
-/// to L2, which can wait for more lines at once than L1. The address may be beyond the weights.
+/// Asks for the line that is a little further along a stream of weights with so many bits. It may be beyond them.
+///
+/// Fetching from afar is left to the hardware: on Zen 3, asking 1 KiB ahead made 8-bit codes a fifth slower. Narrower
+/// ones take more instructions for each line, so the core sees fewer lines ahead by itself, and gains from a longer
+/// lead.
+template <int Bits>
 [[gnu::always_inline]] inline void prefetch_along(const void* stream) {
-  constexpr uintptr_t kLead = 1024;
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(stream) + kLead), 0, 2);
+  constexpr uintptr_t kLead = Bits < 8 ? 512 : 256;
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(stream) + kLead));
 }
 
 class Streams {

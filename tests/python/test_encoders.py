@@ -84,6 +84,8 @@ def test_modules_that_cotan_lacks_are_refused_by_name(tmp_path):
         ("bert", {"architectures": ["BertForMultipleChoice"]}, "BertForMultipleChoice"),
         ("bert", {"architectures": ["JinaBertModel"]}, "JinaBertModel"),
         ("bert", {"num_attention_heads": 5}, "does not divide"),
+        ("bert", {"hidden_size": "wide"}, "hidden_size"),
+        ("distilbert", {"n_layers": "some"}, "n_layers"),
         ("bert", {"num_hidden_layers": 1}, "no place for the tensor"),
         ("bert", {"num_hidden_layers": 2**30}, "layer.2"),
         ("bert-tokens", {"id2label": {"0": "one"}}, "classifier.weight"),

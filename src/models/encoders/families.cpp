@@ -9,12 +9,14 @@ namespace {
 
 /// The keys that all families but DistilBERT spell alike.
 EncoderDesign usual(const Settings& config, double eps, double dropout) {
-  EncoderDesign design{.layers = config.size("num_hidden_layers", 12),
-                       .width = config.size("hidden_size", 768),
-                       .heads = config.size("num_attention_heads", 12),
-                       .eps = config.positive("layer_norm_eps", eps),
-                       .activation = read_activation(config, "hidden_act", "gelu"),
-                       .attention_dropout = config.rate("attention_probs_dropout_prob", dropout)};
+  // Not in one initializer: if a later member's throws, GCC 12 destroys `head` twice.
+  EncoderDesign design;
+  design.layers = config.size("num_hidden_layers", 12);
+  design.width = config.size("hidden_size", 768);
+  design.heads = config.size("num_attention_heads", 12);
+  design.eps = config.positive("layer_norm_eps", eps);
+  design.activation = read_activation(config, "hidden_act", "gelu");
+  design.attention_dropout = config.rate("attention_probs_dropout_prob", dropout);
   design.embedding_dropout = design.output_dropout = design.mlp_dropout = config.rate("hidden_dropout_prob", dropout);
   design.head.summary_width = design.width;
   return design;
@@ -88,18 +90,19 @@ EncoderDesign distilbert(const Settings& config) {
                     .mlp_norm = "output_layer_norm",
                     .pooler = ""},
           .input = tokens(config, 30522, 0),
-          .head = {.transform = "vocab_transform",
-                   .norm = "vocab_layer_norm",
-                   .projector = "vocab_projector",
-                   .bias = "vocab_projector.bias",
-                   .transform_activation = activation,
-                   .is_tied = config.flag("tie_word_embeddings", true),
-                   .summary = "pre_classifier",
-                   .summary_activation = Activation::Relu,
-                   .summary_width = width,
-                   .classifier_dropout = config.rate("seq_classif_dropout", 0.2),
-                   .token_dropout = dropout,
-                   .answer_dropout = config.rate("qa_dropout", 0.1)},
+          // With bare braces, GCC 12 would destroy it twice if a later setting is bad.
+          .head = HeadDesign{.transform = "vocab_transform",
+                             .norm = "vocab_layer_norm",
+                             .projector = "vocab_projector",
+                             .bias = "vocab_projector.bias",
+                             .transform_activation = activation,
+                             .is_tied = config.flag("tie_word_embeddings", true),
+                             .summary = "pre_classifier",
+                             .summary_activation = Activation::Relu,
+                             .summary_width = width,
+                             .classifier_dropout = config.rate("seq_classif_dropout", 0.2),
+                             .token_dropout = dropout,
+                             .answer_dropout = config.rate("qa_dropout", 0.1)},
           .layers = config.size("n_layers", 6),
           .width = width,
           .heads = config.size("n_heads", 12),

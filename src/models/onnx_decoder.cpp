@@ -76,7 +76,6 @@ void settle_heads(decoder::Model& model, std::optional<int64_t> head_size) {
   for (InputSpec& input : model.inputs) {
     if (decoder::role_of(input) == Role::Past) pasts.push_back(&input.shape);
   }
-  if (pasts.empty()) decoder::refuse("it takes no past keys and values of the shape [batch, heads, length, size]");
   std::vector<std::pair<size_t, int>> open;
   for (size_t past = 0; past < pasts.size(); ++past) {
     if (!(*pasts[past])[2].is_dynamic) decoder::refuse("its past has a fixed length, in {}", *pasts[past]);
@@ -98,26 +97,17 @@ void settle_heads(decoder::Model& model, std::optional<int64_t> head_size) {
   for (const auto& [past, axis] : open) (*pasts[past])[axis] = presents[past][axis];
 }
 
-/// Leaves the step only its logits: the output of that name, or else the only one.
-void keep_logits(TokenStep& step) {
-  const std::vector<Graph::Output> outputs = step.graph.outputs();
-  const auto logits =
-      outputs.size() == 1 ? outputs.begin() : std::ranges::find(outputs, "logits", &Graph::Output::name);
-  if (logits == outputs.end()) decoder::refuse("it has no output \"logits\"");
-  if (!is_float(step.graph.type(logits->id).dtype) || logits->name.find("hidden") != std::string::npos)
-    decoder::refuse("its output \"{}\" is no logits", logits->name);
-  state_of(step.graph).frames[0].set_outputs({*logits});
-}
-
 struct Derived {
   TokenStep step;
   std::optional<int64_t> rescales_past;
 };
 
 Derived derive(const decoder::Model& model, int64_t context) {
+  const auto is_past = [](const InputSpec& input) { return decoder::role_of(input) == Role::Past; };
+  if (std::ranges::none_of(model.inputs, is_past)) return {decoder::derive_step_from_prompts(model, context - 1)};
   const auto step_within = [&](int64_t tokens) {
     TokenStep step = decoder::derive_token_step(model, 1, tokens - 1);
-    keep_logits(step);
+    decoder::keep_logits(step.graph);
     if (step.shortest == 1) decoder::check_prompt(model, step);
     return step;
   };

@@ -26,6 +26,7 @@ class Spelling:
     merged: bool = False
     long_tables: bool = False
     keeps_logits: bool = False
+    has_past: bool = True
     oddity: str = ""
 
 
@@ -153,6 +154,8 @@ class Writer:
         queries = self.op("Unsqueeze", self.op("Range", self.past, self.total, 1), [1])
         back = self.op("Sub", queries, keys)
         visible = self.op("GreaterOrEqual", back, -CONTEXT if spelling.oddity == "bidirectional" else 0)
+        if spelling.oddity == "late_window":
+            visible = self.op("And", visible, self.op("Or", self.op("Less", back, 5), self.op("Less", queries, 11)))
         if spelling.window:
             visible = self.op("And", visible, self.op("Less", back, spelling.window))
         if spelling.oddity == "chunks":
@@ -211,6 +214,8 @@ class Writer:
         if self.spelling.oddity == "one_length":
             is_odd = self.op("Equal", self.past, 9)
             return self.branch(is_odd, lambda: [self.op("Neg", x)], lambda: [x])
+        if self.spelling.oddity == "long_texts":
+            return self.branch(self.op("Greater", self.total, LONG_FROM), lambda: [self.op("Neg", x)], lambda: [x])
         if self.spelling.oddity == "periodic":
             phases = self.op("Mod", self.op("Range", self.past, self.total, 1), 3)
             return self.op("Add", x, self.op("Unsqueeze", self.cast(phases), [1]))
@@ -249,7 +254,7 @@ class Writer:
         if spelling.merged:
             results = self.branch("use_cache_branch", self.network, lambda: self.network(has_past=False))
         else:
-            results = self.network()
+            results = self.network(spelling.has_past)
         outputs = ["logits", *(f'"{name.replace("past_key_values", "present")}"' for name in PASTS)]
         self.lines += [f"{output} = Identity ({result})" for output, result in zip(outputs, results, strict=True)]
 
@@ -259,7 +264,7 @@ class Writer:
             "int64[batch, new] input_ids",
             f"int64[batch, {'new' if spelling.merged else 'total'}] attention_mask",
         ]
-        inputs += [f'{floats}[batch, {KEY_HEADS}, past, {head_size}] "{name}"' for name in PASTS]
+        inputs += [f'{floats}[batch, {KEY_HEADS}, past, {head_size}] "{name}"' for name in PASTS] * spelling.has_past
         inputs += ["int64[batch, new] position_ids"] * (spelling.positions == "ids")
         inputs += ["bool[1] use_cache_branch"] * spelling.merged + ["int64 num_logits_to_keep"] * spelling.keeps_logits
         model = onnx.parser.parse_model(

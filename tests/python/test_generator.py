@@ -77,6 +77,17 @@ def test_each_family_generates_what_it_would_without_a_cache(case, tmp_path):
     assert_drawn_from(model, Generator(model, CPU).generate(prompt_of(13), max_tokens=24, **DRAWN))
 
 
+@pytest.mark.parametrize("length", [None, 40])
+@pytest.mark.parametrize("case", ["llama-smol", "gemma3", "gpt2"])
+def test_so_does_the_onnx_file_of_its_func_which_takes_no_past(case, length, tmp_path):
+    model = load(case, tmp_path)
+    saved = model.func.graph({"input_ids": np.zeros((1, length), np.int64)}) if length else model.func
+    cotan.save_onnx(saved, tmp_path / "saved.onnx")
+    opened = cotan.load_language_model(tmp_path / "saved.onnx")
+    assert opened.context == (length or model.context)
+    assert_drawn_from(model, Generator(opened, CPU).generate(prompt_of(13), max_tokens=24, **DRAWN))
+
+
 @pytest.mark.parametrize("device", [NAMED] if NAMED else AFFORDABLE)
 @pytest.mark.parametrize("case", FAMILIES)
 def test_each_device_does_so_through_growth_in_a_batch_with_a_penalty(device, case, tmp_path):

@@ -16,6 +16,7 @@ REFUSED = {
     "bidirectional": "is not causal: token 0 of a prompt sees those from 0 to 2",
     "alibi": "has a bias that is no mask",
     "chunks": "depends on the past's length",
+    "late_window": "depends on the past's length",
     "fading": "not a past with the new token appended",
     "peeks": "is read outside its attention",
     "running_sum": "the tokens of a prompt meet in cumsum",
@@ -79,6 +80,33 @@ def test_generates_as_onnx_runtime_does_up_to_the_end_of_its_tables(name, tmp_pa
     for prompt, reply in zip([prompts[0], *prompts], replies, strict=True):
         assert len(prompt) + len(reply.tokens) == CONTEXT
         assert_greedy(JOINED[name], prompt, reply.tokens)
+
+
+WITHOUT_PASTS = ["standard", "spelled", "spelled-slices", "spelled-int8", "spelled-f16", "counted-mask", "periodic"]
+LAST_LOGITS = Spelling(positions="range", rotary=False, fills=True, keeps_logits=True)
+
+
+@pytest.mark.parametrize("spelling", [*(JOINED[name] for name in WITHOUT_PASTS), LAST_LOGITS])
+def test_a_decoder_that_takes_no_past_is_given_a_cache(spelling, tmp_path):
+    generator = generator_of(write(dataclasses.replace(spelling, has_past=False), tmp_path / "model.onnx"))
+    prompts = [some_tokens(length).tolist() for length in (11, 1)]
+    for prompt, reply in zip(prompts, generator.generate_batch(prompts), strict=True):
+        assert len(prompt) + len(reply.tokens) == CONTEXT
+        assert_greedy(spelling, prompt, reply.tokens)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "cause"),
+    [
+        (Spelling(oddity="bidirectional"), "is not causal"),
+        (Spelling(oddity="alibi"), "has a bias that is no mask"),
+        (Spelling(oddity="peeks"), "the tokens of a prompt meet in reduce_sum"),
+        (Spelling(oddity="long_texts"), "depends on the past's length"),
+    ],
+)
+def test_a_decoder_that_takes_no_past_is_refused_if_a_cache_would_change_it(spelling, cause, tmp_path):
+    with pytest.raises(cotan.Error, match=f"cannot generate with this model: .*{cause}"):
+        cotan.load_language_model(write(dataclasses.replace(spelling, has_past=False), tmp_path / "model.onnx"))
 
 
 def test_a_window_that_the_file_keeps_in_a_buffer_is_a_window_all_the_same(tmp_path):

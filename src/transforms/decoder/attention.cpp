@@ -41,6 +41,29 @@ Values drop_markers_and_guards(const Application& op, size_t /*index*/) {
   return side > 0 ? Values{op[side]} : Values();
 }
 
+/// cotan itself saves the query heads of a key head as further queries, [B, Hk, G * S, D]. For the reshape that takes
+/// such a product apart again, this gives the product with repeated keys or values.
+Values unstack_heads(const Application& op) {
+  if (op.node.kind != OpKind::Reshape || !is(op[0], OpKind::MatMul)) return {};
+  const Shape &stacked = op[0].shape(), &apart = op.type().shape;
+  if (stacked.rank() != 4 || apart.rank() != 4 || apart[0] != stacked[0] || apart[3] != stacked[3]) return {};
+  if (apart.element_count() == 0 || apart[1] == stacked[1] || apart[1] % stacked[1] != 0) return {};
+  const auto repeated = [&](const Value& heads) {
+    const Value single = unsqueeze(heads, {2});
+    return reshape_to(broadcast_to(single, single.shape().with(2, apart[1] / stacked[1])),
+                      heads.shape().with(1, apart[1]));
+  };
+  const Value shared = operand(op[0], 1);
+  const bool is_keys = is(shared, OpKind::Transpose) && attributes<TransposeAttributes>(shared.node()).order[3] != 3;
+  return {matmul(reshape_to(skip(OpKind::Reshape, operand(op[0])), apart.with(3, shared.shape()[2])),
+                 is_keys ? transpose(repeated(transpose(shared))) : repeated(shared))};
+}
+
+Values respell(const Application& op, size_t index) {
+  const Values unstacked = unstack_heads(op);
+  return unstacked.empty() ? drop_markers_and_guards(op, index) : unstacked;
+}
+
 /// What lies between a softmax and the product of queries and keys.
 struct ScorePath {
   std::vector<uint32_t> steps;  ///< Masks with a fill, clamps from below, a cap's tanh, and scaling by parameters.
@@ -130,23 +153,29 @@ void narrow(std::vector<KeyRange>& ranges, const Tensor& term, const Node& atten
 }  // namespace
 
 RaisedProbe raise_probe(const Graph& probe) {
-  const Graph graph = remove_dead_nodes(rewrite(simplify(probe), drop_markers_and_guards));
+  const Graph graph = remove_dead_nodes(rewrite(simplify(probe), respell));
   const std::vector<bool> depends = token_dependent_nodes(graph);
   const bool is_prompt = probe.find(kTokens).shape()[1] > 1;
   std::set<size_t> steps;
   std::map<std::string, double> caps;
+  std::vector<double> prompt_caps;
   for (const Node& node : graph.nodes()) {
     if (node.kind != OpKind::Softmax) continue;
     const ScorePath path = follow_scores(graph.value(node.operands[0]), depends);
     const Value past = path.keys ? past_behind(path.keys) : Value();
     if (!(is_prompt ? path.keys : past)) continue;
     steps.insert(path.steps.begin(), path.steps.end());
-    if (past) caps[past.node().name] = path.cap;
+    if (past) {
+      caps[past.node().name] = path.cap;
+    } else {
+      prompt_caps.push_back(path.cap);
+    }
   }
   const RewriteRule plain = [&](const Application& op, size_t index) {
     return steps.contains(index) ? Values{plain_step(op)} : Values();
   };
-  return {rewrite(raise(steps.empty() ? graph : simplify(rewrite(graph, plain))), drop_markers_and_guards), caps};
+  return {rewrite(raise(steps.empty() ? graph : simplify(rewrite(graph, plain))), drop_markers_and_guards), caps,
+          prompt_caps};
 }
 
 std::vector<KeyRange> seen_keys(const Graph& graph, const Node& attention, Evaluator& evaluator) {

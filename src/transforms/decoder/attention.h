@@ -10,6 +10,7 @@ struct RaisedProbe {
   Graph graph;
   /// By the past of the keys: the caps on the scores, which `Attention` cannot hold.
   std::map<std::string, double> caps;
+  std::vector<double> prompt_caps;  ///< The same for each spelled attention that has no past.
 };
 /// Simplifies and raises. It finds more spellings of attention than `raise` alone can, which must be right for any
 /// mask.

@@ -5,7 +5,6 @@
 //   new  [B, Hk, 1, D] ─┘          └─ views ─ attention
 #include "transforms/decoder/join.h"
 
-#include "ops/cached_attention.h"
 #include "ops/rewrite.h"
 #include "transforms/decoder/attention.h"
 #include "transforms/passes.h"
@@ -178,12 +177,7 @@ class Joiner {
     const auto new_part = [&](const Value& present) {
       return cast(reshape_to(rewriter_[present.node().operands[1]], {rows, 1, heads, head_size}), dtype);
     };
-    CachedAttentionOperands operands{.cache = op.graph.full({rows, 2, heads, 1, head_size}, 0, dtype),
-                                     .q = op[0],
-                                     .k = new_part(keys),
-                                     .v = new_part(values),
-                                     .starts = op.graph.full({rows}, 0, DType::I32),
-                                     .counts = op.graph.full({rows}, 1, DType::I32)};
+    CachedAttentionOperands operands = on_empty_cache(op[0], new_part(keys), new_part(values));
     take_rotation(operands, options);
     return cached_attention(operands, options).y;
   }
@@ -231,6 +225,17 @@ class Joiner {
 };
 
 }  // namespace
+
+CachedAttentionOperands on_empty_cache(const Value& q, const Value& k, const Value& v) {
+  Graph& graph = q.graph();
+  const Shape& shape = k.shape();
+  return {.cache = graph.full({shape[0], 2, shape[2], 1, shape[3]}, 0, q.dtype()),
+          .q = q,
+          .k = k,
+          .v = v,
+          .starts = graph.full({shape[0]}, 0, DType::I32),
+          .counts = graph.full({shape[0]}, 1, DType::I32)};
+}
 
 Joined join_pasts(const Graph& probe, int64_t past) { return Joiner(probe, past).run(); }
 

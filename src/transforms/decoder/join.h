@@ -1,6 +1,7 @@
 // Joining each past of a decoder to its present, as the cache of one `CachedAttention`.
 #pragma once
 
+#include "ops/cached_attention.h"
 #include "transforms/decoder/probe.h"
 
 namespace cotan::decoder {
@@ -24,6 +25,9 @@ struct Joined {
   Graph graph;
   std::vector<JoinedLayer> layers;
 };
+
+/// The operands of such a node, for one token's queries, keys and values, [B, 1, H, D].
+CachedAttentionOperands on_empty_cache(const Value& q, const Value& k, const Value& v);
 
 /// For a probe of one token after `past`. Throws unless each past only gets the token's keys or values appended, and
 /// is then an output, and is read by one attention that sees all of it or its last places.

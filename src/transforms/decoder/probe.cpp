@@ -63,6 +63,16 @@ Graph build_probe(const Model& model, const Sizes& sizes) {
   return graph;
 }
 
+void keep_logits(Graph& graph) {
+  const std::vector<Graph::Output> outputs = graph.outputs();
+  const auto logits =
+      outputs.size() == 1 ? outputs.begin() : std::ranges::find(outputs, "logits", &Graph::Output::name);
+  if (logits == outputs.end()) refuse("it has no output \"logits\"");
+  if (!is_float(graph.type(logits->id).dtype) || logits->name.find("hidden") != std::string::npos)
+    refuse("its output \"{}\" is no logits", logits->name);
+  state_of(graph).frames[0].set_outputs({*logits});
+}
+
 std::vector<bool> token_dependent_nodes(const Graph& graph) {
   std::vector<bool> depends;
   for (const Node& node : graph.nodes()) {

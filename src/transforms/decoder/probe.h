@@ -39,6 +39,9 @@ struct Sizes {
 /// The inputs are the tokens, `kLength` and the pasts. All else is constant, but for the positions of several tokens.
 Graph build_probe(const Model& model, const Sizes& sizes);
 
+/// Leaves a graph only its logits: the output of that name, or else the only one.
+void keep_logits(Graph& graph);
+
 /// For each node, whether it depends on the tokens or on a past.
 std::vector<bool> token_dependent_nodes(const Graph& graph);
 

@@ -1,16 +1,20 @@
 // Deriving a step from the longest probe, and holding it to the others.
 #include "transforms/decoder/token_step.h"
 
+#include <set>
+
 #include "ops/building.h"
 #include "ops/cached_attention.h"
 #include "transforms/axes.h"
 #include "transforms/decoder/length.h"
+#include "transforms/decoder/single_out.h"
 #include "transforms/passes.h"
 
 namespace cotan::decoder {
 namespace {
 
-constexpr size_t kMostTurns = 8;  // each costs a probe
+constexpr size_t kMostTurns = 8;          // each costs a probe
+constexpr int64_t kLongestPrompt = 2048;  // its whole mask is computed
 
 std::string_view settings_of(const Node& node) {
   return node.attributes ? std::string_view(node.attributes->text) : "";
@@ -108,6 +112,37 @@ void check_tables(const Graph& step, int64_t past) {
   }
 }
 
+/// What `derive` gives for the longest past that it takes. Tables can end in many ways, so that is found by bisection.
+template <class Derive>
+auto for_longest_past(int64_t at_least, int64_t at_most, const Derive& derive) {
+  std::optional<decltype(derive(at_most))> best;
+  const auto succeeds = [&](int64_t past) {
+    try {
+      best = derive(past);
+      return true;
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::OutOfMemory || error.kind() == ErrorKind::Internal) throw;
+      return false;
+    }
+  };
+  if (succeeds(at_most)) return std::move(*best);
+  best = derive(at_least);
+  for (int64_t longest = at_least, too_long = at_most; longest + 1 < too_long;) {
+    const int64_t middle = (longest + too_long) / 2;
+    (succeeds(middle) ? longest : too_long) = middle;
+  }
+  return std::move(*best);
+}
+
+std::set<int64_t> windows_of(const Graph& step) {
+  std::set<int64_t> windows;
+  for (const Node& node : step.nodes()) {
+    if (node.kind != OpKind::CachedAttention) continue;
+    if (const auto window = attributes<CachedAttentionAttributes>(node).window) windows.insert(*window);
+  }
+  return windows;
+}
+
 class Derivation {
  public:
   Derivation(const Model& model, int64_t rows)
@@ -116,20 +151,8 @@ class Derivation {
         short_probe_(probe(kShortPast)),
         short_step_(join_pasts(short_probe_, kShortPast)) {}
 
-  /// Finds where the tables end by bisection, since they can end in many ways.
   TokenStep up_to(int64_t at_most) const {
-    std::optional<Conjecture> best = try_conjecture(at_most);
-    if (best) return checked(std::move(*best));
-    best = conjecture(kLeastLongPast);
-    for (int64_t too_long = at_most; best->step.longest + 1 < too_long;) {
-      const int64_t middle = (best->step.longest + too_long) / 2;
-      if (std::optional<Conjecture> longer = try_conjecture(middle)) {
-        best = std::move(longer);
-      } else {
-        too_long = middle;
-      }
-    }
-    return checked(std::move(*best));
+    return checked(for_longest_past(kLeastLongPast, at_most, [&](int64_t past) { return conjecture(past); }));
   }
 
  private:
@@ -147,15 +170,6 @@ class Derivation {
     TokenStep step{join_pasts(general.graph, past), std::move(ties), 1, past};
     check_tables(step.graph, past);
     return {std::move(step), std::move(general.turns)};
-  }
-
-  std::optional<Conjecture> try_conjecture(int64_t past) const {
-    try {
-      return conjecture(past);
-    } catch (const Error& error) {
-      if (error.kind() == ErrorKind::OutOfMemory || error.kind() == ErrorKind::Internal) throw;
-      return std::nullopt;
-    }
   }
 
   void check_at(const TokenStep& step, int64_t past) const {
@@ -176,6 +190,10 @@ class Derivation {
     // Neighbours tell a window from chunks, and a position from whatever else happens to equal it.
     if (step.longest > step.shortest) check_at(step, step.longest - 1);
     check_at(step, std::max(step.shortest, kShortPast));
+    // A window might apply only to much longer texts, and a short past shows none.
+    for (const int64_t window : windows_of(step.graph)) {
+      if (window > step.shortest) check_at(step, window);
+    }
     return std::move(step);
   }
 
@@ -190,6 +208,26 @@ class Derivation {
 TokenStep derive_token_step(const Model& model, int64_t rows, int64_t at_most) {
   if (at_most < kLeastLongPast) refuse("it has room for only {} tokens", at_most + 1);
   return Derivation(model, rows).up_to(at_most);
+}
+
+TokenStep derive_step_from_prompts(const Model& model, int64_t at_most) {
+  const auto step_for = [&](int64_t past) {
+    Graph probe = build_probe(model, {.tokens = past + 1});
+    std::vector<Tie> ties(ties_of(probe).begin(), ties_of(probe).end());
+    TokenStep step{single_out_token(std::move(probe)), std::move(ties), 1, past};
+    check_tables(step.graph, past);
+    return step;
+  };
+  const auto tokens = std::ranges::find(model.inputs, kTokens, &InputSpec::name);
+  if (tokens != model.inputs.end() && tokens->shape.size() == 2 && !tokens->shape[1].is_dynamic) {
+    const int64_t length = tokens->shape[1].size;
+    if (length <= kShortPast || length > kLongestPrompt) refuse("it takes exactly {} tokens", length);
+    return step_for(length - 1);
+  }
+  const TokenStep short_step = step_for(kShortPast);
+  TokenStep step = for_longest_past(kShortPast, std::clamp(at_most, kShortPast, kLongestPrompt - 1), step_for);
+  for (int64_t past = 0; past <= kShortPast; ++past) check_against(step, short_step, past);
+  return step;
 }
 
 TokenStep combine(const TokenStep& earlier, const TokenStep& later) {

@@ -24,6 +24,10 @@ struct TokenStep : Joined {
 /// 1, unless the model branches at some length. Throws, with the cause, if there is no such step.
 TokenStep derive_token_step(const Model& model, int64_t rows, int64_t at_most);
 
+/// The same for one row of a model that takes no past, with its logits alone. It comes from the longest prompt that
+/// the model takes, up to a limit, and is held to a short one.
+TokenStep derive_step_from_prompts(const Model& model, int64_t at_most);
+
 /// One step from two that follow each other and differ only in their tables. A row that is too long for the earlier one
 /// takes the later one's for all its tokens.
 TokenStep combine(const TokenStep& earlier, const TokenStep& later);

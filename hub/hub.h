@@ -36,9 +36,21 @@ namespace cotan::hub {
 
 inline bool is_hub_name(std::string_view name) { return name.starts_with("hf:"); }
 
+/// Whether it is OWNER/NAME, as other tools spell a name on the hub, and cannot be meant as a path.
+inline bool lacks_prefix(const std::filesystem::path& name) {
+  for (const char* extension : {".onnx", ".gguf", ".safetensors", ".npz", ".json"})
+    if (name.extension() == extension) return false;
+  std::error_code ignored;
+  return std::distance(name.begin(), name.end()) == 2 && name.has_filename() && !exists(name.parent_path(), ignored);
+}
+
 /// The file or folder in Hugging Face's cache, with what was missing downloaded. Any other name is a path already.
 inline std::filesystem::path fetch(const Request& request) {
-  if (!is_hub_name(request.name)) return request.name;
+  if (!is_hub_name(request.name)) {
+    if (!lacks_prefix(request.name)) return request.name;
+    throw Error(ErrorKind::BadFile,
+                request.name + ": there is no such file or folder. A model on the hub is named hf:" + request.name);
+  }
   void* module = dlopen("libcotan_hub.so", RTLD_NOW | RTLD_LOCAL);
   if (!module) {
     throw Error(

@@ -2,6 +2,7 @@
 #include "selection.h"
 
 #include <cotan/gguf.h>
+#include <cotan/model_family.h>
 #include <cotan/output_files.h>
 #include <fmt/ranges.h>
 
@@ -44,6 +45,7 @@ class Selection {
     const bool has_safetensors = has_shards || has(folder / "model.safetensors");
     const bool suffices = wanted_ == Wanted::Tokenizer ? has_tokenizer(folder) : has_safetensors;
     if (!suffices) return of_file(only_model(folder));
+    if (wanted_ == Wanted::Model) check_family(folder);
     add_descriptions(folder);
     if (wanted_ == Wanted::Tokenizer) return folder;
     add_modules(folder);
@@ -74,6 +76,22 @@ class Selection {
   fs::path folder_with_tokenizer(fs::path path) const {
     while (!path.empty() && !has_tokenizer(path)) path = path.parent_path();
     return path;
+  }
+
+  /// Before gigabytes are downloaded in vain. A broken configuration is for whoever opens the model to report.
+  void check_family(const fs::path& folder) {
+    const std::optional<fs::path> config = add(folder / "config.json");
+    if (!config) return;
+    try {
+      model_family(config->parent_path());
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::Unsupported) return;
+      std::string_view cause = error.what();
+      if (cause.starts_with(config->native())) cause.remove_prefix(config->parent_path().native().size() + 1);
+      const std::string others = offer(models_in(folder));
+      throw Error(error.kind(),
+                  fmt::format("{}{}{}", cause, others.empty() ? "" : ". The repository has other forms", others));
+    }
   }
 
   void add_descriptions(const fs::path& folder) {

@@ -3,8 +3,8 @@
 namespace bindings {
 
 Path model_path(Like<Path> name, hub::Wanted wanted) {
-  Path path = *name;
-  if (!hub::is_hub_name(path.native())) return path;
+  const Path path = *name;
+  if (!hub::is_hub_name(path.native())) return hub::fetch({.name = path});
   const nb::object display = nb::module_::import_("cotan._downloads").attr("Display")();
   const auto show = [&](const hub::Progress& progress) {
     with_gil([&] {

@@ -1,4 +1,5 @@
 // Opening models as they are published.
+#include <cotan/model_family.h>
 #include <cotan/models.h>
 
 #include "downloads.h"
@@ -14,6 +15,10 @@ void bind_model_files(nb::module_& module) {
       "path"_a, nb::kw_only(), "trainable"_a = nb::tuple(), "map_files"_a = false, "ignored_settings"_a = nb::tuple(),
       "Opens an ONNX file, a GGUF file, a folder of Hugging Face or of ONNX Runtime GenAI, or \"hf:OWNER/NAME\".\n"
       "A family or a setting that cotan lacks is refused by name, unless it is among `ignored_settings`.");
+  module.def(
+      "model_family", [](Like<Path> folder) { return model_family(*folder); }, "folder"_a,
+      "The family of a Hugging Face folder, such as \"llama\", from its config.json alone.\n"
+      "It raises as `load_model` would for a family, a quantization or a setting's value.");
 }
 
 }  // namespace bindings

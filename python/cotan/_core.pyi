@@ -1627,6 +1627,12 @@ def load_model(path: str | os.PathLike[str], *, trainable: str | Sequence[str] =
     A family or a setting that cotan lacks is refused by name, unless it is among `ignored_settings`.
     """
 
+def model_family(folder: str | os.PathLike[str]) -> str:
+    """
+    The family of a Hugging Face folder, such as "llama", from its config.json alone.
+    It raises as `load_model` would for a family, a quantization or a setting's value.
+    """
+
 def is_training(graph: Graph) -> bool:
     """Whether a builder is being run for a `Trainer`'s step."""
 

@@ -1,4 +1,5 @@
 // Hands each kind of model to its reader.
+#include "cotan/model_family.h"
 #include "cotan/onnx.h"
 #include "ir/fail.h"
 #include "ir/format.h"
@@ -64,6 +65,11 @@ Decoder load_decoder(const fs::path& path, const ModelOptions& options) {
 }
 
 }  // namespace models
+
+std::string model_family(const std::filesystem::path& folder) {
+  const models::Settings config = models::read_config(folder);
+  return models::is_encoder(config) ? models::design_encoder(config).family : models::design_decoder(config).family;
+}
 
 Func load_model(const std::filesystem::path& path, const ModelOptions& options) {
   using models::ModelKind;

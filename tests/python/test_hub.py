@@ -181,6 +181,29 @@ def test_only_the_needed_files_are_downloaded(cotan, hub, name, needed, others):
     assert hub.downloads() == sorted(needed)
 
 
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "mixtral"}, 'config.json: "model_type" is "mixtral"'),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, '"awq"'),
+        ({"model_type": "bert", "position_embedding_type": "relative_key"}, '"relative_key"'),
+    ],
+)
+def test_a_model_that_cotan_lacks_is_refused_before_its_weights_come(cotan, hub, config, message):
+    hub.files = {"config.json": json.dumps(config).encode(), "onnx/model.onnx": MODEL}
+    hub.files |= dict.fromkeys(["model.safetensors", "tokenizer.json"], b"")
+    error = cotan("inspect", "hf:own/net", status=1).stderr
+    assert message in error and "hf:OWNER/NAME/FILE: onnx/model.onnx" in error and "snapshots" not in error
+    assert hub.downloads() == ["config.json"]
+    cotan("inspect", "hf:own/net/onnx/model.onnx")
+
+
+def test_a_name_without_its_prefix_is_explained_and_not_downloaded(cotan, hub):
+    assert "is named hf:own/net-0.5B" in cotan("inspect", "own/net-0.5B", status=1).stderr
+    assert "hf:" not in cotan("inspect", "own/net.onnx", status=1).stderr
+    assert hub.requests == []
+
+
 def test_external_data_comes_with_its_model_whatever_it_is_called(hub, scale_of, tmp_path):
     onnx.save(make_model(3), "saved.onnx", save_as_external_data=True, location="weights.pb")
     hub.files = {f"onnx/{name}": (tmp_path / name).read_bytes() for name in ("saved.onnx", "weights.pb")}

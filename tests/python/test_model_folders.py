@@ -174,6 +174,18 @@ def test_a_snapshot_of_links_into_the_hubs_cache_opens(map_files, tmp_path):
     np.testing.assert_array_equal(logits(snapshot, map_files=map_files), logits(write(LLAMA, tmp_path / "plain")))
 
 
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "modules.json", "model.safetensors"])
+def test_a_link_that_leads_nowhere_is_no_missing_file(name, tmp_path):
+    (write(LLAMA, tmp_path) / name).unlink(missing_ok=True)
+    (tmp_path / name).symlink_to("../../blobs/0")
+    assert_refused(tmp_path, f"{name}: it is a link to ../../blobs/0, which is not there")
+
+
+def test_the_family_is_known_without_the_weights(tmp_path):
+    (with_other_config(QWEN2, tmp_path, {"trained_on": "cats"}) / "model.safetensors").unlink()
+    assert cotan.model_family(tmp_path) == "qwen2"
+
+
 def test_a_model_outlives_its_files(tmp_path):
     expected, model = logits(write(LLAMA, tmp_path)), cotan.load_model(tmp_path)
     os.truncate(tmp_path / "model.safetensors", 0)

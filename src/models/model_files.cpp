@@ -29,7 +29,21 @@ fs::path file_with_extension(const fs::path& folder, std::string_view extension)
   return first;
 }
 
+/// A copy of a snapshot in Hugging Face's cache has only such links. One that passed for a missing file could change
+/// the results without a word.
+void refuse_broken_links(const fs::path& folder) {
+  for (const char* name : {kConfigFile, "generation_config.json", "genai_config.json", "modules.json",
+                           "model.safetensors", "model.safetensors.index.json"}) {
+    std::error_code error;
+    const fs::path file = folder / name, target = read_symlink(file, error);
+    if (error || exists(file, error)) continue;
+    fail(ErrorKind::BadFile, "{}: it is a link to {}, which is not there; `cp -rL` copies what links lead to",
+         file.string(), target.string());
+  }
+}
+
 ModelKind kind_of_folder(const fs::path& folder) {
+  refuse_broken_links(folder);
   const auto has = [&](const char* name) { return stamp_of(folder / name).has_value(); };
   const bool has_adapter = has("adapter_model.safetensors") || has("adapter_model.bin");
   if (has("adapter_config.json") && (has_adapter || !has(kConfigFile))) {

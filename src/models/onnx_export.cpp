@@ -115,8 +115,15 @@ class DecoderWriter {
     return entry->second = out_.add("Where", {sees, real(0), real(std::numeric_limits<float>::lowest())});
   }
 
-  /// The turn of each pair at a position, as f32[size / 2]. As in Transformers, a scaling goes by the batch's last
-  /// position.
+  /// What a scaling goes by: as in Transformers, the batch's last position. A batch within the original context is not
+  /// scaled, and there its shape answers, so that the tokens of a prompt stay apart and cotan can generate with it.
+  Name scaled_length(const Name& original) {
+    const Name total = out_.cast(length_of(kMask), DType::F32);
+    const Name last = out_.add("ReduceMax", {out_.cast(kPositions, DType::F32)}, {integer_attribute("keepdims", 0)});
+    return out_.add("Where", {out_.add("Greater", {total, original}), out_.add("Add", {last, real(1)}), total});
+  }
+
+  /// The turn of each pair at a position, as f32[size / 2].
   Name speeds_of(const RotaryDesign& rotary) {
     const auto powers = [&](double base, const std::vector<double>& divisors) {
       std::vector<double> speeds;
@@ -128,8 +135,7 @@ class DecoderWriter {
     const bool is_dynamic = rotary.scaling == RotaryDesign::Scaling::Dynamic;
     if (!is_dynamic && rotary.scaling != RotaryDesign::Scaling::LongRope) return usual;
 
-    const Name last = out_.add("ReduceMax", {out_.cast(kPositions, DType::F32)}, {integer_attribute("keepdims", 0)});
-    const Name length = out_.add("Add", {last, real(1)}), original = real(rotary.original_context);
+    const Name original = real(rotary.original_context), length = scaled_length(original);
     if (!is_dynamic)
       return out_.add("Where",
                       {out_.add("Greater", {length, original}), powers(rotary.base, rotary.long_divisors), usual});

@@ -21,6 +21,8 @@ from tiny_models import (
     ORIGINAL,
     PHI3,
     QWEN2,
+    VOCABULARY,
+    longrope,
     placed_tokens,
     plain_tokens,
     write_folder,
@@ -340,6 +342,21 @@ def test_onnx_runtime_gives_a_folders_logits(name):
     is_token = feeds.get("attention_mask", np.ones(actual.shape[:2])) == 1
     assert np.isfinite(actual).all()
     assert_close(actual[is_token], logits_of("model", feeds)[is_token])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        PHI3.with_config(**{ORIGINAL: 32}, rope_scaling=longrope(8, type="longrope")),
+        DECODERS["llama-dynamic"].with_config(max_position_embeddings=32),
+    ],
+    ids=["longrope", "dynamic"],
+)
+def test_its_onnx_file_generates_up_to_where_the_rotation_changes(case):
+    package.convert_model(folder_of(case), "a.onnx")
+    ours, folder = (package.Generator(package.load_language_model(path)) for path in ("a.onnx", "model"))
+    reply = ours.generate([5, 6, 7], ignore_end_tokens=True)
+    assert reply.tokens == folder.generate([5, 6, 7], max_tokens=29, ignore_end_tokens=True).tokens
 
 
 @pytest.mark.parametrize("name", FAMILIES)

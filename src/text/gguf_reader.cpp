@@ -39,6 +39,12 @@ class GgufReader {
     return metadata_.find(key(name)) ? metadata_.integer(key(name)) != 0 : fallback;
   }
 
+  std::string architecture() const {
+    return metadata_.find("general.architecture") ? metadata_.text("general.architecture") : "";
+  }
+  /// Google's own files of it leave out that it has no space in front, and have called its turn marks ordinary tokens.
+  bool is_gemma() const { return architecture().starts_with("gemma"); }
+
   template <class T>
   std::vector<T> for_each_token(std::string_view name, T fallback) const {
     const size_t count = metadata_.texts(key("tokens")).size();
@@ -70,6 +76,12 @@ class GgufReader {
     for (const auto& [role, token] : stages_.roles)  // converters have missed some
       if (metadata_.find(key(role + "_token_id")) && looks_like_markup(spellings[token]))
         types[token] = static_cast<int32_t>(TokenType::Control);
+    for (const std::string_view mark : {"<start_of_turn>", "<end_of_turn>"}) {
+      const auto found = is_gemma() ? std::ranges::find(spellings, mark) : spellings.end();
+      if (found == spellings.end()) continue;
+      int32_t& type = types[found - spellings.begin()];
+      if (type == static_cast<int32_t>(TokenType::Normal)) type = static_cast<int32_t>(TokenType::Control);
+    }
     stages_.vocabulary = Vocabulary(spellings.size());
     for (int32_t token = 0; token < std::ssize(spellings); ++token) {
       const std::string& spelling = spellings[token];
@@ -126,7 +138,7 @@ class GgufReader {
   void read_sentence_pieces() {
     read_vocabulary({{"unk", 0}, {"bos", 1}, {"eos", 2}});
     const std::string mark(kVisibleSpace);
-    const bool has_prefix = flag("add_space_prefix", true);
+    const bool has_prefix = flag("add_space_prefix", !is_gemma());
     if (const std::string scheme = key("metaspace.prepend_scheme"); has_prefix && metadata_.find(scheme)) {
       stages_.pre_tokenizer = {MarkSpaces{mark, parse_prepend_scheme(metadata_.text(scheme))}};
     } else {
@@ -190,8 +202,7 @@ class GgufReader {
 
   /// Phi-3's tokens swallow the white space after them, which its files leave to the reader.
   void assume_flags() {
-    const bool is_phi3 = metadata_.find("general.architecture") && metadata_.text("general.architecture") == "phi3";
-    if (!is_phi3 || metadata_.text(key("model")) != "llama") return;
+    if (architecture() != "phi3" || metadata_.text(key("model")) != "llama") return;
     for (AddedToken& added : stages_.added)
       added.rstrip = added.content != "<unk>" && added.content != "<s>" && added.content != "<|endoftext|>";
   }

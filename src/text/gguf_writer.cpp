@@ -13,9 +13,20 @@ void require_form(bool condition, std::string_view reason) {
   check_supported(condition, "GGUF cannot hold this tokenizer: {}", reason);
 }
 
+/// Special tokens past the embedding are left out, unless they go round each text. No text gives them, and the model
+/// could not read them. The small Gemma 3 has one for pictures.
+void require_rows(const Pipeline& pipeline, int64_t rows) {
+  const Stages& stages = pipeline.stages();
+  const auto is_needed = [&](const AddedToken& added) {
+    return added.token >= rows &&
+           (!added.special || std::ranges::count(stages.frames.single, added.token, &FramePart::token) > 0);
+  };
+  require(stages.vocabulary.size() <= rows && std::ranges::none_of(stages.added, is_needed),
+          "the tokenizer has {} tokens, but the model's embedding has only {} rows", pipeline.size(), rows);
+}
+
 void write_vocabulary(GgufMetadata& metadata, const Pipeline& pipeline, const Bpe& bpe, int64_t rows) {
-  require(pipeline.size() <= rows, "the tokenizer has {} tokens, but the model's embedding has only {} rows",
-          pipeline.size(), rows);
+  require_rows(pipeline, rows);
   checked_token(rows - 1);
   GgufValue::Texts spellings;
   std::vector<int32_t> types(rows, static_cast<int32_t>(TokenType::Unused)), flags;
@@ -29,6 +40,7 @@ void write_vocabulary(GgufMetadata& metadata, const Pipeline& pipeline, const Bp
     set_type(token, !bpe.fallback.bytes.empty() && byte_of_token(*spelling) ? TokenType::Byte : TokenType::Normal);
   }
   for (const AddedToken& added : pipeline.stages().added) {
+    if (added.token >= rows) continue;
     const TokenType special = added.token == bpe.fallback.unknown ? TokenType::Unknown : TokenType::Control;
     set_type(added.token, added.special ? special : TokenType::UserDefined);
     int32_t bits = 0;
@@ -40,7 +52,7 @@ void write_vocabulary(GgufMetadata& metadata, const Pipeline& pipeline, const Bp
   flags.empty() ? metadata.remove(kFlagsKey) : metadata.set(kFlagsKey, flags);
 }
 
-void write_roles(GgufMetadata& metadata, const Stages& stages) {
+void write_roles(GgufMetadata& metadata, const Stages& stages, int64_t rows) {
   auto roles = stages.roles;
   std::span frame = stages.frames.single;
   const auto take = [&](const char* role, int32_t token) {
@@ -53,7 +65,7 @@ void write_roles(GgufMetadata& metadata, const Stages& stages) {
   require_form(!frame.empty() && frame.size() == 1 + take("bos", frame.front().token) + take("eos", frame.back().token),
                "it puts several tokens before or after each text");
   for (const auto& [role, key] : kRoleKeys)
-    if (roles.contains(role)) metadata.set(key, static_cast<uint32_t>(roles.at(role)));
+    if (roles.contains(role) && roles.at(role) < rows) metadata.set(key, static_cast<uint32_t>(roles.at(role)));
 }
 
 const NamedSplitter& recognise_splitter(const PreTokenizer& steps, const Bpe& bpe) {
@@ -170,7 +182,7 @@ void add_tokenizer(GgufMetadata& metadata, const Tokenizer& tokenizer, int64_t r
   const bool spells_bytes =
       !stages.pre_tokenizer.empty() && std::holds_alternative<SpellBytes>(stages.pre_tokenizer.back());
   spells_bytes ? write_byte_pairs(metadata, stages, *bpe) : write_sentence_pieces(metadata, stages, *bpe, rows);
-  write_roles(metadata, stages);
+  write_roles(metadata, stages, rows);
   if (tokenizer.chat_template()) metadata.set("tokenizer.chat_template", *tokenizer.chat_template());
 }
 

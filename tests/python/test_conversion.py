@@ -305,6 +305,27 @@ def test_a_key_can_be_ignored_and_old_files_lack_some():
     assert_close(logits_of(package.load_model(path, ignored_settings=["phi3.novelty"])), logits_of("model"))
 
 
+def test_keys_of_published_files_that_make_no_difference_pass():
+    idle = {"gemma3.mm.tokens_per_image": 256, "gemma3.vision.block_count": 27, "gemma3.use_parallel_residual": True}
+    assert_close(logits_of(edited(metadata=idle, case="gemma3")), logits_of("model"))
+
+
+@pytest.mark.parametrize("is_special", [True, False])
+def test_only_a_special_token_past_the_embedding_is_left_out(is_special):
+    config = folder_of("gemma3") / "tokenizer_config.json"
+    listed = {str(VOCABULARY): {"content": "<image_soft_token>", "special": is_special}}
+    roles = {"mask_token": "<image_soft_token>"} if is_special else {}
+    config.write_text(json.dumps(json.loads(config.read_text()) | roles | {"added_tokens_decoder": listed}))
+    if not is_special:
+        with pytest.raises(package.Error, match=f"embedding has only {VOCABULARY} rows"):
+            package.convert_model("model", "a.gguf")
+        return
+    package.convert_model("model", "a.gguf")
+    saved = package.load_tokenizer("a.gguf")
+    assert (saved.size, saved.encode(TEXT)) == (VOCABULARY, package.load_tokenizer("model").encode(TEXT))
+    assert "tokenizer.ggml.mask_token_id" not in package.load_gguf("a.gguf").metadata
+
+
 # ONNX
 
 

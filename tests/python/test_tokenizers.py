@@ -196,6 +196,15 @@ def test_a_gguf_file_gives_the_same_tokens(tmp_path, family):
         assert ours.decode(tokens) == oracle.decode(tokens), text
 
 
+def test_gemma_is_read_rightly_from_a_file_that_says_too_little(tmp_path):
+    metadata, oracle = gguf_metadata("gemma"), tokenizers.Tokenizer.from_str(published("gemma"))
+    del metadata["tokenizer.ggml.add_space_prefix"]
+    metadata["tokenizer.ggml.token_type"][[oracle.token_to_id(f"<{mark}_of_turn>") for mark in ("start", "end")]] = 1
+    save_gguf({}, tmp_path / "model.gguf", metadata=metadata)
+    text = "<start_of_turn>user\nHi there<end_of_turn>"
+    assert load_tokenizer(tmp_path / "model.gguf").encode(text, parse_special_tokens=True) == oracle.encode(text).ids
+
+
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [

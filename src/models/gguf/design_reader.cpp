@@ -44,7 +44,7 @@ class DesignReader {
     read_layers();
     read_windows();
     if (architecture_.rotates) read_rotaries();
-    settings_.ignore({key(kVocabulary), key("tensor_data_layout"), key("rope.scaling.finetuned")});
+    ignore_idle_keys();
     settings_.require_all_known(ignored);
     return std::move(design_);
   }
@@ -70,6 +70,15 @@ class DesignReader {
     }
     settings_.only(key("attention.causal"), "true");
     settings_.only(key("pooling_type"), "0");
+  }
+
+  /// Published files have these, and llama.cpp reads none of them for these architectures.
+  void ignore_idle_keys() const {
+    settings_.ignore(
+        {key(kVocabulary), key("tensor_data_layout"), key("rope.scaling.finetuned"), key("use_parallel_residual")});
+    for (const std::string& name : settings_.keys()) {  // Google's Gemma 3 describes a tower that is in another file
+      if (name.starts_with(key("vision.")) || name.starts_with(key("mm."))) settings_.ignore({name});
+    }
   }
 
   void read_family() {

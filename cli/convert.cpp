@@ -201,8 +201,16 @@ Json::Fields change_format(const Settings& settings) {
   }
   check_output(settings.output, {FileKind::Model});
   const ScratchFolder scratch(settings.output);
-  write(scratch / "floats.onnx", "");
-  return quantize_file(scratch / "floats.onnx", settings);
+  const std::string floats = scratch / "floats.onnx";
+  write(floats, "");
+  try {
+    return quantize_file(floats, settings);
+  } catch (const Error& error) {  // the user knows only the model's name
+    std::string message = error.what();
+    if (const size_t at = message.find(floats); at != std::string::npos)
+      message.replace(at, floats.size(), settings.model);
+    throw Error(error.kind(), message);
+  }
 }
 
 Json::Fields write_weights(const Graph& graph, const Settings& settings) {

@@ -410,6 +410,12 @@ def test_a_folder_becomes_a_quantized_onnx_file(cotan, quantize):
     assert json.loads(cotan("generate", "a.onnx", TEXT, "--max-tokens", "2", "--json").stdout)["tokens"]
 
 
+def test_an_error_in_quantizing_names_the_model_and_no_scratch_file(cotan):
+    cotan("convert", folder_of("llama"), "a.gguf", "--quantize", "q8_0")
+    done = cotan("convert", "a.gguf", "a.onnx", "--quantize", "int8", "--device", "cpu", status=1)
+    assert "cannot quantize a.gguf: it is already quantized" in done.stderr
+
+
 def test_an_encoder_becomes_onnx_but_not_gguf(cotan):
     folder = folder_of(ENCODERS["bert"], tokenizer=False)
     assert "only a decoder" in cotan("convert", folder, "a.gguf", status=1).stderr

@@ -67,7 +67,7 @@ constexpr std::string_view kKnownKeys[] = {
     // These are for what else is returned.
     "output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate",
     "return_legacy_cache", "renormalize_logits", "remove_invalid_values", "pad_token_id", "decoder_start_token_id",
-    "generation_kwargs", "transformers_version", "_from_model_config", "_commit_hash"};
+    "generation_kwargs", "transformers_version"};
 
 bool has_name(const auto& names, std::string_view name) { return std::ranges::find(names, name) != std::end(names); }
 
@@ -150,7 +150,8 @@ class ConfigReader {
   void note_unknown(const Settings& settings) {
     for (const std::string& key : settings.keys()) {
       const bool is_known = has_name(kKnownKeys, key) || std::ranges::count(kLacks, key, &Lack::key) > 0;
-      if (!is_known && settings.has(key)) note_lack({key});
+      const bool is_bookkeeping = key.starts_with('_');
+      if (!is_known && !is_bookkeeping && settings.has(key)) note_lack({key});
     }
   }
 

@@ -271,7 +271,7 @@ def test_an_onnx_file_takes_its_settings_from_its_folder_or_the_one_above(llama,
 
 
 def test_a_lacking_setting_is_refused_by_name_only_when_it_matters(tmp_path):
-    settings = {"num_beams": 4, "suppress_tokens": [3], "novelty": 1, "typical_p": 0.5}
+    settings = {"num_beams": 4, "suppress_tokens": [3], "novelty": 1, "typical_p": 0.5, "_object_hash": 7}
     with pytest.raises(
         cotan.Error, match='generation_config.json.*"num_beams", "suppress_tokens", "novelty". '
     ) as info:

@@ -68,6 +68,14 @@ bool converses(const GenerateFlags& flags, const LanguageModel& model) {
   return false;
 }
 
+/// It is no error, so that one command line serves many models.
+void note_unused_variables(const std::string& chat_template, const GeneratorOptions& options) {
+  for (const auto& [name, value] : options.variables) {
+    if (chat_template.find(name) == std::string::npos)
+      say(fmt::format("the chat template has no variable \"{}\", so that makes no difference", name));
+  }
+}
+
 const char* reason_name(StopReason reason) {
   switch (reason) {
     case StopReason::EndToken: return "end_token";
@@ -90,7 +98,9 @@ Json reply_json(const Reply& reply) {
 class Responder {
  public:
   Responder(const GenerateFlags& flags, const LanguageModel& model, const GeneratorOptions& options)
-      : flags_(flags), context_(model.context()), converses_(converses(flags, model)), generator_(model, options) {}
+      : flags_(flags), context_(model.context()), converses_(converses(flags, model)), generator_(model, options) {
+    note_unused_variables(model.tokenizer().chat_template().value_or(""), options);
+  }
 
   /// Prints the reply as it comes.
   void respond(const std::string& prompt) {

@@ -127,6 +127,7 @@ Tokens Pipeline::encode(std::string_view text, bool parse_special_tokens) const 
 }
 
 Tokenizer make_tokenizer(Stages stages, std::optional<std::string> chat_template) {
+  if (chat_template == "") chat_template.reset();  // it would drop every message
   if (chat_template) require_utf8(*chat_template, "the chat template", ErrorKind::BadFile);
   auto pipeline = std::make_shared<const Pipeline>(std::move(stages));
   return Tokenizer(std::make_shared<const Tokenizer::State>(Tokenizer::State{pipeline, std::move(chat_template)}));

@@ -23,6 +23,12 @@ bool has_file(const Path& path) {
   return std::filesystem::symlink_status(path, ignored).type() != std::filesystem::file_type::not_found;
 }
 
+/// Editors on Windows put one in front of a text.
+std::string_view without_byte_order_mark(std::string_view text) {
+  constexpr std::string_view kMark = "\uFEFF";
+  return text.starts_with(kMark) ? text.substr(kMark.size()) : text;
+}
+
 /// What `read` makes of a file's text. Its errors get the path.
 template <class Read>
 auto read_text(const Path& path, const Read& read) {
@@ -30,7 +36,7 @@ auto read_text(const Path& path, const Read& read) {
   return read_watched(path, [&](const FileContents& file) {
     return within(path.string(), [&] {
       if (is_lfs_pointer(file.bytes)) fail(ErrorKind::BadFile, "it is {}", identify_file(file.bytes));
-      return read(text_of(file.bytes));
+      return read(without_byte_order_mark(text_of(file.bytes)));
     });
   });
 }

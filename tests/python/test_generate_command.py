@@ -67,8 +67,16 @@ def test_the_template_gets_the_system_message_and_the_variables(generate, tmp_pa
     assert json.loads(done.stdout)["prompt_tokens"] == tokens_of("S=7")
 
 
-def test_a_model_without_a_template_continues_the_text_and_says_so(generate, tmp_path):
-    model = with_template(scripted_folder(tmp_path, "abc", ends=True), None)
+def test_what_the_template_has_no_use_for_is_not_dropped_in_silence(generate, tmp_path):
+    model = with_template(scripted_folder(tmp_path, "a"), "{{ messages[-1].content }}{{ thinks }}")
+    assert "leaves out the system message" in generate(model, "x", "--system", "S", status=1).stderr
+    done = generate(model, "x", "--variable", "thinks=1", "--variable", "thniks=1", "--max-tokens", 0)
+    assert done.stderr == 'the chat template has no variable "thniks", so that makes no difference\n'
+
+
+@pytest.mark.parametrize("template", [None, ""])
+def test_a_model_without_a_template_continues_the_text_and_says_so(generate, tmp_path, template):
+    model = with_template(scripted_folder(tmp_path, "abc", ends=True), template)
     done = generate(model, "a")
     assert (done.stdout, done.stderr) == ("bc\n", "this model has no chat template, so it continues the text\n")
     assert "no chat template" in generate(model, "a", "--system", "x", status=2).stderr

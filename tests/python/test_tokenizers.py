@@ -151,6 +151,16 @@ def test_the_configuration_gives_roles_and_further_tokens(tmp_path):
         ours.special("eot")
 
 
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_a_byte_order_mark_is_no_part_of_a_file(tmp_path, name):
+    tiny_models.write_folder("llama", tmp_path, tokenizer=True)
+    (tmp_path / "chat_template.jinja").write_text(tiny_models.CHAT_TEMPLATE)
+    messages = [{"role": "user", "content": "Hi"}]
+    expected = load_tokenizer(tmp_path).encode_chat(messages)
+    (tmp_path / name).write_bytes("\ufeff".encode() + (tmp_path / name).read_bytes())
+    assert load_tokenizer(tmp_path).encode_chat(messages) == expected
+
+
 def test_a_role_leaves_an_ordinary_token_ordinary(tmp_path):
     ours, oracle = both(tmp_path, "gpt2", pad_token="!")
     assert ours.special("pad") == oracle.token_to_id("!")

@@ -85,7 +85,7 @@ def convert(case: Case, path: Path, build: Path) -> None:
     if case.form in ("f16", "genai"):
         folder = snapshot_download(PUBLISHED[case.model], allow_patterns=["*.json", "model.safetensors"])
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cpu"]
-        command = {
+        command: dict[str, list[str | Path]] = {
             "f16": [build / "bin" / "cotan", "convert", folder, path, "--dtype", "f16"],
             "genai": [*builder, "-i", folder, "-o", path, "-c", path.parent / "cache"],
         }

@@ -149,7 +149,7 @@ class GenaiGraph:
         self.nodes: list[Any] = []
         self.stored: list[Any] = []
 
-    def node(self, op: str, inputs: list[str], outputs: list[str] | None = None, **attributes: Any) -> str:
+    def node(self, op: str, inputs: list[str], outputs: list[str] | None = None, /, **attributes: Any) -> str:
         from onnx import helper
 
         outputs = outputs or [f"{op}_{len(self.nodes)}"]

@@ -177,7 +177,7 @@ Values emit_rounded_products(const Value& x, std::span<const QuantizedMatrix> ma
     if (!gate || results.empty()) results.push_back({x.shape().with(1, w.rows()), DType::F32});
   }
   const QuantizedAttributes& quantized = matrices[0].attributes;
-  const Routine routine = rounded_product(siblings, x.shape()[0], quantized.activation_bits, threads);
+  Routine routine = rounded_product(siblings, x.shape()[0], quantized.activation_bits, threads);
   return emit_step(fmt::format("siblings {} gate={}", describe(quantized), gate ? static_cast<int>(*gate) : -1),
                    {.lower = [routine](const Site&) { return routine; }, .takes_epilogue = true}, operands, results);
 }

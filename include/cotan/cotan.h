@@ -4,11 +4,15 @@
 // - A function that takes a `Value` or a `Graph&` adds nodes to that graph, and so needs the graph to itself.
 #pragma once
 
+#include "cotan/conversion.h"
 #include "cotan/coreml.h"
 #include "cotan/func.h"
 #include "cotan/gguf.h"
 #include "cotan/graph.h"
+#include "cotan/language_model.h"
 #include "cotan/layers.h"
+#include "cotan/model_family.h"
+#include "cotan/models.h"
 #include "cotan/nn.h"
 #include "cotan/onnx.h"
 #include "cotan/onnx_quantization.h"
@@ -19,6 +23,7 @@
 #include "cotan/session.h"
 #include "cotan/tensor.h"
 #include "cotan/tensor_files.h"
+#include "cotan/tokenizer.h"
 #include "cotan/trainer.h"
 #include "cotan/transforms.h"
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import cotan
 import numpy as np
 import pytest
+from scripted_model import scripted_folder
 from test_ranks import LAUNCH
 
 ROOT = Path(__file__).parents[2]
@@ -41,9 +42,23 @@ def save_text_model(path):
     save_model(path, build)
 
 
+def save_language_model(folder, monkeypatch):
+    """As a folder, and under its name in a cache of the hub."""
+    name, commit = "SmolLM2-360M-Instruct", "0" * 40
+    cache = folder / f"hub/models--HuggingFaceTB--{name}"
+    (folder / name).symlink_to(
+        scripted_folder(cache / "snapshots" / commit, "\nYes!", True, {"max_position_embeddings": 256})
+    )
+    (cache / "refs").mkdir()
+    (cache / "refs/main").write_text(commit)
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache.parent))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    save_language_model(tmp_path, monkeypatch)
     images = RANDOM.standard_normal((4, 3, 224, 224), np.float32)
     for path in "classifier.onnx", "model.onnx":
         save_model(path, lambda g: linear(g, pooled(g, "x"), "fc"))
@@ -66,7 +81,9 @@ def test_the_cpp_examples_run(run_cpp):
     """
     assert len(blocks("cpp")) >= 8
     body = given + "".join(f"{{\n{block}}}\n" for block in blocks("cpp"))
-    Path("docs.cpp").write_text(f"#include <cotan/cotan.h>\nusing namespace cotan;\nint main() {{\n{body}}}\n")
+    Path("docs.cpp").write_text(
+        f"#include <cotan/cotan.h>\n#include <iostream>\nusing namespace cotan;\nint main() {{\n{body}}}\n"
+    )
     run_cpp("docs.cpp")
     assert Path("tuned.onnx").exists() and Path("features.onnx").exists()
 
@@ -76,12 +93,13 @@ def on_this_machine(example):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks("python", [page])], ids=lambda page: page.name)
-def test_the_python_examples_of_a_page_run_as_one_program(page):
+def test_the_python_examples_of_a_page_run_as_one_program(page, capsys):
     scope = {}
     for example in blocks("python", [page]):
         if "import torch" not in example:  # tests/models runs that one
             exec(on_this_machine(example), scope)
-    assert Path("tuned.onnx").exists()
+    printed = {"language-models.md": "Yes!", "tokenizers.md": "Why is the sea salty?"}.get(page.name)
+    assert printed in capsys.readouterr().out if printed else Path("tuned.onnx").exists()
 
 
 @pytest.mark.parametrize("line", re.findall(r"^(?:cotan|mpirun) .*", "".join(blocks("sh")), re.MULTILINE))

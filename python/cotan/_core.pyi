@@ -2019,7 +2019,7 @@ def save_language_model(model: LanguageModel, path: str | os.PathLike[str], *, d
     `dtype` is that of float matrices, and `quantize`, for GGUF, is such as "q4_k_m". Gives remarks for the user.
     """
 
-def convert_model(model: str | os.PathLike[str], output: str | os.PathLike[str], *, dtype: DType | numpy.typing.DTypeLike | None = None, quantize: str | None = None, ignored_settings: Sequence[str] = []) -> list[str]:
+def convert_model(model: str | os.PathLike[str], output: str | os.PathLike[str], *, dtype: DType | numpy.typing.DTypeLike | None = None, quantize: str | None = None, ignored_settings: str | Sequence[str] = ()) -> list[str]:
     """
     As `save_language_model`, for whatever `load_model` opens. Only a decoder can become a GGUF file.
     """

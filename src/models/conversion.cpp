@@ -11,6 +11,7 @@
 #include "models/gguf/saving.h"
 #include "models/language_model_state.h"
 #include "models/model_files.h"
+#include "models/onnx_decoder.h"
 #include "models/onnx_export.h"
 #include "text/gguf_tokenizer.h"
 
@@ -124,7 +125,8 @@ std::vector<std::string> save_language_model(const LanguageModel& model, const s
 
 std::vector<std::string> convert_model(const std::filesystem::path& model, const std::filesystem::path& output,
                                        const SaveOptions& options, const std::vector<std::string>& ignored_settings) {
-  for (const std::filesystem::path& read : gguf_parts(model)) {
+  const bool is_onnx_folder = models::kind_of_model(model) == models::ModelKind::OnnxFolder;
+  for (const std::filesystem::path& read : gguf_parts(is_onnx_folder ? models::find_onnx_model(model) : model)) {
     for (const std::filesystem::path& written : gguf_parts(output)) {
       std::error_code unless_both_exist;
       require(!equivalent(read, written, unless_both_exist), "cannot convert {} over itself; name another file",

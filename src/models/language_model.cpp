@@ -1,13 +1,24 @@
 // LanguageModel: a decoder, with its tokenizer and its generation config.
 #include <future>
 
+#include "formats/onnx/carried_metadata.h"
 #include "models/language_model_state.h"
+#include "models/model_files.h"
+#include "models/onnx_decoder.h"
 
 namespace cotan {
 namespace {
 
+/// A folder stands for its ONNX file, if that carries a tokenizer and a generation config of its own.
+std::filesystem::path source_of_text_side(const std::filesystem::path& model) {
+  if (models::kind_of_model(model) != models::ModelKind::OnnxFolder) return model;
+  std::filesystem::path file = models::find_onnx_model(model);
+  return onnx::carried_by(file) ? file : model;
+}
+
 /// A model can continue tokens without a tokenizer, so the lack of one is an error only for whoever asks for it.
-TextSide load_text_side(const std::filesystem::path& path, const ModelOptions& options) {
+TextSide load_text_side(const std::filesystem::path& model, const ModelOptions& options) {
+  const std::filesystem::path path = source_of_text_side(model);
   TextSide text{.config = models::read_generation_config(path, options.ignored_settings)};
   try {
     text.tokenizer = load_tokenizer(path);

@@ -65,6 +65,11 @@ ModelKind kind_of_folder(const fs::path& folder) {
 ModelKind kind_of_model(const fs::path& path) {
   std::error_code error;
   if (fs::is_directory(path, error)) return kind_of_folder(path);
+  if (path.native().starts_with("hf:") && !exists(path, error)) {
+    fail(ErrorKind::Unsupported,
+         "{}: the command and the Python package download such names, but the C++ library takes only paths",
+         path.string());
+  }
   if (starts_as_gguf(path)) return ModelKind::Gguf;
   const bool is_part = path.extension() == ".safetensors" || path.extension() == ".json";
   if (is_part && stamp_of(path) && stamp_of(path.parent_path() / kConfigFile))

@@ -216,6 +216,16 @@ def test_one_file_has_all_that_generating_needs(cotan, output):
     assert sorted(saved.end_tokens) == [0, 2, 40]  # the first by its spelling
 
 
+def test_a_folder_stands_for_its_one_onnx_file():
+    folder_of(LLAMA.with_config(novelty=1).but(files={"generation_config.json": {"do_sample": True}}))
+    Path("saved").mkdir()
+    package.convert_model("model", "saved/a.onnx", ignored_settings="novelty")
+    saved = package.load_language_model("saved")
+    assert (saved.sampling.temperature, saved.tokenizer.size) == (1, VOCABULARY)
+    with pytest.raises(package.Error, match="over itself"):
+        package.convert_model("saved", "saved/a.onnx")
+
+
 def test_convert_replaces_only_a_model_of_that_format(cotan):
     folder_of("llama")
     package.save_gguf({"data": np.ones(3, np.float32)}, "data.gguf")

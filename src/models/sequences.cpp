@@ -25,7 +25,7 @@ constexpr int64_t kGpuSizes[] = {1, 16, 128, 512, 2048};
 
 Chunks chunks_on(Device device) {
   if (device == Device::Cpu || device == Device::Reference) return {.sizes = kCpuSizes, .step_cost = 16};
-  return {.sizes = kGpuSizes, .step_cost = 384};
+  return {.sizes = kGpuSizes, .step_cost = 128};
 }
 
 /// The output function of SplitMix64.

@@ -15,7 +15,9 @@ namespace {
 using wgpu::api;
 using Encoder = Owned<wgpu::Encoder>;
 
-constexpr size_t kMostBindings = 2;         // sets of parameters that can take turns; each keeps its buffers alive
+// Sets of parameters that can take turns. Each keeps its buffers alive, so there are more only of those that mostly
+// have the same ones, as conversations with one model do.
+constexpr size_t kMostBindings = 2, kMostSimilarBindings = 16;
 constexpr size_t kBytesPerDispatch = 2048;  // about what the driver keeps for a bind group
 constexpr size_t kBindingUnit = 16;         // the widest element of a binding
 constexpr size_t kMostTimedSteps = 2048;    // for one set of queries
@@ -108,6 +110,13 @@ class WebGpuExecutable : public Executable {
     return {binding.pages[position / lowered_.page_span].get(), position % lowered_.page_span, region.bytes};
   }
 
+  static bool has_most_of(const Binding& binding, std::span<const Tensor> params) {
+    size_t same = 0, other = 0;
+    for (size_t index = 0; index < params.size(); ++index)
+      (binding.params[index] == params[index].raw() ? same : other) += params[index].byte_count();
+    return same > other;
+  }
+
   const Binding& bind(std::span<const Tensor> params) const {
     Binding binding;
     for (const size_t bytes : lowered_.page_bytes)
@@ -131,7 +140,9 @@ class WebGpuExecutable : public Executable {
       }
       binding.groups.push_back(gpu_.bind(*pipeline, ranges));
     }
-    if (bindings_.size() == kMostBindings) bindings_.pop_back();
+    while (bindings_.size() >= kMostBindings &&
+           (bindings_.size() == kMostSimilarBindings || !has_most_of(bindings_.back(), params)))
+      bindings_.pop_back();
     return bindings_.emplace_front(std::move(binding));
   }
 

@@ -25,6 +25,9 @@
 #elif defined(__APPLE__)
 #include <sys/sysctl.h>
 #endif
+#if defined(__GLIBC__)
+#include <malloc.h>
+#endif
 
 namespace cotan {
 namespace {
@@ -208,6 +211,12 @@ bool name_file(int /*descriptor*/, const char* /*path*/) {
 }
 
 #endif
+
+void release_free_heap() {
+#if defined(__GLIBC__)
+  malloc_trim(0);
+#endif
+}
 
 void* map_pages(int descriptor, size_t bytes) {
   const size_t room = in_huge_pages(bytes);

@@ -33,6 +33,8 @@ void avoid_new_huge_pages(void* address, size_t bytes);
 void release_pages(const void* address, size_t bytes);
 /// Gives the system the pages that touch this part of a file's read-only mapping. Reading brings them back.
 void release_mapped_pages(const void* address, size_t bytes);
+/// Gives the system the free pages that glibc keeps amid its heap, as after many small blocks were freed.
+void release_free_heap();
 
 /// In nanoseconds since 1970.
 int64_t modification_time(const struct stat& status);

@@ -3,6 +3,7 @@
 #include "formats/onnx/export/conversion.h"
 #include "formats/onnx/writer.h"
 #include "ir/fail.h"
+#include "platform/system.h"
 
 namespace cotan {
 namespace {
@@ -10,7 +11,9 @@ namespace {
 template <class Program>
 onnx::Model convert(const Program& program) {
   try {
-    return onnx::to_model(program);
+    onnx::Model model = onnx::to_model(program);
+    release_free_heap();  // dynamic axes take many builds, whose nodes can outweigh the weights
+    return model;
   } catch (const Error& error) {
     fail(error.kind(), "\"{}\" cannot be saved as ONNX: {}", program.name(), error.what());
   }

@@ -40,6 +40,10 @@ Tokens continuation(const LanguageModel& model, int32_t first) {
   return generator.generate(Tokens(60, first), {.max_tokens = 12, .temperature = 1, .ignore_end_tokens = true}).tokens;
 }
 
+TEST(Generator, ANameOnTheHubIsExplained) {
+  EXPECT_TRUE(fails_with("takes only paths", [] { load_language_model("hf:own/net"); }, ErrorKind::Unsupported));
+}
+
 TEST(Generator, ThreadsShareAModelFromItsFirstCompile) {
   const LanguageModel model = seeded_model();
   std::vector<Tokens> results(4);

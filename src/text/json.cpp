@@ -1,9 +1,11 @@
-// A reader of JSON for tokenizers.
+// Lays out the values of a JSON text in one array.
 #include "text/json.h"
 
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <nlohmann/json.hpp>
+#include <utility>
 
 #include "text/checks.h"
 #include "text/utf8.h"
@@ -13,158 +15,88 @@ namespace {
 
 constexpr size_t kLargestText = 256 << 20;  // Gemma's tokenizer has 33 MB
 constexpr size_t kMostValues = 16'000'000;  // and under two million values
-constexpr int kDeepestValue = 64;
+constexpr size_t kDeepestValue = 64;
 constexpr size_t kUsualBytesPerValue = 12;
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
 }  // namespace
 
-/// The text ends with a NUL, which no rule accepts, so no rule needs to look for the end.
-class JsonParser {
+/// Takes the events of nlohmann-json's parser.
+class JsonBuilder {
  public:
-  JsonParser(std::vector<char>& text, std::vector<Json>& values)
-      : begin_(text.data()), end_(&text.back()), at_(begin_), values_(values) {}
+  JsonBuilder(std::vector<char>& text, std::vector<Json>& values) : text_(text), values_(values) {}
 
-  void parse_document() {
-    parse_value("", 0);
-    skip_space();
-    expect(at_ == end_, "the end");
+  bool null() { return add(Json::Kind::Null); }
+  bool boolean(bool value) { return add(Json::Kind::Boolean, value ? "true" : "false"); }
+  bool number_integer(int64_t value) { return add(Json::Kind::Number, std::to_string(value)); }
+  bool number_unsigned(uint64_t value) { return add(Json::Kind::Number, std::to_string(value)); }
+  bool number_float(double /*value*/, std::string literal) {
+    const size_t point = literal.find_first_not_of("0123456789+-eE");  // which comes as the locale's
+    if (point != std::string::npos) literal[point] = '.';
+    return add(Json::Kind::Number, literal);
+  }
+  bool string(const std::string& value) { return add(Json::Kind::String, value); }
+  static bool binary(const nlohmann::json::binary_t& /*value*/) { return false; }
+
+  bool key(const std::string& name) {
+    key_ = keep(name);
+    return true;
+  }
+  bool start_object(size_t /*size*/) { return open(Json::Kind::Object); }
+  bool start_array(size_t /*size*/) { return open(Json::Kind::Array); }
+  bool end_object() { return close(); }
+  bool end_array() { return close(); }
+
+  static bool parse_error(size_t offset, const std::string& /*token*/, const std::exception& /*error*/) {
+    fail(ErrorKind::BadFile, "it is not valid JSON, at offset {}", offset - 1);
   }
 
  private:
-  void expect(bool is_there, std::string_view what) const {
-    check_file(is_there, "it is not valid JSON: {} is expected at offset {}{}", what, at_ - begin_,
-               at_ == end_ ? ", where it ends" : "");
+  /// What is kept is no longer than it was written, so the buffer never moves.
+  std::string_view keep(std::string_view text) {
+    text_.insert(text_.end(), text.begin(), text.end());
+    return {text_.data() + text_.size() - text.size(), text.size()};
   }
 
-  void skip_space() {
-    while (*at_ == ' ' || *at_ == '\n' || *at_ == '\r' || *at_ == '\t') ++at_;
-  }
-
-  bool take(std::string_view word) {
-    if (!std::string_view(at_, end_).starts_with(word)) return false;
-    at_ += word.size();
-    return true;
-  }
-
-  bool take_sign(char sign) {
-    skip_space();
-    if (*at_ != sign) return false;
-    ++at_;
-    return true;
-  }
-
-  void parse_value(std::string_view key, int depth) {
-    using enum Json::Kind;
-    check_supported(depth <= kDeepestValue, "its values nest past the limit of {}", kDeepestValue);
+  bool add(Json::Kind kind, std::string_view text = {}) {
+    check_supported(open_.size() <= kDeepestValue, "its values nest past the limit of {}", kDeepestValue);
     check_supported(values_.size() < kMostValues, "it has more values than the limit of {}", kMostValues);
+    if (!open_.empty()) ++values_[open_.back()].size_;
     Json& value = values_.emplace_back();
-    value.key_ = key.data();
-    value.key_size_ = key.size();
-    if (take_sign('{')) return parse_children(Object, '}', depth);
-    if (take_sign('[')) return parse_children(Array, ']', depth);
-
-    const char* start = at_;
-    std::string_view text;
-    if (*at_ == '"') {
-      value.kind_ = String;
-      text = parse_string();
-    } else if (take("true") || take("false")) {
-      value.kind_ = Boolean;
-      text = {start, at_};
-    } else if (!take("null")) {
-      value.kind_ = Number;
-      skip_number();
-      text = {start, at_};
-    }
-    value.text_ = text.data();
+    value.kind_ = kind;
+    value.text_ = keep(text).data();
     value.size_ = text.size();
+    value.key_ = key_.data();
+    value.key_size_ = std::exchange(key_, "").size();
+    return true;
   }
 
-  void parse_children(Json::Kind kind, char closing, int depth) {
-    const size_t parent = values_.size() - 1;
-    uint32_t count = 0;
-    for (; !take_sign(closing); ++count) {
-      expect(count == 0 || take_sign(','), "a comma");
-      std::string_view key = "";
-      if (kind == Json::Kind::Object) {
-        skip_space();
-        expect(*at_ == '"', "a key");
-        key = parse_string();
-        expect(take_sign(':'), "a colon");
-      }
-      parse_value(key, depth + 1);
-    }
-    values_[parent].kind_ = kind;
-    values_[parent].size_ = count;
-    values_[parent].descendants_ = values_.size() - parent - 1;
+  bool open(Json::Kind kind) {
+    add(kind);
+    open_.push_back(values_.size() - 1);
+    return true;
   }
 
-  void skip_digits(std::string_view what) {
-    expect(is_digit(*at_), what);
-    while (is_digit(*at_)) ++at_;
+  bool close() {
+    values_[open_.back()].descendants_ = values_.size() - open_.back() - 1;
+    open_.pop_back();
+    return true;
   }
 
-  void skip_number() {
-    take("-");
-    if (take("Infinity") || take("NaN")) return;  // which Python writes into configurations
-    skip_digits("a value");
-    if (take(".")) skip_digits("a digit");
-    if (take("e") || take("E")) {
-      if (!take("+")) take("-");
-      skip_digits("a digit");
-    }
-  }
-
-  /// An escape is longer than what it stands for, so the result can overwrite it.
-  std::string_view parse_string() {
-    char* const start = ++at_;
-    char* written = start;
-    while (*at_ != '"') {
-      if (static_cast<uint8_t>(*at_) < ' ') expect(false, "a closing quote");
-      if (*at_ == '\\') {
-        written = std::ranges::copy(parse_escape(), written).out;
-      } else {
-        *written++ = *at_++;
-      }
-    }
-    ++at_;
-    return {start, written};
-  }
-
-  std::string parse_escape() {
-    constexpr std::string_view kLetters = "\"\\/bfnrt", kMeanings = "\"\\/\b\f\n\r\t";
-    if (const size_t index = kLetters.find(at_[1]); index != kNowhere) {
-      at_ += 2;
-      return {kMeanings[index]};
-    }
-    const char32_t first = parse_unit();
-    if (first < 0xD800 || first > 0xDFFF) return to_utf8(first);
-    const char32_t second = parse_unit();
-    expect(first < 0xDC00 && second >= 0xDC00 && second <= 0xDFFF, "a pair of surrogates");
-    return to_utf8(0x10000 + ((first - 0xD800) << 10) + (second - 0xDC00));
-  }
-
-  char32_t parse_unit() {
-    uint32_t unit = 0;
-    expect(take("\\u") && end_ - at_ >= 4 && std::from_chars(at_, at_ + 4, unit, 16).ptr == at_ + 4, "an escape");
-    at_ += 4;
-    return unit;
-  }
-
-  char *begin_, *end_, *at_;
+  std::vector<char>& text_;
   std::vector<Json>& values_;
+  std::vector<size_t> open_;  ///< The arrays and objects that have not ended.
+  std::string_view key_ = "";
 };
 
 JsonDocument::JsonDocument(std::string_view text) {
   check_supported(text.size() <= kLargestText, "its {} bytes are past the limit of {}", text.size(), kLargestText);
   require_utf8(text, "it", ErrorKind::BadFile);
-  text_.reserve(text.size() + 1);
-  text_.assign(text.begin(), text.end());
-  text_.push_back('\0');
+  text_.reserve(text.size());
   values_.reserve(std::min(text.size() / kUsualBytesPerValue, kMostValues));
-  JsonParser(text_, values_).parse_document();
+  JsonBuilder builder(text_, values_);
+  nlohmann::json::sax_parse(text, &builder);
 }
 
 void Json::expect(Kind kind) const {
@@ -207,7 +139,7 @@ double Json::real() const {
   }
   const double scale = std::pow(10.0, std::abs(exponent)), whole = digits;
   const double size = exponent < 0 ? whole / scale : whole * scale;
-  check_file(is_digit(text.back()) && std::isfinite(size), "{} is not a finite number", text);
+  check_file(std::isfinite(size), "{} is not a finite number", text);
   return text[0] == '-' ? -size : size;
 }
 

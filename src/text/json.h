@@ -1,5 +1,5 @@
-// A reader of JSON for tokenizers, whose files hold millions of short strings. It allocates nothing for each of them,
-// where a tree of nlohmann-json's takes longer to build than a small model takes to load and answer.
+// JSON as tokenizers need it, whose files hold millions of short strings. nlohmann-json parses it, but its own tree
+// allocates for each of them, and takes longer to build than a small model takes to load and answer.
 #pragma once
 
 #include <cstdint>
@@ -64,7 +64,7 @@ class Json {
   std::pair<const Json&, const Json&> pair() const;
 
  private:
-  friend class JsonParser;
+  friend class JsonBuilder;
   void expect(Kind kind) const;
 
   const char* key_ = "";
@@ -84,7 +84,7 @@ class JsonDocument {
   const Json& root() const { return values_.front(); }
 
  private:
-  std::vector<char> text_;  ///< With the strings unescaped where they lie.
+  std::vector<char> text_;  ///< Of the keys, strings and numbers.
   std::vector<Json> values_;
 };
 

@@ -153,10 +153,13 @@ Graph decompose_deep_attention(Graph graph, const CardFacts& card) {
 }  // namespace
 
 Graph prepare_for(const CardFacts& card, Graph graph, const CompileOptions& options) {
+  const bool is_mixed =
+      options.policy == PrecisionPolicy::AutoMixed || options.policy == PrecisionPolicy::AutoMixedBf16;
   graph = decompose_deep_attention(std::move(graph), card);
   graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))), options.may_assume);
-  graph = fit_narrow_weights(fit_projections(std::move(graph), card), card, options.policy == PrecisionPolicy::Tf32);
-  graph = fit_attention(expand_composites(graph, /*keeps_narrow_gelu=*/true), options.policy);
+  graph = fit_projections(std::move(graph), card, is_mixed);
+  graph = fit_narrow_weights(std::move(graph), card, options.policy == PrecisionPolicy::Tf32);
+  graph = fit_attention(expand_composites(graph, /*keeps_narrow_gelu=*/true), is_mixed);
   graph = fit_quantized(fit_calls(fit_depthwise(fit_integers(graph))), kQuantizedLimits);
   return widen_weights_late(split_long_reductions(std::move(graph)));
 }

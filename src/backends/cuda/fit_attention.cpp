@@ -54,8 +54,7 @@ Values in_type_of_cache(Application op) {
 
 }  // namespace
 
-Graph fit_attention(Graph graph, PrecisionPolicy policy) {
-  const bool is_mixed = policy == PrecisionPolicy::AutoMixed || policy == PrecisionPolicy::AutoMixedBf16;
+Graph fit_attention(Graph graph, bool is_mixed) {
   const auto has = [&](OpKind kind) { return std::ranges::count(graph.nodes(), kind, &Node::kind) > 0; };
   if (!has(OpKind::AttentionBackward) && !(is_mixed && has(OpKind::CachedAttention))) return graph;
   const ValueMap<int> uses = count_uses(graph);

@@ -21,9 +21,10 @@ using Siblings = std::vector<uint32_t>;
 
 class ProjectionFitter {
  public:
-  ProjectionFitter(const Graph& source, const CardFacts& card)
+  ProjectionFitter(const Graph& source, const CardFacts& card, bool skips_casts)
       : source_(source),
         card_(card),
+        skips_casts_(skips_casts),
         frozen_(frozen_nodes(source)),
         uses_(count_uses(source)),
         last_readers_(source, -1),
@@ -107,18 +108,37 @@ class ProjectionFitter {
     return by_first;
   }
 
-  ValueId before_reshapes(ValueId id) const {
-    while (at(id.node).kind == OpKind::Reshape) id = at(id.node).operands[0];
+  /// Whether a node only changes the form of its operand.
+  bool passes_on(const Node& node) const {
+    if (node.kind != OpKind::Cast || !skips_casts_) return node.kind == OpKind::Reshape;
+    return accumulator_type(node.results[0].dtype) == DType::F32 &&
+           accumulator_type(source_.type(node.operands[0]).dtype) == DType::F32;
+  }
+
+  ValueId origin_of(ValueId id) const {
+    while (passes_on(at(id.node))) id = at(id.node).operands[0];
     return id;
   }
 
-  /// The node that alone reads another, perhaps through reshapes, if it is of this kind.
+  std::optional<uint32_t> sole_reader(uint32_t index) const {
+    if (uses_[{index, 0}] != 1 || last_readers_[{index, 0}] < 0) return std::nullopt;
+    return last_readers_[{index, 0}];
+  }
+
+  /// The node that alone reads another, perhaps in another form, if it is of this kind.
   std::optional<uint32_t> sole_reader(uint32_t index, OpKind kind) const {
-    do {
-      if (uses_[{index, 0}] != 1 || last_readers_[{index, 0}] < 0) return std::nullopt;
-      index = last_readers_[{index, 0}];
-    } while (at(index).kind == OpKind::Reshape);
-    return at(index).kind == kind ? std::optional(index) : std::nullopt;
+    std::optional<uint32_t> reader = sole_reader(index);
+    while (reader && passes_on(at(*reader))) reader = sole_reader(*reader);
+    return reader && at(*reader).kind == kind ? reader : std::nullopt;
+  }
+
+  /// Sets the new value of a node, and of the other forms that it then takes.
+  void replace(uint32_t replaced, const Value& value) {
+    for (std::optional<uint32_t> index = replaced; index && (index == replaced || passes_on(at(*index)));
+         index = sole_reader(*index)) {
+      const auto& [shape, dtype] = at(*index).results[0];
+      rewriter_[{*index, 0}] = cast(reshape_to(value, shape), dtype);
+    }
   }
 
   /// The new value for a frozen one, which the sweep may not have reached.
@@ -155,78 +175,77 @@ class ProjectionFitter {
     return std::nullopt;
   }
 
-  /// If a frozen value is added to each sibling, one sum does it for all, and so can be the epilogue. Those additions
-  /// then take the siblings' places.
-  Value add_biases(const Value& joined, Siblings& siblings) {
-    Siblings sums;
-    std::vector<ValueId> biases;
-    for (const uint32_t index : siblings) {
-      const std::optional<uint32_t> sum = sole_reader(index, OpKind::Add);
-      if (!sum) return joined;
-      const std::vector<ValueId>& terms = at(*sum).operands;
-      biases.push_back(terms[before_reshapes(terms[0]).node == index]);
-      if (!frozen_[biases.back().node]) return joined;
-      sums.push_back(*sum);
-    }
-    Values parts;
-    for (const ValueId bias : biases) parts.push_back(reshape(ahead(bias), {joined.shape()[0], -1}));
-    siblings = std::move(sums);
-    return joined + concat(parts, 1);
-  }
-
   /// Gives each sibling its columns.
   void share_out(const Value& joined, const Siblings& siblings) {
     int64_t first = 0;
     for (const uint32_t index : siblings) {
-      const Shape& shape = at(index).results[0].shape;
-      const int64_t columns = shape.element_count() / joined.shape()[0];
-      rewriter_[{index, 0}] = reshape_to(slice(joined, 1, {first, first + columns}), shape);
+      const int64_t columns = at(index).results[0].shape.element_count() / joined.shape()[0];
+      replace(index, slice(joined, 1, {first, first + columns}));
       first += columns;
     }
+  }
+
+  /// If a frozen value is added to each sibling, one sum does it for all, and so can be the epilogue.
+  void add_biases(const Value& joined, const Siblings& siblings) {
+    Siblings sums;
+    std::vector<ValueId> biases;
+    for (const uint32_t index : siblings) {
+      const std::optional<uint32_t> sum = sole_reader(index, OpKind::Add);
+      if (!sum) return;
+      const std::vector<ValueId>& terms = at(*sum).operands;
+      biases.push_back(terms[origin_of(terms[0]).node == index]);
+      if (!frozen_[biases.back().node]) return;
+      sums.push_back(*sum);
+    }
+    Values parts;
+    for (const ValueId bias : biases)
+      parts.push_back(cast(reshape(ahead(bias), {joined.shape()[0], -1}), joined.dtype()));
+    share_out(joined + concat(parts, 1), sums);
+  }
+
+  /// x, or else the operands of the norm that gives it.
+  Values take_norm(ValueId x, ProjectionAttributes& options) {
+    const Shape& shape = source_.type(x).shape;
+    const Node& norm = at(origin_of(x).node);
+    if (norm.kind != OpKind::RmsNorm || norm.operands.size() != 2 || norm.results[0].shape[-1] != shape[1] ||
+        source_.type(norm.operands[1]).dtype == DType::F64)
+      return {reshape_to(rewriter_[origin_of(x)], shape)};
+    options.eps = attributes<NormAttributes>(norm).eps;
+    return {reshape_to(rewriter_[norm.operands[0]], shape), rewriter_[norm.operands[1]]};
   }
 
   /// Sets the new values of all that the projection replaces, and gives that of the earliest sibling.
   Value project(Siblings siblings) {
     const uint32_t earliest = siblings[0];
-    const Node& product = at(earliest);
-    ProjectionAttributes options{.matrices = std::ssize(siblings), .quantized = quantized_of(product)};
-    Values operands{rewriter_[product.operands[0]]};
-    const Node& norm = at(before_reshapes(product.operands[0]).node);
-    if (norm.kind == OpKind::RmsNorm && norm.operands.size() == 2 &&
-        norm.results[0].shape[-1] == operands[0].shape()[1] && source_.type(norm.operands[1]).dtype != DType::F64) {
-      options.eps = attributes<NormAttributes>(norm).eps;
-      operands = {reshape_to(rewriter_[norm.operands[0]], operands[0].shape()), rewriter_[norm.operands[1]]};
-    }
+    ProjectionAttributes options{.matrices = std::ssize(siblings), .quantized = quantized_of(at(earliest))};
+    Values operands = take_norm(at(earliest).operands[0], options);
     const std::optional<Gate> gate = find_gate(siblings);
     if (gate) options.gate = gate->kind;
 
-    TensorType type = product.results[0];
     int64_t columns = 0;
     for (const uint32_t index : siblings) {
       for (const ValueId stored : std::span(at(index).operands).subspan(1))
         operands.push_back(options.quantized ? ahead(stored) : transpose(before_widening(ahead(stored))));
       columns += at(index).results[0].shape[1];
     }
-    if (!gate) type.shape = type.shape.with(1, columns);
+    const TensorType type{{operands[0].shape()[0], gate ? columns / 2 : columns}, operands[0].dtype()};
     const Value result = append(target_, {.kind = OpKind::BackendOp,
                                           .operands = ids_of(operands, target_),
                                           .results = {type},
                                           .attributes = make_attributes(options)})[0];
     if (gate) {
-      for (const uint32_t index : siblings) rewriter_[{index, 0}] = result;  // for nodes that are now dead
-      rewriter_[{gate->product, 0}] = reshape_to(result, at(gate->product).results[0].shape);
-    } else if (siblings.size() == 1) {
-      return result;
+      // The siblings' readers are dead after this.
+      for (const uint32_t index : {siblings[0], siblings[1], gate->product}) replace(index, result);
     } else {
       share_out(result, siblings);
-      const Value biased = add_biases(result, siblings);
-      share_out(biased, siblings);
+      if (siblings.size() > 1) add_biases(result, siblings);
     }
     return rewriter_[{earliest, 0}];
   }
 
   const Graph& source_;
   const CardFacts& card_;
+  bool skips_casts_;
   std::vector<bool> frozen_;
   ValueMap<int> uses_, last_readers_;
   Graph target_;
@@ -235,8 +254,8 @@ class ProjectionFitter {
 
 }  // namespace
 
-Graph fit_projections(Graph graph, const CardFacts& card) {
-  std::optional<Graph> fitted = ProjectionFitter(graph, card).run();
+Graph fit_projections(Graph graph, const CardFacts& card, bool is_mixed) {
+  std::optional<Graph> fitted = ProjectionFitter(graph, card, is_mixed).run();
   return fitted ? std::move(*fitted) : std::move(graph);
 }
 

@@ -10,15 +10,15 @@ namespace cotan::cuda {
 Graph prepare_for(const CardFacts& card, Graph graph, const CompileOptions& options = {.may_assume = false});
 
 /// Makes products of a few rows the `BackendOp`s of calls/projection.h, where those take them. Norms and activations
-/// must still be whole.
-Graph fit_projections(Graph graph, const CardFacts& card);
+/// must still be whole. Under a mixed policy the rounding around them is left out, since it would only take time.
+Graph fit_projections(Graph graph, const CardFacts& card, bool is_mixed);
 
 /// Has f32 products and gathers read frozen weights that are cast from 16 bits as they are stored. No simplification
 /// may follow.
 Graph fit_narrow_weights(Graph graph, const CardFacts& card, bool allows_tf32);
 
 /// Brings attention's backward op to the forms that calls.h asks for, and has `CachedAttention` follow a mixed policy.
-Graph fit_attention(Graph graph, PrecisionPolicy policy);
+Graph fit_attention(Graph graph, bool is_mixed);
 
 /// Makes channels-last convolutions the `BackendOp`s of calls/depthwise.h, where those take them.
 Graph fit_depthwise(const Graph& graph);

@@ -79,22 +79,27 @@ struct Decoder {
   }
 };
 
-HoistedGraph hoisted(const Graph& graph, const CardFacts& card) {
-  return hoist(prepare_for(card, lower(graph, cuda_backend(), PrecisionPolicy::AlwaysF32)));
+HoistedGraph hoisted(const Graph& graph, const CardFacts& card, PrecisionPolicy policy = PrecisionPolicy::AlwaysF32) {
+  return hoist(prepare_for(card, lower(graph, cuda_backend(), policy), {.policy = policy, .may_assume = false}));
+}
+
+void expect_five_kernels(const Decoder& decoder, PrecisionPolicy policy) {
+  std::vector<std::string> calls;
+  const LoweredGraph graph = lower_graph(hoisted(decoder.graph(), kH100, policy).main, {kH100});
+  for (const LoweredStep& step : graph.steps) EXPECT_EQ(step.operations.size(), 1);
+  for (const Plan::Step& step : graph.plan.steps) calls.push_back(step.kernel);
+  const char* const expected[] = {"rms_norm+matmul",       "cached_attention", "matmul",
+                                  "rms_norm+gated_matmul", "matmul",           "rms_norm+matmul"};
+  ASSERT_EQ(calls.size(), 1 + std::size(expected)) << ::testing::PrintToString(calls);  // after the gather
+  for (size_t index = 0; index < std::size(expected); ++index)
+    EXPECT_TRUE(calls[1 + index].starts_with(expected[index])) << calls[1 + index];
 }
 
 TEST(CudaProjections, ALayerIsFiveKernels) {
-  for (const Decoder& decoder : {Decoder{}, Decoder{.rows = 5, .gate = Activation::GeluTanh, .has_biases = true}}) {
-    std::vector<std::string> calls;
-    const LoweredGraph graph = lower_graph(hoisted(decoder.graph(), kH100).main, {kH100});
-    for (const LoweredStep& step : graph.steps) EXPECT_EQ(step.operations.size(), 1);
-    for (const Plan::Step& step : graph.plan.steps) calls.push_back(step.kernel);
-    const char* const expected[] = {"rms_norm+matmul",       "cached_attention", "matmul",
-                                    "rms_norm+gated_matmul", "matmul",           "rms_norm+matmul"};
-    ASSERT_EQ(calls.size(), 1 + std::size(expected)) << ::testing::PrintToString(calls);  // after the gather
-    for (size_t index = 0; index < std::size(expected); ++index)
-      EXPECT_TRUE(calls[1 + index].starts_with(expected[index])) << calls[1 + index];
-  }
+  expect_five_kernels({}, PrecisionPolicy::AlwaysF32);
+  expect_five_kernels({.rows = 5, .gate = Activation::GeluTanh, .has_biases = true}, PrecisionPolicy::AlwaysF32);
+  expect_five_kernels({.width = 512, .hidden = 512, .vocabulary = 512, .heads = 8, .key_heads = 8, .has_biases = true},
+                      PrecisionPolicy::AutoMixedBf16);
 }
 
 TEST(CudaProjections, NoWiderCopyOfTheWeightsIsKept) {
@@ -159,6 +164,19 @@ TEST_F(OnACard, AQuantizedDecoderRoundsOneRowTo16Bits) {
   for (const BlockFormat format : {BlockFormat::Q4_0, BlockFormat::Q4_K, BlockFormat::Q6_K})
     expect_like_reference({.storage = format, .width = 512, .hidden = 8448, .vocabulary = 1000, .has_biases = true},
                           2e-4);
+}
+
+TEST_F(OnACard, ADecoderFollowsEachPolicy) {
+  using enum PrecisionPolicy;
+  for (const auto& [policy, tolerance] : {std::pair{Tf32, 0x1p-9}, {AutoMixed, 0x1p-9}, {AutoMixedBf16, 0x1p-6}}) {
+    for (const int64_t rows : {1, 20}) {
+      const Decoder decoder{.rows = rows, .width = 512, .hidden = 512, .heads = 8, .key_heads = 8, .has_biases = true};
+      const Graph graph = decoder.graph();
+      const Tensor result = run(Session(Device::Cuda).with_policy(policy), graph, decoder.feeds())[0];
+      EXPECT_LT(relative_error(result, run(Device::Reference, graph, decoder.feeds())[0]), tolerance)
+          << to_string(policy);
+    }
+  }
 }
 
 TEST_F(OnACard, TermsOfManyRowsKeepTheRangeOfF32) {

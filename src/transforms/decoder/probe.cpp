@@ -64,7 +64,7 @@ Graph build_probe(const Model& model, const Sizes& sizes) {
 }
 
 void keep_logits(Graph& graph) {
-  const std::vector<Graph::Output> outputs = graph.outputs();
+  const std::vector<Graph::Output>& outputs = graph.outputs();
   const auto logits =
       outputs.size() == 1 ? outputs.begin() : std::ranges::find(outputs, "logits", &Graph::Output::name);
   if (logits == outputs.end()) refuse("it has no output \"logits\"");

@@ -91,6 +91,11 @@ TEST_F(FitAgain, AListenerThatThrowsLeavesACheckpoint) {
 }
 
 TEST_F(FitAgain, ALimitOnFileSizeCostsOnlyTheCheckpoint) {
+  // A first checkpoint compiles, and NVIDIA's libraries may then write files of their own.
+  Trainer earlier = make_trainer();
+  earlier.step(samples(4));
+  earlier.save_checkpoint();
+
   Trainer trainer = make_trainer();
   trainer.prepare(samples(4));
   rlimit usual{};

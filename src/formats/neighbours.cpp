@@ -6,15 +6,12 @@
 #include "ir/fail.h"
 
 namespace cotan {
-namespace {
 
 namespace fs = std::filesystem;
 
 bool is_inside(const fs::path& folder, const fs::path& path) {
   return std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first == folder.end();
 }
-
-}  // namespace
 
 fs::path locate_neighbour(const fs::path& file, const std::string& name, std::string_view role) {
   const fs::path relative = fs::path(name).lexically_normal();

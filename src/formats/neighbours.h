@@ -6,6 +6,9 @@
 
 namespace cotan {
 
+/// By the names alone, so both must be canonical.
+bool is_inside(const std::filesystem::path& folder, const std::filesystem::path& path);
+
 /// The real path of the regular file `name` in the folder of `file`. Where `file` is a link, as in Hugging Face's
 /// cache, it may also be a link to a neighbour of the real file. Errors start with `role`, such as "its shard".
 std::filesystem::path locate_neighbour(const std::filesystem::path& file, const std::string& name,

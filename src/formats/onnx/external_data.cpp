@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/neighbours.h"
 #include "formats/onnx/fields.h"
 #include "formats/onnx/schema.h"
 
@@ -59,10 +60,6 @@ struct Search {
     }
   }
 };
-
-bool is_inside(const fs::path& folder, const fs::path& path) {
-  return std::ranges::mismatch(folder, path).in1 == folder.end();
-}
 
 /// The folder that holds the name, and the one that holds the file, which differ for a link.
 std::set<fs::path> folders_of(const fs::path& model) {

@@ -42,11 +42,13 @@ add_library(cotan_objects OBJECT ${sources} ${CMAKE_CURRENT_BINARY_DIR}/source_h
 target_include_directories(cotan_objects PUBLIC include src)
 target_compile_definitions(cotan_objects PRIVATE COTAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(cotan_objects PUBLIC fmt::fmt hwy::hwy minizip::minizip nlohmann_json::nlohmann_json
-                      pcre2::pcre2 protozero::protozero utf8proc::utf8proc xxhash::xxhash Threads::Threads ${CMAKE_DL_LIBS})
+                      pcre2::pcre2 protozero::protozero utf8proc::utf8proc xxhash::xxhash
+                      csv::csv exif::exif spng::spng turbojpeg::turbojpeg Threads::Threads ${CMAKE_DL_LIBS})
 
 # The code for ONNX and for model families only describes graphs, and templates are short. There is much of it: optimised
 # for size, it also builds faster.
-file(GLOB_RECURSE describing_sources CONFIGURE_DEPENDS src/formats/onnx/*.cpp src/models/*.cpp src/text/jinja/*.cpp)
+file(GLOB_RECURSE describing_sources CONFIGURE_DEPENDS src/formats/onnx/*.cpp src/models/*.cpp src/text/jinja/*.cpp
+     src/tuning/*.cpp)
 set_source_files_properties(${describing_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 
 add_library(cotan SHARED)

@@ -55,6 +55,8 @@ Verb grad_verb();
 Verb check_verb();
 Verb bench_verb();
 Verb train_verb();
+Verb eval_verb();
+Verb predict_verb();
 Verb convert_verb();
 Verb generate_verb();
 Verb tokenize_verb();

@@ -76,6 +76,17 @@ if(NOT TARGET utf8proc::utf8proc)
   add_library(utf8proc::utf8proc ALIAS utf8proc)
 endif()
 
+# Tables and pictures. These have no CMake files that another project can include.
+cotan_find_library(csv csv.h csv)
+cotan_find_library(exif libexif/exif-data.h exif)
+cotan_find_library(spng spng.h spng)
+cotan_find_library(turbojpeg turbojpeg.h turbojpeg)
+foreach(name csv exif spng turbojpeg)
+  if(NOT TARGET ${name}::${name})
+    message(FATAL_ERROR "lib${name} is not installed: run tools/setup build, or install it with its headers")
+  endif()
+endforeach()
+
 find_package(ZLIB REQUIRED)
 find_path(minizip_INCLUDE_DIR minizip/unzip.h)
 find_library(minizip_LIBRARY minizip)

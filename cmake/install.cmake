@@ -14,7 +14,7 @@ if(SKBUILD AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   set_property(TARGET cotan APPEND PROPERTY INSTALL_RPATH $ORIGIN)
   install(CODE [[
     file(GET_RUNTIME_DEPENDENCIES LIBRARIES $<TARGET_FILE:cotan> RESOLVED_DEPENDENCIES_VAR carried
-         PRE_INCLUDE_REGEXES "^lib(fmt|hwy|minizip|pcre2-8|utf8proc)\\." PRE_EXCLUDE_REGEXES ".")
+         PRE_INCLUDE_REGEXES "^lib(csv|exif|fmt|hwy|minizip|pcre2-8|spng|turbojpeg|utf8proc)\\." PRE_EXCLUDE_REGEXES ".")
     foreach(library IN LISTS carried)
       file(REAL_PATH ${library} contents)
       cmake_path(GET library FILENAME soname)

@@ -17,6 +17,11 @@ struct InputSpec {
   bool is_optional = false;
 };
 
+struct ParamSpec : ParamOptions {
+  std::string name;
+  TensorType type;
+};
+
 struct ShardOptions {
   /// Each worker's part of the rows, in any unit. By default they follow the workers' measured speeds.
   std::vector<double> shares;
@@ -41,10 +46,19 @@ class Func {
         })) {}
 
   /// Copies the value, unless it is frozen or handed over. The result shares compiled code with this `Func`.
+  /// A name that the model lacks throws.
   [[nodiscard]] Func with_param(const std::string& name, TensorArg value) const;
   [[nodiscard]] Func with_params(Feeds values) const;
   /// Cuts the model: its outputs become these outputs or labelled values. An ONNX model labels all its tensors.
   [[nodiscard]] Func with_outputs(std::vector<std::string> names) const;
+  /// Puts this before each parameter's name, so that two models with the same names can be called in one graph.
+  [[nodiscard]] Func with_prefix(const std::string& prefix) const;
+  /// Supplies the inputs of a language model that a call leaves out: empty caches, a mask of ones, positions that
+  /// follow the mask, and token types of zero.
+  [[nodiscard]] Func with_supplied_inputs() const;
+  /// The names of its outputs, in order.
+  std::vector<std::string> outputs() const;
+  std::vector<ParamSpec> params() const;
 
   const std::string& name() const;
   /// The inputs that the builder declares.
@@ -53,16 +67,14 @@ class Func {
   Graph graph(const Feeds& feeds = {}, const std::map<std::string, int64_t>& axes = {}) const;
 
   /// Runs on `Device::Auto`.
-  std::vector<Tensor> run(const Feeds& feeds = {}) const;
-  std::vector<Tensor> run_on(const Session& session, const Feeds& feeds = {}) const;
+  Results run(const Feeds& feeds = {}) const;
+  Results run_on(const Session& session, const Feeds& feeds = {}) const;
   /// As `CompiledGraph::run` into the caller's tensors.
   void run_on(const Session& session, const Feeds& feeds, std::span<const Tensor> outputs) const;
   /// Splits the batch over the workers, runs them at once, and joins the batch-major outputs on the host.
-  std::vector<Tensor> run_sharded(const std::vector<Session>& workers, const Feeds& feeds,
-                                  const ShardOptions& options = {}) const;
+  Results run_sharded(const std::vector<Session>& workers, const Feeds& feeds, const ShardOptions& options = {}) const;
   template <std::same_as<Device> D>  // a template, so that a braced list is not ambiguous
-  std::vector<Tensor> run_sharded(const std::vector<D>& workers, const Feeds& feeds,
-                                  const ShardOptions& options = {}) const {
+  Results run_sharded(const std::vector<D>& workers, const Feeds& feeds, const ShardOptions& options = {}) const {
     return run_sharded(std::vector<Session>(workers.begin(), workers.end()), feeds, options);
   }
 

@@ -69,4 +69,12 @@ struct BceLossOptions {
 /// Binary cross-entropy, against targets from 0 to 1. The shapes must match, apart from a trailing 1.
 Loss bce_loss(const std::string& target, BceLossOptions options = {});
 
+struct ContrastiveLossOptions {
+  /// The output's rows come in groups of so many: an anchor, its match, and then texts that do not match it.
+  int64_t group = 2;
+  double scale = 20;  ///< Multiplies the cosines.
+};
+/// Draws each anchor's embedding towards its match's, and away from all the batch's other candidates.
+Loss contrastive_loss(ContrastiveLossOptions options = {});
+
 }  // namespace cotan

@@ -14,6 +14,8 @@ struct ModelOptions {
   bool map_files = false;
   /// Settings in the model's configuration that cotan does not know, and that you know to make no difference.
   std::vector<std::string> ignored_settings;
+  /// LoRA's updates for this model: a folder in PEFT's layout, or a GGUF adapter. One for another model throws.
+  std::filesystem::path adapter;
 };
 
 /// Opens an ONNX file, a GGUF file, or a folder in the layout of Hugging Face or of ONNX Runtime GenAI.

@@ -23,6 +23,7 @@ enum class OpKind : uint8_t {
   // Composites. Each carries its decomposition, and a backend claims one only to be faster.
   Relu, ReluBackward, Activation, ActivationBackward,
   Softmax, SoftmaxBackward, SoftmaxCrossEntropy, SoftmaxCrossEntropyBackward,
+  LinearCrossEntropy, LinearCrossEntropyBackward,
   LayerNorm, LayerNormBackward, RmsNorm, RmsNormBackward, GroupNorm, GroupNormBackward, BatchNorm, BatchNormBackward,
   AdaLayerNorm, AdaLayerNormBackward,
   MaxPool, MaxPoolBackward, Attention, AttentionBackward, Rotary, RandomBits, CustomGradient,

@@ -20,6 +20,24 @@ struct Plan {
   size_t hoisted_bytes = 0;  ///< Values computed once from the parameters, such as packed weights.
 };
 
+/// A run's outputs, in order. They can also be read by name.
+class Results : public std::vector<Tensor> {
+ public:
+  using SharedNames = std::shared_ptr<const std::vector<std::string>>;
+
+  using vector::vector;
+  Results(std::vector<Tensor> tensors, SharedNames names = nullptr)
+      : vector(std::move(tensors)), names_(std::move(names)) {}
+
+  using vector::operator[];
+  /// Throws, listing the outputs, if none has that name.
+  const Tensor& operator[](std::string_view name) const;
+  std::span<const std::string> names() const { return names_ ? *names_ : std::span<const std::string>(); }
+
+ private:
+  SharedNames names_;
+};
+
 /// A graph that is ready to run, with its parameters. Copies share both.
 /// Threads may call it at once; runs that update parameters take turns.
 class CompiledGraph {
@@ -29,8 +47,7 @@ class CompiledGraph {
   /// A read-only snapshot.
   Tensor param(const Name& name) const;
 
-  /// The outputs, in order.
-  std::vector<Tensor> run(const Feeds& feeds = {}) const;
+  Results run(const Feeds& feeds = {}) const;
   /// Writes the outputs to the caller's tensors, which must not overlap the feeds or each other.
   /// Once warm, this allocates nothing on `Cpu`, unless the plan has a step marked "plain", as f64 arithmetic is.
   void run(const Feeds& feeds, std::span<const Tensor> outputs) const;

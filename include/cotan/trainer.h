@@ -4,11 +4,14 @@
 #include <filesystem>
 #include <stop_token>
 
+#include "cotan/batch_source.h"
 #include "cotan/func.h"
 #include "cotan/losses.h"
 #include "cotan/optimizers.h"
 
 namespace COTAN_PUBLIC cotan {
+
+struct LoraAdapter;
 
 /// Trains a low-rank update for each matmul's weight in place of the weight, but for shared ones and the output head.
 struct LoraOptions {
@@ -31,8 +34,10 @@ struct TrainerOptions {
   std::vector<std::string> unfreeze;  ///< Trained in full, whatever the model, `train_only` and LoRA say.
   LoraOptions lora;
   bool update_statistics = false;  ///< Imported and `frozen` batch norms that are trained follow the batches too.
-  bool recompute = false;          ///< Saves memory by computing most activations again in the backward pass.
-  std::vector<Device> devices;     ///< Splits each batch over these, in place of `device`.
+  /// Saves memory by computing most activations again in the backward pass. A step that would not fit does so anyway.
+  bool recompute = false;
+  uint64_t memory_limit = 0;    ///< The bytes that a step should fit in. 0 is what the device has free.
+  std::vector<Device> devices;  ///< Splits each batch over these, in place of `device`.
   /// Each worker's part of a batch, in any unit. By default they follow the workers' measured speeds.
   std::vector<double> shares;
   /// Under `mpirun` or `srun` the ranks train one model together, unless this is false.
@@ -81,6 +86,9 @@ struct FitOptions {
   /// Hears of a checkpoint that could not be saved, after which the run goes on, and of a run that has nothing left to
   /// do. Without a listener these go to standard error.
   std::function<void(const std::string&)> on_warning;
+  /// Rates the model after each epoch, before `on_epoch`, as by its loss on held-out data. When the run has finished,
+  /// `Trainer::weights` are those that were rated lowest. Checkpoints keep them, and the ratings.
+  std::function<std::optional<double>(const Progress&)> rate_epoch;
 };
 
 struct EvaluateOptions {
@@ -135,14 +143,19 @@ class Trainer {
   /// `epochs` in all, and so does one that the folder has with fewer. Otherwise each call trains for `epochs` more.
   /// False if it was stopped. Throws if no step can change a weight: when no label counts, or all steps are skipped.
   bool fit(const Feeds& data, const FitOptions& options = {});
+  /// The same with batches that are made meanwhile, beside the steps. Their source settles their size and order.
+  bool fit(const BatchSource& batches, const FitOptions& options = {});
   /// The mean over all rows of `data`, in evaluation mode.
   Metrics evaluate(const Feeds& data, const EvaluateOptions& options = {});
+  Metrics evaluate(const BatchSource& batches, const EvaluateOptions& options = {});
 
   /// A snapshot: the model with `weights()`.
   Func model() const;
   /// The model's parameters that training changes, with LoRA's updates merged in, or apart where a quantized weight
   /// would lose them. Throws if training has made one not finite, as saving a checkpoint does.
   Feeds weights() const;
+  /// LoRA's updates alone, with whatever was trained in full beside them. It is declared in cotan/adapters.h.
+  LoraAdapter adapter() const;
   /// What the optimizer updates: the chosen parameters that the loss depends on. Empty until a batch has been seen.
   std::vector<TrainedParam> trained() const;
   /// The rest, by name, but for the weights that LoRA adapts. Empty until a batch has been seen.
@@ -153,6 +166,10 @@ class Trainer {
   std::vector<Worker> workers() const;
   /// The updates so far, skipped ones included.
   int64_t steps() const;
+  /// What `FitOptions::rate_epoch` gave for each epoch of the latest run, or NaN.
+  std::vector<double> ratings() const;
+  /// Whether some step computes activations again, as it was told to or in order to fit.
+  bool recomputes() const;
   /// Replaces the optimizer's learning rate. Nothing is compiled again.
   void set_lr(double lr);
 

@@ -39,6 +39,13 @@ void bind_tokenizer(nb::module_& module);
 void bind_model_files(nb::module_& module);
 void bind_language_models(nb::module_& module);
 void bind_conversion(nb::module_& module);
+void bind_adapters(nb::module_& module);
+void bind_tables(nb::module_& module);
+void bind_pictures(nb::module_& module);
+void bind_examples(nb::module_& module);
+void bind_pipelines(nb::module_& module);
+void bind_predictions(nb::module_& module);
+void bind_tuning(nb::module_& module);
 
 /// An argument that may be spelled in several ways, such as a device or its name. `*argument` converts it, inside the
 /// call, so that a mistake gets its own message instead of a list of signatures.

@@ -19,6 +19,7 @@ Ops convolution_ops();
 Ops indexing_ops();
 Ops integer_ops();
 Ops joining_ops();
+Ops linear_cross_entropy_ops();
 Ops marker_ops();
 Ops matmul_ops();
 Ops pooling_ops();

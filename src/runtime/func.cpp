@@ -178,12 +178,12 @@ Graph Func::graph(const Feeds& feeds, const std::map<std::string, int64_t>& axes
   return graph;
 }
 
-std::vector<Tensor> Func::run(const Feeds& feeds) const { return run_on(Device::Auto, feeds); }
+Results Func::run(const Feeds& feeds) const { return run_on(Device::Auto, feeds); }
 
-std::vector<Tensor> Func::run_on(const Session& session, const Feeds& feeds) const {
+Results Func::run_on(const Session& session, const Feeds& feeds) const {
   if (auto outputs = state_->growing_cache.run(*this, *state_->weights, session, feeds)) return std::move(*outputs);
   const auto [program, store] = prepare(*state_, session, feeds);
-  return program->run(store, feeds);
+  return program->named(program->run(store, feeds));
 }
 
 void Func::run_on(const Session& session, const Feeds& feeds, std::span<const Tensor> outputs) const {

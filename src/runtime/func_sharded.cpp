@@ -136,8 +136,7 @@ Tensor join(const std::vector<Outputs>& parts, size_t output, const Sharding::Ou
 
 }  // namespace
 
-std::vector<Tensor> Func::run_sharded(const std::vector<Session>& workers, const Feeds& feeds,
-                                      const ShardOptions& options) const {
+Results Func::run_sharded(const std::vector<Session>& workers, const Feeds& feeds, const ShardOptions& options) const {
   require(!workers.empty(), "run_sharded needs at least one worker");
   if (!options.shares.empty()) check_shares(options.shares, workers.size());
   for (const Session& worker : workers) describe_hardware(worker);  // even one that gets no rows must be available

@@ -25,6 +25,13 @@ struct Sharding {
   std::map<std::vector<std::string>, std::vector<double>> shares;  ///< By the workers' hardware.
 };
 
+/// What a builder declares, as one graph of it showed.
+struct Listing {
+  Results::SharedNames outputs;
+  std::vector<ParamSpec> params;
+  std::vector<std::string> param_names;  ///< With the further names of tied ones.
+};
+
 /// A builder. Its address is what the cache knows it by, so `Func`s that differ only in parameters share programs.
 struct Definition {
   Definition(std::string label, std::function<void(Graph&)> body) : name(std::move(label)), build(std::move(body)) {}
@@ -35,6 +42,8 @@ struct Definition {
   std::string name;
   std::function<void(Graph&)> build;
   mutable Sharding sharding;
+  mutable std::once_flag listed;
+  mutable std::optional<Listing> listing;
 };
 
 /// Values for parameters, and those values on each device. A `Func` shares them with the ones derived from it.

@@ -71,11 +71,11 @@ Program::Program(const Graph& lowered, const CompileOptions& options)
 
 void Program::compile(const Graph& written, Graph lowered) {
   Rewriter(lowered, interface_).copy_declarations();
-  output_names_ = names_of(lowered.outputs());
+  output_names_ = std::make_shared<std::vector<std::string>>(names_of(lowered.outputs()));
   for (const auto& output : lowered.outputs()) output_types_.push_back(lowered.type(output.id));
 
   const Graph prepared = backend_.prepare(lowered, options_);
-  const size_t assumptions = prepared.outputs().size() - output_names_.size();
+  const size_t assumptions = prepared.outputs().size() - output_names().size();
   if (assumptions > 0) fallback_.lowered = std::move(lowered);
   HoistedGraph split = hoist(prepared, {options_, assumptions, backend_.optimizes()});
   const Graph& main = split.main;
@@ -146,7 +146,7 @@ void Program::check_outputs(std::span<const Tensor> inputs, std::span<const Tens
           interface_.name(), output_types_.size(), outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
     const Tensor& output = outputs[i];
-    const std::string& name = output_names_[i];
+    const std::string& name = output_names()[i];
     require(output.is_writable(), "the tensor for output \"{}\" is null or read-only", name);
     require(output.type() == output_types_[i], "output \"{}\" is {}, but its tensor is {}", name, output_types_[i],
             output.type());

@@ -38,7 +38,8 @@ class Program : public std::enable_shared_from_this<Program> {
   /// The graph's inputs and parameters, with their types under the policy, and nothing else.
   const Graph& interface() const { return interface_; }
   const CompileOptions& options() const { return options_; }
-  const std::vector<std::string>& output_names() const { return output_names_; }
+  const std::vector<std::string>& output_names() const { return *output_names_; }
+  Results named(std::vector<Tensor> outputs) const { return {std::move(outputs), output_names_}; }
   const std::vector<TensorType>& output_types() const { return output_types_; }
   Plan plan() const;
   size_t resident_bytes() const;
@@ -70,7 +71,7 @@ class Program : public std::enable_shared_from_this<Program> {
   Graph interface_;
   std::vector<Input> inputs_;
   size_t slot_count_ = 0;
-  std::vector<std::string> output_names_;
+  Results::SharedNames output_names_;
   std::vector<TensorType> output_types_;
   std::vector<std::string> params_;  ///< The executable's, up to the hoisted values.
   std::vector<bool> is_updated_;

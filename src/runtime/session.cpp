@@ -10,6 +10,13 @@
 
 namespace cotan {
 
+const Tensor& Results::operator[](std::string_view name) const {
+  const std::span<const std::string> all = names();
+  const size_t index = std::ranges::find(all, name) - all.begin();
+  if (index < std::min(all.size(), size())) return at(index);
+  fail(ErrorKind::InvalidArgument, "there is no output \"{}\"; {}", name, suggest(name, {all.begin(), all.end()}));
+}
+
 struct CompiledGraph::State {
   std::shared_ptr<const Program> program;
   ParameterStore store;
@@ -47,7 +54,9 @@ Tensor CompiledGraph::param(const Name& name) const {
   return current ? current : initial;
 }
 
-std::vector<Tensor> CompiledGraph::run(const Feeds& feeds) const { return state_->program->run(state_->store, feeds); }
+Results CompiledGraph::run(const Feeds& feeds) const {
+  return state_->program->named(state_->program->run(state_->store, feeds));
+}
 
 void CompiledGraph::run(const Feeds& feeds, std::span<const Tensor> outputs) const {
   state_->program->run(state_->store, feeds, outputs);

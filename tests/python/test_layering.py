@@ -30,6 +30,8 @@ MAY_INCLUDE = {
         "text",
     ],
     "models": [*CORE, "runtime", "formats", "text", "models"],
+    "data": ["ir/fail.h", "ir/format.h", "formats/file.h", "text", "data"],
+    "tuning": [*CORE[:3], "formats", "text", "models", "data", "tuning"],
 }
 
 

@@ -1,0 +1,13 @@
+// Work on many files or rows at once. The kernels' pool is not used, since its threads spin while they wait.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace cotan::data {
+
+/// Calls `task` with each index below `count`, on the machine's cores. If tasks throw, the error is that of the lowest
+/// index, as in a plain loop.
+void in_parallel(int64_t count, const std::function<void(int64_t index)>& task);
+
+}  // namespace cotan::data

@@ -3,6 +3,7 @@
 
 #include "cotan/batch_source.h"
 #include "cotan/pipeline.h"
+#include "cotan/table.h"
 
 namespace COTAN_PUBLIC cotan {
 
@@ -14,7 +15,9 @@ struct DataOptions {
   std::optional<Objective> objective;
   std::optional<int64_t> max_length;  ///< In tokens, in place of the model's own limit.
   std::string encoding;               ///< As in `TableOptions`.
-  bool has_targets = true;            ///< False for data that is only to be answered.
+  bool has_targets = true;            ///< False for data that is only to be answered, which implies the next.
+  /// The model is measured as it is, so its objective, labels and statistics stand, and another label is an error.
+  bool is_for_evaluation = false;
 };
 
 struct BatchOptions {
@@ -31,15 +34,19 @@ class Examples {
   const Preprocessing& preprocessing() const;
   /// For the user: how many rows were cut for length, and how many files were passed over.
   const std::vector<std::string>& remarks() const;
+  /// The table that they were read from, if any. Without targets, they are its rows.
+  const std::optional<Table>& table() const;
 
-  /// These, less a share of them, and that share. Classes keep their proportions.
+  /// These, less a share of them, and that share, which is empty if none can be spared. Classes keep their proportions
+  /// and never lose their last example. Equal inputs stay on one side.
   std::pair<Examples, Examples> split(double share, uint64_t seed = 0) const;
 
   /// Texts are grouped by length into a few shapes, and a decoder's are packed. Targets are under `kLabels`.
+  /// A short batch of texts is filled up with rows whose labels are -100, if it has labels that can be.
   BatchSource batches(const BatchOptions& options = {}) const;
-  /// Which examples each of those batches has, in the order of its rows.
+  /// Which examples each of those batches has: in the order of its rows, unless they are packed.
   std::vector<std::vector<int64_t>> order(const BatchOptions& options = {}, const EpochStart& start = {}) const;
-  /// These examples as one batch.
+  /// These examples as one batch, with a row for each, or for each text of a pair.
   Feeds batch(std::span<const int64_t> examples) const;
   /// An example's file, and its line.
   std::string place(int64_t example) const;

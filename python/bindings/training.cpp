@@ -289,7 +289,7 @@ bool fit(SharedTrainer& self, Like<Feeds> data, int64_t epochs, int64_t batch, b
                            .on_step = notifying(on_step.object),
                            .on_epoch = notifying(on_epoch.object),
                            .on_warning = warn};
-  const bool finished = self.use(&Trainer::fit, *data, options);
+  const bool finished = self.use([&](Trainer& trainer, const Feeds& all) { return trainer.fit(all, options); }, *data);
   if (raised) std::rethrow_exception(raised);
   return finished;
 }
@@ -315,7 +315,7 @@ void bind_stepping(nb::class_<SharedTrainer>& trainer) {
   trainer.def(
       "evaluate",
       [](SharedTrainer& self, Like<Feeds> data, int64_t batch) {
-        return self.use(&Trainer::evaluate, *data, EvaluateOptions{batch});
+        return self.use([&](Trainer& trainer, const Feeds& all) { return trainer.evaluate(all, {batch}); }, *data);
       },
       "data"_a, nb::kw_only(), "batch"_a = EvaluateOptions().batch,
       "The mean over all rows of `data`, in evaluation mode.");

@@ -173,4 +173,6 @@ const Backend& cuda_backend() {
   return backend;
 }
 
+size_t cuda_free_bytes(int index) { return cuda::queue_of(Device::Cuda.with_index(index)).free_bytes(); }
+
 }  // namespace cotan

@@ -89,6 +89,7 @@ struct Driver {
   Result (*free_pinned)(void*) = library["cuMemFreeHost"];
   Result (*create_pool)(MemoryPool*, const PoolProperties*) = library["cuMemPoolCreate"];
   Result (*set_pool_attribute)(MemoryPool, int attribute, const void*) = library["cuMemPoolSetAttribute"];
+  Result (*get_pool_attribute)(MemoryPool, int attribute, void*) = library["cuMemPoolGetAttribute"];
   Result (*trim_pool)(MemoryPool, size_t kept) = library["cuMemPoolTrimTo"];
   Result (*allocate_in_order)(void**, size_t, MemoryPool, Stream) = library["cuMemAllocFromPoolAsync"];
   Result (*free_in_order)(void*, Stream) = library["cuMemFreeAsync"];

@@ -10,7 +10,7 @@
 namespace cotan::cuda {
 namespace {
 
-constexpr int kKeptBytesAttribute = 4;
+constexpr int kKeptBytesAttribute = 4, kReservedBytesAttribute = 5, kUsedBytesAttribute = 7;
 constexpr size_t kVectorBytes = 16;
 // The copy kernel reads this much straight from pinned memory in about the time that starting an upload takes.
 constexpr size_t kMostUnuploadedBytes = 64 << 10;
@@ -92,6 +92,17 @@ void Queue::copy(const Tensor& from, const Tensor& to) {
   if (from.byte_count() > 0) check(driver().copy(to.mutable_raw(), from.raw(), from.byte_count(), stream_), "copy");
   if (from.device() != to.device()) wait();
   to.device() == Device::Cpu ? faults_.throw_for(from) : faults_.pass_on({&from, 1}, {&to, 1});
+}
+
+size_t Queue::free_bytes() {
+  const std::lock_guard lock(turn_);
+  const Card::Scope scope(card_);
+  size_t free = 0, total = 0;
+  uint64_t reserved = 0, used = 0;
+  check(driver().get_memory(&free, &total), "measure its memory");
+  check(driver().get_pool_attribute(pool_, kUsedBytesAttribute, &used), "measure its memory");
+  check(driver().get_pool_attribute(pool_, kReservedBytesAttribute, &reserved), "measure its memory");
+  return free + arena_.size() + (std::max(reserved, used) - used);
 }
 
 void Queue::Block::resize(Queue& queue, size_t bytes, bool is_pinned) {

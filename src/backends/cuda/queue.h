@@ -27,6 +27,8 @@ class Queue {
   Tensor allocate(const TensorType& type);
   /// Returns at once if both are on the card. Reading to the host throws what the fault log has for `from`.
   void copy(const Tensor& from, const Tensor& to);
+  /// The card's own, with the arena and what the pool has idle.
+  size_t free_bytes();
 
   /// Says that runs will need an arena of this size. The arena is freed once no demand is near its size.
   class Demand {

@@ -1,0 +1,21 @@
+// Spelling JSON. Values are passed as their text: `json_object({{"r", "8"}, {"bias", json_text("none")}})`.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+namespace cotan::models {
+
+using JsonEntries = std::map<std::string, std::string>;
+
+/// Throws unless it is UTF-8.
+std::string json_text(std::string_view text);
+std::string json_list(const std::vector<std::string>& values);
+/// Indented, and ending in a newline. It has the entries of `original`, which must be an object, in their order, unless
+/// `entries` replaces them. An empty value removes its key.
+std::string json_object(const JsonEntries& entries, std::string_view original = "{}");
+/// The value that an object has under that key.
+std::string json_member(std::string_view object, const std::string& key);
+
+}  // namespace cotan::models

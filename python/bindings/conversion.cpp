@@ -28,7 +28,8 @@ void bind_conversion(nb::module_& module) {
       "convert_model",
       [](Like<Path> model, Like<Path> output, const std::optional<Like<DType>>& dtype,
          const std::optional<std::string>& quantize, Like<Strings> ignored_settings) {
-        return without_gil(convert_model, model_path(model), *output, to_options(dtype, quantize), *ignored_settings);
+        return without_gil(convert_model, model_path(model), *output, to_options(dtype, quantize), *ignored_settings,
+                           Path());
       },
       "model"_a, "output"_a, nb::kw_only(), "dtype"_a = nb::none(), "quantize"_a = nb::none(),
       "ignored_settings"_a = nb::tuple(),

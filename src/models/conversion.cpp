@@ -109,6 +109,11 @@ bool has_design(const fs::path& model) {
 }  // namespace
 }  // namespace models
 
+void check_saving_language_model(const LanguageModel& /*model*/, const std::filesystem::path& path,
+                                 const SaveOptions& options) {
+  models::check_request(path, options);
+}
+
 std::vector<std::string> save_language_model(const LanguageModel& model, const std::filesystem::path& path,
                                              const SaveOptions& options) {
   const bool is_gguf = models::check_request(path, options);
@@ -124,7 +129,8 @@ std::vector<std::string> save_language_model(const LanguageModel& model, const s
 }
 
 std::vector<std::string> convert_model(const std::filesystem::path& model, const std::filesystem::path& output,
-                                       const SaveOptions& options, const std::vector<std::string>& ignored_settings) {
+                                       const SaveOptions& options, const std::vector<std::string>& ignored_settings,
+                                       const std::filesystem::path& adapter) {
   const bool is_onnx_folder = models::kind_of_model(model) == models::ModelKind::OnnxFolder;
   for (const std::filesystem::path& read : gguf_parts(is_onnx_folder ? models::find_onnx_model(model) : model)) {
     for (const std::filesystem::path& written : gguf_parts(output)) {
@@ -134,7 +140,7 @@ std::vector<std::string> convert_model(const std::filesystem::path& model, const
     }
   }
   const bool is_gguf = models::check_request(output, options);
-  const ModelOptions mapped{.map_files = true, .ignored_settings = ignored_settings};
+  const ModelOptions mapped{.map_files = true, .ignored_settings = ignored_settings, .adapter = adapter};
   if (models::has_design(model)) return save_language_model(load_language_model(model, mapped), output, options);
 
   const Func other = load_model(model, mapped);

@@ -18,7 +18,7 @@ struct BenchFlags {
   std::string model, target, loss = "cross-entropy", output;
   Strings inputs;
   bool train = false, update_statistics = false;
-  int64_t steps = 1;
+  int64_t steps = 1, lora_rank = 0;
   TokenBenchFlags tokens;
   MeasureFlags measure;
 };
@@ -88,9 +88,11 @@ void bench_training(const BenchFlags& flags, const Func& model, Feeds batch, dou
                   {.device = session.device(),
                    .policy = session.policy(),
                    .threads = session.threads(),
+                   .lora = {.rank = flags.lora_rank},
                    .update_statistics = flags.update_statistics});
   Workload workload = repeated(session.device(), [&] { trainer.step(batch); }, [&] { trainer.step(batch).loss(); });
   workload.profile = [&] { return trainer.profile(batch); };
+  if (const Feed* tokens = find_named(batch, "input_ids")) workload.tokens = tokens->value.tensor.element_count();
   std::vector<double> losses{trainer.step(batch).loss()};
   workload.first_result_seconds = now() - start;
   while (std::ssize(losses) < flags.steps) losses.push_back(trainer.step(batch).loss());
@@ -123,6 +125,7 @@ void bench_inference(const BenchFlags& flags, const Func& model, Feeds feeds, do
 void bench(const BenchFlags& flags) {
   if (!flags.train && (!flags.target.empty() || flags.update_statistics || flags.steps > 1))
     throw UsageError("--target, --update-statistics and --steps need --train");
+  require_usage(flags.train || flags.lora_rank == 0, "--lora needs --train");
   if (flags.loss == "mse" && flags.target.empty()) throw UsageError("--loss mse needs --target");
   const bool has_own_data = !flags.inputs.empty() || !flags.measure.shared.shapes.empty() || !flags.output.empty();
   require_usage(!flags.tokens.is_wanted() || !(flags.train || has_own_data),
@@ -149,6 +152,7 @@ Verb bench_verb() {
       model_argument(flags->model),
       input_flag(flags->inputs),
       {"--train", &flags->train, "", "Time an AdamW step"},
+      {"--lora", &flags->lora_rank, "RANK", "Train low-rank updates in place of the weights", false, {}, 1},
       {"--target", &flags->target, "NAME", "The entry of --input to predict (default made-up classes)"},
       {"--loss", &flags->loss, "", "The loss on the model's first output", false, {"cross-entropy", "mse"}},
       {"--update-statistics", &flags->update_statistics, "", "Let batch norm use and follow the batch's statistics"},

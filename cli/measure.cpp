@@ -82,6 +82,7 @@ void measure(const Workload& workload, const MeasureFlags& flags) {
   const double median = times[times.size() / 2];
   const size_t peak = peak_memory();
   const double flops = workload.count_flops ? workload.count_flops() : 0;
+  const double token_rate = static_cast<double>(workload.tokens.value_or(0)) / median;
   const Plan profile = flags.profile.empty() ? Plan() : best_profile(workload.profile);
   if (!flags.profile.empty()) write_trace(profile, flags.profile);
 
@@ -97,10 +98,12 @@ void measure(const Workload& workload, const MeasureFlags& flags) {
                                {"runs", runs},
                                {"peak_bytes", peak},
                                {"idle_bytes", flags.idle_bytes},
-                               {"flops", workload.count_flops ? Json(flops) : Json()}})
+                               {"flops", workload.count_flops ? Json(flops) : Json()},
+                               {"tokens_per_second", workload.tokens ? Json(token_rate) : Json()}})
                      .text());
   }
-  const std::string rate = flops > 0 ? fmt::format("{:.1f} GFLOP/s", flops / median / 1e9) : "";
+  std::string rate = workload.tokens ? fmt::format("{:.1f} tokens/s", token_rate) : "";
+  if (flops > 0) rate = fmt::format("{:.1f} GFLOP/s", flops / median / 1e9);
   print_table({{"device", device, fmt::format("{}, {} threads", to_string(session.policy()), session.threads())},
                {"first result", format_seconds(workload.first_result_seconds)},
                {"median", format_seconds(median), rate},

@@ -28,6 +28,7 @@ struct Workload {
   std::function<void()> call;  ///< Returns when the result is ready.
   std::function<Plan()> profile;
   std::function<double()> count_flops;  ///< May be null.
+  std::optional<int64_t> tokens;        ///< That the work takes in, if its input is text.
   int64_t repeats = 1;                  ///< How often `call` does the work.
 };
 

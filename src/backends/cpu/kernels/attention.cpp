@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 #include <utility>
 
@@ -122,6 +123,21 @@ class Workspace {
   int64_t expected_rows_ = 0, expected_columns_ = 0;
 };
 
+/// From the first to the last of `keys` that a row of a mask lets through.
+Interval unmasked(const bool* row, Interval keys) {
+  constexpr int64_t kWord = sizeof(uint64_t);
+  const auto is_clear = [&](int64_t first) {
+    uint64_t word = 0;
+    std::memcpy(&word, row + first, kWord);
+    return word == 0;
+  };
+  while (keys.end - keys.begin >= kWord && is_clear(keys.begin)) keys.begin += kWord;
+  while (keys.end > keys.begin && !row[keys.begin]) ++keys.begin;
+  while (keys.end - keys.begin >= kWord && is_clear(keys.end - kWord)) keys.end -= kWord;
+  while (keys.end > keys.begin && !row[keys.end - 1]) --keys.end;
+  return keys;
+}
+
 /// One head of one batch entry.
 struct Head {
   const AttentionShape& shape;
@@ -148,17 +164,36 @@ struct Head {
                 : nullptr;
   }
 
-  /// Those of `keys` that any of `count` queries sees.
-  Interval visible(int64_t query, int64_t count, Interval keys) const {
+  /// Those of `keys` that are in the window of any of `count` queries.
+  Interval in_window(int64_t query, int64_t count, Interval keys) const {
     const int64_t position = query + shape.offset;
     const int64_t begin = shape.left ? std::clamp(position - *shape.left, keys.begin, keys.end) : keys.begin;
     return {begin, shape.right ? std::clamp(position + count + *shape.right, begin, keys.end) : keys.end};
+  }
+
+  /// The same, less those at either end that the mask hides from them all: padding, and the other texts of a packed
+  /// row.
+  Interval visible(int64_t query, int64_t count, Interval keys) const {
+    const Interval window = in_window(query, count, keys);
+    if (!operands.mask || shape.mask.key != 1) return window;
+    Interval seen{window.end, window.begin};
+    for (int64_t row = query; row < query + (shape.mask.query == 0 ? 1 : count); ++row) {
+      const auto [begin, end] = unmasked(at(operands.mask, shape.mask, row, 0), window);
+      if (begin < end) seen = {std::min(seen.begin, begin), std::max(seen.end, end)};
+    }
+    return {seen.begin, std::max(seen.begin, seen.end)};
   }
 
   /// The same, but starting where a panel of the tile does.
   Interval visible_panels(int64_t query, int64_t count, Interval tile, int64_t width) const {
     const auto [begin, end] = visible(query, count, tile);
     return {begin == end ? end : begin - (begin - tile.begin) % width, end};
+  }
+
+  bool sees_any(Interval queries, Interval keys) const {
+    for (int64_t query = queries.begin; query < queries.end; ++query)
+      if (const auto [begin, end] = visible(query, 1, keys); begin < end) return true;
+    return false;
   }
 
   /// `products` starts at the key `first_key`.
@@ -186,10 +221,11 @@ void attend(const Head& head, Interval queries, Strided<float> y, RunningSoftmax
             const AttentionRowKernels& rows) {
   const AttentionShape& shape = head.shape;
   const Strided<float> scores = work.scores(0);
-  const Interval all_keys = head.visible(queries.begin, queries.end - queries.begin, {0, shape.keys});
+  const Interval all_keys = head.in_window(queries.begin, queries.end - queries.begin, {0, shape.keys});
   clear_rows(y, queries, shape.value_depth);
   for (int64_t first_key = all_keys.begin; first_key < all_keys.end; first_key += kKeyTile) {
     const int64_t size = std::min(kKeyTile, all_keys.end - first_key);
+    if (!head.sees_any(queries, {first_key, first_key + size})) continue;
     const Panels k = work.pack(0, head.k().from_row(first_key).transposed(), shape.depth, size);
     const Panels v = work.pack(1, head.v().from_row(first_key), size, shape.value_depth);
     for (int64_t first = queries.begin; first < queries.end; first += kQueryGroup) {

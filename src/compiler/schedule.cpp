@@ -57,7 +57,9 @@ bool checks_indices(const Task& task) {
   // A backend's own step that starts with indices may stand for one of these.
   const DType first = task.operands.empty() ? DType::F32 : task.operands[0].dtype;
   const bool is_own_gather = kind == BackendOp && (first == DType::I32 || first == DType::I64);
-  return (kind == Gather || kind == QuantizedGather || kind == SoftmaxCrossEntropy || is_own_gather) &&
+  const bool takes_labels =
+      kind == SoftmaxCrossEntropy || kind == LinearCrossEntropy || kind == LinearCrossEntropyBackward;
+  return (kind == Gather || kind == QuantizedGather || takes_labels || is_own_gather) &&
          std::ranges::all_of(task.operands, [](const Source& operand) { return operand.gate == kNoTask; });
 }
 

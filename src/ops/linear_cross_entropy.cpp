@@ -52,12 +52,6 @@ Types infer_backward(const Node& node, const Types& operands, const Check& check
   return results;
 }
 
-QuantizedMatrix stored_matrix(const Application& op) {
-  const auto& settings = op.attributes<Settings>();
-  const auto first = op.operands.begin() + static_cast<ptrdiff_t>(settings.weights_operand());
-  return {{first, op.operands.end() - op_of(op.node).is_backward}, *settings.quantized};
-}
-
 /// What both decompositions spell out.
 struct Spelled {
   Value logits, is_counted, losses;
@@ -150,6 +144,12 @@ double product_flops(const Node& node, const Types& operands) {
 std::string describe(const LinearCrossEntropyAttributes& loss) {
   return fmt::format("ignore_index={} smoothing={} scale={} cap={}{}{}", loss.ignore_index, loss.smoothing, loss.scale,
                      loss.cap, loss.has_bias ? " bias" : "", loss.quantized ? " " + describe(*loss.quantized) : "");
+}
+
+QuantizedMatrix stored_matrix(const Application& op) {
+  const auto& settings = op.attributes<Settings>();
+  const auto first = op.operands.begin() + static_cast<ptrdiff_t>(settings.weights_operand());
+  return {{first, op.operands.end() - op_of(op.node).is_backward}, settings.quantized.value()};
 }
 
 Ops linear_cross_entropy_ops() {

@@ -32,4 +32,7 @@ struct LinearCrossEntropyAttributes {
 };
 std::string describe(const LinearCrossEntropyAttributes& loss);
 
+/// The quantized matrix that either op reads. It must have one.
+QuantizedMatrix stored_matrix(const Application& op);
+
 }  // namespace cotan

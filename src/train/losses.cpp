@@ -6,6 +6,7 @@
 #include "ir/elements.h"
 #include "ir/graph_state.h"
 #include "ops/building.h"
+#include "train/fused_output.h"
 #include "train/output_layer.h"
 #include "train/prediction.h"
 #include "train/targets.h"
@@ -213,12 +214,16 @@ class Classification {
     expect(graph_, rule);
 
     const Value counted = not_equal(labels, options_.ignore_index);
+    if (!is_log_probability_ && !is_float(labels.dtype())) {
+      if (const auto fused = fuse_output_layer(logits_, labels, options_.ignore_index, options_.label_smoothing))
+        return terms(sum(fused->losses), counted, equal(fused->best, labels));
+    }
     Value losses = softmax_cross_entropy_with_logits(logits_, labels, {options_.ignore_index});
     if (const double smoothing = options_.label_smoothing; smoothing > 0) {
       losses = losses * (1 - smoothing) - where(counted, mean(log_softmax(logits_), {-1}), 0) * smoothing;
     }
     if (is_log_probability_) losses = losses - where(counted, log(sum(exp(logits_), {-1})), 0);
-    return terms(sum(losses), counted, cast(labels, DType::I64));
+    return terms(sum(losses), counted, equal(argmax(logits_), cast(labels, DType::I64)));
   }
 
   /// A row of zeros has no label.
@@ -234,12 +239,12 @@ class Classification {
     const Value log_probabilities = is_log_probability_ ? logits_ : log_softmax(logits_);
     // A class that the model rules out costs nothing, unless the target has it.
     const Value losses = -sum(smoothed * where(smoothed > 0, log_probabilities, 0), {-1});
-    return terms(sum_if_valid(where(counted, losses, 0), is_valid), counted, argmax(wanted));
+    return terms(sum_if_valid(where(counted, losses, 0), is_valid), counted, equal(argmax(logits_), argmax(wanted)));
   }
 
-  LossTerms terms(const Value& total, const Value& counted, const Value& labels) const {
+  LossTerms terms(const Value& total, const Value& counted, const Value& is_right) const {
     const auto count = [&](const Value& flags) { return sum(cast(flags, logits_.dtype())); };
-    return {total, count(counted), count(counted & equal(argmax(logits_), labels))};
+    return {total, count(counted), count(counted & is_right)};
   }
 
   Graph& graph_;

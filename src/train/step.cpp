@@ -3,6 +3,7 @@
 #include "ops/building.h"
 #include "ops/quantized.h"
 #include "ops/rewrite.h"
+#include "train/fused_output.h"
 #include "train/output_layer.h"
 #include "train/selection.h"
 #include "transforms/differentiate.h"
@@ -69,7 +70,6 @@ class StepBuilder {
         terms_(build_loss(graph, loss)),
         params_(trained_params(terms_.sum, options)) {
     terms_.sum = with_index_checks(terms_.sum);
-    is_good_ = is_finite(terms_.sum);
   }
 
   /// The model's running statistics move only with a finite loss, and only to finite values.
@@ -105,6 +105,8 @@ class StepBuilder {
     Values wrt;
     for (const Graph::Param& param : params_) wrt.push_back(graph_.value(param.id));
     gradients_ = append_gradients(terms_.sum, cotangent, wrt);
+    terms_.sum = from_backward_pass(terms_.sum);
+    is_good_ = is_finite(terms_.sum);
     if (loss_scale_ && !share_) scale_gradients(1 / loss_scale_);
     return cotangent;
   }
@@ -300,7 +302,11 @@ std::vector<TrainedParam> append_step(Graph& graph, const Loss& loss, const Opti
   }
   std::vector<TrainedParam> trained = step.finish();
   std::vector<std::any> annotations = state_of(graph).annotations;  // the rules for the targets
-  if (options.recompute) graph = recompute_activations(graph, cotangent.id());
+  if (options.recompute) {
+    graph = recompute_activations(graph, cotangent.id());
+  } else if (options.lora.rank > 0) {  // activations are then nearly all that training adds to the model's memory
+    graph = recompute_cheap_activations(graph, cotangent.id());
+  }
   if (cooperation) graph = start_buckets_early(graph);
   state_of(graph).annotations = std::move(annotations);
   return trained;

@@ -111,6 +111,9 @@ Flows flow_of(const Graph& graph, const Node& node, size_t operand) {
     case OpKind::Rotary: return with_link(kept, {last}, Mixed);
     case OpKind::SoftmaxCrossEntropy:
     case OpKind::SoftmaxCrossEntropyBackward: return last == 0 ? Flows{{Aligned, 0}} : Flows{{Aligned, 0}, {}};
+    case OpKind::LinearCrossEntropy:
+      if (operand == 0) return {{Aligned, 0}, {}};
+      return operand == 1 ? kept : lost;
     case OpKind::Attention:
     case OpKind::AttentionBackward: return through_attention(node, operand, shape, kept);
     default: return lost;

@@ -4,16 +4,30 @@
 
 #include "ir/graph_state.h"
 #include "ops/building.h"
+#include "ops/linear_cross_entropy.h"
 #include "transforms/axes.h"
 
 namespace cotan {
 namespace {
 
+struct Labels {
+  int64_t classes, ignore_index;
+};
+
+/// Of a cross-entropy, which has them as its second operand.
+std::optional<Labels> labels_of(const Graph& graph, const Node& node) {
+  if (const auto* loss = find_attributes<CrossEntropyAttributes>(node))
+    return Labels{graph.type(node.operands[0]).shape[1], loss->ignore_index};
+  if (const auto* layer = find_attributes<LinearCrossEntropyAttributes>(node))
+    return Labels{graph.type(node.operands[layer->weights_operand()]).shape[0], layer->ignore_index};
+  return std::nullopt;
+}
+
 /// A bool scalar: whether the node is given an index or a label out of range. Null for a node that takes none.
 Value has_bad_index(const Graph& graph, const Node& node) {
-  const auto* labels = find_attributes<CrossEntropyAttributes>(node);
+  const std::optional<Labels> labels = labels_of(graph, node);
   const std::optional<Lookup> lookup =
-      labels ? Lookup{node.operands[1], graph.type(node.operands[0]).shape[1], false} : lookup_of(graph, node);
+      labels ? Lookup{node.operands[1], labels->classes, false} : lookup_of(graph, node);
   if (!lookup) return {};
   const Value indices = graph.value(lookup->indices);
   Value is_outside = (indices < (lookup->wraps ? -lookup->length : 0)) | (indices >= lookup->length);

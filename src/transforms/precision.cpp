@@ -3,6 +3,7 @@
 
 #include "ir/graph_state.h"
 #include "ops/building.h"
+#include "ops/linear_cross_entropy.h"
 #include "ops/rewrite.h"
 #include "transforms/passes.h"
 #include "transforms/retyping.h"
@@ -150,6 +151,11 @@ class MixedPrecision {
       case OpKind::ConvBackwardWeight: return all;
       case OpKind::QuantizedMatMul:
       case OpKind::QuantizedMatMulBackward: return has_unscaled_weights(op) ? Ints() : Ints{0};
+      case OpKind::LinearCrossEntropy:
+      case OpKind::LinearCrossEntropyBackward: {
+        const auto& layer = op.attributes<LinearCrossEntropyAttributes>();
+        return layer.quantized ? Ints{0} : Ints{0, static_cast<int64_t>(layer.weights_operand())};
+      }
       case OpKind::Attention: return {0, 1, 2};
       case OpKind::AttentionBackward: return {0, 1, 2, all.back() - 3, all.back()};
       case OpKind::Add:

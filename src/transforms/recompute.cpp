@@ -109,24 +109,64 @@ std::vector<size_t> cut_into_segments(const Lifetimes& lifetimes, size_t count) 
   return segment;
 }
 
-class Recomputation {
- public:
-  Recomputation(const Graph& source, ValueId cotangent)
-      : source_(source), target_(source.name()), rewriter_(source, target_), roles_(assign_roles(source, cotangent)) {
-    const Lifetimes lifetimes(source, roles_);
-    segment_ = cut_into_segments(lifetimes, cotangent.node);
-    const size_t last_segment = segment_.back();  // the backward pass starts there, so dropping it would save nothing
-    for (size_t i = 0; i < roles_.size(); ++i) {
-      const Node& node = source.nodes()[i];
-      const auto is_dropped = [&](ValueId operand) { return bool(is_dropped_[operand.node]); };
-      bool drop = roles_[i] == Role::Residual && std::any_of(node.operands.begin(), node.operands.end(), is_dropped);
-      if (roles_[i] == Role::Activation && node.kind != OpKind::Input) {
-        const bool crosses = segment_[lifetimes.last_forward_reader[i]] > segment_[i];
-        drop = segment_[i] < last_segment && (!crosses || op_of(node).op_class == OpClass::View);
-      }
-      is_dropped_.push_back(drop);
+/// For each node, whether the backward pass computes it again.
+using Dropped = std::vector<bool>;
+
+bool reads_any(const Node& node, const std::vector<bool>& flagged) {
+  return std::ranges::any_of(node.operands, [&](ValueId operand) { return flagged[operand.node]; });
+}
+
+Dropped all_within_segments(const Graph& graph, const std::vector<Role>& roles, ValueId cotangent) {
+  const Lifetimes lifetimes(graph, roles);
+  const std::vector<size_t> segment = cut_into_segments(lifetimes, cotangent.node);
+  const size_t last_segment = segment.back();  // the backward pass starts there, so dropping it would save nothing
+  Dropped dropped;
+  for (size_t i = 0; i < roles.size(); ++i) {
+    const Node& node = graph.nodes()[i];
+    bool drop = roles[i] == Role::Residual && reads_any(node, dropped);
+    if (roles[i] == Role::Activation && node.kind != OpKind::Input) {
+      const bool crosses = segment[lifetimes.last_forward_reader[i]] > segment[i];
+      drop = segment[i] < last_segment && (!crosses || op_of(node).op_class == OpClass::View);
+    }
+    dropped.push_back(drop);
+  }
+  return dropped;
+}
+
+bool takes_one_pass(const Node& node) {
+  return op_of(node).op_class == OpClass::Elementwise || node.kind == OpKind::Activation ||
+         node.kind == OpKind::LayerNorm || node.kind == OpKind::RmsNorm;
+}
+
+Dropped cheap_ones(const Graph& graph, const std::vector<Role>& roles) {
+  const Lifetimes lifetimes(graph, roles);
+  Dropped dropped;
+  std::vector<bool> is_gone;  // by the time of the backward pass
+  for (size_t i = 0; i < roles.size(); ++i) {
+    const Node& node = graph.nodes()[i];
+    const bool is_computed = roles[i] == Role::Activation && node.kind != OpKind::Input;
+    const bool follows_operands = roles[i] == Role::Residual || (is_computed && op_of(node).op_class == OpClass::View);
+    const bool is_read = lifetimes.is_read_backward[i];
+    if (follows_operands) {
+      dropped.push_back(reads_any(node, dropped));
+      is_gone.push_back(reads_any(node, is_gone));
+    } else {
+      const bool is_cheap = takes_one_pass(node) && is_float(node.results[0].dtype) && !reads_any(node, is_gone);
+      dropped.push_back(is_computed && is_read && is_cheap);
+      is_gone.push_back(is_computed && !is_read);
     }
   }
+  return dropped;
+}
+
+class Recomputation {
+ public:
+  Recomputation(const Graph& source, const std::vector<Role>& roles, Dropped dropped)
+      : source_(source),
+        target_(source.name()),
+        rewriter_(source, target_),
+        roles_(roles),
+        is_dropped_(std::move(dropped)) {}
 
   Graph run() && {
     rewriter_.declare_sources();
@@ -181,14 +221,21 @@ class Recomputation {
   const Graph& source_;
   Graph target_;
   Rewriter rewriter_;
-  std::vector<Role> roles_;
-  std::vector<size_t> segment_;
-  std::vector<bool> is_dropped_;
+  const std::vector<Role>& roles_;
+  Dropped is_dropped_;
   std::map<uint32_t, Values> copies_;
 };
 
 }  // namespace
 
-Graph recompute_activations(const Graph& graph, ValueId cotangent) { return Recomputation(graph, cotangent).run(); }
+Graph recompute_activations(const Graph& graph, ValueId cotangent) {
+  const std::vector<Role> roles = assign_roles(graph, cotangent);
+  return Recomputation(graph, roles, all_within_segments(graph, roles, cotangent)).run();
+}
+
+Graph recompute_cheap_activations(const Graph& graph, ValueId cotangent) {
+  const std::vector<Role> roles = assign_roles(graph, cotangent);
+  return Recomputation(graph, roles, cheap_ones(graph, roles)).run();
+}
 
 }  // namespace cotan

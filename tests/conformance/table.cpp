@@ -9,6 +9,7 @@
 #include "ops/building.h"
 #include "ops/cached_attention.h"
 #include "ops/integer.h"
+#include "ops/linear_cross_entropy.h"
 #include "ops/quantized.h"
 #include "ops/sampling.h"
 
@@ -387,6 +388,32 @@ void tame_scales(std::span<uint8_t> data, const BlockLayout& layout) {
   }
 }
 
+Cases output_layers() {
+  // x, the labels, any bias and the weights. The second result is the best class, which rounding could change.
+  const auto losses = [](const LinearCrossEntropyAttributes& settings) {
+    return [=](X v) {
+      Values operands = v;
+      operands[1] = where(v[1] < 9, -100, v[1]);
+      return cast(emit_all(OpKind::LinearCrossEntropy, operands, make_attributes(settings))[0], v[0].dtype());
+    };
+  };
+  const Data x = between({11, 32}, -0.5, 0.5), labels = integers({11}, 0, 37), w = normal({37, 32}),
+             bias = normal({37});
+  const auto stored_in = [](const Coding& coding) { return QuantizedAttributes{coding, 32, 32}; };
+  return {
+      {"linear_cross_entropy", {x, labels, w}, losses({.ignore_index = -100})},
+      {"linear_cross_entropy_capped",
+       {x, labels, bias, w},
+       losses({.ignore_index = -100, .smoothing = 0.125, .scale = 0.75, .cap = 3, .has_bias = true})},
+      {"linear_cross_entropy_q4_0",
+       {x, labels, blocks(37, 32, BlockFormat::Q4_0)},
+       losses({.ignore_index = -100, .quantized = stored_in(BlockFormat::Q4_0)})},
+      {"linear_cross_entropy_4_bits",
+       {x, labels, bias, bytes({37, 16}), between({37, 1}, -0.1, 0.1)},
+       losses({.ignore_index = -100, .has_bias = true, .quantized = stored_in(GroupCoding{.zero = 8})})},
+  };
+}
+
 Cases quantized_weights() {
   using enum BlockFormat;
   // The stored operands come last. No product rounds x, unless that changes nothing.
@@ -519,7 +546,7 @@ const std::vector<Case>& table() {
     Cases cases;
     add_activations(cases);
     for (const Cases& family : {elementwise(), reductions(), movement(), products(), pools_and_norms(), attentions(),
-                                generation(), integer_codes(), quantized_weights()}) {
+                                generation(), integer_codes(), quantized_weights(), output_layers()}) {
       cases.insert(cases.end(), family.begin(), family.end());
     }
     return cases;

@@ -97,6 +97,11 @@ def cross_entropy(logits, labels):
     return jnp.where(labels < 9, 0, -jnp.take_along_axis(nn.log_softmax(logits), labels[..., None], -1)[..., 0])
 
 
+def capped_cross_entropy(x, labels, bias, w):
+    logits = 3 * jnp.tanh(0.75 * (x @ w.T + bias) / 3)
+    return 0.875 * cross_entropy(logits, labels) - 0.125 * jnp.where(labels < 9, 0, nn.log_softmax(logits).mean(-1))
+
+
 def standardized(x, axes=-1):
     return (x - x.mean(axes, keepdims=True)) / jnp.sqrt(x.var(axes, keepdims=True) + 1e-5)
 
@@ -365,6 +370,10 @@ TWINS = {
     "quantized_matmul_8_bits": lambda x, *w: x @ from_groups(*w, 8, 37).T,
     "quantized_matmul_2_bits": lambda x, *w: x @ from_groups(*w, 2, 70).T,
     "quantized_matmul_nf4": lambda x, *w: x @ from_groups(*w, 0, 4, 128, normal_float, highest_first=True).T,
+    "linear_cross_entropy": lambda x, labels, w: cross_entropy(x @ w.T, labels),
+    "linear_cross_entropy_capped": capped_cross_entropy,
+    "linear_cross_entropy_q4_0": lambda x, labels, w: cross_entropy(x @ from_blocks(w, "Q4_0").T, labels),
+    "linear_cross_entropy_4_bits": lambda x, labels, b, *w: cross_entropy(x @ from_groups(*w, 8, 4, 32).T + b, labels),
     "quantized_gather_q5_0": lambda i, w, x: from_blocks(w, "Q5_0")[i] * x,
     "quantized_gather_signed": lambda i, *w: from_groups(*w, 4, 37, lambda codes: (codes ^ 8) - 8)[i],
     "quantize": lambda x, zero: jnp.clip(jnp.round(x * 32) + zero, -100, 127).astype(np.int8),

@@ -8,6 +8,7 @@
 #include "backends/cpu/fused/strips.h"
 #include "compiler/hoisting.h"
 #include "compiler/widened.h"
+#include "ops/linear_cross_entropy.h"
 #include "ops/rewrite.h"
 #include "transforms/retyping.h"
 #include "transforms/statistics.h"
@@ -112,11 +113,18 @@ std::vector<bool> weight_nodes(const Graph& graph) {
   return is_weight;
 }
 
-/// Whether the node's second operand is weights whose bytes count. Exporters make rotary angles with outer products and
+size_t weights_operand(const Node& node) {
+  const auto* layer = find_attributes<LinearCrossEntropyAttributes>(node);
+  return layer ? layer->weights_operand() : 1;
+}
+
+/// Whether that operand of the node is weights whose bytes count. Exporters make rotary angles with outer products and
 /// sums of squares with dot products, and depthwise filters are tiny.
 bool gains_from_rounding(const Graph& graph, const Node& node) {
   switch (node.kind) {
     case OpKind::MatMul: return graph.type(node.operands[0]).shape[-1] > 1 && !is_dot_product(node);
+    case OpKind::LinearCrossEntropy:
+    case OpKind::LinearCrossEntropyBackward: return true;
     case OpKind::Conv:
     case OpKind::ConvBackwardInput:
       return attributes<WindowAttributes>(node).channels_last && graph.type(node.operands[1]).shape[1] > 1;
@@ -139,9 +147,12 @@ Graph round_frozen_weights(const Graph& graph, DType half) {
   Casts casts;
   return rewrite(graph, [&](const Application& op, size_t index) -> Values {
     if (frozen[index] || !gains_from_rounding(graph, op.node)) return {};
-    const ValueId weights = op.node.operands[1];
+    const size_t place = weights_operand(op.node);
+    const ValueId weights = op.node.operands[place];
     if (!frozen[weights.node] || !is_weight[weights.node] || is_widened(graph, weights)) return {};
-    return copy_node({op.graph, op.node, {op[0], casts(casts(op[1], half), DType::F32)}});
+    Application rounded = op;
+    rounded.operands[place] = casts(casts(op[place], half), DType::F32);
+    return copy_node(rounded);
   });
 }
 

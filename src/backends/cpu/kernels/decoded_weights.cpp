@@ -134,24 +134,25 @@ const uint8_t* panel_of(const CodePanels& panels, const uint8_t* packed, int64_t
   return packed + row / kPanelRows * panels.panel_bytes;
 }
 
-ProductShape product_shape(const QuantizedShape& w, int64_t rows, DecodedProduct::Pass pass) {
+ProductShape product_shape(const QuantizedShape& w, int64_t rows, DecodedProduct::Pass pass, int64_t pitch) {
   const bool is_forward = pass == DecodedProduct::Pass::Forward;
   const int64_t depth = is_forward ? w.depth : w.rows, columns = is_forward ? w.rows : w.depth;
-  return {.a_rows = {{rows, depth}},
+  return {.a_rows = {{rows, is_forward ? depth : pitch}},
           .a_depth = {{depth, 1}},
           .columns = columns,
-          .c_rows = {{rows, columns}},
+          .c_rows = {{rows, is_forward ? pitch : columns}},
           .b_grain = is_forward ? Grain{.depth = kUnitCodes, .columns = kPanelRows}
                                 : Grain{.depth = kPanelRows, .columns = kUnitCodes}};
 }
 
 }  // namespace
 
-DecodedProduct::DecodedProduct(std::shared_ptr<const CodePanels> panels, int64_t rows, Pass pass, int threads)
+DecodedProduct::DecodedProduct(std::shared_ptr<const CodePanels> panels, int64_t rows, Pass pass, int threads,
+                               std::optional<int64_t> pitch)
     : panels_(std::move(panels)),
       pass_(pass),
       isa_(active_isa()),
-      product_(product_shape(panels_->shape, rows, pass), threads) {}
+      product_(product_shape(panels_->shape, rows, pass, pitch.value_or(panels_->shape.rows)), threads) {}
 
 void DecodedProduct::run(const float* x, const uint8_t* packed, float* y, const Epilogue& epilogue,
                          void* scratch) const {

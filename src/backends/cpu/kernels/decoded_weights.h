@@ -14,7 +14,9 @@ class DecodedProduct {
  public:
   enum class Pass : uint8_t { Forward, Backward };
 
-  DecodedProduct(std::shared_ptr<const CodePanels> panels, int64_t rows, Pass pass, int threads);
+  /// The rows of y or dy lie `pitch` apart, if that is given.
+  DecodedProduct(std::shared_ptr<const CodePanels> panels, int64_t rows, Pass pass, int threads,
+                 std::optional<int64_t> pitch = {});
   size_t scratch_bytes() const { return product_.scratch_floats() * sizeof(float); }
   void run(const float* x, const uint8_t* packed, float* y, const Epilogue& epilogue, void* scratch) const;
 

@@ -61,16 +61,18 @@ void for_each_row(int64_t rows, int64_t columns, int threads, const Body& body) 
   });
 }
 
-/// Whether a row counts towards the loss.
 bool is_labelled(const CrossEntropy& problem, int64_t row) {
-  const int64_t label = problem.labels[row];
-  if (label == problem.ignore_index) return false;
-  require(label != kFractionalLabel, "{}", kFractionalLabelMessage);
-  require(label >= 0 && label < problem.classes, "label {} is out of range for {} classes", label, problem.classes);
-  return true;
+  return cpu::is_labelled(problem.labels[row], problem.classes, problem.ignore_index);
 }
 
 }  // namespace
+
+bool is_labelled(int64_t label, int64_t classes, int64_t ignore_index) {
+  if (label == ignore_index) return false;
+  require(label != kFractionalLabel, "{}", kFractionalLabelMessage);
+  require(label >= 0 && label < classes, "label {} is out of range for {} classes", label, classes);
+  return true;
+}
 
 void softmax(int64_t rows, int64_t columns, const float* x, float* y, int threads) {
   const auto softmax_row = COTAN_DISPATCH(active_isa(), softmax_row);

@@ -9,6 +9,9 @@ namespace cotan::cpu {
 void softmax(int64_t rows, int64_t columns, const float* x, float* y, int threads);
 void softmax_backward(int64_t rows, int64_t columns, const float* y, const float* dy, float* dx, int threads);
 
+/// Whether a row counts towards the loss. Throws for a label that is neither a class nor ignored.
+bool is_labelled(int64_t label, int64_t classes, int64_t ignore_index);
+
 /// A row labelled `ignore_index` has zero loss and gradient. Any other label outside [0, classes) throws.
 struct CrossEntropy {
   int64_t rows, classes, ignore_index;

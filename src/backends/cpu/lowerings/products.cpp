@@ -7,6 +7,7 @@
 #include "backends/cpu/kernels/half_microkernel.h"
 #include "backends/cpu/kernels/pieces.h"
 #include "backends/cpu/lowerings/families.h"
+#include "backends/cpu/lowerings/linear_cross_entropy.h"
 #include "compiler/hoisting.h"
 #include "compiler/widened.h"
 #include "ops/rewrite.h"
@@ -15,8 +16,8 @@ namespace cotan::cpu {
 namespace {
 
 // From so many rows on, packing a block again costs under 5% of the work done with it. That is less than a second
-// copy of the weights is worth.
-constexpr int64_t kRowsToShareAPacking = 256;
+// copy of the weights is worth. A large matrix is worth more: one short batch would double a tuned model's memory.
+constexpr int64_t kRowsToShareAPacking = 256, kRowsToShareALargePacking = 16, kLargeMatrix = 1 << 16;
 constexpr double kCyclesToWiden = 0.25;  // for each element
 constexpr double kCyclesPerLine = 10;    // to fetch it from memory
 
@@ -186,8 +187,7 @@ class ProductSpecializer {
   /// A lookup in a frozen table, which reads the packed form of its transpose.
   Value look_up(const Application& op) {
     const Value table = before_widening(op[0]);
-    Value& packed = packed_[key_of(table).transposed()];
-    if (!packed) packed = emit_matrix_packing(transpose(table));
+    const Value packed = packed_transpose(table);
     // An ordinary gather checks the indices, and counts negative ones from the end.
     const Value numbers = op.graph.iota({table.shape()[0], 1}, 0, DType::I32);
     const Value columns = emit(OpKind::Gather, {numbers, op[1]}, op.node.attributes);
@@ -197,13 +197,26 @@ class ProductSpecializer {
                 op.type().dtype);
   }
 
+  Values score(const Application& op, size_t weights, bool is_frozen) {
+    const Value w = before_widening(op[weights]);
+    return is_frozen ? emit_output_layer(op, packed_transpose(w), MatrixLayout::Packed)
+                     : emit_output_layer(op, w, MatrixLayout::Strided);
+  }
+
  private:
+  Value packed_transpose(const Value& matrix) {
+    Value& packed = packed_[key_of(matrix).transposed()];
+    if (!packed) packed = emit_matrix_packing(transpose(matrix));
+    return packed;
+  }
+
   Value times_frozen(const Value& a, const Value& weights) {
     const MatrixKey key = key_of(weights);
     if (!packed_.contains(key)) {
       // As in a backward pass, which comes after the forward one.
       const auto twin = packed_.find(key.transposed());
-      if (twin != packed_.end() && a.shape().element_count() / key.rows >= kRowsToShareAPacking)
+      const int64_t enough = key.rows * key.columns >= kLargeMatrix ? kRowsToShareALargePacking : kRowsToShareAPacking;
+      if (twin != packed_.end() && a.shape().element_count() / key.rows >= enough)
         return emit_product(a, twin->second, MatrixLayout::PackedTranspose, key.columns);
       packed_[key] = emit_matrix_packing(weights);
     }
@@ -223,9 +236,22 @@ Graph specialize_products(Graph graph) {
     return frozen[node.operands[1].node] ||
            std::ranges::any_of(node.operands, [&](ValueId operand) { return is_widened(graph, operand); });
   };
+  // The place of an output layer's float weights, if they are frozen or 16-bit.
+  const auto output_weights = [&](size_t index) -> std::optional<size_t> {
+    const Node& node = graph.nodes()[index];
+    const auto* layer = find_attributes<LinearCrossEntropyAttributes>(node);
+    if (!layer || layer->quantized || frozen[index] || !find_direct_lowering(graph, node)) return std::nullopt;
+    const ValueId w = node.operands[layer->weights_operand()];
+    return frozen[w.node] || is_widened(graph, w) ? std::optional(layer->weights_operand()) : std::nullopt;
+  };
   bool has_work = false;
   std::set<MatrixKey> frozen_matrices;
   for (size_t index = 0; index < frozen.size(); ++index) {
+    if (const std::optional<size_t> place = output_weights(index)) {
+      has_work = true;
+      const ValueId w = graph.nodes()[index].operands[*place];
+      if (frozen[w.node]) frozen_matrices.insert(key_of(graph.value(w)).transposed());
+    }
     if (!is_candidate(index)) continue;
     has_work = true;
     const ValueId b = graph.nodes()[index].operands[1];
@@ -243,6 +269,8 @@ Graph specialize_products(Graph graph) {
   ProductSpecializer specializer;
   return rewrite(graph, [&](const Application& op, size_t index) -> Values {
     if (reads_packed_table(index)) return {specializer.look_up(op)};
+    if (const std::optional<size_t> place = output_weights(index))
+      return specializer.score(op, *place, frozen[op.node.operands[*place].node]);
     if (!is_candidate(index)) return {};
     const Value product =
         specializer.specialize(op, frozen[op.node.operands[0].node], frozen[op.node.operands[1].node]);

@@ -5,6 +5,7 @@
 #include "backends/cpu/kernels/pieces.h"
 #include "backends/cpu/kernels/rounded_product.h"
 #include "backends/cpu/lowerings/families.h"
+#include "backends/cpu/lowerings/linear_cross_entropy.h"
 #include "backends/cpu/lowerings/sibling_products.h"
 #include "ir/fail.h"
 #include "ops/bad_index.h"
@@ -16,24 +17,10 @@ namespace {
 
 using Panels = std::shared_ptr<const CodePanels>;
 
-/// `dtypes` are the stored operands'.
-Panels panels_of(const QuantizedAttributes& quantized, int64_t rows, std::span<const DType> dtypes) {
-  QuantizedShape shape{.coding = quantized.coding, .rows = rows, .depth = quantized.depth};
-  if (dtypes.size() > 1) shape.scale_type = dtypes[1];
-  if (dtypes.size() > 2) shape.zero_type = dtypes[2];
-  return std::make_shared<CodePanels>(shape);
-}
-
 /// Of a node whose stored operands start at `first`.
-Panels panels_of(const Site& site, size_t first) {
+Panels panels_at(const Site& site, size_t first) {
   return panels_of(attributes<QuantizedAttributes>(site.node), site.operands[first].shape[0],
                    std::span(site.dtypes).subspan(first));
-}
-
-Panels panels_of(const QuantizedMatrix& w) {
-  std::vector<DType> dtypes;
-  for (const Value& stored : w.stored) dtypes.push_back(stored.dtype());
-  return panels_of(w.attributes, w.rows(), dtypes);
 }
 
 template <class Byte, class Void>
@@ -95,6 +82,64 @@ void pack_frozen(const CodePanels& panels, const StoredOperands<const uint8_t>& 
                  [&](int64_t first, int64_t rows) { panels.pack(stored, first, rows, packed, threads); });
 }
 
+Values pack_frozen_weights(const Application& op, const std::vector<bool>& frozen, int threads) {
+  if (!std::all_of(frozen.begin() + 1, frozen.end(), std::identity())) return {};
+  const QuantizedMatrix w = matrix_of(op);
+  const Panels panels = panels_of(w);
+  const bool is_gather = op.node.kind == OpKind::QuantizedGather;
+  Routine routine =
+      is_gather ? packed_gather(op.node, op[0].dtype(), panels, threads) : packed_product(op.node, panels, threads);
+  return emit_step(fmt::format("packed {} {}", op.node.kind, op.node.attributes->text),
+                   {.lower = [routine](const Site&) { return routine; }, .takes_epilogue = !is_gather},
+                   {op[0], emit_panels(w, panels)}, op.node.results);
+}
+
+// With the stored operands
+
+Routine lower_product(const Site& site) {
+  const Panels panels = panels_at(site, 1);
+  const Routine product = packed_product(site.node, panels, site.threads);
+  return {product.name, panels->byte_count() + product.scratch_bytes,
+          [=, count = site.operands.size() - 1, threads = site.threads](const Invocation& run) {
+            auto* const packed = static_cast<uint8_t*>(run.scratch);
+            panels->pack(stored_at<const uint8_t>(run.operands + 1, count), 0, panels->shape.rows, packed, threads);
+            const void* const operands[] = {run.operands[0], packed};
+            product.run({operands, run.results, packed + panels->byte_count(), run.epilogue});
+          }};
+}
+
+Routine lower_gather(const Site& site) {
+  const RowDecoder decoder(panels_at(site, 1), result_shape(site.node)[0], site.threads);
+  const Indices indices{site.dtypes[0] == DType::I64, site.operands[1].shape[0]};
+  return {name_of(site), decoder.scratch_bytes(), [=, count = site.operands.size() - 1](const Invocation& run) {
+            decoder.run(stored_at<const uint8_t>(run.operands + 1, count), indices.of(run), run.result(), run.scratch);
+          }};
+}
+
+Routine lower_decoding(const Site& site) {
+  const RowDecoder decoder(panels_at(site, 0), result_shape(site.node)[0], site.threads);
+  return {name_of(site), decoder.scratch_bytes(), [=, count = site.operands.size()](const Invocation& run) {
+            decoder.run(
+                stored_at<const uint8_t>(run.operands, count), [](int64_t row) { return row; }, run.result(),
+                run.scratch);
+          }};
+}
+
+}  // namespace
+
+Panels panels_of(const QuantizedAttributes& quantized, int64_t rows, std::span<const DType> dtypes) {
+  QuantizedShape shape{.coding = quantized.coding, .rows = rows, .depth = quantized.depth};
+  if (dtypes.size() > 1) shape.scale_type = dtypes[1];
+  if (dtypes.size() > 2) shape.zero_type = dtypes[2];
+  return std::make_shared<CodePanels>(shape);
+}
+
+Panels panels_of(const QuantizedMatrix& w) {
+  std::vector<DType> dtypes;
+  for (const Value& stored : w.stored) dtypes.push_back(stored.dtype());
+  return panels_of(w.attributes, w.rows(), dtypes);
+}
+
 Value emit_panels(const QuantizedMatrix& w, const Panels& panels) {
   const size_t count = w.stored.size();
   const auto lower = [=](const Site& site) {
@@ -113,51 +158,6 @@ Value emit_panels(const QuantizedMatrix& w, const Panels& panels) {
                    {.lower = lower, .narrow_operands = 0b110, .unpack = unpack}, stored,
                    {{Shape{panels->byte_count()}, DType::U8}})[0];
 }
-
-Values pack_frozen_weights(const Application& op, const std::vector<bool>& frozen, int threads) {
-  if (!std::all_of(frozen.begin() + 1, frozen.end(), std::identity())) return {};
-  const QuantizedMatrix w = matrix_of(op);
-  const Panels panels = panels_of(w);
-  const bool is_gather = op.node.kind == OpKind::QuantizedGather;
-  Routine routine =
-      is_gather ? packed_gather(op.node, op[0].dtype(), panels, threads) : packed_product(op.node, panels, threads);
-  return emit_step(fmt::format("packed {} {}", op.node.kind, op.node.attributes->text),
-                   {.lower = [routine](const Site&) { return routine; }, .takes_epilogue = !is_gather},
-                   {op[0], emit_panels(w, panels)}, op.node.results);
-}
-
-// With the stored operands
-
-Routine lower_product(const Site& site) {
-  const Panels panels = panels_of(site, 1);
-  const Routine product = packed_product(site.node, panels, site.threads);
-  return {product.name, panels->byte_count() + product.scratch_bytes,
-          [=, count = site.operands.size() - 1, threads = site.threads](const Invocation& run) {
-            auto* const packed = static_cast<uint8_t*>(run.scratch);
-            panels->pack(stored_at<const uint8_t>(run.operands + 1, count), 0, panels->shape.rows, packed, threads);
-            const void* const operands[] = {run.operands[0], packed};
-            product.run({operands, run.results, packed + panels->byte_count(), run.epilogue});
-          }};
-}
-
-Routine lower_gather(const Site& site) {
-  const RowDecoder decoder(panels_of(site, 1), result_shape(site.node)[0], site.threads);
-  const Indices indices{site.dtypes[0] == DType::I64, site.operands[1].shape[0]};
-  return {name_of(site), decoder.scratch_bytes(), [=, count = site.operands.size() - 1](const Invocation& run) {
-            decoder.run(stored_at<const uint8_t>(run.operands + 1, count), indices.of(run), run.result(), run.scratch);
-          }};
-}
-
-Routine lower_decoding(const Site& site) {
-  const RowDecoder decoder(panels_of(site, 0), result_shape(site.node)[0], site.threads);
-  return {name_of(site), decoder.scratch_bytes(), [=, count = site.operands.size()](const Invocation& run) {
-            decoder.run(
-                stored_at<const uint8_t>(run.operands, count), [](int64_t row) { return row; }, run.result(),
-                run.scratch);
-          }};
-}
-
-}  // namespace
 
 bool is_rounded_product(const Graph& graph, const Node& node) {
   if (node.kind != OpKind::QuantizedMatMul || !find_direct_lowering(graph, node)) return false;

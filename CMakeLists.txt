@@ -43,7 +43,7 @@ target_include_directories(cotan_objects PUBLIC include src)
 target_compile_definitions(cotan_objects PRIVATE COTAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(cotan_objects PUBLIC fmt::fmt hwy::hwy minizip::minizip nlohmann_json::nlohmann_json
                       pcre2::pcre2 protozero::protozero utf8proc::utf8proc xxhash::xxhash
-                      csv::csv exif::exif spng::spng turbojpeg::turbojpeg Threads::Threads ${CMAKE_DL_LIBS})
+                      csv::csv exif::exif spng::spng turbojpeg::turbojpeg Iconv::Iconv Threads::Threads ${CMAKE_DL_LIBS})
 
 # The code for ONNX and for model families only describes graphs, and templates are short. There is much of it: optimised
 # for size, it also builds faster.

@@ -86,6 +86,7 @@ foreach(name csv exif spng turbojpeg)
     message(FATAL_ERROR "lib${name} is not installed: run tools/setup build, or install it with its headers")
   endif()
 endforeach()
+find_package(Iconv REQUIRED)
 
 find_package(ZLIB REQUIRED)
 find_path(minizip_INCLUDE_DIR minizip/unzip.h)

@@ -50,6 +50,8 @@ target_link_libraries(cotan_objects PUBLIC fmt::fmt hwy::hwy minizip::minizip nl
 file(GLOB_RECURSE describing_sources CONFIGURE_DEPENDS src/formats/onnx/*.cpp src/models/*.cpp src/text/jinja/*.cpp
      src/tuning/*.cpp)
 set_source_files_properties(${describing_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
+# GCC vectorises loops of unknown length only at -O3.
+set_source_files_properties(src/data/resampling.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 
 add_library(cotan SHARED)
 add_library(cotan::cotan ALIAS cotan)

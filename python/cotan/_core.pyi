@@ -399,65 +399,69 @@ class OpKind(enum.Enum):
 
     SoftmaxCrossEntropyBackward = 75
 
-    LayerNorm = 76
+    LinearCrossEntropy = 76
 
-    LayerNormBackward = 77
+    LinearCrossEntropyBackward = 77
 
-    RmsNorm = 78
+    LayerNorm = 78
 
-    RmsNormBackward = 79
+    LayerNormBackward = 79
 
-    GroupNorm = 80
+    RmsNorm = 80
 
-    GroupNormBackward = 81
+    RmsNormBackward = 81
 
-    BatchNorm = 82
+    GroupNorm = 82
 
-    BatchNormBackward = 83
+    GroupNormBackward = 83
 
-    AdaLayerNorm = 84
+    BatchNorm = 84
 
-    AdaLayerNormBackward = 85
+    BatchNormBackward = 85
 
-    MaxPool = 86
+    AdaLayerNorm = 86
 
-    MaxPoolBackward = 87
+    AdaLayerNormBackward = 87
 
-    Attention = 88
+    MaxPool = 88
 
-    AttentionBackward = 89
+    MaxPoolBackward = 89
 
-    Rotary = 90
+    Attention = 90
 
-    RandomBits = 91
+    AttentionBackward = 91
 
-    CustomGradient = 92
+    Rotary = 92
 
-    StraightThrough = 93
+    RandomBits = 93
 
-    AllReduce = 94
+    CustomGradient = 94
 
-    Quantize = 95
+    StraightThrough = 95
 
-    Dequantize = 96
+    AllReduce = 96
 
-    DynamicQuantize = 97
+    Quantize = 97
 
-    IntegerMatMul = 98
+    Dequantize = 98
 
-    IntegerConv = 99
+    DynamicQuantize = 99
 
-    DecodeWeights = 100
+    IntegerMatMul = 100
 
-    QuantizedMatMul = 101
+    IntegerConv = 101
 
-    QuantizedMatMulBackward = 102
+    DecodeWeights = 102
 
-    QuantizedGather = 103
+    QuantizedMatMul = 103
 
-    CachedAttention = 104
+    QuantizedMatMulBackward = 104
 
-    Sample = 105
+    QuantizedGather = 105
+
+    CachedAttention = 106
+
+    Sample = 107
 
 class Value:
     """
@@ -1378,7 +1382,7 @@ class Func:
         The outputs, in order. With `out` they are written to those arrays, which must be dense and overlap nothing.
         """
 
-    def run_sharded(self, workers: Sequence[Session | Device | str], feeds: Mapping[str, numpy.typing.ArrayLike], *, shares: Sequence[float] = (), inputs: str | Sequence[str] = ()) -> list[Tensor]:
+    def run_sharded(self, workers: Sequence[Session | Device | str], feeds: Mapping[str, numpy.typing.ArrayLike], *, shares: Sequence[float] = (), inputs: str | Sequence[str] = ()) -> "cotan::Results":
         """
         Divides the rows among the workers, by `shares` or by speed, runs them at once and joins the outputs.
         It divides `inputs`, or else all whose first axis is the first dynamic one.
@@ -1619,6 +1623,73 @@ class TextStream:
 def load_tokenizer(path: str | os.PathLike[str]) -> Tokenizer:
     """
     From a model's folder, a tokenizer.json, a GGUF file, an ONNX file beside a tokenizer, or hf:OWNER/NAME.
+    """
+
+class PictureFilter(enum.Enum):
+    """How a picture is resized, as in Pillow."""
+
+    Nearest = 0
+
+    Bilinear = 1
+
+    Bicubic = 2
+
+    Lanczos = 3
+
+class PictureSettings:
+    """
+    What a model does to a picture: resize, cut out the middle, and normalise.
+    """
+
+    def __init__(self, height: int = 224, width: int = 224, *, shortest_edge: int | None = None, stretched: Sequence[int] | None = None, filter: PictureFilter | str = PictureFilter.Bilinear, scale: float = 0.00392156862745098, mean: Sequence[float] = [0.0, 0.0, 0.0], deviation: Sequence[float] = [1.0, 1.0, 1.0]) -> None:
+        """
+        A picture is stretched to `height` and `width`, or they are cut out of it once it has been resized to
+        `shortest_edge` or to `stretched`. A channel then becomes `(level * scale - mean) / deviation`.
+        """
+
+    @staticmethod
+    def parse(json: str) -> PictureSettings:
+        """
+        Reads the text of a preprocessor_config.json, as Transformers does. A setting that cotan lacks raises.
+        """
+
+    def json(self) -> str:
+        """What `parse` reads, and Transformers too."""
+
+    @property
+    def height(self) -> int: ...
+
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def shortest_edge(self) -> int | None: ...
+
+    @property
+    def stretched(self) -> list[int] | None: ...
+
+    @property
+    def filter(self) -> PictureFilter: ...
+
+    @property
+    def scale(self) -> float: ...
+
+    @property
+    def mean(self) -> list[float]: ...
+
+    @property
+    def deviation(self) -> list[float]: ...
+
+    def __eq__(self, arg: object, /) -> bool: ...
+
+def load_picture(path: str | os.PathLike[str]) -> Tensor:
+    """
+    A JPEG or PNG file as u8 [height, width, 3], in RGB, turned as its EXIF data says, and lying on white.
+    """
+
+def prepare_picture(picture: numpy.typing.ArrayLike, settings: PictureSettings, seed: int | None = None) -> Tensor:
+    """
+    A model's input, f32 [3, height, width]. With a seed it takes a random crop instead, and may flip that.
     """
 
 def load_model(path: str | os.PathLike[str], *, trainable: str | Sequence[str] = (), map_files: bool = False, ignored_settings: str | Sequence[str] = ()) -> Func:

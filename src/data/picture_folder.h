@@ -11,6 +11,7 @@ struct PictureFolder {
   struct File {
     std::filesystem::path path;
     int64_t label = -1;  ///< An index into `labels`, or -1 for a picture that is in no subfolder.
+    uint64_t hash = 0;   ///< Of its bytes.
   };
   std::vector<std::string> labels;   ///< The subfolders that have pictures, sorted.
   std::vector<File> files;           ///< Sorted.

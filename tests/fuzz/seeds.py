@@ -18,6 +18,7 @@ from onnx.backend.test.loader import load_model_tests
 
 sys.path.append(str(Path(__file__).parents[1] / "python"))
 import onnx_decoders
+import picture_files
 import test_chat_templates
 import tiny_models
 import tiny_tokenizers
@@ -123,6 +124,13 @@ def write_onnx_decoders(folder):
         (folder / name).write_bytes(model.SerializeToString())
 
 
+def write_pictures(folder):
+    for name, data in picture_files.of_every_kind().items():
+        (folder / name).write_bytes(data)
+    for name, (config, _) in picture_files.PROCESSORS.items():
+        (folder / name).write_text(json.dumps(config))
+
+
 def write_checkpoints(folder):
     model = cotan.Func("layer", lambda g: g.input("x", ["batch", 2]) * g.param("w", np.zeros(2, np.float32)))
     trainer = cotan.Trainer(model, cotan.mse_loss("y"), cotan.AdamW(), device="reference")
@@ -158,7 +166,7 @@ def write_models(folders):
 
 if __name__ == "__main__":
     targets = ["npy", "npz", "safetensors", "gguf", "checkpoint", "onnx", "compile"]
-    targets += ["folder", "decoder", "onnx_decoder", "tokenizer", "chat"]
+    targets += ["picture", "folder", "decoder", "onnx_decoder", "tokenizer", "chat"]
     folders = {name: Path(sys.argv[1], name) for name in targets}
     for folder in folders.values():
         folder.mkdir(parents=True, exist_ok=True)
@@ -168,5 +176,6 @@ if __name__ == "__main__":
     write_tokenizers(folders["tokenizer"])
     write_templates(folders["chat"])
     write_onnx_decoders(folders["onnx_decoder"])
+    write_pictures(folders["picture"])
     write_checkpoints(folders["checkpoint"])
     write_models([folders["onnx"], folders["compile"]])

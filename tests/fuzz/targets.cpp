@@ -6,6 +6,8 @@
 
 #include "cotan/cotan.h"
 #include "cotan/models.h"
+#include "cotan/pictures.h"
+#include "data/picture_formats.h"
 #include "formats/file.h"
 #include "ir/host_memory.h"
 #include "models/decoder.h"
@@ -114,6 +116,20 @@ void onnx_decoder(Bytes bytes) {
   verify(step.graph({}, {{"batch", kDynamicSize}, {"places", kDynamicSize}, {"", kDynamicSize}}));
 }
 
+/// A JPEG or PNG file. Or a preprocessor_config.json, whose settings must be written so that they read the same.
+void picture(Bytes bytes) {
+  const bool is_settings = text_of(bytes).starts_with('{');
+  const PictureSettings settings = is_settings ? PictureSettings::parse(text_of(bytes))
+                                               : PictureSettings{.height = 4, .width = 3, .shortest_edge = 5};
+  if (PictureSettings::parse(settings.json()) != settings)
+    throw Error(ErrorKind::Internal, "a picture's settings changed in a round trip");
+  if (settings.height * settings.width > kMostRunElements) return;
+  if (!is_settings) data::check_picture(bytes);
+  const Tensor pixels = is_settings ? Tensor::full({5, 7, 3}, 9, DType::U8) : data::decode_picture(bytes);
+  prepare_picture(pixels, settings);
+  prepare_picture(pixels, settings, bytes.size());
+}
+
 /// seeds.py saves the checkpoint of this trainer.
 void checkpoint(Bytes bytes) {
   static const Func model("layer",
@@ -165,6 +181,7 @@ void feed(std::string_view target, Bytes input) {
                                                                    {"compile", compile},
                                                                    {"onnx_decoder", onnx_decoder},
                                                                    {"folder", folder},
+                                                                   {"picture", picture},
                                                                    {"decoder", decoder},
                                                                    {"tokenizer", tokenizer},
                                                                    {"chat", chat}};

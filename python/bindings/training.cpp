@@ -1,15 +1,8 @@
-// Layers, losses, optimizers and the Trainer.
+// Layers, losses, optimizers and schedules.
 #include <cotan/parallel.h>
 
-#include <mutex>
-
 #include "callbacks.h"
-
-COTAN_RECORD(cotan::Metrics, Metrics, it.loss, it.accuracy);
-COTAN_RECORD(cotan::Progress, Progress, it.epoch, it.step, it.total_steps, it.samples, it.lr, it.result);
-COTAN_RECORD(cotan::TrainedParam, TrainedParam, it.name, it.type, it.aliases);
-COTAN_RECORD(cotan::LeftOut, LeftOut, it.name, it.reason);
-COTAN_RECORD(cotan::Worker, Worker, it.rank, it.device, it.share, it.uses_nccl);
+#include "trainer.h"
 
 namespace bindings {
 namespace {
@@ -19,7 +12,6 @@ using LossFunction =
 using TermsFunction =
     COTAN_TYPED("collections.abc.Callable[[cotan._core.Graph, list[cotan._core.Value]], cotan.records.LossTerms]");
 using RuleFunction = COTAN_TYPED("collections.abc.Callable[[cotan._core.ParamStep], cotan._core.Value]");
-using Listener = COTAN_TYPED("collections.abc.Callable[[cotan.records.Progress], object]");
 
 void bind_layers(nb::module_& module) {
   module.def("is_training", &is_training, "graph"_a, "Whether a builder is being run for a `Trainer`'s step.");
@@ -118,6 +110,12 @@ void bind_losses(nb::module_& module) {
   module.def(
       "bce_loss", [](const std::string& target, Like<Scores> scores) { return bce_loss(target, {if_given(scores)}); },
       "target"_a, nb::kw_only(), "scores"_a = nb::none(), "Binary cross-entropy against the batch's entry `target`.");
+  const ContrastiveLossOptions contrastive;
+  module.def(
+      "contrastive_loss", [](int64_t group, double scale) { return contrastive_loss({group, scale}); }, nb::kw_only(),
+      "group"_a = contrastive.group, "scale"_a = contrastive.scale,
+      "Draws each anchor's embedding towards its match's, and away from all the batch's other candidates.\n"
+      "The output's rows come in groups: an anchor, its match, and then any texts that do not match it.");
 }
 
 void define_optimizer(Optimizer* self, const std::string& name, double lr, const RuleFunction& rule) {
@@ -211,193 +209,6 @@ void bind_schedule(nb::module_& module) {
       });
 }
 
-/// A `Trainer` serves one thread at a time, which the GIL no longer ensures once it is released.
-struct SharedTrainer {
-  template <class Function, class... Arguments>
-  auto use(Function&& function, Arguments&&... arguments) {
-    const WithoutGil released;
-    const std::lock_guard lock(mutex);
-    return std::invoke(std::forward<Function>(function), trainer, std::forward<Arguments>(arguments)...);
-  }
-
-  Trainer trainer;
-  std::recursive_mutex mutex;  ///< A listener of `fit` may call `evaluate`.
-};
-
-void define_trainer(SharedTrainer* self, const Func& model, const Loss& loss, const Optimizer& optimizer,
-                    Like<Device> device, Like<PrecisionPolicy> policy, int threads, uint64_t seed,
-                    const std::optional<Schedule>& schedule, double clip_norm, int64_t accumulate,
-                    Like<Strings> train_only, Like<Strings> freeze, Like<Strings> unfreeze, int64_t lora_rank,
-                    std::optional<double> lora_alpha, bool update_statistics, bool recompute,
-                    const std::vector<Like<Device>>& devices, const std::vector<double>& shares, bool across_ranks,
-                    bool local_statistics) {
-  TrainerOptions options{.device = *device,
-                         .policy = *policy,
-                         .threads = threads,
-                         .seed = seed,
-                         .schedule = schedule.value_or(Schedule()),
-                         .clip_norm = clip_norm,
-                         .accumulate = accumulate,
-                         .train_only = *train_only,
-                         .freeze = *freeze,
-                         .unfreeze = *unfreeze,
-                         .lora = {lora_rank, lora_alpha},
-                         .update_statistics = update_statistics,
-                         .recompute = recompute,
-                         .shares = shares,
-                         .across_ranks = across_ranks,
-                         .local_statistics = local_statistics};
-  for (const Like<Device>& each : devices) options.devices.push_back(*each);
-  new (self) SharedTrainer{without_gil([&] { return Trainer(model, loss, optimizer, options); })};
-}
-
-/// An interrupt, or an exception from a listener, stops the run as a request would, so that it saves its checkpoint.
-bool fit(SharedTrainer& self, Like<Feeds> data, int64_t epochs, int64_t batch, bool shuffle, Like<Path> checkpoint,
-         double checkpoint_seconds, const COTAN_TYPED("threading.Event") & stop, const Listener& on_step,
-         const Listener& on_epoch) {
-  std::stop_source stopping;
-  std::exception_ptr raised;
-  const auto call_python = [&](const std::function<void()>& call) {
-    try {
-      with_gil(call);
-    } catch (const nb::python_error&) {
-      if (!raised) raised = std::current_exception();
-      stopping.request_stop();
-    }
-  };
-  const auto notifying = [&](nb::handle listener) {
-    return [&, listener](const Progress& progress) {
-      if (raised) return;
-      call_python([&] {
-        if (!listener.is_none()) listener(progress);
-        if (PyErr_CheckSignals() != 0) throw nb::python_error();
-        if (!stop.object.is_none() && nb::bool_(stop.object.attr("is_set")())) stopping.request_stop();
-      });
-    };
-  };
-  const auto warn = [&](const std::string& message) {
-    call_python([&] {
-      if (PyErr_WarnFormat(PyExc_RuntimeWarning, 1, "%s", message.c_str()) != 0) throw nb::python_error();
-    });
-  };
-  const FitOptions options{.epochs = epochs,
-                           .batch = batch,
-                           .shuffle = shuffle,
-                           .checkpoint = checkpoint.object.is_none() ? Path() : *checkpoint,
-                           .checkpoint_seconds = checkpoint_seconds,
-                           .stop = stopping.get_token(),
-                           .on_step = notifying(on_step.object),
-                           .on_epoch = notifying(on_epoch.object),
-                           .on_warning = warn};
-  const bool finished = self.use([&](Trainer& trainer, const Feeds& all) { return trainer.fit(all, options); }, *data);
-  if (raised) std::rethrow_exception(raised);
-  return finished;
-}
-
-void bind_stepping(nb::class_<SharedTrainer>& trainer) {
-  const auto on_batch = [&](const char* name, auto method, const char* doc) {
-    trainer.def(
-        name, [method](SharedTrainer& self, Like<Feeds> batch) { return self.use(method, *batch); }, "batch"_a, doc);
-  };
-  on_batch("step", &Trainer::step, "One step. `batch` has the model's inputs and the loss's targets.");
-  on_batch("prepare", &Trainer::prepare, "Compiles for batches like this one, and takes no step.");
-  on_batch("profile", &Trainer::profile, "Takes a step, and gives the plan with the time of each part.");
-  on_batch("step_graph", &Trainer::step_graph, "The graph of one worker's update, bound to the present values.");
-
-  const FitOptions defaults;
-  trainer.def(
-      "fit", fit, "data"_a, nb::kw_only(), "epochs"_a = defaults.epochs, "batch"_a = defaults.batch,
-      "shuffle"_a = defaults.shuffle, "checkpoint"_a = nb::none(), "checkpoint_seconds"_a = defaults.checkpoint_seconds,
-      "stop"_a = nb::none(), "on_step"_a = nb::none(), "on_epoch"_a = nb::none(),
-      "Steps through `data`, whose arrays have a row for each sample. False if `stop` was set.\n"
-      "It resumes from the folder `checkpoint`, and saves there after each epoch, by the clock, and when it is\n"
-      "stopped or interrupted. A checkpoint that cannot be saved, or that has every epoch done, is a RuntimeWarning.");
-  trainer.def(
-      "evaluate",
-      [](SharedTrainer& self, Like<Feeds> data, int64_t batch) {
-        return self.use([&](Trainer& trainer, const Feeds& all) { return trainer.evaluate(all, {batch}); }, *data);
-      },
-      "data"_a, nb::kw_only(), "batch"_a = EvaluateOptions().batch,
-      "The mean over all rows of `data`, in evaluation mode.");
-  trainer.def(
-      "set_lr", [](SharedTrainer& self, double lr) { self.use(&Trainer::set_lr, lr); }, "lr"_a,
-      "Replaces the optimizer's learning rate. Nothing is compiled again.");
-}
-
-void bind_state(nb::class_<SharedTrainer>& trainer) {
-  trainer.def(
-      "model", [](SharedTrainer& self) { return self.use(&Trainer::model); }, KeepsCallbacks(),
-      "A snapshot: the model with `weights()`.");
-  trainer.def(
-      "weights",
-      [](SharedTrainer& self) {
-        std::map<std::string, Tensor> weights;
-        for (const auto& [name, value] : self.use(&Trainer::weights)) weights[name] = value.tensor;
-        return weights;
-      },
-      "The model's parameters that training changes, with LoRA's updates merged in where they can be.");
-  trainer.def(
-      "trained", [](SharedTrainer& self) { return self.use(&Trainer::trained); },
-      "What the optimizer updates. Empty until a batch has been seen.");
-  trainer.def(
-      "left_out", [](SharedTrainer& self) { return self.use(&Trainer::left_out); },
-      "What the optimizer does not update, and why. Empty until a batch has been seen.");
-  trainer.def(
-      "workers", [](SharedTrainer& self) { return self.use(&Trainer::workers); },
-      "Those of all ranks. Shares that are to be measured are equal until a batch has been seen.");
-  trainer.def_prop_ro("device", [](SharedTrainer& self) { return self.use(&Trainer::device); });
-  trainer.def_prop_ro("steps", [](SharedTrainer& self) { return self.use(&Trainer::steps); }, "The updates so far.");
-  trainer.def("__repr__", [](SharedTrainer& self) {
-    return "<Trainer on " + to_string(self.use(&Trainer::device)) + " at step " +
-           std::to_string(self.use(&Trainer::steps)) + ">";
-  });
-
-  trainer.def(
-      "save_checkpoint",
-      [](SharedTrainer& self, Like<Path> path) {
-        self.use([](Trainer& it, const Path& to) { it.save_checkpoint(to); }, *path);
-      },
-      "path"_a, "Writes all that training has changed, as safetensors, whole or not at all.");
-  trainer.def(
-      "save_checkpoint",
-      [](SharedTrainer& self) { return to_bytes(self.use([](Trainer& it) { return it.save_checkpoint(); })); },
-      "Gives the same as bytes.");
-  trainer.def(
-      "load_checkpoint",
-      [](SharedTrainer& self, Like<Source> source) {
-        self.use(
-            [](Trainer& it, const Source& from) {
-              from.bytes ? it.load_checkpoint(*from.bytes) : it.load_checkpoint(from.path);
-            },
-            *source);
-      },
-      "source"_a, "Reads a path or bytes. It refuses a checkpoint of another model or other settings.");
-}
-
-void bind_trainer(nb::module_& module) {
-  nb::class_<StepResult>(module, "StepResult", "What a step found. Only asking waits for the step.")
-      .def("loss", &StepResult::loss, ReleasesGil(), "The mean over the batches of this update so far.")
-      .def("skipped", &StepResult::skipped, ReleasesGil(), "Whether no weight changed, since something was not finite.")
-      .def("__repr__", [](const StepResult& self) {
-        return nb::str("<StepResult loss={:.6g}{}>").format(self.loss(), self.skipped() ? " skipped" : "");
-      });
-
-  nb::class_<SharedTrainer> trainer(
-      module, "Trainer", nb::dynamic_attr(),
-      "Forward pass, backward pass and optimizer, compiled as one program. Calls from several threads take turns.");
-  trainer.def("__init__", define_trainer, "model"_a, "loss"_a, "optimizer"_a, nb::kw_only(), "device"_a = "auto",
-              "policy"_a = PrecisionPolicy::AlwaysF32, "threads"_a = 0, "seed"_a = 0, "schedule"_a = nb::none(),
-              "clip_norm"_a = 0.0, "accumulate"_a = 1, "train_only"_a = nb::tuple(), "freeze"_a = nb::tuple(),
-              "unfreeze"_a = nb::tuple(), "lora_rank"_a = 0, "lora_alpha"_a = nb::none(), "update_statistics"_a = false,
-              "recompute"_a = false, "devices"_a = nb::tuple(), "shares"_a = nb::tuple(), "across_ranks"_a = true,
-              "local_statistics"_a = false, KeepsCallbacks(),
-              "`train_only`, `freeze` and `unfreeze` are patterns for parameters' names, with `*` and `?`.\n"
-              "`accumulate` is the number of batches for each update. A `clip_norm` or `lora_rank` of 0 is off.\n"
-              "Each batch is divided among `devices`, and under `mpirun` among the ranks, by `shares` or by speed.");
-  bind_stepping(trainer);
-  bind_state(trainer);
-}
-
 }  // namespace
 
 void bind_training(nb::module_& module) {
@@ -405,6 +216,7 @@ void bind_training(nb::module_& module) {
   bind_losses(module);
   bind_optimizers(module);
   bind_schedule(module);
+  bind_batch_source(module);
   bind_trainer(module);
   module.def("this_rank", &this_rank, "This process's number, from 0, among those that `mpirun` or `srun` started.");
   module.def("rank_count", &rank_count, "How many processes the launcher started, or 1.");

@@ -1,4 +1,10 @@
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence
+)
 import enum
 import os
 import pathlib
@@ -1796,6 +1802,12 @@ def mse_loss(target: str) -> Loss:
 def bce_loss(target: str, *, scores: Scores | str | None = None) -> Loss:
     """Binary cross-entropy against the batch's entry `target`."""
 
+def contrastive_loss(*, group: int = 2, scale: float = 20.0) -> Loss:
+    """
+    Draws each anchor's embedding towards its match's, and away from all the batch's other candidates.
+    The output's rows come in groups: an anchor, its match, and then any texts that do not match it.
+    """
+
 class ParamStep:
     """One parameter in one step, as an optimizer's rule sees it."""
 
@@ -1893,6 +1905,30 @@ class Schedule:
 
     def __repr__(self) -> str: ...
 
+class BatchSource:
+    """
+    Batches that are made while a `Trainer` runs. Iterating gives those of a first epoch.
+    """
+
+    def __init__(self, start: Callable[[cotan.records.EpochStart], Iterable[Mapping[str, numpy.typing.ArrayLike]]], *, count: int | None = None, identity: Mapping[str, str] = {}) -> None:
+        """
+        `start(EpochStart)` gives an epoch's batches, less those to `skip`. `count` is how many an epoch has.
+        `identity` has whatever decides the batches, by name: a checkpoint with other entries is refused.
+        """
+
+    @property
+    def count(self) -> int | None: ...
+
+    @property
+    def identity(self) -> dict[str, str]: ...
+
+    def start(self, epoch: int = 1, *, seed: int = 0, shuffle: bool = True, skip: int = 0) -> Iterator[dict[str, Tensor]]:
+        """The batches of one epoch."""
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]: ...
+
+    def __repr__(self) -> str: ...
+
 class StepResult:
     """What a step found. Only asking waits for the step."""
 
@@ -1909,10 +1945,11 @@ class Trainer:
     Forward pass, backward pass and optimizer, compiled as one program. Calls from several threads take turns.
     """
 
-    def __init__(self, model: Func, loss: Loss, optimizer: Optimizer, *, device: Device | str = 'auto', policy: PrecisionPolicy | str = PrecisionPolicy.AlwaysF32, threads: int = 0, seed: int = 0, schedule: Schedule | None = None, clip_norm: float = 0.0, accumulate: int = 1, train_only: str | Sequence[str] = (), freeze: str | Sequence[str] = (), unfreeze: str | Sequence[str] = (), lora_rank: int = 0, lora_alpha: float | None = None, update_statistics: bool = False, recompute: bool = False, devices: Sequence[Device | str] = (), shares: Sequence[float] = (), across_ranks: bool = True, local_statistics: bool = False) -> None:
+    def __init__(self, model: Func, loss: Loss, optimizer: Optimizer, *, device: Device | str = 'auto', policy: PrecisionPolicy | str = PrecisionPolicy.AlwaysF32, threads: int = 0, seed: int = 0, schedule: Schedule | None = None, clip_norm: float = 0.0, accumulate: int = 1, train_only: str | Sequence[str] = (), freeze: str | Sequence[str] = (), unfreeze: str | Sequence[str] = (), lora_rank: int = 0, lora_alpha: float | None = None, update_statistics: bool = False, recompute: bool = False, memory_limit: int = 0, devices: Sequence[Device | str] = (), shares: Sequence[float] = (), across_ranks: bool = True, local_statistics: bool = False) -> None:
         """
         `train_only`, `freeze` and `unfreeze` are patterns for parameters' names, with `*` and `?`.
         `accumulate` is the number of batches for each update. A `clip_norm` or `lora_rank` of 0 is off.
+        A step recomputes activations if it would not fit in `memory_limit` bytes, or in what the device has free.
         Each batch is divided among `devices`, and under `mpirun` among the ranks, by `shares` or by speed.
         """
 
@@ -1928,15 +1965,19 @@ class Trainer:
     def step_graph(self, batch: Mapping[str, numpy.typing.ArrayLike]) -> Graph:
         """The graph of one worker's update, bound to the present values."""
 
-    def fit(self, data: Mapping[str, numpy.typing.ArrayLike], *, epochs: int = 1, batch: int = 32, shuffle: bool = True, checkpoint: str | os.PathLike[str] | None = None, checkpoint_seconds: float = 180.0, stop: threading.Event | None = None, on_step: Callable[[cotan.records.Progress], object] | None = None, on_epoch: Callable[[cotan.records.Progress], object] | None = None) -> bool:
+    def fit(self, data: Mapping[str, numpy.typing.ArrayLike] | BatchSource | Iterable[Mapping[str, numpy.typing.ArrayLike]] | Callable[[int], Iterable[Mapping[str, numpy.typing.ArrayLike]]], *, epochs: int = 1, batch: int | None = None, shuffle: bool = True, checkpoint: str | os.PathLike[str] | None = None, checkpoint_seconds: float = 180.0, stop: threading.Event | None = None, on_step: Callable[[cotan.records.Progress], object] | None = None, on_epoch: Callable[[cotan.records.Progress], object] | None = None, rate_epoch: Callable[[cotan.records.Progress], float | None] | None = None) -> bool:
         """
-        Steps through `data`, whose arrays have a row for each sample. False if `stop` was set.
+        Steps through `data`: arrays with a row for each sample, 32 at a time unless `batch` says otherwise, or batches
+        in their own order, from a list, a `DataLoader`, a function of the epoch or a `BatchSource`. False if `stop` was set.
         It resumes from the folder `checkpoint`, and saves there after each epoch, by the clock, and when it is
         stopped or interrupted. A checkpoint that cannot be saved, or that has every epoch done, is a RuntimeWarning.
+        The run ends with the weights of the epoch for which `rate_epoch` gave the lowest number.
         """
 
-    def evaluate(self, data: Mapping[str, numpy.typing.ArrayLike], *, batch: int = 32) -> cotan.records.Metrics:
-        """The mean over all rows of `data`, in evaluation mode."""
+    def evaluate(self, data: Mapping[str, numpy.typing.ArrayLike] | BatchSource | Iterable[Mapping[str, numpy.typing.ArrayLike]] | Callable[[int], Iterable[Mapping[str, numpy.typing.ArrayLike]]], *, batch: int | None = None) -> cotan.records.Metrics:
+        """
+        The mean over all rows of `data`, which is as for `fit`, in evaluation mode.
+        """
 
     def set_lr(self, lr: float) -> None:
         """Replaces the optimizer's learning rate. Nothing is compiled again."""
@@ -1960,6 +2001,15 @@ class Trainer:
     def workers(self) -> list[cotan.records.Worker]:
         """
         Those of all ranks. Shares that are to be measured are equal until a batch has been seen.
+        """
+
+    def ratings(self) -> list[float]:
+        """What `rate_epoch` gave for each epoch of the latest run, or NaN."""
+
+    @property
+    def recomputes(self) -> bool:
+        """
+        Whether some step computes activations again, as it was told to or in order to fit.
         """
 
     @property

@@ -11,6 +11,7 @@ __all__ = [
     "DeviceStatus",
     "Dim",
     "EncodedPair",
+    "EpochStart",
     "GgufFile",
     "GgufFloat",
     "GgufInt",
@@ -229,6 +230,15 @@ class Metrics(NamedTuple):
 
     loss: float
     accuracy: float | None
+
+
+class EpochStart(NamedTuple):
+    """Where a pass over a `BatchSource` begins. A resumed run has already taken `skip` of its batches."""
+
+    epoch: int
+    seed: int
+    shuffle: bool
+    skip: int
 
 
 class Progress(NamedTuple):

@@ -16,6 +16,7 @@
 #include <memory>
 #include <thread>
 
+#include "platform/free_memory.h"
 #include "platform/mapped_pages.h"
 
 #if defined(__linux__)
@@ -81,6 +82,28 @@ double memory_quota(const std::string& folder) {
   return bytes > 0 ? bytes : INFINITY;
 }
 
+/// The number after `key` in a file that has one on each line, or `otherwise`.
+double read_entry(const std::string& path, const std::string& key, double otherwise) {
+  std::ifstream file(path);
+  for (std::string name, rest; file >> name && std::getline(file, rest);) {
+    if (name == key) return std::strtod(rest.c_str(), nullptr);
+  }
+  return otherwise;
+}
+
+/// What is left of that quota. The cache of files counts as used, but gives way.
+double unused_memory_quota(const std::string& folder) {
+  const double quota = memory_quota(folder);
+  if (std::isinf(quota)) return quota;
+  const double used = std::max(read_number(folder + "/memory.current"), read_number(folder + "/memory.usage_in_bytes"));
+  double cache = 0;
+  for (const std::string list : {"active_file", "inactive_file"}) {
+    // Version 1 counts the groups below this one only under the longer name.
+    cache += read_entry(folder + "/memory.stat", "total_" + list, read_entry(folder + "/memory.stat", list, 0));
+  }
+  return std::clamp(quota - used + cache, 0.0, quota);
+}
+
 /// The tightest quota among this process's cgroups and their ancestors.
 double process_quota(const std::string& controller, double (*quota_of)(const std::string& folder)) {
   double quota = INFINITY;
@@ -111,6 +134,15 @@ size_t permitted_memory_bytes() {
   if (sysinfo(&machine) != 0) return SIZE_MAX;
   const double bytes = static_cast<double>(machine.totalram + machine.totalswap) * machine.mem_unit;
   return static_cast<size_t>(std::min(bytes, process_quota("memory", memory_quota)));
+}
+
+FreeMemory free_host_memory() {
+  const auto bytes_of = [](const char* key, double otherwise) {
+    return read_entry("/proc/meminfo", key, otherwise) * 1024;
+  };
+  const double bytes = std::min(bytes_of("MemAvailable:", INFINITY), process_quota("memory", unused_memory_quota));
+  return {.bytes = std::isinf(bytes) ? permitted_memory_bytes() : static_cast<size_t>(bytes),
+          .swap_bytes = static_cast<size_t>(bytes_of("SwapFree:", 0))};
 }
 
 int64_t data_cache_bytes(int level) {
@@ -173,6 +205,9 @@ bool name_file(int descriptor, const char* path) {
 int permitted_cores() { return static_cast<int>(std::thread::hardware_concurrency()); }
 
 size_t permitted_memory_bytes() { return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE); }
+
+/// macOS makes swap as it needs it.
+FreeMemory free_host_memory() { return {.bytes = permitted_memory_bytes(), .swap_bytes = permitted_memory_bytes()}; }
 
 int64_t data_cache_bytes([[maybe_unused]] int level) {
 #if defined(__APPLE__)

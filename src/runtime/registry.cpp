@@ -67,6 +67,10 @@ const Backend& available_backend(Device device) {
   return backend_of(device);
 }
 
+std::optional<size_t> free_device_bytes(Device device) {
+  return device.kind == DeviceKind::Cuda ? std::optional(cuda_free_bytes(device.index)) : std::nullopt;
+}
+
 Device best_device() {
   static const Device best = [] {
     for (const Device device : {Device::Cuda, Device::Mlx, Device::Gpu}) {

@@ -1,4 +1,5 @@
 // Checkpoints: safetensors files of all that a step writes, with the position and the run's identity as metadata.
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "cotan/output_files.h"
@@ -18,6 +19,8 @@ constexpr const char* kVersion = "1";
 constexpr const char* kFirstRelease = "0.1";
 constexpr const char* kLoading = "loading a checkpoint";
 constexpr const char* kExamplePrefix = "training/example/";
+constexpr const char* kBestPrefix = "training/best/";
+constexpr std::array<std::string_view, 4> kPlacesOfBest{"none", "latest", "aside", "shown"};  // by `Ratings::Best`
 constexpr std::string_view kParamSubject = "model's parameter \"";
 constexpr int64_t kLargestExampleBytes = int64_t{1} << 36;  // more than any batch, so only damage can ask for it
 
@@ -53,7 +56,44 @@ json write_position(const Position& position) {
     fields["run"] = {{"data", run->data}, {"first_step", run->first_step}, {"epoch", run->epoch}, {"row", run->row}};
     if (run->first_epoch > 0) fields["run"]["first_epoch"] = run->first_epoch;
   }
+  if (const Ratings& ratings = position.ratings; !ratings.values.empty() || ratings.best != Ratings::Best::None) {
+    fields["ratings"] = ratings.values;  // NaN is written as null
+    fields["best"] = kPlacesOfBest[static_cast<int>(ratings.best)];
+  }
   return fields;
+}
+
+Ratings read_ratings(const json& fields) {
+  Ratings ratings;
+  if (!fields.contains("ratings")) return ratings;
+  for (const json& rating : fields.at("ratings"))
+    ratings.values.push_back(rating.is_null() ? NAN : rating.get<double>());
+  const auto place = std::ranges::find(kPlacesOfBest, fields.at("best").get<std::string>());
+  if (place == kPlacesOfBest.end()) fail(ErrorKind::BadFile, "it does not say where its best weights are");
+  ratings.best = static_cast<Ratings::Best>(place - kPlacesOfBest.begin());
+  return ratings;
+}
+
+/// A file has the latest weights under their own names, whichever the stores have.
+void add_best_weights(const Ratings& ratings, TensorFile& file) {
+  for (const auto& [name, other] : ratings.others) {
+    Tensor& best = file.tensors[kBestPrefix + name] = other;
+    if (ratings.best == Ratings::Best::Shown) std::swap(best, file.tensors.at(name));
+  }
+}
+
+/// The reverse, which leaves in the file what the stores are to have.
+void take_best_weights(TensorFile& file, Ratings& ratings) {
+  const bool is_apart = ratings.best == Ratings::Best::Aside || ratings.best == Ratings::Best::Shown;
+  for (auto& [name, latest] : file.tensors) {
+    if (!is_apart || !is_weight(name)) continue;
+    const auto best = file.tensors.find(kBestPrefix + name);
+    if (best == file.tensors.end() || best->second.type() != latest.type())
+      fail(ErrorKind::BadFile, "it lacks the best epoch's \"{}\", of {}", name, latest.type());
+    if (ratings.best == Ratings::Best::Shown) std::swap(best->second, latest);
+    ratings.others[name] = best->second.clone().frozen();
+  }
+  std::erase_if(file.tensors, [](const auto& entry) { return entry.first.starts_with(kBestPrefix); });
 }
 
 Position read_position(const json& fields) {
@@ -67,7 +107,9 @@ Position read_position(const json& fields) {
     position.run = {run->at("data").get<Identity>(), count(*run, "first_step"), count(*run, "epoch"),
                     count(*run, "row"), true};
     if (run->contains("first_epoch")) position.run->first_epoch = count(*run, "first_epoch");
+    if (position.run->first_epoch > position.run->epoch) fail(ErrorKind::BadFile, "its run began after its epoch");
   }
+  position.ratings = read_ratings(fields);
   return position;
 }
 
@@ -105,12 +147,13 @@ ModelProbe probe_of(const Trainer::State& state, BatchSignature batch) {
 }
 
 TensorFile to_checkpoint(const Trainer::State& state) {
-  require(state.survey.has_value(), "there is nothing to save in a checkpoint before the first batch");
+  require(state.has_step(), "there is nothing to save in a checkpoint before the first batch");
   TensorFile file;
   for (const auto& [name, type] : state.variables) file.tensors[name] = state.store().get(name);
   for (const auto& [name, value] : file.tensors) {
-    if (!name.starts_with("training/")) require_still_finite(name, value, state.survey->original(name));
+    if (is_weight(name)) require_still_finite(name, value, state.survey->original(name));
   }
+  add_best_weights(state.position.ratings, file);
   if (!state.survey->graph) state.survey->graph = identify_graph(probe_of(state, state.survey->signature));
   const auto& [hash, library, responses] = *state.survey->graph;
   // Names from a model need not be UTF-8, and JSON must be.
@@ -193,7 +236,7 @@ void survey_with(Trainer::State& state, const BatchSignature& batch) {
   const Feeds example = batch.example();
   try {
     BatchSignature signature(example);
-    state.build(example, signature, Phase::Update);
+    state.initialize_variables(state.build(example, signature, Phase::Update));
   } catch (const Error& error) {
     fail(error.kind(), "its batches do not suit this model: {}", error.what());
   }
@@ -252,15 +295,18 @@ void check_and_load(Trainer::State& state, TensorFile& file, const Identity* dat
   if (saved.is_from_first_release()) allow_for_new_defaults(saved, state, data);
   require_same(saved.settings, state.settings(), "it");
   if (data && position.run) require_same(position.run->data, *data, "it");
-  const bool keeps_params = state.survey && state.pinned == saved.pinned;
+  const bool keeps_params = state.has_step() && state.pinned == saved.pinned;
   keeps_params ? require_same_model(saved, file, state) : require_same_model_apart(saved, file, state);
   std::vector<double> shares = shares_after_loading(state, file.metadata["workers"]);
 
   if (data && state.position.batches > 0 && state.position.batches >= position.batches) {
     std::optional<Run>& own = state.position.run;
-    if (!own || own->data != *data) own = std::move(position.run);
+    if (own && own->data == *data) return;
+    own = std::move(position.run);
+    state.position.ratings.forget();  // they may be of another run
     return;
   }
+  take_best_weights(file, position.ratings);
   if (!keeps_params) {
     state.start_over(std::move(saved.pinned));
     survey_with(state, saved.batch);

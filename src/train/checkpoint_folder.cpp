@@ -54,9 +54,11 @@ void CheckpointFolder::resume(const Identity& data) {
   state_.own_checkpoint = {stamp, state_.position.batches};
 }
 
-bool CheckpointFolder::must_stop() const {
-  return state_.job.any("fitting", options_.stop.stop_requested() || (signals_ && HeldSignals::has_arrived()));
+bool CheckpointFolder::is_stop_asked() const {
+  return options_.stop.stop_requested() || (signals_ && HeldSignals::has_arrived());
 }
+
+bool CheckpointFolder::must_stop() const { return state_.job.any("fitting", is_stop_asked()); }
 
 void CheckpointFolder::try_out() const {
   if (file_.empty()) return;

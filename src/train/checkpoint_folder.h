@@ -26,7 +26,9 @@ class CheckpointFolder {
   /// Whether the checkpoint was one that the trainer left there, and has not gone back from.
   bool holds_own() const { return holds_own_; }
 
-  /// Whether any rank has been asked to stop, by its token or by such a signal.
+  /// Whether this rank has been asked to stop, by its token or by such a signal. It involves no other.
+  bool is_stop_asked() const;
+  /// Whether any rank has.
   bool must_stop() const;
 
   /// Throws unless a checkpoint can be written.

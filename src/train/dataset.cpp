@@ -19,13 +19,13 @@ DType batch_type_of(const Feed& feed, const std::vector<InputSpec>& inputs, Prec
   return given == DType::F64 ? DType::F32 : given;
 }
 
-Feed converted(const Dataset::Column& column, const Tensor& rows) {
-  const Tensor result = rows.cast(column.batch_type);
-  if (!is_float(column.batch_type) && column.batch_type != rows.dtype()) {
+Tensor converted(const std::string& name, const Tensor& rows, DType dtype) {
+  Tensor result = rows.cast(dtype);
+  if (!is_float(dtype) && dtype != rows.dtype()) {
     require(result.to_vector<int64_t>() == rows.to_vector<int64_t>(),
-            "the data's \"{}\" has values that the model's {} cannot hold", column.name, column.batch_type);
+            "the data's \"{}\" has values that the model's {} cannot hold", name, dtype);
   }
-  return {column.name, result};
+  return result;
 }
 
 }  // namespace
@@ -62,7 +62,9 @@ Feeds Dataset::batch_of(const std::function<Tensor(const Tensor& column)>& take)
   for (const Column& column : columns_) stored.push_back(take(column.tensor));
   for (const WatchedFile& file : files_) file.check();
   Feeds feeds;
-  for (size_t i = 0; i < columns_.size(); ++i) feeds.push_back(converted(columns_[i], stored[i]));
+  for (size_t i = 0; i < columns_.size(); ++i) {
+    feeds.push_back({columns_[i].name, converted(columns_[i].name, stored[i], columns_[i].batch_type)});
+  }
   return feeds;
 }
 
@@ -82,6 +84,10 @@ Feeds Dataset::batch(std::span<const int64_t> rows) const {
     for (const int64_t row : rows) to = std::copy_n(from + row * row_bytes, row_bytes, to);
     return picked;
   });
+}
+
+Tensor in_batch_type(const Feed& feed, const std::vector<InputSpec>& inputs, PrecisionPolicy policy) {
+  return converted(feed.name, feed.value.tensor, batch_type_of(feed, inputs, policy));
 }
 
 Ints shuffled(int64_t count, uint64_t seed) {

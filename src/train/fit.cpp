@@ -1,47 +1,35 @@
-// The loops over a whole set of data: training for some epochs, and evaluating.
+// The loop that trains for some epochs, on tensors or on a source's batches.
 #include <cmath>
 #include <utility>
 
 #include "cotan/parallel.h"
-#include "ops/building.h"
+#include "ir/fail.h"
+#include "train/batches.h"
 #include "train/checkpoint_folder.h"
-#include "train/dataset.h"
 #include "train/mode.h"
 
 namespace cotan {
 namespace {
 
 constexpr const char* kFitting = "fitting";
-constexpr const char* kEvaluating = "evaluating";
 constexpr int64_t kMostFirstSkips = 100;  // loss scaling needs 16 at most
-
-int64_t ceil_divide(int64_t a, int64_t b) { return (a - 1) / b + 1; }
-
-Identity identity_of_data(const Dataset& data, Identity settings) {
-  for (const Dataset::Column& column : data.columns()) {
-    settings["data \"" + column.name + "\""] = fingerprint(column.tensor);
-  }
-  return settings;
-}
-
-Ints order_of_epoch(const Run& run, int64_t rows, bool shuffle, uint64_t seed) {
-  if (!shuffle) return all_axes(rows);
-  return shuffled(rows,
-                  derive_seed(seed, fmt::format("epoch {} from step {}", run.epoch - run.first_epoch, run.first_step)));
-}
 
 /// Settles which run this call works on: the checkpoint's, one that was stopped or loaded, or a new one.
 Run& choose_run(Trainer::State& state, CheckpointFolder& folder, const Identity& data, int64_t epochs) {
   std::optional<Run>& run = state.position.run;
+  const auto begin = [&](Run fresh) {
+    run = std::move(fresh);
+    state.position.ratings.forget();
+  };
   folder.resume(data);
   if (!run && folder.holds_own() && state.finished_run && state.finished_run->data == data) {
     run = state.finished_run;
     const int64_t done = run->epoch;
     const bool asks_for_no_more = epochs + run->uncounted_epochs <= done;
-    if (asks_for_no_more) run = {data, state.position.steps, done, /*row=*/0, /*is_loaded=*/false, done, done};
+    if (asks_for_no_more) begin({data, state.position.steps, done, /*row=*/0, /*is_loaded=*/false, done, done});
   }
   if (run && run->is_loaded) require_same(run->data, data, "the checkpoint");
-  if (!run || run->data != data) run = Run{data, state.position.steps};
+  if (!run || run->data != data) begin({data, state.position.steps});
   return *run;
 }
 
@@ -49,14 +37,14 @@ Run& choose_run(Trainer::State& state, CheckpointFolder& folder, const Identity&
 /// first such step it reads no more.
 class FirstUpdate {
  public:
-  FirstUpdate(const Trainer::State& state, const Run& run, int64_t steps_in_epoch, bool shuffle)
+  FirstUpdate(const Trainer::State& state, const Run& run, std::optional<int64_t> steps_in_epoch, bool shuffle)
       : is_seen_(state.position.steps > run.first_step && has_updated(state)),
         steps_in_epoch_(steps_in_epoch),
         shuffle_(shuffle) {}
 
   bool is_seen() const { return is_seen_; }
 
-  void look_at(const Tensor& report) {
+  void look_at(const Tensor& report, bool ends_epoch) {
     if (is_seen_) return;
     const std::vector<double> numbers = report.to_vector<double>();
     const bool has_labels = numbers[2] > 0, is_skipped = numbers[1] != 0;
@@ -64,12 +52,13 @@ class FirstUpdate {
     ++steps_;
     has_labels_ |= has_labels;
     has_finite_loss_ |= has_labels && std::isfinite(numbers[0]);
+    if (ends_epoch && !steps_in_epoch_) steps_in_epoch_ = steps_;
   }
 
   /// Labels may be rare, and in the file's order the good rows may all come late, so those cases get a whole epoch.
   bool is_hopeless() const {
     if (is_seen_) return false;
-    const bool has_tried_all = steps_ >= steps_in_epoch_;
+    const bool has_tried_all = steps_in_epoch_ && steps_ >= *steps_in_epoch_;
     return has_labels_ ? steps_ >= kMostFirstSkips && (shuffle_ || has_tried_all) : has_tried_all;
   }
 
@@ -85,60 +74,194 @@ class FirstUpdate {
   static bool has_updated(const Trainer::State& state) { return state.store().get("training/updates").item<int>() > 0; }
 
   bool is_seen_;
-  int64_t steps_in_epoch_;
+  std::optional<int64_t> steps_in_epoch_;
   bool shuffle_;
   int64_t steps_ = 0;
   bool has_labels_ = false, has_finite_loss_ = false;
 };
 
-/// Takes the batches of one update from the run's place in `order`, and gives the report.
-Tensor take_update(Trainer::State& state, const Dataset& dataset, const Ints& order, int64_t batch_size,
-                   Progress& progress) {
-  Run& run = *state.position.run;
-  Tensor report;
-  progress.samples = 0;
-  do {
-    const int64_t count = std::min(batch_size, dataset.size() - run.row);
-    const Rows batch{count, [&](int64_t begin, int64_t end) {
-                       return dataset.batch(std::span(order).subspan(run.row + begin, end - begin));
-                     }};
-    report = state.take_step(batch, progress.lr, run.row + count == dataset.size());
-    progress.samples += count;
-    run.row += count;
-  } while (state.position.pending > 0);
-  progress.step = state.position.steps;
-  return report;
-}
+/// One call of `fit`. All ranks take each turn of it together.
+class Fitting {
+ public:
+  Fitting(const Trainer& trainer, Trainer::State& state, Batches& batches, const Identity& data,
+          const FitOptions& options)
+      : state_(state),
+        batches_(batches),
+        options_(options),
+        folder_(trainer, state, options),
+        run_(choose_run(state, folder_, data, options.epochs)),
+        last_epoch_(run_.uncounted_epochs + options.epochs),
+        first_update_(state, run_, steps_in_epoch(), options.shuffle) {}
 
-/// What evaluation adds up, over batches and workers.
-struct Totals {
-  double sum = 0, count = 0;
-  std::optional<double> correct;
-
-  void add(const Totals& other) {
-    sum += other.sum;
-    count += other.count;
-    if (other.correct) correct = correct.value_or(0) + *other.correct;
+  /// False if it was stopped.
+  bool run() {
+    check_place();
+    const Schedule schedule = plan_steps();
+    if (owes_rating()) catch_up_on_rating();
+    while (run_.epoch < last_epoch_ && !first_update_.is_hopeless()) {
+      await_batch();
+      if (folder_.must_stop()) {
+        folder_.save();
+        return false;
+      }
+      progress_.epoch = run_.epoch - run_.uncounted_epochs + 1;
+      progress_.lr = state_.position.lr * schedule.factor(state_.position.steps);
+      const bool ends_epoch = take_update();
+      saving_on_failure([&] { tell_listeners(ends_epoch); });
+      // A checkpoint that has learned nothing would only stand in the way of a run on mended data.
+      if (first_update_.is_seen()) ends_epoch ? folder_.save() : folder_.save_if_due();
+    }
+    if (first_update_.is_seen() && owes_rating()) return false;
+    finish();
+    return true;
   }
+
+ private:
+  int64_t batches_done() const { return run_.row / batches_.stride(); }
+  /// Those that the run has done. They name its orders and its ratings.
+  int64_t own_epochs() const { return run_.epoch - run_.first_epoch; }
+
+  std::optional<int64_t> steps_in_epoch() const {
+    const std::optional<int64_t> count = batches_.count();
+    return count ? std::optional((*count - 1) / state_.options.accumulate + 1) : std::nullopt;
+  }
+
+  void check_place() const {
+    const int64_t begun = run_.epoch + (run_.row > 0);
+    require(begun <= last_epoch_ && batches_done() < batches_.count().value_or(INT64_MAX),
+            "the run is already past epoch {}: ask for {} or more in all, or start afresh", options_.epochs,
+            begun - run_.uncounted_epochs);
+    if (run_.epoch < last_epoch_ || owes_rating()) return folder_.try_out();
+    if (state_.job.rank() > 0) return;
+    warn(options_, fmt::format("the checkpoint has all {} steps done; ask for more epochs than {} to train on",
+                               state_.position.steps, options_.epochs));
+  }
+
+  /// Counts the steps, where the data tells, and gives the schedule that ends with them.
+  Schedule plan_steps() {
+    if (const std::optional<int64_t> steps = steps_in_epoch()) {
+      const int64_t done_in_epoch = batches_done() / state_.options.accumulate;
+      progress_.total_steps = state_.position.steps + (last_epoch_ - run_.epoch) * *steps - done_in_epoch;
+    }
+    Schedule schedule = state_.options.schedule;
+    if (schedule.decay_steps == 0)
+      schedule.decay_steps = std::max<int64_t>(progress_.total_steps - schedule.warmup_steps, 1);
+    return schedule;
+  }
+
+  /// Starts the epoch's pass if need be. A source that keeps the run waiting does not hold up a stop.
+  void await_batch() {
+    if (folder_.is_stop_asked()) return;
+    if (!std::exchange(is_in_pass_, true)) {
+      const std::string pass = fmt::format("epoch {} from step {}", own_epochs(), run_.first_step);
+      batches_.start({.epoch = own_epochs() + 1,
+                      .seed = derive_seed(state_.options.seed, pass),
+                      .shuffle = options_.shuffle,
+                      .skip = batches_done()});
+    }
+    batches_.await([&] { return folder_.is_stop_asked(); });
+  }
+
+  DrawnBatch draw() {
+    std::optional<DrawnBatch> batch;
+    saving_on_failure([&] {
+      if (state_.job.size() == 1) return void(batch.emplace(batches_.draw()));
+      const auto marks = state_.job.meet(kFitting, {}, [&] { return batch.emplace(batches_.draw()).mark(); });
+      require_same_marks(marks, fmt::format("batch {} of epoch {}", batches_done() + 1, progress_.epoch));
+    });
+    return std::move(*batch);
+  }
+
+  Tensor step_on(const DrawnBatch& batch) {
+    try {
+      return state_.take_step(batch.rows, progress_.lr, batch.is_last, batch.unreviewed);
+    } catch (const Error& error) {
+      const bool may_be_half_done = error.kind() == ErrorKind::Device || error.kind() == ErrorKind::Internal;
+      if (!may_be_half_done && first_update_.is_seen()) folder_.save_alone();
+      throw;
+    }
+  }
+
+  /// Takes the batches of one update, and tells whether they were the epoch's last.
+  bool take_update() {
+    Tensor report;
+    progress_.samples = 0;
+    do {
+      const DrawnBatch batch = draw();
+      report = step_on(batch);
+      progress_.samples += batch.samples;
+      run_.row += batches_.stride();
+      is_in_pass_ = !batch.is_last;
+    } while (state_.position.pending > 0);
+    const bool ends_epoch = !is_in_pass_;
+    first_update_.look_at(report, ends_epoch);
+    if (ends_epoch) run_.begin_next_epoch();
+    progress_.step = state_.position.steps;
+    progress_.result = Trainer::State::result_of(std::move(report));
+    return ends_epoch;
+  }
+
+  void tell_listeners(bool ends_epoch) {
+    if (options_.on_step) options_.on_step(progress_);
+    if (ends_epoch && options_.rate_epoch) rate_epoch();
+    if (ends_epoch && options_.on_epoch) options_.on_epoch(progress_);
+  }
+
+  /// Rank 0's rating holds. One that a stop may have cut short does not, and is owed until the run goes on.
+  void rate_epoch() {
+    const std::optional<double> own = options_.rate_epoch(progress_);
+    if (state_.job.any(kFitting, options_.stop.stop_requested())) return;
+    const Tensor rating =
+        state_.job.from_first_rank(kFitting, [&] { return Tensor::full({}, own.value_or(NAN), DType::F64); });
+    state_.position.ratings.add(own_epochs(), rating.item<double>());
+  }
+
+  bool owes_rating() const {
+    return options_.rate_epoch && run_.row == 0 && std::ssize(state_.position.ratings.values) < own_epochs();
+  }
+
+  void catch_up_on_rating() {
+    progress_.epoch = run_.epoch - run_.uncounted_epochs;
+    progress_.step = state_.position.steps;
+    progress_.result = Trainer::State::result_of(Tensor({NAN, 0.F, 0.F}, {3}));
+    state_.return_to_latest();
+    rate_epoch();
+    if (first_update_.is_seen()) folder_.save();
+  }
+
+  void finish() {
+    const std::optional<Run> ended = std::exchange(state_.position.run, std::nullopt);
+    if (!first_update_.is_seen()) throw JobError(ErrorKind::InvalidArgument, first_update_.explain());
+    if (!options_.checkpoint.empty()) state_.finished_run = ended;
+    if (options_.rate_epoch) state_.show_best();
+  }
+
+  template <class Work>
+  void saving_on_failure(const Work& work) {
+    try {
+      work();
+    } catch (...) {
+      if (first_update_.is_seen()) folder_.save_alone();
+      throw;
+    }
+  }
+
+  Trainer::State& state_;
+  Batches& batches_;
+  const FitOptions& options_;
+  CheckpointFolder folder_;
+  Run& run_;
+  const int64_t last_epoch_;
+  FirstUpdate first_update_;
+  Progress progress_;
+  bool is_in_pass_ = false;
 };
 
-/// One worker's evaluation of its share of a batch.
-struct Report {
-  Tensor terms;
-  double share;
-  std::array<int, 3> share_powers;
-
-  Totals totals() const {
-    std::vector<double> parts = terms.to_vector<double>();
-    for (size_t term = 0; term < parts.size(); ++term) parts[term] *= std::pow(share, share_powers[term]);
-    return {parts[0], parts[1], parts.size() > 2 ? std::optional(parts[2]) : std::nullopt};
-  }
-};
-
-/// The rows of the data from `first` on, in its own order.
-Rows batch_at(const Dataset& dataset, int64_t first, int64_t size) {
-  return {std::min(size, dataset.size() - first),
-          [&dataset, first](int64_t begin, int64_t end) { return dataset.batch(first + begin, first + end); }};
+void agree_on_run(const Job& job, const Identity& data, const FitOptions& options) {
+  job.agree(kFitting, data);
+  job.agree(kFitting, {{"number of epochs", std::to_string(options.epochs)},
+                       {"checkpoint folder", options.checkpoint.empty() ? "none" : "one"},
+                       {"rating of epochs", options.rate_epoch ? "on" : "off"}});
 }
 
 const Replica::Compiled& prepare_step(Trainer::State& state, const Rows& batch, const FitOptions& options) {
@@ -150,147 +273,42 @@ const Replica::Compiled& prepare_step(Trainer::State& state, const Rows& batch, 
   return state.prepare(batch);
 }
 
-/// Checks the targets, and that data which is cut or shuffled along its first axis has its samples there.
-void review(Trainer::State& state, const Replica::Compiled& compiled, const Dataset& dataset, bool is_reordered) {
-  if (const std::optional<InputAxis>& place = state.batch_place; place && place->axis > 0 && is_reordered) {
-    const Dims& dims = std::ranges::find(state.inputs(), place->input, &InputSpec::name)->shape;
-    const std::string message = fmt::format(
-        "the data is taken to have a row for each sample, but the model's input \"{}\" {} has its samples on axis {}. "
-        "Export it batch first, call it behind a transpose, or give Trainer::step whole batches",
-        place->input, dims, place->axis);
-    throw JobError(ErrorKind::InvalidArgument, message);
-  }
-  Feeds columns;
-  for (const Dataset::Column& column : dataset.columns()) columns.push_back({column.name, column.tensor});
-  state.review_targets(compiled, columns, TargetReview::Everything);
-}
-
-/// Over this process's rows of each batch.
-Totals evaluate_own_rows(Trainer::State& state, const Dataset& dataset, const EvaluateOptions& options) {
-  const Rows first = batch_at(dataset, 0, options.batch);
-  const Feeds sample = state.portions_of(first, Phase::Evaluate).take(first, 0);
-  review(state, state.program_for(0, sample, Phase::Evaluate), dataset, options.batch < dataset.size());
-
-  std::vector<Totals> totals(state.replicas.size());
-  std::mutex building;
-  run_at_once(totals.size(), [&](size_t replica) {
-    std::vector<Report> reports;  // read at the end, so that a device never waits for the host
-    for (int64_t row = 0; row < dataset.size() && !options.stop.stop_requested();) {
-      const Rows batch = batch_at(dataset, row, options.batch);
-      row += batch.count;
-      std::unique_lock lock(building);
-      const Portions portions = state.portions_of(batch, Phase::Evaluate);
-      lock.unlock();
-      if (portions.count(replica) == 0) continue;
-      const Feeds feeds = portions.take(batch, replica);  // the workers copy their rows side by side
-      lock.lock();
-      const WorkerProgram& program = state.program_for(replica, feeds, Phase::Evaluate).program;
-      lock.unlock();
-      const double share = static_cast<double>(portions.count(replica)) / static_cast<double>(batch.count);
-      reports.push_back({program.run(state.replicas[replica].store, feeds), share, portions.division.share_powers});
-    }
-    for (const Report& report : reports) totals[replica].add(report.totals());
-  });
-  for (size_t replica = 1; replica < totals.size(); ++replica) totals[0].add(totals[replica]);
-  return totals[0];
-}
-
 }  // namespace
 
 bool Trainer::fit(const Feeds& data, const FitOptions& options) {
   require(options.epochs >= 0, "epochs cannot be {}", options.epochs);
   require(options.batch >= 1, "the batch size must be 1 or more, not {}", options.batch);
   State& state = *state_;
-  Position& position = state.position;
-  const Job& job = state.job;
-  const Dataset dataset(data, state.inputs(), state.options.policy);
-  const int64_t rows = dataset.size();
+  TensorBatches batches(state, data, options.batch);
   Identity identity{{"batch size", std::to_string(options.batch)}, {"shuffling", options.shuffle ? "on" : "off"}};
-  if (options.epochs > 0 || job.size() > 1) identity = identity_of_data(dataset, identity);
-  job.agree(kFitting, identity);
-  job.agree(kFitting, {{"number of epochs", std::to_string(options.epochs)},
-                       {"checkpoint folder", options.checkpoint.empty() ? "none" : "one"}});
-  const bool is_reordered = options.batch < rows || (options.shuffle && options.epochs > 0);
-  review(state, prepare_step(state, batch_at(dataset, 0, options.batch), options), dataset, is_reordered);
-  if (options.epochs == 0) return true;
-
-  CheckpointFolder folder(*this, state, options);
-  Run& run = choose_run(state, folder, identity, options.epochs);
-  const int64_t last_epoch = run.uncounted_epochs + options.epochs;
-  require(run.epoch + (run.row > 0) <= last_epoch && run.row < rows,
-          "the run is already past epoch {}: ask for {} or more in all, or start afresh", options.epochs,
-          run.epoch + (run.row > 0) - run.uncounted_epochs);
-  if (run.epoch < last_epoch) {
-    folder.try_out();
-  } else if (job.rank() == 0) {
-    warn(options, fmt::format("the checkpoint has all {} steps done; ask for more epochs than {} to train on",
-                              position.steps, options.epochs));
-  }
-
-  const int64_t steps_in_epoch = ceil_divide(ceil_divide(rows, options.batch), state.options.accumulate);
-  const int64_t done_in_epoch = run.row / options.batch / state.options.accumulate;
-  Progress progress{.total_steps = position.steps + (last_epoch - run.epoch) * steps_in_epoch - done_in_epoch};
-  Schedule schedule = state.options.schedule;
-  if (schedule.decay_steps == 0)
-    schedule.decay_steps = std::max<int64_t>(progress.total_steps - schedule.warmup_steps, 1);
-
-  FirstUpdate first_update(state, run, steps_in_epoch, options.shuffle);
-  for (Ints order; run.epoch < last_epoch && !first_update.is_hopeless();) {
-    if (folder.must_stop()) {
-      folder.save();
-      return false;
-    }
-    if (order.empty() || run.row == 0) order = order_of_epoch(run, rows, options.shuffle, state.options.seed);
-    progress.epoch = run.epoch - run.uncounted_epochs + 1;
-    progress.lr = position.lr * schedule.factor(position.steps);
-    try {
-      progress.result.report_ = take_update(state, dataset, order, options.batch, progress);
-    } catch (const Error& error) {
-      if (error.kind() == ErrorKind::BadFile && first_update.is_seen()) folder.save_alone();  // the step never began
-      throw;
-    }
-    first_update.look_at(progress.result.report_);
-    const bool ends_epoch = run.row == rows;
-    if (ends_epoch) run.begin_next_epoch();
-    try {
-      if (options.on_step) options.on_step(progress);
-      if (ends_epoch && options.on_epoch) options.on_epoch(progress);
-    } catch (...) {
-      if (first_update.is_seen()) folder.save_alone();
-      throw;
-    }
-    // A checkpoint that has learned nothing would only stand in the way of a run on mended data.
-    if (first_update.is_seen()) ends_epoch ? folder.save() : folder.save_if_due();
-  }
-  const std::optional<Run> ended = std::exchange(position.run, std::nullopt);
-  if (!first_update.is_seen()) throw JobError(ErrorKind::InvalidArgument, first_update.explain());
-  if (!options.checkpoint.empty()) state.finished_run = ended;
-  return true;
+  if (options.epochs > 0 || state.job.size() > 1) identity = batches.identity(identity);
+  agree_on_run(state.job, identity, options);
+  const bool is_reordered = batches.has_several() || (options.shuffle && options.epochs > 0);
+  batches.review(prepare_step(state, batches.first(), options), is_reordered);
+  return options.epochs == 0 || Fitting(*this, state, batches, identity, options).run();
 }
 
-Metrics Trainer::evaluate(const Feeds& data, const EvaluateOptions& options) {
-  require(options.batch >= 1, "the batch size must be 1 or more, not {}", options.batch);
+bool Trainer::fit(const BatchSource& source, const FitOptions& options) {
+  require(options.epochs >= 0, "epochs cannot be {}", options.epochs);
   State& state = *state_;
-  const Job& job = state.job;
-  const auto turn = job.take_turn();
-  std::optional<Dataset> dataset;
-  job.agree(kEvaluating, {}, [&] { dataset.emplace(data, state.inputs(), state.options.policy); });
-  if (job.size() > 1)
-    job.agree(kEvaluating, identity_of_data(*dataset, {{"batch size", std::to_string(options.batch)}}));
+  Identity identity = source.identity;
+  identity.try_emplace("number of batches", source.count ? std::to_string(*source.count) : "no count");
+  identity.try_emplace("shuffling", options.shuffle ? "on" : "off");
+  agree_on_run(state.job, identity, options);
+  const Schedule& schedule = state.options.schedule;
+  require(source.count || schedule.decay == Decay::None || schedule.decay_steps > 0,
+          "the schedule decays over the whole run, but the source does not tell how many batches it has; give the "
+          "source a count, or the schedule its decay_steps");
+  SourceBatches batches(state, source);
+  if (options.epochs > 0) return Fitting(*this, state, batches, identity, options).run();
 
-  const std::vector<std::string> answers = job.meet(kEvaluating, {}, [&] {
-    const Totals totals = evaluate_own_rows(state, *dataset, options);
-    return std::string(reinterpret_cast<const char*>(&totals), sizeof totals);
+  std::optional<DrawnBatch> first;
+  state.job.agree(kFitting, {}, [&] {
+    batches.start({.shuffle = options.shuffle});
+    first.emplace(batches.draw());
   });
-
-  Totals all;
-  for (const std::string& answer : answers) {
-    Totals totals;
-    answer.copy(reinterpret_cast<char*>(&totals), sizeof totals);
-    all.add(totals);
-  }
-  if (all.count == 0) return {.loss = NAN};
-  return {all.sum / all.count, all.correct ? std::optional(*all.correct / all.count) : std::nullopt};
+  state.review_targets(state.prepare(first->rows), *first->unreviewed);
+  return true;
 }
 
 }  // namespace cotan

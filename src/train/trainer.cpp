@@ -143,8 +143,8 @@ void Trainer::State::start_over(std::optional<PinnedParams> params) {
   replicas = std::move(fresh);
 }
 
-Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase phase,
-                            const Cooperation* cooperation) {
+Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase phase, const Cooperation* cooperation,
+                            bool must_recompute) {
   const bool training = phase != Phase::Evaluate;
   std::optional<Survey> first = training && !survey ? std::optional(Survey()) : std::nullopt;
   const auto prepare = [&](Mode& mode) {
@@ -180,12 +180,13 @@ Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase
   show_batch(graph, batch, signature);
   std::vector<TrainedParam> params;
   if (training) {
-    params = append_step(graph, loss, optimizer, options, phase, cooperation);
+    TrainerOptions chosen = options;
+    chosen.recompute |= must_recompute;
+    params = append_step(graph, loss, optimizer, chosen, phase, cooperation);
   } else {
     append_evaluation(graph, loss);
   }
 
-  initialize_variables(graph);
   for (const TrainedParam& param : params) trained.try_emplace(param.name, param);
   if (first) {
     first->signature = signature;
@@ -203,6 +204,8 @@ void Trainer::State::initialize_variables(const Graph& step) {
     auto [shape, dtype] = step.type(param.id);
     if (options.policy == PrecisionPolicy::F64 && is_float(dtype)) dtype = DType::F64;
     set_variable(param.name, param.value ? param.value.cast(dtype) : Tensor::zeros(shape, dtype));
+    std::map<std::string, Tensor>& others = position.ratings.others;
+    if (!others.empty() && is_weight(param.name)) others[param.name] = store().get(param.name);
   }
 }
 
@@ -210,6 +213,45 @@ void Trainer::State::set_variable(const std::string& name, Tensor value) {
   value = std::move(value).frozen();
   for (Replica& replica : replicas) replica.store.set(name, value);
   variables[name] = value.type();
+}
+
+const MemoryBudget& Trainer::State::budget_of(size_t replica) {
+  std::optional<MemoryBudget>& budget = replicas[replica].budget;
+  if (budget) return *budget;
+  const Device device = replicas[replica].session.device();
+  const auto workers = std::ranges::count(replicas, device, [](const Replica& each) { return each.session.device(); });
+  size_t variable_bytes = 0;
+  for (const auto& [name, type] : variables) variable_bytes += type.byte_count();
+  return budget.emplace(device, options.memory_limit, workers, variable_bytes);
+}
+
+Trainer::State::Candidate Trainer::State::compile(size_t replica, const Feeds& batch, BatchSignature& signature,
+                                                  Phase phase, const Cooperation* cooperation) {
+  const auto make = [&](bool must_recompute) {
+    Graph graph = build(batch, signature, phase, cooperation, must_recompute);
+    WorkerProgram program(graph, replicas[replica].session);
+    return Candidate{std::move(graph), std::move(program)};
+  };
+  const auto memory_of = [&](const Candidate& step) {
+    return StepMemory(step.graph, step.program.plan(), options.policy);
+  };
+  const MemoryBudget& budget = budget_of(replica);
+  Candidate chosen = make(false);
+  if (phase == Phase::Evaluate) return chosen;
+
+  StepMemory memory = memory_of(chosen);
+  bool is_recomputing = options.recompute;
+  if (!is_recomputing && !budget.is_ample_for(memory)) {
+    Candidate frugal = make(true);
+    if (const StepMemory less = memory_of(frugal); less.working < memory.working) {
+      chosen = std::move(frugal);
+      memory = less;
+      is_recomputing = true;
+    }
+  }
+  budget.require_room_for(memory, batch, is_recomputing);
+  recomputes |= is_recomputing;
+  return chosen;
 }
 
 const Replica::Compiled& Trainer::State::program_for(size_t replica, const Feeds& batch, Phase phase,
@@ -226,8 +268,8 @@ const Replica::Compiled& Trainer::State::program_for(size_t replica, const Feeds
   std::optional<Cooperation> cooperation;
   if (group && phase != Phase::Evaluate) cooperation = {group->collective(replica), &survey->first_uses, division};
   BatchSignature signature(batch);
-  const Graph graph = build(batch, signature, phase, cooperation ? &*cooperation : nullptr);
-  WorkerProgram program(graph, replicas[replica].session);
+  auto [graph, program] = compile(replica, batch, signature, phase, cooperation ? &*cooperation : nullptr);
+  initialize_variables(graph);
 
   std::set<std::string> updated;
   for (const Graph::Update& update : graph.updates()) updated.insert(graph.nodes()[update.param.node].name);
@@ -245,23 +287,25 @@ const Replica::Compiled& Trainer::State::prepare(const Rows& batch) {
   return *assign(batch, Phase::Update)[0].compiled;
 }
 
-void Trainer::State::review_targets(const Replica::Compiled& compiled, const Feeds& data, TargetReview::Extent extent) {
+void Trainer::State::review_targets(const Replica::Compiled& compiled, const Unreviewed& data) {
   std::optional<bool> shifts;
   try {
-    shifts = targets_.review(compiled.targets, data, extent);
+    shifts = targets_.review(compiled.targets, data.batch, data.extent);
   } catch (const Error& error) {  // all ranks have the same data
-    throw JobError(error.kind(), error.what());
+    throw JobError(error.kind(), (data.number > 0 ? fmt::format("batch {}, ", data.number) : "") + error.what());
   }
   if (!shifts) return;
   for (Replica& replica : replicas) replica.store.set(kShiftParam, Tensor::full({}, *shifts, DType::I32));
 }
 
-Tensor Trainer::State::take_step(const Rows& batch, double lr, bool completes, const Feeds* unreviewed, Plan* profile) {
+Tensor Trainer::State::take_step(const Rows& batch, double lr, bool completes,
+                                 const std::optional<Unreviewed>& unreviewed, Plan* profile) {
   const auto turn = job.take_turn();
-  if (!survey) prepare(batch);
+  if (!has_step()) prepare(batch);
   const bool updates = completes || position.pending + 1 >= options.accumulate;
   std::vector<Assignment> work = assign(batch, updates ? Phase::Update : Phase::Accumulate, lr);
-  if (unreviewed) review_targets(*work[0].compiled, *unreviewed, TargetReview::Quick);
+  if (unreviewed) review_targets(*work[0].compiled, *unreviewed);
+  set_best_aside();
   Tensor report;
   const auto step = [&](size_t replica) {
     auto& [feeds, share, compiled] = work[replica];
@@ -283,6 +327,12 @@ Tensor Trainer::State::take_step(const Rows& batch, double lr, bool completes, c
   return report;
 }
 
+StepResult Trainer::State::result_of(Tensor report) {
+  StepResult result;
+  result.report_ = std::move(report);
+  return result;
+}
+
 double StepResult::loss() const { return report_.to_vector<double>().at(0); }
 bool StepResult::skipped() const { return report_.to_vector<double>().at(1) != 0; }
 
@@ -294,9 +344,7 @@ Trainer::~Trainer() = default;
 
 StepResult Trainer::step(const Feeds& batch) {
   const double lr = state_->position.lr * state_->options.schedule.factor(steps());
-  StepResult result;
-  result.report_ = state_->take_step(state_->divide(batch), lr, false, &batch);
-  return result;
+  return State::result_of(state_->take_step(state_->divide(batch), lr, false, Unreviewed{batch}));
 }
 
 Plan Trainer::prepare(const Feeds& batch) { return state_->prepare(state_->divide(batch)).program.plan(); }
@@ -304,13 +352,14 @@ Plan Trainer::prepare(const Feeds& batch) { return state_->prepare(state_->divid
 Plan Trainer::profile(const Feeds& batch) {
   const double lr = state_->position.lr * state_->options.schedule.factor(steps());
   Plan plan;
-  state_->take_step(state_->divide(batch), lr, false, &batch, &plan);
+  state_->take_step(state_->divide(batch), lr, false, Unreviewed{batch}, &plan);
   return plan;
 }
 
 Graph Trainer::step_graph(const Feeds& batch) {
   BatchSignature signature(batch);
   Graph graph = state_->build(batch, signature, Phase::Update);
+  state_->initialize_variables(graph);
   if (const Tensor shifts = state_->store().get(kShiftParam); shifts && find_param(graph, kShiftParam)) {
     graph.bind(kShiftParam, shifts);
   }
@@ -364,6 +413,7 @@ std::vector<LeftOut> Trainer::left_out() const {
 Device Trainer::device() const { return state_->session().device(); }
 std::vector<Worker> Trainer::workers() const { return state_->workers(); }
 int64_t Trainer::steps() const { return state_->position.steps; }
+bool Trainer::recomputes() const { return state_->recomputes; }
 
 void Trainer::set_lr(double lr) {
   require_rate("the learning rate", lr);

@@ -11,7 +11,9 @@
 #include "train/forward.h"
 #include "train/lora.h"
 #include "train/model_identity.h"
+#include "train/ratings.h"
 #include "train/step.h"
+#include "train/step_memory.h"
 #include "train/targets.h"
 #include "transforms/axes.h"
 
@@ -37,7 +39,7 @@ struct Run {
   Identity data;
   int64_t first_step = 0;
   int64_t epoch = 0;
-  int64_t row = 0;
+  int64_t row = 0;         ///< Where a source makes the batches, this counts those.
   bool is_loaded = false;  ///< From a checkpoint, so other data is a mistake and not a new run.
   /// Where the latest call began, if it trained on after this trainer had finished the run. Its order is a new run's.
   int64_t first_epoch = 0;
@@ -64,6 +66,7 @@ struct Position {
   int64_t batches = 0;  ///< With the seed, this is the whole random state.
   int64_t pending = 0;  ///< Batches that are accumulated and not applied yet.
   std::optional<Run> run;
+  Ratings ratings;  ///< Of the latest run, finished or not.
 };
 
 /// One of this process's workers. After each step, all have the same values in their stores.
@@ -85,6 +88,7 @@ struct Replica {
   std::list<Compiled> compiled;  ///< The most recently used first.
   /// A card tells of a bad index only when a result is read, and the caller sees only the first replica's.
   Tensor unread_report;
+  std::optional<MemoryBudget> budget;  ///< Settled with its first program.
 };
 
 /// Which rows of a batch this process's replicas take.
@@ -107,27 +111,39 @@ struct Assignment {
   const Replica::Compiled* compiled = nullptr;
 };
 
+/// Data whose targets are still to be checked.
+struct Unreviewed {
+  const Feeds& batch;
+  TargetReview::Extent extent = TargetReview::Quick;
+  int64_t number = 0;  ///< In its epoch, for messages. 0 if it has none.
+};
+
 struct [[gnu::visibility("hidden")]] Trainer::State {
   State(Func model, Loss loss, Optimizer optimizer, TrainerOptions options);
 
   /// The model, as this run builds it.
   Func model_for_run() const;
-  /// The step's graph. The first one settles `survey`, and each adds to `variables` and `trained`.
-  Graph build(const Feeds& batch, BatchSignature& signature, Phase phase, const Cooperation* cooperation = nullptr);
+  /// The step's graph. The first one settles `survey`, and each adds to `trained`.
+  Graph build(const Feeds& batch, BatchSignature& signature, Phase phase, const Cooperation* cooperation = nullptr,
+              bool must_recompute = false);
+  /// Gives each of `variables` that the step adds its first value.
+  void initialize_variables(const Graph& step);
   const Replica::Compiled& program_for(size_t replica, const Feeds& batch, Phase phase, int64_t whole_rows = 0,
                                        const Division& division = {});
   /// Compiles every program that training on such batches needs, and gives the first replica's update.
   const Replica::Compiled& prepare(const Rows& batch);
   /// Gives the step's report. `completes` forces an update even if fewer batches than usual are accumulated.
-  /// `unreviewed` is the whole batch, if its targets have not been looked at yet.
-  Tensor take_step(const Rows& batch, double lr, bool completes, const Feeds* unreviewed = nullptr,
+  Tensor take_step(const Rows& batch, double lr, bool completes, const std::optional<Unreviewed>& unreviewed,
                    Plan* profile = nullptr);
+  static StepResult result_of(Tensor report);
   /// Checks the targets in `data` against what such a program expects, and tells it whether to shift them.
-  void review_targets(const Replica::Compiled& compiled, const Feeds& data, TargetReview::Extent extent);
+  void review_targets(const Replica::Compiled& compiled, const Unreviewed& data);
 
   // Dividing the work, in workers.cpp.
 
-  /// A caller's batch, which the ranks check that they agree on.
+  /// A caller's batch. The result refers to it.
+  Rows rows_in(const Feeds& batch);
+  /// The same, after the ranks have checked that they agree on it.
   Rows divide(const Feeds& batch);
   /// Before the first step of several workers: checks that the ranks agree, and settles the shares.
   void introduce_workers(const Rows& batch);
@@ -137,6 +153,15 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
   /// Gives all workers the first one's values.
   void align_workers();
   std::vector<Worker> workers() const;
+
+  // The best epoch's weights, in ratings.cpp.
+
+  /// Puts them in the stores.
+  void show_best();
+  /// Undoes that.
+  void return_to_latest();
+  /// Before a step: the stores get the latest weights, and the best are safe from it.
+  void set_best_aside();
 
   // Checkpoints, in checkpoint.cpp.
 
@@ -148,6 +173,8 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
   void start_over(std::optional<PinnedParams> params);
 
   const std::vector<InputSpec>& inputs();
+  /// Whether a step has been built, and its variables have values.
+  bool has_step() const { return survey && !variables.empty(); }
   const Session& session() const { return replicas.front().session; }
   const ParameterStore& store() const { return replicas.front().store; }
   void set_variable(const std::string& name, Tensor value);
@@ -170,9 +197,17 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
   Position position;
   OwnCheckpoint own_checkpoint;
   std::optional<Run> finished_run;  ///< Of the last `fit` with a folder, which more epochs can continue.
+  bool recomputes = options.recompute;
 
  private:
-  void initialize_variables(const Graph& step);
+  struct Candidate {
+    Graph graph;
+    WorkerProgram program;
+  };
+  /// A step that computes activations again if it must and that helps. Throws, before it allocates, if none would fit.
+  Candidate compile(size_t replica, const Feeds& batch, BatchSignature& signature, Phase phase,
+                    const Cooperation* cooperation);
+  const MemoryBudget& budget_of(size_t replica);
   void measure_shares(const Feeds& sample);
   /// How many rows the model takes at a time.
   int64_t row_unit();
@@ -186,5 +221,7 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
 
 /// The model's parameters as they were before training.
 Identity identity_of(const Survey& survey);
+/// For the ranks to compare. Unless `in_full`, it covers only the start of a large tensor, and none on a device.
+Identity identity_of_batch(const Feeds& batch, bool in_full);
 
 }  // namespace cotan

@@ -13,23 +13,6 @@ constexpr const char* kStepping = "taking a step";
 // Ranks compare all of the first batch, but of later ones only so much of each tensor, which takes 0.1 ms.
 constexpr size_t kComparedBytes = 1 << 20;
 
-Identity identity_of_batch(const Feeds& batch, bool in_full) {
-  Identity identity;
-  for (const auto& [name, value] : batch) {
-    const Tensor& tensor = value.tensor;
-    std::string& description = identity["batch's \"" + name + "\""];
-    if (in_full || (tensor.device() == Device::Cpu && tensor.byte_count() <= kComparedBytes)) {
-      description = fingerprint(tensor.to(Device::Cpu));
-    } else if (tensor.device() == Device::Cpu) {
-      const std::string_view start(static_cast<const char*>(tensor.raw()), kComparedBytes);
-      description = fmt::format("{} whose start has hash {}", tensor.type(), fingerprint(start));
-    } else {
-      description = to_string(tensor.type());
-    }
-  }
-  return identity;
-}
-
 std::string describe_structure(const Graph& graph) {
   std::string text;
   for (const Node& node : graph.nodes()) {
@@ -57,17 +40,39 @@ std::vector<double> shares_among(size_t workers, const std::vector<double>& sett
 
 }  // namespace
 
-Rows Trainer::State::divide(const Feeds& batch) {
+Identity identity_of_batch(const Feeds& batch, bool in_full) {
+  Identity identity;
+  for (const auto& [name, value] : batch) {
+    const Tensor& tensor = value.tensor;
+    require(bool(tensor), "the batch's \"{}\" is a null tensor", name);
+    std::string& description = identity["batch's \"" + name + "\""];
+    if (in_full || (tensor.device() == Device::Cpu && tensor.byte_count() <= kComparedBytes)) {
+      description = fingerprint(tensor.to(Device::Cpu));
+    } else if (tensor.device() == Device::Cpu) {
+      const std::string_view start(static_cast<const char*>(tensor.raw()), kComparedBytes);
+      description = fmt::format("{} whose start has hash {}", tensor.type(), fingerprint(start));
+    } else {
+      description = to_string(tensor.type());
+    }
+  }
+  return identity;
+}
+
+Rows Trainer::State::rows_in(const Feeds& batch) {
   if (!group) return {1, [&batch](int64_t, int64_t) { return batch; }};
   std::vector<std::string> targets;
   for (const auto& [name, value] : batch) {
     require(bool(value.tensor), "the batch's \"{}\" is a null tensor", name);
     if (std::ranges::find(inputs(), name, &InputSpec::name) == inputs().end()) targets.push_back(name);
   }
-  if (job.size() > 1) job.agree(kStepping, identity_of_batch(batch, !is_introduced_));
   Rows rows = rows_of(batch, batched_inputs(inputs(), batch), targets);
   require(rows.count > 0, "the batch has no rows to divide among the workers");
   return rows;
+}
+
+Rows Trainer::State::divide(const Feeds& batch) {
+  if (job.size() > 1) job.agree(kStepping, identity_of_batch(batch, !is_introduced_));
+  return rows_in(batch);
 }
 
 int64_t Trainer::State::row_unit() {
@@ -125,13 +130,16 @@ void Trainer::State::introduce_workers(const Rows& batch) {
 /// Every worker takes some steps alone and all at once, on a copy of its values.
 void Trainer::State::measure_shares(const Feeds& sample) {
   const std::vector<std::string> answers = job.meet(kStarting, {}, [&] {
-    BatchSignature signature(sample);
-    const Graph step = build(sample, signature, Phase::Update);
     Feeds feeds = sample;
     feeds.push_back({kKeyInput, {0U, 0U}});
     feeds.push_back({kLrInput, {0.0}});
     std::deque<WorkerProgram> programs;
-    for (const Replica& replica : replicas) programs.emplace_back(step, replica.session);
+    for (size_t replica = 0; replica < replicas.size(); ++replica) {
+      BatchSignature signature(sample);
+      Candidate step = compile(replica, sample, signature, Phase::Update, nullptr);
+      initialize_variables(step.graph);
+      programs.push_back(std::move(step.program));
+    }
     std::vector<std::string> nanoseconds(replicas.size());
     run_at_once(replicas.size(), [&](size_t replica) {
       ParameterStore copy(replicas[replica].store);

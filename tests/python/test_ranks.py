@@ -213,6 +213,36 @@ def test_a_program_has_several_devices_on_each_rank_and_one_rank_may_save_alone(
     """)
 
 
+def test_ranks_share_a_sources_batches_and_the_first_ones_ratings():
+    run_script("""
+        batches = [{name: column[at : at + 9] for name, column in data.items()} for at in range(0, 37, 9)]
+        def batches_of(epoch, fails=False):
+            for number, batch in enumerate(batches):
+                if fails and rank == 1 and number == 3:
+                    raise LookupError("no such row")
+                yield batch
+        def failure_of(call):
+            try:
+                call()
+            except Exception as error:
+                return str(error)
+
+        first, alone = make(device="cpu"), make(device="cpu", across_ranks=False)
+        assert "no such row" in failure_of(lambda: first.fit(lambda epoch: batches_of(epoch, True), checkpoint="run"))
+        resumed, steps = make(device="cpu"), []
+        rate = lambda progress: [[2, 1, 3], [0, 5, 5]][rank][progress.epoch - 1]
+        resumed.fit(batches_of, epochs=3, checkpoint="run", rate_epoch=rate, on_step=steps.append)
+        assert (steps[0].step, resumed.ratings()) == (3, [2, 1, 3])
+        alone.fit(batches, epochs=2)
+        for name, value in alone.weights().items():
+            np.testing.assert_allclose(resumed.weights()[name], value, rtol=0, atol=1e-5)
+        np.testing.assert_allclose(resumed.evaluate(batches), alone.evaluate(batches), atol=1e-5)
+
+        assert "ranks 0 and 1 differ in batch 1 of epoch 1" in failure_of(lambda: make().fit(iter(batches[rank:])))
+        assert "differ in the batches to evaluate" in failure_of(lambda: first.evaluate(batches[rank:]))
+    """)
+
+
 def test_a_program_that_leaves_early_does_not_hang_the_others():
     done = run_script("trainer = make(device='cpu')\nfor _ in range(3 - rank): trainer.step(data)", fails=True)
     assert "rank 1 has ended before the others" in done.stderr

@@ -1,0 +1,55 @@
+// Stopping long work from Python: by Ctrl-C, by an event, or by an exception from a listener.
+#pragma once
+
+#include <stop_token>
+
+#include "conversions.h"
+
+namespace bindings {
+
+using StopEvent = COTAN_TYPED("threading.Event");
+
+/// Turns all three into a request to stop, so that the work can save itself. It is for one thread, and Python shows
+/// signals only to its main one.
+class Interruption {
+ public:
+  /// `event` may be None.
+  explicit Interruption(nb::handle event = nb::none()) : event_(event) {}
+
+  std::stop_token token() const { return stopping_.get_token(); }
+  bool has_raised() const { return bool(raised_); }
+
+  /// Calls `function` with the GIL. What Python raises is kept for `rethrow`.
+  void call(const std::function<void()>& function) {
+    try {
+      with_gil(function);
+    } catch (const nb::python_error&) {
+      keep_current_exception();
+    }
+  }
+
+  /// Looks for signals, and at the event.
+  void poll() {
+    call([&] {
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      if (!event_.is_none() && nb::bool_(event_.attr("is_set")())) stopping_.request_stop();
+    });
+  }
+
+  void keep_current_exception() {
+    if (!raised_) raised_ = std::current_exception();
+    stopping_.request_stop();
+  }
+
+  /// For when the work has returned.
+  void rethrow() const {
+    if (raised_) std::rethrow_exception(raised_);
+  }
+
+ private:
+  nb::handle event_;
+  std::stop_source stopping_;
+  std::exception_ptr raised_;
+};
+
+}  // namespace bindings

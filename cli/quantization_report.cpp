@@ -73,6 +73,9 @@ void print_quantization(const QuantizationReport& report, const std::string& qua
   print_layers(report, false);
   const std::string method = method_of(report, quantization);
   if (method == "static") print(fmt::format("Activations: static, calibrated on {} rows", report.calibrated_rows));
+  const auto is_in_groups = [](const QuantizationReport::Layer& layer) { return layer.format == "q8_0"; };
+  if (method == "static" && std::ranges::any_of(report.layers, is_in_groups))
+    print("  The output is too sensitive for that in the q8_0 layers, which round each 32 by their own range");
   if (method == "dynamic") print("Activations: dynamic, quantized by their range in each call");
   print_errors(report, source);
   const auto is_convolution = [](const QuantizationReport::Layer& layer) { return layer.op == "Conv"; };

@@ -178,6 +178,31 @@ def test_layers_inside_functions_are_found(method):
     assert len(quantize(model, {"x": normal(8, 32)}, method)[1].layers) == 2
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_outliers_cost_a_layer_its_fixed_range_only_if_the_output_feels_them(dtype):
+    x, w = normal(8, 128), normal(128, 16) / 10
+    x[:, 0], w[:32] = 300, 0
+    stored = {"w": w, "v": w / 1000, "u": normal(128, 16, seed=1) / 10}
+    body = (
+        "n = Neg(x) t = Tanh(x) felt = MatMul(x, w) faint = MatMul(n, v) calm = MatMul(t, u) y = Sum(felt, faint, calm)"
+    )
+    kind = "float" if dtype == np.float32 else "float16"
+    stored = {name: value.astype(dtype) for name, value in stored.items()}
+    model = make_model(body, f"{kind}[batch, 128] x", f"{kind}[batch, 16] y", 17, stored)
+    _, report = quantize(model, {"x": x.astype(dtype)}, "static")
+    assert [layer.format for layer in report.layers] == ["q8_0", "int8", "int8"]
+
+
+@pytest.mark.parametrize(("outlier", "stored_as"), [(0, "int8"), (300, "")])
+def test_patches_stay_floats_if_the_output_is_sensitive_to_them(outlier, stored_as):
+    bias = np.float32([outlier] + [0] * 15)
+    stored = {"f": normal(16, 3, 2, 2) / 4, "b": bias, "c": -bias.reshape(16, 1, 1), "w": normal(64, 8)}
+    body = "p = Conv<strides = [2, 2]>(x, f, b) s = Add(p, c) t = Flatten(s) y = MatMul(t, w)"
+    model = make_model(body, "float[batch, 3, 4, 4] x", "float[batch, 8] y", 17, stored)
+    _, report = quantize(model, {"x": normal(8, 3, 4, 4)}, "static")
+    assert [layer.format for layer in report.layers] == [stored_as, "int8"]
+
+
 def test_a_dead_channel_keeps_its_bias():
     weights = normal(4, 8, 1, 1) * np.float32([1, 1e-12, 0, 1]).reshape(4, 1, 1, 1)
     stored = {"w": weights, "b": np.float32([0, 9, -9, 0])}

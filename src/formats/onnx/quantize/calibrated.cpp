@@ -9,9 +9,8 @@
 namespace cotan::onnx {
 namespace {
 
-constexpr int64_t kPerChannelOpset = 13;  // before it, only ONNX Runtime's own domain has a scale for each channel
-constexpr float kLargestByte = 255;
-constexpr float kLeastRange = 1e-6;         // for a value that the data leaves at zero
+constexpr int64_t kPerChannelOpset = 13;    // before it, only ONNX Runtime's own domain has a scale for each channel
+constexpr float kLeastStep = 1e-6F / 255;   // for a value that the data leaves at zero
 constexpr float kLargestBiasCode = 0x1p30;  // leaves the sum of the products half of an i32
 
 bool is_among(const NodeDef& node, std::initializer_list<std::string_view> op_types) {
@@ -48,26 +47,33 @@ std::vector<float> bias_of(const Layer& layer, const Wiring& wiring) {
 
 }  // namespace
 
-Calibrated::Calibrated(const GraphDef& graph, const Layers& layers, const Func& model, const Batches& batches,
-                       Emitter& out, Storage& storage)
-    : out_(out), storage_(storage) {
-  const Wiring wiring(graph, nullptr);
-  for (const NodeDef& node : graph.nodes) plan(node, layers.of(node), wiring);
-  ranges_ = observe_ranges(model, observed_, batches);
-  for (const auto& [node, step] : steps_)
-    if (step.layer) make_room_for_bias(*step.layer, wiring);
+Calibrated::Calibrated(const GraphDef& graph, const Layers& layers, Emitter& out, Storage& storage)
+    : wiring_(graph, nullptr), out_(out), storage_(storage) {
+  for (const NodeDef& node : graph.nodes) plan(node, layers.of(node));
 }
 
-void Calibrated::plan(const NodeDef& node, const Layer* layer, const Wiring& wiring) {
+void Calibrated::set_ranges(Ranges ranges) {
+  ranges_ = std::move(ranges);
+  for (const auto& [node, step] : steps_)
+    if (step.layer) make_room_for_bias(*step.layer);
+}
+
+Strings Calibrated::rounded_for(const Layer& layer) const {
+  const auto found = steps_.find(layer.node);
+  if (found == steps_.end()) return {};
+  return found->second.gives_bytes ? Strings{layer.input, found->second.output} : Strings{layer.input};
+}
+
+void Calibrated::plan(const NodeDef& node, const Layer* layer) {
   if (layer && layer->kind != Layer::Kind::Table && !storage_.is_in_groups(*layer)) {
     Step& step = steps_[&node] = {layer, {layer->input}, layer->output, layer->dtype};
     observe(layer->input);
     step.gives_bytes = layer->kind == Layer::Kind::Convolution;
-    return plan_result(step, wiring);
+    return plan_result(step);
   }
   const bool computes = is_among(node, {"Add", "Concat", "AveragePool", "GlobalAveragePool"});
   const bool selects = is_among(node, {"MaxPool", "Flatten", "Reshape", "Transpose"});
-  if (!(computes || selects) || node.inputs.empty() || node.outputs.size() != 1 || wiring.is_output(node.outputs[0]))
+  if (!(computes || selects) || node.inputs.empty() || node.outputs.size() != 1 || wiring_.is_output(node.outputs[0]))
     return;
 
   // It joins in only if that rounds no input for its sake alone.
@@ -77,16 +83,16 @@ void Calibrated::plan(const NodeDef& node, const Layer* layer, const Wiring& wir
   if (result == inputs.end() || !std::ranges::all_of(inputs, has_bytes)) return;
   Step& step = steps_[&node] = {nullptr, inputs, node.outputs[0], results_.at(*result)};
   step.gives_bytes = !must_average_floats(node);
-  if (computes) return plan_result(step, wiring);
+  if (computes) return plan_result(step);
   ranged_by_[step.output] = ranged_by_.at(inputs[0]);
   results_[step.output] = step.dtype;
 }
 
-void Calibrated::plan_result(Step& step, const Wiring& wiring) {
-  step.gives_bytes &= !wiring.is_output(step.output);
+void Calibrated::plan_result(Step& step) {
+  step.gives_bytes &= !wiring_.is_output(step.output);
   if (!step.gives_bytes) return;
-  const NodeDef* next = wiring.only_reader(step.output);
-  if (next && only_clamps(*next, wiring) && !wiring.is_output(next->outputs[0])) {
+  const NodeDef* next = wiring_.only_reader(step.output);
+  if (next && only_clamps(*next, wiring_) && !wiring_.is_output(next->outputs[0])) {
     absorbed_.insert(next);
     step.output = next->outputs[0];
   }
@@ -100,14 +106,14 @@ void Calibrated::observe(const std::string& value) {
 
 /// Zero has a code of its own, which padding and ReLU need.
 Calibrated::Coding Calibrated::coding_of(const std::string& value) const {
-  const auto [least, most] = ranges_.at(ranged_by_.at(value));
-  const float scale = std::max(most / kLargestByte - least / kLargestByte, kLeastRange / kLargestByte);
-  return {scale, static_cast<int>(std::lrint(-least / scale))};
+  const Range& range = ranges_.at(ranged_by_.at(value));
+  const float scale = std::max(range.step(), kLeastStep);
+  return {scale, static_cast<int>(std::lrint(-range.least / scale))};
 }
 
 /// A bias is counted in the product of two scales. Where training has let a channel's weights die, that is too fine.
-void Calibrated::make_room_for_bias(const Layer& layer, const Wiring& wiring) {
-  std::vector<float> least = bias_of(layer, wiring);
+void Calibrated::make_room_for_bias(const Layer& layer) {
+  std::vector<float> least = bias_of(layer, wiring_);
   if (least.empty()) return;
   for (float& bias : least) {
     require(std::isfinite(bias), "the bias of node \"{}\" holds {}", layer.node->display_name(), bias);

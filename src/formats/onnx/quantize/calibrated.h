@@ -11,9 +11,14 @@ namespace cotan::onnx {
 /// floats, since a transformer's residual stream has outliers that 8 bits cannot hold beside the rest.
 class Calibrated {
  public:
-  /// Plans, and then runs `model` on the batches to find the ranges.
-  Calibrated(const GraphDef& graph, const Layers& layers, const Func& model, const Batches& batches, Emitter& out,
-             Storage& storage);
+  /// Only plans, and adds nothing to `out` or `storage`.
+  Calibrated(const GraphDef& graph, const Layers& layers, Emitter& out, Storage& storage);
+
+  /// The values whose ranges `set_ranges` needs, before the first `rewrite`.
+  const Strings& observed() const { return observed_; }
+  void set_ranges(Ranges ranges);
+  /// Those that are rounded for the layer: its input, and perhaps its result.
+  Strings rounded_for(const Layer& layer) const;
 
   /// Adds the nodes that take this one's place to `out`, in the graph's order. False for a node that it has no plan
   /// for.
@@ -33,11 +38,11 @@ class Calibrated {
     int zero;
   };
 
-  void plan(const NodeDef& node, const Layer* layer, const Wiring& wiring);
-  void plan_result(Step& step, const Wiring& wiring);
+  void plan(const NodeDef& node, const Layer* layer);
+  void plan_result(Step& step);
   void observe(const std::string& value);
   Coding coding_of(const std::string& value) const;
-  void make_room_for_bias(const Layer& layer, const Wiring& wiring);
+  void make_room_for_bias(const Layer& layer);
 
   std::string add_coder(const std::string& op_type, Strings inputs, AttributeList attributes = {});
   std::string round_trip(const std::string& value, const std::string& floats);
@@ -46,6 +51,7 @@ class Calibrated {
                           int axis);
   void add_weights(const Layer& layer, NodeDef& node);
 
+  Wiring wiring_;
   Emitter& out_;
   Storage& storage_;
   std::unordered_map<const NodeDef*, Step> steps_;
@@ -53,7 +59,7 @@ class Calibrated {
   std::unordered_map<std::string, DType> results_;  ///< The values that are computed as bytes.
   std::map<std::string, std::string> ranged_by_;    ///< Every value with bytes, and whose range it has.
   Strings observed_;                                ///< Those that have their own, in the graph's order.
-  std::map<std::string, Range> ranges_;
+  Ranges ranges_;
   std::unordered_map<std::string, std::string> rounded_;  ///< The f32 value that each one's bytes stand for.
 };
 

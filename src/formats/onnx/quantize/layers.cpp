@@ -154,6 +154,16 @@ const Layer* Layers::of(const NodeDef& node) const {
   return found == quantized_.end() ? nullptr : found->second;
 }
 
+void Layers::spare(const Layer& layer) {
+  Layer& own = *quantized_.at(layer.node);
+  own.is_sensitive = true;
+  if (own.kind == Kind::Product) return;
+  own.objection = "the output is too sensitive to its rounding";
+  own.matrix = nullptr;
+  folded_.erase(own.norm);
+  quantized_.erase(own.node);
+}
+
 void Layers::search(const GraphDef& graph, const Wiring* outer, bool is_calibrated) {
   const Wiring wiring(graph, outer);
   for (const NodeDef& node : graph.nodes) {

@@ -69,6 +69,7 @@ struct Layer {
   /// f32 [N], in place of the node's last input. Without it any such input stays, as do Gemm's factors.
   Tensor bias;
   const NodeDef* norm = nullptr;  ///< A batch norm that has been folded in.
+  bool is_sensitive = false;      ///< Whether one range for all of its input would cost too much accuracy.
 };
 
 /// It points into the source.
@@ -82,6 +83,9 @@ class Layers {
   const Layer* of(const NodeDef& node) const;
   bool is_folded(const NodeDef& node) const { return folded_.contains(&node); }
 
+  /// Keeps a layer from being rounded by fixed ranges: a product goes in groups, and a convolution stays as it is.
+  void spare(const Layer& layer);
+
  private:
   void search(const GraphDef& graph, const Wiring* outer, bool is_calibrated);
   void consider(const NodeDef& node, const Wiring& wiring, bool is_calibrated);
@@ -94,7 +98,7 @@ class Layers {
   std::deque<Layer> layers_;
   std::deque<Matrix> matrices_;
   std::map<std::pair<const StoredTensor*, bool>, Matrix*> shared_;
-  std::unordered_map<const NodeDef*, const Layer*> quantized_;
+  std::unordered_map<const NodeDef*, Layer*> quantized_;
   std::unordered_set<const NodeDef*> folded_;
 };
 

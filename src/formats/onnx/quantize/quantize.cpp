@@ -6,6 +6,7 @@
 #include "formats/file.h"
 #include "formats/onnx/export/samples.h"
 #include "formats/onnx/quantize/calibrated.h"
+#include "formats/onnx/quantize/sensitivity.h"
 #include "formats/onnx/quantize/spelling.h"
 #include "formats/onnx/writer.h"
 #include "ir/fail.h"
@@ -77,8 +78,25 @@ class Quantizer {
     for_each_graph(source.graph, [&](const GraphDef& graph) { claim_names(graph); });
   }
 
-  void calibrate(const Func& model, const Batches& batches) {
-    calibrated_.emplace(source_.graph, layers_, model, batches, out_, storage_);
+  /// Gives the number of rows that it took.
+  int64_t calibrate(const Func& model, const Feeds& data, const Session& session) {
+    const Batches batches = make_batches(model, data, session);
+    Ranges ranges;
+    const auto observe = [&](Strings values) {
+      std::erase_if(values, [&](const std::string& value) { return ranges.contains(value); });
+      ranges.merge(observe_ranges(model, values, batches));
+    };
+    const Calibrated in_full(source_.graph, layers_, out_, storage_);
+    const Sensitivity sensitivity(layers_, in_full);
+    std::set<std::string> values = sensitivity.values();
+    values.insert(in_full.observed().begin(), in_full.observed().end());
+    observe({values.begin(), values.end()});
+    for (const Layer* layer : sensitivity.layers_to_spare(model, data, session, ranges)) layers_.spare(*layer);
+
+    calibrated_.emplace(source_.graph, layers_, out_, storage_);
+    observe(calibrated_->observed());
+    calibrated_->set_ranges(std::move(ranges));
+    return batches.rows;
   }
 
   Model model() {
@@ -189,11 +207,7 @@ QuantizationReport quantize_onnx(const std::filesystem::path& model, const std::
     onnx::Quantizer quantizer(*source, quantization, is_calibrated);
     trials = onnx::make_batches(original, options.inputs.empty() ? options.data : options.inputs, options.session);
     if (!trials.feeds.empty()) original.run_on(trials.session, trials.feeds[0]);  // wrong inputs fail before the save
-    if (is_calibrated) {
-      const onnx::Batches batches = onnx::make_batches(original, options.data, options.session);
-      quantizer.calibrate(original, batches);
-      report.calibrated_rows = batches.rows;
-    }
+    if (is_calibrated) report.calibrated_rows = quantizer.calibrate(original, options.data, options.session);
     quantized = quantizer.model();
     report.layers = quantizer.report();
   } catch (const Error& error) {

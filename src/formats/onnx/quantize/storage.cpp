@@ -40,7 +40,7 @@ bool is_tied(const Matrix& matrix) { return matrix.is_gathered && matrix.is_mult
 }  // namespace
 
 bool Storage::is_in_groups(const Layer& layer) const {
-  return quantization_ != Quantization::Int8 || is_tied(*layer.matrix);
+  return quantization_ != Quantization::Int8 || is_tied(*layer.matrix) || layer.is_sensitive;
 }
 
 std::string Storage::store(const std::string& name, const Tensor& value) {

@@ -10,9 +10,6 @@
 namespace cotan::onnx {
 namespace {
 
-constexpr int64_t kBatchRows = 8;   // keeps the cores busy, and a language model's logits small
-constexpr int64_t kMostRows = 512;  // more only widen the ranges for ever rarer outliers
-
 struct Entry {
   const InputSpec* input;
   Tensor values;
@@ -26,7 +23,7 @@ struct Entry {
 };
 
 /// The rows in one batch, or 0 if the entries' first axes are no common batch.
-int64_t batch_size(const std::vector<Entry>& entries, const Entry& first) {
+int64_t batch_size(const std::vector<Entry>& entries, const Entry& first, int64_t if_free) {
   const Dim& axis = first.input->shape[0];
   const auto is_batch = [&](const Dim& dim) { return !dim.name.empty() && dim.name == axis.name; };
   for (const Entry& entry : entries) {
@@ -38,7 +35,7 @@ int64_t batch_size(const std::vector<Entry>& entries, const Entry& first) {
   }
   for (const Entry& entry : entries)
     if (!entry.is_whole() && !entry.input->shape[0].is_dynamic) return entry.input->shape[0].size;
-  return kBatchRows;
+  return if_free;
 }
 
 /// Sums over the elements of one output.
@@ -66,7 +63,7 @@ struct Comparison {
 
 }  // namespace
 
-Batches make_batches(const Func& model, const Feeds& data, const Session& session) {
+Batches make_batches(const Func& model, const Feeds& data, const Session& session, const BatchLimits& limits) {
   Batches batches{session};
   if (data.empty()) return batches;
   const std::vector<InputSpec> inputs = model.inputs();
@@ -87,7 +84,7 @@ Batches make_batches(const Func& model, const Feeds& data, const Session& sessio
   };
 
   const auto first = std::ranges::find_if_not(entries, &Entry::is_whole);
-  const int64_t size = first == entries.end() ? 0 : batch_size(entries, *first);
+  const int64_t size = first == entries.end() ? 0 : batch_size(entries, *first, limits.batch_rows);
   if (size == 0) {
     add_batch(0, 0);
     if (!entries.empty() && entries[0].values.shape().rank() > 0) batches.rows = entries[0].values.shape()[0];
@@ -98,7 +95,7 @@ Batches make_batches(const Func& model, const Feeds& data, const Session& sessio
   const bool takes_fewer = std::ranges::all_of(
       entries, [](const Entry& entry) { return entry.is_whole() || entry.input->shape[0].is_dynamic; });
   const int64_t all = std::max<int64_t>((rows + (takes_fewer ? size - 1 : 0)) / size, 1);
-  const int64_t count = std::min(all, std::max<int64_t>(kMostRows / size, 1));
+  const int64_t count = std::min(all, std::max<int64_t>(limits.most_rows / size, 1));
   for (int64_t i = 0; i < count; ++i) {
     const int64_t begin = i * all / count * size;
     add_batch(begin, std::min(begin + size, rows));
@@ -106,9 +103,8 @@ Batches make_batches(const Func& model, const Feeds& data, const Session& sessio
   return batches;
 }
 
-std::map<std::string, Range> observe_ranges(const Func& model, const std::vector<std::string>& values,
-                                            const Batches& batches) {
-  std::map<std::string, Range> ranges;
+Ranges observe_ranges(const Func& model, const std::vector<std::string>& values, const Batches& batches) {
+  Ranges ranges;
   if (values.empty()) return ranges;
   // The device reduces each value, so that none is kept.
   const Func extremes(model.name(), [cut = model.with_outputs(values)](Graph& graph) {

@@ -2,6 +2,9 @@
 #include "callbacks.h"
 
 COTAN_RECORD(cotan::InputSpec, InputSpec, it.name, bindings::to_tuple(it.shape), it.dtype, it.is_optional);
+COTAN_RECORD(cotan::ParamSpec, ParamSpec, it.name, it.type, it.trainable, it.aliases, it.note);
+COTAN_RECORD(cotan::Results, Results, static_cast<const std::vector<cotan::Tensor>&>(it),
+             std::vector<std::string>(it.names().begin(), it.names().end()));
 COTAN_RECORD(cotan::DeviceStatus, DeviceStatus, it.device, it.available, it.detail, it.emulated);
 COTAN_RECORD(cotan::UnsupportedOp, UnsupportedOp, it.node, it.kind, it.name, it.reason);
 
@@ -15,7 +18,7 @@ using Builder = COTAN_TYPED(
     "dict[str, cotan._core.Value] | None]");
 
 /// Runs a model without the GIL. `run` takes the feeds, and then the caller's outputs if there are any.
-Tensors run_model(const auto& run, Like<Feeds> feeds, const OutputArrays& out) {
+Results run_model(const auto& run, Like<Feeds> feeds, const OutputArrays& out) {
   if (out.object.is_none()) return without_gil(run, *feeds);
   if (!nb::isinstance<nb::list>(out.object) && !nb::isinstance<nb::tuple>(out.object)) {
     refuse(out.object, "a list with an array for each output");
@@ -26,7 +29,7 @@ Tensors run_model(const auto& run, Like<Feeds> feeds, const OutputArrays& out) {
   return outputs;
 }
 
-Tensors run_func(const Func& func, const Session& session, Like<Feeds> feeds, const OutputArrays& out) {
+Results run_func(const Func& func, const Session& session, Like<Feeds> feeds, const OutputArrays& out) {
   return run_model([&](const auto&... arguments) { return func.run_on(session, arguments...); }, feeds, out);
 }
 
@@ -69,7 +72,8 @@ void bind_compiled_graph(nb::module_& module) {
         return run_model([&](const auto&... arguments) { return self.run(arguments...); }, feeds, out);
       },
       "feeds"_a = nb::none(), nb::kw_only(), "out"_a = nb::none(),
-      "The outputs, in order. With `out` they are written to those arrays, which must be dense and overlap nothing.");
+      "The outputs, in order and by name. With `out` they are written to those arrays, which must be dense and\n"
+      "overlap nothing, and they have no names.");
   compiled.def_prop_ro("device", &CompiledGraph::device);
   compiled.def("output_names", &CompiledGraph::output_names, "The outputs' names, in order.");
   compiled.def("output_types", &CompiledGraph::output_types, "The outputs' shapes and types, in order.");
@@ -199,8 +203,13 @@ void bind_func(nb::module_& module) {
   func.def(
       "with_outputs", [](const Func& self, Like<Strings> names) { return self.with_outputs(*names); }, "names"_a,
       KeepsCallbacks(), "Cuts the model at these outputs or labelled values. An ONNX model labels all its tensors.");
+  func.def(
+      "with_prefix", &Func::with_prefix, "prefix"_a, KeepsCallbacks(),
+      "Puts this before each parameter's name, so that two models with the same names can be called in one graph.");
   func.def_prop_ro("name", &Func::name);
   func.def("inputs", &Func::inputs, ReleasesGil(), "The inputs that the builder declares.");
+  func.def("outputs", &Func::outputs, ReleasesGil(), "The names of its outputs, in order.");
+  func.def("params", &Func::params, ReleasesGil(), "Its parameters' names and types.");
   func.def(
       "graph",
       [](const Func& self, Like<Feeds> feeds, const std::map<std::string, int64_t>& axes) {
@@ -218,7 +227,8 @@ void bind_func(nb::module_& module) {
         return run_func(self, *session, feeds, out);
       },
       "session"_a, "feeds"_a = nb::none(), nb::kw_only(), "out"_a = nb::none(),
-      "The outputs, in order. With `out` they are written to those arrays, which must be dense and overlap nothing.");
+      "The outputs, in order and by name. With `out` they are written to those arrays, which must be dense and\n"
+      "overlap nothing, and they have no names.");
   func.def(
       "run_sharded",
       [](const Func& self, const std::vector<Like<Session>>& workers, Like<Feeds> feeds,

@@ -1,6 +1,7 @@
 """The library's plain structs, as named tuples."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple, SupportsIndex, overload
 
 from cotan._core import BlockFormat, Device, DType, OpKind, StepResult, StopReason, Tensor, Value, dequantize
 
@@ -23,6 +24,7 @@ __all__ = [
     "Metrics",
     "Node",
     "Param",
+    "ParamSpec",
     "Plan",
     "PlanStep",
     "Progress",
@@ -30,6 +32,7 @@ __all__ = [
     "QuantizedLayer",
     "QuantizedOutput",
     "Reply",
+    "Results",
     "Sampling",
     "TensorFile",
     "TensorType",
@@ -43,6 +46,27 @@ class Dim(str):
     """The name of a dynamic axis; a plain string serves too. Axes that share one must agree, and "" is anonymous."""
 
     __slots__ = ()
+
+
+class Results(list[Tensor]):
+    """A run's outputs, in order. They can also be read by name, as in `results["logits"]`."""
+
+    __slots__ = ("names",)
+
+    def __init__(self, tensors: Iterable[Tensor] = (), names: Iterable[str] = ()) -> None:
+        super().__init__(tensors)
+        self.names = tuple(names)
+
+    @overload
+    def __getitem__(self, key: SupportsIndex | str, /) -> Tensor: ...
+    @overload
+    def __getitem__(self, key: slice, /) -> list[Tensor]: ...
+    def __getitem__(self, key: SupportsIndex | str | slice, /) -> Tensor | list[Tensor]:
+        if not isinstance(key, str):
+            return super().__getitem__(key)
+        if key not in self.names:
+            raise KeyError(f"there is no output {key!r}; there are {list(self.names)}")
+        return super().__getitem__(self.names.index(key))
 
 
 class TensorType(NamedTuple):
@@ -114,6 +138,16 @@ class PlanStep(NamedTuple):
     results: list[TensorType]
     start_seconds: float
     seconds: float
+
+
+class ParamSpec(NamedTuple):
+    """A parameter as a `Func` declares it."""
+
+    name: str
+    type: TensorType
+    trainable: bool
+    aliases: list[str]
+    note: str
 
 
 class Plan(NamedTuple):

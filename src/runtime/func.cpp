@@ -4,6 +4,7 @@
 #include "runtime/func_state.h"
 #include "runtime/program.h"
 #include "runtime/program_cache.h"
+#include "transforms/supplied_inputs.h"
 
 namespace cotan {
 namespace {
@@ -42,28 +43,45 @@ Frame frame_for(const Feeds& feeds, Feeds& decisive) {
   return frame;
 }
 
-/// The builder's inputs, as far as it gets with any sizes. Those may not suit it, but it has declared its inputs by
-/// then.
-std::vector<InputSpec> probe_inputs(const Definition& definition) {
-  Graph graph(definition.name);
-  state_of(graph).frames[0].is_probe = true;
-  try {
-    definition.build(graph);
-  } catch (const Error&) {
-    if (state_of(graph).frames[0].declared.empty()) throw;
+/// Leaves a nested frame, however the builder ends.
+struct NestedFrame {
+  std::vector<Frame>& frames;
+  ~NestedFrame() { frames.pop_back(); }
+};
+
+Frame frame_with(Graph& graph, const std::map<std::string, Value>& arguments) {
+  Frame frame;
+  for (const auto& [input, value] : arguments) {
+    ids_of({value}, graph);
+    frame.arguments[input] = {value.type(), false, [given = value] { return known_value(given); }, value};
   }
-  return state_of(graph).frames[0].declared;
+  return frame;
 }
 
-Graph build(const Definition& definition, Frame frame) {
+/// Runs the builder with the inputs that follow from the call's tokens, where the call lacks those.
+void build_supplied(const Definition& definition, Graph& graph) {
+  const auto supplied =
+      supply_absent(graph, is_fed(graph, kTokenIds) ? inputs_of(definition) : std::vector<InputSpec>());
+  if (supplied.empty()) return definition.build(graph);
+  auto& frames = state_of(graph).frames;
+  frames.push_back(frame_with(graph, supplied));
+  const NestedFrame nested{frames};
+  definition.build(graph);
+  frames[0].set_outputs(graph.outputs());
+}
+
+/// What becomes of an input that the call lacks: it is one of the graph's, or it is supplied if it can be.
+enum class Absent { Declared, Supplied };
+
+Graph build(const Definition& definition, Frame frame, Absent absent) {
   Graph graph(definition.name);
   auto& frames = state_of(graph).frames;
   frames[0] = std::move(frame);
   try {
-    definition.build(graph);
+    absent == Absent::Supplied ? build_supplied(definition, graph) : definition.build(graph);
   } catch (const Error&) {
     // A misspelt input first shows as a dynamic axis with no size. The spelling is the better message.
-    const std::vector<InputSpec> inputs = probe_inputs(definition);
+    const std::vector<InputSpec>& inputs = inputs_of(definition);
     const auto is_missing = [&](const InputSpec& input) { return !input.is_optional && !is_fed(graph, input.name); };
     if (std::any_of(inputs.begin(), inputs.end(), is_missing)) {
       check_names(definition.name, "input", frames[0].arguments, names_of(inputs));
@@ -100,10 +118,15 @@ struct Runnable {
 Runnable prepare(const Func::State& func, const Session& session, const Feeds& feeds) {
   if (func.is_bound) return prepare(*func.bound, session, feeds);
   auto program = find_program(func.definition.get(), session, feeds, [&func, &feeds](Feeds& decisive) {
-    return build(*func.definition, frame_for(feeds, decisive));
+    return build(*func.definition, frame_for(feeds, decisive), Absent::Supplied);
   });
   const Weights& weights = *func.weights;
-  const auto is_known = [&](const auto& entry) { return find_param(program->interface(), entry.first) != nullptr; };
+  // A builder may declare more when it is given an update, or f32 numbers for a weight that is stored in fewer bits.
+  const auto is_known = [&interface = program->interface()](const auto& entry) {
+    const Graph::Param* param = find_param(interface, entry.first);
+    const bool is_f32 = !entry.second.is_flat && entry.second.tensor.dtype() == DType::F32;
+    return param && !(is_f32 && size_of(interface.type(param->id).dtype) < size_of(DType::F32));
+  };
   if (func.names_checked || std::ranges::all_of(weights.values, is_known)) {
     func.names_checked = true;
     return {program, store_for(weights, program->options())};
@@ -115,12 +138,6 @@ Runnable prepare(const Func::State& func, const Session& session, const Feeds& f
   }
   return prepare(*func.bound, session, feeds);
 }
-
-/// Leaves a nested frame, however the builder ends.
-struct NestedFrame {
-  std::vector<Frame>& frames;
-  ~NestedFrame() { frames.pop_back(); }
-};
 
 }  // namespace
 
@@ -147,8 +164,8 @@ Func Func::with_param(const std::string& name, TensorArg value) const {
   return with_params(std::move(one));
 }
 
-Func Func::with_params(Feeds values) const {
-  const Weights& old = *state_->weights;
+Func Func::State::with_values(const Func& func, Feeds values) {
+  const Weights& old = *func.state_->weights;
   auto weights = std::make_shared<Weights>();
   weights->values = old.values;
   weights->calls = old.calls + 1;
@@ -162,18 +179,17 @@ Func Func::with_params(Feeds values) const {
     weights->values.insert_or_assign(name, GivenValue{value, weights->calls});
     for (const auto& [key, store] : weights->stores) store->set(name, value);
   }
-  return Func(std::make_shared<State>(state_->definition, std::move(weights)));
+  return Func(std::make_shared<State>(func.state_->definition, std::move(weights)));
 }
 
 const std::string& Func::name() const { return state_->definition->name; }
-std::vector<InputSpec> Func::inputs() const { return probe_inputs(*state_->definition); }
 
 Graph Func::graph(const Feeds& feeds, const std::map<std::string, int64_t>& axes) const {
   Feeds decisive;
   Frame frame = frame_for(feeds, decisive);
   frame.axes = axes;
   frame.values = &state_->weights->values;
-  Graph graph = build(*state_->definition, std::move(frame));
+  Graph graph = build(*state_->definition, std::move(frame), Absent::Declared);
   check_param_names(name(), state_->weights->values, graph);
   return graph;
 }
@@ -181,7 +197,8 @@ Graph Func::graph(const Feeds& feeds, const std::map<std::string, int64_t>& axes
 Results Func::run(const Feeds& feeds) const { return run_on(Device::Auto, feeds); }
 
 Results Func::run_on(const Session& session, const Feeds& feeds) const {
-  if (auto outputs = state_->growing_cache.run(*this, *state_->weights, session, feeds)) return std::move(*outputs);
+  if (auto outputs = state_->growing_cache.run(*this, *state_->weights, session, feeds))
+    return {std::move(*outputs), listing_of(*state_->definition).outputs};
   const auto [program, store] = prepare(*state_, session, feeds);
   return program->named(program->run(store, feeds));
 }
@@ -192,11 +209,8 @@ void Func::run_on(const Session& session, const Feeds& feeds, std::span<const Te
 }
 
 Values Func::call(Graph& graph, const std::map<std::string, Value>& arguments) const {
-  Frame frame{.values = &state_->weights->values};
-  for (const auto& [input, value] : arguments) {
-    ids_of({value}, graph);
-    frame.arguments[input] = {value.type(), false, [given = value] { return known_value(given); }, value};
-  }
+  Frame frame = frame_with(graph, arguments);
+  frame.values = &state_->weights->values;
   auto& frames = state_of(graph).frames;
   frames.push_back(std::move(frame));
   const NestedFrame nested{frames};

@@ -10,7 +10,7 @@
 namespace cotan {
 namespace {
 
-using Outputs = std::vector<Tensor>;
+using Outputs = Results;
 using Layouts = std::vector<Sharding::Output>;
 
 std::vector<InputSpec> inputs_to_split(const Func& func, const std::vector<InputSpec>& inputs, const Feeds& feeds,
@@ -141,15 +141,7 @@ Results Func::run_sharded(const std::vector<Session>& workers, const Feeds& feed
   if (!options.shares.empty()) check_shares(options.shares, workers.size());
   for (const Session& worker : workers) describe_hardware(worker);  // even one that gets no rows must be available
   Sharding& known = state_->definition->sharding;
-  std::unique_lock lock(known.mutex);
-  if (!known.inputs) {
-    lock.unlock();  // a builder may take long, or wait for a lock of its own
-    std::vector<InputSpec> declared = inputs();
-    lock.lock();
-    if (!known.inputs) known.inputs = std::move(declared);
-  }
-  const std::vector<InputSpec> split = inputs_to_split(*this, *known.inputs, feeds, options.inputs);
-  lock.unlock();
+  const std::vector<InputSpec> split = inputs_to_split(*this, inputs_of(*state_->definition), feeds, options.inputs);
 
   const Rows rows = rows_of(feeds, split);
   const Layouts layouts =
@@ -163,8 +155,8 @@ Results Func::run_sharded(const std::vector<Session>& workers, const Feeds& feed
       options.shares.empty() ? default_shares(*this, known, workers, rows) : options.shares;
   const std::vector<Outputs> parts = run_parts(*this, workers, rows, divide_rows(rows.count, shares));
   if (parts.size() == 1) return parts[0];
-  Outputs outputs;
-  for (const Sharding::Output& layout : layouts) outputs.push_back(join(parts, outputs.size(), layout, rows.count));
+  Outputs outputs = parts[0];
+  for (size_t i = 0; i < layouts.size(); ++i) outputs[i] = join(parts, i, layouts[i], rows.count);
   return outputs;
 }
 

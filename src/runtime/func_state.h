@@ -14,7 +14,6 @@ namespace cotan {
 /// What `run_sharded` has learnt about a builder.
 struct Sharding {
   std::mutex mutex;
-  std::optional<std::vector<InputSpec>> inputs;
   std::set<std::string> decisive;  ///< The inputs whose values it has been seen to read.
   struct Output {
     Shape shape;
@@ -29,7 +28,7 @@ struct Sharding {
 struct Listing {
   Results::SharedNames outputs;
   std::vector<ParamSpec> params;
-  std::vector<std::string> param_names;  ///< With the further names of tied ones.
+  std::vector<std::string> param_names;  ///< Sorted, and with the further names of tied ones.
 };
 
 /// A builder. Its address is what the cache knows it by, so `Func`s that differ only in parameters share programs.
@@ -42,9 +41,16 @@ struct Definition {
   std::string name;
   std::function<void(Graph&)> build;
   mutable Sharding sharding;
-  mutable std::once_flag listed;
+  mutable std::mutex listing_mutex;
+  mutable std::optional<std::vector<InputSpec>> inputs;
   mutable std::optional<Listing> listing;
 };
+
+/// The builder's inputs, as far as it gets with any sizes. Those may not suit it, but it has declared its inputs by
+/// then.
+const std::vector<InputSpec>& inputs_of(const Definition& definition);
+/// Throws if the builder cannot run without a call.
+const Listing& listing_of(const Definition& definition);
 
 /// Values for parameters, and those values on each device. A `Func` shares them with the ones derived from it.
 struct Weights {
@@ -62,6 +68,10 @@ struct Func::State {
   State(std::shared_ptr<const Definition> definition, std::shared_ptr<const Weights> weights)
       : definition(std::move(definition)), weights(std::move(weights)) {}
 
+  /// `with_params` for names that are known to be right, which spares the builds that check them.
+  static Func with_values(const Func& func, Feeds values);
+  static Graph some_graph(const Func& func);
+
   std::shared_ptr<const Definition> definition;
   std::shared_ptr<const Weights> weights;
   mutable std::atomic<bool> names_checked = false;
@@ -70,5 +80,8 @@ struct Func::State {
   mutable std::atomic<bool> is_bound = false;
   mutable GrowingCache growing_cache;
 };
+
+/// The model's graph at some small sizes that it takes, with its parameters bound: to look at, and not to run.
+inline Graph some_graph(const Func& func) { return Func::State::some_graph(func); }
 
 }  // namespace cotan

@@ -1,8 +1,12 @@
 // Funcs made from other Funcs. Each builds the other's graph for its own call, and transforms that.
+#include <ranges>
+#include <utility>
+
 #include "ir/node.h"
 #include "ir/ties.h"
 #include "ops/building.h"
 #include "ops/rewrite.h"
+#include "ops/weight_updates.h"
 #include "runtime/func_state.h"
 #include "transforms/training_mode.h"
 
@@ -35,13 +39,11 @@ void inherit_mode(Graph& inner, const Graph& outer, Mode::Statistics statistics)
   mode_of(inner) = std::move(mode);
 }
 
-/// Builds `base` apart. A probe of `outer` learns the inputs as `base` declares them, even if the build then fails.
-Graph build_apart(const Definition& base, Graph& outer, Frame frame, Mode::Statistics statistics,
-                  const std::function<void(InputSpec&)>& adapt = nullptr) {
-  Graph inner(base.name);
-  state_of(inner).frames[0] = std::move(frame);
-  inherit_mode(inner, outer, statistics);
-  annotation<Ties>(inner).caller = &outer;
+using AdaptInput = std::function<void(InputSpec&)>;
+
+/// Builds `base` in `inner`. A probe of `outer` learns the inputs as `base` declares them, even if the build then
+/// fails.
+void build_for(const Definition& base, Graph& inner, Graph& outer, const AdaptInput& adapt = nullptr) {
   const auto report = [&] {
     for (InputSpec& input : state_of(inner).frames[0].declared) {
       if (adapt) adapt(input);
@@ -59,6 +61,16 @@ Graph build_apart(const Definition& base, Graph& outer, Frame frame, Mode::Stati
     throw;
   }
   report();
+}
+
+/// Builds `base` in a graph of its own, which shares its parameters' names with `outer`.
+Graph build_apart(const Definition& base, Graph& outer, Frame frame, Mode::Statistics statistics,
+                  const AdaptInput& adapt = nullptr) {
+  Graph inner(base.name);
+  state_of(inner).frames[0] = std::move(frame);
+  inherit_mode(inner, outer, statistics);
+  annotation<Ties>(inner).caller = &outer;
+  build_for(base, inner, outer, adapt);
   add_ties(outer, ties_of(inner));
   return inner;
 }
@@ -83,18 +95,75 @@ Graph with_offsets_for(const Graph& graph, const Names& wrt) {
   return offset;
 }
 
-void splice(const Graph& inner, Graph& outer) {
+using Params = std::vector<Graph::Param>;
+
+Params prefixed(const std::string& prefix, Params params) {
+  for (Graph::Param& param : params) {
+    param.name.insert(0, prefix);
+    for (std::string& alias : param.aliases) alias.insert(0, prefix);
+  }
+  return params;
+}
+
+/// A trainer's patterns decide which batch norms follow the batches, and they know the names with the prefix.
+void judge_norms_under(const std::string& prefix, Mode& mode) {
+  if (!mode.follows_batches) return;
+  mode.follows_batches = [prefix, enclosing = mode.follows_batches](const RunningNorm& norm) {
+    Params& params = state_of(norm.mean.graph()).params;
+    Params own = std::exchange(params, prefixed(prefix, params));
+    const bool follows = enclosing(norm);
+    params = std::move(own);
+    return follows;
+  };
+}
+
+/// Copies `inner` into `outer`, with `prefix` before the names of its parameters.
+void splice(const Graph& inner, Graph& outer, const std::string& prefix = {}) {
   Rewriter rewriter(inner, outer);
+  for (const Graph::Param& param : prefix.empty() ? Params() : prefixed(prefix, inner.params())) {
+    const auto& [shape, dtype] = inner.type(param.id);
+    rewriter[param.id] =
+        param.value ? outer.param(param.name, param.value, param) : outer.param(param.name, shape, dtype, param);
+  }
   if (const Graph::Input* key = find_input(inner, kKeyInput))  // under vmap, one for each entry
     rewriter[key->id] = random_bits(random_key(outer, "training/transform"), inner.type(key->id).shape);
   for (const Tie& tie : ties_of(outer)) {
     const Graph::Param* offset = tie.is_apart ? nullptr : find_param(inner, tie.name);
-    if (offset) rewriter[offset->id] = zeros(outer, inner.type(offset->id));
+    if (offset && !rewriter[offset->id]) rewriter[offset->id] = zeros(outer, inner.type(offset->id));
   }
   rewriter.declare_sources();
   rewriter.run();
   for (const auto& [name, id] : inner.outputs()) outer.add_output(name, rewriter[id]);
   for (const auto& [param, next] : inner.updates()) add_update(rewriter[param], rewriter[next]);
+}
+
+/// Adds what the `Func`s around `outer` were given under `prefix`. Some of that, such as an update, shapes the graph.
+void add_values_under(const std::string& prefix, const Graph& outer, ParamValues& values, int64_t calls) {
+  for (const Frame& frame : state_of(outer).frames | std::views::reverse) {
+    if (!frame.values) continue;
+    const int64_t earlier = calls;
+    for (const auto& [name, value] : *frame.values) {
+      if (!name.starts_with(prefix)) continue;
+      values.insert_or_assign(name.substr(prefix.size()), GivenValue{value, earlier + value.call});
+      calls = std::max(calls, earlier + value.call);
+    }
+  }
+  const Ties* ties = find_annotation<Ties>(outer);
+  if (ties && ties->caller) add_values_under(prefix, *ties->caller, values, calls);
+}
+
+/// Tells `outer` of the tied and the quantized weights of `inner`, by their names there.
+void hand_on_notes(const Graph& inner, Graph& outer, const std::string& prefix) {
+  for (Tie tie : ties_of(inner)) {
+    for (std::string* name : {&tie.name, &tie.original}) name->insert(0, prefix);
+    add_ties(outer, {&tie, 1});
+  }
+  for (QuantizedWeight weight : updatable_weights(inner)) {
+    for (std::string* name : {&weight.name, &weight.scales, &weight.zeros}) {
+      if (!name->empty()) name->insert(0, prefix);
+    }
+    offer_update(outer, std::move(weight));
+  }
 }
 
 /// Takes the first axis off the mapped arguments, and gives its size.
@@ -149,6 +218,22 @@ Func Func::with_outputs(std::vector<std::string> names) const {
     }
     graph.set_outputs({});
     for (const auto& [output, id] : outputs) graph.add_output(output, graph.value(id));
+  });
+}
+
+Func Func::with_prefix(const std::string& prefix) const {
+  if (prefix.empty()) return *this;
+  return define(prefix + name(), [base = state_->definition, weights = state_->weights, prefix](Graph& outer) {
+    ParamValues values = weights->values;
+    add_values_under(prefix, outer, values, weights->calls);
+    Graph inner(base->name);
+    state_of(inner).frames[0] = inherited_frame(outer);
+    state_of(inner).frames[0].values = &values;
+    inherit_mode(inner, outer, mode_of(outer).statistics);
+    judge_norms_under(prefix, mode_of(inner));
+    build_for(*base, inner, outer);
+    hand_on_notes(inner, outer, prefix);
+    splice(inner, outer, prefix);
   });
 }
 

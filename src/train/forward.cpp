@@ -6,6 +6,7 @@
 #include "ops/open_sizes.h"
 #include "ops/rewrite.h"
 #include "transforms/passes.h"
+#include "transforms/supplied_inputs.h"
 
 namespace cotan {
 namespace {
@@ -65,7 +66,7 @@ void refuse_raw_pixels(const std::vector<InputSpec>& inputs, const Feeds& batch)
 }
 
 Graph call_model(const Func& model, Graph graph) {
-  graph.set_outputs(model.call(graph));
+  graph.set_outputs(model.call(graph, supply_absent(graph, model.inputs())));
   return graph;
 }
 

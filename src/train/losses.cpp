@@ -71,7 +71,7 @@ Value elementwise_target(const Value& prediction, const std::string& name, std::
   };
   const Shape &given = target.shape(), &wanted = prediction.shape();
   require(given == wanted || extends(given, wanted) || extends(wanted, given),
-          "{}: the target \"{}\" is {}, but the model's output is {}", loss, name, given, wanted);
+          "{}: the target \"{}\" is {}, but the model's output is {}{}", loss, name, given, wanted, kForOtherOutputs);
   return cast(reshape_like(target, prediction), prediction.dtype());
 }
 
@@ -140,8 +140,8 @@ class Classification {
     const Value given = declare_target(graph_, target_, {labels_, DType::I64});
     if (equal_but_for_ones(given.shape(), output_)) return against_probabilities(reshape_to(given, output_));
     require(equal_but_for_ones(given.shape(), labels_),
-            "{}: the target \"{}\" is {}, but the model's output {} needs labels {}", loss_, target_, given.shape(),
-            output_, labels_);
+            "{}: the target \"{}\" is {}, but the model's output {} needs labels {}{}", loss_, target_, given.shape(),
+            output_, labels_, kForOtherOutputs);
     const bool is_sequence = labels_.rank() == 2 && labels_[position_axis()] > 1;
     require(is_sequence || options_.shift != true, "{}: the labels {} are not sequences, so they cannot be shifted",
             loss_, labels_);

@@ -186,7 +186,7 @@ class Head {
 
   /// Pooling is for the positions that the model has left.
   Result along_path(const Site& site, const std::string& name, FinalActivation ending) const {
-    ClassScores logits = site.path->follow(linear_head(channels_last(site), name, classes_, options_.seed));
+    PlacedScores logits = site.path->follow(linear_head(channels_last(site), name, classes_, options_.seed));
     if (site.pooling != Pooling::None && logits.value.rank() > 2) {
       const FeatureAxes axes = axes_of(logits.value, logits.class_axis, inputs_);
       logits = {pool(logits.value, axes, padding_of(logits.value, axes, site.pooling).counts, site.pooling), 1};

@@ -59,7 +59,7 @@ Shape travelling_shape(const Value& old, std::optional<int64_t> class_axis, int6
 
 }  // namespace
 
-std::optional<ScorePath> ScorePath::trace(const ClassScores& layer, const Value& end,
+std::optional<ScorePath> ScorePath::trace(const PlacedScores& layer, const Value& end,
                                           const std::vector<bool>& carries) {
   const std::vector<bool> depends = input_dependent_nodes(end.graph());
   const uint32_t first = layer.value.id().node;
@@ -232,7 +232,7 @@ std::optional<int64_t> ScorePath::class_axis_at_end() const {
   return axis > 0 && axis < end_.rank() && end_.shape()[axis] == 1 ? std::optional(axis) : std::nullopt;
 }
 
-ClassScores ScorePath::follow(const Value& scores) const {
+PlacedScores ScorePath::follow(const Value& scores) const {
   std::map<uint32_t, Value> repeated;
   for (const auto& [index, step] : steps_) {
     const Value old = end_.graph().value({index, 0});

@@ -9,7 +9,7 @@
 namespace cotan {
 
 /// Scores, and where their classes lie.
-struct ClassScores {
+struct PlacedScores {
   Value value;
   int64_t class_axis = 0;
 };
@@ -19,7 +19,7 @@ struct ClassScores {
 class ScorePath {
  public:
   /// `carries` tells for each node whether it holds the data. Nothing if the path mixes classes with positions.
-  static std::optional<ScorePath> trace(const ClassScores& layer, const Value& end, const std::vector<bool>& carries);
+  static std::optional<ScorePath> trace(const PlacedScores& layer, const Value& end, const std::vector<bool>& carries);
 
   /// How many of the layer's classes reach the end.
   int64_t classes() const;
@@ -31,7 +31,7 @@ class ScorePath {
   bool resamples() const { return has_list_ && end_.rank() == layer_.value.rank(); }
 
   /// For scores [positions..., classes], with the positions in the layer's order and any number of classes.
-  ClassScores follow(const Value& scores) const;
+  PlacedScores follow(const Value& scores) const;
 
  private:
   struct Step {
@@ -51,7 +51,7 @@ class ScorePath {
   Value repeat(const Value& value, const Step& step, const std::map<uint32_t, Value>& repeated) const;
   std::optional<int64_t> class_axis_at_end() const;
 
-  ClassScores layer_;
+  PlacedScores layer_;
   Value end_;
   std::map<uint32_t, Step> steps_;  ///< By node.
   bool averages_ = false, chooses_otherwise_ = false, weighs_positions_ = false, has_list_ = false;

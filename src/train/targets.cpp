@@ -29,8 +29,8 @@ std::string fault_of(const TargetRule& rule, std::span<const double> values, int
   const double value = values[at];
   if (rule.kind == TargetRule::Labels) {
     if (value == rule.ignore_index || (value >= 0 && value < rule.classes && value == std::floor(value))) return {};
-    return fmt::format("takes labels from 0 to {}, or {} for none, so {} is out of range", rule.classes - 1,
-                       rule.ignore_index, value);
+    return fmt::format("takes labels from 0 to {}, or {} for none, so {} is out of range{}", rule.classes - 1,
+                       rule.ignore_index, value, value >= rule.classes ? kForOtherOutputs : "");
   }
   if (value < 0 || value > 1) {
     return fmt::format("takes {} from 0 to 1, not {}",

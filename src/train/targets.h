@@ -5,6 +5,9 @@
 
 namespace cotan {
 
+/// Ends a message about targets that a model's output does not fit.
+inline constexpr const char* kForOtherOutputs = "; with_new_head (--new-head N) gives it N outputs of your own";
+
 /// A loss leaves this among its graph's annotations.
 struct TargetRule {
   enum Kind {

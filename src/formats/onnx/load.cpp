@@ -18,11 +18,16 @@ onnx::Model read(const onnx::ModelFile& file) {
   } catch (const Error& error) {
     const std::string instead = error.kind() == ErrorKind::BadFile ? identify_file(file.contents.bytes) : "";
     if (instead.empty()) throw;
-    fail(ErrorKind::BadFile, "it is not an ONNX model, but {}", instead);
+    const bool has_tensors = instead == "a safetensors file" || instead == "an npz file";
+    fail(ErrorKind::BadFile, "it is not an ONNX model, but {}{}", instead,
+         has_tensors ? ". Weights alone have no graph: name the model's ONNX file, or its folder with config.json. "
+                       "Func::with_params gives a model other weights"
+                     : "");
   }
 }
 
-Func open(const std::string& origin, const onnx::ModelFile& file, const OnnxOptions& options) {
+/// Without a `name` it takes its graph's.
+Func open(std::string name, const std::string& origin, const onnx::ModelFile& file, const OnnxOptions& options) {
   auto source = std::make_shared<onnx::Source>();
   source->origin = origin;
   try {
@@ -37,7 +42,7 @@ Func open(const std::string& origin, const onnx::ModelFile& file, const OnnxOpti
     fail(error.kind(), "{}: {}", origin, error.what());
   }
   onnx::allow_stowing(*source);
-  const std::string& name = source->graph.name;
+  if (name.empty()) name = source->graph.name;
   return {name.empty() ? "model" : name, [source, quantized = onnx::find_quantized_layers(*source)](Graph& graph) {
             onnx::build_with_updates(source, quantized, graph);
           }};
@@ -46,6 +51,8 @@ Func open(const std::string& origin, const onnx::ModelFile& file, const OnnxOpti
 }  // namespace
 
 Func load_onnx(const fs::path& path, const OnnxOptions& options) {
+  if (std::error_code error; is_directory(path, error))
+    fail(ErrorKind::BadFile, "{}: it is a folder; name an ONNX file, or open it with load_model", path.string());
   const auto load = options.map_files ? map_file : read_file;
   std::map<fs::path, FileParts> files;
   const auto open_external = [&](const std::string& location) -> FileParts& {
@@ -56,14 +63,15 @@ Func load_onnx(const fs::path& path, const OnnxOptions& options) {
       fail(ErrorKind::BadFile, "its external data, \"{}\", is {}", location, identify_file(contents.bytes));
     return files.try_emplace(file, contents, !options.map_files).first->second;
   };
-  return open(path.string(), {load(path.string()), !options.map_files, open_external}, options);
+  return open(path.filename().string(), path.string(), {load(path.string()), !options.map_files, open_external},
+              options);
 }
 
 Func load_onnx(std::span<const std::byte> bytes, const OnnxOptions& options) {
   const auto open_external = [](const std::string& location) -> FileParts& {
     fail(ErrorKind::BadFile, "its data is in the file \"{}\", so the model must be loaded from a path", location);
   };
-  return open("ONNX model", {{bytes}, false, open_external}, options);
+  return open("", "ONNX model", {{bytes}, false, open_external}, options);
 }
 
 }  // namespace cotan

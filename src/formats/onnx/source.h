@@ -66,8 +66,4 @@ struct ImportRecord {
   std::unordered_map<std::string_view, ValueId> values;
 };
 
-/// In `GraphState::annotations`, put there before a build: only the inputs, parameters and tensors' names matter.
-/// What nodes compute is then a placeholder, so that a model can be saved without knowing sizes that it accepts.
-struct InterfaceOnly {};
-
 }  // namespace cotan::onnx

@@ -2,6 +2,7 @@
 #include "formats/onnx/export/samples.h"
 
 #include "ir/graph_state.h"
+#include "ir/interface_only.h"
 #include "ir/node.h"
 #include "ops/open_sizes.h"
 

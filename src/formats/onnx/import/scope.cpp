@@ -7,6 +7,7 @@
 #include "formats/onnx/import/straight_through.h"
 #include "formats/onnx/import/weights.h"
 #include "ir/graph_state.h"
+#include "ir/interface_only.h"
 #include "ops/quantized.h"
 #include "transforms/decoder/annotations.h"
 

@@ -21,8 +21,14 @@ class Pipeline {
   const Preprocessing& preprocessing() const;
   /// Whether it predicts the next token of a text.
   bool is_decoder() const;
-  /// Throws unless it is a decoder that generates.
+  /// Whether it is a decoder that cotan has opened, and can generate with.
+  bool generates() const;
+  /// Throws, with the cause, unless it generates.
   LanguageModel language_model() const;
+  /// Whether `position_ids` that start again keep the texts of one row apart, as in folders and GGUF files.
+  bool takes_packed_texts() const;
+  /// Those that end a reply, as far as the model or its tokenizer says.
+  Tokens end_tokens() const;
   /// What its objective trains. Throws if it has none yet.
   Loss loss() const;
 

@@ -27,6 +27,7 @@ struct Preprocessing {
   int64_t max_length = 0;    ///< In tokens. Longer rows are cut. 0 is no limit.
   bool lowers_case = false;  ///< Before the tokenizer, as some of sentence-transformers' models ask.
   std::optional<PictureSettings> pictures;
+  std::string unreadable;  ///< Why the model's tokenizer or its settings for pictures could not be read, if so.
 
   std::vector<std::string> text_columns;
   std::vector<NumberColumn> number_columns;  ///< Those that feed a model without text.
@@ -34,6 +35,7 @@ struct Preprocessing {
   std::optional<Objective> objective;
   std::vector<NumberColumn> targets;  ///< For `Classes` there is one, and only its name counts.
   std::vector<std::string> labels;    ///< By class.
+  bool is_multi_label = false;        ///< Each label has a sigmoid of its own.
 };
 
 }  // namespace cotan

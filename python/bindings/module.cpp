@@ -45,4 +45,5 @@ NB_MODULE(_core, module) {
   bind_training(module);
   bind_language_models(module);
   bind_conversion(module);
+  bind_pipelines(module);
 }

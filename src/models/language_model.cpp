@@ -5,6 +5,7 @@
 #include "models/language_model_state.h"
 #include "models/model_files.h"
 #include "models/onnx_decoder.h"
+#include "runtime/func_state.h"
 
 namespace cotan {
 namespace {
@@ -59,8 +60,12 @@ LanguageModel LanguageModel::with_params(Feeds values) const {
   for (Feed& feed : values) feed.value.tensor = std::move(feed.value.tensor).frozen();  // so that both share one copy
   models::Decoder decoder = state_->programs.decoder();
   decoder.whole = decoder.whole.with_params(values);
-  decoder.step = decoder.step.with_params(std::move(values));
+  decoder.step = Func::State::with_values(decoder.step, std::move(values));
   return LanguageModel(std::make_shared<State>(std::move(decoder), state_->text));
+}
+
+LanguageModel models::with_text_side(Decoder decoder, const std::filesystem::path& path, const ModelOptions& options) {
+  return LanguageModel(std::make_shared<LanguageModel::State>(std::move(decoder), load_text_side(path, options)));
 }
 
 LanguageModel load_language_model(const std::filesystem::path& path, const ModelOptions& options) {

@@ -21,4 +21,9 @@ struct LanguageModel::State {
   Tokens end_tokens;
 };
 
+namespace models {
+/// With the tokenizer and the generation config of the model at `path`.
+LanguageModel with_text_side(Decoder decoder, const std::filesystem::path& path, const ModelOptions& options);
+}  // namespace models
+
 }  // namespace cotan

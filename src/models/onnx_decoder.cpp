@@ -50,7 +50,8 @@ struct StatedFacts {
 };
 
 StatedFacts facts_beside(const fs::path& file) {
-  if (const std::optional<GgufMetadata> carried = onnx::carried_by(file)) {
+  if (const std::optional<GgufMetadata> carried = onnx::carried_by(file);
+      carried && carried->find(onnx::kCarriedContextKey)) {
     const Tokens ends = end_tokens_of(*carried);
     return {.context = std::clamp<int64_t>(carried->integer(onnx::kCarriedContextKey), 1, kLargestSize),
             .end_tokens = {ends.begin(), ends.end()}};
@@ -205,7 +206,10 @@ fs::path find_onnx_model(const fs::path& path) {
 
 Decoder load_onnx_decoder(const fs::path& path, const ModelOptions& options) {
   const fs::path file = find_onnx_model(path);
-  const Func whole = load_onnx(file, {.trainable = options.trainable, .map_files = options.map_files});
+  return onnx_decoder_of(load_onnx(file, {.trainable = options.trainable, .map_files = options.map_files}), file);
+}
+
+Decoder onnx_decoder_of(const Func& whole, const fs::path& file) {
   const StatedFacts facts = facts_beside(file);
   try {
     return as_decoder(whole, facts);

@@ -86,7 +86,7 @@ class ControlTokens {
 }  // namespace
 
 TracedText render_traced(const Tokenizer& tokenizer, const std::vector<Message>& messages, const ChatOptions& options) {
-  const auto& [pipeline, source] = tokenizer.state();
+  const auto& [pipeline, source, files] = tokenizer.state();
   require(source.has_value(), "the tokenizer has no chat template, so its model was not taught to converse");
   require(!messages.empty(), "a conversation needs at least one message");
   const jinja::Variables variables = variables_of(*pipeline, messages, options);
@@ -106,7 +106,7 @@ const std::optional<std::string>& Tokenizer::chat_template() const { return stat
 Tokenizer Tokenizer::with_chat_template(std::string source) const {
   text::require_utf8(source, "the chat template");
   text::within("chat template", [&] { return text::jinja::Template(source); });
-  return Tokenizer(std::make_shared<const State>(State{state_->pipeline, std::move(source)}));
+  return Tokenizer(std::make_shared<const State>(State{state_->pipeline, std::move(source), state_->files}));
 }
 
 std::string Tokenizer::render_chat(const std::vector<Message>& messages, const ChatOptions& options) const {

@@ -81,4 +81,5 @@ Tokenizer make_tokenizer(Stages stages, std::optional<std::string> chat_template
 struct cotan::Tokenizer::State {
   std::shared_ptr<const text::Pipeline> pipeline;
   std::optional<std::string> chat_template;
+  std::shared_ptr<const std::map<std::string, std::string>> files;  ///< What it was read from, unless that was GGUF.
 };

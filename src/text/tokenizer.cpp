@@ -48,6 +48,8 @@ Tokenizer load_tokenizer(const std::filesystem::path& path) {
   std::error_code ignored;
   if (std::filesystem::is_directory(path, ignored)) return text::read_tokenizer_folder(path);
   if (auto tokenizer = read_if_gguf(gguf_parts(path)[0])) return *std::move(tokenizer);
+  if (auto files = onnx::properties_of(path, onnx::kTokenizerPrefix); !files.empty())
+    return text::read_tokenizer_files(std::move(files), path);
   if (const auto carried = onnx::carried_by(path); carried && carried->find("tokenizer.ggml.tokens"))
     return text::within(path.string(), [&] { return tokenizer_from_gguf(*carried); });
   const bool holds_stages = path.extension() == ".json" && path.filename() != "vocab.json";

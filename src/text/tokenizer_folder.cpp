@@ -18,10 +18,9 @@ namespace {
 
 using Path = std::filesystem::path;
 
-bool has_file(const Path& path) {
-  std::error_code ignored;
-  return std::filesystem::symlink_status(path, ignored).type() != std::filesystem::file_type::not_found;
-}
+constexpr const char* kStagesFile = "tokenizer.json";
+constexpr const char* kTemplateFile = "chat_template.jinja";
+constexpr size_t kLargestFile = 256 << 20;
 
 /// Editors on Windows put one in front of a text.
 std::string_view without_byte_order_mark(std::string_view text) {
@@ -29,25 +28,59 @@ std::string_view without_byte_order_mark(std::string_view text) {
   return text.starts_with(kMark) ? text.substr(kMark.size()) : text;
 }
 
-/// What `read` makes of a file's text. Its errors get the path.
-template <class Read>
-auto read_text(const Path& path, const Read& read) {
-  check_file(!has_file(path) || stamp_of(path), "{}: it is not a regular file", path.string());
-  return read_watched(path, [&](const FileContents& file) {
-    return within(path.string(), [&] {
-      if (is_lfs_pointer(file.bytes)) fail(ErrorKind::BadFile, "it is {}", identify_file(file.bytes));
-      return read(without_byte_order_mark(text_of(file.bytes)));
-    });
-  });
-}
+/// A tokenizer's files, on disk or in memory. It keeps those that were read, which are all that the tokenizer needs.
+class Files {
+ public:
+  /// `stages_file` stands for tokenizer.json, if it is given.
+  Files(Path folder, Path stages_file) : folder_(std::move(folder)), stages_file_(std::move(stages_file)) {}
+  Files(Path origin, TokenizerFiles texts) : folder_(std::move(origin)), is_on_disk_(false), texts_(std::move(texts)) {}
 
-JsonDocument read_json(const Path& path) {
-  return read_text(path, [](std::string_view text) { return JsonDocument(text); });
-}
+  std::string origin() const { return folder_.string(); }
+  Path path_of(const std::string& name) const {
+    return name == kStagesFile && !stages_file_.empty() ? stages_file_ : folder_ / name;
+  }
+  bool has(const std::string& name) const {
+    if (!is_on_disk_) return texts_.contains(name);
+    std::error_code ignored;
+    return path_of(name) == stages_file_ ||
+           symlink_status(path_of(name), ignored).type() != std::filesystem::file_type::not_found;
+  }
+
+  /// What `parse` makes of a file's text. Its errors get the path.
+  template <class Parse>
+  auto read(const std::string& name, const Parse& parse) {
+    const std::string& text = text_of_file(name);
+    return within(path_of(name).string(), [&] { return parse(text); });
+  }
+  JsonDocument read_json(const std::string& name) {
+    return read(name, [](std::string_view text) { return JsonDocument(text); });
+  }
+  TokenizerFiles take_texts() { return std::move(texts_); }
+
+ private:
+  const std::string& text_of_file(const std::string& name) {
+    if (texts_.contains(name)) return texts_[name];
+    const Path path = path_of(name);
+    check_file(is_on_disk_, "{}: it is missing", path.string());
+    std::error_code ignored;
+    check_file(!exists(symlink_status(path, ignored)) || stamp_of(path), "{}: it is not a regular file", path.string());
+    return texts_[name] = read_watched(path, [&](const FileContents& file) {
+             if (is_lfs_pointer(file.bytes))
+               fail(ErrorKind::BadFile, "{}: it is {}", path.string(), identify_file(file.bytes));
+             check_supported(file.bytes.size() <= kLargestFile, "{}: it is past the limit of 256 MiB", path.string());
+             return std::string(without_byte_order_mark(text_of(file.bytes)));
+           });
+  }
+
+  Path folder_, stages_file_;
+  bool is_on_disk_ = true;
+  TokenizerFiles texts_;
+};
 
 /// A file that need not be there.
 struct Settings {
-  explicit Settings(const Path& file) : path(file), document(has_file(file) ? read_json(file) : JsonDocument("{}")) {
+  Settings(Files& files, const std::string& name)
+      : path(files.path_of(name)), document(files.has(name) ? files.read_json(name) : JsonDocument("{}")) {
     within(path, [&] { document.root().members(); });
   }
   const Json& operator[](std::string_view key) const { return document.root()[key]; }
@@ -73,30 +106,34 @@ std::string_view spelling_of(const Json& token) { return (token.is_string() ? to
 
 class FolderReader {
  public:
-  explicit FolderReader(const Path& folder) : folder_(folder), config_(folder / "tokenizer_config.json") {}
+  explicit FolderReader(Files files) : files_(std::move(files)), config_(files_, "tokenizer_config.json") {}
 
-  Tokenizer read(const Path& stages_file) {
-    if (stages_file.empty()) {
-      read_older_files();
+  Tokenizer read() {
+    const bool has_stages = files_.has(kStagesFile);
+    const std::string origin = has_stages ? files_.path_of(kStagesFile).string() : files_.origin();
+    if (has_stages) {
+      const JsonDocument file = files_.read_json(kStagesFile);
+      stages_ = within(origin, [&] { return read_tokenizer_json(file.root()); });
     } else {
-      const JsonDocument file = read_json(stages_file);
-      stages_ = within(stages_file.string(), [&] { return read_tokenizer_json(file.root()); });
+      read_older_files();
     }
     for (size_t index = 0; index < stages_.added.size(); ++index) added_[stages_.added[index].content] = index;
     read_added_tokens_and_roles();
     infer_roles();
     // With a tokenizer.json, Transformers 5 too ignores "add_bos_token" and "add_eos_token".
-    if (stages_file.empty()) within(config_.path, [&] { choose_frames(); });
+    if (!has_stages) within(config_.path, [&] { choose_frames(); });
     std::optional<std::string> source = read_chat_template();
-    return within((stages_file.empty() ? folder_ : stages_file).string(),
-                  [&] { return make_tokenizer(std::move(stages_), std::move(source)); });
+    Tokenizer::State state =
+        within(origin, [&] { return make_tokenizer(std::move(stages_), std::move(source)); }).state();
+    state.files = std::make_shared<TokenizerFiles>(files_.take_texts());
+    return Tokenizer(std::make_shared<Tokenizer::State>(std::move(state)));
   }
 
  private:
   /// Without a tokenizer.json, the stages are those of a class of Transformers.
   enum class Kind { Bert, MpNet, Gpt2, Roberta };
 
-  Kind kind_of_older_files() const {
+  Kind kind_of_older_files() {
     static const std::map<std::string_view, Kind> kinds{
         {"BertTokenizer", Kind::Bert},       {"bert", Kind::Bert},
         {"DistilBertTokenizer", Kind::Bert}, {"distilbert", Kind::Bert},
@@ -104,20 +141,20 @@ class FolderReader {
         {"GPT2Tokenizer", Kind::Gpt2},       {"gpt2", Kind::Gpt2},
         {"RobertaTokenizer", Kind::Roberta}, {"roberta", Kind::Roberta}};
     constexpr std::string_view kAdvice = "Transformers writes one: AutoTokenizer.from_pretrained(F).save_pretrained(F)";
-    if (!has_file(folder_ / "vocab.txt") && !has_file(folder_ / "vocab.json")) {
+    if (!files_.has("vocab.txt") && !files_.has("vocab.json")) {
       for (const char* name : {"tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json"})
-        check_supported(!has_file(folder_ / name), "{}: cotan does not read {}, and needs a tokenizer.json. {}",
-                        folder_.string(), name, kAdvice);
-      fail(ErrorKind::BadFile, "{}: {}: no tokenizer.json, vocab.txt or vocab.json", folder_.string(), kNoTokenizer);
+        check_supported(!files_.has(name), "{}: cotan does not read {}, and needs a tokenizer.json. {}",
+                        files_.origin(), name, kAdvice);
+      fail(ErrorKind::BadFile, "{}: {}: no tokenizer.json, vocab.txt or vocab.json", files_.origin(), kNoTokenizer);
     }
-    const Settings model(folder_ / "config.json");
-    std::string_view name = within(folder_.string(), [&] {
+    const Settings model(files_, "config.json");
+    std::string_view name = within(files_.origin(), [&] {
       return config_["tokenizer_class"].string_or(
           model["tokenizer_class"].string_or(model["model_type"].string_or("")));
     });
     if (name.ends_with("Fast")) name.remove_suffix(4);
     check_supported(kinds.contains(name), "{}: a tokenizer of the class \"{}\" needs a tokenizer.json. {}",
-                    folder_.string(), name, kAdvice);
+                    files_.origin(), name, kAdvice);
     return kinds.at(name);
   }
 
@@ -127,7 +164,7 @@ class FolderReader {
   }
 
   void read_word_pieces() {
-    stages_.vocabulary = read_text(folder_ / "vocab.txt", [](std::string_view text) {
+    stages_.vocabulary = files_.read("vocab.txt", [](std::string_view text) {
       const std::vector<std::string_view> lines = lines_of(text);
       Vocabulary vocabulary(lines.size());
       for (int64_t token = 0; const std::string_view line : lines)
@@ -147,9 +184,9 @@ class FolderReader {
   }
 
   void read_byte_pairs() {
-    stages_.vocabulary = read_text(folder_ / "vocab.json",
-                                   [](std::string_view text) { return read_vocabulary(JsonDocument(text).root()); });
-    stages_.model = read_text(folder_ / "merges.txt", [&](std::string_view text) {
+    stages_.vocabulary =
+        files_.read("vocab.json", [](std::string_view text) { return read_vocabulary(JsonDocument(text).root()); });
+    stages_.model = files_.read("merges.txt", [&](std::string_view text) {
       const std::vector<std::string_view> lines = lines_of(text);
       Bpe bpe{.merges = MergeTable(lines.size())};
       for (const std::string_view line : lines)
@@ -235,7 +272,7 @@ class FolderReader {
       }
     });
     if (listed.is_null()) {
-      const Settings older(folder_ / "added_tokens.json");
+      const Settings older(files_, "added_tokens.json");
       within(older.path, [&] {
         for (const Json& token : older.document.root().members())
           if (!find_added(token.key()))
@@ -244,7 +281,7 @@ class FolderReader {
     }
     within(config_.path, [&] { read_roles(config_.document.root()); });
     if (listed.is_null()) {
-      const Settings older(folder_ / "special_tokens_map.json");
+      const Settings older(files_, "special_tokens_map.json");
       within(older.path, [&] { read_roles(older.document.root()); });
     }
   }
@@ -281,14 +318,14 @@ class FolderReader {
     });
   }
 
-  std::optional<std::string> read_chat_template() const {
-    if (const Path path = folder_ / "chat_template.jinja"; has_file(path))
-      return read_text(path, [](std::string_view text) { return std::string(text); });
+  std::optional<std::string> read_chat_template() {
+    if (files_.has(kTemplateFile))
+      return files_.read(kTemplateFile, [](std::string_view text) { return std::string(text); });
     const std::optional<std::string> source = template_in(config_);
-    return source ? source : template_in(Settings(folder_ / "chat_template.json"));
+    return source ? source : template_in(Settings(files_, "chat_template.json"));
   }
 
-  Path folder_;
+  Files files_;
   Settings config_;
   std::optional<Kind> kind_;
   Stages stages_;
@@ -298,8 +335,18 @@ class FolderReader {
 }  // namespace
 
 Tokenizer read_tokenizer_folder(const Path& folder, const Path& stages_file) {
-  const Path usual = folder / "tokenizer.json";
-  return FolderReader(folder).read(stages_file.empty() && has_file(usual) ? usual : stages_file);
+  return FolderReader(Files(folder, stages_file)).read();
+}
+
+Tokenizer read_tokenizer_files(TokenizerFiles files, const Path& origin) {
+  return FolderReader(Files(origin, std::move(files))).read();
+}
+
+TokenizerFiles files_of(const Tokenizer& tokenizer) {
+  if (!tokenizer.state().files) return {};
+  TokenizerFiles files = *tokenizer.state().files;
+  if (tokenizer.chat_template()) files[kTemplateFile] = *tokenizer.chat_template();
+  return files;
 }
 
 }  // namespace cotan::text

@@ -31,7 +31,7 @@ MAY_INCLUDE = {
     ],
     "models": [*CORE, "runtime", "formats", "text", "models"],
     "data": ["ir/fail.h", "ir/format.h", "formats/file.h", "text", "data"],
-    "tuning": [*CORE[:3], "formats", "text", "models", "data", "tuning"],
+    "tuning": [*CORE[:3], "runtime", "train", "formats", "text", "models", "data", "tuning"],
 }
 
 

@@ -1,4 +1,4 @@
-// Puts GGUF metadata into an ONNX file's properties, which must be text, and finds it there without reading the graph.
+// Sets an ONNX file's properties, which must be text, and finds them without reading the graph.
 #include "formats/onnx/carried_metadata.h"
 
 #include <protozero/pbf_writer.hpp>
@@ -44,39 +44,57 @@ std::vector<std::byte> from_base64(std::string_view text) {
   return bytes;
 }
 
-std::optional<std::string_view> find_entry(Bytes file) try {
+Properties find_properties(Bytes file, std::string_view prefix) try {
+  Properties found;
   for (Fields field(text_of(file)); field.next();) {
     if (field.number() != model_field::kMetadata) {
       field.skip();
-    } else if (const auto [key, value] = read_entry(field.bytes()); key == kEntry) {
-      return value;
+    } else if (const auto [key, value] = read_entry(field.bytes()); key.starts_with(prefix)) {
+      found.emplace(key.substr(prefix.size()), value);
     }
   }
-  return std::nullopt;
+  return found;
 } catch (const protozero::exception&) {
-  return std::nullopt;  // its own reader says what is wrong with it
+  return {};  // its own reader says what is wrong with it
 }
 
 }  // namespace
 
+void set_properties(Model& model, std::string_view prefix, const Properties& properties) {
+  std::string kept;
+  for (Fields field(model.other_fields); field.next();) {
+    if (field.number() != model_field::kMetadata || !field.is_message()) {
+      field.keep_in(kept);
+    } else if (!read_entry(field.bytes()).first.starts_with(prefix)) {
+      field.copy_to(kept);
+    }
+  }
+  protozero::pbf_writer fields(kept);
+  for (const auto& [key, value] : properties) {
+    protozero::pbf_writer entry(fields, model_field::kMetadata);
+    entry.add_string(entry_field::kKey, std::string(prefix) + key);
+    entry.add_string(entry_field::kValue, value);
+  }
+  model.other_fields = kept;
+}
+
+Properties properties_of(const std::filesystem::path& path, std::string_view prefix) {
+  if (path.extension() != ".onnx" || !stamp_of(path)) return {};
+  return read_watched(path, [&](const FileContents& file) { return find_properties(file.bytes, prefix); });
+}
+
 void carry(Model& model, const GgufMetadata& metadata) {
-  protozero::pbf_writer fields(model.other_fields);
-  protozero::pbf_writer entry(fields, model_field::kMetadata);
-  entry.add_string(entry_field::kKey, kEntry.data(), kEntry.size());
-  entry.add_string(entry_field::kValue, to_base64(to_gguf({.metadata = metadata})));
+  set_properties(model, kEntry, {{"", to_base64(to_gguf({.metadata = metadata}))}});
 }
 
 std::optional<GgufMetadata> carried_by(const std::filesystem::path& path) {
-  if (path.extension() != ".onnx" || !stamp_of(path)) return std::nullopt;
-  return read_watched(path, [&](const FileContents& file) -> std::optional<GgufMetadata> {
-    const std::optional<std::string_view> text = find_entry(file.bytes);
-    if (!text) return std::nullopt;
-    try {
-      return load_gguf(from_base64(*text)).metadata;
-    } catch (const Error& error) {
-      blame(fmt::format("{}: metadata \"{}\"", path.string(), kEntry), error);
-    }
-  });
+  const Properties found = properties_of(path, kEntry);
+  if (!found.contains("")) return std::nullopt;
+  try {
+    return load_gguf(from_base64(found.at(""))).metadata;
+  } catch (const Error& error) {
+    blame(fmt::format("{}: metadata \"{}\"", path.string(), kEntry), error);
+  }
 }
 
 }  // namespace cotan::onnx

@@ -59,7 +59,8 @@ struct HeadDesign {
 };
 
 struct EncoderDesign {
-  std::string family;  ///< The `model_type`.
+  std::string family;      ///< The `model_type`.
+  std::string class_name;  ///< How the names of its classes begin in Transformers.
   EncoderNames names;
   std::variant<TokenInput, PictureInput> input;
   HeadDesign head;

@@ -103,10 +103,11 @@ Trunk take_trunk(EncoderParts& parts) {
   };
 }
 
-Func build_encoder(const EncoderDesign& design, const Settings& config, Weights& weights, Head head) {
+Func build_encoder(const EncoderDesign& design, const Settings& config, Weights& weights, Head head,
+                   std::optional<int64_t> classes) {
   const auto has_prefix = [&](const std::string& name) { return name.starts_with(design.names.prefix); };
   EncoderParts parts{design, config, weights,
-                     std::ranges::any_of(weights.names(), has_prefix) ? design.names.prefix : ""};
+                     std::ranges::any_of(weights.names(), has_prefix) ? design.names.prefix : "", classes};
 
   Stem stem = take_stem(parts);
   Trunk trunk = take_trunk(parts);

@@ -177,25 +177,30 @@ EncoderDesign dinov2(const Settings& config) {
   return design;
 }
 
-constexpr std::pair<std::string_view, EncoderDesign (*)(const Settings&)> kFamilies[] = {
-    {"bert", bert},       {"dinov2", dinov2}, {"distilbert", distilbert},
-    {"roberta", roberta}, {"vit", vit},       {"xlm-roberta", xlm_roberta},
+struct Family {
+  std::string_view model_type, class_name;
+  EncoderDesign (*read)(const Settings&);
+};
+constexpr Family kFamilies[] = {
+    {"bert", "Bert", bert},          {"dinov2", "Dinov2", dinov2}, {"distilbert", "DistilBert", distilbert},
+    {"roberta", "Roberta", roberta}, {"vit", "ViT", vit},          {"xlm-roberta", "XLMRoberta", xlm_roberta},
 };
 
 }  // namespace
 
 std::vector<std::string> encoder_families() {
   std::vector<std::string> names;
-  for (const auto& [name, read] : kFamilies) names.emplace_back(name);
+  for (const Family& family : kFamilies) names.emplace_back(family.model_type);
   return names;
 }
 
 EncoderDesign design_encoder(const Settings& config) {
   const std::vector<std::string> names = encoder_families();
-  const auto& [name, read] =
+  const Family& family =
       kFamilies[config.choice("model_type", std::vector<std::string_view>(names.begin(), names.end()))];
-  EncoderDesign design = read(config);
-  design.family = name;
+  EncoderDesign design = family.read(config);
+  design.family = family.model_type;
+  design.class_name = family.class_name;
   return design;
 }
 

@@ -18,7 +18,9 @@ Head both(Head first, Head second) {
   };
 }
 
-int64_t label_count(const Settings& config) {
+int64_t label_count(const EncoderParts& parts) {
+  if (parts.classes) return *parts.classes;
+  const Settings& config = parts.config;
   return config.has("id2label") ? std::ssize(config.object("id2label").keys()) : config.size("num_labels", 2);
 }
 
@@ -78,12 +80,12 @@ Head text_classes(EncoderParts& parts) {
   const HeadDesign& head = parts.design.head;
   const Mapping summary =
       head.summary.empty() ? take_pooler(parts) : take_summary(parts, head.summary, head.summary_dropout);
-  return with_output("logits", then(summary, take_scores(parts, head.classifier, head.summary_width,
-                                                         label_count(parts.config), head.classifier_dropout)));
+  return with_output("logits", then(summary, take_scores(parts, head.classifier, head.summary_width, label_count(parts),
+                                                         head.classifier_dropout)));
 }
 
 Head token_classes(EncoderParts& parts) {
-  return with_output("logits", take_scores(parts, "classifier", parts.design.width, label_count(parts.config),
+  return with_output("logits", take_scores(parts, "classifier", parts.design.width, label_count(parts),
                                            parts.design.head.token_dropout));
 }
 
@@ -102,7 +104,7 @@ Head picture_classes(EncoderParts& parts) {
     return reads_mean ? concat({first_token(x), mean(slice(x, 1, {1, {}}), {1})}, 1) : first_token(x);
   };
   const int64_t inputs = (reads_mean ? 2 : 1) * parts.design.width;
-  return with_output("logits", then(features, take_scores(parts, "classifier", inputs, label_count(parts.config), 0)));
+  return with_output("logits", then(features, take_scores(parts, "classifier", inputs, label_count(parts), 0)));
 }
 
 enum class Reads { Anything, Tokens, Pictures };
@@ -134,9 +136,10 @@ std::string letters_of(std::string_view name) {
 }  // namespace
 
 Head take_head(EncoderParts& parts) {
+  const Reads reads = std::holds_alternative<TokenInput>(parts.design.input) ? Reads::Tokens : Reads::Pictures;
+  if (parts.classes) return reads == Reads::Tokens ? text_classes(parts) : picture_classes(parts);
   const std::vector<std::string> classes = parts.config.texts("architectures");
   if (classes.empty()) return bare(parts);
-  const Reads reads = std::holds_alternative<TokenInput>(parts.design.input) ? Reads::Tokens : Reads::Pictures;
   const std::string wanted = letters_of(classes[0]), family = letters_of(parts.design.family);
   std::string known;
   for (const auto& head : kHeads) {

@@ -16,8 +16,9 @@ struct EncoderParts {
   const EncoderDesign& design;
   const Settings& config;
   Weights& weights;
-  std::string prefix;  ///< As this file has it.
-  Embedding words;     ///< Once the stem is taken, if it is one for tokens.
+  std::string prefix;              ///< As this file has it.
+  std::optional<int64_t> classes;  ///< Asks for the family's classifier, whatever the configuration names.
+  Embedding words;                 ///< Once the stem is taken, if it is one for tokens.
 
   Linear dense(const std::string& name, int64_t inputs, int64_t outputs) {
     return weights.linear(name, {.inputs = inputs, .outputs = outputs, .has_bias = true});
@@ -43,6 +44,7 @@ Head take_sentence_head(const std::filesystem::path& folder, int64_t width, cons
 inline Value first_token(const Value& x) { return squeeze(slice(x, 1, {0, 1}), {1}); }
 
 /// Takes the layers from `weights`, and finishes those. A null `head` stands for the configuration's.
-Func build_encoder(const EncoderDesign& design, const Settings& config, Weights& weights, Head head);
+Func build_encoder(const EncoderDesign& design, const Settings& config, Weights& weights, Head head,
+                   std::optional<int64_t> classes = {});
 
 }  // namespace cotan::models

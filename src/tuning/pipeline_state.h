@@ -1,0 +1,46 @@
+// What a Pipeline holds.
+#pragma once
+
+#include <future>
+
+#include "cotan/pipeline.h"
+
+namespace cotan {
+
+struct Pipeline::State {
+  enum class Source {
+    Own,
+    Onnx,
+    Encoder,  ///< A folder in Hugging Face's layout.
+    Decoder,  ///< Such a folder, or a GGUF file.
+  };
+
+  State(const Func& model, Preprocessing preprocessing)
+      : model(model), func(model), preprocessing(std::move(preprocessing)) {}
+
+  /// Makes a pipeline of this, with the `func` and the `language_model` that follow from the rest.
+  Pipeline finish() &&;
+  /// For a decoder from a folder or a GGUF file. It sets `model` too.
+  void set_language_model(const LanguageModel& built);
+
+  Func model;
+  /// Whether the first output of `model` has the targets standardised, and not in their own units.
+  bool is_standardised = true;
+  Func func;  ///< `model` as it is trained, with the targets standardised.
+  Preprocessing preprocessing;
+  std::vector<std::string> new_params;
+
+  Source source = Source::Own;
+  std::filesystem::path origin;  ///< Absolute: the folder or the file.
+  ModelOptions options;
+
+  /// Valid for what looks like a decoder. An ONNX file has to show that it is one, which takes a while and can fail.
+  std::shared_future<LanguageModel> language_model;
+
+  // What `suited_to` has done to an encoder's folder.
+  std::string architecture;  ///< The class of its new head, if it has one.
+  std::string last_layer;    ///< Of that head.
+  bool has_new_pooling = false;
+};
+
+}  // namespace cotan

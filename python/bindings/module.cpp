@@ -41,6 +41,7 @@ NB_MODULE(_core, module) {
   bind_gguf(module);
   bind_tokenizer(module);
   bind_pictures(module);
+  bind_tables(module);
   bind_model_files(module);
   bind_training(module);
   bind_language_models(module);

@@ -20,6 +20,7 @@ sys.path.append(str(Path(__file__).parents[1] / "python"))
 import onnx_decoders
 import picture_files
 import test_chat_templates
+import test_tables
 import tiny_models
 import tiny_tokenizers
 
@@ -118,6 +119,15 @@ def write_templates(folder):
         (folder / str(index)).write_text(start + source, encoding="utf-8")
 
 
+def write_tables(folder):
+    chat = {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}], "a": "1,5", "n": -2.5e3}
+    files = [("csv", text.replace("review", "a").encode()) for text in test_tables.SAVED.values()]
+    files += [("jsonl", (json.dumps(chat) + "\n").encode() * 2), ("txt", "a\tb\n\u00e9\t1\n".encode("utf-16"))]
+    files += [("md", "A line \u00e9.\r\n".encode() * 400)]
+    for index, (extension, contents) in enumerate(files):
+        (folder / str(index)).write_bytes(f"{extension}\n".encode() + contents)
+
+
 def write_onnx_decoders(folder):
     for name, spelling in onnx_decoders.JOINED.items():
         model = onnx_decoders.Writer(dataclasses.replace(spelling, weights="int4")).model()
@@ -166,7 +176,7 @@ def write_models(folders):
 
 if __name__ == "__main__":
     targets = ["npy", "npz", "safetensors", "gguf", "checkpoint", "onnx", "compile"]
-    targets += ["picture", "folder", "decoder", "onnx_decoder", "tokenizer", "chat"]
+    targets += ["picture", "folder", "decoder", "onnx_decoder", "table", "tokenizer", "chat"]
     folders = {name: Path(sys.argv[1], name) for name in targets}
     for folder in folders.values():
         folder.mkdir(parents=True, exist_ok=True)
@@ -175,6 +185,7 @@ if __name__ == "__main__":
     write_decoders(folders["folder"], folders["decoder"])
     write_tokenizers(folders["tokenizer"])
     write_templates(folders["chat"])
+    write_tables(folders["table"])
     write_onnx_decoders(folders["onnx_decoder"])
     write_pictures(folders["picture"])
     write_checkpoints(folders["checkpoint"])

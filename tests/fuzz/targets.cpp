@@ -8,6 +8,7 @@
 #include "cotan/models.h"
 #include "cotan/pictures.h"
 #include "data/picture_formats.h"
+#include "data/table_writer.h"
 #include "formats/file.h"
 #include "ir/host_memory.h"
 #include "models/decoder.h"
@@ -130,6 +131,30 @@ void picture(Bytes bytes) {
   prepare_picture(pixels, settings, bytes.size());
 }
 
+/// A file's extension, a line end, and its contents. Each row must be readable, and is written back.
+void table(Bytes bytes) {
+  static const ScratchFolder scratch(std::filesystem::temp_directory_path());
+  const std::string_view input = text_of(bytes);
+  const size_t end = input.find('\n');
+  const std::string name = "table." + std::string(input.substr(0, std::min<size_t>(end, 8)));
+  if (end == text::kNowhere || name.find('/') != text::kNowhere || !is_table_file(name)) return;
+  std::ofstream(scratch / name, std::ios::binary) << input.substr(end + 1);
+  const char* encoding = input.substr(end + 1).starts_with('\xFF') ? "utf-16" : "";
+  const Table rows = load_table(scratch / name, {.encoding = encoding, .expected = {"a"}});
+  for (int64_t index = 0; index < rows.size(); ++index) {
+    const std::vector<std::string> cells = rows.row(index);
+    if (cells.size() != rows.columns().size()) throw Error(ErrorKind::Internal, "a row has no cell for each column");
+    for (size_t column = 0; column < cells.size(); ++column) {
+      text::require_utf8(cells[column], "a cell", ErrorKind::Internal);
+      attempt([&] { rows.number(cells[column], index, column); });
+      attempt([&] { rows.messages(cells[column], index); });
+    }
+  }
+  const auto answer = [](int64_t /*row*/) { return data::Cells{"-0.5"}; };
+  for (const char* output : {"output.csv", "output.jsonl"})
+    data::write_table(scratch / output, {rows, {{"answer", true}}, rows.size(), answer});
+}
+
 /// seeds.py saves the checkpoint of this trainer.
 void checkpoint(Bytes bytes) {
   static const Func model("layer",
@@ -183,6 +208,7 @@ void feed(std::string_view target, Bytes input) {
                                                                    {"folder", folder},
                                                                    {"picture", picture},
                                                                    {"decoder", decoder},
+                                                                   {"table", table},
                                                                    {"tokenizer", tokenizer},
                                                                    {"chat", chat}};
   const LittleMemory little;

@@ -27,9 +27,13 @@ void ParameterStore::set(const std::string& name, TensorArg value) {
 
 Tensor ParameterStore::get(const std::string& name) const {
   const std::shared_lock contents(contents_);
+  return peek(name).frozen();
+}
+
+Tensor ParameterStore::peek(const std::string& name) const {
   const std::lock_guard tables(tables_);
   const auto found = entries_.find(name);
-  return found == entries_.end() ? Tensor() : found->second.value.tensor.to(Device::Cpu).frozen();
+  return found == entries_.end() ? Tensor() : found->second.value.tensor.to(Device::Cpu);
 }
 
 ParameterStore::Entry& ParameterStore::declared(const std::string& name, const TensorType& type, const Tensor& initial,

@@ -23,6 +23,8 @@ class ParameterStore {
   void set(const std::string& name, TensorArg value);
   /// A read-only snapshot on the host, or a null tensor.
   Tensor get(const std::string& name) const;
+  /// The same without a copy of what is on the host, for an owner that runs no program while it reads the result.
+  Tensor peek(const std::string& name) const;
 
  private:
   friend class Program;

@@ -146,10 +146,11 @@ ModelProbe probe_of(const Trainer::State& state, BatchSignature batch) {
   return {state.model_for_run(), std::move(batch), state.options, state.session()};
 }
 
+/// It refers to the store's own memory, since a run that only just fits has no room for a copy.
 TensorFile to_checkpoint(const Trainer::State& state) {
   require(state.has_step(), "there is nothing to save in a checkpoint before the first batch");
   TensorFile file;
-  for (const auto& [name, type] : state.variables) file.tensors[name] = state.store().get(name);
+  for (const auto& [name, type] : state.variables) file.tensors[name] = state.store().peek(name);
   for (const auto& [name, value] : file.tensors) {
     if (is_weight(name)) require_still_finite(name, value, state.survey->original(name));
   }

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <utility>
 
 #include "train/trainer_state.h"
 
@@ -6,21 +7,10 @@ namespace cotan {
 namespace {
 
 using Best = Ratings::Best;
-using Weights = std::map<std::string, Tensor>;
 
-Weights stored_weights(const Trainer::State& state) {
-  Weights weights;
-  for (const auto& [name, type] : state.variables) {
-    if (is_weight(name)) weights[name] = state.store().get(name);
-  }
-  return weights;
-}
-
-/// Puts `weights` in the stores, and gives those that were there.
-Weights exchange_weights(Trainer::State& state, const Weights& weights) {
-  Weights before = stored_weights(state);
-  for (const auto& [name, value] : weights) state.set_variable(name, value);
-  return before;
+/// One at a time, so that there is never a third set.
+void swap_with_stores(Trainer::State& state, std::map<std::string, Tensor>& weights) {
+  for (auto& [name, value] : weights) state.set_variable(name, std::exchange(value, state.store().get(name)));
 }
 
 }  // namespace
@@ -46,14 +36,14 @@ bool Ratings::has_any() const {
 void Trainer::State::show_best() {
   Ratings& ratings = position.ratings;
   if (ratings.best != Best::Aside) return;
-  ratings.others = exchange_weights(*this, ratings.others);
+  swap_with_stores(*this, ratings.others);
   ratings.best = Best::Shown;
 }
 
 void Trainer::State::return_to_latest() {
   Ratings& ratings = position.ratings;
   if (ratings.best != Best::Shown) return;
-  ratings.others = exchange_weights(*this, ratings.others);
+  swap_with_stores(*this, ratings.others);
   ratings.best = Best::Aside;
   if (!ratings.has_any()) ratings.forget();
 }
@@ -62,7 +52,9 @@ void Trainer::State::set_best_aside() {
   return_to_latest();
   Ratings& ratings = position.ratings;
   if (ratings.best != Best::Latest) return;
-  ratings.others = stored_weights(*this);
+  for (const auto& [name, type] : variables) {
+    if (is_weight(name)) ratings.others[name] = store().get(name);
+  }
   ratings.best = Best::Aside;
 }
 

@@ -48,6 +48,21 @@ Value divisor(const Value& count) { return where(count > 0, count, 1); }
 
 Value times(const Value& x, const Value& factor) { return x * cast(factor, x.dtype()); }
 
+/// An embedding's gradient is some rows added to a table of zeros, g = S u. Then g . g is u . (S' g), which reads only
+/// those rows.
+Value squared_norm(const Value& gradient) {
+  const Node node = gradient.node();
+  if (node.kind != OpKind::Scatter) return sum(gradient * gradient);
+  const Graph& graph = gradient.graph();
+  const auto [axis, wraps, mode] = attributes<IndexAttributes>(node);
+  const Value indices = graph.value(node.operands[1]), rows = graph.value(node.operands[2]);
+  const std::optional<Scalar> base = fill_value(graph.value(node.operands[0]));
+  const bool is_sparse = 2 * rows.shape().element_count() < gradient.shape().element_count();
+  if (mode != ScatterMode::Add || !base || base->as<double>() != 0 || !is_sparse) return sum(gradient * gradient);
+  const Value totals = emit(OpKind::Gather, {gradient, indices}, make_attributes(IndexAttributes{axis, wraps}));
+  return abs(sum(rows * totals));  // rounding may take it below 0, where rows cancel
+}
+
 bool computes_in_f16(const Graph& graph, PrecisionPolicy policy) {
   const auto is_f16 = [](const Node& node) { return node.results[0].dtype == DType::F16; };
   return policy == PrecisionPolicy::AutoMixed || std::any_of(graph.nodes().begin(), graph.nodes().end(), is_f16);
@@ -161,13 +176,14 @@ class StepBuilder {
   void inspect_gradients() {
     const NameScope scope(graph_, "gradient_norm");
     Value squares;
-    for (const Value& g : gradients_) squares = add_optional(squares, cast(sum(g * g), terms_.sum.dtype()));
+    for (const Value& g : gradients_) squares = add_optional(squares, cast(squared_norm(g), terms_.sum.dtype()));
     const Value gradients_are_finite = is_finite(squares);
     if (loss_scale_) adjust_loss_scale(gradients_are_finite);
     is_good_ = is_good_ & gradients_are_finite;
-    if (options_.clip_norm > 0) scale_gradients(options_.clip_norm / maximum(sqrt(squares), options_.clip_norm));
     // Or fusion would start each update beside its gradient's sum, and store the halves until the verdict is there.
     for (Value& gradient : gradients_) gradient = emit(OpKind::Barrier, {gradient, is_good_});
+    // Behind the barrier, clipping joins each update and needs no pass of its own.
+    if (options_.clip_norm > 0) scale_gradients(options_.clip_norm / maximum(sqrt(squares), options_.clip_norm));
   }
 
   void apply(const Optimizer& optimizer) {

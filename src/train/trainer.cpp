@@ -82,6 +82,19 @@ void evict(std::list<Replica::Compiled>& compiled) {
   compiled.erase(excess, compiled.end());
 }
 
+/// Read-only zeros, mostly in the same memory. A store copies a variable anyway, when a step first writes it.
+class SharedZeros {
+ public:
+  Tensor of(const TensorType& type) {
+    if (!bytes_ || bytes_->byte_count() < type.byte_count())
+      bytes_ = std::make_shared<Tensor>(Tensor::zeros({static_cast<int64_t>(type.byte_count())}, DType::U8));
+    return Tensor::wrap(bytes_->raw(), type, bytes_);
+  }
+
+ private:
+  std::shared_ptr<const Tensor> bytes_;
+};
+
 /// Each worker has its own, so that dropout differs between them.
 Feed key_for(uint64_t seed, int64_t batch, size_t worker) {
   uint64_t key = derive_seed(seed, "batch " + std::to_string(batch));
@@ -197,13 +210,14 @@ Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase
 }
 
 void Trainer::State::initialize_variables(const Graph& step) {
+  SharedZeros zeros;
   for (const Graph::Update& update : step.updates()) {
     const Graph::Param& param = *find_param(step, Name(step.value(update.param)).text);
     if (variables.contains(param.name)) continue;
     require(param.value || param.name.starts_with("training/"), "the parameter \"{}\" has no value", param.name);
     auto [shape, dtype] = step.type(param.id);
     if (options.policy == PrecisionPolicy::F64 && is_float(dtype)) dtype = DType::F64;
-    set_variable(param.name, param.value ? param.value.cast(dtype) : Tensor::zeros(shape, dtype));
+    set_variable(param.name, param.value ? param.value.cast(dtype) : zeros.of({shape, dtype}));
     std::map<std::string, Tensor>& others = position.ratings.others;
     if (!others.empty() && is_weight(param.name)) others[param.name] = store().get(param.name);
   }

@@ -259,6 +259,18 @@ def test_the_contrastive_loss_ranks_each_match_among_the_whole_batch(group, devi
         trainer.step({"x": X[:7]})
 
 
+def test_clipping_measures_an_embeddings_gradient_with_its_repeated_rows_summed():
+    table = cotan.Func(
+        "table", lambda g: cotan.gather(g.param("t", np.zeros((40, 2), "f")), g.input("row", ["n"], "i64"))
+    )
+    pull = cotan.Loss("pull", lambda g, outputs: outputs[0] * g.input("by", ["n", 2]))
+    trainer = cotan.Trainer(table, pull, cotan.SGD(1), clip_norm=0.1, device="cpu")
+    trainer.step({"row": np.array([3, 39, 3, -1]), "by": np.float32([[1, 5], [7, 0], [2, -1], [5, 0]])})
+    expected = np.zeros((40, 2))
+    expected[[3, 39]] = [[3, 4], [12, 0]]
+    np.testing.assert_allclose(trainer.weights()["t"], -0.1 * expected / 13, rtol=1e-6)
+
+
 def deep_network(g):
     x = g.input("x", ["batch", 32])
     for layer in range(16):

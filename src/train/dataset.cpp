@@ -1,7 +1,7 @@
 #include "train/dataset.h"
 
-#include "ops/building.h"
-#include "train/mode.h"
+#include "ir/fail.h"
+#include "ir/format.h"
 
 namespace cotan {
 namespace {
@@ -88,15 +88,6 @@ Feeds Dataset::batch(std::span<const int64_t> rows) const {
 
 Tensor in_batch_type(const Feed& feed, const std::vector<InputSpec>& inputs, PrecisionPolicy policy) {
   return converted(feed.name, feed.value.tensor, batch_type_of(feed, inputs, policy));
-}
-
-Ints shuffled(int64_t count, uint64_t seed) {
-  Ints order = all_axes(count);
-  for (int64_t last = count - 1; last > 0; --last) {
-    seed = derive_seed(seed, "swap");
-    std::swap(order[last], order[seed % static_cast<uint64_t>(last + 1)]);
-  }
-  return order;
 }
 
 }  // namespace cotan

@@ -1,6 +1,4 @@
 // Dropout and batch norm, which follow the mode of the graph that they are built in.
-#include <xxhash.h>
-
 #include "ir/graph_state.h"
 #include "ops/building.h"
 #include "train/mode.h"
@@ -19,8 +17,6 @@ void begin_training(Graph& graph, const TrainerOptions& options, Mode::Statistic
     return pinned ? pinned->changed.contains(norm.mean.node().name) : !is_frozen(norm, options);
   };
 }
-
-uint64_t derive_seed(uint64_t seed, std::string_view purpose) { return XXH64(purpose.data(), purpose.size(), seed); }
 
 bool is_training(const Graph& graph) { return mode_of(graph).key.has_value(); }
 

@@ -106,7 +106,21 @@ bool has_scaling(const DecoderDesign& design, Scaling scaling) {
   return has(design.rotary) || has(design.windowed_rotary);
 }
 
-/// `visible` is null, or false for the keys that are padding.
+/// Texts may share a row. Each starts where the positions stop rising, and is as if it were alone.
+struct PackedTexts {
+  explicit PackedTexts(const Value& given) : positions(given) {
+    const Value previous = slice(pad(positions, {0, 1}, {0, 0}), 1, {.stop = -1});
+    const Value text = cumsum(cast(positions <= previous, DType::I32), 1);
+    is_same_text = equal(unsqueeze(text, {2}), unsqueeze(text, {1}));
+  }
+  /// [B, S]: that of the text at each place.
+  Value lengths() const { return reduce_max(where(is_same_text, unsqueeze(positions, {1}), 0), {2}) + 1; }
+
+  Value positions;     ///< [B, S].
+  Value is_same_text;  ///< [B, queries, keys].
+};
+
+/// `visible` is null, or false for the keys that are padding or another text's.
 Value attend_within(const DecoderNetwork& network, const Heads& heads, const Value& visible) {
   const DecoderDesign& design = network.design;
   Graph& graph = heads.q.graph();
@@ -142,9 +156,17 @@ void build_whole(const DecoderNetwork& network, Graph& graph) {
 
   const Value positions = given_positions ? given_positions : graph.iota({1, length}, 1);
   const bool follows_length = has_scaling(design, Scaling::Dynamic) || has_scaling(design, Scaling::LongRope);
-  const Value visible = mask ? unsqueeze(cast(mask, DType::Bool), {1, 2}) : Value();
+  Value visible, lengths;
+  if (given_positions && !mask) {
+    const PackedTexts texts(positions);
+    visible = unsqueeze(texts.is_same_text, {1});
+    if (follows_length) lengths = texts.lengths();
+  } else {
+    if (mask) visible = unsqueeze(cast(mask, DType::Bool), {1, 2});
+    if (follows_length) lengths = reduce_max(positions) + 1;
+  }
   const Pass pass{.positions = positions,
-                  .lengths = follows_length ? reduce_max(positions) + 1 : Value(),
+                  .lengths = lengths,
                   .attend = [&](const Heads& heads) { return attend_within(network, heads, visible); },
                   .keep_wanted = [](const Value& x) { return x; }};
   Value embedded = network.embedding(tokens);

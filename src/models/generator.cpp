@@ -5,6 +5,7 @@
 #include "ir/fail.h"
 #include "models/language_model_state.h"
 #include "models/sequences.h"
+#include "text/chat.h"
 
 namespace cotan {
 namespace {
@@ -144,18 +145,6 @@ void refuse_special_tokens(const ReplyOptions& options) {
   require(!options.parse_special_tokens, "parse_special_tokens is only for complete");
 }
 
-/// Some templates, such as Phi-3's first, pass over a system message. Then another one gives the same prompt.
-void require_system_is_read(const Tokenizer& tokenizer, const std::vector<Message>& messages,
-                            const ChatOptions& options) {
-  for (size_t index = 0; index < messages.size(); ++index) {
-    if (messages[index].role != "system" || messages[index].content.empty()) continue;
-    std::vector<Message> altered = messages;
-    altered[index].content.insert(0, "?");
-    require(tokenizer.render_chat(altered, options) != tokenizer.render_chat(messages, options),
-            "the model's chat template leaves out the system message, so put its text into the user's message");
-  }
-}
-
 }  // namespace
 
 struct Generator::State {
@@ -199,7 +188,7 @@ Reply Generator::reply(std::string_view message, const ReplyOptions& options) {
   conversation.push_back({"user", std::string(message)});
   const ChatOptions chat{.variables = state_->options.variables};
   Tokens prompt = tokenizer.encode_chat(conversation, chat);
-  require_system_is_read(tokenizer, conversation, chat);
+  text::require_system_is_read(tokenizer, conversation, chat);
   Reply answer = state_->continue_one(std::move(prompt), options, Opening::Starts);
   conversation.push_back({"assistant", answer.text});
   state_->replace_messages(std::move(conversation));

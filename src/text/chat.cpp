@@ -97,6 +97,31 @@ TracedText render_traced(const Tokenizer& tokenizer, const std::vector<Message>&
                 [&] { return jinja::Template(tokenizer.chat_template().value()).render(variables, input); });
 }
 
+Tokens encode_traced(const Tokenizer& tokenizer, const TracedText& prompt, const std::vector<Message>& messages) {
+  const Pipeline& pipeline = *tokenizer.state().pipeline;
+  const ControlTokens controls(pipeline, *tokenizer.chat_template());
+  const auto permits = [&](const AddedToken& added, const TracedText& text, Extent part) {
+    const Origin origin = text.origin(part);
+    if (origin == kFromTemplate || !controls.has(added)) return true;
+    for (size_t at = part.begin; at < part.end; ++at)
+      if (text.origin(at) != origin) return false;
+    return origin >= 0 && messages[origin].role == "assistant" && controls.is_for_replies(added);
+  };
+  const auto is_control = [&](const AddedToken& added) { return controls.has(added); };
+  return pipeline.encode(prompt, {permits, pipeline.pieces_among(is_control)});
+}
+
+void require_system_is_read(const Tokenizer& tokenizer, const std::vector<Message>& messages,
+                            const ChatOptions& options) {
+  for (size_t index = 0; index < messages.size(); ++index) {
+    if (messages[index].role != "system" || messages[index].content.empty()) continue;
+    std::vector<Message> altered = messages;  // which would give the same prompt
+    altered[index].content.insert(0, "?");
+    require(tokenizer.render_chat(altered, options) != tokenizer.render_chat(messages, options),
+            "the model's chat template leaves out the system message, so put its text into the user's message");
+  }
+}
+
 }  // namespace cotan::text
 
 namespace cotan {
@@ -114,19 +139,7 @@ std::string Tokenizer::render_chat(const std::vector<Message>& messages, const C
 }
 
 Tokens Tokenizer::encode_chat(const std::vector<Message>& messages, const ChatOptions& options) const {
-  using namespace text;
-  const TracedText prompt = render_traced(*this, messages, options);
-  const Pipeline& pipeline = *state_->pipeline;
-  const ControlTokens controls(pipeline, *state_->chat_template);
-  const auto permits = [&](const AddedToken& added, const TracedText& text, Extent part) {
-    const Origin origin = text.origin(part);
-    if (origin == kFromTemplate || !controls.has(added)) return true;
-    for (size_t at = part.begin; at < part.end; ++at)
-      if (text.origin(at) != origin) return false;
-    return origin >= 0 && messages[origin].role == "assistant" && controls.is_for_replies(added);
-  };
-  const auto is_control = [&](const AddedToken& added) { return controls.has(added); };
-  return pipeline.encode(prompt, {permits, pipeline.pieces_among(is_control)});
+  return text::encode_traced(*this, text::render_traced(*this, messages, options), messages);
 }
 
 }  // namespace cotan

@@ -5,29 +5,14 @@
 #include "formats/neighbours.h"
 #include "formats/onnx/carried_metadata.h"
 #include "text/checks.h"
+#include "text/framing.h"
 #include "text/gguf_tokenizer.h"
-#include "text/pipeline.h"
 #include "text/tokenizer_folder.h"
 
 namespace cotan {
 namespace {
 
-using text::FramePart;
-
-EncodedPair put_in_frame(const std::vector<FramePart>& frame, const Tokens& first, const Tokens& second,
-                         bool add_special_tokens) {
-  EncodedPair result;
-  for (const auto [token, type] : frame) {
-    if (token == FramePart::kFirstText || token == FramePart::kSecondText) {
-      const Tokens& text = token == FramePart::kFirstText ? first : second;
-      result.tokens.insert(result.tokens.end(), text.begin(), text.end());
-    } else if (add_special_tokens) {
-      result.tokens.push_back(token);
-    }
-    result.types.resize(result.tokens.size(), type);
-  }
-  return result;
-}
+using text::put_in_frame;
 
 Tokens encode_checked(const text::Pipeline& pipeline, std::string_view text, std::string_view name,
                       const EncodeOptions& options) {

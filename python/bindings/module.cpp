@@ -46,5 +46,6 @@ NB_MODULE(_core, module) {
   bind_training(module);
   bind_language_models(module);
   bind_conversion(module);
+  bind_examples(module);
   bind_pipelines(module);
 }

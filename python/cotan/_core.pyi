@@ -1286,9 +1286,10 @@ class CompiledGraph:
     def param(self, name: Value | str) -> Tensor:
         """A read-only snapshot of a parameter."""
 
-    def run(self, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None, *, out: Sequence[numpy.typing.ArrayLike] | None = None) -> list[Tensor]:
+    def run(self, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None, *, out: Sequence[numpy.typing.ArrayLike] | None = None) -> cotan.records.Results:
         """
-        The outputs, in order. With `out` they are written to those arrays, which must be dense and overlap nothing.
+        The outputs, in order and by name. With `out` they are written to those arrays, which must be dense and
+        overlap nothing, and they have no names.
         """
 
     @property
@@ -1369,26 +1370,38 @@ class Func:
         Cuts the model at these outputs or labelled values. An ONNX model labels all its tensors.
         """
 
+    def with_prefix(self, prefix: str) -> Func:
+        """
+        Puts this before each parameter's name, so that two models with the same names can be called in one graph.
+        """
+
     @property
     def name(self) -> str: ...
 
     def inputs(self) -> list[cotan.records.InputSpec]:
         """The inputs that the builder declares."""
 
+    def outputs(self) -> list[str]:
+        """The names of its outputs, in order."""
+
+    def params(self) -> list[cotan.records.ParamSpec]:
+        """Its parameters' names and types."""
+
     def graph(self, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None, axes: Mapping[str, int] = {}) -> Graph:
         """
         The graph for these feeds, with the parameters bound. Inputs may be left out where `axes` sizes them.
         """
 
-    def run(self, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None, *, out: Sequence[numpy.typing.ArrayLike] | None = None) -> list[Tensor]:
+    def run(self, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None, *, out: Sequence[numpy.typing.ArrayLike] | None = None) -> cotan.records.Results:
         """`run_on` the fastest available device."""
 
-    def run_on(self, session: Session | Device | str, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None, *, out: Sequence[numpy.typing.ArrayLike] | None = None) -> list[Tensor]:
+    def run_on(self, session: Session | Device | str, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None, *, out: Sequence[numpy.typing.ArrayLike] | None = None) -> cotan.records.Results:
         """
-        The outputs, in order. With `out` they are written to those arrays, which must be dense and overlap nothing.
+        The outputs, in order and by name. With `out` they are written to those arrays, which must be dense and
+        overlap nothing, and they have no names.
         """
 
-    def run_sharded(self, workers: Sequence[Session | Device | str], feeds: Mapping[str, numpy.typing.ArrayLike], *, shares: Sequence[float] = (), inputs: str | Sequence[str] = ()) -> "cotan::Results":
+    def run_sharded(self, workers: Sequence[Session | Device | str], feeds: Mapping[str, numpy.typing.ArrayLike], *, shares: Sequence[float] = (), inputs: str | Sequence[str] = ()) -> cotan.records.Results:
         """
         Divides the rows among the workers, by `shares` or by speed, runs them at once and joins the outputs.
         It divides `inputs`, or else all whose first axis is the first dynamic one.
@@ -2143,4 +2156,197 @@ def save_language_model(model: LanguageModel, path: str | os.PathLike[str], *, d
 def convert_model(model: str | os.PathLike[str], output: str | os.PathLike[str], *, dtype: DType | numpy.typing.DTypeLike | None = None, quantize: str | None = None, ignored_settings: str | Sequence[str] = ()) -> list[str]:
     """
     As `save_language_model`, for whatever `load_model` opens. Only a decoder can become a GGUF file.
+    """
+
+class Objective(enum.Enum):
+    """What a model learns to give."""
+
+    Classes = 0
+
+    Numbers = 1
+
+    Pairs = 2
+
+    NextToken = 3
+
+class NumberColumn:
+    """A column, which the model sees as `(x - mean) / deviation`."""
+
+    def __init__(self, name: str, mean: float = 0.0, deviation: float = 1.0) -> None: ...
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def mean(self) -> float: ...
+
+    @property
+    def deviation(self) -> float: ...
+
+    def __eq__(self, arg: object, /) -> bool: ...
+
+    def __repr__(self) -> str: ...
+
+class Preprocessing:
+    """
+    How raw data becomes a model's inputs, and what its outputs mean. It is saved with it.
+    """
+
+    def __init__(self, *, tokenizer: Tokenizer | None = None, max_length: int = 0, lowers_case: bool = False, pictures: PictureSettings | None = None, text_columns: str | Sequence[str] = (), number_columns: Sequence[NumberColumn] = (), objective: Objective | str | None = None, targets: Sequence[NumberColumn] = (), labels: Sequence[str] = (), is_multi_label: bool = False) -> None:
+        """
+        What is left out is settled by the data that the model is first trained on.
+        """
+
+    @property
+    def tokenizer(self) -> Tokenizer | None: ...
+
+    @property
+    def max_length(self) -> int:
+        """In tokens. Longer rows are cut. 0 is no limit."""
+
+    @property
+    def lowers_case(self) -> bool:
+        """Before the tokenizer."""
+
+    @property
+    def pictures(self) -> PictureSettings | None: ...
+
+    @property
+    def text_columns(self) -> list[str]: ...
+
+    @property
+    def number_columns(self) -> list[NumberColumn]:
+        """Those that feed a model without text."""
+
+    @property
+    def objective(self) -> Objective | None: ...
+
+    @property
+    def targets(self) -> list[NumberColumn]:
+        """For classes there is one, and only its name counts."""
+
+    @property
+    def labels(self) -> list[str]:
+        """By class."""
+
+    @property
+    def is_multi_label(self) -> bool:
+        """Whether each label is a yes or no of its own."""
+
+class Examples:
+    """
+    Checked data, which is read again for each batch. It is immutable and safe to share between threads.
+    """
+
+    def __len__(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """
+        The model's, completed from the data: the objective, the columns and the labels.
+        """
+
+    @property
+    def remarks(self) -> list[str]:
+        """For the user, such as how many rows were cut for length."""
+
+    @property
+    def table(self) -> "cotan::Table" | None:
+        """The table that they were read from, if any."""
+
+    def split(self, share: float, seed: int = 0) -> tuple[Examples, Examples]:
+        """
+        These, less a share of them, and that share, which is empty if none can be spared.
+        Classes keep their proportions and never lose their last example. Equal inputs stay on one side.
+        """
+
+    def batches(self, size: int = 16, *, augments: bool = False) -> BatchSource:
+        """
+        For `Trainer.fit`. Texts are grouped by length into a few shapes, and a decoder's are packed.
+        Targets are under "labels". `augments` crops and flips pictures at random.
+        """
+
+    def order(self, size: int = 16, epoch: int = 1, *, seed: int = 0, shuffle: bool = True, skip: int = 0) -> list[list[int]]:
+        """
+        Which examples each of an epoch's batches has: in the order of its rows, unless they are packed.
+        """
+
+    def batch(self, examples: int | Sequence[int]) -> dict[str, Tensor]:
+        """
+        These examples as one batch, with a row for each, or for each text of a pair.
+        """
+
+    def place(self, example: int) -> str:
+        """An example's file, and its line."""
+
+    def __repr__(self) -> str: ...
+
+def load_examples(path: str | os.PathLike[str], model: Pipeline, *, text: str | Sequence[str] = (), features: str | Sequence[str] = (), target: str | Sequence[str] = (), objective: Objective | str | None = None, max_length: int | None = None, encoding: str = '', has_targets: bool = True, is_for_evaluation: bool = False) -> Examples:
+    """
+    Reads a table, JSON Lines, a text file, or a folder of pictures with a subfolder for each class.
+    `text`, `features` and `target` name columns. What is left out follows from the model and the data.
+    For evaluation the model's objective, labels and statistics stand, and another label is an error.
+    """
+
+def examples_of_texts(texts: Sequence[str], model: Pipeline) -> Examples:
+    """Texts to be answered."""
+
+def examples_of_pictures(files: Sequence[str | os.PathLike[str]], model: Pipeline) -> Examples:
+    """Pictures to be answered."""
+
+class Pipeline:
+    """
+    A model with all that it needs to take raw data and give answers.
+    It is immutable, and safe to share between threads.
+    """
+
+    def __init__(self, model: Func, preprocessing: Preprocessing | None = None) -> None:
+        """For a model of your own."""
+
+    def func(self) -> Func:
+        """
+        Its first output has the scores, the standardised numbers, or the embedding.
+        """
+
+    @property
+    def preprocessing(self) -> Preprocessing: ...
+
+    def is_decoder(self) -> bool:
+        """Whether it predicts the next token of a text."""
+
+    def language_model(self) -> LanguageModel:
+        """For a `Generator`. Raises unless it is a decoder that generates."""
+
+    def loss(self) -> Loss:
+        """What its objective trains."""
+
+    def suited_to(self, preprocessing: Preprocessing, *, seed: int = 0) -> Pipeline:
+        """
+        The model for that objective and those labels. It keeps its head if that suits them, and else gets a new one.
+        """
+
+    def new_params(self) -> list[str]:
+        """The parameters that `suited_to` made up, until they are trained."""
+
+    def with_params(self, values: Mapping[str, numpy.typing.ArrayLike]) -> Pipeline:
+        """As `Func.with_params`."""
+
+    def __repr__(self) -> str: ...
+
+def load_pipeline(path: str | os.PathLike[str], *, adapter: str | os.PathLike[str] | None = None, trainable: str | Sequence[str] = (), map_files: bool = False, ignored_settings: str | Sequence[str] = ()) -> Pipeline:
+    """
+    Opens what `load_model` opens, with the tokenizer, the pictures' settings and the labels in it or beside it.
+    """
+
+def save_pipeline(pipeline: Pipeline, path: str | os.PathLike[str], *, dtype: DType | numpy.typing.DTypeLike | None = None, quantize: str | None = None) -> list[str]:
+    """
+    Writes .onnx, .gguf, or else a folder in Hugging Face's layout, with the preprocessing. Gives remarks.
+    """
+
+def check_saving(pipeline: Pipeline, path: str | os.PathLike[str]) -> None:
+    """
+    Raises what `save_pipeline` would for this kind of model and this path.
     """

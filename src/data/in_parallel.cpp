@@ -37,4 +37,16 @@ void in_parallel(int64_t count, const std::function<void(int64_t)>& task) {
   if (error) std::rethrow_exception(error);
 }
 
+int64_t run_count(int64_t count) {
+  constexpr int64_t kShortestRun = 32, kMostRuns = 1024;  // which keep a large machine evenly busy
+  return std::min((count + kShortestRun - 1) / kShortestRun, kMostRuns);
+}
+
+void in_runs(int64_t count, const std::function<void(int64_t, int64_t)>& task) {
+  const int64_t runs = run_count(count);
+  in_parallel(runs, [&](int64_t run) {
+    for (int64_t index = count * run / runs; index < count * (run + 1) / runs; ++index) task(run, index);
+  });
+}
+
 }  // namespace cotan::data

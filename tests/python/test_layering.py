@@ -30,7 +30,7 @@ MAY_INCLUDE = {
         "text",
     ],
     "models": [*CORE, "runtime", "formats", "text", "models"],
-    "data": ["ir/fail.h", "ir/format.h", "formats/file.h", "text", "data"],
+    "data": ["ir/fail.h", "ir/format.h", "ir/seeds.h", "formats/file.h", "text", "data"],
     "tuning": [*CORE[:3], "runtime", "train", "formats", "text", "models", "data", "tuning"],
 }
 

@@ -1,0 +1,229 @@
+// Examples take seats by length, once. Each epoch then shuffles them within circles of seats, which keeps the number
+// of batches and their few shapes. With twelve examples by falling length, in batches of four:
+//
+//   padded    [a b c d]  [e f g h]  [i j k l]    a circle is all the batches on one rung of the ladder
+//   packed    [a d g j]  [b e h k]  [c f i l]    a circle is one place of every batch, so all have about as many tokens
+#include "data/batch_plan.h"
+
+#include <numeric>
+#include <queue>
+#include <set>
+#include <unordered_map>
+
+#include "ir/seeds.h"
+
+namespace cotan::data {
+namespace {
+
+// In a row of so many tokens, a small decoder spends as long on attention as on its weights. Not every device skips
+// the scores between packed texts.
+constexpr int64_t kAttentionParity = 4096;
+// In a circle of fewer batches, the same examples would meet in every epoch.
+constexpr int64_t kSmallestCircle = 4;
+// Enough to have met all but the rarest lengths.
+constexpr int64_t kTrialBatches = 128;
+
+Ints by_falling_length(const Ints& lengths) {
+  Ints order(lengths.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, [&](int64_t a, int64_t b) { return lengths[a] > lengths[b]; });
+  return order;
+}
+
+Ints picked(const Ints& values, const Ints& indices) {
+  Ints result;
+  for (const int64_t index : indices) result.push_back(values[index]);
+  return result;
+}
+
+int64_t packed_length(const Ints& lengths, int64_t rows) {
+  Ints filled(rows);
+  const Ints row_of = pack(lengths, rows);
+  for (size_t text = 0; text < lengths.size(); ++text) filled[row_of[text]] += lengths[text];
+  return std::ranges::max(filled);
+}
+
+/// Few rows waste attention, and many waste padding.
+int64_t cheapest_row_count(const std::vector<Ints>& trials, int64_t most) {
+  int64_t best = most, least_cost = INT64_MAX;
+  for (int64_t rows = most; rows > 0; rows = rows * 3 / 4) {
+    int64_t cost = 0;
+    for (const Ints& lengths : trials) {
+      const int64_t length = packed_length(lengths, rows);
+      cost += rows * (length + length * length / kAttentionParity);
+    }
+    if (cost >= least_cost) continue;
+    best = rows;
+    least_cost = cost;
+  }
+  return best;
+}
+
+/// An order of the batches in which each run is spread evenly, since length may go with the label.
+Ints interleaved(const Ints& runs, uint64_t seed) {
+  constexpr int64_t kResolution = 1 << 30;
+  std::vector<std::pair<int64_t, int64_t>> times;
+  for (const int64_t run : runs) {
+    for (const int64_t turn : shuffled(run, derive_seed(seed, "turns")))
+      times.emplace_back((turn * kResolution + draw_below(kResolution, seed)) / run, std::ssize(times));
+  }
+  std::ranges::sort(times);
+  Ints order;
+  for (const auto& [time, batch] : times) order.push_back(batch);
+  return order;
+}
+
+}  // namespace
+
+Layout plain_layout(const Corpus& corpus, int64_t examples) {
+  const std::optional<int64_t> fixed = corpus.inputs.fixed_length();
+  return {examples, fixed ? Ladder::with_one_rung(*fixed) : Ladder(corpus.longest_row)};
+}
+
+// Each text, from the longest, joins the emptiest row.
+Ints pack(const Ints& lengths, int64_t rows) {
+  Ints row_of(lengths.size());
+  std::iota(row_of.begin(), row_of.end(), 0);
+  if (std::ssize(lengths) <= rows) return row_of;
+  using Row = std::pair<int64_t, int64_t>;  // its tokens, and its number
+  std::priority_queue<Row, std::vector<Row>, std::greater<>> emptiest;
+  for (int64_t row = 0; row < rows; ++row) emptiest.emplace(0, row);
+  for (const int64_t text : by_falling_length(lengths)) {
+    const auto [filled, row] = emptiest.top();
+    emptiest.pop();
+    emptiest.emplace(filled + lengths[text], row);
+    row_of[text] = row;
+  }
+  return row_of;
+}
+
+BatchPlan::BatchPlan(const Corpus& corpus, const Ints& members, int64_t size) : layout_(plain_layout(corpus, 0)) {
+  if (members.empty()) return;
+  size = std::min<int64_t>(size, std::ssize(members));
+  Ints lengths;
+  for (const int64_t member : members) lengths.push_back(corpus.facts[member].length);
+  if (corpus.is_packed()) {
+    seat_for_packing(by_falling_length(lengths), size);
+    lay_out_packed(lengths);
+  } else {
+    find_repeated_texts(corpus, members);
+    seat_for_padding(by_falling_length(lengths), size);
+    lay_out_padded(corpus, lengths);
+  }
+}
+
+void BatchPlan::find_repeated_texts(const Corpus& corpus, const Ints& members) {
+  const size_t group = corpus.text_keys.size() / corpus.facts.size();
+  const auto texts_of = [&](int64_t member) { return std::span(corpus.text_keys).subspan(member * group, group); };
+  std::unordered_map<uint64_t, int64_t> occurrences;
+  for (const int64_t member : members)
+    for (const uint64_t text : texts_of(member)) ++occurrences[text];
+  for (int64_t example = 0; example < std::ssize(members); ++example) {
+    for (const uint64_t text : texts_of(members[example]))
+      if (occurrences[text] > 1) repeated_texts_[example].push_back(text);
+  }
+}
+
+// Each takes the first free seat beyond the batches that have one of its texts.
+void BatchPlan::seat_for_padding(const Ints& longest_first, int64_t size) {
+  std::set<int64_t> open;
+  std::unordered_map<uint64_t, int64_t> first_allowed;
+  for (const int64_t example : longest_first) {
+    const std::span<const uint64_t> texts = repeated_texts_of(example);
+    int64_t earliest = 0;
+    for (const uint64_t text : texts) earliest = std::max(earliest, first_allowed[text]);
+    if (open.lower_bound(earliest) == open.end()) {
+      open.insert(count());
+      batches_.emplace_back();
+    }
+    const int64_t batch = *open.lower_bound(earliest);
+    batches_[batch].push_back(example);
+    if (std::ssize(batches_[batch]) == size) open.erase(batch);
+    for (const uint64_t text : texts) first_allowed[text] = batch + 1;
+  }
+}
+
+void BatchPlan::seat_for_packing(const Ints& longest_first, int64_t size) {
+  batches_.resize((std::ssize(longest_first) + size - 1) / size);
+  runs_ = {count()};
+  for (int64_t rank = 0; rank < std::ssize(longest_first); ++rank) {
+    const Seat seat{.batch = rank % count(), .place = rank / count()};
+    if (seat.batch == 0) circles_.emplace_back();
+    circles_.back().push_back(seat);
+    batches_[seat.batch].push_back(longest_first[rank]);
+  }
+  batches_ = reseated(0);  // or the first would have the longest of every circle
+}
+
+void BatchPlan::lay_out_padded(const Corpus& corpus, const Ints& lengths) {
+  const bool has_tokens = corpus.inputs.kind == ModelInputs::Kind::Tokens;
+  const int64_t group = std::max<int64_t>(corpus.text_keys.size() / corpus.facts.size(), 1);
+  std::vector<Ladder::Demand> demands;
+  for (const Ints& batch : batches_) demands.push_back({lengths[batch[0]], std::ssize(batch) * group});
+  if (has_tokens && !corpus.inputs.fixed_length()) layout_.ladder = Ladder(demands, corpus.longest_row);
+  if (has_tokens && (corpus.teaches(Objective::Classes) || corpus.teaches(Objective::NextToken)))
+    layout_.rows = std::ssize(batches_[0]);
+
+  const auto rung_of = [&](int64_t batch) { return layout_.ladder.rung_for(demands[batch].length); };
+  for (int64_t batch = 0; batch < count(); ++batch) {
+    const bool may_part = batch > 0 && std::min(runs_.back(), count() - batch) >= kSmallestCircle;
+    if (batch == 0 || (may_part && rung_of(batch) != rung_of(batch - 1))) {
+      circles_.emplace_back();
+      runs_.push_back(0);
+    }
+    ++runs_.back();
+    for (int64_t place = 0; place < std::ssize(batches_[batch]); ++place) circles_.back().push_back({batch, place});
+  }
+}
+
+// How long packed rows get is left to chance, so it is tried.
+void BatchPlan::lay_out_packed(const Ints& lengths) {
+  std::vector<Ints> trials;
+  for (uint64_t seed = 1; std::ssize(trials) < kTrialBatches; ++seed) {
+    for (const Ints& batch : epoch(seed))
+      if (std::ssize(trials) < kTrialBatches) trials.push_back(picked(lengths, batch));
+  }
+  layout_.rows = cheapest_row_count(trials, std::ssize(lengths) / count());
+  std::vector<Ladder::Demand> demands;
+  for (int64_t trial = 0; trial < kTrialBatches; ++trial) {
+    const int64_t batches = count() * (trial + 1) / kTrialBatches - count() * trial / kTrialBatches;
+    demands.push_back({packed_length(trials[trial], layout_.rows), layout_.rows * batches});
+  }
+  layout_.ladder = Ladder(demands, INT64_MAX);
+}
+
+std::span<const uint64_t> BatchPlan::repeated_texts_of(int64_t example) const {
+  const auto found = repeated_texts_.find(example);
+  return found == repeated_texts_.end() ? std::span<const uint64_t>() : found->second;
+}
+
+bool BatchPlan::may_take(const Ints& batch, int64_t place, int64_t example) const {
+  for (const uint64_t text : repeated_texts_of(example)) {
+    for (int64_t other = 0; other < std::ssize(batch); ++other)
+      if (other != place && std::ranges::count(repeated_texts_of(batch[other]), text) > 0) return false;
+  }
+  return true;
+}
+
+std::vector<Ints> BatchPlan::reseated(uint64_t seed) const {
+  std::vector<Ints> batches = batches_;
+  for (const std::vector<Seat>& circle : circles_) {
+    for (int64_t last = std::ssize(circle) - 1; last > 0; --last) {
+      const Seat one = circle[last], other = circle[draw_below(last + 1, seed)];
+      Ints &first = batches[one.batch], &second = batches[other.batch];
+      if (may_take(first, one.place, second[other.place]) && may_take(second, other.place, first[one.place]))
+        std::swap(first[one.place], second[other.place]);
+    }
+  }
+  return batches;
+}
+
+std::vector<Ints> BatchPlan::epoch(std::optional<uint64_t> seed) const {
+  if (!seed) return batches_;
+  std::vector<Ints> batches = reseated(*seed), ordered;
+  for (const int64_t batch : interleaved(runs_, derive_seed(*seed, "order")))
+    ordered.push_back(std::move(batches[batch]));
+  return ordered;
+}
+
+}  // namespace cotan::data

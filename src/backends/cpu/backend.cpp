@@ -8,6 +8,7 @@
 #include "backends/cpu/lowerings/families.h"
 #include "backends/cpu/lowerings/integer_layers.h"
 #include "backends/cpu/lowerings/sibling_products.h"
+#include "backends/cpu/lowerings/thin_products.h"
 #include "compiler/hoisting.h"
 #include "compiler/rewrites.h"
 #include "ops/rewrite.h"
@@ -75,7 +76,7 @@ class CpuBackend : public Backend {
     graph = split_long_reductions(std::move(graph));
     if (options.policy == PrecisionPolicy::AutoMixedBf16) graph = round_frozen_weights(graph, DType::BF16);
     graph = merge_sibling_products(specialize_products(std::move(graph)), options.threads);
-    return specialize(std::move(graph), options.threads);
+    return absorb_thin_products(specialize(std::move(graph), options.threads));
   }
 
   std::unique_ptr<Executable> compile(const Graph& graph, const CompileOptions& options) const override {

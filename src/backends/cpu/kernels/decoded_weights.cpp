@@ -134,31 +134,41 @@ const uint8_t* panel_of(const CodePanels& panels, const uint8_t* packed, int64_t
   return packed + row / kPanelRows * panels.panel_bytes;
 }
 
-ProductShape product_shape(const QuantizedShape& w, int64_t rows, DecodedProduct::Pass pass, int64_t pitch) {
-  const bool is_forward = pass == DecodedProduct::Pass::Forward;
-  const int64_t depth = is_forward ? w.depth : w.rows, columns = is_forward ? w.rows : w.depth;
-  return {.a_rows = {{rows, is_forward ? depth : pitch}},
-          .a_depth = {{depth, 1}},
-          .columns = columns,
-          .c_rows = {{rows, is_forward ? pitch : columns}},
-          .b_grain = is_forward ? Grain{.depth = kUnitCodes, .columns = kPanelRows}
-                                : Grain{.depth = kPanelRows, .columns = kUnitCodes}};
+PairedShape sizes_of(const QuantizedShape& w, int64_t rows, DecodedProduct::Pass pass, std::optional<int64_t> given) {
+  const int64_t pitch = given.value_or(w.rows);
+  if (pass == DecodedProduct::Pass::Forward)
+    return {.rows = rows, .columns = w.rows, .depth = w.depth, .a_pitch = w.depth, .c_pitch = pitch};
+  return {.rows = rows, .columns = w.depth, .depth = w.rows, .a_pitch = pitch, .c_pitch = w.depth};
+}
+
+ProductShape product_shape(const PairedShape& sizes, DecodedProduct::Pass pass) {
+  static_assert(PairedProduct::kGrain % kUnitCodes == 0 && PairedProduct::kGrain % kPanelRows == 0);
+  return {.a_rows = {{sizes.rows, sizes.a_pitch}},
+          .a_depth = {{sizes.depth, 1}},
+          .columns = sizes.columns,
+          .c_rows = {{sizes.rows, sizes.c_pitch}},
+          .b_grain = pass == DecodedProduct::Pass::Forward ? Grain{.depth = kUnitCodes, .columns = kPanelRows}
+                                                           : Grain{.depth = kPanelRows, .columns = kUnitCodes}};
 }
 
 }  // namespace
 
 DecodedProduct::DecodedProduct(std::shared_ptr<const CodePanels> panels, int64_t rows, Pass pass, int threads,
-                               std::optional<int64_t> pitch)
+                               const Options& options)
     : panels_(std::move(panels)),
       pass_(pass),
       isa_(active_isa()),
-      product_(product_shape(panels_->shape, rows, pass, pitch.value_or(panels_->shape.rows)), threads) {}
+      product_(product_shape(sizes_of(panels_->shape, rows, pass, options.pitch), pass), threads) {
+  const PairedShape sizes = sizes_of(panels_->shape, rows, pass, options.pitch);
+  if (options.may_pair && PairedProduct::suits(sizes)) paired_.emplace(sizes, threads);
+}
 
 void DecodedProduct::run(const float* x, const uint8_t* packed, float* y, const Epilogue& epilogue,
                          void* scratch) const {
   const auto decode_block = [&](const PanelBlock& block, float* to) {
     pass_ == Pass::Forward ? decode_forward(packed, block, to) : decode_backward(packed, block, to);
   };
+  if (paired_) return paired_->run(x, {.decode = decode_block}, y, epilogue, scratch);
   product_.run(x, PanelSource{.decode = decode_block}, y, epilogue, static_cast<float*>(scratch));
 }
 

@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "backends/cpu/kernels/code_panels.h"
-#include "backends/cpu/kernels/product.h"
+#include "backends/cpu/kernels/paired_product.h"
 
 namespace cotan::cpu {
 
@@ -14,10 +14,16 @@ class DecodedProduct {
  public:
   enum class Pass : uint8_t { Forward, Backward };
 
-  /// The rows of y or dy lie `pitch` apart, if that is given.
+  struct Options {
+    std::optional<int64_t> pitch;  ///< Of the rows of y or dy, if they are not dense.
+    bool may_pair;                 ///< Whether a `PairedProduct`, which rounds a little more, may take it.
+  };
+
   DecodedProduct(std::shared_ptr<const CodePanels> panels, int64_t rows, Pass pass, int threads,
-                 std::optional<int64_t> pitch = {});
-  size_t scratch_bytes() const { return product_.scratch_floats() * sizeof(float); }
+                 const Options& options = {});
+  size_t scratch_bytes() const {
+    return paired_ ? paired_->scratch_bytes() : product_.scratch_floats() * sizeof(float);
+  }
   void run(const float* x, const uint8_t* packed, float* y, const Epilogue& epilogue, void* scratch) const;
 
  private:
@@ -28,6 +34,7 @@ class DecodedProduct {
   Pass pass_;
   Isa isa_;
   Product product_;
+  std::optional<PairedProduct> paired_;
 };
 
 /// Writes `count` rows of W, dense. `row_at(i)` gives the number of the `i`th, and may throw.

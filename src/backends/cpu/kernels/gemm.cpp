@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "backends/cpu/kernels/product.h"
+#include "backends/cpu/kernels/paired_product.h"
 #include "backends/cpu/kernels/row_product.h"
 
 namespace cotan::cpu {
@@ -51,20 +51,85 @@ bool is_row_product(const GemmShape& shape, int threads) {
          RowProduct::suits(shape.k, shape.n, threads);
 }
 
+PairedShape paired_shape(const GemmShape& shape) {
+  return {.rows = shape.m, .columns = shape.n, .depth = shape.k, .a_pitch = shape.a.row, .c_pitch = shape.c_row_stride};
+}
+
+bool is_paired(const GemmShape& shape) {
+  return shape.may_pair && shape.batch.empty() && shape.a.column == 1 && shape.b_layout != MatrixLayout::Strided &&
+         PairedProduct::suits(paired_shape(shape));
+}
+
 }  // namespace
+
+/// Hands a `PairedProduct` the blocks of a packed matrix, or of its transpose.
+class PairedGemm {
+ public:
+  PairedGemm(const GemmShape& shape, int threads)
+      : shape_(shape),
+        product_(paired_shape(shape), threads),
+        kernels_(microkernels(active_isa())),
+        halves_(shape.b_type == DType::F32 ? nullptr : &half_microkernels(active_isa(), shape.b_type)) {}
+
+  size_t scratch_bytes() const { return product_.scratch_bytes(); }
+
+  void run(const float* a, const void* b, float* c, const Epilogue& epilogue, void* scratch) const {
+    const auto fetch = [&](const PanelBlock& block, float* panels) {
+      shape_.b_layout == MatrixLayout::Packed ? copy(b, block, panels) : transpose(b, block, panels);
+    };
+    product_.run(a, {.decode = fetch}, c, epilogue, scratch);
+  }
+
+ private:
+  void read(const void* b, int64_t offset, int64_t count, float* to) const {
+    if (halves_) return halves_->widen(static_cast<const uint16_t*>(b) + offset, count, to);
+    std::copy_n(static_cast<const float*>(b) + offset, count, to);
+  }
+
+  void copy(const void* b, const PanelBlock& block, float* panels) const {
+    const int64_t width = kernels_.panel_columns;
+    for (int64_t column = 0; column < block.columns; column += width) {
+      read(b, (block.first_column + column) * shape_.k + block.first_depth * width, block.depth * width,
+           panels + column * block.depth);
+    }
+  }
+
+  /// Each of its panels has some steps of the depth, in squares that lie one after another.
+  void transpose(const void* b, const PanelBlock& block, float* panels) const {
+    const int64_t width = kernels_.panel_columns;
+    alignas(kCacheLineBytes) float square[kWidestPanel * kWidestPanel];
+    for (int64_t step = 0; step < block.depth; step += width) {
+      for (int64_t column = 0; column < block.columns; column += width) {
+        read(b, (block.first_depth + step) * shape_.n + (block.first_column + column) * width, width * width, square);
+        kernels_.transpose(square, width, width, width, panels + column * block.depth + step * width, width);
+      }
+    }
+  }
+
+  GemmShape shape_;
+  PairedProduct product_;
+  const Microkernels& kernels_;
+  const HalfMicrokernels* halves_;  // null if B is f32
+};
 
 Gemm::Gemm(const GemmShape& shape, int threads) {
   if (is_row_product(shape, threads)) {
     row_product_ = std::make_shared<RowProduct>(shape.k, shape.n, shape.b_type, threads);
+  } else if (is_paired(shape)) {
+    paired_ = std::make_shared<PairedGemm>(shape, threads);
   } else {
     product_ = std::make_shared<Product>(describe(shape), threads);
   }
 }
 
-size_t Gemm::scratch_bytes() const { return product_ ? product_->scratch_floats() * sizeof(float) : 0; }
+size_t Gemm::scratch_bytes() const {
+  if (paired_) return paired_->scratch_bytes();
+  return product_ ? product_->scratch_floats() * sizeof(float) : 0;
+}
 
 void Gemm::run(const float* a, const void* b, float* c, const Epilogue& epilogue, void* scratch) const {
   if (row_product_) return row_product_->run(a, b, c, epilogue);
+  if (paired_) return paired_->run(a, b, c, epilogue, scratch);
   product_->run(a, b, c, epilogue, static_cast<float*>(scratch));
 }
 

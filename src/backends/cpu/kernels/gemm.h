@@ -39,6 +39,7 @@ struct GemmShape {
   std::vector<BatchAxis> batch;  // outermost first
   MatrixLayout b_layout = MatrixLayout::Strided;
   DType b_type = DType::F32;
+  bool may_pair = false;  // whether a `PairedProduct`, which rounds a little more, may take a packed B
 };
 
 class Gemm {
@@ -48,9 +49,10 @@ class Gemm {
   void run(const float* a, const void* b, float* c, const Epilogue& epilogue, void* scratch) const;
 
  private:
-  // One of the two.
+  // One of the three.
   std::shared_ptr<const class Product> product_;
   std::shared_ptr<const class RowProduct> row_product_;
+  std::shared_ptr<const class PairedGemm> paired_;
 };
 
 /// A [k, n] matrix of f32, f16 or bf16.

@@ -124,7 +124,7 @@ LinearCrossEntropy::LinearCrossEntropy(OutputLayerShape shape, int threads)
 }
 
 LinearCrossEntropy::WeightProduct LinearCrossEntropy::plan_product(int64_t rows, Pass pass) const {
-  if (shape_.panels) return DecodedProduct(shape_.panels, rows, pass, threads_, pitch_);
+  if (shape_.panels) return DecodedProduct(shape_.panels, rows, pass, threads_, {.pitch = pitch_, .may_pair = true});
   const bool is_forward = pass == Pass::Forward;
   const MatrixStrides w = shape_.strides.value_or(MatrixStrides{});
   const MatrixLayout packed = is_forward ? MatrixLayout::Packed : MatrixLayout::PackedTranspose;
@@ -135,7 +135,8 @@ LinearCrossEntropy::WeightProduct LinearCrossEntropy::plan_product(int64_t rows,
                .b = is_forward ? MatrixStrides{.row = w.column, .column = w.row} : w,
                .c_row_stride = is_forward ? pitch_ : shape_.depth,
                .b_layout = shape_.strides ? MatrixLayout::Strided : packed,
-               .b_type = shape_.weight_type},
+               .b_type = shape_.weight_type,
+               .may_pair = shape_.has_gradients},
               threads_);
 }
 

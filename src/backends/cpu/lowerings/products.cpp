@@ -51,7 +51,7 @@ Routine with_a_widened(const Gemm& gemm, const Site& site) {
           }};
 }
 
-Routine lower_product(const Site& site, MatrixLayout b_layout) {
+Routine lower_product(const Site& site, MatrixLayout b_layout, bool may_pair = false) {
   const View &a = site.operands[0], c = dense_view(result_shape(site.node));
   const View b = b_layout == MatrixLayout::Strided ? site.operands[1] : View{c.shape};
   GemmShape shape{.m = c.shape[-2],
@@ -61,7 +61,8 @@ Routine lower_product(const Site& site, MatrixLayout b_layout) {
                   .b = matrix_strides(b),
                   .c_row_stride = c.shape[-1],
                   .b_layout = b_layout,
-                  .b_type = site.dtypes[1]};
+                  .b_type = site.dtypes[1],
+                  .may_pair = may_pair};
   for (int axis = 0; axis < c.shape.rank() - 2; ++axis)
     shape.batch.push_back({c.shape[axis], a.strides[axis], b.strides[axis], c.strides[axis]});
   const Gemm gemm(shape, site.threads);
@@ -72,8 +73,8 @@ Routine lower_product(const Site& site, MatrixLayout b_layout) {
 }
 
 /// An f32 product of operands that may each be f32, f16 or bf16.
-Value emit_product(const Value& a, const Value& b, MatrixLayout b_layout, int64_t columns) {
-  const Lowering lowering{.lower = [b_layout](const Site& site) { return lower_product(site, b_layout); },
+Value emit_product(const Value& a, const Value& b, MatrixLayout b_layout, int64_t columns, bool may_pair = false) {
+  const Lowering lowering{.lower = [=](const Site& site) { return lower_product(site, b_layout, may_pair); },
                           .reads_strided = a.dtype() == DType::F32 ? any_strides : has_compact_a,
                           .takes_epilogue = true};
   constexpr const char* kIdentities[] = {"matmul", "packed matmul", "matmul by a packed transpose"};
@@ -172,6 +173,8 @@ MatrixKey key_of(const Value& matrix) {
 
 class ProductSpecializer {
  public:
+  explicit ProductSpecializer(bool is_training) : is_training_(is_training) {}
+
   /// Null if the matmul is best left as it is.
   Value specialize(const Application& op, bool a_is_frozen, bool b_is_frozen) {
     const Value a = before_widening(op[0]), b = before_widening(op[1]);
@@ -217,12 +220,13 @@ class ProductSpecializer {
       const auto twin = packed_.find(key.transposed());
       const int64_t enough = key.rows * key.columns >= kLargeMatrix ? kRowsToShareALargePacking : kRowsToShareAPacking;
       if (twin != packed_.end() && a.shape().element_count() / key.rows >= enough)
-        return emit_product(a, twin->second, MatrixLayout::PackedTranspose, key.columns);
+        return emit_product(a, twin->second, MatrixLayout::PackedTranspose, key.columns, is_training_);
       packed_[key] = emit_matrix_packing(weights);
     }
-    return emit_product(a, packed_[key], MatrixLayout::Packed, key.columns);
+    return emit_product(a, packed_[key], MatrixLayout::Packed, key.columns, is_training_);
   }
 
+  bool is_training_;
   std::map<MatrixKey, Value> packed_;
 };
 
@@ -266,7 +270,8 @@ Graph specialize_products(Graph graph) {
            frozen_matrices.contains(key_of(graph.value(node.operands[0])).transposed());
   };
 
-  ProductSpecializer specializer;
+  ProductSpecializer specializer(
+      std::ranges::any_of(graph.nodes(), [](const Node& node) { return op_of(node).is_backward; }));
   return rewrite(graph, [&](const Application& op, size_t index) -> Values {
     if (reads_packed_table(index)) return {specializer.look_up(op)};
     if (const std::optional<size_t> place = output_weights(index))

@@ -62,7 +62,7 @@ Routine packed_product(const Node& node, const Panels& panels, int threads) {
   if (is_forward && RoundedProduct::suits(*panels, rows, activation_bits))
     return rounded_product({{panels}}, rows, activation_bits, threads);
   const DecodedProduct plan(panels, rows, is_forward ? DecodedProduct::Pass::Forward : DecodedProduct::Pass::Backward,
-                            threads);
+                            threads, {.may_pair = true});
   return {to_string(node.kind) + (is_forward ? " (exact)" : ""), plan.scratch_bytes(), [plan](const Invocation& run) {
             plan.run(run.operand(0), run.operand<uint8_t>(1), run.result(), run.epilogue, run.scratch);
           }};

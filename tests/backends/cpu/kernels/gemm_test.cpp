@@ -16,7 +16,7 @@ int64_t extent(int64_t size, int64_t stride) { return std::max<int64_t>(0, size 
 void check(GemmShape shape) {
   SCOPED_TRACE(testing::Message() << shape.m << " x " << shape.n << " x " << shape.k << ", strides " << shape.a.row
                                   << " " << shape.a.column << ", " << shape.b.row << " " << shape.b.column);
-  const auto [m, n, k, a_strides, b_strides, c_row_stride, batch, layout, type] = shape;
+  const auto [m, n, k, a_strides, b_strides, c_row_stride, batch, layout, type, may_pair] = shape;
   std::vector<std::pair<int64_t, int64_t>> starts{{0, 0}};
   for (const BatchAxis& axis : batch) {
     const auto outer = std::exchange(starts, {});

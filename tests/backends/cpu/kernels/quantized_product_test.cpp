@@ -379,7 +379,7 @@ void check_backward(const QuantizedShape& shape, int64_t rows, int threads) {
   const Fenced dy(rows * w.rows(), 1);
   const std::vector<double> expected = w.times(dy, rows, false);
   on_each_isa([&] {
-    const DecodedProduct product(w.panels, rows, DecodedProduct::Pass::Backward, threads);
+    const DecodedProduct product(w.panels, rows, DecodedProduct::Pass::Backward, threads, {.may_pair = true});
     check_with_epilogues(expected, w.depth(), threads, 1e-5, [&](float* dx, const Epilogue& epilogue) {
       product.run(dy, w.packed(), dx, epilogue, scratch_of(product.scratch_bytes()));
     });
@@ -389,6 +389,7 @@ void check_backward(const QuantizedShape& shape, int64_t rows, int threads) {
 TEST(DecodedProduct, RunsBackwardsFromTheSamePanels) {
   for_every_coding([](const QuantizedShape& shape) { check_backward(shape, 2, 1); });
   check_backward({BlockFormat::Q8_0, 277, 160}, 7, 2);
+  check_backward({BlockFormat::Q4_K, 144, 256}, 97, 2);
   check_backward({GroupCoding{.group = 24}, 21, 70}, 200, 6);
 }
 

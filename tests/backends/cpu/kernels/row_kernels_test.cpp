@@ -160,6 +160,7 @@ struct AttentionCase {
   std::optional<int64_t> left, right;
   const char *mask = nullptr, *bias = nullptr;  // the axes that each varies along, of "bhqk"
   double dropout = 0;
+  int64_t text_length = 0;  // if set, a mask along queries and keys also keeps texts of this length apart
 };
 
 /// Dense strides for the named axes, and the count of elements.
@@ -206,6 +207,8 @@ void check_attention(const AttentionCase& c) {
   const auto mask = std::make_unique<bool[]>(mask_size);
   // Where they vary by query, the mask hides all of the first row, and the bias gives the second the lowest float.
   for (int64_t at = 0; at < mask_size; ++at) mask[at] = at >= s.mask.query && mix(at + 1) % 3 != 0;
+  for (int64_t at = 0; c.text_length > 0 && at < mask_size; ++at)
+    mask[at] &= at % c.keys / c.text_length == at / c.keys % c.queries / c.text_length;
   for (int64_t at = 0; at < bias_size; ++at)
     if (at >= s.bias.query && at < 2 * s.bias.query)
       bias[at] = -FLT_MAX;
@@ -282,6 +285,8 @@ TEST(AttentionKernels, MatchAPlainLoop) {
       {2, 2, 2, 29, 270, 7, 9, {}, {}, "bqk", "hqk", 0.25},
       {2, 3, 1, 27, 37, 8, 8, 20, 0, "bk", "bqk"},
       {2, 2, 2, 9, 600, 3, 3, {}, {}, "q", "k", 0.5},
+      {2, 1, 1, 410, 410, 4, 5, {}, 0, "bqk", "qk", 0.25, 67},
+      {1, 1, 1, 530, 530, 3, 3, {}, {}, "qk", nullptr, 0, 400},
       {2, 2, 2, 9, 21, 3, 3, {}, {}, nullptr, "bhq"},
   };
   for (const AttentionCase& c : cases) check_attention(c);

@@ -118,6 +118,21 @@ TEST(StoredWeights, LargeProductsMatchAPlainLoop) {
       for (const bool is_by_rows : {true, false}) check_product(m, n, k, dtype, is_by_rows);
 }
 
+TEST(StoredWeights, ProductsThatMayPairMatchAPlainLoop) {
+  constexpr int64_t kRows = 97, kColumns = 208, kDepth = 336;
+  for (const DType dtype : {DType::F32, DType::BF16}) {
+    check_layouts({.m = kRows,
+                   .n = kColumns,
+                   .k = kDepth,
+                   .a = {kDepth, 1},
+                   .b = {kColumns, 1},
+                   .c_row_stride = kColumns,
+                   .b_type = dtype,
+                   .may_pair = true},
+                  Fenced(kRows * kDepth, 1), Weights(kDepth * kColumns, dtype), 5e-5);
+  }
+}
+
 TEST(StoredWeights, EverySixteenBitValueReachesTheResultExactly) {
   constexpr int64_t kPatterns = 1 << 16;
   for (const DType dtype : {DType::F16, DType::BF16}) {

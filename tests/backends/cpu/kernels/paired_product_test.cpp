@@ -1,0 +1,80 @@
+#include "backends/cpu/kernels/paired_product.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "backends/cpu/kernels/kernel_testing.h"
+
+namespace cotan::cpu {
+namespace {
+
+/// Dense operands, whose elements a test may change.
+struct Operands {
+  PairedShape shape;
+  Fenced a, b;
+
+  Operands(int64_t rows, int64_t columns, int64_t depth)
+      : shape{.rows = rows, .columns = columns, .depth = depth, .a_pitch = depth, .c_pitch = columns},
+        a(rows * depth, 1),
+        b(depth * columns, 2, 0.25) {}
+
+  std::vector<double> plain_product() const {
+    std::vector<double> c(shape.rows * shape.columns);
+    for (int64_t at = 0; at < std::ssize(c); ++at)
+      for (int64_t k = 0; k < shape.depth; ++k)
+        c[at] += double{a[at / shape.columns * shape.depth + k]} * b[k * shape.columns + at % shape.columns];
+    return c;
+  }
+
+  void multiply(float* c, const Epilogue& epilogue, int threads) const {
+    const int64_t width = microkernels(active_isa()).panel_columns;
+    const auto decode = [&](const PanelBlock& block, float* panels) {
+      for (int64_t k = 0; k < block.depth; ++k)
+        for (int64_t j = 0; j < block.columns; ++j)
+          panels[(j / width * block.depth + k) * width + j % width] =
+              b[(block.first_depth + k) * shape.columns + block.first_column + j];
+    };
+    const PairedProduct product(shape, threads);
+    product.run(a, {.decode = decode}, c, epilogue, scratch_of(product.scratch_bytes()));
+  }
+};
+
+TEST(PairedProduct, MatchesAPlainLoopOverSeveralBlocksAndSlabs) {
+  const int64_t sizes[][3] = {{1, 16, 16}, {13, 48, 336}, {1051, 16, 32}, {1033, 16, 1616}};
+  for (const auto& [rows, columns, depth] : sizes) {
+    const Operands operands(rows, columns, depth);
+    const std::vector<double> expected = operands.plain_product();
+    on_every_isa([&](int threads) {
+      if (!PairedProduct::takes(operands.shape)) return;
+      check_with_epilogues(expected, operands.shape.columns, threads, 2e-5,
+                           [&](float* c, const Epilogue& epilogue) { operands.multiply(c, epilogue, threads); });
+    });
+  }
+}
+
+TEST(PairedProduct, EachRowAndColumnIsAccurateAtItsOwnScale) {
+  constexpr int64_t kColumns = 16, kDepth = 320;
+  const std::vector<float> scales{1, 1e-15F, 1e15F, 0, NAN, 1e-3F, 300};
+  const auto scale_of = [&](int64_t index) { return scales[index % std::ssize(scales)]; };
+  const Operands operands(std::ssize(scales), kColumns, kDepth);
+  for (int64_t at = 0; at < operands.a.size(); ++at) operands.a[at] *= scale_of(at / kDepth);
+  for (int64_t at = 0; at < operands.b.size(); ++at) operands.b[at] *= scale_of(at % kColumns);
+  const std::vector<double> expected = operands.plain_product();
+  on_every_isa([&](int threads) {
+    if (!PairedProduct::takes(operands.shape)) return;
+    const Fenced c(std::ssize(expected));
+    operands.multiply(c, {}, threads);
+    for (int64_t at = 0; at < c.size(); ++at) {
+      const double scale = double{scale_of(at / kColumns)} * scale_of(at % kColumns);
+      if (std::isnan(scale)) {
+        EXPECT_TRUE(std::isnan(c[at])) << at;
+      } else {
+        EXPECT_NEAR(c[at], expected[at], 1e-5 * scale) << at;
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace cotan::cpu

@@ -1711,6 +1711,78 @@ def prepare_picture(picture: numpy.typing.ArrayLike, settings: PictureSettings, 
     A model's input, f32 [3, height, width]. With a seed it takes a random crop instead, and may flip that.
     """
 
+class TableFormat(enum.Enum):
+    """What a `Table` was read from."""
+
+    Delimited = 0
+
+    JsonLines = 1
+
+    Text = 2
+
+class Table:
+    """Rows of named cells, of which only the places are in memory."""
+
+    @property
+    def path(self) -> pathlib.Path:
+        """Its file."""
+
+    @property
+    def format(self) -> TableFormat:
+        """What that holds."""
+
+    @property
+    def remarks(self) -> list[str]:
+        """The lines that were passed over, such as a title or a row of totals."""
+
+    @property
+    def columns(self) -> list[str]:
+        """Their names. One that has values but no name is called ""."""
+
+    @property
+    def size(self) -> int:
+        """The number of rows."""
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the contents."""
+
+    def __len__(self) -> int: ...
+
+    def find(self, column: str) -> int | None:
+        """
+        Its index, if any. Letter case and spaces count only where they tell two columns apart.
+        """
+
+    def column(self, name: str) -> int:
+        """The same, or an error that lists the columns."""
+
+    def row(self, index: int) -> list[str]:
+        """
+        A cell for each column. Of JSON, a string is its text, null is empty, and anything else is its JSON.
+        """
+
+    def place(self, index: int) -> str:
+        """Such as "reviews.csv, line 12"."""
+
+    @staticmethod
+    def is_number(cell: str) -> bool:
+        """Whether a cell is a number under some decimal mark."""
+
+    def number(self, cell: str, index: int, column: int) -> float:
+        """A cell of that row as a number, by this file's decimal mark."""
+
+    def messages(self, cell: str, index: int) -> list[cotan.records.Message]:
+        """A cell of that row as a conversation."""
+
+def load_table(path: str | os.PathLike[str], *, encoding: str = '', expected: str | Sequence[str] = []) -> Table:
+    """
+    Reads CSV, TSV, JSON Lines or a text. The `expected` columns tell the header from a title above it.
+    """
+
+def is_table_file(path: str | os.PathLike[str]) -> bool:
+    """Whether its extension is one that `load_table` reads."""
+
 def load_model(path: str | os.PathLike[str], *, trainable: str | Sequence[str] = (), map_files: bool = False, ignored_settings: str | Sequence[str] = ()) -> Func:
     """
     Opens an ONNX file, a GGUF file, a folder of Hugging Face or of ONNX Runtime GenAI, or "hf:OWNER/NAME".
@@ -2254,7 +2326,7 @@ class Examples:
         """For the user, such as how many rows were cut for length."""
 
     @property
-    def table(self) -> "cotan::Table" | None:
+    def table(self) -> Table | None:
         """The table that they were read from, if any."""
 
     def split(self, share: float, seed: int = 0) -> tuple[Examples, Examples]:

@@ -124,22 +124,28 @@ void BatchPlan::find_repeated_texts(const Corpus& corpus, const Ints& members) {
   }
 }
 
-// Each takes the first free seat beyond the batches that have one of its texts.
+// Each joins the first batch that has room, and none of its texts.
 void BatchPlan::seat_for_padding(const Ints& longest_first, int64_t size) {
   std::set<int64_t> open;
-  std::unordered_map<uint64_t, int64_t> first_allowed;
+  const auto first_open = [&](int64_t from, std::span<const uint64_t> texts) {
+    const auto suits = [&](int64_t batch) { return !has_any(batches_[batch], texts, std::nullopt); };
+    const auto found = std::find_if(open.lower_bound(from), open.end(), suits);
+    return found == open.end() ? count() : *found;
+  };
+  std::unordered_map<uint64_t, int64_t> first_without;  // so that a text in every batch is not looked for in each again
   for (const int64_t example : longest_first) {
-    const std::span<const uint64_t> texts = repeated_texts_of(example);
     int64_t earliest = 0;
-    for (const uint64_t text : texts) earliest = std::max(earliest, first_allowed[text]);
-    if (open.lower_bound(earliest) == open.end()) {
-      open.insert(count());
+    for (const uint64_t& text : repeated_texts_of(example)) {
+      first_without[text] = first_open(first_without[text], {&text, 1});
+      earliest = std::max(earliest, first_without[text]);
+    }
+    const int64_t batch = first_open(earliest, repeated_texts_of(example));
+    if (batch == count()) {
+      open.insert(batch);
       batches_.emplace_back();
     }
-    const int64_t batch = *open.lower_bound(earliest);
     batches_[batch].push_back(example);
     if (std::ssize(batches_[batch]) == size) open.erase(batch);
-    for (const uint64_t text : texts) first_allowed[text] = batch + 1;
   }
 }
 
@@ -197,12 +203,12 @@ std::span<const uint64_t> BatchPlan::repeated_texts_of(int64_t example) const {
   return found == repeated_texts_.end() ? std::span<const uint64_t>() : found->second;
 }
 
-bool BatchPlan::may_take(const Ints& batch, int64_t place, int64_t example) const {
-  for (const uint64_t text : repeated_texts_of(example)) {
-    for (int64_t other = 0; other < std::ssize(batch); ++other)
-      if (other != place && std::ranges::count(repeated_texts_of(batch[other]), text) > 0) return false;
+bool BatchPlan::has_any(const Ints& batch, std::span<const uint64_t> texts, std::optional<int64_t> but_at) const {
+  for (const uint64_t text : texts) {
+    for (int64_t place = 0; place < std::ssize(batch); ++place)
+      if (place != but_at && std::ranges::count(repeated_texts_of(batch[place]), text) > 0) return true;
   }
-  return true;
+  return false;
 }
 
 std::vector<Ints> BatchPlan::reseated(uint64_t seed) const {
@@ -210,9 +216,10 @@ std::vector<Ints> BatchPlan::reseated(uint64_t seed) const {
   for (const std::vector<Seat>& circle : circles_) {
     for (int64_t last = std::ssize(circle) - 1; last > 0; --last) {
       const Seat one = circle[last], other = circle[draw_below(last + 1, seed)];
-      Ints &first = batches[one.batch], &second = batches[other.batch];
-      if (may_take(first, one.place, second[other.place]) && may_take(second, other.place, first[one.place]))
-        std::swap(first[one.place], second[other.place]);
+      int64_t &first = batches[one.batch][one.place], &second = batches[other.batch][other.place];
+      const bool would_clash = has_any(batches[one.batch], repeated_texts_of(second), one.place) ||
+                               has_any(batches[other.batch], repeated_texts_of(first), other.place);
+      if (!would_clash) std::swap(first, second);
     }
   }
   return batches;

@@ -39,7 +39,7 @@ class BatchPlan {
   void lay_out_padded(const Corpus& corpus, const Ints& lengths);
   void lay_out_packed(const Ints& lengths);
   std::span<const uint64_t> repeated_texts_of(int64_t example) const;
-  bool may_take(const Ints& batch, int64_t place, int64_t example) const;
+  bool has_any(const Ints& batch, std::span<const uint64_t> texts, std::optional<int64_t> but_at) const;
   std::vector<Ints> reseated(uint64_t seed) const;
 
   std::vector<Ints> batches_;

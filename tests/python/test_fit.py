@@ -302,3 +302,13 @@ def test_a_step_recomputes_when_it_must_and_says_what_is_missing():
         with pytest.raises(cotan.Error, match=words) as refusal:
             make(deep, memory_limit=limit).fit(batch, batch=2048)
         assert refusal.value.kind == cotan.ErrorKind.OutOfMemory
+
+
+def test_a_step_that_no_machine_could_hold_is_refused_before_it_allocates():
+    def wide(g):
+        x = g.input("x", ["batch", 1])
+        return cotan.tanh(x @ g.param("w1", np.ones((1, 2**20), "f"))) @ g.param("w2", np.ones((2**20, 2), "f"))
+
+    batch = {"x": np.zeros((2**21, 1), "f"), "y": np.zeros(2**21, np.int64)}
+    with pytest.raises(cotan.Error, match=r"needs \d{4,}\.\d\d GiB.* more than the .*iB that cpu has free"):
+        make(cotan.Func("wide", wide)).prepare(batch)

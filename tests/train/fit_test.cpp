@@ -1,6 +1,8 @@
 // Loops over data, stopping, and checkpoints.
 #include <unistd.h>
 
+#include <thread>
+
 #include "cotan/tensor_files.h"
 #include "train/models.h"
 
@@ -89,6 +91,35 @@ TEST_F(Fit, AStoppedRunResumesToTheSameBits) {
     stopped.fit(data, {.epochs = 3, .batch = 4});
     EXPECT_EQ(weights_of(stopped), weights_of(unbroken));
   }
+}
+
+TEST_F(Fit, ASourceOnAnotherThreadMayFillOneBufferAndFailAndBeResumed) {
+  const Feeds data = samples(24);
+  int64_t failing_batch = 3;
+  const auto start = [&, caller = std::this_thread::get_id()](const EpochStart& where) {
+    return [&, next = where.skip, buffer = Tensor::empty({4, 5})]() mutable -> std::optional<Batch> {
+      EXPECT_NE(std::this_thread::get_id(), caller);
+      if (next == failing_batch) throw Error(ErrorKind::BadFile, "no such row");
+      if (next == 6) return std::nullopt;
+      const Feeds rows = rows_of(data, 4 * next, 4 * (next + 1));
+      ++next;
+      std::ranges::copy(rows[0].value.tensor.data<float>(), buffer.mutable_data<float>().begin());
+      return Batch{{{"x", buffer}, rows[1]}};
+    };
+  };
+  const auto make = [] { return Trainer(mlp(), kLabels, Adam{.lr = 0.01}, {.accumulate = 2}); };
+  const BatchSource source(start, 6);
+  expect_refusal([&] { make().fit(source, {.epochs = 2, .checkpoint = folder_}); }, "no such row");
+
+  failing_batch = -1;
+  Trainer resumed = make(), unbroken = make();
+  Ints sizes;
+  const auto record = [&](const Progress& progress) { sizes.push_back(progress.samples); };
+  resumed.fit(source, {.epochs = 2, .checkpoint = folder_, .on_step = record});
+  EXPECT_EQ(sizes, (Ints{4, 8, 8, 8, 8})) << "the checkpoint has half of the second update";
+  unbroken.fit(data, {.epochs = 2, .batch = 4, .shuffle = false});
+  EXPECT_EQ(weights_of(resumed), weights_of(unbroken));
+  EXPECT_EQ(resumed.evaluate(source).loss, unbroken.evaluate(data, {.batch = 4}).loss);
 }
 
 TEST_F(Fit, ASecondFitWithTheSameFolderKeepsTheStepsTakenSince) {

@@ -167,6 +167,14 @@ def with_small_inputs_stored(case):
     return model.SerializeToString()
 
 
+def write_descriptions(folder):
+    columns = [{"name": "price", "mean": -1.5, "deviation": 2e3}]
+    inputs = {"max_length": 8, "lowers_case": True, "text_columns": ["a", "b"], "number_columns": columns}
+    labels = {"objective": "classes", "labels": ["é", '"'], "multi_label": False, "targets": columns}
+    for name, contents in {"inputs": inputs, "labels": labels}.items():
+        (folder / name).write_text(json.dumps({"version": 1} | contents))
+
+
 def write_models(folders):
     for case in load_model_tests(kind="node"):
         if "expanded" not in case.name and len(data := with_small_inputs_stored(case)) <= LARGEST:
@@ -176,7 +184,7 @@ def write_models(folders):
 
 if __name__ == "__main__":
     targets = ["npy", "npz", "safetensors", "gguf", "checkpoint", "onnx", "compile"]
-    targets += ["picture", "folder", "decoder", "onnx_decoder", "table", "tokenizer", "chat"]
+    targets += ["picture", "folder", "decoder", "description", "onnx_decoder", "table", "tokenizer", "chat"]
     folders = {name: Path(sys.argv[1], name) for name in targets}
     for folder in folders.values():
         folder.mkdir(parents=True, exist_ok=True)
@@ -187,6 +195,7 @@ if __name__ == "__main__":
     write_templates(folders["chat"])
     write_tables(folders["table"])
     write_onnx_decoders(folders["onnx_decoder"])
+    write_descriptions(folders["description"])
     write_pictures(folders["picture"])
     write_checkpoints(folders["checkpoint"])
     write_models([folders["onnx"], folders["compile"]])

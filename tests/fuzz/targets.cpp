@@ -16,6 +16,7 @@
 #include "models/gguf/loading.h"
 #include "text/gguf_tokenizer.h"
 #include "text/tokenizer_json.h"
+#include "tuning/description.h"
 
 namespace cotan::fuzz {
 namespace {
@@ -131,6 +132,17 @@ void picture(Bytes bytes) {
   prepare_picture(pixels, settings, bytes.size());
 }
 
+/// Either of the files that describe a tuned model, which must be written so that they read the same.
+void description(Bytes bytes) {
+  const std::string text(text_of(bytes));
+  const char* name = text.find("objective") == std::string::npos ? "cotan_inputs.json" : "cotan_labels.json";
+  Preprocessing first, second;
+  tuning::read_description({{name, text}}, "", first);
+  tuning::read_description(tuning::describe(first), "", second);
+  if (tuning::describe(first) != tuning::describe(second))
+    throw Error(ErrorKind::Internal, "a description changed in a round trip");
+}
+
 /// A file's extension, a line end, and its contents. Each row must be readable, and is written back.
 void table(Bytes bytes) {
   static const ScratchFolder scratch(std::filesystem::temp_directory_path());
@@ -208,6 +220,7 @@ void feed(std::string_view target, Bytes input) {
                                                                    {"folder", folder},
                                                                    {"picture", picture},
                                                                    {"decoder", decoder},
+                                                                   {"description", description},
                                                                    {"table", table},
                                                                    {"tokenizer", tokenizer},
                                                                    {"chat", chat}};

@@ -109,7 +109,9 @@ def test_a_decoder_runs_on_its_tokens_alone(name):
     whole = {each.name: whole[each.name] for each in model.inputs()}
     alone = model.run_on("cpu", {"input_ids": tokens})
     assert alone.names == tuple(model.outputs())
-    np.testing.assert_allclose(alone["logits"], model.run_on("cpu", whole)["logits"], atol=2e-2 if spelling.half else 1e-5)
+    np.testing.assert_allclose(
+        alone["logits"], model.run_on("cpu", whole)["logits"], atol=2e-2 if spelling.half else 1e-5
+    )
 
 
 def test_positions_follow_a_mask_that_covers_a_past():

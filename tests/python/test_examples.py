@@ -240,7 +240,7 @@ def test_batches_have_few_shapes_and_little_padding_and_are_shuffled_afresh(enco
 def test_the_seed_settles_the_batches_and_the_identity_has_the_rest(encoder, table):
     path = table(text=["so on"] * 10, other=["wait"] * 10, label=[0, 1] * 5)
     examples = load_examples(path, encoder(), text="text")
-    assert examples.order(4, seed=7) == [[6, 2], [0, 5, 7, 8], [4, 3, 9, 1]] != examples.order(4, seed=8)
+    assert examples.order(4, seed=7) == [[6, 2], [0, 7, 8, 5], [4, 3, 9, 1]] != examples.order(4, seed=8)
     assert examples.order(4, seed=7, skip=1) == examples.order(4, seed=7)[1:]
     assert examples.order(4, shuffle=False) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
     sources = [

@@ -62,7 +62,7 @@ void declare(CLI::App& command, const Flag& flag) {
   };
   CLI::Option* option = command.add_option(flag.name, callback, help_with_default(flag));
   option->required(flag.required)->type_name(flag.choices.empty() ? flag.value : join(flag.choices, "|"));
-  if (std::holds_alternative<Strings*>(flag.target)) option->take_all();
+  if (std::holds_alternative<Strings*>(flag.target)) option->take_all()->allow_extra_args(option->get_positional());
 }
 
 void run(const Command& program, int count, char** words) {

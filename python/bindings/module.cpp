@@ -48,4 +48,5 @@ NB_MODULE(_core, module) {
   bind_conversion(module);
   bind_examples(module);
   bind_pipelines(module);
+  bind_predictions(module);
 }

@@ -2422,3 +2422,26 @@ def check_saving(pipeline: Pipeline, path: str | os.PathLike[str]) -> None:
     """
     Raises what `save_pipeline` would for this kind of model and this path.
     """
+
+@overload
+def predict(model: Pipeline, examples: Examples, *, device: Session | Device | str = 'auto', batch: int = 32) -> list[cotan.records.Prediction]:
+    """A label or values for each example, in their order."""
+
+@overload
+def predict(model: Pipeline, text: str, *, device: Session | Device | str = 'auto') -> cotan.records.Prediction:
+    """The same for one text."""
+
+def evaluate(model: Pipeline, examples: Examples, *, device: Session | Device | str = 'auto', batch: int = 32) -> cotan.records.Evaluation:
+    """
+    The loss and the accuracy, on examples that were loaded with `is_for_evaluation`.
+    """
+
+def save_predictions(model: Pipeline, examples: Examples, predictions: Sequence[cotan.records.Prediction], path: str | os.PathLike[str]) -> None:
+    """
+    Writes the examples' table, or their files, with the answers: .csv, .tsv or .jsonl. No cell is a formula.
+    """
+
+def check_predictions_file(path: str | os.PathLike[str]) -> None:
+    """
+    Raises if `save_predictions` could not write there. It replaces only earlier predictions.
+    """

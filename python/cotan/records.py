@@ -9,10 +9,12 @@ __all__ = [
     "AdaNormGradients",
     "AttentionGradients",
     "BatchNormResults",
+    "ClassReport",
     "DeviceStatus",
     "Dim",
     "EncodedPair",
     "EpochStart",
+    "Evaluation",
     "GgufFile",
     "GgufFloat",
     "GgufInt",
@@ -27,6 +29,7 @@ __all__ = [
     "ParamSpec",
     "Plan",
     "PlanStep",
+    "Prediction",
     "Progress",
     "QuantizationReport",
     "QuantizedLayer",
@@ -34,6 +37,7 @@ __all__ = [
     "Reply",
     "Results",
     "Sampling",
+    "TargetReport",
     "TensorFile",
     "TensorType",
     "TrainedParam",
@@ -313,6 +317,41 @@ class EncodedPair(NamedTuple):
 
     tokens: list[int]
     types: list[int]
+
+
+class Prediction(NamedTuple):
+    """The likeliest label with its probability, or else values: numbers in their own units, or an embedding."""
+
+    label: str
+    probability: float
+    values: list[float]
+    """Where several labels may hold at once, the probabilities of all of them."""
+
+
+class ClassReport(NamedTuple):
+    """A class's figures. They are None where it was never predicted, or never occurs."""
+
+    label: str
+    examples: int
+    precision: float | None
+    recall: float | None
+
+
+class TargetReport(NamedTuple):
+    """The errors in a column of numbers, in its own units."""
+
+    name: str
+    mean_absolute_error: float
+    root_mean_square_error: float
+
+
+class Evaluation(NamedTuple):
+    """A model's figures on some examples."""
+
+    loss: float
+    accuracy: float | None
+    classes: list[ClassReport]
+    targets: list[TargetReport]
 
 
 class Worker(NamedTuple):

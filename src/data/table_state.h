@@ -9,7 +9,7 @@
 
 namespace cotan {
 
-struct Table::State {
+struct [[gnu::visibility("hidden")]] Table::State {
   struct Row {
     data::Position start;
     size_t bytes = 0;

@@ -1,7 +1,7 @@
 // Examples take seats by length, once. Each epoch then shuffles them within circles of seats, which keeps the number
 // of batches and their few shapes. With twelve examples by falling length, in batches of four:
 //
-//   padded    [a b c d]  [e f g h]  [i j k l]    a circle is all the batches on one rung of the ladder
+//   padded    [a b c d]  [e f g h]  [i j k l]    a circle is several batches of about one length
 //   packed    [a d g j]  [b e h k]  [c f i l]    a circle is one place of every batch, so all have about as many tokens
 #include "data/batch_plan.h"
 
@@ -22,6 +22,9 @@ constexpr int64_t kAttentionParity = 4096;
 constexpr int64_t kSmallestCircle = 4;
 // Enough to have met all but the rarest lengths.
 constexpr int64_t kTrialBatches = 128;
+
+/// 0 for other examples.
+size_t texts_in_pair(const Corpus& corpus) { return corpus.text_keys.size() / corpus.facts.size(); }
 
 Ints by_falling_length(const Ints& lengths) {
   Ints order(lengths.size());
@@ -113,7 +116,7 @@ BatchPlan::BatchPlan(const Corpus& corpus, const Ints& members, int64_t size) : 
 }
 
 void BatchPlan::find_repeated_texts(const Corpus& corpus, const Ints& members) {
-  const size_t group = corpus.text_keys.size() / corpus.facts.size();
+  const size_t group = texts_in_pair(corpus);
   const auto texts_of = [&](int64_t member) { return std::span(corpus.text_keys).subspan(member * group, group); };
   std::unordered_map<uint64_t, int64_t> occurrences;
   for (const int64_t member : members)
@@ -161,19 +164,10 @@ void BatchPlan::seat_for_packing(const Ints& longest_first, int64_t size) {
   batches_ = reseated(0);  // or the first would have the longest of every circle
 }
 
-void BatchPlan::lay_out_padded(const Corpus& corpus, const Ints& lengths) {
-  const bool has_tokens = corpus.inputs.kind == ModelInputs::Kind::Tokens;
-  const int64_t group = std::max<int64_t>(corpus.text_keys.size() / corpus.facts.size(), 1);
-  std::vector<Ladder::Demand> demands;
-  for (const Ints& batch : batches_) demands.push_back({lengths[batch[0]], std::ssize(batch) * group});
-  if (has_tokens && !corpus.inputs.fixed_length()) layout_.ladder = Ladder(demands, corpus.longest_row);
-  if (has_tokens && (corpus.teaches(Objective::Classes) || corpus.teaches(Objective::NextToken)))
-    layout_.rows = std::ssize(batches_[0]);
-
-  const auto rung_of = [&](int64_t batch) { return layout_.ladder.rung_for(demands[batch].length); };
+void BatchPlan::form_circles(const Ints& rungs) {
   for (int64_t batch = 0; batch < count(); ++batch) {
     const bool may_part = batch > 0 && std::min(runs_.back(), count() - batch) >= kSmallestCircle;
-    if (batch == 0 || (may_part && rung_of(batch) != rung_of(batch - 1))) {
+    if (batch == 0 || (may_part && rungs[batch] != rungs[batch - 1])) {
       circles_.emplace_back();
       runs_.push_back(0);
     }
@@ -182,19 +176,40 @@ void BatchPlan::lay_out_padded(const Corpus& corpus, const Ints& lengths) {
   }
 }
 
-// How long packed rows get is left to chance, so it is tried.
-void BatchPlan::lay_out_packed(const Ints& lengths) {
+std::vector<Ints> BatchPlan::try_batches(const Ints& lengths) const {
   std::vector<Ints> trials;
   for (uint64_t seed = 1; std::ssize(trials) < kTrialBatches; ++seed) {
     for (const Ints& batch : epoch(seed))
       if (std::ssize(trials) < kTrialBatches) trials.push_back(picked(lengths, batch));
   }
-  layout_.rows = cheapest_row_count(trials, std::ssize(lengths) / count());
+  return trials;
+}
+
+// A ladder for the batches as they are seated gives the circles. The final one suits shuffled batches as well.
+void BatchPlan::lay_out_padded(const Corpus& corpus, const Ints& lengths) {
+  const bool has_tokens = corpus.inputs.kind == ModelInputs::Kind::Tokens;
+  if (has_tokens && (corpus.teaches(Objective::Classes) || corpus.teaches(Objective::NextToken)))
+    layout_.rows = std::ssize(batches_[0]);
+  if (!has_tokens || corpus.inputs.fixed_length()) return form_circles(Ints(count()));
+
+  const double group = std::max<double>(texts_in_pair(corpus), 1);
   std::vector<Ladder::Demand> demands;
-  for (int64_t trial = 0; trial < kTrialBatches; ++trial) {
-    const int64_t batches = count() * (trial + 1) / kTrialBatches - count() * trial / kTrialBatches;
-    demands.push_back({packed_length(trials[trial], layout_.rows), layout_.rows * batches});
-  }
+  for (const Ints& batch : batches_) demands.push_back({lengths[batch[0]], std::ssize(batch) * group});
+  const Ladder seated(demands, corpus.longest_row);
+  Ints rungs;
+  for (const Ladder::Demand& demand : demands) rungs.push_back(seated.rung_for(demand.length));
+  form_circles(rungs);
+  for (const Ints& trial : try_batches(lengths))
+    demands.push_back({std::ranges::max(trial), std::ssize(trial) * group * count() / kTrialBatches});
+  layout_.ladder = Ladder(demands, corpus.longest_row);
+}
+
+void BatchPlan::lay_out_packed(const Ints& lengths) {
+  const std::vector<Ints> trials = try_batches(lengths);
+  layout_.rows = cheapest_row_count(trials, std::ssize(lengths) / count());
+  const double rows = static_cast<double>(layout_.rows * count()) / kTrialBatches;
+  std::vector<Ladder::Demand> demands;
+  for (const Ints& trial : trials) demands.push_back({packed_length(trial, layout_.rows), rows});
   layout_.ladder = Ladder(demands, INT64_MAX);
 }
 

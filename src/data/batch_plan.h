@@ -36,6 +36,10 @@ class BatchPlan {
   void find_repeated_texts(const Corpus& corpus, const Ints& members);
   void seat_for_padding(const Ints& longest_first, int64_t size);
   void seat_for_packing(const Ints& longest_first, int64_t size);
+  /// `rungs` has one for each batch.
+  void form_circles(const Ints& rungs);
+  /// The lengths in some batches of shuffled epochs.
+  std::vector<Ints> try_batches(const Ints& lengths) const;
   void lay_out_padded(const Corpus& corpus, const Ints& lengths);
   void lay_out_packed(const Ints& lengths);
   std::span<const uint64_t> repeated_texts_of(int64_t example) const;

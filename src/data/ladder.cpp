@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <map>
 
 namespace cotan::data {
@@ -24,8 +25,10 @@ int64_t round_up(int64_t length, int64_t steps) {
 
 Ladder::Ladder(const std::vector<Demand>& demands, int64_t limit) : limit_(limit) {
   constexpr int64_t kFineSteps = 32;  // which waste 3% at most, and leave a few hundred candidates
+  constexpr int64_t kRow = 128;       // parts of a row, so that all sums are exact, and the same on every platform
   std::map<int64_t, int64_t> rows_by_length;
-  for (const auto [length, rows] : demands) rows_by_length[std::min(round_up(length, kFineSteps), limit)] += rows;
+  for (const auto [length, rows] : demands)
+    rows_by_length[std::min(round_up(length, kFineSteps), limit)] += std::llround(rows * kRow);
 
   // Candidate 0 stands for no rung. `cost[top]` is the least for the rows up to `top`, if that is a rung.
   std::vector<int64_t> lengths{0}, rows_up_to{0};
@@ -35,7 +38,7 @@ Ladder::Ladder(const std::vector<Demand>& demands, int64_t limit) : limit_(limit
     rows_up_to.push_back(rows_up_to.back() + rows);
     tokens += length * rows;
   }
-  const int64_t rung_cost = std::max(kTokensPerCompile, tokens * kLeastSavingPercent / 100);
+  const int64_t rung_cost = std::max(kTokensPerCompile * kRow, tokens * kLeastSavingPercent / 100);
   std::vector<int64_t> cost(lengths.size(), INT64_MAX);
   std::vector<size_t> rung_below(lengths.size());
   cost[0] = 0;

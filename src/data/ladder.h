@@ -8,10 +8,10 @@ namespace cotan::data {
 
 class Ladder {
  public:
-  /// So many rows need this length.
+  /// So many rows of an epoch, on average, need this length.
   struct Demand {
     int64_t length;
-    int64_t rows;
+    double rows;
   };
 
   /// The plain ladder, for lengths of which nothing is known: 4, 8, 12, 16, 24, 32, 48 and so on, up to `limit`.

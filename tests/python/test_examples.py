@@ -237,6 +237,15 @@ def test_batches_have_few_shapes_and_little_padding_and_are_shuffled_afresh(enco
     assert len(companions[0] & companions[1]) < 0.15 * len(companions[0])
 
 
+def test_one_long_text_among_a_few_short_ones_lengthens_only_its_own_batch(encoder, table):
+    texts = [*sentences(63, most=20), "so " * 250]
+    examples = load_examples(table(text=texts, label=[0, 1] * 32), encoder())
+    for epoch in (1, 2, 3):
+        *short, long = sorted(batch["input_ids"].shape[1] for batch in examples.batches(16).start(epoch))
+        assert max(short) < 40 and long >= 250
+    assert {*map(frozenset, examples.order(16, 1))}.isdisjoint(map(frozenset, examples.order(16, 2)))
+
+
 def test_the_seed_settles_the_batches_and_the_identity_has_the_rest(encoder, table):
     path = table(text=["so on"] * 10, other=["wait"] * 10, label=[0, 1] * 5)
     examples = load_examples(path, encoder(), text="text")

@@ -281,14 +281,15 @@ Value declare_state(const std::string& slot, const std::string& name, const Valu
   return declare_variable(like.graph(), "optimizer/" + slot + "/" + name, like.type());
 }
 
-Graph with_master_weights(const Graph& model, const TrainerOptions& options) {
+Graph with_master_weights(const Graph& model, const TrainerOptions& options, std::map<std::string, Tensor>& values) {
   Graph graph(model.name());
   Rewriter rewriter(model, graph);
   for (const Graph::Param& param : model.params()) {
     const DType dtype = model.type(param.id).dtype;
     const bool is_half = dtype == DType::F16 || dtype == DType::BF16;
     if (!is_half || !param.value || treatment_of(param, options) != Treatment::Trained) continue;
-    rewriter[param.id] = cast(graph.param(param.name, param.value.cast(DType::F32), param), dtype);
+    values.try_emplace(param.name, param.value);
+    rewriter[param.id] = cast(graph.param(param.name, model.type(param.id).shape, DType::F32, param), dtype);
   }
   rewriter.declare_sources();
   rewriter.run();

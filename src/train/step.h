@@ -26,8 +26,9 @@ enum class Phase {
   Update,
 };
 
-/// Makes each trained f16 or bf16 parameter an f32 one of the same name, which is cast where it is read.
-Graph with_master_weights(const Graph& model, const TrainerOptions& options);
+/// Makes each trained f16 or bf16 parameter an f32 one of the same name, which is cast where it is read. Its value goes
+/// to `values` as it is, unless that has one, or the program of each shape would hold a wide copy of its own.
+Graph with_master_weights(const Graph& model, const TrainerOptions& options, std::map<std::string, Tensor>& values);
 
 /// Appends the loss to the model's graph.
 LossTerms build_loss(Graph& graph, const Loss& loss);

@@ -18,7 +18,7 @@ namespace {
 // A loop needs four programs at once: accumulating and updating, for the usual batch and for a short one. Beyond those,
 // as with batches of many lengths, programs stay while they are few and small.
 constexpr size_t kProgramsAlwaysKept = 4;
-constexpr size_t kMostPrograms = 64;
+constexpr size_t kMostPrograms = 128;
 constexpr size_t kMostProgramBytes = size_t{1} << 30;
 
 // Unlike devices get the same gradients, but round their updates differently, and nothing else pulls them together.
@@ -147,6 +147,7 @@ void Trainer::State::start_over(std::optional<PinnedParams> params) {
   survey.reset();
   variables.clear();
   trained.clear();
+  masters_.clear();
   const Tensor shifts = store().get(kShiftParam);  // the data has settled that, and not the training
   std::deque<Replica> fresh;
   for (const Replica& replica : replicas) {
@@ -184,7 +185,7 @@ Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase
   if (const auto& known = first ? first : survey; known && !known->adapters.empty()) {
     graph = insert_adapters(graph, known->adapters, options);
   }
-  graph = with_master_weights(graph, options);
+  graph = with_master_weights(graph, options, masters_);
   if (first && group) first->first_uses = find_first_uses(graph);
 
   if (!batch_place && !graph.outputs().empty())
@@ -214,12 +215,19 @@ void Trainer::State::initialize_variables(const Graph& step) {
   for (const Graph::Update& update : step.updates()) {
     const Graph::Param& param = *find_param(step, Name(step.value(update.param)).text);
     if (variables.contains(param.name)) continue;
-    require(param.value || param.name.starts_with("training/"), "the parameter \"{}\" has no value", param.name);
+    const auto master = masters_.extract(param.name);
+    const Tensor first = master ? master.mapped() : param.value;
+    require(first || param.name.starts_with("training/"), "the parameter \"{}\" has no value", param.name);
     auto [shape, dtype] = step.type(param.id);
     if (options.policy == PrecisionPolicy::F64 && is_float(dtype)) dtype = DType::F64;
-    set_variable(param.name, param.value ? param.value.cast(dtype) : zeros.of({shape, dtype}));
+    set_variable(param.name, first ? first.cast(dtype) : zeros.of({shape, dtype}));
     std::map<std::string, Tensor>& others = position.ratings.others;
     if (!others.empty() && is_weight(param.name)) others[param.name] = store().get(param.name);
+  }
+  for (auto& [name, value] : masters_) {  // those that this program only reads
+    if (variables.contains(name) || value.dtype() == DType::F32) continue;
+    value = value.cast(DType::F32).frozen();
+    for (Replica& replica : replicas) replica.store.set(name, value);
   }
 }
 
@@ -374,12 +382,10 @@ Graph Trainer::step_graph(const Feeds& batch) {
   BatchSignature signature(batch);
   Graph graph = state_->build(batch, signature, Phase::Update);
   state_->initialize_variables(graph);
-  if (const Tensor shifts = state_->store().get(kShiftParam); shifts && find_param(graph, kShiftParam)) {
-    graph.bind(kShiftParam, shifts);
-  }
-  for (const Graph::Update& update : graph.updates()) {
-    const Value param = graph.value(update.param);
-    graph.bind(param, state_->store().get(Name(param).text).cast(param.dtype()));
+  for (const Graph::Param& param : graph.params()) {
+    const bool is_the_stores = !param.value || param.name == kShiftParam || state_->variables.contains(param.name);
+    if (const Tensor present = is_the_stores ? state_->store().get(param.name) : Tensor())
+      graph.bind(param.name, present.cast(graph.type(param.id).dtype));
   }
   return remove_dead_nodes(graph);
 }

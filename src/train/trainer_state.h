@@ -126,7 +126,7 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
   /// The step's graph. The first one settles `survey`, and each adds to `trained`.
   Graph build(const Feeds& batch, BatchSignature& signature, Phase phase, const Cooperation* cooperation = nullptr,
               bool must_recompute = false);
-  /// Gives each of `variables` that the step adds its first value.
+  /// Gives each of `variables` that the step adds its first value, and each master weight too.
   void initialize_variables(const Graph& step);
   const Replica::Compiled& program_for(size_t replica, const Feeds& batch, Phase phase, int64_t whole_rows = 0,
                                        const Division& division = {});
@@ -213,6 +213,8 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
   int64_t row_unit();
 
   std::optional<std::vector<InputSpec>> inputs_;
+  /// The first values of weights that are trained wider than they are stored. One in f32 is in the stores already.
+  std::map<std::string, Tensor> masters_;
   bool is_introduced_ = false;
   Divisions divisions_{model_for_run(), loss, options};
   bool mixes_rows_ = false;  ///< As the latest batch of several rows showed.

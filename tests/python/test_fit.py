@@ -222,6 +222,17 @@ def test_the_best_epoch_outlasts_stops_and_more_epochs(tmp_path, step):
         assert ("training/best/w1" in saved) == (best < epochs)
 
 
+def test_an_epoch_is_rated_on_one_source_while_another_is_read():
+    trainer, losses = make(), []
+    rate, note = (
+        lambda _: trainer.evaluate(Loader()).loss,
+        lambda _: losses.append(trainer.evaluate(DATA, batch=4).loss),
+    )
+    trainer.fit(Loader(), epochs=3, rate_epoch=rate, on_epoch=note)
+    assert trainer.ratings() == losses
+    assert trainer.evaluate(BATCHES).loss == min(losses)
+
+
 def test_a_checkpoint_without_its_best_weights_is_refused():
     file = cotan.load_tensors(trained(DATA, epochs=2, rate_epoch=rated(1, 2)).save_checkpoint())
     assert json.loads(file.metadata["position"])["ratings"] == [1, 2]
@@ -269,6 +280,24 @@ def test_clipping_measures_an_embeddings_gradient_with_its_repeated_rows_summed(
     expected = np.zeros((40, 2))
     expected[[3, 39]] = [[3, 4], [12, 0]]
     np.testing.assert_allclose(trainer.weights()["t"], -0.1 * expected / 13, rtol=1e-6)
+
+
+def test_half_precision_weights_are_widened_for_every_shape_whether_or_not_a_gradient_reaches_them():
+    def build(g):
+        x = cotan.cast(g.input("x", ["batch", 1]), "bf16")
+        teacher = cotan.stop_gradient(x * g.param("teacher", cotan.Tensor([3], "bf16")))
+        return cotan.cast(x * g.param("student", cotan.Tensor([1], "bf16")) - teacher, "f32")
+
+    def ones(rows):
+        return {"x": np.ones((rows, 1), "f"), "y": np.zeros(rows, "f")}
+
+    trainer = cotan.Trainer(cotan.Func("halves", build), cotan.mse_loss("y"), cotan.SGD(0.25), device="cpu")
+    assert [trainer.evaluate(ones(rows)).loss for rows in (1, 2)] == [4, 4]
+    assert [trainer.step(ones(rows)).loss() for rows in (1, 2)] == [4, 1]
+    assert trainer.evaluate(ones(4)).loss == 0.25
+    assert weights_of(trainer) == {"student": [2.5]}
+    feeds = ones(4) | {"training/key": np.zeros(2, np.uint32), "training/lr": 0.0}
+    assert np.asarray(cotan.Session("cpu").compile(trainer.step_graph(ones(4))).run(feeds)[0])[0] == 0.25
 
 
 def deep_network(g):

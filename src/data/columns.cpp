@@ -148,7 +148,7 @@ class Chooser {
       return {};
     }
     if (!options_.target.empty()) return named(options_.target);
-    if (const Indices own = present(names_of(own_.targets)); !own.empty()) return own;
+    if (Indices own = present(names_of(own_.targets)); !own.empty()) return own;
     Indices usual;
     for (const char* name : {"label", "labels", "target"})
       if (const auto column = table_.find(name)) usual.push_back(*column);
@@ -168,7 +168,7 @@ class Chooser {
 
     if (has_pairs) {
       if (inputs.size() == 1 && !objective_) ask_for_target();
-      if (inputs.size() == 1 || inputs.size() > 3)
+      if (inputs.size() < 2 || inputs.size() > 3)
         ask("pairs are two columns of texts, and perhaps a third that does not match; name them with text (--text)");
       return {Form::Candidates, inputs};
     }
@@ -193,20 +193,21 @@ class Chooser {
     return std::ranges::all_of(columns, [&](size_t column) { return is_prose(samples_[column]); });
   }
 
-  /// Any other column could be a target that was forgotten.
+  /// Unless pairs were asked for, any other column could be a target that was forgotten.
   Indices infer_pairs() {
     is_inferred_ = true;
-    const Indices columns = with_words();
-    if (objective_ || (columns == others({}) && are_prose(columns))) return columns;
+    Indices columns = with_words();
+    if (objective_ ? columns.size() < 3 || are_prose(columns) : columns == others({}) && are_prose(columns))
+      return columns;
     ask("name the column to predict with target (--target), or the columns of pairs with text (--text)");
   }
 
   Indices infer_input() {
     is_inferred_ = true;
-    const Indices columns = with_words();
+    Indices columns = with_words();
     const bool may_be_pair = options_.has_targets && columns.size() == 2 && are_prose(columns);
     if (columns.size() == 1 || may_be_pair) return columns;
-    if (const Indices usual = present({"text"}); !usual.empty()) return usual;
+    if (Indices usual = present({"text"}); !usual.empty()) return usual;
     ask("name the column of texts with text (--text)");
   }
 

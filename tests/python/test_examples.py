@@ -148,6 +148,7 @@ def test_a_target_is_classes_or_numbers(cells, options, labels, encoder, table):
         ({"label": list("abab")}, {"text": "label"}, "can serve only once"),
         ({"label": list("abab")}, {"objective": "next_token"}, "is no decoder"),
         ({"label": list("abab")}, {"objective": "pairs", "text": "text"}, "pairs are two columns"),
+        ({"text": [1, 2, 3, 4]}, {"objective": "pairs"}, "pairs are two columns"),
         ({"label": list("abab")}, {"features": "text"}, "takes texts"),
         ({"label": list("abab")}, {"max_length": 2}, "no room for text"),
         ({"text": sentences(30), "label": sentences(30, 1)}, {}, "holds no labels"),

@@ -22,6 +22,7 @@ from typing import Any
 import chart
 import int8
 import language
+import lora
 import numpy as np
 import report
 from system import cores, held_to
@@ -30,6 +31,7 @@ from workloads import TABLES, Workload
 HERE = Path(__file__).resolve().parent
 PEER_ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "ORT_DISABLE_TELEMETRY": "1"}
 PROGRAMS = ["peak", *report.PROGRAM_TABLES]  # cotan_bench_NAME measures these by itself
+LANGUAGE_TABLES = {"language": language.run, "lora": lora.run}  # these choose their rows by words
 ROUND_SECONDS = {"inference": 0.6, "int8": 0.6, "training": 0.8, "conv": 0.1, "serving": 0}
 SETTLE_SECONDS = 0.1  # a side's threads spin for a while after its round
 PATIENCE_SECONDS = 300  # OpenVINO has been seen to deadlock under eight callers
@@ -155,7 +157,7 @@ def chosen_workloads(words: list[str]) -> list[Workload]:
     for word in words:
         table, _, name = word.partition("/")
         if table not in TABLES:
-            sys.exit(f"{word} is unknown; the tables are {', '.join([*TABLES, *PROGRAMS, 'language'])}")
+            sys.exit(f"{word} is unknown; the tables are {', '.join([*TABLES, *PROGRAMS, *LANGUAGE_TABLES])}")
         names = TABLES[table].names
         if (
             name and name not in names and TABLES[table].kind not in ("inference", "int8")
@@ -166,7 +168,7 @@ def chosen_workloads(words: list[str]) -> list[Workload]:
 
 
 def measure_all(options: argparse.Namespace) -> Iterator[tuple[str, Any]]:
-    languages = [word for word in options.workloads if word.partition("/")[0] == "language"]
+    languages = [word for word in options.workloads if word.partition("/")[0] in LANGUAGE_TABLES]
     workloads = chosen_workloads([word for word in options.workloads if word not in PROGRAMS + languages])
     for workload in workloads:
         workload.write_files()
@@ -181,15 +183,16 @@ def measure_all(options: argparse.Namespace) -> Iterator[tuple[str, Any]]:
             times = (f"{name} {side['median_ms']:.4g} ms" for name, side in row.items())
             print(workload, *times, sep="  ", file=sys.stderr)
             yield str(workload), row
-    if languages:
-        with held_to(options.threads):
-            text = language.run([word.partition("/")[2] for word in languages], options, environment(options))
-        yield "language", text
+    for name, run in LANGUAGE_TABLES.items():
+        if choices := [word.partition("/")[2] for word in languages if word.partition("/")[0] == name]:
+            with held_to(options.threads):
+                text = run(choices, options, environment(options))
+            yield name, text
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=[*TABLES, *PROGRAMS, "language"], metavar="TABLE[/NAME]")
+    parser.add_argument("workloads", nargs="*", default=[*TABLES, *PROGRAMS, *LANGUAGE_TABLES], metavar="TABLE[/NAME]")
     parser.add_argument("--build", type=Path, required=True, help="cotan's build folder")
     parser.add_argument("--sides", nargs="+", choices=["cotan", *report.PEER_NAMES])
     parser.add_argument("--quick", action="store_true", help="one short round")

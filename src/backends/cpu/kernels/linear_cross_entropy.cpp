@@ -203,6 +203,7 @@ void LinearCrossEntropy::find_gradients(const Chunk& chunk, const void* weights,
     });
   }
   if (results.dweights && products.dweights) {
+    // A `Product` reads each element of the residual before it writes the result's, so the two may be one.
     products.dweights->run(chunk.logits, chunk.x, results.dweights,
                            {.residual = chunk.is_first ? nullptr : results.dweights}, chunk.scratch);
   }

@@ -12,6 +12,7 @@ namespace {
 
 using text::check_file;
 using text::Json;
+using text::json_text;
 
 constexpr std::string_view kRoles[] = {"system", "developer", "user", "assistant", "tool"};
 /// To drop these would teach another conversation than the file has.
@@ -20,12 +21,12 @@ constexpr std::string_view kUnsupportedKeys[] = {"tool_calls", "function_call", 
 std::string to_json(const Json& value) {
   const bool is_object = value.kind() == Json::Kind::Object;
   if (value.is_null()) return "null";
-  if (value.is_string()) return json_string(value.string());
+  if (value.is_string()) return json_text(value.string());
   if (!is_object && value.kind() != Json::Kind::Array) return std::string(value.literal());
   std::string items;
   for (const Json& item : Json::Children(value)) {
     if (!items.empty()) items += ", ";
-    if (is_object) items += json_string(item.key()) + ": ";
+    if (is_object) items += json_text(item.key()) + ": ";
     items += to_json(item);
   }
   return is_object ? '{' + items + '}' : '[' + items + ']';
@@ -104,22 +105,6 @@ Message message_of(const Json& message) {
 }
 
 }  // namespace
-
-std::string json_string(std::string_view text) {
-  std::string result = "\"";
-  for (const char c : text) {
-    if (c == '"' || c == '\\') {
-      result += {'\\', c};
-    } else if (c == '\n') {
-      result += "\\n";
-    } else if (static_cast<uint8_t>(c) < ' ') {
-      result += fmt::format("\\u{:04x}", static_cast<int>(c));
-    } else {
-      result += c;
-    }
-  }
-  return result + '"';
-}
 
 void index_json_lines(Table::State& table) {
   table.format = TableFormat::JsonLines;

@@ -49,7 +49,6 @@ Cells csv_row(const Table::State& table, std::string_view text);
 Cells json_row(const Table::State& table, std::string_view text);
 
 std::vector<Message> read_messages(std::string_view json);
-std::string json_string(std::string_view text);
 
 }  // namespace data
 }  // namespace cotan

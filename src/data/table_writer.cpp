@@ -9,6 +9,7 @@
 #include "data/spelling.h"
 #include "data/table_state.h"
 #include "ir/fail.h"
+#include "text/json.h"
 #include "text/unicode.h"
 
 namespace cotan::data {
@@ -99,7 +100,7 @@ std::string csv_row_line(const ExtendedTable& table, int64_t row, const CsvStyle
 std::string json_line(const ExtendedTable& table, int64_t row) {
   std::string members;
   const auto add = [&](std::string_view key, std::string_view value) {
-    members += fmt::format("{}{}: {}", members.empty() ? "" : ", ", json_string(key), value);
+    members += fmt::format("{}{}: {}", members.empty() ? "" : ", ", text::json_text(key), value);
   };
   if (table.source && table.source->format() == TableFormat::JsonLines) {
     const std::string line = table.source->state().text_of_row(row);
@@ -107,11 +108,11 @@ std::string json_line(const ExtendedTable& table, int64_t row) {
     members = trimmed(object.substr(1, object.size() - 2));
   } else if (table.source) {
     const Cells cells = table.source->row(row);
-    for (size_t at = 0; at < cells.size(); ++at) add(table.source->columns()[at], json_string(cells[at]));
+    for (size_t at = 0; at < cells.size(); ++at) add(table.source->columns()[at], text::json_text(cells[at]));
   }
   const Cells added = new_cells(table, row);
   for (size_t at = 0; at < added.size(); ++at)
-    add(table.columns[at].name, table.columns[at].has_numbers ? added[at] : json_string(added[at]));
+    add(table.columns[at].name, table.columns[at].has_numbers ? added[at] : text::json_text(added[at]));
   return '{' + members + "}\n";
 }
 
@@ -158,7 +159,8 @@ void write_table(const std::filesystem::path& path, ExtendedTable table) {
   bool is_ascii = text::is_ascii(head);
   for (int64_t row = 0; is_ascii && row < table.rows; ++row) is_ascii = text::is_ascii(line_of(row));
   if (style.states_separator) head.insert(0, fmt::format("sep={}{}", style.separator, style.line_end));
-  write_lines(path, (is_ascii ? "" : "\uFEFF") + head, table.rows, line_of);
+  if (!is_ascii) head.insert(0, kByteOrderMark);
+  write_lines(path, std::move(head), table.rows, line_of);
 }
 
 }  // namespace cotan::data

@@ -21,7 +21,6 @@ namespace {
 using text::check_file;
 
 constexpr size_t kBlockBytes = 256 << 10;  // stays in L2, and makes a system call's cost negligible
-constexpr std::string_view kByteOrderMark = "\uFEFF";
 constexpr const char* kNameTheEncoding =
     "save the file as UTF-8, or name its encoding with --encoding, such as windows-1252 or utf-16";
 

@@ -6,6 +6,7 @@
 namespace cotan::data {
 
 inline constexpr size_t kLongestRow = 64 << 20;  // a long book has a tenth of it
+inline constexpr std::string_view kByteOrderMark = "\uFEFF";
 
 /// Where a line starts.
 struct Position {

@@ -11,10 +11,6 @@ namespace cotan::models {
 
 using Json = nlohmann::ordered_json;
 
-std::string json_text(std::string_view text) try { return Json(text).dump(); } catch (const Json::exception&) {
-  fail(ErrorKind::InvalidArgument, "JSON can only hold texts that are UTF-8");
-}
-
 std::string json_list(const std::vector<std::string>& values) { return fmt::format("[{}]", fmt::join(values, ", ")); }
 
 std::string json_object(const JsonEntries& entries, std::string_view original) try {

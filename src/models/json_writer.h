@@ -5,12 +5,13 @@
 #include <string>
 #include <vector>
 
+#include "text/json.h"
+
 namespace cotan::models {
 
 using JsonEntries = std::map<std::string, std::string>;
 
-/// Throws unless it is UTF-8.
-std::string json_text(std::string_view text);
+using text::json_text;
 std::string json_list(const std::vector<std::string>& values);
 /// Indented, and ending in a newline. It has the entries of `original`, which must be an object, in their order, unless
 /// `entries` replaces them. An empty value removes its key.

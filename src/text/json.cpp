@@ -185,4 +185,9 @@ std::pair<const Json&, const Json&> Json::pair() const {
   return {first, *cursor};
 }
 
+std::string json_text(std::string_view text) {
+  require_utf8(text, "a text for JSON");
+  return nlohmann::json(text).dump();
+}
+
 }  // namespace cotan::text

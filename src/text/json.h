@@ -88,4 +88,7 @@ class JsonDocument {
   std::vector<Json> values_;
 };
 
+/// As a JSON string. Throws unless it is UTF-8.
+std::string json_text(std::string_view text);
+
 }  // namespace cotan::text

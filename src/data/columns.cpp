@@ -118,6 +118,8 @@ class Chooser {
     if (is_inferred_ && options_.has_targets && !others(used).empty())
       corpus_.remarks.push_back(
           fmt::format("Of {}, these columns are not used: {}", table_.path().string(), listed(others(used))));
+    if (is_inferred_ && !options_.has_targets)
+      corpus_.remarks.push_back(fmt::format("Of {}, these columns are read: {}", table_.path().string(), listed(used)));
     return columns;
   }
 

@@ -48,7 +48,7 @@ class RowFinder {
   void take(Record record) {
     if (record.filled() == 0) {
       follows_gap_ = true;
-    } else if (record.cells == header_.cells && named_cells_ > 1) {
+    } else if (repeats_header(record)) {
       ++repeated_headers_;
     } else if (may_be_note(record)) {
       notes_.push_back(std::move(record));
@@ -83,6 +83,14 @@ class RowFinder {
   static std::string count_rows(size_t count) { return fmt::format("{} {}", count, count == 1 ? "row" : "rows"); }
   void remark(int64_t line, std::string_view text) {
     table_.remarks.push_back(fmt::format("{}: {}", table_.file.place(line), text));
+  }
+
+  /// The first cell may have the byte order mark of a file that was joined on.
+  bool repeats_header(const Record& record) const {
+    const Cells &cells = record.cells, &names = header_.cells;
+    return named_cells_ > 1 && std::equal(cells.begin() + 1, cells.end(), names.begin() + 1, names.end()) &&
+           (cells[0] == names[0] ||
+            (cells[0].starts_with(kByteOrderMark) && cells[0].find(names[0]) != std::string::npos));
   }
 
   bool has_right_cells(const Record& record) const {
@@ -160,6 +168,19 @@ class RowFinder {
   size_t repeated_headers_ = 0;  ///< As where files were joined.
 };
 
+/// A file without a header would lose its first row. But pandas calls columns 0, 1, 2 and so on.
+void require_names(const Table::State& table) {
+  const Record& header = table.layout.header;
+  if (table.layout.expected_found > 0) return;
+  int count = 0;
+  for (const std::string& cell : header.cells) {
+    text::check_file(!read_numeral(cell).is_number() || cell == std::to_string(count++),
+                     "{}: {} is a number, where the columns' names should be; add a line with names above it, or if "
+                     "this is the header, name one of its columns with --text or --target",
+                     table.file.place(header.start.line), excerpt(cell));
+  }
+}
+
 void find_rows(Table::State& table, std::span<const std::string> expected) {
   const Record& header = table.layout.header;
   // Without a header the file is empty, or has a fault in its first row that the reader will name.
@@ -174,6 +195,7 @@ void find_rows(Table::State& table, std::span<const std::string> expected) {
 
 void index_csv(Table::State& table, std::span<const std::string> expected) {
   table.format = TableFormat::Delimited;
+  require_names(table);
   try {
     find_rows(table, expected);
   } catch (const QuoteError&) {

@@ -63,7 +63,7 @@ SAVED = {
     "totals": CLEAN + "Total,,1237.25\n",
     "totals and notes": GERMAN + "\nSumme:;;1.237,25\nPrices in euros;;\nSource: us\n",
     "notes": CLEAN + "\nSource: a survey,,\n",
-    "header again": CLEAN.replace("a; b", HEADER + "\na; b"),
+    "header again": CLEAN.replace("a; b", "\ufeff" + HEADER + "\na; b"),
 }
 
 
@@ -88,6 +88,11 @@ def test_a_label_is_not_taken_for_a_header(load):
 
 def test_a_single_column_keeps_its_commas(load):
     assert rows_of(load('text\nwet, late\n"a\nb"\nx;y\nfine\n')) == [["wet, late"], ["a\nb"], ["x;y"], ["fine"]]
+
+
+def test_numbers_are_names_if_they_count_from_zero_or_stand_beside_an_expected_one(load):
+    assert load("0,1,y\n5,6,7\n").columns == ["0", "1", "y"]
+    assert load("400.5,401,y\n5,6,7\n", expected="y").columns == ["400.5", "401", "y"]
 
 
 def test_an_index_is_a_column_without_a_name(load):
@@ -123,6 +128,7 @@ def test_random_cells_come_back(load):
 COUNTED = "x,y\n" + "".join(f"{n},{2 * n}\n" for n in range(12))
 REFUSED = [
     ("t.csv", "", "it is empty"),
+    ("t.csv", "5.1,3,setosa\n4.9,3,setosa\n", 'line 1: "5.1" is a number, where the columns'),
     ("t.csv", HEADER, "a header, but no rows"),
     ("t.csv", CLEAN + "wet, cold,food,1\n", 'line 6: the row that starts with "wet" has 4 cells'),
     ("t.csv", "a,b,c\n1,x,\n2,y,\nwet, cold,z,\n", "line 4: .* has 4 cells"),

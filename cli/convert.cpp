@@ -1,5 +1,5 @@
-// cotan convert: writes a model again: as GGUF or ONNX, quantized, as its weights, at fixed shapes, as its gradient
-// graph, or for Core ML. It also takes tensors from one format to another.
+// cotan convert: writes a model again: as GGUF, ONNX or a folder, with an adapter merged, quantized, as its weights, at
+// fixed shapes, as its gradient graph, or for Core ML. It also takes tensors from one format to another.
 #include <cotan/conversion.h>
 #include <cotan/coreml.h>
 #include <cotan/onnx.h>
@@ -55,17 +55,26 @@ bool is_folder(const std::string& path) {
   return std::filesystem::is_directory(path, ignored);
 }
 
-/// A GGUF file is a model only where OUT needs a graph.
-bool reads_tensors(const Settings& settings) {
-  return is_gguf_file(settings.model) ? names_tensors(settings.output) : names_tensors(settings.model);
+bool writes_folder(const Settings& settings) {
+  const std::string& output = settings.output;
+  return !is_package(output) && !output.ends_with(".onnx") && !names_tensors(output);
 }
 
-/// Whether a folder or a GGUF file becomes a model in the other format, and not a graph or weights that come from it.
+bool merges(const Settings& settings) { return !settings.shared.adapter.empty(); }
+
+/// A GGUF file is a model only where OUT needs a graph, or an adapter needs a base.
+bool reads_tensors(const Settings& settings) {
+  return is_gguf_file(settings.model) ? names_tensors(settings.output) && !merges(settings)
+                                      : names_tensors(settings.model);
+}
+
+/// Whether a model becomes one in another format or with its adapter, and not a graph or weights that come from it.
 bool changes_format(const Settings& settings) {
   const bool is_whole = settings.wrt.empty() && settings.shared.shapes.empty();
-  if (settings.output.ends_with(".gguf")) return is_folder(settings.model);
+  if (writes_folder(settings)) return true;
+  if (settings.output.ends_with(".gguf")) return is_folder(settings.model) || merges(settings);
   return settings.output.ends_with(".onnx") && (is_whole || !settings.quantize.empty()) &&
-         (is_folder(settings.model) || is_gguf_file(settings.model));
+         (is_folder(settings.model) || is_gguf_file(settings.model) || merges(settings));
 }
 
 void check_quantizing(const Settings& settings) {
@@ -86,9 +95,13 @@ void check_quantizing(const Settings& settings) {
 void check_settings(const Settings& settings) {
   const std::string& output = settings.output;
   require_usage(
-      is_package(output) || output.ends_with(".onnx") || names_tensors(output),
-      fmt::format("OUT must end in .onnx, .safetensors, .npz, .gguf or .mlpackage, and \"{}\" does not", output));
-  require_usage(settings.wrt.empty() || !names_tensors(output),
+      !writes_folder(settings) || is_folder(settings.model) || is_gguf_file(settings.model),
+      fmt::format("OUT must end in .onnx, .safetensors, .npz, .gguf or .mlpackage, and \"{}\" does not. Only a "
+                  "model's folder or GGUF file can become a folder",
+                  output));
+  require_usage(!merges(settings) || changes_format(settings) || !names_tensors(output),
+                "--adapter is merged into a model, so OUT must be .gguf, .onnx or a folder");
+  require_usage(settings.wrt.empty() || is_package(output) || output.ends_with(".onnx"),
                 "--wrt writes a graph, so OUT must be .onnx or .mlpackage");
   require_usage(settings.shared.precision == "f32" || is_package(output), "only an .mlpackage takes a --precision");
   require_usage(
@@ -96,9 +109,9 @@ void check_settings(const Settings& settings) {
       fmt::format("{} holds tensors but no graph, so OUT must be .gguf, .safetensors or .npz, and it takes no --shape",
                   settings.model));
   require_usage(settings.dtype.empty() || changes_format(settings),
-                "--dtype is for writing a folder as GGUF or ONNX, or a GGUF file as ONNX");
+                "--dtype is for writing a folder or a GGUF file in another format, or with an --adapter");
   require_usage(settings.shared.shapes.empty() || !changes_format(settings) || output.ends_with(".onnx"),
-                "a GGUF model takes any length, so it takes no --shape");
+                "a GGUF model or a folder takes any length, so it takes no --shape");
   check_quantizing(settings);
 }
 
@@ -132,6 +145,7 @@ Feeds made_up_inputs(const Func& model, const Settings& settings, const Session&
 void check_files(const Settings& settings) {
   RunFiles files = files_read(settings.model, settings.inputs);
   files.reads("--data", settings.data);
+  files.reads_adapter(settings.shared.adapter);
   for (const std::filesystem::path& part : gguf_parts(settings.output)) files.writes_model("OUT", part);
   require_usage(settings.shared.shapes.empty() || settings.data.empty() || !settings.inputs.empty(),
                 "with --quantize, --shape only sizes made-up inputs, and with --data there are none");
@@ -188,7 +202,9 @@ Json::Fields change_format(const Settings& settings) {
     SaveOptions options{.quantize = quantize};
     for (const DType dtype : {DType::F16, DType::BF16, DType::F32})
       if (to_string(dtype) == settings.dtype) options.dtype = dtype;
-    for (const std::string& remark : convert_model(settings.model, path, options, settings.shared.ignored_settings))
+    const SharedFlags& shared = settings.shared;
+    for (const std::string& remark :
+         convert_model(settings.model, path, options, shared.ignored_settings, shared.adapter))
       say(remark);
   };
   if (settings.output.ends_with(".gguf")) {
@@ -203,6 +219,8 @@ Json::Fields change_format(const Settings& settings) {
   const ScratchFolder scratch(settings.output);
   const std::string floats = scratch / "floats.onnx";
   write(floats, "");
+  if (merges(settings))
+    say("Quantizing rounds the merged update too, and can undo it if the base was quantized alike. Try the result.");
   try {
     return quantize_file(floats, settings);
   } catch (const Error& error) {  // the user knows only the model's name
@@ -270,28 +288,28 @@ Verb convert_verb() {
   auto settings = std::make_shared<Settings>();
   Strings quantizations = gguf_quantizations();
   quantizations.insert(quantizations.begin(), "int8");
-  return {.name = "convert",
-          .summary =
-              "Write a model as GGUF, ONNX or Core ML, quantized, as its gradient or its weights; or convert tensors",
-          .example = "cotan convert SmolLM2-360M-Instruct smol.gguf --quantize q4_k_m",
-          .flags = settings->shared.after({
-              {"MODEL", &settings->model, "FILE",
-               "An ONNX or GGUF file, a model's folder, or tensors in safetensors or npz", true},
-              {"OUT", &settings->output, "FILE",
-               "A .gguf or .onnx file, a Core ML .mlpackage, or for tensors .safetensors or .npz", true},
-              {"--wrt", &settings->wrt, "NAME,NAME", "Add the first output's gradients for these inputs or parameters"},
-              {.name = "--quantize",
-               .target = &settings->quantize,
-               .help = "For ONNX int8, q8_0 or q4_0, and for GGUF any but int8",
-               .choices = quantizations},
-              {.name = "--dtype",
-               .target = &settings->dtype,
-               .help = "Of a decoder's float matrices; by default f16 in GGUF, and in ONNX as they are",
-               .choices = {"f16", "bf16", "f32"}},
-              {"--data", &settings->data, "FILE", "Typical inputs, which calibrate int8 and measure the error"},
-              {"--input", &settings->inputs, "FILE", "Other inputs to measure the error on, as for `run`; repeats"},
-          }),
-          .run = [settings] { convert(*settings); }};
+  return {
+      .name = "convert",
+      .summary = "Write a model as GGUF, ONNX, a folder or Core ML: merged, quantized, as its gradient or its weights",
+      .example = "cotan convert SmolLM2-360M-Instruct smol.gguf --quantize q4_k_m",
+      .flags = settings->shared.after({
+          {"MODEL", &settings->model, "FILE",
+           "An ONNX or GGUF file, a model's folder, or tensors in safetensors or npz", true},
+          {"OUT", &settings->output, "FILE",
+           "A .gguf or .onnx file, a folder, a Core ML .mlpackage, or for tensors .safetensors or .npz", true},
+          {"--wrt", &settings->wrt, "NAME,NAME", "Add the first output's gradients for these inputs or parameters"},
+          {.name = "--quantize",
+           .target = &settings->quantize,
+           .help = "For ONNX int8, q8_0 or q4_0, and for GGUF any but int8",
+           .choices = quantizations},
+          {.name = "--dtype",
+           .target = &settings->dtype,
+           .help = "Of a decoder's float matrices; by default f16 in GGUF, and else as they are",
+           .choices = {"f16", "bf16", "f32"}},
+          {"--data", &settings->data, "FILE", "Typical inputs, which calibrate int8 and measure the error"},
+          {"--input", &settings->inputs, "FILE", "Other inputs to measure the error on, as for `run`; repeats"},
+      }),
+      .run = [settings] { convert(*settings); }};
 }
 
 }  // namespace cotan::cli

@@ -25,7 +25,10 @@ std::string fetch(const std::string& name, hub::Wanted wanted) {
 
 Verb with_downloads(Verb verb, hub::Wanted wanted) {
   std::string* model = std::get<std::string*>(std::ranges::find(verb.flags, "MODEL", &Flag::name)->target);
-  verb.run = [run = std::move(verb.run), model, wanted] {
+  const auto flag = std::ranges::find(verb.flags, "--adapter", &Flag::name);
+  std::string* adapter = flag == verb.flags.end() ? nullptr : std::get<std::string*>(flag->target);
+  verb.run = [run = std::move(verb.run), model, adapter, wanted] {
+    if (adapter) *adapter = fetch(*adapter, hub::Wanted::Adapter);
     *model = fetch(*model, wanted);
     run();
   };

@@ -128,7 +128,8 @@ void inspect(const InspectFlags& flags) {
   Json::Fields fields;
   const bool is_gguf = is_gguf_file(flags.model);
   if (is_gguf && !flags.dot) fields = inspect_gguf(flags.model, flags.shared.json);
-  const bool needs_graph = !is_gguf || flags.dot || session || !flags.inputs.empty() || !flags.shared.shapes.empty();
+  const bool needs_graph = !is_gguf || flags.dot || session || !flags.shared.adapter.empty() || !flags.inputs.empty() ||
+                           !flags.shared.shapes.empty();
   const std::optional<Func> model = open_model(flags, needs_graph);
   if (!model) return flags.shared.json ? print(Json::object(fields).text()) : void();
   const Graph graph = sized_graph(read_inputs(flags.inputs, *model), *model, flags.shared.shapes);

@@ -70,6 +70,12 @@ void RunFiles::reads_model(const std::string& path) {
   for (const fs::path& data : external_data_of(path)) reads("the model's external data", data);
 }
 
+void RunFiles::reads_adapter(const std::string& path) {
+  reads("--adapter", path);
+  if (path.empty()) return;
+  for (const fs::path& file : files_of_folder(path)) reads("a file of the adapter", file);
+}
+
 void RunFiles::writes(const std::string& role, const std::string& path) { add_output(role, path, false); }
 void RunFiles::writes_model(const std::string& role, const std::string& path) { add_output(role, path, true); }
 

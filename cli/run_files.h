@@ -15,6 +15,8 @@ class RunFiles {
   void reads(const std::string& role, const std::string& path);
   /// With its external data, or the files of its folder.
   void reads_model(const std::string& path);
+  /// Its file, or those of its folder.
+  void reads_adapter(const std::string& path);
 
   /// Throws `UsageError` if that is one of the other files under any name, or holds one, or lies inside one.
   /// From then on a closed pipe fails only the printing, since the run has something to finish.

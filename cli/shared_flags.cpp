@@ -16,6 +16,8 @@ Strings unit_names() { return {"auto", "cpu", "cpu-gpu", "cpu-ane", "all"}; }
 
 std::vector<Flag> SharedFlags::after(std::vector<Flag> flags) {
   if (std::ranges::count(flags, "MODEL", &Flag::name) > 0) {
+    flags.push_back(
+        {"--adapter", &adapter, "PATH", "LoRA's updates for the model: a PEFT folder, a GGUF file, or hf:NAME"});
     flags.push_back({"--ignore-setting", &ignored_settings, "NAME",
                      "A setting of the model that cotan does not know, and that makes no difference; repeats"});
   }
@@ -36,6 +38,7 @@ std::vector<Flag> SharedFlags::after(std::vector<Flag> flags) {
 
 ModelOptions SharedFlags::for_model(ModelOptions options) const {
   options.ignored_settings = ignored_settings;
+  options.adapter = adapter;
   return options;
 }
 

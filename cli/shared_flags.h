@@ -21,12 +21,13 @@ struct SharedFlags {
   Strings shapes;  ///< For `complete_inputs`.
   bool json = false;
   Strings ignored_settings;
+  std::string adapter;
 
   /// `flags`, followed by --device, --precision, --compute-units, --threads, --shape and --json. Where they
-  /// have MODEL, --ignore-setting too.
+  /// have MODEL, --adapter and --ignore-setting too.
   std::vector<Flag> after(std::vector<Flag> flags);
 
-  /// `options`, with the settings that are to be ignored.
+  /// `options`, with the adapter and the settings that are to be ignored.
   ModelOptions for_model(ModelOptions options = {}) const;
 
   /// For a verb that takes one device.

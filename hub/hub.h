@@ -12,7 +12,7 @@
 
 namespace cotan::hub {
 
-enum class Wanted { Model, Tokenizer };
+enum class Wanted { Model, Tokenizer, Adapter };
 
 struct Progress {
   std::string file;             ///< Empty while the hub is asked for its list.

@@ -41,6 +41,7 @@ class Selection {
   }
 
   fs::path of_folder(const fs::path& folder) {
+    if (wanted_ == Wanted::Adapter) return of_adapter(folder);
     const bool has_shards = has(folder / "model.safetensors.index.json");
     const bool has_safetensors = has_shards || has(folder / "model.safetensors");
     const bool suffices = wanted_ == Wanted::Tokenizer ? has_tokenizer(folder) : has_safetensors;
@@ -57,6 +58,19 @@ class Selection {
 
  private:
   bool has(const fs::path& path) const { return listing_.contains(path.generic_string()); }
+
+  fs::path of_adapter(const fs::path& folder) {
+    if (!has(folder / "adapter_config.json")) {
+      const std::vector<std::string> files = models_in(folder);
+      if (files.size() != 1) refuse("the repository has no adapter_config.json{}", offer(files));
+      return of_file(files[0]);
+    }
+    if (!has(folder / "adapter_model.safetensors") && has(folder / "adapter_model.bin"))
+      refuse("its weights are a pickle, which is code, and cotan runs none");
+    add_each(folder, {"adapter_config.json", "cotan_inputs.json", "cotan_labels.json", "preprocessor_config.json"});
+    need(folder / "adapter_model.safetensors");
+    return folder;
+  }
 
   fs::path need(const fs::path& path) {
     if (!has(path)) refuse("the repository lacks {}, which the model needs", path.generic_string());

@@ -21,4 +21,8 @@ Path model_path(Like<Path> name, hub::Wanted wanted) {
   return without_gil(hub::fetch, request);
 }
 
+Path adapter_path(const std::optional<Like<Path>>& name) {
+  return name ? model_path(*name, hub::Wanted::Adapter) : Path();
+}
+
 }  // namespace bindings

@@ -8,5 +8,7 @@ namespace bindings {
 
 /// For "hf:OWNER/NAME", its place in the cache, once that has it. Needs the GIL, which it releases meanwhile.
 Path model_path(Like<Path> name, hub::Wanted wanted = hub::Wanted::Model);
+/// The same for an adapter. Empty for `None`.
+Path adapter_path(const std::optional<Like<Path>>& name);
 
 }  // namespace bindings

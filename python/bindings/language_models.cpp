@@ -116,11 +116,13 @@ void bind_language_model(nb::module_& module) {
       .def("__repr__", [](const LanguageModel& self) { return "<LanguageModel '" + self.func().name() + "'>"; });
   module.def(
       "load_language_model",
-      [](Like<Path> path, Like<Strings> trainable, bool map_files, Like<Strings> ignored_settings) {
+      [](Like<Path> path, const std::optional<Like<Path>>& adapter, Like<Strings> trainable, bool map_files,
+         Like<Strings> ignored_settings) {
         return without_gil(load_language_model, model_path(path),
-                           ModelOptions{*trainable, map_files, *ignored_settings});
+                           ModelOptions{*trainable, map_files, *ignored_settings, adapter_path(adapter)});
       },
-      "path"_a, nb::kw_only(), "trainable"_a = nb::tuple(), "map_files"_a = false, "ignored_settings"_a = nb::tuple(),
+      "path"_a, nb::kw_only(), "adapter"_a = nb::none(), "trainable"_a = nb::tuple(), "map_files"_a = false,
+      "ignored_settings"_a = nb::tuple(),
       "Opens what `load_model` opens, if that is a decoder, with its tokenizer and its generation config.");
 }
 

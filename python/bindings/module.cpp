@@ -49,4 +49,5 @@ NB_MODULE(_core, module) {
   bind_examples(module);
   bind_pipelines(module);
   bind_predictions(module);
+  bind_adapters(module);
 }

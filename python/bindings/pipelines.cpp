@@ -42,7 +42,7 @@ void bind_pipelines(nb::module_& module) {
       "load_pipeline",
       [](Like<Path> path, const std::optional<Like<Path>>& adapter, Like<Strings> trainable, bool map_files,
          Like<Strings> ignored_settings) {
-        const ModelOptions options{*trainable, map_files, *ignored_settings, adapter ? **adapter : Path()};
+        const ModelOptions options{*trainable, map_files, *ignored_settings, adapter_path(adapter)};
         return without_gil(load_pipeline, model_path(path), options);
       },
       "path"_a, nb::kw_only(), "adapter"_a = nb::none(), "trainable"_a = nb::tuple(), "map_files"_a = false,

@@ -1783,10 +1783,11 @@ def load_table(path: str | os.PathLike[str], *, encoding: str = '', expected: st
 def is_table_file(path: str | os.PathLike[str]) -> bool:
     """Whether its extension is one that `load_table` reads."""
 
-def load_model(path: str | os.PathLike[str], *, trainable: str | Sequence[str] = (), map_files: bool = False, ignored_settings: str | Sequence[str] = ()) -> Func:
+def load_model(path: str | os.PathLike[str], *, adapter: str | os.PathLike[str] | None = None, trainable: str | Sequence[str] = (), map_files: bool = False, ignored_settings: str | Sequence[str] = ()) -> Func:
     """
     Opens an ONNX file, a GGUF file, a folder of Hugging Face or of ONNX Runtime GenAI, or "hf:OWNER/NAME".
     A family or a setting that cotan lacks is refused by name, unless it is among `ignored_settings`.
+    `adapter` has LoRA's updates for it: a folder in PEFT's layout, or a GGUF file.
     """
 
 def model_family(folder: str | os.PathLike[str]) -> str:
@@ -2121,6 +2122,9 @@ class Trainer:
         Reads a path or bytes. It refuses a checkpoint of another model or other settings.
         """
 
+    def adapter(self) -> LoraAdapter:
+        """LoRA's updates alone, with whatever was trained in full beside them."""
+
 def this_rank() -> int:
     """
     This process's number, from 0, among those that `mpirun` or `srun` started.
@@ -2166,7 +2170,7 @@ class LanguageModel:
 
     def __repr__(self) -> str: ...
 
-def load_language_model(path: str | os.PathLike[str], *, trainable: str | Sequence[str] = (), map_files: bool = False, ignored_settings: str | Sequence[str] = ()) -> LanguageModel:
+def load_language_model(path: str | os.PathLike[str], *, adapter: str | os.PathLike[str] | None = None, trainable: str | Sequence[str] = (), map_files: bool = False, ignored_settings: str | Sequence[str] = ()) -> LanguageModel:
     """
     Opens what `load_model` opens, if that is a decoder, with its tokenizer and its generation config.
     """
@@ -2221,13 +2225,19 @@ class Generator:
 
 def save_language_model(model: LanguageModel, path: str | os.PathLike[str], *, dtype: DType | numpy.typing.DTypeLike | None = None, quantize: str | None = None) -> list[str]:
     """
-    Writes a .gguf or an .onnx file with the model's present parameters, its tokenizer and its generation config.
+    Writes .gguf, .onnx or a folder, with the model's present parameters, tokenizer and generation config.
     `dtype` is that of float matrices, and `quantize`, for GGUF, is such as "q4_k_m". Gives remarks for the user.
     """
 
-def convert_model(model: str | os.PathLike[str], output: str | os.PathLike[str], *, dtype: DType | numpy.typing.DTypeLike | None = None, quantize: str | None = None, ignored_settings: str | Sequence[str] = ()) -> list[str]:
+def check_saving_language_model(model: LanguageModel, path: str | os.PathLike[str], *, dtype: DType | numpy.typing.DTypeLike | None = None, quantize: str | None = None) -> None:
+    """
+    Raises what `save_language_model` would for this path and this kind of model, and writes nothing.
+    """
+
+def convert_model(model: str | os.PathLike[str], output: str | os.PathLike[str], *, dtype: DType | numpy.typing.DTypeLike | None = None, quantize: str | None = None, ignored_settings: str | Sequence[str] = (), adapter: str | os.PathLike[str] | None = None) -> list[str]:
     """
     As `save_language_model`, for whatever `load_model` opens. Only a decoder can become a GGUF file.
+    `adapter` is merged into it.
     """
 
 class Objective(enum.Enum):
@@ -2444,4 +2454,30 @@ def save_predictions(model: Pipeline, examples: Examples, predictions: Sequence[
 def check_predictions_file(path: str | os.PathLike[str]) -> None:
     """
     Raises if `save_predictions` could not write there. It replaces only earlier predictions.
+    """
+
+class LoraAdapter:
+    """LoRA's updates: each weight W acts as W + (alpha / rank) B A."""
+
+    def __init__(self, updates: Mapping[str, tuple[numpy.typing.ArrayLike, numpy.typing.ArrayLike]], *, alpha: float, trained: Mapping[str, numpy.typing.ArrayLike] | None = None) -> None: ...
+
+    @property
+    def updates(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """A [rank, in] and B [out, rank], by the name of the weight."""
+
+    @property
+    def alpha(self) -> float: ...
+
+    @property
+    def trained(self) -> dict[str, Tensor]:
+        """The parameters that were trained in full, such as a new head."""
+
+def save_adapter(adapter: LoraAdapter, model: Pipeline, path: str | os.PathLike[str]) -> None:
+    """
+    Writes a .gguf file for llama.cpp, or else a folder in PEFT's layout. `model` is the one that it was trained on.
+    """
+
+def check_saving_adapter(model: Pipeline, path: str | os.PathLike[str]) -> None:
+    """
+    Raises what `save_adapter` would for this kind of model and this path, and writes nothing.
     """

@@ -1,17 +1,18 @@
-// Saves a language model as GGUF or ONNX, with what it needs for text.
+// Saves a language model as GGUF, as ONNX or as a folder, with what it needs for text.
 #include "cotan/conversion.h"
 
-#include "cotan/onnx.h"
 #include "cotan/output_files.h"
 #include "formats/onnx/carried_metadata.h"
+#include "formats/onnx/export/conversion.h"
 #include "formats/onnx/writer.h"
 #include "ir/fail.h"
 #include "ir/format.h"
+#include "models/adapters/base.h"
+#include "models/decoder_folder.h"
+#include "models/decoder_layers.h"
 #include "models/gguf/end_tokens.h"
 #include "models/gguf/saving.h"
 #include "models/language_model_state.h"
-#include "models/model_files.h"
-#include "models/onnx_decoder.h"
 #include "models/onnx_export.h"
 #include "text/gguf_tokenizer.h"
 
@@ -22,16 +23,23 @@ namespace {
 namespace fs = std::filesystem;
 using Remarks = std::vector<std::string>;
 
-/// Whether it is to be GGUF. Throws for a request that cannot succeed.
-bool check_request(const fs::path& path, const SaveOptions& options) {
-  const bool is_gguf = path.extension() == ".gguf";
-  require(is_gguf || path.extension() == ".onnx", "{}: a model is saved as .gguf or .onnx", path.string());
+enum class Format { Gguf, Onnx, Folder };
+
+Format format_of(const fs::path& path) {
+  if (path.extension() == ".gguf") return Format::Gguf;
+  return path.extension() == ".onnx" ? Format::Onnx : Format::Folder;
+}
+
+/// Throws for a request that no model can meet.
+void check_request(const fs::path& path, const fs::path& origin, const SaveOptions& options) {
+  const Format format = format_of(path);
   const DType dtype = options.dtype.value_or(DType::F16);
   require(is_float(dtype) && dtype != DType::F64, "a model is saved in f16, bf16 or f32, not in {}", dtype);
-  require(is_gguf || options.quantize.empty(),
+  require(format != Format::Onnx || options.quantize.empty(),
           "an ONNX file is saved with floats, and then quantized by quantize_onnx");
-  check_output(is_gguf ? gguf_parts(path)[0] : path, {is_gguf ? FileKind::GgufModel : FileKind::Model});
-  return is_gguf;
+  require(format != Format::Folder || options.quantize.empty(), "a folder holds floats; name a .gguf file to quantize");
+  if (format == Format::Folder) return check_folder(path, origin);
+  check_output(gguf_parts(path)[0], {format == Format::Gguf ? FileKind::GgufModel : FileKind::Model});
 }
 
 /// Without a tokenizer a model still continues tokens. But one that cotan cannot read is not dropped.
@@ -69,18 +77,36 @@ void add_generation_config(GgufMetadata& metadata, const LanguageModel& model, R
   }
 }
 
-void save_as_gguf(const LanguageModel& model, const Snapshot& snapshot, const fs::path& path,
-                  const SaveOptions& options, Remarks& remarks) {
-  GgufMetadata text;  // first, since it may be refused and the weights take long
+GgufMetadata gguf_text_side(const LanguageModel& model, Remarks& remarks) {
+  GgufMetadata text;
   add_text_side(text, model, remarks);
   add_generation_config(text, model, remarks);
+  return text;
+}
+
+void save_as_gguf(const LanguageModel& model, const fs::path& path, const SaveOptions& options, Remarks& remarks) {
+  const Decoder& decoder = model.state().programs.decoder();
+  const Snapshot snapshot = snapshot_of(decoder, {.asked = options, .floats = DType::F16}, remarks);
+  GgufMetadata text = gguf_text_side(model, remarks);  // first, since it may be refused and the weights take long
   GgufFile file = gguf_of(snapshot, options, remarks);
   std::ranges::move(text, std::back_inserter(file.metadata));
   save_gguf(file, path);
 }
 
-void save_as_onnx(const LanguageModel& model, const Snapshot& snapshot, const fs::path& path,
-                  const SaveOptions& options, Remarks& remarks) {
+/// One that came as an ONNX file keeps its nodes.
+onnx::Model onnx_graph_of(const LanguageModel& model, const SaveOptions& options, Remarks& remarks) {
+  const Decoder& decoder = model.state().programs.decoder();
+  if (!decoder.network) {
+    require(!options.dtype, "only a decoder in safetensors or GGUF can be given another type");
+    return onnx::to_model(with_updates_merged(model.func(), remarks));
+  }
+  onnx::Model file = onnx_of(snapshot_of(decoder, {.asked = options}, remarks), options.dtype, remarks);
+  if (const std::string outline = describe_outline(decoder.network->design); !outline.empty())
+    onnx::set_properties(file, kOutlineProperty, {{"", outline}});
+  return file;
+}
+
+void save_as_onnx(const LanguageModel& model, const fs::path& path, const SaveOptions& options, Remarks& remarks) {
   // Past its original context LongRope needs its cache filled again, which an ONNX graph cannot ask for.
   const int64_t context =
       std::min(model.context(), model.state().programs.decoder().rescales_past.value_or(model.context()));
@@ -94,62 +120,55 @@ void save_as_onnx(const LanguageModel& model, const Snapshot& snapshot, const fs
     remarks.push_back(fmt::format("The file has no tokenizer, so keep the model's own beside it: {}", error.what()));
   }
   add_generation_config(text, model, remarks);
-  onnx::Model file = onnx_of(snapshot, options.dtype, remarks);
+  onnx::Model file = onnx_graph_of(model, options, remarks);
   onnx::carry(file, text);
   onnx::write_model(file, path);
 }
 
-/// Whether the decoder's builder makes it.
-bool has_design(const fs::path& model) {
-  const ModelKind kind = kind_of_model(model);
-  if (kind != ModelKind::Folder) return kind == ModelKind::Gguf;
-  return std::ranges::count(decoder_families(), read_config(model).text("model_type")) > 0;
+/// Does all for a GGUF file but to convert and to write the weights.
+void check_as_gguf(const LanguageModel& model, const SaveOptions& options, Remarks& remarks) {
+  const Snapshot snapshot = snapshot_of(model.state().programs.decoder(), {.floats = DType::F16}, remarks);
+  gguf_text_side(model, remarks);
+  gguf_of(snapshot, {.dtype = options.dtype}, remarks);
+}
+
+/// Runs `action`, and says in its errors what could not be saved.
+Remarks attempt(const LanguageModel& model, const fs::path& path, const SaveOptions& options,
+                const std::function<void(Format, Remarks&)>& action) {
+  constexpr const char* kNames[] = {"GGUF", "ONNX", "a folder"};
+  check_request(path, model.state().text.origin, options);
+  Remarks remarks;
+  try {
+    action(format_of(path), remarks);
+  } catch (const Error& error) {
+    fail(error.kind(), "\"{}\" cannot be saved as {}: {}", model.func().name(),
+         kNames[static_cast<int>(format_of(path))], error.what());
+  }
+  return remarks;
 }
 
 }  // namespace
 }  // namespace models
 
-void check_saving_language_model(const LanguageModel& /*model*/, const std::filesystem::path& path,
+void check_saving_language_model(const LanguageModel& model, const std::filesystem::path& path,
                                  const SaveOptions& options) {
-  models::check_request(path, options);
+  using namespace models;
+  attempt(model, path, options, [&](Format format, Remarks& remarks) {
+    if (format == Format::Gguf) check_as_gguf(model, options, remarks);
+    if (format == Format::Folder) folder_without_weights(model, remarks);
+  });
 }
 
 std::vector<std::string> save_language_model(const LanguageModel& model, const std::filesystem::path& path,
                                              const SaveOptions& options) {
-  const bool is_gguf = models::check_request(path, options);
-  models::Remarks remarks;
-  try {
-    const models::Snapshot snapshot = models::snapshot_of(model.state().programs.decoder(), model.func());
-    (is_gguf ? models::save_as_gguf : models::save_as_onnx)(model, snapshot, path, options, remarks);
-  } catch (const Error& error) {
-    fail(error.kind(), "\"{}\" cannot be saved as {}: {}", model.func().name(), is_gguf ? "GGUF" : "ONNX",
-         error.what());
-  }
-  return remarks;
-}
-
-std::vector<std::string> convert_model(const std::filesystem::path& model, const std::filesystem::path& output,
-                                       const SaveOptions& options, const std::vector<std::string>& ignored_settings,
-                                       const std::filesystem::path& adapter) {
-  const bool is_onnx_folder = models::kind_of_model(model) == models::ModelKind::OnnxFolder;
-  for (const std::filesystem::path& read : gguf_parts(is_onnx_folder ? models::find_onnx_model(model) : model)) {
-    for (const std::filesystem::path& written : gguf_parts(output)) {
-      std::error_code unless_both_exist;
-      require(!equivalent(read, written, unless_both_exist), "cannot convert {} over itself; name another file",
-              read.string());
+  using namespace models;
+  return attempt(model, path, options, [&](Format format, Remarks& remarks) {
+    switch (format) {
+      case Format::Gguf: return save_as_gguf(model, path, options, remarks);
+      case Format::Onnx: return save_as_onnx(model, path, options, remarks);
+      case Format::Folder: return write_folder(folder_of(model, options, remarks), path, model.state().text.origin);
     }
-  }
-  const bool is_gguf = models::check_request(output, options);
-  const ModelOptions mapped{.map_files = true, .ignored_settings = ignored_settings, .adapter = adapter};
-  if (models::has_design(model)) return save_language_model(load_language_model(model, mapped), output, options);
-
-  const Func other = load_model(model, mapped);
-  if (is_gguf)
-    fail(ErrorKind::Unsupported, "{}: only a decoder in safetensors or GGUF can be written as a GGUF model",
-         model.string());
-  require(!options.dtype, "{}: only a decoder in safetensors or GGUF can be given another type", model.string());
-  save_onnx(other, output);
-  return {};
+  });
 }
 
 }  // namespace cotan

@@ -58,6 +58,7 @@ struct DecoderDesign {
 
   std::optional<double> attention_scale;    ///< 1 / sqrt(head_size) by default.
   bool divides_scale_by_depth = false;      ///< By the layer's number, counted from 1.
+  bool has_scaled_queries = false;          ///< They make up for another scale, which a GGUF file could not state.
   double attention_cap = 0, logit_cap = 0;  ///< Above 0, x becomes cap * tanh(x / cap).
   /// For each layer, or for none: a query sees only keys fewer than this many places back.
   std::vector<std::optional<int64_t>> windows;

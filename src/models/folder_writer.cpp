@@ -87,22 +87,24 @@ void require_only_earlier_output(const fs::path& path, const fs::path& place, co
 
 }  // namespace
 
-FolderContents model_folder(const fs::path& source, std::map<std::string, Tensor> tensors, JsonEntries config) {
-  FolderContents contents{.weights = {std::move(tensors)}, .files = {{kConfigFile, "{}"}}};
-  if (!source.empty()) {
-    expect(stamp_of(source / kConfigFile).has_value(), "{}: the model's files are no longer there", source.string());
-    for (const char* name : kCompanions) copy_if_there(source, name, contents);
-  }
-  std::string& text = contents.files[kConfigFile];
-  const Settings original = Settings::parse(text, source / kConfigFile);
-  const std::string type = json_text(type_that_holds(contents.weights.tensors));
-  config["torch_dtype"] = config["dtype"] = type;  // Transformers 4 reads the first, and 5 the second
-  for (const char* part : {"text_config", "vision_config"}) {
-    if (original.is_object(part))
-      config[part] = json_object({{"torch_dtype", ""}, {"dtype", ""}}, json_member(text, part));
-  }
-  text = json_object(config, text);
+FolderContents model_folder(const fs::path& source, std::map<std::string, Tensor> tensors, const JsonEntries& config) {
+  Settings::read(source / kConfigFile);  // within its limits
+  FolderContents contents;
+  for (const char* name : kCompanions) copy_if_there(source, name, contents);
+  contents.files[kConfigFile] = json_object(config, contents.files[kConfigFile]);
+  set_weights(contents, std::move(tensors));
   return contents;
+}
+
+void set_weights(FolderContents& contents, std::map<std::string, Tensor> tensors) {
+  const std::string type = json_text(type_that_holds(tensors));
+  const JsonEntries typed{{"torch_dtype", type}, {"dtype", type}};  // Transformers 4 reads the first, and 5 the second
+  std::string& text = contents.files.at(kConfigFile);
+  JsonEntries entries = typed;
+  for (const char* part : {"text_config", "vision_config"})
+    if (Settings::parse(text, kConfigFile).is_object(part)) entries[part] = json_object(typed, json_member(text, part));
+  text = json_object(entries, text);
+  contents.weights.tensors = std::move(tensors);
 }
 
 void add_sentence_modules(FolderContents& contents, const fs::path& source) {
@@ -124,9 +126,17 @@ void add_sentence_modules(FolderContents& contents, const fs::path& source) {
   }
 }
 
+bool names_a_file(const fs::path& path) {
+  constexpr std::string_view kExtensions[] = {".bin",       ".csv",         ".gguf",   ".json", ".jsonl",
+                                              ".mlpackage", ".npy",         ".npz",    ".onnx", ".pt",
+                                              ".pth",       ".safetensors", ".tflite", ".tsv",  ".txt"};
+  return std::ranges::count(kExtensions, path.extension().native()) > 0;
+}
+
 void check_folder(const fs::path& path, const fs::path& base, const std::string& weights_name,
                   uint64_t least_bytes) try {
-  require(!path.empty(), "a folder needs a name");
+  require(!path.empty() && !names_a_file(path), "{}: a model is saved as .gguf, as .onnx or as a folder",
+          path.string());
   const fs::path place = place_of(path);
   std::error_code unless_both_exist;
   expect(!fs::equivalent(place, base, unless_both_exist), "{}: it is the base model's folder; choose another name",

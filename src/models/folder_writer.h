@@ -20,12 +20,16 @@ struct FolderContents {
 };
 
 /// The tensors, with copies of what `source` has of a configuration, a tokenizer, a chat template, and settings for
-/// generating and for pictures. `config` replaces entries of config.json, which also gets a type that holds all the
-/// tensors, since Transformers casts them to that. `source` may be empty.
+/// generating and for pictures. `config` replaces entries of config.json.
 FolderContents model_folder(const std::filesystem::path& source, std::map<std::string, Tensor> tensors,
-                            JsonEntries config = {});
+                            const JsonEntries& config = {});
+/// Also gives config.json a type that holds them all, since Transformers casts them to that.
+void set_weights(FolderContents& contents, std::map<std::string, Tensor> tensors);
 /// Adds sentence-transformers' files, if `source` has them, and moves the tensors of its modules to their folders.
 void add_sentence_modules(FolderContents& contents, const std::filesystem::path& source);
+
+/// Whether the path ends as a file of a model or of data does, so that it is hardly meant for a folder.
+bool names_a_file(const std::filesystem::path& path);
 
 /// A folder replaces only an empty one, or one of its kind that cotan wrote and that has gained nothing since. It never
 /// replaces `base`, the model that it was made from. Errors are `ErrorKind::BadFile`.

@@ -11,6 +11,8 @@ namespace cotan::models {
 
 using Json = nlohmann::ordered_json;
 
+std::string json_real(double number) { return Json(number).dump(); }
+
 std::string json_list(const std::vector<std::string>& values) { return fmt::format("[{}]", fmt::join(values, ", ")); }
 
 std::string json_object(const JsonEntries& entries, std::string_view original) try {

@@ -12,6 +12,9 @@ namespace cotan::models {
 using JsonEntries = std::map<std::string, std::string>;
 
 using text::json_text;
+/// With a point, which Python needs to take it for a float.
+std::string json_real(double number);
+inline std::string json_flag(bool is_on) { return is_on ? "true" : "false"; }
 std::string json_list(const std::vector<std::string>& values);
 /// Indented, and ending in a newline. It has the entries of `original`, which must be an object, in their order, unless
 /// `entries` replaces them. An empty value removes its key.

@@ -20,7 +20,9 @@ std::filesystem::path source_of_text_side(const std::filesystem::path& model) {
 /// A model can continue tokens without a tokenizer, so the lack of one is an error only for whoever asks for it.
 TextSide load_text_side(const std::filesystem::path& model, const ModelOptions& options) {
   const std::filesystem::path path = source_of_text_side(model);
-  TextSide text{.config = models::read_generation_config(path, options.ignored_settings)};
+  TextSide text{.config = models::read_generation_config(path, options.ignored_settings),
+                .origin = absolute(path),
+                .is_from_file = !is_directory(path)};
   try {
     text.tokenizer = load_tokenizer(path);
   } catch (const Error&) {

@@ -11,6 +11,8 @@ struct TextSide {
   models::GenerationConfig config;
   std::optional<Tokenizer> tokenizer;
   std::exception_ptr tokenizer_error;  ///< Why there is none.
+  std::filesystem::path origin;        ///< Absolute: the model's folder or file.
+  bool is_from_file = false;
 };
 
 struct LanguageModel::State {

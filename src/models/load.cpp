@@ -1,13 +1,15 @@
-// Hands each kind of model to its reader.
+// Hands each kind of model to its reader, and gives it its adapter.
 #include "cotan/model_family.h"
 #include "cotan/onnx.h"
 #include "ir/fail.h"
 #include "ir/format.h"
-#include "models/decoder_design.h"
+#include "models/adapters/applying.h"
+#include "models/decoder_layers.h"
 #include "models/encoders/network.h"
 #include "models/gguf/loading.h"
 #include "models/model_files.h"
 #include "models/onnx_decoder.h"
+#include "runtime/func_state.h"
 
 namespace cotan {
 namespace models {
@@ -43,17 +45,13 @@ Decoder load_folder_decoder(const fs::path& folder, const Settings& config, cons
   return build_decoder(std::move(design), weights);
 }
 
-Func load_folder(const fs::path& folder, const ModelOptions& options) {
-  const Settings config = read_config(folder);
-  if (!is_encoder(config)) return load_folder_decoder(folder, config, options).whole;
+Func load_encoder(const fs::path& folder, const Settings& config, const ModelOptions& options) {
   const EncoderDesign design = design_encoder(config);
   Weights weights = open_weights(folder, config, options);
   return build_encoder(design, config, weights, take_sentence_head(folder, design.width, options));
 }
 
-}  // namespace
-
-Decoder load_decoder(const fs::path& path, const ModelOptions& options) {
+Decoder load_base_decoder(const fs::path& path, const ModelOptions& options) {
   switch (kind_of_model(path)) {
     case ModelKind::Folder: return load_folder_decoder(path, read_config(path), options);
     case ModelKind::Gguf: return load_gguf_decoder(path, options);
@@ -62,6 +60,38 @@ Decoder load_decoder(const fs::path& path, const ModelOptions& options) {
     case ModelKind::OnnxFolder: return load_onnx_decoder(path, options);
   }
   fail(ErrorKind::Unsupported, "{}: cotan cannot generate with this kind of model", path.string());
+}
+
+/// It is read before the model, which takes longer.
+std::optional<AdapterFile> adapter_in(const ModelOptions& options) {
+  if (options.adapter.empty()) return std::nullopt;
+  return read_adapter(options.adapter, options.ignored_settings);
+}
+
+Func load_other(const fs::path& path, ModelKind kind, const ModelOptions& options) {
+  const std::optional<AdapterFile> adapter = adapter_in(options);
+  const bool is_folder = kind == ModelKind::Folder;
+  const fs::path source = is_folder ? path : find_onnx_model(path);
+  Func model = is_folder ? load_encoder(source, read_config(source), options)
+                         : load_onnx(source, {.trainable = options.trainable, .map_files = options.map_files});
+  if (!adapter) return model;
+  if (const auto classifier = is_folder ? classifier_for(*adapter, model, source) : std::nullopt)
+    model = classifier->func;
+  const AdapterBase base(model, is_folder ? std::nullopt : outline_of_onnx(source));
+  return Func::State::with_values(model, adapter_params(*adapter, base, options.ignored_settings));
+}
+
+}  // namespace
+
+Decoder load_decoder(const fs::path& path, const ModelOptions& options) {
+  const std::optional<AdapterFile> adapter = adapter_in(options);
+  Decoder decoder = load_base_decoder(path, options);
+  if (!adapter) return decoder;
+  const AdapterBase base(decoder.whole,
+                         decoder.network ? decoder.network->design : outline_of_onnx(find_onnx_model(path)));
+  const Feeds params = adapter_params(*adapter, base, options.ignored_settings);
+  for (Func* func : {&decoder.whole, &decoder.step}) *func = Func::State::with_values(*func, params);
+  return decoder;
 }
 
 }  // namespace models
@@ -73,14 +103,10 @@ std::string model_family(const std::filesystem::path& folder) {
 
 Func load_model(const std::filesystem::path& path, const ModelOptions& options) {
   using models::ModelKind;
-  switch (models::kind_of_model(path)) {
-    case ModelKind::Folder: return models::load_folder(path, options);
-    case ModelKind::Gguf: return models::load_gguf_decoder(path, options).whole;
-
-    case ModelKind::OnnxFolder:
-    case ModelKind::Onnx: break;
-  }
-  return load_onnx(models::find_onnx_model(path), {.trainable = options.trainable, .map_files = options.map_files});
+  const ModelKind kind = models::kind_of_model(path);
+  const bool is_decoder =
+      kind == ModelKind::Gguf || (kind == ModelKind::Folder && !models::is_encoder(models::read_config(path)));
+  return is_decoder ? models::load_decoder(path, options).whole : models::load_other(path, kind, options);
 }
 
 }  // namespace cotan

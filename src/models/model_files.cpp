@@ -47,7 +47,9 @@ ModelKind kind_of_folder(const fs::path& folder) {
   const auto has = [&](const char* name) { return stamp_of(folder / name).has_value(); };
   const bool has_adapter = has("adapter_model.safetensors") || has("adapter_model.bin");
   if (has("adapter_config.json") && (has_adapter || !has(kConfigFile))) {
-    fail(ErrorKind::Unsupported, "{}: it holds an adapter, which is no model by itself; merge it into its base model",
+    fail(ErrorKind::Unsupported,
+         "{}: it holds an adapter, which is no model by itself; name its base model, and this as its adapter "
+         "(--adapter)",
          folder.string());
   }
   if (has("genai_config.json")) return ModelKind::OnnxFolder;

@@ -10,9 +10,7 @@
 #include "models/decoder_layers.h"
 
 namespace cotan::models {
-namespace {
 
-/// Of the weights that are blocks, which a graph knows only as bytes.
 std::map<std::string, BlockFormat> formats_in(const DecoderNetwork& network) {
   std::map<std::string, BlockFormat> formats;
   const auto note = [&](const Weight& weight) {
@@ -28,33 +26,33 @@ std::map<std::string, BlockFormat> formats_in(const DecoderNetwork& network) {
   return formats;
 }
 
-}  // namespace
-
 const StoredTensor& Snapshot::parameter(const std::string& name) const {
   const auto found = parameters.find(name);
   require(found != parameters.end(), "it has no parameter \"{}\"", name);
   return found->second;
 }
 
-Snapshot snapshot_of(const Decoder& decoder, const Func& whole) {
+const DecoderNetwork& network_of(const Decoder& decoder) {
   if (!decoder.network)
     fail(ErrorKind::Unsupported,
          "it is an ONNX graph, which does not tell its family; start from the folder that it was exported from");
-  const DecoderNetwork& network = *decoder.network;
+  return *decoder.network;
+}
+
+Snapshot snapshot_of(const Decoder& decoder, const MergeTarget& target, std::vector<std::string>& remarks) {
+  const DecoderNetwork& network = network_of(decoder);
   Snapshot snapshot{network.design};
   DecoderNames& names = snapshot.design.names;
   const std::string& last = network.final_norm.name;
   names.prefixes = {last.substr(0, last.size() - names.final_norm.size())};
   const std::string embedding = names.prefixes[0] + names.embedding + ".weight", head = names.head + ".weight";
 
-  const std::map<std::string, BlockFormat> formats = formats_in(network);
-  const Graph graph = whole.graph({{"input_ids", Tensor::zeros({1, 1}, DType::I64)}});
-  for (const Graph::Param& param : graph.params()) {
+  const Parameters present = merged_parameters(decoder.whole, formats_in(network), target, remarks);
+  for (const auto& [own, tensor] : present.tensors) {
     // A file may have its head behind a prefix, or a tied table under the head's name alone.
-    const bool is_embedding = param.name == network.embedding.table.name;
-    const std::string& name = is_embedding ? embedding : (param.name.ends_with(head) ? head : param.name);
-    snapshot.parameters[name] = {param.value,
-                                 formats.contains(param.name) ? std::optional(formats.at(param.name)) : std::nullopt};
+    const std::string& name = own == network.embedding.table.name ? embedding : (own.ends_with(head) ? head : own);
+    snapshot.parameters[name] = tensor;
+    if (present.settled.contains(own)) snapshot.settled.insert(name);
   }
   snapshot.design.has_tied_head = !snapshot.parameters.contains(head);
   return snapshot;

@@ -9,6 +9,7 @@
 #include "ir/same_data.h"
 #include "ir/stowage.h"
 #include "ops/block_formats.h"
+#include "ops/weight_updates.h"
 #include "platform/system.h"
 
 namespace cotan::models {
@@ -24,6 +25,11 @@ Tensor unmapped_if_small(const Tensor& tensor) {
   return copy;
 }
 
+/// Of the weight as `param` has declared it.
+std::optional<BlockFormat> format_of(const Weight& weight, const Value& param) {
+  return is_float(param.dtype()) ? std::nullopt : weight.stored->format;
+}
+
 }  // namespace
 
 Shape StoredTensor::shape() const {
@@ -33,6 +39,8 @@ Shape StoredTensor::shape() const {
 }
 
 Value Weight::param(Graph& graph) const {
+  if (size_of(stored->data.dtype()) < sizeof(float) && is_given_in_f32(graph, name))
+    return graph.param(name, stored->shape(), DType::F32, {.aliases = stored->aliases});
   if (!stored->format) return graph.param(name, stored->data, {.aliases = stored->aliases});
   return graph.param(name, stored->data,
                      {.trainable = false, .aliases = stored->aliases, .note = to_string(*stored->format) + " weights"});
@@ -40,19 +48,23 @@ Value Weight::param(Graph& graph) const {
 
 Value Weight::numbers(Graph& graph) const {
   if (!stored) return {};
-  return stored->format ? dequantize(param(graph), *stored->format) : cast(param(graph), DType::F32);
+  const Value declared = param(graph);
+  const std::optional<BlockFormat> format = format_of(*this, declared);
+  return format ? dequantize(declared, *format) : cast(declared, DType::F32);
 }
 
 Value Linear::operator()(const Value& x) const {
   Graph& graph = x.graph();
   const NameScope scope(graph, name);
+  const Value declared = weight.param(graph);
   Value product;
-  if (is_transposed) {
-    product = matmul(x, weight.numbers(graph));
-  } else if (const std::optional<BlockFormat> format = weight.stored->format) {
-    product = quantized_matmul(x, weight.param(graph), *format);
+  if (const std::optional<BlockFormat> format = format_of(weight, declared); format && !is_transposed) {
+    product = quantized_matmul(x, declared, *format);
   } else {
-    product = matmul(x, transpose(weight.numbers(graph)));
+    const Value matrix = is_transposed ? weight.numbers(graph) : transpose(weight.numbers(graph));
+    const Shape shape{matrix.shape()[1], matrix.shape()[0]};
+    product = matmul(x, matrix);
+    if (!is_tied && !format) product = with_given_update(product, x, {weight.name, shape, FloatCoding{is_transposed}});
   }
   return bias ? product + bias.numbers(graph) : product;
 }
@@ -60,8 +72,9 @@ Value Linear::operator()(const Value& x) const {
 Value Embedding::operator()(const Value& indices) const {
   Graph& graph = indices.graph();
   const NameScope scope(graph, name);
-  const std::optional<BlockFormat> format = table.stored->format;
-  return format ? quantized_gather(table.param(graph), indices, *format) : gather(table.numbers(graph), indices);
+  const Value declared = table.param(graph);
+  const std::optional<BlockFormat> format = format_of(table, declared);
+  return format ? quantized_gather(declared, indices, *format) : gather(table.numbers(graph), indices);
 }
 
 Value Norm::operator()(const Value& x) const {
@@ -140,7 +153,7 @@ Linear Weights::tied_linear(const std::string& name, const Embedding& embedding)
     if (!is_copy) return {name, take(own_name, table.shape())};
     entries_.erase(own_name);
   }
-  return {name, embedding.table};
+  return {.name = name, .weight = embedding.table, .is_tied = true};
 }
 
 void Weights::finish(const std::vector<std::string>& leftovers) {

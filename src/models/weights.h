@@ -34,7 +34,7 @@ struct Weight {
   std::shared_ptr<const StoredTensor> stored;
 
   explicit operator bool() const { return stored != nullptr; }
-  /// Declares the parameter, and gives it as it is stored.
+  /// Declares the parameter, and gives it as it is stored, or in f32 if `with_params` has given it so.
   Value param(Graph& graph) const;
   /// The same as f32 numbers. A null weight gives a null `Value`.
   Value numbers(Graph& graph) const;
@@ -51,6 +51,7 @@ struct Linear {
   std::string name;
   Weight weight, bias;
   bool is_transposed = false;
+  bool is_tied = false;  ///< To an embedding. Any other takes an update apart, as in ops/weight_updates.h.
 
   explicit operator bool() const { return bool(weight); }
   Value operator()(const Value& x) const;

@@ -182,6 +182,14 @@ Func Func::State::with_values(const Func& func, Feeds values) {
   return Func(std::make_shared<State>(func.state_->definition, std::move(weights)));
 }
 
+Func Func::State::without_values(const Func& func, const std::vector<std::string>& names) {
+  auto weights = std::make_shared<Weights>();
+  weights->values = given(func);
+  weights->calls = func.state_->weights->calls;
+  for (const std::string& name : names) weights->values.erase(name);
+  return Func(std::make_shared<State>(func.state_->definition, std::move(weights)));
+}
+
 const std::string& Func::name() const { return state_->definition->name; }
 
 Graph Func::graph(const Feeds& feeds, const std::map<std::string, int64_t>& axes) const {

@@ -71,6 +71,9 @@ struct Func::State {
   /// `with_params` for names that are known to be right, which spares the builds that check them.
   static Func with_values(const Func& func, Feeds values);
   static Graph some_graph(const Func& func);
+  static const ParamValues& given(const Func& func) { return func.state_->weights->values; }
+  /// As if `with_params` had never been given these.
+  static Func without_values(const Func& func, const std::vector<std::string>& names);
 
   std::shared_ptr<const Definition> definition;
   std::shared_ptr<const Weights> weights;

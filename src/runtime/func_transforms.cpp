@@ -158,7 +158,7 @@ void hand_on_notes(const Graph& inner, Graph& outer, const std::string& prefix) 
     for (std::string* name : {&tie.name, &tie.original}) name->insert(0, prefix);
     add_ties(outer, {&tie, 1});
   }
-  for (QuantizedWeight weight : updatable_weights(inner)) {
+  for (UpdatableWeight weight : updatable_weights(inner)) {
     for (std::string* name : {&weight.name, &weight.scales, &weight.zeros}) {
       if (!name->empty()) name->insert(0, prefix);
     }

@@ -6,9 +6,9 @@
 
 #include "ops/building.h"
 #include "ops/rewrite.h"
+#include "runtime/update_merging.h"
 #include "train/mode.h"
 #include "train/output_layer.h"
-#include "train/requantize.h"
 #include "train/selection.h"
 
 namespace cotan {
@@ -137,12 +137,13 @@ Value low_rank_product(const Application& op, size_t side, const Adapter& adapte
 
 }  // namespace
 
-void allow_adapting(Graph& model, std::span<const QuantizedWeight> quantized) {
+void allow_adapting(Graph& model, std::span<const UpdatableWeight> offered) {
   GraphState& state = state_of(model);
-  for (const QuantizedWeight& weight : quantized) state.params[state.param_index.at(weight.name)].trainable = true;
+  for (const UpdatableWeight& weight : offered)
+    state.params[state.param_index.at(weight.name)].trainable |= weight.is_quantized();
 }
 
-std::vector<Adapter> choose_adapters(const Graph& model, std::span<const QuantizedWeight> quantized,
+std::vector<Adapter> choose_adapters(const Graph& model, std::span<const UpdatableWeight> offered,
                                      const TrainerOptions& options) {
   // Only the first output has a head. A language model's cache outputs are views of its attention projections.
   const Value head = final_matmul(model.value(model.outputs().at(0).id));
@@ -152,14 +153,18 @@ std::vector<Adapter> choose_adapters(const Graph& model, std::span<const Quantiz
     const Graph::Param& param = model.params()[i];
     if (uses[i].others || uses[i].matmuls.size() != 1 || treatment_of(param, options) != Treatment::Adapted) continue;
     require(bool(param.value), "the parameter \"{}\" has no value", param.name);
-    adapters.push_back({param, uses[i].matmuls.begin()->second});
+    if (find_param(model, param.name + kUpdateA)) continue;
+    Adapter& adapter = adapters.emplace_back(Adapter{param, uses[i].matmuls.begin()->second});
+    const auto offer = std::ranges::find(offered, param.name, &UpdatableWeight::name);
+    if (offer != offered.end()) adapter.offer = *offer;
   }
   const std::vector<bool> is_hidden = hidden_weights(model, head);
-  for (const QuantizedWeight& weight : quantized) {
+  for (const UpdatableWeight& weight : offered) {
+    if (!weight.is_quantized()) continue;
     const Graph::Param& param = *find_param(model, weight.name);
     if (!is_hidden[param.id.node] || treatment_of(param, options) != Treatment::Adapted) continue;
     require(bool(param.value), "the parameter \"{}\" has no value", param.name);
-    if (!find_param(model, weight.name + kUpdateA)) adapters.push_back({.weight = param, .quantized = weight});
+    if (!find_param(model, weight.name + kUpdateA)) adapters.push_back({.weight = param, .offer = weight});
   }
   require_something_to_adapt(model, adapters, options);
   return adapters;
@@ -168,8 +173,8 @@ std::vector<Adapter> choose_adapters(const Graph& model, std::span<const Quantiz
 Feeds blank_updates(const std::vector<Adapter>& adapters, const TrainerOptions& options) {
   Feeds updates;
   for (const Adapter& adapter : adapters) {
-    if (!adapter.quantized) continue;
-    const Shape& shape = adapter.quantized->shape;
+    if (!adapter.is_quantized()) continue;
+    const Shape& shape = adapter.offer->shape;
     updates.push_back({adapter.weight.name + kUpdateA, Tensor::zeros(shape.with(0, options.lora.rank))});
     updates.push_back({adapter.weight.name + kUpdateB, Tensor::zeros(shape.with(1, options.lora.rank))});
   }
@@ -182,10 +187,10 @@ Graph insert_adapters(const Graph& model, const std::vector<Adapter>& adapters, 
   std::map<std::string_view, const Adapter*> by_name;
   for (const Adapter& adapter : adapters) {
     by_name[adapter.weight.name] = &adapter;
-    if (!adapter.quantized) continue;
+    if (!adapter.is_quantized()) continue;
     const auto blank = [&](const char* suffix) { return find_source(model, adapter.weight.name + suffix).id(); };
     std::tie(rewriter[blank(kUpdateA)], rewriter[blank(kUpdateB)]) =
-        declare_factors(graph, adapter, adapter.quantized->shape, DType::F32, options);
+        declare_factors(graph, adapter, adapter.offer->shape, DType::F32, options);
   }
   const WeightViews views = find_weight_views(model);
   rewriter.declare_sources();
@@ -207,18 +212,18 @@ Feeds merge_adapter(const Adapter& adapter, const Tensor& a, const Tensor& b,
   const Session host = Session(Device::Cpu).with_threads(options.threads);
   const std::string& name = adapter.weight.name;
   const double scale = scale_of(options.lora);
-  if (!adapter.quantized) {
-    return {{name, compute({adapter.weight.value, a, b}, host, [&](const Values& x) {
-               const Value update = matmul(x[2], x[1]);
-               return cast(cast(x[0], update.dtype()) + (adapter.input_axis == 0 ? transpose(update) : update) * scale,
-                           x[0].dtype());
-             })}};
+  const auto* floats = adapter.offer ? std::get_if<FloatCoding>(&adapter.offer->coding) : nullptr;
+  const bool may_stay_apart = adapter.is_quantized() || (floats && !floats->is_imported);
+  if (may_stay_apart && size_of(adapter.weight.value.dtype()) < sizeof(float)) {
+    const LowRankUpdate update{scaled(a, scale), b.to(Device::Cpu).cast(DType::F32)};
+    return merge_update(*adapter.offer, params, update, host)
+        .value_or(Feeds{{name + kUpdateA, update.a}, {name + kUpdateB, update.b}});
   }
-  const Tensor scaled_a = compute({a}, host, [&](const Values& x) { return cast(x[0] * scale, DType::F32); });
-  const Tensor plain_b = b.cast(DType::F32);
-  const Tensor update = compute({plain_b, scaled_a}, host, [](const Values& x) { return matmul(x[0], x[1]); });
-  return requantize(*adapter.quantized, params, update, host)
-      .value_or(Feeds{{name + kUpdateA, scaled_a}, {name + kUpdateB, plain_b}});
+  return {{name, compute({adapter.weight.value, a, b}, host, [&](const Values& x) {
+             const Value update = matmul(x[2], x[1]);
+             return cast(cast(x[0], update.dtype()) + (adapter.input_axis == 0 ? transpose(update) : update) * scale,
+                         x[0].dtype());
+           })}};
 }
 
 }  // namespace cotan

@@ -11,18 +11,19 @@ inline constexpr const char* kLoraB = ".lora_b";
 
 struct Adapter {
   Graph::Param weight;
-  int input_axis = 0;  ///< The weight's axis that its matmuls sum over.
-  std::optional<QuantizedWeight> quantized;
+  int input_axis = 0;                    ///< The weight's axis that its matmuls sum over.
+  std::optional<UpdatableWeight> offer;  ///< If the model takes an update apart, as it does for any quantized weight.
 
+  bool is_quantized() const { return offer && offer->is_quantized(); }
   std::string a_name() const { return weight.name + kLoraA; }
   std::string b_name() const { return weight.name + kLoraB; }
 };
 
 /// Makes the model's quantized weights trainable, which under LoRA means that they may be adapted.
-void allow_adapting(Graph& model, std::span<const QuantizedWeight> quantized);
+void allow_adapting(Graph& model, std::span<const UpdatableWeight> offered);
 
 /// The weights that get an adapter. Throws if LoRA would have nothing to train.
-std::vector<Adapter> choose_adapters(const Graph& model, std::span<const QuantizedWeight> quantized,
+std::vector<Adapter> choose_adapters(const Graph& model, std::span<const UpdatableWeight> offered,
                                      const TrainerOptions& options);
 
 /// What to give the model, so that it builds the low-rank paths of its quantized weights itself.
@@ -33,7 +34,7 @@ Feeds blank_updates(const std::vector<Adapter>& adapters, const TrainerOptions& 
 Graph insert_adapters(const Graph& model, const std::vector<Adapter>& adapters, const TrainerOptions& options);
 
 /// What to give the model, whose parameters are `params`, so that it has the update: the weight with the update added,
-/// or the update apart if quantizing that sum would lose it.
+/// or the update apart if storing that sum would lose it.
 Feeds merge_adapter(const Adapter& adapter, const Tensor& a, const Tensor& b,
                     const std::map<std::string, Tensor>& params, const TrainerOptions& options);
 

@@ -43,18 +43,18 @@ TrainerOptions checked(TrainerOptions options) {
 }
 
 /// Completes what the model's builder has told.
-void finish_survey(Survey& survey, const Graph& model, std::span<const QuantizedWeight> quantized,
+void finish_survey(Survey& survey, const Graph& model, std::span<const UpdatableWeight> offered,
                    const TrainerOptions& options) {
   for (const Graph::Param& param : model.params()) {
     if (param.value) survey.params[param.name] = param.value;
     survey.reasons[param.name] = reason_to_leave_out(param, model, options);
   }
   if (options.lora.rank == 0) {
-    for (const QuantizedWeight& weight : quantized)
-      survey.reasons[weight.name] = "quantized weights, which LoRA adapts in hidden layers";
+    for (const UpdatableWeight& weight : offered)
+      if (weight.is_quantized()) survey.reasons[weight.name] = "quantized weights, which LoRA adapts in hidden layers";
     return;
   }
-  survey.adapters = choose_adapters(model, quantized, options);
+  survey.adapters = choose_adapters(model, offered, options);
   for (const Adapter& adapter : survey.adapters) survey.reasons.erase(adapter.weight.name);
 }
 
@@ -165,11 +165,11 @@ Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase
     mode.is_lone_row = survey && signature.is_lone_row_beside(survey->signature);
     mode.constants = first ? &first->reasons : nullptr;
   };
-  std::vector<QuantizedWeight> quantized;
+  std::vector<UpdatableWeight> offered;
   const auto take_notes = [&](const Graph& built) {
     if (!first) return;
     first->ties.assign(ties_of(built).begin(), ties_of(built).end());
-    quantized = updatable_weights(built);
+    offered = updatable_weights(built);
   };
   const auto build_with = [&](const Feeds& updates) {
     const Func updated = model_for_run().with_params(updates);
@@ -177,9 +177,9 @@ Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase
   };
   Graph graph = build_with(survey ? blank_updates(survey->adapters, options) : Feeds());
   if (first) {
-    if (options.lora.rank > 0) allow_adapting(graph, quantized);
+    if (options.lora.rank > 0) allow_adapting(graph, offered);
     if (!pinned) check_patterns(graph, options);
-    finish_survey(*first, graph, quantized, options);
+    finish_survey(*first, graph, offered, options);
     if (const Feeds updates = blank_updates(first->adapters, options); !updates.empty()) graph = build_with(updates);
   }
   if (const auto& known = first ? first : survey; known && !known->adapters.empty()) {

@@ -182,7 +182,10 @@ Pipeline Pipeline::suited_to(Preprocessing preprocessing, uint64_t seed) const {
 
 Pipeline Pipeline::with_params(Feeds values) const {
   State state = *state_;
-  for (const Feed& feed : values) std::erase(state.new_params, feed.name);
+  for (const Feed& feed : values) {
+    std::erase(state.new_params, feed.name);
+    state.given_params.insert(feed.name);
+  }
   if (state.source == Source::Decoder && state.language_model.valid()) {
     state.set_language_model(language_model().with_params(std::move(values)));
   } else {

@@ -8,6 +8,7 @@
 #include "models/model_files.h"
 #include "models/onnx_decoder.h"
 #include "text/gguf_tokenizer.h"
+#include "tuning/adapters.h"
 #include "tuning/description.h"
 #include "tuning/pipeline_state.h"
 
@@ -169,10 +170,13 @@ State open(const fs::path& path, const ModelOptions& options) {
 }  // namespace
 
 Pipeline load_pipeline(const std::filesystem::path& path, const ModelOptions& options) {
-  State state = open(path, options);
-  state.options = options;
+  ModelOptions for_base = options;
+  for_base.adapter.clear();
+  State state = open(path, for_base);
+  state.options = for_base;
   state.is_standardised = state.preprocessing.objective != Objective::Numbers;
-  return std::move(state).finish();
+  Pipeline base = std::move(state).finish();
+  return options.adapter.empty() ? base : tuning::with_adapter(base, options);
 }
 
 }  // namespace cotan

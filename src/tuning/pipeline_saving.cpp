@@ -7,7 +7,9 @@
 #include "ir/fail.h"
 #include "models/encoders/classifier.h"
 #include "models/folder_writer.h"
+#include "models/merging.h"
 #include "runtime/func_state.h"
+#include "runtime/update_merging.h"
 #include "text/gguf_tokenizer.h"
 #include "text/tokenizer_folder.h"
 #include "tuning/description.h"
@@ -38,9 +40,10 @@ void carry_tokenizer(onnx::Model& file, const Tokenizer& tokenizer) {
   onnx::carry(file, metadata);
 }
 
-void save_as_onnx(const State& state, const fs::path& path) {
+void save_as_onnx(const State& state, const fs::path& path, Remarks& remarks) {
   Preprocessing saved = state.preprocessing;
-  Func model = needs_own_units(state) ? tuning::with_output_in_own_units(state.model, saved.targets) : state.model;
+  Func model = with_updates_merged(state.model, remarks);
+  if (needs_own_units(state)) model = tuning::with_output_in_own_units(model, saved.targets);
   model = tuning::with_input_in_own_units(model, saved.number_columns);
   for (NumberColumn& column : saved.number_columns) column = {column.name};
 
@@ -49,17 +52,6 @@ void save_as_onnx(const State& state, const fs::path& path) {
   if (const tuning::Description description = tuning::describe(saved); !description.empty())
     onnx::set_properties(file, tuning::kDescriptionPrefix, description);
   onnx::write_model(file, path);
-}
-
-/// Folds the targets' statistics into the last layer.
-void put_in_own_units(Tensors& tensors, const std::string& layer, const std::vector<NumberColumn>& targets) {
-  Tensor &weight = tensors.at(layer + ".weight"), &bias = tensors.at(layer + ".bias");
-  std::vector<double> weights = weight.to_vector<double>(), biases = bias.to_vector<double>();
-  for (size_t at = 0; at < weights.size(); ++at) weights[at] *= targets[at / weight.shape()[1]].deviation;
-  for (size_t row = 0; row < biases.size(); ++row)
-    biases[row] = biases[row] * targets[row].deviation + targets[row].mean;
-  weight = Tensor(weights, weight.shape()).cast(DType::F32);
-  bias = Tensor(biases, bias.shape()).cast(DType::F32);
 }
 
 /// What config.json says of a head for classes or numbers.
@@ -103,11 +95,9 @@ void add_pooling(models::FolderContents& contents, const State& state) {
 }
 
 void save_as_folder(const State& state, const fs::path& path, Remarks& remarks) {
-  Tensors tensors;
-  const Graph graph = some_graph(state.model);
-  for (const Graph::Param& param : graph.params()) tensors[param.name] = param.value;
+  Tensors tensors = models::merged_tensors(state.model, remarks);
   if (state.architecture.empty()) tensors.merge(models::stored_pooler(state.origin));
-  if (needs_own_units(state)) put_in_own_units(tensors, state.last_layer, state.preprocessing.targets);
+  if (needs_own_units(state)) tuning::put_in_own_units(tensors, state.last_layer, state.preprocessing.targets);
   models::FolderContents contents = models::model_folder(state.origin, std::move(tensors), head_config(state));
   if (state.has_new_pooling && !state.preprocessing.pictures) {
     add_pooling(contents, state);
@@ -145,7 +135,7 @@ Remarks save_pipeline(const Pipeline& pipeline, const fs::path& path, const Save
   const State& state = pipeline.state();
   Remarks remarks;
   try {
-    path.extension() == ".onnx" ? save_as_onnx(state, path) : save_as_folder(state, path, remarks);
+    path.extension() == ".onnx" ? save_as_onnx(state, path, remarks) : save_as_folder(state, path, remarks);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::BadFile) throw;
     fail(error.kind(), "\"{}\" cannot be saved as {}: {}", state.model.name(), path.string(), error.what());

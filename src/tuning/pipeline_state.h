@@ -2,6 +2,7 @@
 #pragma once
 
 #include <future>
+#include <set>
 
 #include "cotan/pipeline.h"
 
@@ -29,6 +30,8 @@ struct Pipeline::State {
   Func func;  ///< `model` as it is trained, with the targets standardised.
   Preprocessing preprocessing;
   std::vector<std::string> new_params;
+  /// Those that `with_params` has set, and among them those that came from the options' adapter.
+  std::set<std::string> given_params, adapter_params;
 
   Source source = Source::Own;
   std::filesystem::path origin;  ///< Absolute: the folder or the file.

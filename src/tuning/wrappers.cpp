@@ -108,4 +108,15 @@ Func with_input_in_own_units(const Func& model, const Columns& columns) {
           }};
 }
 
+void put_in_own_units(std::map<std::string, Tensor>& tensors, const std::string& layer,
+                      const std::vector<NumberColumn>& targets) {
+  Tensor &weight = tensors.at(layer + ".weight"), &bias = tensors.at(layer + ".bias");
+  std::vector<double> weights = weight.to_vector<double>(), biases = bias.to_vector<double>();
+  for (size_t at = 0; at < weights.size(); ++at) weights[at] *= targets[at / weight.shape()[1]].deviation;
+  for (size_t row = 0; row < biases.size(); ++row)
+    biases[row] = biases[row] * targets[row].deviation + targets[row].mean;
+  weight = Tensor(weights, weight.shape()).cast(DType::F32);
+  bias = Tensor(biases, bias.shape()).cast(DType::F32);
+}
+
 }  // namespace cotan::tuning

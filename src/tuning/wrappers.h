@@ -16,6 +16,9 @@ Func with_embedding(const Func& model);
 
 Func with_standardised_output(const Func& model, const std::vector<NumberColumn>& targets);
 Func with_output_in_own_units(const Func& model, const std::vector<NumberColumn>& targets);
+/// The same without a wrapper: folds the targets' statistics into the tensors of the last layer.
+void put_in_own_units(std::map<std::string, Tensor>& tensors, const std::string& layer,
+                      const std::vector<NumberColumn>& targets);
 
 /// For a model whose one matrix of floats is standardised.
 Func with_input_in_own_units(const Func& model, const std::vector<NumberColumn>& columns);

@@ -87,6 +87,25 @@ def write_decoders(folder, gguf_folder):
                 (gguf_folder / name).write_bytes(Path(scratch, "model.gguf").read_bytes())
 
 
+def write_adapters(folder):
+    sizes = {"vocab_size": 4, "hidden_size": 16, "intermediate_size": 1, "num_hidden_layers": 1}
+    case = tiny_models.LLAMA.with_config(**sizes, num_attention_heads=2, tie_word_embeddings=True)
+    ones = {name: np.ones_like(values) for name, values in case.tensors().items()}
+    updates = {"model.layers.0.self_attn.q_proj.weight": (np.ones((2, 16), np.float32), np.ones((16, 2), np.float32))}
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        tiny_models.write_safetensors(tiny_models.write_folder(case, scratch / "base") / "model.safetensors", ones)
+        base = cotan.load_pipeline(scratch / "base")
+        cotan.save_adapter(cotan.LoraAdapter(updates, alpha=4), base, scratch / "a.gguf")
+        (folder / "gguf").write_bytes((scratch / "a.gguf").read_bytes())
+        trained = {name: ones[name] for name in ("model.norm.weight", "model.embed_tokens.weight")}
+        cotan.save_adapter(cotan.LoraAdapter(updates, alpha=4, trained=trained), base, scratch / "peft")
+        config = json.loads((scratch / "peft/adapter_config.json").read_text())
+        config |= {"use_rslora": True, "rank_pattern": {"q_proj": 2}, "alpha_pattern": {r"0\..*": 1}}
+        tensors = (scratch / "peft/adapter_model.safetensors").read_bytes()
+        (folder / "peft").write_bytes(json.dumps(config).encode() + b"\0" + tensors)
+
+
 def write_tokenizers(folder):
     """The tiny tokenizers' stages, on a vocabulary of a few pieces."""
     pieces = ["<unk>", "<s>", "</s>", "[UNK]", "a", "b", "ab", "##b", "▁", "Ġ", "<0xC3>", "<0xA9>"]
@@ -184,13 +203,14 @@ def write_models(folders):
 
 if __name__ == "__main__":
     targets = ["npy", "npz", "safetensors", "gguf", "checkpoint", "onnx", "compile"]
-    targets += ["picture", "folder", "decoder", "description", "onnx_decoder", "table", "tokenizer", "chat"]
+    targets += ["picture", "folder", "decoder", "description", "onnx_decoder", "adapter", "table", "tokenizer", "chat"]
     folders = {name: Path(sys.argv[1], name) for name in targets}
     for folder in folders.values():
         folder.mkdir(parents=True, exist_ok=True)
     write_tensors(folders)
     write_gguf(folders["gguf"])
     write_decoders(folders["folder"], folders["decoder"])
+    write_adapters(folders["adapter"])
     write_tokenizers(folders["tokenizer"])
     write_templates(folders["chat"])
     write_tables(folders["table"])

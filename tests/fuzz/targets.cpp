@@ -11,8 +11,10 @@
 #include "data/table_writer.h"
 #include "formats/file.h"
 #include "ir/host_memory.h"
+#include "models/adapters/applying.h"
 #include "models/decoder.h"
 #include "models/generation_config.h"
+#include "models/gguf/architectures.h"
 #include "models/gguf/loading.h"
 #include "text/gguf_tokenizer.h"
 #include "text/tokenizer_json.h"
@@ -65,6 +67,32 @@ void folder(Bytes bytes) {
 void decoder(Bytes bytes) {
   const Func model = models::gguf_decoder(load_gguf(bytes), "the input", {}).whole;
   verify(model.graph({}, {{"batch", kDynamicSize}, {"sequence", kDynamicSize}}));
+}
+
+/// seeds.py saves adapters for a model of these sizes.
+models::AdapterBase tiny_llama() {
+  const models::DecoderDesign design = models::design_decoder(models::Settings::parse(
+      R"({"model_type": "llama", "vocab_size": 4, "hidden_size": 16, "intermediate_size": 1, "num_hidden_layers": 1,
+          "num_attention_heads": 2, "tie_word_embeddings": true})",
+      "the base"));
+  std::map<std::string, models::StoredTensor> tensors;
+  for (const models::TensorPlace& place : places_of(design, models::architecture_named("llama")))
+    tensors[place.parameter] = {Tensor::full(place.shape, 1).frozen()};
+  models::Weights weights(std::move(tensors), "the base");
+  return {build_decoder(design, weights).whole, design};
+}
+
+/// A GGUF adapter. Or PEFT's configuration, a zero byte and its tensors.
+void adapter(Bytes bytes) {
+  static const ScratchFolder scratch(std::filesystem::temp_directory_path());
+  static const models::AdapterBase base = tiny_llama();
+  const std::string_view input = text_of(bytes);
+  const size_t end = std::min(input.find('\0'), input.size());
+  std::ofstream(scratch / models::kAdapterConfig, std::ios::binary) << input.substr(0, end);
+  std::ofstream(scratch / models::kAdapterWeights, std::ios::binary) << input.substr(std::min(end + 1, input.size()));
+  adapter_params(
+      input.starts_with("GGUF") ? models::read_gguf_adapter(load_gguf(bytes)) : models::read_adapter(scratch / "", {}),
+      base, {});
 }
 
 /// Every token that a text gets must be in the vocabulary, and whatever is decoded must be UTF-8.
@@ -222,6 +250,7 @@ void feed(std::string_view target, Bytes input) {
                                                                    {"decoder", decoder},
                                                                    {"description", description},
                                                                    {"table", table},
+                                                                   {"adapter", adapter},
                                                                    {"tokenizer", tokenizer},
                                                                    {"chat", chat}};
   const LittleMemory little;

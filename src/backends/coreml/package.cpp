@@ -4,7 +4,7 @@
 #include <xxhash.h>
 
 #include "formats/file.h"
-#include "platform/system.h"
+#include "platform/replace_folder.h"
 
 namespace cotan::coreml {
 namespace {
@@ -43,19 +43,6 @@ struct BlobHeader {
   uint64_t size, offset;
   uint64_t unused[5]{};
 };
-
-/// A folder cannot be renamed over another that has files. Where the file system cannot swap them either, the old one
-/// waits beside its place, so that even a kill between the two steps loses nothing.
-void replace(const fs::path& fresh, const fs::path& target) {
-  if (!fs::exists(target)) return fs::rename(fresh, target);
-  if (swap_paths(fresh.c_str(), target.c_str())) return;
-  const fs::path old = fresh.parent_path().replace_extension(".old");
-  fs::rename(target, old);
-  std::error_code error;
-  fs::rename(fresh, target, error);
-  fs::rename(old, error ? target : fresh);
-  if (error) throw fs::filesystem_error("rename", error);
-}
 
 }  // namespace
 
@@ -108,7 +95,7 @@ void Package::save(const fs::path& path) const try {
   FileWriter file(data / "weights/weight.bin");
   weights.write([&](Bytes bytes) { file.write(bytes); });
   file.commit();
-  replace(fresh, target);
+  replace_folder(fresh, target);
 } catch (const fs::filesystem_error& error) {
   fail(ErrorKind::BadFile, "{}: cannot write: {}", path.string(), error.code().message());
 }

@@ -96,8 +96,13 @@ std::optional<Place> place_of(const GgufMetadata& metadata) {
   return place;
 }
 
+bool is_adapter(const GgufMetadata& metadata) {
+  const GgufValue* type = metadata.find("general.type");
+  return type && to_string(*type) == "adapter";
+}
+
 FileKind kind_of(const GgufMetadata& metadata) {
-  if (metadata.find(kArchitectureKey)) return FileKind::GgufModel;
+  if (metadata.find(kArchitectureKey) && !is_adapter(metadata)) return FileKind::GgufModel;
   const GgufValue* mark = metadata.find(kContentsKey);
   return mark ? cotan::kind_of({{kContentsKey, to_string(*mark)}}) : FileKind::Tensors;
 }

@@ -83,6 +83,8 @@ void write(const GgufMetadata& metadata, std::span<const GgufTensor> tensors, Si
 
 /// `file`, which was read from `path`, with any other parts. Its errors have their paths.
 GgufFile read_whole(const FileContents& file, const std::string& path, const TensorFileOptions& options);
+/// Such a file names an architecture, but is no model.
+bool is_adapter(const GgufMetadata& metadata);
 /// What a save of such a file may replace.
 FileKind kind_of(const GgufMetadata& metadata);
 

@@ -43,8 +43,8 @@ Func open(std::string name, const std::string& origin, const onnx::ModelFile& fi
   }
   onnx::allow_stowing(*source);
   if (name.empty()) name = source->graph.name;
-  return {name.empty() ? "model" : name, [source, quantized = onnx::find_quantized_layers(*source)](Graph& graph) {
-            onnx::build_with_updates(source, quantized, graph);
+  return {name.empty() ? "model" : name, [source, layers = onnx::find_linear_layers(*source)](Graph& graph) {
+            onnx::build_with_updates(source, layers, graph);
           }};
 }
 

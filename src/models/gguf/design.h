@@ -18,4 +18,16 @@ void write_design(GgufFile& file, const DecoderDesign& design, const Architectur
 /// By which llama.cpp multiplies the scores.
 double implied_attention_scale(const DecoderDesign& design, const Architecture& architecture);
 
+/// No key says how scores are scaled. So where a model does not scale them as llama.cpp will, its queries make up for
+/// it, by this factor.
+double query_factor(const DecoderDesign& design, const Architecture& architecture, int64_t layer);
+/// Whether some layer's is not 1, or the model came from a file in which that was so.
+bool scales_queries(const DecoderDesign& design, const Architecture& architecture);
+/// Set in such a file, since an adapter of the original would not fit its queries.
+inline constexpr const char* kScaledQueriesKey = "cotan.scaled_queries";
+
+/// What `read` lacks of `design`, as in "its rotary scaling", or nothing. Sizes and the scale of scores are not
+/// compared.
+std::string_view first_difference(const DecoderDesign& design, const DecoderDesign& read);
+
 }  // namespace cotan::models

@@ -128,6 +128,7 @@ class DesignReader {
 
     if (architecture_.scales_embedding) design_.embedding_scale = std::sqrt(design_.width);
     design_.attention_scale = implied_attention_scale(design_, architecture_);
+    design_.has_scaled_queries = file_.metadata.find(kScaledQueriesKey) != nullptr;
     if (architecture_.attention_cap > 0)
       design_.attention_cap = settings_.positive(key(kAttentionCap), architecture_.attention_cap);
     if (architecture_.takes_logit_cap) design_.logit_cap = positive_or_zero(kLogitCap, architecture_.logit_cap);

@@ -115,26 +115,38 @@ void require_held(bool is_held, const Architecture& architecture, std::string_vi
   if (!is_held) fail(ErrorKind::Unsupported, "the architecture \"{}\" cannot hold {}", architecture.name, what);
 }
 
-void require_same(const DecoderDesign& design, const DecoderDesign& read, const Architecture& architecture) {
-  const auto held = [&](bool is_held, std::string_view what) { require_held(is_held, architecture, what); };
-  held(design.activation == read.activation, "its activation (hidden_act, hidden_activation or activation_function)");
-  held(design.has_output_bias == read.has_output_bias, "a bias on the attention's output (attention_bias)");
-  held(design.has_mlp_bias == read.has_mlp_bias, "biases in the MLP (mlp_bias)");
-  held(design.has_tied_head == read.has_tied_head, "a head that is not tied (tie_word_embeddings)");
-  held(is_close(design.embedding_scale, read.embedding_scale), "its scale of the embedding");
-  held(is_close(design.attention_cap, read.attention_cap), "its attn_logit_softcapping");
-  held(is_close(design.logit_cap, read.logit_cap), "its final_logit_softcapping");
+}  // namespace
+
+std::string_view first_difference(const DecoderDesign& design, const DecoderDesign& read) {
+  if (design.activation != read.activation)
+    return "its activation (hidden_act, hidden_activation or activation_function)";
+  if (design.has_output_bias != read.has_output_bias) return "a bias on the attention's output (attention_bias)";
+  if (design.has_mlp_bias != read.has_mlp_bias) return "biases in the MLP (mlp_bias)";
+  if (design.has_tied_head != read.has_tied_head) return "a head that is not tied (tie_word_embeddings)";
+  if (!is_close(design.embedding_scale, read.embedding_scale)) return "its scale of the embedding";
+  if (!is_close(design.attention_cap, read.attention_cap)) return "its attn_logit_softcapping";
+  if (!is_close(design.logit_cap, read.logit_cap)) return "its final_logit_softcapping";
   for (int64_t layer = 0; layer < design.layers; ++layer) {
     const auto reach = [&](const DecoderDesign& of) {
       return std::min(window_of(of, layer).value_or(of.context), of.context);
     };
-    held(reach(design) == reach(read), "windows of several sizes");
-    held(!design.rotary || turn_alike(rotary_of(design, layer), rotary_of(read, layer), design.context),
-         "its rotary scaling (rope_scaling or rope_parameters)");
+    if (reach(design) != reach(read)) return "windows of several sizes";
+    if (design.rotary && !turn_alike(rotary_of(design, layer), rotary_of(read, layer), design.context))
+      return "its rotary scaling (rope_scaling or rope_parameters)";
   }
+  return {};
 }
 
-}  // namespace
+double query_factor(const DecoderDesign& design, const Architecture& architecture, int64_t layer) {
+  double scale = design.attention_scale.value_or(1 / std::sqrt(design.head_size));
+  if (design.divides_scale_by_depth) scale /= static_cast<double>(layer + 1);
+  const double factor = scale / implied_attention_scale(design, architecture);
+  return static_cast<float>(factor) == 1 ? 1 : factor;
+}
+
+bool scales_queries(const DecoderDesign& design, const Architecture& architecture) {
+  return design.has_scaled_queries || design.divides_scale_by_depth || query_factor(design, architecture, 0) != 1;
+}
 
 void write_design(GgufFile& file, const DecoderDesign& design, const Architecture& architecture) {
   require_held(architecture.sizes_heads || design.heads * design.head_size == design.width, architecture,
@@ -142,7 +154,9 @@ void write_design(GgufFile& file, const DecoderDesign& design, const Architectur
   require_held(architecture.rotates_part || !design.rotary || design.rotary->size == design.head_size, architecture,
                "a rotation of part of each head (partial_rotary_factor)");
   DesignWriter(file, design, architecture).write();
-  require_same(design, read_design(file, architecture, "its metadata", {}), architecture);
+  if (scales_queries(design, architecture)) file.metadata.set(kScaledQueriesKey, true);
+  const std::string_view lost = first_difference(design, read_design(file, architecture, "its metadata", {}));
+  require_held(lost.empty(), architecture, lost);
 }
 
 }  // namespace cotan::models

@@ -15,7 +15,8 @@ namespace {
 
 const Architecture& architecture_of(const GgufMetadata& metadata) {
   if (const char* key = "general.type"; metadata.find(key) && metadata.text(key) != "model")
-    fail(ErrorKind::Unsupported, "its {} is \"{}\", so it is no model by itself", key, metadata.text(key));
+    fail(ErrorKind::Unsupported, "its {} is \"{}\", so it is no model by itself{}", key, metadata.text(key),
+         gguf::is_adapter(metadata) ? "; name its base model, and this as its adapter (--adapter)" : "");
   if (const char* key = "prism.hadamard.version"; metadata.find(key))
     fail(ErrorKind::Unsupported, "cotan lacks weights that are stored rotated, as its \"{}\" says they are", key);
   expect(metadata.find(gguf::kArchitectureKey), "it holds tensors but no model: its metadata has no \"{}\"",

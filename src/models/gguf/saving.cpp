@@ -1,8 +1,6 @@
 // Lays a decoder's parameters out as a GGUF file has them.
 #include "models/gguf/saving.h"
 
-#include <cmath>
-
 #include "formats/gguf/format.h"
 #include "ir/stowage.h"
 #include "models/gguf/design.h"
@@ -17,15 +15,6 @@ uint32_t file_type_of(DType dtype) {
   constexpr uint32_t kF32 = 0, kF16 = 1, kBF16 = 32;
   if (dtype == DType::F32) return kF32;
   return dtype == DType::F16 ? kF16 : kBF16;
-}
-
-/// No key says how scores are scaled. So where a model does not scale them as llama.cpp will, its queries make up for
-/// it.
-double query_factor(const DecoderDesign& design, const Architecture& architecture, int64_t layer) {
-  double scale = design.attention_scale.value_or(1 / std::sqrt(design.head_size));
-  if (design.divides_scale_by_depth) scale /= static_cast<double>(layer + 1);
-  const double factor = scale / implied_attention_scale(design, architecture);
-  return static_cast<float>(factor) == 1 ? 1 : factor;
 }
 
 Tensor laid_out(Tensor data, const TensorPlace& place, double factor) {
@@ -56,7 +45,7 @@ GgufTensor stored_at(const TensorPlace& place, const StoredTensor& parameter, DT
 
 void remark_on_design(const DecoderDesign& design, const Architecture& architecture,
                       std::vector<std::string>& remarks) {
-  if (query_factor(design, architecture, 0) != 1 || design.divides_scale_by_depth)
+  if (scales_queries(design, architecture))
     remarks.emplace_back(
         "GGUF has no key for this model's scale of attention, so that is folded into the queries' weights.");
   int64_t window = design.context;
@@ -80,7 +69,8 @@ GgufFile gguf_of(const Snapshot& model, const SaveOptions& options, std::vector<
     const StoredTensor& parameter = model.parameter(place.parameter);
     const double factor = place.query_rows > 0 ? query_factor(design, architecture, place.layer) : 1;
     const DType exact_type = factor == 1 && size_of(parameter.data.dtype()) == 2 ? parameter.data.dtype() : DType::F32;
-    return stored_at(place, parameter, place.stays_f32 ? DType::F32 : (is_to_be_quantized ? exact_type : matrix_type),
+    const DType usual_type = model.settled.contains(place.parameter) ? parameter.data.dtype() : matrix_type;
+    return stored_at(place, parameter, place.stays_f32 ? DType::F32 : (is_to_be_quantized ? exact_type : usual_type),
                      factor);
   };
 

@@ -18,14 +18,14 @@ namespace {
 constexpr int64_t kIrWithoutListedInitializers = 4;
 
 struct UpdatedLayer {
-  const QuantizedLayer* layer;
+  const LinearLayer* layer;
   std::string weight;
 };
 using UpdatedLayers = std::map<const NodeDef*, UpdatedLayer>;
 
 /// Appends the layer's last node, and the update after it.
 void write_update(const UpdatedLayer& updated, NodeDef last, std::vector<NodeDef>& nodes) {
-  const QuantizedLayer& layer = *updated.layer;
+  const LinearLayer& layer = *updated.layer;
   const std::string& result = layer.result.name;
   // The nodes lie in the layer's module, by their names and metadata, so that the same patterns find them.
   const auto add = [&](const char* op_type, std::string_view role, Strings inputs, const Strings& more = {}) {
@@ -76,7 +76,7 @@ void write_updates(const GraphDef& original, const UpdatedLayers& layers, GraphD
   copy.nodes = std::move(nodes);
 }
 
-void add_factors(const QuantizedWeight& weight, int64_t rank, Source& source) {
+void add_factors(const UpdatableWeight& weight, int64_t rank, Source& source) {
   ParamOptions named{.aliases = source.parameters.at(weight.name).aliases};
   named.aliases.push_back(weight.name);
   for (const auto& [suffix, axis] : {std::pair(kUpdateA, 0), std::pair(kUpdateB, 1)}) {
@@ -119,7 +119,7 @@ std::shared_ptr<const Source> with_updates(const Source& source, std::span<const
   for (const WeightWithLayers& each : weights) {
     if (!is_updated(each)) continue;
     add_factors(each.weight, given_rank(graph, each.weight), *updated);
-    for (const QuantizedLayer& layer : each.layers) layers[layer.last] = {&layer, each.weight.name};
+    for (const LinearLayer& layer : each.layers) layers[layer.last] = {&layer, each.weight.name};
   }
   write_updates(source.file.graph, layers, updated->file.graph);
   finish_opening(*updated);

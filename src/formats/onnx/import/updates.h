@@ -1,7 +1,7 @@
 // Building a model whose quantized weights may have been given low-rank updates.
 #pragma once
 
-#include "formats/onnx/import/quantized_layers.h"
+#include "formats/onnx/import/linear_layers.h"
 
 namespace cotan::onnx {
 

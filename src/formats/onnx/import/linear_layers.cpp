@@ -1,5 +1,5 @@
-// Matches each node against the forms of a quantized layer, and then keeps the weights that nothing else reads.
-#include "formats/onnx/import/quantized_layers.h"
+// Matches each node against the forms of a linear layer, and then keeps the weights that nothing else reads.
+#include "formats/onnx/import/linear_layers.h"
 
 #include <set>
 
@@ -17,8 +17,8 @@ bool only_multiplies(const NodeDef& node) {
 
 /// One layer, with its weight as far as that layer shows it.
 struct Match {
-  QuantizedLayer layer;
-  std::string codes, scales, zeros;
+  LinearLayer layer;
+  std::string codes, scales, zeros;       ///< Float weights are codes without scales.
   std::vector<Use> path;                  ///< The reads on the way from the codes to the result.
   int output_axis = 1;                    ///< Of the codes, where they are a matrix of weights.
   bool has_scale_for_each_output = true;  ///< Or one for all.
@@ -56,8 +56,9 @@ class Finder {
         if (node.outputs.empty() || node.inputs.empty()) continue;
         producers_[node.outputs[0]] = &node;
         std::optional<Match> found = match(node);
-        if (!found || !is_parameter(found->codes) || !stored(found->scales)) continue;
-        found->layer.floats = stored(found->scales)->type;
+        if (!found || !is_parameter(found->codes) || !(stored(found->scales) || has_floats(*found))) continue;
+        if (found->layer.floats == ElementType::Undefined)
+          found->layer.floats = stored(has_floats(*found) ? found->codes : found->scales)->type;
         by_codes[found->codes].push_back(std::move(*found));
       }
     });
@@ -66,7 +67,7 @@ class Finder {
       const std::optional<Shape> shape = shape_of(matches[0]);
       const auto agrees = [&](const Match& each) { return shape_of(each) == shape && is_alike(each, matches[0]); };
       if (!shape || !std::ranges::all_of(matches, agrees) || !are_only_readers(matches)) continue;
-      if (stored_.contains(codes + kUpdateA)) continue;
+      if (stored_.contains(codes + kUpdateA) || codes.ends_with(kUpdateA) || codes.ends_with(kUpdateB)) continue;
       WeightWithLayers& weight = weights.emplace_back(describe(matches, *shape));
       for (const Match& each : matches) weight.layers.push_back(each.layer);
     }
@@ -80,6 +81,12 @@ class Finder {
   }
   bool is_parameter(const std::string& name) const {
     return stored(name) && stored(name)->parameter == name && source_.parameters.contains(name);
+  }
+  /// A tied weight's other side would change with it.
+  bool has_floats(const Match& found) const {
+    const auto is_copy = [&](const TiedCopy& copy) { return copy.tie.original == found.codes; };
+    return found.scales.empty() && is_any(*found.layer.product, {"MatMul", "Gemm"}) &&
+           is_float(stored(found.codes)->value.dtype()) && std::ranges::none_of(source_.tied, is_copy);
   }
   /// The node of the graph that is being searched whose first output that is, if it is of that type.
   const NodeDef* produced_by(std::string_view op_type, std::string_view name) const {
@@ -96,7 +103,7 @@ class Finder {
 
   std::optional<Match> match(const NodeDef& node) const {
     if (is_any(node, {"MatMulNBits", "MatMulBnb4"})) return match_blocks(node);
-    if (is_any(node, {"MatMul", "Gemm", "FusedMatMul"})) return match_dequantized(node);
+    if (is_any(node, {"MatMul", "Gemm", "FusedMatMul"})) return match_product(node);
     if (node.op_type == "Mul") return match_scaled_sums(node);
     const auto* form = std::ranges::find(kOperatorForms, node.op_type, &OperatorForm::op_type);
     return form == std::end(kOperatorForms) ? std::nullopt : match_operator(node, *form);
@@ -116,12 +123,20 @@ class Finder {
     return found;
   }
 
-  /// MatMul(x, DequantizeLinear(codes)), with transposes on either side of the dequantizing.
-  std::optional<Match> match_dequantized(const NodeDef& node) const {
+  /// MatMul(x, W), where W is floats, a Cast of them or DequantizeLinear(codes), with transposes on either side.
+  std::optional<Match> match_product(const NodeDef& node) const {
+    if (!only_multiplies(node)) return {};
     Match found = from_floats_to_floats(node, 1);
     step_over_transposes(found);
+    if (const NodeDef* cast = produced_by("Cast", found.codes)) {
+      found.layer.floats = static_cast<ElementType>(integer_of(*cast, "to", 0));
+      step_over(*cast, found);
+      step_over_transposes(found);
+      return found;
+    }
     const NodeDef* dequantize = produced_by("DequantizeLinear", found.codes);
-    if (!dequantize || !only_multiplies(node) || integer_of(*dequantize, "output_dtype", 0) != 0) return {};
+    if (!dequantize) return found;
+    if (integer_of(*dequantize, "output_dtype", 0) != 0) return {};
     found.scales = input_of(*dequantize, 1);
     found.zeros = input_of(*dequantize, 2);
     const bool is_along_outputs = (integer_of(*dequantize, "axis", 1) & 1) == found.output_axis;
@@ -221,10 +236,14 @@ class Finder {
     });
   }
 
-  QuantizedWeight describe(const std::vector<Match>& matches, const Shape& shape) const {
+  UpdatableWeight describe(const std::vector<Match>& matches, const Shape& shape) const {
     const Match& first = matches[0];
     const NodeDef& node = *first.layer.product;
-    QuantizedWeight weight{.name = first.codes, .shape = shape};
+    UpdatableWeight weight{.name = first.codes, .shape = shape};
+    if (has_floats(first)) {
+      weight.coding = FloatCoding{.is_transposed = first.output_axis == 1, .is_imported = true};
+      return weight;
+    }
     const Tensor& scales = stored(first.scales)->value;
     if (is_parameter(first.scales)) weight.scales = first.scales;
     const auto is_own = [&](const std::string& name) {
@@ -254,9 +273,6 @@ class Finder {
 
 }  // namespace
 
-std::vector<WeightWithLayers> find_quantized_layers(Source& source) {
-  const auto is_codes = [](const StoredTensor* tensor) { return !is_float(tensor->value.dtype()); };
-  return std::ranges::any_of(source.weights, is_codes) ? Finder(source).run() : std::vector<WeightWithLayers>();
-}
+std::vector<WeightWithLayers> find_linear_layers(Source& source) { return Finder(source).run(); }
 
 }  // namespace cotan::onnx

@@ -1,6 +1,6 @@
 // Quantizes W + update as W was, and measures how far the result is from that sum. An update that is small beside the
 // steps between codes is rounded away, which is the usual case with four bits, and with eight after a short training.
-#include "train/requantize.h"
+#include "runtime/requantize.h"
 
 #include <array>
 #include <cmath>
@@ -11,9 +11,6 @@
 namespace cotan {
 namespace {
 
-/// Of the update's norm. Rounding errors have no direction, and an update points where the data is, so the outputs
-/// move by a smaller share still.
-constexpr double kMostLost = 0.05;
 /// One row in so many is encoded first. Their error alone shows most merges to be hopeless.
 constexpr int64_t kRowsForEachTried = 16;
 
@@ -145,6 +142,14 @@ Encoded move_codes(const Tensors& parts, const ByteCoding& coding, const Tensor&
   return encoded;
 }
 
+Tensors parts_of(const UpdatableWeight& weight, const std::map<std::string, Tensor>& params) {
+  Tensors parts;
+  for (const std::string& name : {weight.name, weight.scales, weight.zeros}) {
+    if (!name.empty()) parts.push_back(Stowage::lease(params.at(name)).to(Device::Cpu));
+  }
+  return parts;
+}
+
 }  // namespace
 
 Tensor compute(const Tensors& operands, const Session& host, const std::function<Value(const Values&)>& build) {
@@ -159,17 +164,14 @@ Tensor compute(const Tensors& operands, const Session& host, const std::function
   return host.compile(graph).run(feeds)[0];
 }
 
-std::optional<Feeds> requantize(const QuantizedWeight& weight, const std::map<std::string, Tensor>& params,
+std::optional<Feeds> requantize(const UpdatableWeight& weight, const std::map<std::string, Tensor>& params,
                                 const Tensor& update, const Session& host) {
   const double allowed = kMostLost * kMostLost * squared_norm(update);
   if (std::holds_alternative<std::monostate>(weight.coding) || !std::isfinite(allowed)) return std::nullopt;
   const auto* bytes = std::get_if<ByteCoding>(&weight.coding);
   const auto* format = std::get_if<BlockFormat>(&weight.coding);
   const std::array names{weight.name, weight.scales, weight.zeros};
-  Tensors parts;
-  for (const std::string& name : names) {
-    if (!name.empty()) parts.push_back(Stowage::lease(params.at(name)).to(Device::Cpu));
-  }
+  Tensors parts = parts_of(weight, params);
   if (bytes && bytes->constant_scales) parts.push_back(bytes->constant_scales);
   const Encoded encoded = bytes ? move_codes(parts, *bytes, update)
                                 : encode_again(parts, format ? Coding(*format) : std::get<GroupCoding>(weight.coding),
@@ -178,6 +180,16 @@ std::optional<Feeds> requantize(const QuantizedWeight& weight, const std::map<st
   Feeds merged;
   for (size_t i = 0; i < encoded.stored.size(); ++i) merged.push_back({names[i], encoded.stored[i]});
   return merged;
+}
+
+Tensor decode_rows(const UpdatableWeight& weight, const std::map<std::string, Tensor>& params, int64_t rows,
+                   const Session& host) {
+  const Tensors parts = parts_of(weight, params);
+  if (const auto* format = std::get_if<BlockFormat>(&weight.coding)) return dequantize(parts[0].rows(0, rows), *format);
+  const auto& groups = std::get<GroupCoding>(weight.coding);
+  Tensors stored = as_operands(parts, weight.shape[0], groups.bits);
+  for (Tensor& each : stored) each = each.rows(0, rows);
+  return decoded(stored, {groups, weight.shape[1]}, host);
 }
 
 }  // namespace cotan

@@ -1,4 +1,4 @@
-// The linear layers of a file whose weights are quantized, in each of the forms that quantizers write.
+// The linear layers of a file: those with float weights, and those in each of the forms that quantizers write.
 #pragma once
 
 #include "formats/onnx/source.h"
@@ -12,7 +12,7 @@ struct Activations {
   Strings quantization;  ///< The scale and zero point of codes.
 };
 
-struct QuantizedLayer {
+struct LinearLayer {
   const NodeDef* product;
   const NodeDef* last;  ///< Its first output is `result`.
   Activations input, result;
@@ -20,11 +20,11 @@ struct QuantizedLayer {
 };
 
 struct WeightWithLayers {
-  QuantizedWeight weight;
-  std::vector<QuantizedLayer> layers;  ///< One, or one in each branch of a merged decoder.
+  UpdatableWeight weight;
+  std::vector<LinearLayer> layers;  ///< One, or one in each branch of a merged decoder.
 };
 
 /// The parameters that only such layers read, and that have no update in the file yet. It refers to the source's file.
-std::vector<WeightWithLayers> find_quantized_layers(Source& source);
+std::vector<WeightWithLayers> find_linear_layers(Source& source);
 
 }  // namespace cotan::onnx

@@ -9,6 +9,7 @@
 #include <random>
 
 #include "json.h"
+#include "loss_curve.h"
 #include "run_files.h"
 #include "shared_flags.h"
 #include "terminal.h"
@@ -121,25 +122,6 @@ std::vector<double> train(Trainer& trainer, const Corpus& corpus, int64_t steps,
   return losses;
 }
 
-std::string draw_curve(const std::vector<double>& losses) {
-  constexpr int kRows = 10;
-  constexpr const char* kEighths[] = {" ", "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
-  std::vector<double> columns(std::min<size_t>(losses.size(), 60));
-  for (size_t i = 0; i < columns.size(); ++i) {
-    const size_t begin = i * losses.size() / columns.size(), end = (i + 1) * losses.size() / columns.size();
-    columns[i] = std::accumulate(losses.data() + begin, losses.data() + end, 0.0) / static_cast<double>(end - begin);
-  }
-  const double top = *std::max_element(columns.begin(), columns.end());
-  std::string picture;
-  for (int row = kRows; row-- > 0;) {
-    picture += fmt::format("{:5.2f} │", top * (row + 1) / kRows);
-    for (const double loss : columns)
-      picture += kEighths[std::clamp(std::lround((loss / top * kRows - row) * 8), 0L, 8L)];
-    picture += '\n';
-  }
-  return picture + fmt::format("{:>{}}", fmt::format("step {}", losses.size()), columns.size() + 7);
-}
-
 /// Goes on from the start of the corpus.
 std::string sample(const Func& model, const Session& session, const Corpus& corpus, std::mt19937_64& random) {
   Ints window(corpus.tokens.begin(), corpus.tokens.begin() + kContext);
@@ -198,7 +180,7 @@ void run_demo(const Settings& settings) {
   const std::vector<double> losses = train(trainer, corpus, settings.steps, random);
   const double seconds = now() - start;
   tell(fmt::format("\nThe loss went from {:.2f} to {:.2f} in {}:\n{}", losses.front(), losses.back(),
-                   format_seconds(seconds), draw_curve(losses)));
+                   format_seconds(seconds), join(draw_curve(losses), "\n")));
 
   const Func model = trainer.model();
   const std::string text = sample(model, session, corpus, random);

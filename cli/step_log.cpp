@@ -72,9 +72,9 @@ void StepLog::start_at(int64_t step) {
   if (const std::optional<size_t> kept = bytes_before(path_, step)) check(ftruncate(fileno(file_.get()), *kept) == 0);
 }
 
-void StepLog::add(const Progress& progress, double loss, bool skipped) {
-  Json::Fields fields{{"step", progress.step}, {"epoch", progress.epoch}, {"loss", loss}, {"lr", progress.lr}};
-  if (skipped) fields.emplace_back("skipped", true);
+void StepLog::add(const StepReport& step) {
+  Json::Fields fields{{"step", step.step}, {"epoch", step.epoch}, {"loss", step.loss}, {"lr", step.lr}};
+  if (step.skipped) fields.emplace_back("skipped", true);
   check(std::fputs((Json::object(fields).text() + "\n").c_str(), file_.get()) >= 0);
 }
 

@@ -1,7 +1,7 @@
 // The file of `cotan train --log`: a line of JSON for each step.
 #pragma once
 
-#include <cotan/trainer.h>
+#include <cotan/tuning.h>
 
 #include <cstdio>
 
@@ -18,7 +18,7 @@ class StepLog {
 
   /// Drops the lines from `step` on: an earlier run's, or those that a killed one wrote after its last checkpoint.
   void start_at(int64_t step);
-  void add(const Progress& progress, double loss, bool skipped);
+  void add(const StepReport& step);
   void flush();
 
  private:

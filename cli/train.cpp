@@ -1,70 +1,71 @@
-// cotan train: fine-tunes an ONNX model on the tensors of a file, and saves it.
+// cotan train: runs a `Tuning`, prints what it tells, and turns signals into a stop that keeps the work.
 #include <cotan/parallel.h>
 #include <fmt/core.h>
 
 #include <atomic>
 #include <csignal>
 
-#include "training_data.h"
-#include "training_output.h"
+#include "run_files.h"
 #include "training_report.h"
+#include "training_settings.h"
 
 namespace cotan::cli {
 namespace {
 
 std::atomic<int> stop_signal = 0;
 
+std::stop_source& stop_source() {
+  static std::stop_source source;  // nothing registers a callback, so a request is one atomic write
+  return source;
+}
+
 /// The first Ctrl-C or SIGTERM asks for a stop, and the second ends the process as usual. A hang-up asks however often
 /// it comes, since both the terminal and the shell send one, unless `nohup` has had it ignored.
-std::stop_token stop_on_signals() {
-  static std::stop_source source;  // nothing registers a callback, so a request is one atomic write
+void stop_on_signals() {
   struct sigaction action{}, hangup{};
   action.sa_handler = [](int signal) {
     stop_signal = signal;
-    source.request_stop();
+    stop_source().request_stop();
   };
   action.sa_flags = SA_RESTART;
   sigaction(SIGHUP, nullptr, &hangup);
   if (hangup.sa_handler != SIG_IGN) sigaction(SIGHUP, &action, nullptr);
   action.sa_flags |= SA_RESETHAND;
   for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
-  return source.get_token();
 }
 
-/// The library names the row of a bad target, and only the command knows its file.
-void naming_rows_of(const std::string& path, const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const JobError& error) {
-    if (!std::string_view(error.what()).starts_with("row ")) throw;
-    throw JobError(error.kind(), fmt::format("{}, {}", path, error.what()));
-  }
+/// Throws if an output would take the place of another file of the run.
+void check_files(const TrainingSettings& settings) {
+  check_log(settings.log);
+  RunFiles files;
+  files.reads_model(settings.model);
+  files.reads("--data", settings.data);
+  files.reads("--eval", settings.eval);
+  if (!settings.checkpoint.empty())
+    files.writes("the checkpoint", std::filesystem::path(settings.checkpoint) / "checkpoint.safetensors");
+  files.writes("--log", settings.log);
+  files.writes("--adapter-output", settings.adapter_output);
+  settings.output.ends_with(".onnx") ? files.writes_model("--output", settings.output)
+                                     : files.writes("--output", settings.output);
 }
 
 /// One run, which leaves its training in some file whatever goes wrong around it.
 class Training {
  public:
-  /// `model` is the one to save, with all of its inputs.
-  Training(const TrainingSettings& settings, const Func& model, Trainer& trainer, Feeds held_out)
+  Training(const TrainingSettings& settings, const TrainOptions& options)
       : settings_(settings),
-        model_(model),
-        trainer_(trainer),
-        held_out_(std::move(held_out)),
-        report_(trainer, this_rank() == 0 ? settings.log : "", settings.shared.json) {}
+        tuning_(load_for_training(settings), settings.data, with_listeners(options)),
+        report_(tuning_, settings) {}
 
-  void run(const Feeds& data) {
-    naming_rows_of(settings_.data, [&] {
-      trainer_.fit(data, {.epochs = 0, .batch = settings_.batch, .checkpoint = settings_.checkpoint});
-    });
-    if (this_rank() == 0) check_planned_output(settings_, trainer_);
+  void run() {
+    stop_on_signals();
     report_.announce();
-    naming_rows_of(settings_.eval, [&] {
-      if (const std::optional<Metrics> before = evaluate()) report_.baseline(*before);
-    });
     try {
-      if (!fit(data)) throw JobError(ErrorKind::InvalidArgument, describe_stop());
+      if (!tuning_.run()) {
+        throw JobError(ErrorKind::InvalidArgument,
+                       fmt::format("interrupted after step {}{}", tuning_.trainer().steps(), keep_training()));
+      }
     } catch (const Error& error) {
-      report_.catch_up();
       if (error.kind() != ErrorKind::BadFile || !report_.has_steps()) throw;
       throw JobError(error.kind(), error.what() + keep_training());
     }
@@ -72,92 +73,53 @@ class Training {
   }
 
  private:
-  std::optional<Metrics> evaluate() {
-    if (held_out_.empty()) return std::nullopt;
-    const Metrics metrics = trainer_.evaluate(held_out_, {settings_.batch, stop_});
-    return stop_.stop_requested() ? std::nullopt : std::optional(metrics);
+  /// Only remarks come before the run, and so before `report_` is there.
+  TrainOptions with_listeners(TrainOptions options) {
+    options.stop = stop_source().get_token();
+    options.on_remark = say;
+    options.on_warning = [this](const std::string& message) { report_.warn(message); };
+    options.on_start = [this](const Metrics& held_out) { report_.baseline(held_out); };
+    options.on_step = [this](const StepReport& step) { report_.step(step); };
+    options.on_epoch = [this](const EpochReport& epoch) { report_.epoch(epoch); };
+    return options;
   }
-
-  void end_epoch(const Progress& progress) {
-    report_.catch_up();
-    std::optional<Metrics> metrics;
-    try {
-      metrics = evaluate();
-    } catch (const Error& error) {
-      report_.go_on_without("--eval", error);
-      held_out_.clear();
-    }
-    report_.epoch(progress, metrics);
-  }
-
-  bool fit(const Feeds& data) {
-    const auto warn = [&](const std::string& message) {
-      report_.warn(message);
-      if (report_.has_steps()) failed_checkpoint_step_ = trainer_.steps();
-    };
-    const bool is_finished = trainer_.fit(data, {.epochs = settings_.epochs,
-                                                 .batch = settings_.batch,
-                                                 .shuffle = !settings_.no_shuffle,
-                                                 .checkpoint = settings_.checkpoint,
-                                                 .checkpoint_seconds = settings_.checkpoint_seconds,
-                                                 .stop = stop_,
-                                                 .on_step = [&](const Progress& progress) { report_.step(progress); },
-                                                 .on_epoch = [&](const Progress& progress) { end_epoch(progress); },
-                                                 .on_warning = warn});
-    report_.catch_up();
-    return is_finished;
-  }
-
-  /// `fit` tries to save one however it ends.
-  bool lacks_checkpoint() const { return failed_checkpoint_step_ == trainer_.steps(); }
 
   /// For a run that cannot reach its end. Gives what its message should end with.
   std::string keep_training() const {
     if (settings_.checkpoint.empty()) {
-      const bool is_wanted = !settings_.output.empty() && stop_signal != SIGINT && report_.has_steps();
+      const bool is_wanted = !outputs_of(settings_).empty() && stop_signal != SIGINT && report_.has_steps();
       return "; with --checkpoint a run can be resumed" + (is_wanted ? rescued() : "");
     }
-    return lacks_checkpoint() ? rescued() : "; the same command resumes from the checkpoint";
+    return tuning_.report().lacks_checkpoint ? rescued() : "; the same command resumes from the checkpoint";
   }
-  std::string rescued() const { return this_rank() == 0 ? ". " + rescue(settings_, model_, trainer_) : ""; }
-  std::string describe_stop() const {
-    return fmt::format("interrupted after step {}", trainer_.steps()) + keep_training();
-  }
+  std::string rescued() const { return this_rank() == 0 ? ". " + tuning_.rescue() : ""; }
 
   void finish() {
-    report_.finish(settings_.output, settings_.output.empty() ? Feeds() : save_output(settings_, model_, trainer_));
-    Strings missing = report_.given_up();
-    if (lacks_checkpoint()) missing.emplace_back("its last checkpoint");
+    report_.end_steps();
+    tuning_.save();
+    report_.finish();
+    const TuningReport& result = tuning_.report();
+    Strings missing;
+    if (report_.lost_log()) missing.emplace_back("--log");
+    if (result.lost_held_out) missing.emplace_back("--eval");
+    if (result.lacks_checkpoint) missing.emplace_back("its last checkpoint");
     if (missing.empty()) return;
     const std::string message = "the training has finished, but without " + join(missing, " and ");
-    if (!settings_.output.empty()) throw std::runtime_error(message + ". It is saved in " + settings_.output);
-    throw std::runtime_error(message + (lacks_checkpoint() ? rescued() : ""));
+    const Strings outputs = outputs_of(settings_);
+    if (!outputs.empty()) throw std::runtime_error(message + ". It is saved in " + join(outputs, " and "));
+    throw std::runtime_error(message + (result.lacks_checkpoint ? rescued() : ""));
   }
 
   const TrainingSettings& settings_;
-  const Func& model_;
-  Trainer& trainer_;
-  Feeds held_out_;
+  Tuning tuning_;
   TrainingReport report_;
-  const std::stop_token stop_ = stop_on_signals();
-  std::optional<int64_t> failed_checkpoint_step_;
 };
 
-void train(TrainingSettings& settings) {
+void run_train(const TrainingSettings& settings) {
   const OnlyFirstRankPrints quiet;
-  check_settings(settings);
+  const TrainOptions options = options_of(settings);
   if (this_rank() == 0) check_files(settings);  // the others write nothing
-  const Optimizer optimizer = optimizer_of(settings);
-  const TrainerOptions options = trainer_options(settings);
-  Func model = load_for_training(settings);
-
-  Feeds data = read_data(settings.data, model, settings);
-  Feeds held_out = settings.eval.empty() ? Feeds() : read_data(settings.eval, model, settings);
-  model = with_head(model, settings, data);
-  for (Feeds* feeds : {&data, &held_out}) drop_unused_masks(*feeds, model, settings);
-
-  Trainer trainer(with_supplied_inputs(model, data), loss_of(settings), optimizer, options);
-  Training(settings, model, trainer, held_out).run(data);
+  Training(settings, options).run();
 }
 
 }  // namespace
@@ -166,9 +128,9 @@ Verb train_verb() {
   auto settings = std::make_shared<TrainingSettings>();
   return {.name = "train",
           .summary = "Fine-tune a model on your data, and save it",
-          .example = "cotan train model.onnx --data train.npz --target labels --loss cross-entropy --output tuned.onnx",
-          .flags = settings->shared.after(flags_of(*settings)),
-          .run = [settings] { train(*settings); }};
+          .example = "cotan train hf:OWNER/NAME --data reviews.csv --text review --target topic --output topics.onnx",
+          .flags = flags_of(*settings),
+          .run = [settings] { run_train(*settings); }};
 }
 
 }  // namespace cotan::cli

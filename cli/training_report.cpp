@@ -1,16 +1,20 @@
+// The lines that `cotan train` prints, and its JSON.
 #include "training_report.h"
 
+#include <cotan/parallel.h>
 #include <fmt/core.h>
 
 #include <cmath>
 #include <cstdio>
 #include <utility>
 
+#include "loss_curve.h"
+#include "training_summary.h"
+
 namespace cotan::cli {
 namespace {
 
-constexpr double kSecondsBetweenReads = 0.25;  // an accelerator runs ahead of the host for this long
-constexpr size_t kParamsListed = 40;
+constexpr size_t kParamsListed = 40, kParamsListedForJobs = 4;
 constexpr size_t kLeftOutListed = 3;  // for each reason
 constexpr int64_t kSkipsListed = 5;
 
@@ -61,49 +65,25 @@ Strings describe(const std::vector<LeftOut>& left_out) {
   return lines;
 }
 
-/// The quantized weights that LoRA adapted, by what became of their updates.
-struct QuantizedUpdates {
-  Strings merged, apart;
-};
-QuantizedUpdates quantized_updates(const std::vector<TrainedParam>& trained, const Feeds& saved) {
-  constexpr std::string_view kApart = "#lora_a";
-  QuantizedUpdates updates;
-  for (const auto& [name, value] : saved) {
-    const bool is_adapted = std::ranges::count(trained, name + ".lora_a", &TrainedParam::name) > 0;
-    if (is_adapted && !is_float(value.tensor.dtype())) updates.merged.push_back(name);
-    if (name.ends_with(kApart)) updates.apart.push_back(name.substr(0, name.size() - kApart.size()));
-  }
-  return updates;
-}
-
-Json::Fields fields_of(const Metrics& metrics) {
-  return {{"eval_loss", metrics.loss}, {"eval_accuracy", metrics.accuracy ? Json(*metrics.accuracy) : Json()}};
-}
-
 }  // namespace
 
-TrainingReport::TrainingReport(const Trainer& trainer, const std::string& log_path, bool as_json)
-    : trainer_(trainer), as_json_(as_json) {
-  if (!log_path.empty()) log_.emplace(log_path);
+TrainingReport::TrainingReport(const Tuning& tuning, const TrainingSettings& settings)
+    : tuning_(tuning), settings_(settings) {
+  if (this_rank() == 0 && !settings.log.empty()) log_.emplace(settings.log);
 }
 
 void TrainingReport::tell(std::string_view line) {
   if (bar_) bar_->clear();
-  as_json_ ? say(line) : print(line);
+  settings_.shared.json ? say(line) : print(line);
   std::fflush(stdout);
 }
 
 void TrainingReport::warn(const std::string& message) {
   if (std::exchange(last_warning_, message) == message) return;
-  if (!has_steps_) return tell(message);  // that there are none to take is this run's result
-  if (bar_) bar_->clear();
+  if (tuning_.report().is_finished) return verdicts_.push_back(message);
+  if (!has_steps()) return tell(message);  // that there are none to take is this run's result
+  bar_->clear();
   say(message);
-}
-
-void TrainingReport::go_on_without(const std::string& part, const Error& error) {
-  if (bar_) bar_->clear();
-  say(fmt::format("{}; going on without {}", error.what(), part));
-  given_up_.push_back(part);
 }
 
 void TrainingReport::with_log(const std::function<void(StepLog&)>& use) {
@@ -111,124 +91,105 @@ void TrainingReport::with_log(const std::function<void(StepLog&)>& use) {
     if (log_) use(*log_);
   } catch (const Error& error) {
     log_.reset();
-    go_on_without("--log", error);
+    lost_log_ = true;
+    if (bar_) bar_->clear();
+    say(fmt::format("{}; going on without --log", error.what()));
   }
-}
-
-void TrainingReport::baseline(const Metrics& held_out) {
-  tell("before training: " + describe(held_out));
-  baseline_ = Json::object(fields_of(held_out));
-  epoch_ = {};
 }
 
 void TrainingReport::announce() {
-  const std::vector<TrainedParam> params = trainer_.trained();
+  const bool is_job = tuning_.report().objective.has_value();
+  for (const std::string& line : is_job ? describe_job(tuning_) : Strings()) tell(line);
+  list_params();
+  if (is_job && outputs_of(settings_).empty() && settings_.checkpoint.empty())
+    say("this run will save nothing: to keep its work, stop it, and give --output, --adapter-output or --checkpoint");
+}
+
+void TrainingReport::list_params() {
+  const Trainer& trainer = tuning_.trainer();
+  const std::vector<TrainedParam> params = trainer.trained();
   double values = 0;
   for (const TrainedParam& param : params) values += static_cast<double>(param.type.shape.element_count());
   tell(fmt::format("training {} values in {} parameters on {}:", format_count(values), params.size(),
-                   describe(trainer_.workers())));
-  for (size_t i = 0; i < std::min(params.size(), kParamsListed); ++i) {
-    const auto& [name, type, aliases] = params[i];
+                   describe(trainer.workers())));
+  const size_t listed = std::min(params.size(), tuning_.report().objective ? kParamsListedForJobs : kParamsListed);
+  for (const auto& [name, type, aliases] : std::span(params).first(listed))
     tell(fmt::format("  {}  {}{}", name, to_string(type), aliases.empty() ? "" : "  " + aliases[0]));
-  }
-  if (params.size() > kParamsListed)
-    tell(fmt::format("  and {} more; --json lists all", params.size() - kParamsListed));
-  const Strings left_out = describe(trainer_.left_out());
+  if (params.size() > listed) tell(fmt::format("  and {} more; --json lists all", params.size() - listed));
+  const Strings left_out = describe(trainer.left_out());
   if (!left_out.empty()) tell("leaving out (--unfreeze NAME trains one):");
   for (const std::string& line : left_out) tell(line);
   announced_ = names_of(params);
-  epoch_ = {};
 }
 
-void TrainingReport::start(const Progress& first) {
+void TrainingReport::baseline(const Metrics& held_out) { tell("before training: " + describe(held_out)); }
+
+void TrainingReport::start(const StepReport& first) {
+  const Trainer& trainer = tuning_.trainer();
   if (first.step > 1) tell(fmt::format("resuming after step {} of {}", first.step - 1, first.total_steps));
-  if (names_of(trainer_.trained()) != announced_) {
+  if (names_of(trainer.trained()) != announced_) {
     tell("the run keeps the parameters that an earlier cotan chose for it");
-    const Totals so_far = epoch_;
-    announce();
-    epoch_ = so_far;
+    list_params();
   }
-  if (const std::vector<Worker> workers = trainer_.workers(); workers.size() > 1 || workers[0].uses_nccl)
+  if (const std::vector<Worker> workers = trainer.workers(); workers.size() > 1 || workers[0].uses_nccl)
     tell(describe_shares(workers));  // only now, since a checkpoint brings its own
+  if (trainer.recomputes() && !settings_.options.trainer.recompute)
+    tell("computing activations twice, since the step would not fit in memory otherwise");
   with_log([&](StepLog& log) { log.start_at(first.step); });
-  has_steps_ = true;
+  first_step_ = first.step;
   bar_.emplace("training", first.total_steps, first.step - 1);
 }
 
-void TrainingReport::step(const Progress& progress) {
-  if (!has_steps_) start(progress);
-  unread_.push_back(progress);
-  if (trainer_.device() == Device::Cpu || now() - read_at_ > kSecondsBetweenReads) catch_up();
-}
-
-void TrainingReport::record(const Progress& progress) {
-  const double loss = progress.result.loss();
-  const bool skipped = progress.result.skipped();
-  with_log([&](StepLog& log) { log.add(progress, loss, skipped); });
-  if (skipped && ++skipped_ <= kSkipsListed) {
+void TrainingReport::step(const StepReport& step) {
+  if (!has_steps()) start(step);
+  with_log([&](StepLog& log) {
+    log.add(step);
+    log.flush();
+  });
+  const bool has_loss = std::isfinite(step.loss);
+  if (step.skipped && tuning_.report().skipped_steps <= kSkipsListed) {
     bar_->clear();
-    say(fmt::format("step {} skipped: {} not finite", progress.step,
-                    std::isfinite(loss) ? "a gradient is" : "the loss is"));
+    say(fmt::format("step {} skipped: {} not finite", step.step, has_loss ? "a gradient is" : "the loss is"));
   }
-  epoch_.samples += progress.samples;
-  if (!std::isfinite(loss)) return;
-  epoch_.loss += loss * static_cast<double>(progress.samples);
-  epoch_.counted += progress.samples;
-  recent_loss_ = 0.9 * recent_loss_.value_or(loss) + 0.1 * loss;
+  if (has_loss) recent_loss_ = 0.9 * recent_loss_.value_or(step.loss) + 0.1 * step.loss;
+  bar_->update(step.step,
+               fmt::format("loss {:.4f}, {:.0f} samples/s", recent_loss_.value_or(NAN), step.samples_per_second));
 }
 
-void TrainingReport::catch_up() {
-  if (unread_.empty()) return;
-  for (const Progress& progress : unread_) record(progress);
-  with_log(&StepLog::flush);
-  read_at_ = now();
-  bar_->update(unread_.back().step, fmt::format("loss {:.4f}, {:.0f} samples/s", recent_loss_.value_or(NAN),
-                                                static_cast<double>(epoch_.samples) / (read_at_ - epoch_.start)));
-  unread_.clear();
+void TrainingReport::epoch(const EpochReport& epoch) {
+  tell(fmt::format("epoch {}: loss {:.4f}, {:.0f} samples/s{}", epoch.epoch, epoch.loss, epoch.samples_per_second,
+                   epoch.held_out ? ", " + describe(*epoch.held_out) : ""));
 }
 
-void TrainingReport::epoch(const Progress& progress, const std::optional<Metrics>& held_out) {
-  catch_up();
-  const double loss = epoch_.counted > 0 ? epoch_.loss / static_cast<double>(epoch_.counted) : NAN;
-  const double speed = static_cast<double>(epoch_.samples) / (read_at_ - epoch_.start);
-  tell(fmt::format("epoch {}: loss {:.4f}, {:.0f} samples/s{}", progress.epoch, loss, speed,
-                   held_out ? ", " + describe(*held_out) : ""));
-  Json::Fields fields = held_out ? fields_of(*held_out) : Json::Fields();
-  fields.insert(fields.begin(), {{"epoch", progress.epoch}, {"loss", loss}, {"samples_per_second", speed}});
-  epochs_.push_back(Json::object(fields));
-  epoch_ = {};
-}
-
-void TrainingReport::finish(const std::string& output, const Feeds& saved) {
+void TrainingReport::end_steps() {
+  const TuningReport& report = tuning_.report();
   bar_.reset();
-  if (skipped_ > 0) say(fmt::format("{} steps were skipped as not finite, and changed no weight", skipped_));
-  const QuantizedUpdates updates = quantized_updates(trainer_.trained(), saved);
-  if (!updates.merged.empty())
-    tell(fmt::format("merged the updates of {} quantized weights, and quantized those again", updates.merged.size()));
-  if (!updates.apart.empty())
-    tell(fmt::format("kept the updates of {} quantized weights beside them, since merging would lose what was learned",
-                     updates.apart.size()));
-  tell(output.empty() ? "no --output was given, so no model was saved" : "saved " + output);
-  if (!as_json_) return;
-  std::vector<Json> left_out, workers;
-  for (const auto& [name, reason] : trainer_.left_out())
-    left_out.push_back(Json::object({{"name", name}, {"reason", reason}}));
-  for (const Worker& worker : trainer_.workers()) {
-    workers.push_back(
-        Json::object({{"rank", int64_t{worker.rank}}, {"device", to_string(worker.device)}, {"share", worker.share}}));
+  if (report.skipped_steps > 0)
+    say(fmt::format("{} steps were skipped as not finite, and changed no weight", report.skipped_steps));
+  for (const std::string& line : report.objective ? draw_curve(report.losses, first_step_) : Strings()) tell(line);
+  if (report.recipe.keep == Keep::Best) {
+    tell(fmt::format("keeping epoch {} of {}, the best{}", report.kept_epoch, *report.recipe.epochs,
+                     report.after ? ": " + describe(Metrics{report.after->loss, report.after->accuracy}) : ""));
   }
-  print(Json::object({{"device", to_string(trainer_.device())},
-                      {"workers", workers},
-                      {"steps", trainer_.steps()},
-                      {"skipped_steps", skipped_},
-                      {"trained", names_of(trainer_.trained())},
-                      {"left_out", left_out},
-                      {"before", baseline_},
-                      {"epochs", epochs_},
-                      {"requantized", updates.merged},
-                      {"updates_apart", updates.apart},
-                      {"output", output.empty() ? Json() : Json(output)}})
-            .text());
+  if (!report.after) return;
+  const Strings table =
+      report.after->classes.empty() ? describe_targets(*report.after) : describe_classes(*report.after);
+  if (!table.empty()) tell(report.held_out > 0 ? "on the held-out examples:" : "on examples that it was trained on:");
+  for (const std::string& line : table) tell(line);
+}
+
+void TrainingReport::finish() {
+  const TuningReport& report = tuning_.report();
+  if (!report.requantized.empty())
+    tell(fmt::format("merged the updates of {} quantized weights, and quantized those again",
+                     report.requantized.size()));
+  if (!report.updates_apart.empty())
+    tell(fmt::format("kept the updates of {} quantized weights beside them, since merging would lose what was learned",
+                     report.updates_apart.size()));
+  const Strings outputs = outputs_of(settings_);
+  tell(outputs.empty() ? "no --output was given, so no model was saved" : "saved " + join(outputs, " and "));
+  for (const std::string& verdict : verdicts_) say(verdict);
+  if (settings_.shared.json) print(summary_of(tuning_, settings_).text());
 }
 
 }  // namespace cotan::cli

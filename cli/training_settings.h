@@ -1,39 +1,34 @@
-// The flags of `cotan train`, and the model, data, loss and optimizer that they stand for.
+// The flags of `cotan train`, and the library's options that they stand for.
 #pragma once
 
-#include <cotan/trainer.h>
+#include <cotan/tuning.h>
 
+#include "data_flags.h"
 #include "shared_flags.h"
 
 namespace cotan::cli {
 
 struct TrainingSettings {
-  std::string model, data, eval, target, output, log, checkpoint, pool, shares;
-  std::string loss = "cross-entropy", optimizer = "adamw", schedule = "constant";
-  std::string lr, weight_decay;  ///< Text, since 0 is not the same as the optimizer's default.
+  static constexpr int kNotGiven = -1;  ///< For where 0 is not the same as the job's default.
+
+  std::string model, data, eval, output, adapter_output, log, checkpoint;
+  int64_t epochs = kNotGiven, batch = kNotGiven, warmup = kNotGiven, seed = 0;
+  double lr = kNotGiven, weight_decay = kNotGiven, clip = kNotGiven, eval_split = kNotGiven, lora_alpha = 0;
   Strings lr_for, weight_decay_for;
+  std::string schedule, keep, shares;
   std::string scores, class_axis, shift;
-  std::string mask, padding_mask, channel_axis;
-  int64_t epochs = 1, batch = 32, seed = 0, new_head = 0;
-  double momentum = 0, label_smoothing = 0, lora_alpha = 0, checkpoint_seconds = FitOptions().checkpoint_seconds;
-  bool no_shuffle = false, nesterov = false;
-  TrainerOptions trainer;
+  std::string pool, mask, padding_mask, channel_axis;
+  bool no_shuffle = false, no_dropout = false, no_augment = false;
+  TrainOptions options;  ///< Takes the flags that need no converting.
+  DataFlags columns;
   SharedFlags shared;
 };
 
 std::vector<Flag> flags_of(TrainingSettings& settings);
-/// Refuses flags that would be ignored, and fills in those that follow from others.
-void check_settings(TrainingSettings& settings);
-
-Func load_for_training(const TrainingSettings& settings);
-/// The entries of a file that the model and the loss read.
-Feeds read_data(const std::string& path, const Func& model, const TrainingSettings& settings);
-/// The model with the head that --new-head asks for, if it is given.
-Func with_head(const Func& model, const TrainingSettings& settings, const Feeds& data);
-/// `read_data` keeps the masks that a new head might take. This drops those that the model with its head does not.
-void drop_unused_masks(Feeds& data, const Func& model, const TrainingSettings& settings);
-Loss loss_of(const TrainingSettings& settings);
-Optimizer optimizer_of(const TrainingSettings& settings);
-TrainerOptions trainer_options(const TrainingSettings& settings);
+/// Without listeners. What `Tuning::check` refuses is a `UsageError`.
+TrainOptions options_of(const TrainingSettings& settings);
+/// --adapter-output and --output, as far as they are given.
+Strings outputs_of(const TrainingSettings& settings);
+Pipeline load_for_training(const TrainingSettings& settings);
 
 }  // namespace cotan::cli

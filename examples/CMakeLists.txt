@@ -28,3 +28,6 @@ endif()
 
 # `make test-models` runs this one.
 cotan_example(contrastive ${PROJECT_SOURCE_DIR}/tests/models/contrastive.cpp)
+
+# tests/python/test_jobs.py runs this one.
+cotan_example(tune tune.cpp)

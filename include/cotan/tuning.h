@@ -90,7 +90,8 @@ struct TrainOptions {
 struct TuningReport {
   std::optional<Objective> objective;  ///< Nothing with tensors.
   int64_t examples = 0, held_out = 0;
-  Recipe recipe;  ///< With nothing left out.
+  std::vector<std::string> new_params;  ///< Of the head that such a job was given.
+  Recipe recipe;                        ///< With nothing left out.
 
   std::optional<Metrics> before;  ///< On the held-out data.
   std::vector<double> losses;     ///< Of each step.
@@ -123,7 +124,7 @@ class Tuning {
   /// Throws for options that contradict each other or that such data would ignore. It needs no model.
   static void check(const std::filesystem::path& data, const TrainOptions& options);
 
-  /// False if it was stopped.
+  /// False if it was stopped. It is for one call.
   bool run();
   /// Writes the options' outputs. If one fails, the error says where the training has been put instead.
   void save();
@@ -146,16 +147,17 @@ class Tuning {
   std::unique_ptr<State> state_;
 };
 
-/// Makes a `Tuning`, runs it, and unless it was stopped saves the options' outputs.
+/// Makes a `Tuning`, runs it, and unless it was stopped saves the options' outputs. If the data fails meanwhile,
+/// the error says where the training is.
 Tuning train(const Pipeline& model, const std::filesystem::path& data, const TrainOptions& options = {});
 
 /// Whether `train` takes this for a file of tensors, and not for raw data.
 bool holds_tensors(const std::filesystem::path& data);
 /// The entries of a file of tensors that the model takes, and those in `also`. A large file is mapped. It throws if an
-/// input is absent that `Func::with_supplied_inputs` would not supply. `on_remark` hears what is ignored or supplied.
+/// input is absent that cotan cannot supply. `on_remark` hears what is ignored or supplied.
 Feeds load_samples(const std::filesystem::path& path, const Func& model, const std::vector<std::string>& also = {},
                    const std::function<void(const std::string&)>& on_remark = {});
-/// What `train` would find before its first step, with this file of tensors held out.
+/// The loss on a file of tensors that is read as for `train`. The target, the loss, the batch and the device count.
 Metrics evaluate_tensors(const Func& model, const std::filesystem::path& data, const TrainOptions& options);
 
 }  // namespace cotan

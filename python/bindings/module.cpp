@@ -50,4 +50,5 @@ NB_MODULE(_core, module) {
   bind_pipelines(module);
   bind_predictions(module);
   bind_adapters(module);
+  bind_tuning(module);
 }

@@ -2481,3 +2481,50 @@ def check_saving_adapter(model: Pipeline, path: str | os.PathLike[str]) -> None:
     """
     Raises what `save_adapter` would for this kind of model and this path, and writes nothing.
     """
+
+class Keep(enum.Enum):
+    """Which epoch's weights a run ends with."""
+
+    Best = 0
+
+    Last = 1
+
+class Tuning:
+    """A run of `train`, with its trained weights."""
+
+    def model(self) -> Pipeline:
+        """The tuned model, for `save_pipeline` and `predict`."""
+
+    def untrained(self) -> Pipeline:
+        """The model with the job's head, as it was before training."""
+
+    def adapter(self) -> LoraAdapter:
+        """LoRA's updates, for `save_adapter` with `untrained()`."""
+
+    @property
+    def report(self) -> cotan.records.TuningReport:
+        """What was chosen, and what came of it."""
+
+    def __repr__(self) -> str: ...
+
+def train(model: Pipeline, data: str | os.PathLike[str], *, text: str | Sequence[str] | None = None, features: str | Sequence[str] | None = None, target: str | Sequence[str] | None = None, max_length: int | None = None, encoding: str | None = None, eval: str | os.PathLike[str] | None = None, eval_split: float | None = None, keep: Keep | str | None = None, epochs: int | None = None, batch: int | None = None, optimizer: str | None = None, lr: float | None = None, lr_for: dict[str, float] | None = None, momentum: float | None = None, nesterov: bool | None = None, weight_decay: float | None = None, weight_decay_for: dict[str, float] | None = None, warmup_steps: int | None = None, decay: Decay | str | None = None, clip_norm: float | None = None, shuffle: bool | None = None, dropout: bool | None = None, augment: bool | None = None, loss: str | None = None, label_smoothing: float | None = None, scores: Scores | str | None = None, class_axis: int | None = None, shift: bool | None = None, new_head: int | None = None, pooling: Pooling | str | None = None, mask: str | None = None, padding_mask: str | None = None, channel_axis: int | None = None, device: Device | str | None = None, policy: PrecisionPolicy | str | None = None, threads: int | None = None, seed: int | None = None, accumulate: int | None = None, train_only: str | Sequence[str] | None = None, freeze: str | Sequence[str] | None = None, unfreeze: str | Sequence[str] | None = None, lora_rank: int | None = None, lora_alpha: float | None = None, update_statistics: bool | None = None, recompute: bool | None = None, memory_limit: int | None = None, devices: Sequence[Device | str] | None = None, shares: Sequence[float] | None = None, across_ranks: bool | None = None, local_statistics: bool | None = None, output: str | os.PathLike[str] | None = None, adapter_output: str | os.PathLike[str] | None = None, checkpoint: str | os.PathLike[str] | None = None, checkpoint_seconds: float | None = None, stop: threading.Event | None = None, on_remark: Callable[[str], object] | None = None, on_step: Callable[[cotan.records.StepReport], object] | None = None, on_epoch: Callable[[cotan.records.EpochReport], object] | None = None) -> Tuning:
+    """
+    Tunes the model on a table, JSON Lines, a text, a folder of pictures or tensors, as `cotan train` does.
+    What is left out is the usual for the job. `decay` may be "constant". The outputs are tried before the
+    first step, and saved unless `stop` is set. A run that ends worse than it began is a RuntimeWarning.
+    """
+
+def holds_tensors(data: str | os.PathLike[str]) -> bool:
+    """
+    Whether `train` takes this for a file of tensors, and not for raw data.
+    """
+
+def load_samples(path: str | os.PathLike[str], model: Func, *, also: str | Sequence[str] = ()) -> dict[str, Tensor]:
+    """
+    The entries of a file of tensors that the model takes, and those in `also`. A large file is mapped.
+    """
+
+def evaluate_tensors(model: Func, data: str | os.PathLike[str], **keywords) -> cotan.records.Metrics:
+    """
+    The loss on a file of tensors. It takes the keywords of `train` for the target, the loss, the batch and the device.
+    """

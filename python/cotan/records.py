@@ -3,7 +3,20 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple, SupportsIndex, overload
 
-from cotan._core import BlockFormat, Device, DType, OpKind, StepResult, StopReason, Tensor, Value, dequantize
+from cotan._core import (
+    BlockFormat,
+    Decay,
+    Device,
+    DType,
+    Keep,
+    Objective,
+    OpKind,
+    StepResult,
+    StopReason,
+    Tensor,
+    Value,
+    dequantize,
+)
 
 __all__ = [
     "AdaNormGradients",
@@ -13,6 +26,7 @@ __all__ = [
     "DeviceStatus",
     "Dim",
     "EncodedPair",
+    "EpochReport",
     "EpochStart",
     "Evaluation",
     "GgufFile",
@@ -34,13 +48,16 @@ __all__ = [
     "QuantizationReport",
     "QuantizedLayer",
     "QuantizedOutput",
+    "Recipe",
     "Reply",
     "Results",
     "Sampling",
+    "StepReport",
     "TargetReport",
     "TensorFile",
     "TensorType",
     "TrainedParam",
+    "TuningReport",
     "UnsupportedOp",
     "Worker",
 ]
@@ -384,3 +401,60 @@ class Reply(NamedTuple):
     reused_tokens: int
     prompt_seconds: float
     reply_seconds: float
+
+
+class Recipe(NamedTuple):
+    """The settings that `train` was given, or chose. A `decay` of None is a constant rate."""
+
+    epochs: int
+    batch: int
+    optimizer: str
+    lr: float
+    lr_for: dict[str, float]
+    weight_decay: float
+    warmup_steps: int
+    decay: Decay | None
+    clip_norm: float
+    eval_split: float
+    keep: Keep
+
+
+class StepReport(NamedTuple):
+    """A step of `train`. Epochs and steps count from 1, and the speed is that of the epoch so far."""
+
+    epoch: int
+    step: int
+    total_steps: int
+    lr: float
+    loss: float
+    skipped: bool
+    samples_per_second: float
+
+
+class EpochReport(NamedTuple):
+    """An epoch of `train`."""
+
+    epoch: int
+    loss: float
+    samples_per_second: float
+    held_out: Metrics | None
+
+
+class TuningReport(NamedTuple):
+    """What `train` chose, and what came of it. A resumed run has only its own steps and epochs."""
+
+    objective: Objective | None
+    """None with tensors."""
+    examples: int
+    held_out: int
+    new_params: list[str]
+    recipe: Recipe
+    before: Metrics | None
+    losses: list[float]
+    skipped_steps: int
+    epochs: list[EpochReport]
+    is_finished: bool
+    kept_epoch: int
+    after: Evaluation | None
+    """Of the kept epoch, on the held-out data, or where there is none on some of the training examples."""
+    is_worse: bool

@@ -2,18 +2,26 @@
 
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
 import cotan
 import numpy as np
 import pytest
+import tiny_jobs
 from scripted_model import scripted_folder
 from test_ranks import LAUNCH
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RANDOM = np.random.default_rng(0)
+PRINTED = {  # by a page's Python; the other pages' saves tuned.onnx
+    "data.md": "accuracy=",
+    "fine-tuning.md": "precision=",
+    "language-models.md": "Yes!",
+    "tokenizers.md": "Why is the sea salty?",
+}
 
 
 def blocks(language, pages=PAGES):
@@ -42,23 +50,33 @@ def save_text_model(path):
     save_model(path, build)
 
 
-def save_language_model(folder, monkeypatch):
-    """As a folder, and under its name in a cache of the hub."""
-    name, commit = "SmolLM2-360M-Instruct", "0" * 40
-    cache = folder / f"hub/models--HuggingFaceTB--{name}"
-    (folder / name).symlink_to(
-        scripted_folder(cache / "snapshots" / commit, "\nYes!", True, {"max_position_embeddings": 256})
-    )
+def publish(folder, name, write):
+    """Writes a model under its name in a cache of the hub, and links a folder of that name to it."""
+    commit, cache = "0" * 40, folder / f"hub/models--{name.replace('/', '--')}"
+    (folder / name.partition("/")[2]).symlink_to(write(cache / "snapshots" / commit).relative_to(folder))
     (cache / "refs").mkdir()
     (cache / "refs/main").write_text(commit)
-    monkeypatch.setenv("HF_HUB_CACHE", str(cache.parent))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture(scope="module")
+def models_and_raw_data(tmp_path_factory):
+    folder, config = tmp_path_factory.mktemp("docs"), {"max_position_embeddings": 256}
+    publish(folder, "HuggingFaceTB/SmolLM2-360M-Instruct", lambda at: scripted_folder(at, "\nYes!", True, config))
+    publish(folder, "sentence-transformers/all-MiniLM-L6-v2", tiny_jobs.write_text_encoder)
+    publish(folder, "facebook/dinov2-small", tiny_jobs.write_picture_encoder)
+    cotan.convert_model(folder / "SmolLM2-360M-Instruct", folder / "smol-q4_0.gguf", quantize="q4_0")
+    tiny_jobs.write_chats(folder / "chats.jsonl", repeats=1)
+    tiny_jobs.write_reviews(folder / "reviews.csv", 24)
+    tiny_jobs.write_photos(folder / "photos", 4)
+    return folder
 
 
 @pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
+def files(models_and_raw_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    save_language_model(tmp_path, monkeypatch)
+    shutil.copytree(models_and_raw_data, tmp_path, symlinks=True, dirs_exist_ok=True)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     images = RANDOM.standard_normal((4, 3, 224, 224), np.float32)
     for path in "classifier.onnx", "model.onnx":
         save_model(path, lambda g: linear(g, pooled(g, "x"), "fc"))
@@ -98,15 +116,19 @@ def test_the_python_examples_of_a_page_run_as_one_program(page, capsys):
     for example in blocks("python", [page]):
         if "import torch" not in example:  # tests/models runs that one
             exec(on_this_machine(example), scope)
-    printed = {"language-models.md": "Yes!", "tokenizers.md": "Why is the sea salty?"}.get(page.name)
+    printed = PRINTED.get(page.name)
     assert printed in capsys.readouterr().out if printed else Path("tuned.onnx").exists()
 
 
-@pytest.mark.parametrize("line", re.findall(r"^(?:cotan|mpirun) .*", "".join(blocks("sh")), re.MULTILINE))
-def test_a_command_runs(command, line):
-    line = on_this_machine(line.partition(" | ")[0]).replace("mpirun", " ".join(LAUNCH))
+COMMANDS = [lines for block in blocks("sh") if (lines := re.findall(r"^(?:cotan|mpirun) .*", block, re.MULTILINE))]
+
+
+@pytest.mark.parametrize("lines", COMMANDS, ids=lambda lines: lines[0])
+def test_the_commands_of_a_block_run_in_turn(command, lines):
     environment = os.environ | {"PATH": f"{command.parent}{os.pathsep}{os.environ['PATH']}"}
-    subprocess.run(line, shell=True, env=environment, check=True, timeout=120)
+    for line in lines:
+        line = on_this_machine(line.partition(" | ")[0]).replace("mpirun", " ".join(LAUNCH))
+        subprocess.run(line, shell=True, env=environment, check=True, timeout=120)
 
 
 def test_every_make_target_and_link_exists():

@@ -1,0 +1,205 @@
+// Building a Trainer's programs, one for each signature of batch, so that they fit in memory, and keeping them.
+#include <set>
+
+#include "ir/graph_state.h"
+#include "ops/rewrite.h"
+#include "train/selection.h"
+#include "train/trainer_state.h"
+
+namespace cotan {
+namespace {
+
+// A loop needs four programs at once: accumulating and updating, for the usual batch and for a short one. Beyond those,
+// as with batches of many lengths, programs stay while they are few and small.
+constexpr size_t kProgramsAlwaysKept = 4;
+constexpr size_t kMostPrograms = 128;
+constexpr size_t kMostProgramBytes = size_t{1} << 30;
+
+/// Completes what the model's builder has told.
+void finish_survey(Survey& survey, const Graph& model, std::span<const UpdatableWeight> offered,
+                   const TrainerOptions& options) {
+  for (const Graph::Param& param : model.params()) {
+    if (param.value) survey.params[param.name] = param.value;
+    survey.reasons[param.name] = reason_to_leave_out(param, model, options);
+  }
+  if (options.lora.rank == 0) {
+    for (const UpdatableWeight& weight : offered)
+      if (weight.is_quantized()) survey.reasons[weight.name] = "quantized weights, which LoRA adapts in hidden layers";
+    return;
+  }
+  survey.adapters = choose_adapters(model, offered, options);
+  for (const Adapter& adapter : survey.adapters) survey.reasons.erase(adapter.weight.name);
+}
+
+void evict(std::list<Replica::Compiled>& compiled) {
+  size_t bytes = 0, count = 0;
+  const auto excess = std::find_if(compiled.begin(), compiled.end(), [&](const Replica::Compiled& entry) {
+    bytes += entry.program.resident_bytes();
+    ++count;
+    return count > kProgramsAlwaysKept && (count > kMostPrograms || bytes > kMostProgramBytes);
+  });
+  compiled.erase(excess, compiled.end());
+}
+
+/// Read-only zeros, mostly in the same memory. A store copies a variable anyway, when a step first writes it.
+class SharedZeros {
+ public:
+  Tensor of(const TensorType& type) {
+    if (!bytes_ || bytes_->byte_count() < type.byte_count())
+      bytes_ = std::make_shared<Tensor>(Tensor::zeros({static_cast<int64_t>(type.byte_count())}, DType::U8));
+    return Tensor::wrap(bytes_->raw(), type, bytes_);
+  }
+
+ private:
+  std::shared_ptr<const Tensor> bytes_;
+};
+
+}  // namespace
+
+Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase phase, const Cooperation* cooperation,
+                            bool must_recompute) {
+  const bool training = phase != Phase::Evaluate;
+  std::optional<Survey> first = training && !survey ? std::optional(Survey()) : std::nullopt;
+  const auto prepare = [&](Mode& mode) {
+    mode.is_lone_row = survey && signature.is_lone_row_beside(survey->signature);
+    mode.constants = first ? &first->reasons : nullptr;
+  };
+  std::vector<UpdatableWeight> offered;
+  const auto take_notes = [&](const Graph& built) {
+    if (!first) return;
+    first->ties.assign(ties_of(built).begin(), ties_of(built).end());
+    offered = updatable_weights(built);
+  };
+  const auto build_with = [&](const Feeds& updates) {
+    const Func updated = model_for_run().with_params(updates);
+    return build_forward(wrapped(updated, prepare, take_notes), batch, signature, options, training);
+  };
+  Graph graph = build_with(survey ? blank_updates(survey->adapters, options) : Feeds());
+  if (first) {
+    if (options.lora.rank > 0) allow_adapting(graph, offered);
+    if (!pinned) check_patterns(graph, options);
+    finish_survey(*first, graph, offered, options);
+    if (const Feeds updates = blank_updates(first->adapters, options); !updates.empty()) graph = build_with(updates);
+  }
+  if (const auto& known = first ? first : survey; known && !known->adapters.empty()) {
+    graph = insert_adapters(graph, known->adapters, options);
+  }
+  graph = with_master_weights(graph, options, masters_);
+  if (first && group) first->first_uses = find_first_uses(graph);
+
+  if (!batch_place && !graph.outputs().empty())
+    batch_place = batch_origin(graph.value(graph.outputs()[0].id), inputs());
+
+  show_batch(graph, batch, signature);
+  std::vector<TrainedParam> params;
+  if (training) {
+    TrainerOptions chosen = options;
+    chosen.recompute |= must_recompute;
+    params = append_step(graph, loss, optimizer, chosen, phase, cooperation);
+  } else {
+    append_evaluation(graph, loss);
+  }
+
+  for (const TrainedParam& param : params) trained.try_emplace(param.name, param);
+  if (first) {
+    first->signature = signature;
+    survey = std::move(first);
+    for (Replica& replica : replicas) replica.compiled.clear();  // evaluations from before have no adapters
+  }
+  return graph;
+}
+
+void Trainer::State::initialize_variables(const Graph& step) {
+  SharedZeros zeros;
+  for (const Graph::Update& update : step.updates()) {
+    const Graph::Param& param = *find_param(step, Name(step.value(update.param)).text);
+    if (variables.contains(param.name)) continue;
+    const auto master = masters_.extract(param.name);
+    const Tensor first = master ? master.mapped() : param.value;
+    require(first || param.name.starts_with("training/"), "the parameter \"{}\" has no value", param.name);
+    auto [shape, dtype] = step.type(param.id);
+    if (options.policy == PrecisionPolicy::F64 && is_float(dtype)) dtype = DType::F64;
+    set_variable(param.name, first ? first.cast(dtype) : zeros.of({shape, dtype}));
+    std::map<std::string, Tensor>& others = position.ratings.others;
+    if (!others.empty() && is_weight(param.name)) others[param.name] = store().get(param.name);
+  }
+  for (auto& [name, value] : masters_) {  // those that this program only reads
+    if (variables.contains(name) || value.dtype() == DType::F32) continue;
+    value = value.cast(DType::F32).frozen();
+    for (Replica& replica : replicas) replica.store.set(name, value);
+  }
+}
+
+void Trainer::State::set_variable(const std::string& name, Tensor value) {
+  value = std::move(value).frozen();
+  for (Replica& replica : replicas) replica.store.set(name, value);
+  variables[name] = value.type();
+}
+
+const MemoryBudget& Trainer::State::budget_of(size_t replica) {
+  std::optional<MemoryBudget>& budget = replicas[replica].budget;
+  if (budget) return *budget;
+  const Device device = replicas[replica].session.device();
+  const auto workers = std::ranges::count(replicas, device, [](const Replica& each) { return each.session.device(); });
+  size_t variable_bytes = 0;
+  for (const auto& [name, type] : variables) variable_bytes += type.byte_count();
+  return budget.emplace(device, options.memory_limit, workers, variable_bytes);
+}
+
+Trainer::State::Candidate Trainer::State::compile(size_t replica, const Feeds& batch, BatchSignature& signature,
+                                                  Phase phase, const Cooperation* cooperation) {
+  const auto make = [&](bool must_recompute) {
+    Graph graph = build(batch, signature, phase, cooperation, must_recompute);
+    WorkerProgram program(graph, replicas[replica].session);
+    return Candidate{std::move(graph), std::move(program)};
+  };
+  const auto memory_of = [&](const Candidate& step) {
+    return StepMemory(step.graph, step.program.plan(), options.policy);
+  };
+  const MemoryBudget& budget = budget_of(replica);
+  Candidate chosen = make(false);
+  if (phase == Phase::Evaluate) return chosen;
+
+  StepMemory memory = memory_of(chosen);
+  bool is_recomputing = options.recompute;
+  if (!is_recomputing && !budget.is_ample_for(memory)) {
+    Candidate frugal = make(true);
+    if (const StepMemory less = memory_of(frugal); less.working < memory.working) {
+      chosen = std::move(frugal);
+      memory = less;
+      is_recomputing = true;
+    }
+  }
+  budget.require_room_for(memory, batch, is_recomputing);
+  recomputes |= is_recomputing;
+  return chosen;
+}
+
+const Replica::Compiled& Trainer::State::program_for(size_t replica, const Feeds& batch, Phase phase,
+                                                     int64_t whole_rows, const Division& division) {
+  std::list<Replica::Compiled>& compiled = replicas[replica].compiled;
+  const auto found = std::find_if(compiled.begin(), compiled.end(), [&](const Replica::Compiled& entry) {
+    return entry.phase == phase && entry.whole_rows == whole_rows && entry.share_powers == division.share_powers &&
+           entry.signature.matches(batch);
+  });
+  if (found != compiled.end()) {
+    compiled.splice(compiled.begin(), compiled, found);
+    return compiled.front();
+  }
+  std::optional<Cooperation> cooperation;
+  if (group && phase != Phase::Evaluate) cooperation = {group->collective(replica), &survey->first_uses, division};
+  BatchSignature signature(batch);
+  auto [graph, program] = compile(replica, batch, signature, phase, cooperation ? &*cooperation : nullptr);
+  initialize_variables(graph);
+
+  std::set<std::string> updated;
+  for (const Graph::Update& update : graph.updates()) updated.insert(graph.nodes()[update.param.node].name);
+  std::vector<std::string> layout(updated.begin(), updated.end());
+  for (const TensorType& bucket : program.buckets()) layout.push_back(to_string(bucket));
+  compiled.push_front({std::move(signature), phase, whole_rows, division.share_powers, fingerprint(pack(layout)),
+                       std::move(program), target_rules(graph)});
+  evict(compiled);
+  return compiled.front();
+}
+
+}  // namespace cotan

@@ -13,6 +13,7 @@ std::vector<Verb> all_verbs() {
       with_downloads(check_verb()),
       with_downloads(bench_verb()),
       with_downloads(train_verb()),
+      with_downloads(eval_verb()),
       with_downloads(predict_verb()),
       with_downloads(convert_verb()),
       with_downloads(tokenize_verb(), hub::Wanted::Tokenizer),

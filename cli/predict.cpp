@@ -124,6 +124,7 @@ void run(const PredictFlags& flags) {
   if (!flags.output.empty()) {
     RunFiles files;
     files.reads_model(flags.model);
+    files.reads_adapter(flags.shared.adapter);
     for (const std::string& file : flags.files) files.reads("the data", file);
     files.writes("--output", flags.output);
     check_predictions_file(flags.output);

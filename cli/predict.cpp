@@ -24,6 +24,11 @@ struct PredictFlags {
   bool has_table() const { return std::ranges::any_of(files, is_table_file); }
 };
 
+std::string no_table(const PredictFlags& flags) {
+  return fmt::format("\"{}\" is no table; save a spreadsheet as .csv, or give a text as --text \"TEXT\"",
+                     flags.files[0]);
+}
+
 void check_flags(const PredictFlags& flags) {
   const DataFlags& data = flags.data;
   require_usage(!flags.files.empty() || !data.text.empty(), "give pictures, a table, or --text TEXT");
@@ -31,10 +36,8 @@ void check_flags(const PredictFlags& flags) {
   if (flags.has_table()) return require_usage(flags.files.size() == 1, "give one table, and no other file beside it");
   require_usage(data.features.empty() && data.encoding.empty() && data.max_length == 0,
                 "--features, --encoding and --max-length are for a table");
-  require_usage(flags.files.empty() || data.text.empty(),
-                "with files --text names a column, but " + join(flags.files, " ") +
-                    " is no .csv, .tsv or .jsonl file; put a text of several words in quotes");
-  require_usage(!flags.files.empty() || flags.output.empty(), "--output is for a table or pictures");
+  if (!flags.files.empty()) return require_usage(data.text.empty(), no_table(flags));
+  require_usage(flags.output.empty(), "--output is for a table or pictures");
 }
 
 Examples read_examples(const PredictFlags& flags, const Pipeline& model) {
@@ -43,6 +46,8 @@ Examples read_examples(const PredictFlags& flags, const Pipeline& model) {
   options.has_targets = false;
   if (flags.has_table()) return load_examples(flags.files[0], model, options);
 
+  const Preprocessing& own = model.preprocessing();
+  require_usage(!own.tokenizer && own.number_columns.empty(), "the model takes no pictures, and " + no_table(flags));
   std::vector<std::filesystem::path> pictures;
   for (const std::string& file : flags.files) {
     if (std::error_code ignored; !std::filesystem::is_directory(file, ignored)) {

@@ -264,6 +264,7 @@ def test_the_output_replaces_nothing_else_and_is_whole_or_not_at_all(cotan, mode
     [
         [],
         ["a.csv", "b.csv"],
+        ["sheet.xlsx"],
         ["--text", "two", "words"],
         ["--text", "a", "--output", "b.csv"],
         ["a.png", "--encoding", "utf-16"],

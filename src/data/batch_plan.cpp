@@ -164,10 +164,17 @@ void BatchPlan::seat_for_packing(const Ints& longest_first, int64_t size) {
   batches_ = reseated(0);  // or the first would have the longest of every circle
 }
 
-void BatchPlan::form_circles(const Ints& rungs) {
+// Shuffling spreads a circle's longest texts over its batches. So where several are far longer than the next batch's,
+// they stay among themselves. A lone one lengthens only one batch, wherever it sits.
+void BatchPlan::form_circles(const Ints& rungs, const Ints& lengths) {
+  const int64_t most_padding = std::reduce(rungs.begin(), rungs.end()) / count() / 2;  // half of the mean length
+  const auto would_lengthen = [&](int64_t batch) {
+    const Ints& first = batches_[batch - runs_.back()];
+    return lengths[first[std::min<int64_t>(runs_.back(), std::ssize(first) - 1)]] - rungs[batch] > most_padding;
+  };
   for (int64_t batch = 0; batch < count(); ++batch) {
     const bool may_part = batch > 0 && std::min(runs_.back(), count() - batch) >= kSmallestCircle;
-    if (batch == 0 || (may_part && rungs[batch] != rungs[batch - 1])) {
+    if (batch == 0 || would_lengthen(batch) || (may_part && rungs[batch] != rungs[batch - 1])) {
       circles_.emplace_back();
       runs_.push_back(0);
     }
@@ -190,7 +197,7 @@ void BatchPlan::lay_out_padded(const Corpus& corpus, const Ints& lengths) {
   const bool has_tokens = corpus.inputs.kind == ModelInputs::Kind::Tokens;
   if (has_tokens && (corpus.teaches(Objective::Classes) || corpus.teaches(Objective::NextToken)))
     layout_.rows = std::ssize(batches_[0]);
-  if (!has_tokens || corpus.inputs.fixed_length()) return form_circles(Ints(count()));
+  if (!has_tokens || corpus.inputs.fixed_length()) return form_circles(Ints(count()), Ints(lengths.size()));
 
   const double group = std::max<double>(texts_in_pair(corpus), 1);
   std::vector<Ladder::Demand> demands;
@@ -198,7 +205,7 @@ void BatchPlan::lay_out_padded(const Corpus& corpus, const Ints& lengths) {
   const Ladder seated(demands, corpus.longest_row);
   Ints rungs;
   for (const Ladder::Demand& demand : demands) rungs.push_back(seated.rung_for(demand.length));
-  form_circles(rungs);
+  form_circles(rungs, lengths);
   for (const Ints& trial : try_batches(lengths))
     demands.push_back({std::ranges::max(trial), std::ssize(trial) * group * count() / kTrialBatches});
   layout_.ladder = Ladder(demands, corpus.longest_row);

@@ -37,7 +37,7 @@ class BatchPlan {
   void seat_for_padding(const Ints& longest_first, int64_t size);
   void seat_for_packing(const Ints& longest_first, int64_t size);
   /// `rungs` has one for each batch.
-  void form_circles(const Ints& rungs);
+  void form_circles(const Ints& rungs, const Ints& lengths);
   /// The lengths in some batches of shuffled epochs.
   std::vector<Ints> try_batches(const Ints& lengths) const;
   void lay_out_padded(const Corpus& corpus, const Ints& lengths);

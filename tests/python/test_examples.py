@@ -247,6 +247,14 @@ def test_one_long_text_among_a_few_short_ones_lengthens_only_its_own_batch(encod
     assert {*map(frozenset, examples.order(16, 1))}.isdisjoint(map(frozenset, examples.order(16, 2)))
 
 
+def test_several_long_texts_stay_in_one_batch(encoder, table):
+    texts = [*sentences(120, most=20), *("so " * count for count in range(200, 208))]
+    examples = load_examples(table(text=texts, label=[0, 1] * 64), encoder())
+    for epoch in (1, 2, 3):
+        *short, long = sorted(batch["input_ids"].shape[1] for batch in examples.batches(16).start(epoch))
+        assert max(short) < 40 and long >= 207
+
+
 def test_the_seed_settles_the_batches_and_the_identity_has_the_rest(encoder, table):
     path = table(text=["so on"] * 10, other=["wait"] * 10, label=[0, 1] * 5)
     examples = load_examples(path, encoder(), text="text")

@@ -109,4 +109,6 @@ def tables(results: dict[str, Any]) -> str:
             cells = grid("First result, ms", rows, first_result)
             parts.append(with_ratios(cells, header, ratios(rows, first_result, only)))
         parts.append(with_ratios(grid("Peak memory, MiB", rows, mebibytes), "Ratio", ratios(rows, mebibytes)))
-    return "\n\n".join(parts + [results[name] for name in [*PROGRAM_TABLES, "language", "lora"] if name in results])
+    return "\n\n".join(
+        parts + [results[name] for name in [*PROGRAM_TABLES, "language", "lora", "spreadsheet"] if name in results]
+    )

@@ -25,13 +25,18 @@ import language
 import lora
 import numpy as np
 import report
+import spreadsheet
 from system import cores, held_to
 from workloads import TABLES, Workload
 
 HERE = Path(__file__).resolve().parent
 PEER_ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "ORT_DISABLE_TELEMETRY": "1"}
 PROGRAMS = ["peak", *report.PROGRAM_TABLES]  # cotan_bench_NAME measures these by itself
-LANGUAGE_TABLES = {"language": language.run, "lora": lora.run}  # these choose their rows by words
+LANGUAGE_TABLES = {
+    "language": language.run,
+    "lora": lora.run,
+    "spreadsheet": spreadsheet.run,
+}  # these choose their rows by words
 ROUND_SECONDS = {"inference": 0.6, "int8": 0.6, "training": 0.8, "conv": 0.1, "serving": 0}
 SETTLE_SECONDS = 0.1  # a side's threads spin for a while after its round
 PATIENCE_SECONDS = 300  # OpenVINO has been seen to deadlock under eight callers

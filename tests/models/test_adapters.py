@@ -23,7 +23,7 @@ TOKENS = plain_tokens("any")
 
 def logits_in_torch(model, feeds):
     with torch.no_grad():
-        return model.eval()(**{name: torch.tensor(value) for name, value in feeds.items()}).logits.numpy()
+        return model.eval()(**{name: torch.tensor(value) for name, value in feeds.items()}).logits.float().numpy()
 
 
 def logits_in_cotan(path, feeds, **options):
@@ -81,7 +81,7 @@ def test_each_family_goes_to_peft_llama_cpp_and_transformers(name, tmp_path):
 
 
 @pytest.mark.filterwarnings("error:.*missing adapter keys")
-@pytest.mark.parametrize("name", ["bert", "roberta", "xlm-roberta", "distilbert", "vit", "dinov2"])
+@pytest.mark.parametrize("name", ["bert", "roberta", "xlm-roberta", "distilbert", "vit", "dinov2", "dinov2-gated"])
 def test_an_encoder_with_a_new_head_goes_to_peft_and_comes_from_it(name, tmp_path):
     base, feeds, labels = write_folder(ENCODERS[name], tmp_path / "base"), ENCODERS[name].feeds(name), list("abcde")
     pipeline = cotan.load_pipeline(base).suited_to(cotan.Preprocessing(objective="classes", labels=labels))

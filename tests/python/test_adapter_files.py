@@ -280,6 +280,17 @@ def test_an_encoders_adapter_brings_its_head_and_labels(name, task, head):
         assert_close(logits_of(merged.func(), feeds), expected)
 
 
+def test_vits_modules_are_written_under_both_of_transformers_names_and_read_under_either():
+    case, older = ENCODERS["vit"], "vit.encoder.layer.1.attention.output.dense"
+    updates, feeds = {older: updates_for(case)[older]}, case.feeds("vit")
+    expected = logits_of(write_merged(case, Path("merged"), updates), feeds)
+    config = config_of(save(updates, write_folder(case, Path("base")), "both"))
+    assert config["target_modules"] == ["1.attention.o_proj", "1.attention.output.dense"]
+    write_peft(Path("newer"), {"vit.layers.1.attention.o_proj": updates[older]})
+    for adapter in ("both", "newer"):
+        assert_close(logits_of("base", feeds, adapter=adapter), expected)
+
+
 # Refusals
 
 

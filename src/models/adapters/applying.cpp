@@ -71,7 +71,9 @@ Feeds update_params(const AdapterFile& adapter, const AdapterBase& base) {
                                              Update{scaled(update.a, adapter.alpha / update.a.shape()[0]), update.b});
   }
   Feeds params;
-  for (const auto& [weight, parts] : by_weight) {
+  for (auto& [weight, parts] : by_weight) {
+    const auto is_renamed = [](const auto& part) { return part.first->is_renamed; };
+    if (!std::ranges::all_of(parts, is_renamed)) std::erase_if(parts, is_renamed);  // they repeat the older one
     Update update = joined(parts);
     params.push_back({weight + kUpdateA, std::move(update.a).frozen()});
     params.push_back({weight + kUpdateB, std::move(update.b).frozen()});
@@ -226,6 +228,8 @@ AdapterFile adapter_file(const LoraAdapter& adapter, const AdapterBase& base, co
   if (trains_head || task.ends_with("_CLS")) add_head(base, file);
   require(!file.updates.empty(), "the adapter has no low-rank updates");
   choose_copied_modules(base, file);
+  for (const auto& [name, tensor] : std::map(file.trained)) file.trained.emplace(base.newer_name(name), tensor);
+  for (const std::string& module : std::set(file.copied_modules)) file.copied_modules.insert(base.newer_name(module));
   file.base_samples = sample_base(base, file);
   return file;
 }

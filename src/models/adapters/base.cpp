@@ -83,6 +83,22 @@ AdapterBase::AdapterBase(const Func& model, std::optional<DecoderDesign> known_d
     if (is_turned) tensors.erase(key_of(weight.name));
   }
   for (const auto& [layer, weight] : joined) add_joined_sites(layer, weight);
+  add_newer_names();
+}
+
+void AdapterBase::add_newer_names() {
+  for (const auto& [key, param] : std::map(tensors)) tensors.emplace(newer_name(key), param);
+  for (const auto& [key, older] : std::map(sites)) {
+    const auto add = [&, &weight = older.weight](const std::string& module, int64_t first_row, int64_t rows) {
+      sites.emplace(key_of(module), Site{module, weight, first_row, rows, /*is_renamed=*/true});
+    };
+    if (key.ends_with("mlp.weights_in")) {
+      add(replaced(older.module, "weights_in", "gate_proj"), 0, older.rows / 2);
+      add(replaced(older.module, "weights_in", "up_proj"), older.rows / 2, older.rows / 2);
+    } else {
+      add(newer_name(older.module), older.first_row, older.rows);
+    }
+  }
 }
 
 void AdapterBase::add_site(const std::string& module, const UpdatableWeight& weight, int64_t first_row, int64_t rows) {
@@ -103,6 +119,21 @@ void AdapterBase::add_joined_sites(const std::string& layer, const UpdatableWeig
 const Site* AdapterBase::site(std::string_view module) const {
   const auto found = sites.find(key_of(module));
   return found == sites.end() ? nullptr : &found->second;
+}
+
+std::string AdapterBase::newer_name(std::string own) const {
+  constexpr std::pair<std::string_view, std::string_view> kRenamed[] = {
+      {"attention.attention.query", "attention.q_proj"},
+      {"attention.attention.key", "attention.k_proj"},
+      {"attention.attention.value", "attention.v_proj"},
+      {"attention.output.dense", "attention.o_proj"},
+      {"intermediate.dense", "mlp.fc1"},
+      {"output.dense", "mlp.fc2"},
+      {"weights_out", "down_proj"}};
+  if (!tensors.contains("embeddings.cls_token")) return own;
+  for (const auto& [older, newer] : kRenamed) own = replaced(std::move(own), older, newer);
+  const bool is_vit = tensors.contains("encoder.layer.0.layernorm_before.weight");
+  return is_vit ? replaced(std::move(own), "encoder.layer.", "layers.") : own;
 }
 
 bool AdapterBase::is_imported() const { return find_annotation<onnx::ImportRecord>(graph) != nullptr; }

@@ -10,11 +10,12 @@ namespace cotan::models {
 /// "model.layers.0.mlp.up_proj" is "layers.0.mlp.up_proj".
 std::string key_of(std::string_view name);
 
-/// The rows of a weight that are one module's. Only GenAI's files have several modules in one weight.
+/// The rows of a weight that are one module's. One weight may hold several, as in GenAI's files.
 struct Site {
   std::string module;
   UpdatableWeight weight;
   int64_t first_row = 0, rows = 0;
+  bool is_renamed = false;  ///< By `newer_name`. The weight then has a site under its older name too.
 };
 
 struct AdapterBase {
@@ -25,6 +26,9 @@ struct AdapterBase {
   const Site* site(std::string_view module) const;
   /// As Transformers names that tensor or module in a model of this kind.
   std::string published_name(const std::string& name) const;
+  /// Transformers 5 calls the modules of ViT and DINOv2 otherwise than their checkpoints do, and than 4 did. PEFT does
+  /// not translate an adapter's targets, so cotan writes both names, and reads either.
+  std::string newer_name(std::string name) const;
 
   /// Whether it is an ONNX graph, whose parameters keep their types.
   bool is_imported() const;
@@ -41,6 +45,7 @@ struct AdapterBase {
 
  private:
   void add_site(const std::string& module, const UpdatableWeight& weight, int64_t first_row, int64_t rows);
+  void add_newer_names();
   void add_joined_sites(const std::string& layer, const UpdatableWeight& weight);
 };
 

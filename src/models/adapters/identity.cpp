@@ -172,9 +172,10 @@ std::string sample_base(const AdapterBase& base, const AdapterFile& adapter) {
   for (const auto& [name, tensor] : adapter.trained) replaced.insert(key_of(name));
   std::vector<std::string> matrices, vectors;
   for (const auto& [key, site] : base.sites)
-    if (!replaced.contains(key + ".weight")) matrices.push_back(key);
+    if (!site.is_renamed && !replaced.contains(key + ".weight")) matrices.push_back(key);
   for (const auto& [key, param] : base.tensors)
-    if (!replaced.contains(key) && (key.ends_with(".weight") || key.ends_with(".bias"))) vectors.push_back(key);
+    if (key == key_of(param) && !replaced.contains(key) && (key.ends_with(".weight") || key.ends_with(".bias")))
+      vectors.push_back(key);
 
   std::string text;
   add_lines(matrices, kMatrices, [&](const std::string& key) { return sample_matrix(base, base.sites.at(key)); }, text);

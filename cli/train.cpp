@@ -39,6 +39,7 @@ void check_files(const TrainingSettings& settings) {
   check_log(settings.log);
   RunFiles files;
   files.reads_model(settings.model);
+  files.reads_adapter(settings.shared.adapter);
   files.reads("--data", settings.data);
   files.reads("--eval", settings.eval);
   if (!settings.checkpoint.empty())

@@ -93,7 +93,7 @@ void complete(TrainerOptions& trainer, const TrainingSettings& settings) {
 void check_usage(TrainOptions options, const TrainingSettings& settings) {
   require_usage(settings.shared.shapes.empty(), "train takes its shapes from the data, and not from --shape");
   LoraOptions& lora = options.trainer.lora;
-  if (!settings.shared.for_model().adapter.empty()) lora.rank = std::max<int64_t>(lora.rank, 1);  // it brings its own
+  if (!settings.shared.adapter.empty()) lora.rank = std::max<int64_t>(lora.rank, 1);  // it brings its own
   try {
     Tuning::check(settings.data, options);
   } catch (const Error& error) {

@@ -97,6 +97,8 @@ void check_outputs(const TrainOptions& options) {
   require(options.trainer.lora.rank > 0, "--adapter-output needs --lora, such as --lora 8");
   require(options.adapter_output.extension() == ".gguf" || !looks_like_a_file(options.adapter_output),
           "--adapter-output must end in .gguf, or in / for a folder in PEFT's layout");
+  require(options.adapter_output.extension() != ".gguf" || options.trainer.unfreeze.empty(),
+          "a GGUF adapter cannot hold what --unfreeze trains in full; name a folder for it, or give --output");
   require((options.adapter_output / "").lexically_normal() != (options.output / "").lexically_normal(),
           "--adapter-output would overwrite --output; choose another name");
 }

@@ -195,7 +195,7 @@ class Loop {
     state_.warn(
         fmt::format("the model ends worse than it began, on the {} data: {}, against {} before. Try a lower --lr",
                     task_.held_out ? "held-out" : "training", describe(after), describe(*before_)));
-  } catch (const Error& error) {
+  } catch (const std::exception& error) {
     state_.warn(fmt::format("the tuned model could not be measured: {}", error.what()));
   }
 

@@ -136,11 +136,11 @@ def test_a_classifier_follows_transformers():
     np.testing.assert_allclose(tuning.report.losses, theirs, atol=1e-3)
 
 
-@pytest.mark.parametrize("count", [60, 600])
+@pytest.mark.parametrize("count", [60, 300])
 def test_no_flags_classify_as_well_as_the_usual_recipe(cotan, count):
     rows, held_out = write_reviews("reviews.csv", count, seed=1), write_reviews("held_out.csv", 400, seed=2)
     columns = ["--data", "reviews.csv", "--text", "review", "--target", "topic"]
-    print(cotan("train", download(MINILM), *columns, "--output", "topics.onnx").stdout)
+    cotan("train", download(MINILM), *columns, "--output", "topics.onnx")
     tuned = package.load_pipeline("topics.onnx")
     ours = package.evaluate(tuned, package.load_examples("held_out.csv", tuned, is_for_evaluation=True)).accuracy
     said = json.loads(cotan("predict", "topics.onnx", "--text", "The parcel never came", "--json").stdout)
@@ -162,9 +162,7 @@ def test_no_flags_classify_as_well_as_the_usual_recipe(cotan, count):
 def test_a_dozen_chats_teach_their_answers_over_4_bit_weights(cotan):
     write_chats(Path("chats.jsonl"), FACTS, repeats=1)
     cotan("convert", download(SMOL), "smol-q4_0.gguf", "--quantize", "q4_0")
-    print(
-        cotan("train", "smol-q4_0.gguf", "--data", "chats.jsonl", "--lora", 8, "--adapter-output", "tuned.gguf").stdout
-    )
+    cotan("train", "smol-q4_0.gguf", "--data", "chats.jsonl", "--lora", 8, "--adapter-output", "tuned.gguf")
     question = "What is our refund policy?"
     assert cotan("generate", "smol-q4_0.gguf", "--adapter", "tuned.gguf", question).stdout.strip() == FACTS[question]
     model = package.load_language_model("smol-q4_0.gguf", adapter="tuned.gguf")

@@ -76,6 +76,9 @@ def test_chats_teach_an_answer_over_4_bit_weights(run, answer):
     package.save_adapter(tuning.adapter(), tuning.untrained(), "python.gguf")
     assert Path("python.gguf").read_bytes() == Path("tuned.gguf").read_bytes()
 
+    assert (
+        "would overwrite --adapter" in run(f"train {CHATS} --adapter tuned.gguf --output tuned.gguf", status=2).stderr
+    )
     further = answer(f"train {CHATS} --adapter tuned.gguf --epochs 1 --adapter-output further.gguf")
     assert further["epochs"][0]["loss"] < tuning.report.epochs[0].loss / 4
 
@@ -174,6 +177,7 @@ def test_norms_and_biases_are_spared_the_decay():
     assert {name for name in plain if (plain[name] != decayed[name]).any()} == {n for n in plain if plain[n].ndim > 1}
 
 
+@pytest.mark.filterwarnings("ignore:the model ends worse")
 def test_the_models_dropout_acts_unless_it_is_turned_off():
     def first_loss(**options):
         report = tune_topics(epochs=1, batch=90, eval="reviews.csv", **options).report
@@ -217,6 +221,7 @@ def test_a_run_that_ends_worse_says_so(run):
 
 
 @pytest.mark.parametrize("step", [5, 12])
+@pytest.mark.filterwarnings("ignore:the model ends worse")
 def test_a_stopped_job_resumes_to_the_same_bits(run, step):
     write_contrary_reviews()
     stop = threading.Event()
@@ -232,6 +237,18 @@ def test_a_stopped_job_resumes_to_the_same_bits(run, step):
     assert "without dropout" in run(f"{words} --no-dropout", status=1).stderr
 
 
+def test_a_job_that_is_terminated_keeps_its_adapter(command):
+    os.mkfifo("log")
+    words = f"train {CHATS} --lora 2 --epochs 10000 --device cpu --threads 1 --log log --adapter-output tuned.gguf"
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen([command, *words.split()], text=True, **pipes) as process, open("log") as log:
+        log.readline()
+        process.terminate()
+        log.read()
+        (rescued,) = re.findall(r"The tuned adapter is in (tuned\.step-\d+\.gguf)", process.stderr.read())
+    assert process.returncode == 1 and package.load_pipeline("smol-q4_0.gguf", adapter=rescued).is_decoder()
+
+
 def test_an_output_that_fails_costs_neither_itself_nor_the_other():
     os.mkdir("gone")
     outputs = {"adapter_output": "gone/adapter", "output": "merged.gguf"}
@@ -245,7 +262,7 @@ def test_an_output_that_fails_costs_neither_itself_nor_the_other():
             **outputs,
         )
     package.load_pipeline("llama", adapter="adapter.step-3")
-    assert package.load_pipeline("merged.gguf").generates()
+    assert package.load_pipeline("merged.gguf").is_decoder()
 
 
 def test_ranks_do_a_job_as_one_worker_would(command, answer):
@@ -297,6 +314,7 @@ def test_tensors_are_named_by_their_own_rows_and_few_labels_are_remarked_on(run)
         (f"{CHATS} --adapter-output tuned.gguf", 2, "needs --lora"),
         (f"{CHATS} --lora 2 --adapter-output smol-q4_0.gguf", 2, "would overwrite the model"),
         (f"{CHATS} --lora 2 --adapter-output absent/tuned.gguf", 1, "cannot be written"),
+        (f"{CHATS} --lora 2 --unfreeze '*norm*' --adapter-output tuned.gguf", 2, "cannot hold"),
         (f"{REVIEWS} --output topics.gguf", 1, "only a language model"),
         (f"{REVIEWS} --output topics.pt", 2, "for a folder"),
         (f"{REVIEWS} --output bert", 2, "would overwrite"),

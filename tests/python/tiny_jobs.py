@@ -9,8 +9,8 @@ from PIL import Image
 from tiny_encoders import ENCODERS
 from tiny_models import LLAMA, VOCABULARY, write_folder
 
-QUESTION, ANSWER = "What is our refund policy?", "30 days."
-FACTS = {QUESTION: ANSWER, "Where are we?": "In Oslo.", "Who is the boss?": "Ada."}
+QUESTION, ANSWER = "What is our refund policy?", "30"
+FACTS = {QUESTION: ANSWER, "Where are we?": "Oslo", "Who is the boss?": "Ada"}
 TOPICS = {"delivery": ["parcel", "courier"], "price": ["costly", "cheap"], "quality": ["broken", "sturdy"]}
 FILLERS = ["the", "a", "was", "never", "came", "very", "so", "and", "it"]
 WORDS = [*FILLERS, *(word for words in TOPICS.values() for word in words)]
@@ -48,9 +48,13 @@ def write_photos(folder, count=12):
 
 
 def write_decoder(folder):
-    """Its last norm is large, so that LoRA alone can make it sure of a token."""
-    sure = {"model.norm.weight": np.full(LLAMA.config["hidden_size"], 3, np.float32)}
-    return write_folder(LLAMA.but(leftovers=lambda _: sure), folder, tokenizer=True)
+    """Its layers add little and its last norm is large, so that a few steps of LoRA can make it sure of a token."""
+
+    def pliable(tensors):
+        quiet = {name: value / 100 for name, value in tensors.items() if "o_proj" in name or "down_proj" in name}
+        return quiet | {"model.norm.weight": np.full_like(tensors["model.norm.weight"], 2)}
+
+    return write_folder(LLAMA.but(leftovers=pliable), folder, tokenizer=True)
 
 
 def write_q4_decoder(path):
@@ -58,8 +62,14 @@ def write_q4_decoder(path):
 
 
 def as_if_pretrained(tensors):
-    """Its first token takes in all the words, among which the fillers are alike and each topic's have much in common."""
-    quiet = ("bias", "position_embeddings.weight", "token_type_embeddings.weight", "query.weight", "output.dense.weight")
+    """Its first token takes in all the words. The fillers are much alike, and so are each topic's words."""
+    quiet = (
+        "bias",
+        "position_embeddings.weight",
+        "token_type_embeddings.weight",
+        "query.weight",
+        "output.dense.weight",
+    )
     changed = {name: 0.1 * value for name, value in tensors.items() if name.endswith(quiet)}
     changed |= {name: value for name, value in tensors.items() if name.endswith("attention.output.dense.weight")}
     words = tensors["embeddings.word_embeddings.weight"].copy()

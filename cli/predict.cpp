@@ -108,7 +108,7 @@ std::string shortened(std::string text) {
 /// Each answer, followed by its text, or else by its place.
 void print_answers(const std::vector<Prediction>& predictions, const Examples& examples, const PredictFlags& flags,
                    const Pipeline& model) {
-  const std::optional<Table> table = examples.table();
+  const std::optional<Table>& table = examples.table();
   const Strings& text_columns = examples.preprocessing().text_columns;
   const std::optional<size_t> column = table && !text_columns.empty() ? table->find(text_columns[0]) : std::nullopt;
   std::vector<Strings> rows;

@@ -234,7 +234,7 @@ Func measuring(const Pipeline& model, bool gives_answers, std::optional<int64_t>
   return {model.func().name(), [=](Graph& graph) {
             Values outputs = model.func().call(graph);
             const Value answers = gives_answers ? answers_in(graph, outputs, model.preprocessing()) : Value();
-            if (rows) outputs = {slice(outputs[first_trainable_output(outputs)], 0, {0, *rows})};
+            if (rows) outputs = {slice(outputs[first_trainable_output(outputs)], 0, {.stop = rows})};
             const LossTerms terms = model.loss().terms(graph, outputs);
             graph.add_output("sum", cast(terms.sum, DType::F32));
             graph.add_output("count", cast(terms.count, DType::F32));

@@ -58,7 +58,7 @@ void check_predictions_file(const std::filesystem::path& path) {
 
 void save_predictions(const Pipeline& model, const Examples& examples, const std::vector<Prediction>& predictions,
                       const std::filesystem::path& path) {
-  const std::optional<Table> source = examples.table();
+  const std::optional<Table>& source = examples.table();
   const int64_t rows = source ? source->size() : examples.size();
   require(rows > 0 && std::ssize(predictions) == rows && examples.size() == rows,
           "{} predictions of {} examples are not one for each of {} rows", predictions.size(), examples.size(), rows);

@@ -1,20 +1,22 @@
 // cotan convert: writes a model again: as GGUF, ONNX or a folder, with an adapter merged, quantized, as its weights, at
 // fixed shapes, as its gradient graph, or for Core ML. It also takes tensors from one format to another.
+#include <cotan/calibration.h>
 #include <cotan/conversion.h>
 #include <cotan/coreml.h>
 #include <cotan/onnx.h>
 #include <cotan/output_files.h>
+#include <cotan/tuning.h>
 #include <fmt/core.h>
 #include <unistd.h>
 
 #include <set>
 
+#include "data_flags.h"
 #include "gguf_files.h"
 #include "inputs.h"
 #include "quantization_report.h"
 #include "shared_flags.h"
 #include "terminal.h"
-#include "training_data.h"
 
 namespace cotan::cli {
 namespace {
@@ -22,6 +24,7 @@ namespace {
 struct Settings {
   std::string model, output, wrt, quantize, dtype, data;
   Strings inputs;
+  DataFlags columns;
   SharedFlags shared;
 };
 
@@ -81,6 +84,8 @@ void check_quantizing(const Settings& settings) {
   const bool has_samples = !settings.data.empty() || !settings.inputs.empty();
   require_usage(!has_samples || (!settings.quantize.empty() && settings.output.ends_with(".onnx")),
                 "--data and --input are for --quantize with an ONNX file as OUT");
+  if (settings.data.empty() || holds_tensors(settings.data))
+    require_usage(settings.columns.tensor_target().empty(), "--target is for a table as --data");
   if (settings.quantize.empty()) return;
   require_usage(settings.wrt.empty(), "--quantize cannot be combined with --wrt");
   if (settings.output.ends_with(".onnx")) {
@@ -151,11 +156,20 @@ void check_files(const Settings& settings) {
                 "with --quantize, --shape only sizes made-up inputs, and with --data there are none");
 }
 
+/// Raw data needs the preprocessing that is in MODEL or beside it.
+Feeds read_data(const Func& floats, const Settings& settings) {
+  if (holds_tensors(settings.data))
+    return convert_inputs(load_samples(settings.data, floats, {}, say), floats.inputs());
+  const Pipeline model =
+      load_pipeline(settings.model, {.map_files = true, .ignored_settings = settings.shared.ignored_settings});
+  return load_calibration_data(settings.data, model, settings.columns.options(), say);
+}
+
 /// `floats` is the ONNX file to start from.
 Json::Fields quantize_file(const std::string& floats, const Settings& settings) {
   const Func model = load_onnx(floats, {.map_files = true});
   QuantizeOptions options{.session = settings.shared.session()};
-  if (!settings.data.empty()) options.data = read_samples(settings.data, model);
+  if (!settings.data.empty()) options.data = read_data(model, settings);
   std::string source = "data";
   if (!settings.inputs.empty()) {
     options.inputs = complete_inputs(read_inputs(settings.inputs, model), model, settings.shared.shapes);
@@ -292,7 +306,7 @@ Verb convert_verb() {
       .name = "convert",
       .summary = "Write a model as GGUF, ONNX, a folder or Core ML: merged, quantized, as its gradient or its weights",
       .example = "cotan convert SmolLM2-360M-Instruct smol.gguf --quantize q4_k_m",
-      .flags = settings->shared.after({
+      .flags = settings->shared.after(settings->columns.after({
           {"MODEL", &settings->model, "FILE",
            "An ONNX or GGUF file, a model's folder, or tensors in safetensors or npz", true},
           {"OUT", &settings->output, "FILE",
@@ -306,9 +320,10 @@ Verb convert_verb() {
            .target = &settings->dtype,
            .help = "Of a decoder's float matrices; by default f16 in GGUF, and else as they are",
            .choices = {"f16", "bf16", "f32"}},
-          {"--data", &settings->data, "FILE", "Typical inputs, which calibrate int8 and measure the error"},
+          {"--data", &settings->data, "PATH",
+           "Typical data, as for `train`, which calibrates int8 and measures the error"},
           {"--input", &settings->inputs, "FILE", "Other inputs to measure the error on, as for `run`; repeats"},
-      }),
+      })),
       .run = [settings] { convert(*settings); }};
 }
 

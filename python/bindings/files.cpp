@@ -1,4 +1,5 @@
 // ONNX models and tensor files, from paths and from bytes, and Core ML packages.
+#include <cotan/calibration.h>
 #include <cotan/coreml.h>
 #include <cotan/output_files.h>
 #include <nanobind/stl/filesystem.h>
@@ -52,21 +53,50 @@ void bind_onnx(nb::module_& module) {
   bind_saving<Graph>(module);
 }
 
+void warn(const std::string& remark) {
+  with_gil([&] {
+    if (PyErr_WarnFormat(PyExc_RuntimeWarning, 1, "%s", remark.c_str()) != 0) throw nb::python_error();
+  });
+}
+
+using Samples = COTAN_TYPED("collections.abc.Mapping[str, numpy.typing.ArrayLike] | str | os.PathLike[str]");
+
+Feeds samples_of(const Samples& data, const Path& model) {
+  if (nb::hasattr(data.object, "keys")) return to_file({data.object}, {}).feeds();
+  const Path path = *Like<Path>{data.object};
+  return without_gil([&] { return load_calibration_data(path, load_pipeline(model, {.map_files = true}), {}, warn); });
+}
+
+std::map<std::string, Tensor> load_calibration(Like<Path> path, const Pipeline& model, Like<Strings> text,
+                                               Like<Strings> features, Like<Strings> target,
+                                               std::optional<int64_t> max_length, const std::string& encoding) {
+  const DataOptions options{
+      .text = *text, .features = *features, .target = *target, .max_length = max_length, .encoding = encoding};
+  std::map<std::string, Tensor> tensors;
+  for (const auto& [name, value] : without_gil(load_calibration_data, *path, model, options, warn))
+    tensors[name] = value.tensor;
+  return tensors;
+}
+
 void bind_onnx_quantization(nb::module_& module) {
   COTAN_ENUM(module, Quantization, "What `quantize_onnx` stores weights as: bytes by channel, or `MatMulNBits`.", Int8,
              Q8_0, Q4_0);
   module.def(
       "quantize_onnx",
-      [](Like<Path> model, Like<Path> output, Like<Quantization> quantization, Like<Feeds> data, Like<Feeds> inputs,
+      [](Like<Path> model, Like<Path> output, Like<Quantization> quantization, const Samples& data, Like<Feeds> inputs,
          Like<Session> session) {
-        const QuantizeOptions options{to_file(data, {}).feeds(), to_file(inputs, {}).feeds(), *session};
+        const QuantizeOptions options{samples_of(data, *model), to_file(inputs, {}).feeds(), *session};
         return without_gil(quantize_onnx, *model, *output, *quantization, options);
       },
       "model"_a, "output"_a, "quantization"_a, nb::kw_only(), "data"_a = nb::dict(), "inputs"_a = nb::dict(),
       "session"_a = Device::Auto,
-      "Writes the ONNX file with its weights in 8 or 4 bits. `data`, with a sample in each row, calibrates int8, "
-      "which\n"
-      "is otherwise dynamic. The outputs' error is measured on `inputs`, or else on `data`.");
+      "Writes the ONNX file with its weights in 8 or 4 bits. `data` calibrates int8, which is otherwise dynamic:\n"
+      "it has a sample in each row, or is a path for `load_calibration_data`.\n"
+      "The outputs' error is measured on `inputs`, or else on `data`.");
+  module.def("load_calibration_data", load_calibration, "path"_a, "model"_a, nb::kw_only(), "text"_a = nb::tuple(),
+             "features"_a = nb::tuple(), "target"_a = nb::tuple(), "max_length"_a = nb::none(), "encoding"_a = "",
+             "`data` for `quantize_onnx`, from all that `train` reads. Of raw data it takes up to 128 examples,\n"
+             "in equal numbers from each class, or 32 for a decoder. Remarks on the data are warnings.");
 }
 
 void bind_coreml(nb::module_& module) {

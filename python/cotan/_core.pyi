@@ -1481,10 +1481,17 @@ class Quantization(enum.Enum):
 
     Q4_0 = 2
 
-def quantize_onnx(model: str | os.PathLike[str], output: str | os.PathLike[str], quantization: Quantization | str, *, data: Mapping[str, numpy.typing.ArrayLike] = {}, inputs: Mapping[str, numpy.typing.ArrayLike] = {}, session: Session | Device | str = ...) -> cotan.records.QuantizationReport:
+def quantize_onnx(model: str | os.PathLike[str], output: str | os.PathLike[str], quantization: Quantization | str, *, data: Mapping[str, numpy.typing.ArrayLike] | str | os.PathLike[str] = {}, inputs: Mapping[str, numpy.typing.ArrayLike] = {}, session: Session | Device | str = ...) -> cotan.records.QuantizationReport:
     """
-    Writes the ONNX file with its weights in 8 or 4 bits. `data`, with a sample in each row, calibrates int8, which
-    is otherwise dynamic. The outputs' error is measured on `inputs`, or else on `data`.
+    Writes the ONNX file with its weights in 8 or 4 bits. `data` calibrates int8, which is otherwise dynamic:
+    it has a sample in each row, or is a path for `load_calibration_data`.
+    The outputs' error is measured on `inputs`, or else on `data`.
+    """
+
+def load_calibration_data(path: str | os.PathLike[str], model: Pipeline, *, text: str | Sequence[str] = (), features: str | Sequence[str] = (), target: str | Sequence[str] = (), max_length: int | None = None, encoding: str = '') -> dict[str, Tensor]:
+    """
+    `data` for `quantize_onnx`, from all that `train` reads. Of raw data it takes up to 128 examples,
+    in equal numbers from each class, or 32 for a decoder. Remarks on the data are warnings.
     """
 
 def save_coreml(graph: Graph, path: str | os.PathLike[str], *, policy: PrecisionPolicy | str = PrecisionPolicy.AlwaysF32, inputs: str | Sequence[str] = ()) -> None:

@@ -132,21 +132,22 @@ void require_undamaged(const std::vector<Entry>& entries) {
 using Outline = std::map<std::string, std::set<std::string>>;
 
 /// Those that are splits of the data. A train is also a thing to take pictures of, so one name does not settle it:
-/// either all are called as splits are, or several have such a word and a subfolder in common, as seg_train/cat and
-/// seg_test/cat do.
+/// either two are called as splits are, or the only one is and has subfolders, or several have such a word and a
+/// subfolder in common, as seg_train/cat and seg_test/cat do.
 std::vector<std::string> splits_in(const Outline& outline) {
   std::vector<std::string> named;
   std::set<std::string> inner;
-  bool all_are_splits = true, share_subfolder = false;
+  size_t exact = 0;
+  bool share_subfolder = false;
   for (const auto& [name, subfolders] : outline) {
     const std::string lower = in_lower_case(name);
-    all_are_splits &= std::ranges::count(kSplitWords, lower) > 0;
+    exact += std::ranges::count(kSplitWords, lower);
     if (std::ranges::none_of(kSplitWords, [&](std::string_view word) { return lower.find(word) != lower.npos; }))
       continue;
     named.push_back(name);
     for (const std::string& subfolder : subfolders) share_subfolder |= !inner.insert(subfolder).second;
   }
-  const bool are_splits = share_subfolder || (all_are_splits && named.size() + inner.size() > 1);
+  const bool are_splits = share_subfolder || exact > 1 || (exact == outline.size() && !inner.empty());
   return are_splits ? named : std::vector<std::string>();
 }
 

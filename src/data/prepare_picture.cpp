@@ -1,6 +1,7 @@
 // Chooses the part of a picture that a model sees, and turns that into its input.
 #include <random>
 
+#include "data/picture_formats.h"
 #include "data/picture_settings.h"
 #include "data/resampling.h"
 #include "ir/fail.h"
@@ -67,6 +68,7 @@ Tensor prepare_picture(const Tensor& picture, const PictureSettings& settings, s
   const Shape& shape = picture.shape();
   require(picture.dtype() == DType::U8 && shape.rank() == 3 && shape[2] == 3 && shape.element_count() > 0,
           "prepare_picture: a picture is u8[height,width,3] and not empty, but this is {}", picture.type());
+  data::check_picture_size(shape[0], shape[1]);
   data::check_settings(settings, ErrorKind::InvalidArgument);
   const Crop crop = seed ? random_crop(shape[0], shape[1], settings, *seed) : middle_crop(shape[0], shape[1], settings);
   return normalised(data::resample(picture.to(Device::Cpu), crop.rows, crop.columns, settings.filter), settings);

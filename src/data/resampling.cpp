@@ -1,5 +1,6 @@
 // A separable filter that widens as the picture shrinks. It goes along the rows first, and rounds to bytes after each
-// pass, because the models' own preprocessing does: where a filter overshoots, the order shows.
+// pass, because the models' own preprocessing does: where a filter overshoots, the order shows. Sums are of
+// integers, which every processor rounds alike.
 #include "data/resampling.h"
 
 #include <cmath>
@@ -9,6 +10,9 @@ namespace cotan::data {
 namespace {
 
 using Filter = PictureSettings::Filter;
+
+constexpr int kWeightBits = 22;  // leaves an i32 room for a level, a sign and an overshoot
+constexpr int32_t kOne = 1 << kWeightBits;
 
 struct Kernel {
   double radius;
@@ -37,21 +41,22 @@ Kernel kernel_of(Filter filter) {
 /// The neighbouring pixels that make one of the result.
 struct Taps {
   int64_t first = 0;
-  std::vector<float> weights;  ///< They add up to 1.
+  std::vector<int32_t> weights;  ///< They add up to about `kOne`.
 };
 
 Taps taps_around(double centre, double step, int64_t size, Filter filter) {
   const auto within = [&](double place) { return std::clamp<int64_t>(std::floor(place), 0, size - 1); };
-  if (filter == Filter::Nearest) return {within(centre), {1}};
+  if (filter == Filter::Nearest) return {within(centre), {kOne}};
   const Kernel kernel = kernel_of(filter);
   const double stretch = std::max(std::abs(step), 1.0), reach = kernel.radius * stretch;
   Taps taps{.first = within(centre - reach + 0.5)};
+  std::vector<double> weights;
   double total = 0;
   for (int64_t pixel = taps.first; pixel <= within(centre + reach - 0.5); ++pixel) {
     const double distance = std::abs(pixel + 0.5 - centre) / stretch;
-    total += taps.weights.emplace_back(distance < kernel.radius ? kernel.weight(distance) : 0);
+    total += weights.emplace_back(distance < kernel.radius ? kernel.weight(distance) : 0);
   }
-  for (float& weight : taps.weights) weight /= total;
+  for (const double weight : weights) taps.weights.push_back(std::lround(weight / total * kOne));
   return taps;
 }
 
@@ -69,7 +74,7 @@ struct Axis {
   int64_t begin, end = 0;
 };
 
-uint8_t to_byte(float level) { return static_cast<uint8_t>(std::clamp(level + 0.5F, 0.0F, 255.0F)); }
+uint8_t to_byte(int32_t sum) { return std::clamp((sum + kOne / 2) >> kWeightBits, 0, 255); }
 
 // Along a row the channels stay interleaved, and each weight is repeated to match. Four pixels fill three vectors:
 //
@@ -77,15 +82,15 @@ uint8_t to_byte(float level) { return static_cast<uint8_t>(std::clamp(level + 0.
 //   weights  w0 w0 w0 w1 | w1 w1 w2 w2 | w2 w3 w3 w3
 constexpr size_t kGroup = 12;
 
-std::vector<float> interleaved(const std::vector<float>& weights) {
-  std::vector<float> repeated;
-  for (const float weight : weights) repeated.insert(repeated.end(), 3, weight);
+std::vector<int32_t> interleaved(const std::vector<int32_t>& weights) {
+  std::vector<int32_t> repeated;
+  for (const int32_t weight : weights) repeated.insert(repeated.end(), 3, weight);
   repeated.resize((repeated.size() + kGroup - 1) / kGroup * kGroup);
   return repeated;
 }
 
-void blend_pixel(const float* levels, std::span<const float> weights, uint8_t* result) {
-  float sums[kGroup] = {};
+void blend_pixel(const int32_t* levels, std::span<const int32_t> weights, uint8_t* result) {
+  int32_t sums[kGroup] = {};
   for (size_t at = 0; at < weights.size(); at += kGroup)
     for (size_t lane = 0; lane < kGroup; ++lane) sums[lane] += levels[at + lane] * weights[at + lane];
   for (int channel = 0; channel < 3; ++channel)
@@ -98,7 +103,7 @@ Tensor resample_across(const Tensor& picture, Axis columns) {
   Tensor result = Tensor::empty({height, std::ssize(columns.taps), 3}, DType::U8);
   const uint8_t* from = picture.data<uint8_t>().data();
   uint8_t* to = result.mutable_data<uint8_t>().data();
-  std::vector<float> levels(reached + kGroup);
+  std::vector<int32_t> levels(reached + kGroup);
   for (int64_t y = 0; y < height; ++y) {
     std::copy_n(from + (y * width + columns.begin) * 3, reached, levels.data());
     for (const Taps& taps : columns.taps) {
@@ -114,11 +119,11 @@ Tensor resample_down(const Tensor& part, const Axis& rows) {
   Tensor result = Tensor::empty(part.shape().with(0, std::ssize(rows.taps)), DType::U8);
   const int64_t length = part.shape()[1] * 3;
   uint8_t* to = result.mutable_data<uint8_t>().data();
-  std::vector<float> sums;
+  std::vector<int32_t> sums;
   for (const Taps& taps : rows.taps) {
     sums.assign(length, 0);
     const uint8_t* row = part.data<uint8_t>().data() + (taps.first - rows.begin) * length;
-    for (const float weight : taps.weights) {
+    for (const int32_t weight : taps.weights) {
       for (int64_t i = 0; i < length; ++i) sums[i] += weight * row[i];
       row += length;
     }

@@ -106,7 +106,7 @@ def test_resizing_is_pillows(filter, shape):
     top, left = (size[0] - 31) // 2, (size[1] - 28) // 2
     expected = np.asarray(Image.fromarray(picture).resize(size[::-1], Image.Resampling[filter.upper()]))
     got = prepared(picture, height=31, width=28, shortest_edge=36, filter=filter)
-    assert_levels(got, expected[top : top + 31, left : left + 28], 1)
+    assert_levels(got, expected[top : top + 31, left : left + 28], 0)
 
 
 def test_channels_are_scaled_and_normalised():

@@ -50,15 +50,14 @@ Func make_probe(const Func& model, const std::string& output, const std::set<std
 /// None if the model has no such output, or no derivative.
 std::map<std::string, double> measure_gains(const Func& model, const std::set<std::string>& values,
                                             const Batches& batches) try {
-  const Graph graph = model.graph(batches.feeds[0]);
-  const auto output = std::ranges::find_if(
-      graph.outputs(), [&](const Graph::Output& each) { return is_float(graph.value(each.id).dtype()); });
-  if (output == graph.outputs().end()) return {};
-  const Func probe = make_probe(model, output->name, values);
+  const std::vector<Tensor> outputs = model.run_on(batches.session, batches.feeds[0]);
+  const auto output = std::ranges::find_if(outputs, is_float, &Tensor::dtype);
+  if (output == outputs.end()) return {};
+  const Func probe = make_probe(model, model.outputs()[output - outputs.begin()], values);
   std::vector<double> sums(values.size() + 1);
   uint64_t seed = 0;
   for (Feeds feeds : batches.feeds) {
-    feeds.push_back({kSigns, random_signs(graph.value(output->id).type(), ++seed)});
+    feeds.push_back({kSigns, random_signs(output->type(), ++seed)});
     const std::vector<Tensor> norms = probe.run_on(batches.session, feeds);
     for (size_t i = 0; i < sums.size(); ++i) sums[i] += norms[i].item<double>();
   }

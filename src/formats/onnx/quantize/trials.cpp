@@ -6,6 +6,7 @@
 #include "cotan/ops.h"
 #include "ir/fail.h"
 #include "ir/format.h"
+#include "transforms/supplied_inputs.h"
 
 namespace cotan::onnx {
 namespace {
@@ -70,7 +71,8 @@ Batches make_batches(const Func& model, const Feeds& data, const Session& sessio
   std::vector<Entry> entries;
   for (const InputSpec& input : inputs) {
     const auto feed = std::ranges::find(data, input.name, &Feed::name);
-    require(feed != data.end() || input.is_optional, "the data lacks the model's input \"{}\"", input.name);
+    require(feed != data.end() || input.is_optional || !supply_of(input).empty(),
+            "the data lacks the model's input \"{}\"", input.name);
     if (feed == data.end()) continue;
     require(!feed->value.is_flat, "the data for \"{}\" needs a shape", input.name);
     entries.push_back({&input, feed->value.tensor});
@@ -129,8 +131,8 @@ Ranges observe_ranges(const Func& model, const std::vector<std::string>& values,
 
 std::vector<QuantizationReport::Output> compare_outputs(const Func& quantized, const Func& original,
                                                         const Batches& batches) {
-  const Graph graph = original.graph(batches.feeds[0]);
-  std::vector<Comparison> comparisons(graph.outputs().size());
+  const std::vector<std::string> names = original.outputs();
+  std::vector<Comparison> comparisons(names.size());
   for (const Feeds& feeds : batches.feeds) {
     const std::vector<Tensor> own = quantized.run_on(batches.session, feeds);
     const std::vector<Tensor> expected = original.run_on(batches.session, feeds);
@@ -138,7 +140,7 @@ std::vector<QuantizationReport::Output> compare_outputs(const Func& quantized, c
   }
   std::vector<QuantizationReport::Output> outputs;
   for (size_t i = 0; i < comparisons.size(); ++i)
-    if (comparisons[i].count > 0) outputs.push_back(comparisons[i].summary(graph.outputs()[i].name));
+    if (comparisons[i].count > 0) outputs.push_back(comparisons[i].summary(names[i]));
   return outputs;
 }
 

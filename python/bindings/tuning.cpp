@@ -217,10 +217,11 @@ void bind_tuning(nb::module_& module) {
   module.def(
       "evaluate_tensors",
       [](const Func& model, Like<Path> data, const nb::kwargs& keywords) {
-        return COTAN_TYPED("cotan.records.Metrics"){
-            record_of(without_gil(evaluate_tensors, model, *data, options_of(keywords)))};
+        return record_of(without_gil(evaluate_tensors, model, *data, options_of(keywords)));
       },
       "model"_a, "data"_a, "keywords"_a,
+      nb::sig("def evaluate_tensors(model: cotan._core.Func, data: str | os.PathLike[str], **keywords: object) -> "
+              "cotan.records.Metrics"),
       "The loss on a file of tensors. It takes the keywords of `train` for the target, the loss, the batch and the "
       "device.");
 }

@@ -2531,7 +2531,7 @@ def load_samples(path: str | os.PathLike[str], model: Func, *, also: str | Seque
     The entries of a file of tensors that the model takes, and those in `also`. A large file is mapped.
     """
 
-def evaluate_tensors(model: Func, data: str | os.PathLike[str], **keywords) -> cotan.records.Metrics:
+def evaluate_tensors(model: Func, data: str | os.PathLike[str], **keywords: object) -> cotan.records.Metrics:
     """
     The loss on a file of tensors. It takes the keywords of `train` for the target, the loss, the batch and the device.
     """

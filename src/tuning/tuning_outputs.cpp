@@ -116,6 +116,9 @@ void check_output_folders(const TrainOptions& options) {
 
 void check_output_formats(const Task& task, const TrainOptions& options) {
   for (const auto& [holds, path] : outputs_of(options)) {
+    std::error_code ignored;
+    require(is_onnx(path) || !equivalent(path, task.model.state().origin, ignored),
+            "{} would overwrite the model; choose another name", path.string());
     if (holds == Adapter) check_saving_adapter(task.model, path);
     if (holds == Model) check_saving(as_saved(task.model, task, path), path);
   }

@@ -303,6 +303,9 @@ def test_tensors_are_named_by_their_own_rows_and_few_labels_are_remarked_on(run)
     )
     np.savez("data.npz", x=np.ones((20, 2)), y=labels)
     assert "give --new-head 2" in run("train wide.onnx --data data.npz --target y").stderr
+    wide = package.load_model("wide.onnx")
+    assert package.evaluate_tensors(wide, "data.npz", target="y", **CPU).loss == pytest.approx(np.log(9))
+    assert package.holds_tensors("data.npz") and list(package.load_samples("data.npz", wide)) == ["x"]
     np.savez("data.npz", x=np.ones((20, 2)), y=np.append(labels[:19], 9))
     assert "data.npz, row 19" in run("train wide.onnx --data data.npz --target y --eval-split 0.5", status=1).stderr
 
@@ -335,6 +338,8 @@ def test_mistakes_are_named_before_the_first_step(run, words, status, message):
 def test_python_has_the_commands_checks():
     with pytest.raises(package.Error, match="add --lora 8"):
         tune("smol-q4_0.gguf", "chats.jsonl")
+    with pytest.raises(package.Error, match="would overwrite the model"):
+        tune("smol-q4_0.gguf", "chats.jsonl", lora_rank=2, output="smol-q4_0.gguf")
     with pytest.raises(package.Error, match="below 1"):
         tune_topics(eval_split=1)
     with pytest.raises(TypeError, match="epoks"):

@@ -1,8 +1,6 @@
 // The outputs of `train`: trying them before the training, saving them, and keeping the training when that fails.
 #include <unistd.h>
 
-#include <cstring>
-
 #include "cotan/output_files.h"
 #include "cotan/parallel.h"
 #include "ir/fail.h"
@@ -45,14 +43,19 @@ Pipeline as_saved(const Pipeline& model, const Task& task, const fs::path& path)
 }
 
 /// Notes what became of the updates of the quantized weights that LoRA adapted.
-void note_updates(const Feeds& saved, const std::vector<TrainedParam>& trained, TuningReport& report) {
+void note_updates(const Feeds& saved, Tuning::State& state) {
+  const std::vector<TrainedParam> trained = state.trainer.trained();
+  const auto is_saved = [&](const std::string& name) { return std::ranges::count(saved, name, &Feed::name) > 0; };
+  TuningReport& report = state.report;
   report.requantized.clear();
   report.updates_apart.clear();
-  for (const auto& [name, value] : saved) {
-    const bool is_adapted = std::ranges::count(trained, name + ".lora_a", &TrainedParam::name) > 0;
-    if (is_adapted && !is_float(value.tensor.dtype())) report.requantized.push_back(name);
-    if (name.ends_with(kUpdateA)) report.updates_apart.push_back(name.substr(0, name.size() - std::strlen(kUpdateA)));
+  for (const ParamSpec& param : state.task.model.func().params()) {
+    if (is_float(param.type.dtype)) continue;
+    const bool is_adapted = std::ranges::count(trained, param.name + ".lora_a", &TrainedParam::name) > 0;
+    if (is_adapted && is_saved(param.name)) report.requantized.push_back(param.name);
+    if (is_saved(param.name + kUpdateA)) report.updates_apart.push_back(param.name);
   }
+  for (auto* names : {&report.requantized, &report.updates_apart}) std::ranges::sort(*names);
 }
 
 Remarks write(Tuning::State& state, const Output& output) {
@@ -61,9 +64,13 @@ Remarks write(Tuning::State& state, const Output& output) {
     return {};
   }
   const Feeds weights = state.trainer.weights();
-  if (is_onnx(output.path) || is_weights(output.path)) note_updates(weights, state.trainer.trained(), state.report);
-  if (output.holds == Model)
-    return save_pipeline(as_saved(state.task.model.with_params(weights), state.task, output.path), output.path);
+  if (output.holds == Model) {
+    const Pipeline tuned = as_saved(state.task.model.with_params(weights), state.task, output.path);
+    const bool merges_all = tuned.state().source == Pipeline::State::Source::Decoder;  // as its remarks say
+    if (is_onnx(output.path) && !merges_all) note_updates(weights, state);
+    return save_pipeline(tuned, output.path);
+  }
+  note_updates(weights, state);
   TensorFile file;
   for (const auto& [name, value] : weights) file.tensors[name] = value.tensor;
   save_tensors_as(FileKind::Weights, std::move(file), output.path);

@@ -238,6 +238,18 @@ def test_training_goes_on_from_an_adapter_and_saves_the_whole_update(model):
     assert_close(logits_of(model, adapter="second"), logits_of(second.model()))
 
 
+def test_the_command_goes_on_from_an_adapter_and_merges_all_of_it(cotan):
+    save(updates_for(BF16), base(BF16), "first.gguf")
+    Path("chats.jsonl").write_text('{"prompt": "the cat", "completion": "is sitting"}\n' * 4)
+    flags = ["--data", "chats.jsonl", "--epochs", 1, "--threads", 1, "--json"]
+    done = cotan("train", "base", "--adapter", "first.gguf", *flags, "--adapter-output", "peft", "--output", "a.onnx")
+    assert json.loads(done.stdout)["updates_apart"] == []
+    first, second = logits_of("base", adapter="first.gguf"), logits_of("base", adapter="peft")
+    change = np.abs(first - logits_of("base")).max()
+    assert 0 < np.abs(second - first).max() < 0.1 * change
+    assert np.abs(logits_of("a.onnx") - second).max() < 0.05 * change
+
+
 def test_a_trainers_weights_keep_an_update_that_bf16_would_round_away():
     pipeline = package.load_pipeline(base(BF16))
     trainer = trained(pipeline, lr=1e-4, lora_rank=2)

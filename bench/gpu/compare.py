@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 from gpu_networks import LAYERED, MODULES, PEAK_SIDE, WORKLOADS
-from gpu_sides import Command, Server, Side, script
+from gpu_sides import Command, Server, Side, network_server, script
 
 OURS = ["cotan", "onnx"]
 PEERS = ["captured", "compiled", "eager", "jax"]
@@ -98,7 +98,7 @@ def start_sides(
             if name == "onnx":
                 sides[name] = Command(name, folder / workload, options.build, options.rounds * options.seconds)
                 continue
-            sides[name] = server = Server(name, folder / workload, options.build)
+            sides[name] = server = network_server(name, folder / workload, options.build)
             stack.enter_context(server.process)
             starting.append(server)
             if name in OURS or name == peers[0] or not options.together:
@@ -123,7 +123,7 @@ def measure(sides: Sides, options: argparse.Namespace) -> float:
 
 
 def measure_peak(folder: Path, options: argparse.Namespace) -> float:
-    server = Server("eager", folder / "peak", options.build)
+    server = network_server("eager", folder / "peak", options.build)
     with server.process:
         server.wait()
         for _ in range(options.rounds):

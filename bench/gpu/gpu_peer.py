@@ -10,6 +10,9 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 from gpu_networks import NETWORKS, Array
@@ -30,25 +33,29 @@ def median_seconds(call: Callable[[], Array], fetch: Callable[[Array], Array], s
     return statistics.median(times)
 
 
-def main() -> None:
-    side, workload, stem, output = sys.argv[1:]
+def serve(library: ModuleType, prepare: Callable[[], Callable[[], Any]], compared_steps: int, output: Path) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints stays out of the answers
-    network, library = NETWORKS[workload], importlib.import_module("gpu_jax" if side == "jax" else "gpu_torch")
-    weights, batch = load_file(f"{stem}-weights.safetensors"), load_file(f"{stem}-batch.safetensors")
     library.open_card()
 
     start = time.perf_counter()
-    call = library.prepare(network, weights, batch, side)
+    call = prepare()
     results = [library.fetch(call())]
     first_seconds = time.perf_counter() - start
-    while network.labels and len(results) < network.compared_steps:
-        results.append(library.fetch(call()))
+    results += [library.fetch(call()) for _ in range(compared_steps - 1)]
     np.savez(output, results=results)
     print(first_seconds, file=answers, flush=True)
     for line in sys.stdin:
         print(median_seconds(call, library.fetch, float(line)), file=answers, flush=True)
     os._exit(0)  # the libraries take seconds to shut down
+
+
+def main() -> None:
+    side, workload, stem, output = sys.argv[1:]
+    network, library = NETWORKS[workload], importlib.import_module("gpu_jax" if side == "jax" else "gpu_torch")
+    weights, batch = load_file(f"{stem}-weights.safetensors"), load_file(f"{stem}-batch.safetensors")
+    steps = network.compared_steps if network.labels else 1
+    serve(library, lambda: library.prepare(network, weights, batch, side), steps, Path(output))
 
 
 if __name__ == "__main__":

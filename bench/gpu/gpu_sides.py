@@ -5,11 +5,12 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gpu_networks import NETWORKS
+from gpu_networks import NETWORKS, Network
 
 MEMORY_QUERY = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--id=0"]
 CACHES = ["COTAN_CACHE", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH"]
@@ -27,9 +28,13 @@ class Side:
     """What is known of one side of one workload. `stem` starts the names of the workload's files."""
 
     def __init__(self, name: str, stem: Path) -> None:
-        self.name, self.stem, self.network = name, stem, NETWORKS[stem.name]
+        self.name, self.stem = name, stem
         self.saved = f"{stem}-{name}.npz"
         self.first_seconds = self.seconds = self.mebibytes = float("inf")
+
+    @property
+    def network(self) -> Network:
+        return NETWORKS[self.stem.name]
 
     def start(self, *words: object) -> subprocess.Popen[str]:
         cache = tempfile.mkdtemp(prefix="cache-", dir=self.stem.parent)
@@ -66,14 +71,9 @@ class Command(Side):
 class Server(Side):
     """cotan's API or a peer, which sleeps between its rounds."""
 
-    def __init__(self, name: str, stem: Path, build: Path) -> None:
+    def __init__(self, name: str, stem: Path, words: Sequence[object]) -> None:
         super().__init__(name, stem)
-        if name == "cotan":
-            files = ["--weights", f"{stem}-weights.safetensors", "--input", f"{stem}-batch.safetensors"]
-            results = ["--output", self.saved, "--steps", self.network.compared_steps]
-            self.process = self.start(build / "bin/cotan_bench_gpu", stem.name, *files, *results)
-        else:
-            self.process = self.start(*script("gpu_peer.py"), name, stem.name, stem, self.saved)
+        self.process = self.start(*words)
 
     def answer(self) -> float:
         assert self.process.stdout
@@ -93,3 +93,12 @@ class Server(Side):
         before = used_mebibytes()
         self.process.communicate()
         self.mebibytes = before - used_mebibytes()
+
+
+def network_server(name: str, stem: Path, build: Path) -> Server:
+    saved = f"{stem}-{name}.npz"
+    if name != "cotan":
+        return Server(name, stem, [*script("gpu_peer.py"), name, stem.name, stem, saved])
+    files = ["--weights", f"{stem}-weights.safetensors", "--input", f"{stem}-batch.safetensors", "--output", saved]
+    steps = NETWORKS[stem.name].compared_steps
+    return Server(name, stem, [build / "bin/cotan_bench_gpu", stem.name, *files, "--steps", steps])

@@ -136,15 +136,20 @@ def prepare(network: Network, weights: Arrays, batch: Arrays, mode: str) -> Call
 
     for tensor in [*parameters, *statistics, *inputs]:
         torch._dynamo.mark_static_address(tensor)
-    forward = (
-        objective
-        if mode == "eager"
-        else torch.compile(objective, mode="reduce-overhead" if mode == "compiled" else None)
-    )
+    forward = in_mode(objective, mode)
     if labels is None:
         torch.set_grad_enabled(False)
         return captured(forward, lambda: None) if mode == "captured" else forward
+    return training_step(forward, parameters, mode)
 
+
+def in_mode(objective: Callable[[], Tensor], mode: str) -> Callable[[], Tensor]:
+    if mode == "eager":
+        return objective
+    return torch.compile(objective, mode="reduce-overhead" if mode == "compiled" else None)
+
+
+def training_step(forward: Callable[[], Tensor], parameters: Sequence[Tensor], mode: str) -> Callable[[], Tensor]:
     optimizer = torch.optim.AdamW(
         parameters, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True, capturable=mode == "captured"
     )

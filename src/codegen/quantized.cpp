@@ -51,7 +51,10 @@ Types stored_types(const Node& node, Types operands) {
 }
 
 bool can_read_spans(const Graph& graph, const Node& node) {
-  const Types stored = stored_types(node, operand_types(graph, node));
+  return can_read_spans(stored_types(node, operand_types(graph, node)));
+}
+
+bool can_read_spans(const Types& stored) {
   return stored[0].shape[1] <= kDeepest && std::ranges::count(stored, DType::F64, &TensorType::dtype) == 0;
 }
 

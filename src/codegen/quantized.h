@@ -10,6 +10,7 @@ namespace cotan {
 bool reads_spans(OpKind kind);
 /// Whether a `SpanReader` can read the matrix of such a node.
 bool can_read_spans(const Graph& graph, const Node& node);
+bool can_read_spans(const Types& stored);
 /// Whether such a node's kernel can read an operand through this view.
 bool is_aligned_part(const View& view);
 

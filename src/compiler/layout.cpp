@@ -179,11 +179,18 @@ Graph to_channels_last(Graph graph) {
 
 Graph orient_products(Graph graph) {
   const ValueMap<int> uses = count_uses(graph);
-  const auto is_transposed_product = [&](const Node& node) {
-    if (node.kind != OpKind::Transpose || graph.nodes()[node.operands[0].node].kind != OpKind::MatMul) return false;
+  const auto swaps_last_axes = [](const Node& node) {
+    if (node.kind != OpKind::Transpose) return false;
     Order swapped = all_axes(node.results[0].shape.rank());
     std::swap(swapped.back(), swapped[swapped.size() - 2]);
-    return uses[node.operands[0]] == 1 && attributes<TransposeAttributes>(node).order == swapped;
+    return attributes<TransposeAttributes>(node).order == swapped;
+  };
+  const auto is_transposed_product = [&](const Node& node) {
+    return swaps_last_axes(node) && graph.nodes()[node.operands[0].node].kind == OpKind::MatMul &&
+           uses[node.operands[0]] == 1;
+  };
+  const auto transposed = [&](const Value& x) {
+    return swaps_last_axes(x.node()) ? x.graph().value(x.node().operands[0]) : transpose(x);
   };
   if (std::ranges::none_of(graph.nodes(), is_transposed_product)) return graph;
   return rewrite(graph, [&](const Application& op, size_t) -> Values {
@@ -191,7 +198,7 @@ Graph orient_products(Graph graph) {
     const Node& product = op[0].node();
     const NameScope scope(op.graph, product.name);
     const Values factors = values_of(product.operands, op.graph);
-    return emit_all(OpKind::MatMul, {transpose(factors[1]), transpose(factors[0])});
+    return emit_all(OpKind::MatMul, {transposed(factors[1]), transposed(factors[0])});
   });
 }
 

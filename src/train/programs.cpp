@@ -94,6 +94,7 @@ Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase
   std::vector<TrainedParam> params;
   if (training) {
     TrainerOptions chosen = options;
+    chosen.device = session().device();
     chosen.recompute |= must_recompute;
     params = append_step(graph, loss, optimizer, chosen, phase, cooperation);
   } else {

@@ -321,7 +321,8 @@ std::vector<TrainedParam> append_step(Graph& graph, const Loss& loss, const Opti
   std::vector<std::any> annotations = state_of(graph).annotations;  // the rules for the targets
   if (options.recompute) {
     graph = recompute_activations(graph, cotangent.id());
-  } else if (options.lora.rank > 0) {  // activations are then nearly all that training adds to the model's memory
+  } else if (options.lora.rank > 0 && options.device.kind != DeviceKind::Cuda) {
+    // Activations are then nearly all that training adds to the model's memory. CUDA drops those that cost it no time.
     graph = recompute_cheap_activations(graph, cotangent.id());
   }
   if (cooperation) graph = start_buckets_early(graph);

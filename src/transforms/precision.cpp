@@ -83,6 +83,7 @@ class MixedPrecision {
   MixedPrecision(const Graph& source, DType half)
       : source_(source),
         half_(half),
+        trains_(std::ranges::any_of(source.nodes(), [](const Node& node) { return op_of(node).is_backward; })),
         integers_(integer_nodes(source)),
         target_(source.name()),
         rewriter_(source, target_) {}
@@ -134,6 +135,17 @@ class MixedPrecision {
            find_param(target_, Name(stored).text)->trainable;
   }
 
+  /// Whether a term of a sum is in the 16-bit type. So is, in training, one that is read from weights stored in bf16: a
+  /// model's residual stream then has the type of its embedding, and the backward pass keeps half as much of it.
+  bool is_narrow_term(const Application& op, size_t operand) const {
+    if (is_lowered(op, operand)) return true;
+    if (!trains_ || half_ != DType::BF16) return false;
+    Value stored = viewed(op[operand]);
+    if (stored.node().kind == OpKind::Gather) stored = viewed(target_.value(stored.node().operands[0]));
+    return stored.node().kind == OpKind::Cast && target_.type(stored.node().operands[0]).dtype == half_ &&
+           viewed(target_.value(stored.node().operands[0])).node().kind == OpKind::Parameter;
+  }
+
   /// The operands that the node takes in the 16-bit type. None if it runs as written.
   Ints half_operands(const Application& op) const {
     const auto if_lowered = [&](size_t operand, Ints which) {
@@ -159,9 +171,9 @@ class MixedPrecision {
       case OpKind::Attention: return {0, 1, 2};
       case OpKind::AttentionBackward: return {0, 1, 2, all.back() - 3, all.back()};
       case OpKind::Add:
-        return (is_lowered(op, 0) && (is_lowered(op, 1) || is_bias(op[1]))) || (is_lowered(op, 1) && is_bias(op[0]))
-                   ? all
-                   : Ints();
+        for (const size_t first : {0, 1})
+          if (is_lowered(op, first) && (is_narrow_term(op, 1 - first) || is_bias(op[1 - first]))) return all;
+        return {};
       case OpKind::Concat:
         return std::all_of(all.begin(), all.end(), [&](int64_t i) { return is_lowered(op, i); }) ? all : Ints();
       case OpKind::Activation:
@@ -201,6 +213,7 @@ class MixedPrecision {
 
   const Graph& source_;
   DType half_;
+  bool trains_;
   std::vector<bool> integers_;
   Graph target_;
   Rewriter rewriter_;

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/calls/calls.h"
 #include "backends/cuda/calls/integer_product.h"
+#include "backends/cuda/calls/row_losses.h"
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/cudnn.h"
 #include "backends/cuda/executable.h"
@@ -10,6 +11,7 @@
 #include "backends/cuda/nvrtc.h"
 #include "backends/cuda/queue.h"
 #include "backends/cuda/rewrites.h"
+#include "codegen/chunked_loss.h"
 #include "codegen/quantized.h"
 #include "compiler/rewrites.h"
 #include "ops/cached_attention.h"
@@ -22,6 +24,8 @@ constexpr int kFirstUnsuffixedToolkit = 13;  // from which most of NVIDIA's pip 
 // With more rows, decoding once for cuBLASLt was the faster on an H200. Smaller parts made that slower.
 constexpr QuantizedLimits kQuantizedLimits{
     .most_fused_rows = 32, .most_fused_half_rows = 12, .most_decoded_bytes = 256 << 20};
+// Of one chunk. For a vocabulary of 128,000 in 16 bits that is 2,048 rows, whose gradient gives each processor a tile.
+constexpr int64_t kMostLogitBytes = 512 << 20;
 
 std::string pip_advice(const std::string& package, bool is_always_suffixed = false) {
   const int version = toolkit_version();
@@ -93,8 +97,8 @@ class CudaBackend : public Backend {
   bool lowers(OpKind kind) const override {
     using enum OpKind;
     return !op_of(kind).is_composite() || is_expanded_late(kind) || is_attention(kind) || reads_spans(kind) ||
-           is_integer_product(kind) || kind == Relu || kind == ReluBackward || kind == MaxPool ||
-           kind == MaxPoolBackward || kind == AllReduce || kind == CachedAttention || kind == Sample;
+           is_integer_product(kind) || is_linear_cross_entropy(kind) || kind == Relu || kind == ReluBackward ||
+           kind == MaxPool || kind == MaxPoolBackward || kind == AllReduce || kind == CachedAttention || kind == Sample;
   }
 
   bool claims(const Graph& graph, const Node& node) const override {
@@ -103,6 +107,7 @@ class CudaBackend : public Backend {
     const auto is_empty = [](const TensorType& type) { return type.shape.element_count() == 0; };
     if (!lowers(node.kind) || std::ranges::any_of(operands, is_empty)) return false;
     if (reads_spans(node.kind)) return can_read_spans(graph, node);
+    if (is_linear_cross_entropy(node.kind)) return can_chunk(graph, node);
     if (is_integer_product(node.kind)) return can_multiply_integers(node, operands);
     if (node.kind == OpKind::Sample) return !has_f64(operands) && operands[0].shape[1] <= kMostSampledTokens;
     if (node.kind == OpKind::CachedAttention) {
@@ -157,10 +162,12 @@ Graph prepare_for(const CardFacts& card, Graph graph, const CompileOptions& opti
       options.policy == PrecisionPolicy::AutoMixed || options.policy == PrecisionPolicy::AutoMixedBf16;
   graph = decompose_deep_attention(std::move(graph), card);
   graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))), options.may_assume);
-  graph = fit_projections(std::move(graph), card, is_mixed);
+  graph = fit_projections(chunk_losses(std::move(graph), kMostLogitBytes, emit_row_losses), card, is_mixed);
   graph = fit_narrow_weights(std::move(graph), card, options.policy == PrecisionPolicy::Tf32);
-  graph = fit_attention(expand_composites(graph, /*keeps_narrow_gelu=*/true), is_mixed);
-  graph = fit_quantized(fit_calls(fit_depthwise(fit_integers(graph))), kQuantizedLimits);
+  graph = fit_thin_products(fit_gates(std::move(graph)));
+  graph = fit_product_sums(fit_quantized(graph, kQuantizedLimits), card);
+  graph = fit_attention(fit_halves(expand_composites(graph, /*keeps_narrow_gelu=*/true)), is_mixed);
+  graph = fit_calls(fit_depthwise(fit_integers(graph)));
   return widen_weights_late(split_long_reductions(std::move(graph)));
 }
 

@@ -131,7 +131,10 @@ void Card::launch(Function kernel, const Launch& shape, std::span<const std::byt
                             stream,
                             &early,
                             shape.starts_early};
-  check(driver().launch(&config, kernel, nullptr, packed), "launch a kernel");
+  void* only = const_cast<std::byte*>(arguments.data());
+  check(shape.takes_one_struct ? driver().launch(&config, kernel, &only, nullptr)
+                               : driver().launch(&config, kernel, nullptr, packed),
+        "launch a kernel");
 }
 
 }  // namespace cotan::cuda

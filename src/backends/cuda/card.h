@@ -29,6 +29,7 @@ struct Launch {
   int shared_bytes = 0;
   bool starts_early =
       false;  ///< Before the kernels that it follows have ended, which hides the time that a start takes.
+  bool takes_one_struct = false;  ///< Which the driver places, so that it may be aligned to more than eight bytes.
 };
 
 /// Thread-safe, and never destroyed. It uses the primary context, which it shares with other libraries in the process.

@@ -144,6 +144,16 @@ class EpilogueDialect : public CudaDialect {
   std::string load(DType dtype, Text memory, Text offset) const override {
     return memory == kProduct ? "product[0]" : CudaDialect::load(dtype, memory, offset);
   }
+  std::string store(DType /*dtype*/, Text memory, Text offset, Text value) const override {
+    return fmt::format("put({}[{}], {});", memory, offset, value);
+  }
+  std::string store_lanes(Text lanes, Text memory, Text offset) const override {
+    return fmt::format("store_rounded({}, {} + ({}));", lanes, memory, offset);
+  }
+  std::string compute(OpKind op, DType dtype, DType from, const std::vector<std::string>& operands) const override {
+    if (op == OpKind::Sigmoid && dtype == DType::F32) return fmt::format("sigmoid_after<T>({})", operands[0]);
+    return CudaDialect::compute(op, dtype, from, operands);
+  }
 
  private:
   static constexpr std::string_view kProduct = "memory0";

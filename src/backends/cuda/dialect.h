@@ -16,6 +16,7 @@ const Dialect& dialect();
 
 /// For a flat kernel that a product's kernel runs on its sums. It gives no entry, but `Parameters` and
 /// `work(parameters, product, position / kLanes)`, where `product` holds what the first instruction would load, a `T`.
+/// Its stores round.
 const Dialect& epilogue_dialect();
 
 /// Whether the kernel waits by itself for those that it depends on.

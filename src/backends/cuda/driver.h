@@ -27,6 +27,8 @@ std::string explain(Result result);
 inline constexpr int kOldestArchitecture = 70;
 /// CUDA 13 and cuDNN 9.11 have dropped the cards before this.
 inline constexpr int kOldestCurrentArchitecture = 75;
+/// Its warpgroup products are in no earlier card, and in no later one.
+inline constexpr int kHopperArchitecture = 90;
 
 enum class CardAttribute : int {
   Processors = 16,
@@ -54,6 +56,11 @@ struct LaunchConfig {
   Stream stream;
   const LaunchAttribute* attributes;
   unsigned attribute_count;
+};
+
+/// How the copy engine of a processor finds the boxes of a tensor.
+struct alignas(128) TileMap {
+  uint64_t opaque[16] = {};
 };
 
 struct Driver {
@@ -95,6 +102,9 @@ struct Driver {
   Result (*free_in_order)(void*, Stream) = library["cuMemFreeAsync"];
   Result (*copy)(void* to, const void* from, size_t, Stream) = library["cuMemcpyAsync"];
   Result (*fill)(void*, unsigned char, size_t, Stream) = library["cuMemsetD8Async"];
+  Result (*map_tiles)(TileMap*, int type, uint32_t rank, void* data, const uint64_t* sizes,
+                      const uint64_t* byte_strides, const uint32_t* box, const uint32_t* steps, int interleaving,
+                      int swizzle, int fetch, int filling) = library["cuTensorMapEncodeTiled"];
 
   Result (*load_module)(Module*, const void* image) = library["cuModuleLoadData"];
   Result (*get_function)(Function*, Module, const char* name) = library["cuModuleGetFunction"];

@@ -76,7 +76,24 @@ std::optional<Epilogue> plan_epilogue(const Site& site) {
   return epilogue;
 }
 
+/// The stores of `epilogue_dialect` round by themselves, two values at a time, so they need no cast before them.
+Kernel without_last_rounding(Kernel kernel) {
+  for (Instruction& store : kernel.instructions) {
+    if (store.opcode != Opcode::Store || !is_float(store.dtype) || size_of(store.dtype) != 2) continue;
+    const Instruction& value = kernel.instructions[store.operands[0]];
+    if (value.opcode == Opcode::Compute && value.op == OpKind::Cast &&
+        kernel.instructions[value.operands[0]].dtype == DType::F32)
+      store.operands[0] = value.operands[0];
+  }
+  return kernel;
+}
+
 }  // namespace
+
+bool outlasts_library(const Site& site) {
+  const std::optional<Epilogue> epilogue = plan_epilogue(site);
+  return epilogue ? epilogue->rest.has_value() : site.step.kernel.has_value();
+}
 
 void lower_with_epilogue(Site& site, const std::function<bool(const Epilogue&)>& by_library,
                          const std::function<void()>& by_kernel) {
@@ -91,7 +108,7 @@ void lower_with_epilogue(Site& site, const std::function<bool(const Epilogue&)>&
 PrintedEpilogue print_epilogue(Site& site, int most_lanes) {
   const auto lanes = static_cast<int>(std::gcd(site.node().results[0].shape[-1], most_lanes));
   if (!site.step.kernel) return {std::string(kNoEpilogue), {0}, lanes};
-  const Kernel& kernel = *site.step.kernel;
+  const Kernel kernel = without_last_rounding(*site.step.kernel);
   const int64_t last_axis = kernel.domain.rank() > 0 ? kernel.domain[-1] : 1;
   const PrintedKernel printed =
       print_flat_kernel(kernel, epilogue_dialect(), static_cast<int>(std::gcd(last_axis, lanes)));

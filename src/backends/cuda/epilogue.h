@@ -14,6 +14,9 @@ struct Epilogue {
   std::optional<Kernel> rest;
 };
 
+/// Whether some of the step's epilogue would be left for a kernel after a library's product.
+bool outlasts_library(const Site& site);
+
 /// Lowers a step whose call takes an epilogue. `by_library` gives false to decline, and is then asked for the bare
 /// product; after that `by_kernel` writes the site's own result.
 void lower_with_epilogue(Site& site, const std::function<bool(const Epilogue&)>& by_library,

@@ -139,8 +139,9 @@ class CudaExecutable : public Executable {
     const auto& [operation, step, kernel] = loaded;
     std::vector<void*> arguments;
     for (const Argument& argument : operation.arguments) arguments.push_back(resolve(argument, step, addresses));
-    kernel ? card_.launch(kernel, operation.launch, std::as_bytes(std::span(arguments)), stream)
-           : operation.call(stream, arguments.data());
+    if (!kernel) return operation.call(stream, arguments.data());
+    if (operation.pack) return card_.launch(kernel, operation.launch, operation.pack(arguments), stream);
+    card_.launch(kernel, operation.launch, std::as_bytes(std::span(arguments)), stream);
   }
 
   void replay(Run run, const Queue::Turn& turn) const {

@@ -6,7 +6,9 @@
 #include "backends/cuda/calls/calls.h"
 #include "backends/cuda/calls/depthwise.h"
 #include "backends/cuda/calls/integer_product.h"
+#include "backends/cuda/calls/product_sum.h"
 #include "backends/cuda/calls/projection.h"
+#include "backends/cuda/calls/row_losses.h"
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/nccl.h"
 #include "codegen/quantized.h"
@@ -25,6 +27,8 @@ constexpr size_t kRestingBytes = 64 << 20;
 
 bool is_attention(const Node& node) { return find_attributes<AttentionAttributes>(node) != nullptr; }
 bool is_projection(const Node& node) { return find_attributes<ProjectionAttributes>(node) != nullptr; }
+bool is_product_sum(const Node& node) { return find_attributes<ProductSumAttributes>(node) != nullptr; }
+bool is_row_losses(const Node& node) { return find_attributes<RowLossesAttributes>(node) != nullptr; }
 
 class CudaTarget : public Target {
  public:
@@ -38,6 +42,8 @@ class CudaTarget : public Target {
 
   bool reads_in_place(const Graph& /*graph*/, const Node& node, size_t operand, const View& view) const override {
     if (node.kind == OpKind::MatMul) return as_matrices(view).has_value();
+    if (is_row_losses(node)) return operand != kLogitsOperand && view.is_contiguous();
+    if (is_product_sum(node)) return can_load_tiles(view);
     if (node.kind == OpKind::Scatter && operand == 1) return true;
     if (node.kind == OpKind::CachedAttention) return operand >= kQueries && operand <= kValues;
     if (reads_spans(node.kind) || is_projection(node)) return is_aligned_part(view);
@@ -49,7 +55,7 @@ class CudaTarget : public Target {
   bool takes_epilogue(const Graph& /*graph*/, const Node& node) const override {
     if (const auto* depthwise = find_attributes<DepthwiseAttributes>(node))
       return depthwise->kind != OpKind::ConvBackwardWeight;
-    if (find_attributes<IntegerProductAttributes>(node) || is_projection(node)) return true;
+    if (find_attributes<IntegerProductAttributes>(node) || is_projection(node) || is_product_sum(node)) return true;
     const auto* convolution = find_attributes<ConvolutionAttributes>(node);
     return node.kind == OpKind::MatMul || node.kind == OpKind::QuantizedMatMul ||
            (convolution && convolution->kind == OpKind::Conv);
@@ -57,6 +63,7 @@ class CudaTarget : public Target {
 
   bool may_overwrite(const Graph& /*graph*/, const Node& node, size_t operand) const override {
     using enum OpKind;
+    if (is_row_losses(node)) return operand == kLogitsOperand;
     return (node.kind == Scatter || node.kind == AllReduce || node.kind == CachedAttention) && operand == 0;
   }
 
@@ -69,6 +76,8 @@ class CudaTarget : public Target {
 void lower_backend_op(Site& site) {
   if (is_attention(site.node())) return lower_attention(site);
   if (is_projection(site.node())) return lower_projection(site);
+  if (is_row_losses(site.node())) return lower_row_losses(site);
+  if (is_product_sum(site.node())) return lower_product_sum(site);
   if (find_attributes<IntegerProductAttributes>(site.node())) return lower_integer_product(site);
   find_attributes<DepthwiseAttributes>(site.node()) ? lower_depthwise(site) : lower_convolution(site);
 }

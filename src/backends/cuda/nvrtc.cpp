@@ -66,7 +66,8 @@ std::optional<std::string> nvrtc_target(int architecture) {
   nvrtc().get_architectures(known.data());
   std::erase_if(known, [&](int other) { return other > architecture; });
   if (known.empty()) return std::nullopt;
-  return fmt::format("{}_{}", known.back() == architecture ? "sm" : "compute", known.back());
+  if (known.back() != architecture) return fmt::format("compute_{}", known.back());
+  return fmt::format("sm_{}{}", architecture, architecture == kHopperArchitecture ? "a" : "");
 }
 
 std::string nvrtc_settings(const std::string& target) {

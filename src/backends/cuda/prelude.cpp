@@ -57,6 +57,19 @@ INLINE void put(bf16& to, f32 x) {
   to.bits = x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 #endif
 }
+// Rounds two into one word.
+template <class T> INLINE u32 pack(f32 low, f32 high) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  if constexpr (is_same<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  T first, second;
+  put(first, low), put(second, high);
+  return first.bits | u32(second.bits) << 16;
+#endif
+}
 // For a value that is already rounded.
 template <class T> INLINE void put_exact(T& to, Held<T> x) {
   if constexpr (is_same<T, bf16>) to.bits = __float_as_uint(x) >> 16; else put(to, x);
@@ -73,13 +86,33 @@ template <class T, int N> INLINE void load_lanes(Held<T> (&to)[N], const T* from
   Packed<T, N> packed;
   packed.words = *reinterpret_cast<const decltype(packed.words)*>(from);
 #pragma unroll
-  for (int lane = 0; lane < N; ++lane) to[lane] = held(packed.lanes[lane]);
+  for (int lane = 0; lane < N; ++lane) {
+    if constexpr (is_same<T, bf16> && N > 1) {  // one instruction for each, where the compiler would find three for two
+      const u32 pair = packed.words.lanes[lane / 2];
+      to[lane] = __uint_as_float(lane % 2 ? pair & 0xffff0000 : pair << 16);
+    } else {
+      to[lane] = held(packed.lanes[lane]);
+    }
+  }
 }
 template <class T, int N> INLINE void store_lanes(const Held<T> (&from)[N], T* to) {
   Packed<T, N> packed;
 #pragma unroll
   for (int lane = 0; lane < N; ++lane) put_exact(packed.lanes[lane], from[lane]);
   *reinterpret_cast<decltype(packed.words)*>(to) = packed.words;
+}
+// For values that need not be rounded yet.
+template <class T, int N> INLINE void store_rounded(const Held<T> (&from)[N], T* to) {
+  if constexpr (!is_half<T>) {
+    store_lanes(from, to);
+  } else if constexpr (N == 1) {
+    put(*to, from[0]);
+  } else {
+    Vector<u32, N / 2> pairs;
+#pragma unroll
+    for (int pair = 0; pair < N / 2; ++pair) pairs.lanes[pair] = pack<T>(from[2 * pair], from[2 * pair + 1]);
+    *reinterpret_cast<decltype(pairs)*>(to) = pairs;
+  }
 }
 
 // The elementwise ops that the maths library lacks, as the op table defines them.
@@ -145,6 +178,13 @@ template <class T> INLINE T op_relu(T x) { return x <= 0 ? 0 : x; }
 template <class T> INLINE T op_relu_backward(T x, T dy) { return x <= 0 ? 0 : dy; }
 INLINE f64 op_sigmoid(f64 x) { const f64 small = exp(-fabs(x)); return (x < 0 ? small : 1) / (1 + small); }
 INLINE f32 op_sigmoid(f32 x) { const f32 small = expf(-fabsf(x)); return __fdividef(x < 0 ? small : 1, 1 + small); }
+// After a product in `T`. For 16 bits, this one's error of about 1e-6 is nothing, and it takes a quarter of the time.
+template <class T> INLINE f32 sigmoid_after(f32 x) {
+  if constexpr (!is_half<T>) return op_sigmoid(x);
+  f32 y = x * -1.44269504f;
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+  return y;
+}
 
 // GELU and its gradient for 16-bit results, the only activation that is not spelled out. The normal distribution is
 // formula 26.2.17 of Abramowitz and Stegun, good to 1e-7, which takes half the instructions of erff.

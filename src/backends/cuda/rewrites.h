@@ -20,6 +20,19 @@ Graph fit_narrow_weights(Graph graph, const CardFacts& card, bool allows_tf32);
 /// Brings attention's backward op to the forms that calls.h asks for, and has `CachedAttention` follow a mixed policy.
 Graph fit_attention(Graph graph, bool is_mixed);
 
+/// Has the backward pass of a gated layer compute the gate again, in one kernel with its gradients. The activations
+/// must still be whole. No simplification may follow.
+Graph fit_gates(Graph graph);
+
+/// Joins the thin products that share a large factor.
+Graph fit_thin_products(Graph graph);
+
+/// Keeps the f32 copies of 16-bit values that are sliced or joined out of memory.
+Graph fit_halves(Graph graph);
+
+/// Makes products that are added up the `BackendOp`s of calls/product_sum.h, where those gain.
+Graph fit_product_sums(Graph graph, const CardFacts& card);
+
 /// Makes channels-last convolutions the `BackendOp`s of calls/depthwise.h, where those take them.
 Graph fit_depthwise(const Graph& graph);
 

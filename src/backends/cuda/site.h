@@ -34,6 +34,8 @@ struct Operation {
   std::string source;  ///< Of a kernel. Without one there is a `call`.
   Launch launch;
   HostCall call;
+  /// For a kernel whose one struct is not simply its arguments: makes that from them.
+  std::function<std::vector<std::byte>(std::span<void* const>)> pack;
 };
 
 /// What every step of a graph is lowered for.

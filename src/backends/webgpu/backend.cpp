@@ -4,6 +4,7 @@
 #include "backends/webgpu/calls/calls.h"
 #include "backends/webgpu/executable.h"
 #include "backends/webgpu/queue.h"
+#include "codegen/chunked_loss.h"
 #include "codegen/narrow_weights.h"
 #include "codegen/quantized.h"
 #include "codegen/rewrites.h"
@@ -18,7 +19,7 @@ namespace {
 // Offsets are i32, and a few may be added up.
 constexpr int64_t kMostElements = int64_t{1} << 29, kFarthestWindow = int64_t{1} << 28;
 constexpr int64_t kMostFusedRows = 48;  // with more, decoding once costs less than decoding for every few rows
-constexpr int64_t kMostDecodedBytes = 256 << 20, kMostScoreBytes = 256 << 20;
+constexpr int64_t kMostDecodedBytes = 256 << 20, kMostScoreBytes = 256 << 20, kMostLogitBytes = 256 << 20;
 
 std::optional<std::string> type_problem(const TensorType& type, const Abilities& abilities) {
   if (type.dtype == DType::F64) return "WebGPU has no f64";
@@ -64,13 +65,14 @@ class WebGpuBackend : public Backend {
     using enum OpKind;
     return !op_of(kind).is_composite() || is_expanded_late(kind) || reads_spans(kind) || is_integer_product(kind) ||
            kind == Relu || kind == ReluBackward || kind == MaxPool || kind == MaxPoolBackward || kind == Attention ||
-           kind == CachedAttention;
+           kind == CachedAttention || is_linear_cross_entropy(kind);
   }
 
   /// Where its decomposition might be refused, it leaves a composite to that, so that the refusal comes in time.
   bool claims(const Graph& graph, const Node& node) const override {
     if (!lowers(node.kind) || refusal(graph, node)) return false;
     if (reads_spans(node.kind) && !can_read_spans(graph, node)) return false;
+    if (is_linear_cross_entropy(node.kind) && !can_chunk(graph, node)) return false;
     const Types operands = operand_types(graph, node);
     if (node.kind == OpKind::Attention && !suits_tiles(node, operands, abilities_of({kind_}))) return false;
     if (node.kind == OpKind::CachedAttention && operands[kQueries].shape[3] > kMostAttentionDepth) return false;
@@ -98,6 +100,8 @@ class WebGpuBackend : public Backend {
   Graph prepare(Graph graph, const CompileOptions& options) const override {
     graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))), options.may_assume);
     const auto binding_bytes = static_cast<int64_t>(abilities_of(options.device).binding_bytes);
+    // 16-bit logits may be widened.
+    graph = chunk_losses(std::move(graph), std::min(kMostLogitBytes, binding_bytes / 2));
     graph = fit_quantized(fit_calls(widen_integer_products(expand_composites(keep_weights_narrow(std::move(graph))))),
                           {kMostFusedRows, kMostFusedRows, std::min(kMostDecodedBytes, binding_bytes)});
     return widen_weights_late(split_long_reductions(std::move(graph)));

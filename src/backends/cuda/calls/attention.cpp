@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kRowsPerWarp = 16, kWarpThreads = 32;
 constexpr int kStatisticsBytes = 1024;  // of shared memory, beside the tiles
+constexpr int kCellSide = 64;           // of the largest tile
 
 constexpr std::string_view kForwardEntry = R"(
 KERNEL(kWarps * 32)(const __grid_constant__ Problem p) { attend(p, p.queries); }
@@ -27,7 +28,7 @@ class AttentionLowering {
     const Shape &q = site_.view(0).shape, &k = site_.view(1).shape;
     Definitions definitions =
         tiles_.define(lanes(), options_, options_.has_bias ? site_.dtype(options_.bias_operand()) : DType::F32);
-    const Arguments arguments = problem();
+    const Arguments arguments = problem(options_.has_mask ? survey_mask(definitions) : Strided());
     const auto launch = [&](std::string_view kernel, const Shape& owned) {
       site_.launch(definitions.before(kernel), tiles_.launch(owned), arguments);
     };
@@ -62,15 +63,32 @@ class AttentionLowering {
     return all & -all;
   }
 
+  /// Launches `kAttentionSurvey`, and gives its cells. They repeat along the axes that the mask does.
+  Strided survey_mask(const Definitions& definitions) const {
+    const auto [memory, view] = operand(options_.mask_operand());
+    Shape own = view.shape;
+    for (int axis = 0; axis < own.rank(); ++axis)
+      if (view.strides[axis] == 0) own = own.with(axis, 1);
+    View cells = dense_view({own[0], own[1], parts_of(own[2], kCellSide), parts_of(own[3], kCellSide)});
+    for (int axis = 0; axis < own.rank(); ++axis)
+      if (own[axis] == 1) cells.strides[axis] = 0;
+    const int64_t count = cells.shape.element_count();
+    const Argument sights = site_.scratch(count);
+    site_.launch(
+        definitions.before(kAttentionSurvey), {count, kBlockThreads},
+        {memory, view.strides[0], view.strides[1], view.strides[2], view.strides[3], sights, own[1], own[2], own[3]});
+    return {sights, cells};
+  }
+
   /// The kernels' `Problem`.
-  Arguments problem() const {
+  Arguments problem(const Strided& cells) const {
     const Shape &q = site_.view(0).shape, &k = site_.view(1).shape;
     const Shape rows{q[0], q[2], q[1]};
     const Strided agreement{site_.scratch(is_backward_ ? TensorType{rows}.byte_count() : 0), dense_view(rows)};
     Arguments arguments;
     for (const auto& [memory, view] :
          {operand(0), operand(1), operand(2), forward_result(0), operand(forward_ + 3, is_backward_), gradient(0),
-          gradient(1), gradient(2), operand(options_.mask_operand(), options_.has_mask),
+          gradient(1), gradient(2), operand(options_.mask_operand(), options_.has_mask), cells,
           operand(options_.bias_operand(), options_.has_bias), result(3), forward_result(1), forward_result(2),
           agreement}) {
       arguments.insert(arguments.end(), {memory, view.strides[0], view.strides[1], view.strides[2], view.strides[3]});
@@ -99,7 +117,7 @@ Definitions AttentionTiles::define(int64_t lanes, const AttentionAttributes& opt
   definitions.number("kDepth", depth).number("kValueDepth", value_depth);
   definitions.number("kWarps", warps).number("kMet", met).number("kLanes", lanes);
   definitions.number("kCopiesAside", can_copy_aside && lanes * size_of(dtype) == kVectorBytes);
-  definitions.number("kHasMask", options.has_mask).number("kHasBias", options.has_bias);
+  definitions.number("kCellSide", kCellSide).number("kHasMask", options.has_mask).number("kHasBias", options.has_bias);
   definitions.real("scale", options.scale).real("cap", cap);
   definitions.number("kDrops", options.dropout > 0).number("kDropThreshold", dropout_threshold(options.dropout));
   return definitions.real("keep_scale", 1 / (1 - options.dropout)).line(kFragments).line(kAttentionTiles);

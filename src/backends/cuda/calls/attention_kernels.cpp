@@ -7,6 +7,8 @@
 namespace cotan::cuda {
 
 const std::string_view kAttentionTiles = R"(
+enum Sight { kSeesSome = 1, kHidesSome = 2 };  // bits
+
 template <class Element> struct Strided {
   Element* data;
   i64 strides[4];
@@ -20,6 +22,7 @@ struct Problem {
   Strided<Kept> k, v;
   Strided<T> y, dy, dq, dk, dv;
   Strided<truth> mask;                    // [B, H, queries, keys]
+  Strided<u8> cells;                      // the same, with a `Sight` for each square of `kCellSide`
   Strided<Bias> bias;
   Strided<f32> dbias;
   Strided<f32> shift, log_sum, agreement;  // [B, H, queries]; the last is the sum of y * dy
@@ -81,13 +84,6 @@ INLINE void store_sums(const Sums<Depth>& sums, const Strided<T>& to, int batch,
     for (int lane = 0; lane < lanes; ++lane) values[lane] = op_cast<T>(sums[piece][slot + lane]);
     store_lanes(values, to.at(batch, first + row_of(slot), head) + column_of(piece, slot));
   });
-}
-
-template <class Tile> INLINE u32 pack(f32 low, f32 high) {
-  u32 pair;
-  if constexpr (is_same<Tile, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
 }
 
 // scores = owned x met^T
@@ -162,12 +158,17 @@ struct Head {
   const Problem& problem;
   int batch, head;
 
-  INLINE f32 score(f32 product, int query, int key) const {
+  // For the tile with this corner.
+  INLINE int sight(int query, int key) const {
+    return kHasMask ? *problem.cells.at(batch, head, query / kCellSide, key / kCellSide) : kSeesSome;
+  }
+
+  INLINE f32 score(f32 product, int query, int key, int sight) const {
     const int ahead = key - query;
     bool is_visible = (query < int(problem.queries)) & (key < int(problem.keys)) &  // without branches
                       (ahead >= int(problem.nearest)) & (ahead <= int(problem.farthest));
     query = min(query, int(problem.queries) - 1), key = min(key, int(problem.keys) - 1);
-    if (kHasMask) is_visible &= held(*problem.mask.at(batch, head, query, key));
+    if (kHasMask && sight & kHidesSome) is_visible &= held(*problem.mask.at(batch, head, query, key));
     product *= scale();
     if (cap() > 0) product = cap() * tanhf(product / cap());
     if (kHasBias) product += f32(held(*problem.bias.at(batch, head, query, key)));
@@ -195,6 +196,7 @@ struct Place {
     first = (starts_at_end ? tiles - 1 - tile : tile) * kOwned;  // under a causal mask, the longest runs start first
     begin = min(max(first + nearest, 0ll), i64(met_count));
     end = min(max(first + kOwned + farthest, 0ll), i64(met_count));
+    if (kHasMask) begin -= begin % kMet;  // so that each tile lies in one cell
   }
 };
 
@@ -219,6 +221,24 @@ struct Queries : Place {
 };
 )";
 
+const std::string_view kAttentionSurvey = R"(
+KERNEL(256)(Strided<truth> mask, u8* cells, i64 heads, i64 queries, i64 keys) {
+  const u32 down = (queries + kCellSide - 1) / kCellSide, across = (keys + kCellSide - 1) / kCellSide;
+  const u32 plane = blockIdx.x / across / down;
+  const i64 key = min(blockIdx.x % across * i64(kCellSide) + threadIdx.x % kCellSide, keys - 1);
+  const i64 first = blockIdx.x / across % down * i64(kCellSide) + threadIdx.x / kCellSide;
+  await_earlier();
+  int sight = 0;
+#pragma unroll
+  for (int below = 0; below < kCellSide; below += 256 / kCellSide) {
+    const truth* entry = mask.at(plane / u32(heads), plane % u32(heads), min(first + below, queries - 1), key);
+    sight |= held(*entry) ? kSeesSome : kHidesSome;
+  }
+  const bool sees = __syncthreads_or(sight & kSeesSome), hides = __syncthreads_or(sight & kHidesSome);
+  if (threadIdx.x == 0) cells[blockIdx.x] = sees * kSeesSome | hides * kHidesSome;
+}
+)";
+
 const std::string_view kAttentionForward = R"(
 INLINE void attend(const Problem& p, int places) {
   const Queries place(p, places);
@@ -227,11 +247,14 @@ INLINE void attend(const Problem& p, int places) {
   Sums<kValueDepth> y = {};
   f32 largest[2] = {-infinity(), -infinity()}, shift[2] = {}, total[2] = {};
   for (int first = place.begin; first < place.end; first += kMet) {
+    const int sight = head.sight(place.first, first);
+    if (!(sight & kSeesSome)) continue;
     Scores scores;
     place.meet(first, scores);
     f32 rescale[2] = {largest[0], largest[1]};
     for_each_entry<kPieces>([&](int piece, int slot) {
-      scores[piece][slot] = head.score(scores[piece][slot], place.first + row_of(slot), first + column_of(piece, slot));
+      const int query = place.first + row_of(slot), key = first + column_of(piece, slot);
+      scores[piece][slot] = head.score(scores[piece][slot], query, key, sight);
       largest[slot / 2] = op_max(largest[slot / 2], scores[piece][slot]);
     });
     for (int row = 0; row < 2; ++row) {
@@ -286,12 +309,14 @@ KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
 
   Sums<kDepth> dq = {};
   for (int first = place.begin; first < place.end; first += kMet) {
+    const int sight = head.sight(place.first, first);
+    if (!(sight & kSeesSome)) continue;
     Scores scores, slopes;
     place.meet(first, scores);
     compare<kValueDepth>(slopes, dy, place.v);
     for_each_entry<kPieces>([&](int piece, int slot) {
       const int query = place.first + row_of(slot), key = first + column_of(piece, slot), row = slot / 2;
-      const f32 weight = __expf(head.score(scores[piece][slot], query, key) - shift[row] - log_sum[row]);
+      const f32 weight = __expf(head.score(scores[piece][slot], query, key, sight) - shift[row] - log_sum[row]);
       const f32 slope = slopes[piece][slot] = weight * (head.dropped(slopes[piece][slot], query, key) - agreement[row]);
       if (kHasBias && p.dbias.data && query < p.queries && key < p.keys)
         atomicAdd(p.dbias.at(place.batch, place.head, query, key), slope);
@@ -318,6 +343,8 @@ KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
   Sums<kValueDepth> dv = {};
   for (Head head{p, place.batch, place.head * int(p.sharing)}; head.head < (place.head + 1) * p.sharing; ++head.head) {
     for (int first = place.begin; first < place.end; first += kMet) {
+      const int sight = head.sight(first, place.first);
+      if (!(sight & kSeesSome)) continue;
       __syncthreads();
       load_tile<kMet, kDepth>(q, p.q, place.batch, head.head, first, p.queries);
       load_tile<kMet, kValueDepth>(dy, p.dy, place.batch, head.head, first, p.queries);
@@ -331,7 +358,7 @@ KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
       compare<kValueDepth>(slopes, v, dy);
       for_each_entry<kPieces>([&](int piece, int slot) {
         const int at = column_of(piece, slot), query = first + at, key = place.first + row_of(slot);
-        const f32 weight = __expf(head.score(scores[piece][slot], query, key) - shift[at] - log_sum[at]);
+        const f32 weight = __expf(head.score(scores[piece][slot], query, key, sight) - shift[at] - log_sum[at]);
         scores[piece][slot] = head.dropped(weight, query, key);
         slopes[piece][slot] = weight * (head.dropped(slopes[piece][slot], query, key) - agreement[at]);
       });

@@ -1,5 +1,6 @@
 // Matrix products: by cuBLASLt, or else by a plain tiled kernel, which also has the integers.
 #include "backends/cuda/calls/calls.h"
+#include "backends/cuda/calls/product_sum.h"
 #include "backends/cuda/cublas.h"
 
 namespace cotan::cuda {
@@ -53,7 +54,8 @@ void multiply_by_tiles(Site& site) {
 }  // namespace
 
 void lower_matmul(Site& site) {
-  if (site.dtype(0) == site.node().results[0].dtype && multiply_if_small(site)) return;
+  if (site.dtype(0) == site.node().results[0].dtype && (multiply_if_small(site) || multiply_with_epilogue(site)))
+    return;
   lower_with_epilogue(
       site, [&](const Epilogue& epilogue) { return multiply_by_cublas(site, epilogue); },
       [&] { multiply_by_tiles(site); });

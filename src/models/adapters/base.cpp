@@ -140,7 +140,7 @@ bool AdapterBase::is_imported() const { return find_annotation<onnx::ImportRecor
 
 std::string AdapterBase::published_name(const std::string& own) const {
   if (!design) return modern(own);
-  const std::string key = key_of(own);
+  std::string key = key_of(own);
   if (key.starts_with(design->names.head)) return key;
   return (design->family == "gemma3" ? "model.language_model." : design->names.prefixes[0]) + key;
 }

@@ -4,8 +4,11 @@
 // - A function that takes a `Value` or a `Graph&` adds nodes to that graph, and so needs the graph to itself.
 #pragma once
 
+#include "cotan/adapters.h"
+#include "cotan/batch_source.h"
 #include "cotan/conversion.h"
 #include "cotan/coreml.h"
+#include "cotan/examples.h"
 #include "cotan/func.h"
 #include "cotan/gguf.h"
 #include "cotan/graph.h"
@@ -19,13 +22,19 @@
 #include "cotan/ops.h"
 #include "cotan/output_files.h"
 #include "cotan/parallel.h"
+#include "cotan/pictures.h"
+#include "cotan/pipeline.h"
+#include "cotan/predictions.h"
+#include "cotan/preprocessing.h"
 #include "cotan/quantized.h"
 #include "cotan/session.h"
+#include "cotan/table.h"
 #include "cotan/tensor.h"
 #include "cotan/tensor_files.h"
 #include "cotan/tokenizer.h"
 #include "cotan/trainer.h"
 #include "cotan/transforms.h"
+#include "cotan/tuning.h"
 
 namespace COTAN_PUBLIC cotan {
 

@@ -36,7 +36,4 @@ class Dataset {
 /// A host tensor of a batch, in the type that a `Dataset` would give it.
 Tensor in_batch_type(const Feed& feed, const std::vector<InputSpec>& inputs, PrecisionPolicy policy);
 
-/// The numbers below `count` in a random order, which a seed fixes for every platform and release.
-Ints shuffled(int64_t count, uint64_t seed);
-
 }  // namespace cotan

@@ -2,14 +2,12 @@
 #pragma once
 
 #include "cotan/trainer.h"
+#include "ir/seeds.h"
 #include "transforms/training_mode.h"
 
 namespace cotan {
 
 /// Puts `graph` into training, and declares the input for its key. `options` must outlive the build.
 void begin_training(Graph& graph, const TrainerOptions& options, Mode::Statistics statistics);
-
-/// A seed that depends on both arguments, and is the same in every release.
-uint64_t derive_seed(uint64_t seed, std::string_view purpose);
 
 }  // namespace cotan

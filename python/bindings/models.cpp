@@ -206,6 +206,8 @@ void bind_func(nb::module_& module) {
   func.def(
       "with_prefix", &Func::with_prefix, "prefix"_a, KeepsCallbacks(),
       "Puts this before each parameter's name, so that two models with the same names can be called in one graph.");
+  func.def("with_supplied_inputs", &Func::with_supplied_inputs, KeepsCallbacks(),
+           "For `graph` and `call`: supplies a language model's mask, positions and empty caches, as `run` does.");
   func.def_prop_ro("name", &Func::name);
   func.def("inputs", &Func::inputs, ReleasesGil(), "The inputs that the builder declares.");
   func.def("outputs", &Func::outputs, ReleasesGil(), "The names of its outputs, in order.");

@@ -15,7 +15,7 @@ struct TextSide {
   bool is_from_file = false;
 };
 
-struct LanguageModel::State {
+struct [[gnu::visibility("hidden")]] LanguageModel::State {
   State(models::Decoder decoder, TextSide text);
 
   models::StepPrograms programs;

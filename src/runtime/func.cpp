@@ -67,7 +67,7 @@ void build_supplied(const Definition& definition, Graph& graph) {
   frames.push_back(frame_with(graph, supplied));
   const NestedFrame nested{frames};
   definition.build(graph);
-  frames[0].set_outputs(graph.outputs());
+  frames[frames.size() - 2].set_outputs(graph.outputs());
 }
 
 /// What becomes of an input that the call lacks: it is one of the graph's, or it is supplied if it can be.
@@ -188,6 +188,10 @@ Func Func::State::without_values(const Func& func, const std::vector<std::string
   weights->calls = func.state_->weights->calls;
   for (const std::string& name : names) weights->values.erase(name);
   return Func(std::make_shared<State>(func.state_->definition, std::move(weights)));
+}
+
+Func Func::with_supplied_inputs() const {
+  return rebuilt(name(), [base = state_->definition](Graph& graph) { build_supplied(*base, graph); });
 }
 
 const std::string& Func::name() const { return state_->definition->name; }

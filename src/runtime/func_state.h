@@ -64,7 +64,7 @@ struct Weights {
 struct CompileOptions;
 ParameterStore& store_for(const Weights& weights, const CompileOptions& options);
 
-struct Func::State {
+struct [[gnu::visibility("hidden")]] Func::State {
   State(std::shared_ptr<const Definition> definition, std::shared_ptr<const Weights> weights)
       : definition(std::move(definition)), weights(std::move(weights)) {}
 

@@ -168,7 +168,9 @@ Pipeline Pipeline::suited_to(Preprocessing preprocessing, uint64_t seed) const {
       give_new_head(state, preprocessing, seed);
       preprocessing.is_multi_label = false;
     } else if (state.preprocessing.objective == Objective::Numbers && state.is_standardised) {
-      preprocessing.targets = state.preprocessing.targets;  // which its outputs are measured in
+      // Its outputs are measured in those statistics.
+      if (names_of(preprocessing.targets) == names_of(state.preprocessing.targets))
+        preprocessing.targets = state.preprocessing.targets;
     }
   } else if (preprocessing.objective == Objective::Pairs) {
     give_embedding(state);

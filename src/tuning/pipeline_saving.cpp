@@ -96,7 +96,7 @@ void add_pooling(models::FolderContents& contents, const State& state) {
 
 void save_as_folder(const State& state, const fs::path& path, Remarks& remarks) {
   Tensors tensors = models::merged_tensors(state.model, remarks);
-  if (state.architecture.empty()) tensors.merge(models::stored_pooler(state.origin));
+  models::add_unread_tensors(state.origin, !state.architecture.empty(), tensors);
   if (needs_own_units(state)) tuning::put_in_own_units(tensors, state.last_layer, state.preprocessing.targets);
   models::FolderContents contents = models::model_folder(state.origin, std::move(tensors), head_config(state));
   if (state.has_new_pooling && !state.preprocessing.pictures) {

@@ -8,7 +8,7 @@
 
 namespace cotan {
 
-struct Pipeline::State {
+struct [[gnu::visibility("hidden")]] Pipeline::State {
   enum class Source {
     Own,
     Onnx,

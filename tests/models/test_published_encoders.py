@@ -40,5 +40,31 @@ def test_every_output_is_that_of_transformers(name):
         total = (expected["last_hidden_state"] * feeds["attention_mask"][..., None]).sum(1)
         expected["sentence_embedding"] = total / np.linalg.norm(total, axis=1, keepdims=True)
 
-    for key, value in zip(ours.graph(feeds).outputs(), ours.run_on("cpu", feeds), strict=True):
+    for key, value in zip(ours.outputs(), ours.run_on("cpu", feeds), strict=True):
         np.testing.assert_allclose(value, expected[key], atol=2e-4 * np.abs(expected[key]).max(), err_msg=key)
+
+
+@pytest.mark.parametrize("objective", ["classes", "numbers"])
+@pytest.mark.parametrize(
+    "name", ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased", "facebook/dinov2-small"]
+)
+def test_transformers_loads_a_folder_with_a_new_head_whole(tmp_path, name, objective):
+    base = cotan.load_pipeline(f"hf:{name}")
+    head = {"labels": ["b", "a", "c"]} if objective == "classes" else {"targets": [cotan.NumberColumn("stars", 3, 2)]}
+    model = base.suited_to(cotan.Preprocessing(pictures=base.preprocessing.pictures, objective=objective, **head))
+    cotan.save_pipeline(model, tmp_path / "tuned")
+
+    if base.preprocessing.pictures:
+        kind = transformers.AutoModelForImageClassification
+        picture = np.random.default_rng(0).integers(256, size=(300, 400, 3), dtype=np.uint8)
+        feeds = transformers.AutoImageProcessor.from_pretrained(tmp_path / "tuned")(picture, return_tensors="pt")
+    else:
+        kind = transformers.AutoModelForSequenceClassification
+        feeds = transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned")(TEXTS, padding=True, return_tensors="pt")
+    feeds = {spec.name: feeds[spec.name] for spec in model.func().inputs()}
+    theirs, report = kind.from_pretrained(tmp_path / "tuned", output_loading_info=True)
+    assert not report["missing_keys"]
+    assert list(theirs.config.id2label.values()) == head.get("labels", ["stars"])
+    ours = np.asarray(model.func().run_on("cpu", feeds)["logits"])
+    with torch.no_grad():
+        np.testing.assert_allclose(theirs(**feeds).logits, ours if objective == "classes" else 2 * ours + 3, atol=1e-3)

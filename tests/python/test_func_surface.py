@@ -127,6 +127,14 @@ def test_positions_follow_a_mask_that_covers_a_past():
         model.run_on("cpu", feeds)
 
 
+def test_a_graph_keeps_the_inputs_unless_they_are_to_be_supplied():
+    model = cotan.load_onnx(Writer(Spelling(positions="ids", has_past=False)).model().SerializeToString())
+    tokens = {"input_ids": np.array([[1, 2, 3]])}
+    assert len(model.graph(tokens, {"total": 3}).inputs()) == 3
+    compiled = cotan.Session("cpu").compile(model.with_supplied_inputs().graph(tokens))
+    np.testing.assert_array_equal(compiled.run(tokens)["logits"], model.run_on("cpu", tokens)["logits"])
+
+
 def test_a_decoder_trains_on_its_tokens_alone():
     model = cotan.load_onnx(Writer(Spelling(positions="ids")).model().SerializeToString())
     data = {"input_ids": np.random.default_rng(0).integers(VOCABULARY, size=(4, 6))}

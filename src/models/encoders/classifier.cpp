@@ -21,6 +21,16 @@ std::optional<std::string> kept_name(const EncoderDesign& design, std::string_vi
   return is_kept ? std::optional(names.prefix + std::string(name)) : std::nullopt;
 }
 
+/// Copies of the folder's tensors that have `part` in their names.
+std::map<std::string, Tensor> stored_with(std::string_view part, const std::filesystem::path& folder) {
+  const Weights stored = Weights::open(folder, {.map_files = true});
+  std::map<std::string, Tensor> tensors;
+  for (const std::string& name : stored.names()) {
+    if (name.find(part) != std::string::npos) tensors[name] = stored.find(name)->data.clone().frozen();
+  }
+  return tensors;
+}
+
 std::string architecture_of(const EncoderDesign& design) {
   const bool reads_tokens = std::holds_alternative<TokenInput>(design.input);
   return design.class_name + (reads_tokens ? "ForSequenceClassification" : "ForImageClassification");
@@ -28,13 +38,12 @@ std::string architecture_of(const EncoderDesign& design) {
 
 }  // namespace
 
-std::map<std::string, Tensor> stored_pooler(const std::filesystem::path& folder) {
-  const Weights stored = Weights::open(folder, {.map_files = true});
-  std::map<std::string, Tensor> tensors;
-  for (const std::string& name : stored.names()) {
-    if (name.find("pooler.") != std::string::npos) tensors[name] = stored.find(name)->data.clone().frozen();
-  }
-  return tensors;
+void add_unread_tensors(const std::filesystem::path& folder, bool is_new_classifier,
+                        std::map<std::string, Tensor>& tensors) {
+  const EncoderDesign design = design_encoder(read_config(folder));
+  for (const auto& [name, value] : stored_with(".mask_token", folder))
+    tensors.emplace(is_new_classifier ? kept_name(design, name).value_or(name) : name, value);
+  if (!is_new_classifier) tensors.merge(stored_with("pooler.", folder));
 }
 
 Classifier as_classifier(const Func& encoder, const std::filesystem::path& folder, int64_t outputs, uint64_t seed) {
@@ -63,7 +72,8 @@ Classifier as_classifier(const Func& encoder, const std::filesystem::path& folde
     new_params.insert(new_params.end(), {name + ".weight", name + ".bias"});
   };
   if (std::holds_alternative<TokenInput>(design.input)) {
-    for (const auto& [name, value] : head.summary.empty() ? stored_pooler(folder) : std::map<std::string, Tensor>()) {
+    // A sentence-transformers model has not read its pooler.
+    for (const auto& [name, value] : stored_with("pooler.", folder)) {
       if (const std::optional<std::string> kept = kept_name(design, name))
         tensors.try_emplace(*kept, StoredTensor{value});
     }

@@ -17,8 +17,8 @@ struct Classifier {
 /// `encoder` is what `load_model` gave for the folder, with any head and any parameters. It keeps all but its head.
 Classifier as_classifier(const Func& encoder, const std::filesystem::path& folder, int64_t outputs, uint64_t seed = 0);
 
-/// The tensors of the folder's pooler, which Transformers expects though a sentence-transformers model never reads
-/// them.
-std::map<std::string, Tensor> stored_pooler(const std::filesystem::path& folder);
+/// Adds the folder's tensors that Transformers expects though no output reads them, such as an unused pooler.
+void add_unread_tensors(const std::filesystem::path& folder, bool is_new_classifier,
+                        std::map<std::string, Tensor>& tensors);
 
 }  // namespace cotan::models

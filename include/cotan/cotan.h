@@ -6,6 +6,7 @@
 
 #include "cotan/adapters.h"
 #include "cotan/batch_source.h"
+#include "cotan/calibration.h"
 #include "cotan/conversion.h"
 #include "cotan/coreml.h"
 #include "cotan/examples.h"

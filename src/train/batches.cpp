@@ -3,6 +3,7 @@
 #include "cotan/parallel.h"
 #include "ir/fail.h"
 #include "ir/format.h"
+#include "ir/seeds.h"
 #include "train/prefetch.h"
 
 namespace cotan {

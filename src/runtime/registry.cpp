@@ -68,7 +68,9 @@ const Backend& available_backend(Device device) {
 }
 
 std::optional<size_t> free_device_bytes(Device device) {
-  return device.kind == DeviceKind::Cuda ? std::optional(cuda_free_bytes(device.index)) : std::nullopt;
+  if (device.kind != DeviceKind::Cuda) return std::nullopt;
+  available_backend(device);  // which starts the driver, or says what is missing
+  return cuda_free_bytes(device.index);
 }
 
 Device best_device() {

@@ -50,6 +50,10 @@ constexpr double kLargeModelRate = 2e-5;
 constexpr double kLoraRate = 5e-4, kShortLoraRate = 1e-3;
 constexpr int64_t kFewExamples = 1000;
 
+// A new head's first gradients wreck good features, and a few pictures cannot mend them. So the rest of the model
+// learns at a share of its rate, which grows with the data.
+constexpr double kAmplePictures = 2000, kLeastPictureShare = 0.1;
+
 const Usual& usual_for(const Preprocessing& job) {
   if (job.objective == Objective::NextToken) return kNextToken;
   if (job.objective == Objective::Pairs) return kPairs;
@@ -155,7 +159,8 @@ Recipe recipe_for_examples(const TrainOptions& options, const Pipeline& model,
   // SGD's steps follow the gradients' size, so AdamW's rates say nothing of its own.
   if (!recipe.lr && recipe.optimizer != "sgd") {
     const double scale = recipe.optimizer == "lion" ? Lion().lr / AdamW().lr : 1;
-    const double rate = usual_rate(usual, model.func(), training.size(), options.trainer.lora);
+    double rate = usual_rate(usual, model.func(), training.size(), options.trainer.lora);
+    if (&usual == &kPictures) rate *= std::clamp(training.size() / kAmplePictures, kLeastPictureShare, 1.0);
     recipe.lr = scale * rate;
     for (const std::string& name : new_params)
       if (rate < kHeadRate) recipe.lr_for.insert(recipe.lr_for.begin(), {name, scale * kHeadRate});

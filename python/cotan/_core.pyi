@@ -1375,6 +1375,11 @@ class Func:
         Puts this before each parameter's name, so that two models with the same names can be called in one graph.
         """
 
+    def with_supplied_inputs(self) -> Func:
+        """
+        For `graph` and `call`: supplies a language model's mask, positions and empty caches, as `run` does.
+        """
+
     @property
     def name(self) -> str: ...
 

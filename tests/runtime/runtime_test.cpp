@@ -169,7 +169,7 @@ TEST(Hoisting, TakesFrozenWorkButNotViewsGrowthOrWhatIsUpdated) {
   EXPECT_NE(hoist(other).values[1].key, split.values[0].key);
 }
 
-/// sum(x * exp(w)) for each row, counting the builder's calls.
+/// sum(x * exp(w)) for each row, counting the builder's calls after the one that checks the parameter's name.
 Func counted_model(const std::shared_ptr<std::atomic<int>>& builds = std::make_shared<std::atomic<int>>()) {
   const auto builder = [builds](Graph& g) {
     ++*builds;
@@ -177,7 +177,9 @@ Func counted_model(const std::shared_ptr<std::atomic<int>>& builds = std::make_s
     g.label("scaled", scaled);
     return sum(scaled, {1});
   };
-  return Func("model", builder).with_param("w", {0, 0});
+  Func model = Func("model", builder).with_param("w", {0, 0});
+  EXPECT_EQ(builds->exchange(0), 1);
+  return model;
 }
 
 TEST(Func, BuildsOnceForEachSignatureAndSharesThatBetweenParameterValues) {

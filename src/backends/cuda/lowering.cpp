@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "backends/cuda/calls/adapted_gate.h"
 #include "backends/cuda/calls/calls.h"
 #include "backends/cuda/calls/depthwise.h"
 #include "backends/cuda/calls/integer_product.h"
@@ -25,6 +26,7 @@ constexpr size_t kSpareScratchBytes = 16 << 20;
 // Most of what a small model's step writes, whose kernels are too short to fill the card one at a time.
 constexpr size_t kRestingBytes = 64 << 20;
 
+bool is_adapted_gate(const Node& node) { return find_attributes<AdaptedGateAttributes>(node) != nullptr; }
 bool is_attention(const Node& node) { return find_attributes<AttentionAttributes>(node) != nullptr; }
 bool is_projection(const Node& node) { return find_attributes<ProjectionAttributes>(node) != nullptr; }
 bool is_product_sum(const Node& node) { return find_attributes<ProductSumAttributes>(node) != nullptr; }
@@ -43,6 +45,7 @@ class CudaTarget : public Target {
   bool reads_in_place(const Graph& /*graph*/, const Node& node, size_t operand, const View& view) const override {
     if (node.kind == OpKind::MatMul) return as_matrices(view).has_value();
     if (is_row_losses(node)) return operand != kLogitsOperand && view.is_contiguous();
+    if (is_adapted_gate(node)) return has_aligned_rows(view);
     if (is_product_sum(node)) return can_load_tiles(view);
     if (node.kind == OpKind::Scatter && operand == 1) return true;
     if (node.kind == OpKind::CachedAttention) return operand >= kQueries && operand <= kValues;
@@ -63,6 +66,7 @@ class CudaTarget : public Target {
 
   bool may_overwrite(const Graph& /*graph*/, const Node& node, size_t operand) const override {
     using enum OpKind;
+    if (is_adapted_gate(node)) return operand == 0;
     if (is_row_losses(node)) return operand == kLogitsOperand;
     return (node.kind == Scatter || node.kind == AllReduce || node.kind == CachedAttention) && operand == 0;
   }
@@ -75,6 +79,7 @@ class CudaTarget : public Target {
 
 void lower_backend_op(Site& site) {
   if (is_attention(site.node())) return lower_attention(site);
+  if (is_adapted_gate(site.node())) return lower_adapted_gate(site);
   if (is_projection(site.node())) return lower_projection(site);
   if (is_row_losses(site.node())) return lower_row_losses(site);
   if (is_product_sum(site.node())) return lower_product_sum(site);

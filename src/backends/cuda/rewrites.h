@@ -20,8 +20,12 @@ Graph fit_narrow_weights(Graph graph, const CardFacts& card, bool allows_tf32);
 /// Brings attention's backward op to the forms that calls.h asks for, and has `CachedAttention` follow a mixed policy.
 Graph fit_attention(Graph graph, bool is_mixed);
 
-/// Has the backward pass of a gated layer compute the gate again, in one kernel with its gradients. The activations
-/// must still be whole. No simplification may follow.
+/// Makes the backward pass of a gate between low-rank updates the `BackendOp` of calls/adapted_gate.h, where that takes
+/// it. The activations must still be whole.
+Graph fit_adapted_gates(Graph graph, const CardFacts& card);
+
+/// Has the backward pass of any other gated layer compute the gate again, in one kernel with its gradients. The
+/// activations must still be whole. No simplification may follow.
 Graph fit_gates(Graph graph);
 
 /// Joins the thin products that share a large factor.

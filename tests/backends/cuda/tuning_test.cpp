@@ -31,6 +31,17 @@ Case adapted_gated_layer(int64_t rows, int64_t width, int64_t hidden) {
           }};
 }
 
+/// x, and then A and B for the gate, the values and the way back. No W hides an error in what they give.
+Case wholly_adapted_gated_layer(int64_t rows, int64_t width, int64_t hidden, int64_t rank) {
+  const Data a{{rank, width}, DType::F32, -0.4, 0.4}, b{{hidden, rank}, DType::F32, -0.4, 0.4};
+  return {"wholly_adapted", {{{rows, width}}, a, b, a, b, small({rank, hidden}), small({width, rank})}, [](In x) {
+            const auto update = [&](const Value& input, size_t first) {
+              return matmul(matmul(input, transpose(x[first])), transpose(x[first + 1]));
+            };
+            return update(silu(update(x[0], 1)) * update(x[0], 3), 5);
+          }};
+}
+
 Case rotated_heads() {
   return {"rotary", {{{2, 9, 3, 16}}, {{1, 9, 1, 8}}, {{1, 9, 1, 8}}}, [](In x) {
             return rotary_embedding(x[0], x[1], x[2]);
@@ -115,6 +126,19 @@ TEST(CudaPlan, OnHopperAGatedLayerWritesEachWideValueOnce) {
   EXPECT_EQ(count_steps(graph, [](const Plan::Step& step) { return step.results[0].shape == Shape{4096, 8192}; }), 3);
 }
 
+TEST(CudaPlan, OneKernelTakesAllThinProductsOfAGatesGradientsWhereItFits) {
+  const auto count_gates = [](int64_t rank, DType floats, const CardFacts& card) {
+    const Graph graph = with_gradients(wholly_adapted_gated_layer(2048, 128, 8192, rank), floats);
+    return count_steps(lowered(graph, PrecisionPolicy::AlwaysF32, card),
+                       [](const Plan::Step& step) { return step.kernel == "adapted_gate_backward"; });
+  };
+  EXPECT_EQ(count_gates(16, DType::BF16, kH100), 1);
+  EXPECT_EQ(count_gates(8, DType::F16, kH100), 1);
+  EXPECT_EQ(count_gates(32, DType::BF16, kH100), 0);
+  EXPECT_EQ(count_gates(16, DType::F32, kH100), 0);
+  EXPECT_EQ(count_gates(16, DType::BF16, CardFacts()), 0);
+}
+
 TEST(CudaPlan, InTrainingTheResidualStreamHasTheTypeOfABf16Embedding) {
   for (const DType stored : {DType::BF16, DType::F32}) {
     Graph graph;
@@ -135,10 +159,24 @@ TEST(CudaKernels, ASumOfProductsAssemblesForHopper) {
   EXPECT_EQ(sums, 2);
 }
 
+TEST(CudaKernels, AGateBetweenAdaptersAssemblesForHopper) {
+  if (const auto problem = nvrtc_problem()) GTEST_SKIP() << "NVRTC " << *problem;
+  const Graph graph = with_gradients(wholly_adapted_gated_layer(2048, 128, 4096, 8), DType::F16);
+  int gates = 0;
+  for (const std::string& source : sources_of(lowered(graph, PrecisionPolicy::AlwaysF32, kH100)))
+    if (source.find("movmatrix") != std::string::npos) gates += !compile(source, *nvrtc_target(90)).empty();
+  EXPECT_EQ(gates, 1);
+}
+
 TEST_F(OnACard, AGatedLayerWithAdaptersMatchesCpu) {
   expect_like_cpu(adapted_gated_layer(2000, 1000, 2056));  // no tile is whole at any edge
   expect_like_cpu(adapted_gated_layer(4352, 512, 4096));   // blocks take several tiles, in bands of two heights
   expect_like_cpu(rotated_heads());
+}
+
+TEST_F(OnACard, AGateBetweenAdaptersMatchesCpu) {
+  expect_like_cpu(wholly_adapted_gated_layer(3501, 128, 2056, 16));  // the last strip, band and step are not whole
+  expect_like_cpu(wholly_adapted_gated_layer(2048, 128, 4096, 8));
 }
 
 TEST_F(OnACard, SumsOfProductsInEveryLayoutMatchCpu) {
@@ -154,6 +192,7 @@ TEST_F(OnACard, SumsOfProductsInEveryLayoutMatchCpu) {
 TEST_F(OnACard, ALossInChunksMatchesCpu) {
   expect_like_cpu(output_layer(1100, 70001));
   expect_like_cpu(plain_output_layer(1100, 70008));
+  expect_like_cpu(plain_output_layer(40, 16392));  // all of a row stays in shared memory
 }
 
 TEST_F(OnACard, ALossOverManyClassesReportsALabelOutOfRange) {

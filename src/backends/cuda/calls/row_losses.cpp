@@ -1,5 +1,5 @@
 // A generated kernel would read a long row three times. Here a block finds its largest logit and its sum in one pass,
-// and then goes back from the end, where L2 still has the row.
+// and then goes back from the end, where L2 still has the row, to its start, which shared memory has kept.
 #include "backends/cuda/calls/row_losses.h"
 
 #include "ops/linear_cross_entropy.h"
@@ -9,29 +9,57 @@ namespace {
 
 constexpr int kThreads = 1024, kLanes = 8;
 constexpr int64_t kFewestClasses = 16384;  // a generated kernel keeps a shorter row in registers
+constexpr int kKeptSweeps = 3;  // with more, a processor would hold one block, whose two passes cannot overlap
 
 constexpr std::string_view kKernel = R"(
 constexpr int kSweeps = (kClasses + kThreads * kLanes - 1) / (kThreads * kLanes);
+constexpr int kSweepsAtOnce = 2;  // whose loads are on their way; the registers hold no more
 
 INLINE int column_of(int sweep) { return (sweep * kThreads + threadIdx.x) * kLanes; }
+
+// A thread reads back only what it has put here.
+INLINE T* kept(int sweep) {
+  extern __shared__ uint4 vectors[];
+  return reinterpret_cast<T*>(vectors) + column_of(sweep);
+}
+
+INLINE void copy_vector(T* to, const T* from) { *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from); }
+
+// exp(x), or 0 for less than f32's smallest normal number, which saves three of five instructions.
+INLINE f32 decayed(f32 x) {
+  x *= 1.44269504f;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 struct Statistics { f32 shift, total; };  // of exp(logit - shift)
 
 INLINE Statistics statistics_of(const T* row) {
   f32 largest = -3.4028235e38f, total = 0;  // finite, so that a run of -inf adds nothing
-#pragma unroll 4
-  for (int sweep = 0; sweep < kSweeps; ++sweep) {
-    if (column_of(sweep) >= kClasses) break;
-    f32 logits[kLanes];
-    load_lanes(logits, row + column_of(sweep));
-    const f32 before = largest;
-    for (const f32 logit : logits) largest = op_max(largest, logit);
-    total *= __expf(before - largest);
-    for (const f32 logit : logits) total += __expf(logit - largest);
+  Vector<T, kLanes> coming[kSweepsAtOnce];
+  const auto order = [&](int slot, int sweep) {
+    if (column_of(sweep) < kClasses) copy_vector(coming[slot].lanes, row + column_of(sweep));
+  };
+#pragma unroll
+  for (int slot = 0; slot < kSweepsAtOnce; ++slot) order(slot, slot);
+  for (int first = 0; first < kSweeps; first += kSweepsAtOnce) {
+#pragma unroll
+    for (int slot = 0; slot < kSweepsAtOnce; ++slot) {
+      const int sweep = first + slot;
+      if (column_of(sweep) >= kClasses) break;
+      f32 logits[kLanes];
+      load_lanes(logits, coming[slot].lanes);
+      if (sweep < kKeptSweeps) copy_vector(kept(sweep), coming[slot].lanes);
+      order(slot, sweep + kSweepsAtOnce);
+      const f32 before = largest;
+      for (const f32 logit : logits) largest = op_max(largest, logit);
+      total *= decayed(before - largest);
+      for (const f32 logit : logits) total += decayed(logit - largest);
+    }
   }
   f32 shift = largest;
   combine_members<kThreads>(shift, [](f32 a, f32 b) { return op_max(a, b); });
-  total *= __expf(largest - shift);
+  total *= decayed(largest - shift);
   combine_members<kThreads>(total, [](f32 a, f32 b) { return a + b; });
   return {shift, total};
 }
@@ -52,17 +80,17 @@ KERNEL(kThreads, 2)(const i64* labels, const T* logits, const f32* dy, T* cotang
   const auto [shift, total] = statistics_of(logits);
   if (threadIdx.x == 0) losses[blockIdx.x] = logf(total) - (picked - shift);
   const f32 inverse = 1 / total;
-#pragma unroll 1
+#pragma unroll 2
   for (int sweep = kSweeps - 1; sweep >= 0; --sweep) {
     if (column_of(sweep) >= kClasses) continue;
     f32 values[kLanes];
-    load_lanes(values, logits + column_of(sweep));
+    load_lanes(values, sweep < kKeptSweeps ? kept(sweep) : logits + column_of(sweep));
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane) {
       const f32 aim = int(label) - column_of(sweep) == lane;
-      values[lane] = op_cast<T>(fmaf(__expf(values[lane] - shift), inverse, -aim) * weight);
+      values[lane] = fmaf(decayed(values[lane] - shift), inverse, -aim) * weight;
     }
-    store_lanes(values, cotangents + column_of(sweep));
+    store_rounded(values, cotangents + column_of(sweep));
   }
 }
 )";
@@ -96,7 +124,9 @@ void lower_row_losses(Site& site) {
   std::ranges::copy(site.index_check(node, shape[1]), std::back_inserter(arguments));
   Definitions definitions;
   definitions.type("T", dtype).number("kClasses", shape[1]).number("kThreads", kThreads).number("kLanes", kLanes);
-  site.launch(definitions.before(kKernel), {shape[0], kThreads}, std::move(arguments));
+  definitions.number("kKeptSweeps", kKeptSweeps);
+  site.launch(definitions.before(kKernel), {shape[0], kThreads, kKeptSweeps * kThreads * kVectorBytes},
+              std::move(arguments));
 }
 
 }  // namespace cotan::cuda

@@ -2,9 +2,25 @@
 #include "backends/cuda/on_a_card.h"
 #include "cotan/layers.h"
 #include "cotan/trainer.h"
+#include "runtime/registry.h"
 
 namespace cotan::cuda {
 namespace {
+
+/// Says how much of the first card is free, or why that cannot be told.
+[[noreturn]] void tell_free_bytes() {
+  try {
+    std::fputs(free_device_bytes(Device::Cuda) > 0 ? "some bytes are free" : "nothing is free", stderr);
+  } catch (const Error& error) {
+    std::fputs(error.what(), stderr);
+  }
+  std::_Exit(0);
+}
+
+TEST(CudaMemory, MayBeTheFirstThingThatAProcessAsksAbout) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // a fresh process, in which nothing has started the driver
+  EXPECT_EXIT(tell_free_bytes(), ::testing::ExitedWithCode(0), "some bytes are free|cuda is not available");
+}
 
 TEST_F(OnACard, TrainingFollowsCpuAndACheckpointMovesBothWays) {
   const Func model("net", [](Graph& graph) {

@@ -21,6 +21,8 @@ const char* name_of(Decay decay) {
 }
 
 std::string listed(Strings names) {
+  for (std::string& name : names)
+    if (name.find(',') != std::string::npos) name = fmt::format("\"{}\"", name);
   if (names.size() <= kNamesListed) return join(names, ", ");
   const size_t more = names.size() - kNamesListed;
   names.resize(kNamesListed);
@@ -39,8 +41,7 @@ std::string describe_objective(const Preprocessing& job) {
   switch (*job.objective) {
     case Objective::Classes:
       return fmt::format("{} classes from {}, by cross-entropy: {}", job.labels.size(), source, listed(job.labels));
-    case Objective::Numbers:
-      return fmt::format("the numbers {} from {}, by squared error", listed(job.targets), source);
+    case Objective::Numbers: return fmt::format("numbers from {}, by squared error: {}", source, listed(job.targets));
     case Objective::Pairs: return fmt::format("embeddings that match the pairs {}, by a contrastive loss", source);
     case Objective::NextToken: break;
   }

@@ -111,6 +111,7 @@ BatchPlan::BatchPlan(const Corpus& corpus, const Ints& members, int64_t size) : 
   } else {
     find_repeated_texts(corpus, members);
     seat_for_padding(by_falling_length(lengths), size);
+    if (texts_in_pair(corpus) > 0) even_out_last_batch();
     lay_out_padded(corpus, lengths);
   }
 }
@@ -149,6 +150,17 @@ void BatchPlan::seat_for_padding(const Ints& longest_first, int64_t size) {
     }
     batches_[batch].push_back(example);
     if (std::ssize(batches_[batch]) == size) open.erase(batch);
+  }
+}
+
+// A pair's wrong answers are the others of its batch, so alone it would teach nothing, and always count as right.
+void BatchPlan::even_out_last_batch() {
+  if (count() < 2) return;
+  Ints &last = batches_.back(), &fuller = batches_[count() - 2];
+  for (size_t place = fuller.size(); place-- > 0 && last.size() + 1 < fuller.size();) {
+    if (has_any(last, repeated_texts_of(fuller[place]), std::nullopt)) continue;
+    last.insert(last.begin(), fuller[place]);
+    fuller.erase(fuller.begin() + static_cast<int64_t>(place));
   }
 }
 

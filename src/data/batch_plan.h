@@ -35,6 +35,7 @@ class BatchPlan {
 
   void find_repeated_texts(const Corpus& corpus, const Ints& members);
   void seat_for_padding(const Ints& longest_first, int64_t size);
+  void even_out_last_batch();
   void seat_for_packing(const Ints& longest_first, int64_t size);
   /// `rungs` has one for each batch.
   void form_circles(const Ints& rungs, const Ints& lengths);

@@ -70,9 +70,16 @@ class Chooser {
         objective_ ? objective_ == Objective::NextToken : is_decoder_ && options_.target.empty();
     if (continues_texts) return noting_the_unused(for_next_token());
     require(table_.format() != TableFormat::Text,
-            "{} is one text, from which only a decoder can learn the next token; \"{}\" needs a table here",
+            "{} is one text, from which only a decoder can learn the next token; \"{}\" needs a table here, such as a "
+            ".csv file whose first line names its columns",
             table_.path().string(), corpus_.inputs.model_name);
     targets_ = choose_targets();
+    if (is_decoder_ && !objective_) {
+      corpus_.remarks.push_back(fmt::format(
+          "The decoder gets a head that predicts {}, and will no longer write text; to teach it to write that "
+          "column, say --loss next-token",
+          listed(targets_)));
+    }
     return noting_the_unused(has_tokens ? for_texts() : for_numbers());
   }
 
@@ -118,8 +125,13 @@ class Chooser {
     if (is_inferred_ && options_.has_targets && !others(used).empty())
       corpus_.remarks.push_back(
           fmt::format("Of {}, these columns are not used: {}", table_.path().string(), listed(others(used))));
-    if (is_inferred_ && !options_.has_targets)
-      corpus_.remarks.push_back(fmt::format("Of {}, these columns are read: {}", table_.path().string(), listed(used)));
+    if (is_inferred_ && !options_.has_targets) {
+      // Nothing tells a bare list of texts from one with a header.
+      const bool may_lack_header = table_.format() != TableFormat::JsonLines && others({}).size() == 1;
+      corpus_.remarks.push_back(
+          fmt::format("Of {}, these columns are read: {}{}", table_.path().string(), listed(used),
+                      may_lack_header ? ". If that is a row and not a name, put a header above it" : ""));
+    }
     return columns;
   }
 
@@ -135,7 +147,7 @@ class Chooser {
     for (const size_t completion : named(options_.target)) inputs.push_back(completion);
     if (inputs.size() <= options_.target.size() || inputs.size() > 2) {
       ask("a decoder learns from the column \"messages\", from \"prompt\" and \"completion\", or from \"text\"; name "
-          "other columns with text (--text), or the column of labels with target (--target)");
+          "other columns with text (--text QUESTION,ANSWER), or for a classifier the labels with target (--target)");
     }
     if (inputs.size() == 2) return {Form::Completion, inputs};
     const bool is_chat = table_.format() != TableFormat::Text &&

@@ -55,7 +55,9 @@ std::optional<Classes> by_models_numbers(const std::vector<Spelling>& spellings,
 Classes by_outputs_numbers(const std::vector<Spelling>& spellings, Corpus& corpus) {
   Classes classes = as_codes(spellings, kMostLabels);
   for (size_t index = 0; index < classes.size(); ++index) {
-    require(classes[index] != kUnknown, "{}: the model has no names for its classes, so {} must be a class's number",
+    require(classes[index] != kUnknown,
+            "{}: the model has no names for its classes, so {} must be a class's number. If it is no classifier yet, "
+            "train it first",
             spellings[index].first_place, excerpt(spellings[index].name));
   }
   for (int32_t code = 0; code <= std::ranges::max(classes); ++code)
@@ -107,10 +109,15 @@ void remark_on(const std::vector<std::string>& cases, Corpus& corpus) {
 
 }  // namespace
 
+bool is_digits(std::string_view name) {
+  return !name.empty() && name.find_first_not_of("0123456789") == std::string_view::npos;
+}
+
 std::string family_of(std::string_view name) {
   std::string family;
   for (const text::Character c : text::Characters(name))
     if (!text::is_white_space(c.code) && !text::is_control(c.code)) family += text::lowercase(c.code);
+  if (is_digits(family)) family.erase(0, std::min(family.find_first_not_of('0'), family.size() - 1));
   return family;
 }
 

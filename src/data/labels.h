@@ -15,7 +15,10 @@ struct Spelling {
   std::string first_place;
 };
 
-/// What labels have in common that differ only in letter case and white space. Signs count, as in "A-" and "-1".
+bool is_digits(std::string_view name);
+
+/// What labels have in common that differ only in letter case, white space or a number's leading zeros, which
+/// spreadsheets drop. Signs count, as in "A-" and "-1".
 std::string family_of(std::string_view name);
 
 /// The class of each spelling among `labels`, or -1 if it has none.

@@ -45,8 +45,10 @@ class TextRows {
   Row operator()(const Cells& cells, int64_t index) const {
     const Cells inputs = inputs_of(columns_, cells);
     for (const size_t column : columns_.inputs) {
-      if (has_targets_ && trimmed(cells[column]).empty())
-        fail(ErrorKind::BadFile, "{}: {} is empty", table_.place(index), excerpt(table_.columns()[column]));
+      if (!has_targets_ || !trimmed(cells[column]).empty()) continue;
+      const bool has_keys = table_.format() == TableFormat::JsonLines;
+      fail(ErrorKind::BadFile, "{}: {} is empty{}", table_.place(index), excerpt(table_.columns()[column]),
+           has_keys ? " or absent; every line needs the same keys" : "; fill it in, or remove the row");
     }
     const bool has_messages = columns_.form == Form::Chat ||
                               (columns_.form == Form::Completion && std::ranges::all_of(inputs, is_conversation));

@@ -17,6 +17,9 @@ namespace {
 // A few labels may all be rare, in a tiny table. With more, it is a column of texts or of keys.
 constexpr int64_t kFewLabels = 10;
 
+constexpr std::string_view kSpreadsheetErrors[] = {"#N/A",  "#REF!",  "#VALUE!", "#NAME?",
+                                                   "#NUM!", "#NULL!", "#DIV/0!", "#SPILL!"};
+
 /// Welford's, which no large mean can cancel.
 struct Moments {
   double count = 0, mean = 0, squares = 0;
@@ -55,6 +58,12 @@ std::vector<Tally> tally(const Table& table, size_t column) {
   return tallies;
 }
 
+/// Whether a number's value would lose some of what is written: "007", a key of 20 digits, or section "1.10".
+bool may_be_code(std::string_view numeral, double value) {
+  const bool is_whole = value == std::floor(value);
+  return is_whole ? is_digits(numeral) : numeral.ends_with('0');
+}
+
 class TargetColumn {
  public:
   TargetColumn(const Table& table, size_t column, Corpus& corpus)
@@ -67,6 +76,7 @@ class TargetColumn {
 
   bool holds_classes() const {
     if (!is_numeric_) {
+      require_one_label_in_each_row();
       require_labels_repeat();
       return true;
     }
@@ -80,7 +90,8 @@ class TargetColumn {
     const double lowest = *values.begin(), highest = *values.rbegin();
     const int64_t count = std::ssize(values);
     const bool are_consecutive = std::abs(lowest) <= 1 && highest - lowest == count - 1;
-    const bool are_codes = count <= 2 || (are_consecutive && table_.size() >= 2 * count);
+    const bool repeat = table_.size() >= 2 * count, are_codes = count <= 2 || (are_consecutive && repeat);
+    if (!are_codes && !repeat) return false;  // nobody would take prices for classes
     corpus_.remarks.push_back(fmt::format(
         "The whole numbers from {} to {} in {} are taken as {}", lowest, highest, source_,
         are_codes ? "classes; for amounts, say --loss mse" : "amounts; for classes, say --loss cross-entropy"));
@@ -108,6 +119,17 @@ class TargetColumn {
     }
   }
 
+  void require_one_label_in_each_row() const {
+    for (const Tally& each : tallies_) {
+      const std::string_view cell = trimmed(each.cell);
+      if (!cell.starts_with('[') || !cell.ends_with(']') || cell.find(',') == std::string_view::npos) continue;
+      fail(ErrorKind::BadFile,
+           "{}: {} has a list, but a row can have only one label. To make each list a class, say --loss "
+           "cross-entropy",
+           table_.place(each.first_row), excerpt(table_.columns()[column_]));
+    }
+  }
+
   void require_labels_repeat() const {
     const int64_t count = tallies_.empty() ? table_.size() : std::ssize(tallies_);
     require(count <= kFewLabels || 2 * count <= table_.size(),
@@ -116,18 +138,26 @@ class TargetColumn {
             source_);
   }
 
+  void require_is_label(const std::string& name, const Tally& each) const {
+    const bool is_empty = family_of(name).empty();
+    if (!is_empty && std::ranges::count(kSpreadsheetErrors, name) == 0) return;
+    fail(ErrorKind::BadFile, "{}: the label in {} is {}{}; fill it in, or remove the row", table_.place(each.first_row),
+         excerpt(table_.columns()[column_]), is_empty ? "empty" : "a spreadsheet's error, " + name,
+         each.rows > 1 ? fmt::format(", as it is in {}", counted(each.rows - 1, "later row")) : "");
+  }
+
   /// "1.0" is the label "1", unless the model spells it so.
   std::vector<Spelling> spellings() const {
     const std::set<std::string> own(corpus_.preprocessing.labels.begin(), corpus_.preprocessing.labels.end());
     std::vector<Spelling> result;
     for (const Tally& each : tallies_) {
-      const std::string place = table_.place(each.first_row);
       std::string name = composed(trimmed(each.cell));
-      if (family_of(name).empty())
-        fail(ErrorKind::BadFile, "{}: the label in {} is empty", place, excerpt(table_.columns()[column_]));
-      if (is_numeric_ && Table::is_number(name) && !own.contains(name))
-        name = fmt::format("{}", table_.number(name, each.first_row, column_) + 0.0);  // the sum makes -0 plain
-      result.push_back({name, family_of(name), each.rows, place});
+      require_is_label(name, each);
+      if (is_numeric_ && Table::is_number(name) && !own.contains(name)) {
+        const double value = table_.number(name, each.first_row, column_) + 0.0;  // the sum makes -0 plain
+        if (!may_be_code(name, value)) name = fmt::format("{}", value);
+      }
+      result.push_back({name, family_of(name), each.rows, table_.place(each.first_row)});
     }
     return result;
   }

@@ -116,6 +116,10 @@ def test_an_exported_model_gets_its_own_length_and_types(encoder, table):
         (["é", "e\u0301", "A", "A-"], {}, ["A", "A-", "é"]),
         ([0, 1.0, 1, 0], {}, ["0", "1"]),
         ([-1, 1, 1], {}, ["-1", "1"]),
+        (["01", "02", "03", "1", "01", "02"], {}, ["01", "02", "03"]),
+        (["1.1", "1.10", "1.2"], {"objective": "classes"}, ["1.1", "1.10", "1.2"]),
+        ([str(2**60), str(2**60 + 1)], {"objective": "classes"}, [str(2**60), str(2**60 + 1)]),
+        (["[1, 2]", "[1]"], {"objective": "classes"}, ["[1, 2]", "[1]"]),
         ([*range(1, 12)] * 2, {}, [str(code) for code in range(1, 12)]),
         ([10, 20, 30] * 2, {}, None),
         ([10, 20, 30, "none"], {"objective": "classes"}, ["10", "20", "30", "none"]),
@@ -141,6 +145,9 @@ def test_a_target_is_classes_or_numbers(cells, options, labels, encoder, table):
         ({"label": [1.5, 2.5, "3.S", 4.5]}, {}, r"line 4.*3\.S.*--loss cross-entropy"),
         ({"label": [1.5, "", 2.5, 4.5]}, {}, "line 3"),
         ({"label": ["a", "b", " ", "a"]}, {}, 'line 4: the label in "label" is empty'),
+        ({"label": ["a", "", "b", ""]}, {}, "line 3: .* empty, as it is in 1 later row; fill it in"),
+        ({"label": ["a", "b", "#N/A", "a"]}, {}, "line 4: .* a spreadsheet's error, #N/A"),
+        ({"label": ['["a"]', '["a", "b"]'] * 2}, {}, "line 3: .* has a list, but a row can have only one label"),
         ({"label": ["a", "A", "a ", "a"]}, {}, 'only the label "a"'),
         ({"label": list("abab"), "text": ["so", "on", "", "so"]}, {}, 'line 4: "text" is empty'),
         ({"topic": list("abab")}, {}, 'target .--target.*"text", "topic"'),
@@ -200,6 +207,18 @@ def test_respelled_and_lone_labels_are_told(encoder, table):
     respelled, lone = load_examples(table(text=sentences(42), label=cells), encoder()).remarks
     assert respelled.startswith('The label "Good" (') and respelled.endswith('line 42) is taken as "good"')
     assert lone.startswith('The label "godo" has only one example') and "line 43" in lone
+
+
+def test_only_whole_numbers_that_repeat_are_in_doubt(encoder, table):
+    def remarks(cells):
+        return load_examples(table(text=sentences(6), label=cells), encoder()).remarks
+
+    assert "taken as amounts" in remarks([200, 404, 500] * 2)[0] and remarks([120, 95, 300, 81, 77, 410]) == []
+
+
+def test_a_list_without_a_header_is_warned_of(encoder, table):
+    (remark,) = load_examples(table(**{"so on": sentences(3)}), encoder(), has_targets=False).remarks
+    assert remark.endswith('"so on". If that is a row and not a name, put a header above it')
 
 
 def test_numbers_are_standardised_by_the_statistics_of_the_training_data(table):
@@ -288,6 +307,14 @@ def test_no_text_is_twice_in_a_batch_of_pairs(encoder, table):
             assert len(set(texts)) == len(texts) and "labels" not in batch
             assert rows_of(batch) == [model.preprocessing.tokenizer.encode(text) for text in texts]
     assert len({*map(frozenset, examples.order(6, 1))} & {*map(frozenset, examples.order(6, 2))}) < 10
+
+
+@pytest.mark.parametrize(("count", "sizes"), [(17, [8, 9]), (33, [8, 9, 16]), (32, [16, 16])])
+def test_no_pair_is_left_alone_in_the_last_batch(count, sizes, encoder, table):
+    texts = [f"{first} {second}" for first in WORDS for second in WORDS]
+    examples = load_examples(table(a=texts[:count], b=texts[-count:]), encoder("roberta"))
+    order = examples.order(16)
+    assert sorted(map(len, order)) == sizes and sorted(sum(order, [])) == list(range(count))
 
 
 def test_a_split_is_stratified_and_keeps_equal_texts_together(encoder, table):

@@ -9,6 +9,7 @@
 #include "models/onnx_decoder.h"
 #include "runtime/func_state.h"
 #include "train/output_layer.h"
+#include "train/output_range.h"
 #include "transforms/supplied_inputs.h"
 #include "tuning/pipeline_state.h"
 #include "tuning/wrappers.h"
@@ -36,14 +37,16 @@ bool looks_like_decoder(const Func& model) {
          (takes_a_past(model) || std::ranges::count(model.outputs(), "logits") > 0);
 }
 
-/// How many numbers the model gives for each sample, or nothing if it gives them for each position.
-std::optional<int64_t> numbers_per_sample(const Func& model) {
+/// Whether the model gives as many numbers for each sample, and not for each position, and can give the wanted ones.
+bool output_suits(const Func& model, const Preprocessing& wanted) {
   const Graph graph = some_graph(model);
   Values outputs;
   for (const Graph::Output& output : graph.outputs()) outputs.push_back(graph.value(output.id));
-  const Shape& shape = outputs[first_trainable_output(outputs)].shape();
-  if (shape.rank() > 2) return std::nullopt;
-  return shape.rank() == 2 ? shape[1] : 1;
+  const Value& output = outputs[first_trainable_output(outputs)];
+  if (output.rank() > 2 || (output.rank() == 2 ? output.shape()[1] : 1) != output_count(wanted)) return false;
+  // Half of all standardised numbers are negative, which no sigmoid gives.
+  const auto is_standardised = [](const NumberColumn& target) { return target.mean != 0 || target.deviation != 1; };
+  return std::ranges::none_of(wanted.targets, is_standardised) || range_of(output).kind == OutputRange::Free;
 }
 
 bool keeps_head(const State& state, const Preprocessing& wanted) {
@@ -52,7 +55,7 @@ bool keeps_head(const State& state, const Preprocessing& wanted) {
     return wanted.objective == present.objective && wanted.labels == present.labels;
   if (present.objective) return wanted.objective == present.objective && output_count(wanted) == output_count(present);
   const bool says_nothing = state.source == Source::Own || state.source == Source::Onnx;
-  return says_nothing && numbers_per_sample(state.model) == output_count(wanted);
+  return says_nothing && output_suits(state.model, wanted);
 }
 
 std::vector<std::string> params_gained(const Func& before, const Func& after) {

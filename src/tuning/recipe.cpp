@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "ir/fail.h"
 #include "transforms/training_mode.h"
 
 namespace cotan::tuning {
@@ -147,7 +148,11 @@ Recipe recipe_for_examples(const TrainOptions& options, const Pipeline& model,
   while (batch > usual.least_batch && training.size() < kLeastBatchesInEpoch * batch) batch /= 2;
   recipe.batch = recipe.batch.value_or(batch);
 
-  const int64_t steps = ceil_divide(*training.batches({.size = *recipe.batch}).count, options.trainer.accumulate);
+  const int64_t batches = *training.batches({.size = *recipe.batch}).count;
+  require(&usual != &kPairs || training.preprocessing().text_columns.size() > 2 || batches < training.size(),
+          "a pair is learnt against the other pairs of its batch, and here each would be alone: {}",
+          *recipe.batch == 1 ? "raise --batch" : "the data needs two pairs that have no text in common");
+  const int64_t steps = ceil_divide(batches, options.trainer.accumulate);
   const int64_t enough = std::clamp(ceil_divide(usual.least_steps, steps), usual.epochs, usual.most_epochs);
   recipe.epochs = recipe.epochs.value_or(steps >= kLongEpoch ? 1 : enough);
   const auto warmup = static_cast<int64_t>(std::ceil(kWarmupEpochs * static_cast<double>(steps)));

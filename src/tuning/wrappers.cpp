@@ -36,12 +36,15 @@ Value embedding_of(const Func& model, Graph& graph) {
   if (const Value own = returned_as(graph, kEmbeddingOutput)) return own;
   const Value states = graph.find("last_hidden_state");
   const bool is_scores = bool(returned_as(graph, "logits"));
-  if (first.rank() == 2 && !(is_scores && states)) return first;
+  if (first.rank() == 2 && !is_scores) return first;
   // A picture's class token is trained to stand for all of it, and a text's is not.
   const bool reads_tokens = std::ranges::any_of(inputs, [](const InputSpec& in) { return !is_float(in.dtype); });
   if (const Value pooled = returned_as(graph, "pooler_output"); pooled && !reads_tokens) return pooled;
-  require(states || (first.rank() == 3 && !is_scores),
-          "\"{}\" gives {}, which is neither an embedding nor the states of a sequence", model.name(), first.type());
+  require(
+      states || (first.rank() == 3 && !is_scores),
+      "\"{}\" gives {}{}, which is neither an embedding nor the states of a sequence; for pairs, start from a model "
+      "without a head",
+      model.name(), is_scores ? "the scores " : "", first.type());
   return mean_over_tokens(states ? states : first, inputs);
 }
 

@@ -126,6 +126,13 @@ def test_pairs_draw_matching_texts_together(answer):
         assert (vectors[:, 0] @ vectors[:, 1].T).argmax(1).tolist() == [0, 1, 2]
 
 
+def test_a_classifiers_scores_are_not_taken_for_an_embedding(run):
+    run(f"train {REVIEWS} --epochs 1 --output topics.onnx")
+    tiny_jobs.write_table("pairs.csv", ["query", "match"], TOPICS.values())
+    done = run("train topics.onnx --data pairs.csv --text query,match", status=1)
+    assert "a model without a head" in done.stderr
+
+
 @pytest.mark.parametrize("is_trained", [False, True])
 def test_a_table_of_numbers_feeds_a_model_in_the_units_that_suit_it(run, is_trained):
     x, slope = np.random.default_rng(0).normal([50, 0], [10, 0.1], (200, 2)), np.float32([[2], [100]])
@@ -139,6 +146,21 @@ def test_a_table_of_numbers_feeds_a_model_in_the_units_that_suit_it(run, is_trai
     assert Path("python.onnx").read_bytes() == Path("tuned.onnx").read_bytes()
     (prices,) = onnxruntime.InferenceSession("tuned.onnx").run(None, {"x": np.float32(x)})
     np.testing.assert_allclose(prices, x @ slope, atol=1)
+
+
+def test_a_sigmoid_that_cannot_reach_the_numbers_is_replaced():
+    x = np.random.default_rng(0).normal(size=(100, 2))
+    prices = 3e5 + 5e4 * x[:, 0]
+    tiny_jobs.write_table("houses.csv", ["a", "b", "price"], np.column_stack([x, prices]).tolist())
+
+    def network(graph):
+        hidden = graph.input("x", ["batch", 2]) @ graph.param("first", np.eye(2, dtype="f"))
+        return package.sigmoid(hidden @ graph.param("last", np.float32([[0.1], [-0.2]])))
+
+    package.save_onnx(package.Func("network", network), "model.onnx")
+    tune("model.onnx", "houses.csv", target="price", output="tuned.onnx")
+    (answers,) = onnxruntime.InferenceSession("tuned.onnx").run(None, {"x": np.float32(x)})
+    np.testing.assert_allclose(answers[:, 0], prices, atol=0.1 * prices.std())
 
 
 @pytest.mark.parametrize(
@@ -328,6 +350,8 @@ def test_tensors_are_named_by_their_own_rows_and_few_labels_are_remarked_on(run)
         (f"{REVIEWS} --eval held_out.npz", 2, "both be tensors"),
         (f"{REVIEWS} --new-head 4", 1, "has 3 classes"),
         (f"{REVIEWS} --loss bce", 2, "takes tensors"),
+        ("bert --data reviews.csv --text review,topic --batch 1", 1, "raise --batch"),
+        ("llama --data reviews.csv --text review --target topic --output t.gguf", 1, "say --loss next-token"),
     ],
 )
 def test_mistakes_are_named_before_the_first_step(run, words, status, message):

@@ -23,6 +23,7 @@ constexpr int kQuad = 4;
 struct alignas(kCacheLineBytes) StripHeader {
   float unit[kRows];   // what the row was divided by
   float pairs[kRows];  // its sum of a0 a1
+  bool is_uneven;      // whether any of the rows is
 };
 constexpr int64_t kHeaderFloats = sizeof(StripHeader) / sizeof(float);
 constexpr int64_t strip_floats(int64_t depth) { return whole_lines(kHeaderFloats + kRows * depth); }
@@ -52,11 +53,28 @@ constexpr int64_t kWidth = 2 * kLanes;
 // The strips come from L2 or L3, and are asked for this many floats ahead.
 constexpr int64_t kLead = 160;
 
-/// The power of two at or below each magnitude: 0 for a denormal one.
+// Pairing costs an element that is so much smaller than its unit ten of its bits.
+constexpr float kFaint = 0x1p-10F;
+// The least has an inverse, and the largest leaves ordinary numbers beside an infinity their bits.
+constexpr float kLeastUnit = 0x1p-126F, kLargestUnit = 0x1p60F;
+
+/// The power of two at or below each magnitude, as far as units go. It is 0 for 0.
 HWY_INLINE Floats unit_of(Floats largest) {
-  return hn::BitCast(kFloats, hn::BitCast(kWords, largest) & hn::Set(kWords, 0x7F800000));
+  const Floats power = hn::BitCast(kFloats, hn::BitCast(kWords, largest) & hn::Set(kWords, 0x7F800000));
+  return hn::IfThenZeroElse(largest == zeros(), hn::Clamp(power, splat(kLeastUnit), splat(kLargestUnit)));
 }
 HWY_INLINE Floats inverse_of(Floats unit) { return hn::IfThenZeroElse(unit == zeros(), splat(1) / unit); }
+
+/// An element's vote on pairing: 1 if it is near enough to its unit, -1 if it is faint, and 0 if it is 0.
+HWY_INLINE Floats vote_of(Floats element, Floats unit) {
+  return hn::IfThenZeroElse(element == zeros(),
+                            hn::IfThenElse(hn::Abs(element) < unit * splat(kFaint), splat(-1), splat(1)));
+}
+
+/// Whether in any lane most elements are faint, or the largest is beyond all units.
+HWY_INLINE bool is_uneven(Floats votes, Floats largest) {
+  return !hn::AllTrue(kFloats, hn::And(votes >= zeros(), largest < splat(2 * kLargestUnit)));
+}
 
 /// The largest magnitude in each lane of an even number of vectors.
 HWY_INLINE Floats largest_of(const float* first, int64_t count, int64_t stride) {
@@ -71,13 +89,15 @@ HWY_INLINE Floats largest_of(const float* first, int64_t count, int64_t stride) 
 void scale_strip(const float* a, int64_t pitch, int64_t rows, int64_t depth, float* strip) {
   if (rows < kRows) std::fill_n(strip, strip_floats(depth), 0.F);
   auto& header = *reinterpret_cast<StripHeader*>(strip);
+  header.is_uneven = false;
   for (int64_t row = 0; row < rows; ++row, a += pitch) {
-    const Floats unit = unit_of(hn::MaxOfLanes(kFloats, largest_of(a, depth / kLanes, kLanes)));
-    const Floats inverse = inverse_of(unit);
+    const Floats largest = hn::MaxOfLanes(kFloats, largest_of(a, depth / kLanes, kLanes));
+    const Floats unit = unit_of(largest), inverse = inverse_of(unit);
     float* to = strip + kHeaderFloats + row * kQuad;
-    Floats pairs_twice = zeros();
+    Floats pairs_twice = zeros(), votes = zeros();
     for (int64_t k = 0; k < depth; k += kLanes) {
-      const Floats scaled = load(a + k) * inverse;
+      const Floats given = load(a + k), scaled = given * inverse;
+      votes += vote_of(given, unit);
       pairs_twice = hn::MulAdd(scaled, hn::Reverse2(kFloats, scaled), pairs_twice);
       float lanes[kLanes];
       store(scaled, lanes);
@@ -87,25 +107,28 @@ void scale_strip(const float* a, int64_t pitch, int64_t rows, int64_t depth, flo
     }
     header.unit[row] = hn::GetLane(unit);
     header.pairs[row] = sum_of_lanes(pairs_twice) / 2;
+    header.is_uneven |= is_uneven(hn::SumOfLanes(kFloats, votes), largest);
   }
 }
 
 /// As a `StripHeader`, for the paired columns.
 struct ColumnFactors {
   Floats unit, pairs;
+  bool is_uneven;
 };
 
 HWY_INLINE ColumnFactors scale_panel(float* panel, int64_t depth) {
   float* column = panel + kLanes;
-  const Floats unit = unit_of(largest_of(column, depth, kWidth)), inverse = inverse_of(unit);
-  Floats pairs = zeros();
+  const Floats largest = largest_of(column, depth, kWidth), unit = unit_of(largest), inverse = inverse_of(unit);
+  Floats pairs = zeros(), votes = zeros();
   for (int64_t k = 0; k < depth; k += 2, column += 2 * kWidth) {
+    votes += vote_of(load(column), unit) + vote_of(load(column + kWidth), unit);
     const Floats b0 = load(column) * inverse, b1 = load(column + kWidth) * inverse;
     store(b0, column);
     store(b1, column + kWidth);
     pairs = hn::MulAdd(b0, b1, pairs);
   }
-  return {.unit = unit, .pairs = pairs};
+  return {.unit = unit, .pairs = pairs, .is_uneven = is_uneven(votes, largest)};
 }
 
 /// sum += b, in the sum's own register, of which there is none to spare.
@@ -117,6 +140,7 @@ HWY_INLINE void add_in_place(Floats& sum, Floats b) {
 #endif
 }
 
+template <bool kPairs>
 HWY_NOINLINE void multiply_tile(const float* a, const float* b, int64_t depth, float (&sums)[kRows][kWidth]) {
   Floats plain[kRows], paired[kRows];
   COTAN_UNROLL
@@ -131,9 +155,14 @@ HWY_NOINLINE void multiply_tile(const float* a, const float* b, int64_t depth, f
         Floats a0 = splat(a[row * kQuad + step]), a1 = splat(a[row * kQuad + step + 1]);
         accumulate(plain[row], a0, plain0);
         accumulate(plain[row], a1, plain1);
-        add_in_place(a0, b1);
-        add_in_place(a1, b0);
-        accumulate(paired[row], a0, a1);
+        if constexpr (kPairs) {
+          add_in_place(a0, b1);
+          add_in_place(a1, b0);
+          accumulate(paired[row], a0, a1);
+        } else {
+          accumulate(paired[row], a0, b0);
+          accumulate(paired[row], a1, b1);
+        }
       }
     }
   }
@@ -152,9 +181,10 @@ void sweep(const Sweep& given) {
       __builtin_prefetch(s.c + row * s.c_pitch);
       if (s.addend) __builtin_prefetch(s.addend + row * s.c_pitch);
     }
-    float sums[kRows][kWidth];
-    multiply_tile(strip + kHeaderFloats, s.panel, s.depth, sums);
     const auto& header = *reinterpret_cast<const StripHeader*>(strip);
+    const bool pairs = !header.is_uneven && !columns.is_uneven;
+    float sums[kRows][kWidth];
+    (pairs ? multiply_tile<true> : multiply_tile<false>)(strip + kHeaderFloats, s.panel, s.depth, sums);
     for (int64_t row = 0; row < rows; ++row) {
       const auto finish = [&](Floats sum, int64_t column) COTAN_INLINE {
         const int64_t at = (first + row) * s.c_pitch + column;
@@ -163,7 +193,8 @@ void sweep(const Sweep& given) {
         store(clamps ? at_most(at_least(sum, splat(s.low)), splat(s.high)) : sum, s.c + at);
       };
       finish(load(sums[row]), 0);
-      finish((load(sums[row] + kLanes) - splat(header.pairs[row]) - columns.pairs) * columns.unit, kLanes);
+      const Floats sum = load(sums[row] + kLanes);
+      finish((pairs ? sum - splat(header.pairs[row]) - columns.pairs : sum) * columns.unit, kLanes);
     }
   }
 }

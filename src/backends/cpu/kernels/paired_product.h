@@ -9,7 +9,8 @@
 //
 // The sums mix A and B, so for each block of depth, rows and columns are first scaled by powers of two to a largest
 // magnitude from 1 to 2. A result's error is then in proportion to its own row's and column's largest elements, and not
-// to its own terms. No row affects another, and a row or column of zeros gives zeros.
+// to its own terms. That is harmless unless those are outliers or infinities, so a tile that has such an uneven row or
+// column is all computed plainly. A row or column of zeros gives zeros.
 //
 //      slab of A, scaled once          block of B             C
 //     ┌─────────┬─────────┬───┐         ┌──┬──┐         ┌──┬──┬───────┐

@@ -76,5 +76,28 @@ TEST(PairedProduct, EachRowAndColumnIsAccurateAtItsOwnScale) {
   });
 }
 
+TEST(PairedProduct, AnOutlierReachesOnlyTheResultsThatDependOnIt) {
+  constexpr int64_t kRows = 12, kColumns = 32, kDepth = 320, kRow = 6, kColumn = 11, kStep = 77;
+  for (const float outlier : {1e6F, -1e30F, INFINITY}) {
+    for (const bool is_in_a : {true, false}) {
+      const Operands operands(kRows, kColumns, kDepth);
+      (is_in_a ? operands.a[kRow * kDepth + kStep] : operands.b[kStep * kColumns + kColumn]) = outlier;
+      for (int64_t other = 0; other < (is_in_a ? kColumns : kRows); other += 2)
+        (is_in_a ? operands.b[kStep * kColumns + other] : operands.a[other * kDepth + kStep]) = 0;
+      const std::vector<double> expected = operands.plain_product();
+      on_every_isa([&](int threads) {
+        if (!PairedProduct::takes(operands.shape)) return;
+        const Fenced c(std::ssize(expected));
+        operands.multiply(c, {}, threads);
+        for (int64_t at = 0; at < c.size(); ++at) {
+          const bool is_same = std::isnan(expected[at]) ? std::isnan(c[at]) : c[at] == expected[at];
+          const double error = std::abs(c[at] - expected[at]) / (1 + std::abs(expected[at]));
+          ASSERT_TRUE(is_same || error < 2e-5) << c[at] << " for " << expected[at] << " beside " << outlier;
+        }
+      });
+    }
+  }
+}
+
 }  // namespace
 }  // namespace cotan::cpu

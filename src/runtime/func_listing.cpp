@@ -19,6 +19,15 @@ struct Probe {
   bool is_interface_only = false;
 };
 
+/// A builder may refuse made-up sizes with a standard exception too. Others, such as Python's interrupts, pass.
+void run_builder(const Definition& definition, Graph& graph) try { definition.build(graph); } catch (const Error&) {
+  throw;
+} catch (const std::logic_error& refusal) {
+  throw Error(ErrorKind::InvalidArgument, refusal.what());
+} catch (const std::runtime_error& refusal) {
+  throw Error(ErrorKind::InvalidArgument, refusal.what());
+}
+
 Graph build_probe(const Definition& definition, const Probe& probe) {
   Graph graph(definition.name);
   if (probe.is_interface_only) state_of(graph).annotations.emplace_back(InterfaceOnly{});
@@ -33,7 +42,7 @@ Graph build_probe(const Definition& definition, const Probe& probe) {
   for (const InputSpec& input : probe.size > 1 ? inputs_of(definition) : std::vector<InputSpec>()) {
     for (const Dim& dim : input.shape) frame.axes[dim.name] = probe.size;
   }
-  definition.build(graph);
+  run_builder(definition, graph);
   state_of(graph).frames[0].values = nullptr;
   return graph;
 }
@@ -96,7 +105,7 @@ std::vector<InputSpec> probe_inputs(const Definition& definition) {
   Graph graph(definition.name);
   state_of(graph).frames[0].is_probe = true;
   try {
-    definition.build(graph);
+    run_builder(definition, graph);
   } catch (const Error&) {
     if (state_of(graph).frames[0].declared.empty()) throw;
   }

@@ -19,6 +19,16 @@ Graph affine() {
   return g;
 }
 
+TEST(Func, ABuilderMayRefuseTheSizesOfAProbeWithItsOwnException) {
+  const Func pairs("pairs", [](Graph& g) {
+    const Value tokens = g.input("input_ids", {1, Dim("length")}, DType::I32);
+    if (tokens.shape()[1] % 2 != 0) throw std::invalid_argument("tokens come in pairs");
+    return sum(tokens);
+  });
+  EXPECT_TRUE(holds(pairs.run_on(Device::Cpu, {{"input_ids", Tensor::full({1, 4}, 2, DType::I32)}})[0], {8}));
+  EXPECT_EQ(pairs.outputs().size(), 1);
+}
+
 TEST(CompiledGraph, TakesParametersAsCopiesAndSeesEachChange) {
   for_each_device([](Device device) {
     CompiledGraph step = Session(device).compile(affine());

@@ -15,7 +15,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kModelRole = "the model";
 constexpr const char* kFolderFiles[] = {"*model*.safetensors*", "*config*.json", "*token*.json", "modules.json",
-                                        "chat_template.*",      "vocab.*",       "merges.txt"};
+                                        "chat_template.*",      "vocab.*",       "merges.txt",   "cotan_*.json"};
 constexpr int kLongestLinkChain = 40;  // as in Linux
 
 /// Without dots or links, even one to a file that does not exist yet.

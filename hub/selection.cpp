@@ -67,7 +67,8 @@ class Selection {
     }
     if (!has(folder / "adapter_model.safetensors") && has(folder / "adapter_model.bin"))
       refuse("its weights are a pickle, which is code, and cotan runs none");
-    add_each(folder, {"adapter_config.json", "cotan_inputs.json", "cotan_labels.json", "preprocessor_config.json"});
+    need(folder / "adapter_config.json");
+    add_preprocessing(folder);
     need(folder / "adapter_model.safetensors");
     return folder;
   }
@@ -108,9 +109,14 @@ class Selection {
     }
   }
 
+  void add_preprocessing(const fs::path& folder) {
+    add_each(folder, {"cotan_inputs.json", "cotan_labels.json", "preprocessor_config.json"});
+  }
+
   void add_descriptions(const fs::path& folder) {
-    add_each(folder, {"config.json", "generation_config.json", "genai_config.json", "preprocessor_config.json",
-                      "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"});
+    add_preprocessing(folder);
+    add_each(folder, {"config.json", "generation_config.json", "genai_config.json", "tokenizer_config.json",
+                      "special_tokens_map.json", "chat_template.jinja", "chat_template.json"});
     if (!add(folder / "tokenizer.json"))
       add_each(folder, {"vocab.txt", "vocab.json", "merges.txt", "added_tokens.json"});
   }

@@ -166,6 +166,7 @@ CLUTTER = "README.md modeling.py pytorch_model.bin training_args.bin original/co
         ),
         ("", "model.safetensors.index.json model-1.safetensors model-2.safetensors", "consolidated.safetensors"),
         ("", "1_Pooling/config.json model.safetensors modules.json vocab.txt", "openvino/config.json"),
+        ("", "config.json cotan_inputs.json cotan_labels.json model.safetensors", "adapter_config.json"),
         ("", "config.json onnx/model.onnx", "onnx/model_q4.onnx"),
         ("/onnx/model_q4.onnx", "config.json onnx/model_q4.onnx tokenizer.json", "onnx/model.onnx model.safetensors"),
         ("/cpu", "cpu/genai_config.json cpu/phi.onnx", "cuda/genai_config.json cuda/phi.onnx"),

@@ -87,10 +87,10 @@ void check_request(const State& state, const AdapterBase& base, const fs::path& 
     }
   }
   if (state.source != Source::Encoder && !state.new_params.empty()) {
-    fail(
-        ErrorKind::Unsupported,
-        "an adapter can bring a new head only to an encoder's folder, and \"{}\" is none; save the whole model instead",
-        base.name);
+    fail(ErrorKind::Unsupported,
+         "an adapter can bring a new head only to an encoder's folder, and only the one that Transformers gives it; "
+         "save the whole of \"{}\" instead (--output)",
+         base.name);
   }
   if (path.extension() == ".gguf") {
     models::require_gguf_architecture(base);
@@ -121,6 +121,9 @@ Pipeline prepared_for(const models::AdapterFile& adapter, State state) {
   Preprocessing& preprocessing = state.preprocessing;
   int64_t outputs = output_count(preprocessing);
   const bool is_encoder = state.source == Source::Encoder;
+  // Only an encoder's head is saved in its own units. Any other gives what it was trained to, unless its base knew
+  // them.
+  const bool gives_own_units = is_encoder || !state.is_standardised;
   if (const auto head = is_encoder ? classifier_for(adapter, state.model, state.origin) : std::nullopt) {
     const int64_t brought = adapter.trained.at(head->last_layer + ".weight").shape()[0];
     if (std::exchange(outputs, brought) != brought) assume_labels(brought, preprocessing);
@@ -133,7 +136,7 @@ Pipeline prepared_for(const models::AdapterFile& adapter, State state) {
   const int64_t named = output_count(preprocessing);
   expect(named == 0 || named == outputs || (outputs == 0 && !is_encoder),
          "{}: it names {} labels or targets, but gives the model a head for {}", adapter.origin, named, outputs);
-  state.is_standardised = preprocessing.objective != Objective::Numbers;
+  state.is_standardised = preprocessing.objective != Objective::Numbers || !gives_own_units;
   const Pipeline prepared = std::move(state).finish();
   return prepared.preprocessing().objective == Objective::Pairs ? prepared.suited_to(prepared.preprocessing())
                                                                 : prepared;

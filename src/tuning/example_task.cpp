@@ -2,6 +2,8 @@
 #include <set>
 
 #include "ir/fail.h"
+#include "ir/graph_state.h"
+#include "tuning/pipeline_state.h"
 #include "tuning/recipe.h"
 
 namespace cotan::tuning {
@@ -25,6 +27,8 @@ constexpr int64_t kSampleSize = 128;
 // A model has learned something in the data's own units if it errs by less than this share of a constant answer's
 // error.
 constexpr double kTrainedError = 0.8;
+// A head that errs by three deviations of the targets gives other units, which a tuning's small steps cannot undo.
+constexpr double kForeignError = 9;
 
 DataOptions data_options(const Pipeline& model, const TrainOptions& options) {
   DataOptions data = options.data;
@@ -87,12 +91,23 @@ Examples in_units_of(const Pipeline& model, const Examples& examples, const fs::
   return as_they_are;
 }
 
-/// The model for these examples, and its parameters that are new.
-std::pair<Pipeline, std::vector<std::string>> suit(const Pipeline& model, const Preprocessing& job,
-                                                   const TrainOptions& options) {
-  const Pipeline suited = model.suited_to(job, options.trainer.seed);
-  if (options.new_head == 0) return {suited, suited.new_params()};
+/// A head for numbers is kept for other columns too, unless they turn out to hold another quantity.
+Pipeline with_suitable_head(const Pipeline& model, const Examples& examples, const TrainOptions& options) {
+  const Preprocessing &own = model.preprocessing(), &job = examples.preprocessing();
+  const uint64_t seed = options.trainer.seed;
+  Pipeline suited = model.suited_to(job, seed);
+  const bool is_in_doubt = own.objective == Objective::Numbers && job.objective == Objective::Numbers &&
+                           suited.new_params().empty() && names_of(own.targets) != names_of(job.targets);
+  if (!is_in_doubt || evaluate(suited, sample_of(examples, seed), {.device = Device::Cpu}).loss < kForeignError)
+    return suited;
+  remark(options, "the model's own answers are far from these targets, so it gets a new head");
+  return with_usual_head(model, job, seed);
+}
 
+/// The model for these examples.
+Pipeline suit(const Pipeline& model, const Examples& examples, const TrainOptions& options) {
+  if (options.new_head == 0) return with_suitable_head(model, examples, options);
+  const Preprocessing& job = examples.preprocessing();
   const bool is_classes = job.objective == Objective::Classes;
   require(is_classes || job.objective == Objective::Numbers,
           "--new-head is for classes or numbers; name their column with --target");
@@ -101,17 +116,12 @@ std::pair<Pipeline, std::vector<std::string>> suit(const Pipeline& model, const 
           outputs, is_classes ? "classes" : "targets");
   HeadOptions head = options.head;
   const bool is_usual = head.pooling == Pooling::None && !head.mask && !head.padding_mask && !head.channel_axis;
-  if (is_usual && !suited.new_params().empty()) return {suited, suited.new_params()};
+  if (is_usual) return with_usual_head(model, job, options.trainer.seed);
 
   head.seed += options.trainer.seed;
   head.loss = is_classes ? LossKind::Classes : LossKind::Regression;
   if (head.pooling == Pooling::None) head.pooling = Pooling::Mean;
-  const Pipeline headed(with_head(model, outputs, head).func(), job);
-  const std::vector<ParamSpec> old = model.func().params();
-  std::vector<std::string> fresh;
-  for (const ParamSpec& param : headed.func().params())
-    if (param.trainable && std::ranges::count(old, param.name, &ParamSpec::name) == 0) fresh.push_back(param.name);
-  return {headed, fresh};
+  return with_head(model, outputs, head).suited_to(job);
 }
 
 Loss loss_for(const Pipeline& model, LossOptions options) {
@@ -182,7 +192,7 @@ Task task_of_examples(const Pipeline& model, const fs::path& path, const TrainOp
   require_lora_if_quantized(model, options.trainer);
   Examples training = in_units_of(model, load_examples(path, model, data), path, options);
   for (const std::string& text : training.remarks()) remark(options, text);
-  const auto [suited, new_params] = suit(model, training.preprocessing(), options);
+  const Pipeline suited = suit(model, training, options);
 
   std::optional<Examples> held_out;
   double share = 0;
@@ -200,10 +210,10 @@ Task task_of_examples(const Pipeline& model, const fs::path& path, const TrainOp
   }
 
   Task task{.model = suited,
-            .new_params = new_params,
+            .new_params = suited.new_params(),
             .loss = loss_for(suited, options.loss),
             .is_classifier = training.preprocessing().objective == Objective::Classes,
-            .recipe = recipe_for_examples(options, suited, new_params, training),
+            .recipe = recipe_for_examples(options, suited, training),
             .training = TaskData(training)};
   task.recipe.eval_split = held_out ? share : 0;
   task.recipe.keep = epoch_to_keep(held_out, options);

@@ -119,6 +119,26 @@ Pipeline State::finish() && {
 Pipeline::Pipeline(Func model, Preprocessing preprocessing)
     : Pipeline(State(std::move(model), std::move(preprocessing)).finish()) {}
 
+Pipeline tuning::with_usual_head(const Pipeline& model, Preprocessing job, uint64_t seed) {
+  State state = model.state();
+  give_new_head(state, job, seed);
+  state.preprocessing = std::move(job);
+  state.preprocessing.is_multi_label = false;
+  return std::move(state).finish();
+}
+
+Pipeline tuning::with_head(const Pipeline& model, int64_t outputs, const HeadOptions& options) {
+  State state(with_new_head(model.func(), outputs, options), model.preprocessing());
+  state.new_params = params_gained(model.func(), state.model);
+  state.origin = model.state().origin;
+  Preprocessing& preprocessing = state.preprocessing;
+  preprocessing.objective.reset();
+  preprocessing.targets.clear();
+  preprocessing.labels.clear();
+  preprocessing.is_multi_label = false;
+  return std::move(state).finish();
+}
+
 const Func& Pipeline::func() const { return state_->func; }
 const Preprocessing& Pipeline::preprocessing() const { return state_->preprocessing; }
 const std::vector<std::string>& Pipeline::new_params() const { return state_->new_params; }
@@ -167,14 +187,11 @@ Pipeline Pipeline::suited_to(Preprocessing preprocessing, uint64_t seed) const {
   State state = *state_;
   if (has_head(preprocessing)) {
     require(output_count(preprocessing) > 0, "a head needs labels or targets");
-    if (!keeps_head(state, preprocessing)) {
-      give_new_head(state, preprocessing, seed);
-      preprocessing.is_multi_label = false;
-    } else if (state.preprocessing.objective == Objective::Numbers && state.is_standardised) {
-      // Its outputs are measured in those statistics.
-      if (names_of(preprocessing.targets) == names_of(state.preprocessing.targets))
-        preprocessing.targets = state.preprocessing.targets;
-    }
+    if (!keeps_head(state, preprocessing)) return tuning::with_usual_head(*this, std::move(preprocessing), seed);
+    const Preprocessing& own = state.preprocessing;
+    if (own.objective == Objective::Numbers && state.is_standardised &&
+        names_of(preprocessing.targets) == names_of(own.targets))
+      preprocessing.targets = own.targets;  // its outputs are measured in those statistics
   } else if (preprocessing.objective == Objective::Pairs) {
     give_embedding(state);
   } else if (preprocessing.objective == Objective::NextToken) {

@@ -4,6 +4,7 @@
 #include <future>
 #include <set>
 
+#include "cotan/layers.h"
 #include "cotan/pipeline.h"
 
 namespace cotan {
@@ -16,8 +17,8 @@ struct [[gnu::visibility("hidden")]] Pipeline::State {
     Decoder,  ///< Such a folder, or a GGUF file.
   };
 
-  State(const Func& model, Preprocessing preprocessing)
-      : model(model), func(model), preprocessing(std::move(preprocessing)) {}
+  State(Func given, Preprocessing preprocessing)
+      : model(std::move(given)), func(model), preprocessing(std::move(preprocessing)) {}
 
   /// Makes a pipeline of this, with the `func` and the `language_model` that follow from the rest.
   Pipeline finish() &&;
@@ -46,4 +47,12 @@ struct [[gnu::visibility("hidden")]] Pipeline::State {
   bool has_new_pooling = false;
 };
 
+namespace tuning {
+
+/// As `suited_to` for classes or numbers, but with a new head whatever the model has.
+Pipeline with_usual_head(const Pipeline& model, Preprocessing job, uint64_t seed);
+/// The model with the options' new head, and with all of its preprocessing that the head does not outdate.
+Pipeline with_head(const Pipeline& model, int64_t outputs, const HeadOptions& options);
+
+}  // namespace tuning
 }  // namespace cotan

@@ -6,6 +6,7 @@
 
 #include "ir/fail.h"
 #include "transforms/training_mode.h"
+#include "tuning/wrappers.h"
 
 namespace cotan::tuning {
 namespace {
@@ -124,6 +125,13 @@ Func in_evaluation(const Func& model) {
           }};
 }
 
+/// Examples come standardised as the model has it, and tensors in their own units.
+Func in_units_of_data(const Task& task) {
+  if (task.training.examples()) return task.model.func();
+  const Preprocessing& units = task.model.preprocessing();
+  return with_input_in_own_units(with_output_in_own_units(task.model.func(), units.targets), units.number_columns);
+}
+
 }  // namespace
 
 Recipe recipe_for_tensors(const TrainOptions& options) {
@@ -139,8 +147,7 @@ Recipe recipe_for_tensors(const TrainOptions& options) {
   return recipe;
 }
 
-Recipe recipe_for_examples(const TrainOptions& options, const Pipeline& model,
-                           const std::vector<std::string>& new_params, const Examples& training) {
+Recipe recipe_for_examples(const TrainOptions& options, const Pipeline& model, const Examples& training) {
   const Usual& usual = usual_for(training.preprocessing());
   Recipe recipe = options.recipe;
 
@@ -167,7 +174,7 @@ Recipe recipe_for_examples(const TrainOptions& options, const Pipeline& model,
     double rate = usual_rate(usual, model.func(), training.size(), options.trainer.lora);
     if (&usual == &kPictures) rate *= std::clamp(training.size() / kAmplePictures, kLeastPictureShare, 1.0);
     recipe.lr = scale * rate;
-    for (const std::string& name : new_params)
+    for (const std::string& name : model.new_params())
       if (rate < kHeadRate) recipe.lr_for.insert(recipe.lr_for.begin(), {name, scale * kHeadRate});
   }
   return with_optimizers_defaults(std::move(recipe));
@@ -178,10 +185,11 @@ Trainer make_trainer(const Task& task, const TrainOptions& options) {
   settings.schedule = {.warmup_steps = *task.recipe.warmup_steps, .decay = *task.recipe.decay};
   settings.clip_norm = *task.recipe.clip_norm;
   settings.unfreeze.insert(settings.unfreeze.end(), task.new_params.begin(), task.new_params.end());
-  if (task.recipe.dropout) return {task.model.func(), task.loss, optimizer_of(task), settings};
+  const Func model = in_units_of_data(task);
+  if (task.recipe.dropout) return {model, task.loss, optimizer_of(task), settings};
   Loss loss = task.loss;
   loss.name += ", without dropout";  // for checkpoints to compare
-  return {in_evaluation(task.model.func()), loss, optimizer_of(task), settings};
+  return {in_evaluation(model), loss, optimizer_of(task), settings};
 }
 
 }  // namespace cotan::tuning

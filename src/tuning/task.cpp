@@ -149,15 +149,6 @@ Loss named_loss(const LossOptions& options, const std::string& target) {
   return options.name == "next-token" ? next_token_loss(target, settings) : cross_entropy_loss(target, settings);
 }
 
-Pipeline with_head(const Pipeline& model, int64_t outputs, const HeadOptions& options) {
-  Preprocessing preprocessing = model.preprocessing();
-  preprocessing.objective.reset();
-  preprocessing.targets.clear();
-  preprocessing.labels.clear();
-  preprocessing.is_multi_label = false;
-  return Pipeline(with_new_head(model.func(), outputs, options), std::move(preprocessing));
-}
-
 }  // namespace tuning
 
 void Tuning::check(const std::filesystem::path& data, const TrainOptions& options) {

@@ -48,8 +48,6 @@ Task task_of_tensors(const Pipeline& model, const std::filesystem::path& data, c
 
 /// By the options' name, which is not contrastive.
 Loss named_loss(const LossOptions& options, const std::string& target);
-/// The model with the options' new head, and with all of its preprocessing that the head does not outdate.
-Pipeline with_head(const Pipeline& model, int64_t outputs, const HeadOptions& options);
 
 /// The accuracy of always naming the largest class.
 double chance_of(const Evaluation& evaluation);

@@ -10,8 +10,8 @@
 #include "ir/seeds.h"
 #include "runtime/func_state.h"
 #include "train/dataset.h"
-
 #include "transforms/supplied_inputs.h"
+#include "tuning/pipeline_state.h"
 #include "tuning/recipe.h"
 
 namespace cotan {
@@ -151,7 +151,7 @@ void remark_on_unused_classes(const Tensor& labels, const Func& model, const Tra
 } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the trainer says what is wrong with such a model
 }
 
-/// Tensors hold their targets as they are, and not standardised.
+/// Tensors hold their targets as they are, so a model that gives them so is not standardised.
 Pipeline in_own_units(const Pipeline& model) {
   Preprocessing plain = model.preprocessing();
   if (plain.objective != Objective::Numbers) return model;

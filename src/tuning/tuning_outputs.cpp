@@ -38,7 +38,9 @@ std::vector<Output> outputs_of(const TrainOptions& options) {
 /// with.
 Pipeline as_saved(const Pipeline& model, const Task& task, const fs::path& path) {
   if (!is_onnx(path) || task.training.examples()) return model;
-  const bool has_own_metadata = model.state().source == Pipeline::State::Source::Onnx;
+  const Pipeline::State& before = task.model.state();
+  const bool may_have_other_job = before.preprocessing.objective && !before.given_params.empty();
+  const bool has_own_metadata = before.source == Pipeline::State::Source::Onnx && !may_have_other_job;
   return Pipeline(model.func(), has_own_metadata ? Preprocessing() : model.preprocessing());
 }
 

@@ -89,6 +89,19 @@ def test_a_frozen_16_bit_table_serves_lora(options):
     assert_trains_alike(tied, chats(rows=4), "bf16", **options, **({"device": "auto"} if "devices" in options else {}))
 
 
+@pytest.mark.parametrize(("policy", "tolerance"), [("f32", 1e-5), ("mixed", 2e-3)])
+def test_workers_that_accumulate_smoothed_losses_train_as_one_does_on_the_whole_batch(policy, tolerance):
+    batch = chats(rows=8)
+    batch["labels"][2:4] = -100  # all that one worker gets of the first half
+    whole = trainer_of(decoder(untied, ending=kept_apart), 0.1)
+    shared = trainer_of(decoder(untied), 0.1, accumulate=2, device="auto", devices=["cpu", "cpu"], policy=policy)
+    for _ in range(3):
+        halves = [shared.step({name: rows[at : at + 4] for name, rows in batch.items()}) for at in (0, 4)]
+        assert halves[1].loss() == pytest.approx(whole.step(batch).loss(), rel=tolerance)
+    for name, expected in whole.weights().items():
+        np.testing.assert_allclose(shared.weights()[name], expected, atol=tolerance, err_msg=name)
+
+
 @pytest.mark.parametrize("policy", ["mixed", "mixed-bf16", "f64"])
 @pytest.mark.parametrize("head", ["with a bias", "in blocks"])
 def test_other_precisions_follow_f32(head, policy):

@@ -114,6 +114,29 @@ def test_texts_predict_numbers_in_their_own_units(answer):
     assert package.predict(tuning.model(), "the parcel came").values == [pytest.approx(100, abs=3)]
 
 
+@pytest.mark.filterwarnings("ignore:the model ends worse")
+@pytest.mark.parametrize(("shift", "keeps_head"), [(0, True), (-600, False)])
+def test_a_head_for_numbers_is_kept_only_for_a_column_in_its_units(shift, keeps_head):
+    tune_topics(target="stars", loss="mse", epochs=1, output="stars")
+    rows = [[f"the {word}", shift + 100 + 2.5 * index] for index, word in enumerate(tiny_jobs.FILLERS)]
+    tiny_jobs.write_table("scores.csv", ["review", "score"], rows)
+    tuning = tune("stars", "scores.csv", text="review", target="score", epochs=1, output="scores")
+    assert (not tuning.report.new_params) == keeps_head
+    assert package.predict(package.load_pipeline("scores"), "the parcel").values == [pytest.approx(shift + 110, abs=10)]
+
+
+def test_a_model_that_was_just_tuned_on_a_table_takes_tensors_in_their_own_units():
+    x, slope = np.random.default_rng(0).normal(50, 10, (64, 2)).astype("f"), np.float32([[3], [-1]])
+    tiny_jobs.write_table("houses.csv", ["area", "age", "price"], np.hstack([x, x @ slope]).tolist())
+    np.savez("houses.npz", x=x, y=x @ slope)
+    package.save_onnx(package.Func("m", lambda g: g.input("x", ["n", 2]) @ g.param("w", 0 * slope)), "linear.onnx")
+    first = tune("linear.onnx", "houses.csv", target="price", lr=0.05, epochs=20, keep="last")
+    again = package.train(first.model(), "houses.npz", target="y", loss="mse", epochs=1, output="again.onnx", **CPU)
+    assert again.report.losses[0] < 1
+    (prices,) = onnxruntime.InferenceSession("again.onnx").run(None, {"x": x})
+    np.testing.assert_allclose(prices, x @ slope, atol=1)
+
+
 def test_pairs_draw_matching_texts_together(answer):
     random = np.random.default_rng(0)
     rows = [[tiny_jobs.sentence(random, word) for word in words] for words in 20 * list(TOPICS.values())]
@@ -161,6 +184,27 @@ def test_a_sigmoid_that_cannot_reach_the_numbers_is_replaced():
     tune("model.onnx", "houses.csv", target="price", output="tuned.onnx")
     (answers,) = onnxruntime.InferenceSession("tuned.onnx").run(None, {"x": np.float32(x)})
     np.testing.assert_allclose(answers[:, 0], prices, atol=0.1 * prices.std())
+
+
+@pytest.mark.parametrize("base", ["plain.onnx", "tuned.onnx"])
+def test_an_adapter_gives_numbers_in_their_own_units_whether_or_not_its_base_knew_them(base):
+    random = np.random.default_rng(0)
+    x, first, last = random.normal(50, 10, (40, 2)), *(random.normal(size=s).astype("f") for s in [(2, 8), (8, 1)])
+    tiny_jobs.write_table("houses.csv", ["area", "age", "price"], np.hstack([x, 1000 + x @ [[3], [-1]]]).tolist())
+
+    def build(g):
+        return package.relu(g.input("x", ["batch", 2]) @ g.param("fc1.weight", first)) @ g.param("fc2.weight", last)
+
+    package.save_onnx(package.Func("layers", build), "plain.onnx")
+    tune("plain.onnx", "houses.csv", target="price", epochs=2, output="tuned.onnx")
+    tuning = tune(base, "houses.csv", target="price", epochs=2, lora_rank=2, adapter_output="adapter", keep="last")
+    adapted = package.load_pipeline(base, adapter="adapter")
+    package.save_pipeline(adapted, "merged.onnx")
+    rows = package.load_examples("houses.csv", tuning.model(), is_for_evaluation=True)
+    prices = [each.values for each in package.predict(tuning.model(), rows)]
+    np.testing.assert_allclose([each.values for each in package.predict(adapted, rows)], prices, rtol=1e-5)
+    (merged,) = onnxruntime.InferenceSession("merged.onnx").run(None, {"x": np.float32(x)})
+    np.testing.assert_allclose(merged, prices, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -302,6 +346,13 @@ def test_a_head_can_be_asked_for(answer):
         in answer(f"train {REVIEWS} --epochs 1 --lora 2 --new-head 3 --pool mean --output t.onnx")["trained"]
     )
     assert answer("predict t.onnx --text parcel")["predictions"][0]["label"] in TOPICS
+
+
+@pytest.mark.parametrize("job", [f"{REVIEWS} --pool first", "bert --data tokens.npz --target y"])
+def test_a_head_that_no_adapter_can_bring_is_refused_before_the_first_step(run, job):
+    np.savez("tokens.npz", input_ids=np.arange(36).reshape(6, 6), y=np.arange(6) % 3)
+    done = run(f"train {job} --new-head 3 --lora 2 --adapter-output adapter", status=1)
+    assert ("save the whole" in done.stderr, done.stdout) == (True, ""), done.stderr
 
 
 def test_labels_are_printed_as_text(run):

@@ -1,4 +1,4 @@
-"""Transformers with PEFT on one workload of lora.py, which starts it. It answers as gpu_peer.py does."""
+"""Transformers with PEFT on one workload of tuning.py, which starts it. It answers as gpu_peer.py does."""
 
 import argparse
 from collections.abc import Callable

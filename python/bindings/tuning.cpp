@@ -156,7 +156,7 @@ Tuning train_model(const Pipeline& model, Like<Path> data, nb::handle stop, nb::
     if (!listener.is_none() && !interruption.has_raised()) interruption.call([&] { listener(make_argument()); });
     interruption.poll();
   };
-  options.on_remark = [&](const std::string& text) { tell(on_remark, [&] { return text; }); };
+  if (!on_remark.is_none()) options.on_remark = [&](const std::string& text) { tell(on_remark, [&] { return text; }); };
   options.on_epoch = [&](const EpochReport& epoch) { tell(on_epoch, [&] { return record_of(epoch); }); };
   options.on_step = [&](const StepReport& it) {
     tell(on_step, [&] {

@@ -16,6 +16,15 @@ Activation read_activation(const Settings& config, std::string_view key, const s
   return kKnown[config.choice(key, names, fallback)].second;
 }
 
+std::string name_of_model(const std::filesystem::path& path) {
+  std::error_code ignored;
+  std::filesystem::path own = absolute(path, ignored).lexically_normal();
+  if (!own.has_filename()) own = own.parent_path();
+  const std::string repository = own.parent_path().parent_path().filename().string();
+  const bool is_snapshot = own.parent_path().filename() == "snapshots" && repository.starts_with("models--");
+  return is_snapshot ? repository.substr(repository.rfind("--") + 2) : own.filename().string();
+}
+
 Value token_input(Graph& graph, const std::string& name) {
   return graph.input(name, {Dim("batch"), Dim("sequence")}, DType::I64);
 }

@@ -16,4 +16,7 @@ Value optional_token_input(Graph& graph, const std::string& name);
 /// The rows of a table that were looked up for `indices`, of which those for `padding` give the table no gradient.
 Value without_padding_gradient(const Value& rows, const Value& indices, int64_t padding);
 
+/// What a model is called: by its file or its folder, or in Hugging Face's cache by its repository.
+std::string name_of_model(const std::filesystem::path& path);
+
 }  // namespace cotan::models

@@ -1,6 +1,8 @@
 // Checks a decoder's design, and takes its layers from the weights.
 #include "models/decoder_layers.h"
 
+#include "models/conventions.h"
+
 #include <cmath>
 
 #include "formats/tensor_formats.h"
@@ -109,8 +111,9 @@ Decoder build_decoder(DecoderDesign description, Weights& weights) {
   const DecoderDesign& design = network->design;
   const bool rescales = design.rotary && design.rotary->scaling == RotaryDesign::Scaling::LongRope;
   const auto is_quantized = [&](const std::string& name) { return weights.find(name)->format.has_value(); };
-  return {.whole = Func(design.family, [network](Graph& graph) { build_whole(*network, graph); }),
-          .step = Func(design.family + ".step", [network](Graph& graph) { build_step(*network, graph); }),
+  const std::string model_name = name_of_model(weights.origin());
+  return {.whole = Func(model_name, [network](Graph& graph) { build_whole(*network, graph); }),
+          .step = Func(model_name + ".step", [network](Graph& graph) { build_step(*network, graph); }),
           .layers = std::vector<CacheLayer>(design.layers, {design.key_heads, design.head_size}),
           .vocabulary = design.vocabulary,
           .context = design.context,

@@ -11,6 +11,7 @@ namespace {
 
 /// For every dynamic axis. Most models take the first, and those that downsample one of the others.
 constexpr int64_t kProbeSizes[] = {1, 32, 224};
+constexpr int64_t kLongProbe = 2049;  // just past a round length
 
 struct Probe {
   int64_t size = 1;
@@ -85,6 +86,15 @@ Listing listing_with_values(const Func::State& func) {
   return values.empty() ? listing_of(*func.definition) : list(*func.definition, {.values = &values});
 }
 
+/// A builder may take another way from some length on. One that refuses this length has no other parameters there.
+bool has_others_when_long(const Func::State& func, const Listing& usual) try {
+  const Graph graph =
+      build_probe(*func.definition, {.size = kLongProbe, .values = &func.weights->values, .is_interface_only = true});
+  return first_stray(usual, names_of(graph.params())) != nullptr;
+} catch (const Error&) {
+  return false;
+}
+
 /// Nothing if the names are fine, or if only a call can tell: when the builder needs one, or declares other parameters
 /// for other calls.
 std::optional<std::string> describe_stray(const Func::State& func, const std::vector<std::string>& names) try {
@@ -95,7 +105,7 @@ std::optional<std::string> describe_stray(const Func::State& func, const std::ve
   if (!stray) return std::nullopt;
   const Listing large =
       list(definition, {.size = kProbeSizes[1], .values = &func.weights->values, .is_training = true});
-  if (large.param_names != small.param_names) return std::nullopt;
+  if (large.param_names != small.param_names || has_others_when_long(func, small)) return std::nullopt;
   return fmt::format("\"{}\" has no parameter \"{}\"; {}", definition.name, *stray, suggest(*stray, small.param_names));
 } catch (const std::exception&) {
   return std::nullopt;

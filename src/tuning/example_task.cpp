@@ -175,6 +175,11 @@ Keep epoch_to_keep(const std::optional<Examples>& held_out, const TrainOptions& 
   return Keep::Last;
 }
 
+/// Rows that were cut and files that were passed over must be heard of, so without a listener they are warnings.
+void tell_of(const Examples& examples, const TrainOptions& options) {
+  for (const std::string& text : examples.remarks()) options.on_remark ? remark(options, text) : warn(options, text);
+}
+
 }  // namespace
 
 double chance_of(const Evaluation& evaluation) {
@@ -191,7 +196,7 @@ Task task_of_examples(const Pipeline& model, const fs::path& path, const TrainOp
   DataOptions data = data_options(model, options);
   require_lora_if_quantized(model, options.trainer);
   Examples training = in_units_of(model, load_examples(path, model, data), path, options);
-  for (const std::string& text : training.remarks()) remark(options, text);
+  tell_of(training, options);
   const Pipeline suited = suit(model, training, options);
 
   std::optional<Examples> held_out;
@@ -206,7 +211,7 @@ Task task_of_examples(const Pipeline& model, const fs::path& path, const TrainOp
   } else {
     data.is_for_evaluation = true;
     held_out = load_examples(options.eval, suited, data);
-    for (const std::string& text : held_out->remarks()) remark(options, text);
+    tell_of(*held_out, options);
   }
 
   Task task{.model = suited,

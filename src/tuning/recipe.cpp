@@ -1,6 +1,8 @@
 // The usual settings for each job, and the Trainer that a recipe stands for.
 #include "tuning/recipe.h"
 
+#include "tuning/pipeline_state.h"
+
 #include <cmath>
 #include <utility>
 
@@ -185,6 +187,11 @@ Trainer make_trainer(const Task& task, const TrainOptions& options) {
   settings.schedule = {.warmup_steps = *task.recipe.warmup_steps, .decay = *task.recipe.decay};
   settings.clip_norm = *task.recipe.clip_norm;
   settings.unfreeze.insert(settings.unfreeze.end(), task.new_params.begin(), task.new_params.end());
+  // A head that came with an adapter goes on being trained with it.
+  const Pipeline::State& given = task.model.state();
+  for (const std::string& name : {given.last_layer + ".weight", given.last_layer + ".bias"}) {
+    if (given.adapter_params.contains(name) && settings.freeze.empty()) settings.unfreeze.push_back(name);
+  }
   const Func model = in_units_of_data(task);
   if (task.recipe.dropout) return {model, task.loss, optimizer_of(task), settings};
   Loss loss = task.loss;

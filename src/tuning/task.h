@@ -55,5 +55,7 @@ double chance_of(const Evaluation& evaluation);
 inline void remark(const TrainOptions& options, const std::string& text) {
   if (options.on_remark) options.on_remark(text);
 }
+/// To the options' listener, or else to standard error.
+void warn(const TrainOptions& options, const std::string& message);
 
 }  // namespace cotan::tuning

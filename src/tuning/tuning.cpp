@@ -246,10 +246,12 @@ Tuning::State::State(TrainOptions given, tuning::Task settled)
   report.recipe = task.recipe;
 }
 
-void Tuning::State::warn(const std::string& message) const {
+void tuning::warn(const TrainOptions& options, const std::string& message) {
   if (options.on_warning) return options.on_warning(message);
   if (this_rank() == 0) write_without_signals(STDERR_FILENO, bytes_of("cotan: " + message + "\n"));
 }
+
+void Tuning::State::warn(const std::string& message) const { tuning::warn(options, message); }
 
 Tuning::Tuning(const Pipeline& model, const std::filesystem::path& data, TrainOptions options) {
   tuning::go_on_with_adapter(model, data, options);

@@ -64,6 +64,15 @@ def test_a_parameter_that_only_some_sizes_have_is_no_stray():
     assert np.asarray(model.run({"x": np.ones(41, np.float32)})[0]) == 43
 
 
+def test_nor_is_one_that_only_long_inputs_have():
+    def build(g):
+        x = g.input("x", ["steps"])
+        return x * g.param("gain", np.float32(1)) if x.shape[0] > 512 else x
+
+    model = cotan.Func("long", build).with_param("gain", np.float32(3))
+    assert np.asarray(model.run({"x": np.ones(600, np.float32)})[0]).sum() == 1800
+
+
 def test_a_student_learns_from_a_teacher_with_the_same_names():
     teacher, student = layer(1).with_prefix("teacher."), layer(2).with_prefix("student.")
     gap = cotan.Func("gap", lambda g: student.call(g)[0] - teacher.call(g)[0])

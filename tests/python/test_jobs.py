@@ -419,3 +419,17 @@ def test_python_has_the_commands_checks():
         tune_topics(eval_split=1)
     with pytest.raises(TypeError, match="epoks"):
         tune_topics(epoks=1)
+
+
+def test_a_program_without_a_listener_is_warned_of_cut_rows():
+    with pytest.warns(RuntimeWarning) as heard:
+        package.train(
+            package.load_pipeline("bert"), "reviews.csv", text="review", target="topic", max_length=4, epochs=1, **CPU
+        )
+    assert any("cut" in str(warning.message) for warning in heard)
+
+
+def test_an_adapters_head_is_trained_further(cotan):
+    words = [*REVIEWS.split(), "--lora", 2, "--epochs", 1, "--device", "cpu", "--json"]
+    cotan("train", *words, "--adapter-output", "first")
+    assert "classifier.weight" in json.loads(cotan("train", *words, "--adapter", "first").stdout)["trained"]

@@ -170,6 +170,15 @@ def test_a_decoder_can_be_a_classifier(tmp_path):
     np.testing.assert_allclose(output_of(saved, feeds), output_of(model, {"input_ids": [[5, 6, 7]]}), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("folder", "name"), [("birds", "birds"), ("models--owner--small-v2/snapshots/1110a243", "small-v2")]
+)
+def test_a_folder_gives_a_model_its_name(tmp_path, folder, name):
+    for case in ("llama", ENCODERS["bert"]):
+        path = write_folder(case, tmp_path / str(case == "llama") / folder)
+        assert cotan.load_model(f"{path}/").name == name
+
+
 def test_a_description_from_a_newer_cotan_is_refused(tmp_path):
     with pytest.raises(cotan.Error, match=r"cotan_inputs\.json.*a newer cotan wrote it"):
         opened(tmp_path, "bert", **{"cotan_inputs.json": {"version": 2}})

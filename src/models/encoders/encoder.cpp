@@ -1,6 +1,7 @@
 // An encoder's layers, and the whole of it as a Func.
 #include "cotan/layers.h"
 #include "ir/fail.h"
+#include "models/conventions.h"
 #include "models/encoders/network.h"
 
 namespace cotan::models {
@@ -113,10 +114,11 @@ Func build_encoder(const EncoderDesign& design, const Settings& config, Weights&
   Trunk trunk = take_trunk(parts);
   if (!head) head = take_head(parts);
   weights.finish(leftovers(parts.prefix));
-  return Func(design.family, [stem = std::move(stem), trunk = std::move(trunk), head = std::move(head)](Graph& graph) {
-    const Sequence input = stem(graph);
-    head({trunk(input), input.mask});
-  });
+  return Func(name_of_model(weights.origin()),
+              [stem = std::move(stem), trunk = std::move(trunk), head = std::move(head)](Graph& graph) {
+                const Sequence input = stem(graph);
+                head({trunk(input), input.mask});
+              });
 }
 
 }  // namespace cotan::models

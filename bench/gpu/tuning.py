@@ -1,6 +1,6 @@
 """Times a LoRA step of a seeded model of Llama-3.2-1B's shape on an NVIDIA GPU, and prints those tables of the docs.
 
-python bench/gpu/lora.py --build build [4x512 4x2048 4x2048-packed 4x2048-q4_0] [--sides cotan liger]
+python bench/gpu/tuning.py --build build [4x512 4x2048 4x2048-packed 4x2048-q4_0] [--sides cotan liger]
 
 The peers are Transformers with PEFT, wholly in bf16: "compiled" under torch.compile's reduce-overhead, "captured" with
 the whole step as one CUDA graph, and "liger" with Liger's kernels. Packed rows hold texts of 64 to 512 tokens.

@@ -51,7 +51,7 @@ Value times(const Value& x, const Value& factor) { return x * cast(factor, x.dty
 /// An embedding's gradient is some rows added to a table of zeros, g = S u. Then g . g is u . (S' g), which reads only
 /// those rows.
 Value squared_norm(const Value& gradient) {
-  const Node node = gradient.node();
+  const Node& node = gradient.node();
   if (node.kind != OpKind::Scatter) return sum(gradient * gradient);
   const Graph& graph = gradient.graph();
   const auto [axis, wraps, mode] = attributes<IndexAttributes>(node);

@@ -32,7 +32,7 @@ Value mean_over_tokens(const Value& states, const std::vector<InputSpec>& inputs
 
 Value embedding_of(const Func& model, Graph& graph) {
   const std::vector<InputSpec> inputs = model.inputs();
-  const Value first = model.call(graph).at(0);
+  Value first = model.call(graph).at(0);
   if (const Value own = returned_as(graph, kEmbeddingOutput)) return own;
   const Value states = graph.find("last_hidden_state");
   const bool is_scores = bool(returned_as(graph, "logits"));

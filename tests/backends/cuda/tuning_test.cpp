@@ -205,7 +205,7 @@ TEST_F(OnACard, ALossOverManyClassesReportsALabelOutOfRange) {
 
 TEST_F(OnACard, TextsThatShareARowMatchCpu) {
   const auto masked = [](const std::function<Value(const Value& query, const Value& key)>& sees,
-                         AttentionOptions options) {
+                         const AttentionOptions& options) {
     return Case{"masked", {{{2, 333, 4, 64}}, {{2, 333, 2, 64}}, {{2, 333, 2, 64}}}, [=](In x) {
                   Graph& graph = x[0].graph();
                   const Value shift = graph.iota({2, 1, 1, 1}, 0) * 37;

@@ -3,6 +3,7 @@
 
 #include "ir/graph_state.h"
 #include "ops/rewrite.h"
+#include "runtime/func_state.h"
 #include "train/selection.h"
 #include "train/trainer_state.h"
 
@@ -71,7 +72,7 @@ Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase
     offered = updatable_weights(built);
   };
   const auto build_with = [&](const Feeds& updates) {
-    const Func updated = model_for_run().with_params(updates);
+    const Func updated = Func::State::with_values(model_for_run(), updates);  // the model itself offered these
     return build_forward(wrapped(updated, prepare, take_notes), batch, signature, options, training);
   };
   Graph graph = build_with(survey ? blank_updates(survey->adapters, options) : Feeds());

@@ -44,9 +44,13 @@ Value empty(const InputSpec& input, const Value& tokens) {
 
 }  // namespace
 
+bool is_growing_cache(const InputSpec& input) {
+  return is_cache(input) && input.shape.size() > 1 &&
+         std::ranges::any_of(std::span(input.shape).subspan(1), &Dim::is_dynamic);
+}
+
 std::string_view supply_of(const InputSpec& input) {
-  if (is_cache(input) && input.shape.size() > 1)
-    return std::ranges::any_of(std::span(input.shape).subspan(1), &Dim::is_dynamic) ? "empty" : "";
+  if (is_growing_cache(input)) return "empty";
   if (input.name == kCacheSwitch) return "false";
   if (input.shape.size() != 2) return "";
   if (input.name == kPositions) return "the positions of the unmasked tokens";

@@ -7,6 +7,9 @@ namespace cotan {
 
 inline constexpr const char* kTokenIds = "input_ids";
 
+/// Whether it takes past keys or values of any length, and so of none.
+bool is_growing_cache(const InputSpec& input);
+
 /// What an absent input is given, for people: "zeros". Empty if nothing can be supplied for it.
 std::string_view supply_of(const InputSpec& input);
 

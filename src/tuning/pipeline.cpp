@@ -28,9 +28,7 @@ int64_t output_count(const Preprocessing& preprocessing) {
   return preprocessing.objective == Objective::Classes ? preprocessing.labels.size() : preprocessing.targets.size();
 }
 
-bool takes_a_past(const Func& model) {
-  return std::ranges::any_of(model.inputs(), [](const InputSpec& input) { return supply_of(input) == "empty"; });
-}
+bool takes_a_past(const Func& model) { return std::ranges::any_of(model.inputs(), is_growing_cache); }
 
 bool looks_like_decoder(const Func& model) {
   return std::ranges::count(model.inputs(), kTokenIds, &InputSpec::name) > 0 &&

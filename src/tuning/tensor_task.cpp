@@ -44,7 +44,7 @@ void tell_of_supplied(const std::vector<InputSpec>& inputs, const Feeds& data, c
   bool has_told_of_cache = false;
   for (const InputSpec& input : inputs) {
     if (input.is_optional || find_entry(data, input.name)) continue;
-    if (!input.name.starts_with("past_key_values")) {
+    if (!is_growing_cache(input)) {
       on_remark(fmt::format("the data has no {}: supplying {}", input.name, supply_of(input)));
     } else if (!std::exchange(has_told_of_cache, true)) {
       on_remark("the data has no past_key_values.*: supplying them empty");

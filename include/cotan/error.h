@@ -16,6 +16,7 @@ enum class ErrorKind {
   Device,           ///< A device that is unavailable, or that failed.
   OutOfMemory,
   Internal,  ///< A fault in cotan.
+  Stopped,   ///< A run that the caller ended early.
 };
 
 /// `what()` names the op, node, input or file at fault, and the cause.

@@ -20,6 +20,9 @@ enum class OpKind : uint8_t {
   MatMul, Conv, ConvBackwardInput, ConvBackwardWeight, WindowSum, WindowArgMax,
   StopGradient, Barrier,
 
+  // Control. A backend may claim these, and otherwise the runtime carries them out from the host.
+  Scan, While, Cond, Guard,
+
   // Composites. Each carries its decomposition, and a backend claims one only to be faster.
   Relu, ReluBackward, Activation, ActivationBackward,
   Softmax, SoftmaxBackward, SoftmaxCrossEntropy, SoftmaxCrossEntropyBackward,
@@ -31,6 +34,7 @@ enum class OpKind : uint8_t {
   Quantize, Dequantize, DynamicQuantize, IntegerMatMul, IntegerConv,
   DecodeWeights, QuantizedMatMul, QuantizedMatMulBackward, QuantizedGather,
   CachedAttention, Sample,
+  Recurrent, RecurrentBackward, NonMaxSuppression, TreeEnsemble,
 
   // A backend's private step, such as packing weights. Only graphs that are being compiled have it. Keep it last.
   BackendOp,

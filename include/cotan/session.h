@@ -14,6 +14,8 @@ struct Plan {
     std::vector<TensorType> results;
     double start_seconds = 0;  ///< Only `profile` sets the times.
     double seconds = 0;
+    double flops = 0;  ///< In its products, counting a multiply-add as two.
+    size_t bytes = 0;  ///< The fewest that it must read and write.
   };
   std::vector<Step> steps;
   size_t arena_bytes = 0;    ///< Working memory for one run.

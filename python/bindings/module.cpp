@@ -28,7 +28,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // a daemon thread's objects are still alive at exit, and the library never prints
   nb::register_exception_translator(raise_in_python);
   COTAN_ENUM(module, ErrorKind, "What an `Error` is about.", InvalidArgument, BadFile, Unsupported, Device, OutOfMemory,
-             Internal);
+             Internal, Stopped);
   module.def("version", &version, "Such as \"0.1.0\".");
 
   bind_tensors(module);

@@ -52,6 +52,7 @@ Ops marker_ops() {
        .evaluate = evaluate_first,
        .jvp = [](const Application&, const Values& tangents) { return tangents[0]; },
        .batch = batch_first},
+      {.kind = OpKind::Guard, .name = "guard", .infer = infer_first},
       // Its rule is a graph, which `jvp` and `vmap` transform in turn.
       {.kind = OpKind::CustomGradient,
        .name = "custom_gradient",

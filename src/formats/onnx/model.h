@@ -12,11 +12,13 @@ namespace cotan::onnx {
 
 using Strings = std::vector<std::string>;
 
-/// `TensorProto.DataType`, as far as cotan reads it.
+/// `TensorProto.DataType`, but for complex numbers.
 // clang-format off
 enum class ElementType : int32_t {
-  Undefined = 0, Float = 1, Uint8 = 2, Int8 = 3, Uint16 = 4, Int16 = 5, Int32 = 6, Int64 = 7, Bool = 9, Float16 = 10,
-  Double = 11, Uint32 = 12, Uint64 = 13, Bfloat16 = 16, Uint4 = 21, Int4 = 22,
+  Undefined = 0, Float = 1, Uint8 = 2, Int8 = 3, Uint16 = 4, Int16 = 5, Int32 = 6, Int64 = 7, String = 8, Bool = 9,
+  Float16 = 10, Double = 11, Uint32 = 12, Uint64 = 13, Bfloat16 = 16,
+  Float8E4M3FN = 17, Float8E4M3FNUZ = 18, Float8E5M2 = 19, Float8E5M2FNUZ = 20, Uint4 = 21, Int4 = 22, Float4E2M1 = 23,
+  Float8E8M0 = 24, Uint2 = 25, Int2 = 26, Float6E2M3 = 27, Float6E3M2 = 28,
 };
 // clang-format on
 
@@ -29,8 +31,9 @@ std::string type_name(ElementType type);
 struct StoredTensor {
   std::string name;
   ElementType type = ElementType::Undefined;
-  /// Frozen. four_bit.h tells of four-bit integers. Null for a type that cotan lacks.
+  /// Frozen. It holds a type that is no `DType` in one that is. Null for a type that cotan lacks.
   Tensor value;
+  Strings strings;  ///< The elements of a tensor of strings.
   /// The parameter that it becomes, or empty for a constant. Unlike names, these differ across all subgraphs.
   std::string parameter;
   std::string other_fields;
@@ -70,11 +73,12 @@ struct NodeDef {
 };
 
 struct ValueInfo {
-  enum class Kind { Unknown, Tensor, OptionalTensor, Other };
+  enum class Kind { Unknown, Tensor, OptionalTensor, Sequence, OptionalSequence, Map, SequenceOfMaps, Other };
 
   std::string name;
   Kind kind = Kind::Unknown;
-  ElementType type = ElementType::Undefined;
+  ElementType type = ElementType::Undefined;      ///< Like `shape`, of the tensors that it holds.
+  ElementType key_type = ElementType::Undefined;  ///< Of a map.
   std::optional<Dims> shape;
   std::string other_fields;  ///< Holds the type too, if it was read from a file.
 };

@@ -14,41 +14,6 @@ Items to_items(Items items) { return items; }
 
 }  // namespace
 
-const Importer* find_importer(std::string_view domain, std::string_view op_type) {
-  static const auto& kTable = *new auto([] {
-    std::unordered_multimap<std::string_view, const Importer*> table;
-    for (const Importers family : {activation_importers(),
-                                   attention_importers(),
-                                   block_quantization_importers(),
-                                   control_flow_importers(),
-                                   convolution_importers(),
-                                   elementwise_importers(),
-                                   indexing_importers(),
-                                   integer_product_importers(),
-                                   linear_importers(),
-                                   loss_importers(),
-                                   microsoft_attention_importers(),
-                                   microsoft_importers(),
-                                   ml_importers(),
-                                   normalization_importers(),
-                                   optimizer_importers(),
-                                   quantization_importers(),
-                                   quantized_operator_importers(),
-                                   recurrent_importers(),
-                                   reduction_importers(),
-                                   resize_importers(),
-                                   sampling_importers(),
-                                   shape_importers(),
-                                   signal_importers()}) {
-      for (const Importer& importer : family) table.emplace(importer.op_type, &importer);
-    }
-    return table;
-  }());
-  for (auto [entry, end] = kTable.equal_range(op_type); entry != end; ++entry)
-    if (entry->second->domain == domain) return entry->second;
-  return nullptr;
-}
-
 Call::Call(Scope& scope, const NodeDef& definition, Items inputs)
     : graph(scope.graph()),
       node(definition),

@@ -1,4 +1,5 @@
-// One ONNX node as its importer sees it, and the table of importers. Each family of ops has a file in ops/.
+// One ONNX node as its importer sees it, and the table of importers. Each family of ops has a file in ops/,
+// and a line in families.cpp.
 #pragma once
 
 #include <unordered_map>
@@ -125,28 +126,5 @@ inline constexpr std::string_view kTrainingDomain = "ai.onnx.preview.training";
 
 /// Null for an op that cotan lacks.
 const Importer* find_importer(std::string_view domain, std::string_view op_type);
-
-Importers activation_importers();
-Importers attention_importers();
-Importers control_flow_importers();
-Importers convolution_importers();
-Importers elementwise_importers();
-Importers indexing_importers();
-Importers integer_product_importers();
-Importers linear_importers();
-Importers loss_importers();
-Importers microsoft_attention_importers();
-Importers microsoft_importers();
-Importers ml_importers();
-Importers normalization_importers();
-Importers optimizer_importers();
-Importers quantization_importers();
-Importers quantized_operator_importers();
-Importers recurrent_importers();
-Importers reduction_importers();
-Importers resize_importers();
-Importers sampling_importers();
-Importers shape_importers();
-Importers signal_importers();
 
 }  // namespace cotan::onnx

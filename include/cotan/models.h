@@ -16,6 +16,8 @@ struct ModelOptions {
   std::vector<std::string> ignored_settings;
   /// LoRA's updates for this model: a folder in PEFT's layout, or a GGUF adapter. One for another model throws.
   std::filesystem::path adapter;
+  /// As in `OnnxOptions`. Only `load_model` takes it.
+  std::vector<std::string> outputs;
 };
 
 /// Opens an ONNX file, a GGUF file, or a folder in the layout of Hugging Face or of ONNX Runtime GenAI.

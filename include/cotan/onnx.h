@@ -12,6 +12,8 @@ struct OnnxOptions {
   std::vector<std::string> trainable;
   /// Maps the files instead of reading them. They must not change while the model lives.
   bool map_files = false;
+  /// Cuts the model as it is opened: these tensors are its outputs, and the rest may have ops that cotan lacks.
+  std::vector<std::string> outputs;
 };
 
 /// Dynamic axes stay dynamic, and every tensor of the main graph is labelled with its name. Float weights become

@@ -64,11 +64,12 @@ class DecoderWriter {
  private:
   void add_input(const Name& name, DType dtype, Dims shape) {
     file_.graph.inputs.push_back(
-        {out_.claim(name), onnx::ValueInfo::Kind::Tensor, onnx::to_element_type(dtype), std::move(shape)});
+        {out_.claim(name), onnx::ValueInfo::Kind::Tensor, onnx::to_element_type(dtype), {}, std::move(shape)});
   }
   void add_output(const Name& name, const Name& value, Dims shape) {
     out_.name_output(value, out_.claim(name));
-    file_.graph.outputs.push_back({name, onnx::ValueInfo::Kind::Tensor, onnx::ElementType::Float, std::move(shape)});
+    file_.graph.outputs.push_back(
+        {name, onnx::ValueInfo::Kind::Tensor, onnx::ElementType::Float, {}, std::move(shape)});
   }
 
   Name real(double number) { return out_.scalar(number, DType::F32); }

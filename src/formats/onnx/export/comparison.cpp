@@ -73,7 +73,7 @@ TrialFile::TrialFile(Model model) {
   std::erase_if(graph.initializers, [&](const StoredTensor& stored) {
     const bool is_listed = std::ranges::count(graph.inputs, stored.name, &ValueInfo::name) > 0;
     if (is_listed || !to_dtype(stored.type) || stored.value.element_count() <= kLargeWeight) return false;
-    graph.inputs.push_back({stored.name, ValueInfo::Kind::Tensor, stored.type, Dims(stored.value.shape())});
+    graph.inputs.push_back({stored.name, ValueInfo::Kind::Tensor, stored.type, {}, Dims(stored.value.shape())});
     weights_.push_back({stored.name, stored.value});
     return true;
   });

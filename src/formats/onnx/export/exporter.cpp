@@ -98,7 +98,10 @@ class Exporter {
   void add_input(const Graph::Input& declared) {
     const Sampled value = input(declared.name);
     const Shapes shapes = shapes_of(value);
-    const ValueInfo info{declared.name, ValueInfo::Kind::Tensor, to_element_type(value[0].dtype()),
+    const ValueInfo info{declared.name,
+                         ValueInfo::Kind::Tensor,
+                         to_element_type(value[0].dtype()),
+                         {},
                          interface_.inputs.at(declared.name)};
     const ValueInfo* own = declared_in_file(&GraphDef::inputs, declared.name, value);
     const bool is_as_in_file = own && own->shape && to_string(*own->shape) == to_string(*info.shape);
@@ -162,7 +165,7 @@ class Exporter {
 
   ValueInfo describe_output(const std::string& name, const Sampled& value) const {
     if (const auto dims = interface_.outputs.find(name); dims != interface_.outputs.end())
-      return {name, ValueInfo::Kind::Tensor, to_element_type(value[0].dtype()), dims->second};
+      return {name, ValueInfo::Kind::Tensor, to_element_type(value[0].dtype()), {}, dims->second};
     const ValueInfo* noted = declared_in_file(&GraphDef::value_infos, name, value);
     return noted ? *noted : ValueInfo{name};
   }

@@ -82,7 +82,7 @@ void add_factors(const UpdatableWeight& weight, int64_t rank, Source& source) {
   for (const auto& [suffix, axis] : {std::pair(kUpdateA, 0), std::pair(kUpdateB, 1)}) {
     const std::string name = weight.name + suffix;
     source.file.graph.initializers.push_back(
-        {name, ElementType::Float, Tensor::zeros(weight.shape.with(axis, rank)).frozen(), name});
+        {name, ElementType::Float, Tensor::zeros(weight.shape.with(axis, rank)).frozen(), {}, name});
     source.parameters[name] = named;
   }
 }

@@ -12,6 +12,12 @@ Items to_items(const Value& value) { return {value}; }
 Items to_items(const Values& values) { return {values.begin(), values.end()}; }
 Items to_items(Items items) { return items; }
 
+const char* describe_other(const Item& item) {
+  if (item.strings) return "strings, not numbers";
+  if (item.maps) return "maps, not a tensor";
+  return item ? "a sequence, not a tensor" : "missing";
+}
+
 }  // namespace
 
 Call::Call(Scope& scope, const NodeDef& definition, Items inputs)
@@ -34,7 +40,7 @@ const Item& Call::item(size_t input) const {
 
 const Value& Call::operator[](size_t input) const {
   const Item& given = item(input);
-  check(static_cast<bool>(given.tensor), "input {} is {}", input, given ? "a sequence, not a tensor" : "missing");
+  check(static_cast<bool>(given.tensor), "input {} is {}", input, describe_other(given));
   return given.tensor;
 }
 
@@ -159,6 +165,8 @@ const GraphDef& Call::subgraph(std::string_view attribute) const {
   check(found->graphs.size() == 1, "the attribute \"{}\" must be a graph", attribute);
   return found->graphs[0];
 }
+
+const Source& Call::source() const { return scope_.source(); }
 
 Value Call::stored(const StoredTensor& tensor) const { return scope_.stored(tensor); }
 

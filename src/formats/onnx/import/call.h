@@ -10,19 +10,23 @@
 
 namespace cotan::onnx {
 
-/// What a name stands for: a tensor, a sequence of tensors, or neither, for an absent or empty optional value.
+/// What a name stands for. One member is set, or none for an absent or empty optional value.
 struct Item {
   Item() = default;
   Item(Value value) : tensor(std::move(value)) {}
   explicit Item(Values tensors) : sequence(std::make_shared<const Values>(std::move(tensors))) {}
-  explicit operator bool() const { return tensor || sequence; }
+  explicit operator bool() const { return tensor || sequence || strings || maps; }
 
   Value tensor;
   std::shared_ptr<const Values> sequence;
+  // These two are laid out as cotan/boundary.h says. An op that does not ask for them never sees them as numbers.
+  Value strings;
+  Value maps;
 };
 using Items = std::vector<Item>;
 
 class Scope;
+struct Source;
 
 class Call {
  public:
@@ -81,10 +85,13 @@ class Call {
   Strings texts(std::string_view attribute) const;
   const GraphDef& subgraph(std::string_view attribute) const;
 
+  const Source& source() const;
   /// The parameter or constant for a tensor of the file.
   Value stored(const StoredTensor& tensor) const;
   /// The file's type for an input that is a stored tensor, and otherwise that of its value.
   ElementType element_type(size_t input) const;
+  /// The stored bytes that an input of a narrow type was unpacked from, or null.
+  Value packed(size_t input) const;
   Value constant(const Ints& values) const;
   Value constant(const std::vector<double>& values, DType dtype) const;
   /// Builds a subgraph, which sees the names around this node, and gives its outputs.

@@ -24,6 +24,7 @@ Importers recurrent_importers();
 Importers reduction_importers();
 Importers resize_importers();
 Importers sampling_importers();
+Importers sequence_importers();
 Importers shape_importers();
 Importers signal_importers();
 
@@ -50,6 +51,7 @@ constexpr Importers (*kFamilies[])() = {
     reduction_importers,
     resize_importers,
     sampling_importers,
+    sequence_importers,
     shape_importers,
     signal_importers,
 };

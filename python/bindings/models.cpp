@@ -23,10 +23,13 @@ Results run_model(const auto& run, Like<Feeds> feeds, const OutputArrays& out) {
   if (!nb::isinstance<nb::list>(out.object) && !nb::isinstance<nb::tuple>(out.object)) {
     refuse(out.object, "a list with an array for each output");
   }
-  Tensors outputs;
-  for (const nb::handle array : out.object) outputs.push_back(to_output_tensor(array));
-  without_gil(run, *feeds, outputs);
-  return outputs;
+  const auto borrow_outputs = [&] {
+    Tensors outputs;
+    for (const nb::handle array : out.object) outputs.push_back(to_output_tensor(array));
+    return outputs;
+  };
+  without_gil(run, *feeds, borrow_outputs());
+  return borrow_outputs();  // anew, since an array's own CUDA stream waits for the run only once it is given back
 }
 
 Results run_func(const Func& func, const Session& session, Like<Feeds> feeds, const OutputArrays& out) {

@@ -1,7 +1,7 @@
 // Types, devices and tensors, and sharing memory with other libraries through DLPack.
 #include <nanobind/ndarray.h>
 
-#include "conversions.h"
+#include "exchange.h"
 
 namespace bindings {
 namespace {
@@ -41,22 +41,29 @@ Device device_of_array(const Array& array) {
   }
 }
 
+struct Borrowed {
+  Array array;
+  std::shared_ptr<const void> loan;  ///< From `Lender::lend`.
+};
+
 /// The memory of `object`, if it is dense and aligned.
 std::optional<Tensor> share(nb::handle object, std::optional<DType> read_as = {}) {
+  const Lender lender(object);
+  const nb::object source = lender.exported();
   nb::ndarray<nb::c_contig> writable;
   nb::ndarray<nb::ro, nb::c_contig> read_only;
-  const bool is_writable = nb::try_cast(object, writable, false);
-  if (!is_writable && !nb::try_cast(object, read_only, false)) return std::nullopt;
+  const bool is_writable = nb::try_cast(source, writable, false);
+  if (!is_writable && !nb::try_cast(source, read_only, false)) return std::nullopt;
 
-  const auto array = std::make_shared<Array>(is_writable ? Array(writable) : Array(read_only));
-  const TensorType type{std::span(array->shape_ptr(), array->ndim()), read_as ? *read_as : dtype_of_array(*array)};
-  const Device device = device_of_array(*array);
-  if (reinterpret_cast<uintptr_t>(array->data()) % size_of(type.dtype) != 0) return std::nullopt;
-  if (device != Device::Cpu) arrays().attr("wait_for")(object);
-  if (is_writable) return Tensor::wrap(static_cast<void*>(writable.data()), type, array, device);
+  const Array array = is_writable ? Array(writable) : Array(read_only);
+  const TensorType type{std::span(array.shape_ptr(), array.ndim()), read_as ? *read_as : dtype_of_array(array)};
+  const Device device = device_of_array(array);
+  if (reinterpret_cast<uintptr_t>(array.data()) % size_of(type.dtype) != 0) return std::nullopt;
+  const auto owner = std::make_shared<Borrowed>(Borrowed{array, device == Device::Cpu ? nullptr : lender.lend(device.index)});
+  if (is_writable) return Tensor::wrap(static_cast<void*>(writable.data()), type, owner, device);
   // A read-only view can still change through its base. An owner that points nowhere keeps it alive without promising
   // that it will not, so that a parameter made from it is a copy.
-  return Tensor::wrap(static_cast<const void*>(array->data()), type, {array, nullptr}, device);
+  return Tensor::wrap(static_cast<const void*>(array.data()), type, {owner, nullptr}, device);
 }
 
 nb::tuple dlpack_device(const Tensor& tensor) {

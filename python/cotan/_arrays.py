@@ -1,5 +1,6 @@
 """The arrays and types that the extension cannot take as they are."""
 
+import functools
 import re
 import sys
 from typing import Any
@@ -34,12 +35,32 @@ def dense(data: Any, wide_floats: bool) -> tuple[Any, bool]:
     return np.require(array, dtype, ["C", "A"]), False
 
 
-def wait_for(array: Any) -> None:
-    """Makes the library's CUDA stream wait for whatever is still computing `array`."""
-    exportable = array.detach() if getattr(array, "requires_grad", False) else array
-    exportable.__dlpack__(stream=_LEGACY_DEFAULT_STREAM)
-    if hasattr(array, "record_stream"):  # on another stream, PyTorch could reuse the memory before it has been read
-        array.record_stream(sys.modules["torch"].cuda.default_stream(array.device))
+class _Loan:
+    """While it lives, the default stream has a tensor that PyTorch is using on another."""
+
+    def __init__(self, own: Any, default: Any) -> None:
+        self._own, self._default = own, default
+        default.wait_stream(own)
+
+    def __del__(self) -> None:
+        self._own.wait_stream(self._default)
+
+
+@functools.cache
+def _torch_default_stream(card: int) -> Any:
+    return sys.modules["torch"].cuda.default_stream(card)
+
+
+def borrow(array: Any, card: int, is_on_default_stream: bool) -> _Loan | None:
+    """Makes the library's CUDA stream wait for whatever is still computing `array`. Drop the result to give it back."""
+    if not hasattr(array, "record_stream"):
+        if not is_on_default_stream:
+            array.__dlpack__(stream=_LEGACY_DEFAULT_STREAM)
+        return None
+    default = _torch_default_stream(card)
+    array.record_stream(default)  # or PyTorch could reuse memory that it allocated on another before it has been read
+    own = default if is_on_default_stream else sys.modules["torch"].cuda.current_stream(card)
+    return None if own is default or own == default else _Loan(own, default)
 
 
 def dtype_name(dtype: Any) -> str:

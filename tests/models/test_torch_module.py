@@ -2,9 +2,11 @@
 
 import io
 import re
+import weakref
 from pathlib import Path
 
 import cotan
+import numpy as np
 import pytest
 import torch
 
@@ -79,6 +81,40 @@ def test_a_temporary_on_another_stream_is_read_before_it_is_reused():
         del x
         torch.full([1000], -1.0, device="cuda")
     assert y.tolist() == [6] * 1000
+
+
+@needs_cuda
+@pytest.mark.parametrize("is_default", [True, False])
+def test_a_run_keeps_its_place_in_the_current_stream(is_default):
+    double = cotan.Func("double", lambda g: g.input("x", [1000]) * 2)
+    x, y = torch.zeros(2, 1000, device="cuda")
+    for _ in range(3):
+        double.run_on("cuda", {"x": x}, out=[y])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.default_stream() if is_default else torch.cuda.Stream()):
+        for value, late in (3, torch.cuda.current_stream()), (5, torch.cuda.default_stream()):
+            with torch.cuda.stream(late):
+                torch.cuda._sleep(10**8)
+            x.fill_(value)
+            results = double.run_on("cuda", {"x": x}, out=[y])
+            x.fill_(-1)
+            assert y.tolist() == results[0].tolist() == [2 * value] * 1000
+
+
+def test_a_tensor_is_borrowed_without_its_slow_protocol_and_given_back():
+    class Watched(torch.Tensor):
+        def __dlpack__(self, **options):
+            pytest.fail("__dlpack__ was called")
+
+    memory = np.arange(6, dtype=np.float32).reshape(2, 3)
+    watch = weakref.ref(memory)
+    x = torch.from_numpy(memory).as_subclass(Watched)
+    shared = cotan.Tensor(x)
+    assert cotan.Tensor(x.T).tolist() == memory.T.tolist()
+    del memory, x
+    assert shared.tolist() == [[0, 1, 2], [3, 4, 5]] and watch() is not None
+    del shared
+    assert watch() is None
 
 
 @needs_cuda

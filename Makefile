@@ -10,7 +10,7 @@ export COTAN := $(abspath $(BUILD))/bin/cotan
 export COTAN_TEST_DEVICE := $(DEVICE)
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache)
 
-.PHONY: command everything demo install test test-models test-packages test-emulated test-threads sanitize fuzz lint bench clean
+.PHONY: command everything demo install test test-models test-packages test-cards test-emulated test-threads sanitize fuzz lint bench clean
 
 command:
 	@tools/setup build
@@ -39,6 +39,10 @@ test-models: everything
 
 test-packages: everything
 	.venv/test/bin/pytest tests/packaging -m rebuilds
+
+# Assembles every CUDA kernel for each generation of cards. It needs NVRTC, and no card.
+test-cards: everything
+	$(BUILD)/bin/cotan_tests --gtest_also_run_disabled_tests --gtest_filter='Cards/CudaKernelsFor.*'
 
 # The kernels for narrow weights and for generating, on the instruction sets that this machine may lack: AVX-512 VNNI, and Arm's dot product.
 EMULATED_TESTS ?= IntegerKernels.*:GenerationKernels.*:QuantizedProduct*:CodePanels*:RowDecoder*:DecodedProduct*:StoredWeights.*-*LargeProducts*:*EverySixteenBit*

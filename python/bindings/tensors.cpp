@@ -59,7 +59,8 @@ std::optional<Tensor> share(nb::handle object, std::optional<DType> read_as = {}
   const TensorType type{std::span(array.shape_ptr(), array.ndim()), read_as ? *read_as : dtype_of_array(array)};
   const Device device = device_of_array(array);
   if (reinterpret_cast<uintptr_t>(array.data()) % size_of(type.dtype) != 0) return std::nullopt;
-  const auto owner = std::make_shared<Borrowed>(Borrowed{array, device == Device::Cpu ? nullptr : lender.lend(device.index)});
+  const auto owner =
+      std::make_shared<Borrowed>(Borrowed{array, device == Device::Cpu ? nullptr : lender.lend(device.index)});
   if (is_writable) return Tensor::wrap(static_cast<void*>(writable.data()), type, owner, device);
   // A read-only view can still change through its base. An owner that points nowhere keeps it alive without promising
   // that it will not, so that a parameter made from it is a copy.

@@ -6,6 +6,7 @@
 
 #include "ir/same_data.h"
 #include "runtime/program.h"
+#include "runtime/registry.h"
 
 namespace cotan {
 namespace {
@@ -191,6 +192,7 @@ void forget_programs(const void* owner) {
 
 void clear_cache() {
   cache().remove_if([](const Entry&) { return true; });
+  release_idle_devices();
 }
 
 void set_cache_limit(size_t bytes) { cache().set_limit(bytes); }

@@ -33,7 +33,8 @@ const Backend& backend_of(Device device) {
 }
 
 DeviceStatus status_of(Device device) {
-  if (device.kind == DeviceKind::Auto) device = best_device().with_index(device.index);
+  if (device.kind == DeviceKind::Auto)
+    device = device.index == 0 ? best_device() : best_device().with_index(device.index);
   const std::vector<DeviceStatus> all = backend_of(device).status();
   if (device.index >= 0 && device.index < all.size()) return all[device.index];
   if (!all[0].available) return all[0];
@@ -73,13 +74,18 @@ std::optional<size_t> free_device_bytes(Device device) {
   return cuda_free_bytes(device.index);
 }
 
+void release_idle_devices() { release_idle_cuda(); }
+
 Device best_device() {
   static const Device best = [] {
-    for (const Device device : {Device::Cuda, Device::Mlx, Device::Gpu}) {
+    // Ranks must all choose alike, and will not all use the first card.
+    const bool is_one_of_ranks = rank_count() > 1;
+    if (is_one_of_ranks && is_available(Device::Cuda)) return Device::Cuda;
+    if (const std::optional<Device> card = is_one_of_ranks ? std::nullopt : best_cuda_card()) return *card;
+    for (const Device device : {Device::Mlx, Device::Gpu}) {
       if (device == Device::Gpu && !system_may_have_gpu()) continue;  // spares the loading of its drivers
       const DeviceStatus status = status_of(device);
-      // Ranks must all choose alike, and will not all use the first card.
-      if (status.available && !status.emulated && (rank_count() > 1 || has_room(device))) return device;
+      if (status.available && !status.emulated && (is_one_of_ranks || has_room(device))) return device;
     }
     return Device::Cpu;
   }();

@@ -4,6 +4,7 @@
 #include "backends/cuda/calls/calls.h"
 #include "backends/cuda/calls/integer_product.h"
 #include "backends/cuda/calls/row_losses.h"
+#include "backends/cuda/choice.h"
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/cudnn.h"
 #include "backends/cuda/executable.h"
@@ -11,6 +12,7 @@
 #include "backends/cuda/nvrtc.h"
 #include "backends/cuda/queue.h"
 #include "backends/cuda/rewrites.h"
+#include "backends/cuda/routines.h"
 #include "codegen/chunked_loss.h"
 #include "codegen/quantized.h"
 #include "compiler/rewrites.h"
@@ -28,7 +30,7 @@ constexpr QuantizedLimits kQuantizedLimits{
 constexpr int64_t kMostLogitBytes = 512 << 20;
 
 std::string pip_advice(const std::string& package, bool is_always_suffixed = false) {
-  const int version = toolkit_version();
+  const int version = toolkits_here().front();
   const bool is_suffixed = is_always_suffixed || version < kFirstUnsuffixedToolkit;
   return fmt::format(fmt::runtime(is_suffixed ? "`pip install {}-cu{}`" : "`pip install '{}=={}.*'`"), package,
                      version);
@@ -43,7 +45,7 @@ std::optional<std::string> machine_problem(int& count) {
   if (result == Result::Success) result = driver().count_cards(&count);
   if (result != Result::Success) return fmt::format("NVIDIA's driver did not start: {}", explain(result));
   if (count == 0) return "NVIDIA's driver found no card";
-  if (toolkit_files("").empty()) return "NVIDIA's driver is too old; install one for CUDA 12 or later";
+  if (toolkits_here().empty()) return "NVIDIA's driver is too old; install one for CUDA 12 or later";
   if (const auto problem = nvrtc_problem())
     return fmt::format("NVRTC {}; install the CUDA toolkit, or {}", *problem, pip_advice("nvidia-cuda-nvrtc"));
   return std::nullopt;
@@ -54,7 +56,7 @@ std::string describe_libraries(const CardFacts& card) {
   const auto lacking = [](const char* name, const std::string& problem, const char* work, const std::string& advice) {
     return fmt::format("; {} {}, so {} will be slow: {}", name, problem, work, advice);
   };
-  const auto no_cublas = cublas_problem(), no_cudnn = cudnn_problem(card);
+  const auto no_cublas = cublas_problem(card), no_cudnn = cudnn_problem(card);
   if (!no_cublas) text += ", cuBLASLt " + cublas_version();
   if (!no_cudnn) text += ", cuDNN " + cudnn_version();
   if (no_cublas) text += lacking("cuBLASLt", *no_cublas, "matmul", pip_advice("nvidia-cublas"));
@@ -181,5 +183,24 @@ const Backend& cuda_backend() {
 }
 
 size_t cuda_free_bytes(int index) { return cuda::queue_of(Device::Cuda.with_index(index)).free_bytes(); }
+
+std::optional<Device> best_cuda_card() {
+  std::vector<int> available;
+  for (const DeviceStatus& status : cuda_backend().status())
+    if (status.available) available.push_back(status.device.index);
+  const std::optional<int> card = cuda::choose_card(std::move(available));
+  return card ? std::optional(Device::Cuda.with_index(*card)) : std::nullopt;
+}
+
+void release_idle_cuda() {
+  for (cuda::Card* card : cuda::Card::opened()) {
+    try {
+      const cuda::Card::Scope scope(*card);
+      cuda::per_card<cuda::Queue>(*card).release_idle();
+      cuda::forget_routines(*card);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the card is lost or shut down, as the next run would say
+    }
+  }
+}
 
 }  // namespace cotan

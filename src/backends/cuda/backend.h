@@ -11,4 +11,10 @@ const Backend& cuda_backend();
 /// among its programs.
 size_t cuda_free_bytes(int index);
 
+/// The card that `Device::Auto` would take, if any works and has room.
+std::optional<Device> best_cuda_card();
+
+/// Gives the cards that have been used all that no tensor or program needs. It opens none.
+void release_idle_cuda();
+
 }  // namespace cotan

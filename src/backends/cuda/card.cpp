@@ -1,52 +1,23 @@
-// Opens cards, and takes kernels from source to launch.
+// Opens cards, and launches kernels.
 #include "backends/cuda/card.h"
 
-#include <atomic>
-#include <future>
-
-#include "backends/cuda/dialect.h"
-#include "backends/cuda/disk_cache.h"
-#include "backends/cuda/nvrtc.h"
 #include "ir/fail.h"
 
 namespace cotan::cuda {
 namespace {
 
-constexpr int kStaticSharedBytesAttribute = 1, kMostSharedBytesAttribute = 8, kCarveOutAttribute = 9;
-constexpr int kDependentLaunchAttribute = 6;
+constexpr int kCooperativeAttribute = 2, kDependentLaunchAttribute = 6;
 constexpr int kFirstEarlyArchitecture = 90, kFirstEarlyDriver = 12030;
 constexpr uintptr_t kArgumentsFollow = 1, kTheirSizeFollows = 2;
-// Of L1. A processor must drain before it can divide that anew, so kernels that ask for the same share follow each
-// other sooner: by a tenth of a small model's time.
-constexpr int kSharedPercent = 50;
 
-std::vector<std::string> compile_all(const std::vector<std::string_view>& sources, const std::string& target) {
-  const DiskCache cache = DiskCache::of_user();
-  const std::string settings = nvrtc_settings(target);
-  std::vector<std::string> images(sources.size());
-  std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    for (size_t index = next++; index < sources.size(); index = next++) {
-      const std::string source(sources[index]);
-      const std::optional<std::string> kept = cache.find(settings + source);
-      images[index] = kept ? *kept : compile(source, target);
-      if (!kept) cache.keep(settings + source, images[index]);
-    }
-  };
-  std::vector<std::future<void>> helpers;
-  while (helpers.size() + 1 < std::min<size_t>(sources.size(), std::thread::hardware_concurrency()))
-    helpers.push_back(std::async(std::launch::async | std::launch::deferred, work));
-  work();
-  for (std::future<void>& helper : helpers) helper.get();
-  return images;
-}
+struct OpenCards {
+  std::mutex mutex;
+  std::map<int, Card*> by_index;
+};
 
-/// A kernel must ask before its static and dynamic shared memory together may pass 48 KiB.
-void allow_shared_memory(Function kernel, const CardFacts& card) {
-  int fixed = 0;
-  check(driver().get_function_attribute(&fixed, kStaticSharedBytesAttribute, kernel), "size a kernel");
-  check(driver().set_function_attribute(kernel, kMostSharedBytesAttribute, card.shared_bytes - fixed), "size a kernel");
-  check(driver().set_function_attribute(kernel, kCarveOutAttribute, kSharedPercent), "size a kernel");
+OpenCards& open_cards() {
+  static OpenCards& cards = *new OpenCards;
+  return cards;
 }
 
 }  // namespace
@@ -74,12 +45,18 @@ CardFacts read_card_facts(int index) {
 }
 
 Card& Card::at(int index) {
-  static std::mutex mutex;
-  static auto& cards = *new std::map<int, Card*>;
-  const std::lock_guard lock(mutex);
-  Card*& card = cards[index];
+  const std::lock_guard lock(open_cards().mutex);
+  Card*& card = open_cards().by_index[index];
   if (!card) card = new Card(index);
   return *card;
+}
+
+std::vector<Card*> Card::opened() {
+  const std::lock_guard lock(open_cards().mutex);
+  std::vector<Card*> cards;
+  for (const auto& [index, card] : open_cards().by_index)
+    if (card) cards.push_back(card);
+  return cards;
 }
 
 Card::Card(int index) : index_(index), facts_(read_card_facts(index)) {
@@ -91,46 +68,19 @@ Card::Scope::~Scope() {
   if (is_pushed_) (void)driver().pop_context(&popped);
 }
 
-std::vector<Function> Card::load(std::span<const std::string_view> sources) {
-  std::vector<std::string> keys;
-  for (const std::string_view source : sources) keys.push_back(digest(source));
-  std::map<std::string, size_t> places;  // in `missing`
-  std::vector<std::string_view> missing;
-  std::unique_lock lock(mutex_);
-  for (size_t index = 0; index < keys.size(); ++index)
-    if (!kernels_.contains(keys[index]) && places.emplace(keys[index], missing.size()).second)
-      missing.push_back(sources[index]);
-
-  lock.unlock();
-  const std::vector<std::string> images = compile_all(missing, *nvrtc_target(facts_.architecture));
-  lock.lock();
-  for (const auto& [key, place] : places) {
-    if (kernels_.contains(key)) continue;  // another thread was faster
-    Module module = nullptr;
-    Function kernel = nullptr;
-    check(driver().load_module(&module, images[place].c_str()), "load a kernel");
-    check(driver().get_function(&kernel, module, kKernelName), "load a kernel");
-    allow_shared_memory(kernel, facts_);
-    kernels_[key] = kernel;
-  }
-  std::vector<Function> kernels;
-  for (const std::string& key : keys) kernels.push_back(kernels_.at(key));
-  return kernels;
-}
-
 void Card::launch(Function kernel, const Launch& shape, std::span<const std::byte> arguments, Stream stream) const {
   if (shape.blocks > INT32_MAX)
     fail(ErrorKind::Unsupported, "a kernel needs {} blocks, which is more than CUDA allows", shape.blocks);
   size_t size = arguments.size();
   const void* const packed[] = {reinterpret_cast<void*>(kArgumentsFollow), arguments.data(),
                                 reinterpret_cast<void*>(kTheirSizeFollows), &size, nullptr};
-  const LaunchAttribute early{kDependentLaunchAttribute, {1}};
+  const LaunchAttribute manner{shape.is_cooperative ? kCooperativeAttribute : kDependentLaunchAttribute, {1}};
   const LaunchConfig config{{static_cast<unsigned>(shape.blocks), 1, 1},
                             {static_cast<unsigned>(shape.threads), 1, 1},
                             static_cast<unsigned>(shape.shared_bytes),
                             stream,
-                            &early,
-                            shape.starts_early};
+                            &manner,
+                            shape.is_cooperative || shape.starts_early};
   void* only = const_cast<std::byte*>(arguments.data());
   check(shape.takes_one_struct ? driver().launch(&config, kernel, &only, nullptr)
                                : driver().launch(&config, kernel, nullptr, packed),

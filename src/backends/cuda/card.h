@@ -1,4 +1,4 @@
-// One GPU: what it is, its context, and the kernels that are loaded on it.
+// One GPU: what it is, its context, and launching kernels on it.
 #pragma once
 
 #include <map>
@@ -14,7 +14,7 @@ struct CardFacts {
   std::string name;
   int architecture = 80;  ///< Ten times the compute capability.
   int processors = 108;
-  int shared_bytes = 99 << 10;  ///< The most that one block may have.
+  int shared_bytes = 99 << 10;  ///< The most that one block may have, static and dynamic together.
   size_t memory_bytes = 0;
   bool has_memory_pools = true;
   bool starts_kernels_early = false;  ///< Whether a graph can have dependent launches.
@@ -30,12 +30,15 @@ struct Launch {
   bool starts_early =
       false;  ///< Before the kernels that it follows have ended, which hides the time that a start takes.
   bool takes_one_struct = false;  ///< Which the driver places, so that it may be aligned to more than eight bytes.
+  bool is_cooperative = false;  ///< All its blocks run at once, so they may wait for each other. It never starts early.
 };
 
 /// Thread-safe, and never destroyed. It uses the primary context, which it shares with other libraries in the process.
 class Card {
  public:
   static Card& at(int index);
+  /// Those that `at` has given.
+  static std::vector<Card*> opened();
 
   int index() const { return index_; }
   const CardFacts& facts() const { return facts_; }
@@ -52,8 +55,6 @@ class Card {
     bool is_pushed_;
   };
 
-  /// The kernel of each source. Those that neither this process nor the disk cache has are compiled side by side.
-  std::vector<Function> load(std::span<const std::string_view> sources);
   /// The arguments are laid out as the kernel's parameters are, so a struct of pointers and i64s takes several.
   void launch(Function kernel, const Launch& shape, std::span<const std::byte> arguments, Stream stream) const;
 
@@ -63,8 +64,6 @@ class Card {
   int index_;
   CardFacts facts_;
   Context context_ = nullptr;
-  std::mutex mutex_;
-  std::map<std::string, Function> kernels_;  // by the digest of their source
 };
 
 /// The `T` that belongs to a card, made from the card when it is first asked for. It is never destroyed.

@@ -25,7 +25,7 @@ enum class Attribute : int {
 
 struct Cublas {
   using Setter = int (*)(Handle, Attribute, const void*, size_t);
-  Library library = find_nvidia_library(toolkit_files("libcublasLt"));
+  Library library = find_toolkit_library("libcublasLt");
 
   size_t (*get_version)() = library["cublasLtGetVersion"];
   const char* (*explain)(int status) = library["cublasLtGetStatusString"];
@@ -168,8 +168,12 @@ struct Product {
 
 }  // namespace
 
-std::optional<std::string> cublas_problem() {
-  return cublas().library ? std::nullopt : std::optional(cublas().library.problem());
+std::optional<std::string> cublas_problem(const CardFacts& card) {
+  constexpr size_t kFirstVersionForCurrentCards = 130000;
+  if (!cublas().library) return cublas().library.problem();
+  if (card.architecture < kOldestCurrentArchitecture && cublas().get_version() >= kFirstVersionForCurrentCards)
+    return fmt::format("is {}, which has dropped this card", cublas_version());
+  return std::nullopt;
 }
 
 std::string cublas_version() {
@@ -192,7 +196,7 @@ std::optional<Matrices> as_matrices(const View& view) {
 bool multiply_by_cublas(Site& site, const Epilogue& epilogue) {
   const auto& [shape, dtype] = site.node().results[0];
   const int64_t batch = shape.element_count() / shape[-1] / shape[-2];
-  if (!site.setting.card || !is_float(dtype) || batch > INT32_MAX || cublas_problem()) return false;
+  if (!site.setting.card || !is_float(dtype) || batch > INT32_MAX || cublas_problem(site.setting.facts)) return false;
   const Arguments arguments{site.operand(1), site.operand(0), epilogue.residual.value_or(0), epilogue.result,
                             epilogue.bias.value_or(0)};
   Product product{.session = per_card<Session>(*site.setting.card).handle,

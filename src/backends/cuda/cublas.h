@@ -5,8 +5,8 @@
 
 namespace cotan::cuda {
 
-/// Why there is no cuBLASLt, such as "was not found".
-std::optional<std::string> cublas_problem();
+/// Why there is no cuBLASLt for this card, such as "was not found".
+std::optional<std::string> cublas_problem(const CardFacts& card);
 /// Such as "13.1".
 std::string cublas_version();
 

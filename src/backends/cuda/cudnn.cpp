@@ -52,6 +52,7 @@ struct Cudnn {
   Library library = find_nvidia_library({"libcudnn.so.9"});
 
   size_t (*get_version)() = library["cudnnGetVersion"];
+  size_t (*get_toolkit_version)() = library["cudnnGetCudartVersion"];
   void (*get_last_error)(char*, size_t) = library["cudnnGetLastErrorString"];
   int (*create_handle)(void**) = library["cudnnCreate"];
   int (*set_stream)(void* handle, Stream) = library["cudnnSetStream"];
@@ -236,6 +237,9 @@ std::optional<std::string> cudnn_problem(const CardFacts& card) {
     return fmt::format("is {}, and 9.10.2 or later is needed", cudnn_version());
   if (card.architecture < kOldestCurrentArchitecture && cudnn().get_version() >= kFirstVersionForCurrentCards)
     return fmt::format("is {}, and only 9.10.2 has this card", cudnn_version());
+  static const int newest_toolkit = std::ranges::max(toolkits_here());
+  if (const size_t toolkit = cudnn().get_toolkit_version() / 1000; toolkit > newest_toolkit)
+    return fmt::format("is for CUDA {}, which this driver cannot run", toolkit);
   return std::nullopt;
 }
 

@@ -11,16 +11,6 @@ namespace {
 constexpr int kOldestToolkit = 12, kNewestToolkit = 13;  // whose interfaces agree with the declarations here
 constexpr unsigned kNonBlockingStream = 1, kUntimedEvent = 2;
 
-/// Without a driver, kernels can still be compiled.
-std::vector<int> toolkits_here() {
-  int version = 0, count = 0;
-  if (!driver().library || driver().get_version(&version) != Result::Success) version = 1000 * kNewestToolkit;
-  std::vector<int> architectures;
-  if (driver().library && driver().initialize(0) == Result::Success && driver().count_cards(&count) == Result::Success)
-    for (int card = 0; card < count; ++card) architectures.push_back(read_architecture(card));
-  return rank_toolkits(version, architectures);
-}
-
 }  // namespace
 
 const Driver& driver() {
@@ -68,15 +58,23 @@ std::vector<int> rank_toolkits(int driver_version, const std::vector<int>& archi
   return majors;
 }
 
-int toolkit_version() {
-  const std::vector<int> majors = toolkits_here();
-  return majors.empty() ? kOldestToolkit : majors.front();
+std::vector<int> toolkits_here() {
+  int version = 0, count = 0;
+  if (!driver().library || driver().get_version(&version) != Result::Success) version = 1000 * kNewestToolkit;
+  std::vector<int> architectures;
+  if (driver().library && driver().initialize(0) == Result::Success && driver().count_cards(&count) == Result::Success)
+    for (int card = 0; card < count; ++card) architectures.push_back(read_architecture(card));
+  return rank_toolkits(version, architectures);
 }
 
-std::vector<std::string> toolkit_files(const std::string& stem) {
+Library find_toolkit_library(const std::string& stem, const std::string& companions) {
+  const std::vector<int> majors = toolkits_here();
   std::vector<std::string> files;
-  for (const int major : toolkits_here()) files.push_back(fmt::format("{}.so.{}", stem, major));
-  return files;
+  for (const int major : majors) files.push_back(fmt::format("{}.so.{}", stem, major));
+  // A copy that the process already has would come first, even one that has dropped a card.
+  if (majors.size() > 1 && majors.front() < majors.back())
+    if (Library older = find_nvidia_library({files.front()}, companions)) return older;
+  return find_nvidia_library(files, companions);
 }
 
 }  // namespace cotan::cuda

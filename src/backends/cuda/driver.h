@@ -75,6 +75,8 @@ struct Driver {
   Result (*get_card_bytes)(size_t*, int card) = library["cuDeviceTotalMem_v2"];
   Result (*get_card_attribute)(int*, CardAttribute, int card) = library["cuDeviceGetAttribute"];
   Result (*retain_context)(Context*, int card) = library["cuDevicePrimaryCtxRetain"];
+  Result (*release_context)(int card) = library["cuDevicePrimaryCtxRelease_v2"];
+  Result (*get_context_state)(int card, unsigned* flags, int* is_active) = library["cuDevicePrimaryCtxGetState"];
   Result (*push_context)(Context) = library["cuCtxPushCurrent_v2"];
   Result (*pop_context)(Context*) = library["cuCtxPopCurrent_v2"];
 
@@ -107,6 +109,7 @@ struct Driver {
                       int swizzle, int fetch, int filling) = library["cuTensorMapEncodeTiled"];
 
   Result (*load_module)(Module*, const void* image) = library["cuModuleLoadData"];
+  Result (*unload_module)(Module) = library["cuModuleUnload"];
   Result (*get_function)(Function*, Module, const char* name) = library["cuModuleGetFunction"];
   Result (*get_function_attribute)(int*, int attribute, Function) = library["cuFuncGetAttribute"];
   Result (*set_function_attribute)(Function, int attribute, int value) = library["cuFuncSetAttribute"];
@@ -132,6 +135,7 @@ const Driver& driver();
 struct Release {
   void operator()(Stream stream) const { (void)driver().destroy_stream(stream); }
   void operator()(Event event) const { (void)driver().destroy_event(event); }
+  void operator()(Module module) const { (void)driver().unload_module(module); }
   void operator()(CapturedGraph graph) const { (void)driver().destroy_graph(graph); }
   void operator()(ReadyGraph graph) const { (void)driver().destroy_ready_graph(graph); }
 };
@@ -148,9 +152,9 @@ int read_architecture(int card);
 /// The toolkit's major versions that a driver can run, best first: the newest, unless that has dropped one of the
 /// cards.
 std::vector<int> rank_toolkits(int driver_version, const std::vector<int>& architectures);
-/// The names of a toolkit library, such as "libnvrtc", in that order for this machine.
-std::vector<std::string> toolkit_files(const std::string& stem);
-/// The best of those versions.
-int toolkit_version();
+/// Those of this machine. Without a driver, kernels can still be compiled, and all count.
+std::vector<int> toolkits_here();
+/// The best version that is installed of one of the toolkit's libraries, such as "libnvrtc".
+Library find_toolkit_library(const std::string& stem, const std::string& companions = "");
 
 }  // namespace cotan::cuda

@@ -23,11 +23,11 @@ class CudaExecutable : public Executable {
       : card_(card),
         queue_(per_card<Queue>(card)),
         lowered_(lower_graph(graph, setting)),
-        demand_(queue_, lowered_.plan.arena_bytes),
+        demand_(queue_, lowered_.plan.arena_bytes, lowered_.places),
         checks_(std::make_shared<std::vector<IndexCheck>>(std::move(lowered_.checks))),
         bundles_(find_bundles(lowered_)),
         bundled_kernels_(bundles_.size()) {
-    load_kernels();
+    load_kernels(setting.facts);
     for (Tensor& constant : lowered_.constants) constant = on_card(constant);
     if (lowered_.counter_bytes > 0)
       counters_ = on_card(Tensor::zeros({static_cast<int64_t>(lowered_.counter_bytes)}, DType::U8));
@@ -59,6 +59,7 @@ class CudaExecutable : public Executable {
   size_t resident_bytes() const override {
     size_t bytes = operations_.size() * kBytesPerOperation;
     for (const Tensor& constant : lowered_.constants) bytes += constant.byte_count();
+    for (const auto& kernel : kernels_) bytes += kernel->code_bytes;
     return bytes;
   }
 
@@ -96,24 +97,31 @@ class CudaExecutable : public Executable {
       if (call.outputs[index].device() == Device::Cpu) queue_.copy(outputs[index], call.outputs[index]);
   }
 
-  void load_kernels() {
+  void load_kernels(const CardFacts& facts) {
     std::vector<std::string> sources;
-    std::vector<Function*> targets;
+    std::vector<std::pair<Function*, const Loaded*>> targets;
     for (size_t step = 0; step < lowered_.steps.size(); ++step)
       for (Operation& operation : lowered_.steps[step].operations) operations_.push_back({operation, step});
     for (size_t index = 0; index < bundles_.size(); ++index) {
       if (bundles_[index].operations.size() == 1) continue;
-      const Operation& first = operations_[bundles_[index].operations[0]].operation;
-      sources.push_back(bundled(first.source, bundle_capacity(first)));
-      targets.push_back(&bundled_kernels_[index]);
+      const Loaded& first = operations_[bundles_[index].operations[0]];
+      sources.push_back(bundled(first.operation.source, bundle_capacity(first.operation)));
+      targets.emplace_back(&bundled_kernels_[index], &first);
     }
     for (Loaded& loaded : operations_) {
       if (loaded.operation.call) continue;
       sources.push_back(std::move(loaded.operation.source));
-      targets.push_back(&loaded.kernel);
+      targets.emplace_back(&loaded.kernel, &loaded);
     }
-    const std::vector<Function> kernels = card_.load(std::vector<std::string_view>(sources.begin(), sources.end()));
-    for (size_t index = 0; index < kernels.size(); ++index) *targets[index] = kernels[index];
+    const std::vector<std::string_view> views(sources.begin(), sources.end());
+    kernels_ = per_card<KernelStore>(card_).load(views, facts.architecture);
+    for (size_t index = 0; index < kernels_.size(); ++index) {
+      const auto& [function, user] = targets[index];
+      kernels_[index]->check_fit(user->operation.launch, facts, lowered_.plan.steps[user->step].kernel);
+      *function = kernels_[index]->function;
+    }
+    std::ranges::sort(kernels_);
+    kernels_.erase(std::ranges::unique(kernels_).begin(), kernels_.end());
   }
 
   Tensor on_card(const Tensor& tensor) const {
@@ -220,7 +228,8 @@ class CudaExecutable : public Executable {
   Card& card_;
   Queue& queue_;
   LoweredGraph lowered_;
-  Queue::Demand demand_;
+  Queue::Demand demand_;  // its end finds the kernels below idle
+  LoadedKernels kernels_;
   IndexChecks checks_;
   Tensor counters_;
   std::vector<Bundle> bundles_;

@@ -9,7 +9,8 @@ namespace cotan::cuda {
 /// `None` does what a machine without cuBLASLt and cuDNN does.
 enum class Libraries { Installed, None };
 
-/// With `facts`, kernels are chosen as for a lesser card than the one that runs them.
+/// With `facts`, cotan's own kernels are chosen, compiled and held to the limits of a lesser card than the one that
+/// runs them.
 std::unique_ptr<Executable> make_executable(const Graph& graph, const CompileOptions& options,
                                             Libraries libraries = Libraries::Installed,
                                             const std::optional<CardFacts>& facts = {});

@@ -12,7 +12,7 @@ namespace {
 using Program = struct OpaqueProgram*;
 
 struct Nvrtc {
-  Library library = find_nvidia_library(toolkit_files("libnvrtc"), "libnvrtc-builtins.so.*");
+  Library library = find_toolkit_library("libnvrtc", "libnvrtc-builtins.so.*");
 
   int (*get_version)(int* major, int* minor) = library["nvrtcVersion"];
   int (*count_architectures)(int*) = library["nvrtcGetNumSupportedArchs"];

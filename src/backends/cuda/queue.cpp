@@ -10,7 +10,6 @@
 namespace cotan::cuda {
 namespace {
 
-constexpr int kKeptBytesAttribute = 4, kReservedBytesAttribute = 5, kUsedBytesAttribute = 7;
 constexpr size_t kVectorBytes = 16;
 // The copy kernel reads this much straight from pinned memory in about the time that starting an upload takes.
 constexpr size_t kMostUnuploadedBytes = 64 << 10;
@@ -18,6 +17,9 @@ constexpr size_t kMostUnuploadedBytes = 64 << 10;
 constexpr size_t kMostStagedBytes = 128 << 20;
 constexpr size_t kMostCopies = 16;  // for one launch
 constexpr int kCopyThreads = 256, kCopyBlocksPerProcessor = 8;
+constexpr size_t kNegligibleArenaBytes = 32 << 20;  // not worth waiting for the card
+constexpr size_t kMostIdleKernels = 512;            // those of a few models, whose next programs need most again
+constexpr size_t kRunsOfIdleTensors = 2;            // a caller holds one run's results while the next makes its own
 
 // One launch for all of a run's tensors costs less than a copy for each.
 constexpr std::string_view kCopyKernel = R"(
@@ -38,15 +40,20 @@ size_t staged_bytes(const Tensor& input) {
   return (input.byte_count() + kVectorBytes - 1) / kVectorBytes * kVectorBytes;
 }
 
+/// It keeps in order with the default stream, on which other libraries make and read the tensors that they share.
+Stream make_main_stream() {
+  Stream stream = nullptr;
+  check(driver().create_stream(&stream, 0), "create a stream");
+  return stream;
+}
+
 }  // namespace
 
-Queue::Queue(Card& card) : card_(card), copy_kernel_(card.load({&kCopyKernel, 1})[0]) {
-  // It keeps in order with the default stream, on which other libraries make and read the tensors that they share.
-  check(driver().create_stream(&stream_, 0), "create a stream");
-  const PoolProperties properties{.card = card.index()};
-  check(driver().create_pool(&pool_, &properties), "create a memory pool");
-  const uint64_t everything = UINT64_MAX;  // or each wait would hand back the memory that the next run's outputs need
-  check(driver().set_pool_attribute(pool_, kKeptBytesAttribute, &everything), "create a memory pool");
+Queue::Queue(Card& card)
+    : card_(card),
+      kernels_(per_card<KernelStore>(card)),
+      copy_kernel_(kernels_.load({&kCopyKernel, 1}, card.facts().architecture)[0]),
+      stream_(make_main_stream()) {
   mailbox_.resize(*this, kMostUnuploadedBytes, true);
 }
 
@@ -56,13 +63,9 @@ void* Queue::allocate_bytes(size_t bytes, bool is_from_pool, const std::string& 
   void* memory = nullptr;
   const auto attempt = [&] {
     if (bytes > card_.facts().memory_bytes) return Result::OutOfMemory;
-    return is_from_pool ? driver().allocate_in_order(&memory, bytes, pool_, stream_)
-                        : driver().allocate(&memory, bytes);
+    return is_from_pool ? pool_.allocate(&memory, bytes) : driver().allocate(&memory, bytes);
   };
-  const auto empty_pool = [&] {
-    wait();
-    check(driver().trim_pool(pool_, 0), "free memory");
-  };
+  const auto empty_pool = [&] { check(pool_.trim(), "free memory"); };
   Result result = attempt();
   if (result == Result::OutOfMemory) empty_pool(), result = attempt();
   if (result == Result::OutOfMemory) {
@@ -82,7 +85,7 @@ Tensor Queue::allocate(const TensorType& type) {
   const std::shared_ptr<void> owner(allocate_bytes(bytes, true, to_string(type)), [this, bytes](void* memory) {
     const Card::Scope scope(card_);
     faults_.forget(memory, bytes);
-    (void)driver().free_in_order(memory, stream_);
+    pool_.free(memory, bytes);
   });
   return Tensor::wrap(owner.get(), type, owner, Device::Cuda.with_index(card_.index()));
 }
@@ -94,15 +97,41 @@ void Queue::copy(const Tensor& from, const Tensor& to) {
   to.device() == Device::Cpu ? faults_.throw_for(from) : faults_.pass_on({&from, 1}, {&to, 1});
 }
 
-size_t Queue::free_bytes() {
+size_t Queue::idle_bytes() {
   const std::lock_guard lock(turn_);
   const Card::Scope scope(card_);
+  return arena_.size() + pool_.idle_bytes();
+}
+
+size_t Queue::free_bytes() {
+  const Card::Scope scope(card_);
   size_t free = 0, total = 0;
-  uint64_t reserved = 0, used = 0;
   check(driver().get_memory(&free, &total), "measure its memory");
-  check(driver().get_pool_attribute(pool_, kUsedBytesAttribute, &used), "measure its memory");
-  check(driver().get_pool_attribute(pool_, kReservedBytesAttribute, &reserved), "measure its memory");
-  return free + arena_.size() + (std::max(reserved, used) - used);
+  return free + idle_bytes();
+}
+
+void Queue::release_idle() {
+  const std::lock_guard lock(turn_);
+  const Card::Scope scope(card_);
+  if (arena_.size() > *arena_demands_.rbegin()) release_arena();
+  unload_idle_kernels(0);
+  check(pool_.trim(), "free memory");
+}
+
+/// The stagings go with it, since they have grown for the same programs.
+void Queue::release_arena() {
+  arena_.resize(*this, 0, false);
+  faults_.collect();  // which reads them for the last time, now that all runs have ended
+  for (Staging& staging : stagings_) {
+    staging.pinned.resize(*this, 0, true);
+    staging.on_card.resize(*this, 0, false);
+  }
+  check(pool_.trim(), "free memory");
+}
+
+void Queue::unload_idle_kernels(size_t most) {
+  const LoadedKernels idle = kernels_.take_idle(most);
+  if (!idle.empty()) wait();
 }
 
 void Queue::Block::resize(Queue& queue, size_t bytes, bool is_pinned) {
@@ -120,21 +149,24 @@ void Queue::Block::resize(Queue& queue, size_t bytes, bool is_pinned) {
   size_ = bytes;
 }
 
-Queue::Demand::Demand(Queue& queue, size_t bytes) : queue_(queue), bytes_(bytes) {
+Queue::Demand::Demand(Queue& queue, size_t arena_bytes, const Places& places)
+    : queue_(queue), arena_bytes_(arena_bytes), tensor_bytes_(std::min(places.end, queue.card_.facts().memory_bytes)) {
   const std::lock_guard lock(queue.turn_);
-  queue.demands_.insert(bytes);
+  queue.arena_demands_.insert(arena_bytes_);
+  queue.tensor_demands_.insert(tensor_bytes_);
+  queue.pool_.allow_idle(kRunsOfIdleTensors * *queue.tensor_demands_.rbegin());
 }
 
 Queue::Demand::~Demand() {
-  constexpr size_t kNegligibleBytes = 16 << 20;  // not worth waiting for the card
   const std::lock_guard lock(queue_.turn_);
-  queue_.demands_.erase(queue_.demands_.find(bytes_));
-  const size_t largest = queue_.demands_.empty() ? 0 : *queue_.demands_.rbegin();
-  if (queue_.arena_.size() / 2 <= std::max(largest, kNegligibleBytes)) return;
   const Card::Scope scope(queue_.card_);
+  queue_.arena_demands_.erase(queue_.arena_demands_.find(arena_bytes_));
+  queue_.tensor_demands_.erase(queue_.tensor_demands_.find(tensor_bytes_));
+  queue_.pool_.allow_idle(kRunsOfIdleTensors * *queue_.tensor_demands_.rbegin());
   try {
-    queue_.arena_.resize(queue_, 0, false);
-    check(driver().trim_pool(queue_.pool_, 0), "free memory");
+    const size_t bytes = queue_.arena_.size();
+    if (bytes > kNegligibleArenaBytes && bytes / 2 > *queue_.arena_demands_.rbegin()) queue_.release_arena();
+    queue_.unload_idle_kernels(kMostIdleKernels);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the card is lost or shut down, as the next run would say
   }
 }
@@ -159,13 +191,13 @@ void Queue::copy_all(std::span<const Copy> copies, Stream stream) {
     } arguments{
         std::min<int64_t>(vectors / kCopyThreads + 1, int64_t{card_.facts().processors} * kCopyBlocksPerProcessor)};
     std::ranges::copy(some, arguments.all);
-    card_.launch(copy_kernel_, {arguments.blocks_each * std::ssize(some), kCopyThreads},
+    card_.launch(copy_kernel_->function, {arguments.blocks_each * std::ssize(some), kCopyThreads},
                  std::as_bytes(std::span(&arguments, 1)), stream);
   }
 }
 
 Queue::Turn::Turn(const Demand& demand) : queue_(demand.queue_), lock_(queue_.turn_), scope_(queue_.card_) {
-  if (queue_.arena_.size() < demand.bytes_) queue_.arena_.resize(queue_, demand.bytes_, false);
+  if (queue_.arena_.size() < demand.arena_bytes_) queue_.arena_.resize(queue_, demand.arena_bytes_, false);
 }
 
 void Queue::Turn::take_inputs(std::span<const Tensor> inputs, const Places& places, bool checks_indices) {

@@ -7,7 +7,8 @@
 #include <array>
 #include <set>
 
-#include "backends/cuda/card.h"
+#include "backends/cuda/kernel_store.h"
+#include "backends/cuda/pool.h"
 #include "codegen/faults.h"
 
 namespace cotan::cuda {
@@ -27,13 +28,24 @@ class Queue {
   Tensor allocate(const TensorType& type);
   /// Returns at once if both are on the card. Reading to the host throws what the fault log has for `from`.
   void copy(const Tensor& from, const Tensor& to);
-  /// The card's own, with the arena and what the pool has idle.
+  /// The arena, which every program shares, and what the pool has idle.
+  size_t idle_bytes();
+  /// The card's own, and those.
   size_t free_bytes();
+  /// Waits, and gives the card all the memory and kernels that no tensor or program needs.
+  void release_idle();
 
-  /// Says that runs will need an arena of this size. The arena is freed once no demand is near its size.
+  /// Where a run has its tensors in the arena. Its `Fault` is at the start.
+  struct Places {
+    std::vector<size_t> inputs, outputs;
+    size_t end = 0;  ///< Of the outputs, which follow the inputs.
+  };
+
+  /// Says that runs will need an arena of this size, and tensors for these places. When it ends, the card gets back
+  /// most of what the other demands do not need.
   class Demand {
    public:
-    Demand(Queue& queue, size_t bytes);
+    Demand(Queue& queue, size_t arena_bytes, const Places& places);
     Demand(const Demand&) = delete;
     Demand& operator=(const Demand&) = delete;
     ~Demand();
@@ -41,13 +53,7 @@ class Queue {
    private:
     friend class Queue;
     Queue& queue_;
-    size_t bytes_;
-  };
-
-  /// Where a run has its tensors in the arena. Its `Fault` is at the start.
-  struct Places {
-    std::vector<size_t> inputs, outputs;
-    size_t end = 0;  ///< Of the outputs, which follow the inputs.
+    size_t arena_bytes_, tensor_bytes_;
   };
 
   /// Whether a run is small and has all its tensors on the host, so that `Turn::round_trip` takes it.
@@ -110,18 +116,21 @@ class Queue {
   void copy_all(std::span<const Copy> copies, Stream stream);
   void* allocate_bytes(size_t bytes, bool is_from_pool, const std::string& purpose);
   void wait() const;
+  void release_arena();
+  void unload_idle_kernels(size_t most);
 
   Card& card_;
-  Stream stream_ = nullptr;
+  KernelStore& kernels_;
+  std::shared_ptr<const LoadedKernel> copy_kernel_;
+  Stream stream_;
   Owned<Stream> upload_stream_ = make_side_stream();
-  MemoryPool pool_ = nullptr;
-  Function copy_kernel_;
+  Pool pool_{card_, stream_};
   FaultLog faults_;
 
   std::mutex turn_;  // guards all that follows
   Block arena_;
   Block mailbox_;  // pinned, and laid out as the arena's start
-  std::multiset<size_t> demands_;
+  std::multiset<size_t> arena_demands_{0}, tensor_demands_{0};
   std::array<Staging, 4> stagings_;  // so the host gets at most this many runs ahead
   size_t stagings_used_ = 0;
 };

@@ -128,6 +128,11 @@ class Routines {
     return chosen_.emplace(call.key, choose(card_, call)).first->second;
   }
 
+  void clear() {
+    const std::lock_guard lock(mutex_);
+    chosen_.clear();
+  }
+
  private:
   const Card& card_;
   std::mutex mutex_;
@@ -144,5 +149,7 @@ bool call_fastest(Site& site, const LibraryCall& call) {
   site.call(routine->run, std::move(arguments));
   return true;
 }
+
+void forget_routines(Card& card) { per_card<Routines>(card).clear(); }
 
 }  // namespace cotan::cuda

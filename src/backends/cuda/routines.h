@@ -27,4 +27,7 @@ struct LibraryCall {
 /// is kept on disk with the card's name.
 bool call_fastest(Site& site, const LibraryCall& call);
 
+/// Drops the routines that no program holds. The card must be current, and have finished its work.
+void forget_routines(Card& card);
+
 }  // namespace cotan::cuda

@@ -1,6 +1,13 @@
 // Kernels for cards that are not at hand: within their limits, in their instructions, and right.
+#include <atomic>
+#include <cstring>
+#include <future>
+
+#include "backends/cuda/dialect.h"
 #include "backends/cuda/nvrtc.h"
 #include "backends/cuda/on_a_card.h"
+#include "ops/cached_attention.h"
+#include "ops/linear_cross_entropy.h"
 #include "support/cuda.h"
 
 namespace cotan::cuda {
@@ -8,47 +15,220 @@ namespace {
 
 using namespace cotan::testing;
 using In = const Values&;
+using conformance::Data;
 
-const CardFacts kT4{"T4", 75, 40, 64 << 10}, kA10{"A10", 86, 72, 99 << 10};
-const CardFacts kCards[] = {{"V100", 70, 80, 96 << 10},      kT4,
-                            {"A100", 80, 108, 163 << 10},    kA10,
-                            {"L4", 89, 58, 99 << 10},        {"H100", 90, 132, 227 << 10},
-                            {"RTX 5090", 120, 170, 99 << 10}};
+const CardFacts kT4{"T4", 75, 40, 64 << 10}, kA10{"A10", 86, 72, 99 << 10}, kH100{"H100", 90, 132, 227 << 10};
+const CardFacts kCards[] = {
+    {"V100", 70, 80, 96 << 10}, kT4,   {"A100", 80, 108, 163 << 10},  kA10,
+    {"L4", 89, 58, 99 << 10},   kH100, {"B200", 100, 148, 227 << 10}, {"RTX5090", 120, 170, 99 << 10}};
+constexpr int kMostThreads = 1024;
+constexpr size_t kMostParameterBytes = 4096;
 
-/// Those that take dynamic shared memory, at its most.
+/// A kernel, and the most that any of its launches asks for.
+struct Use {
+  std::string source, where;
+  int shared_bytes = 0;
+};
+
+/// Sources that end alike are one hand-written kernel, under other constants.
+std::string_view family_of(std::string_view source) {
+  constexpr size_t kTellingLength = 400;
+  return can_bundle(source) ? "generated" : source.substr(source.size() - std::min(source.size(), kTellingLength));
+}
+
+/// Of all but the first operand, which some kernels take only as frozen weights.
+Graph with_weights(const Case& row, DType floats) {
+  Graph graph;
+  Values operands;
+  for (const Data& data : row.operands) {
+    const std::string name = std::to_string(operands.size());
+    const DType dtype = data.dtype == DType::F32 ? floats : data.dtype;
+    operands.push_back(operands.empty() ? graph.input(name, data.shape, dtype) : graph.param(name, data.shape, dtype));
+  }
+  graph.set_outputs({row.build(operands)});
+  return graph;
+}
+
+Value product(In x) { return matmul(x[0], x[1]); }
+
+/// Small enough to run, and at the most shared memory that their kernels take.
 std::vector<Case> demanding_cases() {
-  const auto product = [](In x) { return matmul(x[0], x[1]); };
   return {attention_case("attention", {1, 70, 2, 128}, {1, 70, 2, 128}),
-          attention_case("attention_deep", {1, 70, 1, 256}, {1, 70, 1, 256}, {.causal = true}),
+          attention_case("attention_240", {1, 70, 1, 240}, {1, 70, 1, 240}),
+          attention_case("attention_256", {1, 70, 1, 256}, {1, 70, 1, 256}, {.causal = true}),
           {"narrow_product", {{{16, 2048}}, {{2048, 48}}}, product},
           {"wide_product", {{{700, 160}}, {{160, 900}}}, product}};
 }
 
-TEST(CudaOtherCards, NoKernelAsksForMoreSharedMemoryThanTheCardHas) {
-  for (const CardFacts& card : kCards) {
-    for (const Case& row : demanding_cases()) {
-      for (const DType floats : {DType::F32, DType::F16}) {
-        for (const LoweredStep& step : lowered(with_gradients(row, floats), PrecisionPolicy::AlwaysF32, card).steps)
-          for (const Operation& operation : step.operations)
-            EXPECT_LT(operation.launch.shared_bytes, card.shared_bytes) << row.name << " on " << card.name;
-      }
-    }
-  }
+/// The layers of large models, whose kernels the conformance table is too small for.
+std::vector<Case> large_cases() {
+  const auto adapted_gate = [](In x) {
+    const auto update = [&](const Value& input, size_t first) {
+      return matmul(matmul(input, transpose(x[first])), transpose(x[first + 1]));
+    };
+    return update(silu(update(x[0], 1)) * update(x[0], 3), 5);
+  };
+  const auto output_layer = [](In x) {
+    return emit_all(OpKind::LinearCrossEntropy, x, make_attributes(LinearCrossEntropyAttributes{}))[0];
+  };
+  const Data a{{8, 128}}, b{{8192, 8}};
+  return {{"adapted_gate", {{{4096, 128}}, a, b, a, b, {{8, 8192}}, {{128, 8}}}, adapted_gate},
+          {"layer", {{{4096, 768}}, {{768, 3072}}, {{3072}}}, [](In x) { return gelu(product(x) + x[2]); }},
+          {"output_layer", {{{64, 32}}, {{64}, DType::I64}, {{128000, 32}}}, output_layer},
+          {"long_norm", {{{70, 16384}}, {{16384}}, {{16384}}}, [](In x) { return layer_norm(x[0], x[1], x[2]); }},
+          conv_case("depthwise", {8, 96, 56, 56}, {96, 1, 7, 7}, {.padding = {3}, .groups = 96}),
+          conv_case("depthwise_31", {8, 128, 56, 56}, {128, 1, 31, 31}, {.padding = {15}, .groups = 128}),
+          conv_case("grouped", {8, 256, 56, 56}, {256, 8, 3, 3}, {.padding = {1}, .groups = 32}),
+          conv_case("dense", {1, 512, 14, 14}, {512, 512, 3, 3}, {.padding = {1}})};
 }
 
-// Only assembling finds an instruction that a card lacks. The case has a small kernel of each kind that spells any out.
-TEST(CudaOtherCards, KernelsAssembleForEachGeneration) {
-  if (const auto problem = nvrtc_problem()) GTEST_SKIP() << "NVRTC " << *problem;
-  const Case row{"mixed", {{{1, 16, 1, 16}}, {{16, 16}}}, [](In x) {
-                   const Value heads = maximum(gelu(matmul(x[0], x[1])), x[0]);
-                   return attention(heads, heads, heads, AttentionLayout::BSHD, MaskKind::Causal);
-                 }};
-  for (const CardFacts& card : kCards) {
-    const std::optional<std::string> target = nvrtc_target(card.architecture);
-    if (!target) continue;  // this NVRTC has dropped it
-    for (const std::string& source : sources_of(lowered(row.graph(DType::BF16), PrecisionPolicy::AlwaysF32, card)))
-      EXPECT_FALSE(compile(source, *target).empty()) << card.name;
+/// The steps of decoders, up to the widest.
+std::vector<Case> generating_cases() {
+  std::vector<Case> cases;
+  const auto floats = [](In x) { return matmul(x[0], transpose(x[1])); };
+  const auto blocks = [](In x) { return quantized_matmul(x[0], x[1], BlockFormat::Q8_0); };
+  for (const int64_t depth : {512, 4096, 14336, 32768}) {
+    for (const int64_t rows : {1, 8}) {
+      const std::string sizes = fmt::format("_{}x{}", rows, depth);
+      cases.push_back({"projection" + sizes, {{{rows, depth}}, {{128000, depth}}}, floats});
+      cases.push_back({"blocks" + sizes, {{{rows, depth}}, {{128000, depth / 32 * 34}, DType::U8}}, blocks});
+    }
   }
+  for (const int64_t places : {1, 64}) {
+    const Data q{{1, places, 8, 256}}, k{{1, places, 2, 256}}, lengths{{1}, DType::I32};
+    cases.push_back({"cached_attention", {{{1, 2, 2, 4096, 256}}, q, k, k, lengths, lengths}, [](In x) {
+                       const auto [cache, y] = cached_attention(x, {.scale = 1});
+                       return y;
+                     }});
+  }
+  return cases;
+}
+
+/// The first rows of the conformance table that need each hand-written kernel, on a small card or a large one.
+const std::vector<Case>& telling_rows() {
+  static const std::vector<Case> rows = [] {
+    std::vector<Case> found;
+    std::set<std::string> families;
+    for (const Case& row : conformance::table()) {
+      const size_t before = families.size();
+      const Graph graph = with_gradients(row, DType::BF16);
+      for (const CardFacts& card : {kT4, kH100})
+        for (const std::string& source : sources_of(lowered(graph, PrecisionPolicy::AlwaysF32, card)))
+          families.emplace(family_of(source));
+      if (families.size() > before) found.push_back(row);
+    }
+    return found;
+  }();
+  return rows;
+}
+
+/// Collects the kernels of graphs for one card, and checks what can be told from their launches alone.
+class Uses {
+ public:
+  explicit Uses(const CardFacts& card) : card_(card) {}
+
+  void add(const std::vector<Case>& rows, DType floats, Graph (*build)(const Case&, DType) = with_gradients) {
+    for (const Case& row : rows) {
+      const LoweredGraph graph = lowered(build(row, floats), PrecisionPolicy::AlwaysF32, card_);
+      for (size_t step = 0; step < graph.steps.size(); ++step)
+        for (const Operation& operation : graph.steps[step].operations)
+          add(operation, fmt::format("{} of {} in {}", graph.plan.steps[step].kernel, row.name, floats));
+    }
+  }
+
+  void add_large(DType floats) {
+    add(demanding_cases(), floats);
+    add(large_cases(), floats);
+    add(generating_cases(), floats, with_weights);
+  }
+
+  std::vector<Use> all;  ///< In the order that they came.
+
+ private:
+  void add(const Operation& operation, const std::string& where) {
+    if (operation.call) return;
+    EXPECT_LE(operation.launch.shared_bytes, card_.shared_bytes) << where;
+    EXPECT_LE(operation.launch.threads, kMostThreads) << where;
+    EXPECT_LE(operation.arguments.size() * sizeof(int64_t), kMostParameterBytes) << where;
+    const auto [place, is_new] = places_.try_emplace(operation.source, all.size());
+    if (is_new) all.push_back({operation.source, where});
+    all[place->second].shared_bytes = std::max(all[place->second].shared_bytes, operation.launch.shared_bytes);
+  }
+
+  const CardFacts& card_;
+  std::map<std::string, size_t> places_;
+};
+
+/// From the sections of machine code, which is an ELF file.
+int static_shared_bytes(const std::string& image) {
+  const auto read = [&](size_t offset, size_t bytes) {
+    size_t value = 0;
+    std::memcpy(&value, &image.at(offset), bytes);
+    return value;
+  };
+  const auto section = [&](size_t index) { return read(/*e_shoff*/ 40, 8) + index * read(/*e_shentsize*/ 58, 2); };
+  const size_t names = read(section(read(/*e_shstrndx*/ 62, 2)) + /*sh_offset*/ 24, 8);
+  for (size_t index = 0; index < read(/*e_shnum*/ 60, 2); ++index)
+    if (&image.at(names + read(section(index), 4)) == fmt::format(".nv.shared.{}", kKernelName))
+      return static_cast<int>(read(section(index) + /*sh_size*/ 32, 8));
+  return 0;
+}
+
+/// Only assembling finds an instruction that a card lacks, too few registers, or the static shared memory.
+void expect_to_assemble_and_fit(const std::vector<Use>& uses, const CardFacts& card) {
+  const int reserved = card.architecture >= kHopperArchitecture ? 1024 : 0;  // in the section, but beside the limit
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t index = next++; index < uses.size(); index = next++) {
+      const auto& [source, where, shared_bytes] = uses[index];
+      try {
+        const int fixed = static_shared_bytes(compile(source, *nvrtc_target(card.architecture)));
+        EXPECT_LE(std::max(fixed - reserved, 0) + shared_bytes, card.shared_bytes) << where;
+      } catch (const Error& error) {
+        ADD_FAILURE() << where << ": " << error.what();
+      }
+    }
+  };
+  std::vector<std::future<void>> workers(std::max(std::thread::hardware_concurrency(), 1U));
+  for (std::future<void>& worker : workers) worker = std::async(std::launch::async, work);
+}
+
+class CudaKernelsFor : public ::testing::TestWithParam<size_t> {
+ protected:
+  void SetUp() override {
+    if (const auto problem = nvrtc_problem()) GTEST_SKIP() << "NVRTC " << *problem;
+    if (!nvrtc_target(card.architecture).value_or("").starts_with("sm_"))
+      GTEST_SKIP() << "NVRTC " << nvrtc_version() << " has no machine code for this card";
+  }
+
+  const CardFacts& card = kCards[GetParam()];
+};
+
+TEST_P(CudaKernelsFor, EachHandWrittenOneAssemblesAndFits) {
+  Uses uses(card);
+  uses.add(telling_rows(), DType::BF16);
+  for (const DType floats : {DType::BF16, DType::F32}) uses.add_large(floats);
+  std::set<std::string> families;
+  std::erase_if(uses.all, [&](const Use& use) { return !families.emplace(family_of(use.source)).second; });
+  expect_to_assemble_and_fit(uses.all, card);
+}
+
+// It takes minutes, so it is for `make test-cards`.
+TEST_P(CudaKernelsFor, DISABLED_AllAssembleAndFit) {
+  Uses uses(card);
+  for (const DType floats : {DType::BF16, DType::F16, DType::F32}) uses.add_large(floats);
+  for (const DType floats : {DType::BF16, DType::F32}) uses.add(conformance::table(), floats);
+  expect_to_assemble_and_fit(uses.all, card);
+}
+
+INSTANTIATE_TEST_SUITE_P(Cards, CudaKernelsFor, ::testing::Range(size_t{0}, std::size(kCards)),
+                         [](const auto& info) { return kCards[info.param].name; });
+
+TEST(CudaOtherCards, StaticSharedMemoryIsReadFromMachineCode) {
+  if (const auto problem = nvrtc_problem()) GTEST_SKIP() << "NVRTC " << *problem;
+  const std::string source =
+      "KERNEL(32)(f32* x) { __shared__ f32 all[100]; all[threadIdx.x] = *x; *x = all[int(*x)]; }";
+  EXPECT_EQ(static_shared_bytes(compile(source, "sm_80")), 400);
 }
 
 TEST(CudaOtherCards, ACardThatTheNewestToolkitHasDroppedGetsTheOneBefore) {
@@ -60,21 +240,52 @@ TEST(CudaOtherCards, ACardThatTheNewestToolkitHasDroppedGetsTheOneBefore) {
   EXPECT_EQ(rank_toolkits(11080, {70}), Majors());
 }
 
-TEST_F(OnACard, TheKernelsOfLesserCardsMatchCpu) {
-  const CardFacts& own = Card::at(0).facts();
-  for (const CardFacts& card : {kT4, kA10}) {
-    if (card.architecture > own.architecture || card.shared_bytes > own.shared_bytes) continue;
-    for (const Case& row : demanding_cases()) {
-      for (const auto& [floats, tolerance] : {std::pair{DType::F32, 1e-5}, {DType::F16, 0x1p-9}}) {
-        const Graph graph = with_gradients(row, floats);
-        const Feeds feeds = feeds_for(row, graph, floats);
-        const std::vector<Tensor> expected = run(Device::Cpu, graph, feeds);
-        const std::vector<Tensor> results = run_as_on(card, Libraries::Installed, graph, feeds);
-        for (size_t i = 0; i < results.size(); ++i)
-          EXPECT_LT(relative_error(results[i], expected[i]), tolerance) << row.name << " on " << card.name;
+/// Runs the code that a lesser card would get, within its limits.
+class LesserCardOnACard : public OnACard, public ::testing::WithParamInterface<std::tuple<CardFacts, DType>> {
+ protected:
+  void expect_like_cpu(const std::vector<Case>& rows) const {
+    const auto& [card, floats] = GetParam();
+    const CardFacts& own = Card::at(0).facts();
+    if (card.architecture > own.architecture || card.shared_bytes > own.shared_bytes) GTEST_SKIP() << "it is no lesser";
+    const double tolerance = floats == DType::F32 ? 1e-5 : floats == DType::F16 ? 0x1p-9 : 0x1p-6;
+    for (const Case& row : rows) {
+      const Graph graph = with_gradients(row, floats);
+      const Feeds feeds = feeds_for(row, graph, floats);
+      const std::vector<Tensor> expected = run(Device::Cpu, graph, feeds);
+      const std::vector<Tensor> results = run_as_on(card, Libraries::None, graph, feeds);
+      for (size_t i = 0; i < results.size(); ++i) {
+        if (results[i].to_vector<double>() == expected[i].to_vector<double>()) continue;  // which may be all zeros
+        EXPECT_LT(relative_error(results[i], expected[i]), tolerance) << "output " << i << " of " << row.name;
       }
     }
   }
+};
+
+TEST_P(LesserCardOnACard, DemandingKernelsMatchCpu) { expect_like_cpu(demanding_cases()); }
+TEST_P(LesserCardOnACard, EachHandWrittenKernelMatchesCpu) { expect_like_cpu(telling_rows()); }
+
+INSTANTIATE_TEST_SUITE_P(Cards, LesserCardOnACard,
+                         ::testing::Combine(::testing::Values(kT4, kA10),
+                                            ::testing::Values(DType::F32, DType::F16, DType::BF16)),
+                         [](const auto& info) {
+                           return std::get<0>(info.param).name + "_" + to_string(std::get<1>(info.param));
+                         });
+
+TEST_F(OnACard, ClearingTheCacheGivesMemoryBackAndLeavesLivePrograms) {
+  const auto filled = [](int64_t count) {
+    return Func("filled", [=](Graph& graph) { return cumsum(broadcast_to(graph.input("x", {}), {count, 1024}), 1); });
+  };
+  const Feeds feeds{{"x", {1.F}}};
+  const CompiledGraph kept = Session(Device::Cuda).compile(filled(1).graph());
+  for (int round = 0; round < 2; ++round) kept.run(feeds);
+  const Func large = filled(1 << 16);
+  large.run_on(Device::Cuda, feeds);
+  const size_t before = per_card<Queue>(Card::at(0)).idle_bytes();
+  clear_cache();
+  EXPECT_GE(before, 256 << 20);
+  EXPECT_LT(per_card<Queue>(Card::at(0)).idle_bytes(), 256 << 20);
+  for (const Tensor& sums : {kept.run(feeds)[0], large.run_on(Device::Cuda, feeds)[0].rows(7, 8)})
+    EXPECT_EQ(sums.to_vector<float>().back(), 1024);
 }
 
 }  // namespace

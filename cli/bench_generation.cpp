@@ -80,11 +80,26 @@ struct Figures {
   double load_seconds = 0;
   double first_token_seconds = 0;  ///< From opening the file, with any context.
   Part prompt, generation;
+  size_t peak_bytes = 0;
 };
 
-void report(const Figures& figures, const TokenBenchFlags& flags, const MeasureFlags& measure) {
+/// Each is there if it was asked for.
+struct Profiles {
+  std::optional<Plan> prompt, token;
+  std::optional<Peaks> peaks;
+
+  Json json_of(const std::optional<Plan>& part) const { return part ? profile_json(*part, *peaks) : Json(); }
+  void print_part(const char* title, const std::optional<Plan>& part) const {
+    if (!part) return;
+    print(title);
+    print_profile(*part, *peaks);
+  }
+};
+
+void report(const Figures& figures, const Profiles& profiles, const TokenBenchFlags& flags,
+            const MeasureFlags& measure) {
   const Session session = measure.shared.session();
-  const auto& [load_seconds, first_token_seconds, prompt, generation] = figures;
+  const auto& [load_seconds, first_token_seconds, prompt, generation, peak_bytes] = figures;
   if (measure.shared.json) {
     return print(Json::object({{"device", to_string(session.device())},
                                {"precision", to_string(session.policy())},
@@ -96,8 +111,11 @@ void report(const Figures& figures, const TokenBenchFlags& flags, const MeasureF
                                {"load_ms", load_seconds * 1e3},
                                {"first_token_ms", first_token_seconds * 1e3},
                                {"runs", prompt.seconds.size()},
-                               {"peak_bytes", peak_memory()},
-                               {"idle_bytes", measure.idle_bytes}})
+                               {"peak_bytes", peak_bytes},
+                               {"idle_bytes", measure.idle_bytes},
+                               {"peaks", profiles.peaks ? peaks_json(*profiles.peaks) : Json()},
+                               {"prompt_profile", profiles.json_of(profiles.prompt)},
+                               {"profile", profiles.json_of(profiles.token)}})
                      .text());
   }
   std::vector<Strings> rows = {{"device", to_string(session.device()),
@@ -106,22 +124,25 @@ void report(const Figures& figures, const TokenBenchFlags& flags, const MeasureF
                                 fmt::format("{} of it loading", format_seconds(load_seconds))}};
   if (flags.prompt > 0) rows.push_back(prompt.row("prompt"));
   if (flags.generate > 0) rows.push_back(generation.row("generation"));
-  rows.push_back({"peak memory", format_bytes(peak_memory())});
+  rows.push_back({"peak memory", format_bytes(peak_bytes)});
   print_table(rows, "");
+  profiles.print_part("the prompt", profiles.prompt);
+  profiles.print_part("one token", profiles.token);
+  if (profiles.peaks) print_peaks(*profiles.peaks);
 }
 
-void report_profile(Rounds& rounds, const TokenBenchFlags& flags, const MeasureFlags& measure) {
-  const auto [prompt, token] = rounds.profile(flags.generate);
+/// Also writes the trace.
+Profiles take_profiles(Rounds& rounds, const TokenBenchFlags& flags, const MeasureFlags& measure) {
+  auto [prompt, token] = rounds.profile(flags.generate);
+  Profiles profiles;
+  if (flags.prompt > 0) profiles.prompt = std::move(prompt);
+  if (flags.generate > 0) profiles.token = std::move(token);
   Plan trace;
-  const auto add = [&](const char* title, const Plan& part) {
-    Rounds::append(trace, part);
-    if (measure.shared.json) return;
-    print(title);
-    print_profile(part);
-  };
-  if (flags.prompt > 0) add("the prompt", prompt);
-  if (flags.generate > 0) add("one token", token);
+  for (const std::optional<Plan>* part : {&profiles.prompt, &profiles.token})
+    if (*part) Rounds::append(trace, **part);
   write_trace(trace, measure.profile);
+  profiles.peaks = measure_peaks(measure.shared.session(), trace);
+  return profiles;
 }
 
 }  // namespace
@@ -155,8 +176,8 @@ void bench_generation(const std::string& path, const TokenBenchFlags& flags, con
     figures.prompt.add(reply.prompt_seconds);
     figures.generation.add(reply.reply_seconds);
   } while (now() < deadline);
-  report(figures, flags, measure);
-  if (!measure.profile.empty()) report_profile(rounds, flags, measure);
+  figures.peak_bytes = peak_memory();
+  report(figures, measure.profile.empty() ? Profiles() : take_profiles(rounds, flags, measure), flags, measure);
 }
 
 }  // namespace cotan::cli

@@ -65,7 +65,8 @@ size_t peak_memory() {
 std::vector<Flag> MeasureFlags::after(std::vector<Flag> flags) {
   flags.push_back(
       {.name = "--seconds", .target = &seconds, .value = "X", .help = "How long to time it for", .minimum = 0.001});
-  flags.push_back({"--profile", &profile, "FILE.json", "Write each kernel's time as a Chrome trace"});
+  flags.push_back(
+      {"--profile", &profile, "FILE.json", "Write a Chrome trace, and show the kernels against their bounds"});
   return shared.after(std::move(flags));
 }
 
@@ -83,10 +84,12 @@ void measure(const Workload& workload, const MeasureFlags& flags) {
   const size_t peak = peak_memory();
   const double flops = workload.count_flops ? workload.count_flops() : 0;
   const double token_rate = static_cast<double>(workload.tokens.value_or(0)) / median;
-  const Plan profile = flags.profile.empty() ? Plan() : best_profile(workload.profile);
-  if (!flags.profile.empty()) write_trace(profile, flags.profile);
-
   const Session session = flags.shared.session();
+  const bool profiles = !flags.profile.empty();
+  const Plan profile = profiles ? best_profile(workload.profile) : Plan();
+  if (profiles) write_trace(profile, flags.profile);
+  const Peaks peaks = profiles ? measure_peaks(session, profile) : Peaks();
+
   const std::string device = to_string(session.device());
   if (flags.shared.json) {
     return print(Json::object({{"device", device},
@@ -99,7 +102,9 @@ void measure(const Workload& workload, const MeasureFlags& flags) {
                                {"peak_bytes", peak},
                                {"idle_bytes", flags.idle_bytes},
                                {"flops", workload.count_flops ? Json(flops) : Json()},
-                               {"tokens_per_second", workload.tokens ? Json(token_rate) : Json()}})
+                               {"tokens_per_second", workload.tokens ? Json(token_rate) : Json()},
+                               {"peaks", profiles ? peaks_json(peaks) : Json()},
+                               {"profile", profiles ? profile_json(profile, peaks) : Json()}})
                      .text());
   }
   std::string rate = workload.tokens ? fmt::format("{:.1f} tokens/s", token_rate) : "";
@@ -110,7 +115,9 @@ void measure(const Workload& workload, const MeasureFlags& flags) {
                {"fastest", format_seconds(times[0]), fmt::format("of {} runs", runs)},
                {"peak memory", format_bytes(peak)}},
               "");
-  if (!flags.profile.empty()) print_profile(profile);
+  if (!profiles) return;
+  print_profile(profile, peaks);
+  print_peaks(peaks);
 }
 
 }  // namespace cotan::cli

@@ -246,5 +246,6 @@ struct type_caster<cotan::Operand> {
 }  // namespace nanobind::detail
 
 COTAN_RECORD(cotan::TensorType, TensorType, bindings::to_tuple(it.shape), it.dtype);
-COTAN_RECORD(cotan::Plan::Step, PlanStep, it.kernel, it.nodes, it.operands, it.results, it.start_seconds, it.seconds);
+COTAN_RECORD(cotan::Plan::Step, PlanStep, it.kernel, it.nodes, it.operands, it.results, it.start_seconds, it.seconds,
+             it.flops, it.bytes);
 COTAN_RECORD(cotan::Plan, Plan, it.steps, it.arena_bytes, it.hoisted_bytes);

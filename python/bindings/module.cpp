@@ -4,6 +4,9 @@
 #include "callbacks.h"
 
 namespace bindings {
+
+void bind_bounds(nb::module_& module);
+
 namespace {
 
 void raise_in_python(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -37,6 +40,7 @@ NB_MODULE(_core, module) {
   bind_nn(module);
   bind_quantized(module);
   bind_models(module);
+  bind_bounds(module);
   bind_files(module);
   bind_gguf(module);
   bind_tokenizer(module);

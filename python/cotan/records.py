@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, SupportsIndex, overload
 
 from cotan._core import (
     BlockFormat,
+    Bottleneck,
     Decay,
     Device,
     DType,
@@ -22,7 +23,9 @@ __all__ = [
     "AdaNormGradients",
     "AttentionGradients",
     "BatchNormResults",
+    "Bounds",
     "ClassReport",
+    "Cliff",
     "DeviceStatus",
     "Dim",
     "EncodedPair",
@@ -41,6 +44,9 @@ __all__ = [
     "Node",
     "Param",
     "ParamSpec",
+    "PeakBandwidth",
+    "PeakProduct",
+    "Peaks",
     "Plan",
     "PlanStep",
     "Prediction",
@@ -52,6 +58,7 @@ __all__ = [
     "Reply",
     "Results",
     "Sampling",
+    "StepBound",
     "StepReport",
     "TargetReport",
     "TensorFile",
@@ -151,7 +158,10 @@ class AttentionGradients(NamedTuple):
 
 
 class PlanStep(NamedTuple):
-    """One kernel, and the names of the model's nodes that it computes. Only `profile` sets the times."""
+    """One kernel, and the names of the model's nodes that it computes. Only `profile` sets the times.
+
+    `flops` are those in its products, and `bytes` the fewest that it must read and write.
+    """
 
     kernel: str
     nodes: list[str]
@@ -159,6 +169,8 @@ class PlanStep(NamedTuple):
     results: list[TensorType]
     start_seconds: float
     seconds: float
+    flops: float = 0.0
+    bytes: int = 0
 
 
 class ParamSpec(NamedTuple):
@@ -177,6 +189,52 @@ class Plan(NamedTuple):
     steps: list[PlanStep]
     arena_bytes: int
     hoisted_bytes: int
+
+
+class PeakProduct(NamedTuple):
+    """A device's best rate in a matmul. `I8` stands for all 8-bit integers."""
+
+    dtype: DType
+    flops_per_second: float
+
+
+class PeakBandwidth(NamedTuple):
+    """A device's best rate when it reads and writes so many bytes in all. Few stay in a cache."""
+
+    bytes: int
+    bytes_per_second: float
+
+
+class Peaks(NamedTuple):
+    """What `measure_peaks` gives. `launch_seconds` is the time of a step with next to nothing to do."""
+
+    launch_seconds: float
+    products: list[PeakProduct]
+    bandwidths: list[PeakBandwidth]
+
+
+class StepBound(NamedTuple):
+    """A launch, and then the longer of a step's arithmetic and its traffic."""
+
+    seconds: float
+    bottleneck: Bottleneck
+
+
+class Cliff(NamedTuple):
+    """The indices of steps with one kernel and the same types, which together take longer than their bounds."""
+
+    steps: list[int]
+    seconds: float
+    bound_seconds: float
+
+
+class Bounds(NamedTuple):
+    """Each step's bound, the cliffs by the time that they lose, and the totals of the steps that were timed."""
+
+    steps: list[StepBound]
+    cliffs: list[Cliff]
+    seconds: float
+    bound_seconds: float
 
 
 class DeviceStatus(NamedTuple):

@@ -6,6 +6,7 @@
 #include "compiler/fusion.h"
 #include "compiler/memory_plan.h"
 #include "compiler/ordering.h"
+#include "compiler/work.h"
 
 namespace cotan {
 namespace {
@@ -136,6 +137,8 @@ Plan::Step describe_step(const ScheduledGraph& schedule, const Step& step, std::
       result.nodes.push_back(node->name);
   for (const auto& [buffer, view] : step.operands)
     result.operands.push_back({view.shape, schedule.buffers[buffer].type.dtype});
+  if (step.call) result.flops = least_flops(*step.call, result.operands);
+  result.bytes = least_bytes(schedule, step);
   for (const BufferId buffer : step.reads())
     if (std::ranges::find(step.operands, buffer, &BufferView::buffer) == step.operands.end())
       result.operands.push_back(schedule.buffers[buffer].type);

@@ -205,7 +205,12 @@ def test_bench_reports_times_and_writes_a_trace(cotan, mode):
     with open("trace.json") as trace:
         events = json.load(trace)["traceEvents"]
     assert any("/h" in event["args"]["nodes"] and event["dur"] > 0 and event["ph"] == "X" for event in events)
-    assert "median" in cotan("bench", "model.onnx", *mode, *flags).stdout
+    profile = report["profile"]
+    assert len(profile["steps"]) == len(events) and any(step["flops"] > 0 for step in profile["steps"])
+    assert profile["bound_ms"] == pytest.approx(sum(step["bound_ms"] for step in profile["steps"]))
+    assert all(cliff["ms"] > cliff["bound_ms"] for cliff in profile["cliffs"]) and report["peaks"]["launch_ms"] > 0
+    shown = cotan("bench", "model.onnx", *mode, *flags).stdout
+    assert "median" in shown and "their bounds add up to" in shown
 
 
 def test_bench_trains_a_fixed_batch_model_at_another_batch(cotan):

@@ -191,6 +191,7 @@ def test_bench_needs_no_tokenizer_and_profiles_both_parts(cotan, tmp_path):
 
     shown = cotan(*bench, "--prompt", 144, "--generate", 2, "--context", 30, "--profile", trace).stdout
     assert shown.index("tokens/s") < shown.index("the prompt\n") < shown.index("one token\n")
+    assert shown.count("their bounds add up to") == 2
     steps = [event for event in json.loads(trace.read_text())["traceEvents"] if "cached_attention" in event["name"]]
     assert [step["args"]["results"][1] for step in steps[::2]] == [f"f32[1,{size},4,16]" for size in (128, 16, 1)]
     assert "context of 256" in cotan(*bench, "--prompt", 250, "--generate", 6, status=2).stderr

@@ -22,6 +22,31 @@ ComputeUnits settle_units(const Graph& graph, const CompileOptions& options) {
   return is_half ? ComputeUnits::CpuAndNeuralEngine : ComputeUnits::CpuAndGpu;
 }
 
+/// For one of the program's ops, whose first operands are its data.
+void count_work(Plan::Step& step) {
+  const TensorType& result = step.results[0];
+  step.bytes = result.byte_count();
+  for (const TensorType& operand : step.operands)
+    step.bytes += std::min(operand.byte_count(), step.kernel.starts_with("gather") ? result.byte_count() : SIZE_MAX);
+  const bool is_matmul = step.kernel == "matmul", is_transposed = step.kernel == "conv_transpose";
+  if ((!is_matmul && !is_transposed && step.kernel != "conv") || step.operands.size() < 2) return;
+  const Shape &x = step.operands[0].shape, &w = step.operands[1].shape;
+  // A matmul's factors may be transposed.
+  const int64_t depth = is_matmul ? x[-2] * x[-1] / result.shape[-2] : w.with(0, 1).element_count();
+  step.flops = 2.0 * (is_transposed ? x : result.shape).element_count() * depth;
+}
+
+/// Core ML may fuse any ops, so the whole need move only what comes in and what goes out.
+Plan::Step whole_prediction(const Graph& graph, const Plan& ops) {
+  Plan::Step step{"prediction"};
+  for (const Plan::Step& op : ops.steps) step.flops += op.flops;
+  for (const auto& input : graph.inputs()) step.bytes += graph.type(input.id).byte_count();
+  for (const auto& param : graph.params()) step.bytes += graph.type(param.id).byte_count();
+  for (const auto& output : graph.outputs()) step.bytes += graph.type(output.id).byte_count();
+  for (const auto& update : graph.updates()) step.bytes += graph.type(update.value).byte_count();
+  return step;
+}
+
 /// The graph with one set of stored weights.
 struct Loaded {
   Tensors weights;  ///< For each parameter, and null for one that is an input.
@@ -83,8 +108,9 @@ class CoreMlExecutable final : public Executable {
           if (!is_setting) step.operands.push_back(operand.result);
         }
       }
+      count_work(step);
     }
-    plan.steps.push_back({"prediction"});
+    plan.steps.push_back(whole_prediction(graph_, plan));
     return plan;
   }
 

@@ -131,6 +131,8 @@ class CpuExecutable : public Executable {
     for (const Step& step : schedule.steps) {
       steps_.push_back(compile_step(graph, schedule, step, threads));
       plan_.steps.push_back(describe_step(schedule, step, steps_.back().call.name));
+      if (step.call && step.call->kind == OpKind::BackendOp)
+        plan_.steps.back().flops = find_lowering(graph, *step.call)->flops;
       scratch_bytes = std::max(scratch_bytes, steps_.back().scratch_bytes());
     }
     constants_ = std::move(schedule.constants);

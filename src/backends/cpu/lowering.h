@@ -62,6 +62,8 @@ struct Lowering {
   uint32_t optional_results = 0;
   /// A bit for each operand that it reads as f16 or bf16 too.
   uint32_t narrow_operands = 0;
+  /// For plans: the operations in the products of a step that `emit_step` adds.
+  double flops = 0;
 
   /// Called before hoisting, on an f32 node with a frozen operand. It may replace the node by `emit_step`s, of which
   /// those with only frozen operands, such as packing, will run once. Giving nothing keeps the node.

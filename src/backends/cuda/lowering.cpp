@@ -12,6 +12,7 @@
 #include "backends/cuda/calls/row_losses.h"
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/nccl.h"
+#include "backends/cuda/work.h"
 #include "codegen/quantized.h"
 #include "ops/cached_attention.h"
 
@@ -166,6 +167,7 @@ LoweredGraph lower_graph(const Graph& graph, const Setting& setting) {
     lower_step(site);
     lowered.steps.push_back({std::move(site.operations), step.call && is_nccl_call(*step.call)});
     lowered.plan.steps.push_back(describe_step(schedule, step, site.call_name));
+    if (step.call) lowered.plan.steps.back().flops = flops_of(*step.call, operand_types(graph, *step.call));
     scratch_needs.push_back(site.scratch_bytes);
     for (const BufferId written : step.writes())
       if (const Place& place = schedule.buffers[written].place; place.storage == Storage::Parameter)

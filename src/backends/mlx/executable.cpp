@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "backends/mlx/loader.h"
+#include "compiler/work.h"
 #include "ops/bad_index.h"
-#include "ops/op.h"
 
 namespace cotan::mlx {
 namespace {
@@ -45,6 +45,23 @@ std::string kernel_name(const Node& node) {
   return node.attributes->text.substr(0, node.attributes->text.find(' '));
 }
 
+Plan::Step describe_step(const Graph& graph, const Node& node) {
+  Plan::Step step = describe_node_as_step(graph, node, kernel_name(node));
+  const Shape& result = node.results[0].shape;
+  if (const auto* convolution = find_attributes<Convolution>(node)) {
+    // The zeros that a transposed convolution puts between its inputs need no products.
+    step.flops = 2.0 * result.element_count() * step.operands[1].shape.with(0, 1).element_count() /
+                 Shape(convolution->input_dilation).element_count();
+  } else if (const auto* attention = find_attributes<FusedAttention>(node)) {
+    const int64_t keys = step.operands[1].shape[2];
+    step.flops =
+        (attention->causal ? 1.0 : 2.0) * (step.operands[0].shape.element_count() + result.element_count()) * keys;
+  } else if (find_attributes<Windows>(node)) {
+    step.bytes = 0;  // a view
+  }
+  return step;
+}
+
 class Instructions final : public Executable {
  public:
   Instructions(const Graph& graph, const CompileOptions& options)
@@ -67,8 +84,7 @@ class Instructions final : public Executable {
           instructions_.emplace_back(Instruction{node.kind, node.results[0], {}, details_of(node)});
       for (const ValueId operand : node.operands) instruction.operands.push_back(places[operand.node]);
       places[index] = count++;
-      plan_.steps.push_back({kernel_name(node), {}, operand_types(graph, node), node.results});
-      if (!node.name.empty()) plan_.steps.back().nodes.push_back(node.name);
+      plan_.steps.push_back(describe_step(graph, node));
     }
     for (const auto& output : graph.outputs()) results_.push_back(places[output.id.node]);
     for (const auto& update : graph.updates()) {

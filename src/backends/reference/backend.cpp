@@ -3,7 +3,7 @@
 
 #include <chrono>
 
-#include "ops/op.h"
+#include "compiler/work.h"
 
 namespace cotan {
 namespace {
@@ -31,8 +31,7 @@ class Interpreter final : public Executable {
     for (size_t index = 0; index < live.size(); ++index) {
       const Node& node = graph_.nodes()[index];
       if (!live[index] || node.kind == OpKind::Input || node.kind == OpKind::Parameter) continue;
-      plan.steps.push_back({to_string(node.kind), {}, operand_types(graph_, node), node.results});
-      if (!node.name.empty()) plan.steps.back().nodes.push_back(node.name);
+      plan.steps.push_back(describe_node_as_step(graph_, node, to_string(node.kind)));
     }
     return plan;
   }

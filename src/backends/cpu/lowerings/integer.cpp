@@ -211,6 +211,7 @@ Values emit_layer(const IntegerLayer& layer, Rewriter& rewriter) {
   Lowering lowering =
       is_matmul ? matmul_lowering(x, w, operands) : convolution_lowering(convolution_shape(layer.product), operands);
   lowering.takes_epilogue = layer.epilogue.result == IntegerResult::Floats;
+  lowering.flops = op_of(product).flops(product, {x.type(), w.type()});
   const std::string identity =
       fmt::format("{} {} {}", product.kind, is_matmul ? "" : product.attributes->text, operands.text());
   return emit_step(identity, std::move(lowering), all, {layer.end.type()});

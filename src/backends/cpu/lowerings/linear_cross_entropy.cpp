@@ -100,8 +100,13 @@ Values emit_with_weights(const Application& op, const Value& weights, const Outp
   const auto is_weights = [](const Node&, size_t operand, const View& view) {
     return operand > 1 && view.shape.rank() == 2;
   };
+  Types types;
+  for (const Value& operand : op.operands) types.push_back(operand.type());
   return emit_step(fmt::format("{} {} layout={}", op.node.kind, op.node.attributes->text, static_cast<int>(layout)),
-                   {.lower = lower, .reads_strided = is_weights, .optional_results = optional_results(op.node.kind)},
+                   {.lower = lower,
+                    .reads_strided = is_weights,
+                    .optional_results = optional_results(op.node.kind),
+                    .flops = op_of(op.node).flops(op.node, types)},
                    operands, op.node.results);
 }
 

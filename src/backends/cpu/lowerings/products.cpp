@@ -76,7 +76,8 @@ Routine lower_product(const Site& site, MatrixLayout b_layout, bool may_pair = f
 Value emit_product(const Value& a, const Value& b, MatrixLayout b_layout, int64_t columns, bool may_pair = false) {
   const Lowering lowering{.lower = [=](const Site& site) { return lower_product(site, b_layout, may_pair); },
                           .reads_strided = a.dtype() == DType::F32 ? any_strides : has_compact_a,
-                          .takes_epilogue = true};
+                          .takes_epilogue = true,
+                          .flops = 2.0 * a.shape().element_count() * columns};
   constexpr const char* kIdentities[] = {"matmul", "packed matmul", "matmul by a packed transpose"};
   return emit_step(kIdentities[static_cast<int>(b_layout)], lowering, {a, b},
                    {{a.shape().with(a.rank() - 1, columns), DType::F32}})[0];

@@ -90,7 +90,9 @@ Values pack_frozen_weights(const Application& op, const std::vector<bool>& froze
   Routine routine =
       is_gather ? packed_gather(op.node, op[0].dtype(), panels, threads) : packed_product(op.node, panels, threads);
   return emit_step(fmt::format("packed {} {}", op.node.kind, op.node.attributes->text),
-                   {.lower = [routine](const Site&) { return routine; }, .takes_epilogue = !is_gather},
+                   {.lower = [routine](const Site&) { return routine; },
+                    .takes_epilogue = !is_gather,
+                    .flops = is_gather ? 0 : 2.0 * op[0].shape().element_count() * w.rows()},
                    {op[0], emit_panels(w, panels)}, op.node.results);
 }
 
@@ -171,7 +173,9 @@ Values emit_rounded_products(const Value& x, std::span<const QuantizedMatrix> ma
   Siblings siblings{.gate = gate};
   Values operands{x};
   Types results;
+  double flops = 0;
   for (const QuantizedMatrix& w : matrices) {
+    flops += 2.0 * x.shape().element_count() * w.rows();
     siblings.matrices.push_back(panels_of(w));
     operands.push_back(emit_panels(w, siblings.matrices.back()));
     if (!gate || results.empty()) results.push_back({x.shape().with(1, w.rows()), DType::F32});
@@ -179,7 +183,8 @@ Values emit_rounded_products(const Value& x, std::span<const QuantizedMatrix> ma
   const QuantizedAttributes& quantized = matrices[0].attributes;
   Routine routine = rounded_product(siblings, x.shape()[0], quantized.activation_bits, threads);
   return emit_step(fmt::format("siblings {} gate={}", describe(quantized), gate ? static_cast<int>(*gate) : -1),
-                   {.lower = [routine](const Site&) { return routine; }, .takes_epilogue = true}, operands, results);
+                   {.lower = [routine](const Site&) { return routine; }, .takes_epilogue = true, .flops = flops},
+                   operands, results);
 }
 
 std::vector<Lowering> quantized_weight_lowerings() {

@@ -158,11 +158,13 @@ Graph absorb_thin_products(Graph graph) {
     Values operands;
     for (const Node* product : {sum->wide, sum->thin})
       for (const ValueId operand : product->operands) operands.push_back(rewriter[operand]);
+    const Lowering& wide = *find_lowering(graph, *sum->wide);
     const Lowering lowering{
-        .lower = [wide = *find_lowering(graph, *sum->wide)](const Site& site) { return lower_sum(wide, site); },
+        .lower = [wide](const Site& site) { return lower_sum(wide, site); },
         .reads_strided = [](const Node& node, size_t operand,
                             const View&) { return operand + 1 == node.operands.size(); },
-        .takes_epilogue = true};
+        .takes_epilogue = true,
+        .flops = wide.flops + op_of(*sum->thin).flops(*sum->thin, operand_types(graph, *sum->thin))};
     const NameScope scope(target, sum->wide->name);
     const Value both =
         emit_step(sum->wide->attributes->text + " with update", lowering, operands, sum->wide->results)[0];

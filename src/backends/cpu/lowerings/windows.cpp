@@ -73,7 +73,9 @@ Values pack_frozen_filters(const Application& op, const std::vector<bool>& froze
   const auto elements = static_cast<int64_t>(plan.packed_floats() * sizeof(float) / size_of(weights.dtype()));
   const Value packed = emit_packing(identity, weights, elements, filter_packing(plan));
   Routine routine = convolution_routine(op.node, plan);
-  return emit_step("packed " + identity, {.lower = [routine](const Site&) { return routine; }, .takes_epilogue = true},
+  const double flops = op_of(op.node).flops(op.node, {op[0].type(), op[1].type()});
+  return emit_step("packed " + identity,
+                   {.lower = [routine](const Site&) { return routine; }, .takes_epilogue = true, .flops = flops},
                    {op[0], packed}, op.node.results);
 }
 

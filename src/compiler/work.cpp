@@ -55,10 +55,8 @@ struct Traffic {
     if (is_own_lookup) operands[1] = std::min(operands[1], results[0]);
     if (node.kind == OpKind::CachedAttention && is_in_place) {
       const int64_t capacity = std::max<int64_t>(types[kCache].shape[3], 1);
-      const int64_t window = attributes<CachedAttentionAttributes>(node).window.value_or(capacity);
-      const size_t each_token = operands[kCache] / capacity;
-      operands[kCache] = each_token * std::min(window, capacity / 2);
-      results[0] = each_token * std::min(types[kKeys].shape[1], capacity);
+      results[0] = operands[kCache] / capacity * std::min(types[kKeys].shape[1], capacity);
+      operands[kCache] = 0;
     }
   }
 };
@@ -138,6 +136,11 @@ double least_flops(const Node& node, const Types& operands) {
   if (const auto* attention = find_attributes<AttentionAttributes>(node)) {
     return op_of(OpKind::Attention).flops(node, operands) *
            visible_share(*attention, operands[0].shape[1], operands[1].shape[1]);
+  }
+  if (const auto* cached = find_attributes<CachedAttentionAttributes>(node)) {
+    const Shape& q = operands[kQueries].shape;
+    const AttentionAttributes causal{.left = cached->window.value_or(q[1]) - 1, .right = 0};
+    return 4.0 * q.element_count() * q[1] * visible_share(causal, q[1], q[1]);
   }
   return op_of(node).flops ? op_of(node).flops(node, operands) : 0;
 }

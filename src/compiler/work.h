@@ -13,7 +13,7 @@ double least_flops(const Node& node, const Types& operands);
 double convolution_flops(OpKind kind, const WindowAttributes& window, const Types& operands, const Shape& result);
 
 /// An element that is read many times counts once, and a table only as far as it is looked up. A cache of keys and
-/// values counts as half full, since how much of it is live is known only in a run.
+/// values counts as empty, here and above, since how much of it is live is known only in a run.
 size_t least_bytes(const ScheduledGraph& schedule, const Step& step);
 
 /// A step of a backend that walks the graph. Views and fills need move nothing.

@@ -6,6 +6,7 @@
 namespace bindings {
 
 void bind_bounds(nb::module_& module);
+void bind_recurrent(nb::module_& module);
 
 namespace {
 
@@ -38,6 +39,7 @@ NB_MODULE(_core, module) {
   bind_graphs(module);
   bind_ops(module);
   bind_nn(module);
+  bind_recurrent(module);
   bind_quantized(module);
   bind_models(module);
   bind_bounds(module);

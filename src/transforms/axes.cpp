@@ -2,6 +2,7 @@
 #include "transforms/axes.h"
 
 #include "ops/building.h"
+#include "ops/recurrent.h"
 
 namespace cotan {
 namespace {
@@ -49,6 +50,13 @@ Flows through_attention(const Node& node, size_t operand, const Shape& shape, Fl
   if (operand == 1) return with_link(flows, {1, 3}, Lost);
   const bool is_query = operand == 0;
   return with_link(with_link(flows, {is_query ? 1 : 3}, Mixed), {is_query ? 3 : 1}, Lost);
+}
+
+/// The rows are on the second axis of the inputs, the first state and the result.
+Flows through_recurrent(size_t operand, Flows lost) {
+  if (operand == 0) return {{Mixed, 0}, {Aligned, 1}, {Mixed, 2}, {Mixed, 3}};
+  if (operand == kRecurrentInitial) return {{}, {Aligned, 1}, {}, {}};
+  return operand == lengths_operand(OpKind::Recurrent) ? Flows{{Aligned, 1}} : std::move(lost);
 }
 
 }  // namespace
@@ -116,6 +124,7 @@ Flows flow_of(const Graph& graph, const Node& node, size_t operand) {
       return operand == 1 ? kept : lost;
     case OpKind::Attention:
     case OpKind::AttentionBackward: return through_attention(node, operand, shape, kept);
+    case OpKind::Recurrent: return through_recurrent(operand, lost);
     default: return lost;
   }
 }

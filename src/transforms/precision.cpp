@@ -168,6 +168,8 @@ class MixedPrecision {
         const auto& layer = op.attributes<LinearCrossEntropyAttributes>();
         return layer.quantized ? Ints{0} : Ints{0, static_cast<int64_t>(layer.weights_operand())};
       }
+      case OpKind::Recurrent: return {0, 1};
+      case OpKind::RecurrentBackward:
       case OpKind::Attention: return {0, 1, 2};
       case OpKind::AttentionBackward: return {0, 1, 2, all.back() - 3, all.back()};
       case OpKind::Add:

@@ -89,6 +89,7 @@ std::vector<DeviceStatus> survey() {
 }
 
 bool is_attention(OpKind kind) { return kind == OpKind::Attention || kind == OpKind::AttentionBackward; }
+bool is_recurrent(OpKind kind) { return kind == OpKind::Recurrent || kind == OpKind::RecurrentBackward; }
 
 bool has_f64(const Types& types) { return std::ranges::count(types, DType::F64, &TensorType::dtype) > 0; }
 
@@ -99,8 +100,9 @@ class CudaBackend : public Backend {
   bool lowers(OpKind kind) const override {
     using enum OpKind;
     return !op_of(kind).is_composite() || is_expanded_late(kind) || is_attention(kind) || reads_spans(kind) ||
-           is_integer_product(kind) || is_linear_cross_entropy(kind) || kind == Relu || kind == ReluBackward ||
-           kind == MaxPool || kind == MaxPoolBackward || kind == AllReduce || kind == CachedAttention || kind == Sample;
+           is_integer_product(kind) || is_linear_cross_entropy(kind) || is_recurrent(kind) || kind == Relu ||
+           kind == ReluBackward || kind == MaxPool || kind == MaxPoolBackward || kind == AllReduce ||
+           kind == CachedAttention || kind == Sample;
   }
 
   bool claims(const Graph& graph, const Node& node) const override {
@@ -111,6 +113,7 @@ class CudaBackend : public Backend {
     if (reads_spans(node.kind)) return can_read_spans(graph, node);
     if (is_linear_cross_entropy(node.kind)) return can_chunk(graph, node);
     if (is_integer_product(node.kind)) return can_multiply_integers(node, operands);
+    if (is_recurrent(node.kind)) return !has_f64(operands) && std::ranges::max(operands[0].shape) < INT32_MAX / 2;
     if (node.kind == OpKind::Sample) return !has_f64(operands) && operands[0].shape[1] <= kMostSampledTokens;
     if (node.kind == OpKind::CachedAttention) {
       const Shape &cache = operands[kCache].shape, &q = operands[kQueries].shape;

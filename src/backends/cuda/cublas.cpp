@@ -193,19 +193,19 @@ std::optional<Matrices> as_matrices(const View& view) {
   return std::nullopt;
 }
 
-bool multiply_by_cublas(Site& site, const Epilogue& epilogue) {
-  const auto& [shape, dtype] = site.node().results[0];
-  const int64_t batch = shape.element_count() / shape[-1] / shape[-2];
+bool multiply_by_cublas(Site& site, const StackProduct& stacks, const Epilogue& epilogue) {
+  const auto& [left_memory, right_memory, left, right, batch, factor_dtype, dtype] = stacks;
+  const Shape shape{batch, left.rows, right.columns};
   if (!site.setting.card || !is_float(dtype) || batch > INT32_MAX || cublas_problem(site.setting.facts)) return false;
-  const Arguments arguments{site.operand(1), site.operand(0), epilogue.residual.value_or(0), epilogue.result,
+  const Arguments arguments{right_memory, left_memory, epilogue.residual.value_or(0), epilogue.result,
                             epilogue.bias.value_or(0)};
   Product product{.session = per_card<Session>(*site.setting.card).handle,
-                  .factor_dtype = site.dtype(0),
+                  .factor_dtype = factor_dtype,
                   .dtype = dtype,
                   .compute_type = dtype == DType::F64 ? kComputeF64 : kComputeF32,
                   .batch = batch,
-                  .left = *as_matrices(site.view(0)),
-                  .right = *as_matrices(site.view(1)),
+                  .left = left,
+                  .right = right,
                   .result = *as_matrices(dense_view(shape)),
                   .has_residual = epilogue.residual.has_value(),
                   .has_bias = epilogue.bias.has_value(),

@@ -19,7 +19,17 @@ struct Matrices {
 /// Nothing if the view is no such stack.
 std::optional<Matrices> as_matrices(const View& view);
 
-/// Lowers the site's `MatMul`, or gives false if the library is missing or declines.
-bool multiply_by_cublas(Site& site, const Epilogue& epilogue);
+/// A product of two such stacks, whose result is dense.
+struct StackProduct {
+  Argument left_memory, right_memory;
+  Matrices left, right;
+  int64_t batch;
+  DType factor_dtype, dtype;
+};
+
+/// Adds it to the site, or gives false if the library is missing or declines.
+bool multiply_by_cublas(Site& site, const StackProduct& stacks, const Epilogue& epilogue);
+/// Adds it as a plain kernel, which takes any.
+void multiply_by_tiles(Site& site, const StackProduct& stacks, const Argument& result);
 
 }  // namespace cotan::cuda

@@ -9,6 +9,7 @@
 #include "backends/cuda/calls/integer_product.h"
 #include "backends/cuda/calls/product_sum.h"
 #include "backends/cuda/calls/projection.h"
+#include "backends/cuda/calls/recurrent.h"
 #include "backends/cuda/calls/row_losses.h"
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/nccl.h"
@@ -74,6 +75,7 @@ class CudaTarget : public Target {
 
   bool may_omit(const Graph& /*graph*/, const Node& node, size_t result) const override {
     if (node.kind == OpKind::AttentionBackward) return result == 3;
+    if (node.kind == OpKind::Recurrent) return result == 1;
     return node.kind == OpKind::MaxPool || (node.kind == OpKind::Attention && result > 0);
   }
 };
@@ -109,6 +111,8 @@ void lower_step(Site& site) {
     case OpKind::Attention:
     case OpKind::AttentionBackward: return lower_attention(site);
     case OpKind::CachedAttention: return lower_cached_attention(site);
+    case OpKind::Recurrent:
+    case OpKind::RecurrentBackward: return lower_recurrent(site);
     case OpKind::Sample: return lower_sample(site);
     default: fail(ErrorKind::Internal, "{} has no lowering on cuda", describe_node(site.node()));
   }

@@ -36,29 +36,40 @@ KERNEL(kSide * kSide)(Matrices left, Matrices right, Result* result, i64 rows, i
 }
 )";
 
-void multiply_by_tiles(Site& site) {
+StackProduct stacks_of(const Site& site) {
   const auto& [shape, dtype] = site.node().results[0];
-  const int64_t rows = shape[-2], columns = shape[-1], batch = shape.element_count() / rows / columns;
-  Arguments arguments;
-  for (size_t operand = 0; operand < 2; ++operand) {
-    const View& view = site.view(operand);
-    arguments.insert(arguments.end(), {site.operand(operand), as_matrices(view)->batch_stride,
-                                       view.strides[shape.rank() - 2], view.strides[shape.rank() - 1]});
-  }
-  arguments.insert(arguments.end(), {site.result(), rows, columns, site.view(0).shape[-1]});
-  const int64_t blocks = batch * ((rows + kSide - 1) / kSide) * ((columns + kSide - 1) / kSide);
-  site.launch(Definitions().type("T", site.dtype(0)).type("Result", dtype).number("kSide", kSide).before(kTiledProduct),
-              {blocks, kSide * kSide}, arguments);
+  return {.left_memory = site.operand(0),
+          .right_memory = site.operand(1),
+          .left = *as_matrices(site.view(0)),
+          .right = *as_matrices(site.view(1)),
+          .batch = shape.element_count() / shape[-1] / shape[-2],
+          .factor_dtype = site.dtype(0),
+          .dtype = dtype};
 }
 
 }  // namespace
+
+void multiply_by_tiles(Site& site, const StackProduct& stacks, const Argument& result) {
+  Arguments arguments;
+  for (const auto& [memory, matrices] :
+       {std::pair(stacks.left_memory, stacks.left), {stacks.right_memory, stacks.right}}) {
+    arguments.insert(arguments.end(), {memory, matrices.batch_stride, matrices.is_transposed ? 1 : matrices.line_stride,
+                                       matrices.is_transposed ? matrices.line_stride : 1});
+  }
+  const int64_t rows = stacks.left.rows, columns = stacks.right.columns;
+  arguments.insert(arguments.end(), {result, rows, columns, stacks.left.columns});
+  Definitions definitions;
+  definitions.type("T", stacks.factor_dtype).type("Result", stacks.dtype).number("kSide", kSide);
+  site.launch(definitions.before(kTiledProduct),
+              {stacks.batch * parts_of(rows, kSide) * parts_of(columns, kSide), kSide * kSide}, arguments);
+}
 
 void lower_matmul(Site& site) {
   if (site.dtype(0) == site.node().results[0].dtype && (multiply_if_small(site) || multiply_with_epilogue(site)))
     return;
   lower_with_epilogue(
-      site, [&](const Epilogue& epilogue) { return multiply_by_cublas(site, epilogue); },
-      [&] { multiply_by_tiles(site); });
+      site, [&](const Epilogue& epilogue) { return multiply_by_cublas(site, stacks_of(site), epilogue); },
+      [&] { multiply_by_tiles(site, stacks_of(site), site.result()); });
 }
 
 }  // namespace cotan::cuda

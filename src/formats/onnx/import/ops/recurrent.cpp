@@ -1,10 +1,12 @@
-// Importers for RNN, GRU and LSTM. The input's product is one matmul for all steps, and the steps are unrolled.
+// Importers for RNN, GRU and LSTM. The input's product is one matmul for all steps. The steps of a usual layer are a
+// `Recurrent`, and those of any other a `scan`.
+#include "ops/recurrent.h"
+
+#include "cotan/loops.h"
 #include "formats/onnx/import/ops/quantization.h"
 
 namespace cotan::onnx {
 namespace {
-
-constexpr int64_t kMaxLength = 32768;  // each step adds some thirty nodes
 
 // clang-format off
 enum Input : size_t { kX, kInputWeights, kStateWeights, kBias, kLengths, kInitialHidden, kInitialCell, kPeepholes,
@@ -138,75 +140,147 @@ Values lstm_step(const Cell& cell, const Value& input, const Values& state) {
   return {gate(1, memory) * cell.functions[2](memory), memory};
 }
 
-using Step = Values (*)(const Cell& cell, const Value& input, const Values& state);
+/// One of ONNX's three ops.
+struct Kind {
+  RecurrentCell cell;
+  Values (*step)(const Cell& cell, const Value& input, const Values& state);
+  Strings functions;  ///< By default.
+};
 
-/// Gives the hidden values of all steps, [length, batch, width], and then the last state.
-Values unroll(const Cell& cell, Step step, const Value& inputs, Values state, bool is_reversed) {
-  const Call& op = cell.op;
-  const int64_t length = inputs.shape()[0];
-  Values hidden(length);
-  for (int64_t i = 0; i < length; ++i) {
-    const int64_t time = is_reversed ? length - 1 - i : i;
-    const Values next = step(cell, squeeze(slice(inputs, 0, {time, time + 1}), {0}), state);
-    const Value is_active = op.has_input(kLengths) ? unsqueeze(op.of_rank(kLengths, 1), {1}) > time : Value();
-    hidden[time] = is_active ? where(is_active, next[0], 0) : next[0];
-    for (size_t j = 0; j < state.size(); ++j) state[j] = is_active ? where(is_active, next[j], state[j]) : next[j];
-  }
-  state.insert(state.begin(), length > 0 ? stack(hidden) : cell.gates(inputs, 0));
-  return state;
+/// A node's inputs, with the batch second.
+struct Layer {
+  const Call& op;
+  const Kind& kind;
+  Value x;
+  Values initial;  ///< Each is null for zeros.
+  Value lengths;
+  std::vector<Function> functions;
+  int64_t directions, width;
+  bool reverse;
+};
+
+/// The cell that `Recurrent` has for the layer, if it has one.
+std::optional<RecurrentCell> usual_cell(const Layer& layer) {
+  const Call& op = layer.op;
+  if (is_quantized(op) || op.has("clip") || op.has_input(kPeepholes) || op.flag("input_forget")) return std::nullopt;
+  if (layer.kind.cell == RecurrentCell::Gru && !op.flag("linear_before_reset")) return std::nullopt;
+  const auto has_functions = [&](const Strings& names) {
+    for (size_t i = 0; i < names.size() * layer.directions; ++i)
+      if (layer.functions[i].name != names[i % names.size()]) return false;
+    return true;
+  };
+  if (layer.kind.cell == RecurrentCell::Tanh && has_functions({"relu"})) return RecurrentCell::Relu;
+  return has_functions(layer.kind.functions) ? std::optional(layer.kind.cell) : std::nullopt;
 }
 
-Values recurrent_layer(const Call& op, Step step, int64_t gates, const Strings& default_functions) {
-  const bool is_batch_first = op.flag("layout");
-  const auto batch_second = [&](const Value& x) { return is_batch_first ? transpose(x, {1, 0, 2}) : x; };
-  const Value x = batch_second(op.of_rank(kX, 3));
-  if (x.shape()[0] > kMaxLength) op.refuse(fmt::format("the sequence is longer than the limit, {}", kMaxLength));
-  const size_t mode = op.choice("direction", {"forward", "reverse", "bidirectional"});
-  const int64_t directions = mode == 2 ? 2 : 1, width_axis = is_quantized(op) ? 1 : 2;
-  const Shape recurrence = op.of_rank(kStateWeights, 3).shape();
-  const int64_t width = recurrence[width_axis];
-  op.check(recurrence == Shape{directions, gates * width, gates * width}.with(width_axis, width) &&
-               op.integer("hidden_size", width) == width,
-           "the recurrence weights are {}", recurrence);
-  const std::vector<Function> functions = read_functions(op, default_functions, directions);
+RecurrentResults run_usual(const Layer& layer, RecurrentCell cell) {
+  const Call& op = layer.op;
+  const int64_t sums = gate_count(cell) * layer.width;
+  return recurrent({.inputs = project_steps(layer.x, op[kInputWeights]),
+                    .weights = op[kStateWeights],
+                    .biases = op.has_input(kBias) ? reshape_to(op[kBias], {layer.directions, 2, sums}) : Value(),
+                    .initial = layer.initial,
+                    .lengths = layer.lengths},
+                   {.cell = cell, .reverse = layer.reverse});
+}
 
-  const size_t states = step == lstm_step ? 2 : 1;
-  std::vector<Values> results(1 + states);
-  for (int64_t direction = 0; direction < directions; ++direction) {
-    const auto own = [&](const Value& all) { return of_direction(all, direction); };
-    const Values biases = op.has_input(kBias) ? split(own(op[kBias]), {gates * width, gates * width}) : Values(2);
-    const Cell cell{op,
-                    width,
-                    std::span(functions).subspan(direction * default_functions.size()),
-                    {op, kStateWeights, kStateScale, direction},
-                    biases[1],
-                    own(op.optional(kPeepholes))};
-    Values state;
-    for (size_t input = kInitialHidden; input < kInitialHidden + states; ++input) {
-      state.push_back(op.has_input(input) ? own(batch_second(op[input]))
-                                          : op.graph.full({x.shape()[1], width}, 0, x.dtype()));
-    }
-    const Value inputs = add_optional(Weights(op, kInputWeights, kInputScale, direction).apply(op, x), biases[0]);
-    const Values ends = unroll(cell, step, inputs, state, mode == 1 || direction == 1);
-    for (size_t i = 0; i < ends.size(); ++i) results[i].push_back(ends[i]);
+/// Gives the last state, and the hidden values of all steps, [length, batch, width].
+std::pair<Values, Values> scan_direction(const Layer& layer, int64_t direction) {
+  const Call& op = layer.op;
+  const auto own = [&](const Value& all) { return of_direction(all, direction); };
+  const int64_t sums = gate_count(layer.kind.cell) * layer.width;
+  const Values biases = op.has_input(kBias) ? split(own(op[kBias]), {sums, sums}) : Values(2);
+  const Cell cell{.op = op,
+                  .width = layer.width,
+                  .functions = std::span(layer.functions).subspan(direction * layer.kind.functions.size()),
+                  .weights = {op, kStateWeights, kStateScale, direction},
+                  .bias = biases[1],
+                  .peepholes = own(op.optional(kPeepholes))};
+  Values first;
+  for (const Value& state : layer.initial)
+    first.push_back(state ? own(state) : op.graph.full({layer.x.shape()[1], layer.width}, 0, layer.x.dtype()));
+  Values xs{add_optional(Weights(op, kInputWeights, kInputScale, direction).apply(op, layer.x), biases[0])};
+  if (layer.lengths)
+    xs.push_back(op.graph.iota({layer.x.shape()[0], 1, 1}, 0, layer.lengths.dtype()) < unsqueeze(layer.lengths, {1}));
+
+  const ScanStep<Values, Values> step = [&](const Values& state, const Values& given) -> std::pair<Values, Values> {
+    Values next = layer.kind.step(cell, given[0], state);
+    if (!layer.lengths) return {next, {next[0]}};
+    const Value &is_active = given[1], shown = where(is_active, next[0], 0);
+    for (size_t i = 0; i < next.size(); ++i) next[i] = where(is_active, next[i], state[i]);
+    return {next, {shown}};
+  };
+  return scan(step, first, xs, {.reverse = layer.reverse || direction == 1});
+}
+
+RecurrentResults run_unusual(const Layer& layer) {
+  Values hidden;
+  std::vector<Values> last(layer.initial.size());
+  for (int64_t direction = 0; direction < layer.directions; ++direction) {
+    const auto [state, steps] = scan_direction(layer, direction);
+    hidden.push_back(steps[0]);
+    for (size_t i = 0; i < last.size(); ++i) last[i].push_back(state[i]);
   }
-  Values outputs = {is_batch_first ? transpose(stack(results[0], 1), {2, 0, 1, 3}) : stack(results[0], 1)};
-  for (size_t i = 1; i < results.size(); ++i) outputs.push_back(batch_second(stack(results[i])));
+  RecurrentResults results{stack(hidden, 2)};
+  for (const Values& state : last) results.last.push_back(stack(state));
+  return results;
+}
+
+/// Gives the width.
+int64_t check_weights(const Call& op, const Shape& x, int64_t directions, int64_t gates) {
+  const auto expected = [&](int64_t sums, int64_t depth) {
+    return is_quantized(op) ? Shape{directions, depth, sums} : Shape{directions, sums, depth};
+  };
+  const Shape recurrence = op.of_rank(kStateWeights, 3).shape();
+  const int64_t width = recurrence[is_quantized(op) ? 1 : 2], sums = gates * width;
+  op.check(recurrence == expected(sums, width) && op.integer("hidden_size", width) == width,
+           "the recurrence weights are {}", recurrence);
+  op.check(op[kInputWeights].shape() == expected(sums, x[2]), "the input weights must be {}, but are {}",
+           expected(sums, x[2]), op[kInputWeights].shape());
+  if (op.has_input(kBias))
+    op.check(op[kBias].shape() == Shape{directions, 2 * sums}, "the biases are {}", op[kBias].shape());
+  return width;
+}
+
+Values recurrent_layer(const Call& op, const Kind& kind) {
+  const bool is_batch_first = op.flag("layout");
+  const auto batch_second = [&](const Value& x) { return x && is_batch_first ? transpose(x, {1, 0, 2}) : x; };
+  const Value x = batch_second(op.of_rank(kX, 3));
+  const size_t mode = op.choice("direction", {"forward", "reverse", "bidirectional"});
+  const int64_t directions = mode == 2 ? 2 : 1;
+  Layer layer{.op = op,
+              .kind = kind,
+              .x = x,
+              .lengths = op.has_input(kLengths) ? op.of_rank(kLengths, 1) : Value(),
+              .functions = read_functions(op, kind.functions, directions),
+              .directions = directions,
+              .width = check_weights(op, x.shape(), directions, gate_count(kind.cell)),
+              .reverse = mode == 1};
+  for (int state = 0; state < state_count(kind.cell); ++state)
+    layer.initial.push_back(batch_second(op.optional(kInitialHidden + state)));
+
+  const std::optional<RecurrentCell> cell = usual_cell(layer);
+  const auto [hidden, last] = cell ? run_usual(layer, *cell) : run_unusual(layer);
+  Values outputs{transpose(hidden, is_batch_first ? Ints{1, 0, 2, 3} : Ints{0, 2, 1, 3})};
+  for (const Value& state : last) outputs.push_back(batch_second(state));
   return outputs;
 }
 
-Values lstm(const Call& op) { return recurrent_layer(op, lstm_step, 4, {"Sigmoid", "Tanh", "Tanh"}); }
+Values rnn(const Call& op) { return recurrent_layer(op, {RecurrentCell::Tanh, rnn_step, {"tanh"}}); }
+Values gru(const Call& op) { return recurrent_layer(op, {RecurrentCell::Gru, gru_step, {"sigmoid", "tanh"}}); }
+Values lstm(const Call& op) {
+  return recurrent_layer(op, {RecurrentCell::Lstm, lstm_step, {"sigmoid", "tanh", "tanh"}});
+}
 
 constexpr Importer kImporters[] = {
     {"DynamicQuantizeLSTM", lstm, "x w r bias lengths hidden cell peepholes w_scale w_zero r_scale r_zero",
      "activation_alpha activation_beta activations clip direction hidden_size input_forget", kMicrosoftDomain},
-    {"GRU", [](const Call& op) { return recurrent_layer(op, gru_step, 3, {"Sigmoid", "Tanh"}); },
-     "x w r bias lengths hidden",
+    {"GRU", gru, "x w r bias lengths hidden",
      "activation_alpha activation_beta activations clip direction hidden_size layout linear_before_reset "
      "output_sequence"},
     {"LSTM", lstm, "x w r bias lengths hidden cell peepholes",
      "activation_alpha activation_beta activations clip direction hidden_size input_forget layout output_sequence"},
-    {"RNN", [](const Call& op) { return recurrent_layer(op, rnn_step, 1, {"Tanh"}); }, "x w r bias lengths hidden",
+    {"RNN", rnn, "x w r bias lengths hidden",
      "activation_alpha activation_beta activations clip direction hidden_size layout output_sequence"},
 };
 

@@ -1,5 +1,6 @@
 // cotan bench: times a model's inference, a whole training step, or generating.
 #include <cotan/output_files.h>
+#include <cotan/stages.h>
 #include <cotan/trainer.h>
 #include <fmt/core.h>
 
@@ -101,21 +102,28 @@ void bench_training(const BenchFlags& flags, const Func& model, Feeds batch, dou
   measure(workload, flags.measure);
 }
 
+TensorFile named_tensors(const Results& outputs) {
+  TensorFile file;
+  for (size_t index = 0; index < outputs.size(); ++index) file.tensors[outputs.names()[index]] = outputs[index];
+  return file;
+}
+
 void bench_inference(const BenchFlags& flags, const Func& model, Feeds feeds, double start) {
   const Session session = flags.measure.shared.session();
-  const Graph graph = model.graph(feeds);
-  const CompiledGraph compiled = session.compile(graph);
+  // A model whose shapes depend on its data has no one graph, and runs in stages.
+  const std::optional<Graph> graph = static_graph(model, feeds);
+  const std::optional<CompiledGraph> compiled = graph ? std::optional(session.compile(*graph)) : std::nullopt;
   feeds = on_device(std::move(feeds), session.device());
+  const auto run = [&] { return compiled ? compiled->run(feeds) : model.run_on(session, feeds); };
   const auto fetch = [&] {
-    std::vector<Tensor> outputs = compiled.run(feeds);
+    Results outputs = run();
     for (Tensor& output : outputs) output = output.to(Device::Cpu);
     return outputs;
   };
-  Workload workload = repeated(session.device(), [&] { compiled.run(feeds); }, fetch);
-  workload.profile = [&] { return compiled.profile(feeds); };
-  workload.count_flops = [&] { return count_flops(graph); };
-  TensorFile first;
-  for (size_t index = 0; const Tensor& output : fetch()) first.tensors[compiled.output_names()[index++]] = output;
+  Workload workload = repeated(session.device(), run, fetch);
+  workload.profile = [&] { return compiled ? compiled->profile(feeds) : profile(model, session, feeds); };
+  workload.count_flops = [&] { return graph ? count_flops(*graph) : count_flops(model.graph(feeds)); };
+  TensorFile first = named_tensors(fetch());
   workload.first_result_seconds = now() - start;
   if (!flags.output.empty()) save_tensors_as(FileKind::Results, first, flags.output);
   first = {};

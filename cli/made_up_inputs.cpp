@@ -1,4 +1,5 @@
 // Settles the shapes of the inputs that the user gave no data for, and fills them with seeded numbers.
+#include <cotan/stages.h>
 #include <fmt/core.h>
 
 #include <charconv>
@@ -109,7 +110,7 @@ Tensor made_up(const InputSpec& input, const Shape& shape, uint64_t seed) {
   return random_integers(shape, 2, seed).cast(input.dtype);
 }
 
-/// Building a graph reads only inputs of a few thousand elements, so a large one need not be filled.
+/// A static graph's builder reads only inputs of a few thousand elements, so a large one need not be filled.
 Tensor made_up_if_small(const InputSpec& input, const Shape& shape, uint64_t seed) {
   constexpr int64_t kMostFilled = 1 << 16;
   return shape.element_count() <= kMostFilled ? made_up(input, shape, seed) : Tensor::empty(shape, input.dtype);
@@ -146,7 +147,15 @@ Feeds complete_inputs(Feeds given, const Func& model, const Strings& shapes) {
 }
 
 Graph sized_graph(Feeds given, const Func& model, const Strings& shapes) {
-  return model.graph(complete(std::move(given), model, shapes, made_up_if_small));
+  const size_t given_count = given.size();
+  Feeds feeds = complete(std::move(given), model, shapes, made_up_if_small);
+  if (std::optional<Graph> graph = static_graph(model, feeds)) return std::move(*graph);
+  say("Its shapes depend on its data, and are shown for these inputs.");
+  for (size_t i = given_count; i < feeds.size(); ++i) {
+    const Tensor& blank = feeds[i].value.tensor;
+    feeds[i].value = made_up({.name = feeds[i].name, .dtype = blank.dtype()}, blank.shape(), i);
+  }
+  return model.graph(feeds);
 }
 
 }  // namespace cotan::cli

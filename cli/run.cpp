@@ -1,5 +1,6 @@
 // cotan run and cotan grad: compute a model's outputs, or those and its gradients, and save or summarise them.
 #include <cotan/output_files.h>
+#include <cotan/stages.h>
 #include <fmt/core.h>
 
 #include <cmath>
@@ -54,8 +55,8 @@ std::string describe_values(const Tensor& tensor) {
                      not_finite > 0 ? fmt::format(", {} not finite", not_finite) : "");
 }
 
-void report(const CompiledGraph& compiled, const std::vector<Tensor>& outputs, const RunFlags& flags) {
-  const Strings& names = compiled.output_names();
+void report(const Results& outputs, Device device, const RunFlags& flags) {
+  const std::span<const std::string> names = outputs.names();
   if (!flags.output.empty()) {
     TensorFile file;
     for (size_t i = 0; i < names.size(); ++i) file.tensors[names[i]] = outputs[i];
@@ -73,7 +74,7 @@ void report(const CompiledGraph& compiled, const std::vector<Tensor>& outputs, c
                                       {"max", max},
                                       {"not_finite", not_finite}}));
     }
-    print(Json::object({{"device", to_string(compiled.device())}, {"outputs", entries}}).text());
+    print(Json::object({{"device", to_string(device)}, {"outputs", entries}}).text());
   } else if (flags.output.empty()) {
     std::vector<Strings> rows;
     for (size_t i = 0; i < names.size(); ++i) {
@@ -83,26 +84,25 @@ void report(const CompiledGraph& compiled, const std::vector<Tensor>& outputs, c
   }
 }
 
-/// Converts the data for the graph's inputs, but leaves floats as they are where all will be f64.
-Feeds feeds_for(const Graph& graph, const Feeds& stored, PrecisionPolicy policy) {
-  std::vector<InputSpec> inputs;
-  for (const Graph::Input& input : graph.inputs()) {
-    const auto& [shape, dtype] = graph.type(input.id);
-    inputs.push_back({input.name, shape, policy == PrecisionPolicy::F64 && is_float(dtype) ? DType::F64 : dtype});
+/// Converts the data for these inputs, but leaves floats as they are where all will be f64.
+Feeds feeds_for(std::vector<InputSpec> inputs, const Feeds& stored, PrecisionPolicy policy) {
+  for (InputSpec& input : inputs) {
+    if (policy == PrecisionPolicy::F64 && is_float(input.dtype)) input.dtype = DType::F64;
   }
   return convert_inputs(stored, inputs);
 }
 
-Graph differentiate(const Func& model, const Feeds& inputs, const Strings& wrt, const Feeds& stored, bool as_jacobian) {
-  const Names names(wrt.begin(), wrt.end());
-  if (as_jacobian) return model.jacobian(names).graph(inputs);
-  Graph graph = model.value_and_grad(names).graph(inputs);
-  const std::string& cotangent = graph.inputs().back().name;
-  if (!find_named(stored, cotangent)) {
-    say(fmt::format("No {} was given, so \"{}\" is summed, and these are the gradients of that sum.", cotangent,
-                    graph.outputs()[0].name));
-  }
-  return graph;
+Results run_graph(const Graph& graph, const Session& session, const Feeds& stored, const RunFlags& flags) {
+  const CompiledGraph compiled = session.compile(graph);
+  if (!flags.output.empty()) check_output(flags.output, {FileKind::Results, compiled.output_names()});
+  std::vector<InputSpec> inputs;
+  for (const Graph::Input& input : graph.inputs())
+    inputs.push_back({input.name, graph.type(input.id).shape, graph.type(input.id).dtype});
+  return compiled.run(feeds_for(inputs, stored, session.policy()));
+}
+
+bool is_cotangent(const Feed& feed, const std::vector<InputSpec>& inputs) {
+  return feed.name.starts_with("d_output") && !find_named(inputs, feed.name);
 }
 
 void run_model(const RunFlags& flags) {
@@ -118,13 +118,17 @@ void run_model(const RunFlags& flags) {
   check_shapes(stored, model, flags.shared.shapes);
 
   Feeds own = stored;
-  std::erase_if(own,
-                [&](const Feed& feed) { return feed.name.starts_with("d_output") && !find_named(inputs, feed.name); });
-  own = convert_inputs(own, inputs);
-  const Graph graph = wrt.empty() ? model.graph(own) : differentiate(model, own, wrt, stored, flags.jacobian);
-  const CompiledGraph compiled = session.compile(graph);
-  if (!flags.output.empty()) check_output(flags.output, {FileKind::Results, compiled.output_names()});
-  report(compiled, compiled.run(feeds_for(graph, stored, session.policy())), flags);
+  const bool has_cotangent = std::erase_if(own, [&](const Feed& feed) { return is_cotangent(feed, inputs); }) > 0;
+  const Names names(wrt.begin(), wrt.end());
+  const Func computed = wrt.empty() ? model : flags.jacobian ? model.jacobian(names) : model.value_and_grad(names);
+  const std::optional<Graph> graph = static_graph(computed, convert_inputs(own, inputs));
+  const Results outputs = graph ? run_graph(*graph, session, stored, flags)
+                                : computed.run_on(session, feeds_for(inputs, stored, session.policy()));
+  if (!wrt.empty() && !flags.jacobian && !has_cotangent) {
+    say(fmt::format("No {} was given, so \"{}\" is summed, and these are the gradients of that sum.",
+                    graph ? graph->inputs().back().name : "d_output", outputs.names()[0]));
+  }
+  report(outputs, session.device(), flags);
 }
 
 std::vector<Flag> run_flags(RunFlags& flags, std::vector<Flag> more = {}) {

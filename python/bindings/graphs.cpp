@@ -252,9 +252,9 @@ void bind_transforms(nb::module_& module) {
              ReleasesGil(), "Rewrites every backward op whose kind is not in `keep` into primitives.");
   module.def("custom_gradient", with_custom_gradient, "result"_a, "operands"_a, "rule"_a,
              "`result`, but differentiated by `rule(operands, result, dy)`, which gives a gradient for each operand.");
-  module.def("known_value", &known_value, "value"_a,
+  module.def("known_value", &known_value, "value"_a, ReleasesGil(),
              "Computes `value` now, for a builder that needs it as a shape or a branch.\n"
-             "It may depend on constants and on a `Func`'s small inputs, whose values then join the signature.");
+             "In a `Func`, inputs that hold sizes or flags join the signature. Any other data ends a stage here.");
 }
 
 }  // namespace

@@ -7,6 +7,7 @@ namespace bindings {
 
 void bind_bounds(nb::module_& module);
 void bind_recurrent(nb::module_& module);
+void bind_stages(nb::module_& module);
 
 namespace {
 
@@ -43,6 +44,7 @@ NB_MODULE(_core, module) {
   bind_quantized(module);
   bind_models(module);
   bind_bounds(module);
+  bind_stages(module);
   bind_files(module);
   bind_gguf(module);
   bind_tokenizer(module);

@@ -35,6 +35,7 @@ Graph lower(const Graph& graph, const Backend& backend, PrecisionPolicy policy) 
   const auto drop = [&](OpKind marker) {
     if (has(marker)) rewritten = without(marker, current());
   };
+  drop(OpKind::Guard);  // the runtime has seen to those
   drop(OpKind::StraightThrough);
   if (widens) rewritten = apply_policy(current(), policy);
   if (backend.optimizes() || narrows) {

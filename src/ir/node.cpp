@@ -60,6 +60,7 @@ std::vector<bool> live_nodes(const Graph& graph) {
   for (const auto& output : graph.outputs()) live[output.id.node] = true;
   for (const auto& update : graph.updates()) live[update.param.node] = live[update.value.node] = true;
   for (size_t index = nodes.size(); index-- > 0;) {
+    if (nodes[index].kind == OpKind::Guard) live[index] = true;
     if (!live[index]) continue;
     for (const ValueId operand : nodes[index].operands) live[operand.node] = true;
   }

@@ -4,6 +4,7 @@
 #include "cotan/transforms.h"
 #include "ops/all_reduce.h"
 #include "ops/family.h"
+#include "ops/guard.h"
 #include "ops/integer.h"
 
 namespace cotan {
@@ -52,7 +53,7 @@ Ops marker_ops() {
        .evaluate = evaluate_first,
        .jvp = [](const Application&, const Values& tangents) { return tangents[0]; },
        .batch = batch_first},
-      {.kind = OpKind::Guard, .name = "guard", .infer = infer_first},
+      guard_op(),
       // Its rule is a graph, which `jvp` and `vmap` transform in turn.
       {.kind = OpKind::CustomGradient,
        .name = "custom_gradient",

@@ -1,9 +1,11 @@
 // Func: building a graph for a call, and running it.
+#include "cotan/stages.h"
 #include "ir/node.h"
 #include "ir/ties.h"
 #include "runtime/func_state.h"
 #include "runtime/program.h"
 #include "runtime/program_cache.h"
+#include "runtime/staged_call.h"
 #include "transforms/supplied_inputs.h"
 
 namespace cotan {
@@ -73,8 +75,9 @@ void build_supplied(const Definition& definition, Graph& graph) {
 /// What becomes of an input that the call lacks: it is one of the graph's, or it is supplied if it can be.
 enum class Absent { Declared, Supplied };
 
-Graph build(const Definition& definition, Frame frame, Absent absent) {
+Graph build(const Definition& definition, Frame frame, Absent absent, Staging staging) {
   Graph graph(definition.name);
+  set_staging(graph, std::move(staging));
   auto& frames = state_of(graph).frames;
   frames[0] = std::move(frame);
   try {
@@ -96,6 +99,7 @@ Graph build(const Definition& definition, Frame frame, Absent absent) {
   require(!graph.outputs().empty(), "the builder of \"{}\" gave no outputs", definition.name);
   frames[0].arguments.clear();  // these refer to the caller's feeds
   frames[0].values = nullptr;
+  end_staging(graph);
   return graph;
 }
 
@@ -110,33 +114,80 @@ std::shared_ptr<const Func::State> with_values_bound(const Func::State& func) {
                                        std::make_shared<Weights>());
 }
 
+/// What is left of a call: its program, or that of its last stage.
 struct Runnable {
   std::shared_ptr<const Program> program;
   ParameterStore& store;
+  std::optional<Feeds> feeds;  ///< A stage's, in place of the call's.
 };
 
-Runnable prepare(const Func::State& func, const Session& session, const Feeds& feeds) {
-  if (func.is_bound) return prepare(*func.bound, session, feeds);
-  auto program = find_program(func.definition.get(), session, feeds, [&func, &feeds](Feeds& decisive) {
-    return build(*func.definition, frame_for(feeds, decisive), Absent::Supplied);
-  });
-  const Weights& weights = *func.weights;
-  // A builder may declare more when it is given an update, or f32 numbers for a weight that is stored in fewer bits.
-  const auto is_known = [&interface = program->interface()](const auto& entry) {
+/// Runs every stage of the call but the last, building those that are not cached.
+Runnable run_early_stages(const Definition& definition, StagedCall& call, const CacheKey& key, Feeds& decisive,
+                          ParameterStore& store) {
+  std::optional<StagedCall::Ready> last = call.follow();
+  if (!last) {
+    Graph graph = build(definition, frame_for(key.feeds, decisive), Absent::Supplied, call.staging(/*is_eager=*/true));
+    call.rethrow_failure();
+    if (!call.has_stages()) return {add_program(key, decisive, std::move(graph)), store};
+    last = call.finish(graph);
+  }
+  return {std::move(last->program), store, std::move(last->feeds)};
+}
+
+/// A builder may declare more when it is given an update, or f32 numbers for a weight that is stored in fewer bits.
+bool takes_given_values(const Func::State& func, const Program& program) {
+  const auto is_known = [&interface = program.interface()](const auto& entry) {
     const Graph::Param* param = find_param(interface, entry.first);
     const bool is_f32 = !entry.second.is_flat && entry.second.tensor.dtype() == DType::F32;
     return param && !(is_f32 && size_of(interface.type(param->id).dtype) < size_of(DType::F32));
   };
-  if (func.names_checked || std::ranges::all_of(weights.values, is_known)) {
-    func.names_checked = true;
-    return {program, store_for(weights, program->options())};
+  if (!func.names_checked && std::ranges::all_of(func.weights->values, is_known)) func.names_checked = true;
+  return func.names_checked;
+}
+
+/// Nothing if the `Func`'s values must be shown to its builder.
+std::optional<Runnable> prepare_on_store(const Func::State& func, const Session& session, const Feeds& feeds,
+                                         Plan* profile) {
+  const CacheKey key{func.definition.get(), session, feeds};
+  ParameterStore& store = store_for(*func.weights, {.device = session.device(), .policy = session.policy()});
+  const auto checked = [&](Runnable runnable) {
+    return takes_given_values(func, *runnable.program) ? std::optional(std::move(runnable)) : std::nullopt;
+  };
+  if (auto program = find_compiled(key)) return checked({std::move(program), store});
+
+  Feeds decisive;
+  StagedCall call(session, feeds, store,
+                  {.owner = key.owner, .profile = profile, .decisive = [&] { return decisive; }});
+  try {
+    return checked(run_early_stages(*func.definition, call, key, decisive, store));
+  } catch (const Error&) {
+    const bool may_blame_values = call.has_stages() && !func.names_checked && !func.weights->values.empty();
+    if (!may_blame_values) throw;
+    return std::nullopt;
   }
-  {
-    const std::lock_guard lock(weights.mutex);
+}
+
+Runnable prepare(const Func::State& func, const Session& session, const Feeds& feeds, Plan* profile = nullptr) {
+  if (!func.is_bound) {
+    if (auto runnable = prepare_on_store(func, session, feeds, profile)) return std::move(*runnable);
+    if (profile) *profile = {};
+    const std::lock_guard lock(func.weights->mutex);
     if (!func.is_bound) func.bound = with_values_bound(func);
     func.is_bound = true;
   }
-  return prepare(*func.bound, session, feeds);
+  return prepare(*func.bound, session, feeds, profile);
+}
+
+/// The graph with the `Func`'s values bound.
+Graph build_bound(const Func::State& func, const Feeds& feeds, const std::map<std::string, int64_t>& axes,
+                  Staging staging) {
+  Feeds decisive;
+  Frame frame = frame_for(feeds, decisive);
+  frame.axes = axes;
+  frame.values = &func.weights->values;
+  Graph graph = build(*func.definition, std::move(frame), Absent::Declared, std::move(staging));
+  check_param_names(func.definition->name, func.weights->values, graph);
+  return graph;
 }
 
 }  // namespace
@@ -197,13 +248,35 @@ Func Func::with_supplied_inputs() const {
 const std::string& Func::name() const { return state_->definition->name; }
 
 Graph Func::graph(const Feeds& feeds, const std::map<std::string, int64_t>& axes) const {
-  Feeds decisive;
-  Frame frame = frame_for(feeds, decisive);
-  frame.axes = axes;
-  frame.values = &state_->weights->values;
-  Graph graph = build(*state_->definition, std::move(frame), Absent::Declared);
-  check_param_names(name(), state_->weights->values, graph);
+  const Session host(Device::Cpu);
+  ParameterStore store(Device::Cpu);
+  StagedCall call(host, feeds, store, {});
+  Graph graph = build_bound(*state_, feeds, axes, call.staging(/*is_eager=*/false));
+  call.rethrow_failure();
   return graph;
+}
+
+std::optional<Graph> static_graph(const Func& model, const Feeds& feeds) {
+  bool is_asked = false;
+  const auto decline = [&](const Inquiry& /*inquiry*/) -> Answer {
+    is_asked = true;
+    fail(ErrorKind::Stopped, "the graph depends on its data");
+  };
+  try {
+    Graph graph = build_bound(Func::State::of(model), feeds, {}, {decline});
+    if (!is_asked) return graph;
+  } catch (const std::exception&) {
+    if (!is_asked) throw;
+  }
+  return std::nullopt;
+}
+
+Plan profile(const Func& model, const Session& session, const Feeds& feeds) {
+  Plan whole, last;
+  const auto [program, store, own] = prepare(Func::State::of(model), session, feeds, &whole);
+  program->run(store, own ? *own : feeds, &last);
+  append_steps(whole, std::move(last));
+  return whole;
 }
 
 Results Func::run(const Feeds& feeds) const { return run_on(Device::Auto, feeds); }
@@ -211,13 +284,13 @@ Results Func::run(const Feeds& feeds) const { return run_on(Device::Auto, feeds)
 Results Func::run_on(const Session& session, const Feeds& feeds) const {
   if (auto outputs = state_->growing_cache.run(*this, *state_->weights, session, feeds))
     return {std::move(*outputs), listing_of(*state_->definition).outputs};
-  const auto [program, store] = prepare(*state_, session, feeds);
-  return program->named(program->run(store, feeds));
+  const auto [program, store, own] = prepare(*state_, session, feeds);
+  return program->named(program->run(store, own ? *own : feeds));
 }
 
 void Func::run_on(const Session& session, const Feeds& feeds, std::span<const Tensor> outputs) const {
-  const auto [program, store] = prepare(*state_, session, feeds);
-  program->run(store, feeds, outputs);
+  const auto [program, store, own] = prepare(*state_, session, feeds);
+  program->run(store, own ? *own : feeds, outputs);
 }
 
 Values Func::call(Graph& graph, const std::map<std::string, Value>& arguments) const {

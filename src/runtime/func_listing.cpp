@@ -2,8 +2,10 @@
 #include "ir/fail.h"
 #include "ir/format.h"
 #include "ir/interface_only.h"
+#include "ir/node.h"
 #include "ir/ties.h"
 #include "runtime/func_state.h"
+#include "transforms/staging.h"
 #include "transforms/training_mode.h"
 
 namespace cotan {
@@ -19,6 +21,23 @@ struct Probe {
   bool is_training = false;
   bool is_interface_only = false;
 };
+
+/// An annotation: the builder has read a value that was made up.
+struct Guessed {};
+
+/// A count is the most that it can be. Any other value is all ones, but only as a last resort.
+Staging guesses_for(Graph& graph, bool guesses_values) {
+  constexpr int kMostGuesses = 1024;  // a builder may loop until a value changes
+  return {[&graph, guesses_values, guesses = std::make_shared<int>()](const Inquiry& inquiry) -> Answer {
+    const Value& wanted = inquiry.questions[0].decisive;
+    if ((!inquiry.room && !guesses_values) || ++*guesses > kMostGuesses) {
+      fail(ErrorKind::Unsupported, "the result of {} is needed when compiling, but depends on data that was not given",
+           describe_node(wanted.node()));
+    }
+    annotation<Guessed>(graph);
+    return {Tensor::full(wanted.shape(), inquiry.room.value_or(1), wanted.dtype())};
+  }};
+}
 
 /// A builder may refuse made-up sizes with a standard exception too. Others, such as Python's interrupts, pass.
 void run_builder(const Definition& definition, Graph& graph) try { definition.build(graph); } catch (const Error&) {
@@ -43,7 +62,9 @@ Graph build_probe(const Definition& definition, const Probe& probe) {
   for (const InputSpec& input : probe.size > 1 ? inputs_of(definition) : std::vector<InputSpec>()) {
     for (const Dim& dim : input.shape) frame.axes[dim.name] = probe.size;
   }
+  set_staging(graph, guesses_for(graph, probe.is_interface_only));
   run_builder(definition, graph);
+  end_staging(graph);
   state_of(graph).frames[0].values = nullptr;
   return graph;
 }
@@ -66,7 +87,8 @@ Graph first_that_builds(const Definition& definition, Probe probe) {
 Listing list(const Definition& definition, const Probe& probe) {
   const Graph graph = first_that_builds(definition, probe);
   Listing listing{.outputs = std::make_shared<std::vector<std::string>>(names_of(graph.outputs())),
-                  .param_names = names_of(graph.params())};
+                  .param_names = names_of(graph.params()),
+                  .is_guessed = find_annotation<Guessed>(graph) != nullptr};
   for (const Graph::Param& param : graph.params()) listing.params.push_back({param, param.name, graph.type(param.id)});
   for (const Tie& tie : ties_of(graph)) listing.param_names.push_back(tie.name);
   std::ranges::sort(listing.param_names);
@@ -102,7 +124,7 @@ std::optional<std::string> describe_stray(const Func::State& func, const std::ve
   if (!first_stray(listing_of(definition), names)) return std::nullopt;
   const Listing small = listing_with_values(func);
   const std::string* stray = first_stray(small, names);
-  if (!stray) return std::nullopt;
+  if (!stray || small.is_guessed) return std::nullopt;
   const Listing large =
       list(definition, {.size = kProbeSizes[1], .values = &func.weights->values, .is_training = true});
   if (large.param_names != small.param_names || has_others_when_long(func, small)) return std::nullopt;
@@ -114,6 +136,7 @@ std::optional<std::string> describe_stray(const Func::State& func, const std::ve
 std::vector<InputSpec> probe_inputs(const Definition& definition) {
   Graph graph(definition.name);
   state_of(graph).frames[0].is_probe = true;
+  set_staging(graph, guesses_for(graph, /*guesses_values=*/false));
   try {
     run_builder(definition, graph);
   } catch (const Error&) {

@@ -1,6 +1,7 @@
 // Running a Func on several workers, each with some of a batch's rows.
 #include <cstring>
 
+#include "cotan/stages.h"
 #include "ir/node.h"
 #include "runtime/func_state.h"
 #include "runtime/job.h"
@@ -73,17 +74,20 @@ std::vector<double> default_shares(const Func& func, Sharding& known, const std:
 
 /// Empty unless every output has a part for each row of the batch, which depends on that row alone.
 Layouts find_layouts(const Func& func, const Feeds& feeds, const Rows& rows, std::set<std::string>& decisive) {
-  const Graph whole = func.graph(feeds);
+  const std::optional<Graph> built = static_graph(func, feeds);
+  if (!built) return {};
+  const Graph& whole = *built;
   for (const Graph::Input& input : whole.inputs()) {
     if (state_of(whole).known.contains(input.id.node)) decisive.insert(input.name);
   }
   const int64_t other_rows = other_row_count(rows.count);
   std::optional<Graph> other;
   try {
-    other = func.graph(with_row_count(rows, other_rows));
+    other = static_graph(func, with_row_count(rows, other_rows));
   } catch (const Error&) {  // it takes only some numbers of rows
     return {};
   }
+  if (!other) return {};
   const auto assemblies = find_assemblies({whole, rows.count}, {*other, other_rows});
   if (!assemblies || std::ranges::count(*assemblies, 0, &Assembly::row_stride) > 0) return {};
   Layouts layouts;

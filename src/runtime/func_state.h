@@ -29,6 +29,7 @@ struct Listing {
   Results::SharedNames outputs;
   std::vector<ParamSpec> params;
   std::vector<std::string> param_names;  ///< Sorted, and with the further names of tied ones.
+  bool is_guessed = false;  ///< The builder read a value that was made up, and may declare others for real data.
 };
 
 /// A builder. Its address is what the cache knows it by, so `Func`s that differ only in parameters share programs.
@@ -68,6 +69,7 @@ struct [[gnu::visibility("hidden")]] Func::State {
   State(std::shared_ptr<const Definition> definition, std::shared_ptr<const Weights> weights)
       : definition(std::move(definition)), weights(std::move(weights)) {}
 
+  static const State& of(const Func& func) { return *func.state_; }
   /// `with_params` for names that are known to be right, which spares the builds that check them.
   static Func with_values(const Func& func, Feeds values);
   static Graph some_graph(const Func& func);

@@ -8,6 +8,7 @@
 #include "ops/rewrite.h"
 #include "ops/weight_updates.h"
 #include "runtime/func_state.h"
+#include "transforms/staging.h"
 #include "transforms/training_mode.h"
 
 namespace cotan {
@@ -39,6 +40,41 @@ void inherit_mode(Graph& inner, const Graph& outer, Mode::Statistics statistics)
   mode_of(inner) = std::move(mode);
 }
 
+using Params = std::vector<Graph::Param>;
+
+Params prefixed(const std::string& prefix, Params params) {
+  for (Graph::Param& param : params) {
+    param.name.insert(0, prefix);
+    for (std::string& alias : param.aliases) alias.insert(0, prefix);
+  }
+  return params;
+}
+
+Value declare_like(const Graph& inner, const Graph::Param& param, Graph& outer) {
+  const auto& [shape, dtype] = inner.type(param.id);
+  return param.value ? outer.param(param.name, param.value, param) : outer.param(param.name, shape, dtype, param);
+}
+
+void hand_on_ties(const Graph& inner, Graph& outer, const std::string& prefix) {
+  for (Tie tie : ties_of(inner)) {
+    for (std::string* name : {&tie.name, &tie.original}) name->insert(0, prefix);
+    add_ties(outer, {&tie, 1});
+  }
+}
+
+/// Lets the builder of `inner` read computed values, where they follow from what `splice` will take from `outer` as it
+/// is.
+void share_stages(Graph& inner, Graph& outer, const Names& mapped, const std::string& prefix = {}) {
+  stage_through(inner, outer, [&inner, &outer, mapped, prefix](const Node& source) -> Value {
+    if (source.name == kKeyInput || std::ranges::count(mapped, source.name, &Name::text) > 0) return {};
+    const auto& [shape, dtype] = source.results[0];
+    if (const Graph::Input* input = find_input(inner, source.name))
+      return outer.input(input->name, shape, dtype, *input);
+    hand_on_ties(inner, outer, prefix);
+    return declare_like(inner, prefixed(prefix, {*find_param(inner, source.name)})[0], outer);
+  });
+}
+
 using AdaptInput = std::function<void(InputSpec&)>;
 
 /// Builds `base` in `inner`. A probe of `outer` learns the inputs as `base` declares them, even if the build then
@@ -65,11 +101,12 @@ void build_for(const Definition& base, Graph& inner, Graph& outer, const AdaptIn
 
 /// Builds `base` in a graph of its own, which shares its parameters' names with `outer`.
 Graph build_apart(const Definition& base, Graph& outer, Frame frame, Mode::Statistics statistics,
-                  const AdaptInput& adapt = nullptr) {
+                  const Names& mapped = {}, const AdaptInput& adapt = nullptr) {
   Graph inner(base.name);
   state_of(inner).frames[0] = std::move(frame);
   inherit_mode(inner, outer, statistics);
   annotation<Ties>(inner).caller = &outer;
+  share_stages(inner, outer, mapped);
   build_for(base, inner, outer, adapt);
   add_ties(outer, ties_of(inner));
   return inner;
@@ -95,16 +132,6 @@ Graph with_offsets_for(const Graph& graph, const Names& wrt) {
   return offset;
 }
 
-using Params = std::vector<Graph::Param>;
-
-Params prefixed(const std::string& prefix, Params params) {
-  for (Graph::Param& param : params) {
-    param.name.insert(0, prefix);
-    for (std::string& alias : param.aliases) alias.insert(0, prefix);
-  }
-  return params;
-}
-
 /// A trainer's patterns decide which batch norms follow the batches, and they know the names with the prefix.
 void judge_norms_under(const std::string& prefix, Mode& mode) {
   if (!mode.follows_batches) return;
@@ -121,9 +148,7 @@ void judge_norms_under(const std::string& prefix, Mode& mode) {
 void splice(const Graph& inner, Graph& outer, const std::string& prefix = {}) {
   Rewriter rewriter(inner, outer);
   for (const Graph::Param& param : prefix.empty() ? Params() : prefixed(prefix, inner.params())) {
-    const auto& [shape, dtype] = inner.type(param.id);
-    rewriter[param.id] =
-        param.value ? outer.param(param.name, param.value, param) : outer.param(param.name, shape, dtype, param);
+    rewriter[param.id] = declare_like(inner, param, outer);
   }
   if (const Graph::Input* key = find_input(inner, kKeyInput))  // under vmap, one for each entry
     rewriter[key->id] = random_bits(random_key(outer, "training/transform"), inner.type(key->id).shape);
@@ -154,10 +179,7 @@ void add_values_under(const std::string& prefix, const Graph& outer, ParamValues
 
 /// Tells `outer` of the tied and the quantized weights of `inner`, by their names there.
 void hand_on_notes(const Graph& inner, Graph& outer, const std::string& prefix) {
-  for (Tie tie : ties_of(inner)) {
-    for (std::string* name : {&tie.name, &tie.original}) name->insert(0, prefix);
-    add_ties(outer, {&tie, 1});
-  }
+  hand_on_ties(inner, outer, prefix);
   for (UpdatableWeight weight : updatable_weights(inner)) {
     for (std::string* name : {&weight.name, &weight.scales, &weight.zeros}) {
       if (!name->empty()) name->insert(0, prefix);
@@ -231,6 +253,7 @@ Func Func::with_prefix(const std::string& prefix) const {
     state_of(inner).frames[0].values = &values;
     inherit_mode(inner, outer, mode_of(outer).statistics);
     judge_norms_under(prefix, mode_of(inner));
+    share_stages(inner, outer, {}, prefix);
     build_for(*base, inner, outer);
     hand_on_notes(inner, outer, prefix);
     splice(inner, outer, prefix);
@@ -273,7 +296,8 @@ Func Func::vmap(const Names& inputs) const {
     const Mode::Statistics enclosing = mode_of(outer).statistics;
     const bool starts_waiting = maps_rows && enclosing == Mode::Statistics::Now;
     const Mode::Statistics statistics = starts_waiting ? Mode::Statistics::Later : enclosing;
-    const Graph inner = build_apart(*base, outer, std::move(frame), statistics, [&](InputSpec& input) {
+    Names varying = inputs;
+    const Graph inner = build_apart(*base, outer, std::move(frame), statistics, varying, [&](InputSpec& input) {
       const auto is_this = [&](const Name& name) { return name.text == input.name; };
       if (std::any_of(inputs.begin(), inputs.end(), is_this)) input.shape.insert(input.shape.begin(), Dim(kMappedAxis));
     });

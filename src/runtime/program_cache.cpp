@@ -3,6 +3,7 @@
 
 #include <list>
 #include <unordered_map>
+#include <utility>
 
 #include "ir/same_data.h"
 #include "runtime/program.h"
@@ -17,12 +18,18 @@ struct Key {
   PrecisionPolicy policy;
   int threads;
   ComputeUnits compute_units;
+  Digest part;
   bool operator==(const Key&) const = default;
 };
 
+Key key_of(const CacheKey& call) {
+  const Session& session = call.session;
+  return {call.owner, session.device(), session.policy(), session.threads(), session.compute_units(), call.part};
+}
+
 /// The same for feeds in any order.
 size_t hash_of(const Key& key, const Feeds& feeds) {
-  size_t total = std::hash<const void*>()(key.owner);
+  size_t total = std::hash<const void*>()(key.owner) ^ key.part.low;
   for (const Feed& feed : feeds) {
     size_t hash = std::hash<std::string>()(feed.name);
     for (const int64_t size : feed.value.tensor.shape()) hash = (hash + size) * 0x9e3779b97f4a7c15;
@@ -58,6 +65,7 @@ struct Entry {
   std::mutex compiling;
   std::optional<Graph> graph;  ///< Until it is compiled.
   std::shared_ptr<const Program> program;
+  std::shared_ptr<const Stage> stage;  ///< In place of those two.
 };
 using EntryPtr = std::shared_ptr<Entry>;
 
@@ -80,7 +88,7 @@ class Cache {
   void charge(Entry& entry, size_t bytes) {
     Removed removed;
     const std::lock_guard lock(mutex_);
-    if (find_index(entry) != by_hash_.end()) bytes_ += entry.bytes = bytes;
+    if (find_index(entry) != by_hash_.end()) bytes_ += bytes - std::exchange(entry.bytes, bytes);
     trim(removed);
   }
 
@@ -149,13 +157,16 @@ Cache& cache() {
   return instance;
 }
 
-EntryPtr make_entry(const Key& key, size_t hash, const Feeds& feeds, const BuildForCall& build) {
+EntryPtr find_entry(const CacheKey& call) {
+  const Key key = key_of(call);
+  return cache().find(key, hash_of(key, call.feeds), call.feeds);
+}
+
+EntryPtr make_entry(const CacheKey& call, const Feeds& decisive) {
   auto entry = std::make_shared<Entry>();
-  entry->key = key;
-  entry->hash = hash;
-  Feeds decisive;
-  entry->graph = build(decisive);
-  for (const auto& [name, given] : feeds) {
+  entry->key = key_of(call);
+  entry->hash = hash_of(entry->key, call.feeds);
+  for (const auto& [name, given] : call.feeds) {
     entry->signature.push_back({name, given.tensor.type(), given.is_flat});
     for (const Feed& read : decisive) {
       if (read.name == name) entry->signature.back().value = read.value.tensor;
@@ -164,26 +175,54 @@ EntryPtr make_entry(const Key& key, size_t hash, const Feeds& feeds, const Build
   return entry;
 }
 
+std::shared_ptr<const Program> program_of(Entry& entry, const Session& session) {
+  const std::lock_guard lock(entry.compiling);
+  if (entry.program) return entry.program;
+  try {
+    entry.program = std::make_shared<Program>(*entry.graph, session);
+  } catch (...) {
+    cache().remove_if([&](const Entry& other) { return &other == &entry; });
+    throw;
+  }
+  entry.graph.reset();
+  cache().charge(entry, entry.program->resident_bytes());
+  return entry.program;
+}
+
 }  // namespace
+
+std::shared_ptr<const Program> find_compiled(const CacheKey& key) {
+  const EntryPtr entry = find_entry(key);
+  return entry ? program_of(*entry, key.session) : nullptr;
+}
+
+std::shared_ptr<const Program> add_program(const CacheKey& key, const Feeds& decisive, Graph graph) {
+  EntryPtr entry = make_entry(key, decisive);
+  entry->graph = std::move(graph);
+  entry = cache().insert(entry, key.feeds);
+  return program_of(*entry, key.session);
+}
 
 std::shared_ptr<const Program> find_program(const void* owner, const Session& session, const Feeds& feeds,
                                             const BuildForCall& build) {
-  const Key key{owner, session.device(), session.policy(), session.threads(), session.compute_units()};
-  const size_t hash = hash_of(key, feeds);
-  EntryPtr entry = cache().find(key, hash, feeds);
-  if (!entry) entry = cache().insert(make_entry(key, hash, feeds, build), feeds);
+  const CacheKey key{owner, session, feeds};
+  if (auto program = find_compiled(key)) return program;
+  Feeds decisive;
+  Graph graph = build(decisive);
+  return add_program(key, decisive, std::move(graph));
+}
 
-  const std::lock_guard lock(entry->compiling);
-  if (entry->program) return entry->program;
-  try {
-    entry->program = std::make_shared<Program>(*entry->graph, session);
-  } catch (...) {
-    cache().remove_if([&](const Entry& other) { return &other == entry.get(); });
-    throw;
-  }
-  entry->graph.reset();
-  cache().charge(*entry, entry->program->resident_bytes());
-  return entry->program;
+std::shared_ptr<const Stage> find_stage(const CacheKey& key) {
+  const EntryPtr entry = find_entry(key);
+  return entry ? entry->stage : nullptr;
+}
+
+void cache_stage(const CacheKey& key, const Feeds& decisive, std::shared_ptr<const Stage> stage, size_t bytes) {
+  constexpr size_t kBytesPerEntry = 512;  // with its places in the list and the index
+  const EntryPtr entry = make_entry(key, decisive);
+  entry->stage = std::move(stage);
+  for (const Feed& read : decisive) bytes += read.value.tensor.byte_count();
+  cache().charge(*cache().insert(entry, key.feeds), bytes + kBytesPerEntry + key.feeds.size() * sizeof(Entry::Fed));
 }
 
 void forget_programs(const void* owner) {

@@ -106,9 +106,10 @@ bool is_available(Device device) { return status_of(device).available; }
 bool supports(Device device, OpKind kind) {
   const Backend& backend = backend_of(device);
   if (kind == OpKind::BackendOp) return false;
-  // `StopGradient` never reaches a backend, and sources need no lowering.
+  // `StopGradient` and `Guard` never reach a backend, and sources need no lowering.
   const auto is_covered = [&](const Op& op) {
-    const bool is_free = op.kind == OpKind::StopGradient || op.kind == OpKind::Input || op.kind == OpKind::Parameter;
+    const bool is_free = op.kind == OpKind::StopGradient || op.kind == OpKind::Guard || op.kind == OpKind::Input ||
+                         op.kind == OpKind::Parameter;
     return is_free || backend.lowers(op.kind);
   };
   if (is_covered(op_of(kind))) return true;

@@ -4,6 +4,8 @@
 #include "ir/elements.h"
 #include "ir/graph_state.h"
 #include "ir/node.h"
+#include "ops/guard.h"
+#include "runtime/guard_checks.h"
 #include "runtime/program.h"
 #include "runtime/registry.h"
 #include "transforms/index_checks.h"
@@ -18,10 +20,27 @@ const Tensor& Results::operator[](std::string_view name) const {
 }
 
 struct CompiledGraph::State {
+  std::optional<GuardChecks> guards;  ///< With these, the program has an output more than the graph.
   std::shared_ptr<const Program> program;
+  Results::SharedNames output_names;
+  std::vector<TensorType> output_types;
   ParameterStore store;
 
-  State(const Graph& graph, const Session& session) : program(compile(graph, session)), store(session.device()) {}
+  State(const Graph& graph, const Session& session)
+      : output_names(std::make_shared<std::vector<std::string>>(names_of(graph.outputs()))), store(session.device()) {
+    std::optional<Graph> checked;
+    if (has_guards(graph)) guards.emplace(checked.emplace(graph));
+    program = compile(checked ? *checked : graph, session);
+    output_types = program->output_types();
+    output_types.resize(output_names->size());
+  }
+
+  std::vector<Tensor> run(const Feeds& feeds, Plan* profile = nullptr) {
+    std::vector<Tensor> outputs = program->run(store, feeds, profile);
+    if (guards) guards->require_all(outputs.back());
+    outputs.resize(output_types.size());
+    return outputs;
+  }
 
   static std::shared_ptr<const Program> compile(const Graph& graph, const Session& session) {
     const DeviceKind kind = session.device().kind;
@@ -54,22 +73,27 @@ Tensor CompiledGraph::param(const Name& name) const {
   return current ? current : initial;
 }
 
-Results CompiledGraph::run(const Feeds& feeds) const {
-  return state_->program->named(state_->program->run(state_->store, feeds));
-}
+Results CompiledGraph::run(const Feeds& feeds) const { return {state_->run(feeds), state_->output_names}; }
 
 void CompiledGraph::run(const Feeds& feeds, std::span<const Tensor> outputs) const {
-  state_->program->run(state_->store, feeds, outputs);
+  const Program& program = *state_->program;
+  if (!state_->guards) return program.run(state_->store, feeds, outputs);
+  require(outputs.size() == output_types().size(), "\"{}\" has {} outputs, but was given {} tensors for them",
+          program.interface().name(), output_types().size(), outputs.size());
+  std::vector<Tensor> all(outputs.begin(), outputs.end());
+  all.push_back(Tensor::empty(program.output_types().back().shape, program.output_types().back().dtype));
+  program.run(state_->store, feeds, all);
+  state_->guards->require_all(all.back());
 }
 
 Device CompiledGraph::device() const { return state_->program->options().device; }
-const std::vector<std::string>& CompiledGraph::output_names() const { return state_->program->output_names(); }
-const std::vector<TensorType>& CompiledGraph::output_types() const { return state_->program->output_types(); }
+const std::vector<std::string>& CompiledGraph::output_names() const { return *state_->output_names; }
+const std::vector<TensorType>& CompiledGraph::output_types() const { return state_->output_types; }
 Plan CompiledGraph::plan() const { return state_->program->plan(); }
 
 Plan CompiledGraph::profile(const Feeds& feeds) const {
   Plan plan;
-  state_->program->run(state_->store, feeds, &plan);
+  state_->run(feeds, &plan);
   return plan;
 }
 

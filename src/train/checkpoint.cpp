@@ -113,6 +113,8 @@ Position read_position(const json& fields) {
   return position;
 }
 
+std::string answer_name(size_t turn) { return fmt::format("{}#answer{}", kExamplePrefix, turn); }
+
 /// The signature of a batch lets a new Trainer build its step, and so check a checkpoint, before it has seen any data.
 json write_signature(const BatchSignature& signature, TensorFile& file) {
   json entries = json::object();
@@ -121,6 +123,8 @@ json write_signature(const BatchSignature& signature, TensorFile& file) {
         {"dtype", to_string(entry.type.dtype)}, {"shape", entry.type.shape.to_vector()}, {"flat", entry.is_flat}};
     if (entry.value) file.tensors[kExamplePrefix + entry.name] = entry.value;
   }
+  for (size_t turn = 0; turn < signature.answers.size(); ++turn)
+    file.tensors[answer_name(turn)] = signature.answers[turn];
   return entries;
 }
 
@@ -139,6 +143,8 @@ BatchSignature read_signature(const json& entries, const TensorFile& file) {
     const auto value = file.tensors.find(kExamplePrefix + name);
     signature.entries.push_back({name, type, entry.at("flat"), value == file.tensors.end() ? Tensor() : value->second});
   }
+  for (size_t turn = 0; file.tensors.contains(answer_name(turn)); ++turn)
+    signature.answers.push_back(file.tensors.at(answer_name(turn)));
   return signature;
 }
 
@@ -237,6 +243,7 @@ void survey_with(Trainer::State& state, const BatchSignature& batch) {
   const Feeds example = batch.example();
   try {
     BatchSignature signature(example);
+    signature.answers = batch.answers;
     state.initialize_variables(state.build(example, signature, Phase::Update));
   } catch (const Error& error) {
     fail(error.kind(), "its batches do not suit this model: {}", error.what());

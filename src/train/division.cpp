@@ -16,7 +16,15 @@ Graph Divisions::trace(const Feeds& batch, BatchSignature& signature, bool train
 Division Divisions::find(const Rows& batch, int64_t unit, Known& known) const {
   const Feeds feeds = batch.take(0, batch.count);
   BatchSignature signature(feeds);
-  const Graph whole = trace(feeds, signature, known.training);
+  std::optional<Graph> traced;
+  try {
+    traced = trace(feeds, signature, known.training);
+  } catch (const Error& error) {
+    // A shape depends on computed data, which may be of all rows. Whatever else is unsupported, the step will say.
+    if (error.kind() != ErrorKind::Unsupported) throw;
+    return {Division::MixesRows, batch.count};
+  }
+  const Graph& whole = *traced;
   // The values that it read hold for batches to come only if all rows share them.
   for (size_t i = 0; i < feeds.size(); ++i) {
     BatchSignature::Entry& entry = known.first_row.entries[i];

@@ -36,7 +36,8 @@ struct Report {
 
 /// The program of this process's first worker, which shows what the loss expects of the targets.
 const Replica::Compiled& program_for(Trainer::State& state, const Rows& batch) {
-  return state.program_for(0, state.portions_of(batch, Phase::Evaluate).take(batch, 0), Phase::Evaluate);
+  Feeds feeds = state.portions_of(batch, Phase::Evaluate).take(batch, 0);
+  return state.program_for(0, feeds, Phase::Evaluate);
 }
 
 /// Evaluates this process's rows of each batch. The ranks do not meet meanwhile.
@@ -51,7 +52,7 @@ class Evaluation {
     std::mutex building;
     run_at_once(reports_.size(), [&](size_t replica) {
       if (portions.count(replica) == 0) return;
-      const Feeds feeds = portions.take(batch.rows, replica);  // the workers copy their rows side by side
+      Feeds feeds = portions.take(batch.rows, replica);  // the workers copy their rows side by side
       std::unique_lock lock(building);
       const WorkerProgram& program = state_.program_for(replica, feeds, Phase::Evaluate).program;
       lock.unlock();

@@ -67,6 +67,7 @@ void refuse_raw_pixels(const std::vector<InputSpec>& inputs, const Feeds& batch)
 
 Graph call_model(const Func& model, Graph graph) {
   graph.set_outputs(model.call(graph, supply_absent(graph, model.inputs())));
+  end_staging(graph);
   return graph;
 }
 
@@ -146,6 +147,25 @@ Feeds BatchSignature::example() const {
   return batch;
 }
 
+Feeds BatchSignature::decisive() const {
+  Feeds read;
+  for (const Entry& entry : entries) {
+    if (entry.value) read.push_back({entry.name, entry.value});
+  }
+  return read;
+}
+
+std::optional<Staging> BatchSignature::replay() const {
+  if (answers.empty()) return std::nullopt;
+  const auto answer = [given = answers, next = std::make_shared<size_t>()](const Inquiry& inquiry) -> Answer {
+    const Value& wanted = inquiry.questions[0].decisive;
+    require(*next < given.size() && given[*next].type() == wanted.type(),
+            "the model reads the result of {}, which it did not for the first batch", describe_node(wanted.node()));
+    return {given[(*next)++]};
+  };
+  return Staging{.answer = answer, .is_eager = true};
+}
+
 void show_batch(Graph& graph, const Feeds& batch, BatchSignature& signature) {
   for (BatchSignature::Entry& entry : signature.entries) {
     const auto read = [&entry, tensor = find_feed(batch, entry.name)->tensor] {
@@ -156,7 +176,7 @@ void show_batch(Graph& graph, const Feeds& batch, BatchSignature& signature) {
 }
 
 Graph build_forward(const Func& model, const Feeds& batch, BatchSignature& signature, const TrainerOptions& options,
-                    bool training, Form form) {
+                    bool training, Form form, std::optional<Staging> staging) {
   const auto in_form = [&](Graph built) { return form == Form::AsBuilt ? std::move(built) : raise(simplify(built)); };
   const std::vector<InputSpec> inputs = model.inputs();
   refuse_raw_pixels(inputs, batch);
@@ -164,8 +184,13 @@ Graph build_forward(const Func& model, const Feeds& batch, BatchSignature& signa
   show_batch(graph, batch, signature);
   const std::optional<Partition> cut = partition(inputs, batch);
   if (training) begin_training(graph, options, cut ? Mode::Statistics::Later : Mode::Statistics::Now);
+  if (staging && !cut) set_staging(graph, std::move(*staging));
   if (!cut) return in_form(call_model(model, std::move(graph)));
 
+  set_staging(graph, {[&cut](const Inquiry& /*inquiry*/) -> Answer {
+                fail(ErrorKind::Unsupported, "it depends on computed data, so the model trains only at batch {}",
+                     cut->part_rows);
+              }});
   Names mapped;
   if (training) mapped.emplace_back(kKeyInput);
   for (const auto& [name, shape] : cut->inputs) {

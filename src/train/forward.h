@@ -2,6 +2,7 @@
 #pragma once
 
 #include "train/mode.h"
+#include "transforms/staging.h"
 
 namespace cotan {
 
@@ -14,6 +15,9 @@ struct BatchSignature {
     Tensor value;  ///< Only if it decided a shape or a branch.
   };
   std::vector<Entry> entries;
+  /// The computed values that the builder read, in turn. They are for building again without the data, and not to
+  /// match.
+  std::vector<Tensor> answers;
 
   BatchSignature() = default;
   explicit BatchSignature(const Feeds& batch);
@@ -22,6 +26,10 @@ struct BatchSignature {
   bool is_lone_row_beside(const BatchSignature& other) const;
   /// A batch that matches, of zeros where the values do not matter.
   Feeds example() const;
+  /// The entries that have values.
+  Feeds decisive() const;
+  /// Gives a builder the `answers`. Nothing if there are none.
+  std::optional<Staging> replay() const;
 };
 
 /// Lets builders on `graph` see the batch, as they would in a `Func`. The values that they read join `signature`.
@@ -31,7 +39,7 @@ enum class Form { Raised, AsBuilt };
 
 /// The model's graph, whose updates are those of its running statistics.
 Graph build_forward(const Func& model, const Feeds& batch, BatchSignature& signature, const TrainerOptions& options,
-                    bool training, Form form = Form::Raised);
+                    bool training, Form form = Form::Raised, std::optional<Staging> staging = std::nullopt);
 
 /// The model, whose builder first lets `prepare` change the mode, and then shows `inspect` what it has built, unless
 /// that was only to learn its inputs. Either may be null.

@@ -187,7 +187,8 @@ Graph insert_adapters(const Graph& model, const std::vector<Adapter>& adapters, 
   std::map<std::string_view, const Adapter*> by_name;
   for (const Adapter& adapter : adapters) {
     by_name[adapter.weight.name] = &adapter;
-    if (!adapter.is_quantized()) continue;
+    if (!adapter.is_quantized() || !find_param(model, adapter.weight.name + kUpdateA))
+      continue;  // a stage has only some
     const auto blank = [&](const char* suffix) { return find_source(model, adapter.weight.name + suffix).id(); };
     std::tie(rewriter[blank(kUpdateA)], rewriter[blank(kUpdateB)]) =
         declare_factors(graph, adapter, adapter.offer->shape, DType::F32, options);

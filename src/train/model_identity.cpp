@@ -51,7 +51,7 @@ std::string hash_of(const ModelProbe& probe) {
   const Func model = wrapped(probe.model, nullptr, [&](Graph& graph) { hash = hash_of(graph); });
   const Feeds batch = probe.batch.example();
   BatchSignature signature(batch);
-  build_forward(model, batch, signature, probe.options, true, Form::AsBuilt);
+  build_forward(model, batch, signature, probe.options, true, Form::AsBuilt, probe.batch.replay());
   return hash;
 }
 
@@ -81,7 +81,7 @@ std::vector<Response> respond(const Func& model, const ModelProbe& probe, std::s
   try {
     const Feeds example = probe.batch.example();
     BatchSignature signature(example);
-    Graph graph = build_forward(model, example, signature, probe.options, false);
+    Graph graph = build_forward(model, example, signature, probe.options, false, Form::Raised, probe.batch.replay());
     graph.set_outputs({project(graph.value(graph.outputs().at(0).id))});
     forbid_rounding(graph);
     const bool is_wide = probe.options.policy == PrecisionPolicy::F64;

@@ -42,6 +42,15 @@ void evict(std::list<Replica::Compiled>& compiled) {
   compiled.erase(excess, compiled.end());
 }
 
+/// A fingerprint of what a step updates, and of its buckets.
+std::string layout_of(const Graph& step, const WorkerProgram& program) {
+  std::set<std::string> updated;
+  for (const Graph::Update& update : step.updates()) updated.insert(step.nodes()[update.param.node].name);
+  std::vector<std::string> layout(updated.begin(), updated.end());
+  for (const TensorType& bucket : program.buckets()) layout.push_back(to_string(bucket));
+  return fingerprint(pack(layout));
+}
+
 /// Read-only zeros, mostly in the same memory. A store copies a variable anyway, when a step first writes it.
 class SharedZeros {
  public:
@@ -58,7 +67,13 @@ class SharedZeros {
 }  // namespace
 
 Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase phase, const Cooperation* cooperation,
-                            bool must_recompute) {
+                            bool must_recompute, StagedCall* call) {
+  if (!call && signature.answers.empty()) {
+    Feeds keyed = batch;
+    keyed.push_back(key_for(0, 1));
+    StagedCall own(session(), keyed, replicas.front().store, {});
+    return build(batch, signature, phase, cooperation, must_recompute, &own);
+  }
   const bool training = phase != Phase::Evaluate;
   std::optional<Survey> first = training && !survey ? std::optional(Survey()) : std::nullopt;
   const auto prepare = [&](Mode& mode) {
@@ -71,9 +86,12 @@ Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase
     first->ties.assign(ties_of(built).begin(), ties_of(built).end());
     offered = updatable_weights(built);
   };
+  std::optional<Staging> staging;
   const auto build_with = [&](const Feeds& updates) {
+    staging = call ? model_staging(*call, signature) : signature.replay();
     const Func updated = Func::State::with_values(model_for_run(), updates);  // the model itself offered these
-    return build_forward(wrapped(updated, prepare, take_notes), batch, signature, options, training);
+    return build_forward(wrapped(updated, prepare, take_notes), batch, signature, options, training, Form::Raised,
+                         staging);
   };
   Graph graph = build_with(survey ? blank_updates(survey->adapters, options) : Feeds());
   if (first) {
@@ -92,6 +110,7 @@ Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase
     batch_place = batch_origin(graph.value(graph.outputs()[0].id), inputs());
 
   show_batch(graph, batch, signature);
+  set_staging(graph, call ? loss_staging(*call, signature) : *staging);
   std::vector<TrainedParam> params;
   if (training) {
     TrainerOptions chosen = options;
@@ -101,6 +120,8 @@ Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase
   } else {
     append_evaluation(graph, loss);
   }
+  end_staging(graph);
+  if (call) call->rethrow_failure();
 
   for (const TrainedParam& param : params) trained.try_emplace(param.name, param);
   if (first) {
@@ -125,7 +146,11 @@ void Trainer::State::initialize_variables(const Graph& step) {
     std::map<std::string, Tensor>& others = position.ratings.others;
     if (!others.empty() && is_weight(param.name)) others[param.name] = store().get(param.name);
   }
-  for (auto& [name, value] : masters_) {  // those that this program only reads
+  store_masters();
+}
+
+void Trainer::State::store_masters() {
+  for (auto& [name, value] : masters_) {
     if (variables.contains(name) || value.dtype() == DType::F32) continue;
     value = value.cast(DType::F32).frozen();
     for (Replica& replica : replicas) replica.store.set(name, value);
@@ -149,11 +174,12 @@ const MemoryBudget& Trainer::State::budget_of(size_t replica) {
 }
 
 Trainer::State::Candidate Trainer::State::compile(size_t replica, const Feeds& batch, BatchSignature& signature,
-                                                  Phase phase, const Cooperation* cooperation) {
+                                                  Phase phase, const Cooperation* cooperation, StagedCall* call) {
   const auto make = [&](bool must_recompute) {
-    Graph graph = build(batch, signature, phase, cooperation, must_recompute);
-    WorkerProgram program(graph, replicas[replica].session);
-    return Candidate{std::move(graph), std::move(program)};
+    Graph graph = build(batch, signature, phase, cooperation, must_recompute, call);
+    StageGraph rest = call && call->has_stages() ? call->remainder(graph) : StageGraph();
+    WorkerProgram program(rest.graph.outputs().empty() ? graph : rest.graph, replicas[replica].session);
+    return Candidate{std::move(graph), std::move(program), std::move(rest.reads)};
   };
   const auto memory_of = [&](const Candidate& step) {
     return StepMemory(step.graph, step.program.plan(), options.policy);
@@ -177,30 +203,37 @@ Trainer::State::Candidate Trainer::State::compile(size_t replica, const Feeds& b
   return chosen;
 }
 
-const Replica::Compiled& Trainer::State::program_for(size_t replica, const Feeds& batch, Phase phase,
-                                                     int64_t whole_rows, const Division& division) {
+const Replica::Compiled& Trainer::State::program_for(size_t replica, Feeds& batch, Phase phase, int64_t whole_rows,
+                                                     const Division& division, double share) {
   std::list<Replica::Compiled>& compiled = replicas[replica].compiled;
-  const auto found = std::find_if(compiled.begin(), compiled.end(), [&](const Replica::Compiled& entry) {
-    return entry.phase == phase && entry.whole_rows == whole_rows && entry.share_powers == division.share_powers &&
-           entry.signature.matches(batch);
-  });
-  if (found != compiled.end()) {
-    compiled.splice(compiled.begin(), compiled, found);
-    return compiled.front();
-  }
-  std::optional<Cooperation> cooperation;
-  if (group && phase != Phase::Evaluate) cooperation = {group->collective(replica), &survey->first_uses, division};
-  BatchSignature signature(batch);
-  auto [graph, program] = compile(replica, batch, signature, phase, cooperation ? &*cooperation : nullptr);
-  initialize_variables(graph);
+  const auto brings_to_front = [&](const std::optional<Digest>& path) {
+    const auto found = std::ranges::find_if(compiled, [&](const Replica::Compiled& entry) {
+      return entry.phase == phase && entry.whole_rows == whole_rows && entry.share_powers == division.share_powers &&
+             entry.path == path && entry.signature.matches(batch);
+    });
+    if (found != compiled.end()) compiled.splice(compiled.begin(), compiled, found);
+    return found != compiled.end();
+  };
+  if (brings_to_front(std::nullopt)) return compiled.front();
 
-  std::set<std::string> updated;
-  for (const Graph::Update& update : graph.updates()) updated.insert(graph.nodes()[update.param.node].name);
-  std::vector<std::string> layout(updated.begin(), updated.end());
-  for (const TensorType& bucket : program.buckets()) layout.push_back(to_string(bucket));
-  compiled.push_front({std::move(signature), phase, whole_rows, division.share_powers, fingerprint(pack(layout)),
-                       std::move(program), target_rules(graph)});
-  evict(compiled);
+  BatchSignature signature(batch);
+  Feeds keyed = batch;
+  keyed.push_back(key_for(replica, share));
+  StagedCall call(replicas[replica].session, keyed, replicas[replica].store, stage_options(replica, phase, signature));
+  call.follow();
+  if (!brings_to_front(call.path())) {
+    std::optional<Cooperation> cooperation;
+    if (group && phase != Phase::Evaluate) cooperation = {group->collective(replica), &survey->first_uses, division};
+    auto [graph, program, reads] =
+        compile(replica, batch, signature, phase, cooperation ? &*cooperation : nullptr, &call);
+    initialize_variables(graph);
+    std::string layout = layout_of(graph, program);
+    compiled.push_front({std::move(signature), phase, whole_rows, division.share_powers, std::move(layout),
+                         std::move(program), target_rules(graph),
+                         call.has_stages() ? std::optional(call.path()) : std::nullopt, std::move(reads)});
+    evict(compiled);
+  }
+  std::ranges::move(call.held_feeds(compiled.front().reads), std::back_inserter(batch));
   return compiled.front();
 }
 

@@ -49,13 +49,6 @@ void add_other_sides(Feeds& weights, const Survey& survey, bool is_pinned) {
   }
 }
 
-/// Each worker has its own, so that dropout differs between them.
-Feed key_for(uint64_t seed, int64_t batch, size_t worker) {
-  uint64_t key = derive_seed(seed, "batch " + std::to_string(batch));
-  if (worker > 0) key = derive_seed(key, "worker " + std::to_string(worker));
-  return {kKeyInput, {static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32)}};
-}
-
 }  // namespace
 
 Trainer::State::State(Func model, Loss loss, Optimizer optimizer, TrainerOptions given)
@@ -77,6 +70,13 @@ Trainer::State::State(Func model, Loss loss, Optimizer optimizer, TrainerOptions
   job.agree("making a Trainer", settings(), [&] {
     if (!shares.empty()) check_shares(shares, group->workers().size());
   });
+}
+
+Feed Trainer::State::key_for(size_t replica, double share) const {
+  const size_t worker = share < 1 ? group->first_worker() + replica : 0;
+  uint64_t key = derive_seed(options.seed, "batch " + std::to_string(position.batches));
+  if (worker > 0) key = derive_seed(key, "worker " + std::to_string(worker));
+  return {kKeyInput, {static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32)}};
 }
 
 const std::vector<InputSpec>& Trainer::State::inputs() {
@@ -139,7 +139,7 @@ Tensor Trainer::State::take_step(const Rows& batch, double lr, bool completes,
   Tensor report;
   const auto step = [&](size_t replica) {
     auto& [feeds, share, compiled] = work[replica];
-    feeds.push_back(key_for(options.seed, position.batches, share < 1 ? group->first_worker() + replica : 0));
+    feeds.push_back(key_for(replica, share));
     if (updates) feeds.push_back({kLrInput, {lr}});
     if (group) feeds.push_back({kShareInput, {share}});
     Tensor own = compiled->program.run(replicas[replica].store, feeds, replica == 0 ? profile : nullptr);

@@ -6,7 +6,9 @@
 #include "formats/file.h"
 #include "ir/ties.h"
 #include "runtime/group.h"
+#include "runtime/program_cache.h"
 #include "runtime/sharding.h"
+#include "runtime/staged_call.h"
 #include "runtime/worker_program.h"
 #include "train/forward.h"
 #include "train/lora.h"
@@ -72,6 +74,9 @@ struct Position {
 /// One of this process's workers. After each step, all have the same values in their stores.
 struct Replica {
   explicit Replica(const Session& session) : session(session), store(session.device()) {}
+  Replica(const Replica&) = delete;
+  Replica& operator=(const Replica&) = delete;
+  ~Replica() { forget_programs(this); }  // those of its stages
 
   struct Compiled {
     BatchSignature signature;
@@ -81,6 +86,8 @@ struct Replica {
     std::string layout;  ///< A fingerprint of its buckets.
     WorkerProgram program;
     std::vector<TargetRule> targets;
+    std::optional<Digest> path;  ///< Through the stages before it, if there are any.
+    std::vector<Digest> reads;   ///< What it takes from those.
   };
 
   const Session session;
@@ -124,12 +131,16 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
   /// The model, as this run builds it.
   Func model_for_run() const;
   /// The step's graph. The first one settles `survey`, and each adds to `trained`.
+  /// Without a `call`, computed values are the signature's answers, or else come from stages that are not kept.
   Graph build(const Feeds& batch, BatchSignature& signature, Phase phase, const Cooperation* cooperation = nullptr,
-              bool must_recompute = false);
+              bool must_recompute = false, StagedCall* call = nullptr);
   /// Gives each of `variables` that the step adds its first value, and each master weight too.
   void initialize_variables(const Graph& step);
-  const Replica::Compiled& program_for(size_t replica, const Feeds& batch, Phase phase, int64_t whole_rows = 0,
-                                       const Division& division = {});
+  /// Runs the stages before the program, if there are any, and adds what it takes from them to `batch`.
+  const Replica::Compiled& program_for(size_t replica, Feeds& batch, Phase phase, int64_t whole_rows = 0,
+                                       const Division& division = {}, double share = 1);
+  /// For the present batch. Each worker that has a part of it has its own, so that dropout differs between them.
+  Feed key_for(size_t replica, double share) const;
   /// Compiles every program that training on such batches needs, and gives the first replica's update.
   const Replica::Compiled& prepare(const Rows& batch);
   /// Gives the step's report. `completes` forces an update even if fewer batches than usual are accumulated.
@@ -203,10 +214,23 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
   struct Candidate {
     Graph graph;
     WorkerProgram program;
+    std::vector<Digest> reads;
   };
   /// A step that computes activations again if it must and that helps. Throws, before it allocates, if none would fit.
   Candidate compile(size_t replica, const Feeds& batch, BatchSignature& signature, Phase phase,
-                    const Cooperation* cooperation);
+                    const Cooperation* cooperation, StagedCall* call = nullptr);
+  /// Gives the stores the master weights that no step updates.
+  void store_masters();
+
+  // The stages before a step, in step_stages.cpp.
+
+  StagedCall::Options stage_options(size_t replica, Phase phase, const BatchSignature& signature) const;
+  Staging model_staging(StagedCall& call, BatchSignature& signature) const;
+  Staging loss_staging(StagedCall& call, BatchSignature& signature);
+  /// A part of the model as it was built, with the adapters and the master weights that the stores have by now.
+  Graph as_in_training(const Graph& stage) const;
+  bool is_stored_wide(const std::string& name) const;
+
   const MemoryBudget& budget_of(size_t replica);
   void measure_shares(const Feeds& sample);
   /// How many rows the model takes at a time.

@@ -174,8 +174,8 @@ std::vector<Assignment> Trainer::State::assign(const Rows& batch, Phase phase, d
       auto& [feeds, share, compiled] = work[replica];
       feeds = portions.take(batch, replica);
       share = static_cast<double>(portions.count(replica)) / static_cast<double>(batch.count);
-      compiled =
-          &program_for(replica, feeds, phase, group->workers()[0].uses_nccl ? batch.count : 0, portions.division);
+      compiled = &program_for(replica, feeds, phase, group->workers()[0].uses_nccl ? batch.count : 0, portions.division,
+                              share);
       require_one_layout(compiled->layout, work[0].compiled->layout);
     }
     group->expect(work[0].compiled->program.buckets());

@@ -1,11 +1,16 @@
 // Computing a value while its graph is still being built, as shape arithmetic needs.
+#include "transforms/known_values.h"
+
 #include <unordered_set>
+#include <utility>
 
 #include "cotan/transforms.h"
 #include "ir/elements.h"
 #include "ir/graph_state.h"
-#include "ops/op.h"
+#include "ops/guard.h"
+#include "ops/loops.h"
 #include "transforms/passes.h"
+#include "transforms/staging.h"
 #include "transforms/streaming.h"
 
 namespace cotan {
@@ -13,6 +18,8 @@ namespace {
 
 constexpr int64_t kMostKnownElements = 4096;  // of one input: the cache keeps a copy, and compares it on every call
 constexpr double kMostKnownWork = 1 << 28;    // terms, of which the plain evaluation takes seconds
+
+using UnknownNodes = std::optional<std::vector<uint32_t>>;
 
 bool is_source(const Node& node) { return node.kind == OpKind::Input || node.kind == OpKind::Parameter; }
 
@@ -34,7 +41,7 @@ double work_of(const Graph& graph, const Node& node) {
 
 /// The nodes that the value needs and that are not known yet, in order. Nothing if they would take too long, where
 /// the work of one that can be streamed counts `streaming_cost` times.
-std::optional<std::vector<uint32_t>> unknown_nodes(const Value& value, double streaming_cost) {
+UnknownNodes unknown_nodes(const Value& value, double streaming_cost = 1) {
   const Graph& graph = value.graph();
   std::vector<uint32_t> nodes;
   std::unordered_set<uint32_t> seen;
@@ -99,14 +106,12 @@ void compute_node(const Graph& graph, uint32_t index, const Node& wanted) {
   known[index] = std::move(results);
 }
 
-/// Computes all that a value needs, but for the large steps that can be streamed. False if it would take too long.
-bool prepare(const Value& value, double streaming_cost) {
+/// Computes a value's unknown nodes, but for the large steps that can be streamed.
+void prepare(const Value& value, const std::vector<uint32_t>& nodes) {
   constexpr int kMostStreamedSteps = 64;  // bounds the recursion, and the work on a step that several others read
   const Graph& graph = value.graph();
-  const std::optional<std::vector<uint32_t>> nodes = unknown_nodes(value, streaming_cost);
-  if (!nodes) return false;
   std::unordered_map<uint32_t, int> streamed_steps;
-  for (const uint32_t index : *nodes) {
+  for (const uint32_t index : nodes) {
     const Node& node = graph.nodes()[index];
     int steps = 1;
     for (const ValueId operand : node.operands) {
@@ -119,12 +124,10 @@ bool prepare(const Value& value, double streaming_cost) {
       compute_node(graph, index, value.node());
     }
   }
-  return true;
 }
 
-/// Null if it would take too long.
-Tensor compute(const Value& value) {
-  if (!prepare(value, 1)) return {};
+Tensor compute(const Value& value, const std::vector<uint32_t>& nodes) {
+  prepare(value, nodes);
   compute_node(value.graph(), value.id().node, value.node());
   return state_of(value.graph()).known[value.id().node][value.id().result];
 }
@@ -140,21 +143,113 @@ bool is_constant(const Value& value) {
   return flags[value.id().node];
 }
 
-}  // namespace
+/// What a value follows from, in the order of `Knowledge`, but with small data apart: the host could read that too.
+enum class Origin { Constants, Sizes, SmallData, Data };
 
-Tensor known_value(const Value& value) {
-  if (Tensor result = compute(value)) return result;
+/// Whether a small input says little more than the value that is wanted of it, as a length, a shape or a flag does.
+/// Tokens that are counted, or a float that is compared, would make a new signature of nearly every call.
+bool holds_sizes(const TensorType& input, const TensorType& wanted) {
+  constexpr int64_t kLongestShapeList = 2 * kMaxRank;
+  const int64_t elements = input.shape.element_count(), wanted_elements = wanted.shape.element_count();
+  if (is_float(input.dtype)) return is_float(wanted.dtype) && elements <= wanted_elements;
+  return elements <= std::max(wanted_elements, input.shape.rank() <= 1 ? kLongestShapeList : 1);
+}
+
+Origin origin_of(const Graph& graph, const Node& node, const TensorType& wanted) {
+  if (node.kind == OpKind::Parameter || node.kind == OpKind::Guard) return Origin::Data;
+  if (node.kind != OpKind::Input) return Origin::Constants;
+  const auto& arguments = state_of(graph).frames.front().arguments;
+  const auto argument = arguments.find(node.name);
+  const bool is_given = argument != arguments.end() && argument->second.read;
+  if (!is_given || node.results[0].shape.element_count() > kMostKnownElements) return Origin::Data;
+  return holds_sizes(node.results[0], wanted) ? Origin::Sizes : Origin::SmallData;
+}
+
+Origin origin_of(const Value& value, const UnknownNodes& nodes) {
+  if (!nodes) return Origin::Data;
+  const Graph& graph = value.graph();
+  Origin origin = Origin::Constants;
+  for (const uint32_t index : *nodes) origin = std::max(origin, origin_of(graph, graph.nodes()[index], value.type()));
+  return origin;
+}
+
+/// Throws, with the cause, if the value follows from `Origin::Data`.
+Tensor compute_on_host(const Value& value, const UnknownNodes& nodes) {
+  if (nodes) return compute(value, *nodes);
   fail(ErrorKind::Unsupported,
        "the result of {} is needed when compiling, but takes more than the limit, {:.0f} operations",
        describe_node(value.node()), kMostKnownWork);
 }
 
-Tensor constant_value(const Value& value) { return is_constant(value) ? compute(value) : Tensor(); }
+/// An annotation: what the next inquiry is to bring up too.
+struct Foreseen {
+  std::vector<Question> questions;
+};
+
+struct Settled {
+  Tensor value;
+  Value carried;
+};
+
+/// Asks the graph's staging if the value follows from `least` or more, and leaves a guard. Otherwise the host computes
+/// it.
+Settled settle(const Question& question, Origin least, std::optional<int64_t> room = std::nullopt) {
+  const auto& [decisive, carried] = question;
+  Graph& graph = decisive.graph();
+  const UnknownNodes nodes = unknown_nodes(decisive);
+  const Origin origin = origin_of(decisive, nodes);
+  if (origin < least || !find_annotation<Staging>(graph)) return {compute_on_host(decisive, nodes), carried};
+
+  Inquiry inquiry{.questions = std::exchange(annotation<Foreseen>(graph).questions, {}),
+                  .room = room,
+                  .needed = [&graph] { return needed_values(graph, graph.nodes().size()); }};
+  inquiry.questions.insert(inquiry.questions.begin(), question);
+  const Staging staging = *find_annotation<Staging>(graph);  // answering may add annotations, which moves them
+  const Answer answer = staging.answer(inquiry);
+  if (decisive.node().results.size() == 1) state_of(graph).known[decisive.id().node] = {answer.value};
+  if (!answer.carried) return {answer.value, carried};
+  const AttributesPtr guard = make_attributes(GuardAttributes{answer.value, *answer.carried});
+  return {answer.value, emit(OpKind::Guard, {carried, decisive}, guard)};
+}
+
+}  // namespace
+
+Tensor known_value(const Value& value) {
+  return settle({value, value}, stages_eagerly(value.graph()) ? Origin::SmallData : Origin::Data).value;
+}
+
+Knowledge knowledge_of(const Value& value) {
+  const Origin origin = origin_of(value, unknown_nodes(value));
+  if (origin == Origin::Constants) return Knowledge::Free;
+  return origin == Origin::Sizes ? Knowledge::Signature : Knowledge::Computed;
+}
+
+Counted counted(const Padded& padded) {
+  const auto [count, entries] = settle({padded.count, padded.entries}, Origin::Sizes, padded.entries.shape()[0]);
+  return {entries, element(count, 0).as<int64_t>()};
+}
+
+Value without_padding(const Padded& padded) {
+  const auto [entries, count] = counted(padded);
+  return slice(entries, 0, {0, count});
+}
+
+void foresee(const Padded& padded) {
+  if (knowledge_of(padded.count) == Knowledge::Free) return;
+  annotation<Foreseen>(padded.count.graph()).questions.push_back({padded.count, padded.entries});
+}
+
+Tensor constant_value(const Value& value) {
+  const UnknownNodes nodes = is_constant(value) ? unknown_nodes(value) : std::nullopt;
+  return nodes ? compute(value, *nodes) : Tensor();
+}
 
 ConstantReader constant_reader(const Value& value) {
   constexpr double kStreamingCost =
       1.0 / 16;  // enough for the mask of 20,000 tokens, which would take gigabytes to run
-  if (!is_constant(value) || !prepare(value, kStreamingCost)) return nullptr;
+  const UnknownNodes nodes = is_constant(value) ? unknown_nodes(value, kStreamingCost) : std::nullopt;
+  if (!nodes) return nullptr;
+  prepare(value, *nodes);
   return [value](int64_t begin, int64_t end) { return stream(value.graph(), value.id(), begin, end); };
 }
 

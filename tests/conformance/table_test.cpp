@@ -210,7 +210,7 @@ TEST(OpTable, NoRuleIsMissing) {
 }
 
 TEST(OpTable, EveryOpIsInTheConformanceTable) {
-  std::set<OpKind> seen{OpKind::Parameter, OpKind::BackendOp};
+  std::set<OpKind> seen{OpKind::Parameter, OpKind::Guard, OpKind::BackendOp};
   for (const Case& row : table()) {
     const Graph forward = row.graph();
     const Graph gradient = row.differentiable().empty() ? forward : grad_with_loss(forward, row.differentiable());

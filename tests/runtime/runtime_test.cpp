@@ -230,7 +230,7 @@ TEST(Func, AValueThatDecidesAShapeIsPartOfTheSignature) {
   EXPECT_TRUE(holds(head.run({{"x", {5, 6, 7, 8}}, {"count", {2}}})[0], {5, 6, 7, 8}));
   EXPECT_TRUE(holds(head.grad({"x"}).run({{"x", {5, 6, 7, 8}}, {"count", {1}}})[0], {1, 1, 0, 0}));
   const Func weighed("weighed", [](Graph& g) { return g.constant(known_value(g.param("w", {1}))); });
-  EXPECT_TRUE(fails_with("depends on the parameter \"w\"", [&] { weighed.run(); }, ErrorKind::Unsupported));
+  for (const double weight : {2, 3}) EXPECT_TRUE(holds(weighed.with_param("w", {weight}).run()[0], {weight}));
 }
 
 TEST(Func, AnInitialValueCannotDependOnTheSignature) {

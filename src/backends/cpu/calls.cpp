@@ -8,6 +8,7 @@
 #include "backends/cpu/lowerings/families.h"
 #include "backends/cpu/lowerings/linear_cross_entropy.h"
 #include "backends/cpu/lowerings/recurrent.h"
+#include "backends/cpu/lowerings/suppression.h"
 #include "compiler/unpacking.h"
 
 namespace cotan::cpu {
@@ -74,7 +75,7 @@ const Lowering* lowering_for(OpKind kind) {
     for (const std::vector<Lowering>& family :
          {all_reduce_lowerings(), indexing_lowerings(), product_lowerings(), window_lowerings(), row_lowerings(),
           attention_lowerings(), generation_lowerings(), integer_lowerings(), quantized_weight_lowerings(),
-          linear_cross_entropy_lowerings(), recurrent_lowerings()})
+          linear_cross_entropy_lowerings(), recurrent_lowerings(), suppression_lowerings()})
       for (const Lowering& lowering : family) (*by_kind)[static_cast<size_t>(lowering.kind)] = lowering;
     return by_kind;
   }();

@@ -3,6 +3,7 @@
 #include "formats/neighbours.h"
 #include "formats/onnx/import/prepare.h"
 #include "formats/onnx/import/updates.h"
+#include "formats/onnx/import/walk.h"
 #include "formats/onnx/import/weights.h"
 #include "formats/onnx/reader.h"
 #include "ir/fail.h"
@@ -36,6 +37,7 @@ Func open(std::string name, const std::string& origin, const onnx::ModelFile& fi
     onnx::separate_weights(*source);
     onnx::name_parameters(source->file.graph);
     source->graph = onnx::inline_functions(source->file);
+    onnx::put_off_counting(source->graph);
     onnx::check_support(source->graph);
     onnx::choose_weights(*source, options.trainable);
   } catch (const Error& error) {

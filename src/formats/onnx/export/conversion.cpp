@@ -7,6 +7,7 @@
 #include "formats/onnx/export/splice.h"
 #include "ir/fail.h"
 #include "ir/graph_state.h"
+#include "ops/guard.h"
 #include "ops/open_sizes.h"
 
 namespace cotan::onnx {
@@ -17,6 +18,8 @@ constexpr int64_t kLongestDescribed = 1 << 17;
 void check_savable(const Graph& graph) {
   require(!graph.outputs().empty(), "it has no outputs");
   if (!graph.updates().empty()) fail(ErrorKind::Unsupported, "it updates parameters, and an ONNX model has no state");
+  if (has_guards(graph))
+    fail(ErrorKind::Unsupported, "its shapes hold only for the data that it was built with; save the model, unsized");
 }
 
 /// Whether no builder had a hand in it but an imported model's, and wrappers that need no sizes.

@@ -25,6 +25,7 @@ Importers reduction_importers();
 Importers resize_importers();
 Importers sampling_importers();
 Importers sequence_importers();
+Importers selection_importers();
 Importers shape_importers();
 Importers signal_importers();
 
@@ -52,6 +53,7 @@ constexpr Importers (*kFamilies[])() = {
     resize_importers,
     sampling_importers,
     sequence_importers,
+    selection_importers,
     shape_importers,
     signal_importers,
 };

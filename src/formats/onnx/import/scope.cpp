@@ -5,6 +5,7 @@
 
 #include "formats/onnx/four_bit.h"
 #include "formats/onnx/import/straight_through.h"
+#include "formats/onnx/import/walk.h"
 #include "formats/onnx/import/weights.h"
 #include "ir/graph_state.h"
 #include "ir/interface_only.h"
@@ -180,7 +181,7 @@ Items Scope::run(const GraphDef& definition) {
   for (const StoredTensor& initializer : definition.initializers) {
     if (!items_.contains(initializer.name)) define(initializer.name, stored(initializer));
   }
-  for (const NodeDef& node : definition.nodes) run(node);
+  for (Walk walk(*this, definition); const NodeDef* node = walk.next();) run(*node);
   Items outputs;
   for (const ValueInfo& output : definition.outputs) {
     const Item* item = find(output.name);

@@ -1,7 +1,5 @@
 // Importers for gathers, scatters and the other ops that take positions as data.
 #include "formats/onnx/import/call.h"
-#include "ir/elements.h"
-#include "transforms/passes.h"
 
 namespace cotan::onnx {
 namespace {
@@ -121,33 +119,6 @@ Value one_hot_values(const Call& op) {
   return where(is_hot, slice(values, 0, {1, 2}), slice(values, 0, {0, 1}));
 }
 
-Ints nonzero_positions(const Tensor& tensor) {
-  const Tensor flags = tensor.cast(DType::Bool);
-  Ints positions;
-  for (int64_t i = 0; i < flags.element_count(); ++i) {
-    if (flags.data<bool>()[i]) positions.push_back(i);
-  }
-  return positions;
-}
-
-Value compress(const Call& op) {
-  op.of_rank(1, 1);
-  const Value kept = op.constant(nonzero_positions(op.known(1)));
-  return op.has("axis") ? gather(op[0], kept, op.axis(op[0].rank())) : gather(reshape(op[0], {-1}), kept);
-}
-
-/// Old exporters spell a range of positions as the places where a constant is not zero.
-Value nonzero(const Call& op) {
-  const Tensor x = constant_value(op[0]);
-  if (!x) op.refuse("the shape of its result depends on computed data, and cotan's shapes are static");
-  const Ints positions = nonzero_positions(x), strides = strides_of(x.shape());
-  Ints coordinates;
-  for (int64_t axis = 0; axis < x.shape().rank(); ++axis) {
-    for (const int64_t position : positions) coordinates.push_back(position / strides[axis] % x.shape()[axis]);
-  }
-  return reshape(op.constant(coordinates), {x.shape().rank(), std::ssize(positions)});
-}
-
 Value reverse_sequence(const Call& op) {
   const Value& x = op[0];
   const int64_t time = op.check.axis(op.integer("time_axis", 0), x.rank());
@@ -157,11 +128,9 @@ Value reverse_sequence(const Call& op) {
 }
 
 constexpr Importer kImporters[] = {
-    {"Compress", compress, "x condition", "axis"},
     {"Gather", [](const Call& op) { return gather(op[0], op[1], op.axis(op[0].rank(), 0)); }, "x indices", "axis"},
     {"GatherElements", gather_elements, "x indices", "axis"},
     {"GatherND", gather_tuples, "x indices", "batch_dims"},
-    {"NonZero", nonzero},
     {"OneHot", one_hot_values, "indices depth values", "axis"},
     {"ReverseSequence", reverse_sequence, "x lengths", "batch_axis time_axis"},
     {"Scatter", scatter_elements, "x indices updates", "axis"},

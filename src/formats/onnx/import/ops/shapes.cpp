@@ -2,7 +2,9 @@
 #include <cmath>
 
 #include "formats/onnx/import/call.h"
+#include "formats/onnx/import/ops/selection.h"
 #include "ir/elements.h"
+#include "transforms/staging.h"
 
 namespace cotan::onnx {
 namespace {
@@ -132,7 +134,26 @@ Values split_axis(const Call& op) {
   return split(op[0], sizes, axis);
 }
 
+/// A window that moves with the data, or with an input, keeps its program for as long as it keeps its size.
+Value slice_from_computed_starts(const Call& op) {
+  const int64_t count = op.of_rank(1, 1).shape()[0];
+  const Ints axes = op.has_input(3) ? op.known_ints(3) : all_axes(count);
+  const Ints steps = op.has_input(4) ? op.known_ints(4) : Ints(count, 1);
+  op.check(op[2].shape() == op[1].shape() && std::ssize(axes) == count && std::ssize(steps) == count,
+           "its starts, ends, axes and steps differ in length");
+  Value result = op[0];
+  for (int64_t i = 0; i < count; ++i) {
+    op.check(steps[i] != 0, "a step is 0");
+    const auto entry = [&](size_t input) { return reshape(slice(cast(op[input], DType::I64), 0, {i, i + 1}), {}); };
+    result = computed_slice(result, op.check.axis(axes[i], result.rank()), entry(1), entry(2),
+                            std::clamp(steps[i], -kHuge, kHuge));
+  }
+  return result;
+}
+
 Value slice_axes(const Call& op) {
+  if (op.opset >= 10 && stages_eagerly(op.graph) && knowledge_of(op[1]) != Knowledge::Free)
+    return slice_from_computed_starts(op);
   const auto list = [&](const char* name, size_t input) { return op.attribute_or_input(name, 10, input); };
   const Ints starts = list("starts", 1).value_or(Ints()), ends = list("ends", 2).value_or(Ints());
   const Ints axes = list("axes", 3).value_or(all_axes(std::ssize(starts)));

@@ -1,13 +1,33 @@
 // Stopping long work from Python: by Ctrl-C, by an event, or by an exception from a listener.
 #pragma once
 
-#include <stop_token>
+#include <cotan/stopping.h>
+
+#include <utility>
 
 #include "conversions.h"
 
 namespace bindings {
 
 using StopEvent = COTAN_TYPED("threading.Event");
+
+/// While one lives that is not null, its owner looks for this thread's signals, and they do not raise from within a
+/// run.
+class SignalOwner {
+ public:
+  explicit SignalOwner(const void* owner) : outer_(std::exchange(current(), owner)) {}
+  SignalOwner(const SignalOwner&) = delete;
+  SignalOwner& operator=(const SignalOwner&) = delete;
+  ~SignalOwner() { current() = outer_; }
+
+  static const void*& current() {
+    thread_local const void* owner = nullptr;
+    return owner;
+  }
+
+ private:
+  const void* outer_;
+};
 
 /// Turns all three into a request to stop, so that the work can save itself. It is for one thread, and Python shows
 /// signals only to its main one.
@@ -21,6 +41,7 @@ class Interruption {
 
   /// Calls `function` with the GIL. What Python raises is kept for `rethrow`.
   void call(const std::function<void()>& function) {
+    const SignalOwner nobody(nullptr);
     try {
       with_gil(function);
     } catch (const nb::python_error&) {
@@ -50,6 +71,12 @@ class Interruption {
   nb::handle event_;
   std::stop_source stopping_;
   std::exception_ptr raised_;
+  SignalOwner owner_{this};
+  /// Polls during a long run too. The work sees the token, and ends the run itself.
+  StopScope scope_{[this] {
+    if (SignalOwner::current() == this) poll();
+    return false;
+  }};
 };
 
 }  // namespace bindings

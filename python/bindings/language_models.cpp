@@ -5,6 +5,7 @@
 
 #include "chat.h"
 #include "downloads.h"
+#include "interruption.h"
 
 COTAN_RECORD(cotan::Sampling, Sampling, it.temperature, it.top_k, it.top_p, it.min_p, it.repetition_penalty);
 COTAN_RECORD(cotan::Reply, Reply, it.text, it.tokens, it.prompt_tokens, it.reason, it.reused_tokens, it.prompt_seconds,
@@ -41,6 +42,7 @@ class Listening {
  private:
   void call(const std::function<void()>& function) {
     if (interrupt_) return;
+    const SignalOwner nobody(nullptr);
     with_gil([&] {
       try {
         function();
@@ -63,6 +65,7 @@ class Listening {
     return is_asked_to || interrupt_;
   }
 
+  SignalOwner owner_{this};
   std::exception_ptr interrupt_;
   Clock::time_point last_look_ = Clock::now();
 };

@@ -8,6 +8,8 @@ namespace bindings {
 void bind_bounds(nb::module_& module);
 void bind_recurrent(nb::module_& module);
 void bind_stages(nb::module_& module);
+void bind_loops(nb::module_& module);
+void bind_stopping(nb::module_& module);
 
 namespace {
 
@@ -41,6 +43,8 @@ NB_MODULE(_core, module) {
   bind_ops(module);
   bind_nn(module);
   bind_recurrent(module);
+  bind_loops(module);
+  bind_stopping(module);
   bind_quantized(module);
   bind_models(module);
   bind_bounds(module);

@@ -3,7 +3,8 @@
 
 #include <cstring>
 
-#include "ops/rewrite.h"
+#include "ops/bodies.h"
+#include "transforms/loops/reshaping.h"
 #include "transforms/passes.h"
 #include "transforms/raise_integers.h"
 #include "transforms/statistics.h"
@@ -13,8 +14,23 @@ namespace {
 
 /// Replaces each marker of this kind by its first operand.
 Graph without(OpKind marker, const Graph& graph) {
-  return rewrite(graph,
-                 [&](const Application& op, size_t) { return op.node.kind == marker ? Values{op[0]} : Values(); });
+  const auto skip = [&](const Application& op, size_t) { return op.node.kind == marker ? Values{op[0]} : Values(); };
+  return with_bodies(rewrite(graph, skip), [&](const Graph& body) { return without(marker, body); });
+}
+
+/// The backend judges the types of a node that has bodies, and all that is in them.
+std::optional<std::string> refusal_of(const Graph& lowered, const Node& node, const Backend& backend) {
+  std::optional<std::string> reason = backend.refusal(lowered, node);
+  if (reason || !has_bodies(node)) return reason;
+  if (!backend.lowers(node.kind))
+    return fmt::format(
+        "the device has no loops, and one is unrolled only if it has a bound and comes to at most {} ops",
+        kMostUnrolledNodes);
+  for (const Body& body : bodies_of(node)) {
+    if (const auto inner = first_refusal(*body, backend))
+      return fmt::format("{} in its body: {}", describe_node(to_string(inner->kind), inner->name), inner->reason);
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -31,7 +47,9 @@ Graph lower(const Graph& graph, const Backend& backend, PrecisionPolicy policy) 
   const bool narrows = is_mixed && !backend.applies(policy);
   std::optional<Graph> rewritten;
   const auto current = [&]() -> const Graph& { return rewritten ? *rewritten : graph; };
-  const auto has = [&](OpKind kind) { return std::ranges::count(current().nodes(), kind, &Node::kind) > 0; };
+  const auto has = [&](OpKind kind) {
+    return any_node_within(current(), [&](const Node& node) { return node.kind == kind; });
+  };
   const auto drop = [&](OpKind marker) {
     if (has(marker)) rewritten = without(marker, current());
   };
@@ -48,10 +66,13 @@ Graph lower(const Graph& graph, const Backend& backend, PrecisionPolicy policy) 
   if (backend.optimizes() && multiplies_codes && has(OpKind::Dequantize)) rewritten = raise_integers(current(), claims);
   if (narrows) rewritten = apply_policy(current(), policy);
   const auto stays = [&](const Node& node) {
-    return node.kind != OpKind::StopGradient && (!op_of(node).is_composite() || claims(current(), node));
+    return node.kind != OpKind::StopGradient && !has_bodies(node) &&
+           (!op_of(node).is_composite() || claims(current(), node));
   };
   if (backend.optimizes() && !narrows && std::ranges::all_of(current().nodes(), stays)) return std::move(*rewritten);
-  rewritten = decompose(current(), claims);
+  rewritten =
+      with_bodies(decompose(current(), claims), [&](const Graph& body) { return lower(body, backend, policy); });
+  if (!backend.lowers(OpKind::Scan) && has_bodies(current())) rewritten = without_bodies(current());
   drop(OpKind::StopGradient);
   return backend.optimizes() ? simplify(current()) : std::move(*rewritten);
 }
@@ -61,7 +82,7 @@ std::optional<UnsupportedOp> first_refusal(const Graph& lowered, const Backend& 
   for (size_t index = 0; index < live.size(); ++index) {
     const Node& node = lowered.nodes()[index];
     if (!live[index] || op_of(node).is_composite()) continue;
-    if (auto reason = backend.refusal(lowered, node))
+    if (auto reason = refusal_of(lowered, node, backend))
       return UnsupportedOp{index, node.kind, node.name, std::move(*reason)};
   }
   return std::nullopt;

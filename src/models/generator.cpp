@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "ir/fail.h"
+#include "ir/stopping.h"
 #include "models/language_model_state.h"
 #include "models/sequences.h"
 #include "text/chat.h"
@@ -120,7 +121,8 @@ std::vector<Reply> continue_prompts(const LanguageModel& model, Sequences& seque
       end(row, writers[row].reason_to_end());
     }
     if (open_rows == 0 || (options.should_stop && options.should_stop())) break;
-    sequences.advance(options.on_profile ? &profile : nullptr);
+    const auto advance = [&] { sequences.advance(options.on_profile ? &profile : nullptr); };
+    if (!run_unless_stopped(options.should_stop, advance)) break;
     if (options.on_profile) options.on_profile(profile);
   }
   for (int64_t row = 0; row < rows; ++row) end(row, StopReason::Stopped);

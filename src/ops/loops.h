@@ -24,7 +24,7 @@ struct LoopAttributes {
   size_t carries = 0, xs = 0;     ///< How many operands are such.
   std::optional<int64_t> length;  ///< A scan's steps, or the most that a `While` takes.
   bool reverse = false;
-  int64_t checkpoint_every = 0;  ///< As in `ScanOptions`.
+  bool recomputes = false;  ///< Its gradient keeps only the carries of each step, and computes the rest again.
 
   size_t first_invariant() const { return carries + xs; }
 };
@@ -40,11 +40,18 @@ inline bool has_bodies(const Node& node) {
 }
 /// A loop's body, a cond's two with the true one first, and none for any other node.
 std::vector<Body> bodies_of(const Node& node);
+/// Equal for two bodies that compute the same in the same way, in any process. Names do not count.
+std::string hash_of_body(const Graph& body);
+/// The plain evaluation of a node that has bodies.
+Tensors evaluate_bodies(const Node& node, const Tensors& operands);
 
 // A loop's body is built in the loop's own graph, on placeholders for its carries and xs, and is then copied out.
 // A branch needs none. A placeholder is an `Input` node that the graph does not list. It and its readers end up dead.
 
+Value add_placeholder(Graph& graph, const TensorType& type);
 bool is_placeholder(const Node& node);
+/// For a placeholder that is met outside its loop.
+[[noreturn]] void fail_for_escape();
 /// Whether a value may differ from step to step of a loop that is being built.
 bool depends_on_placeholder(const Value& value);
 

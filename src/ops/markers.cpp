@@ -1,11 +1,10 @@
 // Ops that pass a value on unchanged, and only tell a transform or a backend how to treat it.
-#include <atomic>
-
 #include "cotan/transforms.h"
 #include "ops/all_reduce.h"
 #include "ops/family.h"
 #include "ops/guard.h"
 #include "ops/integer.h"
+#include "ops/loops.h"
 
 namespace cotan {
 namespace {
@@ -34,10 +33,7 @@ Values custom_backward(const Application& op, const Value& cotangent) {
 
 }  // namespace
 
-std::string describe(const CustomGradientAttributes& /*custom*/) {
-  static std::atomic<uint64_t> count;
-  return fmt::format("rule={}", ++count);
-}
+std::string describe(const CustomGradientAttributes& custom) { return "rule=" + hash_of_body(*custom.rule); }
 
 Ops marker_ops() {
   return {

@@ -2,6 +2,7 @@
 #include "ir/graph_state.h"
 #include "ir/host_memory.h"
 #include "ops/family.h"
+#include "ops/loops.h"
 
 namespace cotan {
 
@@ -85,6 +86,7 @@ Value emit(OpKind kind, const Values& operands, AttributesPtr attributes, Types 
 }
 
 Tensors evaluate(const Node& node, const Tensors& operands) {
+  if (has_bodies(node)) return evaluate_bodies(node, operands);
   const Op& op = op_of(node);
   if (op.evaluate) {
     // It works in vectors of doubles, which the count of the host's memory does not see.
@@ -137,6 +139,7 @@ void verify(const Graph& graph) {
     const Types inferred = op_of(node).infer(node, operand_types(graph, node), check);
     check(inferred.size() == node.results.size(), "must have {} results", inferred.size());
     for (size_t i = 0; i < inferred.size(); ++i) check.has_type(node.results[i], inferred[i], "its result");
+    for (const Body& body : bodies_of(node)) verify(*body);
     ++index;
   }
   for (const auto& update : graph.updates()) {

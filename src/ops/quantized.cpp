@@ -2,6 +2,7 @@
 #include "ops/quantized.h"
 
 #include "ir/graph_state.h"
+#include "ops/bodies.h"
 #include "ops/family.h"
 #include "ops/weight_updates.h"
 
@@ -182,8 +183,17 @@ Value quantized_gather(const QuantizedMatrix& w, const Value& indices, DType dty
 }
 
 void forbid_rounding(Graph& graph) {
+  const auto may_round = [](const Node& node) {
+    return node.kind == OpKind::QuantizedMatMul && attributes<QuantizedAttributes>(node).activation_bits < 32;
+  };
   for (Node& node : state_of(graph).nodes) {
-    if (node.kind != OpKind::QuantizedMatMul) continue;
+    if (std::ranges::any_of(bodies_of(node), [&](const Body& body) { return any_node_within(*body, may_round); })) {
+      node = with_bodies(std::move(node), [](Graph body) {
+        forbid_rounding(body);
+        return body;
+      });
+    }
+    if (!may_round(node)) continue;
     const auto& rounding = attributes<QuantizedAttributes>(node);
     node.attributes = make_attributes(QuantizedAttributes{rounding.coding, rounding.depth, 32});
   }

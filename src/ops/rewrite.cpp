@@ -2,6 +2,7 @@
 #include "ops/rewrite.h"
 
 #include "ir/graph_state.h"
+#include "ops/loops.h"
 
 namespace cotan {
 
@@ -38,6 +39,7 @@ void Rewriter::run(const RewriteRule& rule) {
   for (uint32_t index = 0; index < live.size(); ++index) {
     if (!live[index] || values_[{index, 0}]) continue;
     const Node& node = source_.nodes()[index];
+    if (is_placeholder(node)) fail_for_escape();
     Application op{target_, node};
     op.operands.reserve(node.operands.size());
     for (const ValueId operand : node.operands) op.operands.push_back(values_[operand]);

@@ -3,6 +3,7 @@
 
 #include "ir/ties.h"
 #include "ops/building.h"
+#include "ops/loops.h"
 
 namespace cotan {
 namespace {
@@ -44,7 +45,9 @@ std::vector<UpdatableWeight> updatable_weights(const Graph& graph) {
   if (!offers) return {};
   std::set<ValueId> read_otherwise;
   for (const Node& node : graph.nodes()) {
-    if (node.kind != OpKind::QuantizedMatMul) read_otherwise.insert(node.operands.begin(), node.operands.end());
+    // What a body reads shows in the nodes that it was copied from, which are still here.
+    if (node.kind != OpKind::QuantizedMatMul && !has_bodies(node))
+      read_otherwise.insert(node.operands.begin(), node.operands.end());
   }
   std::vector<UpdatableWeight> weights;
   for (const auto& [name, weight] : offers->by_name) {

@@ -2,9 +2,11 @@
 #include "runtime/program.h"
 
 #include "compiler/pipeline.h"
+#include "compiler/preparation.h"
 #include "ir/elements.h"
 #include "ir/graph_state.h"
 #include "ops/rewrite.h"
+#include "runtime/driver/driver.h"
 #include "runtime/registry.h"
 
 namespace cotan {
@@ -74,12 +76,12 @@ void Program::compile(const Graph& written, Graph lowered) {
   output_names_ = std::make_shared<std::vector<std::string>>(names_of(lowered.outputs()));
   for (const auto& output : lowered.outputs()) output_types_.push_back(lowered.type(output.id));
 
-  const Graph prepared = backend_.prepare(lowered, options_);
+  const Graph prepared = prepare(lowered, backend_, options_);
   const size_t assumptions = prepared.outputs().size() - output_names().size();
   if (assumptions > 0) fallback_.lowered = std::move(lowered);
   HoistedGraph split = hoist(prepared, {options_, assumptions, backend_.optimizes()});
   const Graph& main = split.main;
-  executable_ = backend_.compile(main, options_);
+  executable_ = compile_executable(main, backend_, options_);
   first_assumption_ = split.values.size() - assumptions;
   prologue_ = std::make_unique<Prologue>(std::move(split.prologue), std::move(split.values), backend_, options_);
 

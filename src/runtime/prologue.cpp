@@ -5,6 +5,8 @@
 
 #include "compiler/unpacking.h"
 #include "ir/graph_state.h"
+#include "ir/stopping.h"
+#include "runtime/driver/driver.h"
 
 namespace cotan {
 namespace {
@@ -149,7 +151,7 @@ void Prologue::compile(Part& part) const {
   const Graph graph = select_outputs(graph_, part.outputs);
   part.params = names_of(graph.params());
   part.read_once = params_read_once(graph);
-  part.executable = backend_.compile(graph, options_);
+  part.executable = compile_executable(graph, backend_, options_);
 }
 
 Slab Prologue::slab_for(const std::vector<size_t>& outputs) const {
@@ -172,6 +174,7 @@ void Prologue::run(const Part& part, const Params& params, std::span<Packing> pa
                                                         : Stowage::lease(params.at(name).to(options_.device)));
 
   if (consumed) {
+    const Unstoppable whole;  // the source is given back as it is packed
     const auto pack = [&](const Tensor& source) {
       *std::ranges::find_if(given, std::logical_not()) = source;
       part.executable->run({.params = given, .outputs = outputs});

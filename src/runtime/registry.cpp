@@ -12,7 +12,7 @@
 #include "compiler/pipeline.h"
 #include "cotan/parallel.h"
 #include "ir/graph_state.h"
-#include "ops/op.h"
+#include "ops/bodies.h"
 #include "platform/graphics.h"
 
 namespace cotan {
@@ -50,13 +50,20 @@ bool has_room(Device device) try {
   return false;
 }
 
-/// A copy whose computing nodes are named by their positions, which every pass then carries along.
+void rename(Node& node, const std::string& name) {
+  if (node.kind == OpKind::Input || node.kind == OpKind::Parameter) return;
+  node.name = name;
+  node = with_bodies(std::move(node), [&](Graph body) {
+    for (Node& inner : state_of(body).nodes) rename(inner, name);
+    return body;
+  });
+}
+
+/// A copy whose computing nodes are named by their positions, which every pass then carries along. Those in a body
+/// have its node's.
 Graph numbered(Graph graph) {
   size_t index = 0;
-  for (Node& node : state_of(graph).nodes) {
-    if (node.kind != OpKind::Input && node.kind != OpKind::Parameter) node.name = std::to_string(index);
-    ++index;
-  }
+  for (Node& node : state_of(graph).nodes) rename(node, std::to_string(index++));
   return graph;
 }
 
@@ -113,8 +120,9 @@ bool supports(Device device, OpKind kind) {
     return is_free || backend.lowers(op.kind);
   };
   if (is_covered(op_of(kind))) return true;
-  return op_of(kind).is_composite() && std::all_of(op_table().begin(), op_table().end(),
-                                                   [&](const Op& op) { return !op.evaluate || is_covered(op); });
+  const bool is_spelled_out = op_of(kind).is_composite() || kind == OpKind::Scan || kind == OpKind::Cond;
+  return is_spelled_out && std::all_of(op_table().begin(), op_table().end(),
+                                       [&](const Op& op) { return !op.evaluate || is_covered(op); });
 }
 
 std::optional<UnsupportedOp> first_unsupported_op(Device device, const Graph& graph, PrecisionPolicy policy) {

@@ -3,11 +3,13 @@
 #include <atomic>
 #include <chrono>
 #include <cmath>
+#include <future>
 #include <numeric>
-#include <thread>
 
+#include "cotan/stopping.h"
 #include "ir/fail.h"
 #include "ir/format.h"
+#include "ir/stopping.h"
 #include "runtime/registry.h"
 #include "transforms/axes.h"
 
@@ -147,6 +149,7 @@ void run_at_once(size_t count, const std::function<void(size_t)>& work, const st
   if (count == 1 && !cancel) return work(0);
   std::atomic<bool> has_failed = false;
   std::exception_ptr error;
+  std::stop_source stopping;
   const auto attempt = [&](const auto& call) {
     try {
       call();
@@ -154,14 +157,23 @@ void run_at_once(size_t count, const std::function<void(size_t)>& work, const st
       if (has_failed.exchange(true)) return;
       error = std::current_exception();
       if (cancel) cancel();
+      stopping.request_stop();
     }
   };
-  std::vector<std::thread> threads;
+  const auto work_apart = [&](size_t index) {
+    const StopScope scope(stopping.get_token());
+    attempt([&] { work(index); });
+  };
+  std::vector<std::future<void>> others;
   attempt([&] {
-    for (size_t index = 1; index < count; ++index) threads.emplace_back([&, index] { attempt([&] { work(index); }); });
-    if (count > 0) work(0);
+    others.reserve(count);
+    for (size_t index = 1; index < count; ++index) others.push_back(std::async(std::launch::async, work_apart, index));
   });
-  for (std::thread& thread : threads) thread.join();
+  if (count > 0 && !has_failed) work_apart(0);
+  // Only this thread can ask its caller's scopes.
+  constexpr std::chrono::milliseconds kBetweenLooks(50);
+  for (const std::future<void>& other : others)
+    while (other.wait_for(kBetweenLooks) != std::future_status::ready) attempt(heed_stop);
   if (error) std::rethrow_exception(error);
 }
 

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "ir/fail.h"
+#include "ir/stopping.h"
 #include "train/batches.h"
 
 namespace cotan {
@@ -88,7 +89,7 @@ Metrics evaluate_all(Trainer::State& state, Batches& batches, const std::stop_to
     if (!stop.stop_requested()) batches.start({.shuffle = false});
     for (bool has_more = true; has_more && !stop.stop_requested();) {
       const DrawnBatch batch = batches.draw();
-      evaluation.add(batch);
+      run_unless_stopped([&] { return stop.stop_requested(); }, [&] { evaluation.add(batch); });
       has_more = !batch.is_last;
     }
     const Totals totals = evaluation.totals();

@@ -4,6 +4,7 @@
 
 #include "cotan/parallel.h"
 #include "ir/fail.h"
+#include "ir/stopping.h"
 #include "train/batches.h"
 #include "train/checkpoint_folder.h"
 #include "train/mode.h"
@@ -106,7 +107,9 @@ class Fitting {
       }
       progress_.epoch = run_.epoch - run_.uncounted_epochs + 1;
       progress_.lr = state_.position.lr * schedule.factor(state_.position.steps);
-      const bool ends_epoch = take_update();
+      const std::optional<bool> taken = take_update();
+      if (!taken) return false;
+      const bool ends_epoch = *taken;
       saving_on_failure([&] { tell_listeners(ends_epoch); });
       // A checkpoint that has learned nothing would only stand in the way of a run on mended data.
       if (first_update_.is_seen()) ends_epoch ? folder_.save() : folder_.save_if_due();
@@ -172,6 +175,9 @@ class Fitting {
     return std::move(*batch);
   }
 
+  /// A stop waits so long for a step to end. Workers whose step is cut short may be unable to go on.
+  std::chrono::seconds patience() const { return std::chrono::seconds(state_.group ? 30 : 1); }
+
   Tensor step_on(const DrawnBatch& batch) {
     try {
       return state_.take_step(batch.rows, progress_.lr, batch.is_last, batch.unreviewed);
@@ -182,13 +188,14 @@ class Fitting {
     }
   }
 
-  /// Takes the batches of one update, and tells whether they were the epoch's last.
-  bool take_update() {
+  /// Takes the batches of one update, and tells whether they were the epoch's last. Nothing if it was stopped.
+  std::optional<bool> take_update() {
     Tensor report;
     progress_.samples = 0;
     do {
       const DrawnBatch batch = draw();
-      report = step_on(batch);
+      const auto step = [&] { report = step_on(batch); };
+      if (!run_unless_stopped([&] { return folder_.is_stop_asked(); }, step, patience())) return std::nullopt;
       progress_.samples += batch.samples;
       run_.row += batches_.stride();
       is_in_pass_ = !batch.is_last;

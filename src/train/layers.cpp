@@ -3,6 +3,7 @@
 #include "ops/building.h"
 #include "train/mode.h"
 #include "train/selection.h"
+#include "transforms/loops/steps.h"
 
 namespace cotan {
 
@@ -24,7 +25,7 @@ Value random_key(Graph& graph, const std::string& name) {
   Mode& mode = mode_of(graph);
   const uint64_t stream = derive_seed(mode.key_requests[name]++, name);
   const Value root = mode.key ? graph.value(*mode.key) : graph.full({2}, 0, DType::U32);
-  return fold_in(root, static_cast<uint32_t>(stream));
+  return with_steps_folded_in(fold_in(root, static_cast<uint32_t>(stream)));
 }
 
 Value dropout_layer(const Value& x, double rate, const std::string& name) {

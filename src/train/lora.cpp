@@ -4,12 +4,13 @@
 #include <cmath>
 #include <set>
 
+#include "ops/bodies.h"
 #include "ops/building.h"
-#include "ops/rewrite.h"
 #include "runtime/update_merging.h"
 #include "train/mode.h"
 #include "train/output_layer.h"
 #include "train/selection.h"
+#include "transforms/loops/outline.h"
 
 namespace cotan {
 namespace {
@@ -37,18 +38,33 @@ std::optional<WeightView> through(const Node& node, const Shape& from, WeightVie
   return std::nullopt;
 }
 
-WeightViews find_weight_views(const Graph& graph) {
-  WeightViews views(graph);
-  for (size_t i = 0; i < graph.params().size(); ++i) {
-    const TensorType& type = graph.type(graph.params()[i].id);
-    if (type.shape.rank() == 2 && is_float(type.dtype)) views[graph.params()[i].id] = WeightView{i};
-  }
+/// Adds the views of those that are there.
+WeightViews followed(const Graph& graph, WeightViews views) {
   for (uint32_t i = 0; i < graph.nodes().size(); ++i) {
     const Node& node = graph.nodes()[i];
     if (node.operands.size() != 1 || !views[node.operands[0]]) continue;
     views[{i}] = through(node, graph.type(node.operands[0]).shape, *views[node.operands[0]]);
   }
   return views;
+}
+
+WeightViews find_weight_views(const Graph& graph) {
+  WeightViews views(graph);
+  for (size_t i = 0; i < graph.params().size(); ++i) {
+    const TensorType& type = graph.type(graph.params()[i].id);
+    if (type.shape.rank() == 2 && is_float(type.dtype)) views[graph.params()[i].id] = WeightView{i};
+  }
+  return followed(graph, std::move(views));
+}
+
+/// In a body of `node`, which takes weights as its invariants.
+WeightViews find_weight_views(const Graph& body, const Node& node, const WeightViews& outer) {
+  const auto* loop = find_attributes<LoopAttributes>(node);
+  const size_t predicates = loop ? 0 : 1;
+  WeightViews views(body);
+  for (size_t i = loop ? loop->first_invariant() : 0; i < body.inputs().size(); ++i)
+    views[body.inputs()[i].id] = outer[node.operands[predicates + i]];
+  return followed(body, std::move(views));
 }
 
 /// How a graph reads one matrix parameter.
@@ -135,6 +151,26 @@ Value low_rank_product(const Application& op, size_t side, const Adapter& adapte
   return side == 1 ? matmul(matmul(x, transpose(a)), transpose(b)) : matmul(b, matmul(a, x));
 }
 
+/// Adds the adapters' products to the matmuls that read `views`. `adapters` has an entry for each parameter.
+RewriteRule adapting_rule(WeightViews views, const std::vector<const Adapter*>& adapters,
+                          const TrainerOptions& options) {
+  return [&, views = std::move(views)](const Application& op, size_t /*index*/) -> Values {
+    if (has_bodies(op.node)) {
+      return rebuild(op, [&](const Graph& body, const Values& arguments) {
+        const RewriteRule rule = adapting_rule(find_weight_views(body, op.node, views), adapters, options);
+        return inline_graph(body, op.graph, arguments, rule);
+      });
+    }
+    if (op.node.kind != OpKind::MatMul) return {};
+    for (const size_t side : {1, 0}) {
+      const std::optional<WeightView>& view = views[op.node.operands[side]];
+      if (view && adapters[view->param])
+        return {copy_node(op)[0] + low_rank_product(op, side, *adapters[view->param], options)};
+    }
+    return {};
+  };
+}
+
 }  // namespace
 
 void allow_adapting(Graph& model, std::span<const UpdatableWeight> offered) {
@@ -145,28 +181,31 @@ void allow_adapting(Graph& model, std::span<const UpdatableWeight> offered) {
 
 std::vector<Adapter> choose_adapters(const Graph& model, std::span<const UpdatableWeight> offered,
                                      const TrainerOptions& options) {
+  const std::optional<Graph> outline =
+      has_bodies(model) ? std::optional(outline_of(model, output_ids(model))) : std::nullopt;
+  const Graph& seen = outline ? *outline : model;
   // Only the first output has a head. A language model's cache outputs are views of its attention projections.
-  const Value head = final_matmul(model.value(model.outputs().at(0).id));
-  const std::vector<Uses> uses = find_uses(model, head);
+  const Value head = final_matmul(seen.value(seen.outputs().at(0).id));
+  const std::vector<Uses> uses = find_uses(seen, head);
   std::vector<Adapter> adapters;
   for (size_t i = 0; i < uses.size(); ++i) {
-    const Graph::Param& param = model.params()[i];
+    const Graph::Param& param = seen.params()[i];
     if (uses[i].others || uses[i].matmuls.size() != 1 || treatment_of(param, options) != Treatment::Adapted) continue;
     require(bool(param.value), "the parameter \"{}\" has no value", param.name);
-    if (find_param(model, param.name + kUpdateA)) continue;
+    if (find_param(seen, param.name + kUpdateA)) continue;
     Adapter& adapter = adapters.emplace_back(Adapter{param, uses[i].matmuls.begin()->second});
     const auto offer = std::ranges::find(offered, param.name, &UpdatableWeight::name);
     if (offer != offered.end()) adapter.offer = *offer;
   }
-  const std::vector<bool> is_hidden = hidden_weights(model, head);
+  const std::vector<bool> is_hidden = hidden_weights(seen, head);
   for (const UpdatableWeight& weight : offered) {
     if (!weight.is_quantized()) continue;
-    const Graph::Param& param = *find_param(model, weight.name);
+    const Graph::Param& param = *find_param(seen, weight.name);
     if (!is_hidden[param.id.node] || treatment_of(param, options) != Treatment::Adapted) continue;
     require(bool(param.value), "the parameter \"{}\" has no value", param.name);
-    if (!find_param(model, weight.name + kUpdateA)) adapters.push_back({.weight = param, .offer = weight});
+    if (!find_param(seen, weight.name + kUpdateA)) adapters.push_back({.weight = param, .offer = weight});
   }
-  require_something_to_adapt(model, adapters, options);
+  require_something_to_adapt(seen, adapters, options);
   return adapters;
 }
 
@@ -184,26 +223,18 @@ Feeds blank_updates(const std::vector<Adapter>& adapters, const TrainerOptions& 
 Graph insert_adapters(const Graph& model, const std::vector<Adapter>& adapters, const TrainerOptions& options) {
   Graph graph(model.name());
   Rewriter rewriter(model, graph);
-  std::map<std::string_view, const Adapter*> by_name;
+  std::vector<const Adapter*> by_param(model.params().size());
   for (const Adapter& adapter : adapters) {
-    by_name[adapter.weight.name] = &adapter;
+    if (const Graph::Param* weight = find_param(model, adapter.weight.name))
+      by_param[weight - model.params().data()] = &adapter;
     if (!adapter.is_quantized() || !find_param(model, adapter.weight.name + kUpdateA))
       continue;  // a stage has only some
     const auto blank = [&](const char* suffix) { return find_source(model, adapter.weight.name + suffix).id(); };
     std::tie(rewriter[blank(kUpdateA)], rewriter[blank(kUpdateB)]) =
         declare_factors(graph, adapter, adapter.offer->shape, DType::F32, options);
   }
-  const WeightViews views = find_weight_views(model);
   rewriter.declare_sources();
-  rewriter.run([&](const Application& op, size_t) -> Values {
-    if (op.node.kind != OpKind::MatMul) return {};
-    for (const size_t side : {1, 0}) {
-      const std::optional<WeightView>& view = views[op.node.operands[side]];
-      const auto adapter = view ? by_name.find(model.params()[view->param].name) : by_name.end();
-      if (adapter != by_name.end()) return {copy_node(op)[0] + low_rank_product(op, side, *adapter->second, options)};
-    }
-    return {};
-  });
+  rewriter.run(adapting_rule(find_weight_views(model), by_param, options));
   rewriter.finish();
   return graph;
 }

@@ -32,7 +32,7 @@ std::string hash_of(const Graph& graph) {
   for (const Node& node : graph.nodes()) {
     std::string text = fmt::format("{} {}", node.kind, node.results[0]);
     if (node.kind == OpKind::Input || node.kind == OpKind::Parameter) text += node.name;
-    // A custom gradient's text only counts the rules that its process has seen.
+    // A custom gradient's rule has no part in what the model computes.
     if (node.attributes && node.kind != OpKind::CustomGradient) text += node.attributes->text;
     for (const ValueId operand : node.operands) text += of(operand);
     hashes.push_back(fingerprint(text));

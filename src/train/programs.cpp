@@ -6,6 +6,7 @@
 #include "runtime/func_state.h"
 #include "train/selection.h"
 #include "train/trainer_state.h"
+#include "transforms/loops/reshaping.h"
 
 namespace cotan {
 namespace {
@@ -109,6 +110,10 @@ Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase
   if (!batch_place && !graph.outputs().empty())
     batch_place = batch_origin(graph.value(graph.outputs()[0].id), inputs());
 
+  if (training) {
+    const bool is_frugal = options.recompute || must_recompute;
+    graph = with_checkpoints(std::move(graph), is_frugal ? Checkpoints::AllLoops : Checkpoints::LongBounds);
+  }
   show_batch(graph, batch, signature);
   set_staging(graph, call ? loss_staging(*call, signature) : *staging);
   std::vector<TrainedParam> params;

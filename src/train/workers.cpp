@@ -17,8 +17,7 @@ std::string describe_structure(const Graph& graph) {
   std::string text;
   for (const Node& node : graph.nodes()) {
     text += to_string(node.kind);
-    // A custom gradient's text only counts the rules that its process has seen.
-    if (node.attributes && node.kind != OpKind::CustomGradient) text += node.attributes->text;
+    if (node.attributes) text += node.attributes->text;
     for (const ValueId operand : node.operands) text += fmt::format(" {}.{}", operand.node, operand.result);
   }
   return fmt::format("{} nodes with hash {}", graph.nodes().size(), fingerprint(text));

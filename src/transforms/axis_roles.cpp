@@ -6,8 +6,9 @@
 #include <set>
 #include <utility>
 
-#include "ops/op.h"
+#include "ops/bodies.h"
 #include "transforms/axes.h"
+#include "transforms/loops/outline.h"
 
 namespace cotan {
 namespace {
@@ -268,14 +269,25 @@ class Roles {
   std::vector<Origin> origins_;
 };
 
+/// The value, or its counterpart in an outline, which `room` then holds.
+Value seen_through_loops(const Value& value, std::optional<Graph>& room) {
+  if (!has_bodies(value.graph())) return value;
+  room = outline_of(value.graph(), {value.id()});
+  return room->value(room->outputs()[0].id);
+}
+
 }  // namespace
 
 std::vector<AxisRole> roles_of(const Value& value, const std::vector<InputSpec>& declared) {
-  return Roles(value, declared).of(value);
+  std::optional<Graph> outline;
+  const Value seen = seen_through_loops(value, outline);
+  return Roles(seen, declared).of(seen);
 }
 
 std::optional<InputAxis> batch_origin(const Value& value, const std::vector<InputSpec>& declared) {
-  return Roles(value, declared).origin_of_batch(value);
+  std::optional<Graph> outline;
+  const Value seen = seen_through_loops(value, outline);
+  return Roles(seen, declared).origin_of_batch(seen);
 }
 
 }  // namespace cotan

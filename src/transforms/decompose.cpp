@@ -1,5 +1,6 @@
 // Replacing composites by their decompositions.
 #include "cotan/transforms.h"
+#include "ops/bodies.h"
 #include "ops/rewrite.h"
 #include "transforms/passes.h"
 
@@ -26,7 +27,8 @@ Graph decompose_backward_ops_except(const Graph& graph, const std::vector<OpKind
   const KeepWhole stays = [&](const Graph& owner, const Node& node) {
     return !op_of(node).is_backward || is_listed(owner, node);
   };
-  return remove_dead_nodes(rewrite(graph, expanding_rule(graph, stays, is_listed)));
+  return with_bodies(remove_dead_nodes(rewrite(graph, expanding_rule(graph, stays, is_listed))),
+                     [&](const Graph& body) { return decompose_backward_ops_except(body, keep); });
 }
 
 }  // namespace cotan

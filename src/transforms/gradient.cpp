@@ -7,6 +7,8 @@
 #include "ops/quantized.h"
 #include "ops/rewrite.h"
 #include "transforms/differentiate.h"
+#include "transforms/loops/reshaping.h"
+#include "transforms/loops/rules.h"
 #include "transforms/transformable.h"
 
 namespace cotan {
@@ -95,6 +97,13 @@ void sweep(Graph& graph, Cotangents& cotangents, uint32_t first, uint32_t end) {
 
     const NameScope scope(graph, node.name);
     const Application op = application_at(graph, index);
+    if (has_bodies(node)) {
+      Flags active;
+      for (const ValueId operand : node.operands) active.push_back(is_active(operand));
+      const Values leaving = pull_back_bodies(graph, index, arriving, active);
+      for (size_t i = 0; i < leaving.size(); ++i) cotangents.add(op[i], leaving[i]);
+      continue;
+    }
     const Op& row = op_of(node);
     // A named backward op knows only the first result. The others get cotangents in a second differentiation.
     const bool has_backward = row.backward && std::none_of(arriving.begin() + 1, arriving.end(), is_given);
@@ -115,23 +124,30 @@ void sweep(Graph& graph, Cotangents& cotangents, uint32_t first, uint32_t end) {
 
 }  // namespace
 
-Values append_gradients(const Value& output, const Value& cotangent, const Values& wrt) {
-  Graph& graph = output.graph();
-  Check("grad", output).has_type(cotangent.type(), output.type(), "the cotangent");
-  forbid_rounding(graph);
-  uint32_t first = node_count(graph);
-  for (const ValueId id : ids_of(wrt, graph)) first = std::min(first, id.node);
+Values pull_back(Graph& graph, const Values& outputs, const Values& cotangents, const Values& wrt) {
+  uint32_t first = node_count(graph), end = 0;
+  for (const Value& source : wrt)
+    if (source) first = std::min(first, ids_of({source}, graph)[0].node);
 
-  Cotangents cotangents(graph, wrt);
-  cotangents.spread(first);
-  cotangents.add(output, cotangent);
-  sweep(graph, cotangents, first, output.id().node + 1);
+  Cotangents sums(graph, wrt);
+  sums.spread(first);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    sums.add(outputs[i], cotangents[i]);
+    end = std::max(end, outputs[i].id().node + 1);
+  }
+  sweep(graph, sums, first, end);
 
   Values gradients;
-  for (const Value& source : wrt) {
-    const Value gradient = cotangents[source.id()];
-    gradients.push_back(gradient ? gradient : full_like(source, 0));
-  }
+  for (const Value& source : wrt) gradients.push_back(source ? sums[source.id()] : Value());
+  return gradients;
+}
+
+Values append_gradients(const Value& output, const Value& cotangent, const Values& wrt) {
+  Check("grad", output).has_type(cotangent.type(), output.type(), "the cotangent");
+  forbid_rounding(output.graph());
+  Values gradients = pull_back(output.graph(), {output}, {cotangent}, wrt);
+  for (size_t i = 0; i < wrt.size(); ++i)
+    if (!gradients[i]) gradients[i] = full_like(wrt[i], 0);
   return gradients;
 }
 
@@ -164,7 +180,7 @@ std::string fresh_name(const Graph& graph, std::string_view stem, std::string_vi
 }
 
 Graph grad_with_loss(const Graph& graph, const Names& wrt, const GradOptions& options) {
-  Graph result = transformable(graph);
+  Graph result = with_checkpoints(transformable(graph), Checkpoints::LongBounds);
   const Value output = differentiated_output(result, options);
   const Values sources = differentiable_sources(result, wrt);
   const Value cotangent = result.input(fresh_name(result, "d_output"), output.shape(), output.dtype(), {.fill = 1});

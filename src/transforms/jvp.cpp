@@ -5,6 +5,7 @@
 #include "ops/quantized.h"
 #include "ops/rewrite.h"
 #include "transforms/differentiate.h"
+#include "transforms/loops/rules.h"
 #include "transforms/passes.h"
 #include "transforms/transformable.h"
 
@@ -15,11 +16,11 @@ bool is_quantized_product(const Node& node) {
   return node.kind == OpKind::QuantizedMatMul || node.kind == OpKind::QuantizedMatMulBackward;
 }
 
-/// Decomposes the composites that depend on `wrt`. The rest keep their fast kernels, and so do products with fixed
+/// Decomposes the composites that depend on `varying`. The rest keep their fast kernels, and so do products with fixed
 /// quantized weights, which are their own derivatives.
-Graph expose_primitives(const Graph& graph, const Names& wrt) {
+Graph expose_primitives(const Graph& graph, const Values& varying) {
   std::vector<bool> depends(graph.nodes().size());
-  for (const Value& source : differentiable_sources(graph, wrt)) depends[source.id().node] = true;
+  for (const Value& source : varying) depends[source.id().node] = true;
   const auto varies = [&](ValueId operand) { return depends[operand.node]; };
   std::unordered_set<const Node*> whole;
   for (size_t index = 0; index < depends.size(); ++index) {
@@ -53,33 +54,46 @@ Value tangent_of(const Application& op, const Values& tangents) {
   return copy_node(linear)[0];
 }
 
-/// Adds tangent inputs for `wrt`, and tangent outputs for the float outputs from `first_output` on.
-Graph push_forward(const Graph& graph, const Names& wrt, size_t first_output) {
-  Graph result = expose_primitives(transformable(graph), wrt);
-  forbid_rounding(result);
-  ValueMap<Value> tangents(result);
-  const auto end = static_cast<uint32_t>(result.nodes().size());
-  for (const Value& source : differentiable_sources(result, wrt)) {
-    const std::string& name = source.node().name;
-    require(!tangents[source.id()], "\"{}\" is listed twice", name);
-    tangents[source.id()] = result.input(fresh_name(result, "tangent", "." + name), source.shape(), source.dtype());
-  }
-
-  for (uint32_t index = 0; index < end; ++index) {
-    const Node& node = result.nodes()[index];
+/// Copies the nodes, each followed by its tangent. Those of the inputs and parameters are set already.
+void copy_with_tangents(Rewriter& rewriter, ValueMap<Value>& tangents) {
+  rewriter.run([&](Application op, size_t index) -> Values {
     Values given;
-    for (const ValueId operand : node.operands) given.push_back(tangents[operand]);
-    const bool varies = std::any_of(given.begin(), given.end(), [](const Value& tangent) { return bool(tangent); });
-    if (!varies || !is_float(node.results[0].dtype)) continue;
-    const NameScope scope(result, node.name);
-    const Application op{result, node, values_of(node.operands, result), {result.value({index, 0})}};
-    tangents[{index, 0}] = tangent_of(op, given);
-  }
+    for (const ValueId operand : op.node.operands) given.push_back(tangents[operand]);
+    if (!has_any(flags_of(given))) return {};
+    const auto node = static_cast<uint32_t>(index);
+    if (has_bodies(op.node)) {
+      Duals results = push_through_bodies(op, given);
+      for (uint32_t i = 0; i < results.tangents.size(); ++i) tangents[{node, i}] = results.tangents[i];
+      return std::move(results.primals);
+    }
+    op.results = copy_node(op);
+    if (is_float(op.type().dtype)) tangents[{node, 0}] = tangent_of(op, given);
+    return op.results;
+  });
+}
 
-  for (size_t i = first_output; i < graph.outputs().size(); ++i) {
-    const auto [name, id] = result.outputs()[i];
-    if (!is_float(result.type(id).dtype)) continue;
-    const Value tangent = tangents[id] ? tangents[id] : zeros(result, result.type(id));
+/// Adds tangent inputs for `wrt`, and tangent outputs for the float outputs from `first_output` on.
+Graph with_tangents(const Graph& graph, const Names& wrt, size_t first_output) {
+  Graph source = transformable(graph);
+  source = expose_primitives(source, differentiable_sources(source, wrt));
+  forbid_rounding(source);
+  Graph result(graph.name());
+  Rewriter rewriter(source, result);
+  rewriter.copy_declarations();
+  ValueMap<Value> tangents(source);
+  for (const Value& varying : differentiable_sources(source, wrt)) {
+    const std::string& name = varying.node().name;
+    require(!tangents[varying.id()], "\"{}\" is listed twice", name);
+    const std::string tangent = fresh_name(source, "tangent", "." + name);
+    source.input(tangent, varying.shape(), varying.dtype());  // takes the name
+    tangents[varying.id()] = result.input(tangent, varying.shape(), varying.dtype());
+  }
+  copy_with_tangents(rewriter, tangents);
+  rewriter.finish();
+
+  for (const auto& [name, id] : std::span(source.outputs()).subspan(first_output)) {
+    if (!is_float(source.type(id).dtype)) continue;
+    const Value tangent = tangents[id] ? tangents[id] : zeros(result, source.type(id));
     result.add_output(fresh_name(result, "tangent", "." + name), tangent);
   }
   return remove_dead_nodes(std::move(result));
@@ -87,10 +101,27 @@ Graph push_forward(const Graph& graph, const Names& wrt, size_t first_output) {
 
 }  // namespace
 
-Graph jvp(const Graph& graph, const Names& wrt) { return push_forward(graph, wrt, 0); }
+Duals push_forward(const Graph& body, Graph& target, const Duals& arguments) {
+  Values varying;
+  for (size_t i = 0; i < body.inputs().size(); ++i)
+    if (arguments.tangents[i]) varying.push_back(body.value(body.inputs()[i].id));
+  const Graph source = expose_primitives(body, varying);
+  Rewriter rewriter(source, target);
+  ValueMap<Value> tangents(source);
+  for (size_t i = 0; i < source.inputs().size(); ++i) {
+    rewriter[source.inputs()[i].id] = arguments.primals[i];
+    tangents[source.inputs()[i].id] = arguments.tangents[i];
+  }
+  copy_with_tangents(rewriter, tangents);
+  Duals outputs{rewriter.outputs()};
+  for (const Graph::Output& output : source.outputs()) outputs.tangents.push_back(tangents[output.id]);
+  return outputs;
+}
+
+Graph jvp(const Graph& graph, const Names& wrt) { return with_tangents(graph, wrt, 0); }
 
 Graph hvp(const Graph& graph, const Names& wrt, const GradOptions& options) {
-  return push_forward(grad_with_loss(graph, wrt, options), wrt, graph.outputs().size());
+  return with_tangents(grad_with_loss(graph, wrt, options), wrt, graph.outputs().size());
 }
 
 }  // namespace cotan

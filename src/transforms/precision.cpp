@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "ir/graph_state.h"
+#include "ops/bodies.h"
 #include "ops/building.h"
 #include "ops/linear_cross_entropy.h"
 #include "ops/rewrite.h"
@@ -30,7 +31,7 @@ Graph widen_to_f64(const Graph& graph) {
     if (const auto* constant = find_attributes<ConstantAttributes>(op.node)) {
       return Values{op.graph.constant(constant->value.cast(widest(op.type().dtype)))};
     }
-    Node node = op.node;
+    Node node = with_bodies(op.node, widen_to_f64);
     for (TensorType& type : node.results) type.dtype = widest(type.dtype);
     return copy_node({op.graph, node, op.operands});
   });

@@ -1,5 +1,6 @@
 // Raising: copies a graph node by node, and offers each copy to the raisers. They build on each other's results, so
 // that a norm is found first and takes its weights later, and a spelled-out softmax can end up within attention.
+#include "ops/bodies.h"
 #include "ops/rewrite.h"
 #include "transforms/passes.h"
 #include "transforms/raise_decoding.h"
@@ -56,7 +57,7 @@ Graph raise_composites(Graph graph) {
 }  // namespace
 
 Graph raise(Graph graph) {
-  graph = raise_composites(std::move(graph));
+  graph = raise_composites(with_bodies(std::move(graph), [](const Graph& body) { return raise(body); }));
   const std::optional<Graph> steady = steady_statistics(graph);
   return steady ? simplify(*steady) : std::move(graph);
 }

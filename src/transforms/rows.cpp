@@ -5,8 +5,10 @@
 
 #include "ir/elements.h"
 #include "ir/graph_state.h"
+#include "ops/bodies.h"
 #include "ops/building.h"
 #include "transforms/axes.h"
+#include "transforms/loops/outline.h"
 #include "transforms/passes.h"
 
 namespace cotan {
@@ -44,9 +46,7 @@ class RowFlow {
  public:
   RowFlow(const GraphOfRows& own, const Graph& other, RowOptions options)
       : graph_(own.graph), rows_(own.rows), options_(options), found_(graph_) {
-    std::vector<ValueId> outputs;
-    for (const Graph::Output& output : graph_.outputs()) outputs.push_back(output.id);
-    const std::vector<bool> is_read = nodes_behind(graph_, outputs);
+    const std::vector<bool> is_read = nodes_behind(graph_, output_ids(graph_));
     for (uint32_t index = 0; index < is_read.size(); ++index) {
       const Node& node = graph_.nodes()[index];
       if (node.kind == OpKind::Input) {
@@ -129,6 +129,7 @@ class RowFlow {
   }
 
   Dependence carry_rows(const Node& node) {
+    if (has_bodies(node)) return kMixed;
     if (node.results[0].shape.element_count() == 0) return {};
     int64_t stride = 0;
     for (size_t operand = 0; operand < node.operands.size(); ++operand) {
@@ -143,7 +144,7 @@ class RowFlow {
     }
     if (stride == 0 || !others_are_alike(node, stride)) return kMixed;
     if (op_of(node).op_class != OpClass::View) {
-      const bool has_text = node.attributes && node.kind != OpKind::CustomGradient;  // which only counts its rules
+      const bool has_text = node.attributes && node.kind != OpKind::CustomGradient;  // whose rule holds the sizes
       recipe_ += fmt::format("{} {} {};", node.kind, has_text ? node.attributes->text : "",
                              node.results[0].shape.element_count() / rows_);
     }
@@ -352,10 +353,8 @@ std::optional<int> share_power(const std::vector<Term>& whole, const std::vector
   return common.value_or(0);
 }
 
-}  // namespace
-
-std::optional<std::vector<Assembly>> find_assemblies(const GraphOfRows& whole, const GraphOfRows& other,
-                                                     RowOptions options) {
+std::optional<std::vector<Assembly>> compare_flows(const GraphOfRows& whole, const GraphOfRows& other,
+                                                   RowOptions options) {
   const RowFlow first(whole, other.graph, options), second(other, whole.graph, options);
   if (first.recipe() != second.recipe() || whole.graph.outputs().size() != other.graph.outputs().size()) {
     return std::nullopt;
@@ -369,6 +368,15 @@ std::optional<std::vector<Assembly>> find_assemblies(const GraphOfRows& whole, c
     assemblies.push_back({a.stride, *power});
   }
   return assemblies;
+}
+
+}  // namespace
+
+std::optional<std::vector<Assembly>> find_assemblies(const GraphOfRows& whole, const GraphOfRows& other,
+                                                     RowOptions options) {
+  if (!has_bodies(whole.graph) && !has_bodies(other.graph)) return compare_flows(whole, other, options);
+  return compare_flows({outline_of(whole.graph, output_ids(whole.graph)), whole.rows},
+                       {outline_of(other.graph, output_ids(other.graph)), other.rows}, options);
 }
 
 }  // namespace cotan

@@ -14,10 +14,11 @@ class Simplifier {
   /// The same for a node that an identity makes, which has one result.
   Value add(Graph& graph, OpKind kind, Values operands, AttributesPtr attributes, const TensorType& type);
   Value fill(Graph& graph, const TensorType& type, Scalar value);
+  /// Adds the node as it is, unless there is an equal one.
+  Values find_or_copy(const Application& op);
 
  private:
   Values fold(const Application& op);
-  Values find_or_copy(const Application& op);
 
   std::unordered_multimap<size_t, uint32_t> by_hash_;
   std::vector<bool> is_constant_;

@@ -3,7 +3,9 @@
 
 #include "ir/elements.h"
 #include "ir/graph_state.h"
+#include "ops/bodies.h"
 #include "ops/rewrite.h"
+#include "transforms/loops/rules.h"
 #include "transforms/passes.h"
 #include "transforms/simplifier.h"
 
@@ -22,6 +24,28 @@ bool is_uniform(const Tensor& tensor) {
   return tensor.element_count() > 0 && std::memcmp(bytes, bytes + size, tensor.byte_count() - size) == 0;
 }
 
+/// Gives nothing for a bad index. That is an error only if the node runs, which one in a body may never do.
+Tensors evaluate_unless_faulty(const Node& node, const Tensors& operands) try {
+  return evaluate(node, operands);
+} catch (const Error& error) {
+  if (error.kind() != ErrorKind::InvalidArgument || !may_fault(node)) throw;
+  return {};
+}
+
+/// A loop can lose the carries and ys that nothing reads, and with them some of its operands.
+Graph simplify_with_bodies(const Graph& graph) {
+  Simplifier simplifier;
+  const ValueMap<bool> needed = needed_values(graph);
+  return remove_dead_nodes(rewrite(graph, [&](const Application& op, size_t index) {
+    Flags results;
+    for (uint32_t i = 0; i < op.node.results.size(); ++i) results.push_back(needed[{static_cast<uint32_t>(index), i}]);
+    if (has_any(results)) return has_bodies(op.node) ? simplify_bodies(op, results, simplifier) : simplifier.add(op);
+    Values zeros;
+    for (const TensorType& type : op.node.results) zeros.push_back(simplifier.fill(op.graph, type, 0));
+    return zeros;
+  }));
+}
+
 std::string_view text_of(const Node& node) { return node.attributes ? node.attributes->text : std::string_view(); }
 
 size_t hash_of(const Node& node, const std::vector<ValueId>& operands) {
@@ -38,6 +62,7 @@ size_t hash_of(const Node& node, const std::vector<ValueId>& operands) {
 Values Simplifier::add(const Application& op) {
   const OpKind kind = op.node.kind;
   if (kind == OpKind::BackendOp || kind == OpKind::Barrier) return copy_node(op);
+  if (has_bodies(op.node)) return simplify_bodies(op, Flags(op.node.results.size(), true), *this);
   if (op.node.results.size() == 1 && kind != OpKind::Fill) {
     if (op.type().shape.element_count() == 0) return {fill(op.graph, op.type(), 0)};
     if (const Value simpler = apply_identity(op, *this)) return {simpler};
@@ -70,7 +95,7 @@ Values Simplifier::fold(const Application& op) {
   Tensors operands;
   for (const Value& operand : op.operands) operands.push_back(constant_value(operand));
   Values results;
-  for (Tensor& result : evaluate(op.node, operands)) {
+  for (Tensor& result : evaluate_unless_faulty(op.node, operands)) {
     const TensorType type = result.type();
     if (is_uniform(result)) {
       results.push_back(fill(op.graph, type, element(result, 0)));
@@ -107,6 +132,7 @@ Values Simplifier::find_or_copy(const Application& op) {
 }
 
 Graph simplify(const Graph& graph) {
+  if (has_bodies(graph)) return simplify_with_bodies(graph);
   Simplifier simplifier;
   return remove_dead_nodes(rewrite(graph, [&](const Application& op, size_t) { return simplifier.add(op); }));
 }

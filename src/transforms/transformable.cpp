@@ -1,6 +1,7 @@
 // Readies a graph for a transform.
 #include "transforms/transformable.h"
 
+#include "ops/bodies.h"
 #include "ops/open_sizes.h"
 #include "ops/rewrite.h"
 #include "transforms/passes.h"
@@ -24,7 +25,7 @@ Values guard_masked_rows(const Application& op, size_t /*index*/) {
 }  // namespace
 
 Graph transformable(const Graph& graph) {
-  return sizes_are_open() ? rewrite(graph, guard_masked_rows) : raise(simplify(graph));
+  return sizes_are_open() ? with_bodies(rewrite(graph, guard_masked_rows), transformable) : raise(simplify(graph));
 }
 
 }  // namespace cotan

@@ -4,6 +4,7 @@
 #include "ops/family.h"
 #include "transforms/batching.h"
 #include "transforms/differentiate.h"
+#include "transforms/loops/rules.h"
 #include "transforms/transformable.h"
 
 namespace cotan {
@@ -56,6 +57,7 @@ RewriteRule batching_rule(const Graph& source, int64_t size) {
     for (size_t i = 0; i < before.size(); ++i) mapped.push_back(is_mapped(op[i], before[i]));
     if (std::find(mapped.begin(), mapped.end(), true) == mapped.end()) return {};
     if (op.node.kind == OpKind::CustomGradient) return batch_custom_gradient(op, before, size);
+    if (has_bodies(op.node)) return batch_bodies(op, mapped, size);
     const Op& row = op_of(op.node);
     const Shape& shape = op.type().shape;
     if (row.op_class == OpClass::Elementwise && shape.rank() > 0 && shape[0] == 1) {

@@ -7,6 +7,7 @@
 #include "cotan/nn.h"
 #include "ir/fail.h"
 #include "ir/format.h"
+#include "ir/stopping.h"
 #include "train/output_layer.h"
 #include "train/output_range.h"
 
@@ -81,7 +82,8 @@ bool for_each_batch(const Func& model, const Examples& examples, const PredictOp
     if (options.stop.stop_requested()) return false;
     std::vector<int64_t> filled = which;
     filled.resize(fixed.value_or(which.size()), which.back());
-    take(fixed ? examples.batch(filled) : next().value().feeds, which);
+    const auto work = [&] { take(fixed ? examples.batch(filled) : next().value().feeds, which); };
+    if (!run_unless_stopped([&] { return options.stop.stop_requested(); }, work)) return false;
     done += std::ssize(which);
     if (options.on_progress) options.on_progress(done);
   }
@@ -267,7 +269,7 @@ std::vector<Prediction> predict(const Pipeline& given, const Examples& examples,
       predictions[which[row]] = prediction_of(answers[row], model.preprocessing());
     }
   };
-  require(for_each_batch(model.func(), examples, options, answer), "predicting was stopped");
+  if (!for_each_batch(model.func(), examples, options, answer)) fail(ErrorKind::Stopped, "predicting was stopped");
   return predictions;
 }
 

@@ -20,6 +20,7 @@ PRINTED = {  # by a page's Python; the other pages' saves tuned.onnx
     "data.md": "accuracy=",
     "fine-tuning.md": "precision=",
     "language-models.md": "Yes!",
+    "loops.md": "the run was stopped",
     "tokenizers.md": "Why is the sea salty?",
 }
 

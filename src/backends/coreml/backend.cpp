@@ -14,7 +14,10 @@ namespace {
 
 class CoreMl final : public Backend {
  public:
-  bool lowers(OpKind kind) const override { return !op_of(kind).is_composite() && kind != OpKind::BackendOp; }
+  bool lowers(OpKind kind) const override {
+    using enum OpKind;
+    return !op_of(kind).is_composite() && kind != BackendOp && kind != Scan && kind != While && kind != Cond;
+  }
   bool claims(const Graph& graph, const Node& node) const override { return coreml::takes_whole(graph, node); }
 
   std::optional<std::string> refusal(const Graph& graph, const Node& node) const override {

@@ -9,6 +9,8 @@
 #include "backends/cpu/epilogue_plan.h"
 #include "backends/cpu/fused/strided_copy.h"
 #include "backends/cpu/thread_pool.h"
+#include "compiler/borrows_arena.h"
+#include "ir/stopping.h"
 
 namespace cotan::cpu {
 namespace {
@@ -17,6 +19,7 @@ namespace {
 constexpr int kMaxKernelAccesses = 24;
 // About what a step's tables and code take. It only has to make the cache's limit count executables too.
 constexpr size_t kBytesPerStep = 2048;
+constexpr size_t kLargeStepBytes = 256 << 10;  // takes a hundred times as long as reading the clock
 
 class CpuTarget : public Target {
  public:
@@ -62,6 +65,7 @@ struct CompiledStep {
   std::variant<std::monostate, FusedKernel, StridedCopy, EpiloguePlan> kernel;
   std::vector<Address> addresses;  // of the call's operands, its results, and the kernel's accesses
   size_t operand_count = 0, result_count = 0;
+  bool heeds_stop = false;  // once it has run
 
   /// The call's scratch memory comes first.
   size_t kernel_scratch_offset() const { return round_up(call.scratch_bytes, kCacheLineBytes); }
@@ -121,15 +125,32 @@ CompiledStep compile_step(const Graph& graph, const ScheduledGraph& schedule, co
   return compiled;
 }
 
-class CpuExecutable : public Executable {
+/// Whether a stop should be looked for after the step. A small one would notice the cost.
+bool is_large(const ScheduledGraph& schedule, const Step& step) {
+  size_t bytes = 0;
+  for (const std::vector<BufferId>& buffers : {step.reads(), step.writes()})
+    for (const BufferId buffer : buffers) bytes += schedule.buffers[buffer].type.byte_count();
+  return bytes >= kLargeStepBytes;
+}
+
+/// After such a step the run must go on to its end: it writes a parameter, or other workers count on it.
+bool commits(const ScheduledGraph& schedule, const Step& step) {
+  const auto is_parameter = [&](BufferId id) { return schedule.buffers[id].place.storage == Storage::Parameter; };
+  return (step.call && step.call->kind == OpKind::AllReduce) || std::ranges::any_of(step.writes(), is_parameter);
+}
+
+class CpuExecutable : public Executable, public BorrowsArena {
  public:
   CpuExecutable(const Graph& graph, int threads) {
     ScheduledGraph schedule = make_schedule(graph, CpuTarget());
     // Every step has the same scratch memory, so that it stays in each core's cache.
     size_t scratch_bytes = 0;
     steps_.reserve(schedule.steps.size());
+    bool is_committed = false;
     for (const Step& step : schedule.steps) {
       steps_.push_back(compile_step(graph, schedule, step, threads));
+      is_committed = is_committed || commits(schedule, step);
+      steps_.back().heeds_stop = !is_committed && &step != &schedule.steps.back() && is_large(schedule, step);
       plan_.steps.push_back(describe_step(schedule, step, steps_.back().call.name));
       if (step.call && step.call->kind == OpKind::BackendOp)
         plan_.steps.back().flops = find_lowering(graph, *step.call)->flops;
@@ -143,8 +164,15 @@ class CpuExecutable : public Executable {
 
   void run(const Call& call) const override {
     const ArenaLease arena(*demand_);
-    if (call.profile) return profile(call, arena.data());
-    for (const CompiledStep& step : steps_) run_step(step, call, arena.data());
+    run_in(arena.data(), call);
+  }
+
+  void run_in(char* arena, const Call& call) const final {
+    if (call.profile) return profile(call, arena);
+    for (const CompiledStep& step : steps_) {
+      run_step(step, call, arena);
+      if (step.heeds_stop) heed_stop();
+    }
   }
 
   Plan plan() const override { return plan_; }

@@ -94,12 +94,10 @@ std::vector<Case> generating_cases() {
       cases.push_back({"blocks" + sizes, {{{rows, depth}}, {{128000, depth / 32 * 34}, DType::U8}}, blocks});
     }
   }
+  const auto attend = [](In x) { return cached_attention({x[0], x[1], x[2], x[3], x[4], x[5]}, {.scale = 1}).y; };
   for (const int64_t places : {1, 64}) {
     const Data q{{1, places, 8, 256}}, k{{1, places, 2, 256}}, lengths{{1}, DType::I32};
-    cases.push_back({"cached_attention", {{{1, 2, 2, 4096, 256}}, q, k, k, lengths, lengths}, [](In x) {
-                       const auto [cache, y] = cached_attention(x, {.scale = 1});
-                       return y;
-                     }});
+    cases.push_back({"cached_attention", {{{1, 2, 2, 4096, 256}}, q, k, k, lengths, lengths}, attend});
   }
   return cases;
 }

@@ -1,8 +1,6 @@
 if(TARGET cotan_verbs)
   add_executable(cotan_bench_training training.cpp)
   target_link_libraries(cotan_bench_training PRIVATE cotan_verbs)
-  add_executable(cotan_bench_gpu gpu/workloads.cpp)
-  target_link_libraries(cotan_bench_gpu PRIVATE cotan_verbs)
   add_executable(cotan_bench_webgpu gpu/webgpu.cpp)
   target_link_libraries(cotan_bench_webgpu PRIVATE cotan_verbs)
   add_executable(cotan_bench_gpu_blocks gpu/blocks.cpp)

@@ -1,4 +1,4 @@
-// The networks of the GPU benchmarks.
+// The networks of WebGPU's benchmark.
 #pragma once
 
 #include "../layers.h"
@@ -34,28 +34,6 @@ struct Transformer {
     return predicts ? matmul(x, transpose(tokens)) : x;
   }
 };
-
-inline Value mlp(Layers& layers, const Values& inputs) {
-  return layers.linear(relu(layers.linear(inputs[0], "hidden", 256)), "head", 10);
-}
-
-inline Value dit(Layers& layers, const Values& inputs) {
-  constexpr int64_t kDepth = 12, kWidth = 384, kHeads = 6;
-  const Value condition = unsqueeze(silu(inputs[1]), {1});
-  const auto modulation = [&](const std::string& name, int64_t count) {
-    return split(layers.linear(condition, name, count * kWidth), Ints(count, kWidth), 2);
-  };
-  Value x =
-      layers.linear(inputs[0], "patches", kWidth) + layers.weight("positions", {inputs[0].shape()[1], kWidth}, kWidth);
-  for (int64_t index = 0; index < kDepth; ++index) {
-    const std::string block = "block" + std::to_string(index);
-    const Values by = modulation(block + ".modulation", 6);
-    x = x + by[2] * self_attention(layers, ada_layer_norm(x, by[0], by[1]), block, kHeads, MaskKind::None);
-    x = x + by[5] * feed_forward(layers, ada_layer_norm(x, by[3], by[4]), block);
-  }
-  const Values by = modulation("modulation", 2);
-  return layers.linear(ada_layer_norm(x, by[0], by[1]), "head", inputs[0].shape()[2]);
-}
 
 struct ResNet50 {
   bool is_folded;  ///< Its batch norms have become biases, as in an export for inference.

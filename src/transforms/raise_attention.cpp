@@ -85,6 +85,15 @@ std::optional<Scores> trace_scores(const Value& from, Scores scores, DType dtype
   return std::nullopt;
 }
 
+/// After how many of its matrices a term repeats.
+int64_t period_of(const Value& term) {
+  const Shape stored = skip(OpKind::Broadcast, term).shape();
+  int64_t period = 1;
+  for (int axis = 0; axis < term.rank() - 2; ++axis)
+    if (period > 1 || stored[axis] > 1) period *= term.shape()[axis];
+  return period;
+}
+
 /// Gives batches of matrices two leading axes, [B, H], however many they had.
 class Heads {
  public:
@@ -102,6 +111,13 @@ class Heads {
     }
   }
 
+  /// If a term repeats after some entries of the batch, as a mask for each window of a picture does, counts those as
+  /// heads. It then need not be spelled out for the whole batch.
+  void make_room_for(const Value& term) {
+    const int64_t period = period_of(term), count = batch_ * heads_;
+    if (period > heads_ && period < count && period % heads_ == 0) batch_ = count / period, heads_ = period;
+  }
+
   Value of(const Value& x) const {
     return reshape_to(skip(OpKind::Reshape, x), {batch_, heads_, x.shape()[-2], x.shape()[-1]});
   }
@@ -112,7 +128,12 @@ class Heads {
     if (!is(grouped, OpKind::Reshape)) return skip(OpKind::Broadcast, grouped);
     const int64_t rows = small.shape()[-2], columns = small.shape()[-1];
     if (small.shape().element_count() == rows * columns) return reshape_to(small, {1, 1, rows, columns});
-    return of(broadcast_to(small, term.shape().with(-2, rows).with(-1, columns)));
+    const int64_t period = period_of(term);
+    Shape wanted = term.shape().with(-2, rows).with(-1, columns);
+    if (heads_ % period != 0) return of(broadcast_to(small, wanted));
+    for (int axis = 0; small.shape()[axis] == 1; ++axis) wanted = wanted.with(axis, 1);
+    const Value once = reshape_to(broadcast_to(small, wanted), {1, period, rows, columns});
+    return reshape_to(broadcast_to(once, {heads_ / period, period, rows, columns}), {1, heads_, rows, columns});
   }
 
  private:
@@ -176,7 +197,8 @@ Value build_attention(const Value& root, const Value& weights, const Scores& sco
   const Value k = untranspose(without_scale(operand(scores.product, 1), scale)), v = operand(root, 1);
   Values hints{queries, v, weights};
   for (const Scores::Term& bias : scores.biases) hints.push_back(bias.value);
-  const Heads heads(hints);
+  Heads heads(hints);
+  for (const Scores::Term& bias : scores.biases) heads.make_room_for(bias.value);
   const Value q = heads.of(queries);
 
   ScoreTerms terms{.fill = scores.fill, .is_guarded = is_guarded};

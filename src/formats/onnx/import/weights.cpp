@@ -58,6 +58,7 @@ bool is_better_constant(const Candidate& candidate, const Subject& subject, std:
     return std::ranges::find(reasons, reason) != reasons.end();
   };
   if (is_among({kStatistics, kStandardises, kBuffer})) return false;
+  if (reason == kSetting && is_folded(subject.name) && is_uniform(value)) return true;  // the ones under a causal mask
   if (reason == kSetting || reason == kUnused)
     return !candidate.is_initializer || value.element_count() <= kMaxShapeElements;
   if (value.element_count() <= 1) {

@@ -167,12 +167,13 @@ Graph prepare_for(const CardFacts& card, Graph graph, const CompileOptions& opti
       options.policy == PrecisionPolicy::AutoMixed || options.policy == PrecisionPolicy::AutoMixedBf16;
   graph = decompose_deep_attention(std::move(graph), card);
   graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))), options.may_assume);
+  graph = fit_lookups(std::move(graph));
   graph = fit_projections(chunk_losses(std::move(graph), kMostLogitBytes, emit_row_losses), card, is_mixed);
   graph = fit_narrow_weights(std::move(graph), card, options.policy == PrecisionPolicy::Tf32);
   graph = fit_thin_products(fit_gates(fit_adapted_gates(std::move(graph), card)));
   graph = fit_product_sums(fit_quantized(graph, kQuantizedLimits), card);
   graph = fit_attention(fit_halves(expand_composites(graph, /*keeps_narrow_gelu=*/true)), is_mixed);
-  graph = fit_calls(fit_depthwise(fit_integers(graph)));
+  graph = fit_calls(fit_depthwise(fit_few_channels(fit_integers(graph))));
   return widen_weights_late(split_long_reductions(std::move(graph)));
 }
 

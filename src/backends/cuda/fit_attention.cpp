@@ -25,7 +25,9 @@ Values with_joined_gradients(const Application& op, const Graph& source, const V
   };
   const uint32_t producer = unshaped(op.graph, op[0].id()).node;
   Node backward = op.graph.nodes()[producer];
-  if (backward.kind != OpKind::AttentionBackward || backward.results.size() != 3) return {};
+  if (backward.kind != OpKind::AttentionBackward) return {};
+  const uint32_t original = unshaped(source, op.node.operands[0]).node;
+  if (backward.results.size() > 3 && uses[{original, 3}] > 0) return {};  // the bias's gradient is wanted
   const Shape dq = backward.results[0].shape;
   if (op.type().shape[0] != dq[0] || op.type().shape[1] != dq[1]) return {};
   int64_t heads = 0;

@@ -11,6 +11,7 @@
 #include "backends/cuda/calls/projection.h"
 #include "backends/cuda/calls/recurrent.h"
 #include "backends/cuda/calls/row_losses.h"
+#include "backends/cuda/calls/unfolding.h"
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/nccl.h"
 #include "backends/cuda/work.h"
@@ -49,6 +50,8 @@ class CudaTarget : public Target {
     if (is_row_losses(node)) return operand != kLogitsOperand && view.is_contiguous();
     if (is_adapted_gate(node)) return has_aligned_rows(view);
     if (is_product_sum(node)) return can_load_tiles(view);
+    if (const auto* unfolding = find_attributes<UnfoldingAttributes>(node))
+      return !unfolding->folds && can_unfold(view);
     if (node.kind == OpKind::Scatter && operand == 1) return true;
     if (node.kind == OpKind::CachedAttention) return operand >= kQueries && operand <= kValues;
     if (reads_spans(node.kind) || is_projection(node)) return is_aligned_part(view);
@@ -86,6 +89,7 @@ void lower_backend_op(Site& site) {
   if (is_projection(site.node())) return lower_projection(site);
   if (is_row_losses(site.node())) return lower_row_losses(site);
   if (is_product_sum(site.node())) return lower_product_sum(site);
+  if (find_attributes<UnfoldingAttributes>(site.node())) return lower_unfolding(site);
   if (find_attributes<IntegerProductAttributes>(site.node())) return lower_integer_product(site);
   find_attributes<DepthwiseAttributes>(site.node()) ? lower_depthwise(site) : lower_convolution(site);
 }

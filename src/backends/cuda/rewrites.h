@@ -37,6 +37,12 @@ Graph fit_halves(Graph graph);
 /// Makes products that are added up the `BackendOp`s of calls/product_sum.h, where those gain.
 Graph fit_product_sums(Graph graph, const CardFacts& card);
 
+/// Merges gathers by constant tables, turns their gradients into gathers, and has other scatters share no zeros.
+Graph fit_lookups(Graph graph);
+
+/// Makes channels-last convolutions from or to a few channels products, with the `BackendOp` of calls/unfolding.h.
+Graph fit_few_channels(Graph graph);
+
 /// Makes channels-last convolutions the `BackendOp`s of calls/depthwise.h, where those take them.
 Graph fit_depthwise(const Graph& graph);
 

@@ -60,7 +60,7 @@ TEST_P(DepthwiseOnACard, MatchesCpu) { expect_like_cpu(depthwise_cases()[GetPara
 INSTANTIATE_TEST_SUITE_P(Cases, DepthwiseOnACard, ::testing::Range(size_t{0}, depthwise_cases().size()),
                          [](const auto& info) { return depthwise_cases()[info.param].name; });
 
-/// The first and last go to cotan's kernels. For several of the others, cuDNN also has Winograd's method or an FFT.
+/// Some go to cotan's kernels. For several of the others, cuDNN also has Winograd's method or an FFT.
 const std::vector<Case>& f32_cases() {
   static const std::vector<Case> cases = {
       conv_case("small", {1, 64, 14, 14}, {64, 64, 3, 3}, {.padding = {1}}),

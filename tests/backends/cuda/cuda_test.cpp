@@ -229,7 +229,7 @@ TEST_F(OnACard, LibrariesTakeTheUsualProductsAndTheirReluPassesNan) {
                        relu(conv2d(x, graph.param("filter", {64, 64, 3, 3}, dtype), bias)),
                        attention(heads, heads, heads, AttentionLayout::BSHD, MaskKind::Causal)});
     seed_graph(graph);
-    const CompiledGraph compiled = Session(Device::Cuda).compile(graph);
+    const CompiledGraph compiled = Session(Device::Cuda).with_policy(PrecisionPolicy::Tf32).compile(graph);
     const std::vector<Tensor> results = compiled.run({{"x", Tensor::full(x.shape(), NAN, dtype)}});
     for (size_t i = 0; i < 2; ++i)
       EXPECT_TRUE(holds(results[i], std::vector<double>(results[i].element_count(), NAN))) << "output " << i;

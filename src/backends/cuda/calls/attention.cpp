@@ -9,6 +9,8 @@ namespace {
 constexpr int kRowsPerWarp = 16, kWarpThreads = 32;
 constexpr int kStatisticsBytes = 1024;  // of shared memory, beside the tiles
 constexpr int kCellSide = 64;           // of the largest tile
+// A block that takes several samples adds to their bias's gradient only once. There must still be blocks for all.
+constexpr int64_t kMostBlockSamples = 16, kFewestBlocksEach = 4;
 
 constexpr std::string_view kForwardEntry = R"(
 KERNEL(kWarps * 32)(const __grid_constant__ Problem p) { attend(p, p.queries); }
@@ -26,8 +28,7 @@ class AttentionLowering {
 
   void run() && {
     const Shape &q = site_.view(0).shape, &k = site_.view(1).shape;
-    Definitions definitions =
-        tiles_.define(lanes(), options_, options_.has_bias ? site_.dtype(options_.bias_operand()) : DType::F32);
+    Definitions definitions = tiles_.define(lanes(), options_, bias_form());
     const Arguments arguments = problem(options_.has_mask ? survey_mask(definitions) : Strided());
     const auto launch = [&](std::string_view kernel, const Shape& owned) {
       site_.launch(definitions.before(kernel), tiles_.launch(owned), arguments);
@@ -37,7 +38,9 @@ class AttentionLowering {
       return launch(kForwardEntry, q);
     }
     if (site_.has_result(3)) site_.clear(site_.result(3));
-    launch(kAttentionBackwardByQueries, q);
+    const int64_t samples = samples_of_block();
+    definitions.number("kGivesBias", site_.has_result(3)).number("kSamples", samples);
+    launch(kAttentionBackwardByQueries, q.with(0, q[0] / samples));
     launch(kAttentionBackwardByKeys, k);
   }
 
@@ -52,6 +55,20 @@ class AttentionLowering {
   Strided gradient(size_t index) const { return is_backward_ ? attention_gradient(site_, index) : Strided(); }
   /// One of y, shift and log_sum.
   Strided forward_result(size_t index) const { return is_backward_ ? operand(forward_ + index) : result(index); }
+
+  BiasForm bias_form() const {
+    if (!options_.has_bias) return {};
+    return {site_.dtype(options_.bias_operand()), site_.view(options_.bias_operand()).strides[3] == 1};
+  }
+
+  int64_t samples_of_block() const {
+    if (!site_.has_result(3) || site_.node().results[3].shape[0] > 1 || site_.view(1).shape[1] > tiles_.met) return 1;
+    const Shape& q = site_.view(0).shape;
+    const int64_t spare = tiles_.launch(q).blocks / (kFewestBlocksEach * site_.setting.facts.processors);
+    int64_t samples = std::clamp<int64_t>(spare, 1, kMostBlockSamples);
+    while (q[0] % samples != 0) --samples;
+    return samples;
+  }
 
   /// The most elements that every row of the inputs can be loaded by.
   int64_t lanes() const {
@@ -107,20 +124,39 @@ class AttentionLowering {
   AttentionTiles tiles_;
 };
 
+/// Makes them smaller until they fit, or can be no smaller.
+AttentionTiles fitted(AttentionTiles tiles, const CardFacts& card, bool is_backward) {
+  const auto row_bytes = [&](int64_t length) {
+    return tiles.terms * (static_cast<int>((length + 15) / 16 * 16 * size_of(tiles.dtype)) + kVectorBytes);
+  };
+  const int both = row_bytes(tiles.depth) + row_bytes(tiles.value_depth);
+  // Fewer scores at a time leave registers for wide sums, and keep the unrolled f32 code short.
+  if (tiles.dtype == DType::F32 || tiles.terms > 1 || tiles.depth + tiles.value_depth > 128) tiles.met = 32;
+  for (;; tiles.warps > 1 ? tiles.warps /= 2 : tiles.met /= 2) {
+    tiles.shared_bytes = tiles.warps * kRowsPerWarp * (is_backward ? both : row_bytes(tiles.depth)) + tiles.met * both;
+    if (tiles.fit(card) || tiles.met == kRowsPerWarp) return tiles;
+  }
+}
+
 }  // namespace
 
 bool AttentionTiles::fit(const CardFacts& card) const { return shared_bytes + kStatisticsBytes <= card.shared_bytes; }
 
-Definitions AttentionTiles::define(int64_t lanes, const AttentionAttributes& options, DType bias, double cap) const {
+Definitions AttentionTiles::define(int64_t lanes, const AttentionAttributes& options, const BiasForm& bias,
+                                   double cap) const {
   Definitions definitions;
-  definitions.type("T", queries).type("Kept", keys).type("S", dtype).type("Bias", bias);
+  definitions.type("T", queries).type("Kept", keys).type("S", dtype).number("kTerms", terms);
+  definitions.type("Bias", bias.dtype).number("kHasDenseBias", bias.is_dense);
   definitions.number("kDepth", depth).number("kValueDepth", value_depth);
   definitions.number("kWarps", warps).number("kMet", met).number("kLanes", lanes);
-  definitions.number("kCopiesAside", can_copy_aside && lanes * size_of(dtype) == kVectorBytes);
+  definitions.number("kCopiesAside", can_copy_aside && terms == 1 && lanes * size_of(dtype) == kVectorBytes);
   definitions.number("kCellSide", kCellSide).number("kHasMask", options.has_mask).number("kHasBias", options.has_bias);
   definitions.real("scale", options.scale).real("cap", cap);
   definitions.number("kDrops", options.dropout > 0).number("kDropThreshold", dropout_threshold(options.dropout));
-  return definitions.real("keep_scale", 1 / (1 - options.dropout)).line(kFragments).line(kAttentionTiles);
+  return definitions.real("keep_scale", 1 / (1 - options.dropout))
+      .line(kFragments)
+      .line(kSplitting)
+      .line(kAttentionTiles);
 }
 
 Launch AttentionTiles::launch(const Shape& owned) const {
@@ -136,16 +172,13 @@ AttentionTiles choose_tiles(const CardFacts& card, DType queries, DType keys, in
                        .depth = depth,
                        .value_depth = value_depth,
                        .can_copy_aside = has_tensor_cores};
-  const auto row_bytes = [&](int64_t length) {
-    return static_cast<int>((length + 15) / 16 * 16 * size_of(tiles.dtype)) + kVectorBytes;
-  };
-  const int both = row_bytes(depth) + row_bytes(value_depth);
-  // Fewer scores at a time leave registers for wide sums, and keep the unrolled f32 code short.
-  if (tiles.dtype == DType::F32 || depth + value_depth > 128) tiles.met = 32;
-  for (;; tiles.warps > 1 ? tiles.warps /= 2 : tiles.met /= 2) {
-    tiles.shared_bytes = tiles.warps * kRowsPerWarp * (is_backward ? both : row_bytes(depth)) + tiles.met * both;
-    if (tiles.fit(card) || tiles.met == kRowsPerWarp) return tiles;
+  if (has_tensor_cores && tiles.dtype == DType::F32) {
+    AttentionTiles split = tiles;
+    split.dtype = DType::BF16, split.terms = kTermsOfF32;
+    split = fitted(split, card, is_backward);
+    if (split.warps == tiles.warps) return split;  // smaller tiles would lose what the tensor cores gain
   }
+  return fitted(tiles, card, is_backward);
 }
 
 bool attention_backward_fits(const CardFacts& card, const std::vector<TensorType>& operands) {

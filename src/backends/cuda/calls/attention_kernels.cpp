@@ -1,7 +1,8 @@
 // A block owns `kOwned` queries or keys of one head, 16 for each warp, and meets the other side `kMet` at a time.
 //
 // A warp's sums lie as the tensor cores have them: in each 16 x 8 piece, a thread has two neighbouring columns of two
-// rows. Where the tiles are f32 the same layout is filled by plain arithmetic, so one set of kernels serves both.
+// rows. f32 goes to them as three terms, which lie side by side in a tile's row. Where a card cannot do that, the tiles
+// are f32, and the same layout is filled by plain arithmetic. So one set of kernels serves all.
 #include "backends/cuda/calls/attention_kernels.h"
 
 namespace cotan::cuda {
@@ -33,7 +34,8 @@ struct Problem {
 
 constexpr int kOwned = kWarps * 16, kPieces = kMet / 8;
 constexpr int padded(int depth) { return (depth + 15) / 16 * 16; }
-constexpr int pitch(int depth) { return padded(depth) + 16 / sizeof(S); }  // neighbouring rows begin in other banks
+constexpr int term_pitch(int depth) { return padded(depth) + 16 / sizeof(S); }  // neighbouring rows begin in other banks
+constexpr int pitch(int depth) { return kTerms * term_pitch(depth); }
 template <int Depth> using Sums = f32[padded(Depth) / 8][4];
 using Scores = f32[kPieces][4];
 
@@ -55,8 +57,10 @@ template <int Rows, int Depth, class Element>
 INLINE void load_tile(S* tile, const Strided<Element>& from, int batch, int head, int first, int count) {
   constexpr int across = padded(Depth) / kLanes;
   const Element* source = from.at(batch, first, head);
-#pragma unroll 2
-  for (int at = threadIdx.x; at < Rows * across; at += kWarps * 32) {
+#pragma unroll 4
+  for (int turn = 0; turn < (Rows * across + kWarps * 32 - 1) / (kWarps * 32); ++turn) {
+    const u32 at = turn * kWarps * 32 + threadIdx.x;
+    if (Rows * across % (kWarps * 32) != 0 && at >= Rows * across) break;
     const int row = at / across, column = at % across * kLanes;
     const bool is_there = first + row < count && column < Depth;
     const Element* start = is_there ? source + row * from.strides[1] + column : source;
@@ -65,7 +69,8 @@ INLINE void load_tile(S* tile, const Strided<Element>& from, int batch, int head
     } else {
       f32 values[kLanes] = {};
       if (is_there) load_lanes(values, start);
-      store_lanes(values, tile + row * pitch(Depth) + column);
+      if constexpr (kTerms > 1) store_terms(values, tile + row * pitch(Depth) + column, term_pitch(Depth));
+      else store_lanes(values, tile + row * pitch(Depth) + column);
     }
   }
 }
@@ -86,6 +91,39 @@ INLINE void store_sums(const Sums<Depth>& sums, const Strided<T>& to, int batch,
   });
 }
 
+// The tensor cores' fragments of 16 x 16 values.
+struct Fragments {
+  u32 terms[kTerms][4];
+
+  template <bool Transposes, int Depth> INLINE void load(const S* row) {
+#pragma unroll
+    for (int term = 0; term < kTerms; ++term) load_fragments<Transposes>(terms[term], row + term * term_pitch(Depth));
+  }
+  template <class Tile> INLINE void put(int word, f32 first, f32 second) {
+    if constexpr (kTerms == 1) {
+      terms[0][word] = pack<Tile>(first, second);
+    } else {
+      f32 a[3], b[3];
+      split_terms(first, a[0], a[1], a[2]), split_terms(second, b[0], b[1], b[2]);
+      for (int term = 0; term < kTerms; ++term) terms[term][word] = upper_halves(a[term], b[term]);
+    }
+  }
+};
+
+// Adds to two neighbouring pieces.
+template <class Tile> INLINE void multiply(f32 (*sums)[4], const Fragments& a, const Fragments& b) {
+#pragma unroll
+  for (int piece = 0; piece < 2; ++piece) {
+    f32 own[4] = {};
+#pragma unroll
+    for (int order = kTerms - 1; order >= 0; --order)
+#pragma unroll
+      for (int term = 0; term <= order; ++term)
+        multiply_fragments<Tile>(kTerms > 1 ? own : sums[piece], a.terms[term], b.terms[order - term] + 2 * piece);
+    for (int slot = 0; kTerms > 1 && slot < 4; ++slot) sums[piece][slot] += own[slot];
+  }
+}
+
 // scores = owned x met^T
 template <int Depth, class Tile> INLINE void compare(Scores& scores, const Tile* owned, const Tile* met) {
   const int lane = threadIdx.x % 32;
@@ -93,13 +131,12 @@ template <int Depth, class Tile> INLINE void compare(Scores& scores, const Tile*
   if constexpr (is_half<Tile>) {
 #pragma unroll
     for (int at = 0; at < padded(Depth); at += 16) {
-      u32 a[4], b[4];
-      load_fragments<false>(a, owned + (threadIdx.x / 32 * 16 + lane % 16) * pitch(Depth) + at + lane / 16 * 8);
+      Fragments a, b;
+      a.load<false, Depth>(owned + (threadIdx.x / 32 * 16 + lane % 16) * pitch(Depth) + at + lane / 16 * 8);
 #pragma unroll
       for (int piece = 0; piece < kPieces; piece += 2) {
-        load_fragments<false>(b, met + (piece * 8 + lane / 16 * 8 + lane % 8) * pitch(Depth) + at + lane / 8 % 2 * 8);
-        multiply_fragments<Tile>(scores[piece], a, b);
-        multiply_fragments<Tile>(scores[piece + 1], a, b + 2);
+        b.load<false, Depth>(met + (piece * 8 + lane / 16 * 8 + lane % 8) * pitch(Depth) + at + lane / 8 % 2 * 8);
+        multiply<Tile>(scores + piece, a, b);
       }
     }
   } else {
@@ -121,15 +158,14 @@ template <int Depth, class Tile> INLINE void blend(Sums<Depth>& sums, const Scor
   if constexpr (is_half<Tile>) {
 #pragma unroll
     for (int piece = 0; piece < kPieces; piece += 2) {
-      const f32 *left = weights[piece], *right = weights[piece + 1];
-      const u32 a[4] = {pack<Tile>(left[0], left[1]), pack<Tile>(left[2], left[3]),
-                        pack<Tile>(right[0], right[1]), pack<Tile>(right[2], right[3])};
+      Fragments a, b;
+#pragma unroll
+      for (int word = 0; word < 4; ++word)
+        a.put<Tile>(word, weights[piece + word / 2][word % 2 * 2], weights[piece + word / 2][word % 2 * 2 + 1]);
 #pragma unroll
       for (int at = 0; at < padded(Depth) / 8; at += 2) {
-        u32 b[4];
-        load_fragments<true>(b, met + (piece * 8 + lane % 16) * pitch(Depth) + at * 8 + lane / 16 * 8);
-        multiply_fragments<Tile>(sums[at], a, b);
-        multiply_fragments<Tile>(sums[at + 1], a, b + 2);
+        b.load<true, Depth>(met + (piece * 8 + lane % 16) * pitch(Depth) + at * 8 + lane / 16 * 8);
+        multiply<Tile>(sums + at, a, b);
       }
     }
   } else {
@@ -148,6 +184,13 @@ template <int Depth, class Tile> INLINE void blend(Sums<Depth>& sums, const Scor
   }
 }
 
+// exp(x), in half the instructions, since it gives zero below the normal numbers.
+INLINE f32 weight_of(f32 x) {
+  x *= 1.44269504f;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 INLINE u32 mix(u32 x) {
   x = (x ^ x >> 16) * 0x7feb352du;
   x = (x ^ x >> 15) * 0x846ca68bu;
@@ -163,16 +206,31 @@ struct Head {
     return kHasMask ? *problem.cells.at(batch, head, query / kCellSide, key / kCellSide) : kSeesSome;
   }
 
-  INLINE f32 score(f32 product, int query, int key, int sight) const {
-    const int ahead = key - query;
-    bool is_visible = (query < int(problem.queries)) & (key < int(problem.keys)) &  // without branches
-                      (ahead >= int(problem.nearest)) & (ahead <= int(problem.farthest));
-    query = min(query, int(problem.queries) - 1), key = min(key, int(problem.keys) - 1);
-    if (kHasMask && sight & kHidesSome) is_visible &= held(*problem.mask.at(batch, head, query, key));
-    product *= scale();
-    if (cap() > 0) product = cap() * tanhf(product / cap());
-    if (kHasBias) product += f32(held(*problem.bias.at(batch, head, query, key)));
-    return is_visible ? product : -infinity();
+  // Makes scores of a tile's products. Its rows are the block's own: queries, or with `IsByKeys` keys.
+  template <bool IsByKeys> INLINE void score(Scores& scores, int first_owned, int first_met, int sight) const {
+    const Problem& p = problem;
+    constexpr int met_axis = IsByKeys ? 2 : 3;
+    const int nearest = IsByKeys ? -p.farthest : p.nearest, farthest = IsByKeys ? -p.nearest : p.farthest;
+    const int start = first_met + column_of(0, 0);
+    const i64 bias_step = kHasDenseBias && !IsByKeys ? 1 : p.bias.strides[met_axis];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int own = first_owned + row_of(2 * row), query = IsByKeys ? start : own, key = IsByKeys ? own : start;
+      const int begin = max(own + nearest, 0), end = min(own + farthest + 1, int(IsByKeys ? p.queries : p.keys));
+      const u32 seen = own < int(IsByKeys ? p.keys : p.queries) ? max(end - begin, 0) : 0;
+      const truth* mask = p.mask.at(batch, head, query, key);
+      const Bias* bias = p.bias.at(batch, head, query, key);
+#pragma unroll
+      for (int entry = 0; entry < 2 * kPieces; ++entry) {
+        const int ahead = entry / 2 * 8 + entry % 2;
+        bool is_visible = u32(start - begin + ahead) < seen;
+        f32 x = scores[entry / 2][2 * row + entry % 2] * scale();
+        if (cap() > 0) x = cap() * tanhf(x / cap());
+        if (kHasBias) x += is_visible ? f32(held(bias[ahead * bias_step])) : 0;
+        if (kHasMask && sight & kHidesSome && is_visible) is_visible = held(mask[ahead * p.mask.strides[met_axis]]);
+        scores[entry / 2][2 * row + entry % 2] = is_visible ? x : -infinity();
+      }
+    }
   }
 
   INLINE f32 dropped(f32 x, int query, int key) const {
@@ -190,9 +248,10 @@ struct Head {
 struct Place {
   int batch, head, first, begin, end;
 
-  INLINE Place(int own_count, int heads, int met_count, i64 nearest, i64 farthest, bool starts_at_end) {
+  // In a later `turn`, the block takes a sample that lies beyond all those of the turn before.
+  INLINE Place(int own_count, int heads, int met_count, i64 nearest, i64 farthest, bool starts_at_end, int turn = 0) {
     const int tiles = (own_count + kOwned - 1) / kOwned, all_heads = gridDim.x / tiles, tile = blockIdx.x / all_heads;
-    batch = blockIdx.x % all_heads / heads, head = blockIdx.x % heads;
+    batch = (turn * all_heads + blockIdx.x % all_heads) / heads, head = blockIdx.x % heads;
     first = (starts_at_end ? tiles - 1 - tile : tile) * kOwned;  // under a causal mask, the longest runs start first
     begin = min(max(first + nearest, 0ll), i64(met_count));
     end = min(max(first + kOwned + farthest, 0ll), i64(met_count));
@@ -205,7 +264,8 @@ struct Queries : Place {
   const Problem& p;
   S *q = shared_tiles(), *k = q + kOwned * pitch(kDepth), *v = k + kMet * pitch(kDepth);
 
-  INLINE Queries(const Problem& p, int places) : Place(places, p.heads, p.keys, p.nearest, p.farthest, true), p(p) {
+  INLINE Queries(const Problem& p, int places, int turn = 0)
+      : Place(places, p.heads, p.keys, p.nearest, p.farthest, true, turn), p(p) {
     await_earlier();
     load_tile<kOwned, kDepth>(q, p.q, batch, head, first, p.queries);
   }
@@ -252,20 +312,17 @@ INLINE void attend(const Problem& p, int places) {
     Scores scores;
     place.meet(first, scores);
     f32 rescale[2] = {largest[0], largest[1]};
-    for_each_entry<kPieces>([&](int piece, int slot) {
-      const int query = place.first + row_of(slot), key = first + column_of(piece, slot);
-      scores[piece][slot] = head.score(scores[piece][slot], query, key, sight);
-      largest[slot / 2] = op_max(largest[slot / 2], scores[piece][slot]);
-    });
+    head.score<false>(scores, place.first, first, sight);
+    for_each_entry<kPieces>([&](int piece, int slot) { largest[slot / 2] = op_max(largest[slot / 2], scores[piece][slot]); });
     for (int row = 0; row < 2; ++row) {
       combine_members<4>(largest[row], [](f32 a, f32 b) { return op_max(a, b); });
       shift[row] = largest[row] == -infinity() ? 0 : largest[row];
-      rescale[row] = __expf(rescale[row] - shift[row]);
+      rescale[row] = weight_of(rescale[row] - shift[row]);
       total[row] *= rescale[row];
     }
     for_each_entry<padded(kValueDepth) / 8>([&](int piece, int slot) { y[piece][slot] *= rescale[slot / 2]; });
     for_each_entry<kPieces>([&](int piece, int slot) {
-      const f32 weight = __expf(scores[piece][slot] - shift[slot / 2]);
+      const f32 weight = weight_of(scores[piece][slot] - shift[slot / 2]);
       total[slot / 2] += weight;
       scores[piece][slot] = head.dropped(weight, place.first + row_of(slot), first + column_of(piece, slot));
     });
@@ -287,8 +344,16 @@ INLINE void attend(const Problem& p, int places) {
 )";
 
 const std::string_view kAttentionBackwardByQueries = R"(
-KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
-  const Queries place(p, p.queries);
+INLINE void add_to_bias(const Queries& place, int first, const Scores& slopes) {
+  const Problem& p = place.p;
+  for_each_entry<kPieces>([&](int piece, int slot) {
+    const int query = place.first + row_of(slot), key = first + column_of(piece, slot);
+    if (query < p.queries && key < p.keys) atomicAdd(p.dbias.at(place.batch, place.head, query, key), slopes[piece][slot]);
+  });
+}
+
+INLINE void take_sample(const Queries& place, Scores& bias_slopes) {
+  const Problem& p = place.p;
   const Head head{p, place.batch, place.head};
   S* dy = place.v + kMet * pitch(kValueDepth);
   load_tile<kOwned, kValueDepth>(dy, p.dy, place.batch, place.head, place.first, p.queries);
@@ -313,19 +378,31 @@ KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
     if (!(sight & kSeesSome)) continue;
     Scores scores, slopes;
     place.meet(first, scores);
+    head.score<false>(scores, place.first, first, sight);
     compare<kValueDepth>(slopes, dy, place.v);
     for_each_entry<kPieces>([&](int piece, int slot) {
       const int query = place.first + row_of(slot), key = first + column_of(piece, slot), row = slot / 2;
-      const f32 weight = __expf(head.score(scores[piece][slot], query, key, sight) - shift[row] - log_sum[row]);
-      const f32 slope = slopes[piece][slot] = weight * (head.dropped(slopes[piece][slot], query, key) - agreement[row]);
-      if (kHasBias && p.dbias.data && query < p.queries && key < p.keys)
-        atomicAdd(p.dbias.at(place.batch, place.head, query, key), slope);
+      const f32 weight = weight_of(scores[piece][slot] - shift[row] - log_sum[row]);
+      slopes[piece][slot] = weight * (head.dropped(slopes[piece][slot], query, key) - agreement[row]);
+      if (kSamples > 1) bias_slopes[piece][slot] += slopes[piece][slot];
     });
+    if (kGivesBias && kSamples == 1) add_to_bias(place, first, slopes);
     blend<kDepth>(dq, slopes, place.k);
   }
   wait_for_tiles();
   for_each_entry<padded(kDepth) / 8>([&](int piece, int slot) { dq[piece][slot] *= scale(); });
   store_sums<kDepth>(dq, p.dq, place.batch, place.head, place.first, p.queries);
+}
+
+// A sample is over so soon that only other blocks can hide its waits.
+KERNEL(kWarps * 32, kSamples > 1 && kDepth + kValueDepth <= 128 ? 3 : 0)(const __grid_constant__ Problem p) {
+  Scores bias_slopes = {};
+#pragma unroll 1
+  for (int turn = 0; turn < kSamples; ++turn) {
+    const Queries place(p, p.queries, turn);
+    take_sample(place, bias_slopes);
+    if (turn > 0 && turn == kSamples - 1) add_to_bias(place, place.begin, bias_slopes);
+  }
 }
 )";
 
@@ -355,10 +432,11 @@ KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
       wait_for_tiles();
       Scores scores, slopes;
       compare<kDepth>(scores, k, q);
+      head.score<true>(scores, place.first, first, sight);
       compare<kValueDepth>(slopes, v, dy);
       for_each_entry<kPieces>([&](int piece, int slot) {
         const int at = column_of(piece, slot), query = first + at, key = place.first + row_of(slot);
-        const f32 weight = __expf(head.score(scores[piece][slot], query, key, sight) - shift[at] - log_sum[at]);
+        const f32 weight = weight_of(scores[piece][slot] - shift[at] - log_sum[at]);
         scores[piece][slot] = head.dropped(weight, query, key);
         slopes[piece][slot] = weight * (head.dropped(slopes[piece][slot], query, key) - agreement[at]);
       });

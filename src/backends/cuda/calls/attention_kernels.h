@@ -13,13 +13,20 @@ extern const std::string_view kAttentionTiles;
 extern const std::string_view kAttentionSurvey;
 /// Defines `attend(problem, places)`, for a kernel to call.
 extern const std::string_view kAttentionForward;
-/// Gives dq and the bias's gradient. It runs first, since it also sums y * dy over each row.
+/// Gives dq and the bias's gradient. It runs first, since it also sums y * dy over each row. A block takes `kSamples`
+/// samples in turn. If those are several, all keys are in one tile, and the samples share their bias.
 extern const std::string_view kAttentionBackwardByQueries;
 /// Gives dk and dv.
 extern const std::string_view kAttentionBackwardByKeys;
 
+struct BiasForm {
+  DType dtype = DType::F32;
+  bool is_dense = false;  ///< Along the keys.
+};
+
 struct AttentionTiles {
   DType queries, keys, dtype;  ///< In memory, and in the tiles. Values are as keys.
+  int terms = 1;               ///< That a tile holds each value as.
   int64_t depth, value_depth;
   bool can_copy_aside;
   int warps = 4, met = 64;
@@ -27,7 +34,7 @@ struct AttentionTiles {
 
   bool fit(const CardFacts& card) const;
   /// `kAttentionTiles` with its constants. Every row of the inputs can be loaded `lanes` elements at a time.
-  Definitions define(int64_t lanes, const AttentionAttributes& options, DType bias, double cap = 0) const;
+  Definitions define(int64_t lanes, const AttentionAttributes& options, const BiasForm& bias, double cap = 0) const;
   /// For a kernel whose blocks own parts of this [B, S, H, D].
   Launch launch(const Shape& owned) const;
 };

@@ -12,6 +12,19 @@ void lower_convolution(Site& site);
 /// They lower the whole step as one kernel, or give false if it is not a small one in f16, bf16 or true f32.
 bool multiply_if_small(Site& site);
 bool convolve_if_small(Site& site);
+/// The same for a large one in true f32, on Hopper's tensor cores.
+bool multiply_by_terms(Site& site);
+bool convolve_by_terms(Site& site);
+
+/// A convolution's three tensors, of which `kind` says which is the result.
+struct Side {
+  Argument memory;
+  Shape shape;
+};
+struct Sides {
+  Side x, w, y;
+};
+Sides sides_of(const Site& site, OpKind kind, const Argument& result_memory);
 
 void lower_decoding(Site& site);
 /// For what `fit_quantized` leaves. It also runs the step's epilogue.

@@ -54,21 +54,6 @@ KERNEL(256)(const T* x, T* w, const T* y, i64 samples) {
 }
 )";
 
-struct Side {
-  Argument memory;
-  Shape shape;
-};
-struct Sides {
-  Side x, w, y;
-};
-
-Sides sides_of(const Site& site, OpKind kind, const Argument& result_memory) {
-  const Side first{site.operand(0), site.view(0).shape}, second{site.operand(1), site.view(1).shape};
-  const Side result{result_memory, site.node().results[0].shape};
-  if (kind == OpKind::Conv) return {first, second, result};
-  return kind == OpKind::ConvBackwardInput ? Sides{result, second, first} : Sides{first, result, second};
-}
-
 void convolve_directly(Site& site, const ConvolutionAttributes& convolution) {
   const auto& [kind, window] = convolution;
   const auto [x, w, y] = sides_of(site, kind, site.result());
@@ -129,10 +114,17 @@ bool convolve_by_cudnn(Site& site, const ConvolutionAttributes& convolution, con
 
 }  // namespace
 
+Sides sides_of(const Site& site, OpKind kind, const Argument& result_memory) {
+  const Side first{site.operand(0), site.view(0).shape}, second{site.operand(1), site.view(1).shape};
+  const Side result{result_memory, site.node().results[0].shape};
+  if (kind == OpKind::Conv) return {first, second, result};
+  return kind == OpKind::ConvBackwardInput ? Sides{result, second, first} : Sides{first, result, second};
+}
+
 void lower_convolution(Site& site) {
   const auto& convolution = attributes<ConvolutionAttributes>(site.node());
   site.call_name = to_string(convolution.kind);
-  if (convolve_if_small(site)) return;
+  if (convolve_by_terms(site) || convolve_if_small(site)) return;
   lower_with_epilogue(
       site, [&](const Epilogue& epilogue) { return convolve_by_cudnn(site, convolution, epilogue); },
       [&] { convolve_directly(site, convolution); });

@@ -65,8 +65,8 @@ void multiply_by_tiles(Site& site, const StackProduct& stacks, const Argument& r
 }
 
 void lower_matmul(Site& site) {
-  if (site.dtype(0) == site.node().results[0].dtype && (multiply_if_small(site) || multiply_with_epilogue(site)))
-    return;
+  const bool keeps_type = site.dtype(0) == site.node().results[0].dtype;
+  if (keeps_type && (multiply_by_terms(site) || multiply_if_small(site) || multiply_with_epilogue(site))) return;
   lower_with_epilogue(
       site, [&](const Epilogue& epilogue) { return multiply_by_cublas(site, stacks_of(site), epilogue); },
       [&] { multiply_by_tiles(site, stacks_of(site), site.result()); });

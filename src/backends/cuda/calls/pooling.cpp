@@ -40,6 +40,14 @@ INLINE Index output_at(Index distance, Index stride, Index count) {
   return distance >= 0 && distance % stride == 0 && distance / stride < count ? distance / stride : -1;
 }
 
+// The output place whose window has this tap on the input, or -1.
+INLINE Index output_under(u32 input, u32 tap) {
+  const Index at0 = output_at(Index(input / kInput2 / kInput1) + kBefore0 - Index(tap / kWindow2 / kWindow1) * kDilation0, kStride0, kOutput0);
+  const Index at1 = output_at(Index(input / kInput2 % kInput1) + kBefore1 - Index(tap / kWindow2 % kWindow1) * kDilation1, kStride1, kOutput1);
+  const Index at2 = output_at(Index(input % kInput2) + kBefore2 - Index(tap % kWindow2) * kDilation2, kStride2, kOutput2);
+  return (at0 | at1 | at2) >= 0 ? (at0 * kOutput1 + at1) * kOutput2 + at2 : -1;
+}
+
 // Calls `meet(tap, output place)` for each window that has the input.
 template <class Meet> INLINE void for_each_output(Index input, Meet meet) {
   for (Index tap0 = 0; tap0 < kWindow0; ++tap0)

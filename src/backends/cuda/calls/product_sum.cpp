@@ -5,13 +5,14 @@
 
 #include "backends/cuda/calls/fragments.h"
 #include "backends/cuda/calls/product_sum_kernel.h"
+#include "backends/cuda/calls/warp_groups.h"
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/epilogue.h"
 
 namespace cotan::cuda {
 namespace {
 
-constexpr int kSide = 64, kRows = 128, kMultipliers = 256, kLoaders = 32;  // as in the kernel
+constexpr int kSide = kBoxSide, kRows = 128, kMultipliers = 256, kLoaders = 32;  // as in the kernel
 constexpr int kElementBytes = 2, kVector = kVectorBytes / kElementBytes;
 constexpr int kBarrierBytes = 128;
 constexpr int kMostSlotBytes = 64, kMostSlots = 6;  // of an inbox; the stages leave room for two of the largest
@@ -60,22 +61,6 @@ double cycles_of(const CardFacts& card, const ProductSum& sum, const Width& widt
 
 Width choose_width(const CardFacts& card, const ProductSum& sum) {
   return std::ranges::min(kWidths, {}, [&](const Width& width) { return cycles_of(card, sum, width); });
-}
-
-/// `MULTIPLY(sums, left, right, adds, transposes_left, transposes_right)`, whose instruction names each sum.
-std::string define_multiply(DType dtype, int columns) {
-  const int count = columns / 2;
-  std::string names, operands;
-  for (int index = 0; index < count; ++index) {
-    names += fmt::format("{}%{}", index > 0 ? "," : "", index);
-    operands += fmt::format(R"({}"+f"(sums[{}]))", index > 0 ? "," : "", index);
-  }
-  return fmt::format(
-      R"(#undef MULTIPLY
-#define MULTIPLY(sums, a, b, c, d, e) asm volatile("{{ .reg .pred adds; setp.ne.b32 adds, %{6}, 0;" \
-  "wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {{{2}}}, %{4}, %{5}, adds, 1, 1, %{7}, %{8}; }}" \
-  : {3} : "l"(a), "l"(b), "r"(c), "n"(d), "n"(e)))",
-      columns, dtype, names, operands, count, count + 1, count + 2, count + 3, count + 4);
 }
 
 std::string define_terms(const std::vector<Matrices>& factors) {
@@ -218,7 +203,7 @@ void lower_product_sum(Site& site) {
       .number("kSlotBytes", streams.slot_bytes)
       .number("kInboxBytes", int64_t{slots} * sweep_bytes);
   definitions.number("kLanes", epilogue.lanes).number("kKeepsResult", site.step.keeps_result);
-  definitions.line(define_terms(factors)).line(define_multiply(dtype, width.columns));
+  definitions.line(define_terms(factors)).line(define_warp_groups(dtype, width.columns));
   definitions.line(kFragments).line(epilogue.text).line(streams.definition());
   const int64_t pairs = std::min<int64_t>(count_pairs(shape, width), card.processors / 2);
   site.launch(definitions.before(kProductSumKernel),

@@ -21,8 +21,7 @@ struct Problem {
   Parameters parameters;
 };
 
-constexpr int kSide = 64, kRows = 2 * kSide, kLineBytes = kSide * sizeof(T), kBoxBytes = kSide * kLineBytes;
-constexpr int kRightBoxes = kColumns / kSide, kStageBytes = (2 + kRightBoxes) * kBoxBytes;
+constexpr int kRows = 2 * kSide, kRightBoxes = kColumns / kSide, kStageBytes = (2 + kRightBoxes) * kBoxBytes;
 constexpr int kMultipliers = 256;  // threads; then come `kFinishers`, and the loader's warp
 constexpr int kVector = 8, kVectorsAcross = kColumns / kVector;
 constexpr int kBandPairs = 8;  // tiles that run at once then form a square, which reads the least from memory
@@ -198,14 +197,6 @@ INLINE void finish_tiles(const Problem& p, Shared& shared) {
 
 // As the tensor cores have them: four for each piece of 16 x 8, of which a warp has one row.
 using Sums = f32[kColumns / 2];
-
-// How the tensor cores are told of 16 of a stage's depth: its address, the step between boxes, the step between groups
-// of eight lines, and the swizzle.
-INLINE u64 describe_slice(const char* boxes, bool is_depth_dense, int deep) {
-  constexpr u64 layout = u64(kBoxBytes / 16) << 16 | u64(8 * kLineBytes / 16) << 32 | 1ull << 62;
-  const u32 address = u32(__cvta_generic_to_shared(boxes)) % (1 << 18);
-  return layout + (address + deep * (is_depth_dense ? sizeof(T) : kLineBytes)) / 16;
-}
 
 // Starts the products of one stage, for the 64 rows of this thread's four warps.
 template <int Index> INLINE void multiply_stage(Sums& sums, const char* stage, int half, bool is_first) {

@@ -39,7 +39,8 @@ def report(name: str, outcomes: dict[str, Outcome]) -> tuple[float, float]:
     """Prints a row, and gives its ratio and its difference."""
     ours, captured, eager = sides = [outcomes.get(side, Outcome()) for side in SIDES]
     ratio = np.fmin(captured.seconds, eager.seconds) / ours.seconds
-    difference = np.abs(ours.results - eager.results).max() / np.abs(eager.results).max()
+    expected = outcomes.get("eager", captured).results
+    difference = np.abs(ours.results - expected).max() / np.abs(expected).max()
     times, sizes = [f"{side.seconds * 1e3:.3g}" for side in sides], [f"{side.mebibytes:.0f}" for side in sides]
     print_row([name, *times, f"{ratio:.2f}", *sizes, f"{difference:.0e}"])
     return ratio, difference
@@ -59,7 +60,7 @@ def compare(options: argparse.Namespace) -> list[str]:
             continue
         ratio, difference = report(job.workload, row)
         ratios.append(ratio)
-        if {"cotan", "eager"} <= row.keys() and not difference <= tolerance(WORKLOADS[job.workload]):
+        if "cotan" in row and len(row) > 1 and not difference <= tolerance(WORKLOADS[job.workload]):
             faults.append(f"the results of {job.workload} differ")
     print_row(["geometric mean", "", "", "", f"{statistics.geometric_mean(ratios):.2f}", "", "", "", ""])
     return faults

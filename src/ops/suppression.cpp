@@ -49,6 +49,7 @@ Values decompose_suppression(const Application& op) {
   const Boxes boxes = Boxes{split(transpose(widen(op[0])), {1, 1, 1, 1}, 1)}.at(order);
 
   enum Carry { kIsLeft, kTaken, kStep };
+  const auto has_more = [](const Values& carry) { return reduce_max(cast(carry[kIsLeft], DType::I32)) > 0; };
   const auto take_best = [&](const Values& carry) -> Values {
     const Value best = argmax(cast(carry[kIsLeft], DType::I32), -1, {.keep_dims = true});
     const Value index =
@@ -58,9 +59,7 @@ Values decompose_suppression(const Application& op) {
     return {carry[kIsLeft] & ~goes, where(is_its_place, index, carry[kTaken]), carry[kStep] + 1};
   };
   const Values start{~is_nan(gather_along(scores, order, -1)), none, op.graph.full({}, 0, DType::I32)};
-  Values carry = start;
-  for (int64_t step = 0; step < none.shape()[-1]; ++step) carry = take_best(carry);
-  return {carry[kTaken]};
+  return {while_loop(has_more, take_best, start, {.max_steps = none.shape()[-1]})[kTaken]};
 }
 
 /// The new axis joins that of the samples, unless each entry has an overlap of its own.

@@ -198,6 +198,7 @@ Settled settle(const Question& question, Origin least, std::optional<int64_t> ro
   Graph& graph = decisive.graph();
   const UnknownNodes nodes = unknown_nodes(decisive);
   const Origin origin = origin_of(decisive, nodes);
+  if (origin == Origin::Data && depends_on_placeholder(decisive)) throw VariesByStep(decisive);
   if (origin < least || !find_annotation<Staging>(graph)) return {compute_on_host(decisive, nodes), carried};
 
   Inquiry inquiry{.questions = std::exchange(annotation<Foreseen>(graph).questions, {}),
@@ -235,7 +236,7 @@ Value without_padding(const Padded& padded) {
 }
 
 void foresee(const Padded& padded) {
-  if (knowledge_of(padded.count) == Knowledge::Free) return;
+  if (knowledge_of(padded.count) == Knowledge::Free || depends_on_placeholder(padded.count)) return;
   annotation<Foreseen>(padded.count.graph()).questions.push_back({padded.count, padded.entries});
 }
 

@@ -38,6 +38,7 @@ class Mirror {
   Value copy_of(ValueId id) const { return copies_[id.node].at(id.result); }
 
   Values copy(const Node& node) const {
+    if (is_placeholder(node)) return {Value()};
     if (node.kind == OpKind::Input || node.kind == OpKind::Parameter) return {source_(node)};
     Application op{outer_, node};
     for (const ValueId operand : node.operands) op.operands.push_back(copy_of(operand));

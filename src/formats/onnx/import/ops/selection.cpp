@@ -53,9 +53,10 @@ Padded padded_suppression(const Call& op) {
 /// The stable order of a matrix's rows, as words are ordered: by the last column first, and by the first in the end.
 Value order_of_rows(const Value& rows) {
   if (rows.shape()[1] == 1) return argsort(column(rows, 0));
-  Value order = rows.graph().iota({rows.shape()[0]});
-  for (int64_t index = rows.shape()[1]; index-- > 0;) order = gather(order, argsort(gather(column(rows, index), order)));
-  return order;
+  const ScanStep<Value, Value> by_column = [](const Value& order, const Value& keys) {
+    return std::pair(gather(order, argsort(gather(keys, order))), Value());
+  };
+  return scan(by_column, rows.graph().iota({rows.shape()[0]}), transpose(rows), {.reverse = true}).first;
 }
 
 /// For the slices in sorted order: where each came from, which run of equal ones it is in, and where the runs begin.

@@ -44,6 +44,22 @@ class JaxLayers:
         q, k, v = jnp.split(qkv.reshape(*qkv.shape[:2], 3 * heads, -1), 3, axis=2)
         return jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(*qkv.shape[:2], -1)
 
+    def bidirectional_lstm(self, x: Array, name: str, width: int) -> Array:
+        def run(way: str, reverse: bool) -> Array:
+            def step(state: tuple[Array, Array], given: Array) -> tuple[tuple[Array, Array], Array]:
+                i, f, g, o = jnp.split(given + project(state[0], f"{way}.hidden"), 4, -1)
+                cell = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+                hidden = jax.nn.sigmoid(o) * jnp.tanh(cell)
+                return (hidden, cell), hidden
+
+            first = jnp.zeros((len(x), width))
+            return jax.lax.scan(step, (first, first), project(x.swapaxes(0, 1), f"{way}.input"), reverse=reverse)[1]
+
+        def project(x: Array, name: str) -> Array:
+            return x @ self.parameters[name].T + self.parameters[f"{name}.bias"]
+
+        return jnp.concatenate([run(f"{name}.forward", False), run(f"{name}.reverse", True)], -1).swapaxes(0, 1)
+
     def max_pool(self, x: Array, side: int, stride: int, padding: int) -> Array:
         pads = [(0, 0), (padding, padding), (padding, padding), (0, 0)]
         return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, side, side, 1), (1, stride, stride, 1), pads)

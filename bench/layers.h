@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cotan/cotan.h>
+#include <cotan/recurrent.h>
 
 #include <cmath>
 
@@ -34,6 +35,15 @@ class Layers {
   }
   Value norm(const Value& x, const std::string& name) {
     return layer_norm(x, filled(name + ".weight", x.shape()[-1], 1), filled(name + ".bias", x.shape()[-1], 0));
+  }
+  Value bidirectional_lstm(const Value& x, const std::string& name, int64_t width) {
+    const auto weights = [&](const std::string& way) -> Values {
+      return {weight(way + ".input", {4 * width, x.shape()[-1]}, x.shape()[-1]),
+              weight(way + ".hidden", {4 * width, width}, width), filled(way + ".input.bias", 4 * width, 0),
+              filled(way + ".hidden.bias", 4 * width, 0)};
+    };
+    const Values forward = weights(name + ".forward");
+    return lstm(x, forward, {.reverse_weights = weights(name + ".reverse"), .batch_first = true}).y;
   }
 
  private:

@@ -1,4 +1,4 @@
-"""The four training models of training.cpp, written once over layers that PyTorch and JAX each supply."""
+"""The training models of training.cpp, written once over layers that PyTorch and JAX each supply."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ class Layers(Protocol):
     def layer_norm(self, x: Array, name: str) -> Array: ...
     def embed(self, table: Array, ids: Array) -> Array: ...
     def causal_attention(self, qkv: Array, heads: int) -> Array: ...
+    def bidirectional_lstm(self, x: Array, name: str, width: int) -> Array: ...
     def max_pool(self, x: Array, side: int, stride: int, padding: int) -> Array: ...
     def mean_pool(self, x: Array) -> Array: ...
     def flatten(self, x: Array) -> Array: ...
@@ -60,6 +61,12 @@ def resnet18(layers: Layers, x: Array) -> Array:
     return layers.linear(layers.mean_pool(x), "head", 10)
 
 
+def lstm(layers: Layers, x: Array) -> Array:
+    for index in range(2):
+        x = layers.bidirectional_lstm(x, f"layer{index}", 256)
+    return layers.linear(x, "head", 16)
+
+
 @dataclass(frozen=True)
 class Network:
     forward: Callable[[Layers, Array], Array]
@@ -73,6 +80,7 @@ NETWORKS = {
     "cnn": Network(cnn, (64, 1, 28, 28), 10),
     "gpt-mini": Network(gpt_mini, (8, 128), 256, takes_tokens=True),
     "resnet18": Network(resnet18, (16, 3, 64, 64), 10),
+    "lstm": Network(lstm, (32, 64, 128), 16),
 }
 LEARNING_RATE = 1e-4
 WEIGHT_DECAY = 0.01

@@ -65,6 +65,16 @@ class TorchLayers:
         q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in qkv.chunk(3, 2))
         return functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
 
+    @torch.compiler.disable  # as PyTorch itself does for nn.LSTM
+    def bidirectional_lstm(self, x: Tensor, name: str, width: int) -> Tensor:
+        weights = []
+        for way in f"{name}.forward", f"{name}.reverse":
+            weights += [self.weight(f"{way}.input", (4 * width, x.shape[-1]))]
+            weights += [self.weight(f"{way}.hidden", (4 * width, width))]
+            weights += [self.bias(f"{way}.input", 4 * width), self.bias(f"{way}.hidden", 4 * width)]
+        first = [torch.zeros(2, len(x), width)] * 2
+        return torch.lstm(x, first, weights, True, 1, 0.0, train=True, bidirectional=True, batch_first=True)[0]
+
     def max_pool(self, x: Tensor, side: int, stride: int, padding: int) -> Any:
         return functional.max_pool2d(x, side, stride, padding)
 

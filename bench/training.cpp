@@ -1,4 +1,4 @@
-// cotan's side of the training benchmarks: one AdamW step of four models, which networks.py defines for the peers.
+// cotan's side of the training benchmarks: one AdamW step of each model, which networks.py defines for the peers.
 #include <cotan/cotan.h>
 
 #include "inputs.h"
@@ -50,6 +50,11 @@ Value resnet18(Layers& layers, Value x) {
     x = relu(layers.normed_conv(x, block + ".conv1", channels, 3, 1) + shortcut);
   }
   return layers.linear(mean(x, {2, 3}), "head", 10);
+}
+
+Value tagger(Layers& layers, Value x) {
+  for (const char* name : {"layer0", "layer1"}) x = layers.bidirectional_lstm(x, name, 256);
+  return layers.linear(x, "head", 16);
 }
 
 struct Network {
@@ -113,7 +118,8 @@ Verb verb_for(const Network& network) {
 std::vector<Verb> all_verbs() {
   return {verb_for({"mlp", mlp, {{128, 784}}, {128}, 10}), verb_for({"cnn", cnn, {{64, 1, 28, 28}}, {64}, 10}),
           verb_for({"gpt-mini", gpt_mini, {{8, 128}, DType::I64}, {8, 128}, 256}),
-          verb_for({"resnet18", resnet18, {{16, 3, 64, 64}}, {16}, 10})};
+          verb_for({"resnet18", resnet18, {{16, 3, 64, 64}}, {16}, 10}),
+          verb_for({"lstm", tagger, {{32, 64, 128}}, {32, 64}, 16})};
 }
 
 }  // namespace

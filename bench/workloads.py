@@ -62,7 +62,10 @@ CONV = Table("Convolution", "conv", list(CONVOLUTIONS), [*RUNTIMES, "torch"])
 TABLES = {
     "inference": INFERENCE,
     "models": Table(
-        "Other models", "inference", ["vit", "efficientnet", "distilbert-32", "distilbert-512", "unet"], RUNTIMES
+        "Other models",
+        "inference",
+        ["vit", "efficientnet", "distilbert-32", "distilbert-512", "unet", "lstm"],
+        RUNTIMES,
     ),
     "batch8": Table("Inference at batch 8", "inference", MODELS, RUNTIMES, batch=8),
     "int8": Table("8-bit inference", "int8", ["minilm", "distilbert", "resnet50", "mobilenetv2"], RUNTIMES),

@@ -103,6 +103,19 @@ class UNet(torch.nn.Module):
         return self.head(x)
 
 
+class Tagger(torch.nn.Module):
+    """Two bidirectional LSTM layers with seeded weights, and a class for each step."""
+
+    def __init__(self, _attention: str, features: int = 128, width: int = 256, classes: int = 16) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = torch.nn.LSTM(features, width, num_layers=2, batch_first=True, bidirectional=True)
+        self.head = torch.nn.Linear(2 * width, classes)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.head(self.layers(x)[0])
+
+
 def from_torchvision(name: str) -> Any:
     import torchvision
 
@@ -156,6 +169,7 @@ MODELS = {
     "mobilenetv2": Model(seeded(lambda: from_torchvision("mobilenet_v2")), IMAGE, "logits"),
     "efficientnet": Model(seeded(lambda: from_torchvision("efficientnet_b0")), IMAGE, "logits"),
     "unet": Model(seeded(UNet), IMAGE, "logits"),
+    "lstm": Model(Tagger, (Input("features", ("batch", "length", 128)),), "logits"),
     "vit": Model(from_transformers("AutoModelForImageClassification", "google/vit-base-patch16-224"), IMAGE, "logits"),
     "minilm": Model(
         from_transformers("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),

@@ -31,6 +31,8 @@ class ErrorKind(enum.Enum):
 
     Internal = 5
 
+    Stopped = 6
+
 def version() -> str:
     """Such as "0.1.0"."""
 
@@ -389,85 +391,101 @@ class OpKind(enum.Enum):
 
     Barrier = 67
 
-    Relu = 68
+    Scan = 68
 
-    ReluBackward = 69
+    WhileLoop = 69
 
-    Activation = 70
+    Cond = 70
 
-    ActivationBackward = 71
+    Guard = 71
 
-    Softmax = 72
+    Relu = 72
 
-    SoftmaxBackward = 73
+    ReluBackward = 73
 
-    SoftmaxCrossEntropy = 74
+    Activation = 74
 
-    SoftmaxCrossEntropyBackward = 75
+    ActivationBackward = 75
 
-    LinearCrossEntropy = 76
+    Softmax = 76
 
-    LinearCrossEntropyBackward = 77
+    SoftmaxBackward = 77
 
-    LayerNorm = 78
+    SoftmaxCrossEntropy = 78
 
-    LayerNormBackward = 79
+    SoftmaxCrossEntropyBackward = 79
 
-    RmsNorm = 80
+    LinearCrossEntropy = 80
 
-    RmsNormBackward = 81
+    LinearCrossEntropyBackward = 81
 
-    GroupNorm = 82
+    LayerNorm = 82
 
-    GroupNormBackward = 83
+    LayerNormBackward = 83
 
-    BatchNorm = 84
+    RmsNorm = 84
 
-    BatchNormBackward = 85
+    RmsNormBackward = 85
 
-    AdaLayerNorm = 86
+    GroupNorm = 86
 
-    AdaLayerNormBackward = 87
+    GroupNormBackward = 87
 
-    MaxPool = 88
+    BatchNorm = 88
 
-    MaxPoolBackward = 89
+    BatchNormBackward = 89
 
-    Attention = 90
+    AdaLayerNorm = 90
 
-    AttentionBackward = 91
+    AdaLayerNormBackward = 91
 
-    Rotary = 92
+    MaxPool = 92
 
-    RandomBits = 93
+    MaxPoolBackward = 93
 
-    CustomGradient = 94
+    Attention = 94
 
-    StraightThrough = 95
+    AttentionBackward = 95
 
-    AllReduce = 96
+    Rotary = 96
 
-    Quantize = 97
+    RandomBits = 97
 
-    Dequantize = 98
+    CustomGradient = 98
 
-    DynamicQuantize = 99
+    StraightThrough = 99
 
-    IntegerMatMul = 100
+    AllReduce = 100
 
-    IntegerConv = 101
+    Quantize = 101
 
-    DecodeWeights = 102
+    Dequantize = 102
 
-    QuantizedMatMul = 103
+    DynamicQuantize = 103
 
-    QuantizedMatMulBackward = 104
+    IntegerMatMul = 104
 
-    QuantizedGather = 105
+    IntegerConv = 105
 
-    CachedAttention = 106
+    DecodeWeights = 106
 
-    Sample = 107
+    QuantizedMatMul = 107
+
+    QuantizedMatMulBackward = 108
+
+    QuantizedGather = 109
+
+    CachedAttention = 110
+
+    Sample = 111
+
+    Recurrent = 112
+
+    RecurrentBackward = 113
+
+    NonMaxSuppression = 114
+
+    TreeEnsemble = 115
 
 class Value:
     """
@@ -694,7 +712,7 @@ def custom_gradient(result: Value, operands: Sequence[Value], rule: Callable[[li
 def known_value(value: Value) -> Tensor:
     """
     Computes `value` now, for a builder that needs it as a shape or a branch.
-    It may depend on constants and on a `Func`'s small inputs, whose values then join the signature.
+    In a `Func`, inputs that hold sizes or flags join the signature. Any other data ends a stage here.
     """
 
 def stop_gradient(x: Value) -> Value:
@@ -1206,6 +1224,51 @@ def rotary_embedding(x: Value, cos: Value, sin: Value, *, interleaved: bool = Fa
     Rotates pairs in the last axis: its two halves, or neighbours. `cos` and `sin` are half as long there.
     """
 
+def lstm(x: Value, weights: Sequence[Value], *, reverse_weights: Sequence[Value] = [], hidden: Value | None = None, cell: Value | None = None, lengths: Value | None = None, batch_first: bool = False) -> tuple[Value, Value, Value]:
+    """
+    One layer on x [T, B, I]. Gives y [T, B, D * H], and the last `hidden` and `cell`, each [D, B, H].
+    `weights` are PyTorch's weight_ih and weight_hh, and optionally bias_ih and bias_hh. `reverse_weights` add a
+    second direction. From its entry in `lengths` on, a row's state stands still and its y is zero.
+    """
+
+def gru(x: Value, weights: Sequence[Value], *, reverse_weights: Sequence[Value] = [], hidden: Value | None = None, lengths: Value | None = None, batch_first: bool = False) -> tuple[Value, Value]:
+    """Like `lstm`, for a GRU. Gives y and the last `hidden`."""
+
+def rnn(x: Value, weights: Sequence[Value], *, reverse_weights: Sequence[Value] = [], hidden: Value | None = None, lengths: Value | None = None, batch_first: bool = False) -> tuple[Value, Value]:
+    """
+    Like `lstm`, for a plain layer with tanh. Gives y and the last `hidden`.
+    """
+
+def scan(step: Callable[..., Any], init: Any | None, xs: Any | None = None, length: int | None = None, *, reverse: bool = False, checkpoint_every: int = 0) -> Any:
+    """
+    Calls `step(carry, x)`, which returns `(carry, y)`, for each place along the first axis of `xs`.
+    Returns the last carry and the stacked `y`s. Each is a Value, None, or a tuple, list or dict of those.
+    With `checkpoint_every`, a gradient keeps only one carry in so many, and computes the others again.
+    """
+
+def while_loop(condition: Callable[..., Any], body: Callable[..., Any], init: Any, *, max_steps: int | None = None, checkpoint_every: int = 0) -> Any:
+    """
+    Replaces the carry by `body(carry)` while `condition(carry)` holds, and returns the last.
+    It ends after `max_steps` at the latest. A gradient needs that bound.
+    """
+
+def cond(predicate: Value, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands) -> Any:
+    """
+    Runs only `if_true(*operands)` or `if_false(*operands)`, as the predicate says.
+    """
+
+class StopScope:
+    """
+    Within its `with` block, this thread's runs raise an `Error` of the kind `Stopped` soon after
+    the event is set, or the function returns true. They have then updated no parameter.
+    """
+
+    def __init__(self, stop: threading.Event | Callable[[], bool]) -> None: ...
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *args) -> None: ...
+
 class BlockFormat(enum.Enum):
     """
     GGUF's ways of storing a row of floats: in blocks of 32 or 256, each with its own scales.
@@ -1454,6 +1517,38 @@ def set_cache_limit(bytes: int) -> None:
 
 def cache_bytes() -> int:
     """The size of that cache."""
+
+class Bottleneck(enum.Enum):
+    """The largest part of a step's bound."""
+
+    Launch = 0
+
+    Arithmetic = 1
+
+    Memory = 2
+
+def measure_peaks(session: Session | Device | str, plan: cotan.records.Plan) -> cotan.records.Peaks:
+    """
+    Times matmuls, copies and sums on the session's device, in the types and up to the sizes that the plan has.
+    """
+
+def find_bounds(profile: cotan.records.Plan, peaks: cotan.records.Peaks) -> cotan.records.Bounds:
+    """
+    How long each step had to take, and the steps that lose most time against that.
+    """
+
+def nonzero(x: Value) -> Value:
+    """
+    The coordinates of the elements that are not zero, in row-major order: int64 [count, rank].
+    """
+
+def static_graph(model: Func, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None) -> Graph | None:
+    """
+    As `Func.graph`, but None if the graph would hold only for data like these. It runs no stage.
+    """
+
+def profile(model: Func, session: Session | Device | str, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None) -> cotan.records.Plan:
+    """Runs once, and gives the steps of all stages, with their times."""
 
 def load_onnx(source: str | os.PathLike[str] | bytes | bytearray | memoryview, *, trainable: str | Sequence[str] = (), map_files: bool = False) -> Func:
     """

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "cotan/recurrent.h"
 #include "cotan/transforms.h"
 #include "ops/all_reduce.h"
 #include "ops/building.h"
@@ -11,6 +12,7 @@
 #include "ops/integer.h"
 #include "ops/linear_cross_entropy.h"
 #include "ops/quantized.h"
+#include "ops/recurrent.h"
 #include "ops/sampling.h"
 
 namespace cotan::conformance {
@@ -341,6 +343,30 @@ Cases attentions() {
   };
 }
 
+Cases recurrent_layers() {
+  const auto weights = [](const Shape& shape) { return between(shape, -0.5, 0.5); };
+  const auto all = [](const RecurrentOutputs& outputs) { return joined({outputs.y, outputs.hidden, outputs.cell}); };
+  return {
+      {"lstm",
+       {normal({4, 3, 5}), weights({44, 5}), weights({44, 11}), normal({44}), normal({1, 3, 11})},
+       [=](X v) { return all(lstm(v[0], {v[1], v[2], v[3], v[3]}, {.hidden = tanh(v[4]), .cell = v[4]})); }},
+      {"gru_both_ways_with_lengths",
+       {normal({4, 5, 3}), weights({27, 3}), weights({27, 9}), normal({27}), normal({2, 5, 9}), integers({5}, 0, 5)},
+       [=](X v) {
+         const RecurrentOptions options{.reverse_weights = {v[1], -v[2]}, .hidden = v[4], .lengths = v[5]};
+         return all(gru(v[0], {v[1], v[2], -v[3], v[3]}, options));
+       }},
+      {"rnn_batch_first",
+       {normal({2, 5, 3}), weights({7, 3}), weights({7, 7})},
+       [=](X v) { return all(rnn(v[0], {v[1], v[2]}, {.batch_first = true})); }},
+      {"rnn_relu_reversed",
+       {normal({3, 1, 1, 7}), weights({1, 7, 7})},
+       [](X v) {
+         return recurrent({.inputs = v[0], .weights = v[1], .initial = {Value()}}, {RecurrentCell::Relu, true}).hidden;
+       }},
+  };
+}
+
 Cases generation() {
   const auto step = [](const CachedAttentionAttributes& options) {
     return [=](X v) {
@@ -545,8 +571,9 @@ const std::vector<Case>& table() {
   static const Cases all = [] {
     Cases cases;
     add_activations(cases);
-    for (const Cases& family : {elementwise(), reductions(), movement(), products(), pools_and_norms(), attentions(),
-                                generation(), integer_codes(), quantized_weights(), output_layers()}) {
+    for (const Cases& family :
+         {elementwise(), reductions(), movement(), products(), pools_and_norms(), attentions(), recurrent_layers(),
+          generation(), integer_codes(), quantized_weights(), output_layers()}) {
       cases.insert(cases.end(), family.begin(), family.end());
     }
     return cases;

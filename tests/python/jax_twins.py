@@ -143,6 +143,41 @@ def causal(ahead):
     return ahead <= 0
 
 
+def lstm(x, w_ih, w_hh, bias, cell):
+    def step(state, given):
+        i, f, g, o = jnp.split(given @ w_ih.T + state[0] @ w_hh.T + 2 * bias, 4, -1)
+        c = nn.sigmoid(f) * state[1] + nn.sigmoid(i) * jnp.tanh(g)
+        h = nn.sigmoid(o) * jnp.tanh(c)
+        return (h, c), h
+
+    last, y = lax.scan(step, (jnp.tanh(cell[0]), cell[0]), x)
+    return joined(y, *last)
+
+
+def gru_both_ways_with_lengths(x, w_ih, w_hh, bias, hidden, lengths):
+    def direction(w_hh, bias, first, reverse):
+        def step(h, time):
+            given, recalled = jnp.split(x[time] @ w_ih.T - bias, 3, -1), jnp.split(h @ w_hh.T + bias, 3, -1)
+            r, z = (nn.sigmoid(given[gate] + recalled[gate]) for gate in range(2))
+            new = (1 - z) * jnp.tanh(given[2] + r * recalled[2]) + z * h
+            active = time < lengths[:, None]
+            return jnp.where(active, new, h), jnp.where(active, new, 0)
+
+        return lax.scan(step, first, jnp.arange(len(x)), reverse=reverse)
+
+    (last, y), (first, y_back) = direction(w_hh, bias, hidden[0], False), direction(-w_hh, 0, hidden[1], True)
+    return joined(jnp.concatenate([y, y_back], -1), last, first)
+
+
+def plain_rnn(function, given, w_hh, reverse=False):
+    return lax.scan(lambda h, x: (function(x + h @ w_hh.T),) * 2, jnp.zeros_like(given[0]), given, reverse=reverse)
+
+
+def rnn_batch_first(x, w_ih, w_hh):
+    last, y = plain_rnn(jnp.tanh, x.swapaxes(0, 1) @ w_ih.T, w_hh)
+    return joined(y.swapaxes(0, 1), last)
+
+
 def rotary(x, cos, sin):
     z = (x[..., :5] + 1j * x[..., 5:]) * (cos + 1j * sin)
     return jnp.concatenate([z.real, z.imag], -1)
@@ -385,6 +420,10 @@ TWINS = {
     "integer_conv": integer_product(conv([2, 1], [(1, 2), (0, 1)], [1, 2], groups=2)),
     "integer_conv_depthwise": integer_product(conv(padding=1, groups=19)),
     "straight_through": jnp.sin,
+    "lstm": lstm,
+    "gru_both_ways_with_lengths": gru_both_ways_with_lengths,
+    "rnn_batch_first": rnn_batch_first,
+    "rnn_relu_reversed": lambda given, w_hh: plain_rnn(nn.relu, given, w_hh[0], reverse=True)[1],
     "rotary": rotary,
     "rotary_interleaved": rotary_interleaved,
     "cached_attention_token": cached_attention(0.3),

@@ -1,6 +1,7 @@
 // Telling batch, positions and channels apart, and finding whether a batch can be divided.
 #include "transforms/axes.h"
 
+#include "cotan/recurrent.h"
 #include "support/testing.h"
 #include "transforms/rows.h"
 
@@ -63,6 +64,19 @@ TEST(AxisRoles, TheBatchIsTheAxisThatNothingMixesOrThatIsCalledSo) {
   EXPECT_EQ(roles({4, 4, 4}, [](auto& x) { return dense(x, 4); }, {{"x", {Dim("time"), Dim("Batch"), 4}}}), "PBC");
 }
 
+Value both_ways(const Value& x, bool batch_first, Value RecurrentOutputs::* output) {
+  const Values weights{weight(x, {16, 4}), weight(x, {16, 4})};
+  return lstm(x, weights, {.reverse_weights = weights, .batch_first = batch_first}).*output;
+}
+
+TEST(AxisRoles, PassThroughRecurrentLayers) {
+  for (const int64_t n : {1, 4}) {
+    EXPECT_EQ(roles({4, n, 4}, [](auto& x) { return both_ways(x, false, &RecurrentOutputs::y); }), "PBC");
+    EXPECT_EQ(roles({n, 4, 4}, [](auto& x) { return both_ways(x, true, &RecurrentOutputs::y); }), "BPC");
+    EXPECT_EQ(roles({4, n, 4}, [](auto& x) { return step_of(both_ways(x, false, &RecurrentOutputs::cell), 1); }), "BC");
+  }
+}
+
 std::optional<Assembly> assembly(const Body& body) {
   const auto build = [&](int64_t rows) {
     Graph graph;
@@ -81,6 +95,12 @@ TEST(Rows, StayApartThroughLayersAndViews) {
   EXPECT_EQ(assembly([](auto& x) { return x + tile(weight(x, {1, 4, 4}), {x.shape()[0], 1, 1}); }), first);
   EXPECT_EQ(assembly([](auto& x) { return dropout(x, 0.5, x.graph().input("key", {2}, DType::U32)); }), first);
   EXPECT_EQ(assembly([](auto& x) { return reshape(move_axis(x, 0, 1), {-1, 4}); }), Assembly{.row_stride = 4});
+}
+
+TEST(Rows, StayApartInARecurrentLayerButItsStepsDoNot) {
+  EXPECT_EQ(assembly([](auto& x) { return both_ways(x, true, &RecurrentOutputs::y); }), Assembly{.row_stride = 32});
+  EXPECT_EQ(assembly([](auto& x) { return both_ways(x, true, &RecurrentOutputs::hidden); }), Assembly{.row_stride = 4});
+  EXPECT_EQ(assembly([](auto& x) { return both_ways(x, false, &RecurrentOutputs::y); }), std::nullopt);
 }
 
 TEST(Rows, StayApartInALookupThatAddsEachRowsOffset) {

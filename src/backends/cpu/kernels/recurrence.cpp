@@ -111,12 +111,31 @@ int64_t Recurrence::offset_of(const Task& task, int64_t time, int64_t row, int64
   return ((time * rows + task.first_row + row) * directions + task.direction) * blocks * width + task.first_unit;
 }
 
+/// Those tensors are larger than the caches, and the cells would wait for each line.
+void Recurrence::look_ahead(std::span<const Traffic> coming, int64_t first_row, int64_t end_row,
+                            Lookahead& lookahead) const {
+  const auto [steps, rows, directions, width] = shape_.sizes;
+  const int64_t walk_floats = width / Lookahead::kDepthPerPrefetch * kLineFloats;
+  lookahead.walks = 0, lookahead.step_bytes = kCacheLineBytes;
+  if (walk_floats == 0 || parts_ > 1) return;
+  for (int64_t row = first_row; row < end_row; ++row) {
+    for (const auto& [start, blocks] : coming) {
+      for (int64_t at = 0; start && at < blocks * width && lookahead.walks < Lookahead::kMostWalks; at += walk_floats)
+        lookahead.starts[lookahead.walks++] =
+            reinterpret_cast<uintptr_t>(start + row * directions * blocks * width + at);
+    }
+  }
+}
+
 /// Forward, each gate's matrix gives sums of its own. Backward, it has a block of `passed` of its own, and all add up.
 /// Odd steps take the weights from the end, so that a cache too small for them still has those that come first.
-void Recurrence::multiply(const Task& task, int64_t step, const float* passed, const float* packed) const {
+void Recurrence::multiply(const Task& task, int64_t step, const float* passed, const float* packed,
+                          std::span<const Traffic> coming) const {
   const int64_t width = shape_.sizes.width, blocks = ceil_div(task.units, block_columns_);
-  for (int64_t turn = 0; turn < blocks * gates_; ++turn) {
-    const int64_t piece = step % 2 == 0 ? turn : blocks * gates_ - 1 - turn;
+  const int64_t pieces = blocks * gates_;
+  Lookahead lookahead;
+  for (int64_t turn = 0; turn < pieces; ++turn) {
+    const int64_t piece = step % 2 == 0 ? turn : pieces - 1 - turn;
     const int64_t gate = piece % gates_, column = piece / gates_ * block_columns_;
     float* const sums = task.sums + column + (shape_.is_backward ? 0 : gate * part_units_);
     BlockProduct product{
@@ -132,11 +151,13 @@ void Recurrence::multiply(const Task& task, int64_t step, const float* passed, c
         .c = sums,
         .c_rows = sum_rows_.data(),
         .addend = shape_.is_backward && turn % gates_ > 0 ? sums : nullptr,
-        .a_is_contiguous = true};
+        .a_is_contiguous = true,
+        .lookahead = &lookahead};
     const int64_t done = kernels_.multiply_if_thin(product);
     if (done == product.columns) continue;
     product.columns -= done, product.b += done * width, product.c += done;
     if (product.addend) product.addend = product.c;
+    look_ahead(coming, part_start(task.rows, pieces, turn), part_start(task.rows, pieces, turn + 1), lookahead);
     microkernels_.multiply(product);
   }
 }
@@ -148,7 +169,10 @@ void Recurrence::advance(const Task& task, int64_t step, const Forward& tensors,
   const int64_t blocks = record_blocks(shape_.layer.cell);
   float* const buffers[] = {tensors.states + steps * state_floats, spare_hidden};
   const float* const old_hidden = step == 0 ? tensors.initial : buffers[(steps - step) % 2];
-  multiply(task, step, old_hidden + offset_of(task, 0, 0, 1) - task.first_unit, tensors.packed);
+  const Traffic coming[] = {{tensors.inputs + offset_of(task, time, 0, gates_), gates_},
+                            {tensors.states + offset_of(task, time, 0, 1), 1},
+                            {tensors.record ? tensors.record + offset_of(task, time, 0, blocks) : nullptr, blocks}};
+  multiply(task, step, old_hidden + offset_of(task, 0, 0, 1) - task.first_unit, tensors.packed, coming);
 
   for (int64_t index = 0; index < task.rows; ++index) {
     const int64_t state = offset_of(task, 0, index, 1);
@@ -174,12 +198,15 @@ void Recurrence::advance(const Task& task, int64_t step, const Forward& tensors,
 /// `d_initial` holds the state's cotangent meanwhile. A step after the last one only adds its product to that.
 void Recurrence::retreat(const Task& task, int64_t step, const Backward& tensors) const {
   const auto [steps, rows, directions, width] = shape_.sizes;
-  const int64_t time = time_of(task, step);
+  const int64_t time = time_of(task, std::min(step, steps - 1)), blocks = record_blocks(shape_.layer.cell);
   if (step == 0) {
     std::fill_n(task.sums, sums_floats(), 0);
   } else {
     const int64_t passed = offset_of(task, time_of(task, step - 1), 0, gates_) - task.first_unit;
-    multiply(task, step, tensors.d_products + passed, tensors.packed);
+    const Traffic coming[] = {{tensors.record + offset_of(task, time, 0, blocks), blocks},
+                              {tensors.cotangent + offset_of(task, time, 0, 1), 1},
+                              {tensors.d_products + offset_of(task, time, 0, gates_), gates_}};
+    multiply(task, step, tensors.d_products + passed, tensors.packed, coming);
   }
 
   for (int64_t index = 0; index < task.rows; ++index) {
@@ -189,7 +216,7 @@ void Recurrence::retreat(const Task& task, int64_t step, const Backward& tensors
     if (!is_active) std::transform(sums, sums + task.units, d_hidden, d_hidden, std::plus());
     if (step == steps) continue;
     const BackwardRow row{{task.units, width, sums, part_units_, d_hidden + rows * directions * width},
-                          tensors.record + offset_of(task, time, index, record_blocks(shape_.layer.cell)),
+                          tensors.record + offset_of(task, time, index, blocks),
                           tensors.cotangent + offset_of(task, time, index, 1),
                           d_hidden,
                           tensors.d_inputs + offset_of(task, time, index, gates_),

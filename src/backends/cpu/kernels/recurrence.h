@@ -11,6 +11,7 @@
 //             └──────────┴──────────┘
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "backends/cpu/function_ref.h"
@@ -54,8 +55,16 @@ class Recurrence {
     float* sums;  // [rows, gates, `part_units_`], with one gate in the backward pass
   };
 
+  /// What a task's cells read or write of one tensor in a step.
+  struct Traffic {
+    const float* first_row;  // or null
+    int64_t blocks;
+  };
+
   void for_each_step(int64_t steps, void* scratch, FunctionRef<void(const Task&, int64_t step)> body) const;
-  void multiply(const Task& task, int64_t step, const float* passed, const float* packed) const;
+  void multiply(const Task& task, int64_t step, const float* passed, const float* packed,
+                std::span<const Traffic> coming) const;
+  void look_ahead(std::span<const Traffic> coming, int64_t first_row, int64_t end_row, Lookahead& lookahead) const;
   void advance(const Task& task, int64_t step, const Forward& tensors, float* spare_hidden) const;
   void retreat(const Task& task, int64_t step, const Backward& tensors) const;
   int64_t time_of(const Task& task, int64_t step) const;

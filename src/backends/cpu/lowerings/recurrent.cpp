@@ -71,7 +71,8 @@ Values specialize_recurrent(const Application& op, const std::vector<bool>& froz
   Values operands = op.operands;
   operands[kRecurrentWeights] = emit_weight_packing(op[kRecurrentWeights], shape);
   const Lowering lowering{.lower = [shape](const Site& site) { return lower_pass(site, shape, true); },
-                          .optional_results = optional_results_of(op.node.kind)};
+                          .optional_results = optional_results_of(op.node.kind),
+                          .flops = op_of(op.node).flops(op.node, {op[0].type(), op[kRecurrentWeights].type()})};
   return emit_step(fmt::format("packed {} {}", op.node.kind, describe(shape.layer)), lowering, operands,
                    op.node.results);
 }

@@ -16,7 +16,7 @@ namespace cotan::onnx {
 namespace {
 
 constexpr size_t kMaxSteps = 200000;        // nodes and iterations within subgraphs, which take under a second
-constexpr size_t kMaxBuiltNodes = 8000000;  // one of the file's nodes, such as an LSTM, may become many
+constexpr size_t kMaxBuiltNodes = 8000000;  // one of the file's nodes may become many
 
 /// An input whose rank the file leaves open takes that of its argument.
 Dims shape_of(const ValueInfo& input, const Graph& graph) {

@@ -42,7 +42,7 @@ test-packages: everything
 
 # Assembles every CUDA kernel for each generation of cards. It needs NVRTC, and no card.
 test-cards: everything
-	$(BUILD)/bin/cotan_tests --gtest_also_run_disabled_tests --gtest_filter='Cards/CudaKernelsFor.*'
+	$(BUILD)/bin/cotan_tests --gtest_also_run_disabled_tests --gtest_filter='CudaOtherCards.*:Cards/CudaKernelsFor.*'
 
 # The kernels for narrow weights and for generating, on the instruction sets that this machine may lack: AVX-512 VNNI, and Arm's dot product.
 EMULATED_TESTS ?= IntegerKernels.*:GenerationKernels.*:QuantizedProduct*:CodePanels*:RowDecoder*:DecodedProduct*:StoredWeights.*-*LargeProducts*:*EverySixteenBit*

@@ -7,8 +7,8 @@ target_link_libraries(cotan_tests PRIVATE cotan_objects GTest::gmock_main)
 if(TARGET cotan_mlx)
   add_dependencies(cotan_tests cotan_mlx)
 endif()
-set_source_files_properties(support/replay_runner.cpp fuzz/replay_test.cpp PROPERTIES
-                            COMPILE_DEFINITIONS COTAN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+set_source_files_properties(support/replay_runner.cpp fuzz/replay_test.cpp backends/cuda/other_cards_test.cpp
+                            PROPERTIES COMPILE_DEFINITIONS COTAN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 if(COTAN_SANITIZE)
   set_source_files_properties(support/allocations.cpp PROPERTIES COMPILE_DEFINITIONS COTAN_SANITIZED)
 endif()

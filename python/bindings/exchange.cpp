@@ -27,6 +27,13 @@ void release_unless_taken(PyObject* capsule) {
   if (tensor->release) tensor->release(tensor);
 }
 
+/// A function of _arrays.py, which `kept` then holds for good: looking it up takes as long as calling it. The GIL
+/// guards that. An import may release the GIL, so a static's initialiser could deadlock.
+nb::handle python_function(nb::handle& kept, const char* name) {
+  if (!kept.is_valid()) kept = nb::object(nb::module_::import_("cotan._arrays").attr(name)).release();
+  return kept;
+}
+
 }  // namespace
 
 struct Lender::Table {
@@ -46,7 +53,11 @@ Lender::Lender(nb::handle array) : array_(array) {
 }
 
 nb::object Lender::exported() const {
-  if (!table_) return nb::borrow(array_);
+  if (!table_) {
+    static nb::handle torch_capsule;
+    const bool is_torch = nb::hasattr(array_, "record_stream");
+    return is_torch ? python_function(torch_capsule, "torch_capsule")(array_) : nb::borrow(array_);
+  }
   ManagedTensor* tensor = nullptr;
   if (table_->give(array_.ptr(), &tensor) != 0) {
     PyErr_Clear();
@@ -65,9 +76,8 @@ bool Lender::is_on_default_stream(int card) const {
 }
 
 std::shared_ptr<const void> Lender::lend(int card) const {
-  static nb::handle borrow;  // guarded by the GIL, which an import may release: so it has no initialiser to wait for
-  if (!borrow.is_valid()) borrow = nb::object(nb::module_::import_("cotan._arrays").attr("borrow")).release();
-  nb::object loan = borrow(array_, card, is_on_default_stream(card));
+  static nb::handle borrow;
+  nb::object loan = python_function(borrow, "borrow")(array_, card, is_on_default_stream(card));
   if (loan.is_none()) return nullptr;
   return {loan.release().ptr(), [](PyObject* ended) {
             if (nb::is_alive()) with_gil([&] { Py_DECREF(ended); });

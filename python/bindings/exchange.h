@@ -10,7 +10,7 @@ class Lender {
  public:
   explicit Lender(nb::handle array);
 
-  /// A DLPack capsule, or the array itself if its library has no table or declines.
+  /// A DLPack capsule, or the array itself if there is no quicker way than its `__dlpack__`.
   nb::object exported() const;
   /// Orders cotan's work on that card after what is still computing the array. Once the result is destroyed, the
   /// library's further work on the array follows cotan's. It may be destroyed on any thread.

@@ -35,6 +35,14 @@ def dense(data: Any, wide_floats: bool) -> tuple[Any, bool]:
     return np.require(array, dtype, ["C", "A"]), False
 
 
+def torch_capsule(tensor: Any) -> Any:
+    """For a PyTorch that has no table of C functions yet: a DLPack capsule, or the tensor if it has none."""
+    try:
+        return sys.modules["torch"].utils.dlpack.to_dlpack(tensor)
+    except (BufferError, RuntimeError):
+        return tensor
+
+
 class _Loan:
     """While it lives, the default stream has a tensor that PyTorch is using on another."""
 

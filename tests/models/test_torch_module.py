@@ -101,8 +101,11 @@ def test_a_run_keeps_its_place_in_the_current_stream(is_default):
             assert y.tolist() == results[0].tolist() == [2 * value] * 1000
 
 
-def test_a_tensor_is_borrowed_without_its_slow_protocol_and_given_back():
+@pytest.mark.parametrize("table", [getattr(torch.Tensor, "__dlpack_c_exchange_api__", None), None], ids=["new", "old"])
+def test_a_tensor_is_borrowed_without_its_slow_protocol_and_given_back(table):
     class Watched(torch.Tensor):
+        __dlpack_c_exchange_api__ = table
+
         def __dlpack__(self, **options):
             pytest.fail("__dlpack__ was called")
 

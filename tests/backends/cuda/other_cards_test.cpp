@@ -1,6 +1,8 @@
 // Kernels for cards that are not at hand: within their limits, in their instructions, and right.
 #include <atomic>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <future>
 
 #include "backends/cuda/dialect.h"
@@ -8,6 +10,7 @@
 #include "backends/cuda/on_a_card.h"
 #include "ops/cached_attention.h"
 #include "ops/linear_cross_entropy.h"
+#include "ops/recurrent.h"
 #include "support/cuda.h"
 
 namespace cotan::cuda {
@@ -51,9 +54,17 @@ Graph with_weights(const Case& row, DType floats) {
 
 Value product(In x) { return matmul(x[0], x[1]); }
 
+Case recurrent_case(RecurrentCell cell, int64_t rows, int64_t width) {
+  const int64_t gates = gate_count(cell) * width;
+  return {fmt::format("recurrent_{}x{}", rows, gates),
+          {{{5, rows, 1, gates}}, {{1, gates, width}, DType::F32, -0.05, 0.05}},
+          [=](In x) { return recurrent({x[0], x[1], {}, Values(state_count(cell))}, {cell}).hidden; }};
+}
+
 /// Small enough to run, and at the most shared memory that their kernels take.
 std::vector<Case> demanding_cases() {
-  return {attention_case("attention", {1, 70, 2, 128}, {1, 70, 2, 128}),
+  return {recurrent_case(RecurrentCell::Lstm, 9, 200),
+          attention_case("attention", {1, 70, 2, 128}, {1, 70, 2, 128}),
           attention_case("attention_240", {1, 70, 1, 240}, {1, 70, 1, 240}),
           attention_case("attention_256", {1, 70, 1, 256}, {1, 70, 1, 256}, {.causal = true}),
           {"narrow_product", {{{16, 2048}}, {{2048, 48}}}, product},
@@ -76,6 +87,11 @@ std::vector<Case> large_cases() {
           {"layer", {{{4096, 768}}, {{768, 3072}}, {{3072}}}, [](In x) { return gelu(product(x) + x[2]); }},
           {"output_layer", {{{64, 32}}, {{64}, DType::I64}, {{128000, 32}}}, output_layer},
           {"long_norm", {{{70, 16384}}, {{16384}}, {{16384}}}, [](In x) { return layer_norm(x[0], x[1], x[2]); }},
+          recurrent_case(RecurrentCell::Lstm, 64, 1024),
+          recurrent_case(RecurrentCell::Gru, 256, 512),
+          recurrent_case(RecurrentCell::Tanh, 8, 8192),
+          attention_case("short_attention", {8, 49, 4, 32}, {8, 49, 4, 32}),
+          conv_case("stem", {8, 3, 224, 224}, {64, 3, 7, 7}, {.stride = {2}, .padding = {3}}),
           conv_case("depthwise", {8, 96, 56, 56}, {96, 1, 7, 7}, {.padding = {3}, .groups = 96}),
           conv_case("depthwise_31", {8, 128, 56, 56}, {128, 1, 31, 31}, {.padding = {15}, .groups = 128}),
           conv_case("grouped", {8, 256, 56, 56}, {256, 8, 3, 3}, {.padding = {1}, .groups = 32}),
@@ -135,8 +151,8 @@ class Uses {
   }
 
   void add_large(DType floats) {
-    add(demanding_cases(), floats);
     add(large_cases(), floats);
+    add(demanding_cases(), floats);
     add(generating_cases(), floats, with_weights);
   }
 
@@ -156,6 +172,15 @@ class Uses {
   const CardFacts& card_;
   std::map<std::string, size_t> places_;
 };
+
+std::vector<Use> one_of_each(const CardFacts& card) {
+  Uses uses(card);
+  uses.add(telling_rows(), DType::BF16);
+  for (const DType floats : {DType::BF16, DType::F32}) uses.add_large(floats);
+  std::set<std::string> families;
+  std::erase_if(uses.all, [&](const Use& use) { return !families.emplace(family_of(use.source)).second; });
+  return uses.all;
+}
 
 /// From the sections of machine code, which is an ELF file.
 int static_shared_bytes(const std::string& image) {
@@ -180,8 +205,9 @@ void expect_to_assemble_and_fit(const std::vector<Use>& uses, const CardFacts& c
     for (size_t index = next++; index < uses.size(); index = next++) {
       const auto& [source, where, shared_bytes] = uses[index];
       try {
-        const int fixed = static_shared_bytes(compile(source, *nvrtc_target(card.architecture)));
-        EXPECT_LE(std::max(fixed - reserved, 0) + shared_bytes, card.shared_bytes) << where;
+        const std::string image = compile(source, *nvrtc_target(card.architecture));
+        EXPECT_LE(std::max(static_shared_bytes(image) - reserved, 0) + shared_bytes, card.shared_bytes) << where;
+        EXPECT_EQ(image.find("__cuda_syscall"), std::string::npos) << where << " has the driver stand in for the card";
       } catch (const Error& error) {
         ADD_FAILURE() << where << ": " << error.what();
       }
@@ -202,25 +228,40 @@ class CudaKernelsFor : public ::testing::TestWithParam<size_t> {
   const CardFacts& card = kCards[GetParam()];
 };
 
-TEST_P(CudaKernelsFor, EachHandWrittenOneAssemblesAndFits) {
+TEST_P(CudaKernelsFor, EachHandWrittenOneAssemblesAndFits) { expect_to_assemble_and_fit(one_of_each(card), card); }
+
+// These take minutes, so they are for `make test-cards`.
+TEST_P(CudaKernelsFor, DISABLED_AllOfLargeLayersAssembleAndFit) {
   Uses uses(card);
-  uses.add(telling_rows(), DType::BF16);
-  for (const DType floats : {DType::BF16, DType::F32}) uses.add_large(floats);
-  std::set<std::string> families;
-  std::erase_if(uses.all, [&](const Use& use) { return !families.emplace(family_of(use.source)).second; });
+  for (const DType floats : {DType::F16, DType::F32}) uses.add_large(floats);
   expect_to_assemble_and_fit(uses.all, card);
 }
 
-// It takes minutes, so it is for `make test-cards`.
-TEST_P(CudaKernelsFor, DISABLED_AllAssembleAndFit) {
+TEST_P(CudaKernelsFor, DISABLED_AllOfTheTableAssembleAndFit) {
   Uses uses(card);
-  for (const DType floats : {DType::BF16, DType::F16, DType::F32}) uses.add_large(floats);
   for (const DType floats : {DType::BF16, DType::F32}) uses.add(conformance::table(), floats);
   expect_to_assemble_and_fit(uses.all, card);
 }
 
 INSTANTIATE_TEST_SUITE_P(Cards, CudaKernelsFor, ::testing::Range(size_t{0}, std::size(kCards)),
                          [](const auto& info) { return kCards[info.param].name; });
+
+TEST(CudaOtherCards, DISABLED_TheCasesReachEveryKernelInTheSources) {
+  std::string reached;
+  for (const CardFacts& card : {kT4, kH100})
+    for (const Use& use : one_of_each(card)) reached += use.source;
+  // These are made only with a card, and are the same for every card.
+  const std::set<std::string> plain{"queue.cpp", "cudnn_attention.cpp", "dialect.cpp"};
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(COTAN_SOURCE_DIR "/src/backends/cuda")) {
+    if (entry.is_directory() || plain.contains(entry.path().filename())) continue;
+    std::ifstream file(entry.path());
+    for (std::string line, next; std::getline(file, line);) {
+      if (!line.starts_with("KERNEL(") && !line.starts_with("extern \"C\" __global__")) continue;
+      if (std::getline(file, next) && !next.starts_with(")\"")) line += "\n" + next;
+      EXPECT_NE(reached.find(line), std::string::npos) << entry.path() << " needs a case for " << line;
+    }
+  }
+}
 
 TEST(CudaOtherCards, StaticSharedMemoryIsReadFromMachineCode) {
   if (const auto problem = nvrtc_problem()) GTEST_SKIP() << "NVRTC " << *problem;

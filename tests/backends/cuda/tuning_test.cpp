@@ -1,5 +1,4 @@
 // What tuning a language model needs: losses in chunks, gates, thin products, sums of products and packed texts.
-#include "backends/cuda/nvrtc.h"
 #include "backends/cuda/on_a_card.h"
 #include "backends/cuda/rewrites.h"
 #include "codegen/chunked_loss.h"
@@ -148,24 +147,6 @@ TEST(CudaPlan, InTrainingTheResidualStreamHasTheTypeOfABf16Embedding) {
     const Graph step = lower(grad_with_loss(graph, {"w"}), cuda_backend(), PrecisionPolicy::AutoMixedBf16);
     EXPECT_EQ(std::ranges::find(step.nodes(), OpKind::Add, &Node::kind)->results[0].dtype, stored);
   }
-}
-
-TEST(CudaKernels, ASumOfProductsAssemblesForHopper) {
-  if (const auto problem = nvrtc_problem()) GTEST_SKIP() << "NVRTC " << *problem;
-  const Graph graph = adapted_gated_layer(4096, 2048, 8192).graph(DType::BF16);
-  int sums = 0;
-  for (const std::string& source : sources_of(lowered(graph, PrecisionPolicy::AlwaysF32, kH100)))
-    if (source.find("wgmma") != std::string::npos) sums += !compile(source, *nvrtc_target(90)).empty();
-  EXPECT_EQ(sums, 2);
-}
-
-TEST(CudaKernels, AGateBetweenAdaptersAssemblesForHopper) {
-  if (const auto problem = nvrtc_problem()) GTEST_SKIP() << "NVRTC " << *problem;
-  const Graph graph = with_gradients(wholly_adapted_gated_layer(2048, 128, 4096, 8), DType::F16);
-  int gates = 0;
-  for (const std::string& source : sources_of(lowered(graph, PrecisionPolicy::AlwaysF32, kH100)))
-    if (source.find("movmatrix") != std::string::npos) gates += !compile(source, *nvrtc_target(90)).empty();
-  EXPECT_EQ(gates, 1);
 }
 
 TEST_F(OnACard, AGatedLayerWithAdaptersMatchesCpu) {

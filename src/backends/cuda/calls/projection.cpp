@@ -9,7 +9,8 @@
 namespace cotan::cuda {
 namespace {
 
-constexpr int kCopyEngineArchitecture = 90;
+// Later cards, such as the RTX 5090, make a bulk copy through a routine of the driver's, which is slow and large.
+constexpr int kFirstCopyEngineArchitecture = 90, kLastCopyEngineArchitecture = 109;
 constexpr int kRoundedBits = 16;
 constexpr int kLongestSpan = 32;          // so many registers of a thread hold x
 constexpr int kShortestExactSpan = 8;     // a vector of 16-bit weights
@@ -143,7 +144,9 @@ class ProjectionLowering {
   }
 
  private:
-  bool has_copy_engine() const { return card_.architecture >= kCopyEngineArchitecture; }
+  bool has_copy_engine() const {
+    return card_.architecture >= kFirstCopyEngineArchitecture && card_.architecture <= kLastCopyEngineArchitecture;
+  }
 
   Definitions define_weights() const {
     Definitions definitions;

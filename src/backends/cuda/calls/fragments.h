@@ -63,7 +63,7 @@ INLINE void split_terms(f32 x, f32& high, f32& middle, f32& low) {
 INLINE u32 upper_halves(f32 first, f32 second) { return __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x7632); }
 
 // The terms lie `apart` elements from each other.
-template <int N> INLINE void store_terms(const f32 (&values)[N], bf16* to, int apart) {
+template <int N, class Bf16> INLINE void store_terms(const f32 (&values)[N], Bf16* to, int apart) {
   f32 terms[3][N];
 #pragma unroll
   for (int lane = 0; lane < N; ++lane) split_terms(values[lane], terms[0][lane], terms[1][lane], terms[2][lane]);

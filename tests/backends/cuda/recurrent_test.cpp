@@ -55,7 +55,7 @@ TEST(CudaRecurrent, TheLaunchesDoNotDependOnTheLength) {
     std::vector<std::string> all;
     for (const LoweredStep& step : lowered(graph, PrecisionPolicy::AlwaysF32, kH100).steps)
       for (const Operation& operation : step.operations)
-        if (operation.launch.is_cooperative) all.push_back(operation.source);
+        if (operation.launch.is_cooperative && operation.launch.takes_one_struct) all.push_back(operation.source);
     return all;
   };
   EXPECT_EQ(sources(10).size(), 2);

@@ -30,6 +30,7 @@ void launch_whole(Site& site, const RecurrentPass& pass, const RecurrentPlan& pl
   const Launch shape{.blocks = teams * plan.team,
                      .threads = RecurrentPlan::kThreads,
                      .shared_bytes = static_cast<int>(plan.shared_bytes),
+                     .takes_one_struct = true,  // the driver takes no packed arguments for a cooperative kernel
                      .is_cooperative = plan.team > 1};
   for (int64_t first_row = 0; first_row < rows; first_row += plan.groups * plan.tiles * plan.rows) {
     site.launch(recurrent_setup_source(pass, plan), {setup_blocks, RecurrentPlan::kThreads},

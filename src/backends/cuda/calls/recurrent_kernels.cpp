@@ -288,11 +288,13 @@ struct Member {
   }
 };
 
-KERNEL(kThreads, 1)(Tensors tensors, const i32* lengths, const uint4* packed, uint4* ring, i64 step_count, i64 rows,
-                    i64 first_row, i64 reverse) {
-  const Member member{ring, u32(rows), u32(first_row)};
-  const int steps = step_count;
-  const bool descends = (reverse || member.direction == 1) != bool(kIsBackward);
+struct Arguments { Tensors tensors; const i32* lengths; const uint4* packed; uint4* ring; i64 steps, rows, first_row, reverse; };
+
+KERNEL(kThreads, 1)(const Arguments arguments) {
+  const Tensors tensors = arguments.tensors;
+  const Member member{arguments.ring, u32(arguments.rows), u32(arguments.first_row)};
+  const int steps = arguments.steps;
+  const bool descends = (arguments.reverse || member.direction == 1) != bool(kIsBackward);
   const auto time_of = [&](int step) { return descends ? max(steps - 1 - step, 0) : min(step, steps - 1); };
   const auto passer = [&](int step, int tile, const Seat& seat, const Place& place) {
     return [&member, &seat, &place, slot = member.slot(step, tile)](const f32* values, bool is_live) {
@@ -310,7 +312,7 @@ KERNEL(kThreads, 1)(Tensors tensors, const i32* lengths, const uint4* packed, ui
       seat.state(tile) = cells[cell].begin(tensors, place, steps, passer(0, tile, seat, place));
     }
   }
-  const Weights weights(packed + i64(member.direction * kTeam + member.index) * kVectors * kThreads);
+  const Weights weights(arguments.packed + i64(member.direction * kTeam + member.index) * kVectors * kThreads);
   __syncthreads();
 
   // After the last step there is one more product, which the first state's cotangent needs.
@@ -324,7 +326,7 @@ KERNEL(kThreads, 1)(Tensors tensors, const i32* lengths, const uint4* packed, ui
       for (int cell = 0; cell < kCells; ++cell) {
         const Place place = member.place(tile, {cell});
         cells[cell].fetch(tensors, place, time, later);
-        length[cell] = lengths ? lengths[place.sequence / kDirections] : steps;
+        length[cell] = arguments.lengths ? arguments.lengths[place.sequence / kDirections] : steps;
       }
       if (kIsBackward || step < steps) multiply(weights, member.slot(step, tile));
       __syncthreads();

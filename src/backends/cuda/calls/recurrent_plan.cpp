@@ -14,12 +14,12 @@ constexpr int64_t kMostWindow = 8;     // 32 KB on their way cover the latency o
 // Of a thread's 255 registers, what addresses and the cells' arithmetic leave, and what a cell takes of that.
 constexpr int64_t kFreeRegisters = 204, kCellRegisters = 14, kMostSumRegisters = 64;
 
-// In cycles, from an H100's rates. Only their proportions matter.
+// In cycles, from an H100's rates. Some of the work overlaps, so a step there takes a microsecond for about 2,700.
 constexpr double kExchangeCycles = 1000;  // a store to L2, and the load that finds it
 constexpr double kLoadCycles = 400, kCellCycles = 250;
 constexpr double kL2BytesPerCycle = 32, kSharedBytesPerCycle = 128;  // for one processor
 constexpr double kTensorProductsPerCycle = 1300, kPlainProductsPerCycle = 128;
-constexpr double kLibraryStepCycles = 11000;  // the two kernels of a step without a plan, however little they do
+constexpr double kLibraryStepCycles = 17000;  // the two kernels of a step without a plan, however little they do
 constexpr double kLibraryCellBytes = 64;      // of sums, state and record, which go through memory there
 
 class Planner {

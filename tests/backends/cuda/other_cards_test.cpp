@@ -173,10 +173,10 @@ class Uses {
   std::map<std::string, size_t> places_;
 };
 
-std::vector<Use> one_of_each(const CardFacts& card) {
+std::vector<Use> one_of_each(const CardFacts& card, DType half) {
   Uses uses(card);
-  uses.add(telling_rows(), DType::BF16);
-  for (const DType floats : {DType::BF16, DType::F32}) uses.add_large(floats);
+  uses.add(telling_rows(), half);
+  for (const DType floats : {half, DType::F32}) uses.add_large(floats);
   std::set<std::string> families;
   std::erase_if(uses.all, [&](const Use& use) { return !families.emplace(family_of(use.source)).second; });
   return uses.all;
@@ -228,7 +228,10 @@ class CudaKernelsFor : public ::testing::TestWithParam<size_t> {
   const CardFacts& card = kCards[GetParam()];
 };
 
-TEST_P(CudaKernelsFor, EachHandWrittenOneAssemblesAndFits) { expect_to_assemble_and_fit(one_of_each(card), card); }
+TEST_P(CudaKernelsFor, EachHandWrittenOneAssemblesAndFits) {
+  const DType half = GetParam() % 2 ? DType::BF16 : DType::F16;  // the cards take turns
+  expect_to_assemble_and_fit(one_of_each(card, half), card);
+}
 
 // These take minutes, so they are for `make test-cards`.
 TEST_P(CudaKernelsFor, DISABLED_AllOfLargeLayersAssembleAndFit) {
@@ -249,7 +252,7 @@ INSTANTIATE_TEST_SUITE_P(Cards, CudaKernelsFor, ::testing::Range(size_t{0}, std:
 TEST(CudaOtherCards, DISABLED_TheCasesReachEveryKernelInTheSources) {
   std::string reached;
   for (const CardFacts& card : {kT4, kH100})
-    for (const Use& use : one_of_each(card)) reached += use.source;
+    for (const Use& use : one_of_each(card, DType::BF16)) reached += use.source;
   // These are made only with a card, and are the same for every card.
   const std::set<std::string> plain{"queue.cpp", "cudnn_attention.cpp", "dialect.cpp"};
   for (const auto& entry : std::filesystem::recursive_directory_iterator(COTAN_SOURCE_DIR "/src/backends/cuda")) {

@@ -1,4 +1,5 @@
 // Settles the shapes of the inputs that the user gave no data for, and fills them with seeded numbers.
+#include <cotan/noise.h>
 #include <cotan/stages.h>
 #include <fmt/core.h>
 
@@ -121,7 +122,7 @@ Feeds complete(Feeds given, const Func& model, const Strings& shapes, Maker make
   InputShapes settled(given, inputs, shapes);
   for (size_t i = 0; i < inputs.size(); ++i) {
     const InputSpec& input = inputs[i];
-    if (input.is_optional || find_named(given, input.name)) continue;
+    if ((input.is_optional && input.name != kSeedInput) || find_named(given, input.name)) continue;
     given.push_back({input.name, make(input, settled.of(input), i)});
   }
   if (!settled.assumed().empty()) say(fmt::format("Taking {}; --shape sets others.", join(settled.assumed(), ", ")));

@@ -1,4 +1,5 @@
 // cotan run and cotan grad: compute a model's outputs, or those and its gradients, and save or summarise them.
+#include <cotan/noise.h>
 #include <cotan/output_files.h>
 #include <cotan/stages.h>
 #include <fmt/core.h>
@@ -15,6 +16,7 @@ namespace cotan::cli {
 namespace {
 
 constexpr size_t kShownElements = 6;
+constexpr int64_t kNoSeed = -1;
 
 struct RunFlags {
   std::string model;
@@ -22,6 +24,7 @@ struct RunFlags {
   std::string output;
   Strings wrt;
   bool jacobian = false;
+  int64_t seed = kNoSeed;
   SharedFlags shared;
 };
 
@@ -114,7 +117,9 @@ void run_model(const RunFlags& flags) {
   const Strings wrt = flags.wrt.empty() ? Strings() : split(join(flags.wrt, ","), ',');
   const Func model = load_model(flags.model, flags.shared.for_model({.trainable = wrt}));
   const std::vector<InputSpec> inputs = model.inputs();
-  const Feeds stored = read_stored_inputs(flags.inputs, model);
+  Feeds stored = read_stored_inputs(flags.inputs, model);
+  if (flags.seed != kNoSeed && find_named(inputs, kSeedInput))
+    stored.push_back({kSeedInput, Tensor::full({}, flags.seed, DType::I64)});
   check_shapes(stored, model, flags.shared.shapes);
 
   Feeds own = stored;
@@ -135,6 +140,7 @@ std::vector<Flag> run_flags(RunFlags& flags, std::vector<Flag> more = {}) {
   more.insert(more.begin(), {model_argument(flags.model), input_flag(flags.inputs)});
   more.push_back(
       {"--output", &flags.output, "FILE", "A .npz or .safetensors file for the results, in place of a summary"});
+  more.push_back({"--seed", &flags.seed, "N", "For a model that draws noise (default a fresh one)"});
   return flags.shared.after(more);
 }
 

@@ -1,4 +1,5 @@
 // Layers, losses, optimizers and schedules.
+#include <cotan/noise.h>
 #include <cotan/parallel.h>
 
 #include "callbacks.h"
@@ -17,6 +18,9 @@ void bind_layers(nb::module_& module) {
   module.def("is_training", &is_training, "graph"_a, "Whether a builder is being run for a `Trainer`'s step.");
   module.def("random_key", &random_key, "graph"_a, "name"_a,
              "A key for the random ops that depends on the trainer's seed, the batch's number and `name`.");
+  module.def("noise_key", &noise_key, "graph"_a, "name"_a,
+             "A key for noise that is drawn in evaluation too. It follows the optional input `random/seed`, and is\n"
+             "fresh in a run that is given none.");
   module.def("dropout_layer", &dropout_layer, "x"_a, "rate"_a, "name"_a, "Dropout in training, and `x` in evaluation.");
 
   const BatchNormLayerOptions defaults;

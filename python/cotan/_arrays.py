@@ -28,7 +28,9 @@ def dense(data: Any, wide_floats: bool) -> tuple[Any, bool]:
     array = np.asarray(data)
     if array.dtype.name == "bfloat16":
         return np.require(array.view(np.uint16), requirements=["C", "A"]), True
-    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8 or array.dtype.name.startswith("float8"):
+    if narrow := re.fullmatch(r"float[468]_\w+|(u?int)[24]", array.dtype.name):  # ml_dtypes', held as their numbers
+        return array.astype(f"{narrow[1]}8" if narrow[1] else np.float32, order="C"), False
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         return None, False
     has_own_floats = array.dtype == np.float64 and not hasattr(data, "dtype") and not isinstance(data, memoryview)
     dtype = np.float32 if has_own_floats and not wide_floats else array.dtype.newbyteorder("=")

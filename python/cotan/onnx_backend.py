@@ -12,6 +12,12 @@ from cotan import Error, _core
 __all__ = ["Backend", "PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 
+def _as_declared(output: Any, element: int) -> Any:
+    """cotan gives the types of 8 bits or fewer, which the standard added last, as their numbers."""
+    is_narrow = element > onnx.TensorProto.BFLOAT16
+    return output.astype(onnx.helper.tensor_dtype_to_np_dtype(element)) if is_narrow else output
+
+
 class PreparedModel(base.BackendRep):
     """A loaded model on a device. It compiles when it first runs with inputs of a new signature."""
 
@@ -21,6 +27,7 @@ class PreparedModel(base.BackendRep):
         stored = {tensor.name for tensor in model.graph.initializer}
         self._input_names = [entry.name for entry in model.graph.input if entry.name not in stored]
         self._outputs = base.namedtupledict("Outputs", [entry.name for entry in model.graph.output])
+        self._output_types = [entry.type.tensor_type.elem_type for entry in model.graph.output]
 
     def run(self, inputs: Any, **_options: Any) -> tuple[Any, ...]:
         """Takes one array, or several in the model's order or by name. The result has them by position and by name."""
@@ -29,7 +36,8 @@ class PreparedModel(base.BackendRep):
             if len(arrays) != len(self._input_names):
                 raise Error(f"the model has the inputs {self._input_names}, but was given {len(arrays)} arrays")
             inputs = dict(zip(self._input_names, arrays, strict=True))
-        return self._outputs(*(np.asarray(output) for output in self.func.run_on(self.session, inputs)))
+        outputs = zip(self.func.run_on(self.session, inputs), self._output_types, strict=True)
+        return self._outputs(*(_as_declared(np.asarray(output), element) for output, element in outputs))
 
 
 class Backend(base.Backend):

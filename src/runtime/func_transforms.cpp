@@ -8,6 +8,7 @@
 #include "ops/rewrite.h"
 #include "ops/weight_updates.h"
 #include "runtime/func_state.h"
+#include "transforms/random_keys.h"
 #include "transforms/staging.h"
 #include "transforms/training_mode.h"
 
@@ -66,7 +67,8 @@ void hand_on_ties(const Graph& inner, Graph& outer, const std::string& prefix) {
 /// is.
 void share_stages(Graph& inner, Graph& outer, const Names& mapped, const std::string& prefix = {}) {
   stage_through(inner, outer, [&inner, &outer, mapped, prefix](const Node& source) -> Value {
-    if (source.name == kKeyInput || std::ranges::count(mapped, source.name, &Name::text) > 0) return {};
+    const bool is_own_seed = source.name == kSeedInput && is_within_loop(outer);
+    if (source.name == kKeyInput || is_own_seed || std::ranges::count(mapped, source.name, &Name::text) > 0) return {};
     const auto& [shape, dtype] = source.results[0];
     if (const Graph::Input* input = find_input(inner, source.name))
       return outer.input(input->name, shape, dtype, *input);
@@ -97,6 +99,7 @@ void build_for(const Definition& base, Graph& inner, Graph& outer, const AdaptIn
     throw;
   }
   report();
+  mode_of(outer).noise_requests = mode_of(inner).noise_requests;
 }
 
 /// Builds `base` in a graph of its own, which shares its parameters' names with `outer`.
@@ -152,6 +155,8 @@ void splice(const Graph& inner, Graph& outer, const std::string& prefix = {}) {
   }
   if (const Graph::Input* key = find_input(inner, kKeyInput))  // under vmap, one for each entry
     rewriter[key->id] = random_bits(random_key(outer, "training/transform"), inner.type(key->id).shape);
+  if (const Graph::Input* seed = find_input(inner, kSeedInput))
+    rewriter[seed->id] = nested_seed(outer, inner.type(seed->id).shape);
   for (const Tie& tie : ties_of(outer)) {
     const Graph::Param* offset = tie.is_apart ? nullptr : find_param(inner, tie.name);
     if (offset && !rewriter[offset->id]) rewriter[offset->id] = zeros(outer, inner.type(offset->id));
@@ -297,12 +302,16 @@ Func Func::vmap(const Names& inputs) const {
     const bool starts_waiting = maps_rows && enclosing == Mode::Statistics::Now;
     const Mode::Statistics statistics = starts_waiting ? Mode::Statistics::Later : enclosing;
     Names varying = inputs;
+    varying.emplace_back(kSeedInput);
     const Graph inner = build_apart(*base, outer, std::move(frame), statistics, varying, [&](InputSpec& input) {
       const auto is_this = [&](const Name& name) { return name.text == input.name; };
       if (std::any_of(inputs.begin(), inputs.end(), is_this)) input.shape.insert(input.shape.begin(), Dim(kMappedAxis));
     });
     Names mapped = inputs;
-    if (is_training(inner)) mapped.emplace_back(kKeyInput);
+    for (const char* source : {kKeyInput, kSeedInput}) {  // each entry draws its own numbers
+      if (find_input(inner, source) && std::ranges::count(inputs, source, &Name::text) == 0)
+        mapped.emplace_back(source);
+    }
     const Graph whole = cotan::vmap(inner, mapped, size);
     splice(starts_waiting && has_waiting_batch_norms(whole) ? complete_batch_norms(whole) : whole, outer);
   });

@@ -6,6 +6,7 @@
 #include <set>
 #include <shared_mutex>
 
+#include "ir/seed_source.h"
 #include "ir/stowage.h"
 
 namespace cotan {
@@ -25,6 +26,8 @@ class ParameterStore {
   Tensor get(const std::string& name) const;
   /// The same without a copy of what is on the host, for an owner that runs no program while it reads the result.
   Tensor peek(const std::string& name) const;
+
+  SeedSource seeds;  ///< For the runs against this store. A copy starts again.
 
  private:
   friend class Program;

@@ -3,6 +3,7 @@
 
 #include "compiler/pipeline.h"
 #include "compiler/preparation.h"
+#include "cotan/noise.h"
 #include "ir/elements.h"
 #include "ir/graph_state.h"
 #include "ops/rewrite.h"
@@ -110,7 +111,8 @@ const Program& Program::without_assumptions() const {
   return *fallback_.program;
 }
 
-void Program::gather_inputs(const Feeds& feeds, std::vector<Tensor>& given, std::vector<Tensor>& inputs) const {
+void Program::gather_inputs(const Feeds& feeds, SeedSource& seeds, std::vector<Tensor>& given,
+                            std::vector<Tensor>& inputs) const {
   const auto& declared = interface_.inputs();
   given.resize(declared.size());
   for (const Feed& feed : feeds) {
@@ -135,6 +137,7 @@ void Program::gather_inputs(const Feeds& feeds, std::vector<Tensor>& given, std:
     require(given[i] || declared[i].fill || !input.is_needed, "input \"{}\", {}, was not given", declared[i].name,
             type);
     if (input.slot < 0) continue;
+    if (!given[i] && declared[i].name == kSeedInput) given[i] = seeds.next();
     if (!given[i]) {
       std::call_once(input.fill_made,
                      [&] { input.fill = Tensor::full(type.shape, *declared[i].fill, type.dtype).to(options_.device); });
@@ -241,7 +244,7 @@ void Program::bind_hoisted(ParameterStore& store, Binding& binding) const {
 
 void Program::run(ParameterStore& store, const Feeds& feeds, std::span<const Tensor> outputs, Plan* profile) const {
   CallLists lists;
-  gather_inputs(feeds, lists.given, lists.inputs);
+  gather_inputs(feeds, store.seeds, lists.given, lists.inputs);
   check_outputs(lists.inputs, outputs);
   if (!execute(store, lists.inputs, outputs, profile)) without_assumptions().run(store, feeds, outputs, profile);
 }
@@ -266,7 +269,7 @@ bool Program::execute(ParameterStore& store, std::span<const Tensor> inputs, std
 
 std::vector<Tensor> Program::run(ParameterStore& store, const Feeds& feeds, Plan* profile) const {
   CallLists lists;
-  gather_inputs(feeds, lists.given, lists.inputs);
+  gather_inputs(feeds, store.seeds, lists.given, lists.inputs);
   std::vector<Tensor> outputs;
   outputs.reserve(output_types_.size());
   for (const TensorType& type : output_types_) outputs.push_back(backend_.allocate(type, options_.device));
@@ -296,7 +299,8 @@ Program::Instance Program::instantiate(ParameterStore& store, const std::map<std
 
 void Program::Instance::run(const Feeds& feeds, std::span<const Tensor> outputs, Plan* profile) const {
   CallLists lists;
-  program_->gather_inputs(feeds, lists.given, lists.inputs);
+  SeedSource seeds;
+  program_->gather_inputs(feeds, seeds, lists.given, lists.inputs);
   program_->check_outputs(lists.inputs, outputs);
   if (profile) *profile = program_->plan();
   program_->executable_->run({lists.inputs, params_, outputs, profile});

@@ -57,7 +57,8 @@ class Program : public std::enable_shared_from_this<Program> {
 
   void compile(const Graph& written, Graph lowered);
   const Program& without_assumptions() const;
-  void gather_inputs(const Feeds& feeds, std::vector<Tensor>& given, std::vector<Tensor>& inputs) const;
+  void gather_inputs(const Feeds& feeds, SeedSource& seeds, std::vector<Tensor>& given,
+                     std::vector<Tensor>& inputs) const;
   /// False, having done nothing, if the parameters do not meet the assumptions.
   bool execute(ParameterStore& store, std::span<const Tensor> inputs, std::span<const Tensor> outputs,
                Plan* profile) const;

@@ -1,6 +1,7 @@
 // Following a call's stages through the cache, and adding those that it lacks.
 #include "runtime/staged_call.h"
 
+#include "cotan/noise.h"
 #include "runtime/program_cache.h"
 
 namespace cotan {
@@ -150,6 +151,10 @@ StagedCall::Ready StagedCall::with_feeds(std::shared_ptr<const Program> program,
   Feeds feeds = held_feeds(stage.reads);
   std::ranges::copy_if(feeds_, std::back_inserter(feeds),
                        [&](const Feed& feed) { return find_input(interface, feed.name) != nullptr; });
+  if (find_input(interface, kSeedInput) && std::ranges::count(feeds, kSeedInput, &Feed::name) == 0) {
+    if (!seed_) seed_ = store_.seeds.next();
+    feeds.push_back({kSeedInput, seed_});
+  }
   return {std::move(program), std::move(feeds)};
 }
 

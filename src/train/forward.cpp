@@ -6,6 +6,7 @@
 #include "ops/open_sizes.h"
 #include "ops/rewrite.h"
 #include "transforms/passes.h"
+#include "transforms/random_keys.h"
 #include "transforms/supplied_inputs.h"
 
 namespace cotan {
@@ -185,6 +186,7 @@ Graph build_forward(const Func& model, const Feeds& batch, BatchSignature& signa
   const std::optional<Partition> cut = partition(inputs, batch);
   if (training) begin_training(graph, options, cut ? Mode::Statistics::Later : Mode::Statistics::Now);
   if (staging && !cut) set_staging(graph, std::move(*staging));
+  if (!training && std::ranges::count(inputs, kSeedInput, &InputSpec::name) > 0) assume_seed(graph, options.seed);
   if (!cut) return in_form(call_model(model, std::move(graph)));
 
   set_staging(graph, {[&cut](const Inquiry& /*inquiry*/) -> Answer {

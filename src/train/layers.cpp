@@ -3,7 +3,6 @@
 #include "ops/building.h"
 #include "train/mode.h"
 #include "train/selection.h"
-#include "transforms/loops/steps.h"
 
 namespace cotan {
 
@@ -19,14 +18,7 @@ void begin_training(Graph& graph, const TrainerOptions& options, Mode::Statistic
   };
 }
 
-bool is_training(const Graph& graph) { return mode_of(graph).key.has_value(); }
-
-Value random_key(Graph& graph, const std::string& name) {
-  Mode& mode = mode_of(graph);
-  const uint64_t stream = derive_seed(mode.key_requests[name]++, name);
-  const Value root = mode.key ? graph.value(*mode.key) : graph.full({2}, 0, DType::U32);
-  return with_steps_folded_in(fold_in(root, static_cast<uint32_t>(stream)));
-}
+bool is_training(const Graph& graph) { return mode_of(graph).key && !mode_of(graph).hides_training; }
 
 Value dropout_layer(const Value& x, double rate, const std::string& name) {
   Check("dropout", x)(rate >= 0 && rate < 1, "the rate must be in [0, 1), not {}", rate);

@@ -96,7 +96,7 @@ Mode& mode_of(Graph& graph) { return annotation<Mode>(graph); }
 
 bool follows_batches(const RunningNorm& norm) {
   const Mode& mode = mode_of(norm.mean.graph());
-  return mode.key && mode.statistics != Mode::Statistics::Stored && mode.follows_batches(norm);
+  return mode.key && !mode.hides_training && mode.statistics != Mode::Statistics::Stored && mode.follows_batches(norm);
 }
 
 Value running_batch_norm(const Value& x, const RunningNorm& norm) {

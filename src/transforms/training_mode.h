@@ -29,8 +29,9 @@ struct Mode {
     Stored,  ///< They would have to wait, but the graph is differentiated first.
   };
 
-  std::optional<ValueId> key;  ///< Only in training.
-  std::map<std::string, int64_t> key_requests;
+  std::optional<ValueId> key;   ///< Only in training.
+  bool hides_training = false;  ///< Layers act as in evaluation. The key is then only for a model's own noise.
+  std::map<std::string, int64_t> key_requests, noise_requests;
   std::function<bool(const RunningNorm&)> follows_batches;  ///< Only in training.
   Statistics statistics = Statistics::Now;
   bool is_lone_row = false;  ///< The batch has one row where others have several, so it says nothing of their spread.

@@ -117,12 +117,11 @@ Optimizer optimizer_of(const Task& task) {
   return optimizer;
 }
 
-/// A builder takes a graph without a random key for one that is evaluated.
 Func in_evaluation(const Func& model) {
   return {model.name(), [model](Graph& graph) {
-            const std::optional<ValueId> key = std::exchange(mode_of(graph).key, std::nullopt);
+            const bool was_hidden = std::exchange(mode_of(graph).hides_training, true);
             Values outputs = model.call(graph);
-            mode_of(graph).key = key;
+            mode_of(graph).hides_training = was_hidden;
             return outputs;
           }};
 }

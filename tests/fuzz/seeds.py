@@ -18,6 +18,7 @@ from onnx.backend.test.loader import load_model_tests
 
 sys.path.append(str(Path(__file__).parents[1] / "python"))
 import onnx_decoders
+import onnx_models
 import picture_files
 import test_chat_templates
 import test_tables
@@ -201,6 +202,20 @@ def write_models(folders):
                 (folder / case.name).write_bytes(data)
 
 
+def write_narrow_tensors(folders):
+    """Each type of 8 bits or fewer, in rows of whole bytes and not, as raw data and in integer fields."""
+    for element, columns in itertools.product(
+        range(onnx.TensorProto.FLOAT8E4M3FN, onnx.TensorProto.FLOAT6E3M2 + 1), [4, 5]
+    ):
+        ones = np.ones((5, columns), onnx.helper.tensor_dtype_to_np_dtype(element))
+        model = onnx_models.make_model(
+            "a = Cast<to = 1>(raw) b = Cast<to = 1>(fields)", "", "a, b", stored={"raw": ones}
+        )
+        model.graph.initializer.append(onnx.helper.make_tensor("fields", element, ones.shape, ones.astype(float)))
+        for folder in folders:
+            (folder / f"narrow_{element}_{columns}").write_bytes(model.SerializeToString())
+
+
 if __name__ == "__main__":
     targets = ["npy", "npz", "safetensors", "gguf", "checkpoint", "onnx", "compile"]
     targets += ["picture", "folder", "decoder", "description", "onnx_decoder", "adapter", "table", "tokenizer", "chat"]
@@ -219,3 +234,4 @@ if __name__ == "__main__":
     write_pictures(folders["picture"])
     write_checkpoints(folders["checkpoint"])
     write_models([folders["onnx"], folders["compile"]])
+    write_narrow_tensors([folders["onnx"], folders["compile"]])

@@ -11,7 +11,6 @@ from pathlib import Path
 import cotan.onnx_backend
 import numpy as np
 import onnx
-import onnx.reference
 import onnxruntime
 from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.loader import load_model_tests
@@ -26,16 +25,16 @@ DISPUTED = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": onnxruntime.InferenceSession,
     # Rounding noise past the tolerance, where the answer is 0.
     "test_dft_inverse": onnxruntime.InferenceSession,
-    # The output of LogSoftmax, where the nodes that spell it out round 1 + 3e-8 to 1.
-    "test_logsoftmax_small_log_probability_float(32|64)_.*_expanded(_ver18)?$": onnx.reference.ReferenceEvaluator,
 }
+# These store what NumPy's generator drew, which the standard does not ask for. They are not counted as passed either.
+RANDOM = re.compile(r"test_(bernoulli|training_dropout(?!_zero_ratio))")
 
 
 @dataclass
 class Result:
     case: str
     op: str
-    status: str  # "passed", "refused", "disputed" or "wrong"
+    status: str  # "passed", "refused", "disputed", "random" or "wrong"
     detail: str = ""
 
 
@@ -61,10 +60,20 @@ def check_outputs(got: dict[str, np.ndarray], expected: dict[str, np.ndarray], r
         assert (got[name].dtype, got[name].shape) == (want.dtype, want.shape), f"{got[name].dtype}{got[name].shape}"
         if want.dtype.name == "bfloat16":
             np.testing.assert_allclose(got[name].astype("f"), want.astype("f"), max(rtol, 2**-6), atol)
+        elif want.dtype.name.startswith("float") and want.dtype.itemsize == 1:
+            np.testing.assert_array_equal(got[name].astype("f"), want.astype("f"))
         elif want.dtype.kind == "f":
             np.testing.assert_allclose(got[name], want, rtol, atol)
         else:
             np.testing.assert_array_equal(got[name], want)
+
+
+def check_draws(feeds: dict[str, np.ndarray], got: dict[str, np.ndarray], expected: dict[str, np.ndarray]) -> None:
+    """The outputs must be ones that could have been drawn. test_onnx_random.py checks how often each is."""
+    assert [(y.dtype, y.shape) for y in got.values()] == [(y.dtype, y.shape) for y in expected.values()]
+    (x, *settings), (y, *mask) = feeds.values(), got.values()
+    when_drawn = x / (1 - settings[0]) if settings else 1
+    np.testing.assert_allclose(y, np.where(mask[0] if mask else y != 0, when_drawn, 0), 1e-6)
 
 
 def op_of(case: TestCase) -> str:
@@ -79,6 +88,9 @@ def run_case(case: TestCase, device: str) -> Result:
         prepared = cotan.onnx_backend.prepare(model, device)
         feeds, expected = by_name(model.graph.input, inputs), by_name(model.graph.output, outputs)
         got = dict(zip(expected, prepared.run(feeds), strict=True))
+        if RANDOM.match(case.name):
+            check_draws(feeds, got, expected)
+            return Result(case.name, op_of(case), "random")
         for pattern, runtime in DISPUTED.items():
             if re.match(pattern, case.name):
                 theirs = runtime(model.SerializeToString()).run(None, feeds)
@@ -110,8 +122,8 @@ def support_table(results: list[Result]) -> str:
     rows = "".join(f"| {share} | {', '.join(groups[share])} |\n" for share in ("All", "Some", "None"))
     return (
         f"Of the {len(results):,} node cases of onnx {onnx.__version__}, {counts['passed']:,} pass on `cpu` "
-        f"({counts['passed'] / len(results):.1%}), {counts['refused']} are refused, {counts['disputed']} are disputed\n"
-        f"and {counts['wrong']} give a wrong answer.\n"
+        f"({counts['passed'] / len(results):.1%}), {counts['refused']} are refused, {counts['disputed']} are disputed,\n"
+        f"{counts['random']} store random draws, and {counts['wrong']} give a wrong answer.\n"
         f"\n| Cases that pass | Ops |\n|---|---|\n{rows}"
     )
 

@@ -124,7 +124,6 @@ def test_outputs_go_into_the_callers_arrays_or_are_refused():
     ("array", "message"),
     [
         (GRID.astype(np.complex64), "not floats"),
-        (GRID.astype(ml_dtypes.float8_e5m2), "not floats"),
         (np.array(["text"]), "not floats"),
         (None, '"x": .*not floats'),
         (np.zeros([1] * 9, np.float32), "rank|axes"),

@@ -57,8 +57,7 @@ def test_a_mode_that_is_fed_has_the_last_word():
     model = load("h = Mul(x, w) y = Dropout(h, rate, mode)", f"float[n, {WIDTH}] x, bool mode", stored=stored)
     assert in_steps(model, square, {"x": ONES, "mode": np.array(False)}) == [1, 1]
     assert in_steps(model, square, {"x": ONES, "mode": np.array(True)}) == pytest.approx([2, 2], rel=0.15)
-    with pytest.raises(cotan.Error, match="random state"):
-        model.run({"x": ONES, "mode": np.array(True)})
+    assert set(np.unique(model.run({"x": ONES, "mode": np.array(True)})[0])) == {0, 2}
 
 
 def dropping(*shape):

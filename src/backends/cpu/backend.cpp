@@ -7,6 +7,7 @@
 #include "backends/cpu/half_precision.h"
 #include "backends/cpu/lowerings/families.h"
 #include "backends/cpu/lowerings/integer_layers.h"
+#include "backends/cpu/lowerings/picked_products.h"
 #include "backends/cpu/lowerings/sibling_products.h"
 #include "backends/cpu/lowerings/thin_products.h"
 #include "compiler/hoisting.h"
@@ -75,6 +76,7 @@ class CpuBackend : public Backend {
     graph = fold_channel_scales(orient_products(std::move(graph)), options.may_assume, LargeMatrices::Kept);
     graph = split_long_reductions(std::move(graph));
     if (options.policy == PrecisionPolicy::AutoMixedBf16) graph = round_frozen_weights(graph, DType::BF16);
+    graph = read_picked_matrices_in_place(std::move(graph));
     graph = merge_sibling_products(specialize_products(std::move(graph)), options.threads);
     return absorb_thin_products(specialize(std::move(graph), options.threads));
   }

@@ -64,6 +64,7 @@ struct ImportRecord {
   size_t callers = 0;  ///< How many `Func::call`s enclosed the build.
   /// The value of each tensor of the main graph. An input's may come from before the build.
   std::unordered_map<std::string_view, ValueId> values;
+  std::unordered_map<std::string_view, ElementType> narrow_types;  ///< Of those that have one.
 };
 
 }  // namespace cotan::onnx

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "formats/onnx/fields.h"
-#include "formats/onnx/four_bit.h"
+#include "formats/onnx/number_formats.h"
 #include "formats/onnx/reader.h"
 #include "formats/onnx/schema.h"
 #include "ir/format.h"
@@ -69,21 +69,11 @@ Tensor external_tensor(const Payload& payload, const StoredAs& as, const ModelFi
   return file.take(file.bytes().subspan(offset, length), as.stored);
 }
 
-/// Each integer field holds the bits of one element, or of a pair of four-bit ones.
+/// Each integer field holds the bits of one element, or a byte of narrower ones.
 std::string narrow(const Ints& integers, size_t width) {
   std::string bytes(integers.size() * width, '\0');
   for (size_t i = 0; i < integers.size(); ++i) std::memcpy(&bytes[i * width], &integers[i], width);
   return bytes;
-}
-
-Tensor unpack_four_bit(Bytes bytes, const Shape& shape, ElementType element) {
-  Tensor result = Tensor::empty(shape, DType::I8);
-  auto* elements = static_cast<int8_t*>(result.mutable_raw());
-  for (int64_t i = 0; i < result.element_count(); ++i) {
-    const int nibble = (static_cast<uint8_t>(bytes[i / 2]) >> (i % 2 * 4)) & 15;
-    elements[i] = static_cast<int8_t>(element == ElementType::Int4 && nibble > 7 ? nibble - 16 : nibble);
-  }
-  return result;
 }
 
 /// Protobuf aligns nothing. Moving the data back over the fields before it, which have been read, takes no new memory,
@@ -113,16 +103,19 @@ Tensor internal_tensor(const Payload& payload, const StoredAs& as, std::string_v
 
 Tensor decode(ElementType element, const Ints& dims, const Payload& payload, std::string_view message,
               const ModelFile& file) {
-  if (!is_four_bit(element) && !to_dtype(element)) return {};
-  const TensorType type = is_four_bit(element) ? four_bit_holder(dims) : TensorType{dims, *to_dtype(element)};
-  const bool is_unpacked = is_four_bit(element) && !is_in_pairs(element, type.dtype);
+  const NumberFormat* format = find_narrow_format(element);
+  if (!format && !to_dtype(element)) return {};
+  const TensorType type = format ? holder_of(*format, dims) : TensorType{dims, *to_dtype(element)};
   const auto read = [&](const TensorType& stored) {
     const StoredAs as{type, stored};
     return payload.is_external ? external_tensor(payload, as, file) : internal_tensor(payload, as, message, file);
   };
-  if (is_unpacked) {
-    const Tensor pairs = read({{(type.shape.element_count() + 1) / 2}, DType::U8});
-    return unpack_four_bit(std::as_bytes(pairs.data<uint8_t>()), type.shape, element).frozen();
+  if (format && type.dtype == DType::I8) {
+    // Six-bit codes are packed in raw data, but have an integer field each.
+    const int stride = format->bits == 6 && !payload.integers.empty() ? 8 : format->bits;
+    const int64_t count = type.shape.element_count();
+    const Tensor bytes = read({{count / 8 * stride + (count % 8 * stride + 7) / 8}, DType::U8});
+    return spread_codes(bytes.data<uint8_t>(), stride, *format, type.shape).frozen();
   }
   return type.dtype == DType::Bool ? read({type.shape, DType::U8}).cast(DType::Bool).frozen() : read(type);
 }

@@ -6,7 +6,7 @@
 
 #include "cotan/output_files.h"
 #include "formats/onnx/external_data.h"
-#include "formats/onnx/four_bit.h"
+#include "formats/onnx/number_formats.h"
 #include "formats/onnx/schema.h"
 #include "ir/fail.h"
 #include "ir/stowage.h"
@@ -74,14 +74,6 @@ Message entry(const std::string& key, const std::string& value) {
   return message;
 }
 
-Tensor pack_four_bit(const Tensor& tensor) {
-  std::vector<uint8_t> packed((tensor.byte_count() + 1) / 2);
-  const Tensor present = Stowage::lease(tensor);
-  const Bytes elements = data_of(present);
-  for (size_t i = 0; i < elements.size(); ++i) packed[i / 2] |= (static_cast<int>(elements[i]) & 15) << (i % 2 * 4);
-  return {packed, {std::ssize(packed)}};
-}
-
 Message encode_type(const ValueInfo& info) {
   Message shape, tensor, type;
   for (const Dim& dim : info.shape.value_or(Dims())) {
@@ -134,9 +126,7 @@ class Encoder {
     for (const int64_t size : stated_shape(stored)) message.add_integer(tensor_field::kDims, size);
     message.add_integer(tensor_field::kType, static_cast<int64_t>(stored.type));
     message.add_if_any(tensor_field::kName, stored.name);
-    const Tensor host = stored.value.to(Device::Cpu);
-    const bool is_unpacked = is_four_bit(stored.type) && !is_in_pairs(stored.type, host.dtype());
-    const Tensor data = is_unpacked ? pack_four_bit(host) : host;
+    const Tensor data = file_form(stored.type, stored.value.to(Device::Cpu));
     if (data_ && data.byte_count() >= kSmallTensorBytes) {
       const std::string padding((kExternalAlignment - data_size_ % kExternalAlignment) % kExternalAlignment, '\0');
       message.add_message(tensor_field::kExternal, entry("location", location_));

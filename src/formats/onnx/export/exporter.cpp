@@ -2,11 +2,13 @@
 // a standard op, or rewritten in simpler ops that are then written in turn.
 #include "formats/onnx/export/exporter.h"
 
+#include "cotan/noise.h"
 #include "formats/onnx/export/alignment.h"
 #include "formats/onnx/export/header.h"
 #include "formats/onnx/export/quantized.h"
 #include "formats/onnx/export/standard_ops.h"
 #include "formats/onnx/import/sharing.h"
+#include "formats/onnx/number_formats.h"
 #include "formats/onnx/untrained.h"
 #include "ir/graph_state.h"
 
@@ -55,7 +57,8 @@ class Exporter {
 
   Draft run() && {
     const Graph& graph = graphs_[0];
-    for (const Graph::Input& input : graph.inputs()) add_input(input);
+    for (const Graph::Input& input : graph.inputs())
+      if (input.name != kSeedInput) add_input(input);
     std::vector<bool> is_free;  // an output may be an input, or repeat another
     for (const Graph::Output& output : graph.outputs()) is_free.push_back(out_.claim(output.name) == output.name);
     for (const Guard& guard : interface_.guards) add_guard(guard);
@@ -91,6 +94,14 @@ class Exporter {
     return nullptr;
   }
 
+  /// The type that an imported file has for this value under this name, or else the value's own.
+  ElementType file_type(const std::string& name, const Sampled& value) const {
+    for (const Splice& splice : splices_) {
+      if (const auto type = splice.narrow_type(name); type && splice.has(name, value)) return *type;
+    }
+    return to_element_type(value[0].dtype());
+  }
+
   Sampled input(const std::string& name) const {
     return sample([&](const Graph& graph) { return find_source(graph, name).id(); });
   }
@@ -100,7 +111,7 @@ class Exporter {
     const Shapes shapes = shapes_of(value);
     const ValueInfo info{declared.name,
                          ValueInfo::Kind::Tensor,
-                         to_element_type(value[0].dtype()),
+                         file_type(declared.name, value),
                          {},
                          interface_.inputs.at(declared.name)};
     const ValueInfo* own = declared_in_file(&GraphDef::inputs, declared.name, value);
@@ -110,7 +121,8 @@ class Exporter {
     // An input that has an initializer is optional.
     if (declared.fill && std::ranges::none_of(*info.shape, &Dim::is_dynamic))
       out_.add_initializer(declared.name, Tensor::full(shapes[0], *declared.fill, value[0].dtype()));
-    record(value, {out_.claim(declared.name), shapes});
+    const std::string saved = out_.claim(declared.name);
+    record(value, {is_narrow(info.type) ? out_.cast(saved, value[0].dtype()) : saved, shapes});
   }
 
   /// Passes the input through a reshape that fails unless the axis has the size that it may have.
@@ -165,7 +177,7 @@ class Exporter {
 
   ValueInfo describe_output(const std::string& name, const Sampled& value) const {
     if (const auto dims = interface_.outputs.find(name); dims != interface_.outputs.end())
-      return {name, ValueInfo::Kind::Tensor, to_element_type(value[0].dtype()), {}, dims->second};
+      return {name, ValueInfo::Kind::Tensor, file_type(name, value), {}, dims->second};
     const ValueInfo* noted = declared_in_file(&GraphDef::value_infos, name, value);
     return noted ? *noted : ValueInfo{name};
   }
@@ -189,8 +201,20 @@ class Exporter {
 
   /// The sources must have been written.
   std::string copy(Splice& splice, const std::string& name) {
-    for (const std::string& source : splice.missing_sources(name)) splice.rename(source, full(splice.value_of(source)));
+    for (const std::string& source : splice.missing_sources(name)) {
+      std::string saved = full(splice.value_of(source));
+      if (const auto type = splice.narrow_type(source); type && !splice.initializer(source))
+        saved = out_.add("Cast", {saved},
+                         {integer_attribute("to", static_cast<int64_t>(*type)), integer_attribute("saturate", 0)});
+      splice.rename(source, saved);
+    }
     return splice.copy(name, out_);
+  }
+
+  /// The same, in the type that the value has here.
+  std::string copy_for_others(Splice& splice, const std::string& name, DType dtype) {
+    const std::string saved = copy(splice, name);
+    return splice.narrow_type(name) ? out_.cast(saved, dtype) : saved;
   }
 
   void write_param(const Sampled& value) {
@@ -208,6 +232,16 @@ class Exporter {
       if (const StoredTensor* own = splice.initializer(name)) (model_.graph.initializers.back() = *own).name = saved;
     }
     record(value, {saved, shapes_of(value)});
+  }
+
+  /// A file has no optional input that is fresh at each run, so it draws its seed.
+  void write_seed(const Sampled& value) {
+    constexpr double kSeeds = 1 << 24;  // as many as a float tells apart
+    out_.set_prefix("random/");
+    const AttributeList range{list_attribute("shape", {1}), real_attribute("high", kSeeds)};
+    const std::string seed = out_.cast(out_.add("RandomUniform", {}, range), DType::I64);
+    require(value[0].rank() == 0, "a model that is mapped over its seed cannot be saved");
+    record(value, {out_.add("Squeeze", {seed}), shapes_of(value)});
   }
 
   /// The value's node in simpler ops, which are added to each sample's graph.
@@ -255,7 +289,8 @@ class Exporter {
     };
     for (Splice& splice : splices_) {
       if (const std::string* name = splice.name_of(value)) {
-        if (are_ready(sources_of(splice, *name))) record(value, {copy(splice, *name), shapes_of(value)});
+        if (are_ready(sources_of(splice, *name)))
+          record(value, {copy_for_others(splice, *name, value[0].dtype()), shapes_of(value)});
         return;
       }
       // An importer may have turned any size into a number.
@@ -272,6 +307,7 @@ class Exporter {
     const std::vector<Sampled> operands = operands_of(value);
     if (is_new) sizes_.mention(shapes_of(value));
     if (value[0].node().kind == OpKind::Parameter) return write_param(value);
+    if (value[0].node().kind == OpKind::Input && value[0].node().name == kSeedInput) return write_seed(value);
     if (is_empty(value)) return write_with(write_node, value, {});
     if (const size_t count = QuantizedWriter::operands_needed(value[0])) {
       const std::vector<Sampled> needed(operands.begin(), operands.begin() + count);

@@ -81,6 +81,11 @@ Sampled Splice::value_of(const std::string& name) const {
   return value;
 }
 
+std::optional<ElementType> Splice::narrow_type(std::string_view name) const {
+  const auto found = records_[0]->narrow_types.find(name);
+  return found == records_[0]->narrow_types.end() ? std::nullopt : std::optional(found->second);
+}
+
 const StoredTensor* Splice::initializer(const std::string& name) const {
   const auto found = initializers_.find(name);
   return found == initializers_.end() ? nullptr : found->second;

@@ -29,6 +29,8 @@ class Splice {
   /// The file's name for a value that the call computed, or null. Of several, it is the last.
   const std::string* name_of(const Sampled& value) const;
   Sampled value_of(const std::string& name) const;
+  /// The type of a tensor of the file, if that is narrow. Its value here is of a wider one.
+  std::optional<ElementType> narrow_type(std::string_view name) const;
 
   /// The inputs and parameters of the file that `name` needs and that have no name in the new graph yet.
   Strings missing_sources(const std::string& name) const;

@@ -4,6 +4,7 @@
 #include "cotan/transforms.h"
 #include "formats/onnx/import/ops/block_quantization.h"
 #include "formats/onnx/import/scope.h"
+#include "formats/onnx/nodes.h"
 
 namespace cotan::onnx {
 namespace {
@@ -172,7 +173,13 @@ Value Call::stored(const StoredTensor& tensor) const { return scope_.stored(tens
 
 ElementType Call::element_type(size_t input) const {
   const Value& value = operator[](input);
-  return scope_.stored_type(value).value_or(to_element_type(value.dtype()));
+  const Scope::Narrow* narrow = scope_.find_narrow(input_of(node, input));
+  return narrow ? narrow->type : to_element_type(value.dtype());
+}
+
+Value Call::packed(size_t input) const {
+  const Scope::Narrow* narrow = scope_.find_narrow(input_of(node, input));
+  return narrow && narrow->form == Scope::Narrow::Form::Stored ? scope_.find(node.inputs[input])->tensor : Value();
 }
 
 Value Call::constant(const Ints& values) const { return graph.constant(Tensor(values, {std::ssize(values)})); }

@@ -6,11 +6,14 @@ namespace cotan::onnx {
 Importers activation_importers();
 Importers attention_importers();
 Importers block_quantization_importers();
+Importers cast_importers();
 Importers control_flow_importers();
 Importers convolution_importers();
 Importers elementwise_importers();
+Importers grouped_product_importers();
 Importers indexing_importers();
 Importers integer_product_importers();
+Importers linear_attention_importers();
 Importers linear_importers();
 Importers loss_importers();
 Importers microsoft_attention_importers();
@@ -18,8 +21,10 @@ Importers microsoft_importers();
 Importers ml_importers();
 Importers normalization_importers();
 Importers optimizer_importers();
+Importers packing_importers();
 Importers quantization_importers();
 Importers quantized_operator_importers();
+Importers random_importers();
 Importers recurrent_importers();
 Importers reduction_importers();
 Importers resize_importers();
@@ -34,11 +39,14 @@ constexpr Importers (*kFamilies[])() = {
     activation_importers,
     attention_importers,
     block_quantization_importers,
+    cast_importers,
     control_flow_importers,
     convolution_importers,
     elementwise_importers,
+    grouped_product_importers,
     indexing_importers,
     integer_product_importers,
+    linear_attention_importers,
     linear_importers,
     loss_importers,
     microsoft_attention_importers,
@@ -46,8 +54,10 @@ constexpr Importers (*kFamilies[])() = {
     ml_importers,
     normalization_importers,
     optimizer_importers,
+    packing_importers,
     quantization_importers,
     quantized_operator_importers,
+    random_importers,
     recurrent_importers,
     reduction_importers,
     resize_importers,

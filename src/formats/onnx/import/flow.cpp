@@ -1,6 +1,8 @@
 // One sweep over the nodes settles what each value is made of. Questions about where it goes are short walks.
 #include "formats/onnx/import/flow.h"
 
+#include "formats/onnx/import/ops/random.h"
+
 namespace cotan::onnx {
 namespace {
 
@@ -8,14 +10,15 @@ namespace {
 constexpr size_t kMaxFollowed = 256;
 
 bool reads_values(const NodeDef& node, size_t input) {
-  return !is_any(node, {"Shape", "Size"}) && !(node.op_type == "CastLike" && input == 1);
+  return !is_any(node, {"Shape", "Size", "RandomNormalLike", "RandomUniformLike"}) &&
+         !(node.op_type == "CastLike" && input == 1);
 }
 
 /// Whether the importer needs this input's value.
 bool is_decisive(const NodeDef& node, size_t input) {
   if (is_any(node, {"Range", "ConstantOfShape", "If"})) return true;
   if (node.op_type == "Loop") return input < 2;
-  if (is_any(node, {"Pad", "OneHot", "TopK", "Compress", "Dropout", "SequenceAt"})) return input == 1;
+  if (is_any(node, {"Pad", "OneHot", "TopK", "Compress", "Dropout", "SequenceAt", "Unpack"})) return input == 1;
   return input > 0 && is_any(node, {"Reshape", "Expand", "Tile", "Slice", "Split", "Resize", "Upsample"});
 }
 
@@ -35,7 +38,8 @@ bool is_linear(const NodeDef& node) {
 }
 
 bool is_layer(const NodeDef& node) {
-  return is_linear(node) || is_norm(node) || is_any(node, {"PRelu", "LSTM", "GRU", "RNN"});
+  return is_linear(node) || is_norm(node) ||
+         is_any(node, {"PRelu", "LSTM", "GRU", "RNN", "GroupedMatMul", "CausalConvWithState"});
 }
 
 bool is_rearrangement(const NodeDef& node) {
@@ -90,7 +94,7 @@ Flow::Flow(GraphDef& graph) {
 
 void Flow::add(const NodeDef& node) {
   if (node.outputs.empty()) return;
-  bool reads_data = is_any(node, {"If", "Loop", "Scan"});
+  bool reads_data = is_random(node) || is_any(node, {"If", "Loop", "Scan"});
   for (size_t i = 0; i < node.inputs.size(); ++i) {
     if (node.inputs[i].empty() || !reads_values(node, i)) continue;
     uses_[node.inputs[i]].push_back({&node, i});
@@ -107,6 +111,7 @@ void Flow::add(const NodeDef& node) {
 }
 
 std::optional<Flow::Adjustments> Flow::raw_result(const NodeDef& node) const {
+  if (is_random(node)) return {};
   if (node.inputs.empty() || is_layer(node) || is_summary(node) || is_any(node, {"If", "Loop", "Scan"})) return {};
   Adjustments done;
   bool reads_vector = false;

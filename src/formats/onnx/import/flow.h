@@ -49,7 +49,7 @@ class Flow {
   /// The stored tensor that the value is, perhaps rearranged, or null.
   const Tensor* stored(std::string_view name) const;
 
-  /// Whether it depends on the values of the model's inputs.
+  /// Whether it depends on the values of the model's inputs, or on noise.
   bool is_data(std::string_view name) const { return data_.contains(name); }
   /// Whether it is an input that has met no weights: at most one stored shift and one stored scale.
   bool is_raw(std::string_view name) const { return raw_.contains(name); }

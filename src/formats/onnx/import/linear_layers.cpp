@@ -3,9 +3,9 @@
 
 #include <set>
 
-#include "formats/onnx/four_bit.h"
 #include "formats/onnx/import/flow.h"
 #include "formats/onnx/nodes.h"
+#include "formats/onnx/number_formats.h"
 
 namespace cotan::onnx {
 namespace {
@@ -254,7 +254,7 @@ class Finder {
       const std::optional<int> zero = first.zeros.empty() ? std::optional(1 << (bits - 1)) : std::nullopt;
       weight.coding = GroupCoding{.bits = bits, .group = integer_of(node, "block_size", 0), .zero = zero};
       weight.zeros = first.zeros;
-    } else if (!is_in_blocks(first) && !is_four_bit(stored(first.codes)->type) &&
+    } else if (!is_in_blocks(first) && !is_narrow(stored(first.codes)->type) &&
                (first.has_scale_for_each_output || scales.element_count() == 1)) {
       weight.coding = ByteCoding{.is_transposed = first.output_axis == 1,
                                  .constant_scales = weight.scales.empty() ? scales : Tensor()};

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "formats/onnx/import/signature.h"
+#include "formats/onnx/number_formats.h"
 #include "formats/onnx/reader.h"
 
 namespace cotan::onnx {
@@ -13,7 +14,8 @@ namespace {
 
 constexpr int64_t kOldestOpset = 7;  // older ones broadcast by other rules
 /// A later version may give an op a new meaning. ONNX Runtime's own domain adds attributes and inputs instead.
-constexpr std::pair<std::string_view, int64_t> kNewestOpsets[] = {{"", 29}, {kMlDomain, 5}, {kTrainingDomain, 1}};
+constexpr std::pair<std::string_view, int64_t> kNewestOpsets[] = {
+    {"", 29}, {kMlDomain, 5}, {kTrainingDomain, 1}, {"ai.onnx.preview", 1}};
 constexpr int kMaxCallDepth = 64;  // each level of a model's modules may be a function
 
 void sort_nodes(std::vector<NodeDef>& nodes) {
@@ -189,7 +191,7 @@ struct Gaps {
 
   void add_interface(const ValueInfo& info) {
     if (info.kind == ValueInfo::Kind::Other) others.insert("inputs and outputs that are not tensors");
-    if (info.type != ElementType::Undefined && !to_dtype(info.type)) {
+    if (info.type != ElementType::Undefined && !value_dtype(info.type)) {
       others.insert("inputs and outputs of type " + type_name(info.type));
     }
   }

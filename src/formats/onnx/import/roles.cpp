@@ -22,6 +22,7 @@ constexpr FixedRole kFixedRoles[] = {
     {"QAttention", 3, 4, kQuantization}, {"QEmbedLayerNormalization", 8, 12, kQuantization},
     {"DynamicQuantizeLSTM", 8, 10, kQuantization}, {"DynamicQuantizeLSTM", 5, 6, kInitialState},
     {"LSTM", 5, 6, kInitialState}, {"GRU", 5, 5, kInitialState}, {"RNN", 5, 5, kInitialState},
+    {"LinearAttention", 3, 3, kInitialState}, {"CausalConvWithState", 3, 3, kInitialState},
     {"Resize", 1, 3, kSetting}, {"Upsample", 1, 1, kSetting}, {"Range", 0, 2, kSetting}, {"Clip", 1, 2, kSetting},
     {"Pow", 1, 1, kSetting}, {"Pad", 2, 2, kSetting}, {"Dropout", 1, 1, kSetting}, {"OneHot", 1, 2, kSetting},
     {"NegativeLogLikelihoodLoss", 2, 2, kSetting}, {"SoftmaxCrossEntropyLoss", 2, 2, kSetting},
@@ -116,6 +117,7 @@ bool shapes_attention(const Flow& flow, std::string_view name) {
     return is_selection(*use.node) || is_any(*use.node, {"Dropout", "Mul"});
   };
   const auto attends = [&](const Use& use) {
+    if (use.node->op_type == "LinearAttention") return false;  // its decay is learned, and may start as a series
     if (use.node->op_type.ends_with("Attention")) return use.input > 2;
     return use.node->op_type == "Softmax" && flow.reaches(use.result(), multiplies_data, stays_weights);
   };

@@ -3,14 +3,15 @@
 
 #include <unordered_set>
 
-#include "formats/onnx/four_bit.h"
+#include "formats/onnx/import/ops/casts.h"
+#include "formats/onnx/import/ops/random.h"
 #include "formats/onnx/import/straight_through.h"
 #include "formats/onnx/import/walk.h"
 #include "formats/onnx/import/weights.h"
 #include "ir/graph_state.h"
 #include "ir/interface_only.h"
-#include "ops/quantized.h"
 #include "transforms/decoder/annotations.h"
+#include "transforms/random_keys.h"
 
 namespace cotan::onnx {
 namespace {
@@ -48,7 +49,7 @@ void declare_inputs(Scope& scope) {
   for (const StoredTensor& initializer : definition.initializers) stored.insert(initializer.name);
   for (const ValueInfo& input : definition.inputs) {
     if (stored.contains(input.name)) continue;
-    const std::optional<DType> dtype = to_dtype(input.type);
+    const std::optional<DType> dtype = value_dtype(input.type);
     if (!dtype) fail(ErrorKind::BadFile, "input \"{}\" has no type", input.name);
     if (input.kind != ValueInfo::Kind::OptionalTensor) {
       scope.define(input.name, declare_input(scope, input, *dtype, {}));
@@ -92,6 +93,7 @@ void build_in(Scope& scope, const std::shared_ptr<const Source>& source) {
   Graph& graph = scope.graph();
   ImportRecord record{source, static_cast<uint32_t>(graph.nodes().size())};
   declare_inputs(scope);
+  if (may_draw(source->graph)) declare_seed(graph);
   scope.declare_weights();  // every signature has them all, whichever branches it takes
   const Items outputs = wants_interface_only(graph) ? build_interface(scope, *source) : scope.run(source->graph);
   if (!wants_interface_only(graph)) source->accepted.offer(input_shapes(scope));
@@ -99,8 +101,10 @@ void build_in(Scope& scope, const std::shared_ptr<const Source>& source) {
   auto& labels = state_of(graph).labels;
   labels.reserve(labels.size() + scope.items().size());
   record.values.reserve(scope.items().size());
-  for (const auto& [name, item] : scope.items())
+  for (const auto& [name, item] : scope.items()) {
     if (item.tensor) labels[std::string(name)] = record.values[name] = item.tensor.id();
+    if (const Scope::Narrow* narrow = scope.find_narrow(name)) record.narrow_types[name] = narrow->type;
+  }
   for (size_t i = 0; i < outputs.size(); ++i) {
     const std::string& name = source->graph.outputs[i].name;
     if (!outputs[i].tensor) fail(ErrorKind::Unsupported, "output \"{}\" is not a tensor", name);
@@ -142,13 +146,17 @@ Value Scope::stored(const StoredTensor& tensor) {
   if (value) return value;
   const std::string& name = tensor.parameter;
   value = name.empty() ? graph().constant(tensor.value) : build_.weights.at(name);
-  if (is_four_bit(tensor.type)) build_.four_bit[value.id()] = tensor.type;
   return value;
 }
 
-std::optional<ElementType> Scope::stored_type(const Value& value) const {
-  const auto found = build_.four_bit.find(value.id());
-  return found == build_.four_bit.end() ? std::nullopt : std::optional(found->second);
+void Scope::note_type(const std::string& name, ElementType type, Narrow::Form form) {
+  if (is_narrow(type)) narrow_[name] = {type, form};
+}
+
+const Scope::Narrow* Scope::find_narrow(std::string_view name) const {
+  if (outer_ && !items_.contains(name)) return outer_->find_narrow(name);
+  const auto found = narrow_.find(name);
+  return found == narrow_.end() ? nullptr : &found->second;
 }
 
 Value Scope::unrounded(const Value& quantized) const {
@@ -156,16 +164,12 @@ Value Scope::unrounded(const Value& quantized) const {
   return found == build_.unrounded.end() ? Value() : found->second;
 }
 
-Item Scope::as_input(const Item& item) {
-  const Value& held = item.tensor;
-  const std::optional<ElementType> type = held ? stored_type(held) : std::nullopt;
-  if (!type || !held.node().operands.empty()) return item;
-  const bool is_signed = type == ElementType::Int4;
-  Value numbers = held;
-  if (is_in_pairs(*type, held.dtype())) numbers = is_signed ? (unpack_bits(held, 4) ^ 8) - 8 : unpack_bits(held, 4);
-  numbers = cast(numbers, is_signed ? DType::I8 : DType::U8);
-  build_.four_bit[numbers.id()] = *type;
-  return numbers;
+Item Scope::as_input(std::string_view name, const Item& item) const {
+  const Narrow* narrow = item.tensor ? find_narrow(name) : nullptr;
+  if (!narrow || narrow->form == Narrow::Form::Numbers) return item;
+  const NumberFormat& format = *find_format(narrow->type);
+  if (narrow->form == Narrow::Form::Stored) return unpack(format, item.tensor);
+  return round_to(format, item.tensor, {.saturates = false, .direction = Rounding::Direction::Nearest});
 }
 
 void Scope::count_step() {
@@ -178,15 +182,19 @@ void Scope::count_step() {
 Items Scope::run(const GraphDef& definition) {
   count_step();
   items_.reserve(items_.size() + definition.initializers.size() + definition.nodes.size());
+  for (const ValueInfo& input : definition.inputs)
+    note_type(input.name, input.type, outer_ ? Narrow::Form::Numbers : Narrow::Form::Fed);
   for (const StoredTensor& initializer : definition.initializers) {
-    if (!items_.contains(initializer.name)) define(initializer.name, stored(initializer));
+    if (items_.contains(initializer.name)) continue;
+    define(initializer.name, stored(initializer));
+    note_type(initializer.name, initializer.type, Narrow::Form::Stored);
   }
   for (Walk walk(*this, definition); const NodeDef* node = walk.next();) run(*node);
   Items outputs;
   for (const ValueInfo& output : definition.outputs) {
     const Item* item = find(output.name);
     if (!item) fail(ErrorKind::BadFile, "no node computes the output \"{}\"", output.name);
-    outputs.push_back(*item);
+    outputs.push_back(as_input(output.name, *item));
   }
   return outputs;
 }
@@ -201,7 +209,7 @@ void Scope::run(const NodeDef& node) {
       fail(ErrorKind::BadFile, "{}: nothing computes its input \"{}\"",
            describe_node(node.op_type, node.display_name()), node.inputs[i]);
     }
-    inputs[i] = as_input(*item);
+    inputs[i] = as_input(node.inputs[i], *item);
   }
 
   std::string key = build_.arithmetic.key_of(node, inputs);
@@ -224,6 +232,10 @@ void Scope::run(const NodeDef& node) {
     if (!call.wants_output(i)) continue;
     if (i >= outputs.size()) call.refuse(fmt::format("output {}, \"{}\", is not supported", i, node.outputs[i]));
     define(node.outputs[i], std::move(outputs[i]));
+    const Value packed = node.op_type == "Identity" ? call.packed(0) : Value();
+    if (packed) define(node.outputs[i], packed);
+    const bool is_stored = packed || node.op_type == "Constant";
+    note_type(node.outputs[i], output_type(call, i), is_stored ? Narrow::Form::Stored : Narrow::Form::Numbers);
   }
 }
 

@@ -19,11 +19,17 @@ class Scope {
     Graph& graph;
     std::unordered_map<std::string_view, Value> weights;  ///< By parameter.
     std::unordered_map<const StoredTensor*, Value> stored;
-    std::map<ValueId, ElementType> four_bit;  ///< Stored tensors of such types, and what nodes read them as.
     std::map<ValueId, Value> unrounded;
     ShapeArithmetic arithmetic;
     size_t steps = 0;
     std::optional<Error> conflict;  ///< The first input whose shape is not as declared.
+  };
+
+  /// What a name's value does not tell, where its type is narrow.
+  struct Narrow {
+    enum class Form { Numbers, Stored, Fed };  ///< What is fed may have more digits than the type.
+    ElementType type;
+    Form form = Form::Numbers;
   };
 
   explicit Scope(Build& build, const Scope* outer = nullptr) : build_(build), outer_(outer) {}
@@ -43,19 +49,22 @@ class Scope {
   void note_conflict(const Error& error) { build_.conflict = build_.conflict.value_or(error); }
   void declare_weights();
   Value stored(const StoredTensor& tensor);
-  std::optional<ElementType> stored_type(const Value& value) const;
+  /// Null for a name of any other type.
+  const Narrow* find_narrow(std::string_view name) const;
   Value unrounded(const Value& quantized) const;
   void set_unrounded(const Value& quantized, const Value& source) { build_.unrounded[quantized.id()] = source; }
 
  private:
   void run(const NodeDef& node);
-  /// Nodes read a byte for each four-bit integer. One that takes the pairs instead leaves the unpacking dead.
-  Item as_input(const Item& item);
+  void note_type(const std::string& name, ElementType type, Narrow::Form form);
+  /// Nodes read a narrow value as its numbers. One that takes the stored bytes instead leaves the unpacking dead.
+  Item as_input(std::string_view name, const Item& item) const;
   void count_step();
 
   Build& build_;
   const Scope* outer_;
   std::unordered_map<std::string_view, Item> items_;
+  std::unordered_map<std::string_view, Narrow> narrow_;
 };
 
 }  // namespace cotan::onnx

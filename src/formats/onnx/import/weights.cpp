@@ -4,11 +4,11 @@
 #include <cstring>
 #include <set>
 
-#include "formats/onnx/four_bit.h"
 #include "formats/onnx/import/prepare.h"
 #include "formats/onnx/import/roles.h"
 #include "formats/onnx/import/sharing.h"
 #include "formats/onnx/import/tensor_patterns.h"
+#include "formats/onnx/number_formats.h"
 #include "formats/onnx/untrained.h"
 #include "ir/fail.h"
 #include "ir/format.h"

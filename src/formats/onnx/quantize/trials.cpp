@@ -2,6 +2,7 @@
 #include "formats/onnx/quantize/trials.h"
 
 #include <cmath>
+#include "cotan/noise.h"
 
 #include "cotan/ops.h"
 #include "ir/fail.h"
@@ -70,6 +71,7 @@ Batches make_batches(const Func& model, const Feeds& data, const Session& sessio
   const std::vector<InputSpec> inputs = model.inputs();
   std::vector<Entry> entries;
   for (const InputSpec& input : inputs) {
+    if (input.name == kSeedInput) continue;
     const auto feed = std::ranges::find(data, input.name, &Feed::name);
     require(feed != data.end() || input.is_optional || !supply_of(input).empty(),
             "the data lacks the model's input \"{}\"", input.name);
@@ -79,6 +81,8 @@ Batches make_batches(const Func& model, const Feeds& data, const Session& sessio
   }
   const auto add_batch = [&](int64_t begin, int64_t end) {
     Feeds& feeds = batches.feeds.emplace_back();
+    if (std::ranges::count(inputs, kSeedInput, &InputSpec::name) > 0)  // or noise would pass for lost precision
+      feeds.push_back({kSeedInput, Tensor::full({}, begin, DType::I64)});
     for (const Entry& entry : entries)
       feeds.push_back(
           {entry.input->name, begin == end || entry.is_whole() ? entry.values : entry.values.rows(begin, end)});

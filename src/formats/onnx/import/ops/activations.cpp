@@ -1,7 +1,5 @@
-// Importers for activations, the softmax family and dropout.
+// Importers for activations and the softmax family.
 #include "formats/onnx/import/ops/losses.h"
-#include "transforms/passes.h"
-#include "transforms/training_mode.h"
 
 namespace cotan::onnx {
 namespace {
@@ -42,30 +40,8 @@ Value swish(const Call& op) {
   return alpha == 1 ? silu(op[0]) : op[0] * sigmoid(op[0] * alpha);
 }
 
-/// As a layer, it drops in a trainer's steps and nowhere else, whichever mode the file was exported in. Only a mode
-/// that is an input of the model has the last word.
-bool drops(const Call& op) {
-  const bool is_step = is_training(op.graph) && !mode_of(op.graph).pinned;
-  const bool is_mode_fed = op.has_input(2) && !constant_value(op[2]);
-  if (!is_mode_fed) return is_step;
-  if (op.known_int(2) == 0 || (op.has_input(1) && op.known(1).item<double>() == 0)) return false;
-  if (!is_step) op.refuse("training mode needs a random state, which only a Trainer has; feed it false");
-  return true;
-}
-
-Values dropout_node(const Call& op) {
-  const Value& x = op[0];
-  const DType mask_type = op.opset < 10 ? x.dtype() : DType::Bool;
-  if (!drops(op)) return {x, op.wants_output(1) ? op.graph.full(x.shape(), 1, mask_type) : Value()};
-  const double rate = op.has_input(1) ? op.known(1).item<double>() : op.real("ratio", 0.5);
-  const Value key = random_key(op.graph, op.node.display_name());
-  const Value kept = op.wants_output(1) ? cast(dropout(full_like(x, 1), rate, key) > 0, mask_type) : Value();
-  return {dropout(x, rate, key), kept};
-}
-
 constexpr Importer kImporters[] = {
     {"Celu", celu, "x", "alpha"},
-    {"Dropout", dropout_node, "x ratio training_mode", "is_test=1 ratio seed"},
     {"Elu", [](const Call& op) { return elu(op[0], op.real("alpha", 1)); }, "x", "alpha"},
     {"GeGLU", [](const Call& op) { return cast(gelu_of(op, widen(op[0])) * widen(op[1]), op[0].dtype()); }, "gate x",
      "approximate"},

@@ -1,4 +1,4 @@
-// Importers for the standard's Attention and RotaryEmbedding.
+// Importers for the standard's Attention, FlexAttention and RotaryEmbedding.
 #include "formats/onnx/import/ops/attention.h"
 
 #include <cmath>
@@ -109,10 +109,30 @@ Value standard_rotary(const Call& op) {
   return is_packed ? merge_heads(y) : y;
 }
 
+/// A subgraph of FlexAttention, if it has that one, applied to the scores or the probabilities.
+Value modified(const Call& op, const char* modifier, const Value& x) {
+  if (!op.has(modifier)) return x;
+  const Items results = op.run(op.subgraph(modifier), {x});
+  op.check(results.size() == 1 && results[0].tensor && results[0].tensor.type() == x.type(), "its {} must give one {}",
+           modifier, x.type());
+  return results[0].tensor;
+}
+
+Value flex_attention(const Call& op) {
+  const Value &q = op.of_rank(kQuery, 4), &k = op.of_rank(kKey, 4), &v = op.of_rank(kValue, 4);
+  const double scale = op.real("scale", 1 / std::sqrt(q.shape()[3]));
+  if (!op.has("score_mod") && !op.has("prob_mod")) return attention(q, k, v, AttentionLayout::BHSD, {.scale = scale});
+  const DType dtype = op.dtype("softmax_precision", accumulator_type(q.dtype()));
+  const Value scores = cast(attend_in_steps(q, k, v, {.scale = scale}, {}).scaled, dtype);
+  const Value probabilities = modified(op, "prob_mod", softmax(modified(op, "score_mod", scores)));
+  return cast(matmul(probabilities, cast(repeat_heads(v, q.shape()[1]), dtype)), q.dtype());
+}
+
 constexpr Importer kImporters[] = {
     {"Attention", standard_attention, "q k v mask past_key past_value lengths",
      "is_causal kv_num_heads left_window_size q_num_heads qk_matmul_output_mode right_window_size scale softcap "
      "softmax_precision"},
+    {"FlexAttention", flex_attention, "q k v", "prob_mod scale score_mod softmax_precision", "ai.onnx.preview"},
     {"RotaryEmbedding", standard_rotary, "x cos sin positions", "interleaved num_heads rotary_embedding_dim"}};
 
 }  // namespace

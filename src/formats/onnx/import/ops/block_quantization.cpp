@@ -4,7 +4,7 @@
 
 #include <numeric>
 
-#include "formats/onnx/four_bit.h"
+#include "formats/onnx/number_formats.h"
 #include "ops/quantized.h"
 
 namespace cotan::onnx {
@@ -147,21 +147,21 @@ struct Blocked {
   Shape per_block() const { return codes.shape().with(axis, count_blocks(codes.shape()[axis], coding.group)); }
 };
 
-/// The tensor of the file that an input is, or that its four-bit integers were taken out of.
-Value origin_of(const Call& op, size_t input) {
-  Value value = op[input];
-  while (is_four_bit(op.element_type(input)) && !value.node().operands.empty())
-    value = op.graph.value(value.node().operands[0]);
-  return value;
+/// The tensor that the first input is, or that it was unpacked from.
+Value origin_of_codes(const Call& op) { return op.packed(0) ? op.packed(0) : op[0]; }
+
+int bits_of_codes(const Call& op) {
+  const NumberFormat* narrow = find_narrow_format(op.element_type(0));
+  return narrow ? narrow->bits : 8;
 }
 
 /// The first input, as codes of its own type. Without zero points they stand for themselves.
 Blocked blocked_input(const Call& op, int64_t axis, int64_t block, const Value& scales, const Value& zeros) {
-  const Value origin = origin_of(op, 0);
-  GroupCoding coding{.bits = is_four_bit(op.element_type(0)) ? 4 : 8, .group = block};
-  coding.is_signed = op[0].dtype() == DType::I8;
+  GroupCoding coding{.bits = bits_of_codes(op), .group = block, .is_signed = op[0].dtype() == DType::I8};
   if (!zeros) coding.zero = 0;
-  return {op[0], origin.dtype() == DType::U8 ? origin : Value(), scales, zeros, axis, coding};
+  const Value origin = origin_of_codes(op);
+  const bool has_bytes = origin.dtype() == DType::U8 && (op.packed(0) || coding.bits == 8);
+  return {op[0], has_bytes ? origin : Value(), scales, zeros, axis, coding};
 }
 
 /// A row for each line along the axis.
@@ -192,8 +192,8 @@ Value gather_block_quantized(const Call& op) {
   const int rank = op[Codes].rank();
   const int64_t gather_axis = op.check.axis(op.integer("gather_axis", 0), rank);
   const int64_t block_axis = op.check.axis(op.integer("quantize_axis", 1), rank);
-  op.check(op[Codes].dtype() == DType::U8 || op.element_type(Codes) == ElementType::Int4,
-           "its table must be INT4, UINT4 or UINT8, but is {}", op[Codes].dtype());
+  op.check(is_integer(op[Codes].dtype()) && (op.element_type(Codes) == ElementType::Uint8 || bits_of_codes(op) == 4),
+           "its table must be INT4, UINT4 or UINT8, but is {}", type_name(op.element_type(Codes)));
   const GroupCoding stated = stated_coding(op, kUsualBlock);
   Blocked table = blocked_input(op, block_axis, stated.group, op[Scales], op.optional(Zeros));
   if (op.element_type(Codes) == ElementType::Uint8) {  // `bits` says how many codes a byte holds
@@ -223,8 +223,10 @@ constexpr Importer kImporters[] = {
 
 Value dequantize_stored_blocks(const Call& op) {
   const int64_t block = op.integer("block_size", 0);
-  const OpKind origin = origin_of(op, 0).node().kind;
-  if (block <= 0 || block % 2 != 0 || (origin != OpKind::Parameter && origin != OpKind::Constant)) return {};
+  const OpKind origin = origin_of_codes(op).node().kind;
+  if (block <= 0 || block % std::max(8 / bits_of_codes(op), 2) != 0 ||
+      (origin != OpKind::Parameter && origin != OpKind::Constant))
+    return {};
   if (op[0].rank() != 2 || op[0].shape().element_count() == 0) return {};
   if (op[0].dtype() != DType::U8 && op[0].dtype() != DType::I8) return {};
   const Blocked matrix = blocked_input(op, op.axis(2, 1), block, op[1], op.optional(2));

@@ -1,8 +1,8 @@
-// Importers for arithmetic, logic, comparisons and casts.
+// Importers for arithmetic, logic and comparisons.
 #include <cmath>
 #include <numbers>
 
-#include "formats/onnx/import/straight_through.h"
+#include "formats/onnx/import/ops/losses.h"
 
 namespace cotan::onnx {
 namespace {
@@ -92,15 +92,15 @@ Value clip_to_bounds(const Call& op) {
   return op.has_input(2) ? minimum(raised, op[2]) : raised;
 }
 
-/// Only between integers: no op gives the bits of a float.
-Value bit_cast(const Call& op) {
-  const DType from = op[0].dtype(), to = op.dtype("to");
-  op.check(size_of(from) == size_of(to), "{} and {} differ in width", from, to);
-  if (from != to && (is_float(from) || is_float(to))) op.refuse("the bits of floats cannot be reinterpreted");
-  return cast(op[0], to);
+/// Unless it truncates, even a result of zero has the divisor's sign.
+Value modulo(const Call& op) {
+  if (op.flag("fmod")) return fmod(op[0], op[1]);
+  const Value rest = remainder(op[0], op[1]);
+  if (!is_float(rest.dtype())) return rest;
+  const Value fixed = stop_gradient(rest);  // a zero less itself is +0, and keeps its slope
+  return where(equal(rest, 0) & (op[1] < 0), -(fixed - rest), where(equal(rest, 0), rest - fixed, rest));
 }
 
-// The `saturate` and `round_mode` of casts only concern 8-bit floats.
 constexpr Importer kImporters[] = {
     {"Abs", unary<abs>},
     {"Acos", widened<acos>},
@@ -111,7 +111,6 @@ constexpr Importer kImporters[] = {
     {"Asinh", widened<asinh>},
     {"Atan", unary<atan>},
     {"Atanh", widened<atanh>},
-    {"BitCast", bit_cast, "x", "to"},
     {"BitShift",
      [](const Call& op) { return op.choice("direction", {"LEFT", "RIGHT"}) ? op[0] >> op[1] : op[0] << op[1]; }, "a b",
      "direction"},
@@ -119,10 +118,6 @@ constexpr Importer kImporters[] = {
     {"BitwiseNot", unary<(operator~)>},
     {"BitwiseOr", binary<(operator|)>, "a b"},
     {"BitwiseXor", binary<(operator^)>, "a b"},
-    {"Cast", [](const Call& op) { return cast_straight_through(op, op[0], op.dtype("to")); }, "x",
-     "round_mode saturate to"},
-    {"CastLike", [](const Call& op) { return cast_straight_through(op, op[0], op[1].dtype()); }, "x like",
-     "round_mode saturate"},
     {"Ceil", unary<ceil>},
     {"Clip", clip_to_bounds, "x min max", "max min"},
     {"Cos", unary<cos>},
@@ -139,13 +134,12 @@ constexpr Importer kImporters[] = {
     {"IsNaN", unary<is_nan>},
     {"Less", [](const Call& op) { return op[0] < op[1]; }, "a b"},
     {"LessOrEqual", [](const Call& op) { return op[0] <= op[1]; }, "a b"},
-    {"Log", unary<log>},
+    {"Log", unary<precise_log>},
     {"Log1p", unary<log1p>},
     {"Max", variadic<maximum>, "..."},
     {"Mean", [](const Call& op) { return cast(wide_sum(op) / op.input_count(), op[0].dtype()); }, "..."},
     {"Min", variadic<minimum>, "..."},
-    {"Mod", [](const Call& op) { return op.flag("fmod") ? fmod(op[0], op[1]) : remainder(op[0], op[1]); }, "a b",
-     "fmod"},
+    {"Mod", modulo, "a b", "fmod"},
     {"Mul", binary<(operator*)>, "a b"},
     {"Neg", unary<neg>},
     {"Not", unary<(operator~)>},

@@ -44,7 +44,19 @@ Value linear_result(const Call& op, const Value& sums, int64_t first_axis, int64
                     per_axis(op[7], first_axis, sums.rank()), op.element_type(7));
 }
 
+/// For 8-bit floats, on either side.
+Value quantized_float_matmul(const Call& op) {
+  const auto spread = [&](size_t input, int64_t axis, const Value& x) { return per_axis(op[input], axis, x.rank()); };
+  const auto floats = [&](size_t input, int64_t axis) {
+    const Value& codes = op[input];
+    return dequantize(op, {codes, spread(input + 2, axis, codes)}, cast(spread(input + 1, axis, codes), DType::F32));
+  };
+  const Value product = matmul(floats(0, -2), floats(3, -1));
+  return quantize(op, product, cast(spread(6, -2, product), DType::F32), spread(7, -2, product), op.element_type(7));
+}
+
 Value quantized_matmul(const Call& op) {
+  if (is_float(op[0].dtype()) || is_float(op[3].dtype())) return quantized_float_matmul(op);
   return linear_result(op, matmul_sums(op, codes_of(op, 0, 2, -2), codes_of(op, 3, 5, -1)), -2, -1);
 }
 

@@ -19,14 +19,6 @@ Value gemm(const Call& op) {
   return product + broadcast_to(scaled(op[2], op.real("beta", 1)), product.shape());
 }
 
-/// Multiplies every row by every group's matrix and then picks, since picking first would copy a matrix for each row.
-Value grouped_matmul(const Call& op) {
-  const Value &weights = op.of_rank(1, 3), &groups = op.of_rank(2, 2);
-  const Value all = matmul(op.of_rank(0, 2), op.integer("transB", 0) != 0 ? transpose(weights) : weights);
-  const Value y = gather_along(transpose(all, {1, 0, 2}), unsqueeze(groups, {2}), 1);
-  return op.has_input(3) ? y + gather(op.of_rank(3, 2), groups) : y;
-}
-
 /// An operand of an einsum, with a letter for each axis. Digits stand for the axes of "...", counted from the last.
 struct Term {
   Value value;
@@ -163,7 +155,6 @@ constexpr Importer kImporters[] = {
     {"Det", determinant},
     {"Einsum", einsum, "...", "equation"},
     {"Gemm", gemm, "a b c", "alpha beta transA transB"},
-    {"GroupedMatMul", grouped_matmul, "x weights groups bias", "transB"},
     {"MatMul", [](const Call& op) { return matmul(op[0], op[1]); }, "a b"},
 };
 

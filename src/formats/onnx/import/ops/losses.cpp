@@ -1,6 +1,8 @@
 // Importers for the classification losses, and the log-softmax that they are made of.
 #include "formats/onnx/import/ops/losses.h"
 
+#include "transforms/raise_matchers.h"
+
 namespace cotan::onnx {
 namespace {
 
@@ -56,6 +58,15 @@ constexpr Importer kImporters[] = {
 Value precise_log_softmax(const Value& x, int64_t axis) {
   const Value shifted = less_largest(x, axis);
   return cast(shifted - refine(log(sum(exp(shifted), {axis}, kKeepDims)), shifted, axis), x.dtype());
+}
+
+Value precise_log(const Value& x) {
+  if (!is(x, OpKind::ReduceSum) || !is(operand(x), OpKind::Exp) || !is(operand(operand(x)), OpKind::Sub)) return log(x);
+  const Value shifted = operand(operand(x)), largest = skip(OpKind::Broadcast, operand(shifted, 1));
+  const Ints& axes = attributes<AxesAttributes>(x.node()).axes;
+  const bool is_shifted_to_zero = is(largest, OpKind::ReduceMax) && is_same(operand(largest), operand(shifted, 0)) &&
+                                  attributes<AxesAttributes>(largest.node()).axes == axes;
+  return is_shifted_to_zero && axes.size() == 1 ? refine(log(x), shifted, axes[0]) : log(x);
 }
 
 Importers loss_importers() { return kImporters; }

@@ -2,6 +2,7 @@
 #include "formats/onnx/import/ops/quantization.h"
 
 #include "formats/onnx/import/ops/block_quantization.h"
+#include "formats/onnx/import/ops/casts.h"
 
 namespace cotan::onnx {
 namespace {
@@ -22,8 +23,8 @@ Value quantize_input(const Call& op) {
   const Value scale = spread(op, op[1], x.shape()),
               zero_point = op.has_input(2) ? spread(op, op[2], x.shape()) : Value();
   const DType precision = op.dtype("precision", is_float(scale.dtype()) ? scale.dtype() : DType::F32);
-  auto type = op.has_input(2) ? op.element_type(2) : static_cast<ElementType>(op.integer("output_dtype", 0));
-  if (type == ElementType::Undefined) type = ElementType::Uint8;
+  const ElementType type = quantized_type(op);
+  op.check(!zero_point || op.element_type(2) == type, "its zero point must be {}, as its result is", type_name(type));
   return quantize(op, cast(x, precision), cast(scale, precision), zero_point, type);
 }
 
@@ -46,12 +47,15 @@ constexpr Importer kImporters[] = {
 }  // namespace
 
 Value quantize(const Call& op, const Value& x, const Value& scale, const Value& zero_point, ElementType type) {
-  const bool is_four_bit = type == ElementType::Int4 || type == ElementType::Uint4;
-  const std::optional<DType> dtype = is_four_bit ? (type == ElementType::Int4 ? DType::I8 : DType::U8) : to_dtype(type);
+  const NumberFormat* narrow = find_narrow_format(type);
+  if (narrow && !narrow->is_integer())
+    return round_to(*narrow, add_optional(cast(x / scale, DType::F32), zero_point), rounding_of(op, *narrow));
+  const std::optional<DType> dtype = value_dtype(type);
   if (!dtype || !is_integer(*dtype) || size_of(*dtype) > 2)
     op.refuse(fmt::format("the type {} is not supported", type_name(type)));
-  const int levels = 1 << (is_four_bit ? 4 : 8 * size_of(*dtype)), lowest = is_signed_integer(*dtype) ? -levels / 2 : 0;
-  const QuantizeAttributes range{lowest, lowest + levels - 1};
+  const QuantizeAttributes range =
+      narrow ? QuantizeAttributes{static_cast<int>(narrow->lowest()), static_cast<int>(narrow->highest())}
+             : range_of(*dtype);
   const Value zero = zero_point ? zero_point : zeros(op.graph, {{}, *dtype}), steps = widen(x / scale);
   Value codes = quantize_linear(x, scale, zero, range);
   op.set_unrounded(codes, clip(steps + cast(zero, steps.dtype()), range.lowest - 0.5, range.highest + 0.5));
@@ -59,6 +63,7 @@ Value quantize(const Call& op, const Value& x, const Value& scale, const Value& 
 }
 
 Value dequantize(const Call& op, const Codes& x, const Value& scale) {
+  if (is_float(x.codes.dtype())) return cast(x.zero ? x.codes - x.zero : x.codes, scale.dtype()) * scale;
   Value y = dequantize_linear(x, scale);
   if (!op.unrounded(x.codes)) return y;
   const Value steps = cast_straight_through(op, x.codes, scale.dtype());

@@ -133,7 +133,7 @@ void apply_sizes(const Call& op, const Ints& sizes, std::vector<Axis>& axes) {
   }
 }
 
-void apply_scales(const Call& op, const std::vector<float>& scales, Mapping mapping, std::vector<Axis>& axes) {
+void apply_scales(const Call& op, const std::vector<float>& scales, std::vector<Axis>& axes) {
   op.check(scales.size() == axes.size(), "it has {} scales for {} axes", scales.size(), axes.size());
   for (size_t i = 0; i < axes.size(); ++i) {
     // In f32, as the standard's shape inference has it.
@@ -142,11 +142,6 @@ void apply_scales(const Call& op, const std::vector<float>& scales, Mapping mapp
              scales[i]);
     axes[i].scale = scales[i];
     axes[i].to = static_cast<int64_t>(length);
-    if (mapping == Mapping::AlignCorners && axes[i].to != length) {
-      op.refuse(
-          "with align_corners and a scale that gives a fractional length, the standard's text and its test "
-          "cases give different results; export it with sizes instead of scales");
-    }
   }
 }
 
@@ -178,8 +173,7 @@ Value resize_image(const Call& op) {
   if (op.has_input(3) && op[3].shape().element_count() > 0) {
     apply_sizes(op, op.known_ints(3), axes);
   } else {
-    apply_scales(op, op.has("scales") ? op.reals("scales") : op.known(op.opset < 11 ? 1 : 2).to_vector<float>(),
-                 mapping, axes);
+    apply_scales(op, op.has("scales") ? op.reals("scales") : op.known(op.opset < 11 ? 1 : 2).to_vector<float>(), axes);
   }
 
   const bool rounds = filter != Filter::Nearest && !is_float(x.dtype());

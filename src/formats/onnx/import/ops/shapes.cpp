@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "formats/onnx/import/call.h"
+#include "formats/onnx/import/narrow_values.h"
 #include "formats/onnx/import/ops/selection.h"
 #include "ir/elements.h"
 #include "transforms/staging.h"
@@ -26,8 +27,11 @@ Value constant(const Call& op) {
 Value constant_of_shape(const Call& op) {
   const Attribute* value = op.node.find("value");
   if (!value) return op.graph.full(op.known_ints(0), 0);
-  op.check(value->tensors.size() == 1 && value->tensors[0].value.element_count() == 1, "its value must be one number");
-  const Tensor& filler = value->tensors[0].value;
+  op.check(value->tensors.size() == 1 && stated_shape(value->tensors[0]).element_count() == 1,
+           "its value must be one number");
+  Tensor filler = value->tensors[0].value;
+  if (const NumberFormat* format = find_narrow_format(value->tensors[0].type))
+    filler = op.known(unpack(*format, op.graph.constant(filler)), "its value");
   return op.graph.full(op.known_ints(0), element(filler, 0), filler.dtype());
 }
 

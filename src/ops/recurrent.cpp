@@ -177,7 +177,7 @@ Value earlier_hidden(const Application& op, int64_t direction) {
   const Value first = slice(pick(op[kRecurrentInitial], 2, direction), 0, {0, std::min<int64_t>(steps, 1)});
   const Value edge = cast(first, hidden.dtype());
   if (!op.attributes<RecurrentAttributes>().is_reversed(direction)) return concat({edge, slice(hidden, 0, {0, -1})});
-  const Value shifted = concat({slice(hidden, 0, {1, {}}), edge});
+  Value shifted = concat({slice(hidden, 0, {1, {}}), edge});
   const size_t lengths = lengths_operand(op.node.kind);
   if (op.operands.size() == lengths) return shifted;
   return where(op.graph.iota({steps, 1, 1}, 0, DType::I32) + 1 < unsqueeze(op[lengths], {1}), shifted, edge);

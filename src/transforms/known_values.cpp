@@ -31,6 +31,7 @@ double work_of(const Graph& graph, const Node& node) {
   if (node.kind == OpKind::MatMul || node.kind == OpKind::IntegerMatMul)
     terms = static_cast<double>(graph.type(node.operands[0]).shape[-1]);
   if (node.kind == OpKind::Attention) terms = static_cast<double>(graph.type(node.operands[1]).shape[1]);
+  if (node.kind == OpKind::Recurrent) terms = static_cast<double>(graph.type(node.operands[1]).shape[2]);
   if (const auto* along = find_attributes<WindowAttributes>(node)) {
     if (node.kind == OpKind::Conv || node.kind == OpKind::IntegerConv)
       terms = static_cast<double>(graph.type(node.operands[1]).shape[1]);

@@ -1,4 +1,5 @@
-// Times `gpu` beside `cuda` in true f32, and prints the table of docs/webgpu.md.
+// Times `gpu` beside `cuda` in true f32, and single layers on `gpu`. It prints the tables of docs/webgpu.md.
+#include <cotan/transforms.h>
 #include <fmt/core.h>
 
 #include <random>
@@ -135,6 +136,79 @@ void compare(const Flags& flags) {
   }
 }
 
+/// Images are channels-last, as they are within a network.
+struct Layer {
+  std::string name;
+  std::function<Value(const Values&)> build;
+  std::vector<Shape> inputs;
+};
+
+std::vector<Layer> single_layers() {
+  const auto attending = [](MaskKind mask) {
+    return [=](const Values& x) { return attention(x[0], x[1], x[2], AttentionLayout::BSHD, mask); };
+  };
+  const auto on_image = [](const std::function<Value(const Value&, const Values&)>& layer) {
+    return [=](const Values& x) { return transpose(layer(transpose(x[0], {0, 3, 1, 2}), x), {0, 2, 3, 1}); };
+  };
+  const auto convolving = [&](const ConvOptions& options) {
+    return on_image([=](const Value& image, const Values& x) { return conv(image, x[1], options); });
+  };
+  const auto widening = on_image(
+      [](const Value& image, const Values& x) { return conv_transpose(image, x[1], {.stride = {2}, .padding = {1}}); });
+  const auto thrice = [](const Shape& shape) { return std::vector(3, shape); };
+  return {
+      {"matmul, 4096 on each side", [](const Values& x) { return matmul(x[0], x[1]); }, {{4096, 4096}, {4096, 4096}}},
+      {"conv 3x3, 32x28x28x128", convolving({.padding = {1}}), {{32, 28, 28, 128}, {128, 128, 3, 3}}},
+      {"conv 4x4 transposed, 16x32x32x256", widening, {{16, 32, 32, 256}, {256, 128, 4, 4}}},
+      {"conv 7x7 depthwise, 32x56x56x96",
+       convolving({.padding = {3}, .groups = 96}),
+       {{32, 56, 56, 96}, {96, 1, 7, 7}}},
+      {"attention, 8x1024x12x64", attending(MaskKind::None), thrice({8, 1024, 12, 64})},
+      {"attention causal, 8x1024x12x64", attending(MaskKind::Causal), thrice({8, 1024, 12, 64})},
+      {"attention causal, 1x4096x16x128", attending(MaskKind::Causal), thrice({1, 4096, 16, 128})}};
+}
+
+/// By the device's own clock: the best of some runs.
+void time_layers(const std::string& only, DType dtype) {
+  constexpr int kRuns = 7;
+  print("| Layer with its gradients | ms | TFLOP/s | Working memory, MiB |");
+  print("|---|--:|--:|--:|");
+  for (const Layer& layer : single_layers()) {
+    if (!layer.name.starts_with(only)) continue;
+    Graph forward;
+    Values inputs;
+    for (const Shape& shape : layer.inputs)
+      inputs.push_back(forward.input(fmt::format("x{}", inputs.size()), shape, dtype));
+    forward.set_outputs({layer.build(inputs)});
+    const Graph graph = grad_with_loss(forward, Names(inputs.begin(), inputs.end()));
+    Feeds feeds;
+    for (const Graph::Input& input : graph.inputs())
+      feeds.push_back({input.name, Tensor::full(graph.type(input.id).shape, 0.125, dtype).to(Device::Gpu)});
+    const CompiledGraph compiled = Session(Device::Gpu).compile(graph);
+    double best = HUGE_VAL, flops = 0;
+    for (const Plan::Step& step : compiled.plan().steps) flops += step.flops;
+    for (int run = 0; run < kRuns; ++run) {
+      const Plan::Step last = compiled.profile(feeds).steps.back();
+      best = std::min(best, last.start_seconds + last.seconds);
+    }
+    print(fmt::format("| {} | {:.3g} | {:.1f} | {} |", layer.name, best * 1e3, flops / best / 1e12,
+                      compiled.plan().arena_bytes >> 20));
+  }
+}
+
+Verb layers_verb() {
+  struct LayerFlags {
+    std::string only, type = "f32";
+  };
+  auto flags = std::make_shared<LayerFlags>();
+  return {.name = "layers",
+          .summary = "Time single layers with their gradients on gpu",
+          .example = "cotan_bench_webgpu layers --only attention --type f16",
+          .flags = {{"--only", &flags->only, "NAME", "The layers whose names start so"},
+                    {"--type", &flags->type, "", "Of all their tensors", false, {"f32", "f16"}}},
+          .run = [flags] { time_layers(flags->only, flags->type == "f16" ? DType::F16 : DType::F32); }};
+}
+
 Verb compare_verb() {
   auto flags = std::make_shared<Flags>();
   return {.name = "compare",
@@ -152,5 +226,6 @@ Verb compare_verb() {
 
 int main(int count, char** words) {
   using namespace cotan::cli;
-  return run_command({"cotan_bench_webgpu", "Times WebGPU beside CUDA.", {compare_verb()}}, count, words);
+  return run_command({"cotan_bench_webgpu", "Times WebGPU beside CUDA.", {compare_verb(), layers_verb()}}, count,
+                     words);
 }

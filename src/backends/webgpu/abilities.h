@@ -22,7 +22,7 @@ struct Abilities {
   uint32_t bindings = 8;               ///< maxStorageBuffersPerShaderStage
   uint32_t groups_per_axis = 65535;    ///< maxComputeWorkgroupsPerDimension
   uint32_t shared_bytes = 16384;       ///< maxComputeWorkgroupStorageSize
-  bool has_int64 = false, has_timestamps = false;
+  bool has_int64 = false, has_f16 = false, has_timestamps = false;
 
   /// Whether it runs on the CPU. Mesa's driver for that ends a thread's loops after 65,535 turns in all.
   bool is_emulated = false;

@@ -33,6 +33,7 @@ Adapter describe(wgpu::Adapter handle) {
                             .groups_per_axis = limits.groups_per_axis,
                             .shared_bytes = limits.shared_bytes,
                             .has_int64 = api().has_feature(handle, wgpu::Feature::Int64) != 0,
+                            .has_f16 = api().has_feature(handle, wgpu::Feature::F16) != 0,
                             .has_timestamps = api().has_feature(handle, wgpu::Feature::Timestamps) != 0,
                             .is_emulated = info.type == wgpu::AdapterType::Cpu,
                             .processors = guess_processors(info.type)};

@@ -27,7 +27,7 @@ using Pass = struct OpaquePass*;
 using Commands = struct OpaqueCommands*;
 using Queries = struct OpaqueQueries*;
 
-enum class Feature : uint32_t { Timestamps = 9, Int64 = 0x30026 };
+enum class Feature : uint32_t { Timestamps = 9, F16 = 11, Int64 = 0x30026 };
 enum class AdapterType : uint32_t { Unset, Discrete, Integrated, Cpu, Unknown };
 enum class Driver : uint32_t { Unset, Direct3D = 4, Metal, Vulkan };
 enum class ErrorType : uint32_t { Validation = 2, OutOfMemory };

@@ -2,6 +2,7 @@
 #include "backends/webgpu/backend.h"
 
 #include "backends/webgpu/calls/calls.h"
+#include "backends/webgpu/calls/depthwise.h"
 #include "backends/webgpu/executable.h"
 #include "backends/webgpu/queue.h"
 #include "codegen/chunked_loss.h"
@@ -53,7 +54,7 @@ bool reaches_too_far(const WindowAttributes& window) {
 bool suits_tiles(const Node& attention, const Types& operands, const Abilities& abilities) {
   const Shape &q = operands[0].shape, &v = operands[2].shape;
   const double score_bytes = sizeof(float) * static_cast<double>(q.with(3, 1).element_count()) * v[1];
-  return attributes<AttentionAttributes>(attention).dropout == 0 && std::max(q[3], v[3]) <= kMostAttentionDepth &&
+  return can_attend(attention, operands, abilities) &&
          score_bytes > std::min<double>(kMostScoreBytes, abilities.binding_bytes);
 }
 
@@ -65,7 +66,7 @@ class WebGpuBackend : public Backend {
     using enum OpKind;
     return !op_of(kind).is_composite() || is_expanded_late(kind) || reads_spans(kind) || is_integer_product(kind) ||
            kind == Relu || kind == ReluBackward || kind == MaxPool || kind == MaxPoolBackward || kind == Attention ||
-           kind == CachedAttention || is_linear_cross_entropy(kind);
+           kind == AttentionBackward || kind == CachedAttention || is_linear_cross_entropy(kind);
   }
 
   /// Where its decomposition might be refused, it leaves a composite to that, so that the refusal comes in time.
@@ -74,7 +75,7 @@ class WebGpuBackend : public Backend {
     if (reads_spans(node.kind) && !can_read_spans(graph, node)) return false;
     if (is_linear_cross_entropy(node.kind) && !can_chunk(graph, node)) return false;
     const Types operands = operand_types(graph, node);
-    if (node.kind == OpKind::Attention && !suits_tiles(node, operands, abilities_of({kind_}))) return false;
+    if (find_attributes<AttentionAttributes>(node) && !suits_tiles(node, operands, abilities_of({kind_}))) return false;
     if (node.kind == OpKind::CachedAttention && operands[kQueries].shape[3] > kMostAttentionDepth) return false;
     return std::ranges::all_of(operands, [&](const TensorType& type) {
       const DType widened = is_integer_product(node.kind) ? DType::I32 : accumulator_type(type.dtype);
@@ -104,7 +105,7 @@ class WebGpuBackend : public Backend {
     graph = chunk_losses(std::move(graph), std::min(kMostLogitBytes, binding_bytes / 2));
     graph = fit_quantized(fit_calls(widen_integer_products(expand_composites(keep_weights_narrow(std::move(graph))))),
                           {kMostFusedRows, kMostFusedRows, std::min(kMostDecodedBytes, binding_bytes)});
-    return widen_weights_late(split_long_reductions(std::move(graph)));
+    return widen_weights_late(split_long_reductions(turn_depthwise_weights(graph)));
   }
 
   std::unique_ptr<Executable> compile(const Graph& graph, const CompileOptions& options) const override {

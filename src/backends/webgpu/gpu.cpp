@@ -56,6 +56,7 @@ Gpu::Gpu(const Adapter& adapter, const Abilities& abilities) : device_(adapter.s
   limits.group_size = kGroupSize;
   std::vector<wgpu::Feature> features;
   if (abilities.has_int64) features.push_back(wgpu::Feature::Int64);
+  if (abilities.has_f16) features.push_back(wgpu::Feature::F16);
   if (abilities.has_timestamps) features.push_back(wgpu::Feature::Timestamps);
 
   const wgpu::DeviceDescriptor descriptor{.feature_count = features.size(),

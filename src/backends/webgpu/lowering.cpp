@@ -22,7 +22,10 @@ class WebGpuTarget : public Target {
 
   bool reads_in_place(const Graph& /*graph*/, const Node& node, size_t operand, const View& view) const override {
     if (reads_spans(node.kind)) return is_aligned_part(view);
-    if (node.kind == OpKind::Attention) return operand >= attributes<AttentionAttributes>(node).mask_operand();
+    if (const auto* attention = find_attributes<AttentionAttributes>(node)) {
+      const bool is_mask_or_bias = operand >= attention->mask_operand() && operand < attention->key_operand();
+      return is_mask_or_bias || (view.shape.rank() == 4 && view.strides[3] == 1);
+    }
     return node.kind == OpKind::MatMul || (node.kind == OpKind::Scatter && operand == 1);
   }
 
@@ -35,7 +38,8 @@ class WebGpuTarget : public Target {
   }
 
   bool may_omit(const Graph& /*graph*/, const Node& node, size_t result) const override {
-    return node.kind == OpKind::MaxPool || (node.kind == OpKind::Attention && result > 0);
+    return node.kind == OpKind::MaxPool || node.kind == OpKind::AttentionBackward ||
+           (node.kind == OpKind::Attention && result > 0);
   }
 };
 
@@ -55,6 +59,7 @@ void lower_call(Site& site) {
     case OpKind::ArgSort: return lower_argsort(site);
     case OpKind::Scatter: return lower_scatter(site);
     case OpKind::Attention: return lower_attention(site);
+    case OpKind::AttentionBackward: return lower_attention_backward(site);
     case OpKind::CachedAttention: return lower_cached_attention(site);
     default: fail(ErrorKind::Internal, "{} has no lowering on WebGPU", describe_node(site.node()));
   }

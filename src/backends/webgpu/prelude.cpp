@@ -389,6 +389,12 @@ std::string replaced(std::string_view text, std::string_view mark, std::string_v
   return result.append(text);
 }
 
+std::string numbered(std::string_view text, int64_t count) {
+  std::string all;
+  for (int64_t number = 0; number < count; ++number) all += replaced(text, "#", std::to_string(number));
+  return all;
+}
+
 std::string for_type(std::string_view text, DType dtype) {
   return replaced(replaced(replaced(text, "$T", held_type(dtype)), "$D", to_string(dtype)), "$",
                   to_string(accumulator_type(dtype)));

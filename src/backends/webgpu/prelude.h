@@ -21,6 +21,8 @@ using Definitions = std::map<std::string, std::string, std::less<>>;
 void parse_definitions(std::string_view text, Definitions& definitions);
 
 std::string replaced(std::string_view text, std::string_view mark, std::string_view value);
+/// The text so many times, with 0, 1 and on for each "#".
+std::string numbered(std::string_view text, int64_t count);
 /// Fills in the marks above.
 std::string for_type(std::string_view text, DType dtype);
 

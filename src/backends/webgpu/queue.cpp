@@ -195,6 +195,7 @@ ScopedAbilities::ScopedAbilities(Abilities abilities) {
   require(adapter.status.available, "device gpu is not available: {}", adapter.status.detail);
   abilities.is_emulated = adapter.abilities.is_emulated;
   abilities.has_int64 &= adapter.abilities.has_int64;
+  abilities.has_f16 &= adapter.abilities.has_f16;
   auto* const queue = new Queue(adapter, abilities);
   const std::lock_guard lock(open_queues().mutex);
   auto& queues = open_queues().by_device;

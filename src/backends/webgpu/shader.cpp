@@ -24,6 +24,9 @@ constexpr std::string_view kFloatAdd = R"(  var seen = atomicLoad(&{0});
   }}
 )";
 
+// One instruction in place of the prelude's eight. Encoding stays the prelude's, since drivers round as they like.
+constexpr std::string_view kNativeDecoding = "fn decode_f16(word: u32) -> f32 { return unpack2x16float(word).x; }";
+
 constexpr int kWordBytes = 4, kVectorWords = 4;
 
 struct Binding {
@@ -140,7 +143,8 @@ class Linker {
     add(main);
     for (const Accessor& accessor : accessors_) add(print(accessor, bindings_[accessor.binding]));
 
-    Dispatch dispatch{.source = "struct Numbers {\n"};
+    Dispatch dispatch{.source = seen_.contains("f16") ? "enable f16;\n" : ""};
+    dispatch.source += "struct Numbers {\n";
     for (const auto& [name, value] : shader_.numbers_) {
       dispatch.source += fmt::format("  {}: i32,\n", name);
       dispatch.numbers.push_back(value);
@@ -244,6 +248,7 @@ Dispatch Shader::link(std::string_view entry, int64_t groups, int group_size, co
   }
   Shader whole = *this;
   whole.number("groups", groups).number("groups_across", across).number("zero", 0);
+  if (abilities.has_f16) whole.define(kNativeDecoding);
   const std::string main = fmt::format(kMain, group_size, entry, abilities.is_emulated ? "expect_whole_loops(); " : "");
   Dispatch dispatch = Linker(whole, abilities).link(main, fault);
   dispatch.groups_across = static_cast<uint32_t>(across);

@@ -134,6 +134,17 @@ TEST_F(CoreMl, BackwardOpsTakeItsOwnForms) {
   EXPECT_EQ(count_steps(gradient, "scatter") + count_steps(gradient, "scatter_along_axis"), 0);
 }
 
+TEST_F(CoreMl, ThePredictionHasTheWorkOfAllItsOps) {
+  const Graph graph = graph_of([](Graph& g) {
+    const Value wide =
+        conv_transpose(conv(g.input("x", {1, 2, 6, 6}), g.input("a", {4, 2, 3, 3})), g.input("b", {4, 3, 2, 2}));
+    return matmul(transpose(reshape(wide, {15, 5})), g.input("c", {15, 7}));
+  });
+  const Plan::Step prediction = Session(Device::Ane).compile(graph).plan().steps.back();
+  EXPECT_EQ(prediction.flops, count_flops(graph));
+  EXPECT_EQ(prediction.bytes, sizeof(float) * (72 + 72 + 48 + 105 + 35));
+}
+
 TEST_F(CoreMl, TenStepsOfASmallCnnFollowTheCpuWithOneCompilation) {
   using namespace cotan::training_test;
   const Func cnn("cnn", [](Graph& g) {

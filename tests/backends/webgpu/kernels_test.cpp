@@ -124,6 +124,38 @@ TEST_F(OnAnAdapter, ConvolutionsInWholeVectorsHaveBothGradients) {
   }
 }
 
+TEST_F(OnAnAdapter, StridedAndDepthwiseConvolutionsAreRightAtTheirEdges) {
+  const auto convolving = [](const Shape& x, const Shape& w, const ConvOptions& options) {
+    const Graph graph = graph_of([&](Graph& g) -> Values { return {conv(g.input("x", x), g.input("w", w), options)}; });
+    return grad_with_loss(graph, {"x", "w"});
+  };
+  EXPECT_TRUE(
+      matches_cpu(convolving({2, 8, 9, 11}, {12, 4, 3, 4}, {.stride = {2, 3}, .padding = {1, 4, 2, 0}, .groups = 2})));
+  EXPECT_TRUE(matches_cpu(convolving({2, 5, 23}, {5, 1, 11}, {.stride = {2}, .padding = {1}, .groups = 5})));
+  if (!is_named(Device::Gpu)) return;
+  EXPECT_TRUE(matches_cpu(convolving({1, 3, 5, 6, 7}, {5, 3, 2, 3, 2}, {.stride = {2, 2, 1}, .padding = {1}})));
+  EXPECT_TRUE(matches_cpu(convolving({3, 44, 30, 29}, {44, 1, 7, 7}, {.padding = {3}, .groups = 44})));
+  EXPECT_TRUE(matches_cpu(convolving({2, 8, 5, 4, 3}, {8, 1, 3, 2, 3}, {.padding = {1}, .groups = 8})));
+  const Graph transposed = graph_of([](Graph& g) -> Values {
+    return {conv_transpose(g.input("x", {2, 8, 5, 6}), g.input("w", {8, 4, 4, 4}), {.stride = {2}, .padding = {1}})};
+  });
+  EXPECT_TRUE(matches_cpu(transposed));
+}
+
+TEST_F(OnAnAdapter, ProductsOf16BitFloatsAddUpInF32WithOrWithoutShaderF16) {
+  const auto check = [](DType dtype, double tolerance) {
+    const Graph graph = graph_of([&](Graph& g) -> Values {
+      const Value a = slice(g.input("a", {36, 140}, dtype), 1, {.start = 12});
+      return {matmul(a, g.input("b", {128, 20}, dtype))};
+    });
+    EXPECT_TRUE(matches_cpu(graph, {}, tolerance)) << to_string(dtype);
+  };
+  check(DType::F16, 0x1p-10);
+  check(DType::BF16, 0x1p-7);
+  const ScopedAbilities poor({});
+  check(DType::F16, 0x1p-10);
+}
+
 TEST_F(OnAnAdapter, LongLinesAreRightBeyondTheSoftwareDriversLoopLimit) {
   constexpr int64_t kLength = 70001;
   const Tensor indices = Tensor::empty({kLength}, DType::I64);

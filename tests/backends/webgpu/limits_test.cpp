@@ -63,32 +63,6 @@ TEST_F(OnAnAdapter, QuantizedWeightsAreDecodedInPartsThatFitABinding) {
   EXPECT_TRUE(close(run(Device::Gpu, graph, feeds), run(Device::Reference, graph, feeds)));
 }
 
-TEST_F(OnAnAdapter, AttentionWhoseScoresPassABindingHoldsNone) {
-  const ScopedAbilities poor({.binding_bytes = 64 << 10});
-  const auto attending = [](const std::function<AttentionOptions(Graph&)>& options) {
-    return graph_of([&](Graph& g) -> Values {
-      return {attention(g.input("q", {2, 37, 4, 6}), g.input("k", {2, 150, 2, 6}), g.input("v", {2, 150, 2, 12}),
-                        AttentionLayout::BSHD, options(g))};
-    });
-  };
-  EXPECT_TRUE(matches_cpu(attending([](Graph&) { return AttentionOptions{.causal = true}; }), {}, 1e-5));
-  const Graph masked = attending([](Graph& g) {
-    const Value has_keys = g.iota({1, 1, 37, 1}, 2, DType::I32) > 0;
-    return AttentionOptions{.mask = (g.input("mask", {2, 1, 1, 150}) > 0) & has_keys,
-                            .bias = g.input("bias", {4, 1, 150})};
-  });
-  EXPECT_TRUE(matches_cpu(masked, {}, 1e-5));
-}
-
-TEST_F(OnAnAdapter, LongAttentionGivesItsGradientTheStatistics) {
-  const Graph graph = graph_of([](Graph& g) -> Values {
-    const Value k = g.input("k", {1, 8300, 1, 8});
-    return {attention(g.input("q", k.shape()), k, k, AttentionLayout::BSHD, MaskKind::Causal)};
-  });
-  if (!is_affordable(Device::Gpu) || abilities_of(Device::Gpu).is_emulated) GTEST_SKIP() << "it needs a real GPU";
-  EXPECT_TRUE(matches_cpu(grad_with_loss(graph, {"q"})));
-}
-
 TEST_F(OnAnAdapter, WeightsThatAreCastFrom16BitsStaySo) {
   const Graph graph = graph_of([](Graph& g) -> Values {
     const Value table = cast(g.param("table", Tensor::normal({300, 64}, 1).cast(DType::BF16)), DType::F32);

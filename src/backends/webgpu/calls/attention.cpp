@@ -1,393 +1,265 @@
-// Attention in memory that is linear in the length, over a cache or not.
+// Attention and its backward op, in memory that is linear in the length.
 //
-// Its rows are the queries of all the heads that share one head of keys. A team of threads has four rows, as the lanes
-// of its vectors, and meets as many keys at a time as it has threads:
-//
-//   scores   thread t takes key t, along the whole depth
-//   sums     thread t takes four columns of the values, t % kColumns, for every `kSlices`th key
-//
-// Groups share out long runs of keys, and a second kernel merges what they found.
+// The backward op computes the scores again in each of its kernels: one owns queries and finds dq, one owns keys and
+// finds dk and dv, and one finds the bias's gradient. So no two groups add to one result, and runs repeat bit for bit.
+#include "backends/webgpu/calls/attention_tiles.h"
 #include "backends/webgpu/calls/calls.h"
-#include "ops/cached_attention.h"
 
 namespace cotan::webgpu {
 namespace {
 
-// It calls `extent_of`, `query_at`, `adjusted`, `four_keys` and `four_values`.
-constexpr std::string_view kAttention = R"(
-const kMet = 256 / kTeams;
-const kQuads = (kDepth + 3) / 4;
-const kColumns = (kValueDepth + 3) / 4;
-const kSlices = kMet / kColumns;
-var<workgroup> queries: array<vec4<f32>, kTeams * kQuads * 4>;
-var<workgroup> exchange: array<vec4<f32>, 256>;
-var<workgroup> maxima: array<vec4<f32>, 32>;
-var<workgroup> shared_extent: vec3<i32>;
-
-struct Rows { batch: i32, key_head: i32, places: vec4<i32>, heads: vec4<i32> }
-fn rows_from(unit: i32, first: i32) -> Rows {
-  let key_head = unit % numbers.key_heads;
-  let rows = first + vec4(0, 1, 2, 3);
-  return Rows(unit / numbers.key_heads, key_head, rows / numbers.sharing, key_head * numbers.sharing + rows % numbers.sharing);
+// The sums are kept relative to the largest score so far.
+constexpr std::string_view kForward = R"(
+var<private> has_met: bool;
+var<private> largest: Eight;
+var<private> total: Eight;
+fn largest_so_far() -> Eight {
+  if (has_met) { return largest; }
+  return Eight(hidden(), hidden());
 }
-
-fn stage_queries(rows: Rows, team: i32, member: i32) {
-  let places = min(rows.places, vec4(numbers.places - 1));
-  for (var at = member; at < 4 * kQuads; at += kMet) {
-    var four = vec4<f32>();
-    for (var lane = 0; lane < 4 && at < kDepth; lane++) { four[lane] = query_at(rows.batch, places[lane], rows.heads[lane], at); }
-    queries[team * kQuads * 4 + at] = four;
+fn is_empty(x: vec4<f32>) -> vec4<bool> { return bitcast<vec4<u32>>(x) == vec4(kHiddenBits); }
+fn shift_for(x: Eight) -> Eight {
+  return Eight(select(x[0], vec4<f32>(), is_empty(x[0])), select(x[1], vec4<f32>(), is_empty(x[1])));
+}
+fn weight(scores: vec4<f32>, shift: vec4<f32>, own: i32, other: i32) -> vec4<f32> { return exp(scores - shift); }
+fn meet(first: i32) {
+  let products = q_times_k(first);
+  let scores = score_all(products, products, first);
+  let before = largest_so_far();
+  let here = max_across(max_in_thread(scores));
+  largest = Eight(max(before[0], here[0]), max(before[1], here[1]));
+  has_met = true;
+  let shift = shift_for(largest);
+  let rescale = Eight(exp(before[0] - shift[0]), exp(before[1] - shift[1]));
+  let weights = weight_all(scores, spread(shift), first);
+  total = Eight(total[0] * rescale[0], total[1] * rescale[1]) + plus_in_thread(weights);
+  scale_y(spread(rescale));
+  add_to_y(dropped_all(weights, weights, first), first);
+}
+fn finish() {
+  let last = largest_so_far();
+  var shift = shift_for(last);
+  var whole = plus_across(total) + Eight(vec4<f32>(is_empty(last[0])), vec4<f32>(is_empty(last[1])));
+  scale_y(spread(Eight(1.0 / whole[0], 1.0 / whole[1])));
+  store_y();
+  let place = first_own + 4 * down + across / 4 * 32 + across % 4;
+  if (across < 8 && place < numbers.places) {
+    keep_statistics(row_of(place), shift[across / 4][across % 4], log(whole[across / 4][across % 4]));
   }
 }
+)";
 
-// The extent has the live queries, the live keys, and how far ahead of its place a query's own key is.
-fn scores_of(rows: Rows, team: i32, key: i32, end: i32, extent: vec3<i32>) -> vec4<f32> {
-  if (key >= end) { return vec4(hidden()); }
-  var scores = vec4<f32>();
-  for (var quad = 0; quad < kQuads; quad++) {
-    let first = (team * kQuads + quad) * 4;
-    scores += mat4x4(queries[first], queries[first + 1], queries[first + 2], queries[first + 3]) *
-              four_keys(rows.batch, rows.key_head, key, 4 * quad);
+// The facts of a query: its shift, its log_sum, and y . dy.
+constexpr std::string_view kFindFacts = R"(
+fn work_on(item: i32) {
+  let place = item % numbers.places;
+  head = item / numbers.places % numbers.heads;
+  batch = item / numbers.places / numbers.heads;
+  var along = 0.0;
+  for (var column = 0; column < y_depth; column += 4) { along += dot(y_four(place, column), dy_four(place, column)); }
+  facts_put_lanes(4 * item, vec4(shift_get(item), log_sum_get(item), along, 0.0));
+}
+)";
+
+constexpr std::string_view kBackward = R"(
+fn facts_at(place: i32) -> vec4<f32> { return facts_get_lanes(4 * row_of(min(place, numbers.places - 1))); }
+fn facts_for(own: i32, other: i32) -> mat4x4<f32> {
+  if (kOwnsKeys) {
+    let same = facts_at(other);
+    return mat4x4(same.xxxx, same.yyyy, same.zzzz, same.wwww);
   }
-  for (var lane = 0; lane < 4; lane++) {
-    let place = rows.places[lane];
-    let ahead = key - place - extent.z;
-    if (place < extent.x && ahead >= numbers.nearest && ahead <= numbers.farthest) {
-      scores[lane] = adjusted(scores[lane] * scale(), rows.batch, rows.heads[lane], place, key);
-    } else {
-      scores[lane] = hidden();
+  return transpose(mat4x4(facts_at(own), facts_at(own + 1), facts_at(own + 2), facts_at(own + 3)));
+}
+fn probability(products: vec4<f32>, unused: vec4<f32>, own: i32, other: i32) -> vec4<f32> {
+  let known = facts_for(own, other);
+  return exp((score(products, products, own, other) - known[0]) - known[1]);
+}
+fn slope(probabilities: vec4<f32>, products: vec4<f32>, own: i32, other: i32) -> vec4<f32> {
+  return probabilities * (dropped(products, products, own, other) - facts_for(own, other)[2]);
+}
+fn probabilities_at(first: i32) -> Tile {
+  let products = q_times_k(first);
+  return probability_all(products, products, first);
+}
+// The cotangents of the scores.
+fn slopes_at(probabilities: Tile, first: i32) -> Tile { return slope_all(probabilities, dy_times_v(first), first); }
+fn scales() -> Tile { return spread(Eight(vec4(scale()), vec4(scale()))); }
+)";
+
+// A group owns keys of one of the bias's matrices, and adds up all the tiles that were given the same bias.
+constexpr std::string_view kBiasGradient = R"(
+// The positions on an axis of the scores that one position of the bias serves.
+fn served(position: i32, own_size: i32, size: i32) -> vec2<i32> {
+  return select(vec2(position, position + 1), vec2(0, size), own_size == 1);
+}
+fn store_dbias(sums: mat4x4<f32>, matrix: i32, own: i32, other: i32) {
+  var values = sums;
+  for (var pair = 0; pair < 16; pair++) {
+    let key = own + pair % 4;
+    let place = other + pair / 4;
+    if (key < numbers.keys && place < numbers.bias_places) {
+      dbias_put((matrix * numbers.bias_places + place) * numbers.keys + key, values[pair / 4][pair % 4]);
     }
   }
-  return scores;
 }
-
-fn largest_in_team(thread: i32, own: vec4<f32>) -> vec4<f32> {
-  exchange[thread] = own;
-  workgroupBarrier();
-  if (thread < 32) {
-    var eighth = exchange[8 * thread];
-    for (var other = 1; other < 8; other++) { eighth = max(eighth, exchange[8 * thread + other]); }
-    maxima[thread] = eighth;
-  }
-  workgroupBarrier();
-  var largest = own;
-  for (var other = 0; other < kMet / 8; other++) { largest = max(largest, maxima[thread / kMet * (kMet / 8) + other]); }
-  return largest;
-}
-
-// Only the threads of the first slice get the sum.
-fn sum_of_slices(thread: i32, own: vec4<f32>) -> vec4<f32> {
-  workgroupBarrier();
-  exchange[thread] = own;
-  workgroupBarrier();
-  var sum = own;
-  for (var slice = 1; slice < kSlices && thread % kMet < kColumns; slice++) { sum += exchange[thread + slice * kColumns]; }
-  return sum;
-}
-
-fn post(rows: Rows, split: i32, at: i32, four: vec4<f32>) {
-  for (var lane = 0; lane < 4; lane++) {
-    let row = (rows.batch * numbers.places + rows.places[lane]) * numbers.key_heads * numbers.sharing + rows.heads[lane];
-    if (rows.places[lane] < numbers.places) { partials_put(partial_of(row, split) + at, four[lane]); }
-  }
-}
-
 fn work(thread: i32, group: i32) {
-  let split = group % numbers.splits;
-  let first_row = group / numbers.splits % numbers.tiles * 4 * kTeams;
-  let team = thread / kMet;
-  let member = thread % kMet;
-  let rows = rows_from(group / numbers.splits / numbers.tiles, first_row + 4 * team);
-  stage_queries(rows, team, member);
-  if (thread == 0) { shared_extent = extent_of(rows.batch); }
-  let extent = workgroupUniformLoad(&shared_extent);
-  let first_place = first_row / numbers.sharing;
-  let last_place = min((first_row + 4 * kTeams - 1) / numbers.sharing, extent.x - 1);
-  let begin = max(first_place + extent.z + numbers.nearest, 0) + split * numbers.share;
-  let reach = select(0, min(last_place + extent.z + numbers.farthest + 1, extent.y), first_place <= last_place);
-  let end = min(begin + numbers.share, reach);
-
-  var largest = vec4(hidden());
-  var total = vec4<f32>();
-  var sums = mat4x4<f32>();
-  for (var first = begin; first < end; first += kMet) {
-    let scores = scores_of(rows, team, first + member, end, extent);
-    let before = largest;
-    largest = max(largest, largest_in_team(thread, scores));
-    let shift = select(largest, vec4<f32>(), bitcast<vec4<u32>>(largest) == vec4(kHiddenBits));
-    let rescale = exp(before - shift);
-    total *= rescale;
-    sums = mat4x4(sums[0] * rescale, sums[1] * rescale, sums[2] * rescale, sums[3] * rescale);
-    exchange[thread] = exp(scores - shift);
-    workgroupBarrier();
-    for (var key = member / kColumns; key < min(kMet, end - first) && member < kSlices * kColumns; key += kSlices) {
-      let weights = exchange[team * kMet + key];
-      let values = four_values(rows.batch, rows.key_head, first + key, member % kColumns * 4);
-      total += weights;
-      sums += mat4x4(weights * values.x, weights * values.y, weights * values.z, weights * values.w);
+  take_seat(thread);
+  first_own = group % numbers.tiles * 64;
+  let bias_tiles = (numbers.bias_places + 63) / 64;
+  let tile = group / numbers.tiles % bias_tiles;
+  let matrix = group / numbers.tiles / bias_tiles;
+  let batches = served(matrix / numbers.bias_heads, numbers.bias_batches, numbers.batches);
+  let heads = served(matrix % numbers.bias_heads, numbers.bias_heads, numbers.heads);
+  let places = 64 * served(tile, numbers.bias_places, (numbers.places + 63) / 64);
+  let end = min(places.y, first_own + 64 + numbers.farthest);
+  var sums = Tile();
+  for (var sample = batches.x; sample < batches.y; sample++) {
+    for (var turn = heads.x; turn < heads.y; turn++) {
+      batch = sample;
+      head = turn;
+      for (var first = max(places.x, (first_own + numbers.nearest) & -64); first < end; first += 64) {
+        let slopes = slopes_at(probabilities_at(first), first);
+        sums = Tile(sums.low + slopes.low, sums.high + slopes.high);
+      }
     }
-    workgroupBarrier();
+  }
+  if (numbers.bias_places == 1) { sums = spread(plus_across(plus_in_thread(sums))); }
+  store_dbias(sums.low, matrix, first_own + 4 * down, 64 * tile + 4 * across);
+  store_dbias(sums.high, matrix, first_own + 4 * down + 32, 64 * tile + 4 * across);
+}
+)";
+
+enum Gradient : size_t { kDq, kDk, kDv, kDbias };
+
+// Beside two tiles of scores, the sums of so many chunks fit the registers.
+constexpr int64_t kMostChunksTogether = 2;
+
+/// Of the forward kernel with its statistics, or of a backward one with one result.
+uint32_t bindings_for(const AttentionAttributes& options, const Abilities& abilities) {
+  constexpr uint32_t kBeyondForwardOperands = 3;
+  return options.forward_operand_count() + kBeyondForwardOperands + abilities.is_emulated;  // the fault
+}
+
+class Backward {
+ public:
+  explicit Backward(Site& site)
+      : site_(site),
+        options_(attributes<AttentionAttributes>(site.node())),
+        y_operand_(options_.forward_operand_count()),
+        dy_{"dy", y_operand_ + 3},
+        facts_(site.scratch({{site.view(y_operand_ + 1).shape.element_count(), 4}})) {}
+
+  void find_facts() const {
+    const Shape& q = site_.view(0).shape;
+    Shader shader;
+    define_rows(shader, site_, {"y", y_operand_});
+    define_rows(shader, site_, dy_);
+    shader.memory("shift", site_.operand(y_operand_ + 1)).memory("log_sum", site_.operand(y_operand_ + 2));
+    shader.memory("facts", facts_, 4).number("places", q[1]).number("heads", q[2]).define(kFindFacts);
+    site_.launch_each(std::move(shader), q[0] * q[1] * q[2]);
   }
 
-  for (var column = 0; column < 4; column++) {
-    let sum = sum_of_slices(thread, sums[column]);
-    if (4 * member + column < kValueDepth) { post(rows, split, 4 * member + column, sum); }
+  void find_dq() const {
+    AttentionTiles tiles = start(Owner::Queries);
+    tiles.define_sums("dq", {"k", 1}, kDq);
+    tiles.shader().define("fn meet(first: i32) { add_to_dq(slopes_at(probabilities_at(first), first), first); }");
+    tiles.shader().define("fn finish() { scale_dq(scales()); store_dq(); }");
+    std::move(tiles).launch();
   }
-  total = sum_of_slices(thread, total);
-  if (member == 0) {
-    post(rows, split, kValueDepth, largest);
-    post(rows, split, kValueDepth + 1, total);
+
+  void find_dk_and_dv() const {
+    const bool has_dk = site_.has_result(kDk), has_dv = site_.has_result(kDv);
+    const int64_t chunks =
+        AttentionTiles::chunks_in(site_.view(1).shape[3]) + AttentionTiles::chunks_in(site_.view(2).shape[3]);
+    const bool fit_together =
+        chunks <= kMostChunksTogether && bindings_for(options_, site_.abilities()) < site_.abilities().bindings;
+    if (has_dk && has_dv && fit_together) return find_for_keys(true, true);
+    if (has_dk) find_for_keys(true, false);
+    if (has_dv) find_for_keys(false, true);
   }
-}
-)";
 
-// A partial has a row's sums, its largest score, and its total weight.
-constexpr std::string_view kPartials = R"(
-const kHiddenBits = 0xff800000u;
-fn hidden() -> f32 { return opaque(kHiddenBits); }
-fn partial_of(row: i32, split: i32) -> i32 { return (row * numbers.splits + split) * (kValueDepth + 2); }
-)";
-
-constexpr std::string_view kMerging = R"(
-fn work_on(item: i32) {
-  let row = item / kValueDepth;
-  var shift = hidden();
-  for (var split = 0; split < numbers.splits; split++) { shift = max(shift, partials_get(partial_of(row, split) + kValueDepth)); }
-  let is_empty = bitcast<u32>(shift) == kHiddenBits;
-  if (is_empty) { shift = 0.0; }
-  var sum = 0.0;
-  var total = select(0.0, 1.0, is_empty);
-  for (var split = 0; split < numbers.splits; split++) {
-    let partial = partial_of(row, split);
-    let weight = exp(partials_get(partial + kValueDepth) - shift);
-    sum += weight * partials_get(partial + item % kValueDepth);
-    total += weight * partials_get(partial + kValueDepth + 1);
+  void find_dbias() const {
+    const Shape& bias = site_.view(options_.bias_operand()).shape;
+    if (bias[3] == 1) {  // what is added to all the scores of a query changes nothing
+      Shader shader;
+      shader.memory("dbias", site_.result(kDbias)).define("fn work_on(item: i32) { dbias_put(item, 0.0); }");
+      return site_.launch_each(std::move(shader), bias.element_count());
+    }
+    AttentionTiles tiles = start(Owner::Keys);
+    tiles.shader().memory("dbias", site_.result(kDbias)).number("batches", site_.view(0).shape[0]);
+    tiles.shader().number("bias_batches", bias[0]).number("bias_heads", bias[1]).number("bias_places", bias[2]);
+    tiles.shader().define(kBiasGradient);
+    constexpr int64_t kSide = AttentionTiles::kSide;
+    std::move(tiles).launch(bias[0] * bias[1] * divide_up(bias[2], kSide) * divide_up(bias[3], kSide));
   }
-  y_put(item, round_$D(sum / total));
-  if (item % kValueDepth == 0) {
-    let token = row / numbers.heads;
-    keep_statistics((token / numbers.places * numbers.heads + row % numbers.heads) * numbers.places + token % numbers.places, shift, log(total));
+
+ private:
+  AttentionTiles start(Owner owner) const {
+    AttentionTiles tiles(site_, owner);
+    tiles.define_products("q_times_k", {"q", 0}, {"k", 1});
+    tiles.define_products("dy_times_v", dy_, {"v", 2});
+    tiles.define_elementwise("probability");
+    tiles.define_elementwise("slope");
+    tiles.shader().memory("facts", facts_, 4).define(kBackward);
+    return tiles;
   }
-}
-)";
 
-// For keys and for values. What lies past the depth is zero.
-constexpr std::string_view kSide = R"(
-fn SIDE_line(batch: i32, head: i32, key: i32) -> i32 {
-  return batch * numbers.SIDE_batch_stride + key * numbers.SIDE_key_stride + head * numbers.SIDE_head_stride;
-}
-fn four_SIDE(batch: i32, head: i32, key: i32, at: i32) -> vec4<f32> {
-  let first = SIDE_line(batch, head, key) + at;
-  FOUR
-}
-)";
-constexpr std::string_view kOneVector = "return SIDE_get_lanes(first);";
-constexpr std::string_view kFourElements = R"(var four = vec4<f32>();
-  for (var lane = 0; lane < min(4, SIDE_depth - at); lane++) { four[lane] = SIDE_get(first + lane); }
-  return four;)";
+  void find_for_keys(bool finds_dk, bool finds_dv) const {
+    AttentionTiles tiles = start(Owner::Keys);
+    std::string meeting = "let probabilities = probabilities_at(first);", finish;
+    if (finds_dv) {
+      tiles.define_sums("dv", dy_, kDv);
+      meeting += " add_to_dv(dropped_all(probabilities, probabilities, first), first);";
+      finish += " store_dv();";
+    }
+    if (finds_dk) {
+      tiles.define_sums("dk", {"q", 0}, kDk);
+      meeting += " add_to_dk(slopes_at(probabilities, first), first);";
+      finish += " scale_dk(scales()); store_dk();";
+    }
+    tiles.shader().define(fmt::format("fn meet(first: i32) {{ {} }}\nfn finish() {{{} }}", meeting, finish));
+    std::move(tiles).launch();
+  }
 
-constexpr std::string_view kPlain = R"(
-fn extent_of(batch: i32) -> vec3<i32> { return vec3(numbers.places, numbers.keys, 0); }
-fn query_at(batch: i32, place: i32, head: i32, at: i32) -> f32 {
-  return q_get(((batch * numbers.places + place) * numbers.key_heads * numbers.sharing + head) * kDepth + at);
-}
-)";
-
-// Starts and counts may be any numbers.
-constexpr std::string_view kCached = R"(
-fn extent_of(batch: i32) -> vec3<i32> {
-  let start = clamp(starts_get(batch), -numbers.places, numbers.keys);
-  let live = clamp(counts_get(batch), 0, min(numbers.places, numbers.keys - start));
-  return vec3(live, start + live, start);
-}
-fn query_at(batch: i32, place: i32, head: i32, at: i32) -> f32 {
-  let token = batch * numbers.places + place;
-  return rotated(token, (token * numbers.key_heads * numbers.sharing + head) * kDepth, at);
-}
-)";
-
-constexpr std::string_view kRotation = R"(
-fn rotated(token: i32, line: i32, at: i32) -> f32 {
-  if (at >= 2 * kPairs) { return x_get(line + at); }
-  let is_second = select(at >= kPairs, at % 2 == 1, kInterleaved);
-  let partner = select(at + select(kPairs, -kPairs, is_second), at ^ 1, kInterleaved);
-  let angle = token * kPairs + select(min(at, partner), at / 2, kInterleaved);
-  let turned = x_get(line + partner) * sines_get(angle);
-  return round_$D(x_get(line + at) * cosines_get(angle) + select(-turned, turned, is_second));
-}
-)";
-constexpr std::string_view kNoRotation =
-    "fn rotated(token: i32, line: i32, at: i32) -> f32 { return x_get(line + at); }";
-
-constexpr std::string_view kWriting = R"(
-fn work_on(item: i32) {
-  let at = item % kDepth;
-  let token = item / kDepth / numbers.key_heads;
-  let batch = token / numbers.places;
-  let extent = extent_of(batch);
-  let slot = extent.z + token % numbers.places;
-  if (slot < 0 || slot >= extent.y) { return; }
-  let place = ((2 * batch * numbers.key_heads + item / kDepth % numbers.key_heads) * numbers.keys + slot) * kDepth + at;
-  cache_put(place, round_$D(rotated(token, item - at, at)));
-  cache_put(place + numbers.key_heads * numbers.keys * kDepth, round_$D(v_get(item)));
-}
-)";
-
-constexpr int64_t kTeamRows = 4, kMostTeams = 4;
-constexpr int64_t kMostStagedDepth = 512;  // of all teams together, which takes half of the 16 KiB that any adapter has
-constexpr int64_t kGroupsPerProcessor = 16, kMostSplits = 32;
-constexpr int64_t kTurnsPerKey = 4;  // of a thread's loops, at the most
-
-/// Keys or values, as [B, S, H, D].
-struct Side {
-  Memory memory;
-  View view;
+  Site& site_;
+  const AttentionAttributes& options_;
+  size_t y_operand_;
+  Rows dy_;
+  Memory facts_;
 };
-
-struct Attention {
-  Shape q;
-  Side keys, values;
-  double scale;
-  int64_t nearest, farthest;  ///< The bounds on a visible key's position less that of the query's own.
-  Memory y;
-
-  int64_t rows() const { return q[0] * q[1] * q[2]; }
-  int64_t value_depth() const { return values.view.shape[3]; }
-  TensorType partials(int64_t splits) const { return {{rows(), splits, value_depth() + 2}}; }
-};
-
-/// What all the kernels of a node know.
-Shader sized_shader(const Attention& attention) {
-  const Shape &q = attention.q, &k = attention.keys.view.shape;
-  Shader shader;
-  shader.number("places", q[1]).number("keys", k[1]).number("heads", q[2]).number("key_heads", k[2]);
-  shader.number("sharing", q[2] / k[2]).constant("kDepth", q[3]).constant("kValueDepth", attention.value_depth());
-  return shader;
-}
-
-void define_side(Shader& shader, const std::string& name, const Side& side) {
-  const auto& [shape, strides, offset] = side.view;
-  shader.memory(name, side.memory, 4).constant(name + "_depth", shape[3]).number(name + "_batch_stride", strides[0]);
-  shader.number(name + "_key_stride", strides[1]).number(name + "_head_stride", strides[2]);
-  shader.define(replaced(replaced(kSide, "FOUR", shape[3] % 4 == 0 ? kOneVector : kFourElements), "SIDE", name));
-}
-
-/// How the work is shared out. A group has one tile of rows, and one split of `share` keys.
-struct Layout {
-  int64_t teams = kMostTeams, tiles, splits, share;
-
-  Layout(const Attention& attention, const Abilities& abilities) {
-    const Shape &q = attention.q, &k = attention.keys.view.shape;
-    const int64_t rows = q[1] * (q[2] / k[2]);
-    while (teams > 1 && (teams * q[3] > kMostStagedDepth || teams / 2 * kTeamRows >= rows)) teams /= 2;
-    tiles = divide_up(rows, teams * kTeamRows);
-
-    const int64_t met = kGroupSize / teams;
-    const int64_t reach = std::clamp<int64_t>(attention.farthest - attention.nearest + teams * kTeamRows, 1, k[1]);
-    const auto bindable = static_cast<int64_t>(abilities.binding_bytes / attention.partials(1).byte_count());
-    const int64_t filling = kGroupsPerProcessor * abilities.processors / (q[0] * k[2] * tiles);
-    const int64_t wanted = std::clamp<int64_t>(std::min(filling, bindable), 1, kMostSplits);
-    share = std::min(divide_up(reach, wanted * met), abilities.most_turns() / kTurnsPerKey / met) * met;
-    splits = divide_up(reach, share);
-  }
-};
-
-/// `tiles` has what is particular to the op, and `merging` has `keep_statistics`.
-void attend(Site& site, const Attention& attention, Shader tiles, Shader merging) {
-  const Layout layout(attention, site.abilities());
-  const Memory partials = site.scratch(attention.partials(layout.splits));
-  for (Shader* shader : {&tiles, &merging})
-    shader->memory("partials", partials).number("splits", layout.splits).define(kPartials);
-  define_side(tiles, "keys", attention.keys);
-  define_side(tiles, "values", attention.values);
-  tiles.constant("kTeams", layout.teams).number("tiles", layout.tiles).number("share", layout.share);
-  tiles.number("nearest", attention.nearest).number("farthest", attention.farthest).define(kAttention);
-  tiles.define(fmt::format("fn scale() -> f32 {{ return {}; }}", literal(DType::F32, attention.scale)));
-  site.launch(std::move(tiles), attention.q[0] * attention.keys.view.shape[2] * layout.tiles * layout.splits,
-              kGroupSize);
-  merging.memory("y", attention.y).define(for_type(kMerging, attention.y.dtype));
-  site.launch_each(std::move(merging), attention.rows() * attention.value_depth());
-}
-
-void define_adjustment(Shader& shader, std::string_view statements) {
-  shader.define(
-      fmt::format("fn adjusted(score: f32, batch: i32, head: i32, place: i32, key: i32) -> f32 {{ {} }}", statements));
-}
-
-void define_statistics(Shader& shader, std::string_view statements) {
-  shader.define(fmt::format("fn keep_statistics(at: i32, shift: f32, log_sum: f32) {{ {} }}", statements));
-}
-
-/// With `rotated`, for this operand of a `CachedAttention`.
-Shader rotating_shader(const Site& site, const Attention& attention, size_t operand) {
-  Shader shader = sized_shader(attention);
-  shader.memory("x", site.operand(operand))
-      .memory("starts", site.operand(kStarts))
-      .memory("counts", site.operand(kCounts));
-  if (site.node().operands.size() <= kCosines) return shader.define(kCached).define(kNoRotation);
-  shader.memory("cosines", site.operand(kCosines)).memory("sines", site.operand(kSines));
-  shader.constant("kPairs", site.view(kCosines).shape[2]);
-  shader.flag("kInterleaved", attributes<CachedAttentionAttributes>(site.node()).interleaved);
-  return shader.define(kCached).define(for_type(kRotation, site.operand(operand).dtype));
-}
 
 }  // namespace
 
-void lower_attention(Site& site) {
-  const AttentionAttributes& options = attributes<AttentionAttributes>(site.node());
-  const Shape &q = site.view(0).shape, &k = site.view(1).shape;
-  const Attention attention{.q = q,
-                            .keys = {site.operand(1), dense_view(k)},
-                            .values = {site.operand(2), dense_view(site.view(2).shape)},
-                            .scale = options.scale,
-                            .nearest = options.left ? std::clamp(options.offset - *options.left, -q[1], k[1]) : -q[1],
-                            .farthest = options.right ? std::clamp(options.offset + *options.right, -q[1], k[1]) : k[1],
-                            .y = site.result()};
-  Shader tiles = sized_shader(attention), merging = tiles;
-  const auto element = [&](const char* name, size_t operand) {
-    const Strides& strides = site.view(operand).strides;
-    tiles.memory(name, site.operand(operand));
-    return fmt::format("{}_get(batch * {} + head * {} + place * {} + key * {})", name, strides[0], strides[1],
-                       strides[2], strides[3]);
-  };
-  std::string score = options.has_bias ? "score + " + element("bias", options.bias_operand()) : "score";
-  if (options.has_mask) score = fmt::format("select(hidden(), {}, {})", score, element("mask", options.mask_operand()));
-  define_adjustment(tiles.memory("q", site.operand(0)).define(kPlain), fmt::format("return {};", score));
+bool can_attend(const Node& node, const Types& operands, const Abilities& abilities) {
+  const Shape& q = operands[0].shape;
+  const TensorType facts{q.with(3, 4)};
+  return std::max(q[3], operands[2].shape[3]) <= kMostAttentionDepth &&
+         !abilities.binding_problem(facts.byte_count()) &&
+         bindings_for(attributes<AttentionAttributes>(node), abilities) <= abilities.bindings;
+}
 
+void lower_attention(Site& site) {
+  AttentionTiles tiles(site, Owner::Queries);
+  tiles.define_products("q_times_k", {"q", 0}, {"k", 1});
+  tiles.define_elementwise("weight");
+  tiles.define_sums("y", {"v", 2}, 0);
   std::string statistics;
   for (const auto& [name, result] : {std::pair{"shift", 1}, {"log_sum", 2}}) {
     if (!site.has_result(result)) continue;
-    merging.memory(name, site.result(result));
+    tiles.shader().memory(name, site.result(result));
     statistics += fmt::format("{0}_put(at, {0}); ", name);
   }
-  define_statistics(merging, statistics);
-  attend(site, attention, std::move(tiles), std::move(merging));
+  tiles.shader().define(fmt::format("fn keep_statistics(at: i32, shift: f32, log_sum: f32) {{ {}}}", statistics));
+  tiles.shader().define(kForward);
+  std::move(tiles).launch();
 }
 
-void lower_cached_attention(Site& site) {
-  const CachedAttentionAttributes& options = attributes<CachedAttentionAttributes>(site.node());
-  const Memory cache = site.result();
-  site.keep_operand(kCache);
-  const Shape &q = site.view(kQueries).shape, &shape = site.view(kCache).shape;
-  const int64_t capacity = shape[3], line = capacity * q[3];
-  const View lines{{q[0], capacity, shape[2], q[3]}, {2 * shape[2] * line, q[3], line, 1}};
-  const Attention attention{.q = q,
-                            .keys = {cache, lines},
-                            .values = {{cache.region, cache.dtype, shape[2] * line}, lines},
-                            .scale = options.scale,
-                            .nearest = 1 - std::min(options.window.value_or(capacity), capacity),
-                            .farthest = 0,
-                            .y = site.result(1)};
-  Shader writing = rotating_shader(site, attention, kKeys);
-  writing.memory("v", site.operand(kValues)).memory("cache", cache).define(for_type(kWriting, cache.dtype));
-  site.launch_each(std::move(writing), site.view(kKeys).shape.element_count());
-
-  Shader tiles = rotating_shader(site, attention, kQueries), merging = sized_shader(attention);
-  define_adjustment(tiles, options.cap > 0
-                               ? fmt::format("return {0} * tanh_f32(score / {0});", literal(DType::F32, options.cap))
-                               : "return score;");
-  define_statistics(merging, "");
-  attend(site, attention, std::move(tiles), std::move(merging));
+void lower_attention_backward(Site& site) {
+  const Backward backward(site);
+  backward.find_facts();
+  if (site.has_result(kDq)) backward.find_dq();
+  backward.find_dk_and_dv();
+  if (site.has_result(kDbias)) backward.find_dbias();
 }
 
 }  // namespace cotan::webgpu

@@ -1,6 +1,7 @@
 // Convolution and its adjoints. Each group is a matrix product, one of whose factors is the image seen through the
-// window. A depthwise one has too little to share for that, and is computed directly.
+// window.
 #include "backends/webgpu/calls/calls.h"
+#include "backends/webgpu/calls/depthwise.h"
 #include "backends/webgpu/calls/product.h"
 #include "codegen/rewrites.h"
 
@@ -22,33 +23,33 @@ fn turned_weight_at(group: i32, channel: i32, term: i32) -> i32 {
 }
 )";
 
-// Forward, or for the input's gradient. An item is some channels of one place.
-constexpr std::string_view kDepthwise = R"(
-fn work_on(item: i32) {
-  let channel = rest(item * kLanes, kGroups);
-  var sums: Lanes;
-  for (var tap = 0; tap < kTaps; tap++) {
-    let place = PLACE_OF(quotient(item * kLanes, kGroups), tap);
-    if (place < 0) { continue; }
-    var values = image_get_lanes(place * kGroups + channel);
-    for (var lane = 0; lane < kLanes; lane++) { sums[lane] += values[lane] * w_get((channel + lane) * kTaps + tap); }
-  }
-  deliver(0, item * kLanes, sums);
+// With a stride of s, an input meets only every s-th tap. So the inputs that lie s apart, a phase, are a product of
+// their own, with just those taps. A batch counts the groups, and within each the phases.
+constexpr std::string_view kPhases = R"(
+const kPhaseCount = kStride.x * kStride.y * kStride.z;
+const kPhaseInput = (kInput + kStride - 1) / kStride;
+const kPhaseArea = kPhaseInput.x * kPhaseInput.y * kPhaseInput.z;
+const kPhaseWindow = (kWindow + kStride - 1) / kStride;
+const kBeforeRest = (kBefore % kStride + kStride) % kStride;
+fn padded_phase(batch: i32) -> vec3<u32> { return vec3<u32>(coordinates(batch, kStride) + kBeforeRest); }
+fn phase_tap(batch: i32, term: i32) -> i32 {
+  let first = vec3<i32>(padded_phase(batch) % vec3<u32>(kStride));
+  return place_at(0, first + coordinates(quotient(term, kFanOut), kPhaseWindow) * kStride, kWindow);
 }
-)";
-
-// An item is one weight's sum over a share of the places. Neighbours have neighbouring channels.
-constexpr std::string_view kDepthwiseWeights = R"(
-fn work_on(item: i32) {
-  let channel = rest(item, kGroups);
-  let tap = item / kGroups % kTaps;
-  let split = item / kGroups / kTaps;
-  var sum = 0.0;
-  for (var output = split * numbers.share; output < min((split + 1) * numbers.share, numbers.places); output++) {
-    let input = input_of(output, tap);
-    if (input >= 0) { sum += x_get(input * kGroups + channel) * dy_get(output * kGroups + channel); }
-  }
-  deliver(split, channel * kTaps + tap, Lanes(sum));
+fn phase_y_at(batch: i32, row: i32, term: i32) -> i32 {
+  let shift = (kBefore - kBeforeRest) / kStride + vec3<i32>(padded_phase(batch) / vec3<u32>(kStride));
+  let at = coordinates(row, kPhaseInput) + shift - coordinates(quotient(term, kFanOut), kPhaseWindow);
+  let output = place_at(quotient(row, kPhaseArea), at, kOutput);
+  let offset = (output * kGroups + quotient(batch, kPhaseCount)) * kFanOut + rest(term, kFanOut);
+  return select(-1, offset, output >= 0 && phase_tap(batch, term) >= 0);
+}
+fn phase_weight_at(batch: i32, channel: i32, term: i32) -> i32 {
+  let tap = phase_tap(batch, term);
+  return select(-1, turned_weight_at(quotient(batch, kPhaseCount), channel, tap * kFanOut + rest(term, kFanOut)), tap >= 0);
+}
+fn start_of_row(batch: i32, row: i32) -> i32 {
+  let input = place_at(quotient(row, kPhaseArea), coordinates(row, kPhaseInput) * kStride + coordinates(batch, kStride), kInput);
+  return select(-1, (input * kGroups + quotient(batch, kPhaseCount)) * kFanIn, input >= 0);
 }
 )";
 
@@ -57,26 +58,27 @@ struct Sizes {
   int64_t inputs, outputs;  ///< Places, in all samples.
 };
 
-void convolve_depthwise(Site& site, OpKind kind, const Sizes& sizes, Shader shader) {
-  const int lanes = site.lanes_for(sizes.groups);
-  shader.memory("image", site.operand(0), lanes).memory("w", site.operand(1));
-  shader.define(replaced(kDepthwise, "PLACE_OF", kind == OpKind::Conv ? "input_of" : "output_of"));
-  site.start_delivery(shader, lanes, 1);
-  site.launch_each(std::move(shader), site.node().results[0].shape.element_count() / lanes);
-  site.finish_delivery();
+bool has_phases(const WindowAttributes& window, const Shape& x) {
+  for (int axis = 0; axis < window.spatial_rank(); ++axis)
+    if (window.dilation[axis] > 1 || window.stride[axis] > std::min(window.window[axis], x[1 + axis])) return false;
+  return std::ranges::max(window.stride) > 1;
 }
 
-void find_depthwise_weights(Site& site, const Sizes& sizes, Shader shader) {
-  constexpr int64_t kThreadsPerProcessor = 2048, kShortestShare = 64;
-  const int64_t weights = sizes.groups * sizes.taps;
-  const int64_t wanted = divide_up(site.abilities().processors * kThreadsPerProcessor, weights);
-  const int64_t share = std::clamp(divide_up(sizes.outputs, wanted), kShortestShare, site.abilities().most_turns());
-  const int64_t splits = divide_up(sizes.outputs, share);
-  shader.memory("x", site.operand(0)).memory("dy", site.operand(1));
-  shader.number("places", sizes.outputs).number("share", share).define(kDepthwiseWeights);
-  site.start_delivery(shader, 1, splits);
-  site.launch_each(std::move(shader), weights * splits);
-  site.finish_delivery();
+/// For the input's gradient.
+Product in_phases(const Site& site, const WindowAttributes& window, const Shape& x, const Sizes& sizes) {
+  Product product{
+      .batches = sizes.groups,
+      .rows = x[0],
+      .columns = sizes.fan_in,
+      .depth = sizes.fan_out,
+      .left = {site.operand(0), "return phase_y_at(batch, outer, depth);", true, sizes.fan_out % 4 == 0, true},
+      .right = {site.operand(1), "return phase_weight_at(batch, outer, depth);", false, sizes.fan_in % 4 == 0, true}};
+  for (int axis = 0; axis < window.spatial_rank(); ++axis) {
+    product.batches *= window.stride[axis];
+    product.rows *= divide_up(x[1 + axis], window.stride[axis]);
+    product.depth *= divide_up(window.window[axis], window.stride[axis]);
+  }
+  return product;
 }
 
 Product as_product(const Site& site, OpKind kind, const Sizes& sizes) {
@@ -130,10 +132,11 @@ void lower_convolution(Site& site) {
   Shader shader;
   define_window(shader, window, x, y);
   shader.constant("kGroups", sizes.groups).constant("kFanIn", sizes.fan_in).constant("kFanOut", sizes.fan_out);
-  if (sizes.fan_in > 1 || sizes.fan_out > 1)
-    return multiply(site, as_product(site, kind, sizes), std::move(shader.define(kOffsets)));
-  kind == OpKind::ConvBackwardWeight ? find_depthwise_weights(site, sizes, std::move(shader))
-                                     : convolve_depthwise(site, kind, sizes, std::move(shader));
+  if (is_depthwise(window, x, y)) return lower_depthwise(site, std::move(shader));
+  shader.define(kOffsets);
+  if (kind == OpKind::ConvBackwardInput && has_phases(window, x))
+    return multiply(site, in_phases(site, window, x, sizes), std::move(shader.define(kPhases)));
+  multiply(site, as_product(site, kind, sizes), std::move(shader));
 }
 
 }  // namespace cotan::webgpu

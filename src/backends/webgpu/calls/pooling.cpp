@@ -23,15 +23,17 @@ fn place_at(sample: i32, at: vec3<i32>, sizes: vec3<i32>) -> i32 {
   let is_inside = all(vec3<u32>(at) < vec3<u32>(sizes));
   return select(-1, ((sample * sizes.x + at.x) * sizes.y + at.y) * sizes.z + at.z, is_inside);
 }
+fn input_at(output: vec3<i32>, tap: vec3<i32>) -> vec3<i32> { return output * kStride - kBefore + tap * kDilation; }
+fn output_at(input: vec3<i32>, tap: vec3<i32>) -> vec3<i32> {
+  let start = input + kBefore - tap * kDilation;
+  let at = vec3(quotient(start.x, kStride.x), quotient(start.y, kStride.y), quotient(start.z, kStride.z));
+  return select(vec3(-1), at, (at * kStride == start) & (start >= vec3(0)));
+}
 fn input_of(output: i32, tap: i32) -> i32 {
-  let at = coordinates(output, kOutput) * kStride - kBefore + coordinates(tap, kWindow) * kDilation;
-  return place_at(quotient(output, kOutputArea), at, kInput);
+  return place_at(quotient(output, kOutputArea), input_at(coordinates(output, kOutput), coordinates(tap, kWindow)), kInput);
 }
 fn output_of(input: i32, tap: i32) -> i32 {
-  let start = coordinates(input, kInput) + kBefore - coordinates(tap, kWindow) * kDilation;
-  let at = vec3(quotient(start.x, kStride.x), quotient(start.y, kStride.y), quotient(start.z, kStride.z));
-  let is_start = all(at * kStride == start) & all(start >= vec3(0));
-  return select(-1, place_at(quotient(input, kInputArea), at, kOutput), is_start);
+  return place_at(quotient(input, kInputArea), output_at(coordinates(input, kInput), coordinates(tap, kWindow)), kOutput);
 }
 )";
 

@@ -3,6 +3,7 @@
 // way.
 //
 // Panels are fetched in blocks of four by four, so that a thread can turn one over if its factor runs along the depth.
+// They hold f32 for 16-bit factors too: an element is widened once for a group, and not by each thread that reads it.
 #include "backends/webgpu/calls/product.h"
 
 #include <cmath>
@@ -31,9 +32,10 @@ constexpr Tile kTiles[] = {
 
 constexpr std::string_view kShared = R"(
 alias Four = vec4<$T>;
-struct Block { a: Four, b: Four, c: Four, d: Four }
-fn turned(m: Block) -> Block {
-  return Block(Four(m.a.x, m.b.x, m.c.x, m.d.x), Four(m.a.y, m.b.y, m.c.y, m.d.y),
+struct Block { a: Fetched, b: Fetched, c: Fetched, d: Fetched }
+struct Lines { a: Four, b: Four, c: Four, d: Four }
+fn turned(m: Lines) -> Lines {
+  return Lines(Four(m.a.x, m.b.x, m.c.x, m.d.x), Four(m.a.y, m.b.y, m.c.y, m.d.y),
                Four(m.a.z, m.b.z, m.c.z, m.d.z), Four(m.a.w, m.b.w, m.c.w, m.d.w));
 }
 const kQuadsDeep = kStep / 4;
@@ -61,9 +63,11 @@ fn finish(origin: Origin, split: i32, down: i32, across: i32, sum: i32, value: F
   let row = origin.row + (down + sum / kQuadsEach / 4 * left_threads) * 4 + sum / kQuadsEach % 4;
   let column = origin.column + (across + sum % kQuadsEach * right_threads) * 4;
   if (row < numbers.left_count && column < numbers.right_count) {
-    deliver_four(split, origin.batch * numbers.batch_stride + row * numbers.row_stride + column, column, value);
+    let start = start_of_row(origin.batch, row);
+    if (start >= 0) { deliver_four(split, start + column, column, value); }
   }
 }
+fn start_of_row(batch: i32, row: i32) -> i32 { return batch * numbers.batch_stride + row * numbers.row_stride; }
 
 fn work(thread: i32, group: i32) {
   let tile = group % numbers.tiles;
@@ -87,6 +91,22 @@ fn work(thread: i32, group: i32) {
 }
 )";
 
+// Vectors of 16-bit floats are fetched as they are stored. To decode them at once would be to wait for them.
+constexpr std::string_view kFetchWords = R"(
+alias Fetched = vec2<u32>;
+fn opened(words: Fetched) -> Four {
+  return Four(decode_$D(words.x), decode_$D(words.x >> 16u), decode_$D(words.y), decode_$D(words.y >> 16u));
+}
+fn left_load(at: i32) -> Fetched { return left_get_lanes(at >> 1u); }
+fn right_load(at: i32) -> Fetched { return right_get_lanes(at >> 1u); }
+)";
+constexpr std::string_view kFetchValues = R"(
+alias Fetched = Four;
+fn opened(values: Fetched) -> Four { return values; }
+fn left_load(at: i32) -> Fetched { return left_get_lanes(at); }
+fn right_load(at: i32) -> Fetched { return right_get_lanes(at); }
+)";
+
 // For each factor. What lies beyond its last row or column repeats that, and is never delivered.
 constexpr std::string_view kFactor = R"(
 const SIDE_blocks = SIDE_quads * kQuadsDeep;
@@ -108,10 +128,10 @@ fn SIDE_elements(batch: i32, outer: i32, depth: i32) -> Four {
   return Four(SIDE_element(batch, outer, depth), SIDE_element(batch, outer + x, depth + y),
               SIDE_element(batch, outer + 2 * x, depth + 2 * y), SIDE_element(batch, outer + 3 * x, depth + 3 * y));
 }
-fn SIDE_vector(batch: i32, outer: i32, depth: i32) -> Four {
+fn SIDE_vector(batch: i32, outer: i32, depth: i32) -> Fetched {
   let at = SIDE_at(batch, min(outer, numbers.SIDE_count - select(4, 1, SIDE_is_deep)), depth);
-  var values: Four;
-  if (SIDE_has(at, depth)) { values = SIDE_get_lanes(at); }
+  var values: Fetched;
+  if (SIDE_has(at, depth)) { values = SIDE_load(at); }
   return values;
 }
 fn SIDE_fetch(batch: i32, first: i32, start: i32, block: i32) -> Block {
@@ -129,8 +149,8 @@ fn SIDE_slot(line: i32, quad: i32) -> i32 {
 }
 fn SIDE_stash(block: i32, fetched: Block) {
   let first = SIDE_slot(SIDE_place(block).y * 4, SIDE_place(block).x);
-  var lines = fetched;
-  if (SIDE_is_deep) { lines = turned(fetched); }
+  var lines = Lines(opened(fetched.a), opened(fetched.b), opened(fetched.c), opened(fetched.d));
+  if (SIDE_is_deep) { lines = turned(lines); }
   panels[first] = lines.a;
   panels[first + SIDE_quads] = lines.b;
   panels[first + 2 * SIDE_quads] = lines.c;
@@ -192,12 +212,22 @@ Choice choose(const Product& product, DType dtype, const Abilities& abilities) {
 
 void define_factor(Shader& shader, const std::string& side, const Factor& factor, int64_t count, int size,
                    int threads) {
-  shader.memory(side, factor.memory, 4).number(side + "_count", count);
+  shader.number(side + "_count", count);
   shader.constant(side + "_quads", size / 4).constant(side + "_threads", threads);
   shader.flag(side + "_is_deep", factor.runs_along_depth).flag(side + "_pads", factor.has_padding);
   shader.define(fmt::format("fn {}_at(batch: i32, outer: i32, depth: i32) -> i32 {{ {} }}", side, factor.offset));
   const std::string text = replaced(kFactor, "FOUR", factor.has_vectors ? "SIDE_vector" : "SIDE_elements");
   shader.define(for_type(replaced(text, "SIDE", side), factor.memory.dtype));
+}
+
+void define_fetching(Shader& shader, const Product& product) {
+  const DType dtype = product.left.memory.dtype;
+  const bool fetches_words = is_float(dtype) && size_of(dtype) == 2 && product.right.memory.dtype == dtype &&
+                             product.left.has_vectors && product.right.has_vectors;
+  for (const auto& [side, memory] : {std::pair{"left", product.left.memory}, {"right", product.right.memory}})
+    fetches_words ? shader.memory(side, {memory.region, DType::U32, memory.offset / 2}, 2)
+                  : shader.memory(side, memory, 4);
+  shader.define(for_type(fetches_words ? kFetchWords : kFetchValues, dtype));
 }
 
 /// Each block and each four sums are a variable of their own, since an array might not be kept in registers.
@@ -220,11 +250,9 @@ std::string print_registers(const Tile& tile, DType dtype, bool unrolls) {
                                                      : "  sum{0} += a{1}[{2}] * b{3};\n"),
                         sum, sum / quads / 4, sum / quads % 4, sum % quads);
   }
-  std::string lines = "  for (var line = 0; line < kStep; line++) { multiply_line(line, down, across); }\n";
-  if (unrolls) {
-    lines.clear();
-    for (int each = 0; each < tile.depth; ++each) lines += fmt::format("  multiply_line({}, down, across);\n", each);
-  }
+  const std::string lines = unrolls
+                                ? numbered("  multiply_line(#, down, across);\n", tile.depth)
+                                : "  for (var line = 0; line < kStep; line++) { multiply_line(line, down, across); }\n";
   const std::string ends = fmt::format(
       "  var sums = array({});\n"
       "  for (var sum = 0; sum < {}; sum++) {{ finish(origin, split, down, across, sum, sums[sum]); }}\n",
@@ -273,6 +301,7 @@ void multiply(Site& site, const Product& product, Shader shader) {
   const int64_t splits = divide_up(product.depth, share);
   const int64_t across = divide_up(product.columns, tile.columns), tiles = across * divide_up(product.rows, tile.rows);
 
+  define_fetching(shader, product);
   define_factor(shader, "left", product.left, product.rows, tile.rows, tile.threads_down());
   define_factor(shader, "right", product.right, product.columns, tile.columns, tile.threads_across());
   shader.constant("left_start", 0).constant("right_start", tile.depth * tile.rows / 4);

@@ -21,7 +21,8 @@ struct Product {
   int64_t batch_stride = 0, row_stride = 0;  ///< In the call's result, where columns are neighbours.
 };
 
-/// Computes the call's result and runs its epilogue. The shader has what the factors' offsets use.
+/// Computes the call's result and runs its epilogue. The shader has what the factors' offsets use. In place of the
+/// strides it may have `start_of_row(batch, row)`, which is negative for a row that the result does not have.
 void multiply(Site& site, const Product& product, Shader shader = {});
 
 }  // namespace cotan::webgpu

@@ -28,13 +28,13 @@ struct Guessed {};
 /// A count is the most that it can be. Any other value is all ones, but only as a last resort.
 Staging guesses_for(Graph& graph, bool guesses_values) {
   constexpr int kMostGuesses = 1024;  // a builder may loop until a value changes
-  return {[&graph, guesses_values, guesses = std::make_shared<int>()](const Inquiry& inquiry) -> Answer {
+  return {[&state = state_of(graph), guesses_values, guesses = std::make_shared<int>()](const Inquiry& inquiry) -> Answer {
     const Value& wanted = inquiry.questions[0].decisive;
     if ((!inquiry.room && !guesses_values) || ++*guesses > kMostGuesses) {
       fail(ErrorKind::Unsupported, "the result of {} is needed when compiling, but depends on data that was not given",
            describe_node(wanted.node()));
     }
-    annotation<Guessed>(graph);
+    annotation<Guessed>(*state.owner);
     return {Tensor::full(wanted.shape(), inquiry.room.value_or(1), wanted.dtype())};
   }};
 }

@@ -66,14 +66,16 @@ void hand_on_ties(const Graph& inner, Graph& outer, const std::string& prefix) {
 /// Lets the builder of `inner` read computed values, where they follow from what `splice` will take from `outer` as it
 /// is.
 void share_stages(Graph& inner, Graph& outer, const Names& mapped, const std::string& prefix = {}) {
-  stage_through(inner, outer, [&inner, &outer, mapped, prefix](const Node& source) -> Value {
+  stage_through(inner, outer, [&outer, mapped, prefix](const Value& declared) -> Value {
+    const Graph& built = declared.graph();
+    const Node& source = declared.node();
     const bool is_own_seed = source.name == kSeedInput && is_within_loop(outer);
     if (source.name == kKeyInput || is_own_seed || std::ranges::count(mapped, source.name, &Name::text) > 0) return {};
     const auto& [shape, dtype] = source.results[0];
-    if (const Graph::Input* input = find_input(inner, source.name))
+    if (const Graph::Input* input = find_input(built, source.name))
       return outer.input(input->name, shape, dtype, *input);
-    hand_on_ties(inner, outer, prefix);
-    return declare_like(inner, prefixed(prefix, {*find_param(inner, source.name)})[0], outer);
+    hand_on_ties(built, outer, prefix);
+    return declare_like(built, prefixed(prefix, {*find_param(built, source.name)})[0], outer);
   });
 }
 

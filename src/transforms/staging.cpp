@@ -16,11 +16,13 @@ struct Tellers {
 /// Keeps a copy of a growing graph in another. Nothing there reads it, so it costs nothing once the call is built.
 class Mirror {
  public:
-  Mirror(const Graph& inner, Graph& outer, std::function<Value(const Node&)> source)
-      : inner_(inner), outer_(outer), source_(std::move(source)), outer_nodes_(outer.nodes().size()) {}
+  Mirror(Graph& outer, std::function<Value(const Value&)> source)
+      : outer_(outer), source_(std::move(source)), outer_nodes_(outer.nodes().size()) {}
 
   Inquiry reflect(const Inquiry& inquiry) {
-    while (copies_.size() < inner_.nodes().size()) copies_.push_back(copy(inner_.nodes()[copies_.size()]));
+    const Graph& inner = inquiry.questions[0].decisive.graph();  // which a builder may have moved
+    for (auto index = static_cast<uint32_t>(copies_.size()); index < inner.nodes().size(); ++index)
+      copies_.push_back(copy(inner.value({index, 0})));
     Inquiry outside{.room = inquiry.room, .needed = [this, &inquiry] { return with_outer(inquiry.needed()); }};
     for (const auto& [decisive, carried] : inquiry.questions) {
       const Question question{copy_of(decisive.id()), copy_of(carried.id())};
@@ -37,9 +39,10 @@ class Mirror {
  private:
   Value copy_of(ValueId id) const { return copies_[id.node].at(id.result); }
 
-  Values copy(const Node& node) const {
+  Values copy(const Value& first) const {
+    const Node& node = first.node();
     if (is_placeholder(node)) return {Value()};
-    if (node.kind == OpKind::Input || node.kind == OpKind::Parameter) return {source_(node)};
+    if (node.kind == OpKind::Input || node.kind == OpKind::Parameter) return {source_(first)};
     Application op{outer_, node};
     for (const ValueId operand : node.operands) op.operands.push_back(copy_of(operand));
     if (std::ranges::any_of(op.operands, std::logical_not())) return Values(node.results.size());
@@ -54,9 +57,8 @@ class Mirror {
     return needed;
   }
 
-  const Graph& inner_;
   Graph& outer_;
-  std::function<Value(const Node&)> source_;
+  std::function<Value(const Value&)> source_;
   size_t outer_nodes_;  ///< Before the first copy.
   std::vector<Values> copies_;
 };
@@ -98,11 +100,11 @@ Values needed_values(const Graph& graph, size_t end) {
 
 bool is_costly(const Node& node) { return op_of(node).flops != nullptr || has_bodies(node); }
 
-void stage_through(Graph& inner, Graph& outer, std::function<Value(const Node&)> source) {
+void stage_through(Graph& inner, Graph& outer, std::function<Value(const Value&)> source) {
   const Staging* enclosing = find_annotation<Staging>(outer);
   if (!enclosing) return;
   if (state_of(outer).frames.front().is_probe) return set_staging(inner, *enclosing);  // it computes nothing
-  const auto mirror = std::make_shared<Mirror>(inner, outer, std::move(source));
+  const auto mirror = std::make_shared<Mirror>(outer, std::move(source));
   const auto answer = [mirror, pass_on = enclosing->answer](const Inquiry& inquiry) {
     return pass_on(mirror->reflect(inquiry));
   };

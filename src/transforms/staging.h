@@ -59,6 +59,6 @@ bool is_costly(const Node& node);
 
 /// For a graph that is built apart, and will be copied into `outer`: passes its questions on. `source` gives what an
 /// input or a parameter becomes there, or null if it has no one value for the call.
-void stage_through(Graph& inner, Graph& outer, std::function<Value(const Node&)> source);
+void stage_through(Graph& inner, Graph& outer, std::function<Value(const Value&)> source);
 
 }  // namespace cotan

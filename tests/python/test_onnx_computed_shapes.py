@@ -101,7 +101,7 @@ def test_a_tuned_model_is_saved_with_its_own_ops():
     model, feeds = make_model(BRANCHES, "float[rows, 6] x", "float[count] y", stored={"w": W}), {"x": normal(4, 6)}
     loss = cotan.Loss("squares", lambda graph, outputs: outputs[0] ** 2)
     trainer = cotan.Trainer(cotan.load_onnx(model.SerializeToString()), loss, cotan.AdamW(lr=0.05), device="cpu")
-    losses = [trainer.step(feeds).loss for _ in range(5)]
+    losses = [trainer.step(feeds).loss() for _ in range(5)]
     assert losses[-1] < losses[0]
     other = {"x": normal(7, 6)}
     saved = run_in_onnx_runtime(onnx.load_from_string(cotan.to_onnx(trainer.model())), other)
@@ -120,6 +120,6 @@ def test_the_verbs_take_such_a_model(runner, tmp_path):
     path, given = runner.save(model), ["--input", tmp_path / "in.npz", "--device", "cpu"]
     assert "ok" in runner.cotan("check", path, "--grad", *given).stdout
     assert "depend on its data" in runner.cotan("inspect", path, "--device", "cpu").stderr
-    runner.cotan("bench", path, *given, "--runs", 1, "--profile", tmp_path / "trace.json")
+    runner.cotan("bench", path, *given, "--seconds", 0.01, "--profile", tmp_path / "trace.json")
     trace = json.dumps(json.loads((tmp_path / "trace.json").read_text()))
     assert "cumsum" in trace and "gather" in trace

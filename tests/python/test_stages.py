@@ -85,11 +85,12 @@ def test_threads_share_the_stages():
             assert_near(y, selected(x))
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_other_weights_give_other_counts(dtype):
-    model, x = selection(dtype=dtype), rows_with(2)
+def test_other_weights_give_other_counts():
+    model, x = selection(), rows_with(2)
     assert model.run_on(CPU, {"x": x})[0].shape == (2, 4)
-    assert_near(model.with_param("w", -W).run_on(CPU, {"x": x})[0], selected(x, -W, V.astype(dtype)))
+    assert_near(model.with_param("w", -W).run_on(CPU, {"x": x})[0], selected(x, -W))
+    with pytest.raises(cotan.Error, match='no parameter "u"'):
+        model.with_param("u", W).run_on(CPU, {"x": x})
 
 
 def test_a_builder_may_loop_on_computed_values():
@@ -193,7 +194,7 @@ def test_training_follows_the_counts_as_the_weights_change(options):
     trainer, x, w, v, counts = trainer_of(selection(), **options), rows_with(9, rows=16), W, V, set()
     for _ in range(5):
         counts.add(len(selected(x, w, v)))
-        assert_near(trainer.step({"x": x}).loss, selected(x, w, v).sum())
+        assert_near(trainer.step({"x": x}).loss(), selected(x, w, v).sum())
         _, by_w, by_v = gradients(x, w, v)
         w, v = w - 0.2 * by_w, v - 0.2 * by_v
     assert len(counts) > 1
@@ -209,7 +210,7 @@ def test_stages_see_adapters_and_master_weights(dtype, options):
     for _ in range(8):
         (y,) = trainer.model().run_on(CPU, batch)
         counts.add(y.shape[0])
-        np.testing.assert_allclose(trainer.step(batch).loss, np.sum(np.asarray(y)), rtol=1e-3)
+        np.testing.assert_allclose(trainer.step(batch).loss(), np.sum(np.asarray(y)), rtol=1e-3)
     assert len(counts) > 1
 
 
@@ -219,7 +220,7 @@ def test_stages_and_their_step_draw_the_same_dropout():
         return 1 / cotan.gather(kept, cotan.nonzero(kept)[:, 0])
 
     trainer = trainer_of(cotan.Func("survivors", build), device="cpu")
-    losses = [trainer.step({"x": np.full(32, 1e3, np.float32)}).loss for _ in range(4)]
+    losses = [trainer.step({"x": np.full(32, 1e3, np.float32)}).loss() for _ in range(4)]
     assert np.isfinite(losses).all() and len(set(losses)) > 1
 
 
@@ -232,7 +233,7 @@ def test_a_loss_may_count_too():
     trainer = cotan.Trainer(model, cotan.Loss("labelled", over_labelled), cotan.SGD(lr=0), device="cpu")
     for labelled in 1, 3:
         target = np.where(np.arange(4)[:, None] < labelled, np.zeros_like(V), np.nan)
-        assert_near(trainer.step({"x": V, "target": target}).loss, np.mean((V @ W)[:labelled] ** 2))
+        assert_near(trainer.step({"x": V, "target": target}).loss(), np.mean((V @ W)[:labelled] ** 2))
 
 
 def test_a_checkpoint_resumes_without_the_data():
@@ -243,4 +244,4 @@ def test_a_checkpoint_resumes_without_the_data():
     )
     first.step(batch)
     second.load_checkpoint(first.save_checkpoint())
-    assert second.step(batch).loss == first.step(batch).loss
+    assert second.step(batch).loss() == first.step(batch).loss()

@@ -22,6 +22,8 @@ int64_t read_length(const Call& op, size_t input) {
 struct Transform {
   int64_t length;
   bool is_inverse, is_one_sided;
+  /// A direct sum gathers more rounding error than the fast transforms that files were made with, so it is wider.
+  DType summed_in = DType::F64;
 };
 
 /// Transforms [..., points, 1 or 2], whose last axis has the real and imaginary parts.
@@ -39,15 +41,14 @@ Value fourier(const Call& op, const Value& signal, const Transform& transform) {
     const double scale = !transform.is_inverse ? 1.0 : (gives_reals && j > 0 && 2 * j != n ? 2.0 : 1.0) / n;
     for (int64_t part = 0; part < parts; ++part) {
       for (int64_t k = 0; k < table[2]; ++k) {
-        const double angle = kTurn * ((transform.is_inverse ? 1.0 : -1.0) * (j * k % n) / n + part / 4.0);
-        waves.push_back(scale * std::cos(angle));
-        if (!gives_reals) waves.push_back(scale * std::sin(angle));
+        const double turns = (transform.is_inverse ? 1.0 : -1.0) * (j * k % n) / n + part / 4.0;
+        waves.push_back(scale * std::cos(kTurn * turns));
+        if (!gives_reals) waves.push_back(std::fmod(turns, 0.5) == 0 ? 0 : scale * std::sin(kTurn * turns));
       }
     }
   }
-  // A direct sum gathers more rounding error than the fast transforms that files were made with, so it is wider.
-  const Value rows = cast(flatten(slice(signal, -2, {0, from}), signal.rank() - 2), DType::F64);
-  const Value y = matmul(rows, reshape(op.constant(waves, DType::F64), {from * parts, table[2] * table[3]}));
+  const Value rows = cast(flatten(slice(signal, -2, {0, from}), signal.rank() - 2), transform.summed_in);
+  const Value y = matmul(rows, reshape(op.constant(waves, rows.dtype()), {from * parts, table[2] * table[3]}));
   return cast(reshape_to(y, signal.shape().with(-2, table[2]).with(-1, table[3])), signal.dtype());
 }
 
@@ -64,6 +65,14 @@ Value discrete_fourier(const Call& op) {
   return move_axis(fourier(op, move_axis(op[0], axis, -2), transform), -2, axis);
 }
 
+/// A vocoder's frames. A sum of so few terms is as exact as a fast transform, and there are very many of them.
+constexpr int64_t kShortFrame = 32;
+
+/// Added to each imaginary part, of which it changes only those that are 0, as that of a real signal's mean is. PyTorch
+/// exports a phase as atan(im / re), turned by pi or -pi as im > 0 or not. At 0 that gives -pi where the model was
+/// trained on pi, or else 0 / 0. ONNX Runtime escapes both by its rounding noise.
+constexpr double kAboveTheCut = 0x1p-60;
+
 Value short_time_fourier(const Call& op) {
   const Value signal = op[0].rank() == 2 ? unsqueeze(op[0], {2}) : op.of_rank(0, 3);
   const int64_t step = read_length(op, 1), total = signal.shape()[1];
@@ -72,7 +81,10 @@ Value short_time_fourier(const Call& op) {
   const Shape grid = {(total - length) / step + 1, length};
   Value frames = gather(signal, op.graph.iota(grid, 0) * step + op.graph.iota(grid, 1), 1);
   if (op.has_input(2)) frames = frames * unsqueeze(op.of_rank(2, 1), {1});
-  return fourier(op, frames, {length, false, op.flag("onesided", true)});
+  Transform transform{length, false, op.flag("onesided", true)};
+  if (length <= kShortFrame) transform.summed_in = accumulator_type(frames.dtype());
+  const Value spectrum = fourier(op, frames, transform);
+  return spectrum + op.constant({0, kAboveTheCut}, spectrum.dtype());
 }
 
 Value cosine_window(const Call& op, double a0, double a1, double a2) {

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "ops/bodies.h"
+#include "transforms/loops/projection.h"
 #include "transforms/loops/reshaping.h"
 #include "transforms/passes.h"
 #include "transforms/raise_integers.h"
@@ -27,8 +28,10 @@ std::optional<std::string> refusal_of(const Graph& lowered, const Node& node, co
         "the device has no loops, and one is unrolled only if it has a bound and comes to at most {} ops",
         kMostUnrolledNodes);
   for (const Body& body : bodies_of(node)) {
-    if (const auto inner = first_refusal(*body, backend))
-      return fmt::format("{} in its body: {}", describe_node(to_string(inner->kind), inner->name), inner->reason);
+    const std::optional<UnsupportedOp> inner = first_refusal(*body, backend);
+    if (!inner) continue;
+    const std::string own_name = inner->name == node.name ? "" : inner->name;
+    return fmt::format("{} in its body: {}", describe_node(to_string(inner->kind), own_name), inner->reason);
   }
   return std::nullopt;
 }
@@ -61,6 +64,7 @@ Graph lower(const Graph& graph, const Backend& backend, PrecisionPolicy policy) 
   } else if (Graph written = current(); std::optional<Graph> steady = steady_statistics(written)) {
     rewritten = std::move(steady);
   }
+  if (backend.optimizes() && has_bodies(current())) rewritten = with_projected_inputs(current());
   const KeepWhole claims = [&](const Graph& owner, const Node& node) { return backend.claims(owner, node); };
   const bool multiplies_codes = backend.lowers(OpKind::IntegerMatMul) || backend.lowers(OpKind::QuantizedMatMul);
   if (backend.optimizes() && multiplies_codes && has(OpKind::Dequantize)) rewritten = raise_integers(current(), claims);

@@ -3,6 +3,7 @@
 #include "ir/elements.h"
 #include "ops/building.h"
 #include "ops/rewrite.h"
+#include "transforms/loops/reach.h"
 #include "transforms/raise_integers.h"
 #include "transforms/raise_matchers.h"
 
@@ -83,11 +84,15 @@ std::optional<int64_t> axis_after_reshape(const Shape& from, int64_t axis, const
 std::vector<bool> nodes_with_gradient(const Value& value) {
   const Graph& graph = value.graph();
   std::vector<bool> reached(graph.nodes().size());
-  reached[value.id().node] = is_float(value.dtype());
-  for (size_t i = value.id().node + 1; i-- > 0;) {
-    if (!reached[i] || graph.nodes()[i].kind == OpKind::StopGradient) continue;
-    for (const ValueId operand : graph.nodes()[i].operands) {
-      if (is_float(graph.type(operand).dtype)) reached[operand.node] = true;
+  ValueMap<bool> has_gradient(graph);
+  reached[value.id().node] = has_gradient[value.id()] = is_float(value.dtype());
+  for (uint32_t index = value.id().node + 1; index-- > 0;) {
+    const Node& node = graph.nodes()[index];
+    if (!reached[index] || node.kind == OpKind::StopGradient) continue;
+    const Flags is_read = operands_reaching(node, flags_of_results(has_gradient, graph, index), Follow::Derivatives);
+    for (size_t i = 0; i < is_read.size(); ++i) {
+      const ValueId operand = node.operands[i];
+      if (is_read[i] && is_float(graph.type(operand).dtype)) reached[operand.node] = has_gradient[operand] = true;
     }
   }
   return reached;

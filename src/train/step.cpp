@@ -1,5 +1,6 @@
 #include "train/step.h"
 
+#include "ops/bodies.h"
 #include "ops/building.h"
 #include "ops/quantized.h"
 #include "ops/rewrite.h"
@@ -65,7 +66,7 @@ Value squared_norm(const Value& gradient) {
 
 bool computes_in_f16(const Graph& graph, PrecisionPolicy policy) {
   const auto is_f16 = [](const Node& node) { return node.results[0].dtype == DType::F16; };
-  return policy == PrecisionPolicy::AutoMixed || std::any_of(graph.nodes().begin(), graph.nodes().end(), is_f16);
+  return policy == PrecisionPolicy::AutoMixed || any_node_within(graph, is_f16);
 }
 
 using Overrides = std::vector<Optimizer::Override>;

@@ -23,9 +23,22 @@ using UnknownNodes = std::optional<std::vector<uint32_t>>;
 
 bool is_source(const Node& node) { return node.kind == OpKind::Input || node.kind == OpKind::Parameter; }
 
+double work_of(const Graph& graph, const Node& node);
+
+/// The most that it can take. A loop without a bound is too much for the host.
+double work_of_bodies(const Node& node) {
+  constexpr double kWorkOfVisit = 256;  // a node's evaluation costs so many terms, however small it is
+  double step = 0;
+  for (const Body& body : bodies_of(node))
+    for (const Node& inner : body->nodes()) step += kWorkOfVisit + work_of(*body, inner);
+  const auto* loop = find_attributes<LoopAttributes>(node);
+  return std::min(step * static_cast<double>(loop ? loop->length.value_or(INT64_MAX) : 1), 2 * kMostKnownWork);
+}
+
 /// The terms that a node's plain evaluation goes through, roughly.
 double work_of(const Graph& graph, const Node& node) {
   if (node.kind == OpKind::Constant) return 0;
+  if (has_bodies(node)) return work_of_bodies(node);
   double elements = 0, terms = 1;
   for (const TensorType& type : node.results) elements += static_cast<double>(type.shape.element_count());
   if (node.kind == OpKind::MatMul || node.kind == OpKind::IntegerMatMul)

@@ -35,10 +35,9 @@ Tensors evaluate_unless_faulty(const Node& node, const Tensors& operands) try {
 /// A loop can lose the carries and ys that nothing reads, and with them some of its operands.
 Graph simplify_with_bodies(const Graph& graph) {
   Simplifier simplifier;
-  const ValueMap<bool> needed = needed_values(graph);
+  const ValueMap<bool> needed = values_in_demand(graph);
   return remove_dead_nodes(rewrite(graph, [&](const Application& op, size_t index) {
-    Flags results;
-    for (uint32_t i = 0; i < op.node.results.size(); ++i) results.push_back(needed[{static_cast<uint32_t>(index), i}]);
+    const Flags results = flags_of_results(needed, graph, index);
     if (has_any(results)) return has_bodies(op.node) ? simplify_bodies(op, results, simplifier) : simplifier.add(op);
     Values zeros;
     for (const TensorType& type : op.node.results) zeros.push_back(simplifier.fill(op.graph, type, 0));

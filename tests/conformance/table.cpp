@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "cotan/loops.h"
 #include "cotan/recurrent.h"
 #include "cotan/transforms.h"
 #include "ops/all_reduce.h"
@@ -367,6 +368,37 @@ Cases recurrent_layers() {
   };
 }
 
+Cases loops() {
+  const auto recurrence = [](const ScanOptions& options) {
+    return [=](X v) {
+      const auto step = [&](const Value& h, const Value& x) {
+        const Value next = tanh(matmul(h, v[2]) * 0.3 + x);
+        return std::pair(next, next * h);
+      };
+      const auto [last, ys] = scan(step, v[1], v[0], options);
+      return joined({last, ys});
+    };
+  };
+  const std::vector<Data> layer{normal({5, 2, 7}), normal({2, 7}), normal({7, 7})};
+  return {
+      {"scan", layer, recurrence({})},
+      {"scan_reversed_with_checkpoints", layer, recurrence({.reverse = true, .checkpoint_every = 2})},
+      {"while_loop",
+       {between({}, 0.5, 6), normal({7})},
+       [](X v) {
+         const auto halve = [&](X carry) { return Values{carry[0] * 0.5, sin(carry[1]) + carry[0] * v[1]}; };
+         return joined(while_loop([](X carry) { return carry[0] > 0.25; }, halve, v, {.max_steps = 6}));
+       }},
+      {"cond",
+       {normal({}), normal({7})},
+       [](X v) {
+         const auto root = [](const Value& a, const Value& b) { return sqrt(a) * sin(b); };
+         const auto product = [](const Value& a, const Value& b) { return a * b * b; };
+         return cond(v[0] > 0, root, product, v[0], v[1]) + cond(v[0] < 0, root, product, -v[0], v[1]);
+       }},
+  };
+}
+
 Cases generation() {
   const auto step = [](const CachedAttentionAttributes& options) {
     return [=](X v) {
@@ -573,7 +605,7 @@ const std::vector<Case>& table() {
     add_activations(cases);
     for (const Cases& family :
          {elementwise(), reductions(), movement(), products(), pools_and_norms(), attentions(), recurrent_layers(),
-          generation(), integer_codes(), quantized_weights(), output_layers()}) {
+          loops(), generation(), integer_codes(), quantized_weights(), output_layers()}) {
       cases.insert(cases.end(), family.begin(), family.end());
     }
     return cases;

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <set>
 
-#include "ops/op.h"
+#include "ops/loops.h"
 #include "support/testing.h"
 #include "transforms/passes.h"
 
@@ -203,7 +203,7 @@ TEST(OpTable, NoRuleIsMissing) {
     EXPECT_TRUE(op.infer) << op.name;
     if (op.is_composite()) {
       EXPECT_FALSE(op.evaluate || op.jvp || op.transpose) << op.name;
-    } else if (op.op_class != OpClass::Source && op.kind != OpKind::BackendOp) {
+    } else if (op.op_class != OpClass::Source && op.kind != OpKind::BackendOp && !has_bodies(Node{op.kind})) {
       EXPECT_TRUE(op.evaluate && op.jvp && op.batch) << op.name;
     }
   }

@@ -19,6 +19,27 @@ def pulled_back(function, dy, *operands):
     return jax.vjp(function, *operands)[1](dy)
 
 
+def recurrence(xs, h, w, reverse=False):
+    def step(h, x):
+        following = jnp.tanh(h @ w * 0.3 + x)
+        return following, following * h
+
+    return joined(*lax.scan(step, h, xs, reverse=reverse))
+
+
+def halving(a, b):
+    """JAX's own while loop has no gradient."""
+
+    def step(carry, _):
+        return lax.cond(carry[0] > 0.25, lambda x, y: (x * 0.5, jnp.sin(y) + x * b), lambda *same: same, *carry), None
+
+    return joined(*lax.scan(step, (a, b), length=6)[0])
+
+
+def root_or_product(a, b):
+    return lax.cond(a > 0, lambda: jnp.sqrt(a) * jnp.sin(b), lambda: a * b * b)
+
+
 def random_bits(key, shape):
     def mix(x):
         x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
@@ -296,6 +317,10 @@ TWINS = {
     "barrier": lambda x: jnp.sin(x) ** 2,
     "all_reduce_alone": lambda a, b: jnp.sin(a) * b,
     "custom_gradient": lambda a, b: jnp.exp(a) * b,
+    "scan": recurrence,
+    "scan_reversed_with_checkpoints": lambda *operands: recurrence(*operands, reverse=True),
+    "while_loop": halving,
+    "cond": lambda a, b: root_or_product(a, b) + root_or_product(-a, b),
     "integer_arithmetic": lambda a, b: joined(a * b - b, lax.div(a, b[None]), jnp.fmod(a, b), a % -b, a**b),
     "integer_extrema": lambda a, b: joined(jnp.maximum(a, b), jnp.minimum(a, b), abs(a), jnp.sign(a)),
     "narrow_integers": lambda a, b: (a * a).astype(np.int32) + (b + b).astype(np.int32),

@@ -8,7 +8,10 @@
 #include "backends/cuda/rewrites.h"
 #include "compiler/pipeline.h"
 #include "cotan/transforms.h"
+#include "ops/bodies.h"
 #include "support/testing.h"
+#include "transforms/loops/reshaping.h"
+#include "transforms/passes.h"
 
 namespace cotan::cuda {
 
@@ -33,9 +36,18 @@ Feeds feeds_for(const Case& row, Graph graph, DType floats) {
   return feeds;
 }
 
+namespace {
+
+/// The backend itself takes no loops.
+Graph lower_whole(const Graph& graph, PrecisionPolicy policy) {
+  const Graph result = lower(graph, cuda_backend(), policy);
+  return has_bodies(result) ? simplify(without_bodies(result)) : result;
+}
+
+}  // namespace
+
 LoweredGraph lowered(const Graph& graph, PrecisionPolicy policy, const CardFacts& card) {
-  return lower_graph(prepare_for(card, lower(graph, cuda_backend(), policy), {.policy = policy, .may_assume = false}),
-                     {card});
+  return lower_graph(prepare_for(card, lower_whole(graph, policy), {.policy = policy, .may_assume = false}), {card});
 }
 
 std::set<std::string> sources_of(const LoweredGraph& graph) {
@@ -72,7 +84,7 @@ std::vector<Tensor> run_as_on(const CardFacts& card, Libraries libraries, const 
     inputs.push_back(std::ranges::find(feeds, input.name, &Feed::name)->value.tensor);
   for (const auto& output : graph.outputs())
     outputs.push_back(Tensor::empty(graph.type(output.id).shape, graph.type(output.id).dtype));
-  const Graph prepared = prepare_for(card, lower(graph, cuda_backend(), PrecisionPolicy::AlwaysF32));
+  const Graph prepared = prepare_for(card, lower_whole(graph, PrecisionPolicy::AlwaysF32));
   make_executable(prepared, {Device::Cuda}, libraries, card)
       ->run({.inputs = inputs, .params = params, .outputs = outputs});
   return outputs;

@@ -69,8 +69,11 @@ Values pull_back_cond(Graph& graph, const Node& node, const Values& cotangents, 
 }
 
 /// Whether computing it again costs about what storing and loading it would.
-bool is_cheap(const Node& node) {
+bool is_cheap(const Graph& graph, const Node& node) {
   using enum OpKind;
+  // A sum's derivative reads no operand, so keeping a sum of products takes less room than keeping those.
+  const auto is_product = [&](ValueId id) { return graph.nodes()[id.node].kind == MatMul; };
+  if (node.kind == Add && std::ranges::all_of(node.operands, is_product)) return false;
   constexpr OpKind kOnePass[] = {Relu, Activation, Concat, Pad, Gather, RandomBits, StopGradient, CustomGradient};
   const OpClass op_class = op_of(node).op_class;
   return op_class == OpClass::Elementwise || op_class == OpClass::View || std::ranges::count(kOnePass, node.kind) > 0;
@@ -115,12 +118,12 @@ class ScanGradient {
 
   /// The part of the joint graph that the backward body holds.
   Excerpt backward_part(const std::vector<ValueId>& wanted) const {
-    Flags varying(loop_.first_invariant(), true);
+    const Flags varying(loop_.first_invariant(), true);
     const ValueMap<bool> varies = values_reached(joint_.graph, varying, Follow::Values);
     return {joint_.graph, wanted, [&](ValueId id) {
               const bool can_stack = joint_.graph.type(id).shape.rank() < kMaxRank;
               return !loop_.recomputes && id.node < joint_.forward_nodes && varies[id] && can_stack &&
-                     !is_cheap(joint_.graph.nodes()[id.node]);
+                     !is_cheap(joint_.graph, joint_.graph.nodes()[id.node]);
             }};
   }
 
@@ -173,7 +176,8 @@ class ScanGradient {
       const Value term = widen(outputs[i]);
       outputs[i] = builder.add_carry(full_like(term, 0)) + term;
     }
-    return builder.finish(OpKind::Scan, {.length = loop_.length, .reverse = !loop_.reverse}, outputs);
+    return builder.finish(OpKind::Scan,
+                          {.length = loop_.length, .reverse = !loop_.reverse, .recomputes = loop_.recomputes}, outputs);
   }
 
   Graph& graph_;
@@ -193,9 +197,10 @@ Values pull_back_bodies(Graph& graph, uint32_t index, const Values& cotangents, 
   if (!has_any(flowing.inputs)) return {};
   if (node.kind == OpKind::Cond) return pull_back_cond(graph, node, cotangents, flowing);
   if (node.kind == OpKind::While) {
-    if (!attributes<LoopAttributes>(node).length) {
-      fail(ErrorKind::Unsupported, "{}: its gradient needs a bound on the count of steps; give it max_steps",
-           describe_node(node));
+    if (attributes<LoopAttributes>(node).length.value_or(INT64_MAX) > kLongestBound) {
+      fail(ErrorKind::Unsupported,
+           "{}: its gradient needs a bound on the count of steps, of at most {}; give it max_steps",
+           describe_node(node), kLongestBound);
     }
     node = as_scan(node);
   }

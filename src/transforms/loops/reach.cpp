@@ -82,6 +82,27 @@ Reach reach_to(const Node& node, const Flags& results, Follow follow) {
   return reach;
 }
 
+Flags operands_reaching(const Node& node, const Flags& results, Follow follow) {
+  Flags operands = has_bodies(node) ? reach_to(node, results, follow).inputs : Flags();
+  operands.insert(operands.begin(), node.operands.size() - operands.size(), true);
+  return operands;
+}
+
+Value xs_behind(const Application& loop, ValueId id) {
+  const auto& given = loop.attributes<LoopAttributes>();
+  const Graph& body = *given.body;
+  if (body.nodes()[id.node].kind == OpKind::Reshape) id = body.nodes()[id.node].operands[0];
+  for (size_t i = given.carries; i < given.first_invariant(); ++i)
+    if (body.inputs()[i].id == id) return loop[i];
+  return {};
+}
+
+Flags flags_of_results(const ValueMap<bool>& flags, const Graph& graph, uint32_t node) {
+  Flags results(graph.nodes()[node].results.size());
+  for (uint32_t result = 0; result < results.size(); ++result) results[result] = flags[{node, result}];
+  return results;
+}
+
 Flags flags_of(const Values& values) {
   Flags flags;
   for (const Value& value : values) flags.push_back(bool(value));

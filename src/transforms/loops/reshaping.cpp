@@ -118,7 +118,7 @@ Graph with_checkpoints(Graph graph, Checkpoints which) {
   graph = with_bodies(std::move(graph), [&](const Graph& body) { return with_checkpoints(body, which); });
   return remove_dead_nodes(rewrite(graph, [&](const Application& op, size_t /*index*/) -> Values {
     const auto* loop = find_attributes<LoopAttributes>(op.node);
-    if (!loop || !loop->length || loop->recomputes) return {};
+    if (!loop || loop->length.value_or(INT64_MAX) > kLongestBound || loop->recomputes) return {};
     const bool is_long = which == Checkpoints::AllLoops
                              ? *loop->length >= kShortestRecomputed
                              : op.node.kind == OpKind::While && *loop->length >= kShortestLongBound;

@@ -11,6 +11,9 @@ Values unroll_scan(const Application& op, const RewriteRule& rule = nullptr);
 /// A cond's results from both its branches, which is right only if neither can fault.
 Values select_between_branches(const Application& op);
 
+/// A longer bound stands for none, as the largest integer does in a file.
+inline constexpr int64_t kLongestBound = int64_t{1} << 32;
+
 /// A `While` that has a bound, as a scan of that length whose steps do nothing once the predicate is false.
 Node as_scan(const Node& bounded);
 

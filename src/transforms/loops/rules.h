@@ -11,7 +11,7 @@ class Simplifier;
 /// The results in their simplest form. Those that are not `needed` may be zeros.
 Values simplify_bodies(const Application& op, const Flags& needed, Simplifier& simplifier);
 /// For each value, whether an output or an update depends on it, even if it is one result of a loop among several.
-ValueMap<bool> needed_values(const Graph& graph);
+ValueMap<bool> values_in_demand(const Graph& graph);
 
 /// The cotangent of each operand, from those of the results. Null is zero, and only `active` operands get one.
 /// The node is the graph's own, and may gain results, in which it keeps what the backward pass reads.

@@ -184,12 +184,10 @@ class LoopRebuilder {
   Value without_loop(size_t result) const {
     if (result < loop_.carries) return steady_[result] ? op_[result] : Value();
     const TensorType& type = op_.node.results[result];
-    ValueId y = body_.outputs()[result].id;
+    const ValueId y = body_.outputs()[result].id;
     if (!varies_[y.node]) return with_batch(outside({y})[0], false, type.shape[0]);
-    if (body_.nodes()[y.node].kind == OpKind::Reshape) y = body_.nodes()[y.node].operands[0];
-    for (size_t i = loop_.carries; i < loop_.first_invariant(); ++i)
-      if (body_.inputs()[i].id == y) return reshape_to(op_[i], type.shape);
-    return {};
+    const Value xs = xs_behind(op_, y);
+    return xs ? reshape_to(xs, type.shape) : Value();
   }
 
   const Application& op_;
@@ -241,18 +239,16 @@ Values simplify_bodies(const Application& op, const Flags& needed, Simplifier& s
                                    : LoopRebuilder(special, needed, simplifier).run();
 }
 
-ValueMap<bool> needed_values(const Graph& graph) {
+ValueMap<bool> values_in_demand(const Graph& graph) {
   ValueMap<bool> needed(graph);
   for (const Graph::Output& output : graph.outputs()) needed[output.id] = true;
   for (const Graph::Update& update : graph.updates()) needed[update.value] = true;
   for (auto index = static_cast<uint32_t>(graph.nodes().size()); index-- > 0;) {
     const Node& node = graph.nodes()[index];
     if (node.kind == OpKind::Guard) needed[{index, 0}] = true;
-    Flags results;
-    for (uint32_t result = 0; result < node.results.size(); ++result) results.push_back(needed[{index, result}]);
+    const Flags results = flags_of_results(needed, graph, index);
     if (!has_any(results)) continue;
-    Flags is_read = has_bodies(node) ? reach_to(node, results, Follow::Values).inputs : Flags();
-    is_read.insert(is_read.begin(), node.operands.size() - is_read.size(), true);
+    const Flags is_read = operands_reaching(node, results, Follow::Values);
     for (size_t i = 0; i < is_read.size(); ++i) needed[node.operands[i]] |= is_read[i];
   }
   return needed;

@@ -1911,6 +1911,12 @@ def random_key(graph: Graph, name: str) -> Value:
     A key for the random ops that depends on the trainer's seed, the batch's number and `name`.
     """
 
+def noise_key(graph: Graph, name: str) -> Value:
+    """
+    A key for noise that is drawn in evaluation too. It follows the optional input `random/seed`, and is
+    fresh in a run that is given none.
+    """
+
 def dropout_layer(x: Value, rate: float, name: str) -> Value:
     """Dropout in training, and `x` in evaluation."""
 

@@ -1,6 +1,7 @@
 // Running a Func on several workers, each with some of a batch's rows.
 #include <cstring>
 
+#include "cotan/noise.h"
 #include "cotan/stages.h"
 #include "ir/node.h"
 #include "runtime/func_state.h"
@@ -74,6 +75,7 @@ std::vector<double> default_shares(const Func& func, Sharding& known, const std:
 
 /// Empty unless every output has a part for each row of the batch, which depends on that row alone.
 Layouts find_layouts(const Func& func, const Feeds& feeds, const Rows& rows, std::set<std::string>& decisive) {
+  if (std::ranges::count(func.inputs(), kSeedInput, &InputSpec::name) > 0) return {};  // parts would share their noise
   const std::optional<Graph> built = static_graph(func, feeds);
   if (!built) return {};
   const Graph& whole = *built;

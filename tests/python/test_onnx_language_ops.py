@@ -1,36 +1,38 @@
-"""LinearAttention and GroupedMatMul at the sizes that take their fast ways, against their definitions in JAX."""
+"""LinearAttention and GroupedMatMul at the sizes that take their fast ways, against their definitions."""
 
 import cotan
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from onnx_models import make_model, normal, run_in_cotan
 
 
 def assert_matches(model, feeds, wrt, definition):
-    """The first output, and its gradients under a cotangent."""
-    expected, pull_back = jax.vjp(lambda varied: definition(**feeds | varied), {name: feeds[name] for name in wrt})
+    """The first output, and its gradients under a cotangent against differences in f64 along a random direction."""
+    exact = feeds | {name: feeds[name].astype(float) for name in wrt}
+    expected = definition(**exact)
     cotangent = normal(*expected.shape)
-    slopes = pull_back(cotangent)[0]
     loaded = cotan.load_onnx(model.SerializeToString())
     got = loaded.value_and_grad(wrt).run_on("cpu", feeds | {"d_output": cotangent})
-    for ours, theirs in zip([got[0], *got[-len(wrt) :]], [expected, *(slopes[name] for name in wrt)], strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=2e-5 * np.abs(theirs).max())
+    np.testing.assert_allclose(got[0], expected, atol=2e-5 * np.abs(expected).max())
+    for name in wrt:
+        step = 1e-6 * normal(*feeds[name].shape, seed=9).astype(float)
+        above, below = (definition(**exact | {name: exact[name] + side}) for side in (step, -step))
+        terms = np.asarray(got[f"grad.{name}"]) * step
+        assert terms.sum() == pytest.approx(np.sum((above - below) * cotangent) / 2, abs=2e-5 * np.abs(terms).sum())
 
 
 def recurrence(q, k, v, past, decay=None, beta=None):
     """For one row, two states and four query heads of width 4. The last state is added to the outputs."""
-
-    def step(state, token):
-        q, k, v, decay, beta = (None if x is None else x.reshape(2, -1, 1) for x in token)
-        state = state if decay is None else state * jnp.exp(decay)
-        update = v if beta is None else beta * (v - state.mT @ k)
-        state = state + k * update.mT
-        return state, (q.reshape(2, 2, 4) @ state).ravel() / 2
-
-    last, outputs = jax.lax.scan(step, past[0], [None if x is None else x[0] for x in (q, k, v, decay, beta)])
-    return outputs[None] + last.sum()
+    state, outputs = past[0], []
+    for t in range(q.shape[1]):
+        key, update = k[0, t].reshape(2, 4, 1), v[0, t].reshape(2, 1, 3)
+        if decay is not None:
+            state = state * np.exp(decay[0, t].reshape(2, -1, 1))
+        if beta is not None:
+            update = beta[0, t].reshape(2, 1, 1) * (update - (key * state).sum(1, keepdims=True))
+        state = state + key * update
+        outputs.append((q[0, t].reshape(2, 2, 4) @ state).ravel() / 2)
+    return np.array([outputs]) + state.sum()
 
 
 @pytest.mark.parametrize(
@@ -75,7 +77,7 @@ def test_grouped_matmul(rows, transposed, skewed, is_stored):
     stored = {"w": feeds.pop("w")} if is_stored else {}
 
     def definition(x, groups, bias, w=weights):
-        return jnp.einsum("mk,msnk->msn" if transposed else "mk,mskn->msn", x, w[groups]) + bias[groups]
+        return np.einsum("mk,msnk->msn" if transposed else "mk,mskn->msn", x, w[groups]) + bias[groups]
 
     model = make_model(body, feeds, opset=29, stored=stored)
     assert_matches(model, feeds, [name for name in feeds if name != "groups"], definition)

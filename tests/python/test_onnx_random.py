@@ -138,11 +138,11 @@ def test_a_trainer_draws_at_each_step_and_resumes_exactly(tmp_path):
         return cotan.Trainer(model, cotan.mse_loss("target"), cotan.SGD(lr=0), device="cpu", seed=4)
 
     first, second = trainer(), trainer()
-    losses = [first.step(batch).loss]
+    losses = [first.step(batch).loss()]
     first.save_checkpoint(tmp_path / "run")
-    losses.append(first.step(batch).loss)
+    losses.append(first.step(batch).loss())
     second.load_checkpoint(tmp_path / "run")
-    assert losses[0] != losses[1] == second.step(batch).loss
+    assert losses[0] != losses[1] == second.step(batch).loss()
     assert first.evaluate(batch).loss == second.evaluate(batch).loss
 
 

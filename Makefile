@@ -78,7 +78,7 @@ sanitize: test-threads
 	COTAN_TEST_DEVICE=$(or $(DEVICE),cpu) $(BUILD)-address/bin/cotan_tests --gtest_brief=1
 
 # What fails is left in the folder with the corpus, as TARGET-crash-HASH and the like.
-FUZZ_TARGETS ?= npy npz safetensors gguf checkpoint onnx compile picture folder decoder description onnx_decoder adapter table tokenizer chat
+FUZZ_TARGETS ?= npy npz strings safetensors gguf checkpoint onnx compile picture folder decoder description onnx_decoder adapter table tokenizer chat
 FUZZ_SECONDS ?= 600
 fuzz: everything
 	$(call build_sanitized,address,$(ADDRESS),-O1,cotan_fuzz)

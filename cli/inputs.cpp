@@ -1,6 +1,7 @@
 // Reads the files that --input names, and converts what they hold to the types that the model takes.
 #include "inputs.h"
 
+#include <cotan/boundary.h>
 #include <cotan/noise.h>
 #include <cotan/tensor_files.h>
 #include <fmt/core.h>
@@ -55,12 +56,13 @@ size_t path_start(const std::string& source) {
 }
 
 Feeds read_source(const std::string& source, const Func& model) {
-  if (const size_t start = path_start(source)) return {{source.substr(0, start - 1), load_npy(source.substr(start))}};
-  if (!source.ends_with(".npy")) return load_tensors(source).feeds();
+  if (const size_t start = path_start(source))
+    return load_feeds(model, source.substr(start), source.substr(0, start - 1));
+  if (!source.ends_with(".npy")) return load_feeds(model, source);
   std::vector<InputSpec> inputs = model.inputs();
   std::erase_if(inputs, [](const InputSpec& input) { return input.name == kSeedInput; });
   if (inputs.size() != 1) throw UsageError(fmt::format("say which input this is: --input NAME={}", source));
-  return {{inputs[0].name, load_npy(source)}};
+  return load_feeds(model, source, inputs[0].name);
 }
 
 }  // namespace

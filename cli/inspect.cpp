@@ -4,6 +4,7 @@
 #include "gguf_files.h"
 #include "inputs.h"
 #include "plan_report.h"
+#include "ports.h"
 #include "shared_flags.h"
 #include "terminal.h"
 
@@ -55,15 +56,18 @@ DeviceReport try_device(const Session& session, const Graph& graph) {
   return report;
 }
 
-void print_model(const std::vector<InputSpec>& inputs, const Graph& graph) {
+void print_model(const Func& model, const Graph& graph) {
   std::vector<Strings> rows;
-  for (const InputSpec& input : inputs) {
-    rows.push_back({input.name, to_string(input.dtype) + to_string(input.shape), input.is_optional ? "optional" : ""});
+  for (const InputSpec& input : model.inputs()) {
+    rows.push_back({input.name, describe_type(boundary_of(model).carried_by(input.name), input.dtype, input.shape),
+                    input.is_optional ? "optional" : ""});
   }
   print("Inputs");
   print_table(std::exchange(rows, {}));
 
-  for (const Graph::Output& output : graph.outputs()) rows.push_back({output.name, to_string(graph.type(output.id))});
+  for (const auto& [name, id] : graph.outputs())
+    rows.push_back(
+        {name, describe_type(boundary_of(model).carried_by(name), graph.type(id).dtype, graph.type(id).shape)});
   print("Outputs");
   print_table(std::exchange(rows, {}));
 
@@ -83,17 +87,21 @@ void print_model(const std::vector<InputSpec>& inputs, const Graph& graph) {
   print(fmt::format("  {} in matmuls, convolutions and attention", format_count(count_flops(graph))));
 }
 
-Json::Fields model_fields(const std::vector<InputSpec>& specs, const Graph& graph) {
-  std::vector<Json> inputs, outputs, parameters;
-  for (const InputSpec& input : specs) {
-    std::vector<Json> shape;
-    for (const Dim& dim : input.shape) shape.push_back(dim.is_dynamic ? Json(dim.name) : Json(dim.size));
-    inputs.push_back(Json::object(
-        {{"name", input.name}, {"dtype", to_string(input.dtype)}, {"shape", shape}, {"optional", input.is_optional}}));
-  }
-  const auto fields_of = [&](const std::string& name, ValueId id) -> Json::Fields {
-    return {{"name", name}, {"dtype", to_string(graph.type(id).dtype)}, {"shape", graph.type(id).shape.to_vector()}};
+Json::Fields model_fields(const Func& model, const Graph& graph) {
+  const auto typed = [&](const std::string& name, DType dtype, const Dims& shape) {
+    Json::Fields fields = type_fields(boundary_of(model).carried_by(name), dtype, shape);
+    fields.emplace(fields.begin(), "name", name);
+    return fields;
   };
+  const auto fields_of = [&](const std::string& name, ValueId id) {
+    return typed(name, graph.type(id).dtype, graph.type(id).shape);
+  };
+  std::vector<Json> inputs, outputs, parameters;
+  for (const InputSpec& input : model.inputs()) {
+    Json::Fields fields = typed(input.name, input.dtype, input.shape);
+    fields.emplace_back("optional", input.is_optional);
+    inputs.push_back(Json::object(fields));
+  }
   for (const Graph::Output& output : graph.outputs())
     outputs.push_back(Json::object(fields_of(output.name, output.id)));
   for (const Graph::Param& param : graph.params()) {
@@ -140,7 +148,7 @@ void inspect(const InspectFlags& flags) {
 
   const DeviceReport report = session ? try_device(*session, graph) : DeviceReport();
   if (flags.shared.json) {
-    for (const auto& field : model_fields(model->inputs(), graph)) {
+    for (const auto& field : model_fields(*model, graph)) {
       if (!is_gguf || field.first != "parameter_count")
         fields.push_back(field);  // the file's counts weights, not bytes
     }
@@ -151,7 +159,7 @@ void inspect(const InspectFlags& flags) {
     }
     return print(Json::object(fields).text());
   }
-  print_model(model->inputs(), graph);
+  print_model(*model, graph);
   if (!session) return;
   print("Plan on " + report.device);
   if (!report.problem.empty()) return print("  " + report.problem);

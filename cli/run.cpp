@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "inputs.h"
-#include "json.h"
+#include "ports.h"
 #include "shared_flags.h"
 #include "terminal.h"
 
@@ -58,30 +58,33 @@ std::string describe_values(const Tensor& tensor) {
                      not_finite > 0 ? fmt::format(", {} not finite", not_finite) : "");
 }
 
-void report(const Results& outputs, Device device, const RunFlags& flags) {
-  const std::span<const std::string> names = outputs.names();
-  if (!flags.output.empty()) {
-    TensorFile file;
-    for (size_t i = 0; i < names.size(); ++i) file.tensors[names[i]] = outputs[i];
-    save_tensors_as(FileKind::Results, file, flags.output);
+Json describe_in_json(const std::string& name, const Port* port, const Tensor& output) {
+  Json::Fields fields = type_fields(port, output.dtype(), output.shape());
+  fields.emplace(fields.begin(), "name", name);
+  if (port && port->has_strings && output.dtype() == DType::U8) {
+    fields.emplace_back("values", to_strings(output));
+  } else {
+    const auto [min, mean, max, not_finite] = summarise(output);
+    fields.insert(fields.end(), {{"min", min}, {"mean", mean}, {"max", max}, {"not_finite", not_finite}});
   }
+  return Json::object(fields);
+}
+
+void report(const Func& model, const Results& outputs, Device device, const RunFlags& flags) {
+  const std::span<const std::string> names = outputs.names();
+  if (!flags.output.empty()) save_results(model, outputs, flags.output);
   if (flags.shared.json) {
     std::vector<Json> entries;
-    for (size_t i = 0; i < names.size(); ++i) {
-      const auto [min, mean, max, not_finite] = summarise(outputs[i]);
-      entries.push_back(Json::object({{"name", names[i]},
-                                      {"dtype", to_string(outputs[i].dtype())},
-                                      {"shape", outputs[i].shape().to_vector()},
-                                      {"min", min},
-                                      {"mean", mean},
-                                      {"max", max},
-                                      {"not_finite", not_finite}}));
-    }
+    for (size_t i = 0; i < names.size(); ++i)
+      entries.push_back(describe_in_json(names[i], boundary_of(model).carried_by(names[i]), outputs[i]));
     print(Json::object({{"device", to_string(device)}, {"outputs", entries}}).text());
   } else if (flags.output.empty()) {
     std::vector<Strings> rows;
     for (size_t i = 0; i < names.size(); ++i) {
-      rows.push_back({names[i], to_string(outputs[i].type()), describe_values(outputs[i])});
+      const Port* port = boundary_of(model).carried_by(names[i]);
+      const std::optional<std::string> contents = describe_contents(port, outputs[i], kShownElements);
+      rows.push_back({names[i], describe_type(port, outputs[i].dtype(), outputs[i].shape()),
+                      contents ? *contents : describe_values(outputs[i])});
     }
     print_table(rows, "");
   }
@@ -133,7 +136,7 @@ void run_model(const RunFlags& flags) {
     say(fmt::format("No {} was given, so \"{}\" is summed, and these are the gradients of that sum.",
                     graph ? graph->inputs().back().name : "d_output", outputs.names()[0]));
   }
-  report(outputs, session.device(), flags);
+  report(model, outputs, session.device(), flags);
 }
 
 std::vector<Flag> run_flags(RunFlags& flags, std::vector<Flag> more = {}) {

@@ -37,6 +37,8 @@ struct Boundary {
 
   /// Null for a plain tensor.
   const Port* find(std::string_view name) const;
+  /// The same by the name of a tensor that carries it, such as NAME.0.
+  const Port* carried_by(std::string_view tensor) const;
 };
 
 /// `load_onnx` sets it, and every method of `Func` hands it on. The reference lasts as long as the model.

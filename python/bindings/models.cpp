@@ -1,10 +1,9 @@
 // Sessions, compiled graphs and Funcs.
+#include "boundary.h"
 #include "callbacks.h"
 
 COTAN_RECORD(cotan::InputSpec, InputSpec, it.name, bindings::to_tuple(it.shape), it.dtype, it.is_optional);
 COTAN_RECORD(cotan::ParamSpec, ParamSpec, it.name, it.type, it.trainable, it.aliases, it.note);
-COTAN_RECORD(cotan::Results, Results, static_cast<const std::vector<cotan::Tensor>&>(it),
-             std::vector<std::string>(it.names().begin(), it.names().end()));
 COTAN_RECORD(cotan::DeviceStatus, DeviceStatus, it.device, it.available, it.detail, it.emulated);
 COTAN_RECORD(cotan::UnsupportedOp, UnsupportedOp, it.node, it.kind, it.name, it.reason);
 
@@ -18,8 +17,8 @@ using Builder = COTAN_TYPED(
     "dict[str, cotan._core.Value] | None]");
 
 /// Runs a model without the GIL. `run` takes the feeds, and then the caller's outputs if there are any.
-Results run_model(const auto& run, Like<Feeds> feeds, const OutputArrays& out) {
-  if (out.object.is_none()) return without_gil(run, *feeds);
+Results run_model(const auto& run, const Feeds& feeds, const OutputArrays& out) {
+  if (out.object.is_none()) return without_gil(run, feeds);
   if (!nb::isinstance<nb::list>(out.object) && !nb::isinstance<nb::tuple>(out.object)) {
     refuse(out.object, "a list with an array for each output");
   }
@@ -28,12 +27,13 @@ Results run_model(const auto& run, Like<Feeds> feeds, const OutputArrays& out) {
     for (const nb::handle array : out.object) outputs.push_back(to_output_tensor(array));
     return outputs;
   };
-  without_gil(run, *feeds, borrow_outputs());
+  without_gil(run, feeds, borrow_outputs());
   return borrow_outputs();  // anew, since an array's own CUDA stream waits for the run only once it is given back
 }
 
-Results run_func(const Func& func, const Session& session, Like<Feeds> feeds, const OutputArrays& out) {
-  return run_model([&](const auto&... arguments) { return func.run_on(session, arguments...); }, feeds, out);
+ModelResults run_func(const Func& func, const Session& session, const ModelFeeds& feeds, const OutputArrays& out) {
+  const auto run = [&](const auto&... arguments) { return func.run_on(session, arguments...); };
+  return from_results(func, run_model(run, to_feeds(func, feeds.object), out));
 }
 
 void bind_queries(nb::module_& module) {
@@ -72,7 +72,7 @@ void bind_compiled_graph(nb::module_& module) {
   compiled.def(
       "run",
       [](const CompiledGraph& self, Like<Feeds> feeds, const OutputArrays& out) {
-        return run_model([&](const auto&... arguments) { return self.run(arguments...); }, feeds, out);
+        return run_model([&](const auto&... arguments) { return self.run(arguments...); }, *feeds, out);
       },
       "feeds"_a = nb::none(), nb::kw_only(), "out"_a = nb::none(),
       "The outputs, in order and by name. With `out` they are written to those arrays, which must be dense and\n"
@@ -217,18 +217,18 @@ void bind_func(nb::module_& module) {
   func.def("params", &Func::params, ReleasesGil(), "Its parameters' names and types.");
   func.def(
       "graph",
-      [](const Func& self, Like<Feeds> feeds, const std::map<std::string, int64_t>& axes) {
-        return without_gil(&Func::graph, self, *feeds, axes);
+      [](const Func& self, const ModelFeeds& feeds, const std::map<std::string, int64_t>& axes) {
+        return without_gil(&Func::graph, self, to_feeds(self, feeds.object), axes);
       },
       "feeds"_a = nb::none(), "axes"_a = nb::dict(),
       "The graph for these feeds, with the parameters bound. Inputs may be left out where `axes` sizes them.");
   func.def(
       "run",
-      [](const Func& self, Like<Feeds> feeds, const OutputArrays& out) { return run_func(self, {}, feeds, out); },
+      [](const Func& self, const ModelFeeds& feeds, const OutputArrays& out) { return run_func(self, {}, feeds, out); },
       "feeds"_a = nb::none(), nb::kw_only(), "out"_a = nb::none(), "`run_on` the fastest available device.");
   func.def(
       "run_on",
-      [](const Func& self, Like<Session> session, Like<Feeds> feeds, const OutputArrays& out) {
+      [](const Func& self, Like<Session> session, const ModelFeeds& feeds, const OutputArrays& out) {
         return run_func(self, *session, feeds, out);
       },
       "session"_a, "feeds"_a = nb::none(), nb::kw_only(), "out"_a = nb::none(),
@@ -236,13 +236,14 @@ void bind_func(nb::module_& module) {
       "overlap nothing, and they have no names.");
   func.def(
       "run_sharded",
-      [](const Func& self, const std::vector<Like<Session>>& workers, Like<Feeds> feeds,
+      [](const Func& self, const std::vector<Like<Session>>& workers, const ModelFeeds& feeds,
          const std::vector<double>& shares, Like<Strings> inputs) {
         std::vector<Session> sessions;
         for (const Like<Session>& worker : workers) sessions.push_back(*worker);
-        return without_gil(
-            [&](const Feeds& batch, const ShardOptions& options) { return self.run_sharded(sessions, batch, options); },
-            *feeds, ShardOptions{shares, *inputs});
+        const auto run = [&](const Feeds& batch, const ShardOptions& options) {
+          return self.run_sharded(sessions, batch, options);
+        };
+        return from_results(self, without_gil(run, to_feeds(self, feeds.object), ShardOptions{shares, *inputs}));
       },
       "workers"_a, "feeds"_a, nb::kw_only(), "shares"_a = nb::tuple(), "inputs"_a = nb::tuple(),
       "Divides the rows among the workers, by `shares` or by speed, runs them at once and joins the outputs.\n"

@@ -1,6 +1,7 @@
 // The extension module, and how the library's errors become Python's.
 #include <cotan/parallel.h>
 
+#include "boundary.h"
 #include "callbacks.h"
 
 namespace bindings {
@@ -49,6 +50,7 @@ NB_MODULE(_core, module) {
   bind_models(module);
   bind_bounds(module);
   bind_stages(module);
+  bind_boundary(module);
   bind_files(module);
   bind_gguf(module);
   bind_tokenizer(module);

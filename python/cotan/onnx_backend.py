@@ -13,9 +13,13 @@ __all__ = ["Backend", "PreparedModel", "is_compatible", "prepare", "run_model", 
 
 
 def _as_declared(output: Any, element: int) -> Any:
-    """cotan gives the types of 8 bits or fewer, which the standard added last, as their numbers."""
+    """Tensors become arrays. cotan gives the types of 8 bits or fewer, which the standard added last, as numbers."""
+    if isinstance(output, list):
+        return [_as_declared(each, element) for each in output]
+    if not isinstance(output, _core.Tensor):
+        return output
     is_narrow = element > onnx.TensorProto.BFLOAT16
-    return output.astype(onnx.helper.tensor_dtype_to_np_dtype(element)) if is_narrow else output
+    return np.asarray(output).astype(onnx.helper.tensor_dtype_to_np_dtype(element)) if is_narrow else np.asarray(output)
 
 
 class PreparedModel(base.BackendRep):
@@ -37,7 +41,7 @@ class PreparedModel(base.BackendRep):
                 raise Error(f"the model has the inputs {self._input_names}, but was given {len(arrays)} arrays")
             inputs = dict(zip(self._input_names, arrays, strict=True))
         outputs = zip(self.func.run_on(self.session, inputs), self._output_types, strict=True)
-        return self._outputs(*(_as_declared(np.asarray(output), element) for output, element in outputs))
+        return self._outputs(*(_as_declared(output, element) for output, element in outputs))
 
 
 class Backend(base.Backend):

@@ -1,11 +1,13 @@
 // NumPy's npy format: a magic string, a version, a Python dict that gives the type, and then the elements.
 #include <charconv>
 #include <cstring>
+#include <numeric>
 #include <optional>
 #include <utility>
 
 #include "formats/tensor_formats.h"
 #include "ir/elements.h"
+#include "text/utf8.h"
 
 namespace cotan {
 namespace {
@@ -22,6 +24,8 @@ struct Header {
   TensorType type;
   bool is_big_endian = false;
   bool is_column_major = false;
+  /// For strings: how many elements of the type each has. They are bytes, or code points.
+  std::optional<int64_t> string_length;
 };
 
 DType parse_type_code(std::string_view code) {
@@ -41,7 +45,7 @@ DType parse_type_code(std::string_view code) {
 /// Reads the few Python literals that a header has.
 class HeaderParser {
  public:
-  explicit HeaderParser(std::string_view text) : rest_(text) {}
+  HeaderParser(std::string_view text, bool takes_strings) : rest_(text), takes_strings_(takes_strings) {}
 
   Header parse() {
     std::optional<std::string_view> descr;
@@ -65,7 +69,17 @@ class HeaderParser {
     });
     check(descr && is_column_major && sizes);
     const bool has_order = descr->find_first_of("<>|=") == 0;
-    return {{*sizes, parse_type_code(descr->substr(has_order))}, descr->starts_with('>'), *is_column_major};
+    const std::string_view code = descr->substr(has_order);
+    Header header{{*sizes}, descr->starts_with('>'), *is_column_major};
+    if (takes_strings_ && (code.starts_with('U') || code.starts_with('S'))) {
+      header.type.dtype = code[0] == 'U' ? DType::U32 : DType::U8;
+      header.string_length = HeaderParser(code.substr(1), false).integer();
+      check(header.string_length > 0);
+    } else {
+      expect(!takes_strings_ || !code.starts_with('O'), "it holds pickled Python objects; save `array.astype(str)`");
+      header.type.dtype = parse_type_code(code);
+    }
+    return header;
   }
 
  private:
@@ -109,6 +123,7 @@ class HeaderParser {
   }
 
   std::string_view rest_;
+  bool takes_strings_;
 };
 
 /// Puts the elements in row-major order, and their bytes in little-endian order.
@@ -135,11 +150,47 @@ Tensor reorder(const Tensor& stored, const Header& header) {
   return std::move(result).frozen();
 }
 
+std::string to_utf8(std::span<const uint32_t> codes) {
+  std::string string;
+  for (const uint32_t code : codes) {
+    expect(code <= 0x10FFFF && (code < 0xD800 || code > 0xDFFF), "a string holds {:#x}, which is no character", code);
+    string += text::to_utf8(code);
+  }
+  return string;
+}
+
+Tensor read_strings(const FileContents& data, const Header& header) {
+  const Shape& shape = header.type.shape;
+  const TensorType type{{shape.element_count(), *header.string_length}, header.type.dtype};
+  const Tensor units = reorder(stored_tensor(data, type), {type, header.is_big_endian});
+  Ints in_order(shape.element_count());
+  std::iota(in_order.begin(), in_order.end(), 0);
+  const Tensor places = reorder(Tensor(in_order, shape), {{shape, DType::I64}, false, header.is_column_major});
+  std::vector<std::string> strings;
+  for (const int64_t place : places.data<int64_t>()) {
+    const Tensor own = units.rows(place, place + 1);
+    std::string& string = strings.emplace_back(type.dtype == DType::U8 ? std::string(text_of(bytes_of(own)))
+                                                                       : to_utf8(own.data<uint32_t>()));
+    string.erase(string.find_last_not_of('\0') + 1);
+  }
+  return from_strings(strings, shape).frozen();
+}
+
+std::string header_for(std::string_view descr, std::span<const int64_t> shape) {
+  std::string sizes;
+  for (const int64_t size : shape) sizes += fmt::format("{}, ", size);
+  std::string dict = fmt::format("{{'descr': '{}', 'fortran_order': False, 'shape': ({})}}", descr, sizes);
+  const size_t unpadded = kMagic.size() + 4 + dict.size() + 1;
+  dict.append(-unpadded % kDataAlignment, ' ').append("\n");
+  const auto length = static_cast<uint16_t>(dict.size());
+  return std::string(kMagic) + std::string{1, 0, static_cast<char>(length), static_cast<char>(length >> 8)} + dict;
+}
+
 }  // namespace
 
 bool is_npy(Bytes bytes) { return text_of(bytes).starts_with(kMagic); }
 
-Tensor read_npy(const FileContents& file) {
+Tensor read_npy(const FileContents& file, bool takes_strings) {
   Bytes rest = file.bytes;
   const auto take = [&](size_t count) {
     expect(count <= rest.size(), "truncated: it ends within the npy header");
@@ -151,7 +202,8 @@ Tensor read_npy(const FileContents& file) {
   const Bytes length_field = take(version == 1 ? 2 : 4);
   uint32_t length = 0;
   std::memcpy(&length, length_field.data(), length_field.size());
-  const Header header = HeaderParser(text_of(take(length))).parse();
+  const Header header = HeaderParser(text_of(take(length)), takes_strings).parse();
+  if (header.string_length) return read_strings({rest, file.owner}, header);
   const Tensor stored = stored_tensor({rest, file.owner}, header.type);
   return header.is_big_endian || header.is_column_major ? reorder(stored, header) : stored;
 }
@@ -160,14 +212,24 @@ std::string npy_header(const TensorType& type) {
   const auto* entry = std::find_if(std::begin(kTypeCodes), std::end(kTypeCodes),
                                    [&](const auto& known) { return known.first == type.dtype; });
   require(entry != std::end(kTypeCodes), "NumPy's formats cannot hold {}; use safetensors", type.dtype);
-  std::string sizes;
-  for (const int64_t size : type.shape) sizes += fmt::format("{}, ", size);
-  std::string dict = fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({})}}",
-                                 size_of(type.dtype) == 1 ? '|' : '<', entry->second, sizes);
-  const size_t unpadded = kMagic.size() + 4 + dict.size() + 1;
-  dict.append(-unpadded % kDataAlignment, ' ').append("\n");
-  const auto length = static_cast<uint16_t>(dict.size());
-  return std::string(kMagic) + std::string{1, 0, static_cast<char>(length), static_cast<char>(length >> 8)} + dict;
+  return header_for(fmt::format("{}{}", size_of(type.dtype) == 1 ? '|' : '<', entry->second), type.shape);
+}
+
+std::string npy_of_strings(const Tensor& bytes) {
+  const std::vector<std::string> strings = to_strings(bytes);
+  size_t length = 1;
+  for (const std::string& string : strings) {
+    text::require_utf8(string, "a string");
+    length = std::max(length, text::count_characters(string));
+  }
+  std::u32string codes;
+  for (const std::string& string : strings) {
+    const size_t end = codes.size() + length;
+    for (const text::Character each : text::Characters(string)) codes += each.code;
+    codes.resize(end);
+  }
+  return header_for(fmt::format("<U{}", length), {bytes.shape().begin(), bytes.shape().end() - 1}) +
+         std::string(text_of(std::as_bytes(std::span(codes))));
 }
 
 }  // namespace cotan

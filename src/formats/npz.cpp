@@ -14,6 +14,11 @@ std::string tensor_name(const ZipEntry& entry, Bytes archive) {
   return entry.name.substr(0, entry.name.size() - kSuffix.size());
 }
 
+bool has_strings(const Boundary& boundary, const std::string& name) {
+  const Port* port = boundary.find(name);
+  return port && port->has_strings;
+}
+
 std::string comment_prefix() { return std::string(kContentsKey) + "="; }
 
 }  // namespace
@@ -31,7 +36,7 @@ Outline outline_npz(Bytes bytes) {
   return outline;
 }
 
-TensorFile read_npz(const FileContents& file) {
+TensorFile read_npz(const FileContents& file, const Boundary& boundary) {
   const std::vector<ZipEntry> entries = list_zip(file.bytes);
   size_t unpacked_bytes = 0;
   for (const ZipEntry& entry : entries) unpacked_bytes += entry.is_deflated ? entry.size : 0;
@@ -41,15 +46,20 @@ TensorFile read_npz(const FileContents& file) {
   for (const ZipEntry& entry : entries) {
     const std::string name = tensor_name(entry, file.bytes);
     for_entry(name, [&] {
-      expect(result.tensors.emplace(name, read_npy(unpack(entry, file.owner))).second, "it appears twice");
+      expect(result.tensors.emplace(name, read_npy(unpack(entry, file.owner), has_strings(boundary, name))).second,
+             "it appears twice");
     });
   }
   return result;
 }
 
-void write_npz(const TensorFile& file, Sink& sink) {
+void write_npz(const TensorFile& file, Sink& sink, const Boundary& boundary) {
   ZipWriter archive(sink);
   for (const auto& [name, tensor] : file.tensors) {
+    if (has_strings(boundary, name)) {
+      archive.add(name + std::string(kSuffix), bytes_of(npy_of_strings(tensor)), {});
+      continue;
+    }
     const Tensor host = Stowage::lease(tensor.to(Device::Cpu));
     archive.add(name + std::string(kSuffix), bytes_of(npy_header(host.type())), bytes_of(host));
   }

@@ -104,10 +104,14 @@ void check_output(const std::filesystem::path& path, const PlannedOutput& output
   FileWriter(path).require_room(output.least_bytes);
 }
 
-void save_tensors_as(FileKind kind, TensorFile file, const std::filesystem::path& path) {
+void prepare_as(FileKind kind, TensorFile& file, const std::filesystem::path& path) {
   require(is_marked(kind), "tensors can be marked only as weights or as results");
   file.metadata[row_of(kind).key] = row_of(kind).mark;
   clear_partial_files(path);
+}
+
+void save_tensors_as(FileKind kind, TensorFile file, const std::filesystem::path& path) {
+  prepare_as(kind, file, path);
   save_tensors(file, path);
 }
 

@@ -19,7 +19,7 @@ constexpr size_t kBufferBytes = 64 << 10;  // minizip writes each field of a hea
 
 TensorFile read_named(const FileContents& file) {
   if (is_safetensors(file.bytes)) return read_safetensors(file);
-  if (is_zip(file.bytes)) return read_npz(file);
+  if (is_zip(file.bytes)) return read_npz(file, {});
   refuse(file.bytes, "an npz, safetensors or GGUF file");
 }
 
@@ -29,11 +29,10 @@ Tensor read_single(const FileContents& file) {
 }
 
 /// A file is always mapped, since that is the cheapest way to read it. Without its owner, tensors are copied out.
-template <class Result>
-Result load(Result (*read)(const FileContents&), std::string_view name, const FileContents& file,
-            const TensorFileOptions& options = {}) {
+template <class Read>
+auto load(const Read& read, std::string_view name, const FileContents& file, const TensorFileOptions& options = {}) {
   try {
-    return read({file.bytes, options.map_files ? file.owner : nullptr});
+    return read(FileContents{file.bytes, options.map_files ? file.owner : nullptr});
   } catch (const Error& error) {
     blame(name, error);
   }
@@ -43,6 +42,8 @@ void write_npy(const Tensor& tensor, Sink& sink) {
   sink.write(bytes_of(npy_header(tensor.type())));
   sink.write(bytes_of(Stowage::lease(tensor.to(Device::Cpu))));
 }
+
+void write_numbers(const TensorFile& file, Sink& sink) { write_npz(file, sink, {}); }
 
 void check_present(const Tensor& tensor) { require(bool(tensor), "cannot save a null tensor"); }
 void check_present(const TensorFile& file) {
@@ -56,8 +57,8 @@ PlannedOutput plan_of(const TensorFile& file) {
   return output;
 }
 
-template <class Contents>
-void save(void (*write)(const Contents&, Sink&), const Contents& contents, const std::string& path) {
+template <class Write, class Contents>
+void save(const Write& write, const Contents& contents, const std::string& path) {
   check_present(contents);
   require_replaceable(path, plan_of(contents));
   FileWriter file(path);
@@ -150,12 +151,35 @@ void save_tensors(const TensorFile& file, const std::filesystem::path& path) {
   const bool as_npz = path.extension() == ".npz";
   require(as_npz || path.extension() == ".safetensors", "{}: the name must end in .npz, .safetensors or .gguf",
           path.string());
-  save(as_npz ? write_npz : write_safetensors, file, path);
+  save(as_npz ? write_numbers : write_safetensors, file, path);
 }
 void save_npy(const Tensor& tensor, const std::filesystem::path& path) { save(write_npy, tensor, path); }
 
+Feeds load_feeds(const Func& model, const std::filesystem::path& path, const std::string& input) {
+  const Boundary& boundary = boundary_of(model);
+  const auto takes_strings = [&](const Port& port) {
+    return port.has_strings && (input.empty() || port.name == input);
+  };
+  const auto read = [&](const FileContents& file) -> Feeds {
+    if (!input.empty()) return {{input, read_npy(file, true)}};
+    return (is_zip(file.bytes) ? read_npz(file, boundary) : read_named(file)).feeds();
+  };
+  if (std::ranges::any_of(boundary.ports, takes_strings))
+    return read_watched(path, [&](const FileContents& file) { return load(read, path.string(), file); });
+  return input.empty() ? load_tensors(path).feeds() : Feeds{{input, load_npy(path)}};
+}
+
+void save_results(const Func& model, const Results& results, const std::filesystem::path& path) {
+  require(results.names().size() == results.size(), "results that have no names cannot be saved");
+  TensorFile file;
+  for (size_t i = 0; i < results.size(); ++i) file.tensors[results.names()[i]] = results[i];
+  if (path.extension() != ".npz") return save_tensors_as(FileKind::Results, std::move(file), path);
+  prepare_as(FileKind::Results, file, path);
+  save([&](const TensorFile& all, Sink& sink) { write_npz(all, sink, boundary_of(model)); }, file, path);
+}
+
 std::vector<std::byte> to_safetensors(const TensorFile& file) { return to_bytes(write_safetensors, file); }
-std::vector<std::byte> to_npz(const TensorFile& file) { return to_bytes(write_npz, file); }
+std::vector<std::byte> to_npz(const TensorFile& file) { return to_bytes(write_numbers, file); }
 std::vector<std::byte> to_npy(const Tensor& tensor) { return to_bytes(write_npy, tensor); }
 
 }  // namespace cotan

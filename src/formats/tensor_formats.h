@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "cotan/boundary.h"
 #include "cotan/output_files.h"
 #include "formats/file.h"
 #include "ir/fail.h"
@@ -71,20 +72,26 @@ struct Outline {
 };
 
 FileKind kind_of(const std::map<std::string, std::string>& metadata);
+/// Marks the file as weights or results, and clears away unfinished files beside `path`.
+void prepare_as(FileKind kind, TensorFile& file, const std::filesystem::path& path);
 /// Throws unless the output may take the place of what is at `path`.
 void require_replaceable(const std::string& path, const PlannedOutput& output);
 
 bool is_npy(Bytes bytes);
-Tensor read_npy(const FileContents& file);
+/// With `takes_strings`, NumPy's strings become what `from_strings` makes.
+Tensor read_npy(const FileContents& file, bool takes_strings = false);
 /// What comes before the elements. Its size is a multiple of `kDataAlignment`.
 std::string npy_header(const TensorType& type);
+/// A whole npy file, with the strings that `bytes` carries.
+std::string npy_of_strings(const Tensor& bytes);
 
 bool is_zip(Bytes bytes);
 /// By its first entry alone, so also one that has lost its end.
 bool starts_as_npz(Bytes bytes);
 Outline outline_npz(Bytes bytes);
-TensorFile read_npz(const FileContents& file);
-void write_npz(const TensorFile& file, Sink& sink);
+/// The tensors that are strings at `boundary` are NumPy's strings in the file.
+TensorFile read_npz(const FileContents& file, const Boundary& boundary);
+void write_npz(const TensorFile& file, Sink& sink, const Boundary& boundary);
 
 /// By the JSON library's rules, and so defined beside safetensors, which alone includes it.
 bool is_utf8(const std::string& text);

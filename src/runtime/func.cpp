@@ -282,6 +282,8 @@ Plan profile(const Func& model, const Session& session, const Feeds& feeds) {
 Results Func::run(const Feeds& feeds) const { return run_on(Device::Auto, feeds); }
 
 Results Func::run_on(const Session& session, const Feeds& feeds) const {
+  if (auto outputs = state_->definition->row_blocks.run(*this, *state_->definition, session, feeds))
+    return std::move(*outputs);
   if (auto outputs = state_->growing_cache.run(*this, *state_->weights, session, feeds))
     return {std::move(*outputs), listing_of(*state_->definition).outputs};
   const auto [program, store, own] = prepare(*state_, session, feeds);

@@ -5,9 +5,11 @@
 #include <set>
 #include <tuple>
 
+#include "cotan/boundary.h"
 #include "ir/graph_state.h"
 #include "runtime/growing_cache.h"
 #include "runtime/parameter_store.h"
+#include "runtime/row_blocks.h"
 
 namespace cotan {
 
@@ -41,7 +43,9 @@ struct Definition {
 
   std::string name;
   std::function<void(Graph&)> build;
+  Boundary boundary;
   mutable Sharding sharding;
+  mutable RowBlocks row_blocks;
   mutable std::mutex listing_mutex;
   mutable std::optional<std::vector<InputSpec>> inputs;
   mutable std::optional<Listing> listing;
@@ -73,6 +77,8 @@ struct [[gnu::visibility("hidden")]] Func::State {
   /// `with_params` for names that are known to be right, which spares the builds that check them.
   static Func with_values(const Func& func, Feeds values);
   static Graph some_graph(const Func& func);
+  static const Boundary& boundary_of(const Func& func);
+  static Func with_boundary(const Func& func, Boundary boundary);
   static const ParamValues& given(const Func& func) { return func.state_->weights->values; }
   /// As if `with_params` had never been given these.
   static Func without_values(const Func& func, const std::vector<std::string>& names);

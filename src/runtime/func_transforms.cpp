@@ -228,6 +228,7 @@ Func Func::derive(const char* transform, std::function<Graph(const Graph&)> appl
 
 Func Func::rebuilt(std::string name, std::function<void(Graph&)> builder) const {
   auto definition = std::make_shared<Definition>(std::move(name), std::move(builder));
+  definition->boundary = state_->definition->boundary;
   return Func(std::make_shared<State>(std::move(definition), state_->weights));
 }
 
@@ -236,6 +237,12 @@ Func Func::with_outputs(std::vector<std::string> names) const {
     base->build(graph);
     std::vector<Graph::Output> outputs;
     for (const std::string& wanted : names) {
+      const Port* port = base->boundary.find(wanted);
+      const auto is_part = [&](const Graph::Output& output) { return port && port->is_carried_by(output.name); };
+      if (std::ranges::any_of(graph.outputs(), is_part)) {
+        std::ranges::copy_if(graph.outputs(), std::back_inserter(outputs), is_part);
+        continue;
+      }
       const Value value = graph.find(wanted);
       if (!value) {
         std::vector<std::string> known = names_of(graph.outputs());
@@ -252,7 +259,7 @@ Func Func::with_outputs(std::vector<std::string> names) const {
 
 Func Func::with_prefix(const std::string& prefix) const {
   if (prefix.empty()) return *this;
-  return define(prefix + name(), [base = state_->definition, weights = state_->weights, prefix](Graph& outer) {
+  const auto builder = [base = state_->definition, weights = state_->weights, prefix](Graph& outer) {
     ParamValues values = weights->values;
     add_values_under(prefix, outer, values, weights->calls);
     Graph inner(base->name);
@@ -264,7 +271,8 @@ Func Func::with_prefix(const std::string& prefix) const {
     build_for(*base, inner, outer);
     hand_on_notes(inner, outer, prefix);
     splice(inner, outer, prefix);
-  });
+  };
+  return with_boundary(define(prefix + name(), builder), boundary_of(*this));
 }
 
 Func Func::grad(const Names& wrt, const GradOptions& options) const {

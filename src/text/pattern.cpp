@@ -85,15 +85,22 @@ Pattern Pattern::literal(std::string_view text) {
   return pattern;
 }
 
-Pattern Pattern::regex(std::string_view source) {
+Pattern Pattern::regex(std::string_view source) { return compile(source, respell, PCRE2_UCP | PCRE2_MULTILINE); }
+
+Pattern Pattern::ascii_regex(std::string_view source) {
+  return compile(
+      source, [](std::string_view same) { return std::string(same); }, PCRE2_DOLLAR_ENDONLY | PCRE2_NEVER_BACKSLASH_C);
+}
+
+Pattern Pattern::compile(std::string_view source, std::string (*respell)(std::string_view), uint32_t options) {
   check_supported(source.size() <= kLongestSource, "a regular expression is past the limit of {} bytes",
                   kLongestSource);
   return within(fmt::format("the regular expression \"{}\"", source), [&] {
-    constexpr uint32_t kOptions = PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_USE_OFFSET_LIMIT;
     const std::string respelled = respell(source);
     int fault = 0;
     size_t place = 0;
-    pcre2_code* code = pcre2_compile(units(respelled), respelled.size(), kOptions, &fault, &place, nullptr);
+    pcre2_code* code = pcre2_compile(units(respelled), respelled.size(), options | PCRE2_UTF | PCRE2_USE_OFFSET_LIMIT,
+                                     &fault, &place, nullptr);
     if (!code) fail(ErrorKind::BadFile, "{}", describe_fault(fault));
     pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);  // where it cannot, the interpreter runs
     Pattern pattern;

@@ -19,6 +19,8 @@ class Pattern {
   /// In the dialect of Oniguruma, which tokenizers are written in. What PCRE2 would read otherwise is respelled, or
   /// refused.
   static Pattern regex(std::string_view source);
+  /// As RE2 reads it, for ONNX: classes such as \w are ASCII's, and ^ and $ are the ends of the text.
+  static Pattern ascii_regex(std::string_view source);
 
   const std::string& source() const { return source_; }
   bool is_literal() const { return !code_; }
@@ -26,6 +28,7 @@ class Pattern {
 
  private:
   friend class Search;
+  static Pattern compile(std::string_view source, std::string (*respell)(std::string_view), uint32_t options);
   std::string source_;
   std::shared_ptr<const pcre2_real_code_8> code_;
 };

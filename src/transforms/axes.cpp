@@ -92,6 +92,7 @@ Flows flow_of(const Graph& graph, const Node& node, size_t operand) {
     case OpKind::IntegerMatMul: return with_link(kept, {operand % 2 == 0 ? last : last - 1}, Lost);
     case OpKind::QuantizedMatMul:
     case OpKind::QuantizedMatMulBackward: return operand == 0 ? with_link(kept, {last}, Lost) : lost;
+    case OpKind::TreeEnsemble: return with_link(kept, {last}, Lost);
     case OpKind::QuantizedGather: return operand == 0 ? Flows{{Aligned, 0}} : lost;
     case OpKind::Conv:
     case OpKind::ConvBackwardInput:

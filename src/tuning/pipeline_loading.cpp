@@ -1,4 +1,5 @@
 // Opens a model, and finds its preprocessing: in the file, or in the files that Hugging Face keeps beside it.
+#include "cotan/boundary.h"
 #include "formats/file.h"
 #include "formats/neighbours.h"
 #include "formats/onnx/carried_metadata.h"
@@ -135,6 +136,19 @@ State open_encoder(const fs::path& folder, const ModelOptions& options) {
   return state;
 }
 
+/// A classifier from scikit-learn gives maps from its labels to their probabilities.
+void read_labels_of_maps(const Func& model, Preprocessing& preprocessing) {
+  for (const Port& port : boundary_of(model).ports) {
+    if (port.kind != Port::Kind::Maps || model.outputs().back() != port.name) continue;
+    preprocessing.objective = Objective::Classes;
+    std::visit(
+        [&](const auto& keys) {
+          for (const auto& key : keys) preprocessing.labels.push_back(fmt::format("{}", key));
+        },
+        port.keys);
+  }
+}
+
 State open_onnx(const fs::path& path, const ModelOptions& options) {
   State state(load_model(path, options), {});
   state.source = Source::Onnx;
@@ -152,6 +166,7 @@ State open_onnx(const fs::path& path, const ModelOptions& options) {
   const fs::path folder = folder_of_model(state.origin);
   read_folder(folder, stamp_of(folder / "config.json") && std::ranges::none_of(state.model.params(), is_new),
               preprocessing);
+  if (!preprocessing.objective) read_labels_of_maps(state.model, preprocessing);
   return state;
 }
 

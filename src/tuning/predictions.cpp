@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cotan/boundary.h"
 #include "cotan/nn.h"
 #include "ir/fail.h"
 #include "ir/format.h"
@@ -26,8 +27,10 @@ Value probabilities_of(const Value& output, int64_t rows, bool is_multi_label) {
 }
 
 /// f32 [rows, any]: a probability for each label, a number for each target, or the output as it is.
-Value answers_in(const Graph& graph, const Values& outputs, const Preprocessing& meaning) {
-  const Value& output = outputs[first_trainable_output(outputs)];
+Value answers_in(const Graph& graph, const Values& outputs, const Pipeline& model) {
+  const Preprocessing& meaning = model.preprocessing();
+  const size_t chosen = first_trainable_output(outputs);
+  const Value& output = outputs[chosen];
   const int64_t rows = graph.type(graph.inputs()[0].id).shape[0];
   require(output.rank() > 0 ? output.shape()[0] == rows || rows == 1 : rows == 1,
           "the model's output {} has no row for each of {} examples", output.shape(), rows);
@@ -40,6 +43,9 @@ Value answers_in(const Graph& graph, const Values& outputs, const Preprocessing&
   }
   require(width == std::ssize(meaning.labels), "the model's output is {}, and not one score for each of its {} labels",
           output.shape(), meaning.labels.size());
+  const Boundary& boundary = boundary_of(model.func());
+  const Port* port = boundary.ports.empty() ? nullptr : boundary.find(model.func().outputs()[chosen]);
+  if (port && port->kind == Port::Kind::Maps) return output;  // a classical model's own probabilities
   return probabilities_of(output, rows, meaning.is_multi_label);
 }
 
@@ -235,7 +241,7 @@ class Scoreboard {
 Func measuring(const Pipeline& model, bool gives_answers, std::optional<int64_t> rows = std::nullopt) {
   return {model.func().name(), [=](Graph& graph) {
             Values outputs = model.func().call(graph);
-            const Value answers = gives_answers ? answers_in(graph, outputs, model.preprocessing()) : Value();
+            const Value answers = gives_answers ? answers_in(graph, outputs, model) : Value();
             if (rows) outputs = {slice(outputs[first_trainable_output(outputs)], 0, {.stop = rows})};
             const LossTerms terms = model.loss().terms(graph, outputs);
             graph.add_output("sum", cast(terms.sum, DType::F32));
@@ -252,9 +258,8 @@ std::vector<Prediction> predict(const Pipeline& given, const Examples& examples,
           given.func().name());
   if (examples.size() == 0) return {};
   const Pipeline model = ready_to_answer(given, examples);
-  const Func answering(model.func().name(), [model](Graph& graph) {
-    return answers_in(graph, model.func().call(graph), model.preprocessing());
-  });
+  const Func answering(model.func().name(),
+                       [model](Graph& graph) { return answers_in(graph, model.func().call(graph), model); });
 
   const bool is_fixed = fixed_rows(model.func()).has_value();
   std::vector<Prediction> predictions(examples.size());

@@ -15,6 +15,7 @@
 #include "ops/quantized.h"
 #include "ops/recurrent.h"
 #include "ops/sampling.h"
+#include "ops/trees.h"
 
 namespace cotan::conformance {
 namespace {
@@ -430,6 +431,25 @@ Cases generation() {
   };
 }
 
+/// Tree t of nine asks whether feature t mod 5 is at most t / 4 - 1, and if not whether the next feature is above 0.
+/// Its leaves are 3t to 3t + 2, and leaf l gives the weight l / 8 - 1 to target l mod `targets`.
+Value nine_trees(const Value& x, int64_t targets) {
+  Trees trees{.leaves = 27, .targets = targets};
+  for (int64_t t = 0; t < 9; ++t) {
+    trees.roots.push_back({2 * t, false});
+    trees.branches.push_back({t % 5, Trees::Test::AtMost, double(t) / 4 - 1, false, {3 * t, true}, {2 * t + 1, false}});
+    trees.branches.push_back({(t + 1) % 5, Trees::Test::Above, 0, false, {3 * t + 1, true}, {3 * t + 2, true}});
+  }
+  for (int64_t leaf = 0; leaf < trees.leaves; ++leaf)
+    trees.votes.push_back({leaf, leaf % targets, double(leaf) / 8 - 1});
+  return tree_ensemble(x, make_forest(trees, DType::F32));
+}
+
+Cases tree_ensembles() {
+  return {{"tree_ensemble", {normal({19, 5})}, [](X v) { return nine_trees(v[0], 1); }, true},
+          {"tree_ensemble_targets", {normal({19, 5})}, [](X v) { return nine_trees(v[0], 4); }, true}};
+}
+
 Data bytes(const Shape& shape) { return integers(shape, 0, 256, DType::U8); }
 Data blocks(int64_t rows, int64_t depth, BlockFormat format) {
   const BlockLayout& layout = layout_of(format);
@@ -605,7 +625,7 @@ const std::vector<Case>& table() {
     add_activations(cases);
     for (const Cases& family :
          {elementwise(), reductions(), movement(), products(), pools_and_norms(), attentions(), recurrent_layers(),
-          loops(), generation(), integer_codes(), quantized_weights(), output_layers()}) {
+          loops(), generation(), tree_ensembles(), integer_codes(), quantized_weights(), output_layers()}) {
       cases.insert(cases.end(), family.begin(), family.end());
     }
     return cases;

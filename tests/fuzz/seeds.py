@@ -17,10 +17,13 @@ import safetensors.numpy
 from onnx.backend.test.loader import load_model_tests
 
 sys.path.append(str(Path(__file__).parents[1] / "python"))
+import classical_models
 import onnx_decoders
 import onnx_models
 import picture_files
 import test_chat_templates
+import test_onnx_boundary
+import test_onnx_classical
 import test_tables
 import tiny_models
 import tiny_tokenizers
@@ -39,6 +42,9 @@ def write_tensors(folders):
     for version, (name, array) in enumerate(arrays.items()):
         with open(folders["npy"] / name, "wb") as file:
             np.lib.format.write_array(file, array, (version % 3 + 1, 0))
+    words = np.array([["oak", ""], ["élm", "🌳"]])
+    for name, array in {"unicode": words, "fortran": words.T.astype(">U3"), "bytes": np.char.encode(words)}.items():
+        np.save(folders["strings"] / name, array)
     np.savez(folders["npz"] / "stored", **arrays)
     np.savez_compressed(folders["npz"] / "deflated", **arrays)
     safetensors.numpy.save_file(ARRAYS, folders["safetensors"] / "all", {"key": "value"})
@@ -196,6 +202,14 @@ def write_descriptions(folder):
 
 
 def write_models(folders):
+    x = classical_models.grid_rows(2)
+    trees = classical_models.random_trees("class", 3, count=2, depth=2, modes=classical_models.MODES)
+    classifier = classical_models.one_node("TreeEnsembleClassifier", x, "l y", classlabels_strings=[*"abc"], **trees)
+    machine = test_onnx_classical.machine(3, kernel_type="RBF", prob_a=[1.0] * 3, prob_b=[0.5] * 3)
+    own = {"trees": classifier, "svm": classical_models.one_node("SVMClassifier", x, "l y", **machine)}
+    for name, model in (own | {"zipmap": test_onnx_boundary.CLASSIFIER}).items():
+        for folder in folders:
+            (folder / name).write_bytes(model.SerializeToString())
     for case in load_model_tests(kind="node"):
         if "expanded" not in case.name and len(data := with_small_inputs_stored(case)) <= LARGEST:
             for folder in folders:
@@ -217,7 +231,7 @@ def write_narrow_tensors(folders):
 
 
 if __name__ == "__main__":
-    targets = ["npy", "npz", "safetensors", "gguf", "checkpoint", "onnx", "compile"]
+    targets = ["npy", "npz", "strings", "safetensors", "gguf", "checkpoint", "onnx", "compile"]
     targets += ["picture", "folder", "decoder", "description", "onnx_decoder", "adapter", "table", "tokenizer", "chat"]
     folders = {name: Path(sys.argv[1], name) for name in targets}
     for folder in folders.values():

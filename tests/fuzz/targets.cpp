@@ -10,6 +10,7 @@
 #include "data/picture_formats.h"
 #include "data/table_writer.h"
 #include "formats/file.h"
+#include "formats/tensor_formats.h"
 #include "ir/host_memory.h"
 #include "models/adapters/applying.h"
 #include "models/decoder.h"
@@ -37,6 +38,8 @@ void attempt(const std::function<void()>& action) {
 
 void npy(Bytes bytes) { to_npy(load_npy(bytes)); }
 void npz(Bytes bytes) { to_npz(load_tensors(bytes)); }
+/// An npy file for an input that takes strings.
+void strings(Bytes bytes) { npy_of_strings(read_npy({bytes}, true)); }
 void safetensors(Bytes bytes) { to_safetensors(load_tensors(bytes)); }
 
 /// What is read must decode, and be written so that it reads the same.
@@ -239,6 +242,7 @@ struct LittleMemory {
 void feed(std::string_view target, Bytes input) {
   static const std::map<std::string_view, void (*)(Bytes)> targets{{"npy", npy},
                                                                    {"npz", npz},
+                                                                   {"strings", strings},
                                                                    {"safetensors", safetensors},
                                                                    {"gguf", gguf},
                                                                    {"checkpoint", checkpoint},

@@ -209,6 +209,15 @@ def rotary_interleaved(x, cos, sin):
     return jnp.stack([z.real, z.imag], -1).reshape(x.shape)
 
 
+def nine_trees(targets):
+    def ensemble(x):
+        t = np.arange(9)
+        leaves = 3 * t + jnp.where(x[:, t % 5] <= t / 4 - 1, 0, jnp.where(x[:, (t + 1) % 5] > 0, 1, 2))
+        return (jax.nn.one_hot(leaves % targets, targets) * (leaves / 8 - 1)[..., None]).sum(1)
+
+    return ensemble
+
+
 def cached_attention(scale, window=math.inf, cap=None, interleaved=False):
     def rotated(x, cos, sin):
         pairs = np.arange(cos.shape[-1])
@@ -455,4 +464,6 @@ TWINS = {
     "cached_attention_prompt": cached_attention(0.3, window=5, interleaved=True),
     "cached_attention_capped": cached_attention(0.7, cap=1.5),
     "sample": sample,
+    "tree_ensemble": nine_trees(1),
+    "tree_ensemble_targets": nine_trees(4),
 }

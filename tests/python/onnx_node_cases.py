@@ -45,27 +45,42 @@ def node_cases() -> dict[str, TestCase]:
         return {case.name: case for case in load_model_tests(kind="node")}
 
 
-def by_name(infos: list[onnx.ValueInfoProto], values: list) -> dict[str, np.ndarray]:
-    """For a model that cotan has loaded, whose inputs and outputs are tensors or optional ones."""
-    return {
-        info.name: onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
-        for info, value in zip(infos, values, strict=True)
-        if value is not None
-    }
+def as_numpy(value: object) -> object:
+    if isinstance(value, list):
+        return [as_numpy(each) for each in value]
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return None if value is None else np.asarray(value)
 
 
-def check_outputs(got: dict[str, np.ndarray], expected: dict[str, np.ndarray], rtol: float, atol: float) -> None:
+def by_name(infos: list[onnx.ValueInfoProto], values: list) -> dict:
+    """Arrays, lists of them for sequences, and None for empty optional values."""
+    return {info.name: as_numpy(value) for info, value in zip(infos, values, strict=True)}
+
+
+def check_value(got: object, want: object, rtol: float, atol: float) -> None:
     """As the onnx package's own runner does."""
+    if not isinstance(want, np.ndarray):
+        assert type(got) is type(want), f"{type(got)}"
+        assert len(got or []) == len(want or []), f"a sequence of {len(got)}"
+        for own, wanted in zip(got or [], want or [], strict=True):
+            check_value(own, wanted, rtol, atol)
+        return
+    dtype = np.dtype(object) if want.dtype.kind == "U" else want.dtype
+    assert (got.dtype, got.shape) == (dtype, want.shape), f"{got.dtype}{got.shape}"
+    if want.dtype.name == "bfloat16":
+        np.testing.assert_allclose(got.astype("f"), want.astype("f"), max(rtol, 2**-6), atol)
+    elif want.dtype.name.startswith("float") and want.dtype.itemsize == 1:
+        np.testing.assert_array_equal(got.astype("f"), want.astype("f"))
+    elif want.dtype.kind == "f":
+        np.testing.assert_allclose(got, want, rtol, atol)
+    else:
+        np.testing.assert_array_equal(got, want)
+
+
+def check_outputs(got: dict, expected: dict, rtol: float, atol: float) -> None:
     for name, want in expected.items():
-        assert (got[name].dtype, got[name].shape) == (want.dtype, want.shape), f"{got[name].dtype}{got[name].shape}"
-        if want.dtype.name == "bfloat16":
-            np.testing.assert_allclose(got[name].astype("f"), want.astype("f"), max(rtol, 2**-6), atol)
-        elif want.dtype.name.startswith("float") and want.dtype.itemsize == 1:
-            np.testing.assert_array_equal(got[name].astype("f"), want.astype("f"))
-        elif want.dtype.kind == "f":
-            np.testing.assert_allclose(got[name], want, rtol, atol)
-        else:
-            np.testing.assert_array_equal(got[name], want)
+        check_value(got[name], want, rtol, atol)
 
 
 def check_draws(feeds: dict[str, np.ndarray], got: dict[str, np.ndarray], expected: dict[str, np.ndarray]) -> None:

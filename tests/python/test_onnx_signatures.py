@@ -10,9 +10,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 # What the schemas have and cotan refuses. An attribute is refused unless it has its default.
 REFUSED_ATTRIBUTES = {
-    ("", "Constant"): {"sparse_value", "value_string", "value_strings"},
-    ("", "TfIdfVectorizer"): {"pool_strings"},
-    ("ai.onnx.ml", "LinearClassifier"): {"classlabels_strings"},
+    ("", "Constant"): {"sparse_value"},
     ("com.microsoft", "Attention"): {"do_rotary", "past_present_share_buffer"},
     ("com.microsoft", "FusedMatMul"): {"transBatchA", "transBatchB"},
     ("com.microsoft", "GroupQueryAttention"): {"k_quant_type", "v_quant_type", "qk_output"},
@@ -21,6 +19,7 @@ REFUSED_ATTRIBUTES = {
     ("com.microsoft", "QLinearAveragePool"): {"channels_last"},
     ("com.microsoft", "QLinearGlobalAveragePool"): {"channels_last"},
     ("com.microsoft", "RotaryEmbedding"): {"is_packed_batching", "scale"},
+    ("com.microsoft", "Tokenizer"): {"mark", "separators"},
 }
 FIRST_REFUSED_INPUTS = {
     ("com.microsoft", "Attention"): 6,

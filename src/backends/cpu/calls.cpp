@@ -16,7 +16,8 @@ namespace {
 
 bool has_half(const Types& types) { return std::ranges::any_of(types, is_half, &TensorType::dtype); }
 
-bool suits_kernels(const TensorType& type) { return type.dtype != DType::F64 && type.shape.element_count() > 0; }
+bool has_elements(const TensorType& type) { return type.shape.element_count() > 0; }
+bool suits_kernels(const TensorType& type) { return type.dtype != DType::F64 && has_elements(type); }
 
 Types widened(Types types) {
   for (TensorType& type : types)
@@ -75,7 +76,7 @@ const Lowering* lowering_for(OpKind kind) {
     for (const std::vector<Lowering>& family :
          {all_reduce_lowerings(), indexing_lowerings(), product_lowerings(), window_lowerings(), row_lowerings(),
           attention_lowerings(), generation_lowerings(), integer_lowerings(), quantized_weight_lowerings(),
-          linear_cross_entropy_lowerings(), recurrent_lowerings(), suppression_lowerings()})
+          linear_cross_entropy_lowerings(), recurrent_lowerings(), suppression_lowerings(), tree_lowerings()})
       for (const Lowering& lowering : family) (*by_kind)[static_cast<size_t>(lowering.kind)] = lowering;
     return by_kind;
   }();
@@ -88,8 +89,8 @@ const Lowering* find_lowering(const Graph& graph, const Node& node) {
   const Lowering* lowering = lowering_for(node.kind);
   if (!lowering) return nullptr;
   const Types operands = operand_types(graph, node);
-  if (!std::ranges::all_of(operands, suits_kernels) || !std::ranges::all_of(node.results, suits_kernels))
-    return nullptr;
+  const auto suits = node.kind == OpKind::TreeEnsemble ? has_elements : suits_kernels;  // trees only compare and add
+  if (!std::ranges::all_of(operands, suits) || !std::ranges::all_of(node.results, suits)) return nullptr;
   if (!lowering->accepts) return lowering;
   const bool is_taken = has_half(node.results) ? lowering->accepts(widened(node), widened(operands))
                                                : lowering->accepts(node, widened(operands));

@@ -1,6 +1,7 @@
 // Opens an ONNX model, from a file with its external data or from bytes, as a Func.
 #include "cotan/onnx.h"
 #include "formats/neighbours.h"
+#include "formats/onnx/import/ports.h"
 #include "formats/onnx/import/prepare.h"
 #include "formats/onnx/import/updates.h"
 #include "formats/onnx/import/walk.h"
@@ -39,15 +40,17 @@ Func open(std::string name, const std::string& origin, const onnx::ModelFile& fi
     source->graph = onnx::inline_functions(source->file);
     onnx::put_off_counting(source->graph);
     onnx::check_support(source->graph);
+    source->boundary = onnx::find_boundary(source->graph, source->file);
     onnx::choose_weights(*source, options.trainable);
   } catch (const Error& error) {
     fail(error.kind(), "{}: {}", origin, error.what());
   }
   onnx::allow_stowing(*source);
   if (name.empty()) name = source->graph.name;
-  return {name.empty() ? "model" : name, [source, layers = onnx::find_linear_layers(*source)](Graph& graph) {
-            onnx::build_with_updates(source, layers, graph);
-          }};
+  const Func model(name.empty() ? "model" : name, [source, layers = onnx::find_linear_layers(*source)](Graph& graph) {
+    onnx::build_with_updates(source, layers, graph);
+  });
+  return with_boundary(model, source->boundary);
 }
 
 }  // namespace

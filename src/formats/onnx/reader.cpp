@@ -70,16 +70,30 @@ void read_tensor_type(std::string_view message, ValueInfo& info) {
   }
 }
 
+/// If `type` is that kind of container, replaces it by the type of what it holds.
+bool unwrap(std::string_view& type, uint32_t container) {
+  const std::vector<std::string_view> found = children(type, container);
+  if (found.empty()) return false;
+  const std::vector<std::string_view> held = children(
+      found.back(), container == type_field::kMap ? uint32_t{map_type_field::kValue} : container_type_field::kElement);
+  type = held.empty() ? "" : held.back();
+  return true;
+}
+
 void read_type(std::string_view message, ValueInfo& info) {
-  ValueInfo::Kind kind = ValueInfo::Kind::Tensor;
-  for (const std::string_view optional : children(message, type_field::kOptional)) {
-    for (const std::string_view element : children(optional, optional_type_field::kElement)) message = element;
-    kind = ValueInfo::Kind::OptionalTensor;
-  }
-  if (!message.empty()) info.kind = ValueInfo::Kind::Other;
+  using enum ValueInfo::Kind;
+  if (!message.empty()) info.kind = Other;
+  const bool is_optional = unwrap(message, type_field::kOptional), is_sequence = unwrap(message, type_field::kSequence);
+  const bool is_map = unwrap(message, type_field::kMap);
   for (const std::string_view tensor : children(message, type_field::kTensor)) {
     read_tensor_type(tensor, info);
-    info.kind = kind;
+    if (is_map) {
+      info.kind = is_optional ? Other : is_sequence ? SequenceOfMaps : Map;
+    } else if (is_sequence) {
+      info.kind = is_optional ? OptionalSequence : Sequence;
+    } else {
+      info.kind = is_optional ? OptionalTensor : Tensor;
+    }
   }
 }
 

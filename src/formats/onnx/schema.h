@@ -34,8 +34,9 @@ enum : uint32_t {
 };
 }
 namespace value_info_field { enum : uint32_t { kName = 1, kType = 2 }; }
-namespace type_field { enum : uint32_t { kTensor = 1, kOptional = 9 }; }
-namespace optional_type_field { enum : uint32_t { kElement = 1 }; }
+namespace type_field { enum : uint32_t { kTensor = 1, kSequence = 4, kMap = 5, kOptional = 9 }; }
+namespace container_type_field { enum : uint32_t { kElement = 1 }; }  // of a sequence or an optional
+namespace map_type_field { enum : uint32_t { kValue = 2 }; }
 namespace tensor_type_field { enum : uint32_t { kElement = 1, kShape = 2 }; }
 namespace shape_field { enum : uint32_t { kDim = 1 }; }
 namespace dim_field { enum : uint32_t { kSize = 1, kName = 2 }; }

@@ -2,9 +2,10 @@
 #pragma once
 
 #include <mutex>
+#include <typeindex>
 #include <unordered_map>
 
-#include "cotan/graph.h"
+#include "cotan/boundary.h"
 #include "formats/onnx/model.h"
 #include "ir/ties.h"
 
@@ -29,6 +30,22 @@ class AcceptedShapes {
   mutable Shapes shapes_;
 };
 
+/// What importers have made of nodes' attributes: see import/prepared.h.
+class PreparedNodes {
+ public:
+  using Key = std::pair<const NodeDef*, std::type_index>;
+  const void* get(const Key& key, const std::function<std::shared_ptr<const void>()>& make) const {
+    const std::lock_guard lock(mutex_);
+    std::shared_ptr<const void>& known = made_[key];
+    if (!known) known = make();
+    return known.get();
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  mutable std::map<Key, std::shared_ptr<const void>> made_;
+};
+
 /// A parameter that the exporter had merged into `original`, and that has a tensor of its own again.
 struct Separation {
   std::string name, original;
@@ -43,7 +60,7 @@ struct TiedCopy {
   ParamOptions options;
 };
 
-/// Shared by every signature and thread. But for `accepted`, it never changes once it is opened.
+/// Shared by every signature and thread. But for its last two members, it never changes once it is opened.
 struct Source {
   std::string origin;  ///< The path, for errors.
   Model file;          ///< With a tensor for each of `separations`.
@@ -53,7 +70,9 @@ struct Source {
   std::vector<TiedCopy> tied;                ///< These are not in `parameters`.
   std::vector<Separation> separations;
   std::map<std::string, std::string> constants;  ///< Those that have names of their own, each with why it is one.
+  Boundary boundary;
   AcceptedShapes accepted;
+  PreparedNodes prepared;
 };
 
 /// In `GraphState::annotations`: one build of an imported model.
@@ -65,6 +84,8 @@ struct ImportRecord {
   /// The value of each tensor of the main graph. An input's may come from before the build.
   std::unordered_map<std::string_view, ValueId> values;
   std::unordered_map<std::string_view, ElementType> narrow_types;  ///< Of those that have one.
+  /// The outputs as the build gave them, which differ from the file's where that has sequences.
+  std::vector<Graph::Output> outputs;
 };
 
 }  // namespace cotan::onnx

@@ -6,6 +6,7 @@
 #include "formats/onnx/number_formats.h"
 #include "formats/onnx/reader.h"
 #include "formats/onnx/schema.h"
+#include "formats/onnx/stored_strings.h"
 #include "ir/format.h"
 #include "platform/system.h"
 
@@ -137,14 +138,15 @@ StoredTensor read_tensor(std::string_view message, const ModelFile& file) {
       case tensor_field::kInt32s:
       case tensor_field::kInt64s:
       case tensor_field::kUint64s: field.append_integers(payload.integers); break;
-      case tensor_field::kStrings: field.skip(); break;
+      case tensor_field::kStrings: tensor.strings.emplace_back(field.bytes()); break;
       case tensor_field::kExternal: payload.external.insert(read_entry(field.bytes())); break;
       case tensor_field::kLocation: payload.is_external = field.integer() == kExternalLocation; break;
       default: field.keep_in(tensor.other_fields);
     }
   }
   try {
-    tensor.value = decode(tensor.type, dims, payload, message, file);
+    tensor.value = tensor.type == ElementType::String ? stored_strings(tensor.strings, dims)
+                                                      : decode(tensor.type, dims, payload, message, file);
   } catch (const Error& error) {
     const ErrorKind kind = error.kind() == ErrorKind::InvalidArgument ? ErrorKind::BadFile : error.kind();
     fail(kind, "tensor \"{}\": {}", tensor.name, error.what());

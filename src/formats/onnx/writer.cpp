@@ -74,6 +74,17 @@ Message entry(const std::string& key, const std::string& value) {
   return message;
 }
 
+Message encode_strings(const StoredTensor& stored) {
+  Message message;
+  const Shape& shape = stored.value.shape();
+  for (int axis = 0; axis + 1 < shape.rank(); ++axis) message.add_integer(tensor_field::kDims, shape[axis]);
+  message.add_integer(tensor_field::kType, static_cast<int64_t>(stored.type));
+  message.add_if_any(tensor_field::kName, stored.name);
+  for (const std::string& string : stored.strings) message.add_text(tensor_field::kStrings, string);
+  message.add_encoded(stored.other_fields);
+  return message;
+}
+
 Message encode_type(const ValueInfo& info) {
   Message shape, tensor, type;
   for (const Dim& dim : info.shape.value_or(Dims())) {
@@ -122,6 +133,7 @@ class Encoder {
 
  private:
   Message tensor(const StoredTensor& stored) {
+    if (stored.type == ElementType::String) return encode_strings(stored);
     Message message;
     for (const int64_t size : stated_shape(stored)) message.add_integer(tensor_field::kDims, size);
     message.add_integer(tensor_field::kType, static_cast<int64_t>(stored.type));

@@ -17,6 +17,7 @@ std::vector<Lowering> attention_lowerings();
 std::vector<Lowering> generation_lowerings();
 std::vector<Lowering> integer_lowerings();
 std::vector<Lowering> quantized_weight_lowerings();
+std::vector<Lowering> tree_lowerings();
 
 /// Has the frozen matrices of matmuls packed once, also for the gathers from them, and lets matmuls read 16-bit
 /// operands without their casts.

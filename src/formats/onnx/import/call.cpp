@@ -4,6 +4,7 @@
 #include "cotan/transforms.h"
 #include "formats/onnx/import/ops/block_quantization.h"
 #include "formats/onnx/import/scope.h"
+#include "formats/onnx/import/strings.h"
 #include "formats/onnx/nodes.h"
 
 namespace cotan::onnx {
@@ -30,6 +31,7 @@ Call::Call(Scope& scope, const NodeDef& definition, Items inputs)
       inputs_(std::move(inputs)) {}
 
 Items Call::build() const {
+  if (is_on_strings(*this)) return build_on_strings(*this);
   return std::visit([&](auto build) { return to_items(build(*this)); },
                     find_importer(node.domain, node.op_type)->build);
 }

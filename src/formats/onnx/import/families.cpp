@@ -10,6 +10,7 @@ Importers cast_importers();
 Importers control_flow_importers();
 Importers convolution_importers();
 Importers elementwise_importers();
+Importers encoder_importers();
 Importers grouped_product_importers();
 Importers indexing_importers();
 Importers integer_product_importers();
@@ -33,6 +34,9 @@ Importers sequence_importers();
 Importers selection_importers();
 Importers shape_importers();
 Importers signal_importers();
+Importers support_vector_importers();
+Importers text_importers();
+Importers tree_importers();
 
 // clang-format off
 constexpr Importers (*kFamilies[])() = {
@@ -43,6 +47,7 @@ constexpr Importers (*kFamilies[])() = {
     control_flow_importers,
     convolution_importers,
     elementwise_importers,
+    encoder_importers,
     grouped_product_importers,
     indexing_importers,
     integer_product_importers,
@@ -66,6 +71,9 @@ constexpr Importers (*kFamilies[])() = {
     selection_importers,
     shape_importers,
     signal_importers,
+    support_vector_importers,
+    text_importers,
+    tree_importers,
 };
 // clang-format on
 

@@ -190,7 +190,12 @@ struct Gaps {
   }
 
   void add_interface(const ValueInfo& info) {
-    if (info.kind == ValueInfo::Kind::Other) others.insert("inputs and outputs that are not tensors");
+    using enum ValueInfo::Kind;
+    if (info.kind == Other) others.insert("sparse, opaque or nested inputs and outputs");
+    if (info.type == ElementType::String) {
+      if (info.kind != Tensor && info.kind != OptionalTensor) others.insert("sequences and maps of strings");
+      return;
+    }
     if (info.type != ElementType::Undefined && !value_dtype(info.type)) {
       others.insert("inputs and outputs of type " + type_name(info.type));
     }

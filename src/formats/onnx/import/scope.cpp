@@ -5,7 +5,9 @@
 
 #include "formats/onnx/import/ops/casts.h"
 #include "formats/onnx/import/ops/random.h"
+#include "formats/onnx/import/ports.h"
 #include "formats/onnx/import/straight_through.h"
+#include "formats/onnx/import/strings.h"
 #include "formats/onnx/import/walk.h"
 #include "formats/onnx/import/weights.h"
 #include "ir/graph_state.h"
@@ -50,8 +52,11 @@ void declare_inputs(Scope& scope) {
   for (const ValueInfo& input : definition.inputs) {
     if (stored.contains(input.name)) continue;
     const std::optional<DType> dtype = value_dtype(input.type);
-    if (!dtype) fail(ErrorKind::BadFile, "input \"{}\" has no type", input.name);
-    if (input.kind != ValueInfo::Kind::OptionalTensor) {
+    if (!dtype && input.type != ElementType::String) fail(ErrorKind::BadFile, "input \"{}\" has no type", input.name);
+    const Port* port = scope.source().boundary.find(input.name);
+    if (port && (port->has_strings || port->kind != Port::Kind::Tensor)) {
+      scope.define(input.name, declare_port(graph, *port, input, dtype.value_or(DType::U8)));
+    } else if (input.kind != ValueInfo::Kind::OptionalTensor) {
       scope.define(input.name, declare_input(scope, input, *dtype, {}));
     } else if (is_fed(graph, input.name) || state_of(graph).frames.back().is_probe) {
       scope.define(input.name, declare_input(scope, input, *dtype, {.fill = 0}));
@@ -64,7 +69,8 @@ void declare_inputs(Scope& scope) {
 /// Defines each result and output as a value that nothing can be computed from.
 Items build_interface(Scope& scope, const Source& source) {
   const auto define = [&](const std::string& name) {
-    if (!scope.find(name)) scope.define(name, scope.graph().full(Ints(kMaxRank, 3), 0, DType::U16));
+    if (const Item* item = scope.find(name); !item || !item->tensor)
+      scope.define(name, scope.graph().full(Ints(kMaxRank, 3), 0, DType::U16));
   };
   for (const StoredTensor& tensor : source.graph.initializers) scope.define(tensor.name, scope.stored(tensor));
   for (const NodeDef& node : source.graph.nodes) std::ranges::for_each(node.outputs, define);
@@ -103,13 +109,14 @@ void build_in(Scope& scope, const std::shared_ptr<const Source>& source) {
   record.values.reserve(scope.items().size());
   for (const auto& [name, item] : scope.items()) {
     if (item.tensor) labels[std::string(name)] = record.values[name] = item.tensor.id();
+    if (item.strings || item.maps) labels[std::string(name)] = (item.strings ? item.strings : item.maps).id();
     if (const Scope::Narrow* narrow = scope.find_narrow(name)) record.narrow_types[name] = narrow->type;
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
     const std::string& name = source->graph.outputs[i].name;
-    if (!outputs[i].tensor) fail(ErrorKind::Unsupported, "output \"{}\" is not a tensor", name);
-    graph.add_output(name, outputs[i].tensor);
+    add_output(graph, name, outputs[i], wants_interface_only(graph) ? nullptr : source->boundary.find(name));
   }
+  record.outputs = graph.outputs();
   record.end_node = graph.nodes().size();
   record.callers = state_of(graph).frames.size() - 1;
   annotation<decoder::ShowsItsBranches>(graph).callers = record.callers;
@@ -186,7 +193,8 @@ Items Scope::run(const GraphDef& definition) {
     note_type(input.name, input.type, outer_ ? Narrow::Form::Numbers : Narrow::Form::Fed);
   for (const StoredTensor& initializer : definition.initializers) {
     if (items_.contains(initializer.name)) continue;
-    define(initializer.name, stored(initializer));
+    const Value value = stored(initializer);
+    define(initializer.name, initializer.type == ElementType::String ? as_strings(value) : value);
     note_type(initializer.name, initializer.type, Narrow::Form::Stored);
   }
   for (Walk walk(*this, definition); const NodeDef* node = walk.next();) run(*node);

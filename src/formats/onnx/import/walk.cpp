@@ -48,6 +48,7 @@ void Walk::list_reachable(Values& values) const {
     const Item* item = scope_.find(name);
     if (item && item->tensor) values.push_back(item->tensor);
     if (item && item->sequence) values.insert(values.end(), item->sequence->begin(), item->sequence->end());
+    if (item && (item->strings || item->maps)) values.push_back(item->strings ? item->strings : item->maps);
   };
   for (const NodeDef& node : std::span(definition_.nodes).subspan(begun_ - 1)) for_each_read(node, add);
   for (const ValueInfo& output : definition_.outputs) add(output.name);

@@ -236,7 +236,7 @@ Value space_to_depth(const Call& op) {
 constexpr Importer kImporters[] = {
     {"CenterCropPad", center_crop_pad, "x shape", "axes"},
     {"Concat", concatenate, "...", "axis"},
-    {"Constant", constant, "", "value value_float value_floats value_int value_ints"},
+    {"Constant", constant, "", "value value_float value_floats value_int value_ints value_string value_strings"},
     {"ConstantOfShape", constant_of_shape, "shape", "value"},
     {"DepthToSpace", depth_to_space, "x", "blocksize mode"},
     {"Expand",

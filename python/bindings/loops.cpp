@@ -123,6 +123,8 @@ void bind_loops(nb::module_& module) {
              "Replaces the carry by `body(carry)` while `condition(carry)` holds, and returns the last.\n"
              "It ends after `max_steps` at the latest. A gradient needs that bound.");
   module.def("cond", cond_trees, "predicate"_a, "if_true"_a, "if_false"_a, "operands"_a,
+             nb::sig("def cond(predicate: cotan._core.Value, if_true: collections.abc.Callable[..., typing.Any], "
+                     "if_false: collections.abc.Callable[..., typing.Any], *operands: typing.Any) -> typing.Any"),
              "Runs only `if_true(*operands)` or `if_false(*operands)`, as the predicate says.");
 }
 

@@ -59,7 +59,9 @@ void bind_stopping(nb::module_& module) {
       "the event is set, or the function returns true. They have then updated no parameter.")
       .def(nb::init<const Stop&>(), "stop"_a)
       .def("__enter__", &StopBlock::enter)
-      .def("__exit__", [](StopBlock& self, const nb::args& /*raised*/) { self.leave(); });
+      .def(
+          "__exit__", [](StopBlock& self, const nb::args& /*raised*/) { self.leave(); },
+          nb::sig("def __exit__(self, *raised: object) -> None"));
 }
 
 }  // namespace bindings

@@ -139,9 +139,12 @@ Metrics evaluate(SharedTrainer& self, const Data& data, std::optional<int64_t> b
   const nb::object source = source_in(data, batch, 1, /*is_training=*/false);
   Interruption interruption;
   const EvaluateOptions options{batch.value_or(EvaluateOptions().batch), interruption.token()};
-  if (!source.is_valid())
-    return self.use([&](Trainer& it, const Feeds& feeds) { return it.evaluate(feeds, options); },
-                    *Like<Feeds>{data.object});
+  if (!source.is_valid()) {
+    const Metrics metrics = self.use([&](Trainer& it, const Feeds& feeds) { return it.evaluate(feeds, options); },
+                                     *Like<Feeds>{data.object});
+    interruption.rethrow();
+    return metrics;
+  }
   Metrics metrics;
   self.use([&, &batches = nb::cast<const BatchSource&>(source)](Trainer& it) {
     Errands(self, interruption).serve(batches, [&](const BatchSource& served) {

@@ -1252,7 +1252,7 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], init: An
     It ends after `max_steps` at the latest. A gradient needs that bound.
     """
 
-def cond(predicate: Value, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands) -> Any:
+def cond(predicate: Value, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
     """
     Runs only `if_true(*operands)` or `if_false(*operands)`, as the predicate says.
     """
@@ -1267,7 +1267,7 @@ class StopScope:
 
     def __enter__(self) -> None: ...
 
-    def __exit__(self, *args) -> None: ...
+    def __exit__(self, *raised: object) -> None: ...
 
 class BlockFormat(enum.Enum):
     """

@@ -463,7 +463,12 @@ def test_a_stop_ends_an_endless_loop_and_leaves_parameters_alone():
 
 def test_ctrl_c_ends_an_endless_loop():
     model, feeds = cotan.Func("endless", endless), {"x": np.array([[0], [1]], "f")}
-    for call in (lambda: model.run_on(SESSION, feeds), lambda: model.run_sharded([SESSION] * 2, feeds)):
+    trainer = cotan.Trainer(model, cotan.mse_loss("y"), cotan.SGD(0.1), device=DEVICE)
+    for call in (
+        lambda: model.run_on(SESSION, feeds),
+        lambda: model.run_sharded([SESSION] * 2, feeds),
+        lambda: trainer.evaluate(feeds | {"y": feeds["x"]}),
+    ):
         with pytest.raises(KeyboardInterrupt):
             soon(lambda: os.kill(os.getpid(), signal.SIGINT))
             call()

@@ -4,7 +4,6 @@
 #include <xxhash.h>
 
 #include <cstring>
-#include <unordered_set>
 
 #include "ir/graph_state.h"
 #include "ir/stopping.h"
@@ -161,11 +160,12 @@ void fail_for_escape() {
 
 bool depends_on_placeholder(const Value& value) {
   const GraphState& graph = state_of(value.graph());
-  std::unordered_set<uint32_t> seen;
+  std::vector<bool> is_seen(value.id().node + 1);
   for (std::vector<uint32_t> pending{value.id().node}; !pending.empty();) {
     const uint32_t index = pending.back();
     pending.pop_back();
-    if (graph.known.contains(index) || !seen.insert(index).second) continue;
+    if (is_seen[index] || graph.known.contains(index)) continue;
+    is_seen[index] = true;
     if (is_placeholder(graph.nodes[index])) return true;
     for (const ValueId operand : graph.nodes[index].operands) pending.push_back(operand.node);
   }

@@ -35,6 +35,8 @@ double work_of_bodies(const Node& node) {
   return std::min(step * static_cast<double>(loop ? loop->length.value_or(INT64_MAX) : 1), 2 * kMostKnownWork);
 }
 
+bool is_beyond_host(const Node& node) { return node.kind == OpKind::Parameter || node.kind == OpKind::Guard; }
+
 /// The terms that a node's plain evaluation goes through, roughly.
 double work_of(const Graph& graph, const Node& node) {
   if (node.kind == OpKind::Constant) return 0;
@@ -54,7 +56,8 @@ double work_of(const Graph& graph, const Node& node) {
 }
 
 /// The nodes that the value needs and that are not known yet, in order. Nothing if they would take too long, where
-/// the work of one that can be streamed counts `streaming_cost` times.
+/// the work of one that can be streamed counts `streaming_cost` times. The search ends at a parameter or a guard, since
+/// the host computes nothing from those.
 UnknownNodes unknown_nodes(const Value& value, double streaming_cost = 1) {
   const Graph& graph = value.graph();
   std::vector<uint32_t> nodes;
@@ -66,6 +69,7 @@ UnknownNodes unknown_nodes(const Value& value, double streaming_cost = 1) {
   double work = 0;
   for (size_t next = 0; next < nodes.size(); ++next) {
     const Node& node = graph.nodes()[nodes[next]];
+    if (is_beyond_host(node)) return std::vector{nodes[next]};
     if (!is_source(node)) work += work_of(graph, node) * (can_stream(graph, node) ? streaming_cost : 1);
     if (work > kMostKnownWork) return std::nullopt;
     std::ranges::for_each(node.operands, visit);
@@ -80,7 +84,7 @@ Tensor read_source(const Graph& graph, const Node& node, const Node& wanted) {
          describe_node(wanted), node.kind, node.name, why);
   };
   const TensorType& type = node.results[0];
-  if (node.kind == OpKind::Parameter) refuse("which may change");
+  if (is_beyond_host(node)) refuse("which may change");
   if (type.shape.element_count() > kMostKnownElements)
     refuse(fmt::format("which has over {} elements", kMostKnownElements));
   const auto& arguments = state_of(graph).frames.front().arguments;
@@ -104,7 +108,7 @@ void compute_node(const Graph& graph, uint32_t index, const Node& wanted) {
   if (known.contains(index)) return;
   const Node& node = graph.nodes()[index];
   Tensors results;
-  if (is_source(node)) {
+  if (is_source(node) || is_beyond_host(node)) {
     results = {read_source(graph, node, wanted)};
   } else if (is_worth_streaming(graph, node)) {
     results = {stream_whole(graph, {index, 0})};
@@ -151,7 +155,7 @@ bool is_constant(const Value& value) {
   std::vector<bool>& flags = state_of(value.graph()).is_constant;
   while (flags.size() <= value.id().node) {
     const Node& node = nodes[flags.size()];
-    flags.push_back(!is_source(node) &&
+    flags.push_back(!is_source(node) && !is_beyond_host(node) &&
                     std::ranges::all_of(node.operands, [&](ValueId operand) { return bool(flags[operand.node]); }));
   }
   return flags[value.id().node];
@@ -170,7 +174,7 @@ bool holds_sizes(const TensorType& input, const TensorType& wanted) {
 }
 
 Origin origin_of(const Graph& graph, const Node& node, const TensorType& wanted) {
-  if (node.kind == OpKind::Parameter || node.kind == OpKind::Guard) return Origin::Data;
+  if (is_beyond_host(node)) return Origin::Data;
   if (node.kind != OpKind::Input) return Origin::Constants;
   const auto& arguments = state_of(graph).frames.front().arguments;
   const auto argument = arguments.find(node.name);
@@ -213,7 +217,9 @@ Settled settle(const Question& question, Origin least, std::optional<int64_t> ro
   const UnknownNodes nodes = unknown_nodes(decisive);
   const Origin origin = origin_of(decisive, nodes);
   if (origin == Origin::Data && depends_on_placeholder(decisive)) throw VariesByStep(decisive);
-  if (origin < least || !find_annotation<Staging>(graph)) return {compute_on_host(decisive, nodes), carried};
+  // Constants alone stay within the host's limit, so that opening a small file cannot take long.
+  if (origin < least || !find_annotation<Staging>(graph) || is_constant(decisive))
+    return {compute_on_host(decisive, nodes), carried};
 
   Inquiry inquiry{.questions = std::exchange(annotation<Foreseen>(graph).questions, {}),
                   .room = room,

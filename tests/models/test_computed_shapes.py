@@ -1,23 +1,31 @@
-"""Real models whose shapes depend on their data, against ONNX Runtime, each at several lengths."""
+"""Real models whose shapes depend on their data, against ONNX Runtime."""
 
 import cotan
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import staged_models
 
 
-def results(name, lengths):
-    """For each length, cotan's outputs and ONNX Runtime's."""
+def session_for(model):
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or its 8-bit products saturate on AVX2
+    return onnxruntime.InferenceSession(model, options)
+
+
+def results(name, calls):
+    """For each call, cotan's outputs and ONNX Runtime's."""
     path = staged_models.onnx_file(name)
-    model, session = cotan.load_onnx(path), onnxruntime.InferenceSession(path)
-    for length in lengths:
-        feeds = staged_models.inputs(name, length)
+    model, session = cotan.load_onnx(path), session_for(path)
+    for feeds in calls:
         yield [np.asarray(output) for output in model.run_on("cpu", feeds)], session.run(None, feeds)
 
 
 def test_a_detector_finds_the_same_boxes():
-    for (boxes, labels, scores), expected in results("detector", [320, 301]):
+    for (boxes, labels, scores), expected in results(
+        "detector", [staged_models.inputs("detector", n) for n in (320, 301)]
+    ):
         assert len(boxes) > 10
         np.testing.assert_allclose(boxes, expected[0], atol=0.02)
         np.testing.assert_array_equal(labels, expected[1])
@@ -25,7 +33,7 @@ def test_a_detector_finds_the_same_boxes():
 
 
 def test_piper_gives_the_same_samples_without_noise():
-    for (found,), (expected,) in results("piper", [17, 40]):
+    for (found,), (expected,) in results("piper", [staged_models.inputs("piper", n) for n in (17, 40)]):
         assert found.shape == expected.shape
         assert np.abs(found - expected).max() < 1e-3 * np.abs(expected).max()
 
@@ -37,10 +45,26 @@ def band_levels(waveform):
     return 10 * np.log10(power + 1e-6 * power.max())
 
 
+HELLO = staged_models.inputs("kokoro", 2) | {"input_ids": np.int64([[0, 50, 83, 54, 156, 57, 135, 4, 0]])}
+
+
 @pytest.mark.parametrize("name", ["kokoro", "kokoro-int8"])
-def test_kokoro_gives_the_same_durations_loudness_and_spectrum(name):
-    """It takes the phase of rounding noise, so not even ONNX Runtime's own optimisations keep its samples."""
-    for (found,), (expected,) in results(name, [12, 25]):
+def test_kokoro_gives_the_same_durations_and_a_like_sound(name):
+    """It takes the phase of rounding noise, so samples cannot be compared."""
+    for (found,), (expected,) in results(name, [HELLO | {"speed": np.float32([speed])} for speed in (1.3, 1)]):
         assert found.shape == expected.shape
-        assert found.std() == pytest.approx(expected.std(), rel=0.1)
-        assert np.abs(band_levels(found) - band_levels(expected)).mean() < 2
+        assert abs(20 * np.log10(found.std() / expected.std())) < 1.5
+        assert np.abs(band_levels(found) - band_levels(expected)).mean() < 3
+
+
+def test_kokoro_gives_the_same_samples_from_the_same_phases():
+    phases = onnx.helper.make_tensor_value_info(
+        "/decoder/decoder/generator/Where_1_output_0", onnx.TensorProto.FLOAT, None
+    )
+    model = onnx.load(staged_models.onnx_file("kokoro"))
+    model.graph.output.append(phases)
+    expected, their_phases = session_for(model.SerializeToString()).run(None, HELLO)
+    model.graph.input.append(model.graph.output.pop())
+    model.graph.node.remove(next(node for node in model.graph.node if phases.name in node.output))
+    (found,) = cotan.load_onnx(model.SerializeToString()).run_on("cpu", HELLO | {phases.name: their_phases})
+    assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)

@@ -65,6 +65,33 @@ def test_non_max_suppression(device, centred, most, least_score):
     assert_close(run_in_cotan(model, feeds, device), run_in_onnx_runtime(model, feeds))
 
 
+@pytest.mark.parametrize("ratio", [0, 2])
+@pytest.mark.parametrize("transformation", ["half_pixel", "output_half_pixel"])
+def test_roi_align_samples_each_box_by_its_size(ratio, transformation):
+    boxes = np.float32([[0, 0, 11, 8], [2.2, 1, 3, 7.5], [4, 4, 4, 4], [-3, 5, 6, 14]])
+    feeds = {"x": normal(2, 3, 9, 12), "boxes": boxes, "owners": np.int64([1, 0, 1, 0])}
+    settings = f'output_height = 2, output_width = 3, coordinate_transformation_mode = "{transformation}"'
+    model = make_model(f"y = RoiAlign<{settings}, sampling_ratio = {ratio}>(x, boxes, owners)", feeds)
+    assert_close(run_in_cotan(model, feeds), run_in_onnx_runtime(model, feeds))
+
+
+def test_scatter_and_gather_take_expanded_indices():
+    body = "at = Expand(rows, shape) y = ScatterElements(x, at, updates) z = GatherElements(x, at)"
+    for count in 2, 0:
+        feeds = {"x": W, "rows": np.int64([[4], [1]])[:count], "updates": normal(count, 5)}
+        model = make_model(body, feeds, "y, z", stored={"shape": np.int64([1, 5])})
+        assert_close(run_in_cotan(model, feeds), run_in_onnx_runtime(model, feeds))
+
+
+def test_the_ends_of_a_spectrum_lie_off_the_cut():
+    model = make_model(
+        "y = STFT(x, step, , length)", "float[1, 8, 1] x", stored={"step": np.int64(4), "length": np.int64(4)}
+    )
+    spectrum = run_in_cotan(model, {"x": np.full((1, 8, 1), -1, np.float32)})["y"]
+    assert_close({"y": spectrum[0, 0]}, {"y": np.float32([[-4, 0], [0, 0], [0, 0]])})
+    assert (spectrum[..., 0, 1] > 0).all() and (spectrum[..., 2, 1] < 0).all()
+
+
 def test_a_moving_window_keeps_its_program():
     model = make_model("end = Add(start, n2) y = Slice(x, start, end)", "float[6, 6] x, int64[1] start", stored=NUMBERS)
     func, sizes = cotan.load_onnx(model.SerializeToString()), []

@@ -21,9 +21,16 @@ Value reached_part(const Call& op, const Shape& indices, int64_t axis) {
   return part;
 }
 
+/// The indices before an exporter expanded them across the other axes, so that whole rows move at once.
+Value unexpanded_indices(const Call& op, int64_t axis) {
+  if (op[1].node().kind != OpKind::Broadcast) return op[1];
+  const Value source = op.graph.value(op[1].node().operands[0]);
+  return source.rank() == op[1].rank() && source.shape()[axis] == op[1].shape()[axis] ? source : op[1];
+}
+
 Value gather_elements(const Call& op) {
   const int64_t axis = op.axis(op[0].rank(), 0);
-  return gather_along(reached_part(op, op[1].shape(), axis), op[1], axis);
+  return gather_along(reached_part(op, op[1].shape(), axis), unexpanded_indices(op, axis), axis);
 }
 
 /// The mean of each element and its updates, rounded down if they are integers. It divides first, so no sum overflows.
@@ -49,7 +56,8 @@ Value scatter(const Call& op, const Value& x, const Value& indices, const Value&
 Value scatter_elements(const Call& op) {
   const Value& x = op[0];
   const int64_t axis = op.axis(x.rank(), 0);
-  Value part = scatter(op, reached_part(op, op[1].shape(), axis), op[1], op[2], axis);
+  Value part = scatter(op, reached_part(op, op[1].shape(), axis), unexpanded_indices(op, axis), op[2], axis);
+  if (op[1].shape().element_count() == 0) return x;
   if (part.shape() == x.shape()) return part;
   Ints before(x.rank()), after;
   for (int64_t i = 0; i < x.rank(); ++i) after.push_back(x.shape()[i] - part.shape()[i]);

@@ -44,8 +44,9 @@ Taps keep_inside(Taps taps, int64_t size, Outside outside) {
   return taps;
 }
 
-/// The weighted values of every combination of taps. The image is [N, C, ...], each tap [N, 1, P], each term [N, C, P].
-Values sample_terms(const Call& op, const Value& image, const std::vector<Taps>& axes) {
+/// Every combination of one tap on each axis, with its position in those axes merged. Their sizes end `shape`.
+Taps combined(const Call& op, const std::vector<Taps>& axes, const Shape& shape) {
+  const size_t first_axis = shape.rank() - axes.size();
   constexpr size_t kMaxTerms = 256;  // cubic on four axes
   Taps merged = axes[0];
   for (size_t axis = 1; axis < axes.size(); ++axis) {
@@ -53,14 +54,19 @@ Values sample_terms(const Call& op, const Value& image, const std::vector<Taps>&
     Taps next;
     for (const Tap& outer : merged) {
       for (const Tap& inner : axes[axis]) {
-        next.push_back({outer.index * image.shape()[2 + axis] + inner.index, outer.weight * inner.weight});
+        next.push_back({outer.index * shape[first_axis + axis] + inner.index, outer.weight * inner.weight});
       }
     }
     merged = std::move(next);
   }
+  return merged;
+}
+
+/// The weighted values of those. The image is [N, C, ...], each tap [N, 1, P], and each term [N, C, P].
+Values sample_terms(const Call& op, const Value& image, const std::vector<Taps>& axes) {
   const Value flat = flatten(image, 2);
   Values terms;
-  for (const Tap& tap : merged)
+  for (const Tap& tap : combined(op, axes, image.shape()))
     terms.push_back(cast(gather_along(flat, tap.index, 2), tap.weight.dtype()) * tap.weight);
   return terms;
 }
@@ -110,43 +116,76 @@ Value affine_grid(const Call& op) {
   return cast(reshape(matmul(points, transpose(theta)), shape), op[0].dtype());
 }
 
-Value roi_align(const Call& op) {
-  const Value &image = op.of_rank(0, 4), boxes = widen(op.of_rank(1, 2)) * op.real("spatial_scale", 1);
-  const int64_t samples = op.integer("sampling_ratio", 0);
-  if (samples <= 0) op.refuse("without a sampling_ratio the number of samples depends on computed data");
+/// How RoI align divides its boxes along one axis. The values are [boxes, 1, 1, 1, 1].
+struct Bins {
+  Value start, size;
+  Value samples;  ///< In each bin.
+  int64_t count, most_samples;
+};
+
+Bins bins_of(const Call& op, const Value& boxes, int64_t axis) {
+  constexpr int64_t kMostSamples = 1024;
   const bool is_centred = op.has("coordinate_transformation_mode")
                               ? op.choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == 0
                               : op.opset >= 16;
-  const Shape points = {boxes.shape()[0], op.integer("output_height", 1), samples, op.integer("output_width", 1),
-                        samples};
-  const auto each_point = [&](const Value& value) {
-    return reshape(broadcast_to(value, points), {1, 1, points.element_count()});
-  };
   const auto each_box = [&](int64_t column) {
-    return reshape(slice(boxes, 1, {column, column + 1}), {points[0], 1, 1, 1, 1});
+    return reshape(slice(boxes, 1, {column, column + 1}), {boxes.shape()[0], 1, 1, 1, 1});
   };
+  const Value start = each_box(1 - axis), extent = each_box(3 - axis) - start;
+  const int64_t count = op.integer(axis == 0 ? "output_height" : "output_width", 1);
+  const int64_t ratio = op.integer("sampling_ratio", 0);
+  const Value size = (is_centred ? extent : maximum(extent, 1)) / count;
+  // Without a ratio, there is about a sample for each pixel.
+  const Value samples = ratio > 0 ? full_like(size, ratio) : stop_gradient(maximum(ceil(size), 0));
+  int64_t most = std::max<int64_t>(ratio, 1);
+  if (ratio <= 0 && boxes.shape()[0] > 0) {
+    most = op.known(cast(reduce_max(maximum(samples, 1)), DType::I64), "its largest box").item<int64_t>();
+    if (most > kMostSamples) op.refuse(fmt::format("a bin takes more than the limit, {} samples a side", kMostSamples));
+  }
+  return {is_centred ? start - 0.5 : start, size, samples, count, most};
+}
+
+/// The taps of each of `points`, which are [boxes, rows, columns, samples down, samples across]. A box with fewer
+/// samples than there is room for repeats its last, which leaves a maximum as it is, and has no weight in a mean.
+Taps roi_taps(const Bins& bins, const Shape& points, int64_t axis, int64_t size, bool is_mean) {
+  Graph& graph = bins.start.graph();
+  const auto counter = [&](int64_t along) {
+    return along_axis(graph.iota({points[along]}, 0, bins.start.dtype()), along, points.rank());
+  };
+  const Value sample = counter(3 + axis), step = (minimum(sample, bins.samples - 1) + 0.5) / maximum(bins.samples, 1);
+  const Value position = bins.start + (counter(1 + axis) + step) * bins.size;
+  const Value counts = (position >= -1) & (position <= size) & (is_mean ? sample < bins.samples : bins.samples > 0);
+  const Value share = is_mean ? 1 / maximum(bins.samples, 1) : full_like(bins.samples, 1);
+  Taps taps = keep_inside(linear_taps(minimum(maximum(position, 0), size - 1)), size, Outside::Border);
+  for (Tap& tap : taps) tap.weight = where(counts, tap.weight * share, 0);
+  return taps;
+}
+
+/// With the channels last, each tap reads one dense row.
+Value roi_align(const Call& op) {
+  const Value &image = op.of_rank(0, 4), boxes = widen(op.of_rank(1, 2)) * op.real("spatial_scale", 1);
+  const Shape& shape = image.shape();
+  const bool is_mean = op.choice("mode", {"avg", "max"}) == 0;
+  const Bins down = bins_of(op, boxes, 0), across = bins_of(op, boxes, 1);
+  const Shape points = {boxes.shape()[0], down.count, across.count, down.most_samples, across.most_samples};
 
   // The batch is one more axis to sample on.
-  const Value owner = each_point(along_axis(cast(op.of_rank(2, 1), DType::I64), 0, 5));
-  std::vector<Taps> axes = {{{owner, op.graph.full({}, 1, boxes.dtype())}}};
-  for (const int64_t axis : {0, 1}) {
-    const Value start = each_box(1 - axis), extent = each_box(3 - axis) - start;
-    const int64_t size = image.shape()[2 + axis], bins = 1 + 2 * axis;
-    const Value step =
-        op.graph.iota(points, bins, boxes.dtype()) + (op.graph.iota(points, bins + 1, boxes.dtype()) + 0.5) / samples;
-    const Value position = each_point((is_centred ? start - 0.5 : start) +
-                                      step * (is_centred ? extent : maximum(extent, 1)) / points[bins]);
-    Taps taps = keep_inside(linear_taps(minimum(maximum(position, 0), size - 1)), size, Outside::Border);
-    for (Tap& tap : taps) tap.weight = where((position >= -1) & (position <= size), tap.weight, 0);
-    axes.push_back(taps);
+  const Tap owner{along_axis(cast(op.of_rank(2, 1), DType::I64), 0, 5), op.graph.full({}, 1, boxes.dtype())};
+  const std::vector<Taps> axes{
+      {owner}, roi_taps(down, points, 0, shape[2], is_mean), roi_taps(across, points, 1, shape[3], is_mean)};
+  const Value rows = reshape(transpose(image, {0, 2, 3, 1}), {shape.with(1, 1).element_count(), shape[1]});
+  const Value pixels = pad(rows, {0, 0}, {1, 0});  // which makes a copy of what would be a strided view
+  Values terms;
+  for (const Tap& tap : combined(op, axes, shape)) {
+    const auto each_point = [&](const Value& value) {
+      return reshape(broadcast_to(value, points), {points.element_count(), 1});
+    };
+    terms.push_back(cast(gather_along(pixels, each_point(tap.index), 0), tap.weight.dtype()) * each_point(tap.weight));
   }
-  const Values terms = sample_terms(op, unsqueeze(transpose(image, {1, 0, 2, 3}), {0}), axes);
-  Ints shape = points.to_vector();
-  shape.insert(shape.begin(), image.shape()[1]);
-  const Value pooled = op.choice("mode", {"avg", "max"}) == 0
-                           ? mean(reshape(fold(terms, operator+), shape), {3, 5})
-                           : reduce_max(reshape(fold(terms, maximum), shape), {3, 5});
-  return cast(transpose(pooled, {1, 0, 2, 3}), image.dtype());
+  const Ints by_bin{points[0], points[1], points[2], points[3] * points[4], shape[1]};
+  const Value pooled = is_mean ? sum(reshape(fold(terms, operator+), by_bin), {3})
+                               : reduce_max(reshape(fold(terms, maximum), by_bin), {3});
+  return cast(transpose(pooled, {0, 3, 1, 2}), image.dtype());
 }
 
 Value deformable_conv(const Call& op) {

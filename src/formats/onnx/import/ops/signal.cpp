@@ -68,10 +68,17 @@ Value discrete_fourier(const Call& op) {
 /// A vocoder's frames. A sum of so few terms is as exact as a fast transform, and there are very many of them.
 constexpr int64_t kShortFrame = 32;
 
-/// Added to each imaginary part, of which it changes only those that are 0, as that of a real signal's mean is. PyTorch
-/// exports a phase as atan(im / re), turned by pi or -pi as im > 0 or not. At 0 that gives -pi where the model was
-/// trained on pi, or else 0 / 0. ONNX Runtime escapes both by its rounding noise.
-constexpr double kAboveTheCut = 0x1p-60;
+/// What is added to a spectrum, [bins, 2]. It changes only imaginary parts that are 0, as at both ends of a real
+/// signal's band. PyTorch exports a phase as atan(im / re), turned by pi or -pi as im > 0 or not, so there the result
+/// hangs on rounding noise, or is 0 / 0. These signs give the phases just within the band, as ONNX Runtime's noise
+/// mostly does.
+Value off_the_cut(const Call& op, int64_t length, const Value& spectrum) {
+  constexpr double kTiny = 0x1p-60;
+  const int64_t bins = spectrum.shape()[-2];
+  std::vector<double> offsets(2 * bins);
+  for (int64_t bin = 0; bin < bins; ++bin) offsets[2 * bin + 1] = 2 * bin == length ? -kTiny : kTiny;
+  return reshape(op.constant(offsets, spectrum.dtype()), {bins, 2});
+}
 
 Value short_time_fourier(const Call& op) {
   const Value signal = op[0].rank() == 2 ? unsqueeze(op[0], {2}) : op.of_rank(0, 3);
@@ -84,7 +91,7 @@ Value short_time_fourier(const Call& op) {
   Transform transform{length, false, op.flag("onesided", true)};
   if (length <= kShortFrame) transform.summed_in = accumulator_type(frames.dtype());
   const Value spectrum = fourier(op, frames, transform);
-  return spectrum + op.constant({0, kAboveTheCut}, spectrum.dtype());
+  return spectrum + off_the_cut(op, length, spectrum);
 }
 
 Value cosine_window(const Call& op, double a0, double a1, double a2) {

@@ -15,7 +15,7 @@ PUBLISHED = {
 
 
 def export_detector(path: Path) -> None:
-    """Faster R-CNN with its suppression inside. Seeded weights are scaled so that scores spread, and are not all tied."""
+    """Faster R-CNN with its suppression inside. Its seeded weights are scaled so that scores are not tied."""
     import torch
     import torchvision
 

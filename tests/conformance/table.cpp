@@ -15,6 +15,7 @@
 #include "ops/quantized.h"
 #include "ops/recurrent.h"
 #include "ops/sampling.h"
+#include "ops/suppression.h"
 #include "ops/trees.h"
 
 namespace cotan::conformance {
@@ -141,6 +142,11 @@ Cases reductions() {
       {"argmax_bool", {flags({5, 37})}, [](X v) { return joined({argmax(v[0]), argmin(v[0], 1)}); }},
       {"cumsum", {x}, [](X v) { return cumsum(v[0], 1) + cumsum(v[0]); }},
       {"sort", {normal({3, 7, 5})}, [](X v) { return sort(v[0], {.axis = 1, .descending = true}); }},
+      {"non_max_suppression",
+       {between({2, 37, 2}, 0, 0.5), between({2, 37, 2}, 0.5, 1), normal({2, 3, 37})},
+       [](X v) {
+         return non_max_suppression(concat({v[0], v[1]}, 2), v[2], v[2].graph().full({}, 0.25, v[2].dtype()), 7);
+       }},
       {"sum_empty", {normal({3, 0}), normal({3})}, [](X v) { return sum(v[0], {1}) + v[1]; }},
   };
 }

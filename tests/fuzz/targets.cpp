@@ -7,6 +7,7 @@
 #include "cotan/cotan.h"
 #include "cotan/models.h"
 #include "cotan/pictures.h"
+#include "cotan/stages.h"
 #include "data/picture_formats.h"
 #include "data/table_writer.h"
 #include "formats/file.h"
@@ -223,7 +224,9 @@ void compile(Bytes bytes) {
     feeds.push_back({input.name, Tensor::full(shape, 1, input.dtype)});
     if (is_float(input.dtype)) floats.emplace_back(input.name);
   }
-  const Graph forward = model.graph(feeds);
+  const std::optional<Graph> built = static_graph(model, feeds);  // stages may be slow by right
+  if (!built) return;
+  const Graph& forward = *built;
   const auto compile_and_run = [&](const Graph& graph) {
     const CompiledGraph compiled = Session(Device::Cpu).with_threads(1).compile(graph);
     if (is_quick(graph)) compiled.run(feeds);

@@ -40,6 +40,18 @@ def root_or_product(a, b):
     return lax.cond(a > 0, lambda: jnp.sqrt(a) * jnp.sin(b), lambda: a * b * b)
 
 
+def non_max_suppression(low, high, scores):
+    shared = jnp.minimum(high[:, :, None], high[:, None]) - jnp.maximum(low[:, :, None], low[:, None])
+    shared, area = shared.clip(0).prod(-1), (high - low).prod(-1)
+    overlaps = shared / (area[:, :, None] + area[:, None] - shared) > 0.25
+    taken = []
+    for _ in range(7):
+        best = scores.argmax(-1)
+        taken.append(jnp.where(scores.max(-1) > -jnp.inf, best, -1))
+        scores = jnp.where(jnp.take_along_axis(overlaps, best[..., None], 1), -jnp.inf, scores)
+    return jnp.stack(taken, -1).astype(np.int32)
+
+
 def random_bits(key, shape):
     def mix(x):
         x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
@@ -348,6 +360,7 @@ TWINS = {
     "argmax": lambda x: joined(x.argmax(-1), x.argmin(1)),
     "argmax_bool": lambda x: joined(x.argmax(-1), x.argmin(1)),
     "cumsum": lambda x: x.cumsum(1) + x.cumsum(-1),
+    "non_max_suppression": non_max_suppression,
     "sort": lambda x: jnp.sort(x, 1, descending=True),
     "sum_empty": lambda x, y: x.sum(1) + y,
     "transpose": lambda x: x.transpose(2, 0, 1).reshape(-1, 5),

@@ -12,8 +12,9 @@ CPU = cotan.Session("cpu", threads=1)
 W = normal(6, 6)
 NUMBERS = {f"n{name}": np.int64([value]) for name, value in [("0", 0), ("1", 1), ("2", 2), ("back", -1), ("back2", -2)]}
 # `h` follows from a weight, and `count`, [1], from 1 to 4, from `h`.
-PRELUDE = """h = MatMul(x, w) row = Gather(h, n0) first = Slice(row, n0, four, n1) best = ArgMax<axis = 1, keepdims = 0>(first)
-             count = Add(best, n1) scalar = Squeeze(count) pair = Concat<axis = 0>(count, n1) zero = Constant<value_float = 0.0>()"""
+PRELUDE = """h = MatMul(x, w) row = Gather(h, n0) first = Slice(row, n0, four, n1)
+    best = ArgMax<axis = 1, keepdims = 0>(first) count = Add(best, n1) scalar = Squeeze(count)
+    pair = Concat<axis = 0>(count, n1) zero = Constant<value_float = 0.0>()"""
 STORED = NUMBERS | {"w": W, "four": np.int64([4])}
 BODIES = {
     "nonzero": "r = Relu(h) y = NonZero(r)",
@@ -104,7 +105,8 @@ def test_a_moving_window_keeps_its_program():
 BRANCHES = """h = MatMul(x, w) zero = Constant<value_float = 0.0>()
     above = Greater(h, zero) a = NonZero(above) at = Transpose(a) highs = GatherND(h, at)
     g = MatMul(h, w) below = Less(g, zero) b = NonZero(below) bt = Transpose(b) lows = GatherND(g, bt)
-    apart = MatMul(g, w) total = ReduceSum<keepdims = 0>(apart) both = Concat<axis = 0>(highs, lows) y = Add(both, total)"""
+    apart = MatMul(g, w) total = ReduceSum<keepdims = 0>(apart)
+    both = Concat<axis = 0>(highs, lows) y = Add(both, total)"""
 
 
 def test_independent_counts_share_a_stage_and_no_product_runs_twice():

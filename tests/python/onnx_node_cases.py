@@ -137,8 +137,8 @@ def support_table(results: list[Result]) -> str:
     rows = "".join(f"| {share} | {', '.join(groups[share])} |\n" for share in ("All", "Some", "None"))
     return (
         f"Of the {len(results):,} node cases of onnx {onnx.__version__}, {counts['passed']:,} pass on `cpu` "
-        f"({counts['passed'] / len(results):.1%}), {counts['refused']} are refused, {counts['disputed']} are disputed,\n"
-        f"{counts['random']} store random draws, and {counts['wrong']} give a wrong answer.\n"
+        f"({counts['passed'] / len(results):.1%}), {counts['refused']} are refused,\n"
+        f"{counts['disputed']} are disputed, {counts['random']} store random draws, and {counts['wrong']} give a wrong answer.\n"
         f"\n| Cases that pass | Ops |\n|---|---|\n{rows}"
     )
 

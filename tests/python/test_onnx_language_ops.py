@@ -49,7 +49,8 @@ def test_linear_attention_over_several_chunks(rule, decays):
     if "delta" in rule:
         feeds["beta"] = np.abs(np.tanh(3 * normal(1, 75, 2)))
     optional = ", ".join(name if name in feeds else '""' for name in ("decay", "beta"))
-    body = f"""o, last = LinearAttention<q_num_heads = 4, kv_num_heads = 2, update_rule = "{rule}">(q, k, v, past, {optional})
+    attributes = f'q_num_heads = 4, kv_num_heads = 2, update_rule = "{rule}"'
+    body = f"""o, last = LinearAttention<{attributes}>(q, k, v, past, {optional})
                total = ReduceSum<keepdims = 0>(last) y = Add(o, total)"""
     assert_matches(make_model(body, feeds, opset=29), feeds, list(feeds), recurrence)
 

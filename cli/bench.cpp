@@ -112,6 +112,8 @@ void bench_inference(const BenchFlags& flags, const Func& model, Feeds feeds, do
   const Session session = flags.measure.shared.session();
   // A model whose shapes depend on its data has no one graph, and runs in stages.
   const std::optional<Graph> graph = static_graph(model, feeds);
+  if (!graph && flags.inputs.empty())
+    say("Its shapes depend on its data, so its time does too; --input gives real data.");
   const std::optional<CompiledGraph> compiled = graph ? std::optional(session.compile(*graph)) : std::nullopt;
   feeds = on_device(std::move(feeds), session.device());
   const auto run = [&] { return compiled ? compiled->run(feeds) : model.run_on(session, feeds); };

@@ -104,7 +104,7 @@ class InputShapes {
 using Maker = Tensor (*)(const InputSpec& input, const Shape& shape, uint64_t seed);
 
 Tensor made_up(const InputSpec& input, const Shape& shape, uint64_t seed) {
-  if (mentions(input.name, "mask")) return Tensor::full(shape, 1, input.dtype);
+  if (mentions(input.name, "mask") || input.name == "speed") return Tensor::full(shape, 1, input.dtype);
   if (is_float(input.dtype)) return Tensor::normal(shape, seed, 1, input.dtype);
   if (mentions(input.name, "type_ids") || input.name == "use_cache_branch") return Tensor::zeros(shape, input.dtype);
   // Integers are mostly indices, and these two are within any table.

@@ -12,6 +12,9 @@
 namespace cotan {
 namespace {
 
+/// An annotation, which spares other graphs the search for one.
+struct HasPlaceholders {};
+
 struct PlaceholderAttributes {};
 std::string describe(const PlaceholderAttributes& /*placeholder*/) { return "placeholder"; }
 
@@ -147,6 +150,7 @@ Tensors evaluate_bodies(const Node& node, const Tensors& operands) {
 }
 
 Value add_placeholder(Graph& graph, const TensorType& type) {
+  annotation<HasPlaceholders>(graph);
   return append(graph, {OpKind::Input, {}, {type}, "a loop's argument", make_attributes(PlaceholderAttributes())})[0];
 }
 
@@ -159,6 +163,7 @@ void fail_for_escape() {
 }
 
 bool depends_on_placeholder(const Value& value) {
+  if (!find_annotation<HasPlaceholders>(value.graph())) return false;
   const GraphState& graph = state_of(value.graph());
   std::vector<bool> is_seen(value.id().node + 1);
   for (std::vector<uint32_t> pending{value.id().node}; !pending.empty();) {

@@ -29,12 +29,11 @@ install: command
 	cmake --install $(BUILD) --prefix $(PREFIX)
 
 test: everything
-	$(BUILD)/bin/cotan_tests --gtest_brief=1
-	ctest --test-dir $(BUILD) --output-on-failure --exclude-regex '^cotan_tests$$'
-	.venv/test/bin/pytest tests/python tests/compatibility tests/packaging -m 'not rebuilds'
+	ctest --test-dir $(BUILD) --verbose --parallel $(JOBS)
+	.venv/test/bin/pytest tests/python tests/compatibility tests/packaging -m 'not rebuilds' --numprocesses $(JOBS) --dist loadfile
 
 test-models: everything
-	@tools/setup peers
+	@tools/setup peers optimum
 	.venv/peers/bin/pytest tests/models
 
 test-packages: everything
@@ -89,7 +88,7 @@ fuzz: everything
 
 # With an NVIDIA GPU, a plain `make bench` adds its table. DEVICE=cuda gives that one alone.
 bench: everything
-	@tools/setup peers
+	@tools/setup peers optimum
 	$(CONFIGURE)
 	cmake --build $(BUILD) -j $(JOBS)
 ifneq ($(DEVICE),cuda)

@@ -199,7 +199,8 @@ Verb check_verb() {
   return {.name = "check",
           .summary = "Compare each available device with reference, and name the first node that diverges",
           .example = "cotan check model.onnx --grad --shape input_ids=2x16",
-          .flags = flags->shared.after({model_argument(flags->model), input_flag(flags->inputs), grad, tolerance}),
+          .flags = flags->shared.after(
+              {model_argument(flags->model), input_flag(flags->inputs), flags->shared.cut_flag(), grad, tolerance}),
           .run = [flags] { check(*flags); }};
 }
 

@@ -174,7 +174,8 @@ Verb inspect_verb() {
   return {.name = "inspect",
           .summary = "Show a model's inputs, outputs, parameters and FLOPs, and with --device its plan",
           .example = "cotan inspect model.onnx --shape input_ids=1x128 --device cpu",
-          .flags = flags->shared.after({model_argument(flags->model), input_flag(flags->inputs), dot}),
+          .flags = flags->shared.after(
+              {model_argument(flags->model), input_flag(flags->inputs), flags->shared.cut_flag(), dot}),
           .run = [flags] { inspect(*flags); }};
 }
 

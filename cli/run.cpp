@@ -140,7 +140,7 @@ void run_model(const RunFlags& flags) {
 }
 
 std::vector<Flag> run_flags(RunFlags& flags, std::vector<Flag> more = {}) {
-  more.insert(more.begin(), {model_argument(flags.model), input_flag(flags.inputs)});
+  more.insert(more.begin(), {model_argument(flags.model), input_flag(flags.inputs), flags.shared.cut_flag()});
   more.push_back(
       {"--output", &flags.output, "FILE", "A .npz or .safetensors file for the results, in place of a summary"});
   more.push_back({"--seed", &flags.seed, "N", "For a model that draws noise (default a fresh one)"});

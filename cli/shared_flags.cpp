@@ -36,7 +36,12 @@ std::vector<Flag> SharedFlags::after(std::vector<Flag> flags) {
   return flags;
 }
 
+Flag SharedFlags::cut_flag() {
+  return {"--cut", &cut, "TENSOR", "Make this tensor an output, and leave out what follows it; repeats"};
+}
+
 ModelOptions SharedFlags::for_model(ModelOptions options) const {
+  options.outputs = cut;
   options.ignored_settings = ignored_settings;
   options.adapter = adapter;
   return options;

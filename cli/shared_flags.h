@@ -22,12 +22,16 @@ struct SharedFlags {
   bool json = false;
   Strings ignored_settings;
   std::string adapter;
+  Strings cut;
 
   /// `flags`, followed by --device, --precision, --compute-units, --threads, --shape and --json. Where they
   /// have MODEL, --adapter and --ignore-setting too.
   std::vector<Flag> after(std::vector<Flag> flags);
 
-  /// `options`, with the adapter and the settings that are to be ignored.
+  /// --cut, for the verbs that take any outputs.
+  Flag cut_flag();
+
+  /// `options`, with the adapter, the cut and the settings that are to be ignored.
   ModelOptions for_model(ModelOptions options = {}) const;
 
   /// For a verb that takes one device.

@@ -40,15 +40,16 @@ void bind_saving(nb::module_& module) {
 void bind_onnx(nb::module_& module) {
   module.def(
       "load_onnx",
-      [](Like<Source> source, Like<Strings> trainable, bool map_files) {
-        const OnnxOptions options{*trainable, map_files};
+      [](Like<Source> source, Like<Strings> trainable, bool map_files, Like<Strings> outputs) {
+        const OnnxOptions options{*trainable, map_files, *outputs};
         const Source from = *source;
         const WithoutGil released;
         return from.bytes ? load_onnx(*from.bytes, options) : load_onnx(from.path, options);
       },
-      "source"_a, nb::kw_only(), "trainable"_a = nb::tuple(), "map_files"_a = false,
+      "source"_a, nb::kw_only(), "trainable"_a = nb::tuple(), "map_files"_a = false, "outputs"_a = nb::tuple(),
       "Opens a path, or the bytes of a model. Dynamic axes stay dynamic, and float weights become parameters.\n"
-      "`trainable` names stored tensors that must become parameters. Mapped files must not change while it lives.");
+      "`trainable` names stored tensors that must become parameters. Mapped files must not change while it lives.\n"
+      "`outputs` cuts it at these tensors, after which it may have ops that cotan lacks.");
   bind_saving<Func>(module);
   bind_saving<Graph>(module);
 }

@@ -73,7 +73,7 @@ Func load_other(const fs::path& path, ModelKind kind, const ModelOptions& option
   const bool is_folder = kind == ModelKind::Folder;
   const fs::path source = is_folder ? path : find_onnx_model(path);
   Func model = is_folder ? load_encoder(source, read_config(source), options)
-                         : load_onnx(source, {.trainable = options.trainable, .map_files = options.map_files});
+                         : load_onnx(source, {options.trainable, options.map_files, options.outputs});
   if (!adapter) return model;
   if (const auto classifier = is_folder ? classifier_for(*adapter, model, source) : std::nullopt)
     model = classifier->func;
@@ -84,6 +84,7 @@ Func load_other(const fs::path& path, ModelKind kind, const ModelOptions& option
 }  // namespace
 
 Decoder load_decoder(const fs::path& path, const ModelOptions& options) {
+  require(options.outputs.empty(), "a language model cannot be cut; open it with load_model");
   const std::optional<AdapterFile> adapter = adapter_in(options);
   Decoder decoder = load_base_decoder(path, options);
   if (!adapter) return decoder;
@@ -106,7 +107,11 @@ Func load_model(const std::filesystem::path& path, const ModelOptions& options) 
   const ModelKind kind = models::kind_of_model(path);
   const bool is_decoder =
       kind == ModelKind::Gguf || (kind == ModelKind::Folder && !models::is_encoder(models::read_config(path)));
-  return is_decoder ? models::load_decoder(path, options).whole : models::load_other(path, kind, options);
+  ModelOptions whole = options;
+  whole.outputs.clear();
+  const Func model = is_decoder ? models::load_decoder(path, whole).whole : models::load_other(path, kind, options);
+  const bool is_cut_now = !options.outputs.empty() && (is_decoder || kind == ModelKind::Folder);
+  return is_cut_now ? model.with_outputs(options.outputs) : model;
 }
 
 }  // namespace cotan

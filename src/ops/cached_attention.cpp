@@ -10,7 +10,7 @@ namespace {
 
 Types infer_cached_attention(const Node& node, const Types& operands, const Check& check) {
   const CachedAttentionAttributes& options = attributes<CachedAttentionAttributes>(node);
-  if (operands.size() != kCosines) check_count(operands, kSines + 1, check);
+  if (operands.size() != kCosines && !has_cache_bias(node)) check_count(operands, kSines + 1, check);
   const TensorType &cache = operands[kCache], &q = operands[kQueries];
   check.is_float(cache);
   check.is_float(q);
@@ -25,7 +25,12 @@ Types infer_cached_attention(const Node& node, const Types& operands, const Chec
   check.has_type(operands[kValues], operands[kKeys], "v");
   check.has_type(operands[kStarts], {{rows}, DType::I32}, "starts");
   check.has_type(operands[kCounts], {{rows}, DType::I32}, "counts");
-  if (operands.size() > kCosines) {
+  if (has_cache_bias(node)) {
+    const TensorType& bias = operands[kCacheBias];
+    check(bias.shape.rank() == 4 && bias.shape[3] >= cache.shape[3], "the bias, {}, does not cover the cache", bias);
+    check.has_type(bias, {q.shape.with(3, bias.shape[3]), q.dtype}, "the bias");
+    check(options.cap == 0, "it has both a bias and a cap");
+  } else if (operands.size() > kCosines) {
     const TensorType& cos = operands[kCosines];
     check.is_float(cos);
     check(cos.shape.rank() == 3 && cos.shape[0] == rows && cos.shape[1] == places && 2 * cos.shape[2] <= depth,
@@ -42,7 +47,7 @@ Values decompose_cached_attention(const Application& op) {
   const int64_t rows = op[kQueries].shape()[0], places = op[kQueries].shape()[1], capacity = op[kCache].shape()[3];
   if (places == 0) return {op[kCache], op[kQueries]};
   const auto rotated = [&](const Value& x) {
-    return op.operands.size() > kCosines ? rotate_heads(x, op[kCosines], op[kSines], options.interleaved) : x;
+    return op.operands.size() > kSines ? rotate_heads(x, op[kCosines], op[kSines], options.interleaved) : x;
   };
   // Bounding these changes nothing, but that their sums cannot overflow.
   const auto by_row = [&](const Value& x, int64_t low, int64_t high) {
@@ -64,8 +69,10 @@ Values decompose_cached_attention(const Application& op) {
   if (options.window) visible = visible & (position - slot < std::min<int64_t>(*options.window, INT32_MAX));
   const Value live = transpose(where(by_slot(slot < end), cast(cache, op[kQueries].dtype()), 0), {1, 0, 3, 2, 4});
   const Values halves = split(live, {1, 1});
+  const Value bias =
+      has_cache_bias(op.node) ? transpose(slice(op[kCacheBias], 3, {0, capacity}), {0, 2, 1, 3}) : Value();
   return {cache, capped_attention(rotated(op[kQueries]), squeeze(halves[0], {0}), squeeze(halves[1], {0}),
-                                  {.scale = options.scale, .mask = visible}, options.cap)};
+                                  {.scale = options.scale, .mask = visible, .bias = bias}, options.cap)};
 }
 
 Values batch_cached_attention(const Application& op, const Mapped& mapped, int64_t size) {
@@ -99,6 +106,7 @@ CachedAttentionResults cached_attention(const CachedAttentionOperands& operands,
                                         const CachedAttentionAttributes& options) {
   Values all{operands.cache, operands.q, operands.k, operands.v, operands.starts, operands.counts};
   if (operands.cos) all.insert(all.end(), {operands.cos, operands.sin});
+  if (operands.bias) all.push_back(operands.bias);
   const Values results = emit_all(OpKind::CachedAttention, all, make_attributes(options));
   return {results[0], results[1]};
 }

@@ -8,6 +8,7 @@
 #include "ops/rewrite.h"
 #include "ops/weight_updates.h"
 #include "runtime/func_state.h"
+#include "transforms/differentiated.h"
 #include "transforms/random_keys.h"
 #include "transforms/staging.h"
 #include "transforms/training_mode.h"
@@ -39,6 +40,7 @@ void inherit_mode(Graph& inner, const Graph& outer, Mode::Statistics statistics)
   mode.key_requests.clear();
   mode.statistics = statistics;
   mode_of(inner) = std::move(mode);
+  if (is_differentiated(outer)) annotation<Differentiated>(inner);
 }
 
 using Params = std::vector<Graph::Param>;
@@ -222,6 +224,7 @@ Func Func::derive(const char* transform, std::function<Graph(const Graph&)> appl
                  [base = state_->definition, apply = std::move(apply)](Graph& outer) {
                    const bool is_whole = mode_of(outer).statistics == Mode::Statistics::Now;
                    const auto statistics = is_whole ? Mode::Statistics::Now : Mode::Statistics::Stored;
+                   annotation<Differentiated>(outer);
                    splice(apply(build_apart(*base, outer, inherited_frame(outer), statistics)), outer);
                  });
 }

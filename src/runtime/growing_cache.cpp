@@ -23,6 +23,7 @@ using decoder::kTokens;
 using decoder::Role;
 
 constexpr int64_t kLeastCapacity = 256;  // a bucket costs as much as compiling for five lengths
+constexpr size_t kMostBuckets = 64;      // each length of an encoder's text has its own
 
 /// What the feeds of a generating loop say.
 struct LoopCall {
@@ -42,6 +43,15 @@ bool is_all(const Tensor& tensor, int64_t number) {
   return std::ranges::count(tensor.to_vector<double>(), static_cast<double>(number)) == tensor.element_count();
 }
 
+/// The step may differ from the model where a query sees no key.
+bool shows_each_row(const Tensor& mask) {
+  if (mask.shape().rank() != 2) return false;
+  for (int64_t row = 0; row < mask.shape()[0]; ++row) {
+    if (is_all(mask.rows(row, row + 1), 0)) return false;
+  }
+  return true;
+}
+
 /// Whether the feed is what a probe of that call has in its place.
 bool is_as_probed(const Feed& feed, const LoopCall& call) {
   const Tensor& tensor = feed.value.tensor;
@@ -55,6 +65,7 @@ bool is_as_probed(const Feed& feed, const LoopCall& call) {
       return shape == (shape.rank() == 1 ? Shape{1} : Shape{rows, 1}) && is_all(tensor, call.length);
     case Role::UsesPast:
     case Role::KeptLogits: return shape.element_count() == 1 && is_all(tensor, 1);
+    case Role::Encoded: return shape.element_count() > 0 && (!feed.name.ends_with("mask") || shows_each_row(tensor));
     case Role::Unknown: break;
   }
   return false;
@@ -88,11 +99,13 @@ std::string signature_of(const Feeds& feeds, int64_t capacity) {
 
 /// Throws if the `Func` is no decoder that these feeds can be served for.
 decoder::TokenStep derive_step(const Func& func, const Feeds& feeds, int64_t capacity) {
-  decoder::Model model{.call = [&](Graph& graph, const std::map<std::string, Value>& arguments) {
-    func.call(graph, arguments);
-    const auto* imported = find_annotation<decoder::ShowsItsBranches>(graph);
-    if (!imported || imported->callers != 1) decoder::refuse("its builder may branch unseen");
-  }};
+  decoder::Model model{.call =
+                           [&](Graph& graph, const std::map<std::string, Value>& arguments) {
+                             func.call(graph, arguments);
+                             const auto* imported = find_annotation<decoder::ShowsItsBranches>(graph);
+                             if (!imported || imported->callers != 1) decoder::refuse("its builder may branch unseen");
+                           },
+                       .may_have_biases = true};
   for (const auto& [name, value] : feeds) {
     require(&fed(feeds, name) == &value.tensor, "input \"{}\" is given twice", name);
     model.inputs.push_back({name, value.tensor.shape(), value.tensor.dtype()});
@@ -166,7 +179,9 @@ class GrowingCache::Bucket {
 
   Tensors run(const Weights& weights, const Session& session, const Feeds& feeds, const LoopCall& call,
               std::unique_ptr<Workspace>& workspace) const {
-    const Feeds own{{kTokens, call.tokens}, {kLength, Tensor::full({}, call.length, DType::I64)}};
+    Feeds own{{kTokens, call.tokens}, {kLength, Tensor::full({}, call.length, DType::I64)}};
+    std::ranges::copy_if(feeds, std::back_inserter(own),
+                         [](const Feed& feed) { return role_of(feed) == Role::Encoded; });
     const auto program = find_program(this, session, own, [&](Feeds&) { return build(feeds); });
     if (!workspace || workspace->program != program) {
       workspace.reset();
@@ -249,8 +264,15 @@ std::optional<Tensors> GrowingCache::run(const Func& func, const Weights& weight
 
   const auto capacity = static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max(call->length + 1, kLeastCapacity)));
   std::unique_lock lock(mutex_);
-  std::unique_ptr<const Bucket>& known = buckets_[signature_of(feeds, capacity)];
-  if (!known) known = std::make_unique<Bucket>(func, weights, feeds, capacity);
+  std::string signature = signature_of(feeds, capacity);
+  if (const auto found = std::ranges::find(buckets_, signature, &Entry::signature); found != buckets_.end()) {
+    buckets_.splice(buckets_.begin(), buckets_, found);
+  } else {
+    auto bucket = std::make_shared<Bucket>(func, weights, feeds, capacity);
+    buckets_.push_front({std::move(signature), std::move(bucket)});
+    if (buckets_.size() > kMostBuckets) buckets_.pop_back();
+  }
+  const std::shared_ptr<const Bucket> known = buckets_.front().bucket;
   if (!known->serves(call->length)) return std::nullopt;
   std::unique_ptr<Workspace> workspace = std::move(spare_);
   lock.unlock();

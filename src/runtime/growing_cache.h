@@ -1,7 +1,7 @@
 // Serving a caller's own generating loop, whose pasts grow by a token in each call, without compiling for each length.
 #pragma once
 
-#include <map>
+#include <list>
 #include <mutex>
 
 #include "cotan/func.h"
@@ -24,10 +24,14 @@ class GrowingCache {
  private:
   class Bucket;
   struct Workspace;
+  struct Entry {
+    std::string signature;  ///< With the length rounded up.
+    std::shared_ptr<const Bucket> bucket;
+  };
 
   std::mutex mutex_;
-  std::map<std::string, std::unique_ptr<const Bucket>> buckets_;  ///< By the signature, with the length rounded up.
-  std::unique_ptr<Workspace> spare_;                              ///< The last call's.
+  std::list<Entry> buckets_;          ///< The last one used comes first.
+  std::unique_ptr<Workspace> spare_;  ///< The last call's.
 };
 
 }  // namespace cotan

@@ -409,9 +409,10 @@ Cases loops() {
 Cases generation() {
   const auto step = [](const CachedAttentionAttributes& options) {
     return [=](X v) {
-      const bool rotates = v.size() > kCosines;
-      const auto [cache, y] = cached_attention(
-          {v[0], v[1], v[2], v[3], v[4], v[5], rotates ? v[6] : Value(), rotates ? v[7] : Value()}, options);
+      CachedAttentionOperands operands{v[0], v[1], v[2], v[3], v[4], v[5]};
+      if (v.size() > kSines) std::tie(operands.cos, operands.sin) = std::pair(v[kCosines], v[kSines]);
+      if (v.size() == kCacheBias + 1) operands.bias = v[kCacheBias];
+      const auto [cache, y] = cached_attention(operands, options);
       return joined({cache, y});
     };
   };
@@ -427,6 +428,9 @@ Cases generation() {
        {cache, normal({3, 7, 6, 10}), prompt, prompt, lengths(0, 17), lengths(3, 8), normal({3, 7, 3}),
         normal({3, 7, 3})},
        step({.scale = 0.3, .window = 5, .interleaved = true})},
+      {"cached_attention_biased",
+       {cache, normal({3, 7, 4, 10}), prompt, prompt, lengths(0, 17), lengths(3, 8), normal({3, 7, 4, 21})},
+       step({.scale = 0.3, .window = 9})},
       {"cached_attention_capped",
        {cache, prompt, prompt, prompt, lengths(-2, 12), lengths(4, 10)},
        step({.scale = 0.7, .cap = 1.5})},

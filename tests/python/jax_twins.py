@@ -237,8 +237,8 @@ def cached_attention(scale, window=math.inf, cap=None, interleaved=False):
         z = (x[..., first] + 1j * x[..., second]) * (cos + 1j * sin)[:, :, None]
         return x.at[..., first].set(z.real).at[..., second].set(z.imag)
 
-    def step(cache, q, k, v, starts, counts, *angles):
-        q, k = (rotated(q, *angles), rotated(k, *angles)) if angles else (q, k)
+    def step(cache, q, k, v, starts, counts, *more):
+        q, k = (rotated(q, *more), rotated(k, *more)) if len(more) == 2 else (q, k)
         rows, places, capacity = len(q), np.arange(q.shape[1]), cache.shape[3]
         position = starts[:, None] + places
         is_token = (places < counts[:, None]) & (position >= 0) & (position < capacity)
@@ -247,6 +247,7 @@ def cached_attention(scale, window=math.inf, cap=None, interleaved=False):
         keys, values = jnp.repeat(cache, q.shape[2] // k.shape[2], 2).swapaxes(0, 1)
         scores = jnp.einsum("bqhd,bhkd->bhqk", q, keys) * scale
         scores = cap * jnp.tanh(scores / cap) if cap else scores
+        scores += more[0][..., :capacity].swapaxes(1, 2) if len(more) == 1 else 0
         behind = position[..., None] - np.arange(capacity)
         shown = (is_token[..., None] & (behind >= 0) & (behind < window))[:, None]
         weights = nn.softmax(jnp.where(shown, scores, -1e300)) * shown
@@ -475,6 +476,7 @@ TWINS = {
     "rotary_interleaved": rotary_interleaved,
     "cached_attention_token": cached_attention(0.3),
     "cached_attention_prompt": cached_attention(0.3, window=5, interleaved=True),
+    "cached_attention_biased": cached_attention(0.3, window=9),
     "cached_attention_capped": cached_attention(0.7, cap=1.5),
     "sample": sample,
     "tree_ensemble": nine_trees(1),

@@ -10,6 +10,7 @@ import onnx.parser
 VOCABULARY, WIDTH, HEADS, KEY_HEADS, HEAD_SIZE, LAYERS, CONTEXT = 61, 64, 4, 2, 16, 2, 40
 LONG_FROM = 12
 PASTS = [f"past_key_values.{layer}.{part}" for layer in range(LAYERS) for part in ("key", "value")]
+ENCODED = [f"past_key_values.0.encoder.{part}" for part in ("key", "value")]
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Spelling:
     long_tables: bool = False
     keeps_logits: bool = False
     has_past: bool = True
+    has_encoder: bool = False  # it also attends to the keys and values of an encoder, under their mask
     oddity: str = ""
 
 
@@ -208,6 +210,15 @@ class Writer:
             y = self.op("Add", y, self.op("ReduceMean", v, [2]))
         return self.merge_heads(y), *presents
 
+    def attend_to_encoder(self, q):
+        keys, values = (f'"{name}"' for name in ENCODED)
+        scores = self.op("MatMul", self.split_heads(q), self.op("Transpose", keys, perm=[0, 1, 3, 2]))
+        if self.spelling.cap:
+            scores = self.op("Mul", self.op("Tanh", self.op("Div", scores, self.spelling.cap)), self.spelling.cap)
+        is_token = self.op("Cast", self.op("Unsqueeze", "encoder_attention_mask", [1, 2]), to=9)
+        scores = self.op("Add", scores, self.op("Where", is_token, 0.0, -1e30))
+        return self.merge_heads(self.op("MatMul", self.op("Softmax", scores), values))
+
     def odd_input(self, x):
         if self.spelling.oddity == "running_sum":
             return self.op("CumSum", x, 1)
@@ -243,6 +254,8 @@ class Writer:
             parts = [self.linear(f"{part}{layer}", normed, width) for part, width in widths.items()]
             y, *pair = self.attend(*parts, [f'"{name}"' for name in PASTS[2 * layer : 2 * layer + 2] if has_past])
             x = self.op("Add", x, self.linear(f"o{layer}", y, WIDTH))
+            if spelling.has_encoder:
+                x = self.op("Add", x, self.attend_to_encoder(self.linear(f"cross{layer}", self.norm(x), WIDTH)))
             x = self.op("Add", x, self.op("Tanh", self.linear(f"up{layer}", self.norm(x), WIDTH)))
             presents += pair
         if spelling.keeps_logits:
@@ -265,6 +278,9 @@ class Writer:
             f"int64[batch, {'new' if spelling.merged else 'total'}] attention_mask",
         ]
         inputs += [f'{floats}[batch, {KEY_HEADS}, past, {head_size}] "{name}"' for name in PASTS] * spelling.has_past
+        if spelling.has_encoder:
+            inputs += [f'float[batch, {HEADS}, source, {HEAD_SIZE}] "{name}"' for name in ENCODED]
+            inputs.append("int64[batch, source] encoder_attention_mask")
         inputs += ["int64[batch, new] position_ids"] * (spelling.positions == "ids")
         inputs += ["bool[1] use_cache_branch"] * spelling.merged + ["int64 num_logits_to_keep"] * spelling.keeps_logits
         model = onnx.parser.parse_model(

@@ -9,7 +9,20 @@ import cotan
 import numpy as np
 import onnxruntime
 import pytest
-from onnx_decoders import CONTEXT, JOINED, LONG_FROM, VOCABULARY, WIDTH, Spelling, Writer, empty_pasts, feeds_for
+from onnx_decoders import (
+    CONTEXT,
+    ENCODED,
+    HEAD_SIZE,
+    HEADS,
+    JOINED,
+    LONG_FROM,
+    VOCABULARY,
+    WIDTH,
+    Spelling,
+    Writer,
+    empty_pasts,
+    feeds_for,
+)
 from onnx_models import make_model, normal
 
 REFUSED = {
@@ -176,6 +189,28 @@ def test_a_loop_of_ones_own_compiles_once_if_it_can_and_is_right_either_way(name
         _, *pasts = checked_run(model, spelling, feeds_for(spelling, tokens[:, place : place + 1], pasts))
         compiled.add(cotan.cache_bytes())
     assert len(compiled) == 1 or name not in JOINED
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        Spelling(has_encoder=True, positions="range", rotary=False, merged=True),
+        Spelling(has_encoder=True, oddity="alibi", window=5),
+        Spelling(has_encoder=True, cap=1.5),
+    ],
+)
+def test_a_loop_after_an_encoder_compiles_once_for_each_length_of_its_text(spelling):
+    model, tokens = cotan.load_onnx(bytes_of(spelling)), some_tokens(2, 15)
+    for source, shown in [(6, 4), (9, 9), (6, 0)]:
+        encoded = {name: normal(2, HEADS, source, HEAD_SIZE, seed=seed) for seed, name in enumerate(ENCODED)}
+        encoded["encoder_attention_mask"] = (np.arange(source) < [[source], [shown]]).astype(np.int64)
+        _, *pasts = checked_run(model, spelling, feeds_for(spelling, tokens[:, :3], empty_pasts(spelling, 2)) | encoded)
+        compiled = set()
+        for place in range(3, 15):
+            feeds = feeds_for(spelling, tokens[:, place : place + 1], pasts) | encoded
+            _, *pasts = checked_run(model, spelling, feeds)
+            compiled.add(cotan.cache_bytes())
+        assert len(compiled) == 1 or shown == 0
 
 
 @pytest.mark.parametrize("name", ["spelled", "genai-int4"])

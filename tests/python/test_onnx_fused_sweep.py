@@ -92,7 +92,8 @@ def grouped_query_attention(draw):
     batch = 1 if past and length > 1 else draw.pick(1, 3)
     draw.attributes |= {"num_heads": heads, "kv_num_heads": shared}
     draw.maybe_set(causal=[0, 1], scale=[0.0, 0.2], softcap=[0.0, 1.5], smooth_softmax=[-1, 0, 1])
-    draw.maybe_set(do_rotary=[0, 1, 1], rotary_interleaved=[0, 1], k_quant_type=['"NONE"'], qk_output=[0])
+    draw.maybe_set(do_rotary=[0, 1, 1], rotary_interleaved=[0, 1], k_quant_type=['"NONE"'], qk_output=[0, 1, 2])
+    shows_scores = draw.attributes.get("qk_output", 0) > 0
     if draw.attributes.get("causal", 1):
         draw.maybe_set(local_window_size=[-1, 1, 2])
     if draw.coin():
@@ -112,7 +113,57 @@ def grouped_query_attention(draw):
     else:
         inputs += [NONE] * 3
     inputs += [draw.maybe_floats(draw.pick(1, batch), draw.pick(1, heads), length, total), draw.maybe_floats(heads)]
+    return draw.model("com.microsoft.GroupQueryAttention", inputs, "y, k, v, scores" if shows_scores else "y, k, v")
+
+
+def quantized_cache(draw):
+    shared, past, length, bits = draw.pick(1, 2), draw.pick(0, 3), draw.pick(1, 4), draw.pick(8, 4)
+    kind = draw.pick("PER_TENSOR", "PER_CHANNEL")
+    draw.attributes |= {"num_heads": 2 * shared, "kv_num_heads": shared, "kv_cache_bit_width": bits}
+    draw.attributes |= {"k_quant_type": f'"{kind}"', "v_quant_type": f'"{kind}"'}
+    inputs = [draw.floats(1, length, count * 16) for count in (2 * shared, shared, shared)]
+    codes = (-128, 127, 1, shared, past, 16) if bits == 8 else (0, 255, 1, shared, past, 8)
+    inputs += [draw.integers(*codes, dtype=np.int8 if bits == 8 else np.uint8) for _ in range(2)]
+    inputs += [draw.feed([past + length - 1], np.int32), draw.feed(past + length, np.int32), *[NONE] * 5]
+    shape = (1,) if kind == "PER_TENSOR" else (1, shared, 1, 16)
+    inputs += [draw.feed(draw.rng.uniform(2, 5, shape) / 2**bits, np.float32) for _ in range(2)]
     return draw.model("com.microsoft.GroupQueryAttention", inputs, "y, k, v")
+
+
+def fused_layer(draw):
+    """FusedConv, FusedGemm and FusedMatMul."""
+    kind = draw.pick("FusedConv", "FusedGemm", "FusedMatMul")
+    if kind == "FusedMatMul":
+        draw.maybe_set(transA=[0, 1], transB=[0, 1], transBatchA=[0, 1], transBatchB=[0, 1], alpha=[0.5])
+        return draw.model("com.microsoft.FusedMatMul", [draw.floats(3, 3, 3, 3) for _ in range(2)], "y")
+    settings = {"Relu": [], "Tanh": [], "Sigmoid": [], "LeakyRelu": [0.3], "HardSigmoid": [0.3, 0.4]}
+    settings |= {"Clip": [-0.5, 1.0]} if kind == "FusedConv" else {"Elu": [0.7], "Softsign": [], "Selu": [1.1, 0.9]}
+    activation = draw.pick(*settings)
+    draw.attributes["activation"] = f'"{activation}"'
+    if kind == "FusedGemm":
+        names = ["activation_alpha", "activation_gamma" if activation == "Selu" else "activation_beta"]
+        draw.attributes |= dict(zip(names, settings[activation], strict=False))
+        draw.maybe_set(transA=[0, 1], transB=[0, 1], alpha=[0.5], beta=[2.0])
+        return draw.model("com.microsoft.FusedGemm", [draw.floats(4, 4), draw.floats(4, 4), draw.floats(4)], "y")
+    draw.attributes |= {"pads": [1, 1, 1, 1]} | (
+        {"activation_params": settings[activation]} if settings[activation] else {}
+    )
+    inputs = [draw.floats(2, 3, 5, 5), draw.floats(4, 3, 3, 3), draw.maybe_floats(4), draw.maybe_floats(2, 4, 5, 5)]
+    return draw.model("com.microsoft.FusedConv", inputs, "y")
+
+
+def standard_under_another_name(draw):
+    kind = draw.pick("CausalConvWithState", "GatherND", "GridSample", "Trilu")
+    inputs = [draw.floats(2, 3, 5) if kind != "GridSample" else draw.floats(2, 3, 5, 5)]
+    if kind == "CausalConvWithState":
+        draw.maybe_set(activation=['"silu"', '"none"'])
+        inputs += [draw.floats(3, 1, 3), draw.maybe_floats(3), draw.maybe_floats(2, 3, 2)]
+    elif kind == "GridSample":
+        draw.maybe_set(mode=['"bilinear"', '"bicubic"'], align_corners=[0, 1], padding_mode=['"border"'])
+        inputs.append(draw.floats(2, 4, 4, 2))
+    else:
+        inputs.append(draw.integers(0, 1, *((4, 2) if kind == "GatherND" else ()), dtype=np.int64))
+    return draw.model(f"com.microsoft.{kind}", inputs, "y, state" if kind == "CausalConvWithState" else "y")
 
 
 def padding_mask(draw, queries, keys, kinds):
@@ -209,6 +260,9 @@ ORACLES = {standard_attention: run_in_reference} | dict.fromkeys(
     [
         standard_rotary,
         grouped_query_attention,
+        quantized_cache,
+        fused_layer,
+        standard_under_another_name,
         multi_head_attention,
         projected_attention,
         rotary,
@@ -230,3 +284,22 @@ def test_random_nodes_match(make):
         except Exception as fault:
             fault.add_note(f"seed {seed}: {onnx.printer.to_text(model.graph)}")
             raise
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_chunks_that_are_padded_on_the_right_attend_with_their_real_tokens(window):
+    """What lies in the padding, and past a cache's end, is unspecified."""
+    draw, before, counts, capacity = Draw(0), np.array([0, 5, 3, 2]), np.array([4, 2, 0, 1]), 4 if window else 9
+    draw.attributes |= {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1}
+    draw.attributes |= {"local_window_size": window, "sliding_window_cache": 1} if window else {}
+    inputs = [draw.floats(4, 4, heads * 16) for heads in (4, 2, 2)] + [draw.floats(4, 2, capacity, 16) for _ in "kv"]
+    inputs += [draw.feed(before + counts - 1, np.int32), draw.feed(9, np.int32), draw.floats(20, 8), draw.floats(20, 8)]
+    model = draw.model(
+        "com.microsoft.GroupQueryAttention", [*inputs, *[NONE] * 7, draw.feed(counts, np.int32)], "y, k, v"
+    )
+    got, expected = run_in_cotan(model, draw.feeds), run_in_onnx_runtime(model, draw.feeds)
+    for row, (count, end) in enumerate(zip(counts, before + counts, strict=True)):
+        held = end if end <= capacity else end - 2 * -((capacity - end) // 2)
+        parts = {"y": np.s_[row, :count], "k": np.s_[row, :, :held], "v": np.s_[row, :, :held]}
+        for name, part in parts.items():
+            np.testing.assert_allclose(got[name][part], expected[name][part], 1e-4, 1e-5)

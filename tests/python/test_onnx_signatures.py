@@ -12,8 +12,10 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 REFUSED_ATTRIBUTES = {
     ("", "Constant"): {"sparse_value"},
     ("com.microsoft", "Attention"): {"do_rotary", "past_present_share_buffer"},
-    ("com.microsoft", "FusedMatMul"): {"transBatchA", "transBatchB"},
-    ("com.microsoft", "GroupQueryAttention"): {"k_quant_type", "v_quant_type", "qk_output"},
+    ("com.microsoft", "CausalConvWithState"): {
+        *("channels_last", "input_channel_offset", "input_channels", "ndim"),
+        *("state_channels_last", "state_length", "state_update_capacity", "state_window"),
+    },
     ("com.microsoft", "MatMulNBits"): {"weight_prepacked"},
     ("com.microsoft", "QAttention"): {"do_rotary", "past_present_share_buffer"},
     ("com.microsoft", "QLinearAveragePool"): {"channels_last"},
@@ -23,7 +25,6 @@ REFUSED_ATTRIBUTES = {
 }
 FIRST_REFUSED_INPUTS = {
     ("com.microsoft", "Attention"): 6,
-    ("com.microsoft", "GroupQueryAttention"): 16,
     ("com.microsoft", "MultiHeadAttention"): 8,
 }
 
@@ -144,8 +145,50 @@ def test_an_output_is_what_its_nodes_give_whatever_was_declared():
 
 
 @pytest.mark.parametrize("default", [np.float32([2]), np.int64([2])])
-def test_feeding_an_input_that_has_a_stored_value_is_an_error(default):
+def test_an_input_that_has_a_stored_value_may_be_fed(default):
     model = make_model("c = Cast<to = 1>(k) y = Mul(x, c)", X | {"k": default}, stored={"k": default})
-    assert_close(run_in_cotan(model, X), {"y": X["x"] * 2})
+    func = cotan.load_onnx(model.SerializeToString())
+    for feeds, factor in [({}, 2), ({"k": default + 1}, 3), ({"k": default + 2}, 4), ({}, 2)]:
+        np.testing.assert_array_equal(np.asarray(func.run_on("cpu", X | feeds)[0]), X["x"] * factor)
+    model.ir_version = 3
     with pytest.raises(cotan.Error, match='"k"'):
         run_in_cotan(model, X | {"k": default + 1})
+
+
+def test_feeding_one_of_two_tied_weights_leaves_the_other():
+    weights = {"a": normal(4, 4), "b": normal(4, 4)}
+    model = make_model("h = MatMul(x, a) y = MatMul(h, b)", X | weights, stored=weights)
+    for name in weights:
+        feeds = X | {name: normal(4, 4, seed=1)}
+        assert_close(run_in_cotan(model, feeds), run_in_onnx_runtime(model, feeds))
+
+
+def test_a_refusal_lists_each_obstacle_that_does_not_follow_from_another():
+    body = """a = ReduceSum<keepdims = 2>(x) b = Gelu<approximate = "sigmoid">(x) c = ReduceMax<keepdims = 3>(a)
+              y = Sum(a, b, c)"""
+    with pytest.raises(cotan.Error, match=r'keepdims 2.*; and Gelu.*"sigmoid" is not supported$') as refusal:
+        run_in_cotan(make_model(body, X), X)
+    assert refusal.value.kind == cotan.ErrorKind.Unsupported
+
+
+def test_a_layout_for_one_processor_is_refused_as_that():
+    model = make_model("y = com.microsoft.nchwc.ReorderInput(x)", X)
+    with pytest.raises(cotan.Error, match='level "extended"'):
+        run_in_cotan(model, X)
+
+
+def test_a_model_is_cut_before_an_op_that_cotan_lacks(tmp_path):
+    stored = {"w": normal(4, 3), "after": normal(3, 3)}
+    model = make_model("h = MatMul(x, w) r = Relu(h) y = local.Novel(r, after)", X, stored=stored).SerializeToString()
+    with pytest.raises(cotan.Error, match=r"local\.Novel.*`outputs`"):
+        cotan.load_onnx(model)
+    with pytest.raises(cotan.Error, match="Novel"):
+        cotan.load_onnx(model, outputs=["y"])
+    with pytest.raises(cotan.Error, match='no tensor "s"'):
+        cotan.load_onnx(model, outputs=["s"])
+    (tmp_path / "model.onnx").write_bytes(model)
+    cut = cotan.load_model(tmp_path / "model.onnx", outputs=["r", "h"])
+    assert [param.name for param in cut.params()] == ["w"]
+    expected = {"r": np.maximum(X["x"] @ stored["w"], 0), "h": X["x"] @ stored["w"]}
+    assert_close(dict(zip(cut.outputs(), map(np.asarray, cut.run(X)), strict=True)), expected)
+    assert_close(run_in_onnx_runtime(onnx.load_from_string(cotan.to_onnx(cut)), X), expected)

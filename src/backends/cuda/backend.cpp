@@ -117,7 +117,8 @@ class CudaBackend : public Backend {
     if (node.kind == OpKind::Sample) return !has_f64(operands) && operands[0].shape[1] <= kMostSampledTokens;
     if (node.kind == OpKind::CachedAttention) {
       const Shape &cache = operands[kCache].shape, &q = operands[kQueries].shape;
-      return !has_f64(operands) && q[3] <= kMostAttentionDepth && cache[3] + q[1] < INT32_MAX / 2;
+      return !has_f64(operands) && !has_cache_bias(node) && q[3] <= kMostAttentionDepth &&
+             cache[3] + q[1] < INT32_MAX / 2;
     }
     if (!is_attention(node.kind)) return true;
     return operands[0].dtype != DType::F64 &&

@@ -76,6 +76,7 @@ class WebGpuBackend : public Backend {
     if (is_linear_cross_entropy(node.kind) && !can_chunk(graph, node)) return false;
     const Types operands = operand_types(graph, node);
     if (find_attributes<AttentionAttributes>(node) && !suits_tiles(node, operands, abilities_of({kind_}))) return false;
+    if (has_cache_bias(node)) return false;
     if (node.kind == OpKind::CachedAttention && operands[kQueries].shape[3] > kMostAttentionDepth) return false;
     return std::ranges::all_of(operands, [&](const TensorType& type) {
       const DType widened = is_integer_product(node.kind) ? DType::I32 : accumulator_type(type.dtype);

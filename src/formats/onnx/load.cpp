@@ -1,6 +1,7 @@
 // Opens an ONNX model, from a file with its external data or from bytes, as a Func.
 #include "cotan/onnx.h"
 #include "formats/neighbours.h"
+#include "formats/onnx/import/cut.h"
 #include "formats/onnx/import/ports.h"
 #include "formats/onnx/import/prepare.h"
 #include "formats/onnx/import/updates.h"
@@ -35,6 +36,7 @@ Func open(std::string name, const std::string& origin, const onnx::ModelFile& fi
   try {
     source->file = read(file);
     onnx::sort_nodes(source->file);
+    if (!options.outputs.empty()) onnx::cut(source->file.graph, options.outputs);
     onnx::separate_weights(*source);
     onnx::name_parameters(source->file.graph);
     source->graph = onnx::inline_functions(source->file);

@@ -16,6 +16,7 @@ namespace {
 constexpr int kLongestWalk = 16;
 constexpr double kHidden = -10000;  // the least that exporters hide a key with
 
+bool only_masks(double bias) { return bias == 0 || bias <= kHidden; }
 bool hides(const Value& score) { return number(score).value_or(0) <= kHidden; }
 
 /// As `number`, but also for a parameter, which is what an importer makes of a scale that may have been learnt.
@@ -102,7 +103,7 @@ ScorePath follow_scores(Value scores, const std::vector<bool>& depends) {
   return path;
 }
 
-/// The input that the keys begin with, or null.
+/// The past that the keys begin with, or null.
 Value past_behind(Value keys) {
   for (int step = 0; step < kLongestWalk && !is(keys, OpKind::Input); ++step) {
     const bool is_scaled = is(keys, OpKind::Mul) || is(keys, OpKind::Div);
@@ -110,7 +111,7 @@ Value past_behind(Value keys) {
     if (!is_scaled && !is_view && !is(keys, OpKind::Cast) && !is(keys, OpKind::Concat)) break;
     keys = operand(keys, is_scaled && number(operand(keys, 0)) ? 1 : 0);
   }
-  return is(keys, OpKind::Input) ? keys : Value();
+  return role_of(keys.node()) == Role::Past ? keys : Value();
 }
 
 /// For a node among `ScorePath::steps`.
@@ -132,7 +133,7 @@ void narrow(std::vector<KeyRange>& ranges, const Tensor& term, const Node& atten
   const bool is_mask = term.dtype() == DType::Bool;
   const auto is_visible = [&](int64_t at) {
     if (is_mask) return entries[at] != 0;
-    if (entries[at] == 0 || entries[at] <= kHidden) return entries[at] == 0;
+    if (only_masks(entries[at])) return entries[at] == 0;
     refuse("{} has a bias that is no mask, as ALiBi is", describe_node(attention));
   };
   for (int64_t at = 0; at < std::ssize(entries); ++at) {
@@ -178,7 +179,13 @@ RaisedProbe raise_probe(const Graph& probe) {
           prompt_caps};
 }
 
-std::vector<KeyRange> seen_keys(const Graph& graph, const Node& attention, Evaluator& evaluator) {
+bool has_true_bias(const Node& attention, Evaluator& evaluator) {
+  const auto& options = attributes<AttentionAttributes>(attention);
+  return options.has_bias &&
+         !std::ranges::all_of(evaluator(attention.operands[options.bias_operand()]).to_vector<double>(), only_masks);
+}
+
+std::vector<KeyRange> seen_keys(const Graph& graph, const Node& attention, Evaluator& evaluator, Bias bias) {
   const auto& options = attributes<AttentionAttributes>(attention);
   if (options.dropout > 0) refuse("{} has dropout", describe_node(attention));
   const int64_t queries = attention.results[0].shape[1], keys = graph.type(attention.operands[1]).shape[1];
@@ -187,7 +194,8 @@ std::vector<KeyRange> seen_keys(const Graph& graph, const Node& attention, Evalu
     ranges.push_back({options.left ? std::max<int64_t>(own - *options.left, 0) : 0,
                       options.right ? std::min(own + *options.right, keys - 1) : keys - 1});
   }
-  for (size_t term = options.mask_operand(); term < options.key_operand(); ++term)
+  const size_t end = bias == Bias::Masks ? options.key_operand() : options.bias_operand();
+  for (size_t term = options.mask_operand(); term < end; ++term)
     narrow(ranges, evaluator(attention.operands[term]), attention);
   return ranges;
 }

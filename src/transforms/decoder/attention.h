@@ -21,8 +21,13 @@ struct KeyRange {
   int64_t first, last;
   bool operator==(const KeyRange&) const = default;
 };
+/// Whether an `Attention` node has a bias that does more than hide keys.
+bool has_true_bias(const Node& attention, Evaluator& evaluator);
+
+enum class Bias { Masks, IsKept };
 /// What each query of an `Attention` node sees. Throws unless that is one range, the same in each row and head, whose
 /// scores are left as they are.
-std::vector<KeyRange> seen_keys(const Graph& graph, const Node& attention, Evaluator& evaluator);
+std::vector<KeyRange> seen_keys(const Graph& graph, const Node& attention, Evaluator& evaluator,
+                                Bias bias = Bias::Masks);
 
 }  // namespace cotan::decoder

@@ -87,7 +87,7 @@ Value find_present(const Value& read, const Node& attention) {
   const auto [present, runs] = trace_view(read);
   const bool is_appended = is(present, OpKind::Concat) && present.rank() == 4 && present.node().operands.size() == 2 &&
                            attributes<AxisAttributes>(present.node()).axis == 2 && operand(present, 1).shape()[2] == 1;
-  if (!is_appended || !is(skip_all(OpKind::Cast, operand(present, 0)), OpKind::Input))
+  if (!is_appended || role_of(skip_all(OpKind::Cast, operand(present, 0)).node()) != Role::Past)
     refuse("{} reads {}, and not a past with the new token appended", describe_node(attention),
            describe_node(present.node()));
   const Shape &held = present.shape(), &seen = read.shape();
@@ -133,15 +133,22 @@ bool keeps_order(const Application& transpose) {
 
 class Joiner {
  public:
-  Joiner(const Graph& probe, int64_t past)
-      : raised_(raise_probe(probe)), past_(past), evaluator_(source(), past), rewriter_(source(), joined_.graph) {}
+  Joiner(const Graph& probe, int64_t past, bool may_have_biases)
+      : raised_(raise_probe(probe)),
+        past_(past),
+        may_have_biases_(may_have_biases),
+        evaluator_(source(), past),
+        rewriter_(source(), joined_.graph) {}
 
   Joined run() && {
     // Stand-ins, which must turn out to be dead.
     for (const Graph::Input& input : pasts()) rewriter_[input.id] = zeros(joined_.graph, source().type(input.id));
     rewriter_.declare_sources();
+    const std::vector<bool> is_own = nodes_behind(source(), {Role::Tokens, Role::Past});
+    const std::vector<bool> is_encoded = nodes_behind(source(), {Role::Encoded});
+    const auto is_of_encoder = [&](ValueId keys) { return is_encoded[keys.node] && !is_own[keys.node]; };
     rewriter_.run([&](const Application& op, size_t) -> Values {
-      if (op.node.kind == OpKind::Attention) return {join(op), Value(), Value()};
+      if (op.node.kind == OpKind::Attention && !is_of_encoder(op.node.operands[1])) return {join(op), Value(), Value()};
       if (op.node.kind == OpKind::Transpose && keeps_order(op)) return {reshape_to(op[0], op.type().shape)};
       return {};
     });
@@ -155,7 +162,12 @@ class Joiner {
 
  private:
   const Graph& source() const { return raised_.graph; }
-  std::span<const Graph::Input> pasts() const { return std::span(source().inputs()).subspan(2); }
+  std::vector<Graph::Input> pasts() const {
+    std::vector<Graph::Input> inputs = source().inputs();
+    std::erase_if(inputs,
+                  [&](const Graph::Input& input) { return role_of(source().nodes()[input.id.node]) != Role::Past; });
+    return inputs;
+  }
 
   Value join(const Application& op) {
     const Node& node = op.node;
@@ -166,7 +178,8 @@ class Joiner {
     const int64_t rows = keys.shape()[0], heads = keys.shape()[1], head_size = keys.shape()[3];
     joined_.layers.push_back({claim(keys), claim(values), heads, head_size});
 
-    const std::vector<KeyRange> seen = seen_keys(source(), node, evaluator_);
+    const bool is_biased = may_have_biases_ && has_true_bias(node, evaluator_);
+    const std::vector<KeyRange> seen = seen_keys(source(), node, evaluator_, is_biased ? Bias::IsKept : Bias::Masks);
     if (seen.size() != 1 || seen[0].last != past_ || seen[0].first > past_)
       refuse("in {} a token does not see itself", describe_node(node));
     CachedAttentionAttributes options{.scale = op.attributes<AttentionAttributes>().scale,
@@ -178,7 +191,12 @@ class Joiner {
       return cast(reshape_to(rewriter_[present.node().operands[1]], {rows, 1, heads, head_size}), dtype);
     };
     CachedAttentionOperands operands = on_empty_cache(op[0], new_part(keys), new_part(values));
-    take_rotation(operands, options);
+    if (is_biased) {
+      const Value bias = transpose(op[op.attributes<AttentionAttributes>().bias_operand()], {0, 2, 1, 3});
+      operands.bias = broadcast_to(cast(bias, dtype), op[0].shape().with(3, past_ + 1));
+    } else {
+      take_rotation(operands, options);
+    }
     return cached_attention(operands, options).y;
   }
 
@@ -218,6 +236,7 @@ class Joiner {
 
   RaisedProbe raised_;
   int64_t past_;
+  bool may_have_biases_;
   Evaluator evaluator_;
   Joined joined_{Graph("decoder")};
   Rewriter rewriter_;
@@ -237,6 +256,8 @@ CachedAttentionOperands on_empty_cache(const Value& q, const Value& k, const Val
           .counts = graph.full({shape[0]}, 1, DType::I32)};
 }
 
-Joined join_pasts(const Graph& probe, int64_t past) { return Joiner(probe, past).run(); }
+Joined join_pasts(const Graph& probe, int64_t past, bool may_have_biases) {
+  return Joiner(probe, past, may_have_biases).run();
+}
 
 }  // namespace cotan::decoder

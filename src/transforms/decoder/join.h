@@ -20,8 +20,8 @@ struct JoinedLayer {
 };
 
 struct Joined {
-  /// From `kTokens` and `kLength` to the model's outputs that are no presents. It is simplified. Its `CachedAttention`
-  /// nodes are the layers in order, each on an empty cache of one place, which its user replaces.
+  /// From `kTokens`, `kLength` and what is encoded to the model's outputs that are no presents. It is simplified. Its
+  /// `CachedAttention` nodes are the layers in order, each on an empty cache of one place, which its user replaces.
   Graph graph;
   std::vector<JoinedLayer> layers;
 };
@@ -30,7 +30,8 @@ struct Joined {
 CachedAttentionOperands on_empty_cache(const Value& q, const Value& k, const Value& v);
 
 /// For a probe of one token after `past`. Throws unless each past only gets the token's keys or values appended, and
-/// is then an output, and is read by one attention that sees all of it or its last places.
-Joined join_pasts(const Graph& probe, int64_t past);
+/// is then an output, and is read by one attention that sees all of it or its last places. Attention to what is
+/// encoded stays as it is.
+Joined join_pasts(const Graph& probe, int64_t past, bool may_have_biases);
 
 }  // namespace cotan::decoder

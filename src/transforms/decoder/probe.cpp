@@ -22,18 +22,18 @@ Value argument_for(Graph& graph, const InputSpec& input, const Sizes& sizes) {
     }
     case Role::UsesPast: return graph.full(single, sizes.past > 0, input.dtype);
     case Role::KeptLogits: return graph.full(single, sizes.tokens, input.dtype);
+    case Role::Encoded:
+      if (std::ranges::none_of(input.shape, &Dim::is_dynamic)) return graph.input(input.name, input.shape, input.dtype);
+      break;
     case Role::Unknown: break;
   }
   refuse("nothing says what to give its input \"{}\", {}{}", input.name, input.dtype, input.shape);
 }
 
-Role role_of(const Node& input) {
-  return decoder::role_of(input.name, input.results[0].shape.rank(), input.results[0].dtype);
-}
-
 }  // namespace
 
 Role role_of(std::string_view name, int rank, DType dtype) {
+  if (name.starts_with("encoder_") || name.find(".encoder.") != std::string_view::npos) return Role::Encoded;
   if (name == "attention_mask") return rank == 2 ? Role::Mask : Role::Unknown;
   if (is_float(dtype)) return rank == 4 ? Role::Past : Role::Unknown;
   if (name == kTokens && rank == 2) return Role::Tokens;
@@ -43,6 +43,11 @@ Role role_of(std::string_view name, int rank, DType dtype) {
 }
 
 Role role_of(const InputSpec& input) { return role_of(input.name, static_cast<int>(input.shape.size()), input.dtype); }
+
+Role role_of(const Node& node) {
+  const auto& [shape, dtype] = node.results[0];
+  return node.kind == OpKind::Input ? role_of(node.name, shape.rank(), dtype) : Role::Unknown;
+}
 
 Graph build_probe(const Model& model, const Sizes& sizes) {
   const auto tokens = std::ranges::find(model.inputs, kTokens, &InputSpec::name);
@@ -73,11 +78,10 @@ void keep_logits(Graph& graph) {
   state_of(graph).frames[0].set_outputs({*logits});
 }
 
-std::vector<bool> token_dependent_nodes(const Graph& graph) {
+std::vector<bool> nodes_behind(const Graph& graph, std::initializer_list<Role> roles) {
   std::vector<bool> depends;
   for (const Node& node : graph.nodes()) {
-    const Role role = node.kind == OpKind::Input ? role_of(node) : Role::Unknown;
-    depends.push_back(role == Role::Tokens || role == Role::Past ||
+    depends.push_back(std::ranges::count(roles, role_of(node)) > 0 ||
                       std::ranges::any_of(node.operands, [&](ValueId id) { return bool(depends[id.node]); }));
   }
   return depends;

@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "ir/graph_state.h"
 #include "ops/building.h"
 #include "ops/cached_attention.h"
 #include "transforms/axes.h"
@@ -60,6 +61,9 @@ struct Fork {
   ValueId other;
 };
 
+/// A bias has an entry for each place that its probe had.
+bool is_bias(const Node& node, size_t operand) { return has_cache_bias(node) && operand == kCacheBias; }
+
 [[noreturn]] void refuse_difference(const Node& node, int64_t past) {
   refuse("{} depends on the past's length in a way that cotan cannot follow, as a past of {} shows",
          describe_node(node), past);
@@ -83,8 +87,8 @@ std::vector<Fork> find_forks(const Joined& step, const Joined& other, int64_t pa
     for (size_t operand = 0; operand < node.operands.size(); ++operand) {
       const ValueId a = node.operands[operand], b = twin.operands[operand];
       if (is_same(a, b)) continue;
-      if (ours.depends[a.node] || theirs.depends[b.node] || step.graph.type(a) != other.graph.type(b))
-        refuse_difference(node, past);
+      const bool are_alike = step.graph.type(a) == other.graph.type(b) || is_bias(node, operand);
+      if (ours.depends[a.node] || theirs.depends[b.node] || !are_alike) refuse_difference(node, past);
       forks.push_back({ours.path[at], operand, b});
     }
   }
@@ -94,12 +98,21 @@ std::vector<Fork> find_forks(const Joined& step, const Joined& other, int64_t pa
   return forks;
 }
 
+/// The elements that lie within `shape`, which differs from the tensor's in its last axis at most.
+std::vector<double> leading_columns(const Tensor& tensor, const Shape& shape) {
+  std::vector<double> all = tensor.to_vector<double>(), kept;
+  if (tensor.shape() == shape) return all;
+  for (auto row = all.begin(); row != all.end(); row += tensor.shape()[-1])
+    kept.insert(kept.end(), row, row + std::min(shape[-1], tensor.shape()[-1]));
+  return kept;
+}
+
 void check_against(const Joined& step, const Joined& truth, int64_t past) {
   Evaluator ours(step.graph, past), theirs(truth.graph, past);
   for (const Fork& fork : find_forks(step, truth, past)) {
     const Node& node = step.graph.nodes()[fork.node];
-    if (ours(node.operands[fork.operand]).to_vector<double>() != theirs(fork.other).to_vector<double>())
-      refuse_difference(node, past);
+    const Tensor &found = ours(node.operands[fork.operand]), &expected = theirs(fork.other);
+    if (leading_columns(found, expected.shape()) != expected.to_vector<double>()) refuse_difference(node, past);
   }
 }
 
@@ -146,10 +159,7 @@ std::set<int64_t> windows_of(const Graph& step) {
 class Derivation {
  public:
   Derivation(const Model& model, int64_t rows)
-      : model_(model),
-        rows_(rows),
-        short_probe_(probe(kShortPast)),
-        short_step_(join_pasts(short_probe_, kShortPast)) {}
+      : model_(model), rows_(rows), short_probe_(probe(kShortPast)), short_step_(join(short_probe_, kShortPast)) {}
 
   TokenStep up_to(int64_t at_most) const {
     return checked(for_longest_past(kLeastLongPast, at_most, [&](int64_t past) { return conjecture(past); }));
@@ -162,18 +172,19 @@ class Derivation {
   };
 
   Graph probe(int64_t past) const { return build_probe(model_, {.rows = rows_, .past = past}); }
+  Joined join(const Graph& probe, int64_t past) const { return join_pasts(probe, past, model_.may_have_biases); }
 
   Conjecture conjecture(int64_t past) const {
     Graph built = probe(past);
     std::vector<Tie> ties(ties_of(built).begin(), ties_of(built).end());
     RuntimeLength general = with_runtime_length(std::move(built), past, short_probe_);
-    TokenStep step{join_pasts(general.graph, past), std::move(ties), 1, past};
+    TokenStep step{join(general.graph, past), std::move(ties), 1, past};
     check_tables(step.graph, past);
     return {std::move(step), std::move(general.turns)};
   }
 
   void check_at(const TokenStep& step, int64_t past) const {
-    check_against(step, past == kShortPast ? short_step_ : join_pasts(probe(past), past), past);
+    check_against(step, past == kShortPast ? short_step_ : join(probe(past), past), past);
   }
 
   TokenStep checked(Conjecture conjecture) const {
@@ -257,8 +268,9 @@ TokenStep combine(const TokenStep& earlier, const TokenStep& later) {
 
 void bind_step(const TokenStep& step, Rewriter& rewriter, const Value& tokens, const Value& length,
                const Value& total) {
-  const Values arguments{tokens, length, total};
-  for (size_t at = 0; at < step.graph.inputs().size(); ++at) rewriter[step.graph.inputs()[at].id] = arguments.at(at);
+  for (const auto& [name, argument] : {std::pair(kTokens, tokens), {kLength, length}, {kTotal, total}}) {
+    if (const Graph::Input* input = find_input(step.graph, name)) rewriter[input->id] = argument;
+  }
   add_ties(tokens.graph(), step.ties);
   rewriter.declare_sources();
 }

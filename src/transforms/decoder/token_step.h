@@ -32,7 +32,8 @@ TokenStep derive_step_from_prompts(const Model& model, int64_t at_most);
 /// takes the later one's for all its tokens.
 TokenStep combine(const TokenStep& earlier, const TokenStep& later);
 
-/// Declares the step's parameters in the rewriter's target, and gives the inputs their values.
+/// Declares the step's parameters in the rewriter's target, and gives the inputs their values. What is encoded becomes
+/// an input there.
 void bind_step(const TokenStep& step, Rewriter& rewriter, const Value& tokens, const Value& length,
                const Value& total = {});
 

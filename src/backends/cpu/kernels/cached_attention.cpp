@@ -75,8 +75,8 @@ class Step {
     write_tokens();
     // A score takes its two products, and about two cycles more.
     const int threads = useful_threads(threads_, scores_ * (2 + static_cast<double>(shape_.depth) / 6));
-    // Streaming costs a query a third more than a full panel does.
-    if (most_tokens_ == 1 || 4 * most_tokens_ * shape_.group() < 3 * columns_)
+    // Streaming costs a query a third more than a full panel does. Panels take no bias.
+    if (most_tokens_ == 1 || tensors_.bias || 4 * most_tokens_ * shape_.group() < 3 * columns_)
       stream(threads);
     else
       multiply_panels(threads);
@@ -185,7 +185,9 @@ class Step {
       const Interval keys{begin + part_start(end - begin, spans, task % spans),
                           begin + part_start(end - begin, spans, task % spans + 1)};
       float* const span = spans == 1 ? memory_of(worker) + layout_.own_span : shared + task * layout_.span;
-      kernels_.attend(cached_head(row, key_head, worker), keys, {q, span, softmaxes_of(span)});
+      const int64_t first_head = (row * shape_.places + place) * shape_.heads + key_head * shape_.group();
+      const float* bias = tensors_.bias ? tensors_.bias + first_head * shape_.bias_pitch : nullptr;
+      kernels_.attend(cached_head(row, key_head, worker), keys, {q, span, softmaxes_of(span), bias});
       if (spans == 1) merge(*group, span, 1);
     });
     if (spans == 1) return;

@@ -13,7 +13,8 @@ struct CachedAttentionShape {
   int64_t rotated_pairs;  ///< 0 without a rotation.
   bool interleaved;
   float scale, cap;
-  int64_t window;  ///< From 1 to the capacity.
+  int64_t window;          ///< From 1 to the capacity.
+  int64_t bias_pitch = 0;  ///< From one head's bias to the next.
 
   /// The query heads that share a key head.
   int64_t group() const { return heads / key_heads; }
@@ -27,6 +28,7 @@ struct CachedAttentionTensors {
   const float *cos, *sin;
   void* new_cache;  ///< If this is `cache`, only the slots of the new tokens are written, and only live ones read.
   float* y;
+  const float* bias = nullptr;
 };
 
 class CachedAttention {

@@ -33,6 +33,7 @@ struct QueryGroup {
   const float* q;             ///< [group, pitch]
   float* sums;                ///< [group, pitch]: gets the weighted sums of values.
   RunningSoftmax* softmaxes;  ///< [group]: gets what the weights are relative to, and their sum.
+  const float* bias;          ///< [group, bias_pitch], or null.
 };
 
 /// Rotated and scaled queries, a column for each, in panels as wide as `Microkernels::panel_columns`.

@@ -151,8 +151,16 @@ HWY_NOINLINE void add_values(Slots<Type> values, const float* weights, const flo
     if (column < values.depth) add_values<Type, Heads, 1>(values, weights, factors, sums, pitch, column);
 }
 
+void scale(const float* x, int64_t depth, float factor, bool adds, float* y) {
+  for_each_vector(depth, [&](int64_t i, auto lanes) COTAN_INLINE {
+    const Floats scaled = load(x + i, lanes) * splat(factor);
+    store(adds ? scaled + load(y + i, lanes) : scaled, y + i, lanes);
+  });
+}
+
 template <DType Type>
-void attend_tile(const CachedAttentionShape& shape, Slots<Type> keys, Slots<Type> values, const QueryGroup& queries) {
+void attend_tile(const CachedAttentionShape& shape, Slots<Type> keys, Slots<Type> values, const QueryGroup& queries,
+                 int64_t first_key) {
   static constexpr decltype(&score<Type, 1>) kScore[] = {score<Type, 1>, score<Type, 2>, score<Type, 3>,
                                                          score<Type, 4>};
   static constexpr decltype(&add_values<Type, 1>) kAddValues[] = {add_values<Type, 1>, add_values<Type, 2>,
@@ -163,8 +171,11 @@ void attend_tile(const CachedAttentionShape& shape, Slots<Type> keys, Slots<Type
   for (int64_t first = 0; first < group; first += kMostHeads) {
     const int64_t heads = std::min<int64_t>(kMostHeads, group - first);
     kScore[heads - 1](keys, queries.q + first * pitch, pitch, scores);
-    for (int64_t head = 0; head < heads; ++head)
-      factors[head] = weigh(scores + head * kTileKeys, keys.count, shape.cap, queries.softmaxes[first + head]);
+    for (int64_t head = 0; head < heads; ++head) {
+      float* const own = scores + head * kTileKeys;
+      if (queries.bias) scale(queries.bias + (first + head) * shape.bias_pitch + first_key, keys.count, 1, true, own);
+      factors[head] = weigh(own, keys.count, shape.cap, queries.softmaxes[first + head]);
+    }
     kAddValues[heads - 1](values, scores, factors, queries.sums + first * pitch, pitch, 0);
   }
 }
@@ -182,23 +193,16 @@ void attend(const CachedHead& head, Interval slots, const QueryGroup& queries) {
     const auto* next_keys = reinterpret_cast<const char*>(first + count < slots.end ? keys + count * depth : values);
     if (depth % kLanes == 0) {
       attend_tile<Type>(head.shape, {keys, count, depth, depth, these_values}, {values, count, depth, depth, next_keys},
-                        queries);
+                        queries, first);
     } else {  // heads that end within a vector are padded first
       float *const wide_keys = head.tiles, *const wide_values = head.tiles + kTileKeys * pitch;
       widen_slots<Type>(head.keys, depth, {first, first + count}, wide_keys);
       widen_slots<Type>(head.values, depth, {first, first + count}, wide_values);
       const int64_t padded = round_up(depth, kLanes);
       attend_tile<DType::F32>(head.shape, {wide_keys, count, padded, pitch, next_keys},
-                              {wide_values, count, padded, pitch, these_values}, queries);
+                              {wide_values, count, padded, pitch, these_values}, queries, first);
     }
   }
-}
-
-void scale(const float* x, int64_t depth, float factor, bool adds, float* y) {
-  for_each_vector(depth, [&](int64_t i, auto lanes) COTAN_INLINE {
-    const Floats scaled = load(x + i, lanes) * splat(factor);
-    store(adds ? scaled + load(y + i, lanes) : scaled, y + i, lanes);
-  });
 }
 
 void rotate(const CachedAttentionShape& shape, const float* x, const float* cos, const float* sin, float factor,

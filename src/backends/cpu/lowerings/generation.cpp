@@ -29,17 +29,18 @@ CachedAttentionShape cached_attention_of(const Site& site) {
           .q = strides_of(kQueries),
           .k = strides_of(kKeys),
           .v = strides_of(kValues),
-          .rotated_pairs = site.operands.size() > kCosines ? site.operands[kCosines].shape[2] : 0,
+          .rotated_pairs = site.operands.size() > kSines ? site.operands[kCosines].shape[2] : 0,
           .interleaved = options.interleaved,
           .scale = static_cast<float>(options.scale),
           .cap = static_cast<float>(options.cap),
-          .window = std::min(options.window.value_or(cache[3]), cache[3])};
+          .window = std::min(options.window.value_or(cache[3]), cache[3]),
+          .bias_pitch = has_cache_bias(site.node) ? site.operands[kCacheBias].shape[3] : 0};
 }
 
 Routine lower_cached_attention(const Site& site) {
   const CachedAttention plan(cached_attention_of(site), site.threads);
   return {name_of(site), plan.scratch_bytes(),
-          [plan, rotates = site.operands.size() > kCosines](const Invocation& run) {
+          [plan, rotates = site.operands.size() > kSines, has_bias = has_cache_bias(site.node)](const Invocation& run) {
             plan.run({.cache = run.operands[kCache],
                       .q = run.operand(kQueries),
                       .k = run.operand(kKeys),
@@ -49,7 +50,8 @@ Routine lower_cached_attention(const Site& site) {
                       .cos = rotates ? run.operand(kCosines) : nullptr,
                       .sin = rotates ? run.operand(kSines) : nullptr,
                       .new_cache = run.results[0],
-                      .y = run.result(1)},
+                      .y = run.result(1),
+                      .bias = has_bias ? run.operand(kCacheBias) : nullptr},
                      run.scratch);
           }};
 }

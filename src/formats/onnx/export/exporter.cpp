@@ -4,6 +4,7 @@
 
 #include "cotan/noise.h"
 #include "formats/onnx/export/alignment.h"
+#include "formats/onnx/export/control.h"
 #include "formats/onnx/export/header.h"
 #include "formats/onnx/export/quantized.h"
 #include "formats/onnx/export/standard_ops.h"
@@ -12,6 +13,7 @@
 #include "formats/onnx/number_formats.h"
 #include "formats/onnx/untrained.h"
 #include "ir/graph_state.h"
+#include "ops/loops.h"
 
 namespace cotan::onnx {
 namespace {
@@ -277,6 +279,37 @@ class Exporter {
     }
   }
 
+  /// Nothing that a subgraph computes can be read outside it, so all that was learnt meanwhile is forgotten.
+  GraphDef write_body(const std::vector<Sampled>& arguments, const std::vector<Sampled>& results) {
+    const std::map<Key, Written> written = written_;
+    const Sizes sizes = sizes_;
+    std::vector<NodeDef> around = std::exchange(model_.graph.nodes, {});
+    GraphDef body{.name = out_.claim("body")};
+    for (const Sampled& argument : arguments) {
+      body.inputs.push_back(declaration_of(out_.claim(body.name + "/input"), argument));
+      record(argument, {body.inputs.back().name, shapes_of(argument)});
+    }
+    for (const Sampled& result : results) {
+      write(result);
+      body.outputs.push_back(declaration_of(out_.add("Identity", {full(result)}), result));
+    }
+    body.nodes = std::exchange(model_.graph.nodes, std::move(around));
+    written_ = written;
+    sizes_.go_back_to(sizes);
+    return body;
+  }
+
+  void write_all_results(const Sampled& value, const std::vector<Sampled>& operands) {
+    ControlExport op{out_, sizes_, value, operands, {}, std::bind_front(&Exporter::write_body, this)};
+    for (const Sampled& operand : operands) op.operands.push_back(full(operand));
+    for (uint32_t index = 0; const std::string& name : write_control(op)) {
+      Sampled result;
+      for (const Value& each : value) result.push_back(each.graph().value({each.id().node, index}));
+      record(result, {name, shapes_of(result)});
+      ++index;
+    }
+  }
+
   /// Writes the value if what it needs is written, and otherwise adds that to `pending`.
   void try_write(const Sampled& value, std::vector<Sampled>& pending) {
     const auto are_ready = [&](const std::vector<Sampled>& needs) {
@@ -310,6 +343,10 @@ class Exporter {
     if (value[0].node().kind == OpKind::Parameter) return write_param(value);
     if (value[0].node().kind == OpKind::Input && value[0].node().name == kSeedInput) return write_seed(value);
     if (is_empty(value)) return write_with(write_node, value, {});
+    if (has_bodies(value[0].node())) {
+      if (are_ready(operands)) write_all_results(value, operands);
+      return;
+    }
     if (const size_t count = QuantizedWriter::operands_needed(value[0])) {
       const std::vector<Sampled> needed(operands.begin(), operands.begin() + count);
       if (are_ready(needed)) write_with([&](const Export& op) { return quantized_.write(op); }, value, needed);

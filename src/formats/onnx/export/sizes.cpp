@@ -34,6 +34,13 @@ void Sizes::mention(const Shapes& shapes) {
   }
 }
 
+void Sizes::go_back_to(const Sizes& earlier) {
+  axes_ = earlier.axes_;
+  learnt_.clear();  // their formulas point into the axes
+  fitted_ = earlier.fitted_;
+  read_ = earlier.read_;
+}
+
 Axes Sizes::known_axes() const {
   Axes known;
   for (const auto& [series, axis] : axes_) known.push_back(&series);

@@ -31,6 +31,9 @@ class Sizes {
   /// For a value that may not be written yet. Its sizes serve only where nothing else does, by formulas of their own.
   void mention(const Shapes& shapes);
 
+  /// Forgets the tensors that were written since this was `earlier`.
+  void go_back_to(const Sizes& earlier);
+
   // These throw if the number follows no formula. A real one may also be the reciprocal or root of one.
 
   /// An i64 vector.

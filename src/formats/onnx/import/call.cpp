@@ -6,6 +6,7 @@
 #include "formats/onnx/import/scope.h"
 #include "formats/onnx/import/strings.h"
 #include "formats/onnx/nodes.h"
+#include "transforms/known_values.h"
 
 namespace cotan::onnx {
 namespace {
@@ -70,6 +71,8 @@ Tensor Call::known(size_t input) const {
 }
 
 Tensor Call::known(const Value& value, std::string_view role) const {
+  if (UndecidedBranch::is_open(graph) && knowledge_of(value) == Knowledge::Computed)
+    refuse(fmt::format("{} decides a shape in a branch that may not be taken", role));
   try {
     return known_value(value);
   } catch (const Error& error) {

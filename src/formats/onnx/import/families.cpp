@@ -11,6 +11,7 @@ Importers control_flow_importers();
 Importers convolution_importers();
 Importers elementwise_importers();
 Importers encoder_importers();
+Importers grouped_attention_importers();
 Importers grouped_product_importers();
 Importers indexing_importers();
 Importers integer_product_importers();
@@ -29,6 +30,7 @@ Importers random_importers();
 Importers recurrent_importers();
 Importers reduction_importers();
 Importers resize_importers();
+Importers respelled_importers();
 Importers sampling_importers();
 Importers sequence_importers();
 Importers selection_importers();
@@ -48,6 +50,7 @@ constexpr Importers (*kFamilies[])() = {
     convolution_importers,
     elementwise_importers,
     encoder_importers,
+    grouped_attention_importers,
     grouped_product_importers,
     indexing_importers,
     integer_product_importers,
@@ -66,6 +69,7 @@ constexpr Importers (*kFamilies[])() = {
     recurrent_importers,
     reduction_importers,
     resize_importers,
+    respelled_importers,
     sampling_importers,
     sequence_importers,
     selection_importers,

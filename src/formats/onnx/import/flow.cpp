@@ -34,7 +34,8 @@ bool is_any(const NodeDef& node, std::initializer_list<std::string_view> op_type
 }
 
 bool is_linear(const NodeDef& node) {
-  return is_any(node, {"MatMul", "FusedMatMul", "Gemm", "Conv", "ConvTranspose", "MatMulNBits", "MatMulBnb4"});
+  return is_any(node, {"MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Conv", "FusedConv", "ConvTranspose",
+                       "MatMulNBits", "MatMulBnb4"});
 }
 
 bool is_layer(const NodeDef& node) {

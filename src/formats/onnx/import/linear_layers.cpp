@@ -12,7 +12,8 @@ namespace {
 
 /// Whether it is a plain product, with no factor and with its first operand as it is.
 bool only_multiplies(const NodeDef& node) {
-  return integer_of(node, "transA", 0) == 0 && real_of(node, "alpha", 1) == 1;
+  return integer_of(node, "transA", 0) == 0 && integer_of(node, "transBatchA", 0) == 0 &&
+         real_of(node, "alpha", 1) == 1;
 }
 
 /// One layer, with its weight as far as that layer shows it.

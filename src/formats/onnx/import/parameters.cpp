@@ -1,5 +1,6 @@
 // Declares an opened model's parameters in a graph: one for each weight, however often the file stores it.
 #include "formats/onnx/import/weights.h"
+#include "ir/graph_state.h"
 #include "transforms/training_mode.h"
 
 namespace cotan::onnx {
@@ -22,7 +23,9 @@ class Declarer {
   std::unordered_map<std::string_view, Value> run() && {
     std::unordered_map<std::string_view, const Tie*> copies;
     std::unordered_map<std::string_view, ParamOptions> shared;
-    const std::vector<Tie> ties = pinned_ ? ties_as_stored() : ties_as_given();
+    const auto is_input = [&](const std::string& name) { return is_overridden(source_, graph_, name); };
+    std::vector<Tie> ties = pinned_ ? ties_as_stored() : ties_as_given();
+    std::erase_if(ties, [&](const Tie& tie) { return is_input(tie.name) || is_input(tie.original); });
     add_ties(graph_, ties);
     for (const Tie& tie : ties) {
       if (tie.is_apart) continue;
@@ -33,7 +36,8 @@ class Declarer {
     }
     for (const StoredTensor* tensor : source_.weights) {
       const std::string& name = tensor->parameter;
-      if (!copies.contains(name)) declare(*tensor, shared.contains(name) ? shared.at(name) : options_of(name));
+      if (!copies.contains(name) && !is_input(name))
+        declare(*tensor, shared.contains(name) ? shared.at(name) : options_of(name));
     }
     for (const Tie& tie : ties) {
       if (copies.contains(tie.name))
@@ -92,6 +96,12 @@ class Declarer {
 };
 
 }  // namespace
+
+bool is_overridden(const Source& source, const Graph& graph, const std::string& name) {
+  constexpr int64_t kFirstWithDefaults = 4;  // older files must list every stored tensor as an input
+  return is_fed(graph, name) && source.file.ir_version >= kFirstWithDefaults &&
+         std::ranges::count(source.graph.inputs, name, &ValueInfo::name) > 0;
+}
 
 std::unordered_map<std::string_view, Value> declare_weights(const Source& source, Graph& graph) {
   if (auto* told = mode_of(graph).constants) told->insert(source.constants.begin(), source.constants.end());

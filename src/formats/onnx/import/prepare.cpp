@@ -16,6 +16,7 @@ constexpr int64_t kOldestOpset = 7;  // older ones broadcast by other rules
 /// A later version may give an op a new meaning. ONNX Runtime's own domain adds attributes and inputs instead.
 constexpr std::pair<std::string_view, int64_t> kNewestOpsets[] = {
     {"", 29}, {kMlDomain, 5}, {kTrainingDomain, 1}, {"ai.onnx.preview", 1}};
+constexpr std::string_view kBlockedDomain = "com.microsoft.nchwc";
 constexpr int kMaxCallDepth = 64;  // each level of a model's modules may be a function
 
 void sort_nodes(std::vector<NodeDef>& nodes) {
@@ -171,7 +172,10 @@ struct Gaps {
   void add_node(const NodeDef& node) {
     const std::string op = node.domain.empty() ? node.op_type : node.domain + "." + node.op_type;
     const Importer* importer = find_importer(node.domain, node.op_type);
-    if (!importer) {
+    if (node.domain == kBlockedDomain) {
+      others.insert(
+          "the blocked layout that ONNX Runtime chose for one processor (optimise at its level \"extended\")");
+    } else if (!importer) {
       ops.emplace(op, node.display_name());
     } else if (node.domain.empty() && node.opset < kOldestOpset && node.find("broadcast")) {
       others.insert(fmt::format("the broadcasting of opset {} (the oldest is {})", node.opset, kOldestOpset));
@@ -237,7 +241,9 @@ void check_support(const GraphDef& graph) {
   for (const auto& [part, node] : gaps.parts)
     list += fmt::format("{}{} (node \"{}\")", list.empty() ? "" : "; ", part, node);
   for (const std::string& other : gaps.others) list += (list.empty() ? "" : "; ") + other;
-  if (!list.empty()) fail(ErrorKind::Unsupported, "cotan does not support {}", list);
+  if (list.empty()) return;
+  const char* way_out = gaps.ops.empty() ? "" : ". The option `outputs`, or --cut, opens what comes before them";
+  fail(ErrorKind::Unsupported, "cotan does not support {}{}", list, way_out);
 }
 
 }  // namespace cotan::onnx

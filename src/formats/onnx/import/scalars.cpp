@@ -22,7 +22,7 @@ bool is_bias_of_one_column(const Flow& flow, const Use& use) {
 bool is_read_by_layer(const Flow& flow, const Subject& subject, const Use& use) {
   if (flow.stored(use.operand()) != &subject.value) return false;
   // An exporter may spread one zero over the channels, for every convolution that has no bias.
-  const bool needs_vector = is_any(*use.node, {"Conv", "ConvTranspose"}) || is_norm(*use.node);
+  const bool needs_vector = is_any(*use.node, {"Conv", "FusedConv", "ConvTranspose"}) || is_norm(*use.node);
   if (needs_vector && subject.value.shape().rank() == 0) return false;
   return is_layer(*use.node) || is_bias_of_one_column(flow, use);
 }

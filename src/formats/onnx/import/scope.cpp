@@ -1,6 +1,8 @@
 // The walk over a model's nodes, and the declarations of its inputs and outputs.
 #include "formats/onnx/import/scope.h"
 
+#include <fmt/format.h>
+
 #include <unordered_set>
 
 #include "formats/onnx/import/ops/casts.h"
@@ -20,6 +22,7 @@ namespace {
 
 constexpr size_t kMaxSteps = 200000;        // nodes and iterations within subgraphs, which take under a second
 constexpr size_t kMaxBuiltNodes = 8000000;  // one of the file's nodes may become many
+constexpr size_t kMostObstacles = 10;       // in one message
 
 /// An input whose rank the file leaves open takes that of its argument.
 Dims shape_of(const ValueInfo& input, const Graph& graph) {
@@ -50,7 +53,7 @@ void declare_inputs(Scope& scope) {
   std::unordered_set<std::string_view> stored;
   for (const StoredTensor& initializer : definition.initializers) stored.insert(initializer.name);
   for (const ValueInfo& input : definition.inputs) {
-    if (stored.contains(input.name)) continue;
+    if (stored.contains(input.name) && !is_overridden(scope.source(), graph, input.name)) continue;
     const std::optional<DType> dtype = value_dtype(input.type);
     if (!dtype && input.type != ElementType::String) fail(ErrorKind::BadFile, "input \"{}\" has no type", input.name);
     const Port* port = scope.source().boundary.find(input.name);
@@ -89,6 +92,10 @@ AcceptedShapes::Shapes input_shapes(const Scope& scope) {
   }
   return shapes;
 }
+
+struct OpenBranches {
+  int count = 0;
+};
 
 bool wants_interface_only(const Graph& graph) {
   const std::vector<std::any>& annotations = state_of(graph).annotations;
@@ -131,9 +138,19 @@ void build(const std::shared_ptr<const Source>& source, Graph& graph) {
   try {
     build_in(scope, source);
   } catch (const Error& error) {
-    const Error& cause = build.conflict ? *build.conflict : error;
-    fail(cause.kind(), "{}: {}", source->origin, cause.what());
+    if (!build.conflict || error.kind() != ErrorKind::InvalidArgument ||
+        build.conflict->what() == std::string(error.what()))
+      fail(error.kind(), "{}: {}", source->origin, error.what());
+    fail(error.kind(), "{}: {}. The cause may be that {}", source->origin, error.what(), build.conflict->what());
   }
+}
+
+UndecidedBranch::UndecidedBranch(Graph& graph) : graph_(graph) { ++annotation<OpenBranches>(graph).count; }
+UndecidedBranch::~UndecidedBranch() { --annotation<OpenBranches>(graph_).count; }
+
+bool UndecidedBranch::is_open(const Graph& graph) {
+  const OpenBranches* open = find_annotation<OpenBranches>(graph);
+  return open && open->count > 0;
 }
 
 void Scope::define(const std::string& name, Item item) {
@@ -198,6 +215,8 @@ Items Scope::run(const GraphDef& definition) {
     note_type(initializer.name, initializer.type, Narrow::Form::Stored);
   }
   for (Walk walk(*this, definition); const NodeDef* node = walk.next();) run(*node);
+  if (!outer_ && !build_.obstacles.empty())
+    throw Error(ErrorKind::Unsupported, fmt::format("{}", fmt::join(build_.obstacles, "; and ")));
   Items outputs;
   for (const ValueInfo& output : definition.outputs) {
     const Item* item = find(output.name);
@@ -208,6 +227,20 @@ Items Scope::run(const GraphDef& definition) {
 }
 
 void Scope::run(const NodeDef& node) {
+  if (outer_) return build(node);
+  Strings& obstacles = build_.obstacles;
+  bool is_blocked = false;
+  if (!obstacles.empty()) for_each_read(node, [&](const std::string& name) { is_blocked = is_blocked || !find(name); });
+  if (is_blocked || obstacles.size() == kMostObstacles) return;
+  try {
+    build(node);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::Unsupported && (obstacles.empty() || error.kind() == ErrorKind::Stopped)) throw;
+    if (std::ranges::count(obstacles, error.what()) == 0) obstacles.emplace_back(error.what());
+  }
+}
+
+void Scope::build(const NodeDef& node) {
   count_step();
   Items inputs(node.inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {

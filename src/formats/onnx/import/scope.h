@@ -10,6 +10,20 @@ namespace cotan::onnx {
 /// A `Func`'s builder for an opened model.
 void build(const std::shared_ptr<const Source>& source, Graph& graph);
 
+/// While one lives, the branch that is being built may not be taken. So nothing in it may be run to learn a shape.
+class UndecidedBranch {
+ public:
+  explicit UndecidedBranch(Graph& graph);
+  UndecidedBranch(const UndecidedBranch&) = delete;
+  UndecidedBranch& operator=(const UndecidedBranch&) = delete;
+  ~UndecidedBranch();
+
+  static bool is_open(const Graph& graph);
+
+ private:
+  Graph& graph_;
+};
+
 /// The names of one run of one ONNX graph.
 class Scope {
  public:
@@ -23,6 +37,7 @@ class Scope {
     ShapeArithmetic arithmetic;
     size_t steps = 0;
     std::optional<Error> conflict;  ///< The first input whose shape is not as declared.
+    Strings obstacles;
   };
 
   /// What a name's value does not tell, where its type is narrow.
@@ -55,7 +70,9 @@ class Scope {
   void set_unrounded(const Value& quantized, const Value& source) { build_.unrounded[quantized.id()] = source; }
 
  private:
+  /// In the main graph, a node that cannot be imported is noted, and all that does not need it is still tried.
   void run(const NodeDef& node);
+  void build(const NodeDef& node);
   void note_type(const std::string& name, ElementType type, Narrow::Form form);
   /// Nodes read a narrow value as its numbers. One that takes the stored bytes instead leaves the unpacking dead.
   Item as_input(std::string_view name, const Item& item) const;

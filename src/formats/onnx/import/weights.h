@@ -18,6 +18,9 @@ void choose_weights(Source& source, const Strings& trainable);
 /// Ends the study of the weights' values. From here on they may be stowed, and tied copies are at once.
 void allow_stowing(Source& source);
 
+/// Whether a stored tensor of that name is only the default of an input, which the call feeds.
+bool is_overridden(const Source& source, const Graph& graph, const std::string& name);
+
 /// Declares all of the source's parameters, and gives the value of each tensor in its `weights`, by parameter.
 std::unordered_map<std::string_view, Value> declare_weights(const Source& source, Graph& graph);
 

@@ -9,6 +9,9 @@ namespace cotan::onnx {
 Value split_heads(const Call& op, const Value& x, int64_t heads);
 Value merge_heads(const Value& x);
 
+/// The attribute "scale" of ONNX Runtime's ops, in which 0 is the default.
+std::optional<double> stated_scale(const Call& op);
+
 /// What the fused op cannot do to the scores.
 struct ScoreOptions {
   double softcap = 0;  ///< If positive, the scores go through tanh before they are biased.

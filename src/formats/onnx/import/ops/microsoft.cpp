@@ -51,10 +51,15 @@ Values quantized_embed_layer_norm(const Call& op) {
 }
 
 Value fused_matmul(const Call& op) {
-  const auto operand = [&](size_t input, const char* flag) {
-    return op.flag(flag) && op[input].rank() > 1 ? transpose(op[input]) : op[input];
+  const auto operand = [&](size_t input, const char* swaps, const char* has_batch_inside) {
+    Value x = op[input];
+    if (x.rank() < 2) return x;
+    Ints order = all_axes(x.rank());
+    if (op.flag(has_batch_inside)) std::rotate(order.begin(), order.begin() + 1, order.end() - 1);
+    if (op.flag(swaps)) std::swap(order[x.rank() - 2], order.back());
+    return std::ranges::is_sorted(order) ? x : transpose(x, order);
   };
-  return scaled_matmul(operand(0, "transA"), operand(1, "transB"), op.real("alpha", 1));
+  return scaled_matmul(operand(0, "transA", "transBatchA"), operand(1, "transB", "transBatchB"), op.real("alpha", 1));
 }
 
 constexpr Importer kImporters[] = {
@@ -64,7 +69,7 @@ constexpr Importer kImporters[] = {
      kMicrosoftDomain},
     {"FastGelu", [](const Call& op) { return gelu_tanh(add_optional(op[0], op.optional(1))); }, "x bias", "",
      kMicrosoftDomain},
-    {"FusedMatMul", fused_matmul, "a b", "alpha transA transB transBatchA=0 transBatchB=0", kMicrosoftDomain},
+    {"FusedMatMul", fused_matmul, "a b", "alpha transA transB transBatchA transBatchB", kMicrosoftDomain},
     {"Gelu", [](const Call& op) { return gelu(op[0]); }, "x", "", kMicrosoftDomain},
     {"QEmbedLayerNormalization", quantized_embed_layer_norm,
      "tokens segments token_table position_table segment_table gain bias mask token_scale position_scale segment_scale "

@@ -11,6 +11,7 @@ import pathlib
 import threading
 from typing import Any, overload
 
+import numpy
 import numpy.typing
 
 import cotan.records
@@ -1455,21 +1456,21 @@ class Func:
     def params(self) -> list[cotan.records.ParamSpec]:
         """Its parameters' names and types."""
 
-    def graph(self, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None, axes: Mapping[str, int] = {}) -> Graph:
+    def graph(self, feeds: Mapping[str, Any] | None = None, axes: Mapping[str, int] = {}) -> Graph:
         """
         The graph for these feeds, with the parameters bound. Inputs may be left out where `axes` sizes them.
         """
 
-    def run(self, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None, *, out: Sequence[numpy.typing.ArrayLike] | None = None) -> cotan.records.Results:
+    def run(self, feeds: Mapping[str, Any] | None = None, *, out: Sequence[numpy.typing.ArrayLike] | None = None) -> cotan.records.Results:
         """`run_on` the fastest available device."""
 
-    def run_on(self, session: Session | Device | str, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None, *, out: Sequence[numpy.typing.ArrayLike] | None = None) -> cotan.records.Results:
+    def run_on(self, session: Session | Device | str, feeds: Mapping[str, Any] | None = None, *, out: Sequence[numpy.typing.ArrayLike] | None = None) -> cotan.records.Results:
         """
         The outputs, in order and by name. With `out` they are written to those arrays, which must be dense and
         overlap nothing, and they have no names.
         """
 
-    def run_sharded(self, workers: Sequence[Session | Device | str], feeds: Mapping[str, numpy.typing.ArrayLike], *, shares: Sequence[float] = (), inputs: str | Sequence[str] = ()) -> cotan.records.Results:
+    def run_sharded(self, workers: Sequence[Session | Device | str], feeds: Mapping[str, Any], *, shares: Sequence[float] = (), inputs: str | Sequence[str] = ()) -> cotan.records.Results:
         """
         Divides the rows among the workers, by `shares` or by speed, runs them at once and joins the outputs.
         It divides `inputs`, or else all whose first axis is the first dynamic one.
@@ -1550,10 +1551,82 @@ def static_graph(model: Func, feeds: Mapping[str, numpy.typing.ArrayLike] | None
 def profile(model: Func, session: Session | Device | str, feeds: Mapping[str, numpy.typing.ArrayLike] | None = None) -> cotan.records.Plan:
     """Runs once, and gives the steps of all stages, with their times."""
 
-def load_onnx(source: str | os.PathLike[str] | bytes | bytearray | memoryview, *, trainable: str | Sequence[str] = (), map_files: bool = False) -> Func:
+class PortKind(enum.Enum):
+    """What a `Port` is."""
+
+    Tensor = 0
+
+    Sequence = 1
+
+    Maps = 2
+
+class Port:
+    """
+    An input, output or labelled value that is more than the tensors that carry it.
+    """
+
+    def __init__(self, name: str, kind: PortKind | str = PortKind.Tensor, *, is_optional: bool = False, has_strings: bool = False, keys: Sequence[int] | Sequence[str] = ()) -> None: ...
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def kind(self) -> PortKind: ...
+
+    @property
+    def is_optional(self) -> bool: ...
+
+    @property
+    def has_strings(self) -> bool: ...
+
+    @property
+    def keys(self) -> list[int] | list[str]:
+        """Of maps, column by column."""
+
+class Boundary:
+    """What a model takes and gives that is no plain tensor."""
+
+    def __init__(self, ports: Sequence[Port] = (), *, is_tabular: bool = False) -> None: ...
+
+    @property
+    def ports(self) -> list[Port]: ...
+
+    @property
+    def is_tabular(self) -> bool:
+        """Whether the CPU may run its rows in blocks of a few sizes."""
+
+def boundary_of(model: Func) -> Boundary:
+    """Its strings, sequences, optionals and maps, which `run` converts."""
+
+def with_boundary(model: Func, boundary: Boundary) -> Func:
+    """
+    The model with another boundary. With an empty one, `run` takes and gives the bare tensors.
+    """
+
+def from_strings(strings: numpy.typing.ArrayLike) -> Tensor:
+    """
+    The tensor that carries strings: u8 with one more axis, of UTF-8 and then zeros.
+    """
+
+def to_strings(bytes: numpy.typing.ArrayLike) -> numpy.typing.NDArray[numpy.object_]:
+    """The strings that such a tensor carries."""
+
+def from_sequence(name: str, tensors: Sequence[numpy.typing.ArrayLike]) -> dict[str, Tensor]:
+    """The feeds that carry a sequence: `NAME.0`, `NAME.1` and so on."""
+
+def load_feeds(model: Func, path: str | os.PathLike[str], input: str = '') -> dict[str, Tensor]:
+    """
+    As `load_tensors`, or with `input` as `load_npy`, but it reads NumPy's strings for the inputs that take them.
+    """
+
+def save_results(model: Func, results: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    """Writes outputs by name, as `cotan run --output` does."""
+
+def load_onnx(source: str | os.PathLike[str] | bytes | bytearray | memoryview, *, trainable: str | Sequence[str] = (), map_files: bool = False, outputs: str | Sequence[str] = ()) -> Func:
     """
     Opens a path, or the bytes of a model. Dynamic axes stay dynamic, and float weights become parameters.
     `trainable` names stored tensors that must become parameters. Mapped files must not change while it lives.
+    `outputs` cuts it at these tensors, after which it may have ops that cotan lacks.
     """
 
 @overload
@@ -1890,11 +1963,12 @@ def load_table(path: str | os.PathLike[str], *, encoding: str = '', expected: st
 def is_table_file(path: str | os.PathLike[str]) -> bool:
     """Whether its extension is one that `load_table` reads."""
 
-def load_model(path: str | os.PathLike[str], *, adapter: str | os.PathLike[str] | None = None, trainable: str | Sequence[str] = (), map_files: bool = False, ignored_settings: str | Sequence[str] = ()) -> Func:
+def load_model(path: str | os.PathLike[str], *, adapter: str | os.PathLike[str] | None = None, trainable: str | Sequence[str] = (), map_files: bool = False, ignored_settings: str | Sequence[str] = (), outputs: str | Sequence[str] = ()) -> Func:
     """
     Opens an ONNX file, a GGUF file, a folder of Hugging Face or of ONNX Runtime GenAI, or "hf:OWNER/NAME".
     A family or a setting that cotan lacks is refused by name, unless it is among `ignored_settings`.
     `adapter` has LoRA's updates for it: a folder in PEFT's layout, or a GGUF file.
+    `outputs` cuts it at these tensors, as in `load_onnx`.
     """
 
 def model_family(folder: str | os.PathLike[str]) -> str:

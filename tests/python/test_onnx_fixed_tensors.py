@@ -88,6 +88,11 @@ CASES = {
     "a shift and a scale between layers": (BETWEEN.format("loc", "scale"), {}, NEXT | {"loc": CENTRE, "scale": SPREAD}),
     "statistics between layers": (BETWEEN.format("mu", "scale"), {"mu": CENTRE, "scale": SPREAD}, NEXT),
     "a folded deviation between layers": (BETWEEN.format("a", "val_3"), {"a": CENTRE, "val_3": SPREAD}, NEXT),
+    "the ones of norms that have no weights": (
+        "a = LayerNormalization(x, val_1) h = MatMul(a, w) y = LayerNormalization(h, val_1)",
+        {"val_1": np.ones(WIDTH)},
+        {},
+    ),
     "a norm between layers": (
         "h = MatMul(x, w) d = Sub(h, a) n = Div(d, b) m = Mul(n, g) t = Add(m, o) y = MatMul(t, u)",
         {"a": CENTRE, "b": SPREAD},
@@ -219,6 +224,12 @@ CASES = {
 def test_what_is_learned_is_trained_and_nothing_else(case):
     body, fixed, learned = CASES[case]
     assert trainable(load(body, fixed, learned)) == {"w", *learned}
+
+
+def test_the_ones_under_a_causal_mask_are_a_constant():
+    mask = "t = Trilu<upper = 0>(val_1) e = Equal(t, zero) m = Where(e, lowest, zero) b = Add(s, m)"
+    model = load(attention(mask), {"val_1": np.ones((PLACES, PLACES)), "zero": 0.0, "lowest": np.finfo(F).min}, {})
+    assert set(cotan.load_onnx(model.SerializeToString()).graph(axes={"n": 2}).params()) == {"w"}
 
 
 def test_a_buffer_that_pytorchs_exporter_lists_is_not_trained():

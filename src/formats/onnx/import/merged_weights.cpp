@@ -153,7 +153,11 @@ class Planner {
     add_renamed_parts(name, renamings, direct, parts);
     // The branches of a model that has two ways to run read the same weights.
     const bool is_plain = std::ranges::all_of(direct, [&](const Use& use) { return place_of(use).has_value(); });
-    if (is_fill && direct.size() > 1 && is_plain && !has_exact_reads_) add_direct_parts(name, direct, parts);
+    // The exporter makes up one tensor of ones for all the norms that have no weights.
+    const bool is_made_up =
+        is_folded(name) && std::ranges::all_of(direct, [](const Use& use) { return is_norm(*use.node); });
+    if (is_fill && direct.size() > 1 && is_plain && !is_made_up && !has_exact_reads_)
+      add_direct_parts(name, direct, parts);
   }
 
  private:

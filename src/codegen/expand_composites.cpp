@@ -69,24 +69,42 @@ class Channels {
 };
 
 /// One pass sums the deviations from a rough mean and their squares. For 16-bit data any one sample is near enough to
-/// the mean that f32 keeps more digits than the data has.
-Values expand_batch_norm(const Application& op) {
-  const Channels channels(op);
-  const Value& x = op[0];
-  const int64_t count = x.shape()[-1];
-  const Value rough =
-      size_of(x.dtype()) == 2 ? slice(flatten(x), 0, {.stop = count}) : channels.per_sample(channels.total(x));
-  const auto deviations = [&] { return widen(x) - channels.spread(rough); };
-  const auto variance = [&](const Value& sums, const Value& squares) {
-    const Value rest = channels.per_sample(sums);
-    return maximum(channels.per_sample(squares) - rest * rest, 0);
+/// the mean that f32 keeps more digits than the data has. Norms of one x share that pass.
+class BatchNorms {
+ public:
+  Values expand(const Application& op) {
+    const Channels channels(op);
+    const Moments known = moments(op);
+    const auto variance = [&](const Value& sums, const Value& squares) {
+      const Value rest = channels.per_sample(sums);
+      return maximum(channels.per_sample(squares) - rest * rest, 0);
+    };
+    const auto& [rough, sums, squares] = known;
+    const Value scale =
+        channels.inverse_deviation(variance(channels.spread(sums), channels.spread(squares))) * channels.spread(op[1]);
+    const Value y = (widen(op[0]) - channels.spread(rough)) * scale +
+                    (channels.spread(op[2]) - channels.per_sample(channels.spread(sums)) * scale);
+    return {cast(y, op[0].dtype()), widen(rough) + channels.per_sample(sums), variance(sums, squares)};
+  }
+
+ private:
+  struct Moments {
+    Value rough, sums, squares;
   };
-  const Value first = deviations(), sums = channels.total(first), squares = channels.total(first * first);
-  const Value scale =
-      channels.inverse_deviation(variance(channels.spread(sums), channels.spread(squares))) * channels.spread(op[1]);
-  const Value y = deviations() * scale + (channels.spread(op[2]) - channels.per_sample(channels.spread(sums)) * scale);
-  return {cast(y, x.dtype()), widen(rough) + channels.per_sample(sums), variance(sums, squares)};
-}
+
+  Moments moments(const Application& op) {
+    const Value& x = op[0];
+    Moments& known = known_[narrowed(x).id()];
+    if (known.rough) return known;
+    const Channels channels(op);
+    const Value rough = size_of(x.dtype()) == 2 ? slice(flatten(x), 0, {.stop = x.shape()[-1]})
+                                                : channels.per_sample(channels.total(x));
+    const Value deviations = widen(x) - channels.spread(rough);
+    return known = {rough, channels.total(deviations), channels.total(deviations * deviations)};
+  }
+
+  std::map<ValueId, Moments> known_;  // by x
+};
 
 Values expand_batch_norm_backward(const Application& op) {
   const Channels channels(op);
@@ -225,6 +243,7 @@ bool is_expanded_late(OpKind kind) {
 
 Graph expand_composites(const Graph& graph, bool keeps_narrow_gelu) {
   const ValueMap<int> uses = count_uses(graph);
+  BatchNorms batch_norms;
   GroupNorms group_norms;
   return rewrite(graph, [&](Application op, size_t) -> Values {
     const bool is_fused = is_expanded_late(op.node.kind) || op_of(op.node).op_class == OpClass::Elementwise ||
@@ -240,7 +259,7 @@ Graph expand_composites(const Graph& graph, bool keeps_narrow_gelu) {
         return keeps_narrow_gelu && is_narrow_gelu(op) ? copy_node(op) : expand_by_table(op);
       case OpKind::GroupNorm: return group_norms.expand(op);
       case OpKind::GroupNormBackward: return group_norms.expand_backward(op);
-      case OpKind::BatchNorm: return expand_batch_norm(op);
+      case OpKind::BatchNorm: return batch_norms.expand(op);
       case OpKind::BatchNormBackward: return expand_batch_norm_backward(op);
       case OpKind::LayerNormBackward:
       case OpKind::RmsNormBackward:

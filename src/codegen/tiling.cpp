@@ -14,6 +14,8 @@ constexpr int kKeepingGroupSize = 512;  // the largest that leaves each thread r
 constexpr int kNarrowTeam = 8;          // with full vectors it still reads whole cache lines
 constexpr int kRowsWithoutSplit = 4;    // for each team; so few take less time than a second kernel
 constexpr int kRowsPerHoisting = 8;     // repay loading the columns' own values
+// With more, fewer than four groups may fit a processor's registers. So many fill whole rounds of two, three or four.
+constexpr int kMostLightInstructions = 32, kWholeRounds = 12;
 constexpr int64_t kLargeCount = 1 << 20;
 constexpr size_t kPartialsAlignment = 256;
 
@@ -78,8 +80,12 @@ int64_t choose_splits(const Kernel& kernel, const GpuLimits& limits, const Tilin
     return kernel.has(Opcode::ReduceRow) ? turns : divide_up(turns, kRowsPerHoisting);
   if (turns <= (kernel.has(Opcode::ReduceRow) ? 1 : kRowsWithoutSplit)) return 1;
   // No more than run at once, since each adds a row of partial results. Row reductions take more registers.
-  const int64_t at_once = int64_t{limits.processors} * (kernel.has(Opcode::ReduceRow) ? 2 : 4);
-  return std::clamp<int64_t>(at_once / (kernel.batch_count() * tiling.tiles), 1, turns);
+  const auto splits_for = [&](int64_t groups_each) {
+    return std::clamp<int64_t>(limits.processors * groups_each / (kernel.batch_count() * tiling.tiles), 1, turns);
+  };
+  if (kernel.has(Opcode::ReduceRow)) return splits_for(2);
+  const bool is_heavy = std::ssize(kernel.instructions) > kMostLightInstructions;
+  return splits_for(!is_heavy ? 4 : turns >= kRowsPerHoisting * splits_for(kWholeRounds) ? kWholeRounds : 3);
 }
 
 }  // namespace

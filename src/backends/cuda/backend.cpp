@@ -173,6 +173,7 @@ Graph prepare_for(const CardFacts& card, Graph graph, const CompileOptions& opti
   graph = fit_narrow_weights(std::move(graph), card, options.policy == PrecisionPolicy::Tf32);
   graph = fit_thin_products(fit_gates(fit_adapted_gates(std::move(graph), card)));
   graph = fit_product_sums(fit_quantized(graph, kQuantizedLimits), card);
+  graph = fit_normed_activations(std::move(graph));
   graph = fit_attention(fit_halves(expand_composites(graph, /*keeps_narrow_gelu=*/true)), is_mixed);
   graph = fit_calls(fit_depthwise(fit_few_channels(fit_integers(graph))));
   return widen_weights_late(split_long_reductions(std::move(graph)));

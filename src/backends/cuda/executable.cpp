@@ -164,7 +164,10 @@ class CudaExecutable : public Executable {
       return;
     }
     replays_.splice(replays_.begin(), replays_, found);
-    if (!found->graph) found->graph = capture(run, turn);
+    if (!found->graph) {
+      found->graph = capture(run, turn);
+      turn.trim_pool();  // of what only the start needed, such as the first copies of parameters
+    }
     check(driver().launch_graph(found->graph.get(), turn.stream()), "launch a graph");
   }
 

@@ -66,6 +66,8 @@ class Queue {
 
     Stream stream() const { return queue_.stream_; }
     char* arena() const { return queue_.arena_.data(); }
+    /// Waits, and gives the card what the pool has idle.
+    void trim_pool() const { check(queue_.pool_.trim(), "free memory"); }
     /// The caller may change the host's tensors as soon as this returns.
     void take_inputs(std::span<const Tensor> inputs, const Places& places, bool checks_indices);
     /// The outputs are on the card. They inherit the faults of the inputs.

@@ -28,6 +28,10 @@ Graph fit_adapted_gates(Graph graph, const CardFacts& card);
 /// activations must still be whole. No simplification may follow.
 Graph fit_gates(Graph graph);
 
+/// Has the backward op of an activation after a batch or group norm apply that norm again. No simplification may
+/// follow.
+Graph fit_normed_activations(Graph graph);
+
 /// Joins the thin products that share a large factor.
 Graph fit_thin_products(Graph graph);
 

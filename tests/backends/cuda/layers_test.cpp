@@ -60,6 +60,14 @@ std::vector<Case> lookup_cases() {
           image_case("repeated", [](const Value& x) { return resize(x, {14, 15}, {ResizeMode::Nearest}); })};
 }
 
+std::vector<Case> normed_cases() {
+  const std::vector<conformance::Data> operands{{{3, 16, 9, 11}}, {{16}}, {{16}}};
+  const auto pooled = [](const Value& x) { return avgpool2d(x, {.window = {2}, .stride = {1}}); };
+  return {
+      {"batch_norm_and_silu", operands, [=](In x) { return pooled(silu(batch_norm_training(x[0], x[1], x[2]).y)); }},
+      {"group_norm_and_gelu", operands, [=](In x) { return pooled(gelu(group_norm(x[0], x[1], x[2], {4}))); }}};
+}
+
 /// As Swin spells it: a bias for each head, and a mask for each of a picture's windows.
 Case windows_case(int64_t pictures) {
   constexpr int64_t kWindows = 4, kHeads = 3, kPlaces = 25;
@@ -112,6 +120,17 @@ TEST(CudaLayers, ATableThatIsReadTwiceHasOneGradientInMemory) {
   EXPECT_LT(lowered(with_gradients(row, DType::F32)).plan.arena_bytes, 2.5 * TensorType{table}.byte_count());
 }
 
+TEST(CudaLayers, WhatLiesBetweenANormAndItsActivationIsNotKept) {
+  for (const Case& row : normed_cases()) {
+    const Plan plan = lowered(with_gradients(row, DType::BF16)).plan;
+    const auto activation = std::ranges::find_if(plan.steps, [](const Plan::Step& step) {
+      return step.kernel.find("sigmoid") != std::string::npos || step.kernel.find("gelu") != std::string::npos;
+    });
+    ASSERT_NE(activation, plan.steps.end());
+    EXPECT_EQ(activation->results.size(), 1) << row.name;
+  }
+}
+
 TEST(CudaLayers, AMaskForEachWindowIsNotRepeatedForEachPicture) {
   const Case row = windows_case(2);
   const Graph graph = row.graph();
@@ -122,12 +141,26 @@ TEST(CudaLayers, AMaskForEachWindowIsNotRepeatedForEachPicture) {
   EXPECT_TRUE(close(run(Device::Cpu, graph, row.feeds()), run(Device::Reference, graph, row.feeds())));
 }
 
+/// The samples have no padding, some at the end, some at the start, and only padding.
+Case padded_case(const std::string& name, double hidden) {
+  constexpr int64_t kLength = 328;
+  return {name, {{{4, kLength, 4, 64}}, {{4, kLength, 2, 64}}, {{4, kLength, 2, 64}}}, [=](In x) {
+            std::vector<float> bias = Tensor::normal({4, kLength}, 1).to_vector<float>();
+            std::fill(bias.begin() + kLength + 70, bias.begin() + 2 * kLength + 270, hidden);
+            std::fill(bias.begin() + 3 * kLength, bias.end(), hidden);
+            return attention(x[0], x[1], x[2], AttentionLayout::BSHD,
+                             {.bias = x[0].graph().constant(Tensor(bias, {4, 1, 1, kLength}))});
+          }};
+}
+
 const std::vector<Case>& all_cases() {
   static const std::vector<Case> cases = [] {
     std::vector<Case> all{{"shared_bias",
                            {{{96, 25, 12, 32}}, {{96, 29, 12, 32}}, {{96, 29, 12, 32}}, {{1, 12, 25, 29}}},
                            [](In x) { return attention(x[0], x[1], x[2], AttentionLayout::BSHD, {.bias = x[3]}); }}};
-    for (const std::vector<Case>& kind : {picture_cases(), lookup_cases()})
+    all.push_back(padded_case("padded_by_lowest", std::numeric_limits<float>::lowest()));
+    all.push_back(padded_case("padded_by_infinity", -HUGE_VAL));
+    for (const std::vector<Case>& kind : {picture_cases(), lookup_cases(), normed_cases()})
       all.insert(all.end(), kind.begin(), kind.end());
     return all;
   }();
@@ -157,20 +190,19 @@ double error_in_f32(const Case& row) {
   double largest = 0;
   for (size_t i = 0; i < exact.size(); ++i)
     if (const double error = relative_error(replayed[i], exact[i]); !(error <= largest)) largest = error;
-  std::cout << "ERROR " << row.name << " " << largest << "\n";
   return largest;
 }
 
 class TermsOnACard : public OnACard, public ::testing::WithParamInterface<size_t> {};
 
-TEST_P(TermsOnACard, KeepTheDigitsOfF32) { EXPECT_LT(error_in_f32(term_cases()[GetParam()]), 2e-6); }
+TEST_P(TermsOnACard, KeepTheDigitsOfF32) { EXPECT_LT(error_in_f32(term_cases()[GetParam()]), 1e-6); }
 
 INSTANTIATE_TEST_SUITE_P(Cases, TermsOnACard, ::testing::Range(size_t{0}, term_cases().size()),
                          [](const auto& info) { return term_cases()[info.param].name; });
 
 TEST_F(OnACard, LongSumsOfOneSignDoNotDrift) {
   EXPECT_LT(error_in_f32({"product", {{{256, 65536}, DType::F32, 1, 2}, {{65536, 256}, DType::F32, 1, 2}}, product}),
-            2e-6);
+            1e-6);
   const Shape heads{1, 4096, 1, 64};
   const Case row{"attention", {{heads}, {heads}, {heads, DType::F32, 1, 2}}, [](In x) {
                    return attention(x[0], x[1], x[2], AttentionLayout::BSHD, MaskKind::Causal);

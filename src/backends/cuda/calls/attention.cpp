@@ -7,19 +7,24 @@ namespace cotan::cuda {
 namespace {
 
 constexpr int kRowsPerWarp = 16, kWarpThreads = 32;
-constexpr int kStatisticsBytes = 1024;  // of shared memory, beside the tiles
-constexpr int kCellSide = 64;           // of the largest tile
+constexpr int kStatisticsBytes = 1536;         // of shared memory, beside the tiles
+constexpr int kFewestBlocksWithTwoStages = 3;  // on a processor; a second stage is not worth any of those
+constexpr int kCellSide = 64;                  // of the largest tile
 // A block that takes several samples adds to their bias's gradient only once. There must still be blocks for all.
 constexpr int64_t kMostBlockSamples = 16, kFewestBlocksEach = 4;
 
 constexpr std::string_view kForwardEntry = R"(
-KERNEL(kWarps * 32)(const __grid_constant__ Problem p) { attend(p, p.queries); }
+KERNEL(kWarps * 32, kIsLight ? 4 : 0)(const __grid_constant__ Problem p) {
+  if (is_wanted(p, p.queries, p.heads)) attend(p, p.queries);
+}
 )";
 
 class AttentionLowering {
  public:
-  explicit AttentionLowering(Site& site)
+  /// Without `is_wanted`, all samples are.
+  explicit AttentionLowering(Site& site, const Argument& is_wanted = {})
       : site_(site),
+        is_wanted_(is_wanted),
         options_(attributes<AttentionAttributes>(site.node())),
         is_backward_(site.node().kind != OpKind::Attention),
         forward_(options_.forward_operand_count()),
@@ -58,7 +63,8 @@ class AttentionLowering {
 
   BiasForm bias_form() const {
     if (!options_.has_bias) return {};
-    return {site_.dtype(options_.bias_operand()), site_.view(options_.bias_operand()).strides[3] == 1};
+    const Strides& strides = site_.view(options_.bias_operand()).strides;
+    return {.dtype = site_.dtype(options_.bias_operand()), .is_dense = strides[3] == 1, .is_one_row = strides[2] == 0};
   }
 
   int64_t samples_of_block() const {
@@ -112,12 +118,13 @@ class AttentionLowering {
     }
     const int64_t nearest = options_.left ? std::clamp(options_.offset - *options_.left, -q[1], k[1]) : -q[1];
     const int64_t farthest = options_.right ? std::clamp(options_.offset + *options_.right, -q[1], k[1]) : k[1];
-    arguments.insert(arguments.end(), {operand(options_.key_operand(), options_.dropout > 0).memory, q[1], k[1], q[2],
-                                       q[2] / k[2], nearest, farthest});
+    arguments.insert(arguments.end(), {operand(options_.key_operand(), options_.dropout > 0).memory, is_wanted_, q[1],
+                                       k[1], q[2], q[2] / k[2], nearest, farthest});
     return arguments;
   }
 
   Site& site_;
+  Argument is_wanted_;
   const AttentionAttributes& options_;
   bool is_backward_;
   size_t forward_;  // the number of the forward op's operands
@@ -134,8 +141,12 @@ AttentionTiles fitted(AttentionTiles tiles, const CardFacts& card, bool is_backw
   if (tiles.dtype == DType::F32 || tiles.terms > 1 || tiles.depth + tiles.value_depth > 128) tiles.met = 32;
   for (;; tiles.warps > 1 ? tiles.warps /= 2 : tiles.met /= 2) {
     tiles.shared_bytes = tiles.warps * kRowsPerWarp * (is_backward ? both : row_bytes(tiles.depth)) + tiles.met * both;
-    if (tiles.fit(card) || tiles.met == kRowsPerWarp) return tiles;
+    if (tiles.fit(card) || tiles.met == kRowsPerWarp) break;
   }
+  const int doubled = tiles.shared_bytes + tiles.met * both;
+  if (tiles.can_copy_aside && tiles.terms == 1 && kFewestBlocksWithTwoStages * doubled <= card.shared_bytes)
+    tiles.stages = 2, tiles.shared_bytes = doubled;
+  return tiles;
 }
 
 }  // namespace
@@ -146,7 +157,8 @@ Definitions AttentionTiles::define(int64_t lanes, const AttentionAttributes& opt
                                    double cap) const {
   Definitions definitions;
   definitions.type("T", queries).type("Kept", keys).type("S", dtype).number("kTerms", terms);
-  definitions.type("Bias", bias.dtype).number("kHasDenseBias", bias.is_dense);
+  definitions.type("Bias", bias.dtype).number("kHasDenseBias", bias.is_dense).number("kBiasIsOneRow", bias.is_one_row);
+  definitions.number("kStages", stages).number("kHasBand", options.left || options.right);
   definitions.number("kDepth", depth).number("kValueDepth", value_depth);
   definitions.number("kWarps", warps).number("kMet", met).number("kLanes", lanes);
   definitions.number("kCopiesAside", can_copy_aside && terms == 1 && lanes * size_of(dtype) == kVectorBytes);
@@ -194,6 +206,8 @@ Strided attention_gradient(const Site& site, size_t operand) {
   const View part = sliced(dense_view(site.node().results[0].shape), shape, {0, 0, first_head, 0}, Ints(4, 1));
   return {site.write(site.step.results[0], part.offset), part};
 }
+
+void attend_again(Site& site, const Argument& is_wanted) { AttentionLowering(site, is_wanted).run(); }
 
 void lower_attention(Site& site) {
   if (site.node().kind == OpKind::BackendOp) site.call_name = to_string(OpKind::AttentionBackward);

@@ -28,6 +28,7 @@ struct Problem {
   Strided<f32> dbias;
   Strided<f32> shift, log_sum, agreement;  // [B, H, queries]; the last is the sum of y * dy
   const u32* key;
+  const truth* is_wanted;  // for each sample, or null for all
   i64 queries, keys, heads, sharing;  // `sharing` query heads have one key head
   i64 nearest, farthest;              // the bounds on a visible key's position less the query's
 };
@@ -38,6 +39,8 @@ constexpr int term_pitch(int depth) { return padded(depth) + 16 / sizeof(S); }  
 constexpr int pitch(int depth) { return kTerms * term_pitch(depth); }
 template <int Depth> using Sums = f32[padded(Depth) / 8][4];
 using Scores = f32[kPieces][4];
+// Whether the sums are so few that a kernel can be held to the registers of three or four blocks on a processor.
+constexpr bool kIsLight = is_half<S> && kTerms == 1 && kDepth + kValueDepth <= 128;
 
 INLINE S* shared_tiles() { extern __shared__ uint4 all_tiles[]; return reinterpret_cast<S*>(all_tiles); }
 
@@ -83,12 +86,18 @@ INLINE void wait_for_tiles() {
 template <int Depth>
 INLINE void store_sums(const Sums<Depth>& sums, const Strided<T>& to, int batch, int head, int first, int count) {
   constexpr int lanes = 2 - Depth % 2;
-  for_each_entry<padded(Depth) / 8>([&](int piece, int slot) {
-    if (slot % lanes != 0 || first + row_of(slot) >= count || column_of(piece, slot) >= Depth) return;
-    f32 values[lanes];
-    for (int lane = 0; lane < lanes; ++lane) values[lane] = op_cast<T>(sums[piece][slot + lane]);
-    store_lanes(values, to.at(batch, first + row_of(slot), head) + column_of(piece, slot));
-  });
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    if (first + row_of(2 * row) >= count) continue;
+    T* line = to.at(batch, first + row_of(2 * row), head) + column_of(0, 0);
+#pragma unroll
+    for (int entry = 0; entry < padded(Depth) / 4; entry += lanes) {
+      const int ahead = entry / 2 * 8 + entry % 2;
+      f32 values[lanes];
+      for (int lane = 0; lane < lanes; ++lane) values[lane] = sums[entry / 2][2 * row + entry % 2 + lane];
+      if (ahead + 6 < Depth || ahead + column_of(0, 0) < Depth) store_rounded(values, line + ahead);
+    }
+  }
 }
 
 // The tensor cores' fragments of 16 x 16 values.
@@ -212,21 +221,23 @@ struct Head {
     constexpr int met_axis = IsByKeys ? 2 : 3;
     const int nearest = IsByKeys ? -p.farthest : p.nearest, farthest = IsByKeys ? -p.nearest : p.farthest;
     const int start = first_met + column_of(0, 0);
-    const i64 bias_step = kHasDenseBias && !IsByKeys ? 1 : p.bias.strides[met_axis];
+    const i64 bias_step = IsByKeys ? (kBiasIsOneRow ? 0 : p.bias.strides[2]) : (kHasDenseBias ? 1 : p.bias.strides[3]);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int own = first_owned + row_of(2 * row), query = IsByKeys ? start : own, key = IsByKeys ? own : start;
       const int begin = max(own + nearest, 0), end = min(own + farthest + 1, int(IsByKeys ? p.queries : p.keys));
       const u32 seen = own < int(IsByKeys ? p.keys : p.queries) ? max(end - begin, 0) : 0;
       const truth* mask = p.mask.at(batch, head, query, key);
-      const Bias* bias = p.bias.at(batch, head, query, key);
+      const Bias* bias = p.bias.at(batch, head, kBiasIsOneRow ? 0 : query, key);
 #pragma unroll
       for (int entry = 0; entry < 2 * kPieces; ++entry) {
         const int ahead = entry / 2 * 8 + entry % 2;
         bool is_visible = u32(start - begin + ahead) < seen;
         f32 x = scores[entry / 2][2 * row + entry % 2] * scale();
         if (cap() > 0) x = cap() * tanhf(x / cap());
-        if (kHasBias) x += is_visible ? f32(held(bias[ahead * bias_step])) : 0;
+        // One row, as for padding, is read wherever it exists, so that entries can share a load.
+        const bool reads_bias = kBiasIsOneRow ? key + !IsByKeys * ahead < int(p.keys) : is_visible;
+        if (kHasBias) x += reads_bias ? f32(held(bias[ahead * bias_step])) : 0;
         if (kHasMask && sight & kHidesSome && is_visible) is_visible = held(mask[ahead * p.mask.strides[met_axis]]);
         scores[entry / 2][2 * row + entry % 2] = is_visible ? x : -infinity();
       }
@@ -250,33 +261,74 @@ struct Place {
 
   // In a later `turn`, the block takes a sample that lies beyond all those of the turn before.
   INLINE Place(int own_count, int heads, int met_count, i64 nearest, i64 farthest, bool starts_at_end, int turn = 0) {
-    const int tiles = (own_count + kOwned - 1) / kOwned, all_heads = gridDim.x / tiles, tile = blockIdx.x / all_heads;
-    batch = (turn * all_heads + blockIdx.x % all_heads) / heads, head = blockIdx.x % heads;
-    first = (starts_at_end ? tiles - 1 - tile : tile) * kOwned;  // under a causal mask, the longest runs start first
+    const u32 tiles = (own_count + kOwned - 1) / kOwned, all_heads = gridDim.x / tiles;
+    // Under a causal mask the longest runs start first. Otherwise a head's blocks run together, and share the cache.
+    const u32 tile = kHasBand ? blockIdx.x / all_heads : blockIdx.x % tiles;
+    const u32 plane = turn * all_heads + (kHasBand ? blockIdx.x % all_heads : blockIdx.x / tiles);
+    batch = plane / heads, head = plane % heads;
+    first = (starts_at_end ? tiles - 1 - tile : tile) * kOwned;
     begin = min(max(first + nearest, 0ll), i64(met_count));
     end = min(max(first + kOwned + farthest, 0ll), i64(met_count));
     if (kHasMask) begin -= begin % kMet;  // so that each tile lies in one cell
   }
 };
 
+// Whether this block's sample is.
+INLINE bool is_wanted(const Problem& p, int own_count, int heads) {
+  if (!kHasBias || !p.is_wanted) return true;
+  await_earlier();
+  return held(p.is_wanted[Place(own_count, heads, 0, 0, 0, false).batch]);
+}
+
+// In shared memory, a block's own tiles are followed by stages for those that it meets.
+struct Stage {
+  S front[kMet * pitch(kDepth)], back[kMet * pitch(kValueDepth)];  // k and v, or q and dy
+};
+
+// The tiles that a block meets, but for those that the mask hides. With two stages, the next is on its way while one is
+// met. `Tiles` has `sight(first)`, and `bring(first, stage)`.
+template <class Tiles> struct Walk {
+  const Tiles& tiles;
+  int next, end;
+
+  INLINE Walk(const Tiles& tiles, const Place& place) : tiles(tiles), next(place.begin), end(place.end) { bring_next(0); }
+
+  INLINE void bring_next(int stage) {
+    while (kHasMask && next < end && !(tiles.sight(next) & kSeesSome)) next += kMet;
+    if (next < end) tiles.bring(next, stage);
+  }
+
+  // Calls `meet(first, stage)`. Afterwards, all threads are done with all tiles.
+  template <class Meet> INLINE void run(Meet meet) {
+    for (int stage = 0; next < end; stage ^= kStages - 1) {
+      const int first = next;
+      next += kMet;
+      wait_for_tiles();
+      if (kStages > 1) bring_next(stage ^ 1);
+      meet(first, stage);
+      if (kStages == 1) __syncthreads(), bring_next(0);
+    }
+    wait_for_tiles();  // even if it met none
+  }
+};
+
 // A block that owns queries, with their tile on its way. The launch was for so many `places`.
 struct Queries : Place {
   const Problem& p;
-  S *q = shared_tiles(), *k = q + kOwned * pitch(kDepth), *v = k + kMet * pitch(kDepth);
+  S* q = shared_tiles();
+  Stage* stages;
 
-  INLINE Queries(const Problem& p, int places, int turn = 0)
+  INLINE Queries(const Problem& p, int places, bool has_dy, int turn = 0)
       : Place(places, p.heads, p.keys, p.nearest, p.farthest, true, turn), p(p) {
+    stages = reinterpret_cast<Stage*>(q + kOwned * (pitch(kDepth) + has_dy * pitch(kValueDepth)));
     await_earlier();
     load_tile<kOwned, kDepth>(q, p.q, batch, head, first, p.queries);
   }
 
-  // Brings in the keys from `start` on, with their values, and gives the queries' products with them.
-  INLINE void meet(int start, Scores& scores) const {
-    __syncthreads();
-    load_tile<kMet, kDepth>(k, p.k, batch, head / int(p.sharing), start, p.keys);
-    load_tile<kMet, kValueDepth>(v, p.v, batch, head / int(p.sharing), start, p.keys);
-    wait_for_tiles();
-    compare<kDepth>(scores, q, k);
+  INLINE int sight(int key) const { return Head{p, batch, head}.sight(first, key); }
+  INLINE void bring(int key, int stage) const {
+    load_tile<kMet, kDepth>(stages[stage].front, p.k, batch, head / int(p.sharing), key, p.keys);
+    load_tile<kMet, kValueDepth>(stages[stage].back, p.v, batch, head / int(p.sharing), key, p.keys);
   }
 };
 )";
@@ -301,18 +353,16 @@ KERNEL(256)(Strided<truth> mask, u8* cells, i64 heads, i64 queries, i64 keys) {
 
 const std::string_view kAttentionForward = R"(
 INLINE void attend(const Problem& p, int places) {
-  const Queries place(p, places);
+  const Queries place(p, places, false);
   const Head head{p, place.batch, place.head};
 
   Sums<kValueDepth> y = {};
   f32 largest[2] = {-infinity(), -infinity()}, shift[2] = {}, total[2] = {};
-  for (int first = place.begin; first < place.end; first += kMet) {
-    const int sight = head.sight(place.first, first);
-    if (!(sight & kSeesSome)) continue;
+  Walk<Queries>(place, place).run([&](int first, int stage) {
     Scores scores;
-    place.meet(first, scores);
+    compare<kDepth>(scores, place.q, place.stages[stage].front);
     f32 rescale[2] = {largest[0], largest[1]};
-    head.score<false>(scores, place.first, first, sight);
+    head.score<false>(scores, place.first, first, place.sight(first));
     for_each_entry<kPieces>([&](int piece, int slot) { largest[slot / 2] = op_max(largest[slot / 2], scores[piece][slot]); });
     for (int row = 0; row < 2; ++row) {
       combine_members<4>(largest[row], [](f32 a, f32 b) { return op_max(a, b); });
@@ -326,10 +376,9 @@ INLINE void attend(const Problem& p, int places) {
       total[slot / 2] += weight;
       scores[piece][slot] = head.dropped(weight, place.first + row_of(slot), first + column_of(piece, slot));
     });
-    blend<kValueDepth>(y, scores, place.v);
-  }
+    blend<kValueDepth>(y, scores, place.stages[stage].back);
+  });
 
-  wait_for_tiles();  // even if it met no key
   for (int row = 0; row < 2; ++row) {
     combine_members<4>(total[row], [](f32 a, f32 b) { return a + b; });
     if (total[row] == 0) total[row] = 1;  // every key is hidden
@@ -355,8 +404,9 @@ INLINE void add_to_bias(const Queries& place, int first, const Scores& slopes) {
 INLINE void take_sample(const Queries& place, Scores& bias_slopes) {
   const Problem& p = place.p;
   const Head head{p, place.batch, place.head};
-  S* dy = place.v + kMet * pitch(kValueDepth);
+  S* dy = place.q + kOwned * pitch(kDepth);
   load_tile<kOwned, kValueDepth>(dy, p.dy, place.batch, place.head, place.first, p.queries);
+  Walk<Queries> walk(place, place);
 
   f32 shift[2], log_sum[2], agreement[2] = {};
   for (int row = 0; row < 2; ++row) {
@@ -373,13 +423,12 @@ INLINE void take_sample(const Queries& place, Scores& bias_slopes) {
   }
 
   Sums<kDepth> dq = {};
-  for (int first = place.begin; first < place.end; first += kMet) {
-    const int sight = head.sight(place.first, first);
-    if (!(sight & kSeesSome)) continue;
+  walk.run([&](int first, int stage) {
+    const auto& [k, v] = place.stages[stage];
     Scores scores, slopes;
-    place.meet(first, scores);
-    head.score<false>(scores, place.first, first, sight);
-    compare<kValueDepth>(slopes, dy, place.v);
+    compare<kDepth>(scores, place.q, k);
+    head.score<false>(scores, place.first, first, place.sight(first));
+    compare<kValueDepth>(slopes, dy, v);
     for_each_entry<kPieces>([&](int piece, int slot) {
       const int query = place.first + row_of(slot), key = first + column_of(piece, slot), row = slot / 2;
       const f32 weight = weight_of(scores[piece][slot] - shift[row] - log_sum[row]);
@@ -387,19 +436,18 @@ INLINE void take_sample(const Queries& place, Scores& bias_slopes) {
       if (kSamples > 1) bias_slopes[piece][slot] += slopes[piece][slot];
     });
     if (kGivesBias && kSamples == 1) add_to_bias(place, first, slopes);
-    blend<kDepth>(dq, slopes, place.k);
-  }
-  wait_for_tiles();
+    blend<kDepth>(dq, slopes, k);
+  });
   for_each_entry<padded(kDepth) / 8>([&](int piece, int slot) { dq[piece][slot] *= scale(); });
   store_sums<kDepth>(dq, p.dq, place.batch, place.head, place.first, p.queries);
 }
 
-// A sample is over so soon that only other blocks can hide its waits.
-KERNEL(kWarps * 32, kSamples > 1 && kDepth + kValueDepth <= 128 ? 3 : 0)(const __grid_constant__ Problem p) {
+KERNEL(kWarps * 32, kIsLight ? 3 : 0)(const __grid_constant__ Problem p) {
+  if (!is_wanted(p, p.queries, p.heads)) return;
   Scores bias_slopes = {};
 #pragma unroll 1
   for (int turn = 0; turn < kSamples; ++turn) {
-    const Queries place(p, p.queries, turn);
+    const Queries place(p, p.queries, true, turn);
     take_sample(place, bias_slopes);
     if (turn > 0 && turn == kSamples - 1) add_to_bias(place, place.begin, bias_slopes);
   }
@@ -407,11 +455,41 @@ KERNEL(kWarps * 32, kSamples > 1 && kDepth + kValueDepth <= 128 ? 3 : 0)(const _
 )";
 
 const std::string_view kAttentionBackwardByKeys = R"(
-KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
+struct Statistics { f32 shift[kMet], log_sum[kMet], agreement[kMet]; };
+
+INLINE void bring_statistic(f32& to, const f32* from) {
+  if constexpr (kCopiesAside)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(u32(__cvta_generic_to_shared(&to))), "l"(from) : "memory");
+  else to = *from;
+}
+
+// The queries of one head, as a block that owns keys meets them.
+struct QueriesMet {
+  Head head;
+  int first_key;
+  Stage* stages;
+  Statistics* statistics;
+
+  INLINE int sight(int query) const { return head.sight(query, first_key); }
+  INLINE void bring(int query, int stage) const {
+    const Problem& p = head.problem;
+    load_tile<kMet, kDepth>(stages[stage].front, p.q, head.batch, head.head, query, p.queries);
+    load_tile<kMet, kValueDepth>(stages[stage].back, p.dy, head.batch, head.head, query, p.queries);
+#pragma unroll 1
+    for (int at = threadIdx.x; at < kMet; at += kWarps * 32) {
+      bring_statistic(statistics[stage].shift[at], head.statistic(p.shift, query + at));
+      bring_statistic(statistics[stage].log_sum[at], head.statistic(p.log_sum, query + at));
+      bring_statistic(statistics[stage].agreement[at], head.statistic(p.agreement, query + at));
+    }
+  }
+};
+
+KERNEL(kWarps * 32, kIsLight ? 3 : 0)(const __grid_constant__ Problem p) {
+  if (!is_wanted(p, p.keys, int(p.heads) / int(p.sharing))) return;
   const Place place(p.keys, int(p.heads) / int(p.sharing), p.queries, -p.farthest, -p.nearest, false);
-  S *k = shared_tiles(), *q = k + kOwned * pitch(kDepth), *dy = q + kMet * pitch(kDepth);
-  S* v = dy + kMet * pitch(kValueDepth);
-  __shared__ f32 shift[kMet], log_sum[kMet], agreement[kMet];
+  S *k = shared_tiles(), *v = k + kOwned * pitch(kDepth);
+  Stage* stages = reinterpret_cast<Stage*>(v + kOwned * pitch(kValueDepth));
+  __shared__ Statistics statistics[kStages];
   await_earlier();
   load_tile<kOwned, kDepth>(k, p.k, place.batch, place.head, place.first, p.keys);
   load_tile<kOwned, kValueDepth>(v, p.v, place.batch, place.head, place.first, p.keys);
@@ -419,32 +497,24 @@ KERNEL(kWarps * 32)(const __grid_constant__ Problem p) {
   Sums<kDepth> dk = {};
   Sums<kValueDepth> dv = {};
   for (Head head{p, place.batch, place.head * int(p.sharing)}; head.head < (place.head + 1) * p.sharing; ++head.head) {
-    for (int first = place.begin; first < place.end; first += kMet) {
-      const int sight = head.sight(first, place.first);
-      if (!(sight & kSeesSome)) continue;
-      __syncthreads();
-      load_tile<kMet, kDepth>(q, p.q, place.batch, head.head, first, p.queries);
-      load_tile<kMet, kValueDepth>(dy, p.dy, place.batch, head.head, first, p.queries);
-      for (int at = threadIdx.x; at < kMet; at += kWarps * 32) {
-        shift[at] = *head.statistic(p.shift, first + at), log_sum[at] = *head.statistic(p.log_sum, first + at);
-        agreement[at] = *head.statistic(p.agreement, first + at);
-      }
-      wait_for_tiles();
+    const QueriesMet met{head, place.first, stages, statistics};
+    Walk<QueriesMet>(met, place).run([&](int first, int stage) {
+      const auto& [q, dy] = stages[stage];
+      const Statistics& of = statistics[stage];
       Scores scores, slopes;
       compare<kDepth>(scores, k, q);
-      head.score<true>(scores, place.first, first, sight);
+      head.score<true>(scores, place.first, first, met.sight(first));
       compare<kValueDepth>(slopes, v, dy);
       for_each_entry<kPieces>([&](int piece, int slot) {
         const int at = column_of(piece, slot), query = first + at, key = place.first + row_of(slot);
-        const f32 weight = weight_of(scores[piece][slot] - shift[at] - log_sum[at]);
+        const f32 weight = weight_of(scores[piece][slot] - of.shift[at] - of.log_sum[at]);
         scores[piece][slot] = head.dropped(weight, query, key);
-        slopes[piece][slot] = weight * (head.dropped(slopes[piece][slot], query, key) - agreement[at]);
+        slopes[piece][slot] = weight * (head.dropped(slopes[piece][slot], query, key) - of.agreement[at]);
       });
       blend<kValueDepth>(dv, scores, dy);
       blend<kDepth>(dk, slopes, q);
-    }
+    });
   }
-  wait_for_tiles();
   for_each_entry<padded(kDepth) / 8>([&](int piece, int slot) { dk[piece][slot] *= scale(); });
   store_sums<kDepth>(dk, p.dk, place.batch, place.head, place.first, p.keys);
   store_sums<kValueDepth>(dv, p.dv, place.batch, place.head, place.first, p.keys);

@@ -21,7 +21,8 @@ extern const std::string_view kAttentionBackwardByKeys;
 
 struct BiasForm {
   DType dtype = DType::F32;
-  bool is_dense = false;  ///< Along the keys.
+  bool is_dense = false;    ///< Along the keys.
+  bool is_one_row = false;  ///< The same for all queries.
 };
 
 struct AttentionTiles {
@@ -29,7 +30,7 @@ struct AttentionTiles {
   int terms = 1;               ///< That a tile holds each value as.
   int64_t depth, value_depth;
   bool can_copy_aside;
-  int warps = 4, met = 64;
+  int warps = 4, met = 64, stages = 1;
   int shared_bytes = 0;
 
   bool fit(const CardFacts& card) const;
@@ -38,6 +39,9 @@ struct AttentionTiles {
   /// For a kernel whose blocks own parts of this [B, S, H, D].
   Launch launch(const Shape& owned) const;
 };
+/// Adds these kernels to the site's attention, for just the samples that a list of bools marks.
+void attend_again(Site& site, const Argument& is_wanted);
+
 /// The largest that fit, or else the smallest.
 AttentionTiles choose_tiles(const CardFacts& card, DType queries, DType keys, int64_t depth, int64_t value_depth,
                             bool is_backward);

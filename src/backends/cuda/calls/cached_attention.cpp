@@ -91,7 +91,7 @@ class CachedAttentionLowering {
     const DType dtype = site_.dtype(kQueries);
     const AttentionTiles tiles = choose_tiles(site_.setting.facts, dtype, site_.dtype(kCache), q_[3], q_[3], false);
     const int64_t tile_lanes = std::gcd(lanes(), kVectorBytes / static_cast<int64_t>(size_of(dtype)));
-    const Definitions definitions = tiles.define(tile_lanes, {.scale = options_.scale}, {}, options_.cap);
+    const Definitions definitions = tiles.define(tile_lanes, {.scale = options_.scale, .right = 0}, {}, options_.cap);
     site_.launch(with_step(definitions).line(kAttentionForward).before(kCachedTiles), tiles.launch(q_),
                  step_and({queries}));
   }

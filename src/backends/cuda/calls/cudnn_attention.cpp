@@ -1,8 +1,10 @@
 // Attention spelled out as the graphs that cuDNN recognises and runs as fused kernels.
 //
-// It keeps one statistic for each row, the sum of ours. Only a huge bias needs the two apart, and it is given none.
+// It keeps one statistic for each row, the sum of ours, which a huge bias would swallow. So it takes only a bias with
+// one row for each sample, as for padding. Where all of such a row is huge, our own kernels do that sample again.
 #include <cmath>
 
+#include "backends/cuda/calls/attention_kernels.h"
 #include "backends/cuda/calls/calls.h"
 #include "backends/cuda/cudnn.h"
 
@@ -14,7 +16,23 @@ using enum CudnnGraph::Pointwise;
 
 // Below this our own kernels are about as fast, and need no second of compiling for each new length.
 constexpr int64_t kShortestLength = 256;
-constexpr int64_t kMostDepth = 128;
+constexpr int64_t kMostDepth = 128, kLanes = kVectorBytes / 2;
+
+// A block takes a sample. cuDNN gets no entry so low that rounding it could overflow a weight.
+constexpr std::string_view kTameBias = R"(
+KERNEL(256)(const Bias* bias, i64 sample_stride, i64 key_stride, i64 keys, f32* tame, truth* is_odd) {
+  constexpr f32 kLowest = -1048576, kMostPeak = 1024;
+  await_earlier();
+  f32 peak = -infinity();
+  for (i64 key = threadIdx.x; key < keys; key += 256) {
+    const f32 entry = held(bias[blockIdx.x * sample_stride + key * key_stride]);
+    peak = op_max(peak, entry);
+    tame[blockIdx.x * keys + key] = fminf(fmaxf(entry, kLowest), kMostPeak);
+  }
+  combine_members<256>(peak, [](f32 a, f32 b) { return op_max(a, b); });
+  if (threadIdx.x == 0) put(is_odd[blockIdx.x], !(fabsf(peak) <= kMostPeak));
+}
+)";
 
 View swapped(View view, int first, int second) {
   view.shape = view.shape.with(first, view.shape[second]).with(second, view.shape[first]);
@@ -30,24 +48,32 @@ View by_heads(View view) {
   return swapped(view, 1, 2);
 }
 
+bool takes_bias(const Site& site, const AttentionAttributes& options) {
+  const View& bias = site.view(options.bias_operand());
+  return bias.strides[1] == 0 && bias.strides[2] == 0 && !options.right && !site.has_result(3) &&
+         site.view(1).shape[1] % kLanes == 0;
+}
+
 bool suits_cudnn(const Site& site, const AttentionAttributes& options) {
   const bool is_plain_or_causal = !options.left && (!options.right || options.offset + *options.right == 0);
-  if (size_of(site.dtype(0)) != 2 || options.forward_operand_count() > 3 || !is_plain_or_causal) return false;
+  if (size_of(site.dtype(0)) != 2 || options.has_mask || options.dropout > 0 || !is_plain_or_causal) return false;
+  if (options.has_bias && !takes_bias(site, options)) return false;
   return std::ranges::all_of(site.step.operands, [&](const BufferView& operand) {
     const auto& [shape, strides, offset] = operand.view;
+    if (options.has_bias && &operand == &site.step.operands[options.bias_operand()]) return true;
     if (shape.rank() < 4) return operand.view.is_contiguous();
     for (int axis = 0; axis < 3; ++axis)
       if (shape[axis] > 1 && strides[axis] <= 0) return false;
-    const int64_t lanes = kVectorBytes / 2;
     return shape[1] >= kShortestLength && shape[3] == site.view(0).shape[3] && shape[3] <= kMostDepth &&
-           (shape[3] | offset | strides[0] | strides[1] | strides[2]) % lanes == 0;
+           (shape[3] | offset | strides[0] | strides[1] | strides[2]) % kLanes == 0;
   });
 }
 
 class CudnnAttention {
  public:
-  explicit CudnnAttention(Site& site)
+  CudnnAttention(Site& site, const std::optional<Argument>& bias)
       : site_(site),
+        bias_(bias),
         graph_(site),
         dtype_(site.dtype(0)),
         q_(graph_.in_memory(site.operand(0), dtype_, by_heads(site.view(0)))),
@@ -73,8 +99,9 @@ class CudnnAttention {
   }
 
   bool backward() {
-    const Tensor dy = operand(6), v = graph_.in_memory(site_.operand(2), dtype_, transposed(by_heads(site_.view(2))));
-    const Tensor products = graph_.pointwise(Mul, {dy, operand(3)}, graph_.temporary(packed_view(dy.view.shape)));
+    const Tensor dy = operand(y_ + 3),
+                 v = graph_.in_memory(site_.operand(2), dtype_, transposed(by_heads(site_.view(2))));
+    const Tensor products = graph_.pointwise(Mul, {dy, operand(y_)}, graph_.temporary(packed_view(dy.view.shape)));
     const Tensor summed = graph_.reduce(CudnnGraph::Reduction::Sum, products, graph_.temporary(rows_));
     const Tensor agreement = graph_.pointwise(Mul, {summed, graph_.scalar(1)}, in_scratch(rows_));
 
@@ -90,9 +117,7 @@ class CudnnAttention {
     graph_.pointwise(Identity, {graph_.multiply(slopes, keys, in_scratch(packed_view(q_.view.shape)))}, gradient(0));
 
     add_statistics(statistics);
-    if (graph_.lower(0, true)) return true;
-    site_.operations.pop_back();
-    return false;
+    return graph_.lower(0, true);
   }
 
  private:
@@ -106,7 +131,12 @@ class CudnnAttention {
   }
 
   Tensor scaled_products() {
-    return graph_.pointwise(Mul, {graph_.multiply(q_, k_, graph_.temporary(scores_)), scale_});
+    const Tensor scaled = graph_.pointwise(Mul, {graph_.multiply(q_, k_, graph_.temporary(scores_)), scale_});
+    if (!bias_) return scaled;
+    View row = packed_view(scores_.shape.with(1, 1).with(2, 1));
+    // It also accepts an axis of size 1 for the queries, but 9.19 then gives wrong gradients.
+    row.shape = scores_.shape.with(1, 1), row.strides[2] = 0;
+    return graph_.pointwise(Add, {scaled, graph_.in_memory(*bias_, DType::F32, row)});
   }
 
   Tensor hide_later_keys(const Tensor& scores) {
@@ -136,22 +166,45 @@ KERNEL(256)(const f32* shift, const f32* log_sum, f32* sums, i64 count) {
 }
 )";
     const int64_t count = rows_.shape.element_count();
-    site_.launch(std::string(kAdd), launch_for(count), {site_.operand(4), site_.operand(5), sums, count});
+    site_.launch(std::string(kAdd), launch_for(count), {site_.operand(y_ + 1), site_.operand(y_ + 2), sums, count});
   }
 
   Site& site_;
+  std::optional<Argument> bias_;      // [B, keys]
+  size_t y_ = 3 + bias_.has_value();  // among a backward op's operands; the statistics and dy follow
   CudnnGraph graph_;
   DType dtype_;
   Tensor q_, k_, scale_;  // the keys are transposed
   View rows_, scores_;
 };
 
+struct TameBias {
+  Argument entries, is_odd;
+};
+
+TameBias tame_bias(Site& site, size_t operand) {
+  const int64_t samples = site.view(0).shape[0], keys = site.view(1).shape[1];
+  const TameBias tame{site.scratch(samples * keys * sizeof(float)), site.scratch(samples)};
+  const Strides& strides = site.view(operand).strides;
+  site.launch(Definitions().type("Bias", site.dtype(operand)).before(kTameBias), {samples, kBlockThreads},
+              {site.operand(operand), strides[0], strides[3], keys, tame.entries, tame.is_odd});
+  return tame;
+}
+
 }  // namespace
 
 bool attend_by_cudnn(Site& site) {
-  if (!suits_cudnn(site, attributes<AttentionAttributes>(site.node())) || !CudnnGraph::is_usable(site)) return false;
-  CudnnAttention attention(site);
-  return site.node().kind == OpKind::Attention ? attention.forward() : attention.backward();
+  const auto& options = attributes<AttentionAttributes>(site.node());
+  if (!suits_cudnn(site, options) || !CudnnGraph::is_usable(site)) return false;
+  const TameBias bias = options.has_bias ? tame_bias(site, options.bias_operand()) : TameBias();
+  CudnnAttention attention(site, options.has_bias ? std::optional(bias.entries) : std::nullopt);
+  if (!(site.node().kind == OpKind::Attention ? attention.forward() : attention.backward())) {
+    site.operations.clear();
+    site.scratch_bytes = 0;
+    return false;
+  }
+  if (options.has_bias) attend_again(site, bias.is_odd);
+  return true;
 }
 
 }  // namespace cotan::cuda

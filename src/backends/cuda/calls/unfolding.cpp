@@ -9,7 +9,7 @@ namespace {
 
 // A thread has two columns, and the rows of one line of a window.
 constexpr std::string_view kUnfold = R"(
-KERNEL(256)(const T* image, i64 sample_stride, i64 place_stride, i64 channel_stride, T* matrix, i64 places, i64 columns) {
+KERNEL(256)(const T* image, i64 sample_stride, i64 channel_stride, T* matrix, i64 places, i64 columns) {
   const u32 line = blockIdx.x % kLines, column = (blockIdx.x / kLines * 256 + threadIdx.x) * 2;
   const u32 channel = line / kWindow1 / kWindow0;
   await_earlier();
@@ -23,11 +23,11 @@ KERNEL(256)(const T* image, i64 sample_stride, i64 place_stride, i64 channel_str
     const Index start2 = Index(output % kOutput2) * kStride2 - kBefore2;
     const bool has_line = (place < places) & (channel < kChannels) & (at0 >= 0) & (at0 < kInput0) & (at1 >= 0) & (at1 < kInput1);
     const T* from = image + place / u32(kOutputArea) * sample_stride + channel * channel_stride +
-                    ((at0 * kInput1 + at1) * kInput2 + start2) * place_stride;
+                    ((at0 * kInput1 + at1) * kInput2 + start2) * i64(kPlaceStride);
 #pragma unroll
     for (int tap = 0; tap < kWindow2; ++tap) {
       const Index at2 = start2 + tap * kDilation2;
-      values[tap][lane] = has_line & (at2 >= 0) & (at2 < kInput2) ? held(from[tap * kDilation2 * place_stride]) : 0;
+      values[tap][lane] = has_line & (at2 >= 0) & (at2 < kInput2) ? held(from[i64(tap) * kDilation2 * kPlaceStride]) : 0;
     }
   }
 #pragma unroll
@@ -84,9 +84,10 @@ void lower_unfolding(Site& site) {
   }
   const int64_t lines = parts_of(matrix[0], window.window.back()), places = output.element_count() / output[-1];
   const Strides strides = by_places(site.view(0))->strides;
-  site.launch(definitions.number("kRows", matrix[0]).number("kLines", lines).before(kUnfold),
-              {lines * parts_of(columns / 2, kBlockThreads), kBlockThreads},
-              {site.operand(0), strides[0], strides[1], strides[2], site.result(), places, columns});
+  site.launch(
+      definitions.number("kRows", matrix[0]).number("kLines", lines).number("kPlaceStride", strides[1]).before(kUnfold),
+      {lines * parts_of(columns / 2, kBlockThreads), kBlockThreads},
+      {site.operand(0), strides[0], strides[2], site.result(), places, columns});
 }
 
 }  // namespace cotan::cuda

@@ -48,7 +48,7 @@ void declare_seed(Graph& graph) {
 }
 
 void assume_seed(Graph& graph, uint64_t seed) {
-  const Tensor number = Tensor::full({}, static_cast<int64_t>(seed), DType::I64);
+  Tensor number = Tensor::full({}, static_cast<int64_t>(seed), DType::I64);
   const Argument argument{.type = number.type(), .read = [number] { return number; }, .value = graph.constant(number)};
   state_of(graph).frames[0].arguments.try_emplace(kSeedInput, argument);
 }

@@ -138,7 +138,8 @@ def support_table(results: list[Result]) -> str:
     return (
         f"Of the {len(results):,} node cases of onnx {onnx.__version__}, {counts['passed']:,} pass on `cpu` "
         f"({counts['passed'] / len(results):.1%}), {counts['refused']} are refused,\n"
-        f"{counts['disputed']} are disputed, {counts['random']} store random draws, and {counts['wrong']} give a wrong answer.\n"
+        f"{counts['disputed']} are disputed, {counts['random']} store random draws, "
+        f"and {counts['wrong']} give a wrong answer.\n"
         f"\n| Cases that pass | Ops |\n|---|---|\n{rows}"
     )
 

@@ -14,8 +14,8 @@ def test_no_case_gives_a_wrong_answer(results):
     assert {result.case: result.detail for result in results if result.status == "wrong"} == {}
 
 
-def test_at_least_96_percent_pass(results):
-    assert sum(result.status == "passed" for result in results) >= 0.96 * len(results)
+def test_at_least_98_percent_pass(results):
+    assert sum(result.status == "passed" for result in results) >= 0.98 * len(results)
 
 
 def test_the_manual_has_the_table_of_this_run(results):

@@ -54,7 +54,7 @@ Value round_to_power(const NumberFormat& format, const Value& x, const Rounding&
 
 /// What a number becomes that is too large even when it has been rounded.
 Value overflowed(const NumberFormat& format, const Value& x, const Rounding& rounding) {
-  const Value limit = where(x < 0, full_like(x, format.lowest()), format.highest());
+  Value limit = where(x < 0, full_like(x, format.lowest()), format.highest());
   if (format.kind == Kind::Finite) return limit;
   if (!rounding.saturates) return format.kind == Kind::Ieee ? x * INFINITY : full_like(x, NAN);
   return where(rounding.saturates_infinity ? is_nan(x) : ~is_finite(x), NAN, limit);

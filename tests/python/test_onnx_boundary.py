@@ -48,6 +48,14 @@ def test_a_classifier_takes_strings_and_gives_labels_and_dicts():
     assert_same(model.run_on("cpu", {name: rows[:0] for name, rows in ROWS.items()}), [strings(), []])
 
 
+def test_new_numbers_of_rows_with_strings_compile_nothing_more():
+    model, sizes = load(CLASSIFIER), []
+    for count in (21, 22, 5, 37):
+        model.run_on("cpu", {name: np.resize(rows, (count, *rows.shape[1:])) for name, rows in ROWS.items()})
+        sizes.append(library.cache_bytes())
+    assert len(set(sizes)) == 1
+
+
 @pytest.mark.parametrize("outputs", [["label"], ["scores"], ["odds", "hot"]])
 def test_a_cut_keeps_its_types_and_saves_them(outputs):
     cut = load(CLASSIFIER).with_outputs(outputs)

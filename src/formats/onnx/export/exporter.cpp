@@ -197,7 +197,8 @@ class Exporter {
     std::vector<Sampled> sources;
     for (const std::string& source : splice.missing_sources(name)) {
       sources.push_back(splice.value_of(source));
-      if (sources.back().empty()) fail(ErrorKind::Unsupported, "the optional input \"{}\" cannot be kept", source);
+      if (sources.back().empty())
+        fail(ErrorKind::Unsupported, "input \"{}\" is optional or no plain tensor, and cannot be kept", source);
     }
     return sources;
   }

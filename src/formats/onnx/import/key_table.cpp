@@ -64,7 +64,7 @@ Value KeyTable::find_number(const Value& x) const {
   Value place = graph.full(x.shape(), count_, DType::I64);
   if (sorted_) {
     const Value sorted = graph.constant(sorted_), number = cast(x, sorted_.dtype());
-    Value at = graph.full(x.shape(), 0, DType::I32);
+    Value at = graph.full({}, 0, DType::I32);
     for (int64_t step = sorted_.element_count() / 2; step > 0; step /= 2) {
       const Value further = at + step;
       at = where(gather(sorted, further) <= number, further, at);

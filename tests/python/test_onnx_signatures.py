@@ -52,7 +52,13 @@ def schemas():
     ]
     own = [schema for schema in get_all_operator_schema() if schema.domain == "com.microsoft"]
     found = [schema for schema in standard + own if "op types" not in refusal(schema)]
-    assert {schema.domain for schema in found} == {"", "ai.onnx.ml", "ai.onnx.preview.training", "com.microsoft"}
+    assert {schema.domain for schema in found} == {
+        "",
+        "ai.onnx.ml",
+        "ai.onnx.preview",
+        "ai.onnx.preview.training",
+        "com.microsoft",
+    }
     return found
 
 

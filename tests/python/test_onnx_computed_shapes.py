@@ -152,3 +152,17 @@ def test_the_verbs_take_such_a_model(runner, tmp_path):
     runner.cotan("bench", path, *given, "--seconds", 0.01, "--profile", tmp_path / "trace.json")
     trace = json.dumps(json.loads((tmp_path / "trace.json").read_text()))
     assert "cumsum" in trace and "gather" in trace
+
+
+def test_a_branch_that_is_not_taken_counts_nothing():
+    """Its index is out of range just when the other one is taken."""
+    body = """top = ReduceMax<keepdims = 0>(x) index = Cast<to = 7>(top)
+        size = Constant<value_int = 6>() is_inside = Less(index, size) h = MatMul(x, w) y = If(is_inside) <
+        then_branch = inside () => (total) {
+            row = Gather(h, index) positive = Relu(row) at = NonZero(positive) total = ReduceSum<keepdims = 0>(at) },
+        else_branch = outside () => (none) { none = Constant<value_int = -1>() }>"""
+    model = make_model(body, "float[6, 6] x", stored={"w": W})
+    func = cotan.load_onnx(model.SerializeToString())
+    for scale in 1, 9, 1.5:
+        feeds = {"x": W * np.float32(scale)}
+        assert_close({"y": np.asarray(func.run_on(CPU, feeds)[0])}, run_in_onnx_runtime(model, feeds))

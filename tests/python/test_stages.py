@@ -245,3 +245,26 @@ def test_a_checkpoint_resumes_without_the_data():
     first.step(batch)
     second.load_checkpoint(first.save_checkpoint())
     assert second.step(batch).loss() == first.step(batch).loss()
+
+
+@pytest.mark.parametrize(("policy", "tolerance"), [("f64", 1e-5), ("mixed", 2e-2), ("mixed-bf16", 1e-1)])
+def test_stages_follow_the_precision_policy(policy, tolerance):
+    x = rows_with(3)
+    (y,) = selection().run_on(cotan.Session("cpu", policy=policy), {"x": x})
+    np.testing.assert_allclose(y, selected(x), atol=tolerance)
+
+
+def test_a_loop_may_count_what_lies_outside_it():
+    def build(graph):
+        mask = graph.input("mask", [4])
+
+        def step(total, row):
+            return total + cotan.sum(cotan.gather(row, cotan.nonzero(mask)[:, 0])), None
+
+        return cotan.scan(step, graph.full([], 0), graph.input("x", [4, 4]))[0]
+
+    model = cotan.Func("masked sums", build).value_and_grad("x")
+    for mask in np.float32([[1, 0, 1, 0], [0, 1, 1, 0], [0, 0, 0, 1]]):
+        total, gradient = model.run_on(CPU, {"x": W, "mask": mask})
+        assert_near(total, (W * mask).sum())
+        assert_near(gradient, np.tile(mask, (4, 1)))

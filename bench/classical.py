@@ -1,6 +1,7 @@
 """scikit-learn's models, as skl2onnx exports them, in cotan and in ONNX Runtime.
 
-Each batch size is new to both and is run once, so compiling counts. Run it with .venv/peers/bin/python.
+The model is opened anew, and each batch size is drawn at random and run once, so compiling counts.
+Run it with .venv/peers/bin/python.
 """
 
 import argparse
@@ -62,7 +63,8 @@ def compare(name: str, model: bytes, threads: int) -> None:
         start = time.perf_counter()
         run = open_model()
         run({"X": x[:7]})
-        return [time.perf_counter() - start] + [np.mean([seconds_of(run, feeds) for feeds in each]) for each in batches]
+        opening = time.perf_counter() - start
+        return [opening] + [sum(seconds_of(run, feeds) for feeds in each) / len(each) for each in batches]
 
     ours, theirs = np.median([[measure(open_cotan), measure(open_peer)] for _ in range(3)], axis=0)
     labels = ["open, and 7 rows"] + [f"{least:,} to {most:,} rows" if least > 1 else "1 row" for least, most in RANGES]

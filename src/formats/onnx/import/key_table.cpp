@@ -43,7 +43,7 @@ void KeyTable::sort_keys(const std::vector<T>& keys) {
 void KeyTable::hash_rows() {
   const int64_t width = rows_.shape()[1];
   Ints multipliers(width), hashes(count_);
-  std::mt19937_64 random;  // NOLINT(cert-msc32-c,cert-msc51-cpp): every build must get the same numbers
+  std::mt19937_64 random;  // NOLINT(bugprone-random-generator-seed): every build must get the same numbers
   for (int64_t& multiplier : multipliers) multiplier = static_cast<int64_t>(random() | 1);
   std::unordered_map<uint64_t, int64_t> seen;
   for (int64_t place = 0; place < count_; ++place) {
@@ -78,7 +78,7 @@ Value KeyTable::find(const Value& x) const {
   if (!rows_) return find_number(x);
   Graph& graph = x.graph();
   const Value hashed = cast(with_width(x, rows_.shape()[1]), DType::I64);
-  const Value place = find_number(sum(hashed * graph.constant(multipliers_), {-1}));
+  Value place = find_number(sum(hashed * graph.constant(multipliers_), {-1}));
   if (count_ == 0) return place;
   return where(equal_rows(gather(graph.constant(rows_), minimum(place, count_ - 1)), x), place, count_);
 }

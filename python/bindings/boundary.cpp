@@ -195,6 +195,16 @@ void bind_boundary(nb::module_& module) {
       },
       "name"_a, "tensors"_a, "The feeds that carry a sequence: `NAME.0`, `NAME.1` and so on.");
   module.def(
+      "to_sequence",
+      [](const ModelResults& results, const std::string& name) {
+        const auto names = std::make_shared<Strings>(*Like<Strings>{results.object.attr("names")});
+        std::vector<Tensor> tensors;
+        for (const nb::handle each : results.object) tensors.push_back(to_tensor(each));
+        if (tensors.size() != names->size()) refuse(results.object, "results that have names");
+        return to_sequence({tensors, names}, name);
+      },
+      "results"_a, "name"_a, "A sequence from the tensors that carry it, as a `CompiledGraph` gives them.");
+  module.def(
       "load_feeds",
       [](const Func& model, Like<Path> path, const std::string& input) {
         return by_name(without_gil(load_feeds, model, *path, input));

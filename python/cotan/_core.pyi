@@ -1614,6 +1614,11 @@ def to_strings(bytes: numpy.typing.ArrayLike) -> numpy.typing.NDArray[numpy.obje
 def from_sequence(name: str, tensors: Sequence[numpy.typing.ArrayLike]) -> dict[str, Tensor]:
     """The feeds that carry a sequence: `NAME.0`, `NAME.1` and so on."""
 
+def to_sequence(results: cotan.records.Results, name: str) -> list[Tensor] | None:
+    """
+    A sequence from the tensors that carry it, as a `CompiledGraph` gives them.
+    """
+
 def load_feeds(model: Func, path: str | os.PathLike[str], input: str = '') -> dict[str, Tensor]:
     """
     As `load_tensors`, or with `input` as `load_npy`, but it reads NumPy's strings for the inputs that take them.

@@ -95,6 +95,13 @@ def test_sequences_are_lists_and_empty_optionals_none(members, maybe):
     assert_same(load(SEQUENCES).with_outputs(["same", "longer"]).run_on("cpu", feeds), [maybe, [*members, feeds["x"]]])
 
 
+def test_a_compiled_graph_takes_and_gives_the_carriers():
+    feeds = library.from_sequence("s", [normal(3)]) | {"x": normal(2)}
+    results = library.Session("cpu").compile(load(SEQUENCES).graph(feeds)).run(feeds)
+    got = [library.to_sequence(results, name) for name in ("longer", "none", "same")]
+    assert_same(got, [[normal(3), normal(2)], [], None])
+
+
 @pytest.mark.parametrize(("kind", "keys"), [("string", ["b", "a", "c"]), ("int64", [5, 2, 9])])
 def test_a_dict_is_an_input(kind, keys):
     body = f"y = ai.onnx.ml.DictVectorizer<{kind}_vocabulary={json.dumps(keys)}>(m)"

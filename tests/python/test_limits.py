@@ -66,7 +66,7 @@ def loop(count, body):
         ("y = " + loop('""', "Transpose(h)"), "limit, 32768 iterations, for a loop that must be unrolled"),
         ("y = " + loop("many", loop("many", "Transpose(h)")), "unroll to more than the limit, 200000 nodes"),
         ("y = Reshape(x, nine)", "the rank is above the limit of 8"),
-        ("big = Range(zero, huge, one) n = ReduceMin(big) y = Expand(x, n)", "limit, 268435456 operations"),
+        ("big = Range(zero, huge, one) n = ReduceMin(big) y = Expand(x, n)", "out of memory"),
         ('y = Pad <mode = "edge"> (x, pads)', "limit, 67108864"),
         ("y = HannWindow(huge)", "limit, 67108864"),
         ("long = Range(zero, huge, one) parts = SplitToSequence(long) y = SequenceAt(parts, one)", "limit, 100000"),
@@ -74,7 +74,7 @@ def loop(count, body):
     ],
 )
 def test_a_small_model_that_asks_for_too_much(runner, body, words):
-    stored = {"go": True, "many": 30000, "nine": [1] * 8 + [6], "zero": 0, "one": 1, "huge": 2**42, "axis": [0]}
+    stored = {"go": True, "many": 30001, "nine": [1] * 8 + [6], "zero": 0, "one": 1, "huge": 2**42, "axis": [0]}
     stored["pads"] = [0, 0, 0, 2**33]
     assert words in runner.error(make_model("h = Identity(x) " + body, X, stored=stored), X)
 

@@ -34,24 +34,24 @@ IF = """total = ReduceSum<keepdims = 0>(x) positive = Greater(total, one)
                       else_branch = b () => (float[m, 4] q) {{ {} }}>"""
 # The body, and the op that it must become.
 ROLLED = {
-    "for": (loop("forty", ALWAYS, collects=True), "Scan"),
-    "for without a condition": (loop("forty", ALWAYS, start='""'), "Scan"),
-    "while that counts": (loop("ever", COUNTED, collects=True), "Scan"),
-    "while": (loop('""', LARGE), "While"),
-    "while with a bound": (loop("forty", LARGE), "While"),
-    "while with a bound that collects": (loop("forty", LARGE, collects=True), "Cond"),
-    "while that collects": (loop("ever", LARGE, collects=True), "While"),
+    "for": (loop("forty", ALWAYS, collects=True), "scan"),
+    "for without a condition": (loop("forty", ALWAYS, start='""'), "scan"),
+    "while that counts": (loop("ever", COUNTED, collects=True), "scan"),
+    "while": (loop('""', LARGE), "while_loop"),
+    "while with a bound": (loop("forty", LARGE), "while_loop"),
+    "while with a bound that collects": (loop("forty", LARGE, collects=True), "cond"),
+    "while that collects": (loop("ever", LARGE, collects=True), "while_loop"),
     "for with a computed count": (
         "norm = ReduceL2<keepdims = 0>(x) count = Cast<to = 7>(norm)" + loop("count", ALWAYS, collects=True),
-        "Scan",
+        "scan",
     ),
-    "scan": ("start = ReduceSum<keepdims = 0>(w, axes)" + SCAN.format(""), "Scan"),
+    "scan": ("start = ReduceSum<keepdims = 0>(w, axes)" + SCAN.format(""), "scan"),
     "scan backwards": (
         "start = ReduceSum<keepdims = 0>(w, axes)"
         + SCAN.format("scan_input_directions = [1], scan_output_directions = [1], scan_output_axes = [-1],"),
-        "Scan",
+        "scan",
     ),
-    "if": (IF.format("q = Sin(x)"), "Cond"),
+    "if": (IF.format("q = Sin(x)"), "cond"),
 }
 UNROLLED = {
     "branches of two shapes": IF.format("q = Concat<axis = 0>(x, x)"),
@@ -88,7 +88,7 @@ def test_one_func_follows_onnx_runtime_through_calls_that_take_other_ways(name):
 def test_the_body_is_built_once(name):
     body, kind = ROLLED[name]
     text = str(cotan.load_onnx(model_of(body).SerializeToString()).graph(inputs()[0]))
-    assert {"Scan": "scan", "While": "while_loop", "Cond": "cond"}[kind] + "(" in text
+    assert f"= {kind} " in text
     assert len(text.splitlines()) < 300
 
 
@@ -139,7 +139,7 @@ def test_a_branch_that_is_not_taken_cannot_fail():
 
 def built(graph, kind):
     x, w = graph.input("x", ["steps", "rows", 4]), graph.param("w", STORED["w"])
-    start = cotan.sum(x, [0])
+    start = cotan.mean(x, [0])
 
     def step(h, row):
         h = cotan.tanh(h @ w + row)

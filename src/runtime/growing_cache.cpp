@@ -12,7 +12,6 @@
 #include "runtime/program.h"
 #include "runtime/program_cache.h"
 #include "transforms/decoder/annotations.h"
-#include "transforms/decoder/length.h"
 #include "transforms/decoder/token_step.h"
 
 namespace cotan {
@@ -82,7 +81,7 @@ std::optional<LoopCall> read_call(const Feeds& feeds) {
     if (role == Role::Past) call.length = tensor.shape()[2];
   }
   const auto is_expected = [&](const Feed& feed) { return is_as_probed(feed, call); };
-  const bool is_step = call.tokens && call.length >= decoder::kShortPast && std::ranges::all_of(feeds, is_expected);
+  const bool is_step = call.tokens && call.length > 0 && std::ranges::all_of(feeds, is_expected);
   return is_step ? std::optional(call) : std::nullopt;
 }
 

@@ -152,6 +152,17 @@ def fused_layer(draw):
     return draw.model("com.microsoft.FusedConv", inputs, "y")
 
 
+def linear_attention(draw):
+    rule, length, heads = draw.pick("linear", "gated", "delta", "gated_delta"), draw.pick(1, 5), draw.pick(2, 4)
+    draw.attributes |= {"q_num_heads": heads, "kv_num_heads": 2, "update_rule": f'"{rule}"'}
+    draw.maybe_set(scale=[0.0, 0.3])
+    keys = draw.feed(draw.rng.standard_normal((2, length, 2 * 8)) / 3, np.float32)
+    inputs = [draw.floats(2, length, heads * 8), keys, draw.floats(2, length, 2 * 4), draw.maybe_floats(2, 2, 8, 4)]
+    inputs.append(draw.feed(-draw.rng.random((2, length, draw.pick(2, 16))), np.float32) if "gated" in rule else NONE)
+    inputs.append(draw.feed(draw.rng.random((2, length, 2)), np.float32) if "delta" in rule else NONE)
+    return draw.model("com.microsoft.LinearAttention", inputs, "y, state")
+
+
 def standard_under_another_name(draw):
     kind = draw.pick("CausalConvWithState", "GatherND", "GridSample", "Trilu")
     inputs = [draw.floats(2, 3, 5) if kind != "GridSample" else draw.floats(2, 3, 5, 5)]
@@ -262,6 +273,7 @@ ORACLES = {standard_attention: run_in_reference} | dict.fromkeys(
         grouped_query_attention,
         quantized_cache,
         fused_layer,
+        linear_attention,
         standard_under_another_name,
         multi_head_attention,
         projected_attention,

@@ -16,6 +16,7 @@ REFUSED_ATTRIBUTES = {
         *("channels_last", "input_channel_offset", "input_channels", "ndim"),
         *("state_channels_last", "state_length", "state_update_capacity", "state_window"),
     },
+    ("com.microsoft", "LinearAttention"): {"state_window"},
     ("com.microsoft", "MatMulNBits"): {"weight_prepacked"},
     ("com.microsoft", "QAttention"): {"do_rotary", "past_present_share_buffer"},
     ("com.microsoft", "QLinearAveragePool"): {"channels_last"},

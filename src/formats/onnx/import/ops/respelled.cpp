@@ -83,6 +83,8 @@ constexpr Importer kImporters[] = {
      "activation activation_alpha activation_beta activation_gamma alpha beta transA transB", kMicrosoftDomain},
     {"GatherND", as_in_opset<11>, "x indices", "", kMicrosoftDomain},
     {"GridSample", as_in_opset<16>, "x grid", "align_corners mode padding_mode", kMicrosoftDomain},
+    {"LinearAttention", as_in_opset<27, 2>, "query key value past decay beta",
+     "chunk_size kv_num_heads q_num_heads scale state_window=0 update_rule", kMicrosoftDomain},
     {"Trilu", as_in_opset<14>, "x k", "upper", kMicrosoftDomain},
 };
 

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import cotan
 import numpy as np
-from zoo import CACHE
+from staged_models import CACHE
 
 Arrays = dict[str, Any]
 Run = Callable[[Arrays], Arrays]
@@ -17,6 +18,7 @@ MODELS = {
     "t5": ("google-t5/t5-small", "text2text-generation-with-past"),
     "whisper": ("openai/whisper-tiny", "automatic-speech-recognition-with-past"),
 }
+PROMPTS = {"t5": [0], "whisper": [50258, 50259, 50359, 50363]}
 FILES = ["encoder_model.onnx", "decoder_model_merged.onnx"]
 EXPORTER = Path(__file__).parents[1] / ".venv/optimum"  # from `tools/setup optimum`
 EXPORT = """import sys
@@ -33,11 +35,23 @@ def files(name: str) -> list[Path]:
     return [folder / file for file in FILES]
 
 
-def decode(encoder: Run, decoder: Run, inputs: Sequence[Any], source: Arrays, prompt: list[int], count: int) -> Any:
+def in_onnx_runtime(session: Any) -> Run:
+    names = [output.name for output in session.get_outputs()]
+    return lambda feeds: dict(zip(names, session.run(None, feeds), strict=True))
+
+
+def in_cotan(path: Path, session: cotan.Session) -> Run:
+    func = cotan.load_onnx(path)
+    names = func.outputs()
+    return lambda feeds: dict(zip(names, map(np.asarray, func.run_on(session, feeds)), strict=True))
+
+
+def decode(models: Sequence[Run], inputs: Sequence[Any], source: Arrays, prompt: list[int], count: int) -> Any:
     """The logits of `count` greedy steps. `inputs` are the decoder's, as ONNX Runtime lists them.
 
     As in Optimum, the first call sends empty caches, whose axis has the name of the encoder's length.
     """
+    encoder, decoder = models
     feeds = {"encoder_hidden_states": encoder(source)["last_hidden_state"], "input_ids": np.array([prompt])}
     if "attention_mask" in source:
         feeds["encoder_attention_mask"] = source["attention_mask"]

@@ -215,6 +215,8 @@ bool is_quick(const Graph& graph) {
 }
 
 void compile(Bytes bytes) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
+  const StopScope scope([&] { return std::chrono::steady_clock::now() > deadline; });  // a loop may be endless by right
   const Func model = load_onnx(bytes);
   Feeds feeds;
   Names floats;

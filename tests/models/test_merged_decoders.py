@@ -12,40 +12,27 @@ TEXTS = [
 ]
 
 
-def calls(name, folder):
-    if name == "t5":
-        tokenizer = cotan.load_tokenizer(folder / "tokenizer.json")
-        for text in TEXTS:
-            tokens = np.array([tokenizer.encode(text)], np.int64)
-            yield {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}, [0]
-    else:
-        features = np.random.default_rng(0).uniform(-1, 1, (1, 80, 3000)).astype(np.float32)
-        yield {"input_features": features}, [50258, 50259, 50359, 50363]
-
-
-def in_onnx_runtime(session):
-    names = [output.name for output in session.get_outputs()]
-    return lambda feeds: dict(zip(names, session.run(None, feeds), strict=True))
-
-
-def in_cotan(path, sizes):
-    func = cotan.load_onnx(path)
-
-    def run(feeds):
-        results = func.run_on("cpu", feeds)
-        sizes.append(cotan.cache_bytes())
-        return dict(zip(func.outputs(), map(np.asarray, results), strict=True))
-
-    return run
+def sources(name, folder):
+    if name == "whisper":
+        return [{"input_features": np.random.default_rng(0).uniform(-1, 1, (1, 80, 3000)).astype(np.float32)}]
+    tokenizer = cotan.load_tokenizer(folder / "tokenizer.json")
+    texts = [np.array([tokenizer.encode(text)], np.int64) for text in TEXTS]
+    return [{"input_ids": tokens, "attention_mask": np.ones_like(tokens)} for tokens in texts]
 
 
 @pytest.mark.parametrize("name", optimum_models.MODELS)
 def test_the_logits_match_and_the_steps_share_a_program(name):
-    files, sizes = optimum_models.files(name), []
+    files, cache_sizes = optimum_models.files(name), []
     sessions = [onnxruntime.InferenceSession(path) for path in files]
-    ours, inputs = [in_cotan(path, sizes) for path in files], sessions[1].get_inputs()
-    for source, prompt in calls(name, files[0].parent):
-        expected = optimum_models.decode(*map(in_onnx_runtime, sessions), inputs, source, prompt, 24)
-        got = optimum_models.decode(*ours, inputs, source, prompt, 24)
+    encoder, decoder = (optimum_models.in_cotan(path, cotan.Session("cpu")) for path in files)
+
+    def watched(feeds):
+        cache_sizes.append(cotan.cache_bytes())
+        return decoder(feeds)
+
+    for source in sources(name, files[0].parent):
+        call = (sessions[1].get_inputs(), source, optimum_models.PROMPTS[name], 24)
+        expected = optimum_models.decode(list(map(optimum_models.in_onnx_runtime, sessions)), *call)
+        got = optimum_models.decode([encoder, watched], *call)
         np.testing.assert_allclose(got, expected, 0, 1e-4 * np.abs(expected).max())
-        assert len(set(sizes[-20:])) == 1
+        assert len(set(cache_sizes[-22:])) == 1

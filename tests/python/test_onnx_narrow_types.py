@@ -214,3 +214,17 @@ def test_packed_weights_of_any_bytes(name):
 def test_what_does_not_fit_is_refused(body, message):
     with pytest.raises(cotan.Error, match=message):
         run(body, {"x": np.zeros(18, np.uint8)})
+
+
+@pytest.mark.parametrize(
+    "passage",
+    [
+        "like = If(yes) <then_branch = a () => (p) { p = Identity(n) }, else_branch = b () => (q) { q = Identity(n) }>",
+        "like = Loop(two, yes, n) <body = step (i, again, h) => (again, next) { next = Identity(h) }>",
+    ],
+)
+def test_a_narrow_type_is_not_lost_in_a_subgraph_that_declares_none(passage):
+    body = f"n = Cast<to = 17>(x) {passage} rounded = CastLike(x, like) y = Cast<to = 1>(rounded)"
+    feeds = {"x": normal(3)}
+    with pytest.raises(cotan.Error, match=r"must declare.*FLOAT8E4M3FN"):
+        run_in_cotan(make_model(body, feeds, stored={"yes": True, "two": 2}), feeds)

@@ -196,6 +196,11 @@ Value Call::constant(const std::vector<double>& values, DType dtype) const {
 Items Call::run(const GraphDef& body, const Items& arguments) const {
   check(arguments.size() == body.inputs.size(), "the graph \"{}\" takes {} inputs, but is given {}", body.name,
         body.inputs.size(), arguments.size());
+  for (const std::string& input : node.inputs) {
+    const Scope::Narrow* narrow = scope_.find_narrow(input);
+    if (narrow && std::ranges::count(body.inputs, narrow->type, &ValueInfo::type) == 0)
+      refuse(fmt::format("its graph must declare that it takes {}", type_name(narrow->type)));
+  }
   Scope inner = scope_.nested();
   for (size_t i = 0; i < arguments.size(); ++i) inner.define(body.inputs[i].name, arguments[i]);
   return inner.run(body);

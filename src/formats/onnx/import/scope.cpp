@@ -221,6 +221,8 @@ Items Scope::run(const GraphDef& definition) {
   for (const ValueInfo& output : definition.outputs) {
     const Item* item = find(output.name);
     if (!item) fail(ErrorKind::BadFile, "no node computes the output \"{}\"", output.name);
+    if (const Narrow* narrow = outer_ ? find_narrow(output.name) : nullptr; narrow && narrow->type != output.type)
+      fail(ErrorKind::Unsupported, "its graph must declare that \"{}\" is {}", output.name, type_name(narrow->type));
     outputs.push_back(as_input(output.name, *item));
   }
   return outputs;

@@ -37,7 +37,7 @@ TEST(CudaRecurrent, EveryPlanFitsItsCardAndCoversItsWeights) {
       for (const int64_t rows : {1, 20, 5000}) {
         for (const bool is_backward : {false, true}) {
           const auto plan = plan_recurrent({RecurrentCell::Lstm, is_backward, DType::BF16, {9, rows, 2, width}}, card);
-          if (width <= 128 && rows <= 20) ASSERT_TRUE(plan);
+          ASSERT_TRUE(plan || width > 128 || rows > 20);
           if (!plan) continue;
           EXPECT_LE(2 * plan->groups * plan->team, card.processors);  // or they would wait for each other for ever
           EXPECT_LE(plan->shared_bytes, card.shared_bytes);

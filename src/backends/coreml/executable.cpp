@@ -37,9 +37,8 @@ void count_work(Plan::Step& step) {
 }
 
 /// Core ML may fuse any ops, so the whole need move only what comes in and what goes out.
-Plan::Step whole_prediction(const Graph& graph, const Plan& ops) {
-  Plan::Step step{"prediction"};
-  for (const Plan::Step& op : ops.steps) step.flops += op.flops;
+Plan::Step whole_prediction(const Graph& graph) {
+  Plan::Step step{.kernel = "prediction", .flops = count_flops(graph)};
   for (const auto& input : graph.inputs()) step.bytes += graph.type(input.id).byte_count();
   for (const auto& param : graph.params()) step.bytes += graph.type(param.id).byte_count();
   for (const auto& output : graph.outputs()) step.bytes += graph.type(output.id).byte_count();
@@ -110,7 +109,7 @@ class CoreMlExecutable final : public Executable {
       }
       count_work(step);
     }
-    plan.steps.push_back(whole_prediction(graph_, plan));
+    plan.steps.push_back(whole_prediction(graph_));
     return plan;
   }
 

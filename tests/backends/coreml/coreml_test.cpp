@@ -136,13 +136,15 @@ TEST_F(CoreMl, BackwardOpsTakeItsOwnForms) {
 
 TEST_F(CoreMl, ThePredictionHasTheWorkOfAllItsOps) {
   const Graph graph = graph_of([](Graph& g) {
-    const Value wide =
-        conv_transpose(conv(g.input("x", {1, 2, 6, 6}), g.input("a", {4, 2, 3, 3})), g.input("b", {4, 3, 2, 2}));
-    return matmul(transpose(reshape(wide, {15, 5})), g.input("c", {15, 7}));
+    const Value y = conv(g.input("x", {1, 2, 6, 6}), g.input("a", {4, 2, 3, 3}));
+    return matmul(transpose(reshape(y, {4, 16})), g.input("b", {4, 7}));
   });
-  const Plan::Step prediction = Session(Device::Ane).compile(graph).plan().steps.back();
-  EXPECT_EQ(prediction.flops, count_flops(graph));
-  EXPECT_EQ(prediction.bytes, sizeof(float) * (72 + 72 + 48 + 105 + 35));
+  const Plan plan = Session(Device::Ane).compile(graph).plan();
+  double flops = 0;
+  for (const Plan::Step& op : std::span(plan.steps).first(plan.steps.size() - 1)) flops += op.flops;
+  EXPECT_EQ(flops, 2 * (64 * 18 + 16 * 7 * 4));
+  EXPECT_EQ(plan.steps.back().flops, flops);
+  EXPECT_EQ(plan.steps.back().bytes, sizeof(float) * (72 + 72 + 28 + 112));
 }
 
 TEST_F(CoreMl, TenStepsOfASmallCnnFollowTheCpuWithOneCompilation) {

@@ -11,6 +11,10 @@ namespace bindings {
 
 using StopEvent = COTAN_TYPED("threading.Event");
 
+/// Looks for Ctrl-C from within a run, with the GIL. Handlers that the program has set wait for the run's end: it holds
+/// its model's parameters, which such a handler may well want to save.
+void raise_if_ctrl_c();
+
 /// While one lives that is not null, its owner looks for this thread's signals, and they do not raise from within a
 /// run.
 class SignalOwner {
@@ -53,7 +57,7 @@ class Interruption {
   void poll() {
     call([&] {
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
-      if (!event_.is_none() && nb::bool_(event_.attr("is_set")())) stopping_.request_stop();
+      heed_event();
     });
   }
 
@@ -68,13 +72,21 @@ class Interruption {
   }
 
  private:
+  void heed_event() {
+    if (!event_.is_none() && nb::bool_(event_.attr("is_set")())) stopping_.request_stop();
+  }
+
   nb::handle event_;
   std::stop_source stopping_;
   std::exception_ptr raised_;
   SignalOwner owner_{this};
   /// Polls during a long run too. The work sees the token, and ends the run itself.
   StopScope scope_{[this] {
-    if (SignalOwner::current() == this) poll();
+    if (SignalOwner::current() != this) return false;
+    call([this] {
+      raise_if_ctrl_c();
+      heed_event();
+    });
     return false;
   }};
 };

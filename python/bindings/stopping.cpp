@@ -1,4 +1,5 @@
 // Ending runs from Python: by Ctrl-C anywhere, and by an event within a `with` block.
+#include <csignal>
 #include <thread>
 
 #include "interruption.h"
@@ -8,14 +9,11 @@ namespace {
 
 using Stop = COTAN_TYPED("threading.Event | collections.abc.Callable[[], bool]");
 
-/// Lets signals raise from within any run of the main thread, which alone is shown them. The scope is never left, so a
+/// Lets Ctrl-C raise from within any run of the main thread, which alone is shown it. The scope is never left, so a
 /// call pays nothing for it.
-int heed_signals_from_now_on(void* /*unused*/) {
+int heed_ctrl_c_from_now_on(void* /*unused*/) {
   [[maybe_unused]] static const auto* const scope = new StopScope([] {
-    if (SignalOwner::current()) return false;
-    with_gil([] {
-      if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    });
+    if (!SignalOwner::current()) with_gil(raise_if_ctrl_c);
     return false;
   });
   return 0;
@@ -51,8 +49,17 @@ class StopBlock {
 
 }  // namespace
 
+void raise_if_ctrl_c() {
+  // `signal` wraps this module in Python code, and running any of that would call every handler that is due.
+  const nb::object signals = nb::borrow(PyDict_GetItemString(PyImport_GetModuleDict(), "_signal"));
+  if (!signals.is_valid() || !signals.attr("getsignal")(SIGINT).is(signals.attr("default_int_handler"))) return;
+  if (PyOS_InterruptOccurred() == 0) return;
+  PyErr_SetNone(PyExc_KeyboardInterrupt);
+  throw nb::python_error();
+}
+
 void bind_stopping(nb::module_& module) {
-  Py_AddPendingCall(heed_signals_from_now_on, nullptr);
+  Py_AddPendingCall(heed_ctrl_c_from_now_on, nullptr);
   nb::class_<StopBlock>(
       module, "StopScope",
       "Within its `with` block, this thread's runs raise an `Error` of the kind `Stopped` soon after\n"

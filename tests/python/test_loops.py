@@ -474,6 +474,23 @@ def test_ctrl_c_ends_an_endless_loop():
             call()
 
 
+def test_a_signal_handler_waits_for_the_step_and_so_may_use_its_trainer(request):
+    def slow(g):
+        x = g.input("x", ["rows", 1])
+        return x * g.param("w", np.ones(1, "f")) + cotan.while_loop(lambda c: cotan.sum(c) > 0, lambda c: c - 1, x)
+
+    trainer = cotan.Trainer(cotan.Func("slow", slow), cotan.mse_loss("y"), cotan.SGD(0), device="cpu", threads=1)
+    data, seen = {"x": np.full((1, 1), 5e5, "f"), "y": np.ones((1, 1), "f")}, []
+    before = signal.signal(signal.SIGUSR1, lambda *_: seen.append(trainer.weights()))
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
+    for call in (trainer.step, trainer.fit):
+        trainer.step(data | {"x": data["y"]})
+        timer = soon(lambda: os.kill(os.getpid(), signal.SIGUSR1))
+        call(data)
+        timer.join()
+    assert len(seen) == 2
+
+
 def test_the_stop_of_fit_reaches_an_endless_loop():
     trainer = cotan.Trainer(cotan.Func("endless", endless), cotan.mse_loss("y"), cotan.SGD(0.1), device=DEVICE)
     data, stop = {"x": np.array([[0], [1]], "f"), "y": np.ones((2, 1), "f")}, threading.Event()

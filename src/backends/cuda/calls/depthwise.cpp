@@ -158,8 +158,6 @@ constexpr int64_t kStripReach = 14, kShortStrip = 4, kLongestPairedWindow = 32;
 constexpr int64_t kBusyThreads = 128 << 10;  // as many as a large card runs at once
 constexpr int kThreads = 128;
 
-int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 struct Strips {
   int64_t lanes, length, per_line, count;
 };
@@ -171,10 +169,10 @@ Strips choose_strips(OpKind kind, const WindowAttributes& window, const Shape& t
   // A small image is cut finer, to have work for enough threads.
   const int64_t longest = std::min(is_adjoint ? kStripReach : kStripReach / stride,
                                    std::max(target.element_count() / lanes / kBusyThreads, kShortStrip));
-  const int64_t places = divide_up(target[-2], dilation);
-  int64_t length = divide_up(places, divide_up(places, longest));
-  if (is_adjoint) length = divide_up(length, stride) * stride;
-  const int64_t per_line = divide_up(places, length) * std::min(dilation, target[-2]);
+  const int64_t places = parts_of(target[-2], dilation);
+  int64_t length = parts_of(places, parts_of(places, longest));
+  if (is_adjoint) length = parts_of(length, stride) * stride;
+  const int64_t per_line = parts_of(places, length) * std::min(dilation, target[-2]);
   return {lanes, length, per_line, target.element_count() / window.groups / target[-2] * per_line};
 }
 
@@ -198,7 +196,7 @@ void convolve(Site& site, OpKind kind, const WindowAttributes& window) {
                       strips.count};
   arguments.insert(arguments.end(), epilogue.arguments.begin(), epilogue.arguments.end());
   const int64_t threads = strips.count * window.groups / strips.lanes;
-  site.launch(definitions.before(kConvolve), {divide_up(threads, kThreads), kThreads}, arguments);
+  site.launch(definitions.before(kConvolve), {parts_of(threads, kThreads), kThreads}, arguments);
 }
 
 int64_t threads_per_part(const WindowAttributes& window, const Strips& strips) {
@@ -210,7 +208,7 @@ void sum_weight_gradient(Site& site, const WindowAttributes& window) {
   const Strips strips = choose_strips(OpKind::ConvBackwardWeight, window, y);
   const int64_t parts = site.node().results[0].shape[0];
   site.launch(define_strips(site, strips, x, y).before(kWeightGradient),
-              {divide_up(parts * threads_per_part(window, strips), kThreads), kThreads},
+              {parts_of(parts * threads_per_part(window, strips), kThreads), kThreads},
               {site.operand(0), site.operand(1), site.result(), strips.count, parts});
 }
 
@@ -239,7 +237,7 @@ bool is_plain_depthwise(const WindowAttributes& window, const TensorType& x, con
 
 int64_t count_gradient_parts(const WindowAttributes& window, const Shape& y) {
   const Strips strips = choose_strips(OpKind::ConvBackwardWeight, window, y);
-  return std::clamp<int64_t>(kBusyThreads / threads_per_part(window, strips), 1, divide_up(strips.count, 2));
+  return std::clamp<int64_t>(kBusyThreads / threads_per_part(window, strips), 1, parts_of(strips.count, 2));
 }
 
 void lower_depthwise(Site& site) {

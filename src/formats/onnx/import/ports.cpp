@@ -1,6 +1,7 @@
 // What a value is follows from the nodes that make it, and only where they do not tell from the file's declaration.
 #include "formats/onnx/import/ports.h"
 
+#include "formats/onnx/import/flow.h"
 #include "formats/onnx/import/strings.h"
 #include "ir/boundary.h"
 #include "ir/graph_state.h"
@@ -9,10 +10,6 @@ namespace cotan::onnx {
 namespace {
 
 using Ports = std::map<std::string, Port, std::less<>>;
-
-bool is_among(const NodeDef& node, std::initializer_list<std::string_view> op_types) {
-  return std::ranges::find(op_types, node.op_type) != op_types.end();
-}
 
 bool is_plain(const Port& port) { return port.kind == Port::Kind::Tensor && !port.is_optional && !port.has_strings; }
 
@@ -27,15 +24,15 @@ Port declared_port(const ValueInfo& info) {
 }
 
 Port made_port(const NodeDef& node, size_t output, const Ports& ports) {
-  if (is_among(node, {"Identity", "Optional", "OptionalGetElement"})) {
+  if (is_any(node, {"Identity", "Optional", "OptionalGetElement"})) {
     const auto given = node.inputs.empty() ? ports.end() : ports.find(node.inputs[0]);
     Port port = given == ports.end() ? Port() : given->second;
     if (node.op_type != "Identity") port.is_optional = node.op_type == "Optional";
     return port;
   }
   if (node.op_type == "ZipMap") return {.kind = Port::Kind::Maps, .keys = keys_of(node)};
-  if (is_among(node, {"SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceMap",
-                      "SplitToSequence"}))
+  if (is_any(node, {"SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceMap",
+                    "SplitToSequence"}))
     return {.kind = Port::Kind::Sequence};
   const auto is_strings = [&](const std::string& name) { return ports.contains(name) && ports.at(name).has_strings; };
   return {.has_strings = gives_strings(node, output, is_strings)};
@@ -83,7 +80,7 @@ bool is_tabular(const GraphDef& graph, const Model& file) {
   size_t bytes = 0;
   for (const StoredTensor& stored : graph.initializers) bytes += stored.value.byte_count();
   const auto is_table = [](const ValueInfo& input) { return !input.shape || input.shape->size() <= 2; };
-  const auto reads_sizes = [](const NodeDef& node) { return is_among(node, {"Shape", "Size", "If", "Loop", "Scan"}); };
+  const auto reads_sizes = [](const NodeDef& node) { return is_any(node, {"Shape", "Size", "If", "Loop", "Scan"}); };
   const bool is_classical = file.opsets.contains(std::string(kMlDomain)) || file.producer == "skl2onnx";
   return is_classical && bytes <= kMostBytes && std::ranges::all_of(graph.inputs, is_table) &&
          std::ranges::none_of(graph.nodes, reads_sizes);

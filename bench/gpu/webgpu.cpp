@@ -163,8 +163,8 @@ std::vector<Layer> single_layers() {
       {"conv 7x7 depthwise, 32x56x56x96",
        convolving({.padding = {3}, .groups = 96}),
        {{32, 56, 56, 96}, {96, 1, 7, 7}}},
-      {"attention, 8x1024x12x64", attending(MaskKind::None), thrice({8, 1024, 12, 64})},
-      {"attention causal, 8x1024x12x64", attending(MaskKind::Causal), thrice({8, 1024, 12, 64})},
+      {"attention, 4x2048x12x64", attending(MaskKind::None), thrice({4, 2048, 12, 64})},
+      {"attention causal, 4x2048x12x64", attending(MaskKind::Causal), thrice({4, 2048, 12, 64})},
       {"attention causal, 1x4096x16x128", attending(MaskKind::Causal), thrice({1, 4096, 16, 128})}};
 }
 

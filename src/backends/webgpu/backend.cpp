@@ -21,6 +21,7 @@ namespace {
 constexpr int64_t kMostElements = int64_t{1} << 29, kFarthestWindow = int64_t{1} << 28;
 constexpr int64_t kMostFusedRows = 48;  // with more, decoding once costs less than decoding for every few rows
 constexpr int64_t kMostDecodedBytes = 256 << 20, kMostScoreBytes = 256 << 20, kMostLogitBytes = 256 << 20;
+constexpr int64_t kMostBackwardScoreBytes = 512 << 20;  // its tiles do up to twice the decomposition's products
 
 std::optional<std::string> type_problem(const TensorType& type, const Abilities& abilities) {
   if (type.dtype == DType::F64) return "WebGPU has no f64";
@@ -54,8 +55,8 @@ bool reaches_too_far(const WindowAttributes& window) {
 bool suits_tiles(const Node& attention, const Types& operands, const Abilities& abilities) {
   const Shape &q = operands[0].shape, &v = operands[2].shape;
   const double score_bytes = sizeof(float) * static_cast<double>(q.with(3, 1).element_count()) * v[1];
-  return can_attend(attention, operands, abilities) &&
-         score_bytes > std::min<double>(kMostScoreBytes, abilities.binding_bytes);
+  const int64_t most = attention.kind == OpKind::Attention ? kMostScoreBytes : kMostBackwardScoreBytes;
+  return can_attend(attention, operands, abilities) && score_bytes > std::min<double>(most, abilities.binding_bytes);
 }
 
 class WebGpuBackend : public Backend {

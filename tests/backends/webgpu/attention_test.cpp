@@ -81,11 +81,11 @@ TEST_F(OnAnAdapter, AttentionTakesDeepHeadsAnd16BitFloats) {
 TEST_F(OnAnAdapter, LongAttentionTrainsInLittleMemory) {
   if (!is_affordable(Device::Gpu) || abilities_of(Device::Gpu).is_emulated) GTEST_SKIP() << "it needs a real GPU";
   const Graph forward = graph_of([](Graph& g) -> Values {
-    const Values parts = split(g.input("qkv", {1, 3, 8300, 8}), {1, 1, 1}, 1);
+    const Values parts = split(g.input("qkv", {1, 3, 11700, 8}), {1, 1, 1}, 1);
     return {attention(parts[0], parts[1], parts[2], AttentionLayout::BHSD, MaskKind::Causal)};
   });
   const Graph graph = grad_with_loss(forward, {"qkv"});
-  EXPECT_LT(Session(Device::Gpu).compile(graph).plan().arena_bytes, 8 << 20);
+  EXPECT_LT(Session(Device::Gpu).compile(graph).plan().arena_bytes, 16 << 20);
   EXPECT_TRUE(matches_cpu(graph));
 }
 

@@ -3,6 +3,7 @@
 
 #include "backends/webgpu/on_an_adapter.h"
 #include "backends/webgpu/queue.h"
+#include "ops/integer.h"
 #include "support/random_graph.h"
 
 namespace cotan::webgpu {
@@ -140,6 +141,18 @@ TEST_F(OnAnAdapter, StridedAndDepthwiseConvolutionsAreRightAtTheirEdges) {
     return {conv_transpose(g.input("x", {2, 8, 5, 6}), g.input("w", {8, 4, 4, 4}), {.stride = {2}, .padding = {1}})};
   });
   EXPECT_TRUE(matches_cpu(transposed));
+}
+
+TEST_F(OnAnAdapter, DepthwiseConvolutionsOfIntegersAreExact) {
+  for (const int64_t channels : {4, 3}) {
+    const Tensor x = Tensor::normal({1, channels, 6, 7}, 1, 40).cast(DType::I8);
+    const Graph graph = graph_of([&](Graph& g) -> Values {
+      const Value w = g.param("w", Tensor::normal({channels, 1, 17, 17}, 2, 40).cast(DType::I8));
+      const WindowAttributes window{{17, 17}, {1, 1}, {1, 1}, {8, 8}, {8, 8}, channels};
+      return {integer_conv({g.input("x", x.shape(), DType::I8)}, {w}, window)};
+    });
+    EXPECT_TRUE(close(run(Device::Gpu, graph, {{"x", x}}), run(Device::Reference, graph, {{"x", x}}))) << channels;
+  }
 }
 
 TEST_F(OnAnAdapter, ProductsOf16BitFloatsAddUpInF32WithOrWithoutShaderF16) {

@@ -11,41 +11,32 @@ namespace {
 // The sums are kept relative to the largest score so far.
 constexpr std::string_view kForward = R"(
 var<private> has_met: bool;
-var<private> largest: Eight;
-var<private> total: Eight;
-fn largest_so_far() -> Eight {
-  if (has_met) { return largest; }
-  return Eight(hidden(), hidden());
-}
+var<private> largest: vec4<f32>;
+var<private> total: vec4<f32>;
+fn largest_so_far() -> vec4<f32> { return select(hidden(), largest, has_met); }
 fn is_empty(x: vec4<f32>) -> vec4<bool> { return bitcast<vec4<u32>>(x) == vec4(kHiddenBits); }
-fn shift_for(x: Eight) -> Eight {
-  return Eight(select(x[0], vec4<f32>(), is_empty(x[0])), select(x[1], vec4<f32>(), is_empty(x[1])));
-}
+fn shift_for(x: vec4<f32>) -> vec4<f32> { return select(x, vec4<f32>(), is_empty(x)); }
 fn weight(scores: vec4<f32>, shift: vec4<f32>, own: i32, other: i32) -> vec4<f32> { return exp(scores - shift); }
 fn meet(first: i32) {
   let products = q_times_k(first);
   let scores = score_all(products, products, first);
   let before = largest_so_far();
-  let here = max_across(max_in_thread(scores));
-  largest = Eight(max(before[0], here[0]), max(before[1], here[1]));
+  largest = max(before, max_across(max_in_thread(scores)));
   has_met = true;
   let shift = shift_for(largest);
-  let rescale = Eight(exp(before[0] - shift[0]), exp(before[1] - shift[1]));
+  let rescale = exp(before - shift);
   let weights = weight_all(scores, spread(shift), first);
-  total = Eight(total[0] * rescale[0], total[1] * rescale[1]) + plus_in_thread(weights);
+  total = total * rescale + plus_in_thread(weights);
   scale_y(spread(rescale));
   add_to_y(dropped_all(weights, weights, first), first);
 }
 fn finish() {
-  let last = largest_so_far();
-  var shift = shift_for(last);
-  var whole = plus_across(total) + Eight(vec4<f32>(is_empty(last[0])), vec4<f32>(is_empty(last[1])));
-  scale_y(spread(Eight(1.0 / whole[0], 1.0 / whole[1])));
+  var shift = shift_for(largest_so_far());
+  var whole = plus_across(total) + vec4<f32>(is_empty(largest_so_far()));
+  scale_y(spread(1.0 / whole));
   store_y();
-  let place = first_own + 4 * down + across / 4 * 32 + across % 4;
-  if (across < 8 && place < numbers.places) {
-    keep_statistics(row_of(place), shift[across / 4][across % 4], log(whole[across / 4][across % 4]));
-  }
+  let place = first_own + 4 * down + across;
+  if (across < 4 && place < numbers.places) { keep_statistics(row_of(place), shift[across], log(whole[across])); }
 }
 )";
 
@@ -83,7 +74,7 @@ fn probabilities_at(first: i32) -> Tile {
 }
 // The cotangents of the scores.
 fn slopes_at(probabilities: Tile, first: i32) -> Tile { return slope_all(probabilities, dy_times_v(first), first); }
-fn scales() -> Tile { return spread(Eight(vec4(scale()), vec4(scale()))); }
+fn scales() -> Tile { return spread(vec4(scale())); }
 )";
 
 // A group owns keys of one of the bias's matrices, and adds up all the tiles that were given the same bias.
@@ -118,14 +109,12 @@ fn work(thread: i32, group: i32) {
       batch = sample;
       head = turn;
       for (var first = max(places.x, (first_own + numbers.nearest) & -64); first < end; first += 64) {
-        let slopes = slopes_at(probabilities_at(first), first);
-        sums = Tile(sums.low + slopes.low, sums.high + slopes.high);
+        sums = sums + slopes_at(probabilities_at(first), first);
       }
     }
   }
   if (numbers.bias_places == 1) { sums = spread(plus_across(plus_in_thread(sums))); }
-  store_dbias(sums.low, matrix, first_own + 4 * down, 64 * tile + 4 * across);
-  store_dbias(sums.high, matrix, first_own + 4 * down + 32, 64 * tile + 4 * across);
+  store_dbias(sums, matrix, first_own + 4 * down, 64 * tile + 4 * across);
 }
 )";
 

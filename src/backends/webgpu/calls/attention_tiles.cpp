@@ -1,22 +1,17 @@
 // Both kinds of product go through the same two panels in workgroup memory: 16 lines of 64 own values, and 16 lines of
 // 64 others or columns.
-//
-// The loops around the products start at `numbers.zero`, so that a driver cannot unroll them. NVIDIA's then takes
-// several times as long.
 #include "backends/webgpu/calls/attention_tiles.h"
 
 namespace cotan::webgpu {
 namespace {
 
-constexpr int kUnrolledLines = 8;
+constexpr int kUnrolledLines = 8;  // of a panel's 16. More gain little, and take longer to compile
 
 constexpr std::string_view kTiles = R"(
-struct Tile { low: mat4x4<f32>, high: mat4x4<f32> }
-// A value for each of a thread's own rows: the low four and the high four.
-alias Eight = mat2x4<f32>;
+alias Tile = mat4x4<f32>;
 const kHiddenBits = 0xff800000u;
 fn hidden() -> vec4<f32> { return vec4(opaque(kHiddenBits)); }
-fn spread(x: Eight) -> Tile { return Tile(mat4x4(x[0], x[0], x[0], x[0]), mat4x4(x[1], x[1], x[1], x[1])); }
+fn spread(x: vec4<f32>) -> Tile { return Tile(x, x, x, x); }
 
 // Two more than a line's 16 vectors, so that threads which write neighbouring lines meet in no bank.
 const kPitch = 18;
@@ -33,20 +28,13 @@ fn take_seat(thread: i32) {
   down = i32(u32(thread) % 2u + u32(thread) / 32u * 2u);
 }
 
-fn plus_outer(m: mat4x4<f32>, a: vec4<f32>, b: vec4<f32>) -> mat4x4<f32> {
-  return mat4x4(fma(a, b.xxxx, m[0]), fma(a, b.yyyy, m[1]), fma(a, b.zzzz, m[2]), fma(a, b.wwww, m[3]));
-}
-fn posted(line: i32) -> Eight { return Eight(panels[line * kPitch + down], panels[line * kPitch + down + 8]); }
-fn post(x: Eight) {
-  panels[across * kPitch + down] = x[0];
-  panels[across * kPitch + down + 8] = x[1];
-}
+fn posted(line: i32) -> vec4<f32> { return panels[line * kPitch + down]; }
+fn post(x: vec4<f32>) { panels[across * kPitch + down] = x; }
 fn plus_line(sums: Tile, line: i32) -> Tile {
   let a = posted(line);
   let b = panels[kRight + line * kPitch + across];
-  return Tile(plus_outer(sums.low, a[0], b), plus_outer(sums.high, a[1], b));
+  return Tile(fma(a, b.xxxx, sums[0]), fma(a, b.yyyy, sums[1]), fma(a, b.zzzz, sums[2]), fma(a, b.wwww, sums[3]));
 }
-fn rolled(m: mat4x4<f32>) -> mat4x4<f32> { return mat4x4(m[1], m[2], m[3], m[0]); }
 fn times(a: vec4<f32>, b: vec4<f32>, own: i32, other: i32) -> vec4<f32> { return a * b; }
 fn plus(a: vec4<f32>, b: vec4<f32>) -> vec4<f32> { return a + b; }
 
@@ -71,16 +59,13 @@ fn work(thread: i32, group: i32) {
 
 // Gives each thread its rows' values, combined over all the others.
 constexpr std::string_view kOverOthers = R"(
-fn COMBINE_in_thread(x: Tile) -> Eight {
-  return Eight(COMBINE(COMBINE(x.low[0], x.low[1]), COMBINE(x.low[2], x.low[3])),
-               COMBINE(COMBINE(x.high[0], x.high[1]), COMBINE(x.high[2], x.high[3])));
-}
-fn COMBINE_across(x: Eight) -> Eight {
+fn COMBINE_in_thread(x: Tile) -> vec4<f32> { return COMBINE(COMBINE(x[0], x[1]), COMBINE(x[2], x[3])); }
+fn COMBINE_across(x: vec4<f32>) -> vec4<f32> {
   workgroupBarrier();
   post(x);
   workgroupBarrier();
   var whole = posted(0);
-  for (var line = 1; line < 16; line++) { whole = Eight(COMBINE(whole[0], posted(line)[0]), COMBINE(whole[1], posted(line)[1])); }
+  for (var line = 1; line < 16; line++) { whole = COMBINE(whole, posted(line)); }
   return whole;
 }
 )";
@@ -100,12 +85,13 @@ constexpr std::string_view kLoadVector = "if (column < NAME_depth) { four = NAME
 constexpr std::string_view kLoadElements =
     "for (var lane = 0; lane < min(4, NAME_depth - column); lane++) { four[lane] = NAME_get(at + lane); }";
 
-// Half of the threads fetch for each side, a block of four by four each, and turn it over. Both sides put the depth
+// 64 threads fetch for each side, a block of four by four each, and turn it over. Both sides put the depth
 // in the same shuffled order.
 constexpr std::string_view kProducts = R"(
 fn NAME_block(first: i32, depth: i32) -> mat4x4<f32> {
   let row = member & 60;
   let column = depth + (member & 3) * 4;
+  if (member >= 128) { return Tile(); }
   if (member < 64) {
     let own = first_own + row;
     return mat4x4(OWN_four(own, column), OWN_four(own + 1, column), OWN_four(own + 2, column), OWN_four(own + 3, column));
@@ -117,13 +103,15 @@ fn NAME(first: i32) -> Tile {
   let slot = (member >> 6u) * kRight + (member & 3) * kPitch + ((member & 63) >> 2u);
   var sums = Tile();
   var block = NAME_block(first, 0);
-  for (var depth = numbers.zero; depth < OWN_depth; depth += 16) {
+  for (var depth = 0; depth < OWN_depth; depth += 16) {
     let lines = transpose(block);
     workgroupBarrier();
-    panels[slot] = lines[0];
-    panels[slot + 4 * kPitch] = lines[1];
-    panels[slot + 8 * kPitch] = lines[2];
-    panels[slot + 12 * kPitch] = lines[3];
+    if (member < 128) {
+      panels[slot] = lines[0];
+      panels[slot + 4 * kPitch] = lines[1];
+      panels[slot + 8 * kPitch] = lines[2];
+      panels[slot + 12 * kPitch] = lines[3];
+    }
     workgroupBarrier();
     if (depth + 16 < OWN_depth) { block = NAME_block(first, depth + 16); }
     sums = plus_panels(sums);
@@ -133,28 +121,25 @@ fn NAME(first: i32) -> Tile {
 )";
 
 constexpr std::string_view kElementwise = R"(
-fn NAME_block(a: mat4x4<f32>, b: mat4x4<f32>, own: i32, other: i32) -> mat4x4<f32> {
-  return mat4x4(NAME(a[0], b[0], own, other), NAME(a[1], b[1], own, other + 1),
-                NAME(a[2], b[2], own, other + 2), NAME(a[3], b[3], own, other + 3));
-}
 fn NAME_all(a: Tile, b: Tile, first: i32) -> Tile {
   let own = first_own + 4 * down;
-  return Tile(NAME_block(a.low, b.low, own, first + 4 * across), NAME_block(a.high, b.high, own + 32, first + 4 * across));
+  let other = first + 4 * across;
+  return Tile(NAME(a[0], b[0], own, other), NAME(a[1], b[1], own, other + 1),
+              NAME(a[2], b[2], own, other + 2), NAME(a[3], b[3], own, other + 3));
 }
 )";
 
 // A tile's weights go through the panel in four turns: each thread posts one of its others in each.
 constexpr std::string_view kSums = R"(
-fn NAME_fetch(first: i32, turn: i32, column: i32) -> Eight {
-  let row = first + (member >> 3u) * 4 + turn;
-  return Eight(SUMMED_four(row, column + (member & 7) * 4), SUMMED_four(row, column + (member & 7) * 4 + 32));
+fn NAME_fetch(first: i32, turn: i32, column: i32) -> vec4<f32> {
+  return SUMMED_four(first + (member >> 4u) * 4 + turn, column + (member & 15) * 4);
 }
 fn add_to_NAME(weights: Tile, first: i32) {
-  let slot = kRight + (member >> 3u) * kPitch + (member & 7);
+  let slot = kRight + (member >> 4u) * kPitch + (member & 15);
   var waiting = weights;
   var fetched = NAME_fetch(first, 0, 0);
-  for (var turn = numbers.zero; turn < 4; turn++) {
-ADD_CHUNKS    waiting = Tile(rolled(waiting.low), rolled(waiting.high));
+  for (var turn = 0; turn < 4; turn++) {
+ADD_CHUNKS    waiting = Tile(waiting[1], waiting[2], waiting[3], waiting[0]);
   }
 }
 fn scale_NAME(factors: Tile) {
@@ -172,9 +157,8 @@ fn store_NAME() {
 STORE_CHUNKS}
 )";
 constexpr std::string_view kAddChunk = R"(    workgroupBarrier();
-    if (# == 0) { post(Eight(waiting.low[0], waiting.high[0])); }
-    panels[slot] = fetched[0];
-    panels[slot + 8] = fetched[1];
+    if (# == 0) { post(waiting[0]); }
+    panels[slot] = fetched;
     workgroupBarrier();
     if (64 * # + 64 < SUMMED_depth) {
       fetched = NAME_fetch(first, turn, 64 * # + 64);
@@ -184,10 +168,7 @@ constexpr std::string_view kAddChunk = R"(    workgroupBarrier();
     NAME_sums# = plus_panels(NAME_sums#);
 )";
 constexpr std::string_view kScaleChunk = "  NAME_sums# = times_all(NAME_sums#, factors, 0);\n";
-constexpr std::string_view kStoreChunk =
-    R"(  store_NAME_block(NAME_sums#.low, first_own + 4 * down, 64 * # + 4 * across);
-  store_NAME_block(NAME_sums#.high, first_own + 4 * down + 32, 64 * # + 4 * across);
-)";
+constexpr std::string_view kStoreChunk = "  store_NAME_block(NAME_sums#, first_own + 4 * down, 64 * # + 4 * across);\n";
 constexpr std::string_view kStoreVector = "NAME_put_lanes(at, four);";
 constexpr std::string_view kStoreElements =
     "for (var lane = 0; lane < min(4, SUMMED_depth - column); lane++) { NAME_put(at + lane, four[lane]); }";
@@ -231,6 +212,7 @@ fn dropped(x: vec4<f32>, unused: vec4<f32>, own: i32, other: i32) -> vec4<f32> {
 }
 )";
 
+/// The loop starts at a number that the driver cannot see, so that it unrolls no further.
 std::string print_plus_panels(const Abilities& abilities) {
   const int unrolled = abilities.is_emulated ? 1 : kUnrolledLines;
   return fmt::format(R"(fn plus_panels(start: Tile) -> Tile {{
@@ -327,6 +309,6 @@ void AttentionTiles::launch() && {
   std::move(*this).launch(own[0] * own[2] * divide_up(own[1], kSide));
 }
 
-void AttentionTiles::launch(int64_t groups) && { site_.launch(std::move(shader_.define(kTiles)), groups, kThreads); }
+void AttentionTiles::launch(int64_t groups) && { site_.launch(std::move(shader_.define(kTiles)), groups, kGroupSize); }
 
 }  // namespace cotan::webgpu

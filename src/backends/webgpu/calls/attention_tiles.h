@@ -5,9 +5,12 @@
 //
 //                 64 others                        64 columns of the depth, for each chunk
 //            +-----------------+                  +-----------------+
-//   64 own   | [4 x 4]         |   x others'  ->  | [4 x 4]         |    A thread has the two blocks of a `Tile`,
-//            | [4 x 4]         |     rows         | [4 x 4]         |    which lie 32 rows apart
+//   64 own   | [4 x 4]         |   x others'  ->  | [4 x 4]         |    Each of 16 x 16 threads has one block,
+//            |                 |     rows         |                 |    a `Tile`, whose vectors run down
 //            +-----------------+                  +-----------------+
+//
+// Blocks of 8 x 4 would read workgroup memory less. But on an H200 a kernel with more than two of those took three to
+// eight times as long, as it would if they left the registers.
 #pragma once
 
 #include "backends/webgpu/site.h"
@@ -29,7 +32,6 @@ enum class Owner : uint8_t { Queries, Keys };
 class AttentionTiles {
  public:
   static constexpr int64_t kSide = 64;
-  static constexpr int kThreads = 128;
 
   AttentionTiles(Site& site, Owner owner);
 

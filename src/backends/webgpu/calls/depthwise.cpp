@@ -73,9 +73,9 @@ fn plus_product(sums: Vector, factors: Vector, place: i32, channel: i32) -> Vect
   PLUS
 }
 )";
-constexpr std::string_view kPlusVector = "return select(sums, fma(values, factors, sums), place >= 0);";
+constexpr std::string_view kPlusVector = "return select(sums, sums + values * factors, place >= 0);";
 constexpr std::string_view kPlusElement =
-    "return Vector(select(sums[0], fma(values[0], factors[0], sums[0]), place >= 0));";
+    "return Vector(select(sums[0], sums[0] + values[0] * factors[0], place >= 0));";
 
 constexpr int64_t kMostPlacesInRun = 4, kMostTapsInRun = 8;
 
@@ -84,7 +84,7 @@ std::string unrolled(std::string_view kernel, std::string_view product, int64_t 
 }
 
 void define_image(Shader& shader, const Memory& image, int lanes) {
-  shader.memory("image", image, lanes).define(fmt::format("alias Vector = {};", lanes_type(DType::F32, lanes)));
+  shader.memory("image", image, lanes).define(fmt::format("alias Vector = {};", lanes_type(image.dtype, lanes)));
   shader.define(replaced(kProduct, "PLUS", lanes > 1 ? kPlusVector : kPlusElement));
 }
 

@@ -434,6 +434,21 @@ def test_a_checkpoint_knows_what_a_body_computes():
         other.step(BATCH)
 
 
+def test_a_condition_draws_anew_for_each_test():
+    def tosses(g):
+        def goes_on(_):
+            return cotan.random_uniform(cotan.noise_key(g, "coin"), []) < 0.75
+
+        return cotan.while_loop(goes_on, lambda count: count + g.input("one", []), g.full([], 0), max_steps=100)
+
+    model = cotan.Func("tosses", tosses).value_and_grad("one")
+    counts, slopes = np.transpose(
+        [[y.item() for y in model.run_on(SESSION, {"one": np.float32(1), "random/seed": seed})] for seed in range(200)]
+    )
+    assert 2.3 < counts.mean() < 3.7  # geometric, with a mean of 3 and a standard error of 0.25
+    np.testing.assert_array_equal(slopes, counts)
+
+
 def endless(g):
     """Ends only for an input that is all zeros."""
     x = g.input("x", ["batch", 1])

@@ -56,6 +56,7 @@ class StepCounter {
 
   static StepCounter*& innermost(Graph& graph) { return annotation<StepCounter*>(graph); }
   StepCounter* outer() const { return outer_; }
+  bool is_read() const { return is_read_; }
 
   Value read() {
     is_read_ = true;
@@ -272,10 +273,16 @@ Values while_loop(const std::function<Value(const Values&)>& condition,
   Graph& graph = init[0].graph();
 
   // The condition is traced once, and copied to where it is needed: before the loop, and at the end of its body.
-  const size_t first = graph.nodes().size();
-  Values arguments;
+  // If it draws random numbers, the count of its tests is one more carry, whose placeholder follows the others.
+  const size_t first = graph.nodes().size(), own = init.size();
+  Values arguments, start = init;
   for (const Value& carry : init) arguments.push_back(add_placeholder(graph, carry.type()));
-  const Trace traced = trace(graph, check, [&] { return Values{as_predicate(condition(arguments), check)}; });
+  const Trace traced = trace(graph, check, [&] {
+    StepCounter tests(graph);
+    const Value predicate = as_predicate(condition(arguments), check);
+    if (tests.is_read()) start.push_back(graph.full({}, 0, DType::U32));
+    return Values{predicate};
+  });
   check(traced.updates.empty(), "its condition cannot update a parameter");
   const Excerpt test(graph, ids_of(traced.outputs, graph), [&](ValueId id) { return id.node < first; });
   const auto with_predicate = [&](const Values& carries) {
@@ -287,15 +294,16 @@ Values while_loop(const std::function<Value(const Values&)>& condition,
   };
 
   const LoopCall call{.kind = OpKind::While,
-                      .init = with_predicate(init),
+                      .init = with_predicate(start),
                       .like = {.length = options.max_steps},
                       .checkpoint_every = options.checkpoint_every,
                       .step = [&](const Values& carries, const Values& /*xs*/) {
-                        const Values next = body(part_of(carries, 1));
+                        Values next = body(part_of(carries, 1, 1 + own));
                         check_carries(next, init, check);
+                        if (start.size() > own) next.push_back(carries.back() + 1);
                         return with_predicate(next);
                       }};
-  return part_of(build_loop(graph, call, check), 1);
+  return part_of(build_loop(graph, call, check), 1, 1 + own);
 }
 
 Value while_loop(const std::function<Value(const Value&)>& condition, const std::function<Value(const Value&)>& body,

@@ -150,12 +150,15 @@ Tensor compute(const Value& value, const std::vector<uint32_t>& nodes) {
   return state_of(value.graph()).known[value.id().node][value.id().result];
 }
 
+/// Only a run can tell what such a loop gives, and can be stopped if it never ends.
+bool is_unbounded(const Node& node) { return node.kind == OpKind::While && !attributes<LoopAttributes>(node).length; }
+
 bool is_constant(const Value& value) {
   const auto& nodes = value.graph().nodes();
   std::vector<bool>& flags = state_of(value.graph()).is_constant;
   while (flags.size() <= value.id().node) {
     const Node& node = nodes[flags.size()];
-    flags.push_back(!is_source(node) && !is_beyond_host(node) &&
+    flags.push_back(!is_source(node) && !is_beyond_host(node) && !is_unbounded(node) &&
                     std::ranges::all_of(node.operands, [&](ValueId operand) { return bool(flags[operand.node]); }));
   }
   return flags[value.id().node];

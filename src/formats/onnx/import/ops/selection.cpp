@@ -118,6 +118,7 @@ Padded padded_result(const Call& op) { return padded_form(op.node)->second(op); 
 
 Value computed_slice(const Value& x, int64_t axis, const Value& start, const Value& end, int64_t step) {
   const int64_t size = x.shape()[axis], last = step > 0 ? size : size - 1;
+  step = std::clamp(step, -size - 1, size + 1);  // a longer one takes the same, and could overflow
   const auto within = [&](const Value& position, int64_t first) {
     return minimum(maximum(where(position < 0, position + size, position), first), last);
   };

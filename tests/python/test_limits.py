@@ -66,7 +66,7 @@ def loop(count, body):
         ("y = " + loop('""', "Transpose(h)"), "limit, 32768 iterations, for a loop that must be unrolled"),
         ("y = " + loop("many", loop("many", "Transpose(h)")), "unroll to more than the limit, 200000 nodes"),
         ("y = Reshape(x, nine)", "the rank is above the limit of 8"),
-        ("big = Range(zero, huge, one) n = ReduceMin(big) y = Expand(x, n)", "out of memory"),
+        ("big = Range(zero, huge, one) n = ReduceMin(big) y = Expand(x, n)", "limit, 268435456 operations"),
         ('y = Pad <mode = "edge"> (x, pads)', "limit, 67108864"),
         ("y = HannWindow(huge)", "limit, 67108864"),
         ("long = Range(zero, huge, one) parts = SplitToSequence(long) y = SequenceAt(parts, one)", "limit, 100000"),

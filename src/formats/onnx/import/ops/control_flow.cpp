@@ -17,6 +17,7 @@ namespace {
 constexpr int64_t kFewSteps = 4;                // unrolled, these fuse with their neighbours
 constexpr int64_t kMostPeeled = 2;              // a carry often starts as a number, and has its shape a step later
 constexpr int64_t kMostUnrolled = 32768;        // one that never ends is refused in well under a second
+constexpr int64_t kMostCounted = 4096;          // steps that the host takes to find where a loop over sizes ends
 constexpr int64_t kMostIdleSteps = 4096;        // a loop that may end early keeps room for so many
 constexpr size_t kMostIdleBytes = 256UL << 20;  // and for so much
 
@@ -173,7 +174,7 @@ class Loop {
 
  private:
   static Items initial_carries(const Call& op) {
-    op.check(op.has_input(0) || op.has_input(1), "it has neither a count nor a condition, and would never end");
+    // Without a first condition the standard's text ignores the body's too, but its evaluator and ONNX Runtime do not.
     Items initial = {op.has_input(1) ? op[1] : op.graph.full({}, true, DType::Bool)};
     for (size_t i = 2; i < op.input_count(); ++i) initial.push_back(op.item(i));
     return initial;
@@ -185,7 +186,7 @@ class Loop {
 
   Value condition_in(const Value& carried) const {
     op_.check(carried && carried.shape().element_count() == 1, "its condition is not one value");
-    return op_.has_input(1) ? reshape(carried, {}) : op_.graph.full({}, true, DType::Bool);
+    return reshape(carried, {});
   }
   bool goes_on() const {
     return done_ < known(limit(), "its count") && known(condition_in(steps_.carried()[0].tensor), "its condition") != 0;
@@ -202,7 +203,7 @@ class Loop {
     mode_of(op_.graph).key_requests = draws_.key_requests;
     mode_of(op_.graph).noise_requests = draws_.noise_requests;
     Items carried(carries.begin(), carries.end() - 1);
-    if (op_.has_input(1)) carried[0] = full_like(carries[0], true);  // or there would be no step
+    carried[0] = full_like(carries[0], true);  // or there would be no step
     auto [next, ys] = steps_.as_step(steps_.build({carries.back()}, carried, {}));
     next[0] = reshape_to(next[0], carries[0].shape());
     next.push_back(carries.back() + 1);
@@ -210,10 +211,9 @@ class Loop {
   }
 
   /// The number of the step at which it ends, from a loop that carries only what decides that.
-  Value find_end() const {
+  Value find_end(std::optional<int64_t> max_steps = std::nullopt) const {
     const Values initial = carries();
     const Value if_always_true = where(holds(initial), limit(), initial.back());
-    if (!op_.has_input(1)) return if_always_true;
     std::vector<size_t> places;
     for (size_t i = 0; const bool decides : deciding_carries(op_.subgraph("body"), steps_.carried().size())) {
       if (decides) places.push_back(i);
@@ -234,14 +234,23 @@ class Loop {
       stays_true = condition && condition.item<bool>();
       return deciding(next);
     };
-    const Value end = while_loop([&](const Values& some) { return holds(some); }, count, deciding(initial)).back();
+    const auto test = [&](const Values& some) { return holds(some); };
+    const Value end = while_loop(test, count, deciding(initial), {.max_steps = max_steps}).back();
     return stays_true ? if_always_true : end;
+  }
+
+  /// The host runs no loop without a bound, so one that reads only constants and sizes is tried with one.
+  Value counted_on_host(const Value& end) const {
+    const auto is_free = [&](ValueId id) { return knowledge_of(op_.graph.value(id)) == Knowledge::Free; };
+    if (end.node().kind != OpKind::While || !std::ranges::all_of(end.node().operands, is_free)) return end;
+    const Value early = find_end(kMostCounted);
+    return knowledge_of(early) == Knowledge::Free && known(early, "its count") < done_ + kMostCounted ? early : end;
   }
 
   /// Builds all the steps that are left, unless they are few.
   void roll() {
     draws_ = mode_of(op_.graph);
-    const Value end = find_end();
+    const Value end = counted_on_host(find_end());
     const bool is_computed = knowledge_of(end) == Knowledge::Computed;
     if (is_computed && roll_without_count()) return;
     const int64_t count = known(end, "its count") - done_;

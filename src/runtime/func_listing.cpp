@@ -5,7 +5,7 @@
 #include "ir/node.h"
 #include "ir/ties.h"
 #include "runtime/func_state.h"
-#include "transforms/staging.h"
+#include "transforms/guesses.h"
 #include "transforms/training_mode.h"
 
 namespace cotan {
@@ -20,23 +20,15 @@ struct Probe {
   const ParamValues* values = nullptr;
   bool is_training = false;
   bool is_interface_only = false;
+  bool guesses_values = false;
 };
 
 /// An annotation: the builder has read a value that was made up.
 struct Guessed {};
 
-/// A count is the most that it can be. Any other value is all ones, but only as a last resort.
+/// Values other than counts are guessed only as a last resort.
 Staging guesses_for(Graph& graph, bool guesses_values) {
-  constexpr int kMostGuesses = 1024;  // a builder may loop until a value changes
-  return {[&state = state_of(graph), guesses_values, guesses = std::make_shared<int>()](const Inquiry& inquiry) -> Answer {
-    const Value& wanted = inquiry.questions[0].decisive;
-    if ((!inquiry.room && !guesses_values) || ++*guesses > kMostGuesses) {
-      fail(ErrorKind::Unsupported, "the result of {} is needed when compiling, but depends on data that was not given",
-           describe_node(wanted.node()));
-    }
-    annotation<Guessed>(*state.owner);
-    return {Tensor::full(wanted.shape(), inquiry.room.value_or(1), wanted.dtype())};
-  }};
+  return guessing(guesses_values, [&state = state_of(graph)] { annotation<Guessed>(*state.owner); });
 }
 
 /// A builder may refuse made-up sizes with a standard exception too. Others, such as Python's interrupts, pass.
@@ -62,15 +54,15 @@ Graph build_probe(const Definition& definition, const Probe& probe) {
   for (const InputSpec& input : probe.size > 1 ? inputs_of(definition) : std::vector<InputSpec>()) {
     for (const Dim& dim : input.shape) frame.axes[dim.name] = probe.size;
   }
-  set_staging(graph, guesses_for(graph, probe.is_interface_only));
+  set_staging(graph, guesses_for(graph, probe.is_interface_only || probe.guesses_values));
   run_builder(definition, graph);
   end_staging(graph);
   state_of(graph).frames[0].values = nullptr;
   return graph;
 }
 
-/// At the first size that the model takes, from `probe.size` on. An imported model that takes none still has its names.
-Graph first_that_builds(const Definition& definition, Probe probe) {
+/// At the first size that the model takes, from `probe.size` on.
+std::optional<Graph> at_some_size(const Definition& definition, Probe& probe) {
   for (const int64_t size : kProbeSizes) {
     if (size < probe.size) continue;
     probe.size = size;
@@ -80,8 +72,21 @@ Graph first_that_builds(const Definition& definition, Probe probe) {
       continue;
     }
   }
-  probe.is_interface_only = true;
-  return build_probe(definition, probe);
+  return std::nullopt;
+}
+
+/// An imported model that takes no size still has its names. What is built on it needs its shapes, if only guessed.
+Graph first_that_builds(const Definition& definition, Probe probe) {
+  Probe guessed = probe;
+  guessed.guesses_values = true;
+  if (std::optional<Graph> graph = at_some_size(definition, probe)) return std::move(*graph);
+  try {
+    probe.is_interface_only = true;
+    return build_probe(definition, probe);
+  } catch (const Error&) {
+    if (std::optional<Graph> graph = at_some_size(definition, guessed)) return std::move(*graph);
+    throw;
+  }
 }
 
 Listing list(const Definition& definition, const Probe& probe) {

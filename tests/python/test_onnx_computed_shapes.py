@@ -166,3 +166,17 @@ def test_a_branch_that_is_not_taken_counts_nothing():
     for scale in 1, 9, 1.5:
         feeds = {"x": W * np.float32(scale)}
         assert_close({"y": np.asarray(func.run_on(CPU, feeds)[0])}, run_in_onnx_runtime(model, feeds))
+
+
+def test_a_new_head_is_saved_and_a_gradient_is_refused_with_the_cause():
+    body = """h = MatMul(x, w) total = ReduceSum<keepdims = 0>(h, rows) best = ArgMax(total) count = Add(best, n1)
+        some = Slice(h, n0, count, n1) y = MatMul(some, w)"""
+    stored = STORED | {"rows": np.int64([0, 1])}
+    model = cotan.load_onnx(make_model(body, "float[n, m, 6] x", stored=stored).SerializeToString())
+    headed = cotan.with_new_head(model, 3, pooling="mean")
+    saved = onnx.load_from_string(cotan.to_onnx(headed))
+    for seed in range(4):
+        feeds = {"x": normal(2, 7, 6, seed=seed)}
+        assert_close(run_in_onnx_runtime(saved, feeds), {headed.outputs()[0]: headed.run_on(CPU, feeds)[0]})
+    with pytest.raises(cotan.Error, match="its shapes or branches depend on its data"):
+        cotan.to_onnx(model.grad("x"))

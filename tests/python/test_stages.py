@@ -168,7 +168,7 @@ def test_a_graph_that_is_compiled_alone_checks_its_guards():
     for out in None, [np.empty((3, 4), np.float32)]:
         with pytest.raises(cotan.Error, match="decides otherwise"):
             compiled.run({"x": rows_with(4)}, out=out)
-    with pytest.raises(cotan.Error, match="only for the data"):
+    with pytest.raises(cotan.Error, match="its shapes or branches depend on its data"):
         cotan.to_onnx(graph)
 
 

@@ -15,11 +15,16 @@ namespace {
 
 constexpr int64_t kLongestDescribed = 1 << 17;
 
+[[noreturn]] void fail_for_computed_shapes() {
+  fail(ErrorKind::Unsupported,
+       "its shapes or branches depend on its data. Such a model is saved only if it was imported, and at most tuned, "
+       "cut or given a new head: not at fixed sizes, and not as a gradient");
+}
+
 void check_savable(const Graph& graph) {
   require(!graph.outputs().empty(), "it has no outputs");
   if (!graph.updates().empty()) fail(ErrorKind::Unsupported, "it updates parameters, and an ONNX model has no state");
-  if (has_guards(graph))
-    fail(ErrorKind::Unsupported, "its shapes hold only for the data that it was built with; save the model, unsized");
+  if (has_guards(graph)) fail_for_computed_shapes();
 }
 
 /// Whether no builder had a hand in it but an imported model's, and wrappers that need no sizes.
@@ -85,18 +90,21 @@ Model to_model(const Func& model) {
   const std::vector<const ImportRecord*> records = records_of(outline);
   const std::optional<Domain> domain =
       find_domain(sampler, records.empty() ? AcceptedShapes::Shapes() : records[0]->source->accepted.get());
-  if (!domain) {
-    // They settle a cut too, but for the types of its outputs.
-    if (has_outline || is_whole_import(outline)) return write_draft({outline}, declared_interface(sampler)).model;
+  // They settle a cut too, but for the types of its outputs.
+  if ((!domain || sampler.has_guessed()) && (has_outline || is_whole_import(outline)))
+    return write_draft({outline}, declared_interface(sampler)).model;
+  if (!domain)
     fail_for_dynamic_axes(fmt::format("it does not build at any of the sizes tried ({})", sampler.first_failure()));
-  }
   const Graph& graph = domain->base.graph;
   check_savable(graph);
   check_decisions(sampler, graph);
-  if (sampler.axes().empty() && sampler.decisive_inputs().empty()) return to_model(graph);
+  if (sampler.axes().empty() && sampler.decisive_inputs().empty() && !sampler.has_guessed()) return to_model(graph);
   if (std::optional<Model> exact = write_size_free(sampler, *domain)) return std::move(*exact);
+  if (sampler.has_guessed()) fail_for_computed_shapes();
   Model fitted = fit_and_check(sampler, *domain);
-  check_decisions(sampler, graph);  // it may have read an input only at other sizes
+  // It may have asked for a value only at other sizes.
+  check_decisions(sampler, graph);
+  if (sampler.has_guessed()) fail_for_computed_shapes();
   return fitted;
 }
 

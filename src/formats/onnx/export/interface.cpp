@@ -32,7 +32,7 @@ bool is_promised_fixed(const Value& value, int64_t axis) {
 class Describer {
  public:
   Describer(const Interface& interface, const Sampler& sampler, const std::vector<const Sample*>& samples)
-      : samples_(samples) {
+      : samples_(samples), is_guessed_(sampler.has_guessed()) {
     for (size_t axis = 0; axis < sampler.axes().size(); ++axis) {
       const auto [input, index] = place_of(sampler, axis);
       const Dim& dim = interface.inputs.at(input)[index];
@@ -53,7 +53,9 @@ class Describer {
         const Value value = find(sample->graph);
         sizes.push_back(value && value.rank() == first.rank() ? value.shape()[axis] : -1);
       }
-      if (!is_constant(sizes)) {
+      if (is_guessed_ && !is_promised_fixed(first, axis)) {
+        dims.emplace_back("");
+      } else if (!is_constant(sizes)) {
         dims.emplace_back(names_.contains(sizes) ? names_.at(sizes) : "");
       } else {
         dims.push_back(has_unvaried_axis_ && !is_promised_fixed(first, axis) ? Dim("") : Dim(sizes[0]));
@@ -64,6 +66,7 @@ class Describer {
 
  private:
   const std::vector<const Sample*>& samples_;
+  bool is_guessed_;  ///< Any size may then follow from made-up data.
   std::map<Series, std::string> names_;
   bool has_unvaried_axis_ = false;
 };

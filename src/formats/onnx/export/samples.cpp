@@ -5,6 +5,7 @@
 #include "ir/interface_only.h"
 #include "ir/node.h"
 #include "ops/open_sizes.h"
+#include "transforms/guesses.h"
 
 namespace cotan::onnx {
 
@@ -51,6 +52,10 @@ std::optional<std::string> Sampler::try_to_build(Sample& sample) {
   if (!axes_.empty()) open.emplace();
   std::optional<std::string> failure;
   std::vector<Frame>& frames = state_of(sample.graph).frames;
+  set_staging(sample.graph, guessing(/*guesses_values=*/true, [&] {
+                has_guessed_ = true;
+                if (!sizes_are_open()) open.emplace();  // what follows may have other sizes in a run
+              }));
   try {
     for (size_t input = 0; input < inputs_.size(); ++input) {
       const TensorType type{shape_of(input, sample.sizes), inputs_[input].dtype};
@@ -66,6 +71,7 @@ std::optional<std::string> Sampler::try_to_build(Sample& sample) {
     failure = error.what();
     add_inputs(frames[0].declared);
   }
+  end_staging(sample.graph);
   frames[0].arguments.clear();
   work_ += sample.graph.nodes().size();
   return failure;

@@ -50,6 +50,8 @@ class Sampler {
   size_t work() const { return work_; }
   /// Those whose values a builder has read.
   const std::set<std::string>& decisive_inputs() const { return decisive_inputs_; }
+  /// Whether a builder has asked for a value that only a run can give, and was told a made-up one.
+  bool has_guessed() const { return has_guessed_; }
 
  private:
   void add_inputs(const std::vector<InputSpec>& declared);
@@ -63,6 +65,7 @@ class Sampler {
   std::set<std::string> decisive_inputs_;
   std::string first_failure_;
   size_t work_ = 0;
+  bool has_guessed_ = false;
 };
 
 /// Those of its largest value.

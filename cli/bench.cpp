@@ -1,4 +1,5 @@
 // cotan bench: times a model's inference, a whole training step, or generating.
+#include <cotan/noise.h>
 #include <cotan/output_files.h>
 #include <cotan/stages.h>
 #include <cotan/trainer.h>
@@ -84,6 +85,7 @@ Feeds read_batch(const BenchFlags& flags, const Func& model) {
 
 void bench_training(const BenchFlags& flags, const Func& model, Feeds batch, double start) {
   const Session session = flags.measure.shared.session();
+  std::erase_if(batch, [](const Feed& feed) { return feed.name == kSeedInput; });  // a trainer has its own
   batch = on_device(std::move(batch), session.device());
   Trainer trainer(model, flags.loss == "mse" ? mse_loss(kLabels) : cross_entropy_loss(kLabels), AdamW{.lr = 1e-4},
                   {.device = session.device(),

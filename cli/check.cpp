@@ -61,7 +61,7 @@ std::vector<Session> sessions_to_check(const SharedFlags& shared) {
 
 /// Differentiates by every float input and trainable parameter. The cotangent is random, since ones can hide a fault:
 /// the gradient of a softmax's sum is zero.
-Graph with_gradients(const Graph& forward, Feeds& feeds) {
+Graph with_gradients(const Func& model, const Graph& forward, Feeds& feeds) {
   Names wrt;
   for (const Graph::Input& input : forward.inputs()) {
     if (is_float(forward.type(input.id).dtype)) wrt.emplace_back(input.name);
@@ -71,7 +71,7 @@ Graph with_gradients(const Graph& forward, Feeds& feeds) {
   }
   if (wrt.empty())
     throw Error(ErrorKind::InvalidArgument, "--grad: the model has no float input or trainable parameter");
-  Graph graph = grad_with_loss(forward, wrt);
+  Graph graph = model.value_and_grad(wrt).graph(feeds);  // a loop may need another form than it has in `forward`
   const Graph::Input& cotangent = graph.inputs().back();
   const auto& [shape, dtype] = graph.type(cotangent.id);
   feeds.push_back({cotangent.name, Tensor::normal(shape, /*seed=*/feeds.size(), 1, dtype)});
@@ -160,7 +160,7 @@ void check(const CheckFlags& flags) {
   const Trial forward = run_trial(model.graph(feeds), feeds, reference, is_made_up);
   std::optional<Trial> backward;
   if (flags.grad) {
-    const Graph graph = with_gradients(forward.graph, feeds);
+    const Graph graph = with_gradients(model, forward.graph, feeds);
     backward = run_trial(graph, feeds, reference, is_made_up);
   }
   const double tolerance = flags.tolerance > 0 ? flags.tolerance : default_tolerance(forward.graph, policy);

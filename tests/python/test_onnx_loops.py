@@ -183,3 +183,24 @@ def test_loops_are_saved_as_the_standards_own_with_their_dynamic_axes(kind, diff
             feeds["d_output"] = np.ones_like(expected["output0"])
         assert_close(run_in_onnx_runtime(saved, feeds), expected)
         assert_close(run_in_cotan(saved, feeds), expected)
+
+
+@pytest.mark.parametrize("limit", ["forty", '""'])
+def test_a_body_can_end_a_loop_that_has_no_first_condition(limit):
+    model = model_of(loop(limit, LARGE, collects=True, start='""'))
+    for feeds in inputs():
+        assert_close(run_in_cotan(model, feeds), run_in_onnx_runtime(model, feeds))
+
+
+def test_a_while_over_sizes_may_decide_a_shape():
+    model = model_of("""shape = Shape<end = 1>(x) rows = Squeeze(shape)
+        power = Loop(ever, yes, step) <body = b (int64 i, bool again, int64 k) => (bool more, int64 twice)
+        { twice = Add(k, k) more = Less(twice, rows) }> y = Range(step, power, step)""")
+    for rows, power in [(2, 2), (9, 16), (1000, 1024)]:
+        np.testing.assert_array_equal(run_in_cotan(model, {"x": normal(rows, 4)})["y"], np.arange(1, power))
+
+
+def test_check_differentiates_a_loop_without_a_bound(cotan, tmp_path):
+    path = tmp_path / "model.onnx"
+    onnx.save(model_of(BODIES["while"]), path)
+    assert "ok" in cotan("check", path, "--grad", "--device", "cpu", "--shape", "n=90").stdout

@@ -174,3 +174,9 @@ def test_the_command_takes_a_seed(runner):
     np.testing.assert_array_equal(seeded, run(load(NOISY), seed=7))
     assert all_differ([seeded, *fresh])
     runner.cotan("check", runner.save(model), "--device", "cpu")
+
+
+def test_bench_trains_a_model_that_draws_noise(cotan, tmp_path):
+    body, path = "h = MatMul(x, w) noise = RandomNormalLike(h) y = Add(h, noise)", tmp_path / "model.onnx"
+    path.write_bytes(make_model(body, "float[2, 4] x", stored={"w": normal(4, 3)}).SerializeToString())
+    assert "median" in cotan("bench", path, "--train", "--seconds", "0.01", "--device", "cpu").stdout

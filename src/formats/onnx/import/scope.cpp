@@ -41,10 +41,15 @@ Value declare_input(Scope& scope, const ValueInfo& input, DType dtype, const Inp
   try {
     return scope.graph().input(input.name, shape, dtype, options);
   } catch (const Error& error) {
-    scope.note_conflict(error);
+    for (Dim& dim : shape) dim.name.clear();
+    try {
+      const Value unnamed = scope.graph().input(input.name, shape, dtype, options);
+      scope.note_conflict(error);
+      return unnamed;
+    } catch (const Error&) {
+      throw Error(error.kind(), error.what());  // the names were not at fault, and say more
+    }
   }
-  for (Dim& dim : shape) dim.name.clear();
-  return scope.graph().input(input.name, shape, dtype, options);
 }
 
 void declare_inputs(Scope& scope) {

@@ -38,18 +38,28 @@ file(GLOB_RECURSE headers CONFIGURE_DEPENDS src/*.h)
 add_custom_command(OUTPUT source_hash.cpp DEPENDS cmake/hash_sources.cmake ${sources} ${headers} VERBATIM
                    COMMAND ${CMAKE_COMMAND} -DFOLDER=${PROJECT_SOURCE_DIR}/src -DOUTPUT=source_hash.cpp
                            -P ${PROJECT_SOURCE_DIR}/cmake/hash_sources.cmake)
-add_library(cotan_objects OBJECT ${sources} ${CMAKE_CURRENT_BINARY_DIR}/source_hash.cpp)
-target_include_directories(cotan_objects PUBLIC include src)
-target_compile_definitions(cotan_objects PRIVATE COTAN_VERSION="${PROJECT_VERSION}")
-target_link_libraries(cotan_objects PUBLIC fmt::fmt hwy::hwy minizip::minizip nlohmann_json::nlohmann_json
-                      pcre2::pcre2 protozero::protozero utf8proc::utf8proc xxhash::xxhash
-                      csv::csv exif::exif spng::spng turbojpeg::turbojpeg Iconv::Iconv Threads::Threads ${CMAKE_DL_LIBS})
 
 # The code for ONNX and for model families only describes graphs, and templates are short. There is much of it: optimised
 # for size, it also builds faster.
 file(GLOB_RECURSE describing_sources CONFIGURE_DEPENDS src/formats/onnx/*.cpp src/models/*.cpp src/text/jinja/*.cpp
      src/tuning/*.cpp)
-set_source_files_properties(${describing_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
+list(REMOVE_ITEM sources ${describing_sources})
+add_library(cotan_describing OBJECT ${describing_sources})
+target_compile_options(cotan_describing PRIVATE $<$<CONFIG:Release>:-Os>)
+add_library(cotan_objects OBJECT ${sources} ${CMAKE_CURRENT_BINARY_DIR}/source_hash.cpp)
+target_sources(cotan_objects INTERFACE $<TARGET_OBJECTS:cotan_describing>)
+
+# Parsing these would be a third of the build. <fmt/format.h> is slower precompiled than not.
+set(common_headers <algorithm> <any> <array> <atomic> <cmath> <cstring> <deque> <filesystem> <functional> <map> <memory>
+                   <mutex> <numeric> <optional> <set> <span> <string> <unordered_map> <variant> <vector> <fmt/core.h>)
+foreach(part cotan_objects cotan_describing)
+  target_include_directories(${part} PUBLIC include src)
+  target_compile_definitions(${part} PRIVATE COTAN_VERSION="${PROJECT_VERSION}")
+  target_precompile_headers(${part} PRIVATE ${common_headers})
+  target_link_libraries(${part} PUBLIC fmt::fmt hwy::hwy minizip::minizip nlohmann_json::nlohmann_json
+                        pcre2::pcre2 protozero::protozero utf8proc::utf8proc xxhash::xxhash
+                        csv::csv exif::exif spng::spng turbojpeg::turbojpeg Iconv::Iconv Threads::Threads ${CMAKE_DL_LIBS})
+endforeach()
 # GCC vectorises loops of unknown length only at -O3.
 set_source_files_properties(src/data/resampling.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 

@@ -5,6 +5,8 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
+# Without these, ccache passes over whatever uses a precompiled header.
+export CCACHE_SLOPPINESS := pch_defines,time_macros
 export COTAN := $(abspath $(BUILD))/bin/cotan
 # `make test DEVICE=gpu` tests that device alone, its slow cases too, and fails where it is missing.
 export COTAN_TEST_DEVICE := $(DEVICE)

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cotan/cotan.h>
-#include <cotan/recurrent.h>
 
 #include <cmath>
 

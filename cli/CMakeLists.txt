@@ -10,9 +10,10 @@ add_custom_command(OUTPUT built_in_text.cpp DEPENDS embed_text.cmake ${docs} VER
 
 add_library(cotan_verbs STATIC ${sources} ${CMAKE_CURRENT_BINARY_DIR}/built_in_text.cpp)
 target_include_directories(cotan_verbs INTERFACE .)
+target_precompile_headers(cotan_verbs PRIVATE ${common_headers})
 target_link_libraries(cotan_verbs PUBLIC cotan::cotan fmt::fmt PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
 # These two are all templates of CLI11 and nlohmann-json, which take far longer to optimise than they ever run.
-set_source_files_properties(command_line.cpp json.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(command_line.cpp json.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 
 add_executable(cotan_cli main.cpp)
 target_link_libraries(cotan_cli PRIVATE cotan_verbs)

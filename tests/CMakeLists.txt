@@ -3,6 +3,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp conformance
 add_executable(cotan_tests ${sources})
 target_include_directories(cotan_tests PRIVATE .)
 target_compile_options(cotan_tests PRIVATE -O0)
+target_precompile_headers(cotan_tests PRIVATE ${common_headers} <gmock/gmock.h>)
 target_link_libraries(cotan_tests PRIVATE cotan_objects GTest::gmock_main)
 if(TARGET cotan_mlx)
   add_dependencies(cotan_tests cotan_mlx)

@@ -64,6 +64,7 @@ class Func {
   /// The inputs that the builder declares.
   std::vector<InputSpec> inputs() const;
   /// The graph for these feeds, with the parameters bound. Inputs may be left out where `axes` sizes them.
+  /// One whose shapes depend on data holds only for these feeds.
   Graph graph(const Feeds& feeds = {}, const std::map<std::string, int64_t>& axes = {}) const;
 
   /// Runs on `Device::Auto`.

@@ -39,8 +39,8 @@ using GradientRule = std::function<Values(const Values& operands, const Value& r
 /// `result`, but differentiated by `rule` as a function of `operands`, whatever computed it.
 Value custom_gradient(const Value& result, const Values& operands, const GradientRule& rule);
 
-/// Computes `value` now, for a builder that needs it as a shape or a branch. It may depend on constants and, in a
-/// `Func`, on small inputs, whose values then become part of the signature.
+/// Computes `value` now, for a builder that needs it as a shape or a branch. In a `Func`, inputs that hold sizes or
+/// flags then join the signature, and any other data ends a stage here (stages.h).
 Tensor known_value(const Value& value);
 
 }  // namespace cotan

@@ -68,7 +68,7 @@ Values append(Graph& graph, Node node);
 std::vector<ValueId> ids_of(const Values& values, const Graph& graph);
 Values values_of(const std::vector<ValueId>& ids, const Graph& graph);
 
-/// For each node, whether an output or update depends on it.
+/// For each node, whether an output, an update or a guard depends on it.
 std::vector<bool> live_nodes(const Graph& graph);
 
 /// A table with an entry for each result of each node that a graph has now.

@@ -122,7 +122,7 @@ std::vector<Reply> continue_prompts(const LanguageModel& model, Sequences& seque
     }
     if (open_rows == 0 || (options.should_stop && options.should_stop())) break;
     const auto advance = [&] { sequences.advance(options.on_profile ? &profile : nullptr); };
-    if (!run_unless_stopped(options.should_stop, advance)) break;
+    if (!run_unless_stopped(options.should_stop, std::ref(advance))) break;
     if (options.on_profile) options.on_profile(profile);
   }
   for (int64_t row = 0; row < rows; ++row) end(row, StopReason::Stopped);

@@ -17,10 +17,10 @@ Graph raise(Graph graph);
 /// Whether a composite node of `graph` stays whole.
 using KeepWhole = std::function<bool(const Graph& graph, const Node& node)>;
 
-/// Decomposes every other composite, and those that its decomposition uses in turn.
+/// Decomposes every other composite, and those that its decomposition uses in turn. It leaves bodies alone.
 Graph decompose(const Graph& graph, const KeepWhole& keep);
 
-/// Rewrites types as the policy says. `F64` also changes those of float inputs, parameters and outputs.
+/// Rewrites types as the policy says. `F64` also changes those of float inputs, parameters, outputs and bodies.
 Graph apply_policy(const Graph& graph, PrecisionPolicy policy);
 
 /// As `known_value`, but null unless the value depends on constants alone and is within that limit.

@@ -134,7 +134,7 @@ TEST_F(CoreMl, BackwardOpsTakeItsOwnForms) {
   EXPECT_EQ(count_steps(gradient, "scatter") + count_steps(gradient, "scatter_along_axis"), 0);
 }
 
-TEST_F(CoreMl, ThePredictionHasTheWorkOfAllItsOps) {
+TEST_F(CoreMl, ThePredictionHasTheWorkOfTheWholeGraph) {
   const Graph graph = graph_of([](Graph& g) {
     const Value y = conv(g.input("x", {1, 2, 6, 6}), g.input("a", {4, 2, 3, 3}));
     return matmul(transpose(reshape(y, {4, 16})), g.input("b", {4, 7}));

@@ -102,7 +102,7 @@ class Func {
   std::shared_ptr<const State> state_;
 };
 
-/// Forgets what every `Func` of the process has compiled. Running calls finish.
+/// Forgets what every `Func` of the process has compiled, and gives CUDA cards what is idle. Running calls finish.
 void clear_cache();
 /// Bounds that cache, 1 GiB by default. What was used longest ago goes first.
 void set_cache_limit(size_t bytes);

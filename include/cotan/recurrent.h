@@ -1,7 +1,7 @@
 // Recurrent layers, with PyTorch's equations and its layout of weights. Each is one op, however long the sequence is.
 //
-// x is [T, B, I]. `weights` are {weight_ih [G * H, I], weight_hh [G * H, H]}, and optionally {bias_ih, bias_hh [G *
-// H]}. The G gates are i, f, g, o for an LSTM, and r, z, n for a GRU.
+// x is [T, B, I]. `weights` are {weight_ih [G * H, I], weight_hh [G * H, H]}, and optionally bias_ih and bias_hh, each
+// [G * H]. The G gates are i, f, g, o for an LSTM, and r, z, n for a GRU.
 #pragma once
 
 #include "cotan/graph.h"

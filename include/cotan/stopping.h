@@ -15,7 +15,7 @@ namespace COTAN_PUBLIC cotan {
 class StopScope {
  public:
   explicit StopScope(std::stop_token token);
-  /// `should_stop` is called on this thread, during runs, at most ten times a second.
+  /// `should_stop` is called on this thread, during runs, at most ten times a second. It must not use the model.
   explicit StopScope(std::function<bool()> should_stop);
   StopScope(const StopScope&) = delete;
   StopScope& operator=(const StopScope&) = delete;

@@ -53,8 +53,7 @@ Value cond(const Value& predicate, const std::function<Value()>& if_true, const 
 template <class IfTrue, class IfFalse, class... Operands>
   requires(sizeof...(Operands) > 0)
 auto cond(const Value& predicate, const IfTrue& if_true, const IfFalse& if_false, const Operands&... operands) {
-  return cond(
-      predicate, [&] { return if_true(operands...); }, [&] { return if_false(operands...); });
+  return cond(predicate, [&] { return if_true(operands...); }, [&] { return if_false(operands...); });
 }
 
 }  // namespace cotan

@@ -39,10 +39,10 @@ add_custom_command(OUTPUT source_hash.cpp DEPENDS cmake/hash_sources.cmake ${sou
                    COMMAND ${CMAKE_COMMAND} -DFOLDER=${PROJECT_SOURCE_DIR}/src -DOUTPUT=source_hash.cpp
                            -P ${PROJECT_SOURCE_DIR}/cmake/hash_sources.cmake)
 
-# The code for ONNX and for model families only describes graphs, and templates are short. There is much of it: optimised
+# The code for ONNX, Core ML and model families only describes graphs, and templates are short. There is much of it: optimised
 # for size, it also builds faster.
 file(GLOB_RECURSE describing_sources CONFIGURE_DEPENDS src/formats/onnx/*.cpp src/models/*.cpp src/text/jinja/*.cpp
-     src/tuning/*.cpp)
+     src/tuning/*.cpp src/backends/coreml/*.cpp)
 list(REMOVE_ITEM sources ${describing_sources})
 add_library(cotan_describing OBJECT ${describing_sources})
 target_compile_options(cotan_describing PRIVATE $<$<CONFIG:Release>:-Os>)
@@ -61,7 +61,8 @@ foreach(part cotan_objects cotan_describing)
                         csv::csv exif::exif spng::spng turbojpeg::turbojpeg Iconv::Iconv Threads::Threads ${CMAKE_DL_LIBS})
 endforeach()
 # GCC vectorises loops of unknown length only at -O3.
-set_source_files_properties(src/data/resampling.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+set_source_files_properties(src/data/resampling.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>
+                            SKIP_PRECOMPILE_HEADERS ON)
 
 add_library(cotan SHARED)
 add_library(cotan::cotan ALIAS cotan)

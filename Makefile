@@ -88,6 +88,7 @@ fuzz: everything
 	  ../bin/cotan_fuzz {} -max_total_time=$(FUZZ_SECONDS) -timeout=20 -max_len=8192 -artifact_prefix={}- -verbosity=0 \
 	  -print_final_stats=1
 
+NEW_LENGTHS = PYTHONPATH=$(BUILD)/python:tools .venv/peers/bin/python
 # With an NVIDIA GPU, a plain `make bench` adds its table. DEVICE=cuda gives that one alone.
 bench: everything
 	@tools/setup peers optimum
@@ -95,6 +96,10 @@ bench: everything
 	cmake --build $(BUILD) -j $(JOBS)
 ifneq ($(DEVICE),cuda)
 	.venv/peers/bin/python bench/run.py --build $(BUILD) $(ARGS)
+	$(if $(ARGS),,$(NEW_LENGTHS) bench/classical.py)
+	$(if $(ARGS),,for model in piper kokoro kokoro-int8; do $(NEW_LENGTHS) bench/computed_shapes.py $$model 10 20 60 120; done)
+	$(if $(ARGS),,$(NEW_LENGTHS) bench/computed_shapes.py detector 280 301 333 400)
+	$(if $(ARGS),,for model in t5 whisper; do $(NEW_LENGTHS) bench/merged_decoders.py $$model 8 16 32 64; done)
 endif
 ifneq ($(if $(DEVICE)$(ARGS),$(filter cuda,$(DEVICE)),$(shell nvidia-smi -L 2>/dev/null | grep ^GPU)),)
 	.venv/peers/bin/python bench/gpu/compare.py --build $(BUILD) $(ARGS)

@@ -7,7 +7,3 @@ if(APPLE)
   set_target_properties(cotan_objects PROPERTIES OBJCXX_STANDARD 20)
   target_link_libraries(cotan_objects PUBLIC "-framework CoreML" "-framework Foundation")
 endif()
-
-# This code only describes graphs: optimised for size, it also builds faster.
-file(GLOB coreml_sources ${PROJECT_SOURCE_DIR}/src/backends/coreml/*.cpp)
-set_source_files_properties(${coreml_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)

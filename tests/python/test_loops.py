@@ -476,7 +476,9 @@ def test_a_stop_ends_an_endless_loop_and_leaves_parameters_alone():
         assert np.asarray(compiled.param("count")) == 1
 
 
-def test_ctrl_c_ends_an_endless_loop():
+def test_ctrl_c_ends_an_endless_loop(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts without it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     model, feeds = cotan.Func("endless", endless), {"x": np.array([[0], [1]], "f")}
     trainer = cotan.Trainer(model, cotan.mse_loss("y"), cotan.SGD(0.1), device=DEVICE)
     for call in (

@@ -19,7 +19,7 @@ nb::object sorted_keys(nb::handle dict) { return nb::builtins()["sorted"](dict);
 nb::object map_leaves(nb::handle tree, const std::function<nb::object(nb::handle leaf)>& replace) {
   if (tree.is_none()) return nb::none();
   if (nb::isinstance<nb::dict>(tree)) {
-    const nb::dict mapped;
+    nb::dict mapped;
     for (const nb::handle key : sorted_keys(tree)) mapped[key] = map_leaves(nb::object(tree[key]), replace);
     return mapped;
   }

@@ -178,8 +178,10 @@ def test_memory_goes_back_with_its_tensors_and_programs_but_not_between_runs(mac
     cotan.Tensor.zeros([1]).to("cuda")
     cotan.clear_cache()
     found = {"start": held()}
-    large, trims = filled(400), count("trims")
-    for _ in range(4):
+    large = filled(400)
+    for turn in range(12):
+        if turn == 6:  # capturing a run gives back what only the start needed
+            trims = count("trims")
         result = large.run_on("cuda", feeds)
     del result
     found |= {"running": held(), "trims": count("trims") - trims}

@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RANDOM = np.random.default_rng(0)
 PRINTED = {  # by a page's Python; the other pages' saves tuned.onnx
+    "command.md": "kinds of step",
     "data.md": "accuracy=",
     "fine-tuning.md": "precision=",
     "language-models.md": "Yes!",

@@ -264,8 +264,8 @@ def test_grouped_query_attention_norms_its_heads_before_it_rotates_them():
 
 
 def test_an_unknown_option_of_a_fused_op_is_refused(runner):
-    body, feeds, outputs, opset, stored = grouped_query(1, 3, [3, 3], 4, ", qk_output = 1")
-    assert "qk_output" in runner.error(make_model(body, feeds, outputs, opset, stored), feeds)
+    body, feeds, outputs, opset, stored = grouped_query(1, 3, [3, 3], 4, ", novel = 1")
+    assert "novel" in runner.error(make_model(body, feeds, outputs, opset, stored), feeds)
 
 
 @pytest.mark.parametrize("use_cache", [False, True])

@@ -278,6 +278,11 @@ class Exporter {
     } catch (const Error& error) {
       fail(error.kind(), "{}: {}", describe_node(node), error.what());
     }
+    // ONNX Runtime fuses a transposed product with an Add, and in a subgraph then loses an operand.
+    const auto is_product = [](const Sampled& operand) { return operand[0].node().kind == OpKind::MatMul; };
+    if (is_in_body_ && node.kind == OpKind::Add && is_float(value[0].dtype()) &&
+        std::ranges::any_of(operands, is_product))
+      model_.graph.nodes.back().op_type = "Sum";
   }
 
   /// Nothing that a subgraph computes can be read outside it, so all that was learnt meanwhile is forgotten.
@@ -290,11 +295,13 @@ class Exporter {
       body.inputs.push_back(declaration_of(out_.claim(body.name + "/input"), argument));
       record(argument, {body.inputs.back().name, shapes_of(argument)});
     }
+    const bool was_in_body = std::exchange(is_in_body_, true);
     for (const Sampled& result : results) {
       write(result);
       body.outputs.push_back(declaration_of(out_.add("Identity", {full(result)}), result));
     }
     body.nodes = std::exchange(model_.graph.nodes, std::move(around));
+    is_in_body_ = was_in_body;
     written_ = written;
     sizes_.go_back_to(sizes);
     return body;
@@ -383,6 +390,7 @@ class Exporter {
   std::map<Key, Written> written_;
   std::map<Key, Sampled> aligned_;
   std::map<Key, std::vector<Sampled>> lowered_;
+  bool is_in_body_ = false;
   bool keeps_file_inputs_ = true;  ///< The imported file's annotations of shapes then still hold.
   bool has_new_layer_ = false;     ///< Whether a matrix or filter is written that no imported file has.
 };

@@ -12,6 +12,7 @@ export COTAN := $(abspath $(BUILD))/bin/cotan
 export COTAN_TEST_DEVICE := $(DEVICE)
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache)
 
+.PHONY: run-cpp-tests run-python-tests
 .PHONY: command everything demo install test test-models test-packages test-cards test-emulated test-threads sanitize fuzz lint bench clean
 
 command:
@@ -30,8 +31,14 @@ demo: command
 install: command
 	cmake --install $(BUILD) --prefix $(PREFIX)
 
+# The C++ tests are mostly one process, so the Python tests run beside them.
 test: everything
+	@$(MAKE) --no-print-directory --jobs 2 run-cpp-tests run-python-tests
+
+run-cpp-tests:
 	ctest --test-dir $(BUILD) --verbose --parallel $(JOBS)
+
+run-python-tests:
 	.venv/test/bin/pytest tests/python tests/compatibility tests/packaging -m 'not rebuilds' --numprocesses $(JOBS) --dist loadfile
 
 test-models: everything

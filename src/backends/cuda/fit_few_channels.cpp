@@ -58,7 +58,7 @@ std::optional<Form> find_form(const Application& op) {
   const Shape& x = kind == OpKind::ConvBackwardInput ? op.type().shape : op[0].shape();
   const Shape& y = kind == OpKind::Conv ? op.type().shape : op[kind == OpKind::ConvBackwardWeight].shape();
   if (window.groups > 1 || op.type().dtype == DType::F64 || x.element_count() == 0 || y.element_count() == 0) return {};
-  if (const Form form{window, x, y}; form.gains()) return form;
+  if (Form form{window, x, y}; form.gains()) return form;
   if (std::ranges::max(window.stride) > 1) return {};
   for (int axis = 0; axis < window.spatial_rank(); ++axis)
     for (Ints* padding : {&window.before, &window.after}) (*padding)[axis] = reach(window, axis) - 1 - (*padding)[axis];

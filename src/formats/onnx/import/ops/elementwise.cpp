@@ -95,7 +95,7 @@ Value clip_to_bounds(const Call& op) {
 /// Unless it truncates, even a result of zero has the divisor's sign.
 Value modulo(const Call& op) {
   if (op.flag("fmod")) return fmod(op[0], op[1]);
-  const Value rest = remainder(op[0], op[1]);
+  Value rest = remainder(op[0], op[1]);
   if (!is_float(rest.dtype())) return rest;
   const Value fixed = stop_gradient(rest);  // a zero less itself is +0, and keeps its slope
   return where(equal(rest, 0) & (op[1] < 0), -(fixed - rest), where(equal(rest, 0), rest - fixed, rest));

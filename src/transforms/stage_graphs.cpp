@@ -104,7 +104,9 @@ std::vector<ValueId> StageCut::worth_keeping(const Values& needed) const {
 
 std::vector<ValueId> StageCut::early_results() const {
   auto guard = static_cast<uint32_t>(computes_.size());
-  while (guard > 0 && graph_.nodes()[--guard].kind != OpKind::Guard) continue;
+  while (guard > 0) {
+    if (graph_.nodes()[--guard].kind == OpKind::Guard) break;
+  }
   bool has_work = false;
   for (uint32_t index = 0; index < guard && !has_work; ++index)
     has_work = computes_[index] && names_.follows_inputs({index, 0}) && is_costly(graph_.nodes()[index]);

@@ -3,6 +3,7 @@
 #include "formats/file.h"
 #include "formats/neighbours.h"
 #include "formats/onnx/carried_metadata.h"
+#include "ir/format.h"
 #include "ir/graph_state.h"
 #include "models/decoder_design.h"
 #include "models/encoders/design.h"

@@ -35,7 +35,7 @@ TEST(Loops, TakeOneValueOrSeveral) {
 TEST(Loops, AWarmRunAllocatesNothing) {
   Graph g;
   const auto step = [&](const Value& h, const Value& x) {
-    const Value next = tanh(matmul(h, g.param("w", {16, 16})) + x);
+    Value next = tanh(matmul(h, g.param("w", {16, 16})) + x);
     return std::pair(cond(sum(next) > 0, [&] { return next; }, [&] { return -next; }), next);
   };
   g.set_outputs({scan(step, g.full({2, 16}, 0), g.input("xs", {30, 2, 16})).second});

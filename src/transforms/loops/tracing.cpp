@@ -201,7 +201,7 @@ int64_t length_of(const Values& xs, std::optional<int64_t> length, const Check& 
 // One `Value` stands for a list of one, and a null one for an empty list.
 
 Values listed(const Value& value) { return value ? Values{value} : Values(); }
-const Values& listed(const Values& values) { return values; }
+Values listed(Values values) { return values; }
 
 template <class T>
 T unlisted(const Values& values) {

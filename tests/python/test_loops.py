@@ -10,7 +10,7 @@ import cotan
 import numpy as np
 import pytest
 
-DEVICE = os.environ.get("COTAN_TEST_DEVICE", "cpu")
+DEVICE = os.environ.get("COTAN_TEST_DEVICE") or "cpu"
 SESSION = cotan.Session(DEVICE, threads=1)
 
 

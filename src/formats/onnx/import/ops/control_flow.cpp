@@ -308,13 +308,6 @@ class Loop {
   Mode draws_;  ///< As before the first trace, so that the loop that counts draws the same numbers as the real one.
 };
 
-Value moved_axis(const Value& x, int64_t from, int64_t to) {
-  Ints order = all_axes(x.rank());
-  order.erase(order.begin() + from);
-  order.insert(order.begin() + to, from);
-  return from == to ? x : transpose(x, order);
-}
-
 /// Entry `i` of a list that counts as zeros where it is too short.
 int64_t setting(const Call& op, std::string_view attribute, size_t i) {
   const Ints list = op.ints(attribute);
@@ -326,7 +319,7 @@ Items scan_sample(const Call& op, const Values& inputs) {
   op.check(scanned > 0 && states >= 0, "it scans {} of {} inputs", scanned, inputs.size());
   Values xs(inputs.begin() + states, inputs.end());
   for (size_t i = 0; i < xs.size(); ++i) {
-    xs[i] = moved_axis(xs[i], op.check.axis(setting(op, "scan_input_axes", i), xs[i].rank()), 0);
+    xs[i] = move_axis(xs[i], op.check.axis(setting(op, "scan_input_axes", i), xs[i].rank()), 0);
     if (setting(op, op.has("directions") ? "directions" : "scan_input_directions", i) != 0) xs[i] = reverse(xs[i], {0});
     op.check(xs[i].shape()[0] == xs[0].shape()[0], "the inputs that it scans differ in length");
   }
@@ -355,7 +348,7 @@ Items scan_sample(const Call& op, const Values& inputs) {
   for (size_t i = 0; states + i < results.size(); ++i) {
     Value& y = results[states + i].tensor;
     if (setting(op, "scan_output_directions", i) != 0) y = reverse(y, {0});
-    y = moved_axis(y, 0, op.check.axis(setting(op, "scan_output_axes", i), y.rank()));
+    y = move_axis(y, 0, op.check.axis(setting(op, "scan_output_axes", i), y.rank()));
   }
   return results;
 }

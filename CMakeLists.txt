@@ -51,11 +51,14 @@ target_sources(cotan_objects INTERFACE $<TARGET_OBJECTS:cotan_describing>)
 
 # Parsing these would be a third of the build. <fmt/format.h> is slower precompiled than not.
 set(common_headers <algorithm> <any> <array> <atomic> <cmath> <cstring> <deque> <filesystem> <functional> <map> <memory>
-                   <mutex> <numeric> <optional> <set> <span> <string> <unordered_map> <variant> <vector> <fmt/core.h>)
+                   <memory_resource> <mutex> <numeric> <optional> <set> <span> <string> <unordered_map> <variant>
+                   <vector> <fmt/core.h>)
 foreach(part cotan_objects cotan_describing)
   target_include_directories(${part} PUBLIC include src)
   target_compile_definitions(${part} PRIVATE COTAN_VERSION="${PROJECT_VERSION}")
   target_precompile_headers(${part} PRIVATE ${common_headers})
+  # With -Bsymbolic-functions below, the library's calls of its own public functions are direct, or inlined.
+  target_compile_options(${part} PRIVATE $<$<PLATFORM_ID:Linux>:-fno-semantic-interposition>)
   target_link_libraries(${part} PUBLIC fmt::fmt hwy::hwy minizip::minizip nlohmann_json::nlohmann_json
                         pcre2::pcre2 protozero::protozero utf8proc::utf8proc xxhash::xxhash
                         csv::csv exif::exif spng::spng turbojpeg::turbojpeg Iconv::Iconv Threads::Threads ${CMAKE_DL_LIBS})
@@ -71,7 +74,7 @@ target_include_directories(cotan PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/
                                         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(cotan PUBLIC cxx_std_20)
 if(NOT APPLE)  # hidden visibility does not reach the standard library's templates
-  target_link_options(cotan PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+  target_link_options(cotan PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:-Bsymbolic-functions)
   set(only_entry_point LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/module_exports.map)
 endif()
 if(NOT SKBUILD)  # a wheel has no links, so each versioned name would be another copy

@@ -128,11 +128,12 @@ Verdict judge(const Graph& graph, Comparison comparison, const std::vector<Tenso
   comparison.tolerance = std::max(comparison.tolerance, limits[worst]);
   const size_t index = first_diverging_node(graph, output.id, comparison);
   const Node& node = graph.nodes()[index];
-  const std::string name = node.name.empty() ? fmt::format("node {}", index) : fmt::format("node \"{}\"", node.name);
+  const std::string name =
+      node.name.empty() ? fmt::format("node {}", index) : fmt::format("node \"{}\"", node.name.text());
   return {device,
           "diverges",
           fmt::format("first at {} ({}); {}", to_string(node.kind), name, detail),
-          {{"error", error}, {"output", output.name}, {"node", node.name}, {"op", to_string(node.kind)}}};
+          {{"error", error}, {"output", output.name}, {"node", node.name.text()}, {"op", to_string(node.kind)}}};
 }
 
 void report(const std::vector<Verdict>& verdicts, double tolerance, bool as_json) {

@@ -21,6 +21,7 @@
 #include "cotan/model_family.h"
 #include "cotan/models.h"
 #include "cotan/nn.h"
+#include "cotan/node_parts.h"
 #include "cotan/noise.h"
 #include "cotan/onnx.h"
 #include "cotan/onnx_quantization.h"

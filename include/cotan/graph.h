@@ -4,11 +4,13 @@
 #include <compare>
 #include <deque>
 #include <memory>
+#include <memory_resource>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "cotan/node_parts.h"
 #include "cotan/op_kind.h"
 #include "cotan/tensor.h"
 
@@ -27,12 +29,16 @@ struct ValueId {
 
 /// One op in a graph.
 struct Node {
+  using Operands = ShortList<ValueId, 3>;
+  using Results = ShortList<TensorType, 1>;
+
   OpKind kind;
-  std::vector<ValueId> operands;  ///< Results of earlier nodes.
-  std::vector<TensorType> results;
-  std::string name;                              ///< From the user's model. May be empty, or shared with other nodes.
+  Operands operands;  ///< Results of earlier nodes.
+  Results results;
+  SharedText name;                               ///< From the user's model. May be empty, or shared with other nodes.
   std::shared_ptr<const Attributes> attributes;  ///< Opaque outside the library.
 };
+using Nodes = std::pmr::deque<Node>;
 
 /// A handle to one result in a graph. It follows the graph through a move, but does not belong to a copy.
 class Value {
@@ -44,7 +50,10 @@ class Value {
   ValueId id() const { return id_; }
   /// Throws if the graph has been destroyed.
   Graph& graph() const;
-  const Node& node() const;
+  const Node& node() const {
+    if (!state_) fail_as_null();
+    return *node_;
+  }
   const TensorType& type() const { return node().results[id_.result]; }
   const Shape& shape() const { return type().shape; }
   DType dtype() const { return type().dtype; }
@@ -52,7 +61,10 @@ class Value {
 
  private:
   friend class Graph;
+  [[noreturn]] static void fail_as_null();
+
   std::shared_ptr<GraphState> state_;
+  const Node* node_ = nullptr;
   ValueId id_;
 };
 using Values = std::vector<Value>;
@@ -130,7 +142,7 @@ class Graph {
 
   const std::string& name() const;
   /// In dependency order. References to nodes stay valid as the graph grows.
-  const std::deque<Node>& nodes() const;
+  const Nodes& nodes() const;
   const std::vector<Input>& inputs() const;
   const std::vector<Param>& params() const;
   const std::vector<Output>& outputs() const;
@@ -149,14 +161,14 @@ class Graph {
 /// While it lives, new nodes of the graph get this name, which errors and profiles then show.
 class NameScope {
  public:
-  NameScope(Graph& graph, std::string name);
+  NameScope(Graph& graph, SharedText name);
   NameScope(const NameScope&) = delete;
   NameScope& operator=(const NameScope&) = delete;
   ~NameScope();
 
  private:
   GraphState& state_;
-  std::string outer_;
+  SharedText outer_;
 };
 
 /// One line for each node.

@@ -33,7 +33,7 @@ values_by_name(const Graph& graph, const Entries& entries) {
 COTAN_TYPED("dict[str, cotan._core.Value]") updates_of(const Graph& graph) {
   nb::dict values;
   for (const auto& [param, value] : graph.updates())
-    values[nb::cast(graph.nodes()[param.node].name)] = graph.value(value);
+    values[nb::cast(graph.nodes()[param.node].name.text())] = graph.value(value);
   return {values};
 }
 
@@ -53,7 +53,7 @@ COTAN_TYPED("list[cotan.records.Node]") nodes_of(const Graph& graph) {
     Values operands, results;
     for (const ValueId operand : node.operands) operands.push_back(graph.value(operand));
     for (uint32_t result = 0; result < node.results.size(); ++result) results.push_back(graph.value({index, result}));
-    nodes.append(make_record("Node", node.kind, node.name, operands, results));
+    nodes.append(make_record("Node", node.kind, node.name.text(), operands, results));
   }
   return {nodes};
 }
@@ -112,7 +112,7 @@ void bind_value(nb::class_<Value>& value) {
       .def_prop_ro(
           "kind", [](const Value& self) { return self.node().kind; }, "The op that computes it.")
       .def_prop_ro(
-          "name", [](const Value& self) { return self.node().name; }, "Its node's name, which may be empty.")
+          "name", [](const Value& self) { return self.node().name.text(); }, "Its node's name, which may be empty.")
       .def_prop_ro("graph", [](const Value& self) -> COTAN_TYPED("cotan._core.Graph") {
         const nb::object owner = nb::find(self.graph());
         if (!owner.is_valid()) throw Error(ErrorKind::InvalidArgument, "a Value has outlived its builder");
@@ -126,7 +126,7 @@ void bind_value(nb::class_<Value>& value) {
   value.def("__hash__", [](const Value& self) { return reinterpret_cast<intptr_t>(&self); });
   value.def("__repr__", [](const Value& self) {
     const Node& node = self.node();
-    return "<Value " + to_string(node.kind) + (node.name.empty() ? " " : " '" + node.name + "' ") +
+    return "<Value " + to_string(node.kind) + (node.name.empty() ? " " : " '" + node.name.text() + "' ") +
            to_string(self.type()) + ">";
   });
 }

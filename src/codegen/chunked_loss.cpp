@@ -102,7 +102,7 @@ class Chunk {
     return append(op_.graph, {.kind = OpKind::Gather,
                               .operands = {rows.id(), labels_.id()},
                               .results = {{labels_.shape(), rows.dtype()}},
-                              .name = op_.node.name.empty() ? to_string(op_.node.kind) : op_.node.name,
+                              .name = op_.node.name.empty() ? to_string(op_.node.kind) : op_.node.name.text(),
                               .attributes = make_attributes(IndexAttributes{.axis = 1, .wraps = false})})[0];
   }
 

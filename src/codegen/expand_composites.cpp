@@ -26,7 +26,7 @@ Value look_up(const Application& op, const Value& table, const Value& labels) {
                 {.kind = OpKind::Gather,
                  .operands = {table.id(), labels.id()},
                  .results = {{labels.shape(), table.dtype()}},
-                 .name = op.node.name.empty() ? to_string(op.node.kind) : op.node.name,
+                 .name = op.node.name.empty() ? to_string(op.node.kind) : op.node.name.text(),
                  .attributes = make_attributes(IndexAttributes{.axis = table.rank() - 1, .wraps = false})})[0];
 }
 

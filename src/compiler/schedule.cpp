@@ -133,7 +133,7 @@ Plan::Step describe_step(const ScheduledGraph& schedule, const Step& step, std::
   Plan::Step result{std::string(call_name)};
   if (step.kernel) result.kernel += (step.call ? "+" : "") + summarize(*step.kernel);
   for (const Node* node : step.nodes)
-    if (!node->name.empty() && std::ranges::find(result.nodes, node->name) == result.nodes.end())
+    if (!node->name.empty() && std::ranges::find(result.nodes, node->name.text()) == result.nodes.end())
       result.nodes.push_back(node->name);
   for (const auto& [buffer, view] : step.operands)
     result.operands.push_back({view.shape, schedule.buffers[buffer].type.dtype});

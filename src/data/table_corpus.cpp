@@ -125,7 +125,7 @@ InputReader settle_texts(const Columns& columns, const Pipeline& model, Corpus& 
     const std::string chat_template = preprocessing.tokenizer->chat_template().value_or("");
     corpus.identity["chat template"] = fmt::format("{:016x}", derive_seed(0, chat_template));
   } else if (!corpus.inputs.find(kMaskInput)) {
-    corpus.remarks.push_back("The model takes no attention_mask, so it may heed the padding after a text");
+    corpus.remarks.emplace_back("The model takes no attention_mask, so it may heed the padding after a text");
   }
   return TextRows(corpus, columns, model);
 }

@@ -82,8 +82,8 @@ Value declare_param(Graph& graph, const std::string& name, const TensorType& typ
   if (!existing || graph.type(existing->id) != type) {
     require_fresh(graph, name);
     require_untied(graph, name);
-    const ValueId id = append(graph, {OpKind::Parameter, {}, {type}, name, {}})[0].id();
-    state.param_index[name] = state.params.size();
+    const ValueId id = append_first(graph, {OpKind::Parameter, {}, {type}, name, {}}).id();
+    state.param_index.add(name);
     state.params.push_back({options, name, id, {}});
   }
   Graph::Param& param = state.params[state.param_index.at(name)];
@@ -124,8 +124,8 @@ Value Graph::input(const std::string& name, const Dims& shape, DType dtype, cons
   const Input* existing = find_input(*this, name);
   if (existing && this->type(existing->id) == type) return value(existing->id);
   require_fresh(*this, name);
-  Value declared = append(*this, {OpKind::Input, {}, {type}, name, {}})[0];
-  graph.input_index[name] = graph.inputs.size();
+  Value declared = append_first(*this, {OpKind::Input, {}, {type}, name, {}});
+  graph.input_index.add(name);
   graph.inputs.push_back({options, name, declared.id()});
   return declared;
 }
@@ -153,13 +153,13 @@ bool is_fed(const Graph& graph, std::string_view input) {
 }
 
 const Graph::Input* find_input(const Graph& graph, std::string_view name) {
-  const auto found = state_of(graph).input_index.find(name);
-  return found == state_of(graph).input_index.end() ? nullptr : &graph.inputs()[found->second];
+  const std::optional<size_t> place = state_of(graph).input_index.find(name);
+  return place ? &graph.inputs()[*place] : nullptr;
 }
 
 const Graph::Param* find_param(const Graph& graph, std::string_view name) {
-  const auto found = state_of(graph).param_index.find(name);
-  return found == state_of(graph).param_index.end() ? nullptr : &graph.params()[found->second];
+  const std::optional<size_t> place = state_of(graph).param_index.find(name);
+  return place ? &graph.params()[*place] : nullptr;
 }
 
 Value find_source(const Graph& graph, const Name& name) {

@@ -4,25 +4,19 @@
 #include <xxhash.h>
 
 namespace cotan {
-namespace {
 
 Digest digest_of(const void* data, size_t size) {
   const XXH128_hash_t hash = XXH3_128bits(data, size);
   return {hash.high64, hash.low64};
 }
 
-}  // namespace
-
 Digester& Digester::add_text(std::string_view text) {
   add(text.size());
-  bytes_ += text;
-  return *this;
+  return text.empty() ? *this : add_bytes(text.data(), text.size());
 }
 
 Digester& Digester::add_type(const TensorType& type) {
-  add(type.dtype).add(type.shape.rank());
-  for (const int64_t size : type.shape) add(size);
-  return *this;
+  return add(type.dtype).add(type.shape.rank()).add_bytes(type.shape.begin(), type.shape.rank() * sizeof(int64_t));
 }
 
 Digester& Digester::add_data(const Tensor& tensor) {
@@ -30,8 +24,8 @@ Digester& Digester::add_data(const Tensor& tensor) {
 }
 
 Digest Digester::finish() {
-  const Digest digest = digest_of(bytes_.data(), bytes_.size());
-  bytes_.clear();
+  const Digest digest = digest_of(bytes_.data(), used_);
+  used_ = 0;
   return digest;
 }
 

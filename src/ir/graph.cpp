@@ -8,17 +8,14 @@
 namespace cotan {
 
 Graph& Value::graph() const {
-  require(bool(*this), "a Value is null");
+  if (!state_) fail_as_null();
   require(state_->owner, "a Value has outlived its graph \"{}\"", state_->name);
   return *state_->owner;
 }
 
-const Node& Value::node() const {
-  require(bool(*this), "a Value is null");
-  return state_->nodes[id_.node];
-}
+void Value::fail_as_null() { fail(ErrorKind::InvalidArgument, "a Value is null"); }
 
-Name::Name(const Value& value) : text(value.node().name) {
+Name::Name(const Value& value) : text(value.node().name.text()) {
   const Node& node = value.node();
   if (node.kind != OpKind::Input && node.kind != OpKind::Parameter) {
     fail(ErrorKind::InvalidArgument, "the result of {} is not an input or a parameter", describe_node(node));
@@ -59,8 +56,8 @@ Value Graph::constant(Tensor value) {
   if (value.device() != Device::Cpu) value = value.to(Device::Cpu);
   if (value.element_count() == 1) return full(value.shape(), element(value, 0), value.dtype());
   const TensorType type = value.type();
-  return append(*this,
-                {OpKind::Constant, {}, {type}, {}, make_attributes(ConstantAttributes{std::move(value).frozen()})})[0];
+  return append_first(
+      *this, {OpKind::Constant, {}, {type}, {}, make_attributes(ConstantAttributes{std::move(value).frozen()})});
 }
 
 Value Graph::full(const Shape& shape, Scalar value, DType dtype) {
@@ -74,14 +71,14 @@ Value Graph::full(const Shape& shape, Scalar value, DType dtype) {
   } else {
     value = value.as<uint64_t>();
   }
-  return append(*this, {OpKind::Fill, {}, {{shape, dtype}}, {}, make_attributes(FillAttributes{value})})[0];
+  return append_first(*this, {OpKind::Fill, {}, {{shape, dtype}}, {}, make_attributes(FillAttributes{value})});
 }
 
 Value Graph::iota(const Shape& shape, int64_t axis, DType dtype) {
   require(axis >= -shape.rank() && axis < shape.rank(), "iota: shape {} has no axis {}", shape, axis);
   require(fits(std::max<int64_t>(shape[axis] - 1, 0), dtype), "iota: {} cannot count to {}", dtype, shape[axis] - 1);
   const AxisAttributes along{axis < 0 ? axis + shape.rank() : axis};
-  return append(*this, {OpKind::Iota, {}, {{shape, dtype}}, {}, make_attributes(along)})[0];
+  return append_first(*this, {OpKind::Iota, {}, {{shape, dtype}}, {}, make_attributes(along)});
 }
 
 void Frame::set_outputs(std::vector<Graph::Output> named) {
@@ -116,19 +113,32 @@ void Graph::update(const Value& param, const Value& value) {
   state().updates.push_back({ids[0], ids[1]});
 }
 
-void Graph::label(const std::string& name, const Value& value) { state().labels[name] = ids_of({value}, *this)[0]; }
+void Graph::label(const std::string& name, const Value& value) {
+  std::vector<NamedValues>& labels = state().labels;
+  if (labels.empty()) labels.emplace_back();
+  labels.back().set(name, ids_of({value}, *this)[0]);
+}
+
+std::optional<ValueId> find_label(const Graph& graph, std::string_view name) {
+  const std::vector<NamedValues>& labels = state_of(graph).labels;
+  for (auto table = labels.rbegin(); table != labels.rend(); ++table) {
+    if (const std::optional<ValueId> found = table->find(name)) return found;
+  }
+  return std::nullopt;
+}
 
 const std::string& Graph::name() const { return state().name; }
-const std::deque<Node>& Graph::nodes() const { return state().nodes; }
+const Nodes& Graph::nodes() const { return state().nodes; }
 const std::vector<Graph::Input>& Graph::inputs() const { return state().inputs; }
 const std::vector<Graph::Param>& Graph::params() const { return state().params; }
 const std::vector<Graph::Output>& Graph::outputs() const { return state().frames.back().outputs; }
 const std::vector<Graph::Update>& Graph::updates() const { return state().updates; }
 
 Value Graph::value(ValueId id) const {
-  require(id.node < nodes().size() && id.result < nodes()[id.node].results.size(),
-          "graph \"{}\" has no result {} of node {}", name(), id.result, id.node);
   Value value;
+  value.node_ = id.node < nodes().size() ? &nodes()[id.node] : nullptr;
+  if (!value.node_ || id.result >= value.node_->results.size())
+    fail(ErrorKind::InvalidArgument, "graph \"{}\" has no result {} of node {}", name(), id.result, id.node);
   value.state_ = state_;
   value.id_ = id;
   return value;
@@ -140,11 +150,11 @@ Value Graph::find(std::string_view name) const {
   const auto& output_index = state().frames.back().output_index;
   if (const auto found = output_index.find(name); found != output_index.end())
     return value(outputs()[found->second].id);
-  const auto label = state().labels.find(std::string(name));
-  return label == state().labels.end() ? Value() : value(label->second);
+  const std::optional<ValueId> label = find_label(*this, name);
+  return label ? value(*label) : Value();
 }
 
-NameScope::NameScope(Graph& graph, std::string name)
+NameScope::NameScope(Graph& graph, SharedText name)
     : state_(state_of(graph)), outer_(std::exchange(state_.scope, std::move(name))) {}
 
 NameScope::~NameScope() { state_.scope = std::move(outer_); }

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "cotan/func.h"
+#include "ir/name_index.h"
 
 namespace cotan {
 
@@ -39,17 +40,25 @@ struct Frame {
   void set_outputs(std::vector<Graph::Output> named);
 };
 
-struct GraphState {
+/// A graph's nodes, side by side in memory that is freed at once.
+struct NodeStorage {
+  NodeStorage() = default;
+  NodeStorage(const NodeStorage& other) : nodes(other.nodes, &memory) {}
+
+  std::pmr::monotonic_buffer_resource memory;
+  Nodes nodes{&memory};
+};
+
+struct GraphState : NodeStorage {
   Graph* owner = nullptr;
   std::string name;
-  std::deque<Node> nodes;
   std::vector<Graph::Input> inputs;
   std::vector<Graph::Param> params;
   std::vector<Graph::Update> updates;
   std::set<ValueId> updated;  ///< The parameters of those.
-  std::map<std::string, size_t, std::less<>> input_index, param_index;
-  std::unordered_map<std::string, ValueId> labels;
-  std::string scope;
+  NameIndex input_index, param_index;
+  std::vector<NamedValues> labels;  ///< Later ones hide earlier ones.
+  SharedText scope;
 
   /// Never empty. The last one takes new inputs and outputs; the first is the graph's own.
   std::vector<Frame> frames{1};
@@ -97,5 +106,6 @@ Value find_source(const Graph& graph, const Name& name);
 /// Null if there is none.
 const Graph::Input* find_input(const Graph& graph, std::string_view name);
 const Graph::Param* find_param(const Graph& graph, std::string_view name);
+std::optional<ValueId> find_label(const Graph& graph, std::string_view name);
 
 }  // namespace cotan

@@ -1,11 +1,20 @@
 // Adding nodes to a graph, and the basic questions about them.
 #include "ir/node.h"
 
-#include <xxhash.h>
-
 #include "ir/graph_state.h"
 
 namespace cotan {
+
+SharedText::SharedText(std::string text)
+    : text_(text.empty() ? nullptr : std::make_shared<const std::string>(std::move(text))) {}
+
+const std::string& SharedText::text() const {
+  static const std::string& kEmpty = *new std::string;
+  return text_ ? *text_ : kEmpty;
+}
+
+Attributes::Attributes(const std::type_info& held, std::string described)
+    : type(held), text(std::move(described)), digest(digest_of(text.data(), text.size())) {}
 
 std::string describe_node(std::string_view op, std::string_view name) {
   return name.empty() || name == op ? std::string(op) : fmt::format("{} (node \"{}\")", op, name);
@@ -17,26 +26,31 @@ std::string describe(const ConstantAttributes& constant) {
   const std::string shown = to_string(constant.value);
   std::string elements = shown.substr(shown.find('{'));
   if (!elements.ends_with("...}")) return elements;
-  const XXH128_hash_t hash = XXH3_128bits(constant.value.raw(), constant.value.byte_count());
-  return fmt::format("{} hash={:016x}{:016x}", elements, hash.high64, hash.low64);
+  const Digest hash = digest_of(constant.value.raw(), constant.value.byte_count());
+  return fmt::format("{} hash={:016x}{:016x}", elements, hash.high, hash.low);
 }
 
 std::string describe(const FillAttributes& fill) { return to_string(fill.value); }
 std::string describe(const AxisAttributes& along) { return fmt::format("axis={}", along.axis); }
 
-Values append(Graph& graph, Node node) {
+Value append_first(Graph& graph, Node node) {
   GraphState& state = state_of(graph);
   if (node.name.empty()) node.name = state.scope;
   const auto index = static_cast<uint32_t>(state.nodes.size());
-  Values results(node.results.size());
   state.nodes.push_back(std::move(node));
-  for (uint32_t result = 0; result < results.size(); ++result) results[result] = graph.value({index, result});
+  return graph.value({index, 0});
+}
+
+Values append(Graph& graph, Node node) { return results_at(graph, append_first(graph, std::move(node)).id().node); }
+
+Values results_at(const Graph& graph, uint32_t node) {
+  Values results(graph.nodes()[node].results.size());
+  for (uint32_t result = 0; result < results.size(); ++result) results[result] = graph.value({node, result});
   return results;
 }
 
-std::vector<ValueId> ids_of(const Values& values, const Graph& graph) {
-  std::vector<ValueId> ids;
-  ids.reserve(values.size());
+Node::Operands as_operands(const Values& values, const Graph& graph) {
+  Node::Operands ids;
   for (const Value& value : values) {
     if (&value.graph() != &graph) {
       fail(ErrorKind::InvalidArgument, "the result of {} belongs to another graph than this \"{}\"",
@@ -47,7 +61,9 @@ std::vector<ValueId> ids_of(const Values& values, const Graph& graph) {
   return ids;
 }
 
-Values values_of(const std::vector<ValueId>& ids, const Graph& graph) {
+std::vector<ValueId> ids_of(const Values& values, const Graph& graph) { return as_operands(values, graph); }
+
+Values values_of(std::span<const ValueId> ids, const Graph& graph) {
   Values values;
   values.reserve(ids.size());
   for (const ValueId id : ids) values.push_back(graph.value(id));
@@ -65,6 +81,16 @@ std::vector<bool> live_nodes(const Graph& graph) {
     for (const ValueId operand : nodes[index].operands) live[operand.node] = true;
   }
   return live;
+}
+
+std::vector<uint32_t> results_before(const Graph& graph) {
+  std::vector<uint32_t> counts(graph.nodes().size() + 1);
+  uint32_t* count = counts.data();
+  for (const Node& node : graph.nodes()) {
+    count[1] = count[0] + node.results.size();
+    ++count;
+  }
+  return counts;
 }
 
 ValueMap<int> count_uses(const Graph& graph) {

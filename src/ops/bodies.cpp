@@ -37,7 +37,7 @@ Cut cut_out(const Graph& graph, size_t first, const Values& placeholders, const 
   for (const ValueId id : captured)
     if (id.node >= first && is_placeholder(graph.nodes()[id.node])) fail_for_escape();
 
-  Cut cut{.captures = values_of({captured.begin(), captured.end()}, graph)};
+  Cut cut{.captures = values_of(std::vector(captured.begin(), captured.end()), graph)};
   for (const Excerpt& excerpt : excerpts) {
     const auto body = std::make_shared<Graph>("body");
     std::map<ValueId, Value> inputs;

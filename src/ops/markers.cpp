@@ -65,7 +65,7 @@ Ops marker_ops() {
       all_reduce_op(),
       {.kind = OpKind::BackendOp,
        .name = "backend_op",
-       .infer = [](const Node& node, const Types&, const Check&) { return node.results; }},
+       .infer = [](const Node& node, const Types&, const Check&) -> Types { return node.results; }},
   };
 }
 

@@ -67,7 +67,7 @@ Types operand_types(const Graph& graph, const Node& node) {
   return types;
 }
 
-Values emit_all(OpKind kind, const Values& operands, AttributesPtr attributes, Types stated) {
+Value emit(OpKind kind, const Values& operands, AttributesPtr attributes, const Types& stated) {
   const Op& op = op_of(kind);
   require(!operands.empty(), "{}: has no operand", op.name);
   const Check check(op.name, operands[0]);
@@ -76,13 +76,14 @@ Values emit_all(OpKind kind, const Values& operands, AttributesPtr attributes, T
     check(bool(operand), "an operand is a null Value");
     check(&operand.graph() == &graph, "its operands belong to different graphs");
   }
-  Node node{kind, ids_of(operands, graph), std::move(stated), {}, std::move(attributes)};
+  Node node{kind, as_operands(operands, graph), stated, {}, std::move(attributes)};
   node.results = op.infer(node, operand_types(graph, node), check);
-  return append(graph, std::move(node));
+  return append_first(graph, std::move(node));
 }
 
-Value emit(OpKind kind, const Values& operands, AttributesPtr attributes, Types stated) {
-  return emit_all(kind, operands, std::move(attributes), std::move(stated))[0];
+Values emit_all(OpKind kind, const Values& operands, AttributesPtr attributes, const Types& stated) {
+  const Value first = emit(kind, operands, std::move(attributes), stated);
+  return results_at(first.graph(), first.id().node);
 }
 
 Tensors evaluate(const Node& node, const Tensors& operands) {

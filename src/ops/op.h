@@ -98,8 +98,8 @@ std::span<const Op> op_table();
 Types operand_types(const Graph& graph, const Node& node);
 
 /// Adds a node to its operands' graph, through its shape rule. `stated` is for a result type that is an attribute.
-Values emit_all(OpKind kind, const Values& operands, AttributesPtr attributes = nullptr, Types stated = {});
-Value emit(OpKind kind, const Values& operands, AttributesPtr attributes = nullptr, Types stated = {});
+Values emit_all(OpKind kind, const Values& operands, AttributesPtr attributes = nullptr, const Types& stated = {});
+Value emit(OpKind kind, const Values& operands, AttributesPtr attributes = nullptr, const Types& stated = {});
 
 /// Computes any node's results on the host, decomposing a composite.
 Tensors evaluate(const Node& node, const Tensors& operands);

@@ -6,15 +6,17 @@
 
 namespace cotan {
 
-Values copy_node(const Application& op) {
-  return append(op.graph,
-                {op.node.kind, ids_of(op.operands, op.graph), op.node.results, op.node.name, op.node.attributes});
+Values copy_node(const Application& op) { return results_at(op.graph, copy_first(op).id().node); }
+
+Value copy_first(const Application& op) {
+  return append_first(
+      op.graph, {op.node.kind, as_operands(op.operands, op.graph), op.node.results, op.node.name, op.node.attributes});
 }
 
 void Rewriter::copy_declarations() {
   const GraphState& from = state_of(source_);
   GraphState& to = state_of(target_);
-  const auto copy = [&](ValueId id) { return (values_[id] = append(target_, from.nodes[id.node])[0]).id(); };
+  const auto copy = [&](ValueId id) { return (values_[id] = append_first(target_, from.nodes[id.node])).id(); };
   for (auto& input : to.inputs = from.inputs) input.id = copy(input.id);
   for (auto& param : to.params = from.params) param.id = copy(param.id);
   to.input_index = from.input_index;
@@ -36,12 +38,12 @@ void Rewriter::declare_sources() {
 
 void Rewriter::run(const RewriteRule& rule) {
   const std::vector<bool> live = live_nodes(source_);
+  Values operands;  // one list serves every node
   for (uint32_t index = 0; index < live.size(); ++index) {
     if (!live[index] || values_[{index, 0}]) continue;
     const Node& node = source_.nodes()[index];
     if (is_placeholder(node)) fail_for_escape();
-    Application op{target_, node};
-    op.operands.reserve(node.operands.size());
+    Application op{target_, node, std::move(operands)};
     for (const ValueId operand : node.operands) op.operands.push_back(values_[operand]);
 
     Values results;
@@ -49,8 +51,14 @@ void Rewriter::run(const RewriteRule& rule) {
       const NameScope scope(target_, node.name);
       results = rule(op, index);
     }
-    if (results.empty()) results = copy_node(op);
-    for (uint32_t i = 0; i < node.results.size(); ++i) values_[{index, i}] = std::move(results.at(i));
+    if (results.empty() && node.results.size() == 1) {
+      values_[{index, 0}] = copy_first(op);
+    } else {
+      if (results.empty()) results = copy_node(op);
+      for (uint32_t i = 0; i < node.results.size(); ++i) values_[{index, i}] = std::move(results.at(i));
+    }
+    operands = std::move(op.operands);
+    operands.clear();
   }
 }
 
@@ -107,7 +115,7 @@ Graph decomposition_of(const Node& node, const Types& operands) {
   }
   {
     // An error in a part should lead the user to the whole.
-    const NameScope scope(body, node.name.empty() ? to_string(node.kind) : node.name);
+    const NameScope scope(body, node.name.empty() ? SharedText(to_string(node.kind)) : node.name);
     body.set_outputs(op_of(node).decompose(op));
   }
   return body;

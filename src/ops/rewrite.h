@@ -9,6 +9,8 @@ namespace cotan {
 
 /// Adds a copy of the node on the application's operands, which must have the types that the node had.
 Values copy_node(const Application& op);
+/// The same, but gives its first result alone.
+Value copy_first(const Application& op);
 
 /// Gives a node's results in the new graph, or nothing to have the node copied. `index` is its place in the old graph.
 /// Nodes that the rule adds get the old node's name.

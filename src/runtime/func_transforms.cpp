@@ -72,7 +72,8 @@ void share_stages(Graph& inner, Graph& outer, const Names& mapped, const std::st
     const Graph& built = declared.graph();
     const Node& source = declared.node();
     const bool is_own_seed = source.name == kSeedInput && is_within_loop(outer);
-    if (source.name == kKeyInput || is_own_seed || std::ranges::count(mapped, source.name, &Name::text) > 0) return {};
+    if (source.name == kKeyInput || is_own_seed || std::ranges::count(mapped, source.name.text(), &Name::text) > 0)
+      return {};
     const auto& [shape, dtype] = source.results[0];
     if (const Graph::Input* input = find_input(built, source.name))
       return outer.input(input->name, shape, dtype, *input);
@@ -249,7 +250,9 @@ Func Func::with_outputs(std::vector<std::string> names) const {
       const Value value = graph.find(wanted);
       if (!value) {
         std::vector<std::string> known = names_of(graph.outputs());
-        for (const auto& [label, id] : state_of(graph).labels) known.push_back(label);
+        for (const NamedValues& labels : state_of(graph).labels)
+          std::ranges::copy_if(labels.names.names(), std::back_inserter(known),
+                               [&](const std::string& label) { return labels.find(label).has_value(); });
         std::sort(known.begin() + std::ssize(graph.outputs()), known.end());
         fail(ErrorKind::InvalidArgument, "\"{}\" has no value \"{}\"; {}", base->name, wanted, suggest(wanted, known));
       }

@@ -19,7 +19,7 @@ std::vector<bool> carrying_nodes(const Graph& graph) {
   std::vector<bool> carries;
   for (const Node& node : graph.nodes()) {
     const bool is_source = node.kind == OpKind::Input
-                               ? node.name.find("mask") == std::string::npos
+                               ? node.name.text().find("mask") == std::string::npos
                                : is_layer(node) || node.kind == OpKind::Gather || node.kind == OpKind::QuantizedGather;
     const bool inherits = std::ranges::any_of(node.operands, [&](ValueId id) { return carries[id.node]; });
     carries.push_back(depends[carries.size()] && is_float(node.results[0].dtype) && (is_source || inherits));

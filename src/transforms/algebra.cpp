@@ -102,7 +102,7 @@ class Identities {
       const Node& inner = part.node();
       const bool merges = inner.kind == OpKind::Concat && attributes<AxisAttributes>(inner).axis == axis &&
                           inner.operands.size() < kMostMerged;
-      for (const ValueId id : merges ? inner.operands : std::vector{part.id()}) {
+      for (const ValueId id : merges ? inner.operands : Node::Operands{part.id()}) {
         if (op_.graph.type(id).shape[axis] > 0) parts.push_back(op_.graph.value(id));
       }
     }

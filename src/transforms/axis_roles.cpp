@@ -131,14 +131,14 @@ class Roles {
 
   Layout input(const Node& node, const std::vector<InputSpec>& declared) {
     const Shape& shape = node.results[0].shape;
-    const auto spec = std::ranges::find(declared, node.name, &InputSpec::name);
+    const auto spec = std::ranges::find(declared, node.name.text(), &InputSpec::name);
     const bool is_declared = spec != declared.end() && std::ssize(spec->shape) == shape.rank();
     Layout layout;
     for (int64_t axis = 0; axis < shape.rank(); ++axis) {
       layout.push_back({{shape[axis], static_cast<int>(origins_.size())}});
       const bool may_vary =
           !is_declared || spec->shape[axis].is_dynamic || !spec->shape[0].is_dynamic || shape[axis] == 1;
-      origins_.push_back({{node.name, axis}, is_declared && is_batch_name(spec->shape[axis]), may_vary});
+      origins_.push_back({{node.name.text(), axis}, is_declared && is_batch_name(spec->shape[axis]), may_vary});
     }
     return layout;
   }

@@ -88,7 +88,7 @@ Tensor read_source(const Graph& graph, const Node& node, const Node& wanted) {
   if (type.shape.element_count() > kMostKnownElements)
     refuse(fmt::format("which has over {} elements", kMostKnownElements));
   const auto& arguments = state_of(graph).frames.front().arguments;
-  const auto argument = arguments.find(node.name);
+  const auto argument = arguments.find(node.name.text());
   if (argument == arguments.end() || !argument->second.read) refuse("whose value was not given");
   TensorArg given = argument->second.read();
   given.is_flat = argument->second.is_flat;
@@ -180,7 +180,7 @@ Origin origin_of(const Graph& graph, const Node& node, const TensorType& wanted)
   if (is_beyond_host(node)) return Origin::Data;
   if (node.kind != OpKind::Input) return Origin::Constants;
   const auto& arguments = state_of(graph).frames.front().arguments;
-  const auto argument = arguments.find(node.name);
+  const auto argument = arguments.find(node.name.text());
   const bool is_given = argument != arguments.end() && argument->second.read;
   if (!is_given || node.results[0].shape.element_count() > kMostKnownElements) return Origin::Data;
   return holds_sizes(node.results[0], wanted) ? Origin::Sizes : Origin::SmallData;

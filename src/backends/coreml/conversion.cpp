@@ -119,7 +119,7 @@ Feature output_feature(const Graph& graph, const std::string& name) {
   if (name == "overflow") return {name, outputs + graph.updates().size()};
   const size_t slot = std::stoul(name);
   if (slot < outputs) return {graph.outputs()[slot].name, slot};
-  return {"new." + graph.nodes()[graph.updates()[slot - outputs].param.node].name, slot};
+  return {"new." + graph.nodes()[graph.updates()[slot - outputs].param.node].name.text(), slot};
 }
 
 }  // namespace

@@ -44,6 +44,7 @@ Func open(std::string name, const std::string& origin, const onnx::ModelFile& fi
     onnx::check_support(source->graph);
     source->boundary = onnx::find_boundary(source->graph, source->file);
     onnx::choose_weights(*source, options.trainable);
+    source->numberings = onnx::number_graphs(source->graph);
   } catch (const Error& error) {
     fail(error.kind(), "{}: {}", origin, error.what());
   }

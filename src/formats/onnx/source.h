@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "cotan/boundary.h"
+#include "formats/onnx/import/numbering.h"
 #include "formats/onnx/model.h"
 #include "ir/ties.h"
 
@@ -62,9 +63,10 @@ struct TiedCopy {
 
 /// Shared by every signature and thread. But for its last two members, it never changes once it is opened.
 struct Source {
-  std::string origin;  ///< The path, for errors.
-  Model file;          ///< With a tensor for each of `separations`.
-  GraphDef graph;      ///< The file's graph, with its functions inlined.
+  std::string origin;     ///< The path, for errors.
+  Model file;             ///< With a tensor for each of `separations`.
+  GraphDef graph;         ///< The file's graph, with its functions inlined.
+  Numberings numberings;  ///< Of `graph`.
   std::unordered_map<std::string, ParamOptions> parameters;
   std::vector<const StoredTensor*> weights;  ///< The tensors of `graph` that are parameters, or tied to one.
   std::vector<TiedCopy> tied;                ///< These are not in `parameters`.
@@ -82,7 +84,7 @@ struct ImportRecord {
   uint32_t end_node = 0;
   size_t callers = 0;  ///< How many `Func::call`s enclosed the build.
   /// The value of each tensor of the main graph. An input's may come from before the build.
-  std::unordered_map<std::string_view, ValueId> values;
+  NamedValues values;
   std::unordered_map<std::string_view, ElementType> narrow_types;  ///< Of those that have one.
   /// The outputs as the build gave them, which differ from the file's where that has sequences.
   std::vector<Graph::Output> outputs;

@@ -15,7 +15,7 @@ Value as_mapped(const Value& elements, int64_t count, const Shape& shape) {
 
 /// For each node, whether it follows the last attention.
 std::vector<bool> head_nodes(const Graph& graph) {
-  const std::deque<Node>& nodes = graph.nodes();
+  const Nodes& nodes = graph.nodes();
   size_t last = nodes.size() - 1;
   while (nodes[last].kind != OpKind::CachedAttention) --last;
   std::vector<bool> follows(nodes.size());

@@ -43,8 +43,7 @@ bool is_imported_input(const Graph& graph, const std::string& name) {
   const ValueId id = find_source(graph, name).id();
   for (const ImportRecord* record : records_of(graph)) {
     for (const ValueInfo& input : record->source->graph.inputs) {
-      const auto found = record->values.find(input.name);
-      if (found != record->values.end() && found->second == id) return true;
+      if (record->values.find(input.name) == id) return true;
     }
   }
   return false;

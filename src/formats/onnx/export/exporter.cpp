@@ -272,7 +272,7 @@ class Exporter {
       const Written* written = op.operands.emplace_back(&written_.at(key_of(operand)));
       sizes_.offer(written->name, written->shapes);
     }
-    out_.set_prefix(node.name.empty() ? "" : node.name + "/");
+    out_.set_prefix(node.name.empty() ? "" : node.name.text() + "/");
     try {
       record(value, writer(op));
     } catch (const Error& error) {

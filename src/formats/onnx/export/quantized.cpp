@@ -85,7 +85,7 @@ size_t QuantizedWriter::operands_needed(const Value& value) {
 const Strings& QuantizedWriter::converted(const Export& op, const Value& bytes) {
   const auto identity = [](const Value& value) {
     const Node& source = source_of(matrix_read_by(value).stored[0]).node();
-    return source.kind == OpKind::Parameter ? source.name : source.attributes->text;
+    return source.kind == OpKind::Parameter ? source.name.text() : source.attributes->text;
   };
   require_alike(op.value, [&](const Value& each) { return identity(each) == identity(op.value[0]); });
   const BlockFormat format = std::get<BlockFormat>(op.attributes<QuantizedAttributes>().coding);

@@ -45,10 +45,9 @@ Strings cut_among_ports(const Graph& graph) {
   const Boundary& boundary = record->source->boundary;
   const auto is_optional_tensor = [](const Port& port) { return port.kind == Port::Kind::Tensor && !port.has_strings; };
   if (std::ranges::all_of(boundary.ports, is_optional_tensor)) return {};
-  const auto& labels = state_of(graph).labels;
   Strings names;
   for (const Graph::Output& output : graph.outputs()) {
-    const bool is_labelled = labels.contains(output.name) && labels.at(output.name) == output.id;
+    const bool is_labelled = find_label(graph, output.name) == output.id;
     if (!is_labelled && std::ranges::none_of(record->outputs, std::bind_front(is_same, output))) return {};
     const Port* port = boundary.carried_by(output.name);
     names.push_back(port ? port->name : output.name);
@@ -66,19 +65,18 @@ Splice::Splice(std::vector<const ImportRecord*> records, const std::vector<Graph
   for (size_t i = 0; i < file_.graph.nodes.size(); ++i) {
     for (const std::string& output : file_.graph.nodes[i].outputs) {
       producers_[output] = i;
-      const auto found = record.values.find(output);
-      if (found == record.values.end() || found->second.node < record.first_node) continue;
+      const std::optional<ValueId> found = record.values.find(output);
+      if (!found || found->node < record.first_node) continue;
       // Inputs and parameters have names of their own, whichever nodes pass them on.
-      const OpKind kind = graphs[0].nodes()[found->second.node].kind;
-      if (kind != OpKind::Input && kind != OpKind::Parameter) labels_.emplace(found->second, &output);
+      const OpKind kind = graphs[0].nodes()[found->node].kind;
+      if (kind != OpKind::Input && kind != OpKind::Parameter) labels_.emplace(*found, &output);
     }
   }
 }
 
 bool Splice::has(std::string_view name, const Sampled& value) const {
   for (size_t i = 0; i < records_.size(); ++i) {
-    const auto found = records_[i]->values.find(name);
-    if (found == records_[i]->values.end() || found->second != value[i].id()) return false;
+    if (records_[i]->values.find(name) != value[i].id()) return false;
   }
   return true;
 }
@@ -99,9 +97,9 @@ const std::string* Splice::name_of(const Sampled& value) const {
 Sampled Splice::value_of(const std::string& name) const {
   Sampled value;
   for (size_t i = 0; i < records_.size(); ++i) {
-    const auto found = records_[i]->values.find(name);
-    if (found == records_[i]->values.end()) return {};
-    value.push_back(graphs_[i].value(found->second));
+    const std::optional<ValueId> found = records_[i]->values.find(name);
+    if (!found) return {};
+    value.push_back(graphs_[i].value(*found));
   }
   return value;
 }

@@ -67,7 +67,7 @@ const Values& Call::sequence(size_t input) const {
 
 Tensor Call::known(size_t input) const {
   const Value& value = operator[](input);
-  return known(value, fmt::format("\"{}\"", node.inputs[input]));
+  return known(value, '"' + node.inputs[input] + '"');
 }
 
 Tensor Call::known(const Value& value, std::string_view role) const {
@@ -201,9 +201,9 @@ Items Call::run(const GraphDef& body, const Items& arguments) const {
     if (narrow && std::ranges::count(body.inputs, narrow->type, &ValueInfo::type) == 0)
       refuse(fmt::format("its graph must declare that it takes {}", type_name(narrow->type)));
   }
-  Scope inner = scope_.nested();
+  Scope inner = scope_.nested(body);
   for (size_t i = 0; i < arguments.size(); ++i) inner.define(body.inputs[i].name, arguments[i]);
-  return inner.run(body);
+  return inner.run();
 }
 
 Value Call::unrounded(const Value& quantized) const { return scope_.unrounded(quantized); }

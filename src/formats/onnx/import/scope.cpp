@@ -113,17 +113,10 @@ void build_in(Scope& scope, const std::shared_ptr<const Source>& source) {
   declare_inputs(scope);
   if (may_draw(source->graph)) declare_seed(graph);
   scope.declare_weights();  // every signature has them all, whichever branches it takes
-  const Items outputs = wants_interface_only(graph) ? build_interface(scope, *source) : scope.run(source->graph);
+  const Items outputs = wants_interface_only(graph) ? build_interface(scope, *source) : scope.run();
   if (!wants_interface_only(graph)) source->accepted.offer(input_shapes(scope));
 
-  auto& labels = state_of(graph).labels;
-  labels.reserve(labels.size() + scope.items().size());
-  record.values.reserve(scope.items().size());
-  for (const auto& [name, item] : scope.items()) {
-    if (item.tensor) labels[std::string(name)] = record.values[name] = item.tensor.id();
-    if (item.strings || item.maps) labels[std::string(name)] = (item.strings ? item.strings : item.maps).id();
-    if (const Scope::Narrow* narrow = scope.find_narrow(name)) record.narrow_types[name] = narrow->type;
-  }
+  scope.publish(record);
   for (size_t i = 0; i < outputs.size(); ++i) {
     const std::string& name = source->graph.outputs[i].name;
     add_output(graph, name, outputs[i], wants_interface_only(graph) ? nullptr : source->boundary.find(name));
@@ -139,7 +132,7 @@ void build_in(Scope& scope, const std::shared_ptr<const Source>& source) {
 
 void build(const std::shared_ptr<const Source>& source, Graph& graph) {
   Scope::Build build{*source, graph};
-  Scope scope(build);
+  Scope scope(build, source->graph);
   try {
     build_in(scope, source);
   } catch (const Error& error) {
@@ -158,14 +151,42 @@ bool UndecidedBranch::is_open(const Graph& graph) {
   return open && open->count > 0;
 }
 
+Scope::Scope(Build& build, const GraphDef& definition, const Scope* outer)
+    : build_(build),
+      outer_(outer),
+      own_numbering_(source().numberings.contains(&definition) ? nullptr : std::make_unique<Numbering>(definition)),
+      numbering_(own_numbering_ ? *own_numbering_ : source().numberings.at(&definition)),
+      items_(numbering_.names.size()) {}
+
 void Scope::define(const std::string& name, Item item) {
-  if (!name.empty()) items_[name] = std::move(item);
+  if (!name.empty()) define(numbering_.places.at(name), std::move(item));
+}
+
+void Scope::define(Numbering::Place place, Item item) {
+  if (place != Numbering::kAbsent) items_[place] = std::move(item);
 }
 
 const Item* Scope::find(std::string_view name) const {
-  const auto found = items_.find(name);
-  if (found != items_.end()) return &found->second;
+  if (const std::optional<size_t> place = numbering_.places.find(name)) return find(*place);
   return outer_ ? outer_->find(name) : nullptr;
+}
+
+const Item* Scope::find(Numbering::Place place) const {
+  if (items_[place]) return &*items_[place];
+  return outer_ ? outer_->find(numbering_.names[place]) : nullptr;
+}
+
+void Scope::publish(ImportRecord& record) const {
+  record.values = {numbering_.places, std::vector<std::optional<ValueId>>(items_.size())};
+  NamedValues labels = record.values;
+  for (size_t place = 0; place < items_.size(); ++place) {
+    const std::optional<Item>& item = items_[place];
+    if (!item) continue;
+    if (item->tensor) labels.values[place] = record.values.values[place] = item->tensor.id();
+    if (item->strings || item->maps) labels.values[place] = (item->strings ? item->strings : item->maps).id();
+  }
+  for (const auto& [name, narrow] : narrow_) record.narrow_types[name] = narrow.type;
+  state_of(graph()).labels.push_back(std::move(labels));
 }
 
 void Scope::declare_weights() { build_.weights = onnx::declare_weights(source(), graph()); }
@@ -179,11 +200,15 @@ Value Scope::stored(const StoredTensor& tensor) {
 }
 
 void Scope::note_type(const std::string& name, ElementType type, Narrow::Form form) {
-  if (is_narrow(type)) narrow_[name] = {type, form};
+  if (!is_narrow(type)) return;
+  narrow_[name] = {type, form};
+  build_.has_narrow_values = true;
 }
 
 const Scope::Narrow* Scope::find_narrow(std::string_view name) const {
-  if (outer_ && !items_.contains(name)) return outer_->find_narrow(name);
+  if (!build_.has_narrow_values) return nullptr;
+  const std::optional<size_t> place = numbering_.places.find(name);
+  if (outer_ && !(place && items_[*place])) return outer_->find_narrow(name);
   const auto found = narrow_.find(name);
   return found == narrow_.end() ? nullptr : &found->second;
 }
@@ -208,18 +233,21 @@ void Scope::count_step() {
     fail(ErrorKind::Unsupported, "it becomes more than the limit, {} ops", kMaxBuiltNodes);
 }
 
-Items Scope::run(const GraphDef& definition) {
+Items Scope::run() {
   count_step();
-  items_.reserve(items_.size() + definition.initializers.size() + definition.nodes.size());
+  const GraphDef& definition = numbering_.graph;
   for (const ValueInfo& input : definition.inputs)
     note_type(input.name, input.type, outer_ ? Narrow::Form::Numbers : Narrow::Form::Fed);
-  for (const StoredTensor& initializer : definition.initializers) {
-    if (items_.contains(initializer.name)) continue;
+  for (size_t i = 0; i < definition.initializers.size(); ++i) {
+    const StoredTensor& initializer = definition.initializers[i];
+    const Numbering::Place place = numbering_.initializers[i];
+    if (place == Numbering::kAbsent || items_[place]) continue;
     const Value value = stored(initializer);
-    define(initializer.name, initializer.type == ElementType::String ? as_strings(value) : value);
+    define(place, initializer.type == ElementType::String ? as_strings(value) : value);
     note_type(initializer.name, initializer.type, Narrow::Form::Stored);
   }
-  for (Walk walk(*this, definition); const NodeDef* node = walk.next();) run(*node);
+  for (Walk walk(*this); const std::optional<size_t> step = walk.next();)
+    run(definition.nodes[*step], numbering_.steps[*step]);
   if (!outer_ && !build_.obstacles.empty())
     throw Error(ErrorKind::Unsupported, fmt::format("{}", fmt::join(build_.obstacles, "; and ")));
   Items outputs;
@@ -233,38 +261,38 @@ Items Scope::run(const GraphDef& definition) {
   return outputs;
 }
 
-void Scope::run(const NodeDef& node) {
-  if (outer_) return build(node);
+void Scope::run(const NodeDef& node, const Numbering::Step& step) {
+  if (outer_) return build(node, step);
   Strings& obstacles = build_.obstacles;
   bool is_blocked = false;
   if (!obstacles.empty()) for_each_read(node, [&](const std::string& name) { is_blocked = is_blocked || !find(name); });
   if (is_blocked || obstacles.size() == kMostObstacles) return;
   try {
-    build(node);
+    build(node, step);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::Unsupported && (obstacles.empty() || error.kind() == ErrorKind::Stopped)) throw;
     if (std::ranges::count(obstacles, error.what()) == 0) obstacles.emplace_back(error.what());
   }
 }
 
-void Scope::build(const NodeDef& node) {
+void Scope::build(const NodeDef& node, const Numbering::Step& step) {
   count_step();
-  Items inputs(node.inputs.size());
+  Items inputs(step.inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (node.inputs[i].empty()) continue;
-    const Item* item = find(node.inputs[i]);
+    if (step.inputs[i] == Numbering::kAbsent) continue;
+    const Item* item = find(step.inputs[i]);
     if (!item) {
       fail(ErrorKind::BadFile, "{}: nothing computes its input \"{}\"",
            describe_node(node.op_type, node.display_name()), node.inputs[i]);
     }
-    inputs[i] = as_input(node.inputs[i], *item);
+    inputs[i] = as_input(numbering_.names[step.inputs[i]], *item);
   }
 
-  std::string key = build_.arithmetic.key_of(node, inputs);
-  if (const Value earlier = key.empty() ? Value() : build_.arithmetic.find(key))
-    return define(node.outputs[0], earlier);
+  const std::optional<Digest> key =
+      step.arithmetic ? build_.arithmetic.key_of(node, *step.arithmetic, inputs) : std::nullopt;
+  if (const Value earlier = key ? build_.arithmetic.find(*key) : Value()) return define(step.outputs[0], earlier);
 
-  const NameScope named(graph(), node.display_name());
+  const NameScope named(graph(), step.name);
   const Call call(*this, node, std::move(inputs));
   Items outputs;
   try {
@@ -275,13 +303,13 @@ void Scope::build(const NodeDef& node) {
     if (std::string_view(error.what()).find("(node \"") != std::string_view::npos) throw;
     fail(error.kind(), "{}: {}", describe_node(node.op_type, node.display_name()), error.what());
   }
-  if (!key.empty()) build_.arithmetic.add(std::move(key), outputs.at(0).tensor);
+  if (key) build_.arithmetic.add(*key, outputs.at(0).tensor);
   for (size_t i = 0; i < node.outputs.size(); ++i) {
     if (!call.wants_output(i)) continue;
     if (i >= outputs.size()) call.refuse(fmt::format("output {}, \"{}\", is not supported", i, node.outputs[i]));
-    define(node.outputs[i], std::move(outputs[i]));
+    define(step.outputs[i], std::move(outputs[i]));
     const Value packed = node.op_type == "Identity" ? call.packed(0) : Value();
-    if (packed) define(node.outputs[i], packed);
+    if (packed) define(step.outputs[i], packed);
     const bool is_stored = packed || node.op_type == "Constant";
     note_type(node.outputs[i], output_type(call, i), is_stored ? Narrow::Form::Stored : Narrow::Form::Numbers);
   }

@@ -36,6 +36,7 @@ class Scope {
     std::map<ValueId, Value> unrounded;
     ShapeArithmetic arithmetic;
     size_t steps = 0;
+    bool has_narrow_values = false;
     std::optional<Error> conflict;  ///< The first input whose shape is not as declared.
     Strings obstacles;
   };
@@ -47,19 +48,22 @@ class Scope {
     Form form = Form::Numbers;
   };
 
-  explicit Scope(Build& build, const Scope* outer = nullptr) : build_(build), outer_(outer) {}
-  Scope nested() const { return Scope(build_, this); }
+  Scope(Build& build, const GraphDef& definition, const Scope* outer = nullptr);
+  Scope nested(const GraphDef& definition) const { return {build_, definition, this}; }
 
   Graph& graph() const { return build_.graph; }
   const Source& source() const { return build_.source; }
-  const std::unordered_map<std::string_view, Item>& items() const { return items_; }
+  const Numbering& numbering() const { return numbering_; }
+  /// Gives the graph labels for what the names stand for, and the record its values and their types.
+  void publish(ImportRecord& record) const;
 
   /// Null if neither this scope nor one around it has the name.
   const Item* find(std::string_view name) const;
-  /// The name must outlive the scope.
+  const Item* find(Numbering::Place place) const;
+  /// The name must be one of the graph's.
   void define(const std::string& name, Item item);
   /// Builds the graph's initializers and nodes, once its inputs are defined, and gives its outputs.
-  Items run(const GraphDef& definition);
+  Items run();
 
   void note_conflict(const Error& error) { build_.conflict = build_.conflict.value_or(error); }
   void declare_weights();
@@ -71,8 +75,9 @@ class Scope {
 
  private:
   /// In the main graph, a node that cannot be imported is noted, and all that does not need it is still tried.
-  void run(const NodeDef& node);
-  void build(const NodeDef& node);
+  void run(const NodeDef& node, const Numbering::Step& step);
+  void build(const NodeDef& node, const Numbering::Step& step);
+  void define(Numbering::Place place, Item item);
   void note_type(const std::string& name, ElementType type, Narrow::Form form);
   /// Nodes read a narrow value as its numbers. One that takes the stored bytes instead leaves the unpacking dead.
   Item as_input(std::string_view name, const Item& item) const;
@@ -80,7 +85,9 @@ class Scope {
 
   Build& build_;
   const Scope* outer_;
-  std::unordered_map<std::string_view, Item> items_;
+  std::unique_ptr<const Numbering> own_numbering_;  ///< For a graph that an importer has made up.
+  const Numbering& numbering_;
+  std::vector<std::optional<Item>> items_;  ///< By place.
   std::unordered_map<std::string_view, Narrow> narrow_;
 };
 

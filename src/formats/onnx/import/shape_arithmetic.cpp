@@ -4,61 +4,57 @@
 namespace cotan::onnx {
 namespace {
 
-constexpr std::string_view kArithmetic[] = {"Constant", "Shape", "Unsqueeze", "Gather", "Concat", "Squeeze",
-                                            "Slice",    "Add",   "Sub",       "Mul",    "Div"};
-
-/// The count comes first, so that no two lists of lists give one key.
-void append(std::string& key, std::span<const int64_t> numbers) {
-  const size_t count = numbers.size();
-  key.append(reinterpret_cast<const char*>(&count), sizeof count);
-  key.append(reinterpret_cast<const char*>(numbers.data()), numbers.size_bytes());
-}
+constexpr std::string_view kShape = "Shape";
+constexpr std::string_view kArithmetic[] = {"Constant", kShape, "Unsqueeze", "Gather", "Concat", "Squeeze",
+                                            "Slice",    "Add",  "Sub",       "Mul",    "Div"};
 
 /// False for anything but integers.
-bool append(std::string& key, const Attribute& attribute) {
+bool add_attribute(const Attribute& attribute, Digester& key) {
   if (!attribute.floats.empty() || !attribute.strings.empty() || !attribute.graphs.empty()) return false;
-  append(key, std::array{std::ssize(attribute.name), std::ssize(attribute.tensors)});
-  key += attribute.name;
-  append(key, attribute.ints);
+  key.add_text(attribute.name).add(attribute.ints.size()).add(attribute.tensors.size());
+  for (const int64_t number : attribute.ints) key.add(number);
   for (const StoredTensor& tensor : attribute.tensors) {
     if (tensor.type != ElementType::Int64 || tensor.value.element_count() > 2 * kMaxRank) return false;
-    append(key, tensor.value.shape());
-    append(key, tensor.value.data<int64_t>());
+    key.add_data(tensor.value);
   }
   return true;
 }
 
 }  // namespace
 
-std::string ShapeArithmetic::key_of(const NodeDef& node, const Items& inputs) const {
-  const auto* op = std::ranges::find(kArithmetic, node.op_type);
-  if (op == std::end(kArithmetic) || !node.domain.empty() || node.outputs.size() != 1) return {};
-  std::string key;
-  key.reserve(256);
-  append(key, std::array<int64_t, 3>{op - kArithmetic, node.opset, std::ssize(inputs)});
-  for (const Item& input : inputs) {
-    if (!input.tensor) return {};
-    const auto [producer, result] = input.tensor.id();
-    if (*op == "Shape")
-      append(key, input.tensor.shape());
-    else if (nodes_.contains(producer))
-      append(key, std::array<int64_t, 2>{producer, result});
-    else
-      return {};
-  }
+std::optional<Digest> arithmetic_of(const NodeDef& node) {
+  if (std::ranges::count(kArithmetic, node.op_type) == 0 || !node.domain.empty() || node.outputs.size() != 1)
+    return std::nullopt;
+  Digester key;
+  key.add_text(node.op_type).add(node.opset).add(node.inputs.size());
   for (const Attribute& attribute : node.attributes)
-    if (!append(key, attribute)) return {};
-  return key;
+    if (!add_attribute(attribute, key)) return std::nullopt;
+  return key.finish();
 }
 
-Value ShapeArithmetic::find(const std::string& key) const {
+std::optional<Digest> ShapeArithmetic::key_of(const NodeDef& node, const Digest& arithmetic, const Items& inputs) {
+  if (inputs.empty()) return arithmetic;
+  const bool reads_shape = node.op_type == kShape;
+  const auto is_settled = [&](const Item& input) {
+    const uint32_t producer = input.tensor.id().node;
+    return input.tensor && (reads_shape || (producer < is_result_.size() && is_result_[producer]));
+  };
+  if (!std::ranges::all_of(inputs, is_settled)) return std::nullopt;
+  digester_.add(arithmetic);
+  for (const Item& input : inputs)
+    reads_shape ? digester_.add_type({input.tensor.shape()}) : digester_.add(input.tensor.id());
+  return digester_.finish();
+}
+
+Value ShapeArithmetic::find(const Digest& key) const {
   const auto found = results_.find(key);
   return found == results_.end() ? Value() : found->second;
 }
 
-void ShapeArithmetic::add(std::string key, const Value& result) {
-  results_.emplace(std::move(key), result);
-  nodes_.insert(result.id().node);
+void ShapeArithmetic::add(const Digest& key, const Value& result) {
+  results_.emplace(key, result);
+  is_result_.resize(std::max<size_t>(is_result_.size(), result.id().node + 1));
+  is_result_[result.id().node] = true;
 }
 
 }  // namespace cotan::onnx

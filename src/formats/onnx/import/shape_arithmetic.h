@@ -3,24 +3,28 @@
 #pragma once
 
 #include <unordered_map>
-#include <unordered_set>
 
 #include "formats/onnx/import/call.h"
+#include "ir/digest.h"
 
 namespace cotan::onnx {
+
+/// Stands for the op and the attributes of a node that may be such arithmetic.
+std::optional<Digest> arithmetic_of(const NodeDef& node);
 
 /// The integers that one build has made from shapes and constants alone.
 class ShapeArithmetic {
  public:
-  /// What decides the node's one result, if that is such an integer. Otherwise empty.
-  std::string key_of(const NodeDef& node, const Items& inputs) const;
+  /// What decides the node's one result, if that is such an integer.
+  std::optional<Digest> key_of(const NodeDef& node, const Digest& arithmetic, const Items& inputs);
   /// Null if it has not been made.
-  Value find(const std::string& key) const;
-  void add(std::string key, const Value& result);
+  Value find(const Digest& key) const;
+  void add(const Digest& key, const Value& result);
 
  private:
-  std::unordered_map<std::string, Value> results_;
-  std::unordered_set<uint32_t> nodes_;  ///< Of those.
+  Digester digester_;
+  std::unordered_map<Digest, Value, DigestHash> results_;
+  std::vector<bool> is_result_;  ///< For each node.
 };
 
 }  // namespace cotan::onnx

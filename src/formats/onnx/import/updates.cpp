@@ -87,7 +87,7 @@ void add_factors(const UpdatableWeight& weight, int64_t rank, Source& source) {
   }
 }
 
-/// Fills in `graph` and `weights`, with the verdicts that the original's tensors got.
+/// Fills in `graph`, `numberings` and `weights`, with the verdicts that the original's tensors got.
 void finish_opening(Source& source) {
   source.graph = inline_functions(source.file);
   std::set<std::string_view> tied;
@@ -99,6 +99,7 @@ void finish_opening(Source& source) {
       tensor.parameter.clear();
     }
   });
+  source.numberings = number_graphs(source.graph);
 }
 
 /// The source with the updates that the graph is given. Null if there are none.

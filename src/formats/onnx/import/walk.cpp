@@ -31,27 +31,26 @@ void put_off_counting(GraphDef& graph) {
   graph.nodes = std::move(nodes);
 }
 
-Walk::Walk(Scope& scope, const GraphDef& definition) : scope_(scope), definition_(definition) {
+Walk::Walk(Scope& scope) : scope_(scope), definition_(scope.numbering().graph) {
   if (find_annotation<Staging>(scope.graph()))
     reachable_.emplace(scope.graph(), [this](Values& values) { list_reachable(values); });
 }
 
-const NodeDef* Walk::next() {
-  if (begun_ == definition_.nodes.size()) return nullptr;
-  const NodeDef& node = definition_.nodes[begun_++];
-  if (reachable_ && begun_ > foreseen_ && counts_its_results(node)) foresee_counts();
-  return &node;
+std::optional<size_t> Walk::next() {
+  if (begun_ == definition_.nodes.size()) return std::nullopt;
+  const size_t step = begun_++;
+  if (reachable_ && begun_ > foreseen_ && counts_its_results(definition_.nodes[step])) foresee_counts();
+  return step;
 }
 
 void Walk::list_reachable(Values& values) const {
-  const std::function<void(const std::string&)> add = [&](const std::string& name) {
-    const Item* item = scope_.find(name);
+  for (const auto& [place, step] : scope_.numbering().last_reads) {
+    if (step + 1 < begun_) break;
+    const Item* item = scope_.find(place);
     if (item && item->tensor) values.push_back(item->tensor);
     if (item && item->sequence) values.insert(values.end(), item->sequence->begin(), item->sequence->end());
     if (item && (item->strings || item->maps)) values.push_back(item->strings ? item->strings : item->maps);
-  };
-  for (const NodeDef& node : std::span(definition_.nodes).subspan(begun_ - 1)) for_each_read(node, add);
-  for (const ValueInfo& output : definition_.outputs) add(output.name);
+  }
 }
 
 /// Of the counting nodes that follow the present one, as far as their inputs are there.
@@ -65,7 +64,7 @@ void Walk::foresee_counts() {
       if (!name.empty() && !(item && item->tensor)) return;
       inputs.push_back(item ? *item : Item());
     }
-    const NameScope named(scope_.graph(), node.display_name());
+    const NameScope named(scope_.graph(), scope_.numbering().steps[foreseen_].name);
     foresee(padded_result(Call(scope_, node, std::move(inputs))));
   }
 }

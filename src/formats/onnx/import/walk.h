@@ -14,9 +14,9 @@ void put_off_counting(GraphDef& graph);
 /// about to be asked for.
 class Walk {
  public:
-  Walk(Scope& scope, const GraphDef& definition);
-  /// Null at the end.
-  const NodeDef* next();
+  explicit Walk(Scope& scope);
+  /// The next node's position, or nothing at the end.
+  std::optional<size_t> next();
 
  private:
   void list_reachable(Values& values) const;

@@ -43,6 +43,21 @@ CONVOLUTIONS = {
     "hires-1ch": Convolution(1, 1, 8, 800, 600, 1, 1, 0, 1),
 }
 MODELS = ["resnet18", "resnet50", "mobilenetv2", "minilm"]
+LAYERS = [
+    "regnet",  # narrow groups, with squeeze-and-excitation
+    "seresnext",
+    "densenet",  # many small layers, with concatenation and pooling
+    "googlenet",
+    "squeezenet",
+    "shufflenet",  # channel shuffles
+    "mobilenetv3",  # depthwise layers between two 1x1 ones
+    "efficientnet",
+    "convnext",  # large depthwise kernels, with layer norm
+    "swin",  # shifted windows
+    "yolo",  # splits and upsampling
+    "unet",
+    "lstm",
+]
 RUNTIMES = ["onnxruntime", "openvino"]
 
 
@@ -61,12 +76,8 @@ TRAINING = Table("One AdamW step", "training", list(NETWORKS), ["torch", "torch-
 CONV = Table("Convolution", "conv", list(CONVOLUTIONS), [*RUNTIMES, "torch"])
 TABLES = {
     "inference": INFERENCE,
-    "models": Table(
-        "Other models",
-        "inference",
-        ["vit", "efficientnet", "distilbert-32", "distilbert-512", "unet", "lstm"],
-        RUNTIMES,
-    ),
+    "layers": Table("Each kind of layer", "inference", LAYERS, RUNTIMES),
+    "models": Table("Other transformers", "inference", ["vit", "distilbert-32", "distilbert-512"], RUNTIMES),
     "batch8": Table("Inference at batch 8", "inference", MODELS, RUNTIMES, batch=8),
     "int8": Table("8-bit inference", "int8", ["minilm", "distilbert", "resnet50", "mobilenetv2"], RUNTIMES),
     "serving": Table("Changing shapes", "serving", ["minilm-callers", "gpt2-growing"], RUNTIMES),

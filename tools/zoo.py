@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from detector import Detector
 
 CACHE = Path(os.environ.get("COTAN_CACHE", Path.home() / ".cache" / "cotan"))
 
@@ -116,10 +117,16 @@ class Tagger(torch.nn.Module):
         return self.head(self.layers(x)[0])
 
 
-def from_torchvision(name: str) -> Any:
+def from_torchvision(name: str, **settings: bool) -> Any:
     import torchvision
 
-    return torchvision.models.get_model(name)
+    return torchvision.models.get_model(name, **settings)
+
+
+def designed_in_timm(name: str, **settings: float) -> Any:
+    import timm
+
+    return timm.create_model(name, **settings)
 
 
 def seeded(build: Callable[[], torch.nn.Module]) -> Callable[[str], torch.nn.Module]:
@@ -168,6 +175,20 @@ MODELS = {
     "resnet50": Model(from_timm("timm/resnet50.a1_in1k"), IMAGE, "logits"),
     "mobilenetv2": Model(seeded(lambda: from_torchvision("mobilenet_v2")), IMAGE, "logits"),
     "efficientnet": Model(seeded(lambda: from_torchvision("efficientnet_b0")), IMAGE, "logits"),
+    "mobilenetv3": Model(seeded(lambda: from_torchvision("mobilenet_v3_large")), IMAGE, "logits"),
+    "regnet": Model(seeded(lambda: from_torchvision("regnet_y_400mf")), IMAGE, "logits"),
+    "seresnext": Model(seeded(lambda: designed_in_timm("seresnext26d_32x4d", zero_init_last=False)), IMAGE, "logits"),
+    "densenet": Model(seeded(lambda: from_torchvision("densenet121")), IMAGE, "logits"),
+    "googlenet": Model(
+        seeded(lambda: from_torchvision("googlenet", aux_logits=False, init_weights=True)), IMAGE, "logits"
+    ),
+    "squeezenet": Model(seeded(lambda: from_torchvision("squeezenet1_1")), IMAGE, "logits"),
+    "shufflenet": Model(seeded(lambda: from_torchvision("shufflenet_v2_x1_0")), IMAGE, "logits"),
+    "convnext": Model(
+        seeded(lambda: designed_in_timm("convnext_pico", conv_mlp=False, ls_init_value=0.5)), IMAGE, "logits"
+    ),
+    "swin": Model(seeded(lambda: designed_in_timm("swin_tiny_patch4_window7_224")), IMAGE, "logits"),
+    "yolo": Model(seeded(Detector), (Input("pixel_values", ("batch", 3, 416, 416)),), "boxes"),
     "unet": Model(seeded(UNet), IMAGE, "logits"),
     "lstm": Model(Tagger, (Input("features", ("batch", "length", 128)),), "logits"),
     "vit": Model(from_transformers("AutoModelForImageClassification", "google/vit-base-patch16-224"), IMAGE, "logits"),

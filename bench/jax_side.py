@@ -1,7 +1,7 @@
 """JAX's side of the training benchmarks: the whole step in one jit, with its buffers donated."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -25,24 +25,34 @@ class JaxLayers:
 
     def conv(self, x: Array, name: str, channels: int, side: int, stride: int, has_bias: bool) -> Array:
         w, padding = self.parameters[f"{name}.weight"], [(side // 2, side // 2)] * 2
-        y = jax.lax.conv_general_dilated(x, w, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        layouts, groups = ("NHWC", "HWIO", "NHWC"), x.shape[-1] // w.shape[2]
+        y = jax.lax.conv_general_dilated(
+            x, w, (stride, stride), padding, dimension_numbers=layouts, feature_group_count=groups
+        )
         return y + self.parameters[f"{name}.bias"] if has_bias else y
 
-    def normalise(self, x: Array, name: str, axes: tuple[int, ...]) -> Array:
-        return jax.nn.standardize(x, axes) * self.parameters[f"{name}.weight"] + self.parameters[f"{name}.bias"]
+    def depthwise(self, x: Array, name: str, side: int, stride: int) -> Array:
+        return self.conv(x, name, x.shape[-1], side, stride, has_bias=False)
+
+    def scale_and_shift(self, x: Array, name: str) -> Array:
+        return x * self.parameters[f"{name}.weight"] + self.parameters[f"{name}.bias"]
 
     def batch_norm(self, x: Array, name: str) -> Array:
-        return self.normalise(x, name, (0, 1, 2))
+        return self.scale_and_shift(jax.nn.standardize(x, (0, 1, 2)), name)
+
+    def group_norm(self, x: Array, name: str, groups: int) -> Array:
+        grouped = x.reshape(*x.shape[:3], groups, -1)
+        return self.scale_and_shift(jax.nn.standardize(grouped, (1, 2, 4)).reshape(x.shape), name)
 
     def layer_norm(self, x: Array, name: str) -> Array:
-        return self.normalise(x, name, (-1,))
+        return self.scale_and_shift(jax.nn.standardize(x, -1), name)
 
     def embed(self, table: Array, ids: Array) -> Array:
         return table[ids]
 
-    def causal_attention(self, qkv: Array, heads: int) -> Array:
-        q, k, v = jnp.split(qkv.reshape(*qkv.shape[:2], 3 * heads, -1), 3, axis=2)
-        return jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(*qkv.shape[:2], -1)
+    def attention(self, q: Array, k: Array, v: Array, heads: int, is_causal: bool) -> Array:
+        q, k, v = (part.reshape(*part.shape[:2], heads, -1) for part in (q, k, v))
+        return jax.nn.dot_product_attention(q, k, v, is_causal=is_causal).reshape(*q.shape[:2], -1)
 
     def bidirectional_lstm(self, x: Array, name: str, width: int) -> Array:
         def run(way: str, reverse: bool) -> Array:
@@ -67,14 +77,35 @@ class JaxLayers:
     def mean_pool(self, x: Array) -> Array:
         return x.mean((1, 2))
 
+    def upsample(self, x: Array) -> Array:
+        return x.repeat(2, 1).repeat(2, 2)
+
+    def join_channels(self, x: Array, y: Array) -> Array:
+        return jnp.concatenate([x, y], -1)
+
     def flatten(self, x: Array) -> Array:
         return x.transpose(0, 3, 1, 2).reshape(len(x), -1)
+
+    def split(self, x: Array, parts: int) -> Sequence[Array]:
+        return jnp.split(x, parts, -1)
+
+    def to_pixels(self, x: Array) -> Array:
+        return x
+
+    def to_image(self, x: Array) -> Array:
+        return x
 
     def relu(self, x: Array) -> Array:
         return jax.nn.relu(x)
 
     def gelu(self, x: Array) -> Array:
         return jax.nn.gelu(x, approximate=False)
+
+    def silu(self, x: Array) -> Array:
+        return jax.nn.silu(x)
+
+    def sigmoid(self, x: Array) -> Array:
+        return jax.nn.sigmoid(x)
 
 
 def in_own_layout(name: str, array: Array) -> Array:

@@ -29,11 +29,19 @@ class Layers {
     return conv2d(x, w, has_bias ? filled(name + ".bias", channels, 0) : Value(),
                   {.stride = {stride}, .padding = {side / 2}});
   }
+  Value depthwise(const Value& x, const std::string& name, int64_t side, int64_t stride) {
+    const Value w = weight(name + ".weight", {x.shape()[1], 1, side, side}, side * side);
+    return conv2d(x, w, {.stride = {stride}, .padding = {side / 2}, .groups = x.shape()[1]});
+  }
   Value normed_conv(const Value& x, const std::string& name, int64_t channels, int64_t side, int64_t stride) {
     return batch_norm_layer(conv(x, name, channels, side, stride, false), name + ".norm");
   }
   Value norm(const Value& x, const std::string& name) {
     return layer_norm(x, filled(name + ".weight", x.shape()[-1], 1), filled(name + ".bias", x.shape()[-1], 0));
+  }
+  Value grouped_norm(const Value& x, const std::string& name, int64_t groups) {
+    const int64_t channels = x.shape()[1];
+    return group_norm(x, filled(name + ".weight", channels, 1), filled(name + ".bias", channels, 0), {groups});
   }
   Value bidirectional_lstm(const Value& x, const std::string& name, int64_t width) {
     const auto weights = [&](const std::string& way) -> Values {

@@ -2,7 +2,7 @@
 
 import math
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,12 +47,20 @@ class TorchLayers:
         w = self.weight(f"{name}.weight", (channels, x.shape[1], side, side))
         return functional.conv2d(x, w, self.bias(name, channels) if has_bias else None, stride, side // 2)
 
+    def depthwise(self, x: Tensor, name: str, side: int, stride: int) -> Tensor:
+        w = self.weight(f"{name}.weight", (x.shape[1], 1, side, side))
+        return functional.conv2d(x, w, None, stride, side // 2, groups=x.shape[1])
+
     def batch_norm(self, x: Tensor, name: str) -> Tensor:
         size = x.shape[1]
         if name not in self.statistics:
             self.statistics[name] = torch.zeros(size), torch.ones(size)
         gamma = self.weight(f"{name}.weight", (size,), 1.0)
         return functional.batch_norm(x, *self.statistics[name], gamma, self.bias(name, size), training=True)
+
+    def group_norm(self, x: Tensor, name: str, groups: int) -> Tensor:
+        size = x.shape[1]
+        return functional.group_norm(x, groups, self.weight(f"{name}.weight", (size,), 1.0), self.bias(name, size))
 
     def layer_norm(self, x: Tensor, name: str) -> Tensor:
         size = x.shape[-1]
@@ -61,9 +69,9 @@ class TorchLayers:
     def embed(self, table: Tensor, ids: Tensor) -> Tensor:
         return functional.embedding(ids, table)
 
-    def causal_attention(self, qkv: Tensor, heads: int) -> Tensor:
-        q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in qkv.chunk(3, 2))
-        return functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, is_causal: bool) -> Tensor:
+        q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in (q, k, v))
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal).transpose(1, 2).flatten(2)
 
     @torch.compiler.disable  # as PyTorch itself does for nn.LSTM
     def bidirectional_lstm(self, x: Tensor, name: str, width: int) -> Tensor:
@@ -81,8 +89,23 @@ class TorchLayers:
     def mean_pool(self, x: Tensor) -> Tensor:
         return self.flatten(functional.adaptive_avg_pool2d(x, 1))
 
+    def upsample(self, x: Tensor) -> Any:
+        return functional.interpolate(x, scale_factor=2)
+
+    def join_channels(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.cat([x, y], 1)
+
     def flatten(self, x: Tensor) -> Tensor:
         return x.flatten(1)
+
+    def split(self, x: Tensor, parts: int) -> Sequence[Tensor]:
+        return x.chunk(parts, -1)
+
+    def to_pixels(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1)
+
+    def to_image(self, x: Tensor) -> Tensor:
+        return x.permute(0, 3, 1, 2)
 
     def relu(self, x: Tensor) -> Tensor:
         return functional.relu(x, inplace=True)
@@ -90,16 +113,19 @@ class TorchLayers:
     def gelu(self, x: Tensor) -> Tensor:
         return functional.gelu(x)
 
+    def silu(self, x: Tensor) -> Tensor:
+        return functional.silu(x)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return x.sigmoid()
+
 
 def training_data(name: str) -> Arrays:
     """A seeded batch and first weights, which every side starts from."""
     network = NETWORKS[name]
     torch.manual_seed(0)
-    x = (
-        torch.randint(network.classes, network.input_shape)
-        if network.takes_tokens
-        else torch.randn(network.input_shape)
-    )
+    shape = network.input_shape
+    x = torch.randint(network.vocabulary, shape) if network.vocabulary else torch.randn(shape)
     layers = TorchLayers({})
     labels = torch.randint(network.classes, network.forward(layers, x).shape[:-1])
     tensors = layers.parameters | {"x": x, "labels": labels}

@@ -7,6 +7,9 @@ export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 # Without these, ccache passes over whatever uses a precompiled header.
 export CCACHE_SLOPPINESS := pch_defines,time_macros
+# With these, it need not read that header again for each file, nor preprocess a file that it then compiles.
+export CCACHE_INODECACHE := 1
+export CCACHE_DEPEND := 1
 export COTAN := $(abspath $(BUILD))/bin/cotan
 # `make test DEVICE=gpu` tests that device alone, its slow cases too, and fails where it is missing.
 export COTAN_TEST_DEVICE := $(DEVICE)

@@ -46,7 +46,7 @@ class Fuser {
   /// A value that only one group reads need never reach memory. This comes first so that such work stays with its
   /// reader: in a backward pass, say, and not in the forward pass whose results it uses.
   void join_only_consumer(TaskId id) {
-    const std::vector<TaskId>& dependents = task(id).dependents;
+    const TaskIds& dependents = task(id).dependents;
     if (dependents.empty()) return;
     const auto is_with_first = [&](TaskId other) { return group_of_[other] == group_of_[dependents[0]]; };
     if (std::ranges::all_of(dependents, is_with_first)) merge(id, dependents[0]);

@@ -21,7 +21,7 @@ class Members {
   /// The member that wrote what a source reads, or -1.
   int producer_of(const Source& source) const {
     if (source.buffer == kNoBuffer) return -1;
-    const std::vector<TaskId>& writers = graph_.uses[source.buffer].writers;
+    const TaskIds& writers = graph_.uses[source.buffer].writers;
     return writers.size() == 1 ? position_of(writers[0]) : -1;
   }
 

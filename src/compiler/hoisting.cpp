@@ -1,8 +1,6 @@
 // Splitting off the work that depends only on parameters which the graph never updates.
 #include "compiler/hoisting.h"
 
-#include <xxhash.h>
-
 #include <map>
 #include <numeric>
 #include <set>
@@ -62,45 +60,37 @@ bool may_sum(const Node& node) {
 }
 
 /// For each frozen node, a hash of it, of all that it depends on, and of the options that could change its bits.
-std::vector<XXH128_hash_t> hash_nodes(const Graph& graph, const std::vector<bool>& frozen,
-                                      const CompileOptions& options) {
-  std::vector<XXH128_hash_t> hashes(frozen.size());
-  std::string bytes;
-  const auto put = [&](const auto& value) { bytes.append(reinterpret_cast<const char*>(&value), sizeof value); };
+std::vector<Digest> hash_nodes(const Graph& graph, const std::vector<bool>& frozen, const CompileOptions& options) {
+  std::vector<Digest> hashes(frozen.size());
+  Digester digester;
   for (size_t index = 0; index < frozen.size(); ++index) {
     if (!frozen[index]) continue;
     const Node& node = graph.nodes()[index];
-    bytes = node.kind == OpKind::Parameter ? node.name : "";
-    if (node.attributes) bytes += node.attributes->text;
-    put(node.kind);
-    put(options.policy);
-    put(options.compute_units);
-    put(may_sum(node) ? options.threads : 0);
-    for (const TensorType& type : node.results) {
-      put(type.dtype);
-      put(type.shape.rank());
-      std::for_each(type.shape.begin(), type.shape.end(), put);
-    }
-    for (const ValueId operand : node.operands) {
-      put(hashes[operand.node]);
-      put(operand.result);
-    }
-    hashes[index] = XXH3_128bits(bytes.data(), bytes.size());
+    digester.add(node.kind).add(node.operands.size()).add(node.attributes ? node.attributes->digest : Digest());
+    if (node.kind == OpKind::Parameter) digester.add_text(node.name);
+    digester.add(options.policy).add(options.compute_units).add(may_sum(node) ? options.threads : 0);
+    for (const ValueId operand : node.operands) digester.add(hashes[operand.node]).add(operand.result);
+    for (const TensorType& type : node.results) digester.add_type(type);
+    hashes[index] = digester.finish();
   }
   return hashes;
 }
 
 /// The nodes that these values depend on, in order, not looking past those for which `is_given` holds.
 template <class IsGiven>
-std::set<uint32_t> ancestors(const Graph& graph, std::vector<ValueId> pending, const IsGiven& is_given) {
-  std::set<uint32_t> found;
+std::vector<uint32_t> ancestors(const Graph& graph, std::vector<ValueId> pending, const IsGiven& is_given) {
+  std::vector<uint32_t> found;
+  std::vector<bool> is_found(graph.nodes().size());
   while (!pending.empty()) {
     const ValueId id = pending.back();
     pending.pop_back();
-    if (is_given(id) || !found.insert(id.node).second) continue;
+    if (is_found[id.node] || is_given(id)) continue;
+    is_found[id.node] = true;
+    found.push_back(id.node);
     const auto& operands = graph.nodes()[id.node].operands;
     pending.insert(pending.end(), operands.begin(), operands.end());
   }
+  std::ranges::sort(found);
   return found;
 }
 
@@ -116,10 +106,11 @@ void copy_ancestors(const Graph& graph, const std::vector<ValueId>& wanted, Valu
           node.kind == OpKind::Input ? target.input(node.name, shape, dtype) : target.param(node.name, shape, dtype);
       continue;
     }
-    Application op{target, node};
-    for (const ValueId operand : node.operands) op.operands.push_back(copies[operand]);
-    uint32_t result = 0;
-    for (Value& copy : copy_node(op)) copies[{index, result++}] = std::move(copy);
+    Node renumbered = node;
+    for (ValueId& operand : renumbered.operands) operand = copies[operand].id();
+    const uint32_t place = append_first(target, std::move(renumbered)).id().node;
+    for (uint32_t result = 0; result < node.results.size(); ++result)
+      copies[{index, result}] = target.value({place, result});
   }
 }
 
@@ -176,9 +167,9 @@ HoistedGraph hoist(const Graph& graph, const HoistOptions& options) {
   const auto outputs = all_outputs.first(all_outputs.size() - options.assumptions);
   const std::vector<bool> frozen = frozen_nodes(graph);
   const std::vector<bool> is_worth = options.enabled ? worth_keeping(graph, frozen) : std::vector<bool>(frozen.size());
-  const std::vector<XXH128_hash_t> hashes = hash_nodes(graph, frozen, options.compiled);
+  const std::vector<Digest> hashes = hash_nodes(graph, frozen, options.compiled);
   const auto key_of = [&](ValueId id) {
-    return fmt::format("{:016x}{:016x}.{}", hashes[id.node].high64, hashes[id.node].low64, id.result);
+    return fmt::format("{:016x}{:016x}.{}", hashes[id.node].high, hashes[id.node].low, id.result);
   };
   // A weight that several nodes read has a packing step for each.
   std::map<std::string, std::vector<ValueId>> equals;

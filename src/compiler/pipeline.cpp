@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "ir/graph_state.h"
 #include "ops/bodies.h"
 #include "transforms/loops/projection.h"
 #include "transforms/loops/reshaping.h"
@@ -17,6 +18,12 @@ namespace {
 Graph without(OpKind marker, const Graph& graph) {
   const auto skip = [&](const Application& op, size_t) { return op.node.kind == marker ? Values{op[0]} : Values(); };
   return with_bodies(rewrite(graph, skip), [&](const Graph& body) { return without(marker, body); });
+}
+
+/// Every later pass would copy these, and none reads them.
+Graph without_remarks(Graph graph) {
+  for (Graph::Param& param : state_of(graph).params) static_cast<ParamOptions&>(param) = {.trainable = param.trainable};
+  return graph;
 }
 
 /// The backend judges the types of a node that has bodies, and all that is in them.
@@ -60,7 +67,7 @@ Graph lower(const Graph& graph, const Backend& backend, PrecisionPolicy policy) 
   drop(OpKind::StraightThrough);
   if (widens) rewritten = apply_policy(current(), policy);
   if (backend.optimizes() || narrows) {
-    rewritten = raise(simplify(current()));
+    rewritten = raise(without_remarks(simplify(current())));
   } else if (Graph written = current(); std::optional<Graph> steady = steady_statistics(written)) {
     rewritten = std::move(steady);
   }

@@ -113,6 +113,7 @@ class TaskBuilder {
     if (node.kind == OpKind::Gather) return add_gather(node);
 
     Task task{is_reduction ? TaskKind::Reduce : TaskKind::Map};
+    task.operands.reserve(node.operands.size());
     for (const ValueId operand : node.operands) task.operands.push_back(sources_[operand]);
     task.destination = broadcast(dense_view(type.shape), task.operands[0].view.shape);
     return add_with_result(std::move(task), type);
@@ -270,8 +271,7 @@ class TaskBuilder {
   void depend_on(Task& task, const Source& source) const {
     if (source.gate != kNoTask) task.dependencies.push_back(source.gate);
     if (source.buffer == kNoBuffer) return;
-    const std::vector<TaskId>& writers = result_.uses[source.buffer].writers;
-    task.dependencies.insert(task.dependencies.end(), writers.begin(), writers.end());
+    for (const TaskId writer : result_.uses[source.buffer].writers) task.dependencies.push_back(writer);
   }
 
   BufferId add_buffer(const TensorType& type, Place place = {}) {

@@ -6,6 +6,7 @@
 namespace cotan {
 
 using TaskId = int32_t;
+using TaskIds = ShortList<TaskId, 3>;
 inline constexpr TaskId kNoTask = -1;
 
 /// Where the elements of a value come from. Fills and iotas, and views of them, need no memory.
@@ -31,10 +32,10 @@ struct Task {
   TaskKind kind;
   const Node* node = nullptr;  ///< The node that it serves, if any.
   std::vector<Source> operands;
-  std::vector<BufferId> results;
+  ShortList<BufferId, 1> results;
   View destination;  ///< For each position that a fusable task visits, the element of its result.
   int64_t lookup_length = 0, lookup_stride = 0;
-  std::vector<TaskId> dependencies, dependents;
+  TaskIds dependencies, dependents;
 
   bool is_fusable() const { return kind <= TaskKind::Copy; }
   int64_t position_count() const { return destination.shape.element_count(); }
@@ -46,7 +47,7 @@ struct PendingUpdate {
 };
 
 struct BufferUse {
-  std::vector<TaskId> writers, readers;
+  TaskIds writers, readers;
   bool leaves_graph = false;  ///< It is an output, or an update's value.
 };
 

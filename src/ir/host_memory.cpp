@@ -22,6 +22,11 @@ std::atomic<size_t>& limit() {
   return bytes;
 }
 
+/// Shapes and scalars are most of all tensors, and the allocator is several times quicker at its own alignment.
+std::align_val_t alignment_for(size_t bytes) {
+  return std::align_val_t{bytes < kAlignment ? alignof(std::max_align_t) : kAlignment};
+}
+
 /// A block that grows a little with each call must fit the hole that it left, or the heap grows with the square. So
 /// large blocks come in four sizes for each doubling, whose excess is never touched. They are also aligned by hand,
 /// since glibc needs a larger hole for an aligned block than the block leaves. The byte before the data says how far it
@@ -46,8 +51,7 @@ bool has_room_for(size_t bytes) { return bytes <= limit() && held <= limit() - b
 
 void* allocate_host(size_t bytes) {
   if (!has_room_for(bytes)) return nullptr;
-  void* data =
-      bytes >= kLargeBytes ? allocate_large(bytes) : ::operator new(bytes, std::align_val_t{kAlignment}, std::nothrow);
+  void* data = bytes >= kLargeBytes ? allocate_large(bytes) : ::operator new(bytes, alignment_for(bytes), std::nothrow);
   if (!data) return nullptr;
   held += bytes;
   prefer_huge_pages(data, bytes);
@@ -56,7 +60,7 @@ void* allocate_host(size_t bytes) {
 
 void free_host(void* data, size_t bytes) {
   held -= bytes;
-  bytes >= kLargeBytes ? free_large(data) : ::operator delete(data, std::align_val_t{kAlignment});
+  bytes >= kLargeBytes ? free_large(data) : ::operator delete(data, alignment_for(bytes));
 }
 
 void uncount_host(size_t bytes) { held -= bytes; }

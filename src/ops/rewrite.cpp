@@ -1,10 +1,22 @@
 // Making one graph from another, node by node.
 #include "ops/rewrite.h"
 
+#include <numeric>
+
 #include "ir/graph_state.h"
 #include "ops/loops.h"
 
 namespace cotan {
+namespace {
+
+/// Whether the inputs and then the parameters are its first nodes, as after `rewrite`.
+bool begins_with_sources(const Graph& graph) {
+  uint32_t next = 0;
+  const auto is_next = [&](const auto& source) { return source.id.node == next++; };
+  return std::ranges::all_of(graph.inputs(), is_next) && std::ranges::all_of(graph.params(), is_next);
+}
+
+}  // namespace
 
 Values copy_node(const Application& op) { return results_at(op.graph, copy_first(op).id().node); }
 
@@ -82,29 +94,33 @@ Graph rewrite(const Graph& source, const RewriteRule& rule) {
   return target;
 }
 
-Graph remove_dead_nodes(Graph graph) {  // NOLINT(performance-unnecessary-value-param): its state is moved from
-  std::vector<bool> is_left = live_nodes(graph);
-  Graph result(graph.name());
-  GraphState &from = state_of(graph), &to = state_of(result);
-  std::vector<uint32_t> places(is_left.size());
-  const auto move_node = [&](uint32_t index) {
-    is_left[index] = false;
-    places[index] = to.nodes.size();
-    for (ValueId& operand : to.nodes.emplace_back(std::move(from.nodes[index])).operands)
-      operand.node = places[operand.node];
-    return places[index];
-  };
-  for (auto& input : to.inputs = std::move(from.inputs)) input.id.node = move_node(input.id.node);
-  for (auto& param : to.params = std::move(from.params)) param.id.node = move_node(param.id.node);
-  to.input_index = std::move(from.input_index);
-  to.param_index = std::move(from.param_index);
-  for (uint32_t index = 0; index < is_left.size(); ++index)
-    if (is_left[index]) move_node(index);
-
-  const auto moved = [&](ValueId id) { return result.value({places[id.node], id.result}); };
-  for (const auto& [name, id] : graph.outputs()) result.add_output(name, moved(id));
-  for (const auto& [param, value] : graph.updates()) result.update(moved(param), moved(value));
-  return result;
+Graph remove_dead_nodes(Graph graph) {
+  if (!begins_with_sources(graph)) return rewrite(graph, nullptr);
+  const std::vector<bool> live = live_nodes(graph);
+  GraphState& state = state_of(graph);
+  std::vector<uint32_t> places(live.size());
+  auto end = static_cast<uint32_t>(state.inputs.size() + state.params.size());
+  std::iota(places.begin(), places.begin() + end, 0);
+  for (uint32_t index = end; index < live.size(); ++index) {
+    if (!live[index]) continue;
+    places[index] = end++;
+    if (places[index] == index) continue;
+    Node& node = state.nodes[places[index]] = std::move(state.nodes[index]);
+    for (ValueId& operand : node.operands) operand.node = places[operand.node];
+  }
+  state.nodes.erase(state.nodes.begin() + end, state.nodes.end());
+  Frame frame = std::move(state.frames.back());
+  for (Graph::Output& output : frame.outputs) output.id.node = places[output.id.node];
+  for (Graph::Update& update : state.updates) update.value.node = places[update.value.node];
+  // What a builder left goes by the old places.
+  state.frames.assign(1, {});
+  state.frames[0].outputs = std::move(frame.outputs);
+  state.frames[0].output_index = std::move(frame.output_index);
+  state.labels.clear();
+  state.known.clear();
+  state.is_constant.clear();
+  state.annotations.clear();
+  return graph;
 }
 
 Graph decomposition_of(const Node& node, const Types& operands) {

@@ -119,7 +119,7 @@ void StagedCall::add_stage(Stage stage, const Graph& graph, const ValueNames& na
   std::erase_if(outputs, [&](ValueId id) { return held_.contains(names[id]) || !seen.insert(names[id]).second; });
   std::shared_ptr<const Program> program;
   if (!outputs.empty()) {
-    auto [part, reads] = cut(graph, names, outputs).intermediate(outputs);
+    auto [part, reads] = cut(graph, names, outputs).intermediate();
     stage.reads = std::move(reads);
     for (const ValueId id : outputs) stage.writes.push_back(names[id]);
     program = compile(adapt ? adapt(part) : std::move(part), stage);

@@ -14,6 +14,7 @@
 #pragma once
 
 #include <exception>
+#include <unordered_map>
 
 #include "runtime/program.h"
 #include "transforms/stage_graphs.h"
@@ -88,8 +89,8 @@ class StagedCall {
   const Feeds& feeds_;
   ParameterStore& store_;
   Options options_;
-  std::map<Digest, Tensor> held_;     ///< On the device.
-  std::map<Digest, Tensor> answers_;  ///< On the host. These are in the path.
+  std::unordered_map<Digest, Tensor, DigestHash> held_;  ///< On the device.
+  std::map<Digest, Tensor> answers_;                     ///< On the host. These are in the path.
   Digest path_;
   size_t stage_count_ = 0;
   Tensor seed_;  ///< For all stages of a call that draws noise, and was given none.

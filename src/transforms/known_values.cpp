@@ -1,7 +1,6 @@
 // Computing a value while its graph is still being built, as shape arithmetic needs.
 #include "transforms/known_values.h"
 
-#include <unordered_set>
 #include <utility>
 
 #include "cotan/transforms.h"
@@ -61,16 +60,20 @@ double work_of(const Graph& graph, const Node& node) {
 UnknownNodes unknown_nodes(const Value& value, double streaming_cost = 1) {
   const Graph& graph = value.graph();
   std::vector<uint32_t> nodes;
-  std::unordered_set<uint32_t> seen;
+  const auto& known = state_of(graph).known;
+  if (known.contains(value.id().node)) return nodes;
+  std::vector<bool> is_seen(value.id().node + 1);
   const auto visit = [&](ValueId id) {
-    if (!state_of(graph).known.contains(id.node) && seen.insert(id.node).second) nodes.push_back(id.node);
+    if (!is_seen[id.node] && !known.contains(id.node)) nodes.push_back(id.node);
+    is_seen[id.node] = true;
   };
   visit(value.id());
   double work = 0;
   for (size_t next = 0; next < nodes.size(); ++next) {
     const Node& node = graph.nodes()[nodes[next]];
     if (is_beyond_host(node)) return std::vector{nodes[next]};
-    if (!is_source(node)) work += work_of(graph, node) * (can_stream(graph, node) ? streaming_cost : 1);
+    if (!is_source(node))
+      work += work_of(graph, node) * (streaming_cost < 1 && can_stream(graph, node) ? streaming_cost : 1);
     if (work > kMostKnownWork) return std::nullopt;
     std::ranges::for_each(node.operands, visit);
   }

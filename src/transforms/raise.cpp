@@ -13,7 +13,7 @@ namespace {
 using Raiser = Value (*)(const Value& root, const Uses& uses);
 
 /// The raisers whose patterns can end in a node of that kind.
-std::vector<Raiser> raisers_for(OpKind kind) {
+ShortList<Raiser, 4> raisers_for(OpKind kind) {
   switch (kind) {
     case OpKind::Mul: return {raise_activation, raise_norm, raise_norm_weights, raise_softmax};
     case OpKind::Div: return {raise_activation, raise_norm, raise_softmax};

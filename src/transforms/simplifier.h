@@ -1,6 +1,7 @@
 // Adds nodes to a graph in their simplest form. The identities in algebra.cpp build through it.
 #pragma once
 
+#include <memory_resource>
 #include <unordered_map>
 
 #include "ops/op.h"
@@ -9,6 +10,8 @@ namespace cotan {
 
 class Simplifier {
  public:
+  explicit Simplifier(size_t expected_nodes) { by_hash_.reserve(expected_nodes); }
+
   /// The node's results, after folding it, rewriting it, or finding an equal node.
   Values add(const Application& op);
   /// The same for a node that an identity makes, which has one result.
@@ -20,7 +23,8 @@ class Simplifier {
  private:
   Values fold(const Application& op);
 
-  std::unordered_multimap<size_t, uint32_t> by_hash_;
+  std::pmr::monotonic_buffer_resource memory_;
+  std::pmr::unordered_multimap<size_t, uint32_t> by_hash_{&memory_};
   std::vector<bool> is_constant_;
   size_t folded_bytes_ = 0;  ///< Of the constants that folding has made.
 };

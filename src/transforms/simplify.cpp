@@ -34,7 +34,7 @@ Tensors evaluate_unless_faulty(const Node& node, const Tensors& operands) try {
 
 /// A loop can lose the carries and ys that nothing reads, and with them some of its operands.
 Graph simplify_with_bodies(const Graph& graph) {
-  Simplifier simplifier;
+  Simplifier simplifier(graph.nodes().size());
   const ValueMap<bool> needed = values_in_demand(graph);
   return remove_dead_nodes(rewrite(graph, [&](const Application& op, size_t index) {
     const Flags results = flags_of_results(needed, graph, index);
@@ -45,10 +45,10 @@ Graph simplify_with_bodies(const Graph& graph) {
   }));
 }
 
-std::string_view text_of(const Node& node) { return node.attributes ? node.attributes->text : std::string_view(); }
+Digest attributes_of(const Node& node) { return node.attributes ? node.attributes->digest : Digest(); }
 
-size_t hash_of(const Node& node, const std::vector<ValueId>& operands) {
-  size_t hash = std::hash<std::string_view>()(text_of(node));
+size_t hash_of(const Node& node, const Node::Operands& operands) {
+  size_t hash = attributes_of(node).low;
   const auto mix = [&](size_t word) { hash = (hash ^ word) * 0x9e3779b97f4a7c15 + 1; };
   mix(static_cast<size_t>(node.kind));
   for (const ValueId operand : operands) mix(size_t{operand.node} << 8 | operand.result);
@@ -111,28 +111,26 @@ Values Simplifier::fold(const Application& op) {
 }
 
 Values Simplifier::find_or_copy(const Application& op) {
-  const std::vector<ValueId> operands = ids_of(op.operands, op.graph);
+  const Node::Operands operands = as_operands(op.operands, op.graph);
   const size_t hash = hash_of(op.node, operands);
   for (auto [entry, end] = by_hash_.equal_range(hash); entry != end; ++entry) {
     const Node& other = op.graph.nodes()[entry->second];
     if (other.kind != op.node.kind || other.operands != operands) continue;
-    if (other.results != op.node.results || text_of(other) != text_of(op.node)) continue;
-    Values results;
-    for (uint32_t i = 0; i < other.results.size(); ++i) results.push_back(op.graph.value({entry->second, i}));
-    return results;
+    if (other.results == op.node.results && attributes_of(other) == attributes_of(op.node))
+      return results_at(op.graph, entry->second);
   }
 
-  Values results = copy_node(op);
+  Values results = append(op.graph, {op.node.kind, operands, op.node.results, op.node.name, op.node.attributes});
   const uint32_t index = results[0].id().node;
   by_hash_.emplace(hash, index);
-  is_constant_.resize(index + 1);
+  if (is_constant_.size() <= index) is_constant_.resize(2 * index + 1);
   is_constant_[index] = operands.empty() || (op.node.kind == OpKind::Broadcast && is_constant_[operands[0].node]);
   return results;
 }
 
 Graph simplify(const Graph& graph) {
   if (has_bodies(graph)) return simplify_with_bodies(graph);
-  Simplifier simplifier;
+  Simplifier simplifier(graph.nodes().size());
   return remove_dead_nodes(rewrite(graph, [&](const Application& op, size_t) { return simplifier.add(op); }));
 }
 

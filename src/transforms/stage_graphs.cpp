@@ -1,6 +1,8 @@
 // Naming values by their computation, and copying the part of a graph that is still to run.
 #include "transforms/stage_graphs.h"
 
+#include <ranges>
+
 #include "ops/guard.h"
 #include "ops/rewrite.h"
 #include "transforms/staging.h"
@@ -22,6 +24,7 @@ bool is_source(const Node& node) { return node.kind == OpKind::Input || node.kin
 Value declare_like(const Graph& graph, const Node& source, Graph& target) {
   const auto& [shape, dtype] = source.results[0];
   if (source.kind == OpKind::Input) return target.input(source.name, shape, dtype, *find_input(graph, source.name));
+  if (const Graph::Param* declared = find_param(target, source.name)) return target.value(declared->id);
   const Graph::Param& param = *find_param(graph, source.name);
   return param.value ? target.param(param.name, param.value, param) : target.param(param.name, shape, dtype, param);
 }
@@ -39,14 +42,13 @@ void ValueNames::catch_up_with(const Graph& graph) {
   const auto name_of = [&](const Node& node) {
     if (node.kind == OpKind::Guard) return attributes<GuardAttributes>(node).carried;
     if (only_hands_on(node)) return (*this)[node.operands[0]];
-    digester.add(node.kind).add(node.kind == OpKind::Parameter ? salt_ : 0).add(node.operands.size());
-    digester.add_text(is_source(node) ? node.name : node.attributes ? node.attributes->text : std::string_view());
+    digester.add(node.kind).add(node.operands.size()).add(node.attributes ? node.attributes->digest : Digest());
+    if (is_source(node)) digester.add(node.kind == OpKind::Parameter ? salt_ : 0).add_text(node.name);
     for (const ValueId operand : node.operands) digester.add((*this)[operand]);
     for (const TensorType& type : node.results) digester.add_type(type);
     return digester.finish();
   };
-  while (nodes_.size() < graph.nodes().size()) {
-    const Node& node = graph.nodes()[nodes_.size()];
+  for (const Node& node : graph.nodes() | std::views::drop(nodes_.size())) {
     const bool reads_data = std::ranges::any_of(node.operands, [&](ValueId id) { return follows_inputs(id); });
     follows_inputs_.push_back(reads_data || node.kind == OpKind::Input || node.kind == OpKind::Guard);
     nodes_.push_back(name_of(node));
@@ -123,48 +125,48 @@ std::vector<ValueId> StageCut::early_results() const {
   return without_repeats(std::move(kept));
 }
 
-void StageCut::copy_into(StageGraph& stage, ValueMap<Value>& copies) const {
-  std::map<Digest, Value> held;
-  const auto copy_of = [&](ValueId id) -> const Value& {
-    if (copies[id]) return copies[id];
-    Value& input = held[names_[id]];
-    if (!input) {
-      input = stage.graph.input(held_input(stage.reads.size()), graph_.type(id).shape, graph_.type(id).dtype);
+Values StageCut::copy_into(StageGraph& stage) const {
+  std::vector<ValueId> copies(computes_.size());  // of each node's first result
+  std::map<Digest, ValueId> held;
+  const auto copy_of = [&](ValueId id) -> ValueId {
+    if (computes_[id.node]) return {copies[id.node].node, copies[id.node].result + id.result};
+    const auto [entry, is_new] = held.try_emplace(names_[id]);
+    if (is_new) {
+      entry->second =
+          stage.graph.input(held_input(stage.reads.size()), graph_.type(id).shape, graph_.type(id).dtype).id();
       stage.reads.push_back(names_[id]);
     }
-    return copies[id] = input;
+    return entry->second;
+  };
+  const auto copy = [&](const Node& node) {
+    if (is_source(node)) return declare_like(graph_, node, stage.graph).id();
+    if (only_hands_on(node)) return copy_of(node.operands[0]);
+    Node renumbered = node;
+    for (ValueId& operand : renumbered.operands) operand = copy_of(operand);
+    return append_first(stage.graph, std::move(renumbered)).id();
   };
   for (uint32_t index = 0; index < computes_.size(); ++index) {
-    const Node& node = graph_.nodes()[index];
-    if (!computes_[index] || copies[{index, 0}]) continue;
-    Application op{stage.graph, node};
-    for (const ValueId operand : operands_read(node)) op.operands.push_back(copy_of(operand));
-    const Values results = is_source(node)       ? Values{declare_like(graph_, node, stage.graph)}
-                           : only_hands_on(node) ? op.operands
-                                                 : copy_node(op);
-    for (uint32_t result = 0; result < results.size(); ++result) copies[{index, result}] = results[result];
+    if (computes_[index]) copies[index] = copy(graph_.nodes()[index]);
   }
-  std::ranges::for_each(wanted_, copy_of);
+  Values results;
+  for (const ValueId id : wanted_) results.push_back(stage.graph.value(copy_of(id)));
+  return results;
 }
 
-StageGraph StageCut::intermediate(const std::vector<ValueId>& outputs) const {
+StageGraph StageCut::intermediate() const {
   StageGraph stage{Graph(graph_.name())};
-  ValueMap<Value> copies(graph_);
-  copy_into(stage, copies);
-  Values results;
-  for (const ValueId id : outputs) results.push_back(copies[id]);
-  stage.graph.set_outputs(results);
+  stage.graph.set_outputs(copy_into(stage));
   return stage;
 }
 
 StageGraph StageCut::last() const {
   StageGraph stage{Graph(graph_.name())};
-  ValueMap<Value> copies(graph_);
-  for (const Graph::Param& param : graph_.params())
-    copies[param.id] = declare_like(graph_, graph_.nodes()[param.id.node], stage.graph);
-  copy_into(stage, copies);
-  for (const auto& [name, id] : graph_.outputs()) stage.graph.add_output(name, copies[id]);
-  for (const auto& [param, value] : graph_.updates()) stage.graph.update(copies[param], copies[value]);
+  for (const Graph::Param& param : graph_.params()) declare_like(graph_, graph_.nodes()[param.id.node], stage.graph);
+  const Values results = copy_into(stage);
+  auto result = results.begin();
+  for (const Graph::Output& output : graph_.outputs()) stage.graph.add_output(output.name, *result++);
+  for (const Graph::Update& update : graph_.updates())
+    stage.graph.update(stage.graph.find(graph_.nodes()[update.param.node].name), *result++);
   return stage;
 }
 

@@ -47,16 +47,17 @@ class StageCut {
   /// The results of its costly work that was built before the graph's last guard, and so is the same whatever that saw.
   std::vector<ValueId> early_results() const;
 
-  /// With these outputs, which are wanted or worth keeping, and only the inputs and parameters that it reads.
-  StageGraph intermediate(const std::vector<ValueId>& outputs) const;
-  /// With the graph's outputs, updates and parameters. Those must be what is wanted.
+  /// With what is wanted as its outputs, and only the inputs and parameters that it reads.
+  StageGraph intermediate() const;
+  /// With the graph's outputs, updates and parameters. Its outputs and then its updates must be what is wanted.
   StageGraph last() const;
 
  private:
   bool is_held(ValueId id) const { return is_held_(names_[id]); }
   /// Adds the value that `id` is a view of, unless there is no point in holding that.
   void keep(ValueId id, std::vector<ValueId>& kept) const;
-  void copy_into(StageGraph& stage, ValueMap<Value>& copies) const;
+  /// Gives the copies of what is wanted.
+  Values copy_into(StageGraph& stage) const;
 
   const Graph& graph_;
   const ValueNames& names_;

@@ -154,7 +154,7 @@ void narrow(std::vector<KeyRange>& ranges, const Tensor& term, const Node& atten
 }  // namespace
 
 RaisedProbe raise_probe(const Graph& probe) {
-  const Graph graph = remove_dead_nodes(rewrite(simplify(probe), respell));
+  Graph graph = remove_dead_nodes(rewrite(simplify(probe), respell));
   const std::vector<bool> depends = token_dependent_nodes(graph);
   const bool is_prompt = probe.find(kTokens).shape()[1] > 1;
   std::set<size_t> steps;
@@ -175,8 +175,8 @@ RaisedProbe raise_probe(const Graph& probe) {
   const RewriteRule plain = [&](const Application& op, size_t index) {
     return steps.contains(index) ? Values{plain_step(op)} : Values();
   };
-  return {rewrite(raise(steps.empty() ? graph : simplify(rewrite(graph, plain))), drop_markers_and_guards), caps,
-          prompt_caps};
+  if (!steps.empty()) graph = simplify(rewrite(graph, plain));
+  return {rewrite(raise(std::move(graph)), drop_markers_and_guards), caps, prompt_caps};
 }
 
 bool has_true_bias(const Node& attention, Evaluator& evaluator) {

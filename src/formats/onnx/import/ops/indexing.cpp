@@ -1,5 +1,6 @@
 // Importers for gathers, scatters and the other ops that take positions as data.
 #include "formats/onnx/import/call.h"
+#include "ops/open_sizes.h"
 
 namespace cotan::onnx {
 namespace {
@@ -74,14 +75,17 @@ int64_t tuple_length(const Call& op, int64_t batch_axes) {
 /// Turns tuples of indices into positions in those axes merged. A tuple out of range gives a position out of range.
 Value merged_positions(const Value& tuples, const Shape& shape, int64_t first_axis) {
   const Shape one = tuples.shape().with(-1, 1);
-  Value position = tuples.graph().full(one, 0, DType::I64), is_valid = tuples.graph().full(one, true, DType::Bool);
+  Value position, is_valid;
   const int64_t length = tuples.shape()[-1];
+  if (length == 0) return tuples.graph().full(one, 0, DType::I64);
   for (int64_t i = 0; i < length; ++i) {
     const int64_t size = shape[first_axis + i];
     Value index = cast(slice(tuples, -1, {i, i + 1}), DType::I64);
     if (length == 1) return index;
-    is_valid = is_valid & (index >= -size) & (index < size);
-    position = position * size + where(index < 0, index + size, index);
+    const Value is_inside = (index >= -size) & (index < size);
+    is_valid = is_valid ? is_valid & is_inside : is_inside;
+    if (size == 1 && i + 1 < length && !sizes_are_open()) continue;
+    position = add_optional(position ? position * size : Value(), where(index < 0, index + size, index));
   }
   return where(is_valid, position, count_between(shape, first_axis, first_axis + length));
 }

@@ -86,7 +86,7 @@ Value declare_param(Graph& graph, const std::string& name, const TensorType& typ
     state.param_index.add(name);
     state.params.push_back({options, name, id, {}});
   }
-  Graph::Param& param = state.params[state.param_index.at(name)];
+  Graph::Param& param = existing ? state.params[existing - state.params.data()] : state.params.back();
   if (Tensor given = given_value(graph, name, type)) initial = std::move(given);
   if (!param.value) {
     param.value = std::move(initial).frozen();

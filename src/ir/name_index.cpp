@@ -1,4 +1,4 @@
-// Tables of names, which are copied only when a shared one changes.
+// Tables of names, which are copied only when a shared one is added to.
 #include "ir/name_index.h"
 
 #include <unordered_map>
@@ -19,11 +19,10 @@ std::optional<size_t> NameIndex::find(std::string_view name) const {
 }
 
 size_t NameIndex::add(std::string_view name) {
-  if (const std::optional<size_t> known = find(name)) return *known;
   if (!table_) table_ = std::make_shared<Table>();
   // Taking a reference, unlike reading the count alone, comes after the reads of a thread that has just let go.
   if (std::shared_ptr(table_).use_count() > 2) table_ = std::make_shared<Table>(*table_);
-  return table_->places.emplace(name, size()).first->second;
+  return table_->places.try_emplace(std::string(name), size()).first->second;
 }
 
 size_t NameIndex::size() const { return table_ ? table_->places.size() : 0; }

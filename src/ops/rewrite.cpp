@@ -51,9 +51,10 @@ void Rewriter::declare_sources() {
 void Rewriter::run(const RewriteRule& rule) {
   const std::vector<bool> live = live_nodes(source_);
   Values operands;  // one list serves every node
+  const Nodes& nodes = source_.nodes();
   for (uint32_t index = 0; index < live.size(); ++index) {
     if (!live[index] || values_[{index, 0}]) continue;
-    const Node& node = source_.nodes()[index];
+    const Node& node = nodes[index];
     if (is_placeholder(node)) fail_for_escape();
     Application op{target_, node, std::move(operands)};
     for (const ValueId operand : node.operands) op.operands.push_back(values_[operand]);

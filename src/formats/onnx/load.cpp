@@ -2,6 +2,7 @@
 #include "cotan/onnx.h"
 #include "formats/neighbours.h"
 #include "formats/onnx/import/cut.h"
+#include "formats/onnx/import/ops/random.h"
 #include "formats/onnx/import/ports.h"
 #include "formats/onnx/import/prepare.h"
 #include "formats/onnx/import/updates.h"
@@ -44,6 +45,7 @@ Func open(std::string name, const std::string& origin, const onnx::ModelFile& fi
     onnx::check_support(source->graph);
     source->boundary = onnx::find_boundary(source->graph, source->file);
     onnx::choose_weights(*source, options.trainable);
+    source->may_draw = onnx::may_draw(source->graph);
     source->numberings = onnx::number_graphs(source->graph);
   } catch (const Error& error) {
     fail(error.kind(), "{}: {}", origin, error.what());

@@ -73,6 +73,7 @@ struct Source {
   std::vector<Separation> separations;
   std::map<std::string, std::string> constants;  ///< Those that have names of their own, each with why it is one.
   Boundary boundary;
+  bool may_draw = false;  ///< Whether it needs a seed.
   AcceptedShapes accepted;
   PreparedNodes prepared;
 };

@@ -6,7 +6,6 @@
 #include <unordered_set>
 
 #include "formats/onnx/import/ops/casts.h"
-#include "formats/onnx/import/ops/random.h"
 #include "formats/onnx/import/ports.h"
 #include "formats/onnx/import/straight_through.h"
 #include "formats/onnx/import/strings.h"
@@ -111,7 +110,7 @@ void build_in(Scope& scope, const std::shared_ptr<const Source>& source) {
   Graph& graph = scope.graph();
   ImportRecord record{source, static_cast<uint32_t>(graph.nodes().size())};
   declare_inputs(scope);
-  if (may_draw(source->graph)) declare_seed(graph);
+  if (source->may_draw) declare_seed(graph);
   scope.declare_weights();  // every signature has them all, whichever branches it takes
   const Items outputs = wants_interface_only(graph) ? build_interface(scope, *source) : scope.run();
   if (!wants_interface_only(graph)) source->accepted.offer(input_shapes(scope));

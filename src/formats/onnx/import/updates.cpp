@@ -115,6 +115,7 @@ std::shared_ptr<const Source> with_updates(const Source& source, std::span<const
   updated->tied = source.tied;
   updated->separations = source.separations;
   updated->constants = source.constants;
+  updated->may_draw = source.may_draw;
   updated->accepted.offer(source.accepted.get());
   UpdatedLayers layers;
   for (const WeightWithLayers& each : weights) {

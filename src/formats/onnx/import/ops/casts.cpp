@@ -81,6 +81,7 @@ ElementType output_type(const Call& op, size_t output) {
   const auto like = [&](size_t input) { return op.optional(input) ? op.element_type(input) : ElementType::Undefined; };
   if (node.op_type == "CastLike") return like(1);
   if (node.op_type == "QLinearMatMul") return like(7);
+  if (!is_narrow(like(0))) return ElementType::Undefined;
   const bool moves_elements =
       is_rearrangement(node) || is_any(node, {"Concat", "Gather", "TensorScatter", "Optional", "OptionalGetElement"});
   return moves_elements || (node.op_type == "Dropout" && output == 0) ? like(0) : ElementType::Undefined;

@@ -6,6 +6,7 @@
 #include "formats/onnx/import/scope.h"
 #include "formats/onnx/import/strings.h"
 #include "formats/onnx/nodes.h"
+#include "ir/graph_state.h"
 #include "transforms/known_values.h"
 
 namespace cotan::onnx {
@@ -67,6 +68,8 @@ const Values& Call::sequence(size_t input) const {
 
 Tensor Call::known(size_t input) const {
   const Value& value = operator[](input);
+  const auto computed = state_of(graph).known.find(value.id().node);
+  if (computed != state_of(graph).known.end()) return computed->second[value.id().result];
   return known(value, '"' + node.inputs[input] + '"');
 }
 

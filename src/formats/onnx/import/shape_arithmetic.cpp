@@ -1,12 +1,15 @@
 // Keys for the nodes that compute shapes.
 #include "formats/onnx/import/shape_arithmetic.h"
 
+#include "formats/onnx/nodes.h"
+
 namespace cotan::onnx {
 namespace {
 
 constexpr std::string_view kShape = "Shape";
-constexpr std::string_view kArithmetic[] = {"Constant", kShape, "Unsqueeze", "Gather", "Concat", "Squeeze",
-                                            "Slice",    "Add",  "Sub",       "Mul",    "Div"};
+constexpr std::string_view kArithmetic[] = {
+    "Constant",        kShape, "Unsqueeze", "Gather", "Concat", "Squeeze", "Slice", "Reshape", "Transpose",
+    "ConstantOfShape", "Add",  "Sub",       "Mul",    "Div",    "Equal",   "Where"};
 
 /// False for anything but integers.
 bool add_attribute(const Attribute& attribute, Digester& key) {
@@ -23,8 +26,9 @@ bool add_attribute(const Attribute& attribute, Digester& key) {
 }  // namespace
 
 std::optional<Digest> arithmetic_of(const NodeDef& node) {
-  if (std::ranges::count(kArithmetic, node.op_type) == 0 || !node.domain.empty() || node.outputs.size() != 1)
-    return std::nullopt;
+  const bool is_arithmetic = node.op_type == "Cast" ? ElementType(integer_of(node, "to", 0)) == ElementType::Int64
+                                                    : std::ranges::count(kArithmetic, node.op_type) > 0;
+  if (!is_arithmetic || !node.domain.empty() || node.outputs.size() != 1) return std::nullopt;
   Digester key;
   key.add_text(node.op_type).add(node.opset).add(node.inputs.size());
   for (const Attribute& attribute : node.attributes)

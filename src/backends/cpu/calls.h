@@ -5,8 +5,8 @@
 
 namespace cotan::cpu {
 
-/// More than any op has operands or results, apart from concat, which is never a call.
-inline constexpr size_t kMaxCallTensors = 16;
+/// No call has more operands, or more results. Only those that read the parts of a concat have nearly so many.
+inline constexpr size_t kMaxCallTensors = 64;
 
 /// The lowering for nodes of a kind, whether or not it takes a given one. Null if there is none.
 const Lowering* lowering_for(OpKind kind);

@@ -42,7 +42,7 @@ bool absorb_clamp(float low, float high, EpiloguePlan& plan) {
 }
 
 bool absorb(const Kernel& kernel, const Instruction& instruction, int value, EpiloguePlan& plan) {
-  if (instruction.opcode != Opcode::Compute) return false;
+  if (instruction.opcode != Opcode::Compute || plan.activation) return false;
   const Instruction& other =
       kernel.instructions[instruction.operands[0] == value ? instruction.inputs().back() : instruction.operands[0]];
   const bool is_bound = other.opcode == Opcode::Constant;
@@ -53,7 +53,10 @@ bool absorb(const Kernel& kernel, const Instruction& instruction, int value, Epi
     case OpKind::Max: return is_bound && absorb_clamp(other.constant.as<float>(), INFINITY, plan);
     case OpKind::Min: return is_bound && absorb_clamp(-INFINITY, other.constant.as<float>(), plan);
     case OpKind::Activation:
-      return activation == Activation::Clip && absorb_clamp(static_cast<float>(alpha), static_cast<float>(beta), plan);
+      if (activation == Activation::Clip)
+        return absorb_clamp(static_cast<float>(alpha), static_cast<float>(beta), plan);
+      plan.activation = RowActivation(activation, alpha, beta);
+      return static_cast<bool>(plan.activation);
     default: return false;
   }
 }
@@ -66,6 +69,20 @@ bool does_nothing(const Kernel& kernel, std::span<const Buffer> buffers) {
     return store.operands[0] == kProduct &&
            buffers[kernel.accesses[store.access].buffer].place == buffers[product.buffer].place;
   });
+}
+
+/// If all that a kernel does is to copy the call's result into some columns of a wider matrix, has the call write
+/// there.
+bool absorb_store(const Kernel& kernel, EpiloguePlan& plan) {
+  const Instruction& store = kernel.instructions.back();
+  if (std::ranges::count(kernel.instructions, Opcode::Store, &Instruction::opcode) > 1) return false;
+  if (store.operands[0] != kProduct || plan.residual_access >= 0) return false;
+  const View stored{kernel.domain, kernel.accesses[store.access].strides};
+  const std::optional<View> matrix = reshaped(stored, {kernel.row_count(), plan.columns});
+  if (!matrix || matrix->strides[1] != 1 || matrix->strides[0] <= plan.columns) return false;
+  plan.destination_access = store.access;
+  plan.pitch = matrix->strides[0];
+  return true;
 }
 
 /// Whether the kernel would go through other large tensors in short pieces. Memory serves those so much more slowly
@@ -84,9 +101,9 @@ bool has_scattered_streams(const Kernel& kernel, std::span<const Buffer> buffers
 
 }  // namespace
 
-EpiloguePlan plan_epilogue(const Step& step, std::span<const Buffer> buffers, int threads) {
-  EpiloguePlan plan;
+EpiloguePlan plan_epilogue(const Step& step, std::span<const Buffer> buffers, bool writes_pitched, int threads) {
   Kernel kernel = *step.kernel;
+  EpiloguePlan plan{.columns = kernel.column_count(), .pitch = kernel.column_count()};
   int value = kProduct;
   while (!step.keeps_result) {
     const int reader = only_reader(kernel, value);
@@ -94,6 +111,7 @@ EpiloguePlan plan_epilogue(const Step& step, std::span<const Buffer> buffers, in
     value = reader;
   }
   for (Instruction& instruction : kernel.instructions) std::ranges::replace(instruction.operands, value, kProduct);
+  if (writes_pitched && !step.keeps_result && absorb_store(kernel, plan)) return plan;
   if (!does_nothing(kernel, buffers)) plan.rest.emplace(kernel, buffers, threads);
   plan.runs_by_block = !has_scattered_streams(kernel, buffers, plan);
   return plan;

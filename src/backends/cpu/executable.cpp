@@ -60,6 +60,12 @@ struct Address {
   int64_t byte_offset = 0;
 };
 
+Address address_of(const ScheduledGraph& schedule, BufferId id, int64_t offset) {
+  if (id == kNoBuffer) return {};
+  const auto& [type, place] = schedule.buffers[id];
+  return {place, offset * static_cast<int64_t>(size_of(type.dtype))};
+}
+
 struct CompiledStep {
   Routine call;
   std::variant<std::monostate, FusedKernel, StridedCopy, EpiloguePlan> kernel;
@@ -80,28 +86,32 @@ struct CompiledStep {
     if (const auto* fused = std::get_if<FusedKernel>(&kernel)) return fused->run(pointers, scratch);
     if (const auto* copy = std::get_if<StridedCopy>(&kernel)) return copy->run(pointers);
 
-    void* const* accesses = pointers + operand_count + result_count;
-    const auto* plan = std::get_if<EpiloguePlan>(&kernel);
+    if (const auto* plan = std::get_if<EpiloguePlan>(&kernel)) return run_with_epilogue(*plan, pointers, scratch);
+    call.run({pointers, pointers + operand_count, scratch, {}});
+  }
+
+  void run_with_epilogue(const EpiloguePlan& plan, void* const* pointers, char* scratch) const {
+    void* const* results = pointers + operand_count;
+    void* const* accesses = results + result_count;
+    char* const rest_scratch = scratch + kernel_scratch_offset();
+    const bool has_rest_by_block = plan.rest && plan.runs_by_block;
     const auto on_block = [&](const ResultBlock& block, int worker) {
-      plan->rest->run_block(block, accesses, scratch + kernel_scratch_offset(), worker);
+      float* const corner = static_cast<float*>(results[0]) + block.first_row * plan.pitch + block.first_column;
+      plan.activation({corner, block.rows, block.columns, plan.pitch});
+      if (has_rest_by_block) plan.rest->run_block(block, accesses, rest_scratch, worker);
     };
-    Epilogue epilogue;
-    if (plan) {
-      const auto at = [&](int access) { return access >= 0 ? static_cast<const float*>(accesses[access]) : nullptr; };
-      epilogue = {at(plan->bias_access), at(plan->residual_access), plan->low, plan->high};
-      if (plan->rest && plan->runs_by_block) epilogue.on_block = on_block;
-    }
-    call.run({pointers, pointers + operand_count, scratch, epilogue});
-    if (plan && plan->rest && !plan->runs_by_block) plan->rest->run(accesses, scratch + kernel_scratch_offset());
+    const auto at = [&](int access) { return access >= 0 ? static_cast<const float*>(accesses[access]) : nullptr; };
+    Epilogue epilogue{at(plan.bias_access), at(plan.residual_access), plan.low, plan.high};
+    if (plan.activation || has_rest_by_block) epilogue.on_block = on_block;
+    call.run({pointers, results, scratch, epilogue});
+    if (plan.rest && !plan.runs_by_block) plan.rest->run(accesses, rest_scratch);
   }
 };
 
 CompiledStep compile_step(const Graph& graph, const ScheduledGraph& schedule, const Step& step, int threads) {
   CompiledStep compiled{.operand_count = step.operands.size(), .result_count = step.results.size()};
   const auto add_address = [&](BufferId id, int64_t offset) {
-    if (id == kNoBuffer) return compiled.addresses.push_back({});
-    const auto& [type, place] = schedule.buffers[id];
-    compiled.addresses.push_back({place, offset * static_cast<int64_t>(size_of(type.dtype))});
+    compiled.addresses.push_back(address_of(schedule, id, offset));
   };
   if (step.call) {
     Site site{.node = *step.call, .threads = threads};
@@ -111,13 +121,22 @@ CompiledStep compile_step(const Graph& graph, const ScheduledGraph& schedule, co
       add_address(buffer, view.offset);
     }
     for (const BufferId result : step.results) add_address(result, 0);
+    if (step.kernel) {
+      const bool writes_pitched = find_direct_lowering(graph, *step.call)->writes_pitched;
+      const auto& plan =
+          compiled.kernel.emplace<EpiloguePlan>(plan_epilogue(step, schedule.buffers, writes_pitched, threads));
+      if (plan.destination_access >= 0) {
+        const Access& destination = step.kernel->accesses[plan.destination_access];
+        compiled.addresses[compiled.operand_count] = address_of(schedule, destination.buffer, destination.offset);
+        site.result_pitch = plan.pitch;
+      }
+    }
     compiled.call = lower_call(graph, site);
   }
   if (!step.kernel) return compiled;
   for (const Access& access : step.kernel->accesses) add_address(access.buffer, access.offset);
-  if (step.call) {
-    compiled.kernel = plan_epilogue(step, schedule.buffers, threads);
-  } else if (const std::optional<StridedCopy> copy = StridedCopy::from(*step.kernel, threads)) {
+  if (step.call) return compiled;
+  if (const std::optional<StridedCopy> copy = StridedCopy::from(*step.kernel, threads)) {
     compiled.kernel = *copy;
   } else {
     compiled.kernel.emplace<FusedKernel>(*step.kernel, schedule.buffers, threads);

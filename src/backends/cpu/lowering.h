@@ -19,13 +19,16 @@ struct Site {
   std::vector<View> operands;  ///< Contiguous, unless `reads_strided` allowed otherwise.
   std::vector<DType> dtypes;   ///< The operands'.
   int threads;
+  /// If the lowering `writes_pitched`: the elements from one row of the first result to the next, or 0 if it is dense.
+  int64_t result_pitch = 0;
 };
 
 /// The memory of one run of a node.
 struct Invocation {
   const void* const* operands;  ///< With the views' offsets applied.
-  void* const* results;         ///< Dense. Null where `optional_results` allows it and nothing reads the result.
-  void* scratch;                ///< Aligned to a cache line.
+  void* const*
+      results;    ///< Dense but for a pitch. Null where `optional_results` allows it and nothing reads the result.
+  void* scratch;  ///< Aligned to a cache line.
   const Epilogue& epilogue;
 
   template <class T = float>
@@ -56,6 +59,8 @@ struct Lowering {
   bool (*reads_strided)(const Node& node, size_t operand, const View& view) = nullptr;
   /// Whether it applies `Invocation::epilogue` to its first result, whose last axis gives the columns.
   bool takes_epilogue = false;
+  /// Whether it can write those rows some way apart, as into its part of a concat.
+  bool writes_pitched = false;
   /// A bit for each operand whose memory the first result may take over, when both are dense and of one size.
   uint32_t overwritable_operands = 0;
   /// A bit for each result that it can leave out.

@@ -112,10 +112,23 @@ class Translator {
     const auto with = [&](OpKind op, int a, int b) {
       return add_op(machine_.compute(op, DType::F32), DType::F32, {a, b, -1});
     };
-    if (kind == Activation::Clip) {
-      const auto bound = [&](double value) { return add_leaf({.per_row = instruction.per_row, .constant = value}); };
-      const int raised = with(OpKind::Max, x, bound(alpha));
-      return with(OpKind::Min, raised, bound(beta));
+    const auto number = [&](double value) { return add_leaf({.per_row = instruction.per_row, .constant = value}); };
+    const auto clip = [&](int value, double low, double high) {
+      const int raised = with(OpKind::Max, value, number(low));
+      return with(OpKind::Min, raised, number(high));
+    };
+    const auto hard_sigmoid = [&](double slope, double offset) {
+      const StripOp& multiply_add = machine_.multiply_add(FusedSign::ProductPlus);
+      return clip(add_op(multiply_add, DType::F32, {x, number(slope), number(offset)}), 0, 1);
+    };
+    if (kind == Activation::Clip) return clip(x, alpha, beta);
+    if (kind == Activation::HardSigmoid) return hard_sigmoid(alpha, beta);
+    if (kind == Activation::HardSwish) return with(OpKind::Mul, hard_sigmoid(1.0 / 6, 0.5), x);
+    if (kind == Activation::LeakyRelu) {
+      const int is_positive =
+          add_op(machine_.compute(OpKind::Less, DType::F32), lane_type(DType::Bool), {number(0), x, -1});
+      const int leak = with(OpKind::Mul, x, number(alpha));
+      return add_op(machine_.compute(OpKind::Select, DType::F32), DType::F32, {is_positive, x, leak});
     }
     const int value = add_op(machine_.activation(kind, dy >= 0), DType::F32, {x, -1, -1});
     return dy >= 0 ? with(OpKind::Mul, value, dy) : value;
@@ -172,6 +185,11 @@ class Translator {
   std::vector<Term> terms_;
 };
 
+bool is_made_of_ops(Activation kind) {
+  using enum Activation;
+  return kind == Clip || kind == HardSigmoid || kind == HardSwish || kind == LeakyRelu;
+}
+
 bool can_compute(DType dtype) { return dtype != DType::F64 && dtype != DType::U64; }
 
 }  // namespace
@@ -196,7 +214,7 @@ bool can_interpret(const Node& node, std::span<const TensorType> operands) {
     case OpKind::ActivationBackward: {
       const Activation kind = attributes<ActivationAttributes>(node).kind;
       const bool derivative = node.kind == OpKind::ActivationBackward;
-      return (kind == Activation::Clip && !derivative) || machine.activation(kind, derivative);
+      return (is_made_of_ops(kind) && !derivative) || machine.activation(kind, derivative);
     }
     default: return can_compute(operands.back().dtype) && machine.compute(node.kind, lane_type(operands.back().dtype));
   }

@@ -13,9 +13,11 @@ struct Convolution::Plan {
   std::variant<ImplicitGemm, Depthwise, Winograd> algorithm;
 };
 
+bool has_narrow_groups(const ConvolutionShape& shape, ConvolutionPass pass) { return Depthwise::suits(shape, pass); }
+
 Convolution::Convolution(const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed, int threads,
                          DType weight_type) {
-  if (is_depthwise(shape))
+  if (has_narrow_groups(shape, pass))
     plan_ = std::make_shared<Plan>(Plan{Depthwise(shape, pass, weights_are_packed, threads)});
   else if (const int tile = winograd_tile(shape))
     plan_ = std::make_shared<Plan>(Plan{Winograd(tile, shape, pass, weights_are_packed, weight_type, threads)});

@@ -1,7 +1,8 @@
-// Depthwise convolution, a line of the result at a time. Packed weights are [taps, channels].
+// Packs narrow filters, and shares the lines of the result among threads.
 #include "backends/cpu/kernels/depthwise.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "backends/cpu/kernels/dispatch.h"
 #include "backends/cpu/kernels/product.h"
@@ -13,172 +14,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace cotan::cpu::HWY_NAMESPACE {
 namespace {
-
-// Each weight is loaded once for this many pixels, whose sums are enough to hide the latency of a multiply-add.
-constexpr int kPixelsAtOnce = 7;
-
-Interval taps_inside(const AxisSweep& axis, int64_t position) {
-  return steps_inside(axis.source_first + position * axis.source_step, axis.tap_step, axis.taps, axis.source_size);
-}
-
-/// One line of a sweep's result. The pointers are to its first pixel, and to the first taps that lie inside the source.
-struct Line {
-  const float *source, *weights, *residual;
-  float* result;
-  int64_t channels, planes, rows;
-  std::array<int64_t, 3> tap_stride, weight_stride;
-  int64_t source_stride, result_stride;
-};
-
-/// Rows that no earlier line touched come from memory, in an order that the hardware cannot foresee. So each vector of
-/// channels fetches its share of the next `Pixels` pixels of such a row.
-template <int Pixels>
-HWY_INLINE void prefetch_share(const float* pixels, int64_t channel) {
-  COTAN_UNROLL
-  for (size_t at = 0; at < Pixels * kLanes; at += kCacheLineBytes / sizeof(float))
-    __builtin_prefetch(pixels + channel * Pixels + at, 0, 2);
-}
-
-/// Computes `Pixels` results from `x` on, for all channels. `add_row(sums, source, weights, lanes)` adds one row of
-/// taps. `Step` is the stride, where that is known and the next pixels are to be prefetched.
-template <int Pixels, int Step = 0, class AddRow>
-HWY_INLINE void convolve_pixels(const Line& given, const Epilogue& epilogue, int64_t x, const AddRow& add_row) {
-  const Line line = given;  // a copy cannot alias the stores
-  const Floats low = splat(epilogue.low), high = splat(epilogue.high);
-  const float* next = line.source + (line.rows - 1) * line.tap_stride[1] + (x + Pixels) * line.source_stride;
-  for_each_vector(line.channels, [&](int64_t channel, auto lanes) COTAN_INLINE {
-    if constexpr (Step > 0) {
-      COTAN_UNROLL
-      for (int row = 0; row < Step; ++row) prefetch_share<Pixels * Step>(next - row * line.tap_stride[1], channel);
-      prefetch_share<Pixels>(line.result + (x + Pixels) * line.result_stride, channel);
-    }
-    Floats sums[Pixels];
-    const Floats bias = epilogue.bias ? load(epilogue.bias + channel, lanes) : zeros();
-    COTAN_UNROLL
-    for (Floats& sum : sums) sum = bias;
-    for (int64_t plane = 0; plane < line.planes; ++plane) {
-      const float* source = line.source + plane * line.tap_stride[0] + x * line.source_stride + channel;
-      const float* weights = line.weights + plane * line.weight_stride[0] + channel;
-      for (int64_t row = 0; row < line.rows; ++row, source += line.tap_stride[1], weights += line.weight_stride[1])
-        add_row(sums, source, weights, lanes);
-    }
-    const int64_t at = x * line.result_stride + channel;
-    if (line.residual) {
-      COTAN_UNROLL
-      for (int i = 0; i < Pixels; ++i) sums[i] += load(line.residual + at + i * line.result_stride, lanes);
-    }
-    float* result = line.result + at;
-    COTAN_UNROLL
-    for (const Floats sum : sums) {
-      store(at_most(at_least(sum, low), high), result, lanes);
-      keep_in_register(result += line.result_stride);
-    }
-  });
-}
-
-/// For any window. All the pixels have the same `taps` inside the source.
-template <int Pixels>
-void convolve_any(const Line& line, const Epilogue& epilogue, int64_t x, Interval taps) {
-  const int64_t tap_stride = line.tap_stride[2], weight_stride = line.weight_stride[2], stride = line.source_stride;
-  convolve_pixels<Pixels>(line, epilogue, x,
-                          [&](auto& sums, const float* source, const float* weights, auto lanes) COTAN_INLINE {
-                            for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
-                              const Floats weight = load(weights + tap * weight_stride, lanes);
-                              const float* pixel = source + tap * tap_stride;
-                              COTAN_UNROLL
-                              for (Floats& sum : sums) {
-                                accumulate(sum, load(pixel, lanes), weight);
-                                keep_in_register(pixel += stride);
-                              }
-                            }
-                          });
-}
-
-/// For `Taps` adjacent taps, which lets one load of a source pixel serve them all. Of the source pixels under these
-/// results, only those `inside` exist, and they include all but the outer Taps / 2 at each end.
-template <int Taps, int Step>
-void convolve_sliding(const Line& line, const Epilogue& epilogue, int64_t x, Interval inside) {
-  constexpr int kSpan = (kPixelsAtOnce - 1) * Step + Taps;
-  const int64_t stride = line.channels, weight_stride = line.weight_stride[2];
-  convolve_pixels<kPixelsAtOnce, Step>(
-      line, epilogue, x, [&](auto& sums, const float* source, const float* weights, auto lanes) COTAN_INLINE {
-        Floats row[Taps];
-        COTAN_UNROLL
-        for (int tap = 0; tap < Taps; ++tap) row[tap] = load(weights + tap * weight_stride, lanes);
-        COTAN_UNROLL
-        for (int at = 0; at < kSpan; ++at, keep_in_register(source += stride)) {
-          if ((at < Taps / 2 && at < inside.begin) || (at >= kSpan - Taps / 2 && at >= inside.end)) continue;
-          const Floats value = load(source, lanes);
-          COTAN_UNROLL
-          for (int tap = at % Step; tap < Taps; tap += Step)
-            if (tap <= at && (at - tap) / Step < kPixelsAtOnce) accumulate(sums[(at - tap) / Step], value, row[tap]);
-        }
-      });
-}
-
-/// Null unless the window is one of the usual ones.
-auto sliding_kernel(const AxisSweep& width) -> decltype(&convolve_sliding<3, 1>) {
-  const auto is = [&](int taps, int step) {
-    return width.taps == taps && width.source_step == step && width.tap_step == 1;
-  };
-  if (is(3, 1)) return convolve_sliding<3, 1>;
-  if (is(3, 2)) return convolve_sliding<3, 2>;
-  if (is(5, 1)) return convolve_sliding<5, 1>;
-  if (is(7, 1)) return convolve_sliding<7, 1>;
-  return nullptr;
-}
-
-/// Covers a line with runs of pixels where it can, and single pixels at the edges.
-void convolve_pixels_of(const Line& line, const AxisSweep& width, const Epilogue& epilogue) {
-  const auto sliding = sliding_kernel(width);
-  const int64_t slack = sliding ? width.taps / 2 : 0, last_tap = (width.taps - 1) * width.tap_step;
-  const int64_t begin =
-      steps_inside(width.source_first + slack, width.source_step, width.count, width.source_size).begin;
-  const int64_t end =
-      steps_inside(width.source_first + last_tap - slack, width.source_step, width.count, width.source_size).end;
-  for (int64_t x = 0; x < width.count;) {
-    if (x < begin || x >= end || end - begin < kPixelsAtOnce) {
-      convolve_any<1>(line, epilogue, x, taps_inside(width, x));
-      x += 1;
-      continue;
-    }
-    x = std::min(x, end - kPixelsAtOnce);  // computing some pixels again beats computing the last ones singly
-    const int64_t first = width.source_first + x * width.source_step;
-    if (sliding)
-      sliding(line, epilogue, x, {-first, width.source_size - first});
-    else
-      convolve_any<kPixelsAtOnce>(line, epilogue, x, {0, width.taps});
-    x += kPixelsAtOnce;
-  }
-}
-
-/// Computes line `index` of a sweep, counting through the batch.
-void convolve_line(const Sweep& sweep, int64_t channels, int64_t index, const float* source, const float* weights,
-                   float* result, const Epilogue& epilogue) {
-  const auto& [depth, height, width] = sweep;
-  const int64_t position[] = {index / height.count % depth.count, index % height.count, 0};
-  const Interval taps[] = {taps_inside(depth, position[0]), taps_inside(height, position[1]), {0, 0}};
-  Line line{.channels = channels,
-            .planes = taps[0].end - taps[0].begin,
-            .rows = taps[1].end - taps[1].begin,
-            .source_stride = width.source_step * channels,
-            .result_stride = width.result_step * channels};
-  int64_t source_stride = channels, weight_stride = channels, result_stride = channels, at = 0;
-  for (int i = 2; i >= 0; --i) {
-    const AxisSweep& axis = sweep[i];
-    line.tap_stride[i] = axis.tap_step * source_stride;
-    line.weight_stride[i] = axis.weight_step * weight_stride;
-    source += (axis.source_first + position[i] * axis.source_step + taps[i].begin * axis.tap_step) * source_stride;
-    weights += (axis.weight_first + taps[i].begin * axis.weight_step) * weight_stride;
-    at += (axis.result_first + position[i] * axis.result_step) * result_stride;
-    source_stride *= axis.source_size, weight_stride *= axis.weight_size, result_stride *= axis.result_size;
-  }
-  const int64_t image = index / (height.count * depth.count);
-  at += image * result_stride;
-  line.source = source + image * source_stride, line.weights = weights, line.result = result + at;
-  line.residual = epilogue.residual ? epilogue.residual + at : nullptr;
-  convolve_pixels_of(line, width, epilogue);
-}
 
 /// sums[c] += the sum over `pixels` of x[pixel * x_stride + c] * dy[pixel * channels + c]
 void correlate(const float* x, int64_t x_stride, const float* dy, int64_t pixels, int64_t channels, float* sums) {
@@ -203,58 +38,156 @@ namespace {
 
 constexpr double kCyclesPerProduct = 0.125;
 
+// A wider group fills the tiles of a matrix product as well.
+constexpr int64_t kWidestGroup = 32;
+// With fewer lines than this for each thread, they are cut into blocks of channels as well.
+constexpr int64_t kLinesPerThread = 4;
+
+/// The sweeps, with the taps along the width in the order that goes up the source.
+std::vector<Sweep> ascending_sweeps(const Window& window, ConvolutionPass pass) {
+  std::vector<Sweep> sweeps = sweeps_of(window, pass);
+  for (Sweep& sweep : sweeps) {
+    AxisSweep& width = sweep[2];
+    if (width.tap_step > 0) continue;
+    width.source_first += (width.taps - 1) * width.tap_step, width.tap_step *= -1;
+    width.weight_first += (width.taps - 1) * width.weight_step, width.weight_step *= -1;
+  }
+  return sweeps;
+}
+
 int64_t output_lines(const ConvolutionShape& shape) {
   return shape.batch * shape.window[0].output * shape.window[1].output;
 }
 
 }  // namespace
 
+bool Depthwise::suits(const ConvolutionShape& shape, ConvolutionPass pass) {
+  if (is_depthwise(shape)) return true;
+  const int64_t group = shape.in_channels / shape.groups;
+  if (shape.groups == 1 || shape.in_channels != shape.out_channels || group == 0 || group > kWidestGroup) return false;
+  if (pass == ConvolutionPass::InputGradient && shape.window[2].stride > 1) return false;
+  return sliding_kernel(active_isa(), group, ascending_sweeps(shape.window, pass)[0][2]) != nullptr;
+}
+
 Depthwise::Depthwise(const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed, int threads)
     : shape_(shape),
-      sweeps_(sweeps_of(shape.window, pass)),
+      sweeps_(ascending_sweeps(shape.window, pass)),
+      is_forward_(pass == ConvolutionPass::Forward),
       weights_are_packed_(weights_are_packed),
       threads_(threads),
-      isa_(active_isa()) {
-  for (Sweep& sweep : sweeps_) {
-    AxisSweep& width = sweep[2];
-    if (width.tap_step > 0) continue;  // otherwise take the taps last to first, so that they go up the source
-    width.source_first += (width.taps - 1) * width.tap_step, width.tap_step *= -1;
-    width.weight_first += (width.taps - 1) * width.weight_step, width.weight_step *= -1;
+      isa_(active_isa()),
+      channels_(shape.in_channels),
+      group_(channels_ / shape.groups),
+      lanes_(microkernels(isa_).lanes),
+      grain_(std::lcm(group_, whole_lines(1))) {}
+
+/// A worker has a table of the rows under a window.
+int64_t Depthwise::worker_floats() const {
+  return whole_lines(shape_.window[0].kernel * shape_.window[1].kernel * (sizeof(TapRow) / sizeof(float)));
+}
+
+/// Calls `body(plain, packed)` with the offsets of the first tap between each pair of channels.
+template <class Body>
+void Depthwise::for_each_filter(const Body& body) const {
+  const int64_t taps = kernel_taps(shape_.window);
+  for (int64_t channel = 0; channel < channels_; ++channel) {
+    const int64_t place = channel % group_, lane = channel % lanes_;
+    for (int64_t member = 0; member < group_; ++member) {
+      const int64_t filter = is_forward_ ? channel * group_ + member : (channel - place + member) * group_ + place;
+      body(filter * taps, (channel - lane) * channel_weights() + member * taps * lanes_ + lane);
+    }
   }
 }
 
 void Depthwise::pack_weights(const void* weights, float* packed) const {
   const int64_t taps = kernel_taps(shape_.window);
-  microkernels(isa_).transpose(static_cast<const float*>(weights), taps, shape_.groups, taps, packed, shape_.groups);
+  std::fill(packed + channels_ / lanes_ * lanes_ * channel_weights(), packed + packed_floats(), 0.f);
+  for_each_filter([&](int64_t from, int64_t to) {
+    for (int64_t tap = 0; tap < taps; ++tap) packed[to + tap * lanes_] = static_cast<const float*>(weights)[from + tap];
+  });
 }
 
 void Depthwise::unpack_weights(const float* packed, void* weights) const {
   const int64_t taps = kernel_taps(shape_.window);
-  microkernels(isa_).transpose(packed, shape_.groups, taps, shape_.groups, static_cast<float*>(weights), taps);
+  for_each_filter([&](int64_t to, int64_t from) {
+    for (int64_t tap = 0; tap < taps; ++tap) static_cast<float*>(weights)[to + tap] = packed[from + tap * lanes_];
+  });
+}
+
+/// A block's weights are read again for each few pixels, and so must stay in L2 beside its lines.
+int64_t Depthwise::block_count(int64_t lines) const {
+  const int64_t for_cache = ceil_div(packed_floats(), l2_floats() / 4);
+  const int64_t for_threads = threads_ > 1 ? ceil_div(kLinesPerThread * threads_, lines) : 1;
+  return std::min(ceil_div(channels_, grain_), std::max(for_cache, for_threads));
+}
+
+/// Line `index` of a sweep, counting through the batch. It fills the table of `rows`.
+SlidingLine Depthwise::line_at(const Sweep& sweep, int64_t index, Interval channels, const float* source,
+                               const float* weights, float* result, const Epilogue& epilogue, TapRow* rows) const {
+  const auto& [depth, height, width] = sweep;
+  const int64_t image = index / (height.count * depth.count);
+  const int64_t z = index / height.count % depth.count, y = index % height.count;
+  const int64_t front = depth.source_first + z * depth.source_step, top = height.source_first + y * height.source_step;
+  const Interval planes = steps_inside(front, depth.tap_step, depth.taps, depth.source_size);
+  const Interval lines = steps_inside(top, height.tap_step, height.taps, height.source_size);
+  const int64_t source_pitch = shape_.x_pitch(), result_pitch = shape_.y_pitch();
+  TapRow* end = rows;
+  for (int64_t plane = planes.begin; plane < planes.end; ++plane) {
+    const int64_t first_line = (image * depth.source_size + front + plane * depth.tap_step) * height.source_size + top;
+    const int64_t first_row =
+        (depth.weight_first + plane * depth.weight_step) * height.weight_size + height.weight_first;
+    for (int64_t line = lines.begin; line < lines.end; ++line)
+      *end++ = {source + (first_line + line * height.tap_step) * width.source_size * source_pitch + channels.begin,
+                (first_row + line * height.weight_step) * width.weight_size};
+  }
+  const int64_t result_plane = image * depth.result_size + depth.result_first + z * depth.result_step;
+  const int64_t result_line = result_plane * height.result_size + height.result_first + y * height.result_step;
+  const int64_t at = result_line * width.result_size * result_pitch + channels.begin;
+  const int64_t count = channels.end - channels.begin;
+  return {.rows = {rows, end},
+          .channels = count,
+          .group = group_,
+          .source_pitch = source_pitch,
+          .result_pitch = result_pitch,
+          .weights = weights + channels.begin * channel_weights(),
+          .taps = kernel_taps(shape_.window),
+          .result = result + at,
+          .bias = epilogue.bias ? epilogue.bias + channels.begin : nullptr,
+          .residual = epilogue.residual ? epilogue.residual + at : nullptr,
+          .low = epilogue.low,
+          .high = epilogue.high,
+          .is_streamed = count == source_pitch && count == result_pitch};
 }
 
 void Depthwise::run(const float* source, const float* weights, float* result, const Epilogue& epilogue,
                     float* scratch) const {
   if (!weights_are_packed_) {
-    pack_weights(weights, scratch);
-    weights = scratch;
+    float* const packed = scratch + threads_ * worker_floats();
+    pack_weights(weights, packed);
+    weights = packed;
   }
-  const auto convolve_line = COTAN_DISPATCH(isa_, convolve_line);
-  const int64_t channels = shape_.groups;
   const bool is_interleaved = sweeps_.size() > 1;
   for (const Sweep& sweep : sweeps_) {
-    const auto& [depth, height, width] = sweep;
-    const int64_t pixels = width.count, lines = pixels == 0 ? 0 : shape_.batch * depth.count * height.count;
-    const double cycles =
-        kCyclesPerProduct * static_cast<double>(pixels * channels * (depth.taps * height.taps * width.taps + 2));
-    parallel_ranges(threads_, lines, cycles, [&](int64_t begin, int64_t end, int worker) {
-      for (int64_t line = begin; line < end; ++line) {
-        convolve_line(sweep, channels, line, source, weights, result, epilogue);
-        if (epilogue.on_block && !is_interleaved) epilogue.on_block({line * pixels, pixels, 0, channels}, worker);
+    const AxisSweep &depth = sweep[0], &height = sweep[1], &width = sweep[2];
+    const int64_t lines = shape_.batch * depth.count * height.count;
+    if (lines * width.count == 0) continue;
+    const LineKernel kernel = sliding_kernel(isa_, group_, width);
+    const int64_t products = width.count * channels_ * (group_ * depth.taps * height.taps * width.taps + 2);
+    const int64_t blocks = block_count(lines);
+    const double cycles = kCyclesPerProduct * static_cast<double>(products) / static_cast<double>(blocks);
+    parallel_ranges(threads_, blocks * lines, cycles, [&](int64_t begin, int64_t end, int worker) {
+      auto* const rows = reinterpret_cast<TapRow*>(scratch + worker * worker_floats());
+      for (int64_t index = begin; index < end; ++index) {
+        const int64_t line = index % lines;
+        const Interval grains = part_of({0, ceil_div(channels_, grain_)}, blocks, index / lines);
+        const Interval channels{grains.begin * grain_, std::min(channels_, grains.end * grain_)};
+        kernel(line_at(sweep, line, channels, source, weights, result, epilogue, rows), width);
+        if (epilogue.on_block && !is_interleaved)
+          epilogue.on_block({line * width.count, width.count, channels.begin, channels.end - channels.begin}, worker);
       }
     });
   }
-  if (is_interleaved) visit_all_rows(epilogue, shape_.batch * input_pixels(shape_.window), channels, threads_);
+  if (is_interleaved) visit_all_rows(epilogue, shape_.batch * input_pixels(shape_.window), channels_, threads_);
 }
 
 DepthwiseWeightGradient::DepthwiseWeightGradient(const ConvolutionShape& shape, int threads)

@@ -10,9 +10,9 @@ namespace {
 
 /// A strip reads a few channels of many pixels. With many channels, those would all fall in the same sets of the cache.
 PaddedImage image_for_sweeps(const ConvolutionShape& shape, int64_t channels, const std::vector<Sweep>& sweeps) {
-  const PaddedImage plain(shape.batch, channels, channels, sweeps);
+  const PaddedImage plain(shape.batch, channels, shape.layout.x_is_planar ? 1 : channels, sweeps, shape.layout);
   const bool is_crowded = plain.floats() > 0 && channels % 128 == 0 && channels / shape.groups % 16 == 0;
-  return is_crowded ? PaddedImage(shape.batch, channels, 16, sweeps) : plain;
+  return is_crowded ? PaddedImage(shape.batch, channels, 16, sweeps, shape.layout) : plain;
 }
 
 /// A strip reads one channel of hundreds of pixels, which stay in L1 only if they are close together.
@@ -53,8 +53,9 @@ ImplicitGemm::ImplicitGemm(const ConvolutionShape& shape, bool is_forward, const
   const IndexMap::Axis inputs{shape.in_channels / shape.groups, taps};
   const IndexMap::Axis outputs{shape.out_channels / shape.groups, inputs.size * taps};
   const IndexMap::Axis summed = is_forward ? inputs : outputs, kept = is_forward ? outputs : inputs;
+  const int64_t result_pitch = is_forward ? shape.y_pitch() : shape.x_pitch();
   for (const Sweep& sweep : sweeps) {
-    int64_t result_stride = sweep[0].result_size * sweep[1].result_size * sweep[2].result_size * result_channels_;
+    int64_t result_stride = sweep[0].result_size * sweep[1].result_size * sweep[2].result_size * result_pitch;
     ProductShape product{.a_batch = image_.groups(shape.groups),
                          .a_rows = image_.pixels(sweep),
                          .a_depth = image_.patch(sweep, summed.size),

@@ -30,8 +30,10 @@ std::vector<Sweep> sweeps_of(const Window& window, ConvolutionPass pass);
 /// [channels / block, batch, depth, height, width, block]: with small blocks, neighbouring pixels share cache lines.
 class PaddedImage {
  public:
-  /// `block` divides each group's channels, or is all the channels.
-  PaddedImage(int64_t batch, int64_t channels, int64_t block, const std::vector<Sweep>& sweeps);
+  /// `block` divides each group's channels, or is all the channels. The source lies as the layout's x does; if that is
+  /// planar, `block` is 1.
+  PaddedImage(int64_t batch, int64_t channels, int64_t block, const std::vector<Sweep>& sweeps,
+              const ImageLayout& layout = {});
 
   /// Zero when the source will do as it is.
   int64_t floats() const;
@@ -45,9 +47,10 @@ class PaddedImage {
   IndexMap patch(const Sweep& sweep, int64_t group_channels) const;  // channels, then taps
 
  private:
-  void copy_line(const float* source, float* copy, int64_t line) const;
+  void copy_piece(const float* source, float* copy, int64_t line, Interval columns) const;
 
   int64_t batch_, channels_, block_;
+  int64_t source_pitch_, source_channel_stride_ = 1, source_image_stride_;
   std::array<int64_t, 3> source_size_, first_{}, size_{}, stride_;
   int64_t image_stride_, block_stride_;
   bool is_copy_;

@@ -47,10 +47,12 @@ Tiling::Tiling(int tile, const ConvolutionShape& shape, ConvolutionPass pass)
       height(shape.window[1]),
       width(shape.window[2]),
       source_channels(shape.in_channels),
-      result_channels(shape.out_channels) {
+      result_channels(shape.out_channels),
+      source_pitch(shape.x_pitch()),
+      result_pitch(shape.y_pitch()) {
   if (pass == ConvolutionPass::InputGradient) {
     height = reversed(height), width = reversed(width);
-    std::swap(source_channels, result_channels);
+    std::swap(source_channels, result_channels), std::swap(source_pitch, result_pitch);
   }
   down = ceil_div(height.output, tile), across = ceil_div(width.output, tile);
   count = shape.batch * down * across;
@@ -67,16 +69,22 @@ double Tiling::cycles(int64_t lanes) const {
 
 TilePlace Tiling::source_place(int64_t index) const {
   const int64_t top = index / across % down * tile - height.pad_before, left = index % across * tile - width.pad_before;
-  return {((index / across / down * height.input + top) * width.input + left) * source_channels,
-          width.input * source_channels, source_channels, steps_inside(top, 1, tile + 2, height.input),
-          steps_inside(left, 1, tile + 2, width.input)};
+  return {((index / across / down * height.input + top) * width.input + left) * source_pitch,
+          width.input * source_pitch,
+          source_pitch,
+          steps_inside(top, 1, tile + 2, height.input),
+          steps_inside(left, 1, tile + 2, width.input),
+          source_channels};
 }
 
 TilePlace Tiling::result_place(int64_t index) const {
   const int64_t top = index / across % down * tile, left = index % across * tile;
-  return {((index / across / down * height.output + top) * width.output + left) * result_channels,
-          width.output * result_channels, result_channels, steps_inside(top, 1, tile, height.output),
-          steps_inside(left, 1, tile, width.output)};
+  return {((index / across / down * height.output + top) * width.output + left) * result_pitch,
+          width.output * result_pitch,
+          result_pitch,
+          steps_inside(top, 1, tile, height.output),
+          steps_inside(left, 1, tile, width.output),
+          result_channels};
 }
 
 Winograd::Winograd(int tile, const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed,
@@ -351,7 +359,7 @@ void Winograd::finish(const Operands& operands, const float* products, Interval 
     }
     pixels += place.columns.end;
     if (!epilogue.on_block || ((tile + 1) % tiling_.across != 0 && tile + 1 != tiles.end)) continue;
-    const int64_t start = place.corner / channels + place.columns.end - pixels;
+    const int64_t start = place.corner / place.column_stride + place.columns.end - pixels;
     if (pixels == tiling_.width.output)
       epilogue.on_block({start, place.rows.end * pixels, first, columns}, worker);
     else

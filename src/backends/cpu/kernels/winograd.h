@@ -32,7 +32,7 @@ struct Tiling {
 
   int tile;
   WindowAxis height, width;
-  int64_t source_channels, result_channels, down, across, count;
+  int64_t source_channels, result_channels, source_pitch, result_pitch, down, across, count;
 };
 
 /// The windows of one tile's results as a matrix, [results, (channel, tap)], for a few channels at a time.

@@ -20,7 +20,7 @@ bool stands_out(float largest, float other, float ratio) { return other > 0 && l
 float pixel_size(const WinogradTransforms& transforms, const float* image, const TilePlace& place, int64_t row,
                  int64_t column) {
   return transforms.largest(image + (place.corner + row * place.row_stride + column * place.column_stride),
-                            place.column_stride);
+                            place.channels);
 }
 
 /// Every window holds one of the pixels at the tile's centre, so if those are all large, nothing else need be read.

@@ -14,6 +14,7 @@ namespace cotan::cpu {
 struct TilePlace {
   int64_t corner, row_stride, column_stride;
   Interval rows, columns;
+  int64_t channels;
 };
 
 /// Where transformed values go: channel c of point p is at p * point_stride + c / block * block_stride + c % block.

@@ -1,9 +1,10 @@
 // Convolutions and pools as calls of their kernels.
+#include "backends/cpu/lowerings/windows.h"
+
 #include <numeric>
 
 #include "backends/cpu/kernels/planar_convolution.h"
 #include "backends/cpu/kernels/pooling.h"
-#include "backends/cpu/lowerings/families.h"
 #include "compiler/widened.h"
 
 namespace cotan::cpu {
@@ -34,8 +35,8 @@ ConvolutionShape shape_of(const Node& node, const Shape& source) {
                           : convolution_of(node, result_shape(node), source);
 }
 
-Routine convolution_routine(const Node& node, const Convolution& plan) {
-  return {fmt::format("{} ({})", op_of(node).name, plan.algorithm()), plan.scratch_bytes(),
+Routine convolution_routine(OpKind kind, const Convolution& plan) {
+  return {fmt::format("{} ({})", op_of(kind).name, plan.algorithm()), plan.scratch_bytes(),
           [plan](const Invocation& run) {
             plan.run(run.operand(0), run.operand(1), run.result(), run.epilogue, run.scratch);
           }};
@@ -43,7 +44,8 @@ Routine convolution_routine(const Node& node, const Convolution& plan) {
 
 Routine lower_convolution(const Site& site) {
   const ConvolutionShape shape = shape_of(site.node, site.operands[0].shape);
-  if (!is_planar(site.node)) return convolution_routine(site.node, {shape, pass_of(site.node), false, site.threads});
+  if (!is_planar(site.node))
+    return convolution_routine(site.node.kind, {shape, pass_of(site.node), false, site.threads});
   const PlanarConvolution plan(shape, site.threads);
   return {"conv (planar)", plan.scratch_bytes(), [plan](const Invocation& run) {
             plan.run(run.operand(0), run.operand(1), run.result(), run.epilogue, run.scratch);
@@ -65,17 +67,23 @@ Values pack_frozen_filters(const Application& op, const std::vector<bool>& froze
   const auto is_empty = [](const Shape& shape) { return shape.element_count() == 0; };
   if (frozen[0] || !frozen[1] || is_planar(op.node) || is_empty(op[0].shape()) || is_empty(op.type().shape)) return {};
   const ConvolutionShape shape = shape_of(op.node, op[0].shape());
-  // Depthwise filters are too small for their size to matter.
-  const Value weights = is_depthwise(shape) ? op[1] : before_widening(op[1]);
-  const Convolution plan(shape, pass_of(op.node), true, threads, weights.dtype());
-  std::string identity = fmt::format("{} {} {}", op_of(op.node).name, plan.algorithm(), op.node.attributes->text);
-  if (!is_forward(op.node)) identity += to_string(op.type().shape.with(0, 1));
-  const auto elements = static_cast<int64_t>(plan.packed_floats() * sizeof(float) / size_of(weights.dtype()));
-  const Value packed = emit_packing(identity, weights, elements, filter_packing(plan));
-  Routine routine = convolution_routine(op.node, plan);
-  const double flops = op_of(op.node).flops(op.node, {op[0].type(), op[1].type()});
-  return emit_step("packed " + identity,
-                   {.lower = [routine](const Site&) { return routine; }, .takes_epilogue = true, .flops = flops},
+  const ConvolutionPass pass = pass_of(op.node);
+  const Value weights = has_narrow_groups(shape, pass) ? op[1] : before_widening(op[1]);
+  const Convolution plan(shape, pass, true, threads, weights.dtype());
+  const Value packed = emit_packed_filters(op.node, plan, weights);
+  const auto lower = [=, kind = op.node.kind, dtype = weights.dtype()](const Site& site) {
+    ConvolutionShape placed = shape;
+    placed.layout = layout_at(site);
+    return convolution_routine(kind,
+                               placed.layout == ImageLayout() ? plan : Convolution(placed, pass, true, threads, dtype));
+  };
+  Lowering lowering{
+      .lower = lower, .takes_epilogue = true, .flops = op_of(op.node).flops(op.node, {op[0].type(), op[1].type()})};
+  if (is_forward(op.node) && shape.window[1].input > 1) {
+    lowering.reads_strided = is_first_layer(shape) ? reads_pitched_or_planar_image : reads_pitched_image;
+    lowering.writes_pitched = true;
+  }
+  return emit_step(fmt::format("{} of {}", plan.algorithm(), packed.node().attributes->text), std::move(lowering),
                    {op[0], packed}, op.node.results);
 }
 
@@ -102,6 +110,40 @@ Routine lower_pool(const Site& site) {
 }
 
 }  // namespace
+
+std::optional<int64_t> pitch_of(const View& view) {
+  const int64_t columns = view.shape[-1];
+  if (view.is_contiguous()) return columns;
+  const std::optional<View> matrix = reshaped(view, {view.shape.element_count() / columns, columns});
+  if (!matrix || matrix->strides[1] != 1 || matrix->strides[0] < columns) return std::nullopt;
+  return matrix->strides[0];
+}
+
+bool reads_pitched_image(const Node& /*node*/, size_t operand, const View& view) {
+  return operand == 0 && pitch_of(view).has_value();
+}
+
+bool reads_pitched_or_planar_image(const Node& node, size_t operand, const View& view) {
+  if (reads_pitched_image(node, operand, view)) return true;
+  const int64_t images = view.shape[0], channels = view.shape[-1],
+                pixels = view.shape.element_count() / images / channels;
+  const std::optional<View> planes = reshaped(view, {images, pixels, channels});
+  return operand == 0 && planes && planes->strides == Strides{images > 1 ? channels * pixels : 0, 1, pixels};
+}
+
+ImageLayout layout_at(const Site& site) {
+  const View& x = site.operands[0];
+  if (x.is_contiguous()) return {.y_pitch = site.result_pitch};
+  const std::optional<int64_t> pitch = pitch_of(x);
+  return {.x_pitch = pitch.value_or(0), .y_pitch = site.result_pitch, .x_is_planar = !pitch};
+}
+
+Value emit_packed_filters(const Node& node, const Convolution& plan, const Value& weights) {
+  std::string format = fmt::format("{} {} {}", op_of(node).name, plan.algorithm(), node.attributes->text);
+  if (!is_forward(node)) format += to_string(result_shape(node).with(0, 1));
+  const auto elements = static_cast<int64_t>(plan.packed_floats() * sizeof(float) / size_of(weights.dtype()));
+  return emit_packing(format, weights, elements, filter_packing(plan));
+}
 
 Window window_of(const Node& node, const Shape& input, const Shape& output) {
   const auto& along = attributes<WindowAttributes>(node);

@@ -109,6 +109,25 @@ TEST(Convolution, MatchesAPlainLoopForEveryKindOfLayer) {
   check_convolution({2, 128, 128, 2, square(axis(5, 3, 2, 1, 1))});
   check_convolution({1, 70, 120, 1, square(axis(13, 1))});
   check_convolution({2, 60, 18, 1, square(axis(37, 2, 2))});
+  check_convolution({1, 19, 3, 1, {WindowAxis{}, WindowAxis{}, axis(5300, 2, 3, 4, 3)}});  // padded in pieces
+}
+
+TEST(Convolution, MatchesAPlainLoopForNarrowGroups) {
+  for (const int64_t group : {2, 4, 8, 16, 32}) {
+    const int64_t groups = group < 16 ? 5 : 3, channels = group * groups;
+    const ConvolutionShape shape{
+        2, channels, channels, groups, {WindowAxis{}, axis(3, 3, 1, 1, 1), axis(14, 3, 1, 1, 1)}};
+    EXPECT_STREQ(Convolution(shape, ConvolutionPass::Forward, true, 1).algorithm(), "narrow groups");
+    check_convolution(shape);
+    check_convolution({1, channels, channels, groups, {axis(2, 2), axis(4, 2, 2, 1, 0), axis(19, 3, 2, 3, 1)}});
+  }
+}
+
+TEST(Convolution, MatchesAPlainLoopForDepthwiseLinesOfEveryWidth) {
+  for (int64_t width = 1; width <= 17; ++width)
+    for (const auto& [taps, stride] : {std::pair(3, 1), {3, 2}, {5, 1}, {5, 2}, {7, 1}})
+      check_convolution(
+          {1, 17, 17, 17, {WindowAxis{}, axis(2, 2, 1, 1, 0), axis(width, taps, stride, taps / 2, taps / 2)}});
 }
 
 TEST(Convolution, MatchesAPlainLoopWhereWinogradIsChosen) {

@@ -106,6 +106,7 @@ bench: everything
 	cmake --build $(BUILD) -j $(JOBS)
 ifneq ($(DEVICE),cuda)
 	.venv/peers/bin/python bench/run.py --build $(BUILD) $(ARGS)
+	$(if $(ARGS),,$(NEW_LENGTHS) bench/compiling.py)
 	$(if $(ARGS),,$(NEW_LENGTHS) bench/classical.py)
 	$(if $(ARGS),,for model in piper kokoro kokoro-int8; do $(NEW_LENGTHS) bench/computed_shapes.py $$model 10 20 60 120; done)
 	$(if $(ARGS),,$(NEW_LENGTHS) bench/computed_shapes.py detector 280 301 333 400)

@@ -30,7 +30,7 @@ std::vector<Flag> SharedFlags::after(std::vector<Flag> flags) {
                    .target = &compute_units,
                    .help = "The parts of an Apple chip that the device ane may use",
                    .choices = unit_names()});
-  flags.push_back({"--threads", &threads, "N", "Threads on the CPU (default every core)"});
+  flags.push_back({"--threads", &threads, "N", "Threads on the CPU (default one for each core)"});
   flags.push_back({"--shape", &shapes, "NAME=1x128", "The shape of an input, or the size of a dynamic axis; repeats"});
   flags.push_back({"--json", &json, "", "Print the result as JSON"});
   return flags;

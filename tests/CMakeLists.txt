@@ -47,9 +47,10 @@ if(CMAKE_CROSSCOMPILING)
   set(src ${PROJECT_SOURCE_DIR}/src)
   file(GLOB kernel_tests CONFIGURE_DEPENDS backends/cpu/kernels/*_test.cpp)
   file(GLOB kernel_sources CONFIGURE_DEPENDS ${src}/backends/cpu/kernels/*.cpp)
-  list(APPEND kernel_sources ${src}/backends/cpu/platform.cpp ${src}/backends/cpu/thread_pool.cpp ${src}/ir/elements.cpp
+  list(APPEND kernel_sources ${src}/backends/cpu/platform.cpp ${src}/backends/cpu/pool.cpp ${src}/backends/cpu/team.cpp
+       ${src}/backends/cpu/thread_pool.cpp ${src}/backends/cpu/thread_ranges.cpp ${src}/ir/elements.cpp
        ${src}/ir/fail.cpp ${src}/ir/format.cpp ${src}/ir/stowage.cpp ${src}/ir/types.cpp ${src}/ops/block_formats.cpp
-       ${src}/platform/system.cpp)
+       ${src}/platform/system.cpp ${src}/platform/topology.cpp)
   add_executable(cotan_kernel_tests ${kernel_tests} ${kernel_sources})
   target_include_directories(cotan_kernel_tests PRIVATE . ${src} ${PROJECT_SOURCE_DIR}/include)
   target_compile_options(cotan_kernel_tests PRIVATE -ffunction-sections -fdata-sections)

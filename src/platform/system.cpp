@@ -1,4 +1,4 @@
-// The library's only calls that are not POSIX.
+// With topology.cpp, the library's only calls that are not POSIX.
 #include "platform/system.h"
 
 #include <fcntl.h>
@@ -23,8 +23,6 @@
 #include <sched.h>
 #include <sys/auxv.h>
 #include <sys/sysinfo.h>
-#elif defined(__APPLE__)
-#include <sys/sysctl.h>
 #endif
 #if defined(__GLIBC__)
 #include <malloc.h>
@@ -145,12 +143,6 @@ FreeMemory free_host_memory() {
           .swap_bytes = static_cast<size_t>(bytes_of("SwapFree:", 0))};
 }
 
-int64_t data_cache_bytes(int level) {
-  // The kernel lists the level 1 data cache, the instruction cache and level 2, in that order and in KiB.
-  const std::string index = level == 1 ? "index0" : "index2";
-  return static_cast<int64_t>(read_number("/sys/devices/system/cpu/cpu0/cache/" + index + "/size")) << 10;
-}
-
 bool has_arm_dot_product() {
 #if defined(__aarch64__)
   return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
@@ -208,20 +200,6 @@ size_t permitted_memory_bytes() { return static_cast<size_t>(sysconf(_SC_PHYS_PA
 
 /// macOS makes swap as it needs it.
 FreeMemory free_host_memory() { return {.bytes = permitted_memory_bytes(), .swap_bytes = permitted_memory_bytes()}; }
-
-int64_t data_cache_bytes([[maybe_unused]] int level) {
-#if defined(__APPLE__)
-  const auto setting = [](const char* name) {
-    int64_t value = 0;
-    size_t size = sizeof value;
-    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 ? value : 0;
-  };
-  if (level == 1) return setting("hw.perflevel0.l1dcachesize");
-  return setting("hw.perflevel0.l2cachesize") / std::max<int64_t>(1, setting("hw.perflevel0.cpusperl2"));
-#else
-  return 0;
-#endif
-}
 
 bool has_arm_dot_product() {
 #if defined(__ARM_FEATURE_DOTPROD)  // as on every Mac with an Arm processor

@@ -17,9 +17,6 @@ int permitted_cores();
 /// The machine's memory and swap, or the process's quota if that is less.
 size_t permitted_memory_bytes();
 
-/// One core's share of its data cache of level 1 or 2, or 0 if that is not known.
-int64_t data_cache_bytes(int level);
-
 /// Whether this is an Arm processor with the dot product of bytes.
 bool has_arm_dot_product();
 

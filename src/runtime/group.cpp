@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "backends/cuda/nccl.h"
+#include "platform/topology.h"
 #include "runtime/host_sums.h"
 #include "runtime/mpi.h"
 #include "runtime/registry.h"
@@ -35,8 +36,8 @@ std::vector<Session> sessions_for(std::vector<Device> devices, const Session& se
   }
   if (threads == 0) {
     // A launcher that binds ranks to cores has divided them already, and then the first term is the smaller.
-    const int64_t cores =
-        std::min<int64_t>(Session(Device::Cpu).threads(), std::thread::hardware_concurrency() / neighbours.count);
+    const int64_t machine_cores = std::thread::hardware_concurrency() / machine_topology().threads_per_core;
+    const int64_t cores = std::min<int64_t>(default_thread_count(), machine_cores / neighbours.count);
     threads =
         static_cast<int>(std::max<int64_t>(1, cores / std::max<int64_t>(1, std::ranges::count(devices, Device::Cpu))));
   }

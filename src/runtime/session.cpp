@@ -1,10 +1,10 @@
 // Session and CompiledGraph: a program together with its own parameters.
-#include "backends/cpu/platform.h"
 #include "cotan/cotan.h"
 #include "ir/elements.h"
 #include "ir/graph_state.h"
 #include "ir/node.h"
 #include "ops/guard.h"
+#include "platform/topology.h"
 #include "runtime/guard_checks.h"
 #include "runtime/program.h"
 #include "runtime/registry.h"
@@ -120,10 +120,7 @@ Session Session::with_compute_units(ComputeUnits units) const {
 
 Device Session::device() const { return device_.kind == DeviceKind::Auto ? best_device() : device_; }
 
-int Session::threads() const {
-  static const int cores = cpu::available_cores();
-  return threads_ > 0 ? threads_ : cores;
-}
+int Session::threads() const { return threads_ > 0 ? threads_ : default_thread_count(); }
 
 CompiledGraph Session::compile(const Graph& graph) const {
   return CompiledGraph(std::make_shared<CompiledGraph::State>(graph, *this));

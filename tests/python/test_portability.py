@@ -1,10 +1,10 @@
-"""What macOS lacks stays out of the sources, or in the one file of each program that has an answer for it."""
+"""What macOS lacks stays out of the sources, or in the few files that have an answer for it."""
 
 import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PLATFORM_FILES = {"src/platform/system.cpp", "cli/measure.cpp", "bench/system.py"}
+PLATFORM_FILES = {"src/platform/system.cpp", "src/platform/topology.cpp", "cli/measure.cpp", "bench/system.py"}
 
 ONLY_ON_LINUX = r"""
     __linux__ | __GLIBC__ | ["']/(proc|sys)/ | <(linux/\w+|malloc|endian|sys/(auxv|epoll|eventfd|prctl|sysinfo))\.h>

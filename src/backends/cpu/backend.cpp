@@ -13,6 +13,7 @@
 #include "compiler/hoisting.h"
 #include "compiler/rewrites.h"
 #include "ops/rewrite.h"
+#include "platform/topology.h"
 #include "transforms/passes.h"
 
 namespace cotan::cpu {
@@ -61,7 +62,7 @@ class CpuBackend : public Backend {
   std::optional<std::string> refusal(const Graph&, const Node&) const override { return std::nullopt; }
 
   std::vector<DeviceStatus> status() const override {
-    const int cores = available_cores();
+    const int cores = default_thread_count();
     return {
         {Device::Cpu, true, fmt::format("{} {}, {}", cores, cores == 1 ? "core" : "cores", isa_name(active_isa()))}};
   }

@@ -8,6 +8,7 @@
 #include "backends/cpu/calls.h"
 #include "backends/cpu/epilogue_plan.h"
 #include "backends/cpu/fused/strided_copy.h"
+#include "backends/cpu/team_scope.h"
 #include "backends/cpu/thread_pool.h"
 #include "compiler/borrows_arena.h"
 #include "ir/stopping.h"
@@ -187,6 +188,7 @@ class CpuExecutable : public Executable, public BorrowsArena {
   }
 
   void run_in(char* arena, const Call& call) const final {
+    const TeamScope team;
     if (call.profile) return profile(call, arena);
     for (const CompiledStep& step : steps_) {
       run_step(step, call, arena);

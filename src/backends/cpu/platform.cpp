@@ -12,6 +12,7 @@
 
 #include "ir/fail.h"
 #include "platform/system.h"
+#include "platform/topology.h"
 
 namespace cotan::cpu {
 namespace {
@@ -45,7 +46,7 @@ int available_cores() {
 }
 
 CacheSizes cache_sizes() {
-  static const CacheSizes detected{data_cache_bytes(1), data_cache_bytes(2)};
+  static const CacheSizes detected{machine_topology().l1_bytes, machine_topology().l2_bytes};
   return detected.l1_bytes > 0 && detected.l2_bytes > 0 ? detected : kModestCaches;
 }
 

@@ -1,7 +1,7 @@
 // The driver of every packed matrix product: it blocks for the caches, packs B, and shares the work among threads.
 //
 // Its operands are addressed through index maps, so plain GEMM and the three passes of a convolution differ only in the
-// maps that they hand in.
+// maps that they hand in. product_blocking.cpp gives the reason for each size.
 //
 // The work is a grid of cells, one for each thread. A cell is cut into tasks, and a task goes down B block by block:
 //
@@ -39,6 +39,13 @@ struct PanelSource {
   FunctionRef<void(const PanelBlock& block, float* panels)> decode;
 };
 
+/// An A that is made a group of rows at a time, in cache.
+struct RowSource {
+  /// Writes the block, whose columns are a range of the depth, with its rows `pitch` apart. Several threads call it at
+  /// once.
+  FunctionRef<void(const ResultBlock& block, float* to, int64_t pitch)> make;
+};
+
 /// The blocks that a `PanelSource` is asked for start at multiples of these, and at a whole panel.
 struct Grain {
   int64_t depth = 1;  // up to 512
@@ -61,12 +68,19 @@ struct ProductShape {
   DType b_type = DType::F32;
   /// If set, B comes from a `PanelSource`, is the same for the whole batch, and needs no maps.
   std::optional<Grain> b_grain;
+  /// A is one matrix that comes from a `RowSource`, and its maps only give its sizes.
+  bool a_is_made = false;
 };
 
 /// Rounds a count of floats up to whole cache lines, so that whatever follows them in scratch memory is aligned too.
 constexpr int64_t whole_lines(int64_t floats) { return (floats + 15) / 16 * 16; }
 /// The same, to an odd number of lines: things that far apart fall in different sets of a cache.
 constexpr int64_t odd_lines(int64_t floats) { return whole_lines(floats) | 16; }
+
+inline bool is_contiguous(const IndexMap& map) { return map.is_uniform() && map.inner_stride() == 1; }
+
+/// For cost models: what one more parallel loop takes on many cores, with the wait for its slowest thread.
+inline constexpr double kHandOffCycles = 4000;
 
 inline int64_t l2_floats() { return cache_sizes().l2_bytes / static_cast<int64_t>(sizeof(float)); }
 
@@ -77,6 +91,7 @@ class Product {
   int64_t scratch_floats() const { return workers_ * worker_floats_ + partial_floats(); }
   void run(const float* a, const void* b, float* c, const Epilogue& epilogue, float* scratch) const;
   void run(const float* a, const PanelSource& b, float* c, const Epilogue& epilogue, float* scratch) const;
+  void run(const RowSource& a, const void* b, float* c, const Epilogue& epilogue, float* scratch) const;
 
   /// The memory that B takes when packed, whatever its type.
   int64_t packed_floats() const;
@@ -86,6 +101,29 @@ class Product {
   void unpack(const void* packed, void* b) const;
 
  private:
+  /// A strip of A and its offsets take 32 bytes for each step of depth: half of a 32 KiB L1, with B streaming through
+  /// the rest.
+  static constexpr int64_t kDeepestBlock = 512;
+  /// The rows of C that are finished, and handed to the epilogue's callback, at a time.
+  static constexpr int64_t kRowGroup = 16 * kStripRows;
+  /// Of the depth. It bounds a table on the way to their sum.
+  static constexpr int64_t kMostSplits = 256;
+  /// To write a partial sum, and for another core to fetch and add it.
+  static constexpr double kCyclesPerPartial = 1.5;
+
+  /// How blocks of B reach the microkernel.
+  enum class Supply : uint8_t {
+    Packed,    ///< They are read where `pack` put them.
+    Streamed,  ///< The same, but in 16 bits and for so few rows that none is used again.
+    OnePanel,  ///< B is not packed, but lies as one panel would.
+    Rows,      ///< B meets too few rows to repay packing, and is read along its own.
+    Copied,    ///< Each is packed into the worker's scratch.
+    Decoded,   ///< Each is written there by a `PanelSource`.
+  };
+  /// The largest share of one thread.
+  struct Cell {
+    int64_t rows, columns, depth;
+  };
   /// How one axis is cut: into `parts`, one for each group of threads, and each of those into `blocks`.
   struct Cut {
     int64_t parts = 1, blocks = 1;
@@ -104,12 +142,18 @@ class Product {
     int64_t panel_stride, depth_stride;
   };
 
+  // In product_blocking.cpp
+  double cell_cycles(int64_t row_parts, int64_t column_parts, int64_t splits) const;
   void share_among_threads();
   void choose_blocks();
-  int64_t deepest_block() const;
-  int64_t widest_block(int64_t rows) const;
-  void lay_out_scratch(int64_t rows, int64_t depth);
+  Supply choose_supply(const Cell& cell) const;
+  int64_t block_elements() const;
+  int64_t deepest_block(const Cell& cell) const;
+  void lay_out_scratch(const Cell& cell);
+
   int64_t task_count() const;
+  bool starts_a_run(int64_t index) const;
+  int64_t partial_pitch() const { return round_up(shape_.columns, kernels_->lanes); }
   int64_t partial_floats() const;
   Task task_at(int64_t index) const;
   const void* b_at(const void* b, int64_t offset) const;
@@ -118,11 +162,13 @@ class Product {
                   int64_t panel_stride) const;
   BlockOfB fetch_block(const Operands& operands, const Task& task, Range depth, int worker) const;
   void look_at_b(const void* b, const Task& task, int64_t first_depth, int64_t depth, Lookahead& lookahead) const;
+  void run_tasks(const void* a, const void* b, float* c, const Epilogue& epilogue, float* scratch) const;
   void run_task(const Operands& operands, int64_t index, int worker) const;
   void run_rows(const Operands& operands, const Task& task, BlockProduct block, BlockOfB b, int64_t first_depth,
                 int worker) const;
   void multiply_first_group(BlockProduct& block, BlockOfB b, int64_t task_rows, float* wide) const;
   void add_partials(const Operands& operands) const;
+  void add_partials(const Operands& operands, int64_t batch, Range rows, Range columns, int worker) const;
   ResultBlock result_block(int64_t batch, Range rows, Range columns) const;
 
   ProductShape shape_;
@@ -131,8 +177,8 @@ class Product {
   int64_t batches_, rows_, depth_, panels_;
   Grain grain_;  // of every cut
   int threads_, workers_;
-  bool b_in_place_ = false, copies_a_ = false;
-  bool streams_b_ = false;  // it is 16-bit and meets few rows, so that no block of it is used again
+  Supply supply_ = Supply::Copied;
+  bool copies_a_ = false;  // a group of rows at a time: it is column-major, or comes from a `RowSource`
   Cut row_cut_, column_cut_;
   int64_t splits_ = 1;  // of the depth, whose partial products are added at the end
   int64_t depth_block_ = 0, column_block_ = 0, row_group_ = 0;

@@ -1,4 +1,4 @@
-// Blocks Winograd convolution for the caches: transform some tiles, multiply point by point, transform back.
+// Runs Winograd convolution a block at a time: transform some tiles, multiply point by point, transform back.
 #include "backends/cpu/kernels/winograd.h"
 
 #include <algorithm>
@@ -11,36 +11,12 @@
 namespace cotan::cpu {
 namespace {
 
-// Tiles in a block. Fewer would stream the filters too fast for the outer caches.
-constexpr int64_t kFewestTiles = 4 * kStripRows;
-constexpr int64_t kMostTiles = 16 * kStripRows;
 // Up to this many tiles in all, filters are transformed as they are needed.
 constexpr int64_t kLateTiles = 32;
-constexpr int64_t kDepthBlock = 512;
-// Result channels that are finished together.
-constexpr int64_t kWidestBlock = 128;
-// Measured cycles: for a vector multiply-add, for each transformed vector of an image and of the filters, and to place
-// a tile.
-constexpr double kProductCycles = 0.55, kImageCycles = 4, kFilterCycles = 2, kTileCycles = 300;
 
 WindowAxis reversed(const WindowAxis& axis) { return {axis.output, axis.input, 3, 1, 1, 2 - axis.pad_before}; }
 
 }  // namespace
-
-int winograd_tile(const ConvolutionShape& shape) {
-  const auto fits = [](const WindowAxis& axis) { return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1; };
-  const auto& [depth, height, width] = shape.window;
-  if (shape.groups != 1 || !is_flat(shape.window) || !fits(height) || !fits(width) || input_pixels(shape.window) == 0)
-    return 0;
-  const int64_t lanes = microkernels(active_isa()).lanes;
-  const auto products = static_cast<double>(shape.batch * output_pixels(shape.window) * 9 * shape.in_channels);
-  const double plain = kProductCycles * products * static_cast<double>(ceil_div(shape.out_channels, lanes));
-  const double small = Tiling(2, shape, ConvolutionPass::Forward).cycles(lanes);
-  const double large = Tiling(4, shape, ConvolutionPass::Forward).cycles(lanes);
-  // The plain algorithm rounds less, so it takes any close contest.
-  if (std::min(small, large) >= 0.8 * plain || shape.in_channels < lanes) return 0;
-  return large < small ? 4 : 2;
-}
 
 Tiling::Tiling(int tile, const ConvolutionShape& shape, ConvolutionPass pass)
     : tile(tile),
@@ -56,15 +32,6 @@ Tiling::Tiling(int tile, const ConvolutionShape& shape, ConvolutionPass pass)
   }
   down = ceil_div(height.output, tile), across = ceil_div(width.output, tile);
   count = shape.batch * down * across;
-}
-
-double Tiling::cycles(int64_t lanes) const {
-  const auto sources = static_cast<double>(source_channels), tiles = static_cast<double>(count);
-  const auto vectors = static_cast<double>(ceil_div(result_channels, lanes));
-  const double transformed = static_cast<double>(ceil_div(source_channels, lanes)) + vectors;
-  const double for_each_point =
-      sources * vectors * (kProductCycles * tiles + kFilterCycles) + tiles * transformed * kImageCycles;
-  return static_cast<double>(points()) * for_each_point + tiles * kTileCycles;
 }
 
 TilePlace Tiling::source_place(int64_t index) const {
@@ -99,23 +66,9 @@ Winograd::Winograd(int tile, const ConvolutionShape& shape, ConvolutionPass pass
       transforms_late_(tiling_.count <= kLateTiles),
       threads_(useful_threads(threads, tiling_.cycles(kernels_->lanes))),
       panels_(ceil_div(tiling_.result_channels, kernels_->panel_columns)) {
-  const int64_t width = kernels_->panel_columns, points = tiling_.points(),
-                sources = whole_lines(tiling_.source_channels);
-  const int64_t deepest = transforms_late_
-                              ? std::clamp<int64_t>(whole_lines(l2_floats() / 4 / (points * width)), 16, kDepthBlock)
-                              : kDepthBlock;
-  depth_block_ = whole_lines(ceil_div(sources, ceil_div(sources, deepest)));
-  block_panels_ = transforms_late_ ? 1 : std::min(panels_, kWidestBlock / width);
-  const int64_t fitting = l2_floats() * 3 / 4 / (points * (sources + block_panels_ * width));
-  const int64_t wanted = std::clamp(fitting, kFewestTiles, kMostTiles / 2);
-  tile_blocks_ = transforms_late_ ? 1 : std::max<int64_t>(1, tiling_.count / wanted);
-  if (tile_blocks_ > threads_) tile_blocks_ = round_up(tile_blocks_, threads_);
-  column_parts_ = std::min(panels_, ceil_div(threads_, tile_blocks_));
-  const int64_t tiles = ceil_div(tiling_.count, tile_blocks_),
-                point_stride = odd_lines(tiles * odd_lines(depth_block_));
-  inputs_ = {point_stride, depth_block_, points * point_stride};
-  product_floats_ = odd_lines(tiles * block_panels_ * width);
-  filter_floats_ = odd_lines(transforms_late_ ? depth_block_ * width : panels_ * tiling_.source_channels * width);
+  choose_channel_blocks();
+  share_among_threads();
+  lay_out_scratch();
 }
 
 const char* Winograd::name() const {
@@ -123,13 +76,17 @@ const char* Winograd::name() const {
   return tiling_.tile == 4 ? "winograd 4x4" : "winograd 2x2";
 }
 
-int64_t Winograd::worker_floats() const {
-  return ceil_div(tiling_.source_channels, depth_block_) * inputs_.block_stride +
-         tiling_.points() * (product_floats_ + (transforms_late_ ? filter_floats_ : 0));
+int64_t Winograd::scratch_floats() const {
+  return buffer_floats() + (weights_are_packed_ || transforms_late_ ? 0 : packed_floats());
 }
 
-int64_t Winograd::scratch_floats() const {
-  return threads_ * worker_floats() + (weights_are_packed_ || transforms_late_ ? 0 : packed_floats());
+Winograd::Buffers Winograd::buffers_of(float* scratch, int64_t tile_block, int worker) const {
+  float* const slot = scratch + (shares_inputs() ? tile_block : worker) * slot_floats_;
+  float* const products = scratch + input_slots() * slot_floats_ + worker * worker_floats_;
+  return {.verdicts = reinterpret_cast<TileVerdict*>(slot),
+          .inputs = slot + whole_lines(kVerdictFloats),
+          .products = products,
+          .filters = products + tiling_.points() * product_floats_};
 }
 
 // Packed filters have three parts:
@@ -244,42 +201,55 @@ void Winograd::run(const float* source, const float* weights, float* result, con
                    float* scratch) const {
   const Operands operands{source, weights, result, epilogue};
   if (!weights_are_packed_ && !transforms_late_) {
-    pack_weights(weights, scratch + threads_ * worker_floats());
-    weights = scratch + threads_ * worker_floats();
+    pack_weights(weights, scratch + buffer_floats());
+    weights = scratch + buffer_floats();
   }
+  if (shares_inputs()) transform_all_inputs(source, scratch);
   parallel_for(threads_, tile_blocks_ * column_parts_, [&](int64_t task, int worker) {
     const Interval tiles = part_of({0, tiling_.count}, tile_blocks_, task / column_parts_);
     const Interval panels = part_of({0, panels_}, column_parts_, task % column_parts_);
-    Buffers buffers{scratch + worker * worker_floats()};
-    buffers.products = buffers.inputs + ceil_div(tiling_.source_channels, depth_block_) * inputs_.block_stride;
-    buffers.filters = buffers.products + tiling_.points() * product_floats_;
-    TileVerdict verdicts[kMostTiles];
-    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
-      const TilePlace place = tiling_.source_place(tile);
-      const float largest =
-          transforms_->input(source, place, tiling_.source_channels,
-                             buffers.inputs + (tile - tiles.begin) * odd_lines(depth_block_), inputs_);
-      verdicts[tile - tiles.begin] = judge_tile(*transforms_, tiling_, tile, source, place, largest);
-    }
+    const Buffers buffers = buffers_of(scratch, task / column_parts_, worker);
+    if (!shares_inputs()) transform_inputs(source, tiles, tiles.begin, buffers);
     const int64_t blocks = ceil_div(panels.end - panels.begin, block_panels_);
     for (int64_t block = 0; block < blocks; ++block) {
       const Interval part = part_of(panels, blocks, block);
-      const TapSizes sizes = multiply(buffers, weights, tiles.end - tiles.begin, part);
-      finish(operands, buffers.products, tiles, verdicts, has_outlier(sizes), part, worker);
+      const int64_t next_panel = part.end < panels.end ? part.end : panels.begin;
+      const TapSizes sizes = multiply(buffers, weights, tiles.end - tiles.begin, part, next_panel);
+      finish(operands, buffers.products, tiles, buffers.verdicts, has_outlier(sizes), part, worker);
     }
+  });
+}
+
+/// Also judges the tiles, which are all of one block.
+void Winograd::transform_inputs(const float* source, Interval tiles, int64_t first_of_block,
+                                const Buffers& buffers) const {
+  for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
+    const TilePlace place = tiling_.source_place(tile);
+    float* const points = buffers.inputs + (tile - first_of_block) * odd_lines(depth_block_);
+    const float largest = transforms_->input(source, place, tiling_.source_channels, points, inputs_);
+    buffers.verdicts[tile - first_of_block] = judge_tile(*transforms_, tiling_, tile, source, place, largest);
+  }
+}
+
+/// The threads that will share a block each transform some of it.
+void Winograd::transform_all_inputs(const float* source, float* scratch) const {
+  parallel_for(threads_, tile_blocks_ * column_parts_, [&](int64_t task, int worker) {
+    const Interval block = part_of({0, tiling_.count}, tile_blocks_, task / column_parts_);
+    transform_inputs(source, part_of(block, column_parts_, task % column_parts_), block.begin,
+                     buffers_of(scratch, task / column_parts_, worker));
   });
 }
 
 /// Has the next point's filters prefetched or, if they are transformed late, this point's share of the next block's
 /// taps.
-void Winograd::look_ahead(const float* weights, Interval panels, int64_t first_channel, int64_t point,
-                          Lookahead& lookahead) const {
+void Winograd::look_ahead(const float* weights, Interval panels, int64_t next_panel, int64_t first_channel,
+                          int64_t point, Lookahead& lookahead) const {
   const int64_t width = kernels_->panel_columns, sources = tiling_.source_channels, points = tiling_.points();
   const int64_t depth = std::min(depth_block_, sources - first_channel), panel_count = panels.end - panels.begin;
   int64_t panel = panels.begin;
   if (transforms_late_ || ++point == points) {
     first_channel += depth;
-    if (first_channel == sources) first_channel = 0, panel = panels.end % panels_;
+    if (first_channel == sources) first_channel = 0, panel = next_panel;
   }
   const int64_t channels = std::min(depth_block_, sources - first_channel),
                 at = (panel * sources + first_channel) * width;
@@ -300,9 +270,10 @@ void Winograd::look_ahead(const float* weights, Interval panels, int64_t first_c
 }
 
 /// Gives the sizes of the filters' taps.
-TapSizes Winograd::multiply(const Buffers& buffers, const float* weights, int64_t tiles, Interval panels) const {
+TapSizes Winograd::multiply(const Buffers& buffers, const float* weights, int64_t tiles, Interval panels,
+                            int64_t next_panel) const {
   const int64_t width = kernels_->panel_columns, sources = tiling_.source_channels, points = tiling_.points();
-  int64_t input_rows[kMostTiles], product_rows[kMostTiles], channels[kDepthBlock];
+  int64_t input_rows[kMostTiles], product_rows[kMostTiles], channels[kDeepestBlock];
   IndexMap{{tiles, odd_lines(depth_block_)}}.fill(0, tiles, input_rows);
   IndexMap{{tiles, block_panels_ * width}}.fill(0, tiles, product_rows);
   IndexMap{{depth_block_, 1}}.fill(0, std::min(depth_block_, sources), channels);
@@ -332,7 +303,7 @@ TapSizes Winograd::multiply(const Buffers& buffers, const float* weights, int64_
       product.b = filters + point * filter_floats_;
       product.c = buffers.products + point * product_floats_;
       product.addend = first > 0 ? product.c : nullptr;
-      look_ahead(weights, panels, first, point, lookahead);
+      look_ahead(weights, panels, next_panel, first, point, lookahead);
       kernels_->multiply(product);
     }
   }

@@ -61,7 +61,13 @@ class Winograd {
   void run(const float* source, const float* weights, float* result, const Epilogue& epilogue, float* scratch) const;
 
  private:
+  static constexpr int64_t kMostTiles = 16 * kStripRows;  // in a block
+  static constexpr int64_t kDeepestBlock = 512;           // a strip of inputs then stays in L1
+  static constexpr int64_t kVerdictFloats = kMostTiles * sizeof(TileVerdict) / sizeof(float);
+
+  /// The scratch memory of one task. The first two are for its block of tiles, and other tasks may share them.
   struct Buffers {
+    TileVerdict* verdicts;
     float *inputs, *products, *filters;
   };
 
@@ -72,7 +78,19 @@ class Winograd {
     const Epilogue& epilogue;
   };
 
-  int64_t worker_floats() const;
+  // In winograd_blocking.cpp
+  void choose_channel_blocks();
+  int64_t fewest_tile_blocks() const;
+  double grid_cycles(int64_t tile_blocks, int64_t column_parts) const;
+  void share_among_threads();
+  void lay_out_scratch();
+
+  bool shares_inputs() const { return column_parts_ > 1; }
+  int64_t input_slots() const { return shares_inputs() ? tile_blocks_ : threads_; }
+  int64_t buffer_floats() const { return input_slots() * slot_floats_ + threads_ * worker_floats_; }
+  Buffers buffers_of(float* scratch, int64_t tile_block, int worker) const;
+  void transform_inputs(const float* source, Interval tiles, int64_t first_of_block, const Buffers& buffers) const;
+  void transform_all_inputs(const float* source, float* scratch) const;
   int64_t runs() const { return ceil_div(tiling_.source_channels, kFiltersAtOnce); }
   int64_t sizes_offset() const;
   int64_t taps_offset() const;
@@ -83,9 +101,10 @@ class Winograd {
   void transform_filters(const float* weights, int64_t panel, Interval channels, float* points, int64_t point_stride,
                          TapSizes& sizes) const;
   TapSizes packed_sizes(const float* packed, Interval entries) const;
-  void look_ahead(const float* weights, Interval panels, int64_t first_channel, int64_t point,
+  void look_ahead(const float* weights, Interval panels, int64_t next_panel, int64_t first_channel, int64_t point,
                   Lookahead& lookahead) const;
-  TapSizes multiply(const Buffers& buffers, const float* weights, int64_t tiles, Interval panels) const;
+  TapSizes multiply(const Buffers& buffers, const float* weights, int64_t tiles, Interval panels,
+                    int64_t next_panel) const;
   void finish(const Operands& operands, const float* products, Interval tiles, const TileVerdict* verdicts,
               bool has_wild_filters, Interval panels, int worker) const;
   BlockProduct into_results(const Operands& operands, const TileWindows& windows, Interval panels) const;
@@ -101,9 +120,12 @@ class Winograd {
   /// With few tiles, transforming each block of filters in cache costs less than fetching it four times the size.
   bool transforms_late_;
   int threads_;
-  int64_t panels_, tile_blocks_, column_parts_, block_panels_, depth_block_;
-  PointLayout inputs_;
-  int64_t product_floats_, filter_floats_;  // for one point
+  int64_t panels_, block_panels_ = 1, depth_block_ = 0;
+  /// A task is a block of tiles and a part of the panels. With several parts, the inputs are transformed beforehand.
+  int64_t tile_blocks_ = 1, column_parts_ = 1;
+  PointLayout inputs_{};
+  int64_t product_floats_ = 0, filter_floats_ = 0;  // for one point
+  int64_t slot_floats_ = 0, worker_floats_ = 0;     // for a block's verdicts and inputs, and for the other buffers
 };
 
 /// Transforms x and dy, multiplies them point by point over all tiles, and transforms the products back into filters.

@@ -112,22 +112,6 @@ HWY_INLINE Floats minus_product(Floats a, Floats b, Floats c) { return hn::NegMu
 HWY_INLINE Floats relu(Floats x) { return at_least(x, zeros()); }
 HWY_INLINE Floats relu_backward(Floats x, Floats dy) { return hn::IfThenZeroElse(x <= zeros(), dy); }
 
-/// The derivative of x sigmoid(u), given x u'. It must be finite.
-HWY_INLINE Floats gate_derivative(Floats u, Floats slope) {
-  const Floats small = math::exp(hn::Neg(hn::Abs(u))), large = splat(1) / (small + splat(1));
-  return hn::MulAdd(slope * small, large, hn::IfThenElse(u < zeros(), small, splat(1))) * large;
-}
-
-/// Far beyond where the gates below have saturated.
-HWY_INLINE Floats bounded(Floats x) { return at_most(at_least(x, splat(-1e4f)), splat(1e4f)); }
-
-HWY_INLINE Floats silu_derivative(Floats x) { return gate_derivative(x, bounded(x)); }
-HWY_INLINE Floats gelu_tanh_derivative(Floats unbounded) {
-  const Floats x = bounded(unbounded), square = x * x;
-  return gate_derivative(x * math::polynomial(square, 1.59576912f, 0.0713548163f),
-                         x * math::polynomial(square, 1.59576912f, 0.214064449f));
-}
-
 // Casts.
 
 HWY_INLINE Floats unchanged(Floats x) { return x; }

@@ -397,8 +397,8 @@ StripOp find_activation(Activation kind, bool derivative) {
   switch (kind) {
     case Activation::Gelu: return derivative ? long_unary<math::gelu_derivative>() : long_unary<math::gelu>();
     case Activation::GeluTanh:
-      return derivative ? long_unary<lanes::gelu_tanh_derivative>() : long_unary<math::gelu_tanh>();
-    case Activation::Silu: return derivative ? long_unary<lanes::silu_derivative>() : long_unary<math::silu>();
+      return derivative ? long_unary<math::gelu_tanh_derivative>() : long_unary<math::gelu_tanh>();
+    case Activation::Silu: return derivative ? long_unary<math::silu_derivative>() : long_unary<math::silu>();
     default: return {};
   }
 }

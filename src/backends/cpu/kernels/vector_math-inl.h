@@ -33,6 +33,16 @@ HWY_INLINE Floats polynomial(Floats x, float c0, Rest... rest) {
 /// 2^n for n in [-126, 127], and 0 for -127. Only n's low nine bits count.
 HWY_INLINE Floats power_of_two(Ints n) { return hn::BitCast(kFloats, hn::ShiftLeft<23>(n + hn::Set(kInts, 127))); }
 
+/// (e^r - 1 - r) / r^2, for r within ln 2 / 2 of zero.
+HWY_INLINE Floats exponential_series(Floats r) {
+  return polynomial(r, 0.49999997f, 0.166665435f, 0.0416671969f, 0.00836660713f, 0.00138830964f);
+}
+
+/// x less n ln 2.
+HWY_INLINE Floats reduced(Floats x, Floats n) {
+  return hn::NegMulAdd(n, splat(kLn2Low), hn::NegMulAdd(n, splat(kLn2High), x));
+}
+
 /// e^x as 2^n (1 + excess).
 struct SplitExponential {
   Ints n;
@@ -41,10 +51,30 @@ struct SplitExponential {
 
 HWY_INLINE SplitExponential split_exponential(Floats x) {
   const Floats rounded = hn::MulAdd(x, splat(1.44269504f), splat(kRounder));
-  const Floats n = rounded - splat(kRounder);
-  const Floats r = hn::NegMulAdd(n, splat(kLn2Low), hn::NegMulAdd(n, splat(kLn2High), x));
-  const Floats series = polynomial(r, 0.49999997f, 0.166665435f, 0.0416671969f, 0.00836660713f, 0.00138830964f);
-  return {hn::BitCast(kInts, rounded) - hn::BitCast(kInts, splat(kRounder)), hn::MulAdd(series, r * r, r)};
+  const Floats r = reduced(x, rounded - splat(kRounder));
+  return {hn::BitCast(kInts, rounded) - hn::BitCast(kInts, splat(kRounder)),
+          hn::MulAdd(exponential_series(r), r * r, r)};
+}
+
+/// A whole number n, and 2^(n + kShift) as `power_of_two` gives it. The rounder adds the exponent's bias too.
+template <int kShift = 0>
+struct NearestPower {
+  Floats n, power;
+
+  /// n is the nearest to x times `factor`.
+  HWY_INLINE NearestPower(Floats x, float factor) {
+    const Floats rounder = splat(kRounder + 127 + kShift), rounded = hn::MulAdd(x, splat(factor), rounder);
+    n = rounded - rounder;
+    power = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kInts, rounded)));
+  }
+};
+
+/// e^x 2^kShift, which must be a normal float, or below 2^-126.5 but not 2^-127.5 for a result of zero.
+template <int kShift>
+HWY_INLINE Floats shifted_exp(Floats x) {
+  const NearestPower<kShift> nearest(x, 1.44269504f);
+  const Floats r = reduced(x, nearest.n);
+  return hn::MulAdd(hn::MulAdd(exponential_series(r), r * r, r), nearest.power, nearest.power);
 }
 
 HWY_INLINE Floats exp(Floats x) {
@@ -56,17 +86,11 @@ HWY_INLINE Floats exp(Floats x) {
 
 /// e^-|x|, which needs fewer steps than `exp` to reach the denormals.
 HWY_INLINE Floats decay(Floats x) {
-  const auto [n, excess] = split_exponential(at_least(hn::Or(x, splat(-0.f)), splat(-104.5f)));
-  const Floats scale = hn::BitCast(kFloats, hn::ShiftLeft<23>(n + hn::Set(kInts, 127 + 64)));
-  return hn::MulAdd(excess, scale, scale) * splat(0x1p-64f);
+  return shifted_exp<64>(at_least(hn::Or(x, splat(-0.f)), splat(-104.5f))) * splat(0x1p-64f);
 }
 
 /// A quicker e^x for x up to 88, as in a softmax. Results below about 1e-38 are zero.
-HWY_INLINE Floats exp_bounded(Floats x) {
-  const auto [n, excess] = split_exponential(at_least(x, splat(-88.f)));
-  const Floats scale = power_of_two(n);
-  return hn::MulAdd(excess, scale, scale);
-}
+HWY_INLINE Floats exp_bounded(Floats x) { return shifted_exp<0>(at_least(x, splat(-88.f))); }
 
 HWY_INLINE Floats expm1(Floats x) {
   const auto [n, excess] = split_exponential(at_most(at_least(x, splat(-20.f)), splat(89.f)));
@@ -102,33 +126,48 @@ HWY_INLINE Floats tanh(Floats x) {
   return hn::CopySignToAbs(grown / (grown + splat(2.f)), x);
 }
 
-HWY_INLINE Floats sigmoid(Floats x) {
-  const Floats small = decay(x);
-  return hn::IfThenElse(x < zeros(), small, splat(1.f)) / (small + splat(1.f));
+/// The odds against a sigmoid, e^-x, times kOddsUnit. That lets them grow until the sigmoid is below all denormals.
+inline constexpr float kOddsUnit = 0x1p-64f;
+HWY_INLINE Floats odds_against(Floats x) {
+  return shifted_exp<-64>(hn::Neg(at_most(at_least(x, splat(-110.f)), splat(25.f))));
+}
+
+HWY_INLINE Floats sigmoid(Floats x) { return splat(kOddsUnit) / (odds_against(x) + splat(kOddsUnit)); }
+
+/// The derivative of x sigmoid(u), given x u', which must be at most a few hundred.
+HWY_INLINE Floats gate_derivative(Floats u, Floats slope) {
+  const Floats odds = odds_against(u), share = splat(1.f) / (odds + splat(kOddsUnit));
+  return hn::MulAdd(slope, odds * share, splat(1.f)) * (share * splat(kOddsUnit));
 }
 
 HWY_INLINE Floats softplus(Floats x) { return at_least(x, zeros()) + log1p(decay(x)); }
 
-/// The standard normal distribution at x. Rounding x^2 costs both values about x^2 / 2 units in the last place, and
-/// they are zero where they would be denormal.
+/// The standard normal distribution, at a distance from its middle. Rounding x^2 costs about x^2 / 2 units in the last
+/// place, and both values are zero beyond 13.25, where they would be denormal.
 struct Normal {
-  Floats cumulative, density;
+  Floats distance;  // no more than 13.27
+  Floats tail;      // the probability of what lies beyond
+  Floats bell;      // the density, times the root of 2 pi
 };
 
 HWY_INLINE Normal normal(Floats x) {
-  const Floats bell = exp_bounded(x * x * splat(-0.5f));
-  const Floats t = splat(1.f) / hn::MulAdd(hn::Abs(x), splat(0.3f), splat(1.f));
+  constexpr float kToExponent = -0.721347520f;  // e^(-x^2 / 2) is 2 to the power of x^2 times this
+  const Floats distance = at_most(hn::Abs(x), splat(13.27f)), square = distance * distance;
+  const NearestPower<> nearest(square, kToExponent);
+  const Floats bell = nearest.power * polynomial(hn::MulSub(square, splat(kToExponent), nearest.n), 1.f, 0.693147004f,
+                                                 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f);
+  const Floats t = splat(1.f) / hn::MulAdd(distance, splat(0.3f), splat(1.f));
   const Floats tail = bell * t *
                       polynomial(t, 0.119632006f, 0.120712146f, 0.100175858f, 0.127692088f, -0.0520346835f,
                                  0.204557568f, -0.156158939f, 0.03542386f);
-  return {hn::IfThenElse(x < zeros(), tail, splat(1.f) - tail), bell * splat(0.398942280f)};
+  return {.distance = distance, .tail = tail, .bell = bell};
 }
 
 HWY_INLINE Floats erf(Floats x) {
   const Floats size = hn::Abs(x);
   const Floats near = size * polynomial(x * x, 1.12837911f, -0.37612626f, 0.112835854f, -0.026853811f, 0.00518832775f,
                                         -0.000801019254f, 7.85385782e-05f);
-  const Floats far = hn::NegMulAdd(normal(size * splat(-1.41421356f)).cumulative, splat(2.f), splat(1.f));
+  const Floats far = hn::NegMulAdd(normal(size * splat(1.41421356f)).tail, splat(2.f), splat(1.f));
   return hn::CopySignToAbs(hn::IfThenElse(size < splat(1.f), near, far), x);
 }
 
@@ -136,15 +175,29 @@ HWY_INLINE Floats erf(Floats x) {
 HWY_INLINE Floats gated(Floats x, Floats gate) { return at_least(x, splat(-1e30f)) * gate; }
 
 HWY_INLINE Floats silu(Floats x) { return gated(x, sigmoid(x)); }
-HWY_INLINE Floats gelu(Floats x) { return gated(x, normal(x).cumulative); }
+HWY_INLINE Floats silu_derivative(Floats x) {
+  return gate_derivative(x, at_most(at_least(x, splat(-110.f)), splat(25.f)));
+}
+
+HWY_INLINE Floats gelu(Floats x) {
+  const auto [distance, tail, bell] = normal(x);
+  return hn::NegMulAdd(distance, tail, at_least(x, zeros()));
+}
 
 HWY_INLINE Floats gelu_derivative(Floats x) {
-  const auto [cumulative, density] = normal(x);
-  return hn::MulAdd(at_most(at_least(x, splat(-1e30f)), splat(1e30f)), density, cumulative);
+  const auto [distance, tail, bell] = normal(x);
+  const Floats on_the_left = hn::NegMulAdd(distance * splat(0.398942280f), bell, tail);
+  return hn::IfThenElse(x < zeros(), on_the_left, splat(1.f) - on_the_left);
 }
 
 /// GELU's tanh form, through (1 + tanh u) / 2 = sigmoid(2u), which does not cancel for negative x.
 HWY_INLINE Floats gelu_tanh(Floats x) { return gated(x, sigmoid(x * polynomial(x * x, 1.59576912f, 0.0713548163f))); }
+
+HWY_INLINE Floats gelu_tanh_derivative(Floats unbounded) {
+  const Floats x = at_most(at_least(unbounded, splat(-12.f)), splat(12.f)), square = x * x;  // saturated by then
+  return gate_derivative(x * polynomial(square, 1.59576912f, 0.0713548163f),
+                         x * polynomial(square, 1.59576912f, 0.214064449f));
+}
 
 /// sin(x + quarter_turns pi / 2). Large arguments, which are rare, go to `exact` lane by lane.
 HWY_INLINE Floats shifted_sine(Floats x, int quarter_turns, float (*exact)(float)) {

@@ -50,6 +50,15 @@ void check_functions(const std::vector<float>& arguments) {
          return exact_cumulative(x) + (std::isinf(x) ? 0 : x * std::exp(-x * x / 2) / std::sqrt(2 * M_PI));
        },
        4, 0, 2e-7},
+      {"silu_derivative", math::silu_derivative,
+       [](double x) { return exact_sigmoid(x) * (1 + (std::isinf(x) ? 0 : x * exact_sigmoid(-x))); }, 5, 0, 5e-8},
+      {"gelu_tanh_derivative", math::gelu_tanh_derivative,
+       [](double x) {
+         const double u = std::sqrt(8 / M_PI) * (x + 0.044715 * x * x * x);
+         const double slope = std::isinf(x) ? 0 : std::sqrt(8 / M_PI) * (x + 3 * 0.044715 * x * x * x);
+         return exact_sigmoid(u) * (1 + slope * exact_sigmoid(-u));
+       },
+       5, 0, 1e-7},
   };
   std::vector<float> results(arguments.size());
   for (const Function& function : functions) {

@@ -21,20 +21,9 @@ constexpr int64_t kScorePitch = kKeyTile + 16;  // room for a vector past the la
 // A group's scores stay in L1, and a causal mask wastes only half a group's worth of them for each query.
 constexpr int64_t kQueryGroup = 4 * kStripRows;
 // Backwards, a group is also the depth of the products that give dk and dv.
-constexpr int64_t kBackwardQueryGroup = 6 * kStripRows;
+constexpr int64_t kBackwardQueryGroup = kMostGroupQueries;
 // The queries that share one packing of the keys.
 constexpr int64_t kQueryBlock = 16 * kQueryGroup;
-
-/// A matrix in memory.
-template <class T>
-struct Strided {
-  T* data;
-  int64_t row_stride, column_stride = 1;
-
-  Strided from_row(int64_t row) const { return {data + row * row_stride, row_stride, column_stride}; }
-  Strided<const float> transposed() const { return {data, column_stride, row_stride}; }
-  Strided<const float> readable() const { return {data, row_stride, column_stride}; }
-};
 
 /// A right operand, packed.
 struct Panels {
@@ -196,55 +185,64 @@ struct Head {
     return false;
   }
 
-  /// `products` starts at the key `first_key`.
-  ScoreRow row(int64_t query, Interval seen, float* products, int64_t first_key) const {
-    return {products + (seen.begin - first_key),
-            seen.end - seen.begin,
-            at(operands.mask, shape.mask, query, seen.begin),
-            at(operands.bias, shape.bias, query, seen.begin),
-            operands.dropout_key,
-            static_cast<uint32_t>(statistic(query) * shape.keys + seen.begin)};
+  /// The first of `keys` that are still to be packed.
+  Upcoming upcoming(Interval keys) const {
+    if (batch >= shape.batch || keys.begin >= keys.end) return {};
+    return {k().from_row(keys.begin), v().from_row(keys.begin), std::min(kKeyTile, keys.end - keys.begin)};
+  }
+  Head next() const {
+    return head + 1 < shape.heads ? Head{shape, operands, batch, head + 1} : Head{shape, operands, batch + 1, 0};
+  }
+
+  ScoreGroup group(Interval queries, Interval keys, Strided<float> products, const Upcoming& upcoming) const {
+    return {.products = products,
+            .queries = queries.end - queries.begin,
+            .keys = keys.end - keys.begin,
+            .diagonal = queries.begin + shape.offset - keys.begin,
+            .mask = at(operands.mask, shape.mask, queries.begin, keys.begin),
+            .bias = at(operands.bias, shape.bias, queries.begin, keys.begin),
+            .dropout_key = operands.dropout_key,
+            .first_index = static_cast<uint32_t>(statistic(queries.begin) * shape.keys + keys.begin),
+            .upcoming = upcoming};
   }
 };
-
-void clear_unseen(float* row, Interval keys, Interval seen) {
-  std::fill(row, row + (seen.begin - keys.begin), 0.f);
-  std::fill(row + (seen.end - keys.begin), row + (keys.end - keys.begin), 0.f);
-}
 
 void clear_rows(Strided<float> matrix, Interval rows, int64_t columns) {
   for (int64_t row = rows.begin; row < rows.end; ++row) std::fill_n(matrix.from_row(row).data, columns, 0.f);
 }
 
-/// Leaves each query's weighted sum of values in y, and the sum of its weights in `softmaxes`.
-void attend(const Head& head, Interval queries, Strided<float> y, RunningSoftmax* softmaxes, Workspace work,
+/// Writes y for a block of queries, and leaves their softmaxes.
+void attend(const Head& head, Interval queries, Strided<float> y, RunningSoftmaxes softmaxes, Workspace work,
             const AttentionRowKernels& rows) {
   const AttentionShape& shape = head.shape;
   const Strided<float> scores = work.scores(0);
   const Interval all_keys = head.in_window(queries.begin, queries.end - queries.begin, {0, shape.keys});
-  clear_rows(y, queries, shape.value_depth);
+  const Upcoming next_task = (queries.end < shape.queries ? head : head.next()).upcoming({0, shape.keys});
+  bool has_sums[kQueryBlock / kQueryGroup] = {};
+  if (all_keys.begin == all_keys.end) clear_rows(y, queries, shape.value_depth);
   for (int64_t first_key = all_keys.begin; first_key < all_keys.end; first_key += kKeyTile) {
-    const int64_t size = std::min(kKeyTile, all_keys.end - first_key);
-    if (!head.sees_any(queries, {first_key, first_key + size})) continue;
-    const Panels k = work.pack(0, head.k().from_row(first_key).transposed(), shape.depth, size);
-    const Panels v = work.pack(1, head.v().from_row(first_key), size, shape.value_depth);
+    const Interval tile{first_key, std::min(first_key + kKeyTile, all_keys.end)};
+    const bool is_last = tile.end == all_keys.end;
+    if (!is_last && !head.sees_any(queries, tile)) continue;
+    const Panels k = work.pack(0, head.k().from_row(first_key).transposed(), shape.depth, tile.end - first_key);
+    const Panels v = work.pack(1, head.v().from_row(first_key), tile.end - first_key, shape.value_depth);
+    const Upcoming upcoming = is_last ? next_task : head.upcoming({tile.end, all_keys.end});
     for (int64_t first = queries.begin; first < queries.end; first += kQueryGroup) {
-      const int64_t count = std::min(kQueryGroup, queries.end - first);
-      const Interval keys = head.visible_panels(first, count, {first_key, first_key + size}, work.panel_columns());
+      const int64_t count = std::min(kQueryGroup, queries.end - first), done = first - queries.begin;
+      const Interval keys = head.visible_panels(first, count, tile, work.panel_columns());
       const int64_t width = keys.end - keys.begin, skipped = keys.begin - first_key;
-      if (width == 0) continue;
-      const Interval next{first + count, std::min(queries.end, first + count + kQueryGroup)};
-      work.expect(head.q(), next, shape.depth);
-      work.multiply(head.q().from_row(first), k.from_column(skipped), scores, count, width, shape.depth, false);
-      for (int64_t query = first; query < first + count; ++query) {
-        float* row = scores.from_row(query - first).data;
-        const Interval seen = head.visible(query, 1, keys);
-        const float factor =
-            rows.forward(shape, head.row(query, seen, row, keys.begin), softmaxes[query - queries.begin]);
-        clear_unseen(row, keys, seen);
-        if (factor != 1) rows.scale(y.from_row(query).data, shape.value_depth, factor);
+      const Strided<float> sums = y.from_row(first);
+      bool& adds = has_sums[done / kQueryGroup];
+      if (width > 0) {
+        work.expect(head.q(), {first + count, std::min(queries.end, first + count + kQueryGroup)}, shape.depth);
+        work.multiply(head.q().from_row(first), k.from_column(skipped), scores, count, width, shape.depth, false);
+        rows.forward(shape, head.group({first, first + count}, keys, scores, upcoming.from_row(done)),
+                     {softmaxes.maxima + done, softmaxes.sums + done}, adds ? sums : Strided<float>{});
+        work.multiply(scores.readable(), v.from_row(skipped), sums, count, shape.value_depth, width,
+                      std::exchange(adds, true));
       }
-      work.multiply(scores.readable(), v.from_row(skipped), y.from_row(first), count, shape.value_depth, width, true);
+      if (is_last && adds) rows.normalize(sums, count, shape.value_depth, softmaxes.sums + done);
+      if (is_last && !adds) clear_rows(sums, {0, count}, shape.value_depth);
     }
   }
 }
@@ -258,42 +256,54 @@ struct HeadGradients {
   ScoreStrides dbias_strides;
 };
 
-void differentiate_tile(const Head& head, const HeadGradients& g, Interval tile, Workspace work,
-                        const AttentionRowKernels& rows) {
+/// Which gradients a tile is the first to write.
+struct Fresh {
+  bool dq, dk_and_dv;
+};
+
+/// The groups go from last to first. Under a causal mask the last sees all keys, so dk and dv need no clearing.
+void differentiate_tile(const Head& head, const HeadGradients& g, Interval tile, Fresh fresh, const Upcoming& upcoming,
+                        Workspace work, const AttentionRowKernels& rows) {
   const AttentionShape& shape = head.shape;
   const Strided<float> weights = work.scores(0), dscores = work.scores(1);
   const int64_t size = tile.end - tile.begin;
   const Panels k_transposed = work.pack(0, head.k().from_row(tile.begin).transposed(), shape.depth, size);
   const Panels v_transposed = work.pack(1, head.v().from_row(tile.begin).transposed(), shape.value_depth, size);
   const Panels k = work.pack(2, head.k().from_row(tile.begin), size, shape.depth);
-  for (int64_t first = 0; first < shape.queries; first += kBackwardQueryGroup) {
-    const int64_t count = std::min(kBackwardQueryGroup, shape.queries - first);
+  const auto clear_keys_beside = [&](Interval kept) {
+    for (const Interval keys : {Interval{tile.begin, kept.begin}, Interval{kept.end, tile.end}})
+      clear_rows(g.dk, keys, shape.depth), clear_rows(g.dv, keys, shape.value_depth);
+  };
+  for (int64_t end = shape.queries; end > 0; end -= kBackwardQueryGroup) {
+    const int64_t first = std::max<int64_t>(0, end - kBackwardQueryGroup), count = end - first;
+    const Interval group{first, end}, next{std::max<int64_t>(0, first - kBackwardQueryGroup), first};
     const Interval keys = head.visible_panels(first, count, tile, work.panel_columns());
     const int64_t width = keys.end - keys.begin, skipped = keys.begin - tile.begin;
+    if (width == 0 && fresh.dq) clear_rows(g.dq, group, shape.depth);
     if (width == 0) continue;
+    const bool adds = !std::exchange(fresh.dk_and_dv, false);
+    if (!adds) clear_keys_beside(keys);
     const Strided<const float> q = head.q().from_row(first), dy = g.dy.from_row(first);
-    const Panels packed_q = work.pack(3, q, count, shape.depth), packed_dy = work.pack(4, dy, count, shape.value_depth);
-    const Interval group{first, first + count},
-        next{group.end, std::min(shape.queries, group.end + kBackwardQueryGroup)};
     work.expect(g.y, group, shape.value_depth);
     work.multiply(q, k_transposed.from_column(skipped), weights, count, width, shape.depth, false);
+    const Panels packed_q = work.pack(3, q, count, shape.depth);
     work.multiply(dy, v_transposed.from_column(skipped), dscores, count, width, shape.value_depth, false);
-    for (int64_t query = first; query < first + count; ++query) {
-      float *row = weights.from_row(query - first).data, *gradients = dscores.from_row(query - first).data;
-      const Interval seen = head.visible(query, 1, keys);
-      const float mean = rows.dot(g.dy.from_row(query).data, g.y.from_row(query).data, shape.value_depth);
-      rows.backward(shape, head.row(query, seen, row, keys.begin), g.shift[query], g.log_sum[query], mean,
-                    gradients + (seen.begin - keys.begin), head.at(g.dbias, g.dbias_strides, query, seen.begin),
-                    g.dbias_strides.key);
-      clear_unseen(row, keys, seen);
-      clear_unseen(gradients, keys, seen);
-    }
+    const Panels packed_dy = work.pack(4, dy, count, shape.value_depth);
+    rows.backward(
+        shape, head.group(group, keys, weights, upcoming.from_row(shape.queries - end)),
+        {.y = g.y.from_row(first),
+         .dy = dy,
+         .shift = g.shift + first,
+         .log_sum = g.log_sum + first,
+         .dweights = dscores.data,
+         .dbias = {head.at(g.dbias, g.dbias_strides, first, keys.begin), g.dbias_strides.query, g.dbias_strides.key}});
     work.expect(g.dy, next, shape.value_depth);
-    work.multiply(weights.transposed(), packed_dy, g.dv.from_row(keys.begin), width, shape.value_depth, count, true);
+    work.multiply(weights.transposed(), packed_dy, g.dv.from_row(keys.begin), width, shape.value_depth, count, adds);
     work.expect(head.q(), next, shape.depth);
-    work.multiply(dscores.transposed(), packed_q, g.dk.from_row(keys.begin), width, shape.depth, count, true);
-    work.multiply(dscores.readable(), k.from_row(skipped), g.dq.from_row(first), count, shape.depth, width, true);
+    work.multiply(dscores.transposed(), packed_q, g.dk.from_row(keys.begin), width, shape.depth, count, adds);
+    work.multiply(dscores.readable(), k.from_row(skipped), g.dq.from_row(first), count, shape.depth, width, !fresh.dq);
   }
+  if (fresh.dk_and_dv) clear_keys_beside({tile.end, tile.end});
 }
 
 int threads_for(const AttentionShape& shape, int threads) {
@@ -320,15 +330,14 @@ void Attention::run(const AttentionOperands& operands, float* y, float* shift, f
     const Head head{shape_, operands, task / blocks / shape_.heads, task / blocks % shape_.heads};
     const Interval queries{part_start(groups, blocks, task % blocks) * kQueryGroup,
                            std::min(shape_.queries, part_start(groups, blocks, task % blocks + 1) * kQueryGroup)};
-    const Strided<float> sums = head.of_dense(y, shape_.queries, shape_.heads, head.head, shape_.value_depth);
-    RunningSoftmax softmaxes[kQueryBlock];
-    std::fill_n(softmaxes, queries.end - queries.begin, RunningSoftmax{-INFINITY, 0});
-    attend(head, queries, sums, softmaxes, Workspace(shape_, isa_, scratch, worker), rows);
-    for (int64_t query = queries.begin; query < queries.end; ++query) {
-      const auto [maximum, sum] = softmaxes[query - queries.begin];
-      if (sum != 0) rows.scale(sums.from_row(query).data, shape_.value_depth, 1 / sum);
-      if (shift) shift[head.statistic(query)] = sum == 0 ? 0 : maximum;
-      if (log_sum) log_sum[head.statistic(query)] = sum == 0 ? 0 : std::log(sum);
+    const int64_t count = queries.end - queries.begin;
+    float maxima[kQueryBlock], sums[kQueryBlock];
+    std::fill_n(maxima, count, -INFINITY), std::fill_n(sums, count, 0.f);
+    attend(head, queries, head.of_dense(y, shape_.queries, shape_.heads, head.head, shape_.value_depth), {maxima, sums},
+           Workspace(shape_, isa_, scratch, worker), rows);
+    for (int64_t index = 0, at = head.statistic(queries.begin); index < count; ++index, ++at) {
+      if (shift) shift[at] = sums[index] == 0 ? 0 : maxima[index];
+      if (log_sum) log_sum[at] = sums[index] == 0 ? 0 : std::log(sums[index]);
     }
   });
 }
@@ -372,12 +381,13 @@ void AttentionBackward::run(const AttentionOperands& operands, const float* y, c
                           head.of_dense(gradients.dv, s.keys, s.key_heads, head.key_head(), s.value_depth),
                           gradients.dbias,
                           dbias_};
-    clear_rows(g.dq, {0, s.queries}, s.depth);
-    for (int64_t first = part * kKeyTile; first < s.keys; first += key_parts_ * kKeyTile) {
-      const Interval tile{first, std::min(s.keys, first + kKeyTile)};
-      if (head.head % (s.heads / s.key_heads) == 0)
-        clear_rows(g.dk, tile, s.depth), clear_rows(g.dv, tile, s.value_depth);
-      differentiate_tile(head, g, tile, Workspace(s, isa_, scratch, worker), attention_row_kernels(isa_));
+    if (s.keys == 0) clear_rows(g.dq, {0, s.queries}, s.depth);
+    for (int64_t first = part * kKeyTile, step = key_parts_ * kKeyTile; first < s.keys; first += step) {
+      const Fresh fresh{.dq = first < step, .dk_and_dv = head.head % (s.heads / s.key_heads) == 0};
+      const Upcoming upcoming =
+          first + step < s.keys ? head.upcoming({first + step, s.keys}) : head.next().upcoming({0, s.keys});
+      differentiate_tile(head, g, {first, std::min(s.keys, first + kKeyTile)}, fresh, upcoming,
+                         Workspace(s, isa_, scratch, worker), attention_row_kernels(isa_));
     }
   };
   parallel_for(threads_, batch_tasks_ * head_tasks_ * key_parts_, [&](int64_t task, int worker) {

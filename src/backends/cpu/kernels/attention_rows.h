@@ -1,4 +1,4 @@
-// The work that attention does on one row of a tile of scores, between its matrix products.
+// The work that attention does on a group of rows of scores, between its matrix products.
 #pragma once
 
 #include <cstdint>
@@ -7,32 +7,64 @@
 
 namespace cotan::cpu {
 
-/// One query's products with `count` consecutive keys, and what turns them into scores. Rows are padded by a vector.
-struct ScoreRow {
-  float* products;
-  int64_t count;
+/// A matrix in memory.
+template <class T>
+struct Strided {
+  T* data;
+  int64_t row_stride, column_stride = 1;
+
+  Strided from_row(int64_t row) const { return {data + row * row_stride, row_stride, column_stride}; }
+  Strided<const float> transposed() const { return {data, column_stride, row_stride}; }
+  Strided<const float> readable() const { return {data, row_stride, column_stride}; }
+};
+
+/// Keys and values that will be packed next. They are short rows far apart, which the hardware prefetcher does not
+/// follow, so one of each is fetched with each row of scores.
+struct Upcoming {
+  Strided<const float> k, v;
+  int64_t rows = 0;
+
+  Upcoming from_row(int64_t row) const {
+    return row < rows ? Upcoming{k.from_row(row), v.from_row(row), rows - row} : Upcoming{};
+  }
+};
+
+/// The products of some consecutive queries with some consecutive keys, and what turns them into scores.
+struct ScoreGroup {
+  Strided<float> products;  ///< Rows are padded to whole vectors.
+  int64_t queries, keys;
+  int64_t diagonal;  ///< The key that is level with the first query, which may be outside the group.
   const bool* mask;
   const float* bias;
   const uint32_t* dropout_key;
-  uint32_t first_index;  // in [batch, heads, queries, keys], for the dropout hash
+  uint32_t first_index;  ///< In [batch, heads, queries, keys], for the dropout hash.
+  Upcoming upcoming;
 };
 
-/// A softmax over the keys seen so far.
-struct RunningSoftmax {
-  float maximum, sum;
+/// For each query, a softmax over the keys seen so far.
+struct RunningSoftmaxes {
+  float *maxima, *sums;
+};
+
+struct GroupGradients {
+  Strided<const float> y, dy;
+  const float *shift, *log_sum;
+  float* dweights;       ///< Laid out as the products are.
+  Strided<float> dbias;  ///< May be null. Its column stride is 0 or 1.
 };
 
 struct AttentionRowKernels {
-  /// Replaces the products by their weights under the updated maximum. Returns the factor that moves earlier weights to
-  /// it.
-  float (*forward)(const AttentionShape& shape, const ScoreRow& row, RunningSoftmax& softmax);
-  /// Replaces the products by the weights that the forward pass used, and the weights' gradients by the products'.
-  /// `mean` is dy . y. Adds the scores' gradients to `dbias`, whose stride is 0 or 1, unless it is null.
-  void (*backward)(const AttentionShape& shape, const ScoreRow& row, float shift, float log_sum, float mean,
-                   float* gradients, float* dbias, int64_t dbias_stride);
-  void (*scale)(float* x, int64_t count, float factor);
-  float (*dot)(const float* a, const float* b, int64_t count);
+  /// Replaces the products by their weights under the updated maxima. Moves `y` to those too, unless it is null.
+  void (*forward)(const AttentionShape& shape, const ScoreGroup& group, RunningSoftmaxes softmaxes, Strided<float> y);
+  /// Divides each row of `y` by its sum, unless that is zero.
+  void (*normalize)(Strided<float> y, int64_t rows, int64_t columns, const float* sums);
+  /// Replaces the products by the weights that the forward pass used, and the weights' gradients by the products'. Adds
+  /// the scores' gradients to dbias.
+  void (*backward)(const AttentionShape& shape, const ScoreGroup& group, const GroupGradients& gradients);
 };
+
+/// The most queries in a group.
+inline constexpr int64_t kMostGroupQueries = 48;
 
 const AttentionRowKernels& attention_row_kernels(Isa isa);
 

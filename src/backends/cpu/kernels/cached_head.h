@@ -6,11 +6,15 @@
 //   panels      The lanes run across the queries. Keys and values are widened a tile at a time, and broadcast.
 #pragma once
 
-#include "backends/cpu/kernels/attention_rows.h"
 #include "backends/cpu/kernels/cached_attention.h"
 #include "backends/cpu/kernels/window.h"
 
 namespace cotan::cpu {
+
+/// A softmax over the keys seen so far.
+struct RunningSoftmax {
+  float maximum, sum;
+};
 
 /// The most keys that either kernel takes between two updates of its softmaxes.
 inline constexpr int64_t kMostTileKeys = 96;

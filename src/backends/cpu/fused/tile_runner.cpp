@@ -247,10 +247,13 @@ void TileRunner::gather(const Phase& phase, const ResultBlock& tile) {
   const int64_t bytes = program_.slots[phase.to].element_bytes;
   char* const to = static_cast<char*>(slots_[phase.to].data);
   if (program_.slots[phase.from].per_row && tile.columns > 1) {
-    for (int64_t row = 0; row < tile.rows; ++row)
-      transfer(table, Direction::ToBuffer, memory_of(table) + indices[row] * bytes, to + row * tile.columns * bytes,
-               bytes, {tile.first_row + row, 1, tile.first_column, tile.columns});
-    return;
+    char* const memory = memory_of(table);
+    return for_each_even_block(table, tile, [&](int64_t top, int64_t left, AxisWalk::Run rows, AxisWalk::Run columns) {
+      for (int64_t row = top; row < top + rows.length; ++row, rows.offset += rows.stride) {
+        table.copy({memory + (rows.offset + columns.offset + indices[row]) * bytes, 0, columns.stride},
+                   {to + (row * tile.columns + left) * bytes, tile.columns, 1}, 1, columns.length);
+      }
+    });
   }
   const auto gather = bytes == 1   ? gather_elements<1>
                       : bytes == 2 ? gather_elements<2>

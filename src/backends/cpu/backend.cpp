@@ -5,6 +5,7 @@
 #include "backends/cpu/executable.h"
 #include "backends/cpu/fused/tile_program.h"
 #include "backends/cpu/half_precision.h"
+#include "backends/cpu/lowerings/channel_norms.h"
 #include "backends/cpu/lowerings/families.h"
 #include "backends/cpu/lowerings/integer_layers.h"
 #include "backends/cpu/lowerings/picked_products.h"
@@ -73,7 +74,7 @@ class CpuBackend : public Backend {
   Graph prepare(Graph graph, const CompileOptions& options) const override {
     graph = widen_calls(std::move(graph), options.policy);
     if (!stays_channels_first(graph)) graph = to_channels_last(std::move(graph));
-    graph = lower_integer_ops(std::move(graph));
+    graph = lower_integer_ops(fuse_channel_norms(std::move(graph)));
     graph = fold_channel_scales(orient_products(std::move(graph)), options.may_assume, LargeMatrices::Kept);
     graph = split_long_reductions(std::move(graph));
     if (options.policy == PrecisionPolicy::AutoMixedBf16) graph = round_frozen_weights(graph, DType::BF16);

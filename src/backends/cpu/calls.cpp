@@ -5,6 +5,7 @@
 
 #include "backends/cpu/all_reduce.h"
 #include "backends/cpu/fused/strips.h"
+#include "backends/cpu/lowerings/channel_norms.h"
 #include "backends/cpu/lowerings/families.h"
 #include "backends/cpu/lowerings/linear_cross_entropy.h"
 #include "backends/cpu/lowerings/recurrent.h"
@@ -75,8 +76,9 @@ const Lowering* lowering_for(OpKind kind) {
     auto* by_kind = new std::array<Lowering, static_cast<size_t>(OpKind::BackendOp) + 1>;
     for (const std::vector<Lowering>& family :
          {all_reduce_lowerings(), indexing_lowerings(), product_lowerings(), window_lowerings(), row_lowerings(),
-          attention_lowerings(), generation_lowerings(), integer_lowerings(), quantized_weight_lowerings(),
-          linear_cross_entropy_lowerings(), recurrent_lowerings(), suppression_lowerings(), tree_lowerings()})
+          channel_norm_lowerings(), attention_lowerings(), generation_lowerings(), integer_lowerings(),
+          quantized_weight_lowerings(), linear_cross_entropy_lowerings(), recurrent_lowerings(),
+          suppression_lowerings(), tree_lowerings()})
       for (const Lowering& lowering : family) (*by_kind)[static_cast<size_t>(lowering.kind)] = lowering;
     return by_kind;
   }();

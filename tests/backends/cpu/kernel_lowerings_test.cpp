@@ -1,4 +1,4 @@
-// Which kernel a convolution gets, and that it still matches `Reference` with frozen weights and a fused epilogue.
+// Which kernel a convolution or a norm gets, and that it still matches `Reference` with what is fused into it.
 #include <algorithm>
 
 #include "support/testing.h"
@@ -29,6 +29,39 @@ TEST(KernelLowerings, EachConvolutionAlgorithmTakesAnEpilogue) {
   check_layer({2, 3, 9, 53}, {5, 3, 3, 3}, {.stride = {2}}, "implicit gemm");
   check_layer({2, 20, 9, 11}, {20, 1, 3, 3}, {.padding = {1}, .groups = 20}, "depthwise");
   check_layer({1, 48, 12, 15}, {64, 48, 3, 3}, {.padding = {1}}, "winograd");
+}
+
+/// Holds a convolution, a norm, an activation and their gradients to `Reference`. `kernels` must all be in the plan.
+void check_normed_layer(bool is_by_group, Activation kind, bool reads_norm_too,
+                        const std::vector<std::string>& kernels) {
+  Graph graph;
+  const Value x = conv(graph.input("x", {3, 4, 6, 5}), graph.param("w", Tensor::normal({12, 4, 3, 3}, 1, 0.2)));
+  const Value gamma = graph.param("gamma", Shape{12}), beta = graph.param("beta", Shape{12});
+  const Value z = is_by_group ? group_norm(x, gamma, beta, {.groups = 3}) : batch_norm_training(x, gamma, beta).y;
+  const Value loss = sum(sin(activation(kind, z)));
+  graph.set_outputs({reads_norm_too ? loss + sum(stop_gradient(z) * x) : loss});
+  Graph step = grad_with_loss(graph, {"w", "gamma", "beta"});
+  const Feeds feeds = seed_graph(step);
+  const CompiledGraph compiled = Session(Device::Cpu).compile(step);
+  EXPECT_TRUE(close(compiled.run(feeds), run(Device::Reference, step, feeds), 1e-4));
+  for (const std::string& kernel : kernels)
+    EXPECT_EQ(std::ranges::count(compiled.plan().steps, kernel, &Plan::Step::kernel), 1) << kernel;
+}
+
+TEST(KernelLowerings, ChannelNormsTakeTheirActivationsInBothPasses) {
+  check_normed_layer(false, Activation::Relu, false, {"batch_norm+relu", "batch_norm_backward+relu"});
+  check_normed_layer(true, Activation::Silu, false, {"group_norm+silu", "group_norm_backward+silu"});
+  check_normed_layer(true, Activation::Gelu, true, {"group_norm", "group_norm_backward+gelu"});
+  check_normed_layer(false, Activation::Tanh, false, {"batch_norm", "batch_norm_backward"});
+}
+
+TEST(KernelLowerings, AGroupNormWithNoConvolutionAboutKeepsItsActivation) {
+  Graph graph;
+  const Value x = graph.input("x", {2, 6, 5, 7});
+  graph.set_outputs({sum(sin(silu(group_norm(x, graph.param("gamma", Shape{6}), {}, {.groups = 2}))))});
+  Graph step = grad_with_loss(graph, {"x", "gamma"});
+  const Feeds feeds = seed_graph(step);
+  EXPECT_TRUE(close(run(Device::Cpu, step, feeds), run(Device::Reference, step, feeds), 1e-4));
 }
 
 }  // namespace

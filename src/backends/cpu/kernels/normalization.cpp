@@ -1,4 +1,4 @@
-// The norms. Every variance is taken about a mean found first, so a large mean cancels nothing.
+// The norms of rows. Every variance is taken about a mean found first, so a large mean cancels nothing.
 #include "backends/cpu/kernels/normalization.h"
 
 #include <algorithm>
@@ -15,9 +15,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace cotan::cpu::HWY_NAMESPACE {
 namespace {
-
-// Rows whose column sums are taken in registers before joining the totals. They stay in L1 for a second pass.
-constexpr int64_t kRowsAtOnce = 32;
 
 /// Maps a row to zero mean and unit variance. The mean is `centre` plus what rounding it to a float lost.
 struct Standardizer {
@@ -74,61 +71,6 @@ void norm_backward_row(RowNorm kind, const NormShape& shape, const float* dy, co
   });
 }
 
-/// Each column's mean, as a distance from `origin`, and its sum of squared deviations. Blocks of rows are merged by
-/// Chan's formula.
-void column_moments(int64_t rows, int64_t columns, const float* x, const float* origin, float* means, float* squares) {
-  for (int64_t done = 0; done < rows; done += kRowsAtOnce, x += kRowsAtOnce * columns) {
-    const int64_t count = std::min(kRowsAtOnce, rows - done);
-    const float share = static_cast<float>(count) / static_cast<float>(done + count);
-    for_each_vector(columns, [&](int64_t c, auto lanes) COTAN_INLINE {
-      const Floats start = load(origin + c, lanes);
-      Floats sum = zeros(), square = zeros();
-      for (int64_t row = 0; row < count; ++row) sum += load(x + row * columns + c, lanes) - start;
-      const Floats mean = sum / splat(count), step = mean - load(means + c);
-      for (int64_t row = 0; row < count; ++row) {
-        const Floats deviation = load(x + row * columns + c, lanes) - start - mean;
-        square = hn::MulAdd(deviation, deviation, square);
-      }
-      store(hn::MulAdd(step, splat(share), load(means + c)), means + c);
-      store(hn::MulAdd(step * step, splat(share * done), square) + load(squares + c), squares + c);
-    });
-  }
-}
-
-/// Adds up dy, dy (x - mean) and x - mean down each column. The last is what rounding the mean to a float lost.
-void column_gradients(int64_t rows, int64_t columns, const float* dy, const float* x, const float* mean, float* totals,
-                      float* products, float* deviations) {
-  for (int64_t first = 0; first < rows; first += kRowsAtOnce) {
-    for_each_vector(columns, [&](int64_t c, auto lanes) COTAN_INLINE {
-      const Floats centre = load(mean + c, lanes);
-      Floats total = zeros(), product = zeros(), drift = zeros();
-      for (int64_t row = first; row < std::min(rows, first + kRowsAtOnce); ++row) {
-        const Floats given = load(dy + row * columns + c, lanes),
-                     deviation = load(x + row * columns + c, lanes) - centre;
-        total += given;
-        product = hn::MulAdd(given, deviation, product);
-        drift += deviation;
-      }
-      store(total + load(totals + c), totals + c);
-      store(product + load(products + c), products + c);
-      store(drift + load(deviations + c), deviations + c);
-    });
-  }
-}
-
-/// y = (x - mean) gain + offset + dy dy_gain, with the factors by column. dy may be null.
-void affine_rows(int64_t rows, int64_t columns, const float* x, const float* mean, const float* gain,
-                 const float* offset, const float* dy, const float* dy_gain, float* y) {
-  for (int64_t at = 0; at < rows * columns; at += columns) {
-    for_each_vector(columns, [&](int64_t c, auto lanes) COTAN_INLINE {
-      Floats value =
-          hn::MulAdd(load(x + at + c, lanes) - load(mean + c, lanes), load(gain + c, lanes), load(offset + c, lanes));
-      if (dy) value = hn::MulAdd(load(dy + at + c, lanes), load(dy_gain + c, lanes), value);
-      store(value, y + at + c, lanes);
-    });
-  }
-}
-
 }  // namespace
 }  // namespace cotan::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -139,8 +81,7 @@ namespace {
 
 double row_cycles(const NormShape& shape) { return 30 + 0.6 * static_cast<double>(shape.columns); }
 
-/// Runs of rows that each keep up to three sums for every column, in scratch memory. As many more rows there hold
-/// factors.
+/// Runs of rows that each keep two sums for every column, in scratch memory.
 class ColumnSums {
  public:
   ColumnSums(const NormShape& shape, void* scratch, int threads)
@@ -150,17 +91,15 @@ class ColumnSums {
     parts_ = round_up(ceil_div(rows_, kLongestRun), threads_);
   }
 
-  int64_t floats() const { return 3 * (parts_ + 1) * pitch_; }
-  int64_t parts() const { return parts_; }
+  int64_t floats() const { return 2 * parts_ * pitch_; }
   int64_t rows_of(int64_t part) const { return part_start(rows_, parts_, part + 1) - part_start(rows_, parts_, part); }
-  float* sums(int64_t part, int which) const { return scratch_ + (3 * part + which) * pitch_; }
-  float* factors(int which) const { return sums(parts_, which); }
+  float* sums(int64_t part, int which) const { return scratch_ + (2 * part + which) * pitch_; }
 
-  /// Calls `body(first_row, rows, first_sums, second_sums, third_sums)` on every run, with its sums at zero.
-  void gather(FunctionRef<void(int64_t, int64_t, float*, float*, float*)> body) const {
+  /// Calls `body(first_row, rows, first_sums, second_sums)` on every run, with its sums at zero.
+  void gather(FunctionRef<void(int64_t, int64_t, float*, float*)> body) const {
     parallel_for(threads_, parts_, [&](int64_t part, int) {
-      std::fill_n(sums(part, 0), 3 * pitch_, 0.f);
-      body(part_start(rows_, parts_, part), rows_of(part), sums(part, 0), sums(part, 1), sums(part, 2));
+      std::fill_n(sums(part, 0), 2 * pitch_, 0.f);
+      body(part_start(rows_, parts_, part), rows_of(part), sums(part, 0), sums(part, 1));
     });
   }
 
@@ -175,15 +114,6 @@ class ColumnSums {
   float* scratch_;
   int threads_;
 };
-
-void apply_affine(const NormShape& shape, const float* x, const float* mean, const float* gain, const float* offset,
-                  const float* dy, const float* dy_gain, float* y, int threads) {
-  parallel_ranges(threads, shape.rows, row_cycles(shape) / 2, [&](int64_t begin, int64_t end, int) {
-    const int64_t at = begin * shape.columns;
-    COTAN_DISPATCH(active_isa(), affine_rows)
-    (end - begin, shape.columns, x + at, mean, gain, offset, dy ? dy + at : nullptr, dy_gain, y + at);
-  });
-}
 
 }  // namespace
 
@@ -204,7 +134,7 @@ void row_norm_backward(RowNorm kind, const NormShape& shape, const float* dy, co
                        const NormGradients& gradients, void* scratch, int threads) {
   const auto backward_row = COTAN_DISPATCH(active_isa(), norm_backward_row);
   const ColumnSums sums(shape, scratch, threads);
-  sums.gather([&](int64_t first, int64_t rows, float* dgamma, float* dbeta, float*) {
+  sums.gather([&](int64_t first, int64_t rows, float* dgamma, float* dbeta) {
     for (int64_t row = first; row < first + rows; ++row) {
       const int64_t at = row * shape.columns;
       backward_row(kind, shape, dy + at, x + at, gamma,
@@ -216,53 +146,6 @@ void row_norm_backward(RowNorm kind, const NormShape& shape, const float* dy, co
     if (gradients.dgamma) gradients.dgamma[column] = sums.total(0, column);
     if (gradients.dbeta) gradients.dbeta[column] = sums.total(1, column);
   }
-}
-
-void batch_norm(const NormShape& shape, const float* x, const float* gamma, const float* beta, float* y, float* mean,
-                float* variance, void* scratch, int threads) {
-  const ColumnSums sums(shape, scratch, threads);
-  sums.gather([&](int64_t first, int64_t rows, float* means, float* squares, float*) {
-    COTAN_DISPATCH(active_isa(), column_moments)(rows, shape.columns, x + first * shape.columns, x, means, squares);
-  });
-  float *gain = sums.factors(0), *offset = sums.factors(1);
-  for (int64_t column = 0; column < shape.columns; ++column) {
-    double centre = 0, squares = sums.total(1, column);
-    for (int64_t part = 0; part < sums.parts(); ++part)
-      centre += double{sums.sums(part, 0)[column]} * sums.rows_of(part);
-    centre /= shape.rows;
-    for (int64_t part = 0; part < sums.parts(); ++part) {
-      const double distance = sums.sums(part, 0)[column] - centre;
-      squares += distance * distance * sums.rows_of(part);
-    }
-    if (shape.rows > 0) centre += x[column];
-    mean[column] = centre;
-    variance[column] = squares / shape.rows;
-    gain[column] = gamma[column] / std::sqrt(variance[column] + shape.epsilon);
-    offset[column] = beta[column] + (mean[column] - centre) * gain[column];
-  }
-  apply_affine(shape, x, mean, gain, offset, nullptr, nullptr, y, threads);
-}
-
-void batch_norm_backward(const NormShape& shape, const float* dy, const float* x, const float* gamma, const float* mean,
-                         const float* variance, const NormGradients& gradients, void* scratch, int threads) {
-  const ColumnSums sums(shape, scratch, threads);
-  sums.gather([&](int64_t first, int64_t rows, float* totals, float* products, float* deviations) {
-    const int64_t at = first * shape.columns;
-    COTAN_DISPATCH(active_isa(), column_gradients)(rows, shape.columns, dy + at, x + at, mean, totals, products,
-                                                   deviations);
-  });
-  float *gain = sums.factors(0), *offset = sums.factors(1), *dy_gain = sums.factors(2);
-  for (int64_t column = 0; column < shape.columns; ++column) {
-    const float scale = shape.rows > 0 ? 1 / std::sqrt(variance[column] + shape.epsilon) : 0;
-    const float remainder = shape.rows > 0 ? sums.total(2, column) / shape.rows : 0;
-    const float dbeta = sums.total(0, column), dgamma = (sums.total(1, column) - remainder * dbeta) * scale;
-    if (gradients.dgamma) gradients.dgamma[column] = dgamma;
-    if (gradients.dbeta) gradients.dbeta[column] = dbeta;
-    dy_gain[column] = gamma[column] * scale;
-    gain[column] = -dy_gain[column] * scale * dgamma / shape.rows;
-    offset[column] = -dy_gain[column] * dbeta / shape.rows - remainder * gain[column];
-  }
-  if (gradients.dx) apply_affine(shape, x, mean, gain, offset, dy, dy_gain, gradients.dx, threads);
 }
 
 }  // namespace cotan::cpu

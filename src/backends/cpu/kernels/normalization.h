@@ -1,4 +1,4 @@
-// Layer, RMS and batch normalisation of a dense [rows, columns] matrix. gamma and beta have one value per column.
+// Layer and RMS normalisation of a dense [rows, columns] matrix. gamma and beta have one value per column.
 #pragma once
 
 #include <cstddef>
@@ -26,14 +26,7 @@ void row_norm(RowNorm kind, const NormShape& shape, const float* x, const float*
 void row_norm_backward(RowNorm kind, const NormShape& shape, const float* dy, const float* x, const float* gamma,
                        const NormGradients& gradients, void* scratch, int threads);
 
-/// Normalises each column by its own mean and population variance, which are results too.
-void batch_norm(const NormShape& shape, const float* x, const float* gamma, const float* beta, float* y, float* mean,
-                float* variance, void* scratch, int threads);
-
-void batch_norm_backward(const NormShape& shape, const float* dy, const float* x, const float* gamma, const float* mean,
-                         const float* variance, const NormGradients& gradients, void* scratch, int threads);
-
-/// Enough for any of the above.
+/// For `row_norm_backward`.
 size_t norm_scratch_bytes(const NormShape& shape, int threads);
 
 }  // namespace cotan::cpu

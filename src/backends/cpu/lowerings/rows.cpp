@@ -1,4 +1,4 @@
-// Softmax, cross-entropy and the norms as calls of their kernels.
+// Softmax, cross-entropy and the norms of rows as calls of their kernels.
 #include "backends/cpu/kernels/normalization.h"
 #include "backends/cpu/kernels/softmax.h"
 #include "backends/cpu/lowerings/families.h"
@@ -45,13 +45,7 @@ Routine lower_norm(const Site& site) {
           [=, operands = site.operands.size(), threads = site.threads](const Invocation& run) {
             const auto operand = [&](size_t index) { return index < operands ? run.operand(index) : nullptr; };
             if (is_by_row) return row_norm(row_kind, shape, operand(0), operand(1), operand(2), run.result(), threads);
-            if (kind == OpKind::BatchNorm)
-              return batch_norm(shape, operand(0), operand(1), operand(2), run.result(0), run.result(1), run.result(2),
-                                run.scratch, threads);
             const NormGradients gradients{run.result(0), run.result(1), run.result(2)};
-            if (kind == OpKind::BatchNormBackward)
-              return batch_norm_backward(shape, operand(1), operand(0), operand(2), operand(3), operand(4), gradients,
-                                         run.scratch, threads);
             row_norm_backward(row_kind, shape, operand(1), operand(0), operand(2), gradients, run.scratch, threads);
           }};
 }
@@ -67,10 +61,8 @@ std::vector<Lowering> row_lowerings() {
       {.kind = SoftmaxCrossEntropyBackward, .lower = lower_cross_entropy, .overwritable_operands = 0b1},
       {.kind = LayerNorm, .lower = lower_norm, .overwritable_operands = 0b1},
       {.kind = RmsNorm, .lower = lower_norm, .overwritable_operands = 0b1},
-      {.kind = BatchNorm, .lower = lower_norm, .overwritable_operands = 0b1},
       {.kind = LayerNormBackward, .lower = lower_norm, .overwritable_operands = 0b11, .optional_results = 0b111},
       {.kind = RmsNormBackward, .lower = lower_norm, .overwritable_operands = 0b11, .optional_results = 0b111},
-      {.kind = BatchNormBackward, .lower = lower_norm, .overwritable_operands = 0b11, .optional_results = 0b111},
   };
   for (Lowering& row : rows) row.accepts = takes_floats;
   return rows;

@@ -69,29 +69,28 @@ TEST(SoftmaxKernels, RefuseALabelOutOfRange) {
   }
 }
 
-/// Normalises the rows, or else the columns, of a matrix.
+/// Normalises the rows of a matrix.
 struct ExpectedNorm {
-  Doubles y, dx, dgamma, dbeta, mean, variance;
+  Doubles y, dx, dgamma, dbeta;
 
-  ExpectedNorm(const NormShape& shape, bool by_row, bool centres, const float* x, const float* dy, const float* gamma,
+  ExpectedNorm(const NormShape& shape, bool centres, const float* x, const float* dy, const float* gamma,
                const float* beta)
       : y(shape.rows * shape.columns), dx(y), dgamma(shape.columns), dbeta(dgamma) {
-    const int64_t count = by_row ? shape.columns : shape.rows, step = by_row ? 1 : shape.columns;
-    for (int64_t line = 0; line < (by_row ? shape.rows : shape.columns); ++line) {
-      const int64_t first = by_row ? line * shape.columns : line, end = first + count * step;
+    for (int64_t row = 0; row < shape.rows; ++row) {
+      const int64_t first = row * shape.columns, end = first + shape.columns;
       const auto average = [&](const std::function<double(int64_t)>& term) {
         double sum = 0;
-        for (int64_t at = first; at < end; at += step) sum += term(at);
-        return sum / count;
+        for (int64_t at = first; at < end; ++at) sum += term(at);
+        return sum / shape.columns;
       };
-      const double centre = mean.emplace_back(centres ? average([&](int64_t at) { return x[at]; }) : 0);
-      variance.push_back(average([&](int64_t at) { return (x[at] - centre) * (x[at] - centre); }));
-      const double scale = 1 / std::sqrt(variance.back() + shape.epsilon);
+      const double centre = centres ? average([&](int64_t at) { return x[at]; }) : 0;
+      const double variance = average([&](int64_t at) { return (x[at] - centre) * (x[at] - centre); });
+      const double scale = 1 / std::sqrt(variance + shape.epsilon);
       const auto normal = [&](int64_t at) { return (x[at] - centre) * scale; };
       const auto gain = [&](int64_t at) { return gamma ? double{gamma[at % shape.columns]} : 1; };
       const double drift = centres ? average([&](int64_t at) { return dy[at] * gain(at); }) : 0;
       const double along = average([&](int64_t at) { return dy[at] * gain(at) * normal(at); });
-      for (int64_t at = first; at < end; at += step) {
+      for (int64_t at = first; at < end; ++at) {
         y[at] = normal(at) * gain(at) + (beta ? beta[at % shape.columns] : 0);
         dx[at] = (dy[at] * gain(at) - drift - normal(at) * along) * scale;
         dgamma[at % shape.columns] += dy[at] * normal(at);
@@ -109,7 +108,7 @@ TEST(NormKernels, RowNormsMatchAPlainLoopEvenUnderALargeMean) {
         const Fenced x(rows * columns, 1, 1, is_plain ? 1e5f : 0), dy(x.size(), 2), gains(columns, 3),
             offsets(columns, 4);
         const float *gamma = is_plain ? nullptr : gains + 0, *beta = is_plain ? nullptr : offsets + 0;
-        const ExpectedNorm expected(shape, true, kind == RowNorm::Layer, x, dy, gamma, beta);
+        const ExpectedNorm expected(shape, kind == RowNorm::Layer, x, dy, gamma, beta);
         on_every_isa([&](int threads) {
           const Fenced y(x.size()), dx(x.size()), dgamma(shape.columns), dbeta(shape.columns);
           const size_t bytes = norm_scratch_bytes(shape, threads);
@@ -122,29 +121,6 @@ TEST(NormKernels, RowNormsMatchAPlainLoopEvenUnderALargeMean) {
           expect_close("dbeta", dbeta, expected.dbeta);
         });
       }
-    }
-  }
-}
-
-TEST(NormKernels, BatchNormMatchesAPlainLoopEvenUnderALargeMean) {
-  for (const auto& [rows, columns] : kMatrices) {
-    for (const float centre : {0.f, 1e5f}) {
-      const NormShape shape{rows, columns, 1e-2f};
-      const Fenced x(rows * columns, 1, 1, centre), dy(x.size(), 2), gamma(columns, 3), beta(columns, 4);
-      const ExpectedNorm expected(shape, false, true, x, dy, gamma, beta);
-      on_every_isa([&](int threads) {
-        const Fenced y(x.size()), dx(x.size()), mean(gamma.size()), variance(gamma.size());
-        const Fenced dgamma(gamma.size()), dbeta(gamma.size()),
-            scratch = scratch_of(norm_scratch_bytes(shape, threads));
-        batch_norm(shape, x, gamma, beta, y, mean, variance, scratch, threads);
-        expect_close("y", y, expected.y);
-        expect_close("mean", mean, expected.mean, 2e-7);
-        expect_close("variance", variance, expected.variance);
-        batch_norm_backward(shape, dy, x, gamma, mean, variance, {dx, dgamma, dbeta}, scratch, threads);
-        expect_close("dx", dx, expected.dx);
-        expect_close("dgamma", dgamma, expected.dgamma);
-        expect_close("dbeta", dbeta, expected.dbeta);
-      });
     }
   }
 }

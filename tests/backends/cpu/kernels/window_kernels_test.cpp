@@ -106,6 +106,7 @@ TEST(Convolution, MatchesAPlainLoopForEveryKindOfLayer) {
   check_convolution({2, 40, 40, 40, square(axis(30, 5, 1, 2, 2))});
   check_convolution({1, 9, 9, 9, square(axis(16, 7, 1, 3, 4))});
   check_convolution({1, 9, 9, 9, square(axis(7, 3, 1, 1, 1))});
+  for (const int64_t taps : {3, 5}) check_convolution({2, 35, 35, 35, square(axis(38, taps, 2, taps / 2, taps / 2))});
   check_convolution({2, 128, 128, 2, square(axis(5, 3, 2, 1, 1))});
   check_convolution({1, 70, 120, 1, square(axis(13, 1))});
   check_convolution({2, 60, 18, 1, square(axis(37, 2, 2))});

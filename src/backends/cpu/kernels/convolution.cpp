@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "backends/cpu/kernels/depthwise.h"
+#include "backends/cpu/kernels/depthwise_gradient.h"
 #include "backends/cpu/kernels/implicit_gemm.h"
 #include "backends/cpu/kernels/winograd.h"
 

@@ -4,35 +4,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "backends/cpu/kernels/dispatch.h"
 #include "backends/cpu/kernels/product.h"
-#define HWY_TARGET_INCLUDE "backends/cpu/kernels/depthwise.cpp"
-#include <hwy/foreach_target.h>
 
-#include "backends/cpu/kernels/simd-inl.h"
-
-HWY_BEFORE_NAMESPACE();
-namespace cotan::cpu::HWY_NAMESPACE {
-namespace {
-
-/// sums[c] += the sum over `pixels` of x[pixel * x_stride + c] * dy[pixel * channels + c]
-void correlate(const float* x, int64_t x_stride, const float* dy, int64_t pixels, int64_t channels, float* sums) {
-  for_each_vector(channels, [&](int64_t c, auto lanes) COTAN_INLINE {
-    Floats even = zeros(), odd = zeros();
-    const auto add = [&](Floats sum, int64_t pixel) COTAN_INLINE {
-      return hn::MulAdd(load(x + pixel * x_stride + c, lanes), load(dy + pixel * channels + c, lanes), sum);
-    };
-    for (int64_t pixel = 0; pixel + 1 < pixels; pixel += 2) even = add(even, pixel), odd = add(odd, pixel + 1);
-    if (pixels % 2 != 0) even = add(even, pixels - 1);
-    store(load(sums + c, lanes) + (even + odd), sums + c, lanes);
-  });
-}
-
-}  // namespace
-}  // namespace cotan::cpu::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
-
-#if HWY_ONCE
 namespace cotan::cpu {
 namespace {
 
@@ -53,10 +26,6 @@ std::vector<Sweep> ascending_sweeps(const Window& window, ConvolutionPass pass) 
     width.weight_first += (width.taps - 1) * width.weight_step, width.weight_step *= -1;
   }
   return sweeps;
-}
-
-int64_t output_lines(const ConvolutionShape& shape) {
-  return shape.batch * shape.window[0].output * shape.window[1].output;
 }
 
 }  // namespace
@@ -190,41 +159,4 @@ void Depthwise::run(const float* source, const float* weights, float* result, co
   if (is_interleaved) visit_all_rows(epilogue, shape_.batch * input_pixels(shape_.window), channels_, threads_);
 }
 
-DepthwiseWeightGradient::DepthwiseWeightGradient(const ConvolutionShape& shape, int threads)
-    : shape_(shape), part_floats_(whole_lines(kernel_taps(shape.window) * shape.groups)), isa_(active_isa()) {
-  const auto products = static_cast<double>(shape.batch * output_pixels(shape.window) * part_floats_);
-  parts_ = useful_threads(threads, kCyclesPerProduct * products);
-}
-
-void DepthwiseWeightGradient::run(const float* x, const float* dy, float* dweights, float* scratch) const {
-  const WindowAxis &depth = shape_.window[0], &height = shape_.window[1], &width = shape_.window[2];
-  const int64_t channels = shape_.groups, taps = kernel_taps(shape_.window), lines = output_lines(shape_);
-  const auto correlate = COTAN_DISPATCH(isa_, correlate);
-  const auto add_line = [&](int64_t line, float* sums) {
-    const int64_t image = line / (depth.output * height.output);
-    for (int64_t tap = 0; tap < taps; ++tap, sums += channels) {
-      const int64_t z = line / height.output % depth.output * depth.stride - depth.pad_before +
-                        tap / (height.kernel * width.kernel) * depth.dilation;
-      const int64_t y = line % height.output * height.stride - height.pad_before +
-                        tap / width.kernel % height.kernel * height.dilation;
-      if (z < 0 || z >= depth.input || y < 0 || y >= height.input) continue;
-      const int64_t left = tap % width.kernel * width.dilation - width.pad_before;
-      const auto [begin, end] = steps_inside(left, width.stride, width.output, width.input);
-      const int64_t pixel = ((image * depth.input + z) * height.input + y) * width.input + left + begin * width.stride;
-      correlate(x + pixel * channels, width.stride * channels, dy + (line * width.output + begin) * channels,
-                end - begin, channels, sums);
-    }
-  };
-  parallel_for(parts_, parts_, [&](int64_t part, int) {
-    float* sums = scratch + part * part_floats_;
-    std::fill_n(sums, part_floats_, 0.f);
-    for (int64_t line = part_start(lines, parts_, part); line < part_start(lines, parts_, part + 1); ++line)
-      add_line(line, sums);
-  });
-  for (int64_t part = 1; part < parts_; ++part)
-    for (int64_t at = 0; at < part_floats_; ++at) scratch[at] += scratch[part * part_floats_ + at];
-  microkernels(isa_).transpose(scratch, channels, taps, channels, dweights, taps);
-}
-
 }  // namespace cotan::cpu
-#endif

@@ -40,18 +40,4 @@ class Depthwise {
   int64_t grain_;  // of the blocks of channels: whole groups, and whole cache lines
 };
 
-class DepthwiseWeightGradient {
- public:
-  DepthwiseWeightGradient(const ConvolutionShape& shape, int threads);
-  const char* name() const { return "depthwise"; }
-  int64_t scratch_floats() const { return parts_ * part_floats_; }
-  void run(const float* x, const float* dy, float* dweights, float* scratch) const;
-
- private:
-  ConvolutionShape shape_;
-  int parts_;  // of the lines of dy, each with sums of its own
-  int64_t part_floats_;
-  Isa isa_;
-};
-
 }  // namespace cotan::cpu

@@ -15,14 +15,31 @@ PaddedImage image_for_sweeps(const ConvolutionShape& shape, int64_t channels, co
   return is_crowded ? PaddedImage(shape.batch, channels, 16, sweeps, shape.layout) : plain;
 }
 
+/// Whether the layer is pointwise and has fewer outputs than inputs. Then dy is the better A, which gets transposed,
+/// and x is only packed, a block at a time in cache.
+bool is_projection(const ConvolutionShape& shape) {
+  const auto is_pointwise = [](const WindowAxis& axis) {
+    return axis.kernel == 1 && axis.stride == 1 && axis.pad_before == 0 && axis.input == axis.output;
+  };
+  return shape.groups == 1 && shape.out_channels < shape.in_channels && std::ranges::all_of(shape.window, is_pointwise);
+}
+
 /// A strip reads one channel of hundreds of pixels, which stay in L1 only if they are close together.
 int64_t block_for_weight_gradient(const ConvolutionShape& shape) {
+  if (shape.in_channels <= 8 || is_projection(shape)) return shape.in_channels;
   const int64_t channels = shape.in_channels / shape.groups;
-  return shape.in_channels <= 8 ? shape.in_channels : channels % 4 == 0 ? 4 : channels % 2 == 0 ? 2 : 1;
+  return channels % 4 == 0 ? 4 : channels % 2 == 0 ? 2 : 1;
 }
 
 ProductShape describe_weight_gradient(const ConvolutionShape& shape, const Sweep& sweep, const PaddedImage& image) {
   const int64_t inputs = shape.in_channels / shape.groups, outputs = shape.out_channels / shape.groups;
+  if (const int64_t pixels = shape.batch * output_pixels(shape.window); is_projection(shape)) {
+    return {.a_rows = {{outputs, 1}},
+            .a_depth = {{pixels, outputs}},
+            .b_depth = {{pixels, inputs}},
+            .columns = inputs,
+            .c_rows = {{outputs, inputs}}};
+  }
   return {.a_batch = image.groups(shape.groups),
           .a_rows = image.patch(sweep, inputs),
           .a_depth = image.pixels(sweep),
@@ -121,9 +138,11 @@ ImplicitGemmWeightGradient::ImplicitGemmWeightGradient(const ConvolutionShape& s
     : sweep_(sweeps_of(shape.window, ConvolutionPass::Forward)[0]),
       image_(shape.batch, shape.in_channels, block_for_weight_gradient(shape), {sweep_}),
       product_(describe_weight_gradient(shape, sweep_, image_), threads),
-      threads_(threads) {}
+      threads_(threads),
+      is_projection_(is_projection(shape)) {}
 
 void ImplicitGemmWeightGradient::run(const float* x, const float* dy, float* dweights, float* scratch) const {
+  if (is_projection_) return product_.run(dy, x, dweights, {}, scratch);
   product_.run(image_.prepare(x, scratch, threads_) + image_.origin(sweep_), dy, dweights, {},
                scratch + image_.floats());
 }

@@ -53,6 +53,7 @@ class ImplicitGemmWeightGradient {
   PaddedImage image_;
   Product product_;
   int threads_;
+  bool is_projection_;
 };
 
 }  // namespace cotan::cpu

@@ -109,6 +109,7 @@ TEST(Convolution, MatchesAPlainLoopForEveryKindOfLayer) {
   for (const int64_t taps : {3, 5}) check_convolution({2, 35, 35, 35, square(axis(38, taps, 2, taps / 2, taps / 2))});
   check_convolution({2, 128, 128, 2, square(axis(5, 3, 2, 1, 1))});
   check_convolution({1, 70, 120, 1, square(axis(13, 1))});
+  for (const int64_t outputs : {5, 27}) check_convolution({3, 70, outputs, 1, square(axis(13, 1))});
   check_convolution({2, 60, 18, 1, square(axis(37, 2, 2))});
   check_convolution({1, 19, 3, 1, {WindowAxis{}, WindowAxis{}, axis(5300, 2, 3, 4, 3)}});  // padded in pieces
 }

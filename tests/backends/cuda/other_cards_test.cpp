@@ -20,10 +20,11 @@ using namespace cotan::testing;
 using In = const Values&;
 using conformance::Data;
 
-const CardFacts kT4{"T4", 75, 40, 64 << 10}, kA10{"A10", 86, 72, 99 << 10}, kH100{"H100", 90, 132, 227 << 10};
+const CardFacts kT4{"T4", 75, 40, 64 << 10}, kA10{"A10", 86, 72, 99 << 10}, kH100{"H100", 90, 132, 227 << 10},
+    kB200{"B200", 100, 148, 227 << 10};
 const CardFacts kCards[] = {
-    {"V100", 70, 80, 96 << 10}, kT4,   {"A100", 80, 108, 163 << 10},  kA10,
-    {"L4", 89, 58, 99 << 10},   kH100, {"B200", 100, 148, 227 << 10}, {"RTX5090", 120, 170, 99 << 10}};
+    {"V100", 70, 80, 96 << 10},     kT4, {"A100", 80, 108, 163 << 10}, kA10, {"L4", 89, 58, 99 << 10}, kH100, kB200,
+    {"RTX5090", 120, 170, 99 << 10}};
 constexpr int kMostThreads = 1024;
 constexpr size_t kMostParameterBytes = 4096;
 
@@ -98,6 +99,14 @@ std::vector<Case> large_cases() {
           conv_case("dense", {1, 512, 14, 14}, {512, 512, 3, 3}, {.padding = {1}})};
 }
 
+Case cached_attention_case(int64_t places, int64_t heads, int64_t depth) {
+  const auto attend = [](In x) { return cached_attention({x[0], x[1], x[2], x[3], x[4], x[5]}, {.scale = 1}).y; };
+  const Data q{{1, places, heads, depth}}, k{{1, places, 2, depth}}, lengths{{1}, DType::I32};
+  return {fmt::format("cached_attention_{}x{}", heads, depth),
+          {{{1, 2, 2, 4096, depth}}, q, k, k, lengths, lengths},
+          attend};
+}
+
 /// The steps of decoders, up to the widest.
 std::vector<Case> generating_cases() {
   std::vector<Case> cases;
@@ -110,11 +119,9 @@ std::vector<Case> generating_cases() {
       cases.push_back({"blocks" + sizes, {{{rows, depth}}, {{128000, depth / 32 * 34}, DType::U8}}, blocks});
     }
   }
-  const auto attend = [](In x) { return cached_attention({x[0], x[1], x[2], x[3], x[4], x[5]}, {.scale = 1}).y; };
-  for (const int64_t places : {1, 64}) {
-    const Data q{{1, places, 8, 256}}, k{{1, places, 2, 256}}, lengths{{1}, DType::I32};
-    cases.push_back({"cached_attention", {{{1, 2, 2, 4096, 256}}, q, k, k, lengths, lengths}, attend});
-  }
+  for (const int64_t places : {1, 64}) cases.push_back(cached_attention_case(places, 8, 256));
+  for (const int64_t depth : {64, 80, 128})
+    for (const int64_t heads : {2, 14}) cases.push_back(cached_attention_case(1, heads, depth));
   return cases;
 }
 
@@ -264,6 +271,15 @@ TEST(CudaOtherCards, DISABLED_TheCasesReachEveryKernelInTheSources) {
       EXPECT_NE(reached.find(line), std::string::npos) << entry.path() << " needs a case for " << line;
     }
   }
+}
+
+// NVRTC 13.0 crashes on this kernel if it chooses among references into its parameter, for Blackwell alone.
+TEST(CudaOtherCards, ATokenWithDeepHeadsAssemblesForBlackwell) {
+  if (const auto problem = nvrtc_problem()) GTEST_SKIP() << "NVRTC " << *problem;
+  if (nvrtc_target(kB200.architecture) != "sm_100") GTEST_SKIP() << "NVRTC " << nvrtc_version() << " lacks the card";
+  Uses uses(kB200);
+  uses.add({cached_attention_case(1, 8, 256)}, DType::F16, with_weights);
+  expect_to_assemble_and_fit(uses.all, kB200);
 }
 
 TEST(CudaOtherCards, StaticSharedMemoryIsReadFromMachineCode) {

@@ -5,10 +5,12 @@ namespace cotan::cuda {
 
 const std::string_view kCachedStep = R"(
 struct Heads { const T* data; i64 strides[4]; };  // [B, S, H, D]
+// An input is chosen by its index. NVRTC 13.0 crashes for Blackwell on a choice among references into a parameter.
+enum Input { kQuery, kKey, kValue };
 
 struct Step {
   Kept* cache;
-  Heads q, k, v;
+  Heads inputs[3];  // by `Input`
   const i32 *starts, *counts;
   const Angle *cos, *sin;
   T* y;
@@ -19,10 +21,11 @@ struct Step {
     return cache + ((batch * 2 + side) * kKeyHeads + key_head) * capacity * kDepth;
   }
 
-  INLINE f32 element(const Heads& of, bool is_rotated, i64 batch, int place, int head, int at) const {
+  INLINE f32 element(Input input, i64 batch, int place, int head, int at) const {
+    const Heads& of = inputs[input];
     const T* line = of.data + batch * of.strides[0] + place * of.strides[1] + head * of.strides[2];
     const f32 own = held(line[at * of.strides[3]]);
-    if (kPairs == 0 || !is_rotated || at >= 2 * kPairs) return own;
+    if (kPairs == 0 || input == kValue || at >= 2 * kPairs) return own;
     const bool is_second = kInterleaved ? at % 2 : at >= kPairs;
     const int partner = kInterleaved ? at ^ 1 : is_second ? at - kPairs : at + kPairs;
     const i64 angle = (batch * places + place) * kPairs + (kInterleaved ? at / 2 : min(at, partner));
@@ -211,7 +214,7 @@ INLINE void stage(const Step& p, const Share& share, Fresh& fresh) {
     const int index = min(turn * 256 + threadIdx.x, elements - 1u), line = index / kDepth, at = index % kDepth;
     const bool is_query = line < kBlockHeads, is_key = line == kBlockHeads;
     const int head = is_query ? share.first_head + min(line, share.heads - 1) : share.key_head;
-    const f32 element = p.element(is_query ? p.q : is_key ? p.k : p.v, is_query || is_key, share.batch, 0, head, at);
+    const f32 element = p.element(is_query ? kQuery : is_key ? kKey : kValue, share.batch, 0, head, at);
     staged[turn] = is_query ? element : op_cast<Kept>(element);
   }
 #pragma unroll
@@ -275,14 +278,14 @@ KERNEL(256)(const __grid_constant__ Step p, T* queries, i64 count) {
   await_earlier();
   if (index >= count) return;
   if (line < heads) {
-    put(queries[(token * heads + line) * kDepth + at], p.element(p.q, true, batch, place, line, at));
+    put(queries[(token * heads + line) * kDepth + at], p.element(kQuery, batch, place, line, at));
     put(p.y[(token * heads + line) * kDepth + at], 0.f);
     return;
   }
   const i64 slot = i64(p.starts[batch]) + place;
   if (place >= p.counts[batch] || slot < 0 || slot >= p.capacity) return;
   const int side = (line - heads) / kKeyHeads, key_head = (line - heads) % kKeyHeads;
-  put(p.lines(batch, side, key_head)[slot * kDepth + at], p.element(side == 0 ? p.k : p.v, side == 0, batch, place, key_head, at));
+  put(p.lines(batch, side, key_head)[slot * kDepth + at], p.element(side == 0 ? kKey : kValue, batch, place, key_head, at));
 }
 )";
 

@@ -1,4 +1,5 @@
-// Gives attention's backward op an f32 bias and joins its gradients, and takes prompts to the tensor cores.
+// Has attention's backward op add up a bias's gradient in f32, joins its gradients, and takes prompts to the tensor
+// cores.
 #include "backends/cuda/rewrites.h"
 #include "compiler/widened.h"
 #include "ops/building.h"
@@ -8,9 +9,9 @@
 namespace cotan::cuda {
 namespace {
 
-Values with_f32_bias(Application op) {
+Values with_f32_bias(Application op, uint32_t node, const ValueMap<int>& uses) {
   const auto& options = op.attributes<AttentionAttributes>();
-  if (!options.has_bias) return {};
+  if (!options.has_bias || uses[{node, 3}] == 0) return {};
   op.operands[options.bias_operand()] = cast(op[options.bias_operand()], DType::F32);
   Values gradients = emit_all(op.node.kind, op.operands, op.node.attributes);
   gradients[3] = cast(gradients[3], op.node.results[3].dtype);
@@ -60,10 +61,10 @@ Graph fit_attention(Graph graph, bool is_mixed) {
   const auto has = [&](OpKind kind) { return std::ranges::count(graph.nodes(), kind, &Node::kind) > 0; };
   if (!has(OpKind::AttentionBackward) && !(is_mixed && has(OpKind::CachedAttention))) return graph;
   const ValueMap<int> uses = count_uses(graph);
-  return rewrite(graph, [&](const Application& op, size_t) -> Values {
+  return rewrite(graph, [&](const Application& op, size_t node) -> Values {
     switch (op.node.kind) {
       case OpKind::Concat: return with_joined_gradients(op, graph, uses);
-      case OpKind::AttentionBackward: return with_f32_bias(op);
+      case OpKind::AttentionBackward: return with_f32_bias(op, static_cast<uint32_t>(node), uses);
       case OpKind::CachedAttention: return is_mixed ? in_type_of_cache(op) : Values();
       default: return {};
     }

@@ -153,6 +153,22 @@ Case padded_case(const std::string& name, double hidden) {
           }};
 }
 
+/// The bias hides distant keys, is huge where a causal mask hides it, and hides all in the rows from `first_hidden` on.
+Case biased_case(const std::string& name, const Shape& bias, bool is_causal, int64_t first_hidden = INT32_MAX) {
+  constexpr int64_t kLength = 328;
+  return {name, {{{3, kLength, 4, 64}}, {{3, kLength, 2, 64}}, {{3, kLength, 2, 64}}}, [=](In x) {
+            Tensor entries = Tensor::normal(bias, 1);
+            int64_t index = 0;
+            for (float& entry : entries.mutable_data<float>()) {
+              const int64_t row = index / kLength, ahead = index++ % kLength - row % kLength;
+              if (is_causal && ahead > 0) entry += 8.F * static_cast<float>(ahead);
+              if (ahead < -200 || row >= first_hidden) entry = -HUGE_VALF;
+            }
+            return attention(x[0], x[1], x[2], AttentionLayout::BSHD,
+                             {.causal = is_causal, .bias = cast(x[0].graph().constant(entries), x[0].dtype())});
+          }};
+}
+
 const std::vector<Case>& all_cases() {
   static const std::vector<Case> cases = [] {
     std::vector<Case> all{{"shared_bias",
@@ -160,6 +176,12 @@ const std::vector<Case>& all_cases() {
                            [](In x) { return attention(x[0], x[1], x[2], AttentionLayout::BSHD, {.bias = x[3]}); }}};
     all.push_back(padded_case("padded_by_lowest", std::numeric_limits<float>::lowest()));
     all.push_back(padded_case("padded_by_infinity", -HUGE_VAL));
+    all.push_back(biased_case("biased_by_head", {1, 4, 328, 328}, false));
+    all.push_back(biased_case("biased_by_head_and_causal", {1, 4, 328, 328}, true));
+    all.push_back(biased_case("biased_by_head_and_key", {1, 4, 1, 328}, false));
+    all.push_back(biased_case("biased_by_sample_with_hidden_rows", {3, 1, 328, 328}, false, 900));
+    all.push_back(biased_case("biased_alike_with_hidden_rows", {1, 1, 328, 328}, true, 300));
+    all.push_back(biased_case("biased_throughout", {3, 4, 328, 328}, false));
     for (const std::vector<Case>& kind : {picture_cases(), lookup_cases(), normed_cases()})
       all.insert(all.end(), kind.begin(), kind.end());
     return all;

@@ -199,6 +199,8 @@ TEST_F(OnACard, TextsThatShareARowMatchCpu) {
   expect_like_cpu(masked(is_same_text, {.causal = true}));
   expect_like_cpu(masked(is_same_text, {.causal = true, .window = 70}));
   expect_like_cpu(masked([](const Value& /*query*/, const Value& key) { return key > 140; }, {}));
+  expect_like_cpu(
+      masked([](const Value& query, const Value& key) { return query * key / 7 * 7 < query * key - 2; }, {}));
 }
 
 }  // namespace

@@ -7,9 +7,10 @@ namespace cotan::cuda {
 namespace {
 
 constexpr int kRowsPerWarp = 16, kWarpThreads = 32;
-constexpr int kStatisticsBytes = 1536;         // of shared memory, beside the tiles
-constexpr int kFewestBlocksWithTwoStages = 3;  // on a processor; a second stage is not worth any of those
-constexpr int kCellSide = 64;                  // of the largest tile
+constexpr int kStatisticsBytes = 1536;                     // of shared memory, beside the tiles
+constexpr int kFewestBlocksWithTwoStages = 3;              // on a processor; a second stage is not worth any of those
+constexpr int kCellSide = 64;                              // of the largest tile
+constexpr int kCellBytes = 2 * kCellSide * kCellSide / 8;  // its bits, both ways
 // A block that takes several samples adds to their bias's gradient only once. There must still be blocks for all.
 constexpr int64_t kMostBlockSamples = 16, kFewestBlocksEach = 4;
 
@@ -18,6 +19,10 @@ KERNEL(kWarps * 32, kIsLight ? 4 : 0)(const __grid_constant__ Problem p) {
   if (is_wanted(p, p.queries, p.heads)) attend(p, p.queries);
 }
 )";
+
+struct Survey {
+  Strided cells, sights;
+};
 
 class AttentionLowering {
  public:
@@ -34,7 +39,7 @@ class AttentionLowering {
   void run() && {
     const Shape &q = site_.view(0).shape, &k = site_.view(1).shape;
     Definitions definitions = tiles_.define(lanes(), options_, bias_form());
-    const Arguments arguments = problem(options_.has_mask ? survey_mask(definitions) : Strided());
+    const Arguments arguments = problem(options_.has_mask ? survey_mask(definitions) : Survey());
     const auto launch = [&](std::string_view kernel, const Shape& owned) {
       site_.launch(definitions.before(kernel), tiles_.launch(owned), arguments);
     };
@@ -86,8 +91,8 @@ class AttentionLowering {
     return all & -all;
   }
 
-  /// Launches `kAttentionSurvey`, and gives its cells. They repeat along the axes that the mask does.
-  Strided survey_mask(const Definitions& definitions) const {
+  /// Launches `kAttentionSurvey`, whose cells repeat along the axes that the mask does.
+  Survey survey_mask(const Definitions& definitions) const {
     const auto [memory, view] = operand(options_.mask_operand());
     Shape own = view.shape;
     for (int axis = 0; axis < own.rank(); ++axis)
@@ -96,24 +101,23 @@ class AttentionLowering {
     for (int axis = 0; axis < own.rank(); ++axis)
       if (own[axis] == 1) cells.strides[axis] = 0;
     const int64_t count = cells.shape.element_count();
-    const Argument sights = site_.scratch(count);
-    site_.launch(
-        definitions.before(kAttentionSurvey), {count, kBlockThreads},
-        {memory, view.strides[0], view.strides[1], view.strides[2], view.strides[3], sights, own[1], own[2], own[3]});
-    return {sights, cells};
+    const Argument bits = site_.scratch(count * kCellBytes), sights = site_.scratch(count);
+    site_.launch(definitions.before(kAttentionSurvey), {count, kBlockThreads},
+                 {memory, view.strides[0], view.strides[1], view.strides[2], view.strides[3], bits, sights, own[1],
+                  own[2], own[3]});
+    return {.cells = {bits, cells}, .sights = {sights, cells}};
   }
 
   /// The kernels' `Problem`.
-  Arguments problem(const Strided& cells) const {
+  Arguments problem(const Survey& mask) const {
     const Shape &q = site_.view(0).shape, &k = site_.view(1).shape;
     const Shape rows{q[0], q[2], q[1]};
     const Strided agreement{site_.scratch(is_backward_ ? TensorType{rows}.byte_count() : 0), dense_view(rows)};
     Arguments arguments;
     for (const auto& [memory, view] :
          {operand(0), operand(1), operand(2), forward_result(0), operand(forward_ + 3, is_backward_), gradient(0),
-          gradient(1), gradient(2), operand(options_.mask_operand(), options_.has_mask), cells,
-          operand(options_.bias_operand(), options_.has_bias), result(3), forward_result(1), forward_result(2),
-          agreement}) {
+          gradient(1), gradient(2), mask.cells, mask.sights, operand(options_.bias_operand(), options_.has_bias),
+          result(3), forward_result(1), forward_result(2), agreement}) {
       arguments.insert(arguments.end(), {memory, view.strides[0], view.strides[1], view.strides[2], view.strides[3]});
     }
     const int64_t nearest = options_.left ? std::clamp(options_.offset - *options_.left, -q[1], k[1]) : -q[1];

@@ -8,8 +8,8 @@ namespace cotan::cuda {
 
 /// What all the kernels begin with.
 extern const std::string_view kAttentionTiles;
-/// Notes for each cell of a mask whether it hides all, some or none. The others pass over tiles that are all hidden, as
-/// most are where several texts share a row.
+/// Packs each cell of a mask into bits, and notes whether it hides all, some or none. The others pass over tiles that
+/// are all hidden, as most are where several texts share a row.
 extern const std::string_view kAttentionSurvey;
 /// Defines `attend(problem, places)`, for a kernel to call.
 extern const std::string_view kAttentionForward;

@@ -1,7 +1,7 @@
 // Attention spelled out as the graphs that cuDNN recognises and runs as fused kernels.
 //
-// It keeps one statistic for each row, the sum of ours, which a huge bias would swallow. So it takes only a bias with
-// one row for each sample, as for padding. Where all of such a row is huge, our own kernels do that sample again.
+// It keeps one statistic for each row, the sum of ours, which a huge bias would swallow. So it gets a tamed copy
+// of the bias. Where all of a row is huge, as for a sample that is all padding, our own kernels do that sample again.
 #include <cmath>
 
 #include "backends/cuda/calls/attention_kernels.h"
@@ -18,19 +18,36 @@ using enum CudnnGraph::Pointwise;
 constexpr int64_t kShortestLength = 256;
 constexpr int64_t kMostDepth = 128, kLanes = kVectorBytes / 2;
 
-// A block takes a sample. cuDNN gets no entry so low that rounding it could overflow a weight.
+// A warp takes a row. cuDNN gets no entry so low that rounding it could overflow a weight.
+constexpr int64_t kRowThreads = 32;
 constexpr std::string_view kTameBias = R"(
-KERNEL(256)(const Bias* bias, i64 sample_stride, i64 key_stride, i64 keys, f32* tame, truth* is_odd) {
+struct Rows { const Bias* data; i64 sample_stride, head_stride, query_stride, key_stride, count, heads, queries, keys; };
+
+// So many `sharers` among the samples have each row.
+KERNEL(256)(Rows rows, Tame* tame, truth* is_odd, i64 sharers) {
   constexpr f32 kLowest = -1048576, kMostPeak = 1024;
+  const i64 row = thread_in_grid() / 32, query = row % rows.queries, plane = row / rows.queries, sample = plane / rows.heads;
   await_earlier();
+  if (row >= rows.count) return;
+  const Bias* line = rows.data + sample * rows.sample_stride + plane % rows.heads * rows.head_stride + query * rows.query_stride;
+  const int keys = rows.keys, visible = kIsCausal ? query + 1 : keys;
   f32 peak = -infinity();
-  for (i64 key = threadIdx.x; key < keys; key += 256) {
-    const f32 entry = held(bias[blockIdx.x * sample_stride + key * key_stride]);
-    peak = op_max(peak, entry);
-    tame[blockIdx.x * keys + key] = fminf(fmaxf(entry, kLowest), kMostPeak);
+#pragma unroll 4
+  for (int key = threadIdx.x % 32 * kLanes; key < keys; key += 32 * kLanes) {
+    Held<Bias> entries[kLanes];
+    f32 tamed[kLanes];
+    load_lanes(entries, line + key * rows.key_stride);
+#pragma unroll
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (key + lane < visible) peak = op_max(peak, f32(entries[lane]));
+      tamed[lane] = fminf(fmaxf(entries[lane], kLowest), kMostPeak);
+    }
+    store_lanes(tamed, tame + row * keys + key);
   }
-  combine_members<256>(peak, [](f32 a, f32 b) { return op_max(a, b); });
-  if (threadIdx.x == 0) put(is_odd[blockIdx.x], !(fabsf(peak) <= kMostPeak));
+  combine_members<32>(peak, [](f32 a, f32 b) { return op_max(a, b); });
+  const bool is_huge = !(fabsf(peak) <= kMostPeak);
+  if (!is_huge && !kIsOnlyRow) return;  // the marks have been cleared
+  for (int sharer = threadIdx.x % 32; sharer < sharers; sharer += 32) put(is_odd[sample + sharer], is_huge);
 }
 )";
 
@@ -49,8 +66,9 @@ View by_heads(View view) {
 }
 
 bool takes_bias(const Site& site, const AttentionAttributes& options) {
-  const View& bias = site.view(options.bias_operand());
-  return bias.strides[1] == 0 && bias.strides[2] == 0 && !options.right && !site.has_result(3) &&
+  const Strides& strides = site.view(options.bias_operand()).strides;
+  // Under a causal mask, the queries that share a row would each see another peak of it.
+  return !(options.right && strides[2] == 0) && strides[3] != 0 && !site.has_result(3) &&
          site.view(1).shape[1] % kLanes == 0;
 }
 
@@ -69,9 +87,14 @@ bool suits_cudnn(const Site& site, const AttentionAttributes& options) {
   });
 }
 
+struct TameBias {
+  Argument entries, is_odd;
+  TensorType type;  ///< With a size of 1 for each axis that the bias repeats along.
+};
+
 class CudnnAttention {
  public:
-  CudnnAttention(Site& site, const std::optional<Argument>& bias)
+  CudnnAttention(Site& site, const std::optional<TameBias>& bias)
       : site_(site),
         bias_(bias),
         graph_(site),
@@ -133,10 +156,10 @@ class CudnnAttention {
   Tensor scaled_products() {
     const Tensor scaled = graph_.pointwise(Mul, {graph_.multiply(q_, k_, graph_.temporary(scores_)), scale_});
     if (!bias_) return scaled;
-    View row = packed_view(scores_.shape.with(1, 1).with(2, 1));
+    View rows = packed_view(bias_->type.shape);
     // It also accepts an axis of size 1 for the queries, but 9.19 then gives wrong gradients.
-    row.shape = scores_.shape.with(1, 1), row.strides[2] = 0;
-    return graph_.pointwise(Add, {scaled, graph_.in_memory(*bias_, DType::F32, row)});
+    if (rows.shape[2] == 1) rows.shape = rows.shape.with(2, scores_.shape[2]), rows.strides[2] = 0;
+    return graph_.pointwise(Add, {scaled, graph_.in_memory(bias_->entries, bias_->type.dtype, rows)});
   }
 
   Tensor hide_later_keys(const Tensor& scores) {
@@ -170,7 +193,7 @@ KERNEL(256)(const f32* shift, const f32* log_sum, f32* sums, i64 count) {
   }
 
   Site& site_;
-  std::optional<Argument> bias_;      // [B, keys]
+  std::optional<TameBias> bias_;
   size_t y_ = 3 + bias_.has_value();  // among a backward op's operands; the statistics and dy follow
   CudnnGraph graph_;
   DType dtype_;
@@ -178,16 +201,26 @@ KERNEL(256)(const f32* shift, const f32* log_sum, f32* sums, i64 count) {
   View rows_, scores_;
 };
 
-struct TameBias {
-  Argument entries, is_odd;
-};
+TameBias tame_bias(Site& site, const AttentionAttributes& options) {
+  const size_t operand = options.bias_operand();
+  const auto& [shape, strides, offset] = site.view(operand);
+  const int64_t samples = site.view(0).shape[0];
+  Shape own = shape;
+  for (int axis = 0; axis < 3; ++axis)
+    if (strides[axis] == 0) own = own.with(axis, 1);
+  const int64_t rows = own[0] * own[1] * own[2];
+  const bool is_only_row = rows == own[0], stays_narrow = site.dtype(operand) == DType::BF16 && own[2] > 1;
+  const TensorType type{own, stays_narrow && site.dtype(0) == DType::BF16 ? DType::BF16 : DType::F32};
+  const TameBias tame{site.scratch(type.byte_count()), site.scratch(samples), type};
+  if (!is_only_row) site.clear(tame.is_odd);
 
-TameBias tame_bias(Site& site, size_t operand) {
-  const int64_t samples = site.view(0).shape[0], keys = site.view(1).shape[1];
-  const TameBias tame{site.scratch(samples * keys * sizeof(float)), site.scratch(samples)};
-  const Strides& strides = site.view(operand).strides;
-  site.launch(Definitions().type("Bias", site.dtype(operand)).before(kTameBias), {samples, kBlockThreads},
-              {site.operand(operand), strides[0], strides[3], keys, tame.entries, tame.is_odd});
+  const bool has_vectors = strides[3] == 1 && (offset | strides[0] | strides[1] | strides[2]) % kLanes == 0;
+  Definitions definitions;
+  definitions.type("Bias", site.dtype(operand)).type("Tame", type.dtype).number("kLanes", has_vectors ? kLanes : 1);
+  definitions.number("kIsCausal", options.right.has_value()).number("kIsOnlyRow", is_only_row);
+  site.launch(definitions.before(kTameBias), launch_for(rows * kRowThreads),
+              {site.operand(operand), strides[0], strides[1], strides[2], strides[3], rows, own[1], own[2], own[3],
+               tame.entries, tame.is_odd, samples / own[0]});
   return tame;
 }
 
@@ -196,14 +229,14 @@ TameBias tame_bias(Site& site, size_t operand) {
 bool attend_by_cudnn(Site& site) {
   const auto& options = attributes<AttentionAttributes>(site.node());
   if (!suits_cudnn(site, options) || !CudnnGraph::is_usable(site)) return false;
-  const TameBias bias = options.has_bias ? tame_bias(site, options.bias_operand()) : TameBias();
-  CudnnAttention attention(site, options.has_bias ? std::optional(bias.entries) : std::nullopt);
+  const auto bias = options.has_bias ? std::optional(tame_bias(site, options)) : std::nullopt;
+  CudnnAttention attention(site, bias);
   if (!(site.node().kind == OpKind::Attention ? attention.forward() : attention.backward())) {
     site.operations.clear();
     site.scratch_bytes = 0;
     return false;
   }
-  if (options.has_bias) attend_again(site, bias.is_odd);
+  if (bias) attend_again(site, bias->is_odd);
   return true;
 }
 

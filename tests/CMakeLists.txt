@@ -35,6 +35,7 @@ target_link_libraries(export_conformance PRIVATE cotan_objects)
 # Elsewhere the fuzzer is only compiled, so that it is linted and cannot rot.
 add_library(cotan_fuzz_targets OBJECT fuzz/fuzzer.cpp fuzz/targets.cpp)
 target_include_directories(cotan_fuzz_targets PRIVATE .)
+target_compile_options(cotan_fuzz_targets PRIVATE $<$<CONFIG:Release>:-O0>)
 target_link_libraries(cotan_fuzz_targets PRIVATE cotan_objects)
 if(COTAN_SANITIZE MATCHES fuzzer)
   add_executable(cotan_fuzz)

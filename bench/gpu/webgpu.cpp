@@ -122,8 +122,8 @@ double difference(const std::vector<float>& a, const std::vector<float>& b) {
 void compare(const Flags& flags) {
   const Strings names = flags.devices.empty() ? Strings{"gpu", "cuda"} : flags.devices;
   if (names.size() != 2) throw UsageError("give --device twice, or not at all");
-  print(fmt::format("| Workload | {}, ms | {}, ms | Speed | First result, s | Difference |\n|---|---|---|---|---|---|",
-                    names[0], names[1]));
+  print(fmt::format("| Workload | {}, ms | {}, ms | Speed | First result, s | Difference |", names[0], names[1]));
+  print("|---|--:|--:|--:|--:|--:|");
   for (const Workload& workload : workloads()) {
     if (!workload.name.starts_with(flags.only)) continue;
     const Timing ours = time_on(parse_device(names[0]), workload, flags);

@@ -142,5 +142,57 @@ TEST(WinogradOutliers, ALoneValueLeavesZerosAroundIt) {
   expect_plain_results(layer, data, 1e-5);
 }
 
+/// Both passes along a line. Each result is within a few roundings of its own window's samples, times the `sizes` of
+/// the weights: so it is exactly zero where those samples are.
+void expect_plain_lines(const Tensor& x, const Tensor& w, const Tensor& sizes) {
+  Graph g;
+  const Value source = g.input("x", x.shape()), filters = g.param("w", w);
+  const ConvOptions valid{.dilation = {2}};
+  const auto passes = [&](const Value& source, const Value& filters) {
+    return Values{conv(source, filters, valid), conv_transpose(source, filters, {.dilation = {2}})};
+  };
+  g.set_outputs(passes(abs(source), abs(g.param("sizes", sizes))));
+  const std::vector<Tensor> bounds = run(Device::Reference, g, {{"x", x}});
+  g.set_outputs(passes(source, filters));
+  const std::vector<Tensor> plain = run(Device::Reference, g, {{"x", x}});
+  for (const cpu::Isa isa : cpu::supported_isas()) {
+    const cpu::ScopedIsa forced(isa);
+    const CompiledGraph compiled = Session(Device::Cpu).compile(g);
+    const auto is_winograd = [](const Plan::Step& step) { return step.kernel.ends_with("(winograd 1-D)"); };
+    ASSERT_EQ(std::ranges::count_if(compiled.plan().steps, is_winograd), 2);
+    const std::vector<Tensor> results = compiled.run({{"x", x}});
+    for (size_t pass = 0; pass < 2; ++pass) {
+      const auto found = results[pass].data<float>(), wanted = plain[pass].data<float>();
+      const auto bound = bounds[pass].data<float>();
+      for (size_t at = 0; at < found.size(); ++at) {
+        if (found[at] == wanted[at] || (std::isnan(found[at]) && std::isnan(wanted[at]))) continue;
+        if (std::isfinite(wanted[at]) && std::abs(found[at] - wanted[at]) <= 1e-5 * bound[at]) continue;
+        FAIL() << cpu::isa_name(isa) << ", pass " << pass << " at " << at << ": " << found[at] << ", not "
+               << wanted[at];
+      }
+    }
+  }
+}
+
+TEST(WinogradOutliers, ASampleOfALineStaysWithinItsWindows) {
+  constexpr int64_t kChannels = 35, kLength = 190;
+  for (const int64_t taps : {3, 5, 7}) {
+    SCOPED_TRACE(taps);
+    const Tensor x = Tensor::normal({1, kChannels, kLength}, 1);
+    float* const samples = x.mutable_data<float>().data();
+    samples[3 * kLength + 1] = NAN, samples[34 * kLength + 42] = -INFINITY, samples[9 * kLength + 83] = 1e7;
+    for (int64_t channel = 0; channel < kChannels; ++channel) std::fill_n(samples + channel * kLength + 121, 30, 0.f);
+    const Shape filters{kChannels, kChannels, taps};
+    expect_plain_lines(x, Tensor::normal(filters, 2, 0.1), Tensor::full(filters, 0.1));
+  }
+}
+
+TEST(WinogradOutliers, AWeightOfALineStaysWithinItsResults) {
+  const Tensor x = Tensor::normal({1, 35, 190}, 1), w = Tensor::normal({35, 35, 7}, 2, 0.1);
+  std::fill_n(x.mutable_data<float>().data() + 20 * 190, 95, 0.f);
+  w.mutable_data<float>()[(20 * 35 + 20) * 7 + 5] = 1e7;
+  expect_plain_lines(x, w, w);
+}
+
 }  // namespace
 }  // namespace cotan

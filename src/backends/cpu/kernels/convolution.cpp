@@ -6,12 +6,19 @@
 #include "backends/cpu/kernels/depthwise.h"
 #include "backends/cpu/kernels/depthwise_gradient.h"
 #include "backends/cpu/kernels/implicit_gemm.h"
+#include "backends/cpu/kernels/line_winograd.h"
 #include "backends/cpu/kernels/winograd.h"
 
 namespace cotan::cpu {
 
 struct Convolution::Plan {
-  std::variant<ImplicitGemm, Depthwise, Winograd> algorithm;
+  std::variant<ImplicitGemm, Depthwise, Winograd, LineWinograd> algorithm;
+
+  /// The plan of plain products that packs the weights, or null.
+  const ImplicitGemm* products() const {
+    const auto* lines = std::get_if<LineWinograd>(&algorithm);
+    return lines ? &lines->plain() : std::get_if<ImplicitGemm>(&algorithm);
+  }
 };
 
 bool has_narrow_groups(const ConvolutionShape& shape, ConvolutionPass pass) { return Depthwise::suits(shape, pass); }
@@ -22,6 +29,8 @@ Convolution::Convolution(const ConvolutionShape& shape, ConvolutionPass pass, bo
     plan_ = std::make_shared<Plan>(Plan{Depthwise(shape, pass, weights_are_packed, threads)});
   else if (const int tile = winograd_tile(shape))
     plan_ = std::make_shared<Plan>(Plan{Winograd(tile, shape, pass, weights_are_packed, weight_type, threads)});
+  else if (LineWinograd::suits(shape))
+    plan_ = std::make_shared<Plan>(Plan{LineWinograd(shape, pass, weights_are_packed, weight_type, threads)});
   else
     plan_ = std::make_shared<Plan>(Plan{ImplicitGemm(shape, pass, weights_are_packed, weight_type, threads)});
 }
@@ -46,12 +55,17 @@ void Convolution::pack_weights(const void* weights, float* packed) const {
 }
 
 bool Convolution::can_unpack() const {
-  const auto* products = std::get_if<ImplicitGemm>(&plan_->algorithm);
+  const ImplicitGemm* products = plan_->products();
   return !products || products->reads_every_tap();
 }
 
 void Convolution::unpack_weights(const float* packed, void* weights) const {
   std::visit([&](const auto& algorithm) { algorithm.unpack_weights(packed, weights); }, plan_->algorithm);
+}
+
+std::string Convolution::packed_form() const {
+  const ImplicitGemm* products = plan_->products();
+  return products ? std::to_string(products->sweep_count()) + " sweeps" : algorithm();
 }
 
 const char* Convolution::algorithm() const {

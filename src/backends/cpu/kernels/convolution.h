@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include "backends/cpu/kernels/epilogue.h"
 #include "backends/cpu/kernels/window.h"
@@ -71,8 +72,8 @@ class Convolution {
   bool can_unpack() const;
   /// The inverse of packing, on the calling thread.
   void unpack_weights(const float* packed, void* weights) const;
-  /// Plans with the same algorithm have the same packed weights if they differ only in batch or, forwards, in image
-  /// size.
+  /// Plans that differ only in batch and image size have the same packed weights if they have the same form.
+  std::string packed_form() const;
   const char* algorithm() const;
 
  private:

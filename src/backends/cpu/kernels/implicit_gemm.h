@@ -19,6 +19,7 @@ class ImplicitGemm {
   int64_t packed_floats() const;
   void pack_weights(const void* weights, float* packed) const;
   void unpack_weights(const float* packed, void* weights) const;
+  size_t sweep_count() const { return parts_.size(); }
   bool reads_every_tap() const { return unread_taps_ == 0; }
   void run(const float* source, const float* weights, float* result, const Epilogue& epilogue, float* scratch) const;
 

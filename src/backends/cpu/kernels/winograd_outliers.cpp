@@ -56,6 +56,15 @@ bool has_outlier(const TapSizes& sizes) {
          std::ranges::any_of(sizes, [&](float size) { return stands_out(largest, size, kTapRatio); });
 }
 
+bool has_outlier(std::span<const float> pixels, int64_t taps, int64_t results) {
+  const float largest = std::ranges::max(pixels);
+  if (largest > kLargestTame) return true;
+  if (largest <= kPixelRatio * std::min(pixels[2], pixels[3])) return false;  // every window holds one of these
+  for (int64_t result = 0; result < results; ++result)
+    if (largest > kPixelRatio * std::ranges::max(pixels.subspan(result, taps))) return true;
+  return false;
+}
+
 TileVerdict judge_tile(const WinogradTransforms& transforms, const Tiling& tiling, int64_t tile, const float* source,
                        const TilePlace& place, float largest) {
   if (largest > kLargestTame) return {.is_direct = true};

@@ -21,6 +21,10 @@ using TapSizes = std::array<float, 9>;
 
 bool has_outlier(const TapSizes& sizes);
 
+/// The same for a tile of up to four `results` along one axis, given the sizes of the pixels that it reads. Here a
+/// window of zeros counts, so that it gives exactly zero.
+bool has_outlier(std::span<const float> pixels, int64_t taps, int64_t results);
+
 /// What a tile of results needs, forwards or for the input gradient.
 struct TileVerdict {
   bool is_direct = false;  ///< It must be computed by the plain sum.

@@ -2,26 +2,19 @@
 #include "backends/cpu/kernels/winograd_transforms.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "backends/cpu/kernels/dispatch.h"
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/winograd_transforms.cpp"
 #include <hwy/foreach_target.h>
 
 #include "backends/cpu/kernels/halves-inl.h"
+#include "backends/cpu/kernels/winograd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace cotan::cpu::HWY_NAMESPACE {
 namespace {
 
-template <int Size>
-struct Line {
-  Floats at[Size];
-  HWY_INLINE Floats operator[](int index) const { return at[index]; }
-};
-
-/// x + factor * y
-HWY_INLINE Floats plus(Floats x, float factor, Floats y) { return hn::MulAdd(splat(factor), y, x); }
+using namespace winograd;
 
 /// F(2, 3), on the points 0, 1, -1 and infinity.
 struct SmallTile {
@@ -102,19 +95,6 @@ HWY_INLINE void transform(Line<To> (*map)(const Line<From>&), const Read& read, 
     for (int column = 0; column < To; ++column) write(row, column, mapped[column]);
   }
 }
-
-/// The largest magnitude so far. It compares bits, whose order is that of the magnitudes with NaN last.
-struct Largest {
-  HWY_INLINE Floats see(Floats values) {
-    bits = hn::Max(bits, hn::BitCast(kInts, hn::Abs(values)));
-    return values;
-  }
-  HWY_INLINE float get() const {
-    return std::bit_cast<float>(std::min(hn::GetLane(hn::MaxOfLanes(kInts, bits)), std::bit_cast<int32_t>(kInfinity)));
-  }
-
-  Ints bits;
-};
 
 HWY_INLINE bool holds(Interval interval, int64_t index) { return index >= interval.begin && index < interval.end; }
 
@@ -210,12 +190,6 @@ void filter_gradient(const float* points, int64_t point_stride, int64_t filters,
             float* tap = taps + (row * 3 + column) * width + j;
             store(adds ? value + load(tap) : value, tap);
           });
-}
-
-float largest_of(const float* values, int64_t count) {
-  Largest largest{};
-  for_each_vector(count, [&](int64_t index, auto lanes) COTAN_INLINE { largest.see(load(values + index, lanes)); });
-  return largest.get();
 }
 
 void measure_taps(const float* taps, int64_t filters, int64_t width, float* sizes) {

@@ -139,8 +139,7 @@ ImageLayout layout_at(const Site& site) {
 }
 
 Value emit_packed_filters(const Node& node, const Convolution& plan, const Value& weights) {
-  std::string format = fmt::format("{} {} {}", op_of(node).name, plan.algorithm(), node.attributes->text);
-  if (!is_forward(node)) format += to_string(result_shape(node).with(0, 1));
+  const std::string format = fmt::format("{} {} {}", op_of(node).name, plan.packed_form(), node.attributes->text);
   const auto elements = static_cast<int64_t>(plan.packed_floats() * sizeof(float) / size_of(weights.dtype()));
   return emit_packing(format, weights, elements, filter_packing(plan));
 }

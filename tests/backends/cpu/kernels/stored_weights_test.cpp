@@ -189,6 +189,7 @@ TEST(StoredWeights, ConvolutionsPackEachTypeAndGiveItBack) {
     check_convolution({1, 12, 9, 3, square(3, 4, 1)}, dtype);
     check_convolution({1, 35, 67, 1, square(12, 3, 1)}, dtype, dtype == DType::F16);  // Winograd, late
     check_convolution({1, 33, 35, 1, square(24, 3, 1)}, dtype, dtype == DType::BF16);
+    check_convolution({1, 33, 83, 1, {{{}, {}, {120, 114, 7}}}}, dtype, dtype == DType::F16);  // along a line
   }
   check_convolution({2, 19, 19, 19, square(7, 3, 1)}, DType::F32);
 }

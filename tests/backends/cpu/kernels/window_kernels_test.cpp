@@ -146,6 +146,44 @@ TEST(Convolution, MatchesAPlainLoopWhereWinogradIsChosen) {
   }
 }
 
+Window line(const WindowAxis& along) { return {WindowAxis{}, WindowAxis{}, along}; }
+
+TEST(Convolution, MatchesAPlainLoopWhereWinogradIsChosenAlongALine) {
+  const ConvolutionShape shapes[] = {
+      {1, 35, 43, 1, line(axis(810, 3, 1, 1, 1))},         // in several blocks
+      {1, 33, 32, 1, line(axis(250, 4, 1, -2, 9, 2))},     // with results that see only padding
+      {2, 32, 37, 1, line(axis(703, 5, 1, 80, 0, 20))},    // whose phases are cut
+      {9, 40, 83, 1, line(axis(21, 7, 1, 3, 3))},          // with several images in a block
+      {1, 130, 33, 1, line(axis(101, 11, 1, 15, 15, 3))},  // and several blocks of depth
+      {1, 32, 35, 1, {WindowAxis{}, axis(3, 1), axis(67, 8)}},
+      {1, 48, 48, 1, line(axis(150, 9, 1, 4, 4))},
+  };
+  for (const ConvolutionShape& shape : shapes) {
+    for (const Isa isa : supported_isas()) {
+      const ScopedIsa forced(isa);
+      EXPECT_STREQ(Convolution(shape, ConvolutionPass::Forward, true, 1).algorithm(), "winograd 1-D")
+          << &shape - shapes;
+    }
+    check_convolution(shape);
+  }
+}
+
+TEST(Convolution, ALineOfAnyLengthReadsOnePacking) {
+  const Fenced w(32 * 32 * 5, 1);
+  for (const ConvolutionPass pass : {ConvolutionPass::Forward, ConvolutionPass::InputGradient}) {
+    for (const int64_t stride : {1, 4}) {
+      const Convolution brief({1, 32, 32, 1, line(axis(5, 5, stride, 2, 2))}, pass, true, 1);
+      const Convolution lengthy({1, 32, 32, 1, line(axis(999, 5, stride, 2, 2))}, pass, true, 1);
+      EXPECT_EQ(std::string(brief.algorithm()) != lengthy.algorithm(), stride == 1);
+      EXPECT_EQ(brief.packed_form(), lengthy.packed_form());
+      const Fenced packed(brief.packed_floats()), unpacked(w.size());
+      brief.pack_weights(w, packed);
+      lengthy.unpack_weights(packed, unpacked);
+      expect_close("weights", unpacked, {w + 0, w + w.size()}, 0);
+    }
+  }
+}
+
 TEST(Convolution, MatchesAPlainLoopOnPlanarImages) {
   const ConvolutionShape shapes[] = {{2, 6, 10, 2, {WindowAxis{}, axis(7, 3, 2, 4, 1), axis(101, 3, 1, 1, 2, 2)}},
                                      {1, 3, 3, 3, {WindowAxis{}, axis(90, 2, 1, -1, 1), axis(50, 2, 1, 3, -1)}},

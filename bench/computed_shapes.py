@@ -21,8 +21,8 @@ def milliseconds(call: Callable[[], object]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=[*staged_models.PUBLISHED, "detector"])
-    parser.add_argument("lengths", type=int, nargs="+", help="phonemes, or pictures' widths; the first only warms up")
+    parser.add_argument("model", choices=staged_models.NAMES)
+    parser.add_argument("lengths", type=int, nargs="+", help="phonemes, frames or widths; the first only warms up")
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
 
@@ -37,7 +37,7 @@ def main() -> None:
         ours, theirs = partial(model.run_on, session, feeds), partial(peer.run, None, feeds)
         new, other, again = milliseconds(ours), milliseconds(theirs), milliseconds(ours)
         if turn > 0:
-            print(f"| {length} | {new:.0f} | {again:.0f} | {other:.0f} | {other / new:.2f} |")
+            print(f"| {length} | {new:.1f} | {again:.1f} | {other:.1f} | {other / new:.2f} |")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""Real models whose shapes depend on their data, with inputs of any length: two speech synthesisers and a detector."""
+"""Real models with loops or shapes that depend on their data, and inputs of any length: speech, and a detector."""
 
 import os
+from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ PUBLISHED = {
     "kokoro": (KOKORO, "onnx/model.onnx"),
     "kokoro-int8": (KOKORO, "onnx/model_quantized.onnx"),
 }
+NAMES = [*PUBLISHED, "silero", "detector"]
+RATE, FRAME, CONTEXT = 16000, 512, 64  # Silero's, in samples
 
 
 def export_detector(path: Path) -> None:
@@ -41,7 +44,13 @@ def export_detector(path: Path) -> None:
     )
 
 
+def silero_file(name: str) -> Path:
+    return Path(str(distribution("silero-vad").locate_file(f"silero_vad/data/{name}")))
+
+
 def onnx_file(name: str) -> Path:
+    if name == "silero":
+        return silero_file("silero_vad_16k_sequence.onnx")
     if name in PUBLISHED:
         from huggingface_hub import hf_hub_download
 
@@ -54,8 +63,23 @@ def onnx_file(name: str) -> Path:
     return path
 
 
+def recording(frames: int) -> np.ndarray:
+    """Frames of a second of vowels and a second of faint noise in turn, each with the end of the one before."""
+    time = np.arange(4 * RATE) / RATE
+    pitch = 120 + 25 * np.sin(2 * np.pi * 1.3 * time)
+    phase, sweep = 2 * np.pi * np.cumsum(pitch) / RATE, np.sin(2 * np.pi * 2.5 * time)
+    formants = 550 + 200 * sweep, 1500 - 500 * sweep, 2500
+    voice = sum(np.sin(k * phase) / (1 + ((k * pitch - at) / 90) ** 2) for k in range(1, 30) for at in formants)
+    speech = 0.1 * voice * np.sin(2 * np.pi * 2 * time) ** 2 * (time % 2 < 1)
+    samples = np.resize(speech.astype(np.float32), CONTEXT + frames * FRAME)
+    samples += 1e-3 * np.random.default_rng(0).standard_normal(len(samples), np.float32)
+    return np.lib.stride_tricks.sliding_window_view(samples, CONTEXT + FRAME)[::FRAME].copy()
+
+
 def inputs(name: str, length: int) -> dict[str, np.ndarray]:
-    """`length` is the phonemes, or the picture's width. Piper's noise is at zero. Kokoro's voice is made up."""
+    """`length` is the phonemes, the frames or the picture's width. Piper's noise is zero. Kokoro's voice is made up."""
+    if name == "silero":
+        return {"input": recording(length)} | {state: np.zeros((1, 1, 128), np.float32) for state in "hc"}
     random = np.random.default_rng(length)
     if name == "detector":
         return {"image": random.random((3, 240, length), np.float32)}

@@ -11,6 +11,7 @@
 #include "backends/cpu/lowerings/picked_products.h"
 #include "backends/cpu/lowerings/sibling_products.h"
 #include "backends/cpu/lowerings/thin_products.h"
+#include "backends/cpu/lowerings/weighted_rows.h"
 #include "compiler/hoisting.h"
 #include "compiler/rewrites.h"
 #include "ops/rewrite.h"
@@ -76,7 +77,7 @@ class CpuBackend : public Backend {
     if (!stays_channels_first(graph)) graph = to_channels_last(std::move(graph));
     graph = lower_integer_ops(fuse_channel_norms(std::move(graph)));
     graph = fold_channel_scales(orient_products(std::move(graph)), options.may_assume, LargeMatrices::Kept);
-    graph = split_long_reductions(std::move(graph));
+    graph = split_long_reductions(sum_gathered_rows_in_place(std::move(graph)));
     if (options.policy == PrecisionPolicy::AutoMixedBf16) graph = round_frozen_weights(graph, DType::BF16);
     graph = read_picked_matrices_in_place(std::move(graph));
     graph = merge_sibling_products(specialize_products(std::move(graph)), options.threads);

@@ -29,6 +29,22 @@ TEST(KernelLowerings, EachConvolutionAlgorithmTakesAnEpilogue) {
   check_layer({2, 3, 9, 53}, {5, 3, 3, 3}, {.stride = {2}}, "implicit gemm");
   check_layer({2, 20, 9, 11}, {20, 1, 3, 3}, {.padding = {1}, .groups = 20}, "depthwise");
   check_layer({1, 48, 12, 15}, {64, 48, 3, 3}, {.padding = {1}}, "winograd");
+  check_layer({2, 48, 150}, {70, 48, 7}, {.padding = {9}, .dilation = {3}}, "winograd 1-D");
+}
+
+TEST(KernelLowerings, AWeightedSumOfGatheredRowsIsOneStep) {
+  Graph graph;
+  const Value table = graph.param("table", Tensor::normal({7, 147}, 1)), rows = graph.input("rows", {2, 3}, DType::I64);
+  graph.set_outputs({sum(graph.param("weights", Tensor::normal({1, 3, 1}, 2)) * gather(table, rows), {1})});
+  const auto feeds = [](const std::vector<int64_t>& indices) { return Feeds{{"rows", Tensor(indices, {2, 3})}}; };
+  const std::vector<Tensor> expected = run(Device::Reference, graph, feeds({0, 6, -1, 3, 3, -7}));
+  for_each_target([&](Device device) {
+    if (device != Device::Cpu) return;
+    const CompiledGraph compiled = Session(device).compile(graph);
+    EXPECT_EQ(compiled.plan().steps.back().kernel, "weighted rows");
+    EXPECT_TRUE(close(compiled.run(feeds({0, 6, -1, 3, 3, -7})), expected, 1e-6));
+    EXPECT_THROW(compiled.run(feeds({0, 1, 2, 3, 4, 7})), Error);
+  });
 }
 
 /// Holds a convolution, a norm, an activation and their gradients to `Reference`. `kernels` must all be in the plan.

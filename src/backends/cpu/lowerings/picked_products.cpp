@@ -5,6 +5,7 @@
 
 #include "backends/cpu/calls.h"
 #include "backends/cpu/kernels/gemm.h"
+#include "backends/cpu/lowerings/checked_indices.h"
 #include "backends/cpu/lowerings/families.h"
 #include "backends/cpu/thread_pool.h"
 #include "compiler/hoisting.h"
@@ -109,9 +110,7 @@ class Picker {
       layout = packing.is_transposed == picked.is_transposed ? MatrixLayout::Packed : MatrixLayout::PackedTranspose;
       stack = packing.matrices;
     }
-    // An ordinary gather checks the indices, and counts negative ones from the end.
-    const Value numbers = op.graph.iota({stored.shape()[0], 1, 1}, 0, DType::I32);
-    const Value picks = emit(OpKind::Gather, {numbers, op.graph.value(gather.operands[1])}, gather.attributes);
+    const Value picks = checked_indices(op.graph.value(gather.operands[1]), stored.shape()[0], gather.attributes);
     const Lowering lowering{.lower = [=](const Site& site) { return lower_picked_product(site, layout); },
                             .reads_strided = [](const Node&, size_t operand, const View&) { return operand < 2; }};
     return emit_step(fmt::format("picked matmul {}", static_cast<int>(layout)), lowering, {op[0], stack, picks},

@@ -6,6 +6,7 @@
 #include "backends/cpu/kernels/gemm.h"
 #include "backends/cpu/kernels/half_microkernel.h"
 #include "backends/cpu/kernels/pieces.h"
+#include "backends/cpu/lowerings/checked_indices.h"
 #include "backends/cpu/lowerings/families.h"
 #include "backends/cpu/lowerings/linear_cross_entropy.h"
 #include "compiler/hoisting.h"
@@ -192,9 +193,7 @@ class ProductSpecializer {
   Value look_up(const Application& op) {
     const Value table = before_widening(op[0]);
     const Value packed = packed_transpose(table);
-    // An ordinary gather checks the indices, and counts negative ones from the end.
-    const Value numbers = op.graph.iota({table.shape()[0], 1}, 0, DType::I32);
-    const Value columns = emit(OpKind::Gather, {numbers, op[1]}, op.node.attributes);
+    const Value columns = checked_indices(op[1], table.shape()[0], op.node.attributes);
     const Lowering lowering{.lower = table.dtype() == DType::F32 ? lower_column_gather<float>
                                                                  : lower_column_gather<uint16_t>};
     return cast(emit_step("packed gather", lowering, {columns, packed}, {{op.type().shape, table.dtype()}})[0],

@@ -161,31 +161,32 @@ Taps roi_taps(const Bins& bins, const Shape& points, int64_t axis, int64_t size,
   return taps;
 }
 
-/// With the channels last, each tap reads one dense row.
+/// Both taps of all samples as one, [boxes, rows or 1, columns or 1, the terms of a bin].
+Tap in_each_bin(const Taps& taps, const Shape& points, int64_t axis) {
+  const Shape terms{points[0], axis == 0 ? points[1] : 1, axis == 1 ? points[2] : 1, 2 * points[3], 2 * points[4]};
+  const auto joined = [&](Value Tap::* part) {
+    const Value both = concat({taps[0].*part, taps[1].*part}, 3 + axis);
+    return flatten(broadcast_to(both, terms), 3);
+  };
+  return {joined(&Tap::index), joined(&Tap::weight)};
+}
+
+/// With the channels last, each term is one dense row.
 Value roi_align(const Call& op) {
   const Value &image = op.of_rank(0, 4), boxes = widen(op.of_rank(1, 2)) * op.real("spatial_scale", 1);
   const Shape& shape = image.shape();
   const bool is_mean = op.choice("mode", {"avg", "max"}) == 0;
   const Bins down = bins_of(op, boxes, 0), across = bins_of(op, boxes, 1);
   const Shape points = {boxes.shape()[0], down.count, across.count, down.most_samples, across.most_samples};
+  const Tap row = in_each_bin(roi_taps(down, points, 0, shape[2], is_mean), points, 0);
+  const Tap column = in_each_bin(roi_taps(across, points, 1, shape[3], is_mean), points, 1);
 
-  // The batch is one more axis to sample on.
-  const Tap owner{along_axis(cast(op.of_rank(2, 1), DType::I64), 0, 5), op.graph.full({}, 1, boxes.dtype())};
-  const std::vector<Taps> axes{
-      {owner}, roi_taps(down, points, 0, shape[2], is_mean), roi_taps(across, points, 1, shape[3], is_mean)};
+  const Value owners = along_axis(cast(op.of_rank(2, 1), DType::I64), 0, 4);
+  const Value indices = (owners * shape[2] + row.index) * shape[3] + column.index, weights = row.weight * column.weight;
   const Value rows = reshape(transpose(image, {0, 2, 3, 1}), {shape.with(1, 1).element_count(), shape[1]});
   const Value pixels = pad(rows, {0, 0}, {1, 0});  // which makes a copy of what would be a strided view
-  Values terms;
-  for (const Tap& tap : combined(op, axes, shape)) {
-    const auto each_point = [&](const Value& value) {
-      return reshape(broadcast_to(value, points), {points.element_count(), 1});
-    };
-    terms.push_back(cast(gather_along(pixels, each_point(tap.index), 0), tap.weight.dtype()) * each_point(tap.weight));
-  }
-  const Ints by_bin{points[0], points[1], points[2], points[3] * points[4], shape[1]};
-  const Value pooled = is_mean ? sum(reshape(fold(terms, operator+), by_bin), {3})
-                               : reduce_max(reshape(fold(terms, maximum), by_bin), {3});
-  return cast(transpose(pooled, {0, 3, 1, 2}), image.dtype());
+  const Value terms = cast(gather(pixels, indices, 0), weights.dtype()) * unsqueeze(weights, {4});
+  return cast(transpose(is_mean ? sum(terms, {3}) : reduce_max(terms, {3}), {0, 3, 1, 2}), image.dtype());
 }
 
 Value deformable_conv(const Call& op) {

@@ -1,19 +1,23 @@
 // Reads the strides that a chain of views gives, to see along which axes a value varies.
 #include "compiler/per_channel.h"
 
-#include "compiler/view.h"
 #include "ops/building.h"
 
 namespace cotan {
 
-bool is_per_channel(const Value& x, std::optional<int> channel_axis) {
-  if (fill_value(x)) return true;
+std::optional<View> view_of_source(const Value& x) {
   std::vector<const Node*> views;
   Value source = x;
   for (; op_of(source.node()).op_class == OpClass::View; source = x.graph().value(views.back()->operands[0]))
     views.push_back(&source.node());
   std::optional<View> view = dense_view(source.shape());
   for (; view && !views.empty(); views.pop_back()) view = view_through(*views.back(), *view);
+  return view;
+}
+
+bool is_per_channel(const Value& x, std::optional<int> channel_axis) {
+  if (fill_value(x)) return true;
+  std::optional<View> view = view_of_source(x);
   if (!view) return false;
   if (channel_axis) view->strides[*channel_axis] = 0;
   return view->strides == Strides{};

@@ -8,6 +8,7 @@
 #include "backends/cpu/lowerings/channel_norms.h"
 #include "backends/cpu/lowerings/families.h"
 #include "backends/cpu/lowerings/integer_layers.h"
+#include "backends/cpu/lowerings/layer_rewrites.h"
 #include "backends/cpu/lowerings/picked_products.h"
 #include "backends/cpu/lowerings/sibling_products.h"
 #include "backends/cpu/lowerings/thin_products.h"
@@ -74,11 +75,14 @@ class CpuBackend : public Backend {
 
   Graph prepare(Graph graph, const CompileOptions& options) const override {
     graph = widen_calls(std::move(graph), options.policy);
+    graph = interleave_shuffles(multiply_lone_pointwise(std::move(graph)));
     if (!stays_channels_first(graph)) graph = to_channels_last(std::move(graph));
     graph = lower_integer_ops(fuse_channel_norms(std::move(graph)));
     graph = fold_channel_scales(orient_products(std::move(graph)), options.may_assume, LargeMatrices::Kept);
     graph = split_long_reductions(sum_gathered_rows_in_place(std::move(graph)));
     if (options.policy == PrecisionPolicy::AutoMixedBf16) graph = round_frozen_weights(graph, DType::BF16);
+    graph = pool_before_pointwise(std::move(graph));
+    graph = join_inputs(chain_layers(std::move(graph), options.threads), options.threads);
     graph = read_picked_matrices_in_place(std::move(graph));
     graph = merge_sibling_products(specialize_products(std::move(graph)), options.threads);
     return absorb_thin_products(specialize(std::move(graph), options.threads));

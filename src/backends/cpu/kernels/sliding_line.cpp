@@ -70,6 +70,32 @@ HWY_INLINE void prefetch_share(const float* pixels, int64_t channel) {
     __builtin_prefetch(pixels + channel * Pixels + at, 0, 2);
 }
 
+/// Writes `count` pixels' sums, from offset `at` of the line on.
+template <int Pixels>
+HWY_INLINE void finish(const SlidingLine& line, Floats (&sums)[Pixels], int64_t count, int64_t at, int64_t stride) {
+  if (line.residual) {
+    const float* residual = line.residual + at;
+    COTAN_UNROLL
+    for (int pixel = 0; pixel < Pixels; ++pixel, keep_in_register(residual += stride))
+      if (pixel < count) sums[pixel] += load(residual);
+  }
+  const Floats low = splat(line.low), high = splat(line.high);
+  float* result = line.result + at;
+  COTAN_UNROLL
+  for (int pixel = 0; pixel < Pixels; ++pixel, keep_in_register(result += stride))
+    if (pixel < count) store(at_most(at_least(sums[pixel], low), high), result);
+}
+
+/// Finishes the last vector of channels, if it is not full, from sums in memory.
+HWY_NOINLINE void finish_ragged(const SlidingLine& line, const float* sums, int64_t count, int64_t at, int64_t stride) {
+  const int64_t lanes = line.channels % kLanes;
+  for (int64_t pixel = 0; pixel < count; ++pixel, at += stride) {
+    Floats sum = load(sums + pixel * kLanes);
+    if (line.residual) sum += load(line.residual + at, lanes);
+    store(at_most(at_least(sum, splat(line.low)), splat(line.high)), line.result + at, lanes);
+  }
+}
+
 /// Computes up to `Pixels` results from `x` on, for all channels. `add_row(sums, source, weights, read, lanes)` adds
 /// one row of taps. `Step` is the stride, where that is known.
 template <int Pixels, int Step, class Reader, class AddRow>
@@ -98,17 +124,14 @@ HWY_INLINE void convolve_pixels(const SlidingLine& given, const AxisSweep& width
     for (int64_t member = 0; member < members; ++member, reader.advance(), weights += line.taps * kLanes)
       for (const TapRow& row : line.rows)
         add_row(sums, row.source + first_source + reader.offset, weights + row.first_tap * kLanes, reader, lanes);
-    if (line.residual) {
-      const float* residual = line.residual + first_result + channel;
+    if constexpr (std::is_same_v<decltype(lanes), AllLanes>) {
+      finish<Pixels>(line, sums, count, first_result + channel, result_stride);
+    } else {
+      float spilled[Pixels][kLanes];
       COTAN_UNROLL
-      for (int pixel = 0; pixel < Pixels; ++pixel, keep_in_register(residual += result_stride))
-        if (pixel < count) sums[pixel] += load(residual, lanes);
+      for (int pixel = 0; pixel < Pixels; ++pixel) store(sums[pixel], spilled[pixel]);
+      finish_ragged(given, spilled[0], count, first_result + channel, result_stride);
     }
-    const Floats low = splat(line.low), high = splat(line.high);
-    float* result = line.result + first_result + channel;
-    COTAN_UNROLL
-    for (int pixel = 0; pixel < Pixels; ++pixel, keep_in_register(result += result_stride))
-      if (pixel < count) store(at_most(at_least(sums[pixel], low), high), result, lanes);
   });
 }
 

@@ -8,6 +8,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/microkernel.cpp"
 #include <hwy/foreach_target.h>
 
+#include "backends/cpu/kernels/lean_tile-inl.h"
 #include "backends/cpu/kernels/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -45,6 +46,7 @@ HWY_NOINLINE void multiply_strip(const BlockProduct& p, Strip& strip, int64_t co
 }
 
 void multiply(const BlockProduct& p) {
+  if (lean::suits(p)) return lean::multiply(p);
   constexpr decltype(&multiply_strip<1>) kByRows[kStripRows] = {
       multiply_strip<1>, multiply_strip<2>, multiply_strip<3>, multiply_strip<4>, multiply_strip<5>, multiply_strip<6>};
   Strip strip{p.a_rows, p.c_rows};

@@ -1,4 +1,4 @@
-// Each task pads a piece of one group's input planes in cache, and then computes the results over it.
+// Each task computes a band of one group's results. It reads its input in place, or pads a copy of it in cache.
 #include "backends/cpu/kernels/planar_convolution.h"
 
 #include <algorithm>
@@ -105,13 +105,21 @@ void convolve_block(const PlanarBlock& block) {
   for (; row < block.rows; ++row) convolve_rows<1, 1, 6>(block, single, row);
 }
 
-/// Writes `length` floats: those `inside` from memory that starts at `from`, and zeros round them. It may write up to a
-/// vector more.
-void pad_row(const float* from, Interval inside, int64_t length, float* to) {
-  for (int64_t x = 0; x < inside.begin; x += kLanes) store(zeros(), to + x);
-  for_each_vector(inside.end - inside.begin,
-                  [&](int64_t x, auto lanes) COTAN_INLINE { store(load(from + x, lanes), to + inside.begin + x); });
-  for (int64_t x = inside.end; x < length; x += kLanes) store(zeros(), to + x);
+/// Writes rows of `length` floats: those `inside` from memory that starts at `from`, and zeros round them. It may write
+/// up to a vector more.
+void pad_rows(const float* from, int64_t from_stride, int64_t rows, Interval inside, int64_t length, float* to,
+              int64_t to_stride) {
+  const int64_t count = inside.end - inside.begin;
+  for (; rows > 0; --rows, from += from_stride, to += to_stride) {
+    for (int64_t x = 0; x < inside.begin; x += kLanes) store(zeros(), to + x);
+    if (count >= kLanes) {
+      for (int64_t x = 0; x + kLanes < count; x += kLanes) store(load(from + x), to + inside.begin + x);
+      store(load(from + count - kLanes), to + inside.end - kLanes);
+    } else if (count > 0) {
+      store(load(from, count), to + inside.begin);
+    }
+    for (int64_t x = inside.end; x < length; x += kLanes) store(zeros(), to + x);
+  }
 }
 
 }  // namespace
@@ -129,13 +137,22 @@ constexpr int64_t kNarrowestRow = 48;
 // A task's piece of each plane has about this many pixels, and so has any one row of it at most.
 constexpr int64_t kPiecePixels = 4096;
 
+// A piece at least this wide is read in place but for its edges, which are a cache line wide.
+constexpr int64_t kWidePiece = 256, kEdgeColumns = 16;
+
 /// The inputs under `outputs` consecutive outputs.
 int64_t span_of(const WindowAxis& axis, int64_t outputs) {
   return (outputs - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1;
 }
 
+/// The outputs that read no padding.
+Interval inner_outputs(const WindowAxis& axis) {
+  return steps_inside(-axis.pad_before, axis.stride, axis.output, axis.input - span_of(axis, 1) + 1);
+}
+
 bool has_padding(const WindowAxis& axis) {
-  return axis.pad_before > 0 || span_of(axis, axis.output) - axis.pad_before > axis.input;
+  const Interval inner = inner_outputs(axis);
+  return inner.end - inner.begin < axis.output;
 }
 
 }  // namespace
@@ -154,23 +171,40 @@ PlanarConvolution::PlanarConvolution(const ConvolutionShape& shape, int threads)
       inputs_(shape.in_channels / shape.groups),
       outputs_(shape.out_channels / shape.groups),
       isa_(active_isa()),
-      segments_(ceil_div(width_.output, kPiecePixels)),
-      row_stride_(width_.input),
-      plane_stride_(height_.input * width_.input) {
+      segments_(ceil_div(width_.output, kPiecePixels)) {
   if (!suits(shape)) fail(ErrorKind::Internal, "this convolution needs channels last");
   const int64_t depth = inputs_ * kernel_taps(shape.window), columns = ceil_div(width_.output, segments_);
   const auto results = static_cast<double>(batch_ * shape.out_channels * output_pixels(shape.window));
   threads_ = useful_threads(threads, results * static_cast<double>(depth + 8) / 16);
   band_ =
       std::min(height_.output, round_up(std::max(kPiecePixels / columns, 2 * span_of(height_, 1) - 1), kPlanarRows));
+  in_x_ = planes_at(width_.input, height_.input * width_.input);
   if (has_padding(height_) || has_padding(width_)) {
-    row_stride_ = whole_lines(span_of(width_, columns));
-    plane_stride_ = odd_lines(span_of(height_, band_) * row_stride_ + kWidestPanel);
-    copy_floats_ = inputs_ * plane_stride_;
+    const int64_t row_stride = whole_lines(span_of(width_, columns));
+    in_copy_ = planes_at(row_stride, odd_lines(span_of(height_, band_) * row_stride + kWidestPanel));
+    copy_floats_ = inputs_ * in_copy_.plane_stride;
   }
-  offsets_.resize(depth);
-  IndexMap{{inputs_, plane_stride_}, {height_.kernel, height_.dilation * row_stride_}, {width_.kernel, width_.dilation}}
-      .fill(0, depth, offsets_.data());
+}
+
+PlanarConvolution::Planes PlanarConvolution::planes_at(int64_t row_stride, int64_t plane_stride) const {
+  const IndexMap window{
+      {inputs_, plane_stride}, {height_.kernel, height_.dilation * row_stride}, {width_.kernel, width_.dilation}};
+  Planes planes{row_stride, plane_stride, std::vector<int64_t>(window.size())};
+  window.fill(0, window.size(), planes.offsets.data());
+  return planes;
+}
+
+/// Those of a piece that need no copy. What is left to either side is nothing, or at least a vector wide.
+Interval PlanarConvolution::columns_in_place(const Piece& piece) const {
+  if (copy_floats_ == 0) return piece.columns;
+  const Interval rows = inner_outputs(height_), inner = inner_outputs(width_);
+  auto [begin, end] = piece.columns;
+  if (begin < inner.begin) begin = std::max(inner.begin, begin + kEdgeColumns);
+  if (end > inner.end) end = std::min(inner.end, end - kEdgeColumns);
+  // Several planes take enough arithmetic to hide the copy, and read it quicker than x, whose rows are not aligned.
+  const bool pays =
+      inputs_ == 1 && piece.rows.begin >= rows.begin && piece.rows.end <= rows.end && end - begin >= kWidePiece;
+  return pays ? Interval{begin, end} : Interval{piece.columns.end, piece.columns.end};
 }
 
 /// Copies what the given results read.
@@ -178,59 +212,68 @@ void PlanarConvolution::copy_padded(const float* planes, Interval rows, Interval
   const int64_t top = rows.begin * height_.stride - height_.pad_before, left = columns.begin - width_.pad_before;
   const int64_t length = span_of(width_, columns.end - columns.begin);
   const Interval across = steps_inside(left, 1, length, width_.input);
-  const auto pad_row = COTAN_DISPATCH(isa_, pad_row);
-  for (int64_t plane = 0; plane < inputs_; ++plane) {
-    for (int64_t row = 0; row < span_of(height_, rows.end - rows.begin); ++row) {
-      const bool is_inside = top + row >= 0 && top + row < height_.input && across.begin < across.end;
-      const int64_t from = is_inside ? (plane * height_.input + top + row) * width_.input + left + across.begin : 0;
-      pad_row(planes + from, is_inside ? across : Interval{0, 0}, length,
-              copy + plane * plane_stride_ + row * row_stride_);
-    }
+  const int64_t height = span_of(height_, rows.end - rows.begin), stride = in_copy_.row_stride;
+  const Interval down = across.begin < across.end ? steps_inside(top, 1, height, height_.input) : Interval{0, 0};
+  const int64_t corner = down.begin < down.end ? (top + down.begin) * width_.input + left + across.begin : 0;
+  const auto pad_rows = COTAN_DISPATCH(isa_, pad_rows);
+  for (int64_t plane = 0; plane < inputs_; ++plane, planes += in_x_.plane_stride, copy += in_copy_.plane_stride) {
+    pad_rows(planes, 0, down.begin, {0, 0}, length, copy, stride);
+    pad_rows(planes + corner, width_.input, down.end - down.begin, across, length, copy + down.begin * stride, stride);
+    pad_rows(planes, 0, height - down.end, {0, 0}, length, copy + down.end * stride, stride);
   }
+}
+
+/// Reads x in place if there is no memory for a copy.
+void PlanarConvolution::convolve(const Operands& operands, const Piece& piece, float* copy, bool prefetches) const {
+  const auto& [group, rows, columns] = piece;
+  if (columns.begin == columns.end) return;
+  const Planes& planes = copy ? in_copy_ : in_x_;
+  const float* const x = operands.x + group * inputs_ * in_x_.plane_stride;
+  const int64_t corner =
+      (rows.begin * height_.stride - height_.pad_before) * width_.input + columns.begin - width_.pad_before;
+  if (copy) copy_padded(x, rows, columns, copy);
+  const int64_t at = (group * outputs_ * height_.output + rows.begin) * width_.output + columns.begin;
+  const Epilogue& epilogue = operands.epilogue;
+  const auto convolve_block = COTAN_DISPATCH(isa_, convolve_block);
+  convolve_block(
+      {.channels = outputs_,
+       .rows = rows.end - rows.begin,
+       .columns = columns.end - columns.begin,
+       .source = copy ? copy : x + corner,
+       .source_stride = height_.stride * planes.row_stride,
+       .offsets = planes.offsets,
+       .rows_share_sources = inputs_ == 1 && height_.kernel == kSharedRows && height_.stride == height_.dilation,
+       .weights = operands.weights + group % groups_ * outputs_ * planes.offsets.size(),
+       .result = operands.y + at,
+       .plane_stride = height_.output * width_.output,
+       .row_stride = width_.output,
+       .bias = epilogue.bias ? epilogue.bias + columns.begin : nullptr,
+       .residual = epilogue.residual ? epilogue.residual + at : nullptr,
+       .low = epilogue.low,
+       .high = epilogue.high,
+       .later = x + std::min(height_.input, rows.end * height_.stride) * width_.input + columns.begin,
+       .later_planes = prefetches ? inputs_ : 0,
+       .later_plane_stride = in_x_.plane_stride,
+       .later_row_stride = height_.stride * width_.input});
 }
 
 void PlanarConvolution::run(const float* x, const float* weights, float* y, const Epilogue& epilogue,
                             void* scratch) const {
-  const auto convolve_block = COTAN_DISPATCH(isa_, convolve_block);
-  const int64_t bands = ceil_div(height_.output, band_), input_plane = height_.input * width_.input;
-  const bool rows_share_sources = inputs_ == 1 && height_.kernel == kSharedRows && height_.stride == height_.dilation;
+  const Operands operands{x, weights, y, epilogue};
+  const int64_t bands = ceil_div(height_.output, band_);
   parallel_for(threads_, batch_ * groups_ * bands * segments_, [&](int64_t task, int worker) {
-    const int64_t group = task / (bands * segments_);  // counting through the batch
-    const int64_t top = task / segments_ % bands * band_;
+    const int64_t group = task / (bands * segments_), top = task / segments_ % bands * band_;
     const Interval rows{top, std::min(height_.output, top + band_)};
     const Interval columns = part_of({0, width_.output}, segments_, task % segments_);
-    const float* source = x + group * inputs_ * input_plane;
-    const float* later = source + std::min(height_.input, rows.end * height_.stride) * width_.input + columns.begin;
-    if (copy_floats_ > 0) {
-      float* copy = static_cast<float*>(scratch) + worker * copy_floats_;
-      copy_padded(source, rows, columns, copy);
-      source = copy;
-    } else {
-      source += (rows.begin * height_.stride - height_.pad_before) * row_stride_ + columns.begin - width_.pad_before;
-    }
-    const int64_t first_row = group * outputs_ * height_.output + rows.begin, count = columns.end - columns.begin;
-    const int64_t at = first_row * width_.output + columns.begin;
-    convolve_block({.channels = outputs_,
-                    .rows = rows.end - rows.begin,
-                    .columns = count,
-                    .source = source,
-                    .source_stride = height_.stride * row_stride_,
-                    .offsets = offsets_,
-                    .rows_share_sources = rows_share_sources,
-                    .weights = weights + group % groups_ * outputs_ * offsets_.size(),
-                    .result = y + at,
-                    .plane_stride = height_.output * width_.output,
-                    .row_stride = width_.output,
-                    .bias = epilogue.bias ? epilogue.bias + columns.begin : nullptr,
-                    .residual = epilogue.residual ? epilogue.residual + at : nullptr,
-                    .low = epilogue.low,
-                    .high = epilogue.high,
-                    .later = later,
-                    .later_planes = inputs_,
-                    .later_plane_stride = input_plane,
-                    .later_row_stride = height_.stride * width_.input});
+    const Interval inner = columns_in_place({group, rows, columns});
+    float* const copy = static_cast<float*>(scratch) + worker * copy_floats_;
+    convolve(operands, {group, rows, inner}, nullptr, true);
+    convolve(operands, {group, rows, {columns.begin, inner.begin}}, copy, inner.begin == inner.end);
+    convolve(operands, {group, rows, {inner.end, columns.end}}, copy, false);
     for (int64_t plane = 0; plane < outputs_ && epilogue.on_block; ++plane)
-      epilogue.on_block({first_row + plane * height_.output, rows.end - rows.begin, columns.begin, count}, worker);
+      epilogue.on_block({(group * outputs_ + plane) * height_.output + rows.begin, rows.end - rows.begin, columns.begin,
+                         columns.end - columns.begin},
+                        worker);
   });
 }
 

@@ -45,16 +45,34 @@ class PlanarConvolution {
   void run(const float* x, const float* weights, float* y, const Epilogue& epilogue, void* scratch) const;
 
  private:
+  /// How some planes of input lie: in x, or in a padded copy.
+  struct Planes {
+    int64_t row_stride, plane_stride;
+    std::vector<int64_t> offsets;  // of each input channel and tap
+  };
+  /// Some results of one group, which counts through the batch.
+  struct Piece {
+    int64_t group;
+    Interval rows, columns;
+  };
+  struct Operands {
+    const float *x, *weights;
+    float* y;
+    const Epilogue& epilogue;
+  };
+
+  Planes planes_at(int64_t row_stride, int64_t plane_stride) const;
+  Interval columns_in_place(const Piece& piece) const;
   void copy_padded(const float* planes, Interval rows, Interval columns, float* copy) const;
+  void convolve(const Operands& operands, const Piece& piece, float* copy, bool prefetches) const;
 
   WindowAxis height_, width_;
   int64_t batch_, groups_, inputs_, outputs_;  // channels in each group
   int threads_;
   Isa isa_;
   int64_t band_, segments_;  // the rows of a task, and the parts into which tasks cut the width
-  int64_t copy_floats_ = 0;  // 0 if there is no padding, and x is read where it lies
-  int64_t row_stride_, plane_stride_;
-  std::vector<int64_t> offsets_;  // of each input channel and tap
+  int64_t copy_floats_ = 0;  // 0 if there is no padding
+  Planes in_x_, in_copy_;
 };
 
 }  // namespace cotan::cpu

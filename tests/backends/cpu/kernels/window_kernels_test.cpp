@@ -190,6 +190,7 @@ TEST(Convolution, MatchesAPlainLoopOnPlanarImages) {
                                      {1, 2, 4, 1, {WindowAxis{}, axis(5, 2, 1, -1, 0), axis(4200, 2, 1, -2, 0)}},
                                      {2, 3, 6, 3, {WindowAxis{}, axis(23, 3, 1, 1, 1), axis(61, 5, 1, 2, 2)}},
                                      {1, 2, 2, 2, {WindowAxis{}, axis(23, 3, 2, 0, 0, 2), axis(61, 3, 1, 0, 0, 2)}},
+                                     {1, 2, 10, 2, {WindowAxis{}, axis(41, 3, 1, 1, 1), axis(341, 3, 1, 1, 20)}},
                                      {1, 1, 1, 1, {WindowAxis{}, WindowAxis{}, axis(9000, 5, 1, 2, 2)}}};
   for (const ConvolutionShape& shape : shapes) {
     ASSERT_TRUE(PlanarConvolution::suits(shape));

@@ -71,6 +71,16 @@ TEST(KernelLowerings, ChannelNormsTakeTheirActivationsInBothPasses) {
   check_normed_layer(false, Activation::Tanh, false, {"batch_norm", "batch_norm_backward"});
 }
 
+TEST(KernelLowerings, ANormAndABackwardOpEachRunAlone) {
+  Graph graph;
+  const Value x = conv(graph.input("x", {3, 4, 6, 5}), graph.param("w", Tensor::normal({12, 4, 3, 3}, 1, 0.2)));
+  const Value gamma = graph.param("gamma", Shape{12}), dy = graph.input("dy", x.shape());
+  graph.set_outputs({group_norm(x, gamma, {}, {.groups = 3}), group_norm_backward_input(x, gamma, dy, {.groups = 4}),
+                     group_norm_backward_gamma(x, gamma, dy, {.groups = 6})});
+  const Feeds feeds = seed_graph(graph);
+  EXPECT_TRUE(close(run(Device::Cpu, graph, feeds), run(Device::Reference, graph, feeds), 1e-4));
+}
+
 TEST(KernelLowerings, AGroupNormWithNoConvolutionAboutKeepsItsActivation) {
   Graph graph;
   const Value x = graph.input("x", {2, 6, 5, 7});

@@ -45,7 +45,7 @@ class Row {
         end_(shape.right ? std::clamp(group.diagonal + query + *shape.right + 1, begin_, keys_) : keys_),
         scale_(splat(shape.scale)) {
     if constexpr (kIsPlain) return;
-    if (group.mask) mask_ = reinterpret_cast<const uint8_t*>(group.mask) + query * shape.mask.query;
+    if (group.mask != nullptr) mask_ = reinterpret_cast<const uint8_t*>(group.mask) + query * shape.mask.query;
     if (group.bias) bias_ = group.bias + query * shape.bias.query;
     dropout_key_ = group.dropout_key;
     first_index_ = static_cast<uint32_t>(group.first_index + query * shape.keys);

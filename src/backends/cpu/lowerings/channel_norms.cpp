@@ -2,6 +2,7 @@
 #include "backends/cpu/lowerings/channel_norms.h"
 
 #include <map>
+#include <set>
 
 #include "backends/cpu/kernels/channel_norm.h"
 #include "backends/cpu/lowerings/families.h"
@@ -39,7 +40,7 @@ Routine lower_alone(const Site& site) {
   const ChannelNorm plan(shape_of(site.node), site.threads);
   return {name_of(site), plan.scratch_bytes() + plan.factor_floats() * sizeof(float),
           [plan, kind = site.node.kind](const Invocation& run) {
-            float* const factors = static_cast<float*>(run.scratch) + plan.scratch_bytes() / sizeof(float);
+            float* const factors = reinterpret_cast<float*>(static_cast<char*>(run.scratch) + plan.scratch_bytes());
             const float* const x = run.operand(0);
             if (kind == OpKind::GroupNorm || kind == OpKind::BatchNorm) {
               ChannelNormResults results{.y = run.result(0), .factors = factors};
@@ -130,6 +131,7 @@ class Matches {
 
   std::map<uint32_t, NormActivation> activations;  ///< Of the norms whose result nothing else needs.
   std::map<uint32_t, Backward> backwards;
+  std::set<uint32_t> differentiated;  ///< The norms of those.
 
  private:
   using Key = std::tuple<ValueId, ValueId, bool, std::string_view>;
@@ -144,6 +146,7 @@ class Matches {
     const auto norm = norms_.find(key_of(node, node.operands[2]));
     if (norm == norms_.end()) return;
     Backward& match = backwards[index] = {.norm = norm->second, .dy = node.operands[1]};
+    differentiated.insert(match.norm);
     const Node& gate = nodes_[match.dy.node];
     if (activation_of(gate) == NormActivation::None || gate.operands.size() != 2 || uses_[match.dy] > 1) return;
     // A relu's backward op may read its result instead of its input.
@@ -179,8 +182,9 @@ Graph fuse_channel_norms(Graph graph) {
     if (!op.attributes<NormAttributes>().channels_last) return op_of(op.node).decompose(op);
     if (is_norm(op.node)) {
       const auto activation = matches.activations.find(index);
-      Values results =
-          emit_forward(op, activation == matches.activations.end() ? NormActivation::None : activation->second);
+      const bool is_activated = activation != matches.activations.end();
+      if (!is_activated && !matches.differentiated.contains(index)) return {};
+      Values results = emit_forward(op, is_activated ? activation->second : NormActivation::None);
       factors[index] = results.back();
       results.resize(op.node.results.size());
       return results;

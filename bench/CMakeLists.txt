@@ -17,6 +17,11 @@ if(TARGET cotan_verbs)
   target_compile_options(cotan_bench_peak PRIVATE -ffp-contract=fast)
 endif()
 
+# The library's own objects, but for the one that starts threads: recording_pool.cpp takes its place.
+add_executable(cotan_bench_cores cores/record.cpp cores/recording_pool.cpp
+               "$<FILTER:$<TARGET_OBJECTS:cotan_objects>,EXCLUDE,/thread_pool[.]cpp>")
+target_link_libraries(cotan_bench_cores PRIVATE cotan_describing)
+
 # Built only where both of its peers are installed.
 find_library(dnnl_LIBRARY dnnl)
 find_library(openblas_LIBRARY openblas)

@@ -25,6 +25,7 @@ import language
 import lora
 import numpy as np
 import report
+import simulation
 import spreadsheet
 from system import cores, held_to
 from workloads import TABLES, Workload
@@ -32,10 +33,11 @@ from workloads import TABLES, Workload
 HERE = Path(__file__).resolve().parent
 PEER_ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "ORT_DISABLE_TELEMETRY": "1"}
 PROGRAMS = ["peak", *report.PROGRAM_TABLES]  # cotan_bench_NAME measures these by itself
-LANGUAGE_TABLES = {
+WORDED_TABLES = {
     "language": language.run,
     "lora": lora.run,
     "spreadsheet": spreadsheet.run,
+    "cores": simulation.run,
 }  # these choose their rows by words
 ROUND_SECONDS = {"inference": 0.6, "int8": 0.6, "training": 0.8, "conv": 0.1, "serving": 0}
 SETTLE_SECONDS = 0.1  # a side's threads spin for a while after its round
@@ -162,7 +164,7 @@ def chosen_workloads(words: list[str]) -> list[Workload]:
     for word in words:
         table, _, name = word.partition("/")
         if table not in TABLES:
-            sys.exit(f"{word} is unknown; the tables are {', '.join([*TABLES, *PROGRAMS, *LANGUAGE_TABLES])}")
+            sys.exit(f"{word} is unknown; the tables are {', '.join([*TABLES, *PROGRAMS, *WORDED_TABLES])}")
         names = TABLES[table].names
         if (
             name and name not in names and TABLES[table].kind not in ("inference", "int8")
@@ -173,8 +175,8 @@ def chosen_workloads(words: list[str]) -> list[Workload]:
 
 
 def measure_all(options: argparse.Namespace) -> Iterator[tuple[str, Any]]:
-    languages = [word for word in options.workloads if word.partition("/")[0] in LANGUAGE_TABLES]
-    workloads = chosen_workloads([word for word in options.workloads if word not in PROGRAMS + languages])
+    worded = [word for word in options.workloads if word.partition("/")[0] in WORDED_TABLES]
+    workloads = chosen_workloads([word for word in options.workloads if word not in PROGRAMS + worded])
     for workload in workloads:
         workload.write_files()
     for name in PROGRAMS:
@@ -188,8 +190,8 @@ def measure_all(options: argparse.Namespace) -> Iterator[tuple[str, Any]]:
             times = (f"{name} {side['median_ms']:.4g} ms" for name, side in row.items())
             print(workload, *times, sep="  ", file=sys.stderr)
             yield str(workload), row
-    for name, run in LANGUAGE_TABLES.items():
-        if choices := [word.partition("/")[2] for word in languages if word.partition("/")[0] == name]:
+    for name, run in WORDED_TABLES.items():
+        if choices := [word.partition("/")[2] for word in worded if word.partition("/")[0] == name]:
             with held_to(options.threads):
                 text = run(choices, options, environment(options))
             yield name, text
@@ -197,7 +199,7 @@ def measure_all(options: argparse.Namespace) -> Iterator[tuple[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=[*TABLES, *PROGRAMS, *LANGUAGE_TABLES], metavar="TABLE[/NAME]")
+    parser.add_argument("workloads", nargs="*", default=[*TABLES, *PROGRAMS, *WORDED_TABLES], metavar="TABLE[/NAME]")
     parser.add_argument("--build", type=Path, required=True, help="cotan's build folder")
     parser.add_argument("--sides", nargs="+", choices=["cotan", *report.PEER_NAMES])
     parser.add_argument("--quick", action="store_true", help="one short round")

@@ -6,14 +6,17 @@
 namespace cotan::cpu {
 namespace {
 
-// Handing work to a spinning thread and collecting it takes a few cache misses each way, some 1,000 cycles in all.
-constexpr double kCyclesPerThread = 6000;
+// Handing out a loop and collecting it takes a few cache misses each way, and its data must then move between cores.
+constexpr double kFewestSharedCycles = 12000;
+// Further threads hear the same broadcast, and cost only the misses that they wait for themselves.
+constexpr double kCyclesPerThread = 3000;
 // With a few ranges each, threads that run at different speeds still finish together.
 constexpr int kRangesPerThread = 4;
 
 }  // namespace
 
 int useful_threads(int threads, double cycles) {
+  if (cycles < kFewestSharedCycles) return 1;
   return std::max(1, static_cast<int>(std::min<double>(threads, cycles / kCyclesPerThread)));
 }
 

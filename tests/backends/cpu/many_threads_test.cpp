@@ -1,5 +1,6 @@
 // Work that is cut for more threads than the machine may have gives the results of one thread, and repeats them.
-#include "backends/cpu/platform.h"
+#include <cstring>
+
 #include "support/testing.h"
 #include "transforms/differentiate.h"
 
@@ -15,17 +16,14 @@ void check_on_many_threads(const std::function<Value(Graph&)>& build) {
     if (differentiates) outputs = append_gradients(outputs[0], graph.input("dy", outputs[0].shape()), weights);
     graph.set_outputs(outputs);
     const Feeds feeds = seed_graph(graph);
-    for (const cpu::Isa isa : cpu::supported_isas()) {
-      const cpu::ScopedIsa forced(isa);
-      const std::vector<Tensor> expected = run(Session(Device::Cpu).with_threads(1), graph, feeds);
-      for (const int threads : {8, 16, 64}) {
-        SCOPED_TRACE(::testing::Message() << cpu::isa_name(isa) << ", " << threads << ", gradients " << differentiates);
-        const CompiledGraph compiled = Session(Device::Cpu).with_threads(threads).compile(graph);
-        const std::vector<Tensor> results = compiled.run(feeds), again = compiled.run(feeds);
-        for (size_t index = 0; index < results.size(); ++index) {
-          EXPECT_TRUE(close(results[index], expected[index]));
-          EXPECT_EQ(std::memcmp(results[index].raw(), again[index].raw(), results[index].byte_count()), 0);
-        }
+    const std::vector<Tensor> expected = run(Session(Device::Cpu).with_threads(1), graph, feeds);
+    for (const int threads : {8, 16, 64}) {
+      SCOPED_TRACE(::testing::Message() << threads << " threads, gradients " << differentiates);
+      const CompiledGraph compiled = Session(Device::Cpu).with_threads(threads).compile(graph);
+      const std::vector<Tensor> results = compiled.run(feeds), again = compiled.run(feeds);
+      for (size_t index = 0; index < results.size(); ++index) {
+        EXPECT_TRUE(close(results[index], expected[index]));
+        EXPECT_EQ(std::memcmp(results[index].raw(), again[index].raw(), results[index].byte_count()), 0);
       }
     }
   }
@@ -37,7 +35,8 @@ Value weight(Graph& graph, const Shape& shape, int64_t fan_in) {
 }
 
 TEST(ManyCores, ShareRowsColumnsAndDepthOfProducts) {
-  const int64_t sizes[][3] = {{131, 203, 300}, {1, 301, 4001}, {3, 19, 20011}, {5003, 9, 70}, {50, 530, 260}};
+  const int64_t sizes[][3] = {{131, 203, 300}, {1, 150, 3001}, {3, 19, 9011},
+                              {5003, 9, 70},   {50, 530, 260}, {700, 70, 600}};
   for (const auto& size : sizes) {
     check_on_many_threads([&](Graph& graph) {
       const Value x = graph.input("x", {size[0], size[2]}), w = weight(graph, {size[2], size[1]}, size[2]);

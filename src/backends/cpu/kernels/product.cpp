@@ -9,6 +9,8 @@
 namespace cotan::cpu {
 namespace {
 
+// A task of `pack` has so many panels, and at least this depth: either way, it reads runs of several cache lines.
+constexpr int64_t kPanelsAtOnce = 8, kShallowPacking = 32;
 // The partial sums of so many columns are added together, a few cache lines from each split.
 constexpr int64_t kPartialColumns = 2 * kWidestPanel;
 
@@ -101,13 +103,14 @@ void Product::pack_block(const void* b, const int64_t* offsets, int64_t depth, i
 
 void Product::pack(const void* b, void* packed) const {
   const int64_t width = kernels_->panel_columns, panel_stride = depth_ * width;
-  const int64_t groups = shape_.is_grouped ? batches_ : 1, blocks = ceil_div(depth_, kDeepestBlock);
-  constexpr int64_t kPanelsAtOnce = 8;  // enough to read a row-major source in runs of several cache lines
+  const int64_t groups = shape_.is_grouped ? batches_ : 1;
   const int64_t runs = ceil_div(panels_, kPanelsAtOnce);
   const int threads = useful_threads(threads_, static_cast<double>(packed_floats()));
+  const bool has_enough_tasks = threads == 1 || groups * runs * (depth_ / kDeepestBlock) >= 2 * threads;
+  const int64_t step = has_enough_tasks ? kDeepestBlock : kShallowPacking, blocks = ceil_div(depth_, step);
   parallel_for(threads, groups * runs * blocks, [&](int64_t task, int) {
     const int64_t group = task / (runs * blocks), panel = task / blocks % runs * kPanelsAtOnce;
-    const int64_t first = task % blocks * kDeepestBlock, depth = std::min(kDeepestBlock, depth_ - first);
+    const int64_t first = task % blocks * step, depth = std::min(step, depth_ - first);
     int64_t offsets[kDeepestBlock];
     shape_.b_depth.fill(first, depth, offsets);
     const int64_t from = shape_.b_batch[group] + panel * width * shape_.b_column_stride;
@@ -146,7 +149,7 @@ const void* Product::packed_block(const void* b, const Task& task, int64_t first
 /// Packs or decodes the block into the worker's scratch, unless it can be read where it lies.
 Product::BlockOfB Product::fetch_block(const Operands& operands, const Task& task, Range depth, int worker) const {
   const int64_t width = kernels_->panel_columns;
-  if (shape_.b_is_packed)
+  if (reads_panels())
     return {.data = packed_block(operands.b, task, depth.first), .panel_stride = depth_ * width, .depth_stride = width};
   float* const panels = operands.scratch + worker * worker_floats_ + (half_kernels_ ? halves_offset_ : 0);
   const BlockOfB in_scratch{.data = panels, .panel_stride = depth.count * width, .depth_stride = width};
@@ -171,12 +174,13 @@ void Product::look_at_b(const void* b, const Task& task, int64_t first_depth, in
                         Lookahead& lookahead) const {
   const int64_t width = kernels_->panel_columns, stride = shape_.b_column_stride;
   const int64_t rows = std::min(depth_block_, task.depth.first + task.depth.count - first_depth);
-  if ((supply_ != Supply::Packed && supply_ != Supply::Copied) || rows <= 0) return;
+  const bool gains = supply_ == Supply::Packed || supply_ == Supply::Shared || supply_ == Supply::Copied;
+  if (!gains || rows <= 0) return;
   const auto cover = [&](const void* first, int64_t runs, int64_t run_stride, int64_t run_length) {
     const auto bytes = static_cast<int64_t>(size_of(shape_.b_type));
     lookahead.cover_bytes(first, runs, run_stride * bytes, run_length * bytes, depth);
   };
-  if (shape_.b_is_packed)
+  if (reads_panels())
     return cover(packed_block(b, task, first_depth), ceil_div(task.columns.count, width), depth_ * width, rows * width);
   const int64_t first = shape_.b_depth[first_depth], span = shape_.b_depth[first_depth + rows - 1] - first;
   const int64_t row_stride = shape_.b_depth.outer_stride();
@@ -193,7 +197,12 @@ ResultBlock Product::result_block(int64_t batch, Range rows, Range columns) cons
 }
 
 void Product::run_tasks(const void* a, const void* b, float* c, const Epilogue& epilogue, float* scratch) const {
-  const Operands operands{a, b, c, epilogue, scratch, scratch + workers_ * worker_floats_};
+  float* const partials = scratch + workers_ * worker_floats_;
+  if (supply_ == Supply::Shared) {
+    pack(b, partials + partial_floats());
+    b = partials + partial_floats();
+  }
+  const Operands operands{a, b, c, epilogue, scratch, partials};
   parallel_for(workers_, task_count(), [&](int64_t index, int worker) { run_task(operands, index, worker); });
   if (splits_ > 1) add_partials(operands);
 }

@@ -88,7 +88,7 @@ class Product {
  public:
   Product(const ProductShape& shape, int threads);
 
-  int64_t scratch_floats() const { return workers_ * worker_floats_ + partial_floats(); }
+  int64_t scratch_floats() const { return workers_ * worker_floats_ + partial_floats() + shared_floats(); }
   void run(const float* a, const void* b, float* c, const Epilogue& epilogue, float* scratch) const;
   void run(const float* a, const PanelSource& b, float* c, const Epilogue& epilogue, float* scratch) const;
   void run(const RowSource& a, const void* b, float* c, const Epilogue& epilogue, float* scratch) const;
@@ -118,6 +118,7 @@ class Product {
     OnePanel,  ///< B is not packed, but lies as one panel would.
     Rows,      ///< B meets too few rows to repay packing, and is read along its own.
     Copied,    ///< Each is packed into the worker's scratch.
+    Shared,    ///< Several threads would copy each, so together they first pack all of B into scratch.
     Decoded,   ///< Each is written there by a `PanelSource`.
   };
   /// The largest share of one thread.
@@ -143,6 +144,7 @@ class Product {
   };
 
   // In product_blocking.cpp
+  bool shares_packing(int64_t row_parts) const;
   double cell_cycles(int64_t row_parts, int64_t column_parts, int64_t splits) const;
   void share_among_threads();
   void choose_blocks();
@@ -155,6 +157,8 @@ class Product {
   bool starts_a_run(int64_t index) const;
   int64_t partial_pitch() const { return round_up(shape_.columns, kernels_->lanes); }
   int64_t partial_floats() const;
+  int64_t shared_floats() const { return supply_ == Supply::Shared ? packed_floats() : 0; }
+  bool reads_panels() const { return shape_.b_is_packed || supply_ == Supply::Shared; }
   Task task_at(int64_t index) const;
   const void* b_at(const void* b, int64_t offset) const;
   const void* packed_block(const void* b, const Task& task, int64_t first_depth) const;

@@ -42,21 +42,39 @@ constexpr int64_t kRowBlock = 768;
 constexpr int64_t kTasksPerCell = 4, kShortRowBlock = kRowBlock / 3;
 // Further apart than this, each step of depth along a row of A would land on a cache line of its own.
 constexpr int64_t kWidestDepthStride = 16;
-// Cycles for each element, beside the multiply-adds: to fetch one of A, to fetch or pack one of B, to write one of C.
-constexpr double kCyclesPerA = 0.25, kCyclesPerB = 0.5, kCyclesPerC = 0.25;
+// Cycles for each element, beside the multiply-adds: to move it from or to an outer cache, and to rearrange it on the
+// way. A packed B counts as the second, since it comes from memory.
+constexpr double kCyclesToMove = 0.25, kCyclesToCopy = 0.5;
+// When fewer threads than this need a block of B, they copy it sooner than they could wait for each other.
+constexpr int64_t kFewestSharers = 4;
+
+/// Such an A is transposed a group of rows at a time.
+bool is_column_major(const ProductShape& shape) {
+  return is_contiguous(shape.a_rows) && shape.a_depth.is_uniform() && shape.a_depth.inner_stride() > kWidestDepthStride;
+}
 
 }  // namespace
+
+/// Packing B once pays if cells are too short to repay their own copies, and if it then stays in the team's caches.
+bool Product::shares_packing(int64_t row_parts) const {
+  const bool needs_packing = !shape_.b_is_packed && !shape_.b_grain && batches_ == 1;
+  return needs_packing && row_parts >= kFewestSharers && rows_ / row_parts < kShortRowBlock &&
+         packed_floats() <= workers_ * l2_floats();
+}
 
 /// An estimate for the largest cell of one matrix.
 double Product::cell_cycles(int64_t row_parts, int64_t column_parts, int64_t splits) const {
   const int64_t grains = ceil_div(ceil_div(shape_.columns, grain_.columns), column_parts);
   const double rows = ceil_div(rows_, row_parts), depth = ceil_div(depth_ + 1, splits);
   const double columns = std::min(round_up(shape_.columns, kernels_->lanes), grains * grain_.columns);
-  const double multiplying = rows * columns / (2.0 * kernels_->lanes);  // a core starts two vectors in a cycle
-  const double fetching = kCyclesPerA * rows + kCyclesPerB * columns;
-  const double finishing =
-      splits > 1 ? kCyclesPerPartial * rows * columns + kHandOffCycles : kCyclesPerC * rows * columns;
-  return depth * (multiplying + fetching) + finishing;
+  const bool is_shared = shares_packing(row_parts);
+  const double for_a = is_column_major(shape_) || shape_.a_is_made ? kCyclesToCopy : kCyclesToMove;
+  const double for_b = is_shared ? kCyclesToMove + kCyclesToCopy / static_cast<double>(row_parts) : kCyclesToCopy;
+  const double for_c = splits > 1 ? kCyclesPerPartial : kCyclesToMove;
+  const double multiplying = depth * rows * columns / (2.0 * kernels_->lanes);  // a core starts two vectors in a cycle
+  const int further_loops = (is_shared ? 1 : 0) + (splits > 1 ? 1 : 0);
+  return multiplying + for_a * rows * depth + for_b * depth * columns + for_c * rows * columns +
+         kHandOffCycles * further_loops;
 }
 
 /// Picks the grid of rows, columns and depth, one cell for each thread, whose slowest cell finishes first.
@@ -83,9 +101,7 @@ void Product::choose_blocks() {
                   .columns = grains * grain_.columns,
                   .depth = round_up(std::max<int64_t>(1, ceil_div(depth_, splits_)), grain_.depth)};
   supply_ = choose_supply(cell);
-  const bool is_column_major =
-      is_contiguous(shape_.a_rows) && shape_.a_depth.is_uniform() && shape_.a_depth.inner_stride() > kWidestDepthStride;
-  copies_a_ = is_column_major || shape_.a_is_made;
+  copies_a_ = is_column_major(shape_) || shape_.a_is_made;
   row_group_ = copies_a_ ? kRowGroup / 2 : kRowGroup;  // the copy should stay in L2 beside a larger block
 
   // Each axis gets the fewest blocks that keep within its limit, and those are made equal.
@@ -111,9 +127,9 @@ Product::Supply Product::choose_supply(const Cell& cell) const {
   }
   const bool has_whole_vectors = !half_kernels_ && shape_.b_column_stride == 1 && shape_.b_depth.is_uniform() &&
                                  shape_.columns % kernels_->lanes == 0;
-  if (!has_whole_vectors) return Supply::Copied;
-  if (shape_.b_depth.inner_stride() == kernels_->panel_columns) return Supply::OnePanel;
-  return cell.rows <= 2 * kStripRows ? Supply::Rows : Supply::Copied;
+  if (has_whole_vectors && shape_.b_depth.inner_stride() == kernels_->panel_columns) return Supply::OnePanel;
+  if (shares_packing(row_cut_.parts)) return Supply::Shared;
+  return has_whole_vectors && cell.rows <= 2 * kStripRows ? Supply::Rows : Supply::Copied;
 }
 
 /// The most that a block of B may hold.

@@ -14,6 +14,12 @@ namespace {
 // Up to this many tiles in all, filters are transformed as they are needed.
 constexpr int64_t kLateTiles = 32;
 
+/// Into L2. The floats may lie beyond their array.
+void prefetch(const float* first, int64_t count) {
+  for (size_t byte = 0; byte < count * sizeof(float); byte += kCacheLineBytes)
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(first) + byte), 0, 2);
+}
+
 WindowAxis reversed(const WindowAxis& axis) { return {axis.output, axis.input, 3, 1, 1, 2 - axis.pad_before}; }
 
 }  // namespace
@@ -81,8 +87,9 @@ int64_t Winograd::scratch_floats() const {
 }
 
 Winograd::Buffers Winograd::buffers_of(float* scratch, int64_t tile_block, int worker) const {
-  float* const slot = scratch + (shares_inputs() ? tile_block : worker) * slot_floats_;
-  float* const products = scratch + input_slots() * slot_floats_ + worker * worker_floats_;
+  float* const own = scratch + worker * worker_floats_;
+  float* const slot = shares_inputs_ ? scratch + threads_ * worker_floats_ + tile_block * slot_floats_ : own;
+  float* const products = shares_inputs_ ? own : own + slot_floats_;
   return {.verdicts = reinterpret_cast<TileVerdict*>(slot),
           .inputs = slot + whole_lines(kVerdictFloats),
           .products = products,
@@ -204,12 +211,12 @@ void Winograd::run(const float* source, const float* weights, float* result, con
     pack_weights(weights, scratch + buffer_floats());
     weights = scratch + buffer_floats();
   }
-  if (shares_inputs()) transform_all_inputs(source, scratch);
+  if (shares_inputs_) transform_all_inputs(source, scratch);
   parallel_for(threads_, tile_blocks_ * column_parts_, [&](int64_t task, int worker) {
     const Interval tiles = part_of({0, tiling_.count}, tile_blocks_, task / column_parts_);
     const Interval panels = part_of({0, panels_}, column_parts_, task % column_parts_);
     const Buffers buffers = buffers_of(scratch, task / column_parts_, worker);
-    if (!shares_inputs()) transform_inputs(source, tiles, tiles.begin, buffers);
+    if (!shares_inputs_) transform_inputs(source, tiles, tiles.begin, buffers);
     const int64_t blocks = ceil_div(panels.end - panels.begin, block_panels_);
     for (int64_t block = 0; block < blocks; ++block) {
       const Interval part = part_of(panels, blocks, block);
@@ -304,6 +311,7 @@ TapSizes Winograd::multiply(const Buffers& buffers, const float* weights, int64_
       product.c = buffers.products + point * product_floats_;
       product.addend = first > 0 ? product.c : nullptr;
       look_ahead(weights, panels, next_panel, first, point, lookahead);
+      if (shares_inputs_) prefetch(product.a + inputs_.point_stride, tiles * odd_lines(depth_block_));
       kernels_->multiply(product);
     }
   }

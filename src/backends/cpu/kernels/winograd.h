@@ -81,13 +81,13 @@ class Winograd {
   // In winograd_blocking.cpp
   void choose_channel_blocks();
   int64_t fewest_tile_blocks() const;
-  double grid_cycles(int64_t tile_blocks, int64_t column_parts) const;
+  double grid_cycles(int64_t tile_blocks, int64_t column_parts, bool shares_inputs) const;
   void share_among_threads();
   void lay_out_scratch();
 
-  bool shares_inputs() const { return column_parts_ > 1; }
-  int64_t input_slots() const { return shares_inputs() ? tile_blocks_ : threads_; }
-  int64_t buffer_floats() const { return input_slots() * slot_floats_ + threads_ * worker_floats_; }
+  int64_t buffer_floats() const {
+    return threads_ * worker_floats_ + (shares_inputs_ ? tile_blocks_ * slot_floats_ : 0);
+  }
   Buffers buffers_of(float* scratch, int64_t tile_block, int worker) const;
   void transform_inputs(const float* source, Interval tiles, int64_t first_of_block, const Buffers& buffers) const;
   void transform_all_inputs(const float* source, float* scratch) const;
@@ -121,11 +121,13 @@ class Winograd {
   bool transforms_late_;
   int threads_;
   int64_t panels_, block_panels_ = 1, depth_block_ = 0;
-  /// A task is a block of tiles and a part of the panels. With several parts, the inputs are transformed beforehand.
+  /// A task is a block of tiles and a part of the panels.
   int64_t tile_blocks_ = 1, column_parts_ = 1;
+  bool shares_inputs_ = false;  // they are transformed beforehand, once for all parts
   PointLayout inputs_{};
   int64_t product_floats_ = 0, filter_floats_ = 0;  // for one point
-  int64_t slot_floats_ = 0, worker_floats_ = 0;     // for a block's verdicts and inputs, and for the other buffers
+  int64_t slot_floats_ = 0,
+          worker_floats_ = 0;  // for a block's verdicts and inputs; for all that a worker has to itself
 };
 
 /// Transforms x and dy, multiplies them point by point over all tiles, and transforms the products back into filters.

@@ -7,7 +7,7 @@
 //                  ┌────┐ ┌───────┬───────┬───────────────┐
 //     tile block   │▒▒▒▒│ │▓▓▓▓▓▓▓│   →   │ another task  │   ▒ inputs and ▓ products stay in L2, for all points
 //                  ├────┤ ├───────┴───────┼───────────────┤
-//     tile block   │    │ │ another task  │ another task  │   with several parts, each fetches the same inputs
+//     tile block   │    │ │ another task  │ another task  │   many parts share one transform of the inputs
 //                  └────┘ └───────────────┴───────────────┘
 #include <algorithm>
 #include <cmath>
@@ -25,6 +25,11 @@ constexpr int64_t kFewestTiles = 4 * kStripRows;
 constexpr int64_t kWidestBlock = 128;
 // A register tile fetches its sums and writes them back for each block of depth. At this depth that is a tenth of it.
 constexpr int64_t kShallowBlock = 64;
+// Two threads were measured to transform the same inputs as quickly as they share them.
+constexpr int64_t kFewestSharers = 4;
+// Filters are written a point apart, and the hardware prefetches about 32 such strides further. If that reached the
+// next worker's buffers it would take their lines, which made a layer a quarter slower on Zen 3.
+constexpr int64_t kSparePoints = 40;
 
 /// Cycles for one vector at one point. They were measured with 8 lanes. A multiply-add takes no longer with 16, but the
 /// rest wait for caches, which deliver no more bytes in a cycle.
@@ -87,33 +92,39 @@ int64_t Winograd::fewest_tile_blocks() const {
 }
 
 /// An estimate for the slowest thread.
-double Winograd::grid_cycles(int64_t tile_blocks, int64_t column_parts) const {
-  const int64_t lanes = kernels_->lanes;
+double Winograd::grid_cycles(int64_t tile_blocks, int64_t column_parts, bool shares_inputs) const {
+  const int64_t lanes = kernels_->lanes, panels = ceil_div(panels_, column_parts);
   const Costs costs(lanes);
   const double tiles = ceil_div(tiling_.count, tile_blocks), inputs = ceil_div(tiling_.source_channels, lanes);
-  const double results =
-      ceil_div(std::min(tiling_.result_channels, ceil_div(panels_, column_parts) * kernels_->panel_columns), lanes);
+  const double results = ceil_div(std::min(tiling_.result_channels, panels * kernels_->panel_columns), lanes);
   const double filters = results * static_cast<double>(tiling_.source_channels);
 
   double task = filters * (costs.product * tiles + costs.fetch) + tiles * results * costs.image;
-  task += std::ceil(tiles / static_cast<double>(column_parts)) * inputs * costs.image;
-  if (column_parts > 1) task += tiles * inputs * costs.fetch;
+  if (shares_inputs) {
+    // A thread writes its share to lines that other cores had. Fetching the rest overlaps with the products.
+    const double own_tiles = std::ceil(tiles / static_cast<double>(column_parts));
+    task += inputs * (own_tiles * (costs.image + costs.fetch) + tiles * costs.fetch / 2);
+  } else {
+    task += inputs * tiles * costs.image;
+  }
   const int64_t rounds = ceil_div(tile_blocks * column_parts, threads_);
-  return task * static_cast<double>(tiling_.points() * rounds) + (column_parts > 1 ? kHandOffCycles : 0);
+  return task * static_cast<double>(tiling_.points() * rounds) + (shares_inputs ? kHandOffCycles : 0);
 }
 
 /// Tries each number of column parts, with as many blocks of tiles as then give every thread equal work.
 void Winograd::share_among_threads() {
   const int64_t fewest = fewest_tile_blocks();
-  // Shared inputs are all in memory at once, so they are only for images that have no block for some thread.
+  // Parts are only for images that have no block for some thread, which also bounds the memory of shared inputs.
   const int64_t most_parts = fewest < threads_ ? std::min<int64_t>(panels_, threads_) : 1;
   double best = INFINITY;
   for (int64_t parts = 1; parts <= most_parts; ++parts) {
     const int64_t blocks = std::clamp<int64_t>(tiling_.count, 1, round_up(fewest * parts, threads_) / parts);
-    const double cycles = grid_cycles(blocks, parts);
-    if (cycles >= best) continue;
-    best = cycles;
-    tile_blocks_ = blocks, column_parts_ = parts;
+    for (const bool shares_inputs : {false, true}) {
+      const double cycles = grid_cycles(blocks, parts, shares_inputs);
+      if (cycles >= best || (shares_inputs && parts < kFewestSharers)) continue;
+      best = cycles;
+      tile_blocks_ = blocks, column_parts_ = parts, shares_inputs_ = shares_inputs;
+    }
   }
 }
 
@@ -125,7 +136,8 @@ void Winograd::lay_out_scratch() {
   product_floats_ = odd_lines(tiles * block_panels_ * width);
   filter_floats_ = odd_lines(transforms_late_ ? depth_block_ * width : panels_ * sources * width);
   slot_floats_ = whole_lines(kVerdictFloats) + ceil_div(sources, depth_block_) * inputs_.block_stride;
-  worker_floats_ = points * (product_floats_ + (transforms_late_ ? filter_floats_ : 0));
+  worker_floats_ = (shares_inputs_ ? 0 : slot_floats_) + points * product_floats_;
+  if (transforms_late_) worker_floats_ += (points + (threads_ > 1 ? kSparePoints : 0)) * filter_floats_;
 }
 
 }  // namespace cotan::cpu

@@ -1,6 +1,7 @@
 // The rules that choose a tiling. All kernels are bound by memory, so the aim is many wide loads in flight.
 #include "codegen/tiling.h"
 
+#include "ir/ceil_div.h"
 #include "ops/building.h"
 
 namespace cotan {
@@ -19,7 +20,6 @@ constexpr int kMostLightInstructions = 32, kWholeRounds = 12;
 constexpr int64_t kLargeCount = 1 << 20;
 constexpr size_t kPartialsAlignment = 256;
 
-int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 int power_of_two_for(int64_t count, int most) {
   return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(count, 1, most))));
 }
@@ -58,9 +58,9 @@ void team_up_for_rows(const Kernel& kernel, const GpuLimits& limits, Tiling& til
   const int keeping_size = std::min(kKeepingGroupSize, limits.max_group_size);
   tiling.keeps_values = columns <= int64_t{keeping_size} * kMostKeptElements;
   tiling.team_size = std::max(power_of_two_for(vectors, limits.subgroup_size),
-                              power_of_two_for(divide_up(columns, kept), keeping_size));
+                              power_of_two_for(ceil_div(columns, kept), keeping_size));
   if (!tiling.keeps_values) tiling.team_size = limits.max_group_size;
-  tiling.chunks = divide_up(vectors, tiling.team_size);
+  tiling.chunks = ceil_div(vectors, tiling.team_size);
   tiling.teams = std::max((kernel.has(Opcode::ReduceColumn) ? kGroupSize : kGroupSize / 2) / tiling.team_size, 1);
 }
 
@@ -71,13 +71,13 @@ void team_up_for_columns(const Kernel& kernel, const GpuLimits& limits, Tiling& 
   tiling.team_size = power_of_two_for(vectors, std::max(widest, kGroupSize / power_of_two_for(rows, kGroupSize)));
   tiling.teams =
       std::max(power_of_two_for(rows, kGroupSize / tiling.team_size), limits.subgroup_size / tiling.team_size);
-  tiling.tiles = divide_up(vectors, tiling.team_size);
+  tiling.tiles = ceil_div(vectors, tiling.team_size);
 }
 
 int64_t choose_splits(const Kernel& kernel, const GpuLimits& limits, const Tiling& tiling) {
-  const int64_t turns = divide_up(kernel.rows_per_batch(), tiling.teams);
+  const int64_t turns = ceil_div(kernel.rows_per_batch(), tiling.teams);
   if (!kernel.has(Opcode::ReduceColumn))
-    return kernel.has(Opcode::ReduceRow) ? turns : divide_up(turns, kRowsPerHoisting);
+    return kernel.has(Opcode::ReduceRow) ? turns : ceil_div(turns, kRowsPerHoisting);
   if (turns <= (kernel.has(Opcode::ReduceRow) ? 1 : kRowsWithoutSplit)) return 1;
   // No more than run at once, since each adds a row of partial results. Row reductions take more registers.
   const auto splits_for = [&](int64_t groups_each) {
@@ -104,7 +104,7 @@ Tiling choose_tiling(const Kernel& kernel, const GpuLimits& limits, bool may_spl
   } else {
     tiling.is_flat = true;
     tiling.team_size = kGroupSize;
-    tiling.group_count = divide_up(kernel.domain.element_count() / tiling.lanes, kGroupSize);
+    tiling.group_count = ceil_div(kernel.domain.element_count() / tiling.lanes, kGroupSize);
     return tiling;
   }
   if (may_split) tiling.splits = choose_splits(kernel, limits, tiling);
@@ -135,7 +135,7 @@ SplitKernel split_column_reductions(const Kernel& kernel, int64_t splits) {
     const Access partials{kPartials, dtype, static_cast<int64_t>(result.partials_bytes / size_of(dtype)),
                           dense_view(second.domain).strides};
     const size_t bytes = TensorType{second.domain, dtype}.byte_count();
-    result.partials_bytes += divide_up(bytes, kPartialsAlignment) * kPartialsAlignment;
+    result.partials_bytes += ceil_div(bytes, kPartialsAlignment) * kPartialsAlignment;
 
     Access target = access;
     access = partials;

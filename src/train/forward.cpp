@@ -1,5 +1,6 @@
 #include "train/forward.h"
 
+#include "ir/ceil_div.h"
 #include "ir/graph_state.h"
 #include "ir/same_data.h"
 #include "ops/building.h"
@@ -33,7 +34,7 @@ struct Partition {
   int64_t part_rows = 0;
   std::map<std::string, Shape> inputs;  ///< Those that are cut, with their whole shapes.
 
-  int64_t parts() const { return (rows + part_rows - 1) / part_rows; }
+  int64_t parts() const { return ceil_div(rows, part_rows); }
 };
 
 std::optional<Partition> partition(const std::vector<InputSpec>& inputs, const Feeds& batch) {

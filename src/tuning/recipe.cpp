@@ -6,6 +6,7 @@
 #include <cmath>
 #include <utility>
 
+#include "ir/ceil_div.h"
 #include "ir/fail.h"
 #include "transforms/training_mode.h"
 #include "tuning/wrappers.h"
@@ -64,8 +65,6 @@ const Usual& usual_for(const Preprocessing& job) {
   if (!job.number_columns.empty()) return kColumns;
   return job.text_columns.empty() ? kPictures : kTexts;
 }
-
-int64_t ceil_divide(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 double usual_rate(const Usual& usual, const Func& model, int64_t examples, const LoraOptions& lora) {
   if (lora.rank > 0) return std::max(usual.lr, examples < kFewExamples ? kShortLoraRate : kLoraRate);
@@ -160,8 +159,8 @@ Recipe recipe_for_examples(const TrainOptions& options, const Pipeline& model, c
   require(&usual != &kPairs || training.preprocessing().text_columns.size() > 2 || batches < training.size(),
           "a pair is learnt against the other pairs of its batch, and here each would be alone: {}",
           *recipe.batch == 1 ? "raise --batch" : "the data needs two pairs that have no text in common");
-  const int64_t steps = ceil_divide(batches, options.trainer.accumulate);
-  const int64_t enough = std::clamp(ceil_divide(usual.least_steps, steps), usual.epochs, usual.most_epochs);
+  const int64_t steps = ceil_div(batches, options.trainer.accumulate);
+  const int64_t enough = std::clamp(ceil_div(usual.least_steps, steps), usual.epochs, usual.most_epochs);
   recipe.epochs = recipe.epochs.value_or(steps >= kLongEpoch ? 1 : enough);
   const auto warmup = static_cast<int64_t>(std::ceil(kWarmupEpochs * static_cast<double>(steps)));
   recipe.warmup_steps = recipe.warmup_steps.value_or(std::min(warmup, kLongestWarmup));

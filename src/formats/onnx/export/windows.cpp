@@ -1,15 +1,10 @@
 // Writes convolutions, their two adjoints, and pools.
 #include "formats/onnx/export/standard_ops.h"
+#include "ops/bodies.h"
 #include "ops/building.h"
 
 namespace cotan::onnx {
 namespace {
-
-template <class T>
-std::vector<T> joined(std::vector<T> first, const std::vector<T>& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
 
 /// Only the padding may differ between the samples, as it does where it is made to suit a stride.
 const WindowAttributes& window_of(const Export& op) {

@@ -28,8 +28,9 @@ Values batch_guard(const Application& op, const Mapped& /*mapped*/, int64_t /*si
 }  // namespace
 
 std::string describe(const GuardAttributes& guard) {
-  return fmt::format("{} of={:016x}{:016x}", describe(ConstantAttributes{guard.seen}), guard.carried.high,
-                     guard.carried.low);
+  const std::string seen = describe(ConstantAttributes{guard.seen});
+  if (guard.is_read_on_host) return seen;
+  return fmt::format("{} of={:016x}{:016x}", seen, guard.carried.high, guard.carried.low);
 }
 
 Op guard_op() {
@@ -42,6 +43,18 @@ Op guard_op() {
 }
 
 bool has_guards(const Graph& graph) { return std::ranges::count(graph.nodes(), OpKind::Guard, &Node::kind) > 0; }
+
+bool ends_stage(const Node& node) {
+  return node.kind == OpKind::Guard && !attributes<GuardAttributes>(node).is_read_on_host;
+}
+
+Value departs_from(const Node& guard, Graph& graph) {
+  const Value value = graph.value(guard.operands[1]);
+  const Value seen = graph.constant(attributes<GuardAttributes>(guard).seen.cast(value.dtype()));
+  Value is_same = equal(value, seen);
+  if (is_float(value.dtype())) is_same = is_same | (is_nan(value) & is_nan(seen));
+  return minimum(sum(cast(~is_same, DType::I32)), 1);
+}
 
 void fail_guard(const Node& guard) {
   fail(ErrorKind::InvalidArgument,

@@ -6,6 +6,7 @@
 #include "runtime/program.h"
 #include "runtime/program_cache.h"
 #include "runtime/staged_call.h"
+#include "transforms/guarded_reads.h"
 #include "transforms/supplied_inputs.h"
 
 namespace cotan {
@@ -22,11 +23,12 @@ void check_names(const std::string& owner, const char* role, const Given& given,
   }
 }
 
-void check_param_names(const std::string& owner, const ParamValues& values, const Graph& graph) {
-  if (values.empty()) return;
+void check_param_names(const std::string& owner, const Weights& weights, const Graph& graph) {
+  if (weights.values.empty()) return;
   std::vector<std::string> names = names_of(graph.params());
+  names.insert(names.end(), weights.vouched.begin(), weights.vouched.end());
   for (const Tie& tie : ties_of(graph)) names.push_back(tie.name);
-  check_names(owner, "parameter", values, names);
+  check_names(owner, "parameter", weights.values, names);
 }
 
 /// A frame that shows the feeds to a builder, and notes in `decisive` those whose values it reads.
@@ -72,16 +74,19 @@ void build_supplied(const Definition& definition, Graph& graph) {
   frames[frames.size() - 2].set_outputs(graph.outputs());
 }
 
-/// What becomes of an input that the call lacks: it is one of the graph's, or it is supplied if it can be.
-enum class Absent { Declared, Supplied };
+enum class Purpose {
+  Run,   ///< An input that the call lacks is supplied if it can be.
+  Keep,  ///< It is one of the graph's. Guards take the signature's place.
+};
 
-Graph build(const Definition& definition, Frame frame, Absent absent, Staging staging) {
+Graph build(const Definition& definition, Frame frame, Purpose purpose, Staging staging) {
   Graph graph(definition.name);
+  if (purpose == Purpose::Keep) annotation<GuardedReads>(graph);
   set_staging(graph, std::move(staging));
   auto& frames = state_of(graph).frames;
   frames[0] = std::move(frame);
   try {
-    absent == Absent::Supplied ? build_supplied(definition, graph) : definition.build(graph);
+    purpose == Purpose::Run ? build_supplied(definition, graph) : definition.build(graph);
   } catch (const Error&) {
     // A misspelt input first shows as a dynamic axis with no size. The spelling is the better message.
     const std::vector<InputSpec>& inputs = inputs_of(definition);
@@ -105,10 +110,10 @@ Graph build(const Definition& definition, Frame frame, Absent absent, Staging st
 
 /// The same model, with the values given to its builder and none to its store.
 std::shared_ptr<const Func::State> with_values_bound(const Func::State& func) {
-  const auto builder = [base = func.definition, values = func.weights->values](Graph& graph) {
-    state_of(graph).frames[0].values = &values;
+  const auto builder = [base = func.definition, weights = func.weights](Graph& graph) {
+    state_of(graph).frames[0].values = &weights->values;
     base->build(graph);
-    check_param_names(base->name, values, graph);
+    check_param_names(base->name, *weights, graph);
   };
   return std::make_shared<Func::State>(std::make_shared<Definition>(func.definition->name, builder),
                                        std::make_shared<Weights>());
@@ -126,7 +131,7 @@ Runnable run_early_stages(const Definition& definition, StagedCall& call, const 
                           ParameterStore& store) {
   std::optional<StagedCall::Ready> last = call.follow();
   if (!last) {
-    Graph graph = build(definition, frame_for(key.feeds, decisive), Absent::Supplied, call.staging(/*is_eager=*/true));
+    Graph graph = build(definition, frame_for(key.feeds, decisive), Purpose::Run, call.staging(/*is_eager=*/true));
     call.rethrow_failure();
     if (!call.has_stages()) return {add_program(key, decisive, std::move(graph)), store};
     last = call.finish(graph);
@@ -185,8 +190,8 @@ Graph build_bound(const Func::State& func, const Feeds& feeds, const std::map<st
   Frame frame = frame_for(feeds, decisive);
   frame.axes = axes;
   frame.values = &func.weights->values;
-  Graph graph = build(*func.definition, std::move(frame), Absent::Declared, std::move(staging));
-  check_param_names(func.definition->name, func.weights->values, graph);
+  Graph graph = build(*func.definition, std::move(frame), Purpose::Keep, std::move(staging));
+  check_param_names(func.definition->name, *func.weights, graph);
   return graph;
 }
 
@@ -215,10 +220,11 @@ Func Func::with_param(const std::string& name, TensorArg value) const {
   return with_params(std::move(one));
 }
 
-Func Func::State::with_values(const Func& func, Feeds values) {
+Func Func::State::with_values(const Func& func, Feeds values, bool vouches) {
   const Weights& old = *func.state_->weights;
   auto weights = std::make_shared<Weights>();
   weights->values = old.values;
+  weights->vouched = old.vouched;
   weights->calls = old.calls + 1;
   {
     const std::lock_guard lock(old.mutex);
@@ -228,6 +234,7 @@ Func Func::State::with_values(const Func& func, Feeds values) {
     require(bool(value.tensor), "parameter \"{}\" was given a null tensor", name);
     value.tensor = std::move(value.tensor).frozen();
     weights->values.insert_or_assign(name, GivenValue{value, weights->calls});
+    if (vouches) weights->vouched.insert(name);
     for (const auto& [key, store] : weights->stores) store->set(name, value);
   }
   return Func(std::make_shared<State>(func.state_->definition, std::move(weights)));
@@ -236,6 +243,7 @@ Func Func::State::with_values(const Func& func, Feeds values) {
 Func Func::State::without_values(const Func& func, const std::vector<std::string>& names) {
   auto weights = std::make_shared<Weights>();
   weights->values = given(func);
+  weights->vouched = func.state_->weights->vouched;
   weights->calls = func.state_->weights->calls;
   for (const std::string& name : names) weights->values.erase(name);
   return Func(std::make_shared<State>(func.state_->definition, std::move(weights)));
@@ -304,7 +312,7 @@ Values Func::call(Graph& graph, const std::map<std::string, Value>& arguments) c
   state_->definition->build(graph);
 
   check_names(name(), "input", arguments, names_of(frames.back().declared));
-  check_param_names(name(), state_->weights->values, graph);
+  check_param_names(name(), *state_->weights, graph);
   frames[frames.size() - 2].returned = graph.outputs();
   Values outputs;
   for (const auto& output : graph.outputs()) outputs.push_back(graph.value(output.id));

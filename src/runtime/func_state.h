@@ -60,7 +60,8 @@ const Listing& listing_of(const Definition& definition);
 /// Values for parameters, and those values on each device. A `Func` shares them with the ones derived from it.
 struct Weights {
   ParamValues values;
-  int64_t calls = 0;  ///< Of `with_params`, so far.
+  std::set<std::string> vouched;  ///< Those that some call has declared. One that takes another branch need not.
+  int64_t calls = 0;              ///< Of `with_params`, so far.
   mutable std::mutex mutex;
   /// By device, and by whether floats are widened.
   mutable std::map<std::tuple<DeviceKind, int, bool>, std::unique_ptr<ParameterStore>> stores;
@@ -74,8 +75,9 @@ struct [[gnu::visibility("hidden")]] Func::State {
       : definition(std::move(definition)), weights(std::move(weights)) {}
 
   static const State& of(const Func& func) { return *func.state_; }
-  /// `with_params` for names that are known to be right, which spares the builds that check them.
-  static Func with_values(const Func& func, Feeds values);
+  /// `with_params` for names that are known to be right, which spares the builds that check them. If the caller
+  /// `vouches` for them, a run does not check them either.
+  static Func with_values(const Func& func, Feeds values, bool vouches = false);
   static Graph some_graph(const Func& func);
   static const Boundary& boundary_of(const Func& func);
   static Func with_boundary(const Func& func, Boundary boundary);

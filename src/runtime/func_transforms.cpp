@@ -9,6 +9,7 @@
 #include "ops/weight_updates.h"
 #include "runtime/func_state.h"
 #include "transforms/differentiated.h"
+#include "transforms/guarded_reads.h"
 #include "transforms/random_keys.h"
 #include "transforms/staging.h"
 #include "transforms/training_mode.h"
@@ -41,6 +42,7 @@ void inherit_mode(Graph& inner, const Graph& outer, Mode::Statistics statistics)
   mode.statistics = statistics;
   mode_of(inner) = std::move(mode);
   if (is_differentiated(outer)) annotation<Differentiated>(inner);
+  if (find_annotation<GuardedReads>(outer)) annotation<GuardedReads>(inner);
 }
 
 using Params = std::vector<Graph::Param>;

@@ -6,18 +6,6 @@
 #include "ops/guard.h"
 
 namespace cotan {
-namespace {
-
-/// An i32 scalar: 1 if any element is not what it was.
-Value differs(Graph& graph, const Node& guard) {
-  const Value value = graph.value(guard.operands[1]);
-  const Value seen = graph.constant(attributes<GuardAttributes>(guard).seen.cast(value.dtype()));
-  Value is_same = equal(value, seen);
-  if (is_float(value.dtype())) is_same = is_same | (is_nan(value) & is_nan(seen));
-  return minimum(sum(cast(~is_same, DType::I32)), 1);
-}
-
-}  // namespace
 
 GuardChecks::GuardChecks(Graph& graph) {
   std::ranges::copy_if(graph.nodes(), std::back_inserter(guards_),
@@ -25,7 +13,7 @@ GuardChecks::GuardChecks(Graph& graph) {
   Values each;
   for (const Node& guard : guards_) {
     const NameScope scope(graph, guard.name);
-    each.push_back(differs(graph, guard));
+    each.push_back(departs_from(guard, graph));
   }
   const Value verdicts = stack(each), all_hold = equal(sum(verdicts), 0);
   graph.add_output("stage/verdicts", verdicts);

@@ -7,6 +7,7 @@
 #include "platform/topology.h"
 #include "runtime/guard_checks.h"
 #include "runtime/program.h"
+#include "runtime/read_checks.h"
 #include "runtime/registry.h"
 #include "transforms/index_checks.h"
 
@@ -20,6 +21,7 @@ const Tensor& Results::operator[](std::string_view name) const {
 }
 
 struct CompiledGraph::State {
+  std::optional<ReadChecks> reads;
   std::optional<GuardChecks> guards;  ///< With these, the program has an output more than the graph.
   std::shared_ptr<const Program> program;
   Results::SharedNames output_names;
@@ -29,13 +31,15 @@ struct CompiledGraph::State {
   State(const Graph& graph, const Session& session)
       : output_names(std::make_shared<std::vector<std::string>>(names_of(graph.outputs()))), store(session.device()) {
     std::optional<Graph> checked;
-    if (has_guards(graph)) guards.emplace(checked.emplace(graph));
+    if (has_guards(graph)) reads.emplace(checked.emplace(graph));
+    if (checked && has_guards(*checked)) guards.emplace(*checked);
     program = compile(checked ? *checked : graph, session);
     output_types = program->output_types();
     output_types.resize(output_names->size());
   }
 
   std::vector<Tensor> run(const Feeds& feeds, Plan* profile = nullptr) {
+    if (reads) reads->require_all(feeds);
     std::vector<Tensor> outputs = program->run(store, feeds, profile);
     if (guards) guards->require_all(outputs.back());
     outputs.resize(output_types.size());
@@ -77,6 +81,7 @@ Results CompiledGraph::run(const Feeds& feeds) const { return {state_->run(feeds
 
 void CompiledGraph::run(const Feeds& feeds, std::span<const Tensor> outputs) const {
   const Program& program = *state_->program;
+  if (state_->reads) state_->reads->require_all(feeds);
   if (!state_->guards) return program.run(state_->store, feeds, outputs);
   require(outputs.size() == output_types().size(), "\"{}\" has {} outputs, but was given {} tensors for them",
           program.interface().name(), output_types().size(), outputs.size());

@@ -8,6 +8,7 @@
 #include "ir/graph_state.h"
 #include "ops/guard.h"
 #include "ops/loops.h"
+#include "transforms/guarded_reads.h"
 #include "transforms/passes.h"
 #include "transforms/staging.h"
 #include "transforms/streaming.h"
@@ -205,6 +206,17 @@ Tensor compute_on_host(const Value& value, const UnknownNodes& nodes) {
        describe_node(value.node()), kMostKnownWork);
 }
 
+/// Gives `seen`, and leaves a guard if the graph wants one and the value may follow from an input that was read.
+Tensor guard_read(const Value& value, Tensor seen) {
+  const Graph& graph = value.graph();
+  GuardedReads* guarded = find_annotation<GuardedReads>(graph);
+  const auto is_read = [&](const Graph::Input& input) { return state_of(graph).known.contains(input.id.node); };
+  if (!guarded || is_constant(value) || std::ranges::none_of(graph.inputs(), is_read)) return seen;
+  if (guarded->values.insert(value.id()).second)
+    emit(OpKind::Guard, {value, value}, make_attributes(GuardAttributes{.seen = seen, .is_read_on_host = true}));
+  return seen;
+}
+
 /// An annotation: what the next inquiry is to bring up too.
 struct Foreseen {
   std::vector<Question> questions;
@@ -225,7 +237,7 @@ Settled settle(const Question& question, Origin least, std::optional<int64_t> ro
   if (origin == Origin::Data && depends_on_placeholder(decisive)) throw VariesByStep(decisive);
   // Constants alone stay within the host's limit, so that opening a small file cannot take long.
   if (origin < least || !find_annotation<Staging>(graph) || is_constant(decisive))
-    return {compute_on_host(decisive, nodes), carried};
+    return {guard_read(decisive, compute_on_host(decisive, nodes)), carried};
 
   Inquiry inquiry{.questions = std::exchange(annotation<Foreseen>(graph).questions, {}),
                   .room = room,

@@ -8,6 +8,7 @@
 #include "compiler/pipeline.h"
 #include "cotan/coreml.h"
 #include "ir/graph_state.h"
+#include "ops/guard.h"
 
 namespace cotan {
 namespace {
@@ -65,6 +66,9 @@ const Backend& coreml_backend() {
 }
 
 void save_coreml(const Graph& graph, const std::filesystem::path& path, const CoreMlOptions& options) {
+  if (std::ranges::any_of(graph.nodes(), ends_stage))
+    fail(ErrorKind::Unsupported, "the shapes or branches of \"{}\" depend on its data, and a package's cannot",
+         graph.name());
   const Graph lowered = lower(graph, coreml_backend(), options.policy);
   if (const auto refused = first_refusal(lowered, coreml_backend())) {
     fail(ErrorKind::Unsupported, "{} cannot run on {}: {}", describe_node(to_string(refused->kind), refused->name),

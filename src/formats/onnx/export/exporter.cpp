@@ -8,8 +8,7 @@
 #include "formats/onnx/export/header.h"
 #include "formats/onnx/export/quantized.h"
 #include "formats/onnx/export/standard_ops.h"
-#include "formats/onnx/import/cut.h"
-#include "formats/onnx/import/sharing.h"
+#include "formats/onnx/export/whole_import.h"
 #include "formats/onnx/number_formats.h"
 #include "formats/onnx/untrained.h"
 #include "ir/graph_state.h"
@@ -395,35 +394,11 @@ class Exporter {
   bool has_new_layer_ = false;     ///< Whether a matrix or filter is written that no imported file has.
 };
 
-/// Gives each new output that the file does not declare its type, where that is known.
-void cut_and_declare(GraphDef& file, const Strings& outputs, const Graph& graph, const Interface& interface) {
-  cut(file, outputs);
-  for (ValueInfo& output : file.outputs) {
-    const auto dims = interface.outputs.find(output.name);
-    const Port* port = records_of(graph)[0]->source->boundary.find(output.name);
-    const bool is_tensor = !port || port->kind == Port::Kind::Tensor;
-    if (output.kind != ValueInfo::Kind::Unknown || dims == interface.outputs.end() || !is_tensor) continue;
-    const bool has_strings = port && port->has_strings;
-    output = {.name = output.name,
-              .kind = ValueInfo::Kind::Tensor,
-              .type = has_strings ? ElementType::String : to_element_type(graph.find(output.name).dtype()),
-              .shape = dims->second};
-    if (has_strings) output.shape->pop_back();
-  }
-}
-
 }  // namespace
 
 Draft write_draft(const std::vector<Graph>& graphs, const Interface& interface) {
   require_same_outline(graphs);
-  const bool is_whole = std::ranges::all_of(graphs, is_whole_import);
-  if (const Strings outputs = cut_among_ports(graphs[0]); is_whole || !outputs.empty()) {
-    const Source& source = *records_of(graphs[0])[0]->source;
-    Model model = with_new_weights(source, graphs[0]);
-    merge_again(model, source.separations);
-    if (!is_whole) cut_and_declare(model.graph, outputs, graphs[0], interface);
-    return {std::move(model)};
-  }
+  if (std::optional<Model> own = as_imported(graphs, interface)) return {std::move(*own)};
   return Exporter(graphs, interface).run();
 }
 

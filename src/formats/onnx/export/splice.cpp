@@ -20,41 +20,6 @@ Model with_new_weights(const Source& source, const Graph& graph) {
   return model;
 }
 
-namespace {
-
-/// Null unless the graph has the nodes of one import, and no others.
-const ImportRecord* only_import(const Graph& graph) {
-  const std::vector<const ImportRecord*> records = records_of(graph);
-  const bool is_all =
-      records.size() == 1 && records[0]->first_node == 0 && records[0]->end_node == graph.nodes().size();
-  return is_all ? records[0] : nullptr;
-}
-
-bool is_same(const Graph::Output& a, const Graph::Output& b) { return a.name == b.name && a.id == b.id; }
-
-}  // namespace
-
-bool is_whole_import(const Graph& graph) {
-  const ImportRecord* record = only_import(graph);
-  return record && std::ranges::equal(graph.outputs(), record->outputs, is_same);
-}
-
-Strings cut_among_ports(const Graph& graph) {
-  const ImportRecord* record = only_import(graph);
-  if (!record) return {};
-  const Boundary& boundary = record->source->boundary;
-  const auto is_optional_tensor = [](const Port& port) { return port.kind == Port::Kind::Tensor && !port.has_strings; };
-  if (std::ranges::all_of(boundary.ports, is_optional_tensor)) return {};
-  Strings names;
-  for (const Graph::Output& output : graph.outputs()) {
-    const bool is_labelled = find_label(graph, output.name) == output.id;
-    if (!is_labelled && std::ranges::none_of(record->outputs, std::bind_front(is_same, output))) return {};
-    const Port* port = boundary.carried_by(output.name);
-    names.push_back(port ? port->name : output.name);
-  }
-  return names;
-}
-
 Splice::Splice(std::vector<const ImportRecord*> records, const std::vector<Graph>& graphs)
     : records_(std::move(records)),
       graphs_(graphs),

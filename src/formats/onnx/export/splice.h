@@ -10,12 +10,6 @@ namespace cotan::onnx {
 /// The source's file, with the values that its parameters have in `graph`.
 Model with_new_weights(const Source& source, const Graph& graph);
 
-/// Whether the graph is one imported model, with its own inputs and outputs.
-bool is_whole_import(const Graph& graph);
-/// The file's names for its outputs, if it is only a cut of one imported model that has strings, sequences or maps.
-/// Such a model keeps them as the file has them, where any other is written with the tensors that carry them.
-Strings cut_among_ports(const Graph& graph);
-
 /// One call of an imported model. Only the nodes behind the values that are asked for are copied.
 class Splice {
  public:

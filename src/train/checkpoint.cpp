@@ -113,18 +113,20 @@ Position read_position(const json& fields) {
   return position;
 }
 
-std::string answer_name(size_t turn) { return fmt::format("{}#answer{}", kExamplePrefix, turn); }
+std::string answer_name(const std::string& prefix, size_t turn) { return fmt::format("{}#answer{}", prefix, turn); }
+/// For the tensors of a batch in `Survey::later`.
+std::string later_prefix(size_t place) { return fmt::format("{}#later{}/", kExamplePrefix, place); }
 
 /// The signature of a batch lets a new Trainer build its step, and so check a checkpoint, before it has seen any data.
-json write_signature(const BatchSignature& signature, TensorFile& file) {
+json write_signature(const BatchSignature& signature, TensorFile& file, const std::string& prefix = kExamplePrefix) {
   json entries = json::object();
   for (const BatchSignature::Entry& entry : signature.entries) {
     entries[entry.name] = {
         {"dtype", to_string(entry.type.dtype)}, {"shape", entry.type.shape.to_vector()}, {"flat", entry.is_flat}};
-    if (entry.value) file.tensors[kExamplePrefix + entry.name] = entry.value;
+    if (entry.value) file.tensors[prefix + entry.name] = entry.value;
   }
   for (size_t turn = 0; turn < signature.answers.size(); ++turn)
-    file.tensors[answer_name(turn)] = signature.answers[turn];
+    file.tensors[answer_name(prefix, turn)] = signature.answers[turn];
   return entries;
 }
 
@@ -135,16 +137,16 @@ DType parse_dtype(const std::string& name) {
   fail(ErrorKind::BadFile, "it names the unknown type \"{}\"", name);
 }
 
-BatchSignature read_signature(const json& entries, const TensorFile& file) {
+BatchSignature read_signature(const json& entries, const TensorFile& file, const std::string& prefix = kExamplePrefix) {
   BatchSignature signature;
   for (const auto& [name, entry] : entries.items()) {
     const TensorType type{entry.at("shape").get<Ints>(), parse_dtype(entry.at("dtype"))};
     if (type.byte_count() > kLargestExampleBytes) fail(ErrorKind::BadFile, "its batch has \"{}\" as {}", name, type);
-    const auto value = file.tensors.find(kExamplePrefix + name);
+    const auto value = file.tensors.find(prefix + name);
     signature.entries.push_back({name, type, entry.at("flat"), value == file.tensors.end() ? Tensor() : value->second});
   }
-  for (size_t turn = 0; file.tensors.contains(answer_name(turn)); ++turn)
-    signature.answers.push_back(file.tensors.at(answer_name(turn)));
+  for (size_t turn = 0; file.tensors.contains(answer_name(prefix, turn)); ++turn)
+    signature.answers.push_back(file.tensors.at(answer_name(prefix, turn)));
   return signature;
 }
 
@@ -173,6 +175,10 @@ TensorFile to_checkpoint(const Trainer::State& state) {
                    {"graph", text({{"hash", hash}, {"library", library}, {"responses", responses}})},
                    {"batch", text(write_signature(state.survey->signature, file))},
                    {"position", text(write_position(state.position))}};
+  json later = json::array();
+  for (const BatchSignature& batch : state.survey->later)
+    later.push_back(write_signature(batch, file, later_prefix(later.size())));
+  if (!later.empty()) file.metadata["later_batches"] = text(later);
   if (state.pinned) file.metadata["begun_by"] = kFirstRelease;
   if (!state.shares.empty())
     file.metadata["workers"] = text({{"devices", devices_of(state)}, {"shares", state.shares}});
@@ -192,6 +198,8 @@ struct Saved {
     params = field("model").get<Identity>();
     position = read_position(field("position"));
     batch = read_signature(field("batch"), file);
+    for (const json& each : file.metadata.contains("later_batches") ? field("later_batches") : json::array())
+      later.push_back(read_signature(each, file, later_prefix(later.size())));
     if (file.metadata.contains("graph")) {
       const json fields = field("graph");
       graph = {fields.at("hash"), fields.at("library"), fields.at("responses")};
@@ -217,6 +225,7 @@ struct Saved {
   Identity settings, params;
   Position position;
   BatchSignature batch;
+  std::vector<BatchSignature> later;
   GraphIdentity graph;
   std::optional<PinnedParams> pinned;
 };
@@ -248,6 +257,17 @@ void survey_with(Trainer::State& state, const BatchSignature& batch) {
   } catch (const Error& error) {
     fail(error.kind(), "its batches do not suit this model: {}", error.what());
   }
+}
+
+void survey_with(Trainer::State& state, const Saved& saved) {
+  survey_with(state, saved.batch);
+  for (const BatchSignature& batch : saved.later) survey_with(state, batch);
+}
+
+/// Whether the trainer has built a step of the checkpoint's parameters, as far as that is sure without building.
+bool has_same_survey(const Trainer::State& state, const Saved& saved) {
+  const bool may_branch = !saved.batch.answers.empty() || !saved.batch.decisive().empty() || !saved.later.empty();
+  return state.has_step() && state.pinned == saved.pinned && !may_branch && state.survey->later.empty();
 }
 
 /// Whether a fingerprint is of such a tensor of four-bit integers, from a cotan that gave each of them a byte.
@@ -293,7 +313,7 @@ void require_same_model_apart(const Saved& saved, const TensorFile& file, const 
   alone.across_ranks = false;
   Trainer::State trial(state.model, state.loss, state.optimizer, alone);
   trial.pinned = saved.pinned;
-  survey_with(trial, saved.batch);
+  survey_with(trial, saved);
   require_same_model(saved, file, trial);
 }
 
@@ -303,7 +323,7 @@ void check_and_load(Trainer::State& state, TensorFile& file, const Identity* dat
   if (saved.is_from_first_release()) allow_for_new_defaults(saved, state, data);
   require_same(saved.settings, state.settings(), "it");
   if (data && position.run) require_same(position.run->data, *data, "it");
-  const bool keeps_params = state.has_step() && state.pinned == saved.pinned;
+  const bool keeps_params = has_same_survey(state, saved);
   keeps_params ? require_same_model(saved, file, state) : require_same_model_apart(saved, file, state);
   std::vector<double> shares = shares_after_loading(state, file.metadata["workers"]);
 
@@ -317,7 +337,7 @@ void check_and_load(Trainer::State& state, TensorFile& file, const Identity* dat
   take_best_weights(file, position.ratings);
   if (!keeps_params) {
     state.start_over(std::move(saved.pinned));
-    survey_with(state, saved.batch);
+    survey_with(state, saved);
   }
   for (const auto& [name, tensor] : file.tensors) {
     // A view would keep the whole file in memory.

@@ -2,10 +2,10 @@
 #include "train/lora.h"
 
 #include <cmath>
-#include <set>
 
 #include "ops/bodies.h"
 #include "ops/building.h"
+#include "ops/guard.h"
 #include "runtime/update_merging.h"
 #include "train/mode.h"
 #include "train/output_layer.h"
@@ -71,7 +71,8 @@ WeightViews find_weight_views(const Graph& body, const Node& node, const WeightV
 struct Uses {
   /// Each matmul's name and the axis that it sums over. A model that is called twice repeats both, and is one use.
   std::set<std::pair<std::string, int>> matmuls;
-  bool others = false;  ///< The output head, or anything that is no matmul.
+  bool is_head = false;
+  bool others = false;  ///< Anything that is no matmul.
 };
 
 std::vector<Uses> find_uses(const Graph& graph, const Value& head) {
@@ -84,7 +85,8 @@ std::vector<Uses> find_uses(const Graph& graph, const Value& head) {
     for (size_t k = 0; k < node.operands.size(); ++k) {
       const std::optional<WeightView>& view = views[node.operands[k]];
       if (!view) continue;
-      if (node.kind == OpKind::MatMul && !views[node.operands[1 - k]] && !(head && head.id().node == i)) {
+      if (node.kind == OpKind::MatMul && !views[node.operands[1 - k]]) {
+        uses[view->param].is_head |= head && head.id().node == i;
         uses[view->param].matmuls.emplace(node.name, view->input_axis(k));
       } else {
         uses[view->param].others = true;
@@ -110,9 +112,18 @@ std::vector<bool> hidden_weights(const Graph& graph, const Value& head) {
   return is_hidden;
 }
 
+/// What LoRA takes, and why this model may have none of that.
+std::string explain_choice(const Graph& model) {
+  std::string text = "it takes matmul weights that are neither shared nor the output head";
+  if (any_node_within(model, [](const Node& node) { return node.kind == OpKind::Recurrent; }))
+    text += ". Those of an LSTM, GRU or RNN are not among them: train such layers without LoRA, or unfreeze them";
+  if (has_guards(model)) text += ". The first batch must reach one, and it may have taken another branch";
+  return text;
+}
+
 void require_something_to_adapt(const Graph& model, const std::vector<Adapter>& adapters,
                                 const TrainerOptions& options) {
-  constexpr std::string_view kRule = "it takes matmul weights that are neither shared nor the output head";
+  const std::string rule = explain_choice(model);
   for (const std::string& pattern : options.train_only) {
     const auto selected = [&](const Adapter& adapter) { return matches({pattern}, adapter.weight); };
     const auto trained = [&](const Graph::Param& param) {
@@ -120,13 +131,21 @@ void require_something_to_adapt(const Graph& model, const std::vector<Adapter>& 
     };
     require(std::any_of(adapters.begin(), adapters.end(), selected) ||
                 std::any_of(model.params().begin(), model.params().end(), trained),
-            "the train-only pattern \"{}\" matches nothing that LoRA can adapt: {}", pattern, kRule);
+            "the train-only pattern \"{}\" matches nothing that LoRA can adapt: {}", pattern, rule);
   }
   const auto is_earlier_update = [&](const Graph::Param& param) {
     return param.name.ends_with(kUpdateA) && treatment_of(param, options) == Treatment::Trained;
   };
   require(!adapters.empty() || std::ranges::any_of(model.params(), is_earlier_update),
-          "the model has nothing that LoRA can adapt: {}", kRule);
+          "the model has nothing that LoRA can adapt: {}", rule);
+}
+
+/// Or the merged weight would not do what was trained.
+void require_same_use(const Adapter& adapter, const Uses& uses) {
+  const auto is_alike = [&](const auto& matmul) { return matmul.second == adapter.input_axis; };
+  require(!uses.others && std::ranges::all_of(uses.matmuls, is_alike),
+          "LoRA adapts \"{}\" as one matmul's weights, but this batch reads it in another way too; freeze it",
+          adapter.weight.name);
 }
 
 /// A, with the scale, and B, for a weight [out, in].
@@ -179,20 +198,26 @@ void allow_adapting(Graph& model, std::span<const UpdatableWeight> offered) {
     state.params[state.param_index.at(weight.name)].trainable |= weight.is_quantized();
 }
 
-std::vector<Adapter> choose_adapters(const Graph& model, std::span<const UpdatableWeight> offered,
-                                     const TrainerOptions& options) {
+void add_adapters(std::vector<Adapter>& adapters, std::set<std::string>& read, const Graph& model,
+                  std::span<const UpdatableWeight> offered, const TrainerOptions& options) {
   const std::optional<Graph> outline =
       has_bodies(model) ? std::optional(outline_of(model, output_ids(model))) : std::nullopt;
   const Graph& seen = outline ? *outline : model;
   // Only the first output has a head. A language model's cache outputs are views of its attention projections.
   const Value head = final_matmul(seen.value(seen.outputs().at(0).id));
   const std::vector<Uses> uses = find_uses(seen, head);
-  std::vector<Adapter> adapters;
+  for (const Adapter& adapter : adapters) {
+    const Graph::Param* weight = adapter.is_quantized() ? nullptr : find_param(seen, adapter.weight.name);
+    if (weight) require_same_use(adapter, uses[weight - seen.params().data()]);
+  }
+  const auto is_open = [&](const Graph::Param& param) {
+    if (read.contains(param.name) || treatment_of(param, options) != Treatment::Adapted) return false;
+    require(bool(param.value), "the parameter \"{}\" has no value", param.name);
+    return !find_param(seen, param.name + kUpdateA);
+  };
   for (size_t i = 0; i < uses.size(); ++i) {
     const Graph::Param& param = seen.params()[i];
-    if (uses[i].others || uses[i].matmuls.size() != 1 || treatment_of(param, options) != Treatment::Adapted) continue;
-    require(bool(param.value), "the parameter \"{}\" has no value", param.name);
-    if (find_param(seen, param.name + kUpdateA)) continue;
+    if (uses[i].others || uses[i].is_head || uses[i].matmuls.size() != 1 || !is_open(param)) continue;
     Adapter& adapter = adapters.emplace_back(Adapter{param, uses[i].matmuls.begin()->second});
     const auto offer = std::ranges::find(offered, param.name, &UpdatableWeight::name);
     if (offer != offered.end()) adapter.offer = *offer;
@@ -201,12 +226,15 @@ std::vector<Adapter> choose_adapters(const Graph& model, std::span<const Updatab
   for (const UpdatableWeight& weight : offered) {
     if (!weight.is_quantized()) continue;
     const Graph::Param& param = *find_param(seen, weight.name);
-    if (!is_hidden[param.id.node] || treatment_of(param, options) != Treatment::Adapted) continue;
-    require(bool(param.value), "the parameter \"{}\" has no value", param.name);
-    if (!find_param(seen, weight.name + kUpdateA)) adapters.push_back({.weight = param, .offer = weight});
+    if (is_hidden[param.id.node] && is_open(param)) adapters.push_back({.weight = param, .offer = weight});
   }
-  require_something_to_adapt(seen, adapters, options);
-  return adapters;
+  if (read.empty()) require_something_to_adapt(model, adapters, options);
+
+  const std::vector<bool> live = live_nodes(model);
+  for (const Graph::Param& param : model.params()) {
+    if (live[param.id.node]) read.insert(param.name);
+  }
+  for (const Adapter& adapter : adapters) read.insert(adapter.weight.name);
 }
 
 Feeds blank_updates(const std::vector<Adapter>& adapters, const TrainerOptions& options) {

@@ -1,6 +1,8 @@
 // LoRA: a frozen weight W acts as W + (alpha / rank) B A, with A [rank, in] and B [out, rank] trained in its place.
 #pragma once
 
+#include <set>
+
 #include "cotan/trainer.h"
 #include "ops/weight_updates.h"
 
@@ -22,9 +24,10 @@ struct Adapter {
 /// Makes the model's quantized weights trainable, which under LoRA means that they may be adapted.
 void allow_adapting(Graph& model, std::span<const UpdatableWeight> offered);
 
-/// The weights that get an adapter. Throws if LoRA would have nothing to train.
-std::vector<Adapter> choose_adapters(const Graph& model, std::span<const UpdatableWeight> offered,
-                                     const TrainerOptions& options);
+/// Adds an adapter for each weight that suits one, among those that no earlier graph has `read`: a batch may take
+/// another branch. Throws if the graph reads an adapted weight in another way, or if LoRA would have nothing to train.
+void add_adapters(std::vector<Adapter>& adapters, std::set<std::string>& read, const Graph& model,
+                  std::span<const UpdatableWeight> offered, const TrainerOptions& options);
 
 /// What to give the model, so that it builds the low-rank paths of its quantized weights itself.
 Feeds blank_updates(const std::vector<Adapter>& adapters, const TrainerOptions& options);

@@ -6,6 +6,7 @@
 #include "cotan/ops.h"
 #include "ir/graph_state.h"
 #include "ir/node.h"
+#include "ops/bodies.h"
 #include "ops/quantized.h"
 #include "runtime/job.h"
 
@@ -75,13 +76,20 @@ Value project(const Value& output) {
   return stack({sqrt(sum(y * y)), sum(y * sin(angle)), sum(y * cos(angle))});
 }
 
-/// One for each range.
+/// Made-up numbers need never meet a loop's condition.
+bool may_run_on(const Node& node) {
+  constexpr int64_t kMostSteps = 1 << 16;
+  return node.kind == OpKind::While && attributes<LoopAttributes>(node).length.value_or(INT64_MAX) > kMostSteps;
+}
+
+/// One for each range, which is empty where the model gives none.
 std::vector<Response> respond(const Func& model, const ModelProbe& probe, std::span<const Range> ranges) {
   std::vector<Response> responses(ranges.size());
   try {
     const Feeds example = probe.batch.example();
     BatchSignature signature(example);
     Graph graph = build_forward(model, example, signature, probe.options, false, Form::Raised, probe.batch.replay());
+    if (any_node_within(graph, may_run_on)) return responses;
     graph.set_outputs({project(graph.value(graph.outputs().at(0).id))});
     forbid_rounding(graph);
     const bool is_wide = probe.options.policy == PrecisionPolicy::F64;

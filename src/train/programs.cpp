@@ -18,9 +18,11 @@ constexpr size_t kMostPrograms = 128;
 constexpr size_t kMostProgramBytes = size_t{1} << 30;
 
 /// Completes what the model's builder has told.
-void finish_survey(Survey& survey, const Graph& model, std::span<const UpdatableWeight> offered,
+void add_to_survey(Survey& survey, const Graph& model, std::span<const UpdatableWeight> offered,
                    const TrainerOptions& options) {
+  const std::vector<std::string> blanks = names_of(blank_updates(survey.adapters, options));
   for (const Graph::Param& param : model.params()) {
+    if (survey.params.contains(param.name) || std::ranges::count(blanks, param.name) > 0) continue;
     if (param.value) survey.params[param.name] = param.value;
     survey.reasons[param.name] = reason_to_leave_out(param, model, options);
   }
@@ -29,7 +31,7 @@ void finish_survey(Survey& survey, const Graph& model, std::span<const Updatable
       if (weight.is_quantized()) survey.reasons[weight.name] = "quantized weights, which LoRA adapts in hidden layers";
     return;
   }
-  survey.adapters = choose_adapters(model, offered, options);
+  add_adapters(survey.adapters, survey.read, model, offered, options);
   for (const Adapter& adapter : survey.adapters) survey.reasons.erase(adapter.weight.name);
 }
 
@@ -67,6 +69,40 @@ class SharedZeros {
 
 }  // namespace
 
+Graph Trainer::State::build_model(const Feeds& batch, BatchSignature& signature, Survey* seen, StagedCall* call,
+                                  std::optional<Staging>& staging) {
+  const bool is_first = seen && !survey;
+  const auto prepare = [&](Mode& mode) {
+    mode.is_lone_row = survey && signature.is_lone_row_beside(survey->signature);
+    mode.constants = is_first ? &seen->reasons : nullptr;
+  };
+  std::vector<UpdatableWeight> offered;
+  const auto take_notes = [&](const Graph& built) {
+    if (is_first) seen->ties.assign(ties_of(built).begin(), ties_of(built).end());
+    offered = updatable_weights(built);
+  };
+  const auto build_with = [&](const Feeds& updates) {
+    staging = call ? model_staging(*call, signature) : signature.replay();
+    const Func updated = Func::State::with_values(model_for_run(), updates, /*vouches=*/true);
+    return build_forward(wrapped(updated, prepare, take_notes), batch, signature, options, seen != nullptr,
+                         Form::Raised, staging);
+  };
+  const Feeds blanks = survey ? blank_updates(survey->adapters, options) : Feeds();
+  Graph graph = build_with(blanks);
+  if (seen) {
+    if (options.lora.rank > 0) allow_adapting(graph, offered);
+    if (is_first && !pinned) check_patterns(graph, options);
+    add_to_survey(*seen, graph, offered, options);
+    if (const Feeds more = blank_updates(seen->adapters, options); more.size() > blanks.size())
+      graph = build_with(more);
+  }
+  if (const Survey* known = seen ? seen : survey ? &*survey : nullptr; known && !known->adapters.empty())
+    graph = insert_adapters(graph, known->adapters, options);
+  graph = with_master_weights(graph, options, masters_);
+  if (is_first && group) seen->first_uses = find_first_uses(graph);
+  return graph;
+}
+
 Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase phase, const Cooperation* cooperation,
                             bool must_recompute, StagedCall* call) {
   if (!call && signature.answers.empty()) {
@@ -76,37 +112,9 @@ Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase
     return build(batch, signature, phase, cooperation, must_recompute, &own);
   }
   const bool training = phase != Phase::Evaluate;
-  std::optional<Survey> first = training && !survey ? std::optional(Survey()) : std::nullopt;
-  const auto prepare = [&](Mode& mode) {
-    mode.is_lone_row = survey && signature.is_lone_row_beside(survey->signature);
-    mode.constants = first ? &first->reasons : nullptr;
-  };
-  std::vector<UpdatableWeight> offered;
-  const auto take_notes = [&](const Graph& built) {
-    if (!first) return;
-    first->ties.assign(ties_of(built).begin(), ties_of(built).end());
-    offered = updatable_weights(built);
-  };
+  Survey seen = training ? survey.value_or(Survey()) : Survey();  // a build that throws must change nothing
   std::optional<Staging> staging;
-  const auto build_with = [&](const Feeds& updates) {
-    staging = call ? model_staging(*call, signature) : signature.replay();
-    const Func updated = Func::State::with_values(model_for_run(), updates);  // the model itself offered these
-    return build_forward(wrapped(updated, prepare, take_notes), batch, signature, options, training, Form::Raised,
-                         staging);
-  };
-  Graph graph = build_with(survey ? blank_updates(survey->adapters, options) : Feeds());
-  if (first) {
-    if (options.lora.rank > 0) allow_adapting(graph, offered);
-    if (!pinned) check_patterns(graph, options);
-    finish_survey(*first, graph, offered, options);
-    if (const Feeds updates = blank_updates(first->adapters, options); !updates.empty()) graph = build_with(updates);
-  }
-  if (const auto& known = first ? first : survey; known && !known->adapters.empty()) {
-    graph = insert_adapters(graph, known->adapters, options);
-  }
-  graph = with_master_weights(graph, options, masters_);
-  if (first && group) first->first_uses = find_first_uses(graph);
-
+  Graph graph = build_model(batch, signature, training ? &seen : nullptr, call, staging);
   if (!batch_place && !graph.outputs().empty())
     batch_place = batch_origin(graph.value(graph.outputs()[0].id), inputs());
 
@@ -121,19 +129,23 @@ Graph Trainer::State::build(const Feeds& batch, BatchSignature& signature, Phase
     TrainerOptions chosen = options;
     chosen.device = session().device();
     chosen.recompute |= must_recompute;
-    params = append_step(graph, loss, optimizer, chosen, phase, cooperation);
+    params = append_step(graph, loss, optimizer, chosen, phase, cooperation, trained);
   } else {
     append_evaluation(graph, loss);
   }
   end_staging(graph);
   if (call) call->rethrow_failure();
+  if (!training) return graph;
 
+  const auto extent = [&](const Survey& each) { return trained.size() + each.params.size() + each.read.size(); };
+  const size_t before = survey ? extent(*survey) : 0;
   for (const TrainedParam& param : params) trained.try_emplace(param.name, param);
-  if (first) {
-    first->signature = signature;
-    survey = std::move(first);
-    for (Replica& replica : replicas) replica.compiled.clear();  // evaluations from before have no adapters
+  if (!survey) {
+    seen.signature = signature;
+  } else if (extent(seen) > before) {
+    seen.later.push_back(signature);
   }
+  survey = std::move(seen);
   return graph;
 }
 
@@ -214,7 +226,7 @@ const Replica::Compiled& Trainer::State::program_for(size_t replica, Feeds& batc
   const auto brings_to_front = [&](const std::optional<Digest>& path) {
     const auto found = std::ranges::find_if(compiled, [&](const Replica::Compiled& entry) {
       return entry.phase == phase && entry.whole_rows == whole_rows && entry.share_powers == division.share_powers &&
-             entry.path == path && entry.signature.matches(batch);
+             entry.trained_count == trained.size() && entry.path == path && entry.signature.matches(batch);
     });
     if (found != compiled.end()) compiled.splice(compiled.begin(), compiled, found);
     return found != compiled.end();
@@ -235,7 +247,8 @@ const Replica::Compiled& Trainer::State::program_for(size_t replica, Feeds& batc
     std::string layout = layout_of(graph, program);
     compiled.push_front({std::move(signature), phase, whole_rows, division.share_powers, std::move(layout),
                          std::move(program), target_rules(graph),
-                         call.has_stages() ? std::optional(call.path()) : std::nullopt, std::move(reads)});
+                         call.has_stages() ? std::optional(call.path()) : std::nullopt, std::move(reads),
+                         trained.size()});
     evict(compiled);
   }
   std::ranges::move(call.held_feeds(compiled.front().reads), std::back_inserter(batch));

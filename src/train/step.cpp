@@ -23,19 +23,32 @@ Value declare_variable(Graph& graph, const std::string& name, const TensorType& 
   return graph.param("training/" + name, type.shape, type.dtype, {.trainable = false});
 }
 
+/// Adds those that `params` lacks. The stores have the values of any that the graph lacks too.
+void add_unreached(std::vector<Graph::Param>& params, const std::map<std::string, TrainedParam>& wanted, Graph& graph) {
+  const std::vector<std::string> names = names_of(params);
+  const std::set<std::string> reached(names.begin(), names.end());
+  for (const auto& [name, param] : wanted) {
+    if (reached.contains(name)) continue;
+    if (!find_param(graph, name)) graph.param(name, param.type.shape, param.type.dtype, {.aliases = param.aliases});
+    params.push_back(*find_param(graph, name));
+  }
+}
+
 /// The chosen parameters that a gradient can reach. Weight decay must leave the others alone, such as an unused head.
-std::vector<Graph::Param> trained_params(const Value& loss, const TrainerOptions& options) {
-  const Graph& graph = loss.graph();
+std::vector<Graph::Param> trained_params(const Value& loss, const TrainerOptions& options, Phase phase,
+                                         const std::map<std::string, TrainedParam>& earlier) {
+  Graph& graph = loss.graph();
   const std::vector<bool> reached = nodes_with_gradient(loss);
   std::vector<Graph::Param> params;
   for (const Graph::Param& param : graph.params()) {
     if (reached[param.id.node] && treatment_of(param, options) == Treatment::Trained) params.push_back(param);
   }
+  if (options.accumulate > 1 && phase == Phase::Update) add_unreached(params, earlier, graph);
   const auto is_quantized = [&](const Graph::Param& param) {
     const auto& [shape, dtype] = graph.type(param.id);
     return options.lora.rank == 0 && shape.rank() > 0 && (dtype == DType::U8 || dtype == DType::I8);
   };
-  require(!params.empty(),
+  require(!params.empty() || !earlier.empty(),
           "there is nothing to train: the loss depends on no trainable float parameter that is chosen{}",
           std::ranges::any_of(graph.params(), is_quantized) ? ". Quantized weights are trained with LoRA (--lora RANK)"
                                                             : "");
@@ -77,14 +90,20 @@ std::optional<double> override_for(const Overrides& overrides, const Graph::Para
   return last == overrides.rend() ? std::nullopt : std::optional(last->value);
 }
 
+void require_overrides_match(const Optimizer& optimizer, const Graph& graph) {
+  for (const auto& [pattern, rate] : optimizer.rates) require_matches({pattern}, graph.params(), "learning rate's");
+  for (const auto& [pattern, decay] : optimizer.decays) require_matches({pattern}, graph.params(), "weight decay's");
+}
+
 /// Builds one step on a graph, part by part.
 class StepBuilder {
  public:
-  StepBuilder(Graph& graph, const Loss& loss, const TrainerOptions& options)
+  StepBuilder(Graph& graph, const Loss& loss, const TrainerOptions& options, Phase phase,
+              const std::map<std::string, TrainedParam>& earlier)
       : graph_(graph),
         options_(options),
         terms_(build_loss(graph, loss)),
-        params_(trained_params(terms_.sum, options)) {
+        params_(trained_params(terms_.sum, options, phase, earlier)) {
     terms_.sum = with_index_checks(terms_.sum);
   }
 
@@ -176,7 +195,7 @@ class StepBuilder {
   /// A finite loss can have a gradient that is not. The norm also shows one whose square would overflow Adam's state.
   void inspect_gradients() {
     const NameScope scope(graph_, "gradient_norm");
-    Value squares;
+    Value squares = gradients_.empty() ? full_like(terms_.sum, 0) : Value();
     for (const Value& g : gradients_) squares = add_optional(squares, cast(squared_norm(g), terms_.sum.dtype()));
     const Value gradients_are_finite = is_finite(squares);
     if (loss_scale_) adjust_loss_scale(gradients_are_finite);
@@ -193,8 +212,6 @@ class StepBuilder {
     const Value updates = declare_variable(graph_, "updates", {{}, DType::I32});
     const Value count = updates + 1;
     graph_.update(updates, updates + cast(is_good_, DType::I32));  // not from `count`, which need not wait for that
-    for (const auto& [pattern, rate] : optimizer.rates) require_matches({pattern}, graph_.params(), "learning rate's");
-    for (const auto& [pattern, decay] : optimizer.decays) require_matches({pattern}, graph_.params(), "weight decay's");
     for (size_t i = 0; i < params_.size(); ++i) {
       const Value param = graph_.value(params_[i].id);
       const std::optional<double> rate = override_for(optimizer.rates, params_[i]);
@@ -307,8 +324,10 @@ void append_evaluation(Graph& graph, const Loss& loss) {
 }
 
 std::vector<TrainedParam> append_step(Graph& graph, const Loss& loss, const Optimizer& optimizer,
-                                      const TrainerOptions& options, Phase phase, const Cooperation* cooperation) {
-  StepBuilder step(graph, loss, options);
+                                      const TrainerOptions& options, Phase phase, const Cooperation* cooperation,
+                                      const std::map<std::string, TrainedParam>& earlier) {
+  StepBuilder step(graph, loss, options, phase, earlier);
+  if (earlier.empty()) require_overrides_match(optimizer, graph);
   if (cooperation) step.take_share(cooperation->division);
   const Value cotangent = step.differentiate();
   if (cooperation) step.combine(*cooperation);

@@ -38,8 +38,10 @@ void append_evaluation(Graph& graph, const Loss& loss);
 
 /// Gives `graph` the step's updates, and one output: the loss, 1 if the step was skipped, and the loss's count.
 /// The parameters that it declares without a value start as zeros. Returns those that the optimizer updates.
+/// Other batches have trained `earlier`, which this one need not reach. Their accumulated gradients are applied too.
 std::vector<TrainedParam> append_step(Graph& graph, const Loss& loss, const Optimizer& optimizer,
-                                      const TrainerOptions& options, Phase phase, const Cooperation* cooperation);
+                                      const TrainerOptions& options, Phase phase, const Cooperation* cooperation,
+                                      const std::map<std::string, TrainedParam>& earlier);
 
 /// The parameter that holds an optimizer's state for the parameter `name`, and has the type of `like`.
 Value declare_state(const std::string& slot, const std::string& name, const Value& like);

@@ -5,6 +5,7 @@
 #include "cotan/parallel.h"
 #include "ir/graph_state.h"
 #include "ops/rewrite.h"
+#include "runtime/func_state.h"
 #include "train/finite.h"
 #include "train/mode.h"
 #include "train/new_head.h"
@@ -133,7 +134,12 @@ Tensor Trainer::State::take_step(const Rows& batch, double lr, bool completes,
   const auto turn = job.take_turn();
   if (!has_step()) prepare(batch);
   const bool updates = completes || position.pending + 1 >= options.accumulate;
+  const size_t trained_before = trained.size();
   std::vector<Assignment> work = assign(batch, updates ? Phase::Update : Phase::Accumulate, lr);
+  if (!updates && trained.size() > trained_before) {
+    prepare(batch);  // which gives the new ones their values, for an update whose own batch does not declare them
+    work = assign(batch, Phase::Accumulate, lr);
+  }
   if (unreviewed) review_targets(*work[0].compiled, *unreviewed);
   set_best_aside();
   Tensor report;
@@ -221,7 +227,7 @@ Feeds Trainer::weights() const {
   return weights;
 }
 
-Func Trainer::model() const { return state_->model.with_params(weights()); }
+Func Trainer::model() const { return Func::State::with_values(state_->model, weights(), /*vouches=*/true); }
 
 std::vector<TrainedParam> Trainer::trained() const {
   std::vector<TrainedParam> params;

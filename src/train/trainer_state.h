@@ -21,11 +21,13 @@
 
 namespace cotan {
 
-/// What the first training batch showed of the model.
+/// What the training batches have shown of the model. Mostly the first shows all, but another may take another branch.
 struct Survey {
-  BatchSignature signature;
+  BatchSignature signature;              ///< Of the first.
+  std::vector<BatchSignature> later;     ///< Of those that showed more, in turn.
   std::map<std::string, Tensor> params;  ///< The model's own, as they were before training.
   std::vector<Adapter> adapters;
+  std::set<std::string> read;  ///< Under LoRA: the parameters of which it is settled whether they have an adapter.
   FirstUses first_uses;
   std::vector<Tie> ties;
   std::map<std::string, std::string> reasons;  ///< For each parameter and named constant: why it is left out, if it is.
@@ -88,6 +90,7 @@ struct Replica {
     std::vector<TargetRule> targets;
     std::optional<Digest> path;  ///< Through the stages before it, if there are any.
     std::vector<Digest> reads;   ///< What it takes from those.
+    size_t trained_count;        ///< It is out of date once more parameters are trained.
   };
 
   const Session session;
@@ -130,7 +133,7 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
 
   /// The model, as this run builds it.
   Func model_for_run() const;
-  /// The step's graph. The first one settles `survey`, and each adds to `trained`.
+  /// The step's graph. Each adds to `survey` and `trained`.
   /// Without a `call`, computed values are the signature's answers, or else come from stages that are not kept.
   Graph build(const Feeds& batch, BatchSignature& signature, Phase phase, const Cooperation* cooperation = nullptr,
               bool must_recompute = false, StagedCall* call = nullptr);
@@ -216,6 +219,9 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
     WorkerProgram program;
     std::vector<Digest> reads;
   };
+  /// The model's part of that. In training it adds what it shows to `seen`.
+  Graph build_model(const Feeds& batch, BatchSignature& signature, Survey* seen, StagedCall* call,
+                    std::optional<Staging>& staging);
   /// A step that computes activations again if it must and that helps. Throws, before it allocates, if none would fit.
   Candidate compile(size_t replica, const Feeds& batch, BatchSignature& signature, Phase phase,
                     const Cooperation* cooperation, StagedCall* call = nullptr);

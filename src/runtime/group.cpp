@@ -121,11 +121,11 @@ void Group::run_on_host(const std::function<void(size_t)>& step) {
         sessions_.size() + 1,
         [&](size_t index) {
           try {
-            index < sessions_.size() ? step(index) : host_sums_->serve();
+            index < sessions_.size() ? host_sums_->take_part(index, step) : host_sums_->serve();
           } catch (const HostSums::Cancelled&) {  // NOLINT(bugprone-empty-catch): whoever failed will say why
           }
         },
-        [&] { host_sums_->cancel(); });
+        [&] { host_sums_->cancel(); }, /*first_decides=*/true);
   } catch (...) {
     host_sums_->serve();  // in case its thread never started, since the other ranks wait for it
     throw;

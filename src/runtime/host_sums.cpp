@@ -5,6 +5,8 @@
 namespace cotan {
 namespace {
 
+constexpr std::chrono::milliseconds kBetweenLooks(50);  // for a stop
+
 /// Adds the others to the first in a fixed order, so that the sum repeats bit for bit. Gives whether all ranks had one.
 template <class T>
 bool add_up(const std::vector<Tensor>& parts, bool has_parts, Mpi* mpi) {
@@ -26,13 +28,15 @@ class HostSums::End final : public HostCollective {
   Tensor part(int bucket) const override { return view(bucket, worker_); }
 
   void start(int bucket) override {
+    if (bucket + 1 == std::ssize(sums_->buckets_)) sums_->commitments_[worker_].emplace();
     const std::lock_guard lock(sums_->mutex_);
     if (++sums_->buckets_[bucket].started == sums_->workers_) sums_->changed_.notify_all();
   }
 
   Tensor finish(int bucket) override {
     std::unique_lock lock(sums_->mutex_);
-    sums_->changed_.wait(lock, [&] { return sums_->summed_ > bucket || sums_->has_stopped_; });
+    const auto is_settled = [&] { return sums_->summed_ > bucket || sums_->has_stopped_; };
+    while (!sums_->changed_.wait_for(lock, kBetweenLooks, is_settled)) look_for_stop(lock);
     if (sums_->summed_ <= bucket) throw Cancelled();
     return view(bucket, 0);
   }
@@ -40,6 +44,20 @@ class HostSums::End final : public HostCollective {
   void cancel() override { sums_->cancel(); }
 
  private:
+  /// The worker that is waited for may be in a loop that never ends. This one takes back its start of the last bucket
+  /// while it looks, so that none can update if it throws.
+  void look_for_stop(std::unique_lock<std::mutex>& lock) {
+    size_t& started = sums_->buckets_.back().started;
+    if (started == sums_->workers_) return;
+    const bool has_started = sums_->commitments_[worker_].has_value();
+    sums_->commitments_[worker_].reset();
+    started -= has_started;
+    lock.unlock();
+    heed_stop();
+    if (has_started) start(static_cast<int>(sums_->buckets_.size()) - 1);
+    lock.lock();
+  }
+
   Tensor view(int bucket, size_t worker) const {
     const auto& [type, parts, started] = sums_->buckets_[bucket];
     return parts[worker].rows(0, type.shape.element_count()).reshape(type.shape);
@@ -64,6 +82,14 @@ void HostSums::expect(const Types& buckets) {
   }
   summed_ = 0;
   is_cancelled_ = has_stopped_ = false;
+}
+
+void HostSums::take_part(size_t worker, const std::function<void(size_t)>& step) {
+  const struct Release {
+    std::optional<Unstoppable>& commitment;
+    ~Release() { commitment.reset(); }
+  } release{commitments_[worker]};
+  step(worker);
 }
 
 void HostSums::serve() {

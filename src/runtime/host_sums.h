@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <mutex>
 
+#include "ir/stopping.h"
 #include "ops/all_reduce.h"
 
 namespace cotan {
@@ -18,11 +19,13 @@ class HostSums : public std::enable_shared_from_this<HostSums> {
   struct Cancelled {};
 
   /// `mpi` may be null.
-  HostSums(size_t workers, Mpi* mpi) : workers_(workers), mpi_(mpi) {}
+  HostSums(size_t workers, Mpi* mpi) : workers_(workers), mpi_(mpi), commitments_(workers) {}
 
   std::shared_ptr<Collective> collective_of(size_t worker);
 
   void expect(const Types& buckets);
+  /// Calls a worker's `step`. Once that has started its last bucket the others may update, so it heeds no more stops.
+  void take_part(size_t worker, const std::function<void(size_t)>& step);
   /// Sums each bucket as soon as all workers have started it. If a worker fails, every rank stops at the same bucket.
   void serve();
   void cancel();
@@ -41,6 +44,7 @@ class HostSums : public std::enable_shared_from_this<HostSums> {
   const size_t workers_;
   Mpi* const mpi_;
   std::vector<Bucket> buckets_;
+  std::vector<std::optional<Unstoppable>> commitments_;  ///< Each is for its worker's thread alone.
 
   mutable std::mutex mutex_;  ///< Guards what follows, and `Bucket::started`.
   std::condition_variable changed_;

@@ -145,7 +145,8 @@ std::vector<double> shares_for(const std::vector<double>& seconds) {
   return shares;
 }
 
-void run_at_once(size_t count, const std::function<void(size_t)>& work, const std::function<void()>& cancel) {
+void run_at_once(size_t count, const std::function<void(size_t)>& work, const std::function<void()>& cancel,
+                 bool first_decides) {
   if (count == 1 && !cancel) return work(0);
   std::atomic<bool> has_failed = false;
   std::exception_ptr error;
@@ -172,8 +173,10 @@ void run_at_once(size_t count, const std::function<void(size_t)>& work, const st
   if (count > 0 && !has_failed) work_apart(0);
   // Only this thread can ask its caller's scopes.
   constexpr std::chrono::milliseconds kBetweenLooks(50);
-  for (const std::future<void>& other : others)
+  for (const std::future<void>& other : others) {
+    if (first_decides) other.wait();
     while (other.wait_for(kBetweenLooks) != std::future_status::ready) attempt(heed_stop);
+  }
   if (error) std::rethrow_exception(error);
 }
 

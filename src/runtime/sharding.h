@@ -38,6 +38,8 @@ std::vector<double> shares_for(const std::vector<double>& seconds);
 
 /// Calls `work` for each index on a thread of its own, the caller's being the first, and waits for all. The earliest
 /// exception is rethrown. Before that it calls `cancel`, which must release any call that waits for another.
-void run_at_once(size_t count, const std::function<void(size_t)>& work, const std::function<void()>& cancel = {});
+/// The caller's stops end all calls. With `first_decides`, they are heeded only until the first has returned.
+void run_at_once(size_t count, const std::function<void(size_t)>& work, const std::function<void()>& cancel = {},
+                 bool first_decides = false);
 
 }  // namespace cotan

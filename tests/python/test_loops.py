@@ -513,3 +513,31 @@ def test_the_stop_of_fit_reaches_an_endless_loop():
     data, stop = {"x": np.array([[0], [1]], "f"), "y": np.ones((2, 1), "f")}, threading.Event()
     assert not trainer.fit(data, batch=1, shuffle=False, stop=stop, on_step=lambda _: soon(stop.set))
     assert trainer.steps == 1
+
+
+def test_a_stop_reaches_a_worker_that_waits_for_an_endless_one():
+    model = cotan.Func("endless", endless)
+    trainer = cotan.Trainer(model, cotan.mse_loss("y"), cotan.SGD(0.1), devices=["cpu"] * 2, threads=1)
+    ending = {"x": np.zeros((2, 1), "f"), "y": np.ones((2, 1), "f")}
+    trainer.step(ending)
+    before, stop = trainer.save_checkpoint(), threading.Event()
+    soon(stop.set)
+    with pytest.raises(cotan.Error, match="stopped"), cotan.StopScope(stop):
+        trainer.step(ending | {"x": np.array([[0], [1]], "f")})
+    assert trainer.save_checkpoint() == before
+    trainer.step(ending)
+    assert trainer.steps == 2
+
+
+def test_a_stop_that_comes_while_workers_update_lets_the_step_finish():
+    def in_a_loop(step):
+        return cotan.scan(lambda w, _: (w - step.lr * step.gradient, None), step.param, length=10)[0]
+
+    model = cotan.Func("linear", lambda g: g.input("x", ["rows", 1]) * g.param("w", np.zeros(1, "f")))
+    optimizer, batch = cotan.Optimizer("loop", 0.01, in_a_loop), dict.fromkeys("xy", np.ones((2, 1), "f"))
+    trainer = cotan.Trainer(model, cotan.mse_loss("y"), optimizer, devices=["cpu"] * 2, threads=1)
+    trainer.step(batch)
+    with cotan.StopScope(lambda: True):
+        trainer.step(batch)
+    assert trainer.steps == 2
+    np.testing.assert_allclose(trainer.weights()["w"], [1 - 0.8**2], rtol=1e-5)

@@ -44,16 +44,23 @@ nb::object strings_from_tensor(const Tensor& bytes) {
 
 nb::list keys_of(const Port& port) { return nb::list(nb::cast(port.keys)); }
 
-/// A dict, or a list of them. A key that the model lacks is passed over, and one that a dict lacks counts as 0.
+/// A dict, or a list of them. A key that the model lacks is passed over, and one that a dict lacks counts as 0. A
+/// model that lists no keys takes those of the first dict, in order.
 Tensor maps_to_tensor(const Func& model, const Port& port, nb::handle given) {
   if (!nb::isinstance<nb::dict>(given) && !is_list(given)) return to_tensor(given);
   const std::vector<InputSpec> inputs = model.inputs();
   const auto input = std::ranges::find(inputs, port.name, &InputSpec::name);
   const DType dtype = input == inputs.end() ? DType::F32 : input->dtype;
-  const nb::list keys = keys_of(port);
-  nb::list rows;
+  nb::list keys = keys_of(port), rows;
+  const bool takes_any = keys.size() == 0;
   for (const nb::handle map : is_list(given) ? nb::tuple(given) : nb::make_tuple(given)) {
     if (!nb::isinstance<nb::dict>(map)) refuse(map, "a dict");
+    if (takes_any) {
+      nb::list own(map);
+      own.sort();
+      if (rows.size() == 0) keys = own;
+      if (!own.equal(keys)) refuse(map, "a dict with the keys of the first");
+    }
     for (const nb::handle key : keys) rows.append(nb::borrow<nb::dict>(map).get(key, nb::int_(0)));
   }
   const int64_t count = is_list(given) ? static_cast<int64_t>(nb::len(given)) : 1;

@@ -31,6 +31,7 @@ Importers recurrent_importers();
 Importers reduction_importers();
 Importers resize_importers();
 Importers respelled_importers();
+Importers retired_importers();
 Importers sampling_importers();
 Importers sequence_importers();
 Importers selection_importers();
@@ -70,6 +71,7 @@ constexpr Importers (*kFamilies[])() = {
     reduction_importers,
     resize_importers,
     respelled_importers,
+    retired_importers,
     sampling_importers,
     sequence_importers,
     selection_importers,

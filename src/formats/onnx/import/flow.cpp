@@ -19,7 +19,8 @@ bool is_decisive(const NodeDef& node, size_t input) {
   if (is_any(node, {"Range", "ConstantOfShape", "If"})) return true;
   if (node.op_type == "Loop") return input < 2;
   if (is_any(node, {"Pad", "OneHot", "TopK", "Compress", "Dropout", "SequenceAt", "Unpack"})) return input == 1;
-  return input > 0 && is_any(node, {"Reshape", "Expand", "Tile", "Slice", "Split", "Resize", "Upsample"});
+  return input > 0 &&
+         is_any(node, {"Reshape", "Expand", "Tile", "Slice", "DynamicSlice", "Split", "Resize", "Upsample"});
 }
 
 /// Whether each element of the result stands for many of the input, as a norm's statistics do.

@@ -1,6 +1,8 @@
 // What a value is follows from the nodes that make it, and only where they do not tell from the file's declaration.
 #include "formats/onnx/import/ports.h"
 
+#include <numeric>
+
 #include "formats/onnx/import/flow.h"
 #include "formats/onnx/import/strings.h"
 #include "ir/boundary.h"
@@ -51,7 +53,7 @@ Ports ports_of_values(const GraphDef& graph) {
   for (const NodeDef& node : graph.nodes) {
     for (size_t i = 0; i < node.outputs.size(); ++i) add(node.outputs[i], made_port(node, i, ports));
     const auto read =
-        node.op_type == "DictVectorizer" && !node.inputs.empty() ? ports.find(node.inputs[0]) : ports.end();
+        is_any(node, {"CastMap", "DictVectorizer"}) && !node.inputs.empty() ? ports.find(node.inputs[0]) : ports.end();
     if (read != ports.end()) read->second.keys = keys_of(node);
   }
   for (const ValueInfo& output : graph.outputs) {
@@ -84,6 +86,14 @@ bool is_tabular(const GraphDef& graph, const Model& file) {
   const bool is_classical = file.opsets.contains(std::string(kMlDomain)) || file.producer == "skl2onnx";
   return is_classical && bytes <= kMostBytes && std::ranges::all_of(graph.inputs, is_table) &&
          std::ranges::none_of(graph.nodes, reads_sizes);
+}
+
+Ints keys_of_cast(const NodeDef& node) {
+  const Attribute *form = node.find("map_form"), *most = node.find("max_map");
+  if (!form || form->strings != Strings{"SPARSE"}) return {};
+  Ints keys(most && most->ints.size() == 1 ? std::clamp<int64_t>(most->ints[0], 1, kMostSparseKeys) : 1);
+  std::iota(keys.begin(), keys.end(), 0);
+  return keys;
 }
 
 bool is_probe(const Graph& graph) { return state_of(graph).frames.back().is_probe; }
@@ -146,6 +156,7 @@ Boundary find_boundary(const GraphDef& graph, const Model& file) {
 }
 
 decltype(Port::keys) keys_of(const NodeDef& node) {
+  if (node.op_type == "CastMap") return keys_of_cast(node);
   for (const Attribute& attribute : node.attributes) {
     if (attribute.name.starts_with("__")) continue;
     if (!attribute.strings.empty()) return attribute.strings;
@@ -165,7 +176,7 @@ Item declare_port(Graph& graph, const Port& port, const ValueInfo& input, DType 
   }
   Item item;
   const int64_t keys = std::visit([](const auto& list) { return std::ssize(list); }, port.keys);
-  item.maps = graph.input(port.name, {Dim(""), keys}, dtype, options);
+  item.maps = graph.input(port.name, {Dim(""), keys > 0 ? Dim(keys) : Dim("")}, dtype, options);
   return item;
 }
 

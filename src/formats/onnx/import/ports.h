@@ -8,7 +8,9 @@ namespace cotan::onnx {
 
 /// For a graph whose functions are inlined. Its inner strings and maps are ports too, since it may be cut there.
 Boundary find_boundary(const GraphDef& graph, const Model& file);
-/// Those that a `ZipMap` or a `DictVectorizer` names.
+/// Of a sparse `CastMap`, whose port lists them all.
+inline constexpr int64_t kMostSparseKeys = 1 << 20;
+/// Those that a `ZipMap`, a `DictVectorizer` or a `CastMap` names. A dense `CastMap` names none, and takes any.
 decltype(Port::keys) keys_of(const NodeDef& node);
 
 /// Declares an input of strings, maps or a sequence. `dtype` is that of the numbers in the last two.

@@ -16,6 +16,7 @@ struct FixedRole {
 // clang-format off
 constexpr FixedRole kFixedRoles[] = {
     {"BatchNormalization", 3, 4, kStatistics}, {"RotaryEmbedding", 1, 3, kRotary}, {"GroupQueryAttention", 7, 8, kRotary},
+    {"MRotaryEmbedding", 2, 3, kRotary},
     {"QuantizeLinear", 1, 2, kQuantization}, {"DequantizeLinear", 1, 2, kQuantization},
     {"MatMulNBits", 2, 3, kQuantization}, {"GatherBlockQuantized", 2, 3, kQuantization}, {"MatMulBnb4", 2, 2, kQuantization},
     {"DynamicQuantizeMatMul", 2, 2, kQuantization}, {"MatMulIntegerToFloat", 2, 3, kQuantization},

@@ -121,6 +121,19 @@ Value dict_vectorizer(const Call& op) {
   return op.item(0).maps;
 }
 
+/// The map's columns are its own keys in order, or for a sparse one all those below `max_map`.
+Value cast_map(const Call& op) {
+  const Value& values = op.item(0).maps;
+  op.check(static_cast<bool>(values), "its input must be a map");
+  const Port* port = op.source().boundary.find(op.node.inputs[0]);
+  if (!port || port->keys != keys_of(op.node)) op.refuse("its map must be an input that nothing reads by other keys");
+  if (op.choice("map_form", {"DENSE", "SPARSE"}) == 1) {
+    const int64_t count = op.integer("max_map", 1);
+    op.check(count > 0 && count <= kMostSparseKeys, "max_map must be from 1 to {}, not {}", kMostSparseKeys, count);
+  }
+  return cast(values, op.choice("cast_to", {"TO_FLOAT", "TO_INT64"}) == 0 ? DType::F32 : DType::I64);
+}
+
 Items zip_map(const Call& op) {
   Item maps;
   maps.maps = samples_of(op);
@@ -201,6 +214,7 @@ Value term_frequencies(const Call& op) {
 }
 
 constexpr Importer kImporters[] = {
+    {"CastMap", cast_map, "x", "cast_to map_form max_map", kMlDomain},
     {"CategoryMapper", category_mapper, "x", "cats_int64s cats_strings default_int64 default_string", kMlDomain},
     {"DictVectorizer", dict_vectorizer, "x", "int64_vocabulary string_vocabulary", kMlDomain},
     {"LabelEncoder", label_encoder, "x",

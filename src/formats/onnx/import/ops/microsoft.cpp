@@ -2,6 +2,7 @@
 // com.microsoft.
 #include "formats/onnx/import/ops/linear.h"
 #include "formats/onnx/import/ops/quantization.h"
+#include "ops/family.h"
 
 namespace cotan::onnx {
 namespace {
@@ -62,6 +63,28 @@ Value fused_matmul(const Call& op) {
   return scaled_matmul(operand(0, "transA", "transBatchA"), operand(1, "transB", "transBatchB"), op.real("alpha", 1));
 }
 
+/// Each run of as many elements as there are gains is normed by itself.
+Value gated_rms_norm(const Call& op) {
+  const int64_t width = op.of_rank(1, 1).shape()[0];
+  op.check(op[0].rank() > 0 && width > 0 && op[0].shape()[-1] % width == 0, "{} has no whole groups of {}",
+           op[0].shape(), width);
+  const Value groups = split_axis(widen(op[0]), op[0].rank() - 1, op[0].shape()[-1] / width, width);
+  const Value normed = merge_axes(rms_norm(groups, widen(op[1]), {.eps = op.real("epsilon", 1e-5)}), op[0].rank() - 1);
+  const bool is_sigmoid = op.choice("activation", {"silu", "swish", "sigmoid"}) == 2;
+  return cast(normed * (is_sigmoid ? sigmoid(widen(op[2])) : silu(widen(op[2]))), op[0].dtype());
+}
+
+/// The decay and the rate that `LinearAttention` takes.
+Values linear_attention_gate(const Call& op) {
+  const Value decay = cast(softplus(widen(op[0]) + op[1]) * op[2], op[0].dtype());
+  return {decay, op.wants_output(1) ? sigmoid(op[3]) : Value()};
+}
+
+Value scaled_silu(const Call& op) {
+  const Value x = widen(op[0]);
+  return silu(cast(op.has_input(1) ? x * cast(op[1], x.dtype()) : x * op.real("alpha", 1), op[0].dtype()));
+}
+
 constexpr Importer kImporters[] = {
     {"BiasGelu", [](const Call& op) { return gelu(op[0] + op[1]); }, "x bias", "", kMicrosoftDomain},
     {"EmbedLayerNormalization", embed_layer_norm,
@@ -70,15 +93,20 @@ constexpr Importer kImporters[] = {
     {"FastGelu", [](const Call& op) { return gelu_tanh(add_optional(op[0], op.optional(1))); }, "x bias", "",
      kMicrosoftDomain},
     {"FusedMatMul", fused_matmul, "a b", "alpha transA transB transBatchA transBatchB", kMicrosoftDomain},
+    {"GatedAdd", [](const Call& op) { return op[0] + op[1] * op[2]; }, "x y gate", "", kMicrosoftDomain},
+    {"GatedRMSNorm", gated_rms_norm, "x scale gate", "activation epsilon", kMicrosoftDomain},
     {"Gelu", [](const Call& op) { return gelu(op[0]); }, "x", "", kMicrosoftDomain},
+    {"LinearAttentionGate", linear_attention_gate, "a bias scale b", "", kMicrosoftDomain},
     {"QEmbedLayerNormalization", quantized_embed_layer_norm,
      "tokens segments token_table position_table segment_table gain bias mask token_scale position_scale segment_scale "
      "gain_scale bias_scale token_zero position_zero segment_zero gain_zero bias_zero",
      "epsilon", kMicrosoftDomain},
     {"QuickGelu", [](const Call& op) { return op[0] * sigmoid(op[0] * op.real("alpha", 1.702)); }, "x", "alpha",
      kMicrosoftDomain},
+    {"ScaledSiLU", scaled_silu, "x scale", "alpha", kMicrosoftDomain},
     {"SkipLayerNormalization", skip_layer_norm, "x skip scale shift bias", "epsilon", kMicrosoftDomain},
     {"SkipSimplifiedLayerNormalization", skip_layer_norm, "x skip scale bias", "epsilon", kMicrosoftDomain},
+    {"TransposeMatMul", fused_matmul, "a b", "alpha transA transB", kMicrosoftDomain},
 };
 
 }  // namespace

@@ -83,23 +83,56 @@ Values multi_head_attention(const Call& op) {
           parts[2]};
 }
 
-Value rotary(const Call& op) {
+/// `look_up` gives a table's rows for the tokens of [B, H, S, D].
+Value rotate_by_tables(const Call& op, const std::function<Value(const Value& table, int64_t length)>& look_up) {
   const bool is_packed = op[0].rank() == 3;
   const int64_t table_heads = op[0].shape()[-1] / std::max<int64_t>(2 * op.of_rank(2, 2).shape()[1], 1);
   const int64_t heads = op.integer("num_heads", 0) > 0 ? op.integer("num_heads") : table_heads;
   const Value x = is_packed ? split_heads(op, op[0], heads) : op.of_rank(0, 4);
-  // One number is the position of the first token.
-  const Value rows = op[1].rank() < 2 ? op[1] + op.graph.iota({1, x.shape()[2]}, 1, op[1].dtype()) : op[1];
   if (const int64_t width = op.integer("rotary_embedding_dim", 0); width > 0 && width != 2 * op[2].shape()[1])
     op.refuse("ONNX Runtime misreads tables that are wider than rotary_embedding_dim / 2; cut them to that width");
-  const Value y = rotate_heads(op, x, gather(op[2], rows), gather(op.of_rank(3, 2), rows), op.flag("interleaved"));
+  const Value cos = look_up(op[2], x.shape()[2]), sin = look_up(op.of_rank(3, 2), x.shape()[2]);
+  const Value y = rotate_heads(op, x, cos, sin, op.flag("interleaved"));
   return is_packed ? merge_heads(y) : y;
+}
+
+Value rotary(const Call& op) {
+  return rotate_by_tables(op, [&](const Value& table, int64_t length) {
+    // One number is the position of the first token.
+    return gather(table, op[1].rank() < 2 ? op[1] + op.graph.iota({1, length}, 1, op[1].dtype()) : op[1]);
+  });
+}
+
+/// For each of a table's columns, which position of a token it goes by: 0 for time, 1 for height and 2 for width.
+Ints streams_of_columns(const Call& op, int64_t columns) {
+  const Ints counts = op.ints("mrope_section");
+  const auto fits = [&](int64_t count) { return count >= 0 && count <= columns; };
+  op.check(counts.size() == 3 && std::ranges::all_of(counts, fits) && counts[0] + counts[1] + counts[2] == columns,
+           "its three sections must add up to the tables' {} columns", columns);
+  const bool take_turns = op.flag("mrope_layout");
+  Ints streams;
+  for (int64_t column = 0; column < columns; ++column) {
+    const int64_t by_turn = column / 3 < counts[column % 3] ? column % 3 : 0;
+    streams.push_back(take_turns ? by_turn : (column >= counts[0]) + (column >= counts[0] + counts[1]));
+  }
+  return streams;
+}
+
+Value multimodal_rotary(const Call& op) {
+  op.check(op.of_rank(1, 3).shape()[0] == 3, "its positions are {}, and not [3,B,S]", op[1].shape());
+  return rotate_by_tables(op, [&](const Value& table, int64_t /*length*/) {
+    const Value streams = op.constant(streams_of_columns(op, table.shape()[1]));
+    return squeeze(gather_along(gather(table, op[1]), reshape(streams, {1, 1, 1, -1}), 0), {0});
+  });
 }
 
 constexpr Importer kImporters[] = {
     {"Attention", projected_attention, "x w bias mask past attention_bias",
      "do_rotary=0 mask_filter_value num_heads past_present_share_buffer=0 qkv_hidden_sizes rotary_embedding_dim scale "
      "unidirectional",
+     kMicrosoftDomain},
+    {"MRotaryEmbedding", multimodal_rotary, "x positions cos sin",
+     "interleaved is_packed_batching=0 mrope_layout mrope_section num_heads rotary_embedding_dim scale=1",
      kMicrosoftDomain},
     {"MultiHeadAttention", multi_head_attention, "q k v bias mask attention_bias past_key past_value",
      "mask_filter_value num_heads scale unidirectional", kMicrosoftDomain},

@@ -72,11 +72,18 @@ Items fused_gemm(const Call& op) {
                   std::array{setting("activation_alpha"), setting(second)});
 }
 
+Items range_with_optional_step(const Call& op) {
+  const Value step = op.has_input(2) ? op[2] : full_like(op[0], 1);
+  return standard(op, "Range", 11, {reshape(op[0], {}), reshape(op[1], {}), reshape(step, {})});
+}
+
 constexpr Importer kImporters[] = {
     {"CausalConvWithState", as_in_opset<27, 2>, "x w bias past",
      "activation channels_last=0 dilation input_channel_offset=0 input_channels=0 ndim=1 state_channels_last=-1 "
      "state_length=0 state_update_capacity=0 state_window=0",
      kMicrosoftDomain},
+    {"DynamicSlice", [](const Call& op) { return standard(op, "Slice", 10, op.items()); }, "x starts ends axes"},
+    {"ExpandDims", [](const Call& op) { return unsqueeze(op[0], {op.known_int(1)}); }, "x axis", "", kMicrosoftDomain},
     {"FusedConv", fused_convolution, "x w bias summand",
      "activation activation_params auto_pad dilations group kernel_shape pads strides", kMicrosoftDomain},
     {"FusedGemm", fused_gemm, "a b c",
@@ -85,6 +92,7 @@ constexpr Importer kImporters[] = {
     {"GridSample", as_in_opset<16>, "x grid", "align_corners mode padding_mode", kMicrosoftDomain},
     {"LinearAttention", as_in_opset<27, 2>, "query key value past decay beta",
      "chunk_size kv_num_heads q_num_heads scale state_window=0 update_rule", kMicrosoftDomain},
+    {"Range", range_with_optional_step, "start limit step", "", kMicrosoftDomain},
     {"Trilu", as_in_opset<14>, "x k", "upper", kMicrosoftDomain},
 };
 

@@ -2,6 +2,8 @@
 // graph is built, so their text is part of the signature.
 #include <utf8proc.h>
 
+#include <bit>
+#include <cstring>
 #include <unordered_set>
 #include <utility>
 
@@ -143,7 +145,40 @@ Items tokenizer(const Call& op) {
   return {pieces_item(op, tokens, op.text("pad_value"))};
 }
 
+/// MurmurHash3 of 32 bits, with which scikit-learn hashes features.
+uint32_t murmur_hash(std::string_view bytes, uint32_t hash) {
+  constexpr size_t kWord = sizeof(uint32_t);
+  for (size_t start = 0; start < bytes.size(); start += kWord) {
+    const std::string_view part = bytes.substr(start, kWord);
+    uint32_t word = 0;
+    std::memcpy(&word, part.data(), part.size());
+    hash ^= std::rotl(word * 0xcc9e2d51, 15) * 0x1b873593;
+    if (part.size() == kWord) hash = std::rotl(hash, 13) * 5 + 0xe6546b64;
+  }
+  hash ^= static_cast<uint32_t>(bytes.size());
+  hash = (hash ^ (hash >> 16)) * 0x85ebca6b;
+  hash = (hash ^ (hash >> 13)) * 0xc2b2ae35;
+  return hash ^ (hash >> 16);
+}
+
+/// Of strings, or of the bytes of numbers.
+Value hashes(const Call& op) {
+  const Value& text = op.item(0).strings;
+  Strings keys = text ? known_strings(op, 0) : Strings();
+  if (const Tensor numbers = text ? Tensor() : op.known(0)) {
+    const size_t size = size_of(numbers.dtype());
+    for (size_t start = 0; start < numbers.byte_count(); start += size)
+      keys.emplace_back(static_cast<const char*>(numbers.raw()) + start, size);
+  }
+  Tensor result = Tensor::empty(text ? shape_of_strings(text) : op[0].shape(), DType::U32);
+  const auto seed = static_cast<uint32_t>(op.integer("seed", 0));
+  std::ranges::transform(keys, result.mutable_data<uint32_t>().begin(),
+                         [&](const std::string& key) { return murmur_hash(key, seed); });
+  return op.graph.constant(op.flag("positive", true) ? result : result.cast(DType::I32));
+}
+
 constexpr Importer kImporters[] = {
+    {"MurmurHash3", hashes, "x", "positive seed", kMicrosoftDomain},
     {"RegexFullMatch", regex_full_match, "x", "pattern"},
     {"StringConcat", string_concat, "a b"},
     {"StringNormalizer", string_normalizer, "x", "case_change_action is_case_sensitive locale stopwords"},

@@ -163,6 +163,7 @@ Verb bench_verb() {
   const std::vector<Flag> own = {
       model_argument(flags->model),
       input_flag(flags->inputs),
+      flags->measure.shared.cut_flag(),
       {"--train", &flags->train, "", "Time an AdamW step"},
       {"--lora", &flags->lora_rank, "RANK", "Train low-rank updates in place of the weights", false, {}, 1},
       {"--target", &flags->target, "NAME", "The entry of --input to predict (default made-up classes)"},

@@ -91,6 +91,9 @@ Trial run_trial(const Graph& graph, const Feeds& feeds, const Session& reference
   Trial trial{graph, feeds, reference.compile(graph).run(feeds)};
   for (size_t i = 0; i < trial.expected.size(); ++i) {
     const std::vector<double> values = trial.expected[i].to_vector<double>();
+    if (values.empty() && is_made_up)
+      say(fmt::format("\"{}\" is empty for made-up inputs, so it shows nothing; give real data with --input.",
+                      graph.outputs()[i].name));
     if (values.empty() || !std::all_of(values.begin(), values.end(), [](double x) { return std::isnan(x); })) continue;
     throw std::runtime_error(fmt::format("\"{}\" is all NaN on reference, so there is nothing to compare{}",
                                          graph.outputs()[i].name, is_made_up ? "; give real data with --input" : ""));

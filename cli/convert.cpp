@@ -73,7 +73,7 @@ bool reads_tensors(const Settings& settings) {
 
 /// Whether a model becomes one in another format or with its adapter, and not a graph or weights that come from it.
 bool changes_format(const Settings& settings) {
-  const bool is_whole = settings.wrt.empty() && settings.shared.shapes.empty();
+  const bool is_whole = settings.wrt.empty() && settings.shared.shapes.empty() && settings.shared.cut.empty();
   if (writes_folder(settings)) return true;
   if (settings.output.ends_with(".gguf")) return is_folder(settings.model) || merges(settings);
   return settings.output.ends_with(".onnx") && (is_whole || !settings.quantize.empty()) &&
@@ -108,6 +108,9 @@ void check_settings(const Settings& settings) {
                 "--adapter is merged into a model, so OUT must be .gguf, .onnx or a folder");
   require_usage(settings.wrt.empty() || is_package(output) || output.ends_with(".onnx"),
                 "--wrt writes a graph, so OUT must be .onnx or .mlpackage");
+  const bool writes_graph = is_package(output) || (output.ends_with(".onnx") && settings.quantize.empty());
+  require_usage(settings.shared.cut.empty() || writes_graph,
+                "--cut writes a graph, so OUT must be .onnx or .mlpackage, without --quantize");
   require_usage(settings.shared.precision == "f32" || is_package(output), "only an .mlpackage takes a --precision");
   require_usage(
       !reads_tensors(settings) || (names_tensors(output) && settings.shared.shapes.empty()),
@@ -258,7 +261,7 @@ Json::Fields write_weights(const Graph& graph, const Settings& settings) {
 
 Json::Fields convert_graph(const Settings& settings) {
   RunFiles files = files_read(settings.model, {});
-  const bool is_same_model = settings.output.ends_with(".onnx") && settings.wrt.empty();
+  const bool is_same_model = settings.output.ends_with(".onnx") && settings.wrt.empty() && settings.shared.cut.empty();
   is_same_model ? files.writes_model("OUT", settings.output) : files.writes("OUT", settings.output);
   const Strings wrt = settings.wrt.empty() ? Strings() : split(settings.wrt, ',');
   Func model = load_model(settings.model, settings.shared.for_model({.trainable = wrt}));
@@ -323,6 +326,7 @@ Verb convert_verb() {
           {"--data", &settings->data, "PATH",
            "Typical data, as for `train`, which calibrates int8 and measures the error"},
           {"--input", &settings->inputs, "FILE", "Other inputs to measure the error on, as for `run`; repeats"},
+          settings->shared.cut_flag(),
       })),
       .run = [settings] { convert(*settings); }};
 }

@@ -17,6 +17,7 @@ REFUSED_ATTRIBUTES = {
         *("state_channels_last", "state_length", "state_update_capacity", "state_window"),
     },
     ("com.microsoft", "LinearAttention"): {"state_window"},
+    ("com.microsoft", "MRotaryEmbedding"): {"is_packed_batching", "scale"},
     ("com.microsoft", "MatMulNBits"): {"weight_prepacked"},
     ("com.microsoft", "QAttention"): {"do_rotary", "past_present_share_buffer"},
     ("com.microsoft", "QLinearAveragePool"): {"channels_last"},
@@ -26,6 +27,7 @@ REFUSED_ATTRIBUTES = {
 }
 FIRST_REFUSED_INPUTS = {
     ("com.microsoft", "Attention"): 6,
+    ("com.microsoft", "GatedAdd"): 3,
     ("com.microsoft", "MultiHeadAttention"): 8,
 }
 
@@ -199,3 +201,13 @@ def test_a_model_is_cut_before_an_op_that_cotan_lacks(tmp_path):
     expected = {"r": np.maximum(X["x"] @ stored["w"], 0), "h": X["x"] @ stored["w"]}
     assert_close(dict(zip(cut.outputs(), map(np.asarray, cut.run(X)), strict=True)), expected)
     assert_close(run_in_onnx_runtime(onnx.load_from_string(cotan.to_onnx(cut)), X), expected)
+
+
+def test_the_command_saves_and_times_a_cut_model(cotan, tmp_path):
+    whole, part = tmp_path / "whole.onnx", tmp_path / "part.onnx"
+    onnx.save(make_model("a = Relu(x) y = local.Unknown(a)", "float[n, 4] x", "float[n, 4] y"), whole)
+    cotan("convert", whole, part, "--cut", "a")
+    x = normal(3, 4)
+    np.testing.assert_array_equal(run_in_onnx_runtime(onnx.load(part), {"x": x})["a"], np.maximum(x, 0))
+    assert "median" in cotan("bench", whole, "--cut", "a", "--device", "cpu", "--seconds", "0.01").stdout
+    assert "--cut writes a graph" in cotan("convert", whole, tmp_path / "w.npz", "--cut", "a", status=2).stderr

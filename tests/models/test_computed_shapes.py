@@ -46,11 +46,13 @@ def band_levels(waveform):
 
 
 HELLO = staged_models.inputs("kokoro", 2) | {"input_ids": np.int64([[0, 50, 83, 54, 156, 57, 135, 4, 0]])}
+BABBLE = staged_models.inputs("kokoro", 4)
 
 
 @pytest.mark.parametrize("name", ["kokoro", "kokoro-int8"])
 def test_kokoro_gives_the_same_durations_and_a_like_sound(name):
-    """It takes the phase of rounding noise, so samples cannot be compared."""
+    """It takes the phase of rounding noise, so samples cannot be compared. Nor can the loudness of `BABBLE`: ONNX
+    Runtime 1.32's own moves by 2.9 dB without its optimisations, and by 4.3 to 4.8 dB if `style` moves by an ulp."""
     for (found,), (expected,) in results(name, [HELLO | {"speed": np.float32([speed])} for speed in (1.3, 1)]):
         assert found.shape == expected.shape
         assert abs(20 * np.log10(found.std() / expected.std())) < 1.5
@@ -63,8 +65,11 @@ def test_kokoro_gives_the_same_samples_from_the_same_phases():
     )
     model = onnx.load(staged_models.onnx_file("kokoro"))
     model.graph.output.append(phases)
-    expected, their_phases = session_for(model.SerializeToString()).run(None, HELLO)
+    session = session_for(model.SerializeToString())
     model.graph.input.append(model.graph.output.pop())
     model.graph.node.remove(next(node for node in model.graph.node if phases.name in node.output))
-    (found,) = cotan.load_onnx(model.SerializeToString()).run_on("cpu", HELLO | {phases.name: their_phases})
-    assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
+    given_phases = cotan.load_onnx(model.SerializeToString())
+    for feeds in HELLO, BABBLE:
+        expected, their_phases = session.run(None, feeds)
+        (found,) = given_phases.run_on("cpu", feeds | {phases.name: their_phases})
+        assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)

@@ -16,6 +16,8 @@ namespace cotan::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kLineFloats = kCacheLineBytes / sizeof(float);
+// A tile of one row asks for its results so far ahead: several tiles, whose time covers that of memory.
+constexpr int64_t kResultLead = 8 * kLineFloats;
 
 /// Computes a tile of results. `first` is the first one's offset in the block.
 template <int Channels, int Rows, int Vectors>
@@ -67,6 +69,11 @@ HWY_INLINE void convolve_tile(const PlanarBlock& block, const float* corner, con
   if (block.residual)
     for_each_sum([&, residual = block.residual + first](Floats& sum, auto... place)
                      COTAN_INLINE { sum += load(at(residual, place...)); });
+  // A tile writes along several streams, which the hardware is slow to follow.
+  const float* const later = block.result + first + (Rows > 1 ? Rows * row_stride : kResultLead);
+  for_each_sum([&](Floats, int channel, int row, int vector) COTAN_INLINE {
+    if (vector * kLanes % kLineFloats == 0) __builtin_prefetch(at(later, channel, row, vector), 0, Rows > 1 ? 2 : 3);
+  });
   const Floats low = splat(block.low), high = splat(block.high);
   for_each_sum([&, result = block.result + first](Floats sum, auto... place)
                    COTAN_INLINE { store(at_most(at_least(sum, low), high), at(result, place...)); });
@@ -234,6 +241,8 @@ void PlanarConvolution::convolve(const Operands& operands, const Piece& piece, f
   if (copy) copy_padded(x, rows, columns, copy);
   const int64_t at = (group * outputs_ * height_.output + rows.begin) * width_.output + columns.begin;
   const Epilogue& epilogue = operands.epilogue;
+  // The hardware follows planes that are read in order, as they are without padding or in one band.
+  prefetches = prefetches && copy_floats_ > 0 && band_ < height_.output;
   const auto convolve_block = COTAN_DISPATCH(isa_, convolve_block);
   convolve_block(
       {.channels = outputs_,

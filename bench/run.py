@@ -145,7 +145,7 @@ def measure(workload: Workload, options: argparse.Namespace) -> report.Row:
     names = [name for name in ["cotan", *table.peers] if not options.sides or name in options.sides]
     if not names:
         return {}
-    seconds = ROUND_SECONDS[workload.kind] * (0.5 if options.quick else 1)
+    seconds = ROUND_SECONDS[workload.kind] * table.round_share * (0.5 if options.quick else 1)
     rounds: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
     with held_to(threads), ExitStack() as stack:
         sides = {name: stack.enter_context(start(name, workload, options, threads)) for name in names}

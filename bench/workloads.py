@@ -69,6 +69,7 @@ class Table:
     peers: list[str]
     batch: int = 1  # of inference
     threads: int | None = None  # by default, all that the run has
+    round_share: float = 1  # of the usual time, for a long table
 
 
 INFERENCE = Table("Inference", "inference", MODELS, [*RUNTIMES, "torch-compile", "torch"])
@@ -76,7 +77,7 @@ TRAINING = Table("One AdamW step", "training", list(NETWORKS), ["torch", "torch-
 CONV = Table("Convolution", "conv", list(CONVOLUTIONS), [*RUNTIMES, "torch"])
 TABLES = {
     "inference": INFERENCE,
-    "layers": Table("Each kind of layer", "inference", LAYERS, RUNTIMES),
+    "layers": Table("Each kind of layer", "inference", LAYERS, RUNTIMES, round_share=0.5),
     "models": Table("Other transformers", "inference", ["vit", "distilbert-32", "distilbert-512"], RUNTIMES),
     "batch8": Table("Inference at batch 8", "inference", MODELS, RUNTIMES, batch=8),
     "int8": Table("8-bit inference", "int8", ["minilm", "distilbert", "resnet50", "mobilenetv2"], RUNTIMES),

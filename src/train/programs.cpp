@@ -1,4 +1,5 @@
 // Building a Trainer's programs, one for each signature of batch, so that they fit in memory, and keeping them.
+#include <random>
 #include <set>
 
 #include "ir/graph_state.h"
@@ -14,7 +15,7 @@ namespace {
 // A loop needs four programs at once: accumulating and updating, for the usual batch and for a short one. Beyond those,
 // as with batches of many lengths, programs stay while they are few and small.
 constexpr size_t kProgramsAlwaysKept = 4;
-constexpr size_t kMostPrograms = 128;
+constexpr size_t kMostPrograms = 256;
 constexpr size_t kMostProgramBytes = size_t{1} << 30;
 
 /// Completes what the model's builder has told.
@@ -35,14 +36,17 @@ void add_to_survey(Survey& survey, const Graph& model, std::span<const Updatable
   for (const Adapter& adapter : survey.adapters) survey.reasons.erase(adapter.weight.name);
 }
 
-void evict(std::list<Replica::Compiled>& compiled) {
-  size_t bytes = 0, count = 0;
-  const auto excess = std::find_if(compiled.begin(), compiled.end(), [&](const Replica::Compiled& entry) {
-    bytes += entry.program.resident_bytes();
-    ++count;
-    return count > kProgramsAlwaysKept && (count > kMostPrograms || bytes > kMostProgramBytes);
-  });
-  compiled.erase(excess, compiled.end());
+/// The victims are drawn by lot. In a cycle of too many shapes, the least recently used is the one that is needed next.
+void evict(std::list<Replica::Compiled>& compiled, int64_t seed) {
+  size_t bytes = 0;
+  for (const Replica::Compiled& entry : compiled) bytes += entry.program.resident_bytes();
+  std::mt19937_64 lot(seed);
+  while (compiled.size() > kProgramsAlwaysKept && (compiled.size() > kMostPrograms || bytes > kMostProgramBytes)) {
+    const auto victim =
+        std::prev(compiled.end(), 1 + static_cast<int64_t>(lot() % (compiled.size() - kProgramsAlwaysKept)));
+    bytes -= victim->program.resident_bytes();
+    compiled.erase(victim);
+  }
 }
 
 /// A fingerprint of what a step updates, and of its buckets.
@@ -249,7 +253,7 @@ const Replica::Compiled& Trainer::State::program_for(size_t replica, Feeds& batc
                          std::move(program), target_rules(graph),
                          call.has_stages() ? std::optional(call.path()) : std::nullopt, std::move(reads),
                          trained.size()});
-    evict(compiled);
+    evict(compiled, position.batches);
   }
   std::ranges::move(call.held_feeds(compiled.front().reads), std::back_inserter(batch));
   return compiled.front();

@@ -186,11 +186,31 @@ TEST(Trainer, ProgramsForOtherShapesAndDecisiveValuesShareTheWeights) {
   });
   Trainer trainer(model, {"negated", [](Graph&, const Values& out) { return -out[0]; }}, SGD{.lr = 1});
   int64_t total = 0;
-  for (int64_t step = 0; step < 90; ++step) {  // more signatures than are kept, and then the first ones again
+  for (int64_t step = 0; step < 90; ++step) {  // 70 signatures, and then the first ones again
     trainer.step({{"x", Tensor::full({2 + step % 70 / 2}, 1)}, {"count", {1 + step % 2}}});
     total += 1 + step % 2;
   }
   EXPECT_EQ(weights_of(trainer)["w"][0], total);
+}
+
+TEST(Trainer, ACycleOfMoreShapesThanAreKeptCompilesFewOfThemAgain) {
+  constexpr int64_t kShapes = 264;
+  const auto builds = std::make_shared<int64_t>();
+  const Func model("model", [builds](Graph& g) {
+    ++*builds;
+    return sum(g.input("x", {Dim("n")})) * g.param("w", Tensor::zeros({}));
+  });
+  Trainer trainer(model, {"negated", [](Graph&, const Values& out) { return -out[0]; }}, SGD{.lr = 1},
+                  {.device = Device::Cpu});
+  const auto builds_in_a_cycle = [&] {
+    *builds = 0;
+    for (int64_t size = 1; size <= kShapes; ++size) trainer.step({{"x", Tensor::full({size}, 1)}});
+    return *builds;
+  };
+  const int64_t first = builds_in_a_cycle(), second = builds_in_a_cycle();
+  EXPECT_GT(second, 0);
+  EXPECT_LT(second, first / 4);
+  EXPECT_EQ(weights_of(trainer)["w"][0], kShapes * (kShapes + 1));
 }
 
 TEST(Trainer, PatternsChooseWhatIsTrained) {

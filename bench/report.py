@@ -110,5 +110,6 @@ def tables(results: dict[str, Any]) -> str:
             parts.append(with_ratios(cells, header, ratios(rows, first_result, only)))
         parts.append(with_ratios(grid("Peak memory, MiB", rows, mebibytes), "Ratio", ratios(rows, mebibytes)))
     return "\n\n".join(
-        parts + [results[name] for name in [*PROGRAM_TABLES, "language", "lora", "spreadsheet", "cores"] if name in results]
+        parts
+        + [results[name] for name in [*PROGRAM_TABLES, "language", "lora", "spreadsheet", "cores"] if name in results]
     )

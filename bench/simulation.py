@@ -22,7 +22,7 @@ from workloads import Workload
 THREADS = [8, 16, 64]
 LISTED_THREADS = 16  # for which the steps are listed
 LISTED_STEPS = 15
-ROUNDS = 10
+ROUNDS = 7
 CLOCK_SECONDS = 1e-9  # no task takes less, whatever a coarse clock says
 
 # The machine that is simulated.
@@ -150,7 +150,7 @@ def run(choices: list[str], options: argparse.Namespace, environment: dict[str, 
     header = ["Simulated efficiency", "One thread, ms", *map(str, THREADS)]
     rows = [header + [f"{threads}, at {BYTES_PER_SECOND / 1e9:.0f} GB/s" for threads in THREADS]]
     lists = []
-    for choice in [name for choice in choices for name in ([choice] if choice else ROWS)]:
+    for choice in [word for given in choices for word in ([given] if given else ROWS)]:
         name = choice.removesuffix("-steps")
         if name not in ROWS:
             sys.exit(f"{name} is unknown; the rows are {', '.join(ROWS)}")

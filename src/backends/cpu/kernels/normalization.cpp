@@ -103,10 +103,20 @@ class ColumnSums {
     });
   }
 
-  double total(int which, int64_t column) const {
-    double sum = 0;
-    for (int64_t part = 0; part < parts_; ++part) sum += sums(part, which)[column];
-    return sum;
+  /// Adds up the runs, a cache line of columns at a time. Either result may be null.
+  void write_totals(float* first, float* second, int64_t columns) const {
+    constexpr int64_t kLine = kCacheLineBytes / sizeof(float);
+    const double cycles = 4.0 * kLine * static_cast<double>(parts_);  // each line comes from another core
+    parallel_ranges(threads_, pitch_ / kLine, cycles, [&](int64_t begin, int64_t end, int) {
+      for (int64_t column = begin * kLine; column < end * kLine; column += kLine) {
+        double totals[2][kLine] = {};
+        for (int64_t part = 0; part < parts_; ++part)
+          for (const int which : {0, 1})
+            for (int64_t lane = 0; lane < kLine; ++lane) totals[which][lane] += sums(part, which)[column + lane];
+        if (first) std::copy_n(totals[0], std::min(kLine, columns - column), first + column);
+        if (second) std::copy_n(totals[1], std::min(kLine, columns - column), second + column);
+      }
+    });
   }
 
  private:
@@ -142,10 +152,7 @@ void row_norm_backward(RowNorm kind, const NormShape& shape, const float* dy, co
                     gradients.dbeta ? dbeta : nullptr});
     }
   });
-  for (int64_t column = 0; column < shape.columns; ++column) {
-    if (gradients.dgamma) gradients.dgamma[column] = sums.total(0, column);
-    if (gradients.dbeta) gradients.dbeta[column] = sums.total(1, column);
-  }
+  sums.write_totals(gradients.dgamma, gradients.dbeta, shape.columns);
 }
 
 }  // namespace cotan::cpu

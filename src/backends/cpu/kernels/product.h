@@ -109,7 +109,7 @@ class Product {
   /// Of the depth. It bounds a table on the way to their sum.
   static constexpr int64_t kMostSplits = 256;
   /// To write a partial sum, and for another core to fetch and add it.
-  static constexpr double kCyclesPerPartial = 1.5;
+  static constexpr double kCyclesPerPartial = 3;
 
   /// How blocks of B reach the microkernel.
   enum class Supply : uint8_t {

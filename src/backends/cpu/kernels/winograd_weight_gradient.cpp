@@ -13,6 +13,10 @@ constexpr int64_t kBlockRows = 32, kBlockColumns = 32;
 // Tiles in a chunk. All threads read a shared chunk, between two barriers; a thread's own chunk should stay near it.
 constexpr int64_t kSharedChunk = 256, kOwnChunk = 64;
 static_assert(kSharedChunk <= kMostMarkedTiles);
+// A thread that would get no block of channels takes a part with as few tiles as this.
+constexpr int64_t kShortestPart = 16;
+// Input channels whose products are summed over the parts together.
+constexpr int64_t kSummedRows = 4;
 // Channels of x that lie together: one cache line for each tile.
 constexpr int64_t kInputBlock = 16;
 // A thread keeps products of its own if they are at most this many times the size of L2.
@@ -27,7 +31,8 @@ WinogradWeightGradient::WinogradWeightGradient(int tile, const ConvolutionShape&
       threads_(useful_threads(threads, tiling_.cycles(kernels_->lanes))),
       block_columns_(std::max(kBlockColumns, kernels_->panel_columns)) {
   const bool is_small = tiling_.points() * block_count() * block_floats() <= kOwnProducts * l2_floats();
-  const int64_t parts = std::min<int64_t>(threads_, tiling_.count / kOwnChunk);
+  const int64_t fewest_tiles = block_count() < threads_ ? kShortestPart : kOwnChunk;
+  const int64_t parts = std::min<int64_t>(threads_, tiling_.count / fewest_tiles);
   parts_ = is_small && parts >= std::min<int64_t>(threads_, block_count()) ? parts : 1;
   chunks_ = ceil_div(ceil_div(tiling_.count, parts_), parts_ > 1 ? kOwnChunk : kSharedChunk);
   keeps_products_ = parts_ * chunks_ > 1;
@@ -89,8 +94,12 @@ void WinogradWeightGradient::run(const float* x, const float* dy, float* dweight
       });
     }
   });
-  parallel_for(threads_, keeps_products_ ? block_count() : 0, [&](int64_t block, int) {
-    finish(buffers_of(scratch, 0).products + block * block_stride, block_at(block), dweights);
+  const int64_t rows = block_count() < threads_ ? kSummedRows : kBlockRows, pieces = kBlockRows / rows;
+  parallel_for(threads_, keeps_products_ ? block_count() * pieces : 0, [&](int64_t task, int) {
+    Block block = block_at(task / pieces);
+    const int64_t skipped = task % pieces * rows, at = skipped * round_up(block.columns, kernels_->lanes);
+    block.first_row += skipped, block.rows = std::min(rows, block.rows - skipped);
+    finish(buffers_of(scratch, 0).products + task / pieces * block_stride + at, block, dweights);
   });
   if (std::none_of(records.is_direct, records.is_direct + tiling_.count, std::identity())) return;
   parallel_for(threads_, ceil_div(tiling_.source_channels, kFiltersAtOnce), [&](int64_t run, int) {

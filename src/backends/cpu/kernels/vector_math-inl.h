@@ -209,6 +209,7 @@ HWY_INLINE Floats shifted_sine(Floats x, int quarter_turns, float (*exact)(float
   }
   const Floats rounded = hn::MulAdd(x, splat(0.636619772f), splat(kRounder)), n = rounded - splat(kRounder);
   Floats r = x;  // less n pi / 2, in parts whose products with n are exact
+  COTAN_UNROLL
   for (const float part : {0x1.92p+0f, 0x1.fb4p-12f, 0x1.444p-24f, 0x1.68c234p-39f})
     r = hn::NegMulAdd(n, splat(part), r);
   const Floats square = r * r;

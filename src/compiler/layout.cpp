@@ -88,6 +88,8 @@ AttributesPtr attributes_in_order(const Node& node, const Order& order) {
 
 class LayoutRule {
  public:
+  explicit LayoutRule(NormsAlongLines norms) : norms_(norms) {}
+
   Values apply(const Application& op) {
     if (const Images images = images_of(op.node); images.operands > 0) {
       const auto* window = find_attributes<WindowAttributes>(op.node);
@@ -96,6 +98,7 @@ class LayoutRule {
     }
     if (op.node.kind == OpKind::Transpose) return note_channels_last(op);
     if (op.node.kind == OpKind::Reshape) return reshape_space(op);
+    if (op.node.kind == OpKind::LayerNorm && norms_ == NormsAlongLines::AsGroupNorms) return normalize_lines(op);
     if (!follows_any_order(op.node)) return {};
     // Only a barrier's first operand is data.
     const size_t count = op.node.kind == OpKind::Barrier ? 1 : op.operands.size();
@@ -129,6 +132,19 @@ class LayoutRule {
     if (held == held_.end() || from.rank() < 3 || to.rank() < 3 || to[0] != from[0] || to[1] != from[1]) return {};
     const Order order = channels_last_order(to.rank());
     return {hold(reshape_to(held->second.value, permuted(to, order)), order)};
+  }
+
+  /// Each channel is a group. That spares a copy into rows, and another back.
+  Values normalize_lines(const Application& op) {
+    constexpr int64_t kFewestChannels = 8;  // fewer would leave most of a vector idle
+    const auto held = held_.find(op[0].id());
+    const Shape& shape = op[0].shape();
+    if (held == held_.end() || op.operands.size() > 1 || op[0].dtype() != DType::F32 || shape.rank() != 3 ||
+        shape[1] < kFewestChannels || shape.element_count() == 0)
+      return {};
+    const NormAttributes norm{.eps = op.attributes<NormAttributes>().eps, .groups = shape[1], .channels_last = true};
+    const Values operands{held->second.value, op.graph.full({shape[1]}, 1), op.graph.full({shape[1]}, 0)};
+    return {hold(emit(OpKind::GroupNorm, operands, make_attributes(norm)), held->second.order)};
   }
 
   Value hold(const Value& held, const Order& order) {
@@ -165,15 +181,16 @@ class LayoutRule {
                               .attributes = make_attributes(TransposeAttributes{order})})[0];
   }
 
+  NormsAlongLines norms_;
   std::map<ValueId, Held> held_;
   std::map<std::pair<ValueId, Order>, Value> converted_;
 };
 
 }  // namespace
 
-Graph to_channels_last(Graph graph) {
+Graph to_channels_last(Graph graph, NormsAlongLines norms) {
   if (std::ranges::none_of(graph.nodes(), needs_channels_last)) return graph;
-  LayoutRule rule;
+  LayoutRule rule(norms);
   return rewrite(graph, [&](const Application& op, size_t) { return rule.apply(op); });
 }
 

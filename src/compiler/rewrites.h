@@ -6,9 +6,12 @@
 
 namespace cotan {
 
+/// What becomes of a layer norm along an image's one spatial axis, as which an exporter's instance norm may arrive.
+enum class NormsAlongLines : uint8_t { Kept, AsGroupNorms };
+
 /// Makes every convolution, pool and batch norm `channels_last`. The transposes that this takes are pushed through the
 /// ops between them until they cancel, so that a network converts once on the way in and at most once on the way out.
-Graph to_channels_last(Graph graph);
+Graph to_channels_last(Graph graph, NormsAlongLines norms = NormsAlongLines::Kept);
 
 /// Turns the transpose of a matmul into the matmul of the transposes, where nothing else reads it. A matmul takes any
 /// strides for nothing, and its result is then in the order that its readers want: that of the weights, for a gradient.

@@ -32,6 +32,17 @@ TEST(KernelLowerings, EachConvolutionAlgorithmTakesAnEpilogue) {
   check_layer({2, 48, 150}, {70, 48, 7}, {.padding = {9}, .dilation = {3}}, "winograd 1-D");
 }
 
+TEST(KernelLowerings, ANormAlongALineStaysChannelsLast) {
+  Graph graph;
+  const Value x = graph.input("x", {2, 19, 40}), w = graph.param("w", Tensor::normal({19, 19, 3}, 1, 0.2));
+  graph.set_outputs({conv(sin(layer_norm(conv(x, w), {}, {})), w)});
+  const Feeds feeds = seed_graph(graph);
+  const CompiledGraph compiled = Session(Device::Cpu).compile(graph);
+  EXPECT_TRUE(close(compiled.run(feeds), run(Device::Reference, graph, feeds), 1e-4));
+  EXPECT_EQ(std::ranges::count(compiled.plan().steps, "group_norm", &Plan::Step::kernel), 1);
+  EXPECT_EQ(std::ranges::count(compiled.plan().steps, "layer_norm", &Plan::Step::kernel), 0);
+}
+
 TEST(KernelLowerings, AWeightedSumOfGatheredRowsIsOneStep) {
   Graph graph;
   const Value table = graph.param("table", Tensor::normal({7, 147}, 1)), rows = graph.input("rows", {2, 3}, DType::I64);

@@ -39,10 +39,15 @@ def test_piper_gives_the_same_samples_without_noise():
 
 
 def band_levels(waveform):
-    """The power of each of 16 bands in each frame of 1,024 samples, in decibels."""
+    """The power of each of 16 bands in each frame of 1,024 samples, in decibels. Silence has a fixed level."""
     frames = np.lib.stride_tricks.sliding_window_view(waveform[0], 1024)[::512] * np.hanning(1024)
     power = (np.abs(np.fft.rfft(frames)[:, :512]) ** 2).reshape(-1, 16, 32).sum(2)
-    return 10 * np.log10(power + 1e-6 * power.max())
+    return 10 * np.log10(power + 0.1)
+
+
+def loudness(waveform):
+    """The mean level of the frames, in decibels. The whole's power is mostly a few clicks, which rounding decides."""
+    return 20 * np.log10(waveform.reshape(-1, 600).std(1)).mean()
 
 
 HELLO = staged_models.inputs("kokoro", 2) | {"input_ids": np.int64([[0, 50, 83, 54, 156, 57, 135, 4, 0]])}
@@ -55,8 +60,8 @@ def test_kokoro_gives_the_same_durations_and_a_like_sound(name):
     Runtime 1.32's own moves by 2.9 dB without its optimisations, and by 4.3 to 4.8 dB if `style` moves by an ulp."""
     for (found,), (expected,) in results(name, [HELLO | {"speed": np.float32([speed])} for speed in (1.3, 1)]):
         assert found.shape == expected.shape
-        assert abs(20 * np.log10(found.std() / expected.std())) < 1.5
-        assert np.abs(band_levels(found) - band_levels(expected)).mean() < 3
+        assert abs(loudness(found) - loudness(expected)) < 1
+        assert np.abs(band_levels(found) - band_levels(expected)).mean() < 2
 
 
 def test_kokoro_gives_the_same_samples_from_the_same_phases():

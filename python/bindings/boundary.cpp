@@ -52,13 +52,13 @@ Tensor maps_to_tensor(const Func& model, const Port& port, nb::handle given) {
   const auto input = std::ranges::find(inputs, port.name, &InputSpec::name);
   const DType dtype = input == inputs.end() ? DType::F32 : input->dtype;
   nb::list keys = keys_of(port), rows;
-  const bool takes_any = keys.size() == 0;
+  const bool takes_any = keys.empty();
   for (const nb::handle map : is_list(given) ? nb::tuple(given) : nb::make_tuple(given)) {
     if (!nb::isinstance<nb::dict>(map)) refuse(map, "a dict");
     if (takes_any) {
       nb::list own(map);
       own.sort();
-      if (rows.size() == 0) keys = own;
+      if (rows.empty()) keys = own;
       if (!own.equal(keys)) refuse(map, "a dict with the keys of the first");
     }
     for (const nb::handle key : keys) rows.append(nb::borrow<nb::dict>(map).get(key, nb::int_(0)));

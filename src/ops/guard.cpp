@@ -28,7 +28,7 @@ Values batch_guard(const Application& op, const Mapped& /*mapped*/, int64_t /*si
 }  // namespace
 
 std::string describe(const GuardAttributes& guard) {
-  const std::string seen = describe(ConstantAttributes{guard.seen});
+  std::string seen = describe(ConstantAttributes{guard.seen});
   if (guard.is_read_on_host) return seen;
   return fmt::format("{} of={:016x}{:016x}", seen, guard.carried.high, guard.carried.low);
 }

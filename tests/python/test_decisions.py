@@ -59,6 +59,14 @@ def test_the_check_survives_transforms_policies_and_a_reused_buffer():
         cotan.vmap(graph, "count", 2)
 
 
+def test_a_value_that_was_computed_for_an_earlier_read_is_checked_too():
+    body = "half = Div(count, two) a = Slice(x, zero, half) b = Slice(x, zero, count) y = Concat<axis=0>(a, b)"
+    model = make_model(body, "float[6, 4] x, int64[1] count", stored={"two": np.int64([2]), "zero": np.int64([0])})
+    compiled = CPU.compile(cotan.load_onnx(model.SerializeToString()).graph(rows([4])))
+    with pytest.raises(cotan.Error, match="decides otherwise"):
+        compiled.run(rows([5]))
+
+
 def test_a_read_that_also_follows_from_a_stage_is_checked():
     def build(graph):
         x, extra = graph.input("x", [6, 4]), graph.input("count", [], "i64")

@@ -7,6 +7,7 @@
 #include "formats/onnx/import/strings.h"
 #include "formats/onnx/nodes.h"
 #include "ir/graph_state.h"
+#include "transforms/guarded_reads.h"
 #include "transforms/known_values.h"
 
 namespace cotan::onnx {
@@ -69,7 +70,8 @@ const Values& Call::sequence(size_t input) const {
 Tensor Call::known(size_t input) const {
   const Value& value = operator[](input);
   const auto computed = state_of(graph).known.find(value.id().node);
-  if (computed != state_of(graph).known.end()) return computed->second[value.id().result];
+  if (computed != state_of(graph).known.end() && !find_annotation<GuardedReads>(graph))
+    return computed->second[value.id().result];
   return known(value, '"' + node.inputs[input] + '"');
 }
 

@@ -9,14 +9,16 @@
 namespace cotan::cpu {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 Recording recording;
-Clock::time_point program_start;
+double program_start = 0;
 int scopes = 0;
 bool is_in_loop = false;
 
-double now() { return recording.seconds + std::chrono::duration<double>(Clock::now() - program_start).count(); }
+double clock_seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+double now() { return recording.seconds + (clock_seconds() - program_start); }
 
 }  // namespace
 
@@ -29,7 +31,7 @@ Recording take_recording() {
 }
 
 TeamScope::TeamScope() {
-  if (scopes++ == 0) program_start = Clock::now();
+  if (scopes++ == 0) program_start = clock_seconds();
 }
 
 TeamScope::~TeamScope() {

@@ -1,4 +1,5 @@
 // Work that is cut for more threads than the machine may have gives the results of one thread, and repeats them.
+#include <cmath>
 #include <cstring>
 
 #include "support/testing.h"

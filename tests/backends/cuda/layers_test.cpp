@@ -169,6 +169,19 @@ Case biased_case(const std::string& name, const Shape& bias, bool is_causal, int
           }};
 }
 
+/// The hidden keys' scores are in the millions, and the others' as usual.
+Case huge_hidden_keys_case() {
+  const Shape shape{2, 264, 2, 64};
+  return {"huge_hidden_keys", {{shape}, {shape}, {shape}}, [](In x) {
+            Graph& graph = x[0].graph();
+            const Value is_seen = graph.iota({1, 264, 1, 1}, 1) < 200,
+                        one = graph.full({1, 264, 1, 1}, 1, x[0].dtype());
+            const Value keys = x[1] * where(is_seen, one / 128, one * 8192);
+            const Value bias = reshape(where(is_seen, one * 0, -HUGE_VAL), {1, 1, 1, 264});
+            return attention(x[0] * 128, keys, x[2], AttentionLayout::BSHD, {.bias = bias});
+          }};
+}
+
 const std::vector<Case>& all_cases() {
   static const std::vector<Case> cases = [] {
     std::vector<Case> all{{"shared_bias",
@@ -176,6 +189,7 @@ const std::vector<Case>& all_cases() {
                            [](In x) { return attention(x[0], x[1], x[2], AttentionLayout::BSHD, {.bias = x[3]}); }}};
     all.push_back(padded_case("padded_by_lowest", std::numeric_limits<float>::lowest()));
     all.push_back(padded_case("padded_by_infinity", -HUGE_VAL));
+    all.push_back(huge_hidden_keys_case());
     all.push_back(biased_case("biased_by_head", {1, 4, 328, 328}, false));
     all.push_back(biased_case("biased_by_head_and_causal", {1, 4, 328, 328}, true));
     all.push_back(biased_case("biased_by_head_and_key", {1, 4, 1, 328}, false));

@@ -2,6 +2,8 @@
 //
 // It keeps one statistic for each row, the sum of ours, which a huge bias would swallow. So it gets a tamed copy
 // of the bias. Where all of a row is huge, as for a sample that is all padding, our own kernels do that sample again.
+// So they do where a score could be large enough to outweigh a tamed entry.
+#include <bit>
 #include <cmath>
 
 #include "backends/cuda/calls/attention_kernels.h"
@@ -48,6 +50,28 @@ KERNEL(256)(Rows rows, Tame* tame, truth* is_odd, i64 sharers) {
   const bool is_huge = !(fabsf(peak) <= kMostPeak);
   if (!is_huge && !kIsOnlyRow) return;  // the marks have been cleared
   for (int sharer = threadIdx.x % 32; sharer < sharers; sharer += 32) put(is_odd[sample + sharer], is_huge);
+}
+)";
+
+// A few threads take a query or a key. If none has a scaled square above a quarter of -kLowest, no score is above that.
+constexpr std::string_view kFindLongVectors = R"(
+struct Vectors { const T* data; i64 sample_stride, place_stride, head_stride, count, places, heads, depth; };
+
+KERNEL(256)(Vectors vectors, truth* is_odd) {
+  constexpr f32 kMostSquare = 262144;
+  const i64 vector = thread_in_grid() / kThreads, place = vector / vectors.heads, sample = place / vectors.places;
+  const int first = threadIdx.x % kThreads * kLanes;
+  await_earlier();
+  f32 square = 0;
+  if (vector < vectors.count && first < vectors.depth) {
+    Held<T> entries[kLanes];
+    load_lanes(entries, vectors.data + sample * vectors.sample_stride + place % vectors.places * vectors.place_stride +
+                            vector % vectors.heads * vectors.head_stride + first);
+#pragma unroll
+    for (int lane = 0; lane < kLanes; ++lane) square += f32(entries[lane]) * f32(entries[lane]);
+  }
+  combine_members<kThreads>(square, [](f32 a, f32 b) { return a + b; });
+  if (vector < vectors.count && first == 0 && !(square * scale() <= kMostSquare)) put(is_odd[sample], true);
 }
 )";
 
@@ -201,6 +225,16 @@ KERNEL(256)(const f32* shift, const f32* log_sum, f32* sums, i64 count) {
   View rows_, scores_;
 };
 
+void mark_long_vectors(Site& site, size_t operand, double scale, const Argument& is_odd) {
+  const auto& [shape, strides, offset] = site.view(operand);
+  const int64_t count = shape[0] * shape[1] * shape[2];
+  const auto threads = static_cast<int64_t>(std::bit_ceil<uint64_t>(shape[3] / kLanes));
+  Definitions definitions;
+  definitions.type("T", site.dtype(operand)).number("kLanes", kLanes).number("kThreads", threads);
+  site.launch(definitions.real("scale", std::abs(scale)).before(kFindLongVectors), launch_for(count * threads),
+              {site.operand(operand), strides[0], strides[1], strides[2], count, shape[1], shape[2], shape[3], is_odd});
+}
+
 TameBias tame_bias(Site& site, const AttentionAttributes& options) {
   const size_t operand = options.bias_operand();
   const auto& [shape, strides, offset] = site.view(operand);
@@ -221,6 +255,7 @@ TameBias tame_bias(Site& site, const AttentionAttributes& options) {
   site.launch(definitions.before(kTameBias), launch_for(rows * kRowThreads),
               {site.operand(operand), strides[0], strides[1], strides[2], strides[3], rows, own[1], own[2], own[3],
                tame.entries, tame.is_odd, samples / own[0]});
+  for (const size_t side : {0, 1}) mark_long_vectors(site, side, options.scale, tame.is_odd);
   return tame;
 }
 

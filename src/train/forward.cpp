@@ -6,6 +6,7 @@
 #include "ops/building.h"
 #include "ops/open_sizes.h"
 #include "ops/rewrite.h"
+#include "runtime/func_state.h"
 #include "transforms/passes.h"
 #include "transforms/random_keys.h"
 #include "transforms/supplied_inputs.h"
@@ -215,14 +216,16 @@ Graph build_forward(const Func& model, const Feeds& batch, BatchSignature& signa
 }
 
 Func wrapped(const Func& model, std::function<void(Mode&)> prepare, std::function<void(Graph&)> inspect) {
-  return {model.name(), [model, prepare = std::move(prepare), inspect = std::move(inspect)](Graph& graph) {
-            if (prepare) prepare(mode_of(graph));
-            model.call(graph);
-            std::vector<Frame>& frames = state_of(graph).frames;
-            frames.back().set_outputs(frames.back().returned);
-            if (inspect && !frames.front().is_probe) inspect(graph);
-            mark_size_free(graph);
-          }};
+  Func wrapper{model.name(), [model, prepare = std::move(prepare), inspect = std::move(inspect)](Graph& graph) {
+                 if (prepare) prepare(mode_of(graph));
+                 model.call(graph);
+                 std::vector<Frame>& frames = state_of(graph).frames;
+                 frames.back().set_outputs(frames.back().returned);
+                 if (inspect && !frames.front().is_probe) inspect(graph);
+                 mark_size_free(graph);
+               }};
+  Func::State::of(wrapper).definition->inputs = model.inputs();  // or each new shape would build it once more
+  return wrapper;
 }
 
 }  // namespace cotan

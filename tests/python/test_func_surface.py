@@ -73,6 +73,17 @@ def test_nor_is_one_that_only_long_inputs_have():
     assert np.asarray(model.run({"x": np.ones(600, np.float32)})[0]).sum() == 1800
 
 
+def test_sizes_that_reach_different_taps_share_no_packed_filters():
+    def build(g):
+        x = g.input("x", [1, 5, "height", "width"])
+        return cotan.conv_transpose(x, g.param("w", normal(5, 6, 3, 3)), stride=2, padding=1)
+
+    model = cotan.Func("upsampling", build)
+    for size in [(1, 4), (4, 1), (1, 1), (4, 4)]:
+        feeds = {"x": normal(1, 5, *size)}
+        np.testing.assert_allclose(model.run_on("cpu", feeds)[0], model.run_on("reference", feeds)[0], atol=1e-5)
+
+
 def test_a_student_learns_from_a_teacher_with_the_same_names():
     teacher, student = layer(1).with_prefix("teacher."), layer(2).with_prefix("student.")
     gap = cotan.Func("gap", lambda g: student.call(g)[0] - teacher.call(g)[0])

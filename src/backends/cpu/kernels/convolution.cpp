@@ -65,7 +65,9 @@ void Convolution::unpack_weights(const float* packed, void* weights) const {
 
 std::string Convolution::packed_form() const {
   const ImplicitGemm* products = plan_->products();
-  return products ? std::to_string(products->sweep_count()) + " sweeps" : algorithm();
+  if (!products) return algorithm();
+  const auto [depth, height, width] = products->phases();
+  return std::to_string(depth) + "x" + std::to_string(height) + "x" + std::to_string(width) + " phases";
 }
 
 const char* Convolution::algorithm() const {

@@ -60,6 +60,7 @@ ImplicitGemm::ImplicitGemm(const ConvolutionShape& shape, ConvolutionPass pass, 
 ImplicitGemm::ImplicitGemm(const ConvolutionShape& shape, bool is_forward, const std::vector<Sweep>& sweeps,
                            bool weights_are_packed, DType weight_type, int threads)
     : image_(image_for_sweeps(shape, is_forward ? shape.in_channels : shape.out_channels, sweeps)),
+      phases_{sweeps.back()[0].result_first + 1, sweeps.back()[1].result_first + 1, sweeps.back()[2].result_first + 1},
       result_rows_(shape.batch * (is_forward ? output_pixels(shape.window) : input_pixels(shape.window))),
       result_channels_(is_forward ? shape.out_channels : shape.in_channels),
       unread_taps_(kernel_taps(shape.window)),

@@ -19,7 +19,8 @@ class ImplicitGemm {
   int64_t packed_floats() const;
   void pack_weights(const void* weights, float* packed) const;
   void unpack_weights(const float* packed, void* weights) const;
-  size_t sweep_count() const { return parts_.size(); }
+  /// Each has its own packed taps. A result that is shorter than the stride has fewer along that axis.
+  std::array<int64_t, 3> phases() const { return phases_; }
   bool reads_every_tap() const { return unread_taps_ == 0; }
   void run(const float* source, const float* weights, float* result, const Epilogue& epilogue, float* scratch) const;
 
@@ -35,6 +36,7 @@ class ImplicitGemm {
 
   PaddedImage image_;
   std::vector<Part> parts_;
+  std::array<int64_t, 3> phases_;
   int64_t result_rows_, result_channels_, unread_taps_, weight_bytes_;
   bool weights_are_packed_;
   int threads_;

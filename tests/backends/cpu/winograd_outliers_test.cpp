@@ -136,8 +136,9 @@ TEST(WinogradOutliers, ALoneValueLeavesZerosAroundIt) {
   const Data data(layer);
   for (const Tensor& image : {data.x, data.dy}) std::ranges::fill(image.mutable_data<float>(), 0.f);
   set_pixel(data.x, 5, 6, 1e7);
-  set_pixel(data.x, 17, 17, 1);
   set_pixel(data.dy, 6, 6, 1);
+  expect_plain_results(layer, data, 1e-5);
+  set_pixel(data.x, 17, 17, 1);
   set_pixel(data.dy, 17, 18, 1);
   expect_plain_results(layer, data, 1e-5);
 }

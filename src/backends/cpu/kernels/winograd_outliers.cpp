@@ -38,11 +38,13 @@ bool has_large_centre(const WinogradTransforms& transforms, int side, const floa
   return true;
 }
 
-/// The lower median of the tiles that are not all zero.
+/// The lower median of the tiles that are not all zero. It is 0 if they are so few that it could itself be an outlier.
 float typical_size(std::span<const TileSizes> tiles) {
+  constexpr int64_t kFewestTiles = 8;
   float sizes[kMostMarkedTiles] = {}, *end = sizes;
   for (const TileSizes& tile : tiles)
     if (tile.largest > 0) *end++ = tile.largest;
+  if (end - sizes < kFewestTiles) return 0;
   float* const middle = sizes + (end - sizes - 1) / 2;
   std::nth_element(sizes, middle, end);
   return *middle;
@@ -108,8 +110,7 @@ void mark_outliers(std::span<const TileSizes> tiles, bool* marks) {
     const auto [largest, least_corner] = tiles[index];
     if (largest == 0) continue;
     if (least_corner == 0 && !typical) typical = typical_size(tiles);
-    marks[index] |=
-        largest > kLargestTame || stands_out(largest, least_corner > 0 ? least_corner : *typical, kGradientRatio);
+    marks[index] |= largest > kLargestTame || largest > kGradientRatio * (least_corner > 0 ? least_corner : *typical);
   }
 }
 

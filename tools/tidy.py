@@ -160,12 +160,14 @@ def main(build: Path, paths: list[Path]) -> int:
     PASSED.mkdir(parents=True, exist_ok=True)
     version = subprocess.check_output([CLANG_TIDY, "--version"], text=True).partition("Host CPU")[0]
     settings, flags = "".join([version, *map(text_of, SETTINGS)]), flags_by_file(build)
+    # For the users' programs in tests, with the build's warnings.
     outside_build = (
         "-std=c++20",
         "-Wall",
         "-Wextra",
+        "-Wno-missing-field-initializers",
         f"-I{Path('include').resolve()}",
-    )  # as the users' programs in tests
+    )
     sources = [Source(path, flags.get(path.resolve(), outside_build), settings) for path in paths]
     batches = batches_of([source for source in sources if not source.mark.exists()])
     batches.sort(key=lambda batch: -sum(source.lines for source in batch))

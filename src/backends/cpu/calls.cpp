@@ -61,13 +61,13 @@ Routine lower_plainly(const Node& node, Types types) {
 
 }  // namespace
 
-Values emit_step(std::string identity, Lowering lowering, const Values& operands, Types results) {
+Values emit_step(std::string identity, Lowering lowering, const Values& operands, const Types& results) {
   Graph& graph = operands.at(0).graph();
   StepAttributes step{std::move(identity), lowering.unpack};
   step.code = std::move(lowering);
   return append(graph, {.kind = OpKind::BackendOp,
-                        .operands = ids_of(operands, graph),
-                        .results = std::move(results),
+                        .operands = as_operands(operands, graph),
+                        .results = results,
                         .attributes = make_attributes(std::move(step))});
 }
 

@@ -82,6 +82,6 @@ struct Lowering {
 
 /// Adds a `BackendOp` node that `lowering` runs. `identity` must tell apart any two steps that could give different
 /// results of the same types from the same operands, since hoisted results are shared by it.
-Values emit_step(std::string identity, Lowering lowering, const Values& operands, Types results);
+Values emit_step(std::string identity, Lowering lowering, const Values& operands, const Types& results);
 
 }  // namespace cotan::cpu

@@ -45,7 +45,7 @@ std::vector<Sampled> operands_of(const Sampled& value) {
   require_alike(value, [&](const Value& each) {
     const Node& node = each.node();
     const bool is_same_op = node.kind == first.kind || (is_made_up(each) && is_made_up(value[0]));
-    const bool is_same_source = first.kind > OpKind::Parameter || node.name == first.name;
+    const bool is_same_source = first.kind > OpKind::Parameter || node.name == first.name.text();
     return is_same_op && is_same_source && node.operands.size() == first.operands.size() &&
            each.id().result == value[0].id().result && each.rank() == value[0].rank() &&
            each.dtype() == value[0].dtype();

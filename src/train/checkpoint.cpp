@@ -1,4 +1,6 @@
 // Checkpoints: safetensors files of all that a step writes, with the position and the run's identity as metadata.
+#include "train/checkpoint.h"
+
 #include <cmath>
 #include <nlohmann/json.hpp>
 
@@ -7,7 +9,6 @@
 #include "ir/node.h"
 #include "train/finite.h"
 #include "train/selection.h"
-#include "train/trainer_state.h"
 
 namespace cotan {
 namespace {
@@ -17,7 +18,6 @@ using nlohmann::json;
 constexpr const char* kFormat = "cotan-checkpoint";
 constexpr const char* kVersion = "1";
 constexpr const char* kFirstRelease = "0.1";
-constexpr const char* kLoading = "loading a checkpoint";
 constexpr const char* kExamplePrefix = "training/example/";
 constexpr const char* kBestPrefix = "training/best/";
 constexpr std::array<std::string_view, 4> kPlacesOfBest{"none", "latest", "aside", "shown"};  // by `Ratings::Best`
@@ -28,25 +28,6 @@ std::string describe(const Schedule& schedule) {
   constexpr const char* kDecays[] = {"none", "cosine", "linear", "step"};
   return fmt::format("warm-up {}, decay {} over {} steps to {}", schedule.warmup_steps,
                      kDecays[static_cast<int>(schedule.decay)], schedule.decay_steps, schedule.decay_to);
-}
-
-std::string subject_of(const std::string& param) { return fmt::format("{}{}\"", kParamSubject, param); }
-
-/// The devices that shares were measured for.
-std::vector<std::string> devices_of(const Trainer::State& state) {
-  std::vector<std::string> devices;
-  for (const Worker& worker : state.workers()) devices.push_back(to_string(worker.device));
-  return devices;
-}
-
-/// Those of the checkpoint, unless the options give some or the devices are others.
-std::vector<double> shares_after_loading(const Trainer::State& state, const std::string& saved) {
-  if (saved.empty() || !state.group || !state.options.shares.empty()) return state.shares;
-  const json workers = json::parse(saved);
-  if (workers.at("devices").get<std::vector<std::string>>() != devices_of(state)) return state.shares;
-  std::vector<double> shares = workers.at("shares");
-  check_shares(shares, state.workers().size());
-  return shares;
 }
 
 json write_position(const Position& position) {
@@ -80,20 +61,6 @@ void add_best_weights(const Ratings& ratings, TensorFile& file) {
     Tensor& best = file.tensors[kBestPrefix + name] = other;
     if (ratings.best == Ratings::Best::Shown) std::swap(best, file.tensors.at(name));
   }
-}
-
-/// The reverse, which leaves in the file what the stores are to have.
-void take_best_weights(TensorFile& file, Ratings& ratings) {
-  const bool is_apart = ratings.best == Ratings::Best::Aside || ratings.best == Ratings::Best::Shown;
-  for (auto& [name, latest] : file.tensors) {
-    if (!is_apart || !is_weight(name)) continue;
-    const auto best = file.tensors.find(kBestPrefix + name);
-    if (best == file.tensors.end() || best->second.type() != latest.type())
-      fail(ErrorKind::BadFile, "it lacks the best epoch's \"{}\", of {}", name, latest.type());
-    if (ratings.best == Ratings::Best::Shown) std::swap(best->second, latest);
-    ratings.others[name] = best->second.clone().frozen();
-  }
-  std::erase_if(file.tensors, [](const auto& entry) { return entry.first.starts_with(kBestPrefix); });
 }
 
 Position read_position(const json& fields) {
@@ -150,10 +117,6 @@ BatchSignature read_signature(const json& entries, const TensorFile& file, const
   return signature;
 }
 
-ModelProbe probe_of(const Trainer::State& state, BatchSignature batch) {
-  return {state.model_for_run(), std::move(batch), state.options, state.session()};
-}
-
 /// It refers to the store's own memory, since a run that only just fits has no room for a copy.
 TensorFile to_checkpoint(const Trainer::State& state) {
   require(state.has_step(), "there is nothing to save in a checkpoint before the first batch");
@@ -185,179 +148,72 @@ TensorFile to_checkpoint(const Trainer::State& state) {
   return file;
 }
 
-/// A checkpoint's metadata. One that cotan 0.1 wrote has no graph.
-struct Saved {
-  explicit Saved(TensorFile& file) {
-    if (file.metadata["format"] != kFormat) fail(ErrorKind::BadFile, "it is not a cotan checkpoint");
-    if (file.metadata["version"] != kVersion) {
-      fail(ErrorKind::BadFile, "its format has version {}, and this cotan reads {}", file.metadata["version"],
-           kVersion);
-    }
-    const auto field = [&](const char* key) { return json::parse(file.metadata[key]); };
-    settings = field("settings").get<Identity>();
-    params = field("model").get<Identity>();
-    position = read_position(field("position"));
-    batch = read_signature(field("batch"), file);
-    for (const json& each : file.metadata.contains("later_batches") ? field("later_batches") : json::array())
-      later.push_back(read_signature(each, file, later_prefix(later.size())));
-    if (file.metadata.contains("graph")) {
-      const json fields = field("graph");
-      graph = {fields.at("hash"), fields.at("library"), fields.at("responses")};
-    } else {
-      graph.responses = {field("response").get<Response>()};
-    }
-    if (is_from_first_release() || file.metadata["begun_by"] == kFirstRelease) pinned = pinned_params(file);
+PinnedParams pinned_params(const Identity& params, const TensorFile& file) {
+  PinnedParams found;
+  for (const auto& [subject, hash] : params) {
+    if (subject.size() <= kParamSubject.size()) fail(ErrorKind::BadFile, "its list of parameters is damaged");
+    const std::string name = subject.substr(kParamSubject.size(), subject.size() - kParamSubject.size() - 1);
+    found.all.insert(name);
+    if (file.tensors.contains(name) || file.tensors.contains(name + kLoraA)) found.changed.insert(name);
   }
-
-  bool is_from_first_release() const { return graph.hash.empty(); }
-
-  PinnedParams pinned_params(const TensorFile& file) const {
-    PinnedParams found;
-    for (const auto& [subject, hash] : params) {
-      if (subject.size() <= kParamSubject.size()) fail(ErrorKind::BadFile, "its list of parameters is damaged");
-      const std::string name = subject.substr(kParamSubject.size(), subject.size() - kParamSubject.size() - 1);
-      found.all.insert(name);
-      if (file.tensors.contains(name) || file.tensors.contains(name + kLoraA)) found.changed.insert(name);
-    }
-    return found;
-  }
-
-  Identity settings, params;
-  Position position;
-  BatchSignature batch;
-  std::vector<BatchSignature> later;
-  GraphIdentity graph;
-  std::optional<PinnedParams> pinned;
-};
-
-/// A program that was not changed since cotan 0.1 may ask for the same run in other words today.
-void allow_for_new_defaults(Saved& saved, const Trainer::State& state, const Identity* data) {
-  struct Rates {
-    std::string_view optimizer;
-    double then, now;
-  };
-  constexpr Rates kRates[] = {
-      {"adam(", 1e-3, 1e-4}, {"adamw(", 1e-3, 1e-4}, {"muon(", 1e-3, 1e-4}, {"lion(", 1e-4, 1e-5}};
-  std::string& rate = saved.settings["learning rate"];  // the run goes on at that of its position
-  for (const auto& [optimizer, then, now] : kRates) {
-    if (state.optimizer.name.starts_with(optimizer) && state.optimizer.lr == now && rate == fmt::format("{}", then))
-      rate = fmt::format("{}", now);
-  }
-  constexpr const char* kLabels = "data \"labels\"";  // which the command did not read for next-token
-  if (data && data->contains(kLabels) && saved.position.run)
-    saved.position.run->data.emplace(kLabels, data->at(kLabels));
-}
-
-void survey_with(Trainer::State& state, const BatchSignature& batch) {
-  const Feeds example = batch.example();
-  try {
-    BatchSignature signature(example);
-    signature.answers = batch.answers;
-    state.initialize_variables(state.build(example, signature, Phase::Update));
-  } catch (const Error& error) {
-    fail(error.kind(), "its batches do not suit this model: {}", error.what());
-  }
-}
-
-void survey_with(Trainer::State& state, const Saved& saved) {
-  survey_with(state, saved.batch);
-  for (const BatchSignature& batch : saved.later) survey_with(state, batch);
-}
-
-/// Whether the trainer has built a step of the checkpoint's parameters, as far as that is sure without building.
-bool has_same_survey(const Trainer::State& state, const Saved& saved) {
-  const bool may_branch = !saved.batch.answers.empty() || !saved.batch.decisive().empty() || !saved.later.empty();
-  return state.has_step() && state.pinned == saved.pinned && !may_branch && state.survey->later.empty();
-}
-
-/// Whether a fingerprint is of such a tensor of four-bit integers, from a cotan that gave each of them a byte.
-bool had_a_byte_each(std::string_view fingerprint, const TensorType& type) {
-  if (!is_integer(type.dtype) || size_of(type.dtype) != 1 || type.shape.rank() == 0) return false;
-  const Shape shape = type.dtype == DType::U8 ? type.shape.with(-1, 2 * type.shape[-1]) : type.shape;
-  return std::ranges::any_of(std::array{DType::I8, DType::U8}, [&](DType dtype) {
-    const TensorType then{shape, dtype};
-    return then != type && fingerprint.starts_with(to_string(then));
-  });
-}
-
-void require_same_model(const Saved& saved, const TensorFile& file, const Trainer::State& state) {
-  Identity params = saved.params;
-  const Identity own = identity_of(*state.survey);
-  // What such a run never changed may be a constant today. The response covers its values.
-  if (saved.pinned) {
-    for (const std::string& name : saved.pinned->all) {
-      if (!saved.pinned->changed.contains(name) && !own.contains(subject_of(name))) params.erase(subject_of(name));
-    }
-  }
-  // It also covers the values of what is held in another form today.
-  for (const auto& [name, value] : state.survey->params) {
-    const auto entry = params.find(subject_of(name));
-    if (entry != params.end() && had_a_byte_each(entry->second, value.type())) entry->second = own.at(entry->first);
-  }
-  require_same(params, own, "it");
-  require_same_graph(saved.graph, probe_of(state, saved.batch));
-  for (const auto& [name, type] : state.variables) {
-    const auto tensor = file.tensors.find(name);
-    if (tensor == file.tensors.end()) fail(ErrorKind::BadFile, "it lacks \"{}\"", name);
-    if (tensor->second.type() != type)
-      fail(ErrorKind::BadFile, "its \"{}\" is {}, not {}", name, tensor->second.type(), type);
-  }
-}
-
-/// The same on a trainer of its own, for a checkpoint that would change which parameters `state` has.
-void require_same_model_apart(const Saved& saved, const TensorFile& file, const Trainer::State& state) {
-  TrainerOptions alone = state.options;
-  alone.device = state.session().device();
-  alone.devices = {};
-  alone.shares = {};
-  alone.across_ranks = false;
-  Trainer::State trial(state.model, state.loss, state.optimizer, alone);
-  trial.pinned = saved.pinned;
-  survey_with(trial, saved);
-  require_same_model(saved, file, trial);
-}
-
-void check_and_load(Trainer::State& state, TensorFile& file, const Identity* data) {
-  Saved saved(file);
-  Position& position = saved.position;
-  if (saved.is_from_first_release()) allow_for_new_defaults(saved, state, data);
-  require_same(saved.settings, state.settings(), "it");
-  if (data && position.run) require_same(position.run->data, *data, "it");
-  const bool keeps_params = has_same_survey(state, saved);
-  keeps_params ? require_same_model(saved, file, state) : require_same_model_apart(saved, file, state);
-  std::vector<double> shares = shares_after_loading(state, file.metadata["workers"]);
-
-  if (data && state.position.batches > 0 && state.position.batches >= position.batches) {
-    std::optional<Run>& own = state.position.run;
-    if (own && own->data == *data) return;
-    own = std::move(position.run);
-    state.position.ratings.forget();  // they may be of another run
-    return;
-  }
-  take_best_weights(file, position.ratings);
-  if (!keeps_params) {
-    state.start_over(std::move(saved.pinned));
-    survey_with(state, saved);
-  }
-  for (const auto& [name, tensor] : file.tensors) {
-    // A view would keep the whole file in memory.
-    if (!name.starts_with(kExamplePrefix)) state.set_variable(name, tensor.clone());
-  }
-  state.position = std::move(position);
-  state.shares = std::move(shares);
-}
-
-void load(Trainer::State& state, TensorFile file, const std::string& source, const Identity* data) {
-  try {
-    check_and_load(state, file, data);
-  } catch (const json::exception& error) {
-    fail(ErrorKind::BadFile, "cannot resume from {}: its metadata is damaged: {}", source, error.what());
-  } catch (const Error& error) {
-    fail(error.kind(), "cannot resume from {}: {}", source, error.what());
-  }
+  return found;
 }
 
 }  // namespace
+
+Saved::Saved(TensorFile& file) try {
+  if (file.metadata["format"] != kFormat) fail(ErrorKind::BadFile, "it is not a cotan checkpoint");
+  if (file.metadata["version"] != kVersion)
+    fail(ErrorKind::BadFile, "its format has version {}, and this cotan reads {}", file.metadata["version"], kVersion);
+  const auto field = [&](const char* key) { return json::parse(file.metadata[key]); };
+  settings = field("settings").get<Identity>();
+  params = field("model").get<Identity>();
+  position = read_position(field("position"));
+  batch = read_signature(field("batch"), file);
+  for (const json& each : file.metadata.contains("later_batches") ? field("later_batches") : json::array())
+    later.push_back(read_signature(each, file, later_prefix(later.size())));
+  if (file.metadata.contains("graph")) {
+    const json fields = field("graph");
+    graph = {fields.at("hash"), fields.at("library"), fields.at("responses")};
+  } else {
+    graph.responses = {field("response").get<Response>()};
+  }
+  if (file.metadata.contains("workers")) {
+    const json workers = field("workers");
+    workers.at("devices").get_to(devices);
+    workers.at("shares").get_to(shares);
+  }
+  if (is_from_first_release() || file.metadata["begun_by"] == kFirstRelease) pinned = pinned_params(params, file);
+} catch (const json::exception& error) {
+  fail(ErrorKind::BadFile, "its metadata is damaged: {}", error.what());
+}
+
+void leave_variables(TensorFile& file, Ratings& ratings) {
+  const bool is_apart = ratings.best == Ratings::Best::Aside || ratings.best == Ratings::Best::Shown;
+  for (auto& [name, latest] : file.tensors) {
+    if (!is_apart || !is_weight(name)) continue;
+    const auto best = file.tensors.find(kBestPrefix + name);
+    if (best == file.tensors.end() || best->second.type() != latest.type())
+      fail(ErrorKind::BadFile, "it lacks the best epoch's \"{}\", of {}", name, latest.type());
+    if (ratings.best == Ratings::Best::Shown) std::swap(best->second, latest);
+    ratings.others[name] = best->second.clone().frozen();
+  }
+  std::erase_if(file.tensors, [](const auto& entry) {
+    return entry.first.starts_with(kBestPrefix) || entry.first.starts_with(kExamplePrefix);
+  });
+}
+
+std::string subject_of(const std::string& param) { return fmt::format("{}{}\"", kParamSubject, param); }
+
+std::vector<std::string> devices_of(const Trainer::State& state) {
+  std::vector<std::string> devices;
+  for (const Worker& worker : state.workers()) devices.push_back(to_string(worker.device));
+  return devices;
+}
+
+ModelProbe probe_of(const Trainer::State& state, BatchSignature batch) {
+  return {state.model_for_run(), std::move(batch), state.options, state.session()};
+}
 
 /// The workers, the threads and recomputation are left out: they change no more than rounding.
 Identity Trainer::State::settings() const {
@@ -385,23 +241,6 @@ Identity identity_of(const Survey& survey) {
   return survey.fingerprints;
 }
 
-void Trainer::State::restore(const std::filesystem::path& path, const Identity* data) {
-  if (job.size() == 1) return load(*this, load_tensors(path), path.string(), data);
-  const Tensor bytes = job.from_first_rank(kLoading, [&] {  // the other machines need not see the file
-    const auto [contents, owner] = read_file(path);
-    return Tensor::wrap(static_cast<const void*>(contents.data()), {{std::ssize(contents)}, DType::U8}, owner);
-  });
-  job.agree(kLoading, {}, [&] {
-    TensorFile file;
-    try {
-      file = load_tensors(std::as_bytes(bytes.data<uint8_t>()));
-    } catch (const Error& error) {
-      fail(error.kind(), "{}: {}", path.string(), error.what());
-    }
-    load(*this, std::move(file), path.string(), data);
-  });
-}
-
 void Trainer::save_checkpoint(const std::filesystem::path& path) const {
   if (state_->job.rank() > 0) return;
   check_output(path, {FileKind::Checkpoint});
@@ -409,12 +248,5 @@ void Trainer::save_checkpoint(const std::filesystem::path& path) const {
   write_file(path, save_checkpoint());
 }
 std::vector<std::byte> Trainer::save_checkpoint() const { return to_safetensors(to_checkpoint(*state_)); }
-
-void Trainer::load_checkpoint(const std::filesystem::path& path) { state_->restore(path, nullptr); }
-void Trainer::load_checkpoint(std::span<const std::byte> bytes) {
-  const Job& job = state_->job;
-  job.agree(kLoading, {{"checkpoint", job.size() > 1 ? fingerprint(text_of(bytes)) : ""}},
-            [&] { load(*state_, load_tensors(bytes), "the checkpoint", nullptr); });
-}
 
 }  // namespace cotan

@@ -73,11 +73,16 @@ class Sysfs {
   /// the first processor's, since blocks are cut by it, and results should not depend on the affinity mask.
   int64_t cache_share(int level) const {
     const std::string cache = path(0, level == 1 ? "cache/index0/" : "cache/index2/");
-    const size_t cores = read_processors(cache + "shared_cpu_list").size() / threads_per_core();
-    return read_integer(cache + "size") * 1024 / std::max<int64_t>(1, static_cast<int64_t>(cores));
+    // No cores share a level 1 cache. A virtual machine that says so has made up its lists, but not the sizes.
+    const bool is_believed = cores_sharing(path(0, "cache/index0/")) == 1;
+    return read_integer(cache + "size") * 1024 / (is_believed ? cores_sharing(cache) : 1);
   }
 
  private:
+  int64_t cores_sharing(const std::string& cache) const {
+    return std::max<int64_t>(1, std::ssize(read_processors(cache + "shared_cpu_list")) / threads_per_core());
+  }
+
   std::string path(int processor, const char* file) const {
     return folder_ + "/system/cpu/cpu" + std::to_string(processor) + "/" + file;
   }

@@ -82,6 +82,15 @@ TEST_F(MadeUpMachine, WithLittleCoresThatShareTheirSecondCache) {
   EXPECT_EQ(topology.l2_bytes, 512 << 10);
 }
 
+TEST_F(MadeUpMachine, ThatSaysAllCoresShareEveryCacheHasTheWholeSizes) {
+  for (const std::string cache : {"cache/index0/", "cache/index2/"}) write(0, cache + "shared_cpu_list", range(0, 32));
+  write(0, "cache/index0/size", "32K");
+  write(0, "cache/index2/size", "512K");
+  const Topology topology = read_first(32);
+  EXPECT_EQ(topology.l1_bytes, 32 << 10);
+  EXPECT_EQ(topology.l2_bytes, 512 << 10);
+}
+
 TEST_F(MadeUpMachine, ThatSaysNothingOrNonsenseHasACoreForEachProcessor) {
   write(1, "topology/thread_siblings_list", "none");
   write(2, "cpu_capacity", "-5");

@@ -253,6 +253,7 @@ const Replica::Compiled& Trainer::State::program_for(size_t replica, Feeds& batc
                          std::move(program), target_rules(graph),
                          call.has_stages() ? std::optional(call.path()) : std::nullopt, std::move(reads),
                          trained.size()});
+    compiled.remove_if([&](const Replica::Compiled& entry) { return entry.trained_count != trained.size(); });
     evict(compiled, position.batches);
   }
   std::ranges::move(call.held_feeds(compiled.front().reads), std::back_inserter(batch));

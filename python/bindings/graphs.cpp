@@ -120,7 +120,7 @@ void bind_value(nb::class_<Value>& value) {
       });
   value.def("__getitem__", index_value, "index"_a.none());
   value.def("__bool__", [](const Value& /*self*/) -> bool {
-    throw nb::type_error("a Value has no truth until its graph runs; use cotan.where or cotan.known_value");
+    throw nb::type_error("a Value has no truth until its graph runs; use cotan.where, cotan.cond or cotan.known_value");
   });
   // By identity, so that a dict never calls `==`, which is an op.
   value.def("__hash__", [](const Value& self) { return reinterpret_cast<intptr_t>(&self); });

@@ -36,7 +36,9 @@ class Flattened {
   Flattened() = default;
   explicit Flattened(nb::handle tree)
       : tree_(map_leaves(tree, [&](nb::handle leaf) {
-          if (!nb::isinstance<Value>(leaf)) refuse(leaf, "a Value, None, or a tuple, list or dict of those");
+          if (!nb::isinstance<Value>(leaf))
+            refuse(leaf,
+                   "a Value (`graph.full([], 0)` makes one of a number), None, or a tuple, list or dict of those");
           values_.push_back(nb::cast<Value>(leaf));
           return nb::cast(nb::borrow(Py_Ellipsis));
         })) {}

@@ -63,6 +63,14 @@ bool equal_but_for_ones(const Shape& a, const Shape& b) {
   return first == second;
 }
 
+/// How a target of another shape might come to suit the output.
+const char* advice_for(const Shape& target, const Shape& output) {
+  const bool is_by_row = output.rank() > 2 && target.rank() > 0 && target[0] == output[0] &&
+                         (target.rank() == 1 || (target.rank() == 2 && (target[1] == 1 || target[1] == output[-1])));
+  return is_by_row ? "; for one target a row, a new head must pool the positions (its option `pooling`, or --pool mean)"
+                   : kForOtherOutputs;
+}
+
 /// A target for each element of the prediction. Broadcasting would compare every row with every other.
 Value elementwise_target(const Value& prediction, const std::string& name, std::string_view loss) {
   const Value target = declare_target(prediction.graph(), name, prediction.type());
@@ -71,7 +79,8 @@ Value elementwise_target(const Value& prediction, const std::string& name, std::
   };
   const Shape &given = target.shape(), &wanted = prediction.shape();
   require(given == wanted || extends(given, wanted) || extends(wanted, given),
-          "{}: the target \"{}\" is {}, but the model's output is {}{}", loss, name, given, wanted, kForOtherOutputs);
+          "{}: the target \"{}\" is {}, but the model's output is {}{}", loss, name, given, wanted,
+          advice_for(given, wanted));
   return cast(reshape_like(target, prediction), prediction.dtype());
 }
 
@@ -141,7 +150,7 @@ class Classification {
     if (equal_but_for_ones(given.shape(), output_)) return against_probabilities(reshape_to(given, output_));
     require(equal_but_for_ones(given.shape(), labels_),
             "{}: the target \"{}\" is {}, but the model's output {} needs labels {}{}", loss_, target_, given.shape(),
-            output_, labels_, kForOtherOutputs);
+            output_, labels_, advice_for(given.shape(), output_));
     const bool is_sequence = labels_.rank() == 2 && labels_[position_axis()] > 1;
     require(is_sequence || options_.shift != true, "{}: the labels {} are not sequences, so they cannot be shifted",
             loss_, labels_);

@@ -2,6 +2,7 @@
 
 #include "ops/bodies.h"
 #include "ops/building.h"
+#include "ops/guard.h"
 #include "ops/quantized.h"
 #include "ops/rewrite.h"
 #include "train/fused_output.h"
@@ -49,9 +50,10 @@ std::vector<Graph::Param> trained_params(const Value& loss, const TrainerOptions
     return options.lora.rank == 0 && shape.rank() > 0 && (dtype == DType::U8 || dtype == DType::I8);
   };
   require(!params.empty() || !earlier.empty(),
-          "there is nothing to train: the loss depends on no trainable float parameter that is chosen{}",
+          "there is nothing to train: the loss depends on no trainable float parameter that is chosen{}{}",
           std::ranges::any_of(graph.params(), is_quantized) ? ". Quantized weights are trained with LoRA (--lora RANK)"
-                                                            : "");
+                                                            : "",
+          has_guards(graph) ? ". The first batch must reach one, and it may have taken another branch" : "");
   // By name, so that the global norm's rounding does not depend on the order of declaration.
   std::sort(params.begin(), params.end(), [](const auto& a, const auto& b) { return a.name < b.name; });
   return params;

@@ -183,6 +183,27 @@ def test_an_update_applies_what_was_accumulated_on_other_branches(declares_early
             np.testing.assert_allclose(each.weights()[name], value, atol=1e-6)
 
 
+@pytest.mark.parametrize("options", [{"accumulate": 3}, {"accumulate": 3, "lora_rank": 2, "devices": ["cpu"] * 2}])
+def test_a_run_resumes_exactly_from_before_and_after_it_reaches_a_branch(options):
+    batches, checkpoints = [LEFT, LEFT, LEFT, RIGHT, NEITHER, LEFT, RIGHT], []
+    whole = trainer_of(routed(declares_early=False), **options)
+    for batch in batches:
+        whole.step(batch)
+        checkpoints.append(whole.save_checkpoint())
+    for done in 3, 4:
+        resumed = trainer_of(routed(declares_early=False), **options)
+        resumed.load_checkpoint(checkpoints[done - 1])
+        for batch in batches[done:]:
+            resumed.step(batch)
+        for name, value in whole.weights().items():
+            np.testing.assert_array_equal(resumed.weights()[name], value)
+
+
+def test_a_first_batch_that_reaches_nothing_chosen_says_so():
+    with pytest.raises(cotan.Error, match=r"nothing to train.*another branch"):
+        trainer_of(routed(), train_only=["right"]).step(LEFT)
+
+
 def test_lora_says_why_it_cannot_adapt():
     trainer = trainer_of(routed(right="transposed"), lora_rank=2)
     with pytest.raises(cotan.Error, match="it may have taken another branch"):

@@ -541,3 +541,12 @@ def test_a_stop_that_comes_while_workers_update_lets_the_step_finish():
         trainer.step(batch)
     assert trainer.steps == 2
     np.testing.assert_allclose(trainer.weights()["w"], [1 - 0.8**2], rtol=1e-5)
+
+
+def test_a_number_as_a_carry_is_told_how_to_become_a_value():
+    def count_from(start):
+        return cotan.Func("count", lambda g: cotan.while_loop(lambda i: i < 3, lambda i: i + 1, start(g)))
+
+    with pytest.raises(TypeError, match=r"graph\.full"):
+        count_from(lambda g: 0).run_on(SESSION, {})
+    assert np.asarray(count_from(lambda g: g.full([], 0, "i64")).run_on(SESSION, {})[0].to("cpu")) == 3

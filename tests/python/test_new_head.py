@@ -368,3 +368,13 @@ def test_the_old_class_names_are_dropped_only_with_the_old_classes():
 
     assert keys(cotan.with_new_head(load(source), 2)) == {"author", "input_names"}
     assert keys(load(source).with_outputs("z")) > names.keys()
+
+
+@pytest.mark.parametrize(
+    ("loss", "target"), [(cotan.cross_entropy_loss("t"), np.int64([0, 1, 1, 0])), (cotan.mse_loss("t"), normal(4, 2))]
+)
+def test_a_target_for_each_row_asks_for_pooling(loss, target):
+    model, batch = imported(LAYOUTS["NLC"][0], "float[n, s, 3] x"), {"x": normal(4, 5, 3), "t": target}
+    with pytest.raises(cotan.Error, match="a new head must pool the positions"):
+        cotan.Trainer(cotan.with_new_head(model, 2), loss, cotan.AdamW()).step(batch)
+    assert not cotan.Trainer(cotan.with_new_head(model, 2, pooling="mean"), loss, cotan.AdamW()).step(batch).skipped()

@@ -70,3 +70,12 @@ def test_a_map_is_cast_to_a_row(settings):
 def test_a_refusal_names_its_cause(node, declared, cause):
     with pytest.raises(cotan.Error, match=cause):
         run_in_cotan(make_model(f"y = {node}", declared), {"x": {0: 1.0}} if "map" in declared else IMAGE)
+
+
+def test_a_refusal_names_a_tensor_to_cut_at():
+    model = make_model("r = Relu(x) a = Add(x, r) y = Neg(a)", "float[2] x")
+    model.graph.node[1].op_type = "Unheard"
+    with pytest.raises(cotan.Error, match='opens what comes before them, such as "r"'):
+        cotan.load_onnx(model.SerializeToString())
+    (found,) = cotan.load_onnx(model.SerializeToString(), outputs=["r"]).run({"x": np.float32([-1, 2])})
+    np.testing.assert_array_equal(found.to("cpu"), [0, 2])

@@ -206,6 +206,21 @@ struct Gaps {
   }
 };
 
+/// It names a tensor, since no verb lists those of a model that does not open.
+std::string advice_to_cut(const GraphDef& graph) {
+  const std::string advice = ". The option `outputs`, or --cut, opens what comes before them";
+  std::set<std::string_view> computed;
+  for (const NodeDef& node : graph.nodes) {
+    if (!find_importer(node.domain, node.op_type)) {
+      const auto is_computed = [&](const std::string& name) { return !name.empty() && computed.contains(name); };
+      const auto input = std::ranges::find_if(node.inputs, is_computed);
+      return input == node.inputs.end() ? advice : fmt::format("{}, such as \"{}\"", advice, *input);
+    }
+    computed.insert(node.outputs.begin(), node.outputs.end());
+  }
+  return advice;
+}
+
 }  // namespace
 
 void sort_nodes(Model& model) {
@@ -242,8 +257,7 @@ void check_support(const GraphDef& graph) {
     list += fmt::format("{}{} (node \"{}\")", list.empty() ? "" : "; ", part, node);
   for (const std::string& other : gaps.others) list += (list.empty() ? "" : "; ") + other;
   if (list.empty()) return;
-  const char* way_out = gaps.ops.empty() ? "" : ". The option `outputs`, or --cut, opens what comes before them";
-  fail(ErrorKind::Unsupported, "cotan does not support {}{}", list, way_out);
+  fail(ErrorKind::Unsupported, "cotan does not support {}{}", list, gaps.ops.empty() ? "" : advice_to_cut(graph));
 }
 
 }  // namespace cotan::onnx

@@ -177,7 +177,7 @@ struct [[gnu::visibility("hidden")]] Trainer::State {
   /// Before a step: the stores get the latest weights, and the best are safe from it.
   void set_best_aside();
 
-  // Checkpoints, in checkpoint.cpp.
+  // Checkpoints, in checkpoint.cpp and resuming.cpp.
 
   /// Loads a checkpoint, or changes nothing. With `data`, one of a run on other data is refused too, and one that this
   /// trainer has already passed gives only the run's place.

@@ -54,13 +54,13 @@ Routine lower_alone(const Site& site) {
 }
 
 Values emit_routine(const Node& node, const ChannelNormShape& shape, Lowering lowering,
-                    void (*call)(const ChannelNorm&, const Invocation&), const Values& operands, Types results) {
+                    void (*call)(const ChannelNorm&, const Invocation&), const Values& operands, const Types& results) {
   const std::string name = fmt::format("{}{}", op_of(node).name, suffix_for(shape.activation));
   lowering.lower = [=](const Site& site) -> Routine {
     const ChannelNorm plan(shape, site.threads);
     return {name, plan.scratch_bytes(), [plan, call](const Invocation& run) { call(plan, run); }};
   };
-  return emit_step(name + " " + node.attributes->text, std::move(lowering), operands, std::move(results));
+  return emit_step(name + " " + node.attributes->text, std::move(lowering), operands, results);
 }
 
 /// Gives the activation's result, the mean, the variance and the factors.

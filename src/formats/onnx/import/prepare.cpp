@@ -208,7 +208,7 @@ struct Gaps {
 
 /// It names a tensor, since no verb lists those of a model that does not open.
 std::string advice_to_cut(const GraphDef& graph) {
-  const std::string advice = ". The option `outputs`, or --cut, opens what comes before them";
+  std::string advice = ". The option `outputs`, or --cut, opens what comes before them";
   std::set<std::string_view> computed;
   for (const NodeDef& node : graph.nodes) {
     if (!find_importer(node.domain, node.op_type)) {

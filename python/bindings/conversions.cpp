@@ -1,18 +1,12 @@
 // The spellings that Python may use for the library's small types.
 #include "conversions.h"
 
-#include <unistd.h>
-
 #include <cctype>
+
+#include "shutdown.h"
 
 namespace bindings {
 namespace {
-
-/// Python ends a daemon thread that wants the GIL during shutdown by unwinding its stack, which aborts the process at
-/// the first C++ frame that must not throw. The thread stops here instead.
-[[noreturn]] void wait_for_exit() {
-  while (true) pause();
-}
 
 /// Lower case, with only letters and digits.
 std::string plain(std::string_view name) {

@@ -3,6 +3,7 @@
 
 #include "boundary.h"
 #include "callbacks.h"
+#include "shutdown.h"
 
 namespace bindings {
 
@@ -15,6 +16,7 @@ void bind_stopping(nb::module_& module);
 namespace {
 
 void raise_in_python(const std::exception_ptr& thrown, void* /*payload*/) {
+  if (!thrown) wait_for_exit();  // this unwinding is no C++ exception
   try {
     std::rethrow_exception(thrown);
   } catch (CallbackError& error) {
@@ -46,6 +48,7 @@ NB_MODULE(_core, module) {
   bind_recurrent(module);
   bind_loops(module);
   bind_stopping(module);
+  hold_daemon_threads_at_exit();
   bind_quantized(module);
   bind_models(module);
   bind_bounds(module);

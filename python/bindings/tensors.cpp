@@ -203,7 +203,9 @@ Tensor to_tensor(nb::handle object, DType floats) {
   if (nb::hasattr(object, "__dlpack__")) {
     if (auto tensor = share(object)) return *tensor;
   }
-  const nb::object dense = arrays().attr("dense")(object, floats == DType::F64);
+  nb::object dense;
+  // If Python ends the thread in there, it stops before the caller's objects are freed without the GIL.
+  with_gil([&] { dense = arrays().attr("dense")(object, floats == DType::F64); });
   if (dense[0].is_none()) refuse_elements();
   const bool is_bfloat16 = nb::cast<bool>(dense[1]);
   if (auto tensor = share(dense[0], is_bfloat16 ? std::optional(DType::BF16) : std::nullopt)) return *tensor;

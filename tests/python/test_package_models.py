@@ -228,6 +228,28 @@ def test_a_forked_child_runs_and_compiles():
     assert [np.unique(result).tolist() for result in results] == [[300], [400]]
 
 
+@pytest.mark.parametrize("call", ["func.run_on('cpu', {'x': Endless()})", "cotan.Graph().full([], Endless())"])
+def test_exit_is_quiet_while_a_daemon_thread_is_in_python_code_that_cotan_called(call):
+    script = f"""
+import sys, threading, time, cotan
+func = cotan.Func("f", lambda g: g.input("x", [None]) * 2)
+started = threading.Event()
+class Endless:
+    def __index__(self, *arguments, **options):
+        while True:
+            started.set()
+    __array__ = __index__
+class SlowToGo:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.2)
+sys.modules["slow"] = SlowToGo()
+threading.Thread(target=lambda: {call}, daemon=True).start()
+started.wait()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60, check=False)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_exit_is_quiet_while_a_daemon_thread_runs():
     script = """
 import threading, numpy, cotan

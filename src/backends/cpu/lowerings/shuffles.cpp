@@ -3,6 +3,7 @@
 #include "backends/cpu/lowerings/layer_graph.h"
 #include "backends/cpu/lowerings/layer_rewrites.h"
 #include "ops/rewrite.h"
+#include "transforms/raise_matchers.h"
 
 namespace cotan::cpu {
 namespace {
@@ -16,8 +17,6 @@ struct Shuffle {
   int64_t groups;
 };
 
-Value operand_of(const Value& x) { return x.graph().value(x.node().operands[0]); }
-
 /// The shuffle that a reshape of `swapped` completes, if any.
 std::optional<Shuffle> find_shuffle(const Node& reshape, const Value& swapped) {
   const auto& [shape, dtype] = reshape.results[0];
@@ -25,12 +24,12 @@ std::optional<Shuffle> find_shuffle(const Node& reshape, const Value& swapped) {
   const auto* transpose = find_attributes<TransposeAttributes>(swapped.node());
   if (!transpose || (transpose->order != Ints{0, 2, 1, 3, 4} && transpose->order != Ints{0, 2, 1, 3}))
     return std::nullopt;
-  const Value grouped = operand_of(swapped);
+  const Value grouped = operand(swapped);
   const int64_t groups = grouped.shape()[1];
-  if (grouped.node().kind != OpKind::Reshape || operand_of(grouped).shape() != shape) return std::nullopt;
+  if (grouped.node().kind != OpKind::Reshape || operand(grouped).shape() != shape) return std::nullopt;
   if (grouped.shape()[0] != shape[0] || groups * grouped.shape()[2] != shape[1] || groups > kMostGroups)
     return std::nullopt;
-  return Shuffle{operand_of(grouped), groups};
+  return Shuffle{operand(grouped), groups};
 }
 
 /// Each group of the channels, channels last: the parts of a concat if those are the groups, and otherwise slices.

@@ -6,6 +6,7 @@
 #include "backends/cpu/lowerings/families.h"
 #include "ops/building.h"
 #include "ops/rewrite.h"
+#include "transforms/raise_matchers.h"
 
 namespace cotan::cpu {
 namespace {
@@ -19,12 +20,10 @@ struct Bags {
   Value terms;    ///< [..., terms, columns]
 };
 
-Value operand_of(const Value& value, size_t index = 0) { return value.graph().value(value.node().operands[index]); }
-
 bool takes_whole_rows(const Value& gather, int64_t columns) {
   if (gather.node().kind != OpKind::Gather || gather.rank() != 2 || gather.shape()[1] != columns) return false;
-  const int64_t entries = operand_of(gather).shape()[0];
-  return attributes<IndexAttributes>(gather.node()).axis == 0 && operand_of(gather, 1).shape()[1] == 1 && entries > 0 &&
+  const int64_t entries = operand(gather).shape()[0];
+  return attributes<IndexAttributes>(gather.node()).axis == 0 && operand(gather, 1).shape()[1] == 1 && entries > 0 &&
          entries <= INT32_MAX;
 }
 
@@ -36,10 +35,10 @@ std::optional<Bags> find_bags(const Node& sum, const Value& terms) {
     return {};
   if (shape.element_count() == 0 || shape[-1] < kLeastColumns || shape[-2] > kMostTerms) return {};
   for (const size_t side : {0, 1}) {
-    const Value rows = operand_of(terms, side), spread = operand_of(terms, 1 - side);
-    const Value gather = rows.node().kind == OpKind::Reshape ? operand_of(rows) : rows;
+    const Value rows = operand(terms, side), spread = operand(terms, 1 - side);
+    const Value gather = rows.node().kind == OpKind::Reshape ? operand(rows) : rows;
     if (spread.node().kind != OpKind::Broadcast || !takes_whole_rows(gather, shape[-1])) continue;
-    const Value weights = operand_of(spread);
+    const Value weights = operand(spread);
     if (weights.shape()[-1] == 1) return Bags{gather, weights, terms};
   }
   return {};
@@ -61,10 +60,10 @@ Routine lower_bags(const Site& site) {
 }
 
 Values emit_bags(const Bags& bags, const TensorType& result) {
-  const Value table = operand_of(bags.gather);
+  const Value table = operand(bags.gather);
   const AttributesPtr gather = bags.gather.node().attributes;
   const Shape terms = bags.terms.shape();
-  const Value rows = checked_indices(operand_of(bags.gather, 1), table.shape()[0], gather);
+  const Value rows = checked_indices(operand(bags.gather, 1), table.shape()[0], gather);
   return emit_step("weighted rows", {.lower = lower_bags, .flops = 2.0 * terms.element_count()},
                    {table, rows, broadcast_to(bags.weights, terms.with(terms.rank() - 1, 1))}, {result});
 }

@@ -6,8 +6,6 @@
 #include "formats/onnx/import/scope.h"
 #include "formats/onnx/import/strings.h"
 #include "formats/onnx/nodes.h"
-#include "ir/graph_state.h"
-#include "transforms/guarded_reads.h"
 #include "transforms/known_values.h"
 
 namespace cotan::onnx {
@@ -69,9 +67,6 @@ const Values& Call::sequence(size_t input) const {
 
 Tensor Call::known(size_t input) const {
   const Value& value = operator[](input);
-  const auto computed = state_of(graph).known.find(value.id().node);
-  if (computed != state_of(graph).known.end() && !find_annotation<GuardedReads>(graph))
-    return computed->second[value.id().result];
   return known(value, '"' + node.inputs[input] + '"');
 }
 

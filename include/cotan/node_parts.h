@@ -72,7 +72,11 @@ class SharedText {
   operator const std::string&() const { return text(); }
   operator std::string_view() const { return text_ ? std::string_view(*text_) : std::string_view(); }
   bool empty() const { return !text_; }
-  bool operator==(std::string_view other) const { return std::string_view(*this) == other; }
+  template <std::convertible_to<std::string_view> Text>
+  bool operator==(const Text& other) const {
+    return std::string_view(*this) == std::string_view(other);
+  }
+  bool operator==(const SharedText& other) const { return *this == std::string_view(other); }
 
  private:
   std::shared_ptr<const std::string> text_;  ///< Null if it is empty.

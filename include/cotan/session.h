@@ -73,7 +73,7 @@ class Session {
  public:
   Session(Device device = Device::Auto) : device_(device) {}
   [[nodiscard]] Session with_policy(PrecisionPolicy policy) const;
-  /// 0, the default, uses every core that the process may.
+  /// 0, the default, is one for each physical core that the process may use.
   [[nodiscard]] Session with_threads(int threads) const;
   /// Only `Ane` heeds this.
   [[nodiscard]] Session with_compute_units(ComputeUnits units) const;

@@ -59,8 +59,8 @@ std::vector<Tensor> Slab::take_present(std::span<const TensorType> types, int th
   for (const TensorType& type : types) tensors.push_back(take(type));
   if (first >= next_) return tensors;
   // It goes a little further, so that the threads have equal shares.
-  const int64_t pages = std::min(cpu::round_up(cpu::ceil_div(next_ - first, kLargePageBytes), threads),
-                                 cpu::ceil_div(end_ - first, kLargePageBytes));
+  const int64_t pages = std::min(cpu::round_up(ceil_div(next_ - first, kLargePageBytes), threads),
+                                 ceil_div(end_ - first, kLargePageBytes));
   cpu::parallel_for(threads, pages, [&](int64_t page, int) { first[page * kLargePageBytes] = 0; });
   present_ = first + std::min(pages * kLargePageBytes, end_ - first);
   return tensors;

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "backends/cpu/function_ref.h"
+#include "ir/ceil_div.h"
 
 namespace cotan::cpu {
 
@@ -27,7 +28,6 @@ void parallel_ranges(int threads, int64_t count, double cycles_per_item,
 /// Where part `index` starts when `count` items are cut into `parts` nearly equal runs.
 constexpr int64_t part_start(int64_t count, int64_t parts, int64_t index) { return count * index / parts; }
 
-constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
 
 }  // namespace cotan::cpu

@@ -18,10 +18,7 @@ PaddedImage image_for_sweeps(const ConvolutionShape& shape, int64_t channels, co
 /// Whether the layer is pointwise and has fewer outputs than inputs. Then dy is the better A, which gets transposed,
 /// and x is only packed, a block at a time in cache.
 bool is_projection(const ConvolutionShape& shape) {
-  const auto is_pointwise = [](const WindowAxis& axis) {
-    return axis.kernel == 1 && axis.stride == 1 && axis.pad_before == 0 && axis.input == axis.output;
-  };
-  return shape.groups == 1 && shape.out_channels < shape.in_channels && std::ranges::all_of(shape.window, is_pointwise);
+  return shape.groups == 1 && shape.out_channels < shape.in_channels && keeps_pixels(shape.window);
 }
 
 /// A strip reads one channel of hundreds of pixels, which stay in L1 only if they are close together.

@@ -33,12 +33,6 @@ constexpr double kLeastNarrowShare = 0.8;
 // For estimating the work: a core's multiply-adds in a cycle, and the rows that take as long as fetching B does.
 constexpr double kProductsPerCycle = 64, kRowsPerFetch = 4;
 
-bool is_pointwise(const Window& window) {
-  return std::ranges::all_of(window, [](const WindowAxis& axis) {
-    return axis.kernel == 1 && axis.stride == 1 && axis.pad_before == 0 && axis.input == axis.output;
-  });
-}
-
 Measures choose_measures(Isa isa, int64_t rows, int64_t columns, int32_t zero_point) {
   if (has_dot_product(isa) || (zero_point != 0 && rows < kLeastRowsForLaneSums)) return Measures::None;
   return columns < kLeastColumnsForEnergy ? Measures::Peak : Measures::PeakAndEnergy;
@@ -94,7 +88,7 @@ IntegerProduct::IntegerProduct(const IntegerProductShape& shape, int threads)
       slabs_(ceil_div(shape.columns, kSlabColumns)),
       panel_(depth_),
       flips_a_(shape.a_is_signed != multiplies_signed_rows(isa_)),
-      reads_in_place_(!flips_a_ && is_pointwise(shape.window)) {
+      reads_in_place_(!flips_a_ && keeps_pixels(shape.window)) {
   if (shape.matrices * rows_ * slabs_ == 0) return;
   choose_blocks(threads);
   lay_out_scratch();

@@ -20,10 +20,6 @@ constexpr int64_t kTasksPerThread = 4;
 // Shares of the expansion that are computed twice, where threads meet: a harmless one, and one that eats all the gain.
 constexpr double kSmallOverlap = 0.04, kLargeOverlap = 0.12;
 
-int64_t span_of(const WindowAxis& axis, int64_t outputs) {
-  return (outputs - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1;
-}
-
 int64_t depth_of(const std::optional<ConvolutionShape>& layer) {
   return layer ? layer->in_channels / layer->groups * kernel_taps(layer->window) : 0;
 }

@@ -106,12 +106,9 @@ LinePlace LineWinograd::Lines::result_place(int64_t image, int64_t phase, Interv
 }
 
 bool LineWinograd::suits(const ConvolutionShape& shape) {
-  const auto is_still = [](const WindowAxis& axis) {
-    return axis.kernel == 1 && axis.stride == 1 && axis.pad_before == 0 && axis.input == axis.output;
-  };
   const auto& [depth, height, width] = shape.window;
   const int64_t lanes = microkernels(active_isa()).lanes;
-  const bool is_along_a_line = is_still(depth) && is_still(height) && width.stride == 1 && width.kernel >= 3;
+  const bool is_along_a_line = keeps_pixels(depth) && keeps_pixels(height) && width.stride == 1 && width.kernel >= 3;
   const bool fills_vectors = std::min(shape.in_channels, shape.out_channels) >= lanes;
   const bool is_empty = shape.batch * input_pixels(shape.window) == 0 || width.output == 0;
   if (!is_along_a_line || width.kernel > kMostTaps || shape.groups != 1 || shape.layout != ImageLayout() ||

@@ -147,11 +147,6 @@ constexpr int64_t kPiecePixels = 4096;
 // A piece at least this wide is read in place but for its edges, which are a cache line wide.
 constexpr int64_t kWidePiece = 256, kEdgeColumns = 16;
 
-/// The inputs under `outputs` consecutive outputs.
-int64_t span_of(const WindowAxis& axis, int64_t outputs) {
-  return (outputs - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1;
-}
-
 /// The outputs that read no padding.
 Interval inner_outputs(const WindowAxis& axis) {
   return steps_inside(-axis.pad_before, axis.stride, axis.output, axis.input - span_of(axis, 1) + 1);

@@ -7,10 +7,7 @@
 namespace cotan::cpu {
 
 bool is_pointwise(const ConvolutionShape& shape) {
-  const auto keeps_pixels = [](const WindowAxis& axis) {
-    return axis.kernel == 1 && axis.stride == 1 && axis.pad_before == 0 && axis.output == axis.input;
-  };
-  return shape.groups == 1 && !is_depthwise(shape) && std::ranges::all_of(shape.window, keeps_pixels);
+  return shape.groups == 1 && !is_depthwise(shape) && keeps_pixels(shape.window);
 }
 
 std::optional<Nonlinearity> nonlinearity_of(const Node& node) {

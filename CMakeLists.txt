@@ -59,7 +59,7 @@ foreach(part cotan_objects cotan_describing)
   target_precompile_headers(${part} PRIVATE ${common_headers})
   # With -Bsymbolic-functions below, the library's calls of its own public functions are direct, or inlined.
   target_compile_options(${part} PRIVATE $<$<PLATFORM_ID:Linux>:-fno-semantic-interposition>)
-  target_link_libraries(${part} PUBLIC fmt::fmt hwy::hwy minizip::minizip nlohmann_json::nlohmann_json
+  target_link_libraries(${part} PUBLIC eigen::eigen fmt::fmt hwy::hwy minizip::minizip nlohmann_json::nlohmann_json
                         pcre2::pcre2 protozero::protozero utf8proc::utf8proc xxhash::xxhash
                         csv::csv exif::exif spng::spng turbojpeg::turbojpeg Iconv::Iconv Threads::Threads ${CMAKE_DL_LIBS})
 endforeach()

@@ -126,6 +126,12 @@ class Graph {
   /// Declares a parameter and binds it, if it has no value yet.
   Value param(const std::string& name, Tensor initial, const ParamOptions& options = {});
   Value constant(Tensor value);
+  /// A bare number. It takes the type of a tensor that it meets, or that it is cast to, and is rounded only then.
+  /// A fraction that meets none is f32.
+  template <Number T>
+  Value constant(T number) {
+    return bare_number(number, std::is_floating_point_v<T> ? DType::F32 : dtype_of<T>());
+  }
   Value full(const Shape& shape, Scalar value, DType dtype = DType::F32);
   /// Each element is its position along `axis`.
   Value iota(const Shape& shape, int64_t axis = 0, DType dtype = DType::I64);
@@ -155,6 +161,7 @@ class Graph {
  private:
   friend struct GraphState;
   GraphState& state() const;
+  Value bare_number(Scalar number, DType dtype);
   std::shared_ptr<GraphState> state_;
 };
 

@@ -77,7 +77,7 @@ Value operator<(const Operand& a, const Operand& b);
 Value operator<=(const Operand& a, const Operand& b);
 Value operator>(const Operand& a, const Operand& b);
 Value operator>=(const Operand& a, const Operand& b);
-/// Two C++ numbers give f32.
+/// Two C++ numbers give a bare value, as `Graph::constant` does.
 Value where(const Value& condition, const Operand& if_true, const Operand& if_false);
 
 // Reductions: over everything, or over the listed axes. Max and min pass NaN on, and share the gradient among ties.

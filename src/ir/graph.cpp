@@ -60,6 +60,8 @@ Value Graph::constant(Tensor value) {
       *this, {OpKind::Constant, {}, {type}, {}, make_attributes(ConstantAttributes{std::move(value).frozen()})});
 }
 
+Value Graph::bare_number(Scalar number, DType dtype) { return full({}, number, dtype); }
+
 Value Graph::full(const Shape& shape, Scalar value, DType dtype) {
   if (!fits(value, dtype)) {
     fail(ErrorKind::InvalidArgument, "{}: {} cannot hold {}", describe_node("fill", state().scope), dtype, value);

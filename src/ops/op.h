@@ -72,10 +72,13 @@ struct Op {
   Tensor (*evaluate)(const Node& node, const Tensors& operands) = nullptr;
   /// Primitives: the result's tangent. A null tangent is zero, both ways; at least one is given.
   Value (*jvp)(const Application& op, const Values& tangents) = nullptr;
+  /// Primitives with several results have these in place of the two above.
+  Tensors (*evaluate_all)(const Node& node, const Tensors& operands) = nullptr;
+  Values (*jvp_all)(const Application& op, const Values& tangents) = nullptr;
   /// Primitives that `jvp` rules apply to tangents: the cotangent of one operand that the op is linear in.
   Value (*transpose)(const Application& op, const Value& cotangent, size_t operand) = nullptr;
 
-  /// Composites: the same results from other ops.
+  /// Composites: the same results from other ops. A linear one may have `jvp` and `transpose` too, and so stay whole.
   Values (*decompose)(const Application& op) = nullptr;
   /// Composites, optionally: each operand's cotangent (null for none), from the first result's.
   Values (*backward)(const Application& op, const Value& cotangent) = nullptr;

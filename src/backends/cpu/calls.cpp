@@ -91,7 +91,7 @@ const Lowering* find_lowering(const Graph& graph, const Node& node) {
   const Lowering* lowering = lowering_for(node.kind);
   if (!lowering) return nullptr;
   const Types operands = operand_types(graph, node);
-  const auto suits = node.kind == OpKind::TreeEnsemble ? has_elements : suits_kernels;  // trees only compare and add
+  const auto suits = lowering->takes_f64 ? has_elements : suits_kernels;
   if (!std::ranges::all_of(operands, suits) || !std::ranges::all_of(node.results, suits)) return nullptr;
   if (!lowering->accepts) return lowering;
   const bool is_taken = has_half(node.results) ? lowering->accepts(widened(node), widened(operands))

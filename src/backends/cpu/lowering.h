@@ -1,8 +1,8 @@
 // The seam between the CPU backend and the kernels that run whole nodes, such as matmul and attention.
 //
-// A lowering sees only f32 where the graph has floats, and never an empty operand or result. The backend widens f16
-// and bf16 for it (half_precision.h). It decomposes a composite that no lowering takes, and runs such a primitive's
-// plain evaluation.
+// A lowering sees only f32 where the graph has floats, unless it `takes_f64`, and never an empty operand or result. The
+// backend widens f16 and bf16 for it (half_precision.h). It decomposes a composite that no lowering takes, and runs
+// such a primitive's plain evaluation.
 #pragma once
 
 #include <functional>
@@ -55,6 +55,7 @@ struct Lowering {
   /// Whether it takes this node. Null takes all. Windows and batch norms are made `channels_last` after this is asked,
   /// and before `lower` is.
   bool (*accepts)(const Node& node, const Types& operands) = nullptr;
+  bool takes_f64 = false;
   /// Whether it can read an operand that is not contiguous where it lies. If not, or if null, it gets a copy.
   bool (*reads_strided)(const Node& node, size_t operand, const View& view) = nullptr;
   /// Whether it applies `Invocation::epilogue` to its first result, whose last axis gives the columns.

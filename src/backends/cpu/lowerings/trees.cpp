@@ -193,6 +193,8 @@ Routine lower_tree_ensemble(const Site& site) {
 
 }  // namespace
 
-std::vector<Lowering> tree_lowerings() { return {{.kind = OpKind::TreeEnsemble, .lower = lower_tree_ensemble}}; }
+std::vector<Lowering> tree_lowerings() {
+  return {{.kind = OpKind::TreeEnsemble, .lower = lower_tree_ensemble, .takes_f64 = true}};
+}
 
 }  // namespace cotan::cpu

@@ -107,7 +107,7 @@ void sweep(Graph& graph, Cotangents& cotangents, uint32_t first, uint32_t end) {
     const Op& row = op_of(node);
     // A named backward op knows only the first result. The others get cotangents in a second differentiation.
     const bool has_backward = row.backward && std::none_of(arriving.begin() + 1, arriving.end(), is_given);
-    if (row.is_composite() && !has_backward) {
+    if (row.is_composite() && !has_backward && !row.jvp) {
       const uint32_t body = node_count(graph);
       const Values results = row.decompose(op);
       const uint32_t body_end = node_count(graph);

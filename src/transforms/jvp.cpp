@@ -16,8 +16,8 @@ bool is_quantized_product(const Node& node) {
   return node.kind == OpKind::QuantizedMatMul || node.kind == OpKind::QuantizedMatMulBackward;
 }
 
-/// Decomposes the composites that depend on `varying`. The rest keep their fast kernels, and so do products with fixed
-/// quantized weights, which are their own derivatives.
+/// Decomposes the composites that depend on `varying`. The rest keep their fast kernels, and so do linear ones and
+/// products with fixed quantized weights, which are their own derivatives.
 Graph expose_primitives(const Graph& graph, const Values& varying) {
   std::vector<bool> depends(graph.nodes().size());
   for (const Value& source : varying) depends[source.id().node] = true;
@@ -31,7 +31,7 @@ Graph expose_primitives(const Graph& graph, const Values& varying) {
     if (!depends[index] || is_linear) whole.insert(&node);
   }
   return decompose(graph, [&](const Graph&, const Node& node) {
-    return node.kind == OpKind::CustomGradient || whole.contains(&node);
+    return node.kind == OpKind::CustomGradient || op_of(node).jvp || whole.contains(&node);
   });
 }
 

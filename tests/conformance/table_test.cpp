@@ -202,7 +202,8 @@ TEST(OpTable, NoRuleIsMissing) {
     ASSERT_EQ(static_cast<size_t>(op.kind), index) << "this kind has no row";
     EXPECT_TRUE(op.infer) << op.name;
     if (op.is_composite()) {
-      EXPECT_FALSE(op.evaluate || op.jvp || op.transpose) << op.name;
+      EXPECT_FALSE(op.evaluate) << op.name;
+      EXPECT_EQ(!op.jvp, !op.transpose) << op.name;
     } else if (op.op_class != OpClass::Source && op.kind != OpKind::BackendOp && !has_bodies(Node{op.kind})) {
       EXPECT_TRUE(op.evaluate && op.jvp && op.batch) << op.name;
     }

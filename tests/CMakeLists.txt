@@ -1,6 +1,7 @@
 # One program holds every C++ test. It is not optimised: the library does the work, and the build is much shorter.
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp conformance/table.cpp fuzz/targets.cpp)
-add_executable(cotan_tests ${sources})
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp fuzz/targets.cpp)
+file(GLOB table CONFIGURE_DEPENDS conformance/table.cpp conformance/*_rows.cpp)
+add_executable(cotan_tests ${sources} ${table})
 target_include_directories(cotan_tests PRIVATE .)
 target_compile_options(cotan_tests PRIVATE -O0)
 target_precompile_headers(cotan_tests PRIVATE ${common_headers} <gmock/gmock.h>)
@@ -27,7 +28,7 @@ foreach(folder IN LISTS site_packages)
   file(CREATE_LINK ${folder} ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/site-packages SYMBOLIC)
 endforeach()
 
-add_executable(export_conformance conformance/export.cpp conformance/table.cpp)
+add_executable(export_conformance conformance/export.cpp ${table})
 target_include_directories(export_conformance PRIVATE .)
 target_compile_options(export_conformance PRIVATE -O0)
 target_link_libraries(export_conformance PRIVATE cotan_objects)

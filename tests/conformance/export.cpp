@@ -1,8 +1,13 @@
 // Writes what Reference computes for each row of the conformance table to a folder, for outside oracles to check.
 #include <cstdio>
+#include <set>
 
 #include "conformance/table.h"
-#include "cotan/cotan.h"
+#include "cotan/onnx.h"
+#include "cotan/session.h"
+#include "cotan/tensor_files.h"
+#include "cotan/transforms.h"
+#include "ops/family.h"
 
 namespace cotan::conformance {
 namespace {
@@ -11,13 +16,8 @@ namespace {
 void record(const Graph& graph, Feeds feeds, const std::filesystem::path& path) {
   for (const auto& input : graph.inputs()) {
     const auto& [shape, dtype] = graph.type(input.id);
-    const auto given =
-        std::find_if(feeds.begin(), feeds.end(), [&](const Feed& feed) { return feed.name == input.name; });
-    if (given == feeds.end()) {
+    if (std::ranges::find(feeds, input.name, &Feed::name) == feeds.end())
       feeds.push_back({input.name, Tensor::normal(shape, 100 + feeds.size(), 1, dtype)});
-    } else if (given->value.tensor.shape() != shape) {
-      given->value = Tensor::normal(shape, 200, 1, dtype);
-    }
   }
   TensorFile file;
   for (const auto& [name, value] : feeds) file.tensors[name] = value.tensor;
@@ -38,11 +38,13 @@ void export_row(const Case& row, const std::filesystem::path& folder) {
   record(single, row.feeds(), path(".f32.npz"));
   save_onnx(single, path(".onnx"));
 
-  const bool composes = row.name == "matmul_epilogue" || row.name == "conv_strided" || row.name == "layer_norm" ||
-                        row.name == "attention_bias";
-  if (!composes) return;
-  record(grad_with_loss(exact, wrt, {.output = "grad.1"}), row.feeds(DType::F64), path(".grad_of_grad.npz"));
-  record(vmap(exact, {"0"}, 3), row.feeds(DType::F64), path(".vmap_of_grad.npz"));
+  if (!row.is_composed || wrt.empty()) return;
+  constexpr int64_t kSamples = 3;
+  Case sampled = row;
+  sampled.operands[0].shape = batched(row.operands[0].shape, kSamples);
+  record(grad_with_loss(exact, wrt, {.output = "grad." + wrt.back().text}), row.feeds(DType::F64),
+         path(".grad_of_grad.npz"));
+  record(vmap(exact, {"0"}, kSamples), sampled.feeds(DType::F64), path(".vmap_of_grad.npz"));
   record(hvp(row.graph(DType::F64), {"0"}), row.feeds(DType::F64), path(".hvp.npz"));
 }
 
@@ -50,9 +52,12 @@ void export_row(const Case& row, const std::filesystem::path& folder) {
 }  // namespace cotan::conformance
 
 int main(int count, char** arguments) {
-  if (count != 2) {
-    std::fputs("usage: export_conformance FOLDER\n", stderr);
+  if (count < 2) {
+    std::fputs("usage: export_conformance FOLDER [ROW...]\n", stderr);
     return 2;
   }
-  for (const auto& row : cotan::conformance::table()) cotan::conformance::export_row(row, arguments[1]);
+  const std::set<std::string> chosen(arguments + 2, arguments + count);
+  for (const auto& row : cotan::conformance::table()) {
+    if (chosen.empty() || chosen.contains(row.name)) cotan::conformance::export_row(row, arguments[1]);
+  }
 }

@@ -21,7 +21,8 @@ struct Case {
   std::string name;
   std::vector<Data> operands;
   std::function<Value(const Values&)> build;
-  bool is_flat = false;  ///< Its derivative is zero wherever it has one.
+  bool is_flat = false;      ///< Its derivative is zero wherever it has one.
+  bool is_composed = false;  ///< JAX also checks its second derivatives, and its gradients under `vmap`.
 
   /// The operands are the inputs "0", "1" and on. Those of f32 take the type `floats`.
   Graph graph(DType floats = DType::F32) const;

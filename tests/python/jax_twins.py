@@ -1,4 +1,4 @@
-"""Each row of tests/conformance/table.cpp, written again in JAX."""
+"""The rows of the conformance table for arrays, layers and quantized data, written again in JAX."""
 
 import math
 

@@ -42,8 +42,13 @@ def gradients(twin, cotangent):
     return lambda *operands: jax.vjp(twin, *operands)[1](cotangent)
 
 
+def float_places(operands):
+    return [i for i, operand in enumerate(operands) if operand.dtype == np.float64]
+
+
 def test_every_row_has_a_twin(folder):
-    assert {path.stem for path in folder.glob("*.onnx")} == set(TWINS)
+    assert {path.name.split(".")[0] for path in folder.glob("*.f64.npz")} == set(TWINS)
+    assert {path.name.split(".")[0] for path in folder.glob("*.hvp.npz")} == set(COMPOSED)
 
 
 @pytest.mark.parametrize("name", TWINS)
@@ -55,7 +60,7 @@ def test_values_and_gradients_match_jax(folder, name):
             return {"output0": TWINS[name](*operands)}
         y, pull_back = jax.vjp(TWINS[name], *operands)
         cotangents = pull_back(record["d_output"])
-        return {"output0": y} | {f"grad.{i}": g for i, g in enumerate(cotangents) if operands[i].dtype == np.float64}
+        return {"output0": y} | {f"grad.{i}": cotangents[i] for i in float_places(operands)}
 
     for key, expected in compute(outputs, *operands).items():
         assert_same(record[key], expected)
@@ -65,16 +70,19 @@ def test_values_and_gradients_match_jax(folder, name):
 def test_grad_of_grad_matches_jax(folder, name):
     record, operands = load(folder, name, "grad_of_grad")
     first = gradients(TWINS[name], record["d_output"])
-    for i, expected in enumerate(compute(gradients(lambda *x: first(*x)[1], record["d_output2"]), *operands)):
-        assert_same(record[f"grad2.{i}"], expected)
+    floats = float_places(operands)
+    second = compute(gradients(lambda *x: first(*x)[floats[-1]], record["d_output2"]), *operands)
+    for i in floats:
+        assert_same(record[f"grad2.{i}"], second[i])
 
 
 @pytest.mark.parametrize("name", COMPOSED)
 def test_per_sample_gradients_match_jax(folder, name):
     record, operands = load(folder, name, "vmap_of_grad")
     per_sample = jax.vmap(gradients(TWINS[name], record["d_output"]), (0, *[None] * (len(operands) - 1)))
-    for i, expected in enumerate(compute(per_sample, *operands)):
-        assert_same(record[f"grad.{i}"], expected)
+    expected = compute(per_sample, *operands)
+    for i in float_places(operands):
+        assert_same(record[f"grad.{i}"], expected[i])
 
 
 @pytest.mark.parametrize("name", COMPOSED)

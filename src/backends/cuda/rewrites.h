@@ -50,4 +50,10 @@ Graph fit_few_channels(Graph graph);
 /// Makes channels-last convolutions the `BackendOp`s of calls/depthwise.h, where those take them.
 Graph fit_depthwise(const Graph& graph);
 
+/// Takes the scale out of each Fourier transform, to where it fuses with what follows.
+Graph fit_transforms(Graph graph);
+
+/// Brings factorizations to the forms that cuSOLVER does well.
+Graph fit_factorizations(Graph graph);
+
 }  // namespace cotan::cuda

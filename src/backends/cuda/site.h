@@ -36,6 +36,7 @@ struct Operation {
   HostCall call;
   /// For a kernel whose one struct is not simply its arguments: makes that from them.
   std::function<std::vector<std::byte>(std::span<void* const>)> pack;
+  bool is_capturable = true;  ///< Whether a CUDA graph can hold it, which it cannot if the call waits for the card.
 };
 
 /// What every step of a graph is lowered for.

@@ -6,7 +6,8 @@ target_include_directories(cotan_tests PRIVATE .)
 target_compile_options(cotan_tests PRIVATE -O0)
 target_precompile_headers(cotan_tests PRIVATE ${common_headers} <gmock/gmock.h>)
 # After a precompiled header, GCC's pragmas for instruction sets take an unoptimised file for an optimised one.
-set_source_files_properties(backends/cpu/kernels/vector_math_test.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(backends/cpu/kernels/vector_math_test.cpp backends/cpu/kernels/double_math_test.cpp
+                            PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 target_link_libraries(cotan_tests PRIVATE cotan_objects GTest::gmock_main)
 if(TARGET cotan_mlx)
   add_dependencies(cotan_tests cotan_mlx)

@@ -8,22 +8,30 @@
 #include <cmath>
 #include <iterator>
 
+#include "compiler/formulas.h"
+
 namespace cotan {
 namespace {
 
 // Each merge checks the whole group, so this bound keeps the pass linear. Longer chains gain little from one pass less.
 constexpr size_t kMaxGroupTasks = 64;
 
+bool reads_f64(const Task& task) {
+  return std::ranges::any_of(task.operands, [](const Source& operand) { return operand.dtype == DType::F64; });
+}
+
 class Fuser {
  public:
   Fuser(const Graph& graph, const TaskGraph& tasks, const Target& target)
       : graph_(graph), tasks_(tasks), target_(target), groups_(tasks.tasks.size()) {
+    const bool runs_formulas = dynamic_cast<const RunsFormulas*>(&target) != nullptr;
     for (TaskId id = 0; id < std::ssize(tasks.tasks); ++id) {
       groups_[id].tasks = {id};
       if (task(id).is_fusable())
         groups_[id].domain = *find_domain(tasks, groups_[id].tasks, target.max_kernel_accesses);
       group_of_.push_back(id);
       times_.push_back(id);
+      is_formula_.push_back(runs_formulas && reads_f64(task(id)));
     }
   }
 
@@ -68,15 +76,19 @@ class Fuser {
     if (!task(first).is_fusable() || !task(second).is_fusable()) return;
     const int from = group_of_[first], into = group_of_[second];
     const Group &a = groups_[from], &b = groups_[into];
-    if (from == into || a.tasks.size() + b.tasks.size() > kMaxGroupTasks) return;
+    const bool is_formula = is_formula_[from] || is_formula_[into];
+    const size_t max_tasks = is_formula ? RunsFormulas::kMaxTasks : kMaxGroupTasks;
+    if (from == into || a.tasks.size() + b.tasks.size() > max_tasks) return;
     if (a.domain.count() != b.domain.count() && !a.domain.row_reduction && !b.domain.row_reduction) return;
 
     merged_.clear();
     std::ranges::merge(a.tasks, b.tasks, std::back_inserter(merged_));
-    const std::optional<Domain> domain = find_domain(tasks_, merged_, target_.max_kernel_accesses);
+    const std::optional<Domain> domain =
+        find_domain(tasks_, merged_, is_formula ? RunsFormulas::kMaxAccesses : target_.max_kernel_accesses);
     if (!domain || !unite(from, into, merged_)) return;
     groups_[into].tasks = merged_;
     groups_[into].domain = *domain;
+    is_formula_[into] = is_formula;
   }
 
   void attach_epilogue(TaskId call) {
@@ -135,8 +147,9 @@ class Fuser {
   const TaskGraph& tasks_;
   const Target& target_;
   std::vector<Group> groups_;
-  std::vector<double> times_;  // for each group
-  std::vector<int> group_of_;  // for each task
+  std::vector<double> times_;     // for each group
+  std::vector<bool> is_formula_;  // for each group
+  std::vector<int> group_of_;     // for each task
   std::vector<TaskId> merged_;
 };
 

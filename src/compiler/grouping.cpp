@@ -49,6 +49,7 @@ class Members {
 
 /// Whether a reduction includes the innermost axis.
 bool reduces_rows(const Task& task) {
+  if (task.is_one_column) return false;
   const View& view = task.destination;
   int axis = view.shape.rank() - 1;
   while (view.shape[axis] == 1) --axis;
@@ -56,7 +57,7 @@ bool reduces_rows(const Task& task) {
 }
 
 /// The positions that the innermost run of a column reduction's kept axes spans.
-int64_t kept_columns(const Task& task) { return coalesced(task.destination).shape[-1]; }
+int64_t kept_columns(const Task& task) { return task.is_one_column ? 1 : coalesced(task.destination).shape[-1]; }
 
 /// The positions that the reduced axes of a row reduction span, with any kept axes between them.
 int64_t reduced_span(const Task& task) {

@@ -1,5 +1,6 @@
 // A kernel gives each row to one thread, or one group of them. So a few long rows become many short ones, and then a
 // second reduction of their results. That also keeps long sums accurate.
+#include "compiler/formulas.h"
 #include "compiler/rewrites.h"
 #include "ops/building.h"
 #include "ops/rewrite.h"
@@ -15,8 +16,9 @@ constexpr int64_t kLongRow = 16384, kFewRows = 32;
 constexpr int64_t kHugeRow = 1 << 18;
 
 /// The length of the pieces to cut a reduction's rows into, or 0 to leave it.
-int64_t piece_length(const Graph& graph, const Node& node) {
+int64_t piece_length(const Graph& graph, const Node& node, LongTotals totals) {
   if (op_of(node).op_class != OpClass::Reduction) return 0;
+  if (totals == LongTotals::Kept && is_long_total(graph, node)) return 0;
   const Shape &from = graph.type(node.operands[0]).shape, &to = node.results[0].shape;
   int64_t length = 1;
   for (int axis = to.rank() - 1; axis >= 0 && to[axis] == 1; --axis) length *= from[axis];
@@ -31,11 +33,11 @@ int64_t piece_length(const Graph& graph, const Node& node) {
 
 }  // namespace
 
-Graph split_long_reductions(Graph graph) {
-  if (std::ranges::none_of(graph.nodes(), [&](const Node& node) { return piece_length(graph, node) > 0; }))
+Graph split_long_reductions(Graph graph, LongTotals totals) {
+  if (std::ranges::none_of(graph.nodes(), [&](const Node& node) { return piece_length(graph, node, totals) > 0; }))
     return graph;
   return rewrite(graph, [&](const Application& op, size_t) -> Values {
-    const int64_t piece = piece_length(graph, op.node);
+    const int64_t piece = piece_length(graph, op.node, totals);
     if (piece == 0) return {};
     const auto reduce_rows = [&](const Value& x, const Ints& matrix) {
       return emit(op.node.kind, {reshape(x, matrix)}, make_attributes(AxesAttributes{{1}}));

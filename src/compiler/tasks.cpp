@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "compiler/formulas.h"
 #include "ops/op.h"
 
 namespace cotan {
@@ -116,6 +117,7 @@ class TaskBuilder {
     task.operands.reserve(node.operands.size());
     for (const ValueId operand : node.operands) task.operands.push_back(sources_[operand]);
     task.destination = broadcast(dense_view(type.shape), task.operands[0].view.shape);
+    task.is_one_column = is_long_total(graph_, node) && dynamic_cast<const RunsFormulas*>(&target_) != nullptr;
     return add_with_result(std::move(task), type);
   }
 

@@ -35,6 +35,7 @@ struct Task {
   ShortList<BufferId, 1> results;
   View destination;  ///< For each position that a fusable task visits, the element of its result.
   int64_t lookup_length = 0, lookup_stride = 0;
+  bool is_one_column = false;  ///< For a reduction to one number: its positions are rows, and not the columns of one.
   TaskIds dependencies, dependents;
 
   bool is_fusable() const { return kind <= TaskKind::Copy; }

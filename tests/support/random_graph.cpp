@@ -270,8 +270,9 @@ class Grower {
 std::string compare(const Tensor& actual, const Tensor& expected, const std::string& name) {
   if (actual.type() != expected.type()) return fmt::format("{} is {}, not {}", name, actual.type(), expected.type());
   const std::vector<double> got = actual.to_vector<double>(), wanted = expected.to_vector<double>();
+  const double precision = actual.dtype() == DType::F64 ? 1e-10 : is_float(actual.dtype()) ? 1e-3 : 0;
   for (size_t index = 0; index < got.size(); ++index) {
-    const double tolerance = is_float(actual.dtype()) ? 1e-3 * (1 + std::abs(wanted[index])) : 0;
+    const double tolerance = precision * (1 + std::abs(wanted[index]));
     if (!(std::abs(got[index] - wanted[index]) <= tolerance))
       return fmt::format("element {} of {} is {}, not {}", index, name, got[index], wanted[index]);
   }
@@ -282,9 +283,11 @@ std::string compare(const Tensor& actual, const Tensor& expected, const std::str
 
 RandomGraph make_random_graph(uint64_t seed) { return Grower(seed).grow(); }
 
-std::string disagreement_with_reference(const RandomGraph& random, Device device, int threads) {
-  const CompiledGraph tested = Session(device).with_threads(threads).compile(random.graph);
-  const CompiledGraph oracle = Session(Device::Reference).compile(random.graph);
+std::string disagreement_with_reference(const RandomGraph& random, Device device, int threads, bool in_f64) {
+  const auto compile = [&](const Session& session) {
+    return (in_f64 ? session.with_policy(PrecisionPolicy::F64) : session).compile(random.graph);
+  };
+  const CompiledGraph tested = compile(Session(device).with_threads(threads)), oracle = compile(Device::Reference);
   for (int run = 0; run < (random.graph.updates().empty() ? 1 : 2); ++run) {
     const std::vector<Tensor> actual = tested.run(random.feeds), expected = oracle.run(random.feeds);
     for (size_t index = 0; index < actual.size(); ++index)

@@ -79,7 +79,7 @@ class CpuBackend : public Backend {
     if (!stays_channels_first(graph)) graph = to_channels_last(std::move(graph), NormsAlongLines::AsGroupNorms);
     graph = lower_integer_ops(fuse_channel_norms(std::move(graph)));
     graph = fold_channel_scales(orient_products(std::move(graph)), options.may_assume, LargeMatrices::Kept);
-    graph = split_long_reductions(sum_gathered_rows_in_place(std::move(graph)));
+    graph = split_long_reductions(sum_gathered_rows_in_place(std::move(graph)), LongTotals::Kept);
     if (options.policy == PrecisionPolicy::AutoMixedBf16) graph = round_frozen_weights(graph, DType::BF16);
     graph = pool_before_pointwise(std::move(graph));
     graph = join_inputs(chain_layers(std::move(graph), options.threads), options.threads);

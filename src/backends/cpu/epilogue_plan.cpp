@@ -105,7 +105,8 @@ EpiloguePlan plan_epilogue(const Step& step, std::span<const Buffer> buffers, bo
   Kernel kernel = *step.kernel;
   EpiloguePlan plan{.columns = kernel.column_count(), .pitch = kernel.column_count()};
   int value = kProduct;
-  while (!step.keeps_result) {
+  const bool is_f32 = kernel.instructions[kProduct].dtype == DType::F32;  // as all that `Epilogue` holds is
+  while (is_f32 && !step.keeps_result) {
     const int reader = only_reader(kernel, value);
     if (reader < 0 || !absorb(kernel, kernel.instructions[reader], value, plan)) break;
     value = reader;

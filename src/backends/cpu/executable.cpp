@@ -11,6 +11,7 @@
 #include "backends/cpu/team_scope.h"
 #include "backends/cpu/thread_pool.h"
 #include "compiler/borrows_arena.h"
+#include "compiler/formulas.h"
 #include "ir/stopping.h"
 
 namespace cotan::cpu {
@@ -22,7 +23,7 @@ constexpr int kMaxKernelAccesses = 24;
 constexpr size_t kBytesPerStep = 2048;
 constexpr size_t kLargeStepBytes = 256 << 10;  // takes a hundred times as long as reading the clock
 
-class CpuTarget : public Target {
+class CpuTarget : public Target, public RunsFormulas {
  public:
   CpuTarget() {
     alignment = kCacheLineBytes;
@@ -206,7 +207,7 @@ class CpuExecutable : public Executable, public BorrowsArena {
 
  private:
   void run_step(const CompiledStep& step, const Call& call, char* arena) const {
-    void* pointers[2 * kMaxCallTensors + kMaxKernelAccesses];
+    void* pointers[2 * kMaxCallTensors + RunsFormulas::kMaxAccesses];
     for (size_t index = 0; index < step.addresses.size(); ++index) {
       const auto& [place, byte_offset] = step.addresses[index];
       pointers[index] = place ? locate(*place, call, arena) + byte_offset : nullptr;

@@ -22,7 +22,9 @@ void for_each_isa(const std::function<void()>& body) {
 void expect_as_reference(const Graph& graph, const Feeds& feeds, double tolerance = 0) {
   const std::vector<Tensor> expected = run(Device::Reference, graph, feeds);
   for_each_isa([&] {
-    const std::vector<Tensor> actual = run(Device::Cpu, graph, feeds);
+    const CompiledGraph compiled = Session(Device::Cpu).compile(graph);
+    for (const Plan::Step& step : compiled.plan().steps) EXPECT_FALSE(step.kernel.ends_with("(plain)")) << step.kernel;
+    const std::vector<Tensor> actual = compiled.run(feeds);
     for (size_t output = 0; output < expected.size(); ++output) {
       const std::string what =
           fmt::format("output {}, {}", output, graph.nodes()[graph.outputs()[output].id.node].kind);
@@ -52,18 +54,23 @@ Tensor edge_values(DType dtype) {
   return Tensor(values, {std::ssize(values)}).cast(dtype);
 }
 
+constexpr DType kAllTypes[] = {DType::F32, DType::F16, DType::BF16, DType::F64, DType::Bool, DType::I8, DType::I16,
+                               DType::I32, DType::I64, DType::U8,   DType::U16, DType::U32,  DType::U64};
+
 TEST(CpuKernels, EveryPairOfEdgeValuesFollowsTheOpTable) {
   using enum DType;
-  for (const DType dtype : {F32, F16, BF16, F64, Bool, I8, I16, I32, I64, U8, U16, U32, U64}) {
+  for (const DType dtype : kAllTypes) {
     SCOPED_TRACE(to_string(dtype));
     const Tensor values = edge_values(dtype);
     Graph g;
     const Value a = g.input("a", values.shape(), dtype), b = unsqueeze(a, {1});
     Values outputs{equal(a, b), a < b, a <= b, where(a < b, a, b)};
     const auto add = [&](const Values& more) { outputs.insert(outputs.end(), more.begin(), more.end()); };
-    for (const DType other : {F32, Bool, I32, I64, U32, U8}) outputs.push_back(cast(a, other));
+    for (const DType other : kAllTypes)
+      add({cast(a, other), cast(a < b, other), cast(g.iota({dtype == Bool ? 2 : 100}, 0, dtype), other)});
+    add({argmin(a, 0), argsort(a), where((cast(a, F64) > 0) ^ (cast(b, F32) < 1), a, b)});
     if (!is_float(dtype)) add({~a, a & b, a | b, a ^ b});
-    if (is_integer(dtype)) add({a << b, a >> b});
+    if (is_integer(dtype)) add({a << b, a >> b, pow(a, b), cumsum(a, 0), sum(a ^ b, {0}), prod(a | b | 1, {1})});
     if (is_float(dtype))
       add({floor(a), ceil(a), round(a), sqrt(a), relu(a), relu_backward(a + b, b + a * 0), clip(a, -1, 2)});
     if (dtype != Bool) {
@@ -75,6 +82,45 @@ TEST(CpuKernels, EveryPairOfEdgeValuesFollowsTheOpTable) {
     g.set_outputs(outputs);
     expect_as_reference(g, {{"a", values}});
   }
+}
+
+TEST(CpuKernels, ScattersCombineEveryType) {
+  for (const DType dtype : kAllTypes) {
+    if (dtype == DType::F16 || dtype == DType::BF16) continue;  // these are rounded only at the end
+    SCOPED_TRACE(to_string(dtype));
+    Graph g;
+    const Value x = g.input("x", {4, 11}, dtype), updates = g.input("updates", {5, 11}, dtype);
+    const Value rows = g.constant(Tensor(Ints{2, 0, 2, -1, 2}, {5, 1}));
+    Values outputs;
+    for (const ScatterMode mode : {ScatterMode::Add, ScatterMode::Mul, ScatterMode::Max, ScatterMode::Min})
+      for (const Value& places : {rows, broadcast_to(rows, {5, 11})})
+        outputs.push_back(scatter_along(x, places, updates, 0, mode));
+    g.set_outputs(outputs);
+    const auto whole_numbers = [&](const Value& input, uint64_t seed) {
+      return Tensor::normal(input.shape(), seed, dtype == DType::Bool ? 1 : 9).cast(DType::I64).cast(dtype);
+    };
+    expect_as_reference(g, {{"x", whole_numbers(x, 1)}, {"updates", whole_numbers(updates, 2)}});
+  }
+}
+
+TEST(CpuKernels, SmallConstantPowersKeepTheLimitsOfPow) {
+  for (const DType dtype : {DType::F32, DType::F64}) {
+    const Tensor values = edge_values(dtype);
+    Graph g;
+    const Value x = g.input("x", values.shape(), dtype);
+    Values outputs;
+    for (int halves = -9; halves <= 17; ++halves) outputs.push_back(pow(x, halves / 2.0));
+    g.set_outputs(outputs);
+    expect_as_reference(g, {{"x", values}}, dtype == DType::F32 ? 5e-7 : 1e-15);
+  }
+}
+
+TEST(CpuKernels, DoublesAreRoundedToSixteenBitsOnce) {
+  Graph g;
+  const Value x = g.input("x", {4}, DType::F64);
+  g.set_outputs({cast(x, DType::F16), cast(x, DType::BF16)});
+  const std::vector<double> near_ties{1 + 0x1p-11 + 0x1p-40, 1 + 0x3p-11 - 0x1p-40, -1 - 0x1p-8 - 0x1p-40, 1e300};
+  expect_as_reference(g, {{"x", Tensor(near_ties, {4})}});
 }
 
 TEST(CpuKernels, GatedActivationsAndTheirGradientsStayFinite) {

@@ -16,8 +16,8 @@ namespace {
 
 // From this length on, the C library's copy repays its call.
 constexpr int64_t kLongCopyBytes = 1024;
-// A longer f32 sum is made of pieces that are added in f64, which keeps its error from growing with its length.
-constexpr int64_t kSumPiece = 4096;
+// A longer run is reduced by halves, so that a sum's error grows only with the logarithm of its length.
+constexpr int64_t kPieceWords = 4096;
 
 HWY_INLINE Block flipped(Block block) { return {block.data, block.column_stride, block.row_stride}; }
 
@@ -112,67 +112,84 @@ CopyBlock find_copy(size_t element_bytes) {
   }
 }
 
-template <Floats combine(Floats, Floats), OpKind kKind>
+/// It counts words, as the strip machine does, of which a double has two.
+template <class T, Floats combine(Floats, Floats), OpKind kKind>
 struct FloatReduction {
-  static constexpr float kIdentity = kKind == OpKind::ReduceSum    ? 0
-                                     : kKind == OpKind::ReduceProd ? 1
-                                     : kKind == OpKind::ReduceMax  ? -kInfinity
-                                                                   : kInfinity;
+  static constexpr int64_t kWidth = sizeof(T) / sizeof(float);
+  static constexpr T kIdentity = kKind == OpKind::ReduceSum    ? 0
+                                 : kKind == OpKind::ReduceProd ? 1
+                                 : kKind == OpKind::ReduceMax  ? -kInfinity
+                                                               : kInfinity;
 
-  static HWY_INLINE float across_lanes(Floats x) {
-    alignas(Floats) float lanes[kLanes];
-    store(x, lanes);
-    x = hn::LoadDup128(kFloats, lanes);
-    for (int64_t lane = 4; lane < kLanes; lane += 4) x = combine(x, hn::LoadDup128(kFloats, lanes + lane));
+  static HWY_INLINE Floats identity() { return lanes::bits(lanes::all(kIdentity)); }
+
+  /// The result is in the first lane.
+  static HWY_INLINE Floats across_lanes(Floats x) {
+    alignas(Floats) float words[kLanes];
+    store(x, words);
+    x = hn::LoadDup128(kFloats, words);
+    for (int64_t word = 4; word < kLanes; word += 4) x = combine(x, hn::LoadDup128(kFloats, words + word));
     x = combine(x, hn::Shuffle1032(x));
-    return hn::GetLane(combine(x, hn::Shuffle2301(x)));
+    return kWidth == 1 ? combine(x, hn::Shuffle2301(x)) : x;
   }
 
-  static HWY_INLINE float of_run(const float* values, int64_t count) {
-    Floats a = splat(kIdentity);
+  static HWY_INLINE Floats of_piece(const float* words, int64_t count) {
+    Floats a = identity();
     int64_t index = 0;
     if (count >= 4 * kLanes) {
       Floats b = a, c = a, d = a;
       for (; index + 4 * kLanes <= count; index += 4 * kLanes) {
-        a = combine(a, load(values + index));
-        b = combine(b, load(values + index + kLanes));
-        c = combine(c, load(values + index + 2 * kLanes));
-        d = combine(d, load(values + index + 3 * kLanes));
+        a = combine(a, load(words + index));
+        b = combine(b, load(words + index + kLanes));
+        c = combine(c, load(words + index + 2 * kLanes));
+        d = combine(d, load(words + index + 3 * kLanes));
       }
       a = combine(combine(a, b), combine(c, d));
     }
-    for (; index + kLanes <= count; index += kLanes) a = combine(a, load(values + index));
-    if (index < count) a = combine(a, fill_tail(load(values + index, count - index), count - index, kIdentity));
-    return across_lanes(a);
+    for (; index + kLanes <= count; index += kLanes) a = combine(a, load(words + index));
+    if (index == count) return a;
+    const int64_t rest = count - index;
+    return combine(a, hn::IfThenElse(hn::FirstN(kFloats, rest), load(words + index, rest), identity()));
+  }
+
+  static Floats by_halves(const float* words, int64_t count) {
+    if (count <= kPieceWords) return of_piece(words, count);
+    const int64_t half = count / (2 * kLanes) * kLanes;
+    return combine(by_halves(words, half), by_halves(words + half, count - half));
   }
 
   static void rows(const void* matrix, int64_t rows, int64_t columns, void* results) {
-    const int64_t piece = kKind == OpKind::ReduceSum ? kSumPiece : columns;
+    const int64_t count = columns * kWidth;
     for (int64_t row = 0; row < rows; ++row) {
-      const float* values = static_cast<const float*>(matrix) + row * columns;
-      double total = 0;
-      for (int64_t start = 0; start < columns; start += piece)
-        total += of_run(values + start, std::min(piece, columns - start));
-      static_cast<float*>(results)[row] = static_cast<float>(total);
+      const float* words = static_cast<const float*>(matrix) + row * count;
+      const Floats total = across_lanes(count <= kPieceWords ? of_piece(words, count) : by_halves(words, count));
+      static_cast<T*>(results)[row] = hn::GetLane(lanes::as<T>(total));
     }
   }
 
   static void columns(const void* matrix, int64_t rows, int64_t columns, void* totals) {
-    for_each_vector(columns, [&](int64_t column, auto lanes) HWY_ATTR {
-      const float* values = static_cast<const float*>(matrix) + column;
-      float* total = static_cast<float*>(totals) + column;
-      Floats even = load(values, lanes), odd = splat(kIdentity);
+    if (columns == 1 && rows > 1) {
+      T& total = *static_cast<T*>(totals);
+      const Floats more = across_lanes(by_halves(static_cast<const float*>(matrix), rows * kWidth));
+      total = hn::GetLane(lanes::as<T>(combine(lanes::bits(lanes::all(total)), more)));
+      return;
+    }
+    const int64_t pitch = columns * kWidth;
+    for_each_vector(pitch, [&](int64_t word, auto lanes) HWY_ATTR {
+      const float* words = static_cast<const float*>(matrix) + word;
+      float* total = static_cast<float*>(totals) + word;
+      Floats even = load(words, lanes), odd = identity();
       int64_t row = 1;
       for (; row + 1 < rows; row += 2) {
-        odd = combine(odd, load(values + row * columns, lanes));
-        even = combine(even, load(values + (row + 1) * columns, lanes));
+        odd = combine(odd, load(words + row * pitch, lanes));
+        even = combine(even, load(words + (row + 1) * pitch, lanes));
       }
-      if (row < rows) odd = combine(odd, load(values + row * columns, lanes));
+      if (row < rows) odd = combine(odd, load(words + row * pitch, lanes));
       store(combine(load(total, lanes), combine(even, odd)), total, lanes);
     });
   }
 
-  static void clear(void* totals, int64_t count) { std::fill_n(static_cast<float*>(totals), count, kIdentity); }
+  static void clear(void* totals, int64_t count) { std::fill_n(static_cast<T*>(totals), count, kIdentity); }
 };
 
 template <class T, T combine(T, T), T kIdentity>
@@ -222,25 +239,36 @@ BlockReduction functions_of() {
 template <class T>
 BlockReduction integer_reduction(OpKind kind) {
   using Plain = lanes::Plain<T>;
+  using Bits = std::make_unsigned_t<T>;  // where the sign makes no difference, one loop serves both
   switch (kind) {
-    case OpKind::ReduceSum: return functions_of<IntegerReduction<T, Plain::add, 0>>();
+    case OpKind::ReduceSum: return functions_of<IntegerReduction<Bits, lanes::Plain<Bits>::add, 0>>();
     case OpKind::ReduceMax: return functions_of<IntegerReduction<T, Plain::max, std::numeric_limits<T>::min()>>();
     case OpKind::ReduceMin: return functions_of<IntegerReduction<T, Plain::min, std::numeric_limits<T>::max()>>();
-    default: return functions_of<IntegerReduction<T, Plain::mul, 1>>();
+    default: return functions_of<IntegerReduction<Bits, lanes::Plain<Bits>::mul, 1>>();
+  }
+}
+
+template <class T>
+BlockReduction float_reduction(OpKind kind) {
+  switch (kind) {
+    case OpKind::ReduceSum: return functions_of<FloatReduction<T, lanes::add<T>, OpKind::ReduceSum>>();
+    case OpKind::ReduceMax: return functions_of<FloatReduction<T, lanes::max<T>, OpKind::ReduceMax>>();
+    case OpKind::ReduceMin: return functions_of<FloatReduction<T, lanes::min<T>, OpKind::ReduceMin>>();
+    default: return functions_of<FloatReduction<T, lanes::mul<T>, OpKind::ReduceProd>>();
   }
 }
 
 BlockReduction find_reduction(OpKind kind, DType lane) {
-  if (lane == DType::I32) return integer_reduction<int32_t>(kind);
-  if (lane == DType::I64) return integer_reduction<int64_t>(kind);
-  if (lane == DType::U32 || (lane == DType::Bool && (kind == OpKind::ReduceMax || kind == OpKind::ReduceMin)))
-    return integer_reduction<uint32_t>(kind);
-  if (lane != DType::F32) return {};
-  switch (kind) {
-    case OpKind::ReduceSum: return functions_of<FloatReduction<lanes::add<float>, OpKind::ReduceSum>>();
-    case OpKind::ReduceMax: return functions_of<FloatReduction<lanes::max<float>, OpKind::ReduceMax>>();
-    case OpKind::ReduceMin: return functions_of<FloatReduction<lanes::min<float>, OpKind::ReduceMin>>();
-    default: return functions_of<FloatReduction<lanes::mul<float>, OpKind::ReduceProd>>();
+  const bool is_extreme = kind == OpKind::ReduceMax || kind == OpKind::ReduceMin;
+  switch (lane) {
+    case DType::F32: return float_reduction<float>(kind);
+    case DType::F64: return float_reduction<double>(kind);
+    case DType::Bool: return is_extreme ? integer_reduction<uint32_t>(kind) : BlockReduction{};
+    case DType::I32: return integer_reduction<int32_t>(kind);
+    case DType::U32: return integer_reduction<uint32_t>(kind);
+    case DType::I64: return integer_reduction<int64_t>(kind);
+    case DType::U64: return integer_reduction<uint64_t>(kind);
+    default: return {};
   }
 }
 

@@ -37,8 +37,8 @@ FusedKernel::FusedKernel(const Kernel& kernel, std::span<const Buffer> buffers, 
   if (needs_whole_rows_) threads_ = static_cast<int>(std::min<int64_t>(threads, kernel.row_count()));
   has_transposed_stream_ =
       std::ranges::any_of(program_.loads, is_transposed) || std::ranges::any_of(program_.stores, is_transposed);
-  cycles_per_element_ = kCyclesPerStream * static_cast<double>(kernel.accesses.size()) +
-                        kCyclesPerInstruction * static_cast<double>(program_.code.size() + program_.phases.size());
+  cycles_per_element_ =
+      kCyclesPerStream * static_cast<double>(kernel.accesses.size()) + kCyclesPerInstruction * program_.cost;
   tile_ = tile_shape(columns_);
   lay_out_scratch();
   if (!program_.column_stores.empty()) split_column_reductions();

@@ -1,4 +1,4 @@
-// What each elementwise op does to a vector of lanes, or to one i64. Included once per target.
+// What each elementwise op does to a vector of lanes, or to one element. Included once per target.
 //
 // Every lane travels as `Floats`, so that all instructions have one signature. Bit casts cost nothing.
 #if defined(COTAN_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -8,9 +8,11 @@
 #define COTAN_LANES_INL_H
 #endif
 
+#include <bit>
 #include <cmath>
 #include <type_traits>
 
+#include "backends/cpu/kernels/double_math-inl.h"
 #include "backends/cpu/kernels/halves-inl.h"
 #include "backends/cpu/kernels/vector_math-inl.h"
 
@@ -29,9 +31,13 @@ template <class T, class Mask>
 HWY_INLINE Floats truth(Mask mask) {
   return bits(hn::VecFromMask(hn::ScalableTag<T>(), mask));
 }
+template <class T>
+HWY_INLINE auto all(T value) {
+  return hn::Set(hn::ScalableTag<T>(), value);
+}
 HWY_INLINE Ints ints(int32_t value) { return hn::Set(kInts, value); }
 
-// For any of float, int32_t and uint32_t.
+// For any of float, double, int32_t and uint32_t.
 
 template <class T>
 HWY_INLINE Floats add(Floats a, Floats b) {
@@ -60,19 +66,21 @@ HWY_INLINE Floats nonzero(Floats x) {
 
 template <class T>
 HWY_INLINE Floats less_equal(Floats a, Floats b) {
-  if constexpr (std::is_same_v<T, float>) return truth<float>(a <= b);
+  if constexpr (std::is_floating_point_v<T>) return truth<T>(as<T>(a) <= as<T>(b));
   return hn::Not(less<T>(b, a));
 }
 
 template <class T>
 HWY_INLINE Floats max(Floats a, Floats b) {
-  if constexpr (std::is_same_v<T, float>) return hn::IfThenElse(hn::IsNaN(b), b, at_least(a, b));
+  if constexpr (std::is_floating_point_v<T>)
+    return bits(hn::IfThenElse(hn::IsNaN(as<T>(b)), as<T>(b), at_least(as<T>(a), as<T>(b))));
   return bits(hn::Max(as<T>(a), as<T>(b)));
 }
 
 template <class T>
 HWY_INLINE Floats min(Floats a, Floats b) {
-  if constexpr (std::is_same_v<T, float>) return hn::IfThenElse(hn::IsNaN(b), b, at_most(a, b));
+  if constexpr (std::is_floating_point_v<T>)
+    return bits(hn::IfThenElse(hn::IsNaN(as<T>(b)), as<T>(b), at_most(as<T>(a), as<T>(b))));
   return bits(hn::Min(as<T>(a), as<T>(b)));
 }
 
@@ -95,27 +103,72 @@ HWY_INLINE Floats shift_right(Floats x, Floats by) {
   return bits(hn::IfThenElseZero(is_short_shift(by), as<uint32_t>(x) >> low_five_bits(by)));
 }
 
-// For floats.
+// For float and double.
 
-HWY_INLINE Floats neg(Floats x) { return hn::Neg(x); }
-HWY_INLINE Floats abs(Floats x) { return hn::Abs(x); }
-HWY_INLINE Floats sign(Floats x) { return hn::IfThenElse(hn::Abs(x) > zeros(), hn::CopySignToAbs(splat(1), x), x); }
-HWY_INLINE Floats sqrt(Floats x) { return hn::Sqrt(x); }
-HWY_INLINE Floats rsqrt(Floats x) { return splat(1) / hn::Sqrt(x); }
-HWY_INLINE Floats floor(Floats x) { return hn::Floor(x); }
-HWY_INLINE Floats ceil(Floats x) { return hn::Ceil(x); }
-HWY_INLINE Floats round(Floats x) { return hn::Round(x); }
-HWY_INLINE Floats div(Floats a, Floats b) { return a / b; }
-HWY_INLINE Floats product_plus(Floats a, Floats b, Floats c) { return hn::MulAdd(a, b, c); }
-HWY_INLINE Floats product_minus(Floats a, Floats b, Floats c) { return hn::MulSub(a, b, c); }
-HWY_INLINE Floats minus_product(Floats a, Floats b, Floats c) { return hn::NegMulAdd(a, b, c); }
-HWY_INLINE Floats relu(Floats x) { return at_least(x, zeros()); }
-HWY_INLINE Floats relu_backward(Floats x, Floats dy) { return hn::IfThenZeroElse(x <= zeros(), dy); }
+template <class T>
+HWY_INLINE Floats neg(Floats x) {
+  return bits(hn::Neg(as<T>(x)));
+}
+template <class T>
+HWY_INLINE Floats abs(Floats x) {
+  return bits(hn::Abs(as<T>(x)));
+}
+template <class T>
+HWY_INLINE Floats sign(Floats x) {
+  return bits(hn::IfThenElse(hn::Abs(as<T>(x)) > all<T>(0), hn::CopySignToAbs(all<T>(1), as<T>(x)), as<T>(x)));
+}
+template <class T>
+HWY_INLINE Floats sqrt(Floats x) {
+  return bits(hn::Sqrt(as<T>(x)));
+}
+template <class T>
+HWY_INLINE Floats rsqrt(Floats x) {
+  return bits(all<T>(1) / hn::Sqrt(as<T>(x)));
+}
+template <class T>
+HWY_INLINE Floats floor(Floats x) {
+  return bits(hn::Floor(as<T>(x)));
+}
+template <class T>
+HWY_INLINE Floats ceil(Floats x) {
+  return bits(hn::Ceil(as<T>(x)));
+}
+template <class T>
+HWY_INLINE Floats round(Floats x) {
+  return bits(hn::Round(as<T>(x)));
+}
+template <class T>
+HWY_INLINE Floats div(Floats a, Floats b) {
+  return bits(as<T>(a) / as<T>(b));
+}
+template <class T>
+HWY_INLINE Floats product_plus(Floats a, Floats b, Floats c) {
+  return bits(hn::MulAdd(as<T>(a), as<T>(b), as<T>(c)));
+}
+template <class T>
+HWY_INLINE Floats product_minus(Floats a, Floats b, Floats c) {
+  return bits(hn::MulSub(as<T>(a), as<T>(b), as<T>(c)));
+}
+template <class T>
+HWY_INLINE Floats minus_product(Floats a, Floats b, Floats c) {
+  return bits(hn::NegMulAdd(as<T>(a), as<T>(b), as<T>(c)));
+}
+template <class T>
+HWY_INLINE Floats relu(Floats x) {
+  return bits(at_least(as<T>(x), all<T>(0)));
+}
+template <class T>
+HWY_INLINE Floats relu_backward(Floats x, Floats dy) {
+  return bits(hn::IfThenZeroElse(as<T>(x) <= all<T>(0), as<T>(dy)));
+}
 
 // Casts.
 
 HWY_INLINE Floats unchanged(Floats x) { return x; }
-HWY_INLINE Floats bool_to_float(Floats x) { return hn::And(x, splat(1)); }
+template <class T>
+HWY_INLINE Floats bool_to_float(Floats x) {
+  return hn::And(x, bits(all<T>(1)));
+}
 HWY_INLINE Floats bool_to_int(Floats x) { return hn::And(x, bits(ints(1))); }
 HWY_INLINE Floats int_to_float(Floats x) { return hn::ConvertTo(kFloats, as<int32_t>(x)); }
 HWY_INLINE Floats float_to_int(Floats x) { return bits(hn::ConvertTo(kInts, hn::IfThenZeroElse(hn::IsNaN(x), x))); }
@@ -153,7 +206,7 @@ HWY_INLINE Floats to_f16(Floats x) { return bits(hn::PromoteTo(kInts, narrow_to_
 HWY_INLINE Floats round_to_f16(Floats x) { return widen_f16(narrow_to_f16(x)); }
 HWY_INLINE Floats round_to_bf16(Floats x) { return from_bf16(to_bf16(x)); }
 
-/// Ops on one element, for i64 and for the rare ops that vectors lack. Arithmetic wraps.
+/// Ops on one element, for the 64-bit integers and for the rare ops that vectors lack. Arithmetic wraps.
 template <class T>
 struct Plain {
   using Unsigned = std::make_unsigned_t<T>;
@@ -169,6 +222,13 @@ struct Plain {
   static bool is_minus_one(T x) { return std::is_signed_v<T> && x == T(-1); }
   static T div(T a, T b) { return b == 0 ? 0 : is_minus_one(b) ? neg(a) : a / b; }
   static T rem(T a, T b) { return b == 0 || is_minus_one(b) ? 0 : a % b; }
+  static T pow(T base, T exponent) {
+    if (T{} > exponent && base != 1 && !is_minus_one(base)) return 0;  // a fraction, truncated
+    T result = 1;
+    for (Unsigned rest = exponent; rest != 0; rest >>= 1, base = mul(base, base))
+      if (rest & 1) result = mul(result, base);
+    return result;
+  }
   static T max(T a, T b) { return a < b ? b : a; }
   static T min(T a, T b) { return b < a ? b : a; }
   static T bit_and(T a, T b) { return a & b; }
@@ -183,17 +243,26 @@ struct Plain {
 
   static int32_t to_bool(T x) { return -(x != 0); }
   static T from_bool(int32_t x) { return x & 1; }
-  template <class To>
-  static To to(T x) {
-    return static_cast<To>(x);
-  }
-  static T from_float(float x) {
-    constexpr T kLowest = std::numeric_limits<T>::min(), kHighest = std::numeric_limits<T>::max();
-    if (x <= static_cast<float>(kLowest)) return kLowest;
-    if (x >= static_cast<float>(kHighest)) return kHighest;
-    return std::isnan(x) ? 0 : static_cast<T>(x);
-  }
 };
+
+/// A cast of one element. Floats saturate as they become integers, and NaN becomes zero.
+template <class From, class To>
+To converted(From x) {
+  if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To>) {
+    constexpr To kLowest = std::numeric_limits<To>::min(), kHighest = std::numeric_limits<To>::max();
+    if (x <= static_cast<From>(kLowest)) return kLowest;
+    if (x >= static_cast<From>(kHighest)) return kHighest;
+    if (std::isnan(x)) return 0;
+  }
+  return static_cast<To>(x);
+}
+
+/// Of the floats on either side, the odd one. Rounding that to 16 bits gives what rounding the double would.
+inline float rounded_to_odd(double x) {
+  const auto nearest = static_cast<float>(x);
+  const uint32_t toward_zero = std::bit_cast<uint32_t>(nearest) - (std::abs(nearest) > std::abs(x));
+  return std::bit_cast<float>(toward_zero | (nearest != x));
+}
 
 inline float plain_pow(float a, float b) { return std::pow(a, b); }
 inline float plain_rem(float a, float b) { return std::fmod(a, b); }

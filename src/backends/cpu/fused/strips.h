@@ -4,8 +4,12 @@
 // in its registers. So a chain of ops stores nothing on the way, dispatch is paid once for eight vectors, and strips
 // are short enough that the core overlaps one's arithmetic with the next one's cache misses, as in a hand-written loop.
 //
-// Lanes are f32, i32, u32 or bool, which is a mask of 32 bits. The narrow types widen as they are loaded. i64 does not
-// fit, so its ops are "plain": loops from memory to memory, which the C++ compiler vectorises.
+// Lanes are f32, i32, u32 or bool, which is a mask of 32 bits. The narrow types widen as they are loaded. Ops on 64-bit
+// integers, and casts that change the width, are "plain": loops from memory to memory, which the C++ compiler
+// vectorises.
+//
+// Ops on f64 are "wide". Their lanes are pairs of words, and their bools are masks of 64 bits. A program has only such
+// instructions or none, and the machine need not know which: it counts words, so n elements of f64 are a run over 2 n.
 #pragma once
 
 #include <array>
@@ -56,6 +60,8 @@ struct StripOp {
   /// once for the whole strip. Null for a plain op.
   std::array<std::array<StripHandler, 4>, 3> handlers{};
   PlainFunction plain = nullptr;
+  bool is_wide = false;
+  uint8_t cost = 1;  ///< Roughly, for each element. It only decides whether threads pay.
 
   explicit operator bool() const { return handlers[0][0] || plain; }
 };
@@ -65,7 +71,7 @@ enum class FusedSign : uint8_t { ProductPlus, ProductMinus, MinusProduct };
 /// The machine for one instruction set. Lookups give a null op for what it lacks.
 struct StripMachine {
   int64_t strip_length;
-  /// Runs a program, which ends in `finish`, on each strip of `count` elements. Slots must hold whole strips.
+  /// Runs a program, which ends in `finish`, on each strip of `count` words. Slots must hold whole strips.
   void (*run)(const StripInstruction* program, const Slot* slots, int64_t count, std::span<const Prefetch> prefetches);
   StripHandler finish;
   StripHandler call_plain;  ///< It writes the slot `store`, and leaves nothing in the accumulator.
@@ -77,11 +83,12 @@ struct StripMachine {
   /// `lane` is the type of the last operand.
   StripOp (*compute)(OpKind kind, DType lane);
   /// Between two different types of lane, or to a narrow type, which leaves its values in its lanes: from F32 to any,
-  /// and from I32 to the integers.
+  /// and from I32 to the integers. From F64 to a 16-bit float it gives the F32 to round next, and between F64 and Bool
+  /// it is wide.
   StripOp (*cast)(DType from, DType to);
   StripOp (*activation)(Activation kind, bool derivative);
   /// Of (a, b, c), with the product a b.
-  StripOp (*multiply_add)(FusedSign sign);
+  StripOp (*multiply_add)(FusedSign sign, DType lane);
 };
 
 const StripMachine& strip_machine(Isa isa);
@@ -90,7 +97,7 @@ constexpr bool is_half(DType dtype) { return dtype == DType::F16 || dtype == DTy
 
 constexpr bool is_narrow_integer(DType dtype) { return is_integer(dtype) && size_of(dtype) < 4; }
 
-/// The type of the lanes that hold values of a type. It is the type itself for one that the machine cannot compute on.
+/// The type of the lanes that hold values of a type.
 constexpr DType lane_type(DType dtype) {
   if (is_half(dtype)) return DType::F32;
   return is_narrow_integer(dtype) ? DType::I32 : dtype;

@@ -17,7 +17,7 @@ struct Term {
     Store,
   };
   Kind kind;
-  DType dtype;  ///< That of memory for a leaf or store, and otherwise that of the lanes.
+  DType dtype;  ///< That of memory for a leaf or store, and otherwise that of the lanes: I64 for a wide mask.
   bool per_row = false;
   std::array<int, 3> operands{-1, -1, -1};
   StripOp op;

@@ -1,6 +1,7 @@
 // Orders a kernel's terms into phases, gives them slots, and writes the strip machine's code.
 //
-// Each row reduction starts a new stage. A stage has one run of strips over the rows' values and one over the elements.
+// A stage runs strips over the rows' values and then over the elements: each time the narrow instructions, and then the
+// wide ones. So a row reduction starts a new stage, and so does a narrow op that reads a wide one's result.
 #include "backends/cpu/fused/tile_program.h"
 
 #include <utility>
@@ -34,6 +35,7 @@ class Assembler {
     }
     for (int term = 0; term < std::ssize(terms_); ++term)
       if (terms_[term].kind == Term::Kind::Store && states_[term].slot < 0) add_late_store(term);
+    program_.cost += static_cast<int>(program_.code.size() + program_.phases.size());
     return std::move(program_);
   }
 
@@ -52,13 +54,19 @@ class Assembler {
     return terms_[term].kind == Term::Kind::Op || terms_[term].kind == Term::Kind::Widen;
   }
 
+  bool is_wide(int term) const { return terms_[term].op.is_wide; }
+
+  bool must_wait_a_stage(int term, int operand) const {
+    return terms_[term].kind == Term::Kind::Reduce || (is_in_strips(term) && !is_wide(term) && is_wide(operand));
+  }
+
   int analyse() {
     int last_stage = 0;
     for (int index = 0; index < std::ssize(terms_); ++index) {
       const Term& term = terms_[index];
       State& state = states_[index];
       for (const int operand : term.inputs())
-        state.stage = std::max(state.stage, states_[operand].stage + (term.kind == Term::Kind::Reduce));
+        state.stage = std::max(state.stage, states_[operand].stage + must_wait_a_stage(index, operand));
       last_stage = std::max(last_stage, state.stage);
       for (const int operand : term.inputs()) {
         State& used = states_[operand];
@@ -68,7 +76,7 @@ class Assembler {
         }
         ++used.uses_left;
         used.needs_tile |= !is_in_strips(index);
-        used.outlives_strip |= !is_in_strips(index) || used.stage != state.stage;
+        used.outlives_strip |= !is_in_strips(index) || used.stage != state.stage || is_wide(operand) != is_wide(index);
       }
     }
     return last_stage;
@@ -119,16 +127,22 @@ class Assembler {
   }
 
   void add_strips(int stage, bool per_row) {
+    for (const bool wide : {false, true}) add_run(stage, per_row, wide);
+  }
+
+  void add_run(int stage, bool per_row, bool wide) {
     const int first = std::ssize(program_.code);
     held_ = -1;
     for (int term = 0; term < std::ssize(terms_); ++term) {
       const State& state = states_[term];
       const bool is_needed = state.store >= 0 || state.outlives_strip;
-      if (is_in_strips(term) && is_needed && state.stage == stage && terms_[term].per_row == per_row) compute(term);
+      const bool is_due = state.stage == stage && terms_[term].per_row == per_row && is_wide(term) == wide;
+      if (is_in_strips(term) && is_needed && is_due) compute(term);
     }
     if (std::ssize(program_.code) == first) return;
     program_.code.push_back({machine_.finish});
-    program_.phases.push_back({.kind = Phase::Kind::Strips, .per_row = per_row, .first_instruction = first});
+    program_.phases.push_back(
+        {.kind = Phase::Kind::Strips, .per_row = per_row, .is_wide = wide, .first_instruction = first});
   }
 
   /// Leaves the term in the accumulator, or in its slot, or in both. Terms come in the order that a depth-first walk
@@ -143,8 +157,9 @@ class Assembler {
       for (const int operand : term.inputs()) compute(operand);
       if (term.op.plain) return emit_plain(index);
       emit_op(term);
+      program_.cost += term.op.cost - 1;
     }
-    for (const int operand : term.inputs()) --states_[operand].uses_left;
+    for (const int operand : term.inputs()) count_use(operand);
     held_ = index;
     if (const int store = states_[index].store; store >= 0) {
       if (size_of(terms_[store].dtype) < 4) {
@@ -185,7 +200,7 @@ class Assembler {
     for (size_t position = 0; position < term.inputs().size(); ++position) {
       instruction.operands[position] = slot_of(term.operands[position]);
       instruction.operand_bytes[position] = lane_bytes(terms_[term.operands[position]].dtype);
-      --states_[term.operands[position]].uses_left;
+      count_use(term.operands[position]);
     }
     const int store = states_[index].store;
     const bool is_stored_as_lanes = store >= 0 && size_of(terms_[store].dtype) >= 4;
@@ -211,11 +226,24 @@ class Assembler {
 
   uint16_t slot_of(int term) const { return states_[term].slot; }
 
+  /// After a value's last use its strip serves another, which keeps a long formula's values in L1.
+  void count_use(int term) {
+    State& state = states_[term];
+    if (--state.uses_left == 0 && is_in_strips(term) && state.slot >= 0 && program_.slots[state.slot].is_one_strip)
+      spare_strips_.push_back(state.slot);
+  }
+
   int home_of(int term) {
     State& state = states_[term];
-    if (state.slot < 0)
-      state.slot =
-          add_slot(lane_bytes(terms_[term].dtype), terms_[term].per_row, is_in_strips(term) && !state.outlives_strip);
+    if (state.slot >= 0) return state.slot;
+    const size_t bytes = lane_bytes(terms_[term].dtype);
+    const bool is_one_strip = is_in_strips(term) && !state.outlives_strip;
+    const auto spare =
+        std::ranges::find_if(spare_strips_, [&](int slot) { return program_.slots[slot].element_bytes == bytes; });
+    if (!is_one_strip || spare == spare_strips_.end())
+      return state.slot = add_slot(bytes, terms_[term].per_row, is_one_strip);
+    state.slot = *spare;
+    spare_strips_.erase(spare);
     return state.slot;
   }
 
@@ -301,6 +329,7 @@ class Assembler {
   std::vector<Term> terms_;
   std::vector<State> states_;
   int held_ = -1;  // the term in the accumulator
+  std::vector<int> spare_strips_;
   TileProgram program_;
 };
 

@@ -66,6 +66,7 @@ struct Phase {
   };
   Kind kind;
   bool per_row = false;
+  bool is_wide = false;  ///< For strips.
   int from = -1, to = -1;
   int first_instruction = 0;
   int stream = -1;  ///< An index into `TileProgram::tables`.
@@ -89,6 +90,7 @@ struct TileProgram {
   std::vector<Lookup> lookups;
   std::vector<Phase> phases;
   std::vector<StripInstruction> code;
+  int cost = 0;  ///< Of each element, in simple instructions.
 };
 
 /// `buffers` tell which accesses share memory. Instructions that no store needs are left out.

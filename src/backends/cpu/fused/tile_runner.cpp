@@ -35,10 +35,12 @@ void for_each_even_block(const Stream& stream, const ResultBlock& tile, Body bod
   }
 }
 
-/// Calls `body(position, offset, stride, length)` for runs along the rows: in the dense tile, and in the stream.
+/// Calls `body(position, offset, stride, length)` for runs of neighbours in the dense tile, and where the stream has
+/// them.
 template <class Body>
 void for_each_run(const Stream& stream, const ResultBlock& tile, Body body) {
   for_each_even_block(stream, tile, [&](int64_t row, int64_t column, AxisWalk::Run rows, AxisWalk::Run columns) {
+    if (tile.columns == 1) return body(row, rows.offset + columns.offset, rows.stride, rows.length);
     for (int64_t step = 0; step < rows.length; ++step)
       body((row + step) * tile.columns + column, rows.offset + step * rows.stride + columns.offset, columns.stride,
            columns.length);
@@ -216,8 +218,8 @@ char* TileRunner::memory_of(const Stream& stream) const {
 void TileRunner::run_phase(const Phase& phase, const ResultBlock& tile, std::span<const Prefetch> prefetches) {
   switch (phase.kind) {
     case Phase::Kind::Strips:
-      return kernel_.machine_->run(&program_.code[phase.first_instruction], slots_, tile.rows * tile.columns,
-                                   prefetches);
+      return kernel_.machine_->run(&program_.code[phase.first_instruction], slots_,
+                                   tile.rows * tile.columns * (phase.is_wide ? 2 : 1), prefetches);
     case Phase::Kind::Index: {
       const auto write =
           program_.slots[phase.to].element_bytes == 8 ? write_indices<uint64_t> : write_indices<uint32_t>;

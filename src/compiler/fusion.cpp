@@ -33,6 +33,7 @@ class Fuser {
       times_.push_back(id);
       is_formula_.push_back(runs_formulas && reads_f64(task(id)));
     }
+    if (runs_formulas) bring_coefficients_forward();
   }
 
   std::vector<Group> run() && {
@@ -50,6 +51,25 @@ class Fuser {
 
  private:
   const Task& task(TaskId id) const { return tasks_.tasks[id]; }
+
+  /// Work on a formula's coefficients, which larger tasks then broadcast, gets the earliest time that it can have.
+  /// Otherwise one that the backward pass makes would stand between that and the forward pass.
+  void bring_coefficients_forward() {
+    const auto count = static_cast<TaskId>(tasks_.tasks.size());
+    std::vector<bool> is_coefficient(count);
+    for (TaskId id = count - 1; id >= 0; --id) {
+      if (!is_formula_[id] || task(id).kind != TaskKind::Map) continue;
+      is_coefficient[id] = std::ranges::any_of(task(id).dependents, [&](TaskId reader) {
+        return is_coefficient[reader] || task(reader).position_count() > task(id).position_count();
+      });
+    }
+    const double moment = 0.25 / count;
+    for (TaskId id = 0; id < count; ++id) {
+      if (!is_coefficient[id]) continue;
+      times_[id] = -0.5;
+      for (const TaskId other : task(id).dependencies) times_[id] = std::max(times_[id], times_[other] + moment);
+    }
+  }
 
   /// A value that only one group reads need never reach memory. This comes first so that such work stays with its
   /// reader: in a backward pass, say, and not in the forward pass whose results it uses.

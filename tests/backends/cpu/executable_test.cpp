@@ -72,7 +72,7 @@ TEST(CpuKernels, EveryPairOfEdgeValuesFollowsTheOpTable) {
     if (!is_float(dtype)) add({~a, a & b, a | b, a ^ b});
     if (is_integer(dtype)) add({a << b, a >> b, pow(a, b), cumsum(a, 0), sum(a ^ b, {0}), prod(a | b | 1, {1})});
     if (is_float(dtype))
-      add({floor(a), ceil(a), round(a), sqrt(a), relu(a), relu_backward(a + b, b + a * 0), clip(a, -1, 2)});
+      add({floor(a), ceil(a), round(a), sqrt(a), a / -4, relu(a), relu_backward(a + b, b + a * 0), clip(a, -1, 2)});
     if (dtype != Bool) {
       add({a + b, a - b, a * b, a / b, fmod(a, b), maximum(a, b), minimum(a, b), -a, abs(a), sign(a)});
       for (const int64_t axis : {0, 1})
@@ -106,12 +106,12 @@ TEST(CpuKernels, ScattersCombineEveryType) {
 TEST(CpuKernels, SmallConstantPowersKeepTheLimitsOfPow) {
   for (const DType dtype : {DType::F32, DType::F64}) {
     const Tensor values = edge_values(dtype);
-    Graph g;
-    const Value x = g.input("x", values.shape(), dtype);
-    Values outputs;
-    for (int halves = -9; halves <= 17; ++halves) outputs.push_back(pow(x, halves / 2.0));
-    g.set_outputs(outputs);
-    expect_as_reference(g, {{"x", values}}, dtype == DType::F32 ? 5e-7 : 1e-15);
+    for (int halves = -33; halves <= 33; ++halves) {
+      Graph g;
+      g.set_outputs({pow(g.input("x", values.shape(), dtype), halves / 2.0)});
+      const double rounding = dtype == DType::F32 ? 0x1p-24 : 0x1p-53;
+      expect_as_reference(g, {{"x", values}}, (std::abs(halves) + 2) * rounding);
+    }
   }
 }
 
@@ -155,6 +155,18 @@ TEST(CpuKernels, StridedCopiesMoveElementsOfEverySize) {
                    tile(x, {1, 1, 2}), pad(x, {0, 1, 2}, {1, 0, 40}, {.value = 7}),
                    gather(x, g.constant(Tensor(Ints{2, -1, 0, 2}, {4})), 1)});
     expect_as_reference(g, {{"x", Tensor::normal({3, 70, 133}, 1, 50).cast(dtype)}});
+  }
+}
+
+TEST(CpuKernels, ATotalOverAGridReadsEveryBroadcastAndShortRow) {
+  for (const DType dtype : {DType::F32, DType::F64}) {
+    for (const int64_t width : {2, 3, 7, 21}) {
+      Graph g;
+      const Value down = g.input("down", {5, 301, 1}, dtype), across = g.input("across", {5, 1, width}, dtype);
+      const Value grid = down * across + slice(g.input("wider", {301, width + 1}, dtype), 1, {1});
+      g.set_outputs({grid, reduce_max(grid), reverse(grid, {1}) * 2});
+      expect_as_reference(g, seed_graph(g), dtype == DType::F32 ? 1e-6 : 1e-15);
+    }
   }
 }
 

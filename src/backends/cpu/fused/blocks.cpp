@@ -63,6 +63,21 @@ void copy_rows(Block from, Block to, int64_t rows, int64_t columns) {
   }
 }
 
+/// Rows of less than a vector, into a dense matrix. Each is written as a whole vector, and the next covers the excess.
+template <class T>
+void copy_short_rows(Block from, Block to, int64_t rows, int64_t columns) {
+  const int64_t early_rows = std::max<int64_t>(rows - static_cast<int64_t>(sizeof(Floats) / sizeof(T)) / columns, 0);
+  for (int64_t row = 0; row < early_rows; ++row) {
+    const T* source = at<T>(from, row, 0);
+    T first;
+    std::memcpy(&first, source, sizeof(T));
+    store(from.column_stride == 0 ? lanes::all(first) : load(source, columns), at<T>(to, row, 0));
+  }
+  from.data = at<T>(from, early_rows, 0);
+  to.data = at<T>(to, early_rows, 0);
+  copy_elements<T>(from, to, rows - early_rows, columns);
+}
+
 /// From contiguous columns to contiguous rows, four by four. The last squares overlap those before.
 void transpose_words(Block from, Block to, int64_t rows, int64_t columns) {
   const hn::Full128<uint32_t> four;
@@ -97,6 +112,10 @@ void copy_block(Block from, Block to, int64_t rows, int64_t columns) {
     if (to.row_stride == columns && from.row_stride == columns * from.column_stride) columns *= std::exchange(rows, 1);
     if ((from.column_stride == 0 || from.column_stride == 1) && columns * sizeof(T) >= sizeof(Floats))
       return copy_rows<T>(from, to, rows, columns);
+    if constexpr (sizeof(T) >= 4) {
+      if ((from.column_stride == 0 || from.column_stride == 1) && to.row_stride == columns && rows > 1)
+        return copy_short_rows<T>(from, to, rows, columns);
+    }
     if (sizeof(T) == 4 && from.row_stride == 1 && rows >= 4 && columns >= 4)
       return transpose_words(from, to, rows, columns);
   }

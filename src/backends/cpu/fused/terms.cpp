@@ -1,6 +1,7 @@
 // Translates instructions to terms on demand, from the stores back, and says which nodes it can translate.
 #include "backends/cpu/fused/terms.h"
 
+#include <cfloat>
 #include <cmath>
 
 #include "backends/cpu/fused/tile_program.h"
@@ -10,8 +11,8 @@ namespace {
 
 // The type of a term that holds bools as wide instructions do.
 constexpr DType kMask = DType::I64;
-// Powers between these, if whole or half, are products with up to seven roundings.
-constexpr double kLowestMultipliedPower = -4, kHighestMultipliedPower = 8;
+// A whole or half power up to this size is a product. That errs as much as a rounding or two of the base would.
+constexpr double kLargestMultipliedPower = 16;
 
 bool is_logical(OpKind kind) {
   return kind == OpKind::Not || kind == OpKind::And || kind == OpKind::Or || kind == OpKind::Xor;
@@ -126,6 +127,10 @@ class Translator {
   int compute(const Instruction& instruction) {
     if (const int merged = multiply_add(instruction); merged >= 0) return merged;
     if (const int power = multiplied_power(instruction); power >= 0) return rounded(power, instruction);
+    if (const double factor = exact_reciprocal(instruction); factor != 0) {
+      const int dividend = lanes(instruction.operands[0], instruction.per_row);
+      return with(OpKind::Mul, dividend, number_like(dividend, factor));
+    }
     // Bools that come from f64, or go to it, stay wide for as long as they can.
     const bool joins_masks = is_logical(instruction.op) && std::ranges::any_of(instruction.inputs(), [&](int input) {
                                return is_made_as_mask(input);
@@ -150,12 +155,22 @@ class Translator {
     }
   }
 
+  /// What a division by a constant power of two may multiply by instead, or 0.
+  double exact_reciprocal(const Instruction& division) const {
+    if (division.op != OpKind::Div || (division.dtype != DType::F32 && division.dtype != DType::F64)) return 0;
+    const Instruction& divisor = kernel_.instructions[division.operands[1]];
+    if (divisor.opcode != Opcode::Constant) return 0;
+    int exponent = 0;
+    const double fraction = std::frexp(divisor.constant.as<double>(), &exponent);
+    return std::abs(fraction) == 0.5 && std::abs(exponent) < FLT_MAX_EXP - 2 ? 1 / divisor.constant.as<double>() : 0;
+  }
+
   /// The term for a float to a small constant power that is whole or a half, or -1.
   int multiplied_power(const Instruction& power) {
     if (power.op != OpKind::Pow || !is_float(power.dtype)) return -1;
     const Instruction& given = kernel_.instructions[power.operands[1]];
     const double exponent = given.opcode == Opcode::Constant ? given.constant.as<double>() : 0;
-    if (exponent == 0 || exponent < kLowestMultipliedPower || exponent > kHighestMultipliedPower) return -1;
+    if (exponent == 0 || std::abs(exponent) > kLargestMultipliedPower) return -1;
     if (2 * exponent != std::round(2 * exponent)) return -1;
 
     int base = lanes(power.operands[0], power.per_row), root = -1, product = -1;

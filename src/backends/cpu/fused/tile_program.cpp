@@ -365,6 +365,13 @@ AxisWalk::Run AxisWalk::from_any_axis(int64_t position) const {
   return run;
 }
 
+AxisWalk::Sheet AxisWalk::sheet_from(int64_t position, int64_t count) const {
+  Run run = from(position);
+  run.length = std::min(run.length, count);
+  if (rank_ == 1 || run.length < sizes_[0]) return {run, 1, 0};
+  return {run, std::min(count / sizes_[0], sizes_[1] - position / sizes_[0] % sizes_[1]), strides_[1]};
+}
+
 TileProgram make_tile_program(const Kernel& kernel, std::span<const Buffer> buffers, Isa isa) {
   return Assembler(kernel, buffers, isa).run();
 }

@@ -19,6 +19,12 @@ class AxisWalk {
     int64_t offset, stride, length;
   };
 
+  /// Runs of one length, evenly spaced.
+  struct Sheet {
+    Run first;
+    int64_t runs, run_stride;
+  };
+
   AxisWalk() = default;
   AxisWalk(const Shape& domain, const Strides& strides, int first_axis, int end_axis);
 
@@ -27,6 +33,9 @@ class AxisWalk {
     if (rank_ > 1) return from_any_axis(position);
     return {position * strides_[0], strides_[0], sizes_[0] - position};
   }
+  /// The largest sheet from this position on, of at most `count` elements.
+  Sheet sheet_from(int64_t position, int64_t count) const;
+  bool is_one_run() const { return rank_ == 1; }
   bool stands_still() const { return rank_ == 1 && strides_[0] == 0; }
 
  private:

@@ -93,11 +93,24 @@ void fail_index(std::string_view node, int64_t index, int64_t length) {
 
 void transfer(const Stream& stream, Direction direction, char* memory, char* buffer, int64_t element_bytes,
               const ResultBlock& tile) {
-  for_each_even_block(stream, tile, [&](int64_t row, int64_t column, AxisWalk::Run rows, AxisWalk::Run columns) {
-    Block from{memory + (rows.offset + columns.offset) * element_bytes, rows.stride, columns.stride};
-    Block to{buffer + (row * tile.columns + column) * element_bytes, tile.columns, 1};
+  const auto copy = [&](Block from, Block to, int64_t rows, int64_t columns) {
     if (direction == Direction::ToMemory) std::swap(from, to);
-    stream.copy(from, to, rows.length, columns.length);
+    stream.copy(from, to, rows, columns);
+  };
+  // A single column may wind through a grid, in runs that are too short to copy one by one.
+  if (tile.columns == 1 && !stream.rows.is_one_run()) {
+    memory += stream.columns.from(tile.first_column).offset * element_bytes;
+    for (int64_t row = 0; row < tile.rows;) {
+      const auto [first, runs, run_stride] = stream.rows.sheet_from(tile.first_row + row, tile.rows - row);
+      copy({memory + first.offset * element_bytes, run_stride, first.stride},
+           {buffer + row * element_bytes, first.length, 1}, runs, first.length);
+      row += runs * first.length;
+    }
+    return;
+  }
+  for_each_even_block(stream, tile, [&](int64_t row, int64_t column, AxisWalk::Run rows, AxisWalk::Run columns) {
+    copy({memory + (rows.offset + columns.offset) * element_bytes, rows.stride, columns.stride},
+         {buffer + (row * tile.columns + column) * element_bytes, tile.columns, 1}, rows.length, columns.length);
   });
 }
 

@@ -67,11 +67,18 @@ void copy_rows(Block from, Block to, int64_t rows, int64_t columns) {
 template <class T>
 void copy_short_rows(Block from, Block to, int64_t rows, int64_t columns) {
   const int64_t early_rows = std::max<int64_t>(rows - static_cast<int64_t>(sizeof(Floats) / sizeof(T)) / columns, 0);
-  for (int64_t row = 0; row < early_rows; ++row) {
-    const T* source = at<T>(from, row, 0);
-    T first;
-    std::memcpy(&first, source, sizeof(T));
-    store(from.column_stride == 0 ? lanes::all(first) : load(source, columns), at<T>(to, row, 0));
+  const auto each_row = [&](const auto& read) HWY_ATTR {
+#pragma GCC unroll 4
+    for (int64_t row = 0; row < early_rows; ++row) store(read(at<T>(from, row, 0)), at<T>(to, row, 0));
+  };
+  if (from.column_stride == 1) {
+    each_row([&](const T* source) COTAN_INLINE { return load(source, columns); });
+  } else {
+    each_row([](const T* source) COTAN_INLINE {
+      T element;
+      std::memcpy(&element, source, sizeof(T));
+      return lanes::all(element);
+    });
   }
   from.data = at<T>(from, early_rows, 0);
   to.data = at<T>(to, early_rows, 0);
@@ -112,12 +119,12 @@ void copy_block(Block from, Block to, int64_t rows, int64_t columns) {
     if (to.row_stride == columns && from.row_stride == columns * from.column_stride) columns *= std::exchange(rows, 1);
     if ((from.column_stride == 0 || from.column_stride == 1) && columns * sizeof(T) >= sizeof(Floats))
       return copy_rows<T>(from, to, rows, columns);
+    if (sizeof(T) == 4 && from.row_stride == 1 && rows >= 4 && columns >= 4)
+      return transpose_words(from, to, rows, columns);
     if constexpr (sizeof(T) >= 4) {
       if ((from.column_stride == 0 || from.column_stride == 1) && to.row_stride == columns && rows > 1)
         return copy_short_rows<T>(from, to, rows, columns);
     }
-    if (sizeof(T) == 4 && from.row_stride == 1 && rows >= 4 && columns >= 4)
-      return transpose_words(from, to, rows, columns);
   }
   copy_elements<T>(from, to, rows, columns);
 }

@@ -8,6 +8,7 @@
 namespace bindings {
 
 void bind_bounds(nb::module_& module);
+void bind_fourier(nb::module_& module);
 void bind_recurrent(nb::module_& module);
 void bind_stages(nb::module_& module);
 void bind_loops(nb::module_& module);
@@ -45,6 +46,7 @@ NB_MODULE(_core, module) {
   bind_graphs(module);
   bind_ops(module);
   bind_nn(module);
+  bind_fourier(module);
   bind_recurrent(module);
   bind_loops(module);
   bind_stopping(module);

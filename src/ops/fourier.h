@@ -1,6 +1,6 @@
 // The discrete Fourier transform of each row. It is linear, and any axes may lead.
 //
-//   Fourier   (x) -> y, of one float type
+//   Fourier   (x) -> y, both f32 or both f64
 //
 //   is_real   is_inverse   x                      y
 //   no        either       [..., N, 2]            [..., N, 2]
@@ -26,11 +26,21 @@ struct FourierAttributes {
   bool gives_reals() const { return is_real && is_inverse; }
   /// The length of the spectrum.
   int64_t bins() const { return is_real ? length / 2 + 1 : length; }
+  Shape result_shape(const Shape& x) const;
   /// How many transforms there are in an operand of this shape.
   int64_t rows(const Shape& x) const { return x.element_count() / (reads_reals() ? length : 2 * bins()); }
 };
 std::string describe(const FourierAttributes& transform);
 
 Value fourier(const Value& x, const FourierAttributes& transform);
+
+/// The same from smaller transforms, and in the end from matmuls.
+Value decomposed_fourier(const Value& x, const FourierAttributes& transform);
+
+/// Bools [bins, 2]: whether a bin of a real signal's spectrum is its own mirror image.
+Value is_own_mirror(Graph& graph, const FourierAttributes& transform);
+
+/// Replaces `axis` by two: the whole frames that start every `step` places, and the `length` places of each.
+Value frames_of(const Value& x, int64_t axis, int64_t length, int64_t step);
 
 }  // namespace cotan

@@ -42,13 +42,34 @@ std::span<const Op> op_table() {
   // Never destroyed, since other threads may still compile while the process exits.
   static const Ops& table = *new Ops([] {
     Ops rows(static_cast<size_t>(OpKind::BackendOp) + 1);
-    for (const auto family :
-         {activation_ops,  attention_ops, binary_ops,    cached_attention_ops, channel_norm_ops,
-          convolution_ops, indexing_ops,  integer_ops,   joining_ops,          linear_cross_entropy_ops,
-          loop_ops,        marker_ops,    matmul_ops,    pooling_ops,          quantized_ops,
-          random_ops,      recurrent_ops, reduction_ops, rotary_ops,           row_norm_ops,
-          sampling_ops,    softmax_ops,   source_ops,    suppression_ops,      tree_ops,
-          unary_ops,       view_ops}) {
+    for (const auto family : {activation_ops,
+                              attention_ops,
+                              binary_ops,
+                              cached_attention_ops,
+                              channel_norm_ops,
+                              convolution_ops,
+                              fourier_ops,
+                              indexing_ops,
+                              integer_ops,
+                              joining_ops,
+                              linear_cross_entropy_ops,
+                              loop_ops,
+                              marker_ops,
+                              matmul_ops,
+                              pooling_ops,
+                              quantized_ops,
+                              random_ops,
+                              recurrent_ops,
+                              reduction_ops,
+                              rotary_ops,
+                              row_norm_ops,
+                              sampling_ops,
+                              softmax_ops,
+                              source_ops,
+                              suppression_ops,
+                              tree_ops,
+                              unary_ops,
+                              view_ops}) {
       for (const Op& op : family()) rows[static_cast<size_t>(op.kind)] = op;
     }
     return rows;

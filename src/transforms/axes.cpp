@@ -2,6 +2,7 @@
 #include "transforms/axes.h"
 
 #include "ops/building.h"
+#include "ops/fourier.h"
 #include "ops/recurrent.h"
 
 namespace cotan {
@@ -57,6 +58,12 @@ Flows through_recurrent(size_t operand, Flows lost) {
   if (operand == 0) return {{Mixed, 0}, {Aligned, 1}, {Mixed, 2}, {Mixed, 3}};
   if (operand == kRecurrentInitial) return {{}, {Aligned, 1}, {}, {}};
   return operand == lengths_operand(OpKind::Recurrent) ? Flows{{Aligned, 1}} : std::move(lost);
+}
+
+Flows through_fourier(const Node& node, Flows flows) {
+  const int64_t along = std::ssize(flows) - (attributes<FourierAttributes>(node).reads_reals() ? 1 : 2);
+  for (int64_t axis = 0; axis <= along; ++axis) flows[axis] = {axis < along ? Aligned : Mixed, axis};
+  return flows;
 }
 
 }  // namespace
@@ -125,6 +132,7 @@ Flows flow_of(const Graph& graph, const Node& node, size_t operand) {
       return operand == 1 ? kept : lost;
     case OpKind::Attention:
     case OpKind::AttentionBackward: return through_attention(node, operand, shape, kept);
+    case OpKind::Fourier: return through_fourier(node, lost);
     case OpKind::Recurrent: return through_recurrent(operand, lost);
     default: return lost;
   }

@@ -10,6 +10,7 @@ using Cases = std::vector<Case>;
 using X = const Values&;
 
 Cases array_rows();
+Cases fourier_rows();
 Cases layer_rows();
 Cases quantized_rows();
 

@@ -79,6 +79,7 @@ Names Case::differentiable() const {
 const std::vector<Case>& table() {
   static const Cases all = chained({
       array_rows(),
+      fourier_rows(),
       layer_rows(),
       quantized_rows(),
   });

@@ -2,14 +2,16 @@
 
 import subprocess
 
+import fourier_twins
 import jax
+import jax_twins
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from jax_twins import TWINS
 
-COMPOSED = ["matmul_epilogue", "conv_strided", "layer_norm", "attention_bias"]
+TWINS = jax_twins.TWINS | fourier_twins.TWINS
+COMPOSED = ["matmul_epilogue", "conv_strided", "layer_norm", "attention_bias", *fourier_twins.TWINS]
 
 
 @pytest.fixture(scope="module")

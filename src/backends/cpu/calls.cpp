@@ -7,6 +7,7 @@
 #include "backends/cpu/fused/strips.h"
 #include "backends/cpu/lowerings/channel_norms.h"
 #include "backends/cpu/lowerings/families.h"
+#include "backends/cpu/lowerings/fourier.h"
 #include "backends/cpu/lowerings/linear_cross_entropy.h"
 #include "backends/cpu/lowerings/recurrent.h"
 #include "backends/cpu/lowerings/suppression.h"
@@ -78,7 +79,7 @@ const Lowering* lowering_for(OpKind kind) {
          {all_reduce_lowerings(), indexing_lowerings(), product_lowerings(), window_lowerings(), row_lowerings(),
           channel_norm_lowerings(), attention_lowerings(), generation_lowerings(), integer_lowerings(),
           quantized_weight_lowerings(), linear_cross_entropy_lowerings(), recurrent_lowerings(),
-          suppression_lowerings(), tree_lowerings()})
+          suppression_lowerings(), fourier_lowerings(), tree_lowerings()})
       for (const Lowering& lowering : family) (*by_kind)[static_cast<size_t>(lowering.kind)] = lowering;
     return by_kind;
   }();

@@ -16,9 +16,9 @@ constexpr std::pair<std::string_view, int64_t> kFirstOpsets[] = {{"Expand", 8}, 
                                                                  {"Equal", 11},      {"GatherElements", 11},
                                                                  {"Pad", 11},        {"Range", 11},
                                                                  {"Round", 11},      {"ScatterElements", 11},
-                                                                 {"TopK", 11},       {"BitwiseAnd", 18},
-                                                                 {"BitwiseNot", 18}, {"BitwiseOr", 18},
-                                                                 {"BitwiseXor", 18}};
+                                                                 {"TopK", 11},       {"DFT", 17},
+                                                                 {"BitwiseAnd", 18}, {"BitwiseNot", 18},
+                                                                 {"BitwiseOr", 18},  {"BitwiseXor", 18}};
 
 }  // namespace
 

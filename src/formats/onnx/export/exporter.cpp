@@ -5,6 +5,7 @@
 #include "cotan/noise.h"
 #include "formats/onnx/export/alignment.h"
 #include "formats/onnx/export/control.h"
+#include "formats/onnx/export/fourier.h"
 #include "formats/onnx/export/header.h"
 #include "formats/onnx/export/quantized.h"
 #include "formats/onnx/export/standard_ops.h"
@@ -359,7 +360,8 @@ class Exporter {
       if (are_ready(needed)) write_with([&](const Export& op) { return quantized_.write(op); }, value, needed);
       return;
     }
-    const auto is_lowered = [&](const Value& each) { return !is_standard(each, out_.opset()); };
+    const bool stays_whole = has_dynamic_length(value);
+    const auto is_lowered = [&](const Value& each) { return !stays_whole && !is_standard(each, out_.opset()); };
     if (std::ranges::all_of(value, is_lowered)) return write_as(lowered(value));
     // A reshape can always be written as it is.
     if (value[0].node().kind != OpKind::Reshape)

@@ -1,6 +1,7 @@
 // The ONNX spelling of each primitive, and of the composites that the standard has too.
 #include "formats/onnx/export/standard_ops.h"
 
+#include "formats/onnx/export/fourier.h"
 #include "ops/building.h"
 #include "ops/rewrite.h"
 
@@ -275,6 +276,7 @@ bool is_standard(const Value& value, int64_t opset) {
     case OpKind::Select: return value.dtype() != DType::Bool;  // which runtimes tend to lack
     case OpKind::Pad: return attributes<PadAttributes>(node).interior == Ints(value.rank());
     case OpKind::Activation: return !activation_op(attributes<ActivationAttributes>(node), opset).first.empty();
+    case OpKind::Fourier: return suits_dft(node, opset);
     case OpKind::LayerNorm:
       return opset >= 17 && node.operands.size() > 1 &&
              std::all_of(node.operands.begin(), node.operands.end(), has_result_type);
@@ -347,6 +349,7 @@ Written write_node(const Export& op) {
     case OpKind::MatMul: return write_matmul(op);
     case OpKind::Softmax:
       return op.result(op.out.add("Softmax", {op.full(0)}, {integer_attribute("axis", op.value[0].rank() - 1)}));
+    case OpKind::Fourier: return write_dft(op);
     case OpKind::LayerNorm: return write_layer_norm(op);
     default:
       if (find_attributes<WindowAttributes>(node)) return write_window(op);

@@ -1,9 +1,10 @@
-// Importers for Fourier transforms, their windows and the mel filter bank. A transform is a matmul with a table of
-// waves, which suits the short frames that models use.
+// Importers for Fourier transforms, their windows and the mel filter bank.
 #include <cmath>
 #include <numbers>
 
+#include "cotan/fourier.h"
 #include "formats/onnx/import/call.h"
+#include "ops/fourier.h"
 
 namespace cotan::onnx {
 namespace {
@@ -11,45 +12,29 @@ namespace {
 constexpr int64_t kMaxLength = int64_t{1} << 26;  // so that products of two cannot overflow
 constexpr double kTurn = 2 * std::numbers::pi;
 
+int64_t read_positive(const Call& op, size_t input) {
+  const int64_t number = op.known_int(input);
+  op.check(number > 0, "\"{}\" is {}", op.node.inputs[input], number);
+  return number;
+}
+
+/// For the sizes of tables.
 int64_t read_length(const Call& op, size_t input) {
-  const int64_t length = op.known_int(input);
-  op.check(length > 0, "\"{}\" is {}", op.node.inputs[input], length);
+  const int64_t length = read_positive(op, input);
   if (length > kMaxLength)
     fail(ErrorKind::Unsupported, "\"{}\" is {}, past the limit, {}", op.node.inputs[input], length, kMaxLength);
   return length;
 }
 
-struct Transform {
-  int64_t length;
-  bool is_inverse, is_one_sided;
-  /// A direct sum gathers more rounding error than the fast transforms that files were made with, so it is wider.
-  DType summed_in = DType::F64;
-};
-
-/// Transforms [..., points, 1 or 2], whose last axis has the real and imaginary parts.
-Value fourier(const Call& op, const Value& signal, const Transform& transform) {
-  const int64_t n = transform.length, parts = signal.shape()[-1];
-  op.check(n > 0 && (parts == 1 || parts == 2), "{} is not a real or complex signal", signal.shape());
-  const bool gives_reals = transform.is_inverse && transform.is_one_sided;
-  const int64_t from = std::min(signal.shape()[-2], gives_reals ? n / 2 + 1 : n);
-  const Shape table = {from, parts, transform.is_one_sided && !gives_reals ? n / 2 + 1 : n, gives_reals ? 1 : 2};
-  check_table(fmt::format("a transform of {} points", n), table.element_count());
-
-  std::vector<double> waves;
-  for (int64_t j = 0; j < from; ++j) {
-    // A one-sided spectrum leaves out the mirror image of all but its first and middle frequency.
-    const double scale = !transform.is_inverse ? 1.0 : (gives_reals && j > 0 && 2 * j != n ? 2.0 : 1.0) / n;
-    for (int64_t part = 0; part < parts; ++part) {
-      for (int64_t k = 0; k < table[2]; ++k) {
-        const double turns = (transform.is_inverse ? 1.0 : -1.0) * (j * k % n) / n + part / 4.0;
-        waves.push_back(scale * std::cos(kTurn * turns));
-        if (!gives_reals) waves.push_back(std::fmod(turns, 0.5) == 0 ? 0 : scale * std::sin(kTurn * turns));
-      }
-    }
-  }
-  const Value rows = cast(flatten(slice(signal, -2, {0, from}), signal.rank() - 2), transform.summed_in);
-  const Value y = matmul(rows, reshape(op.constant(waves, rows.dtype()), {from * parts, table[2] * table[3]}));
-  return cast(reshape_to(y, signal.shape().with(-2, table[2]).with(-1, table[3])), signal.dtype());
+/// Transforms the signal along `axis`. Its last axis has the real part, and perhaps the imaginary one.
+Value transform(const Call& op, const Value& signal, const FourierOptions& along, bool is_inverse, bool is_one_sided) {
+  const int64_t parts = signal.shape()[-1];
+  op.check(parts == 1 || parts == 2, "{} is not a real or complex signal", signal.shape());
+  if (parts == 1 && is_one_sided && !is_inverse) return rfft(squeeze(signal, {-1}), along);
+  const Value pairs = parts == 2 ? signal : concat({signal, full_like(signal, 0)}, -1);
+  if (is_inverse) return is_one_sided ? unsqueeze(irfft(pairs, along), {-1}) : ifft(pairs, along);
+  const Value spectrum = fft(pairs, along);
+  return is_one_sided ? slice(spectrum, along.axis, {0, spectrum.shape()[along.axis] / 2 + 1}) : spectrum;
 }
 
 Value discrete_fourier(const Call& op) {
@@ -59,14 +44,10 @@ Value discrete_fourier(const Call& op) {
                                                        : -2,
                                      op[0].rank());
   op.check(axis < op[0].rank() - 1, "the last axis holds the real and imaginary parts");
-  Transform transform{op[0].shape()[axis], op.flag("inverse"), op.flag("onesided")};
-  if (transform.is_inverse && transform.is_one_sided) transform.length = 2 * (transform.length - 1);
-  if (op.has_input(1)) transform.length = read_length(op, 1);
-  return move_axis(fourier(op, move_axis(op[0], axis, -2), transform), -2, axis);
+  FourierOptions along{.axis = axis};
+  if (op.has_input(1)) along.n = read_positive(op, 1);
+  return transform(op, op[0], along, op.flag("inverse"), op.flag("onesided"));
 }
-
-/// A vocoder's frames. A sum of so few terms is as exact as a fast transform, and there are very many of them.
-constexpr int64_t kShortFrame = 32;
 
 /// What is added to a spectrum, [bins, 2]. It changes only imaginary parts that are 0, as at both ends of a real
 /// signal's band. PyTorch exports a phase as atan(im / re), turned by pi or -pi as im > 0 or not, so there the result
@@ -75,22 +56,19 @@ constexpr int64_t kShortFrame = 32;
 Value off_the_cut(const Call& op, int64_t length, const Value& spectrum) {
   constexpr double kTiny = 0x1p-60;
   const int64_t bins = spectrum.shape()[-2];
-  std::vector<double> offsets(2 * bins);
-  for (int64_t bin = 0; bin < bins; ++bin) offsets[2 * bin + 1] = 2 * bin == length ? -kTiny : kTiny;
-  return reshape(op.constant(offsets, spectrum.dtype()), {bins, 2});
+  const Value bin = op.graph.iota({bins, 2}, 0), part = op.graph.iota({bins, 2}, 1, spectrum.dtype());
+  return where(equal(2 * bin, length), part * -kTiny, part * kTiny);
 }
 
 Value short_time_fourier(const Call& op) {
   const Value signal = op[0].rank() == 2 ? unsqueeze(op[0], {2}) : op.of_rank(0, 3);
-  const int64_t step = read_length(op, 1), total = signal.shape()[1];
-  const int64_t length = op.has_input(3) ? read_length(op, 3) : op.has_input(2) ? op[2].shape()[0] : total;
+  const int64_t step = read_positive(op, 1), total = signal.shape()[1];
+  const int64_t length = op.has_input(3) ? read_positive(op, 3) : op.has_input(2) ? op.of_rank(2, 1).shape()[0] : total;
+  op.check(length > 0, "its frames are empty");
   op.check(length <= total, "its frames, of {}, are longer than the signal {}", length, signal.shape());
-  const Shape grid = {(total - length) / step + 1, length};
-  Value frames = gather(signal, op.graph.iota(grid, 0) * step + op.graph.iota(grid, 1), 1);
+  Value frames = frames_of(signal, 1, length, step);
   if (op.has_input(2)) frames = frames * unsqueeze(op.of_rank(2, 1), {1});
-  Transform transform{length, false, op.flag("onesided", true)};
-  if (length <= kShortFrame) transform.summed_in = accumulator_type(frames.dtype());
-  const Value spectrum = fourier(op, frames, transform);
+  const Value spectrum = transform(op, frames, {.axis = 2}, false, op.flag("onesided", true));
   return spectrum + off_the_cut(op, length, spectrum);
 }
 

@@ -12,6 +12,9 @@ cotan_example(fashion_mnist fashion_mnist.cpp ZLIB::ZLIB)
 add_test(NAME example_fashion_mnist COMMAND fashion_mnist --short)
 set_tests_properties(example_fashion_mnist PROPERTIES SKIP_REGULAR_EXPRESSION "install dataset-fashion-mnist")
 
+cotan_example(fit_transistor fit_transistor.cpp)
+add_test(NAME example_fit_transistor COMMAND fit_transistor)
+
 find_path(stb_INCLUDE_DIR stb_image.h PATH_SUFFIXES stb)
 if(stb_INCLUDE_DIR)
   cotan_example(new_head new_head.cpp)

@@ -184,8 +184,7 @@ TensorArg Like<TensorArg>::operator*() const {
                         PyFloat_CheckExact(object.ptr());
   if (!is_plain) return to_tensor(object);
   TensorArg numbers = to_tensor(object, DType::F64);
-  numbers.is_flat = numbers.tensor.shape().rank() <= 1;
-  if (!numbers.is_flat && numbers.tensor.dtype() == DType::F64) numbers.tensor = numbers.tensor.cast(DType::F32);
+  numbers.is_flat = numbers.tensor.shape().rank() <= 1 || numbers.tensor.dtype() == DType::F64;
   return numbers;
 }
 

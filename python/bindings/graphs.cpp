@@ -1,5 +1,6 @@
 // Graphs, their values, and the transforms from graph to graph.
 #include "callbacks.h"
+#include "operands.h"
 
 namespace bindings {
 namespace {
@@ -145,8 +146,9 @@ void bind_building(nb::class_<Graph>& graph) {
             "trainable"_a = true, "aliases"_a = nb::tuple(), "note"_a = "",
             "Declares a parameter by its shape, a tuple or list, or by an array that is copied as its first value.");
   graph.def(
-      "constant", [](Graph& self, Like<Tensor> value) { return self.constant(*value); }, "value"_a,
-      "A copy of the array, as part of the graph.");
+      "constant", [](Graph& self, Like<Tensor> value) { return to_constant(self, value.object); }, "value"_a,
+      "A copy of the array, as part of the graph. A Python number or list is bare: it takes the type of the\n"
+      "tensor that it meets, or is cast to.");
   graph.def(
       "full",
       [](Graph& self, const Ints& shape, Scalar value, Like<DType> dtype) { return self.full(shape, value, *dtype); },

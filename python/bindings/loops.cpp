@@ -38,7 +38,7 @@ class Flattened {
       : tree_(map_leaves(tree, [&](nb::handle leaf) {
           if (!nb::isinstance<Value>(leaf))
             refuse(leaf,
-                   "a Value (`graph.full([], 0)` makes one of a number), None, or a tuple, list or dict of those");
+                   "a Value (`graph.constant(0.0)` makes one of a number), None, or a tuple, list or dict of those");
           values_.push_back(nb::cast<Value>(leaf));
           return nb::cast(nb::borrow(Py_Ellipsis));
         })) {}

@@ -9,6 +9,8 @@ namespace bindings {
 
 void bind_bounds(nb::module_& module);
 void bind_fourier(nb::module_& module);
+void bind_fitting(nb::module_& module);
+void bind_numerics(nb::module_& module);
 void bind_recurrent(nb::module_& module);
 void bind_stages(nb::module_& module);
 void bind_loops(nb::module_& module);
@@ -45,6 +47,7 @@ NB_MODULE(_core, module) {
   bind_tensors(module);
   bind_graphs(module);
   bind_ops(module);
+  bind_numerics(module);
   bind_nn(module);
   bind_fourier(module);
   bind_recurrent(module);
@@ -56,6 +59,7 @@ NB_MODULE(_core, module) {
   bind_bounds(module);
   bind_stages(module);
   bind_boundary(module);
+  bind_fitting(module);
   bind_files(module);
   bind_gguf(module);
   bind_tokenizer(module);

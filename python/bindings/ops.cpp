@@ -1,11 +1,32 @@
 // The array ops of cotan/ops.h, as functions and as operators on Value.
-#include "conversions.h"
+#include "operands.h"
 
 namespace bindings {
 namespace {
 
 using Unary = Value (*)(const Value&);
 using Binary = Value (*)(const Operand&, const Operand&);
+
+Value apply(Binary op, const AnyOperand& a, const AnyOperand& b) {
+  const Operands given({a, b});
+  const Operand first = given.operand(a);
+  return op(first, given.operand(b));
+}
+
+Value as_value(const Operand& given, const Operand& other) {
+  return given.value ? given.value : bare_number(other.value.graph(), given.scalar);
+}
+
+Value matrix_product(const Operand& a, const Operand& b) { return matmul(as_value(a, b), as_value(b, a)); }
+
+Value choose(const AnyOperand& condition, const AnyOperand& if_true, const AnyOperand& if_false) {
+  const auto is_value = [](const AnyOperand& given) { return nb::isinstance<Value>(given.object); };
+  const Value flags = is_value(condition) ? nb::cast<Value>(condition.object)
+                                          : to_constant(Operands({if_true, if_false}).graph(), condition.object);
+  const Operands choices({if_true, if_false}, flags);
+  const Operand first = choices.operand(if_true);
+  return where(flags, first, choices.operand(if_false));
+}
 
 void bind_elementwise(nb::module_& module) {
   const auto unary = [&](const char* name, Unary op, const char* doc) { module.def(name, op, "x"_a, doc); };
@@ -33,7 +54,9 @@ void bind_elementwise(nb::module_& module) {
   unary("is_nan", is_nan, "True for NaN.");
   unary("is_finite", is_finite, "False for NaN and the infinities.");
 
-  const auto binary = [&](const char* name, Binary op, const char* doc) { module.def(name, op, "a"_a, "b"_a, doc); };
+  const auto binary = [&](const char* name, Binary op, const char* doc) {
+    module.def(name, [op](const AnyOperand& a, const AnyOperand& b) { return apply(op, a, b); }, "a"_a, "b"_a, doc);
+  };
   binary("fmod", cotan::fmod, "The remainder, with the sign of `a`.");
   binary("remainder", cotan::remainder, "The remainder, with the sign of `b`, as `a % b`.");
   binary("pow", cotan::pow, "`a ** b`.");
@@ -41,24 +64,28 @@ void bind_elementwise(nb::module_& module) {
   binary("minimum", minimum, "The smaller. NaN is passed on, and a tie shares the gradient.");
   binary("equal", equal, "`a == b`.");
   binary("not_equal", not_equal, "`a != b`.");
+  binary("matmul", matrix_product, "NumPy's matmul, as `a @ b`.");
 
-  module.def("where", &where, "condition"_a, "if_true"_a, "if_false"_a, "Chooses by element. Two numbers give f32.");
+  module.def("where", choose, "condition"_a, "if_true"_a, "if_false"_a,
+             "Chooses by element. Two numbers give a bare value.");
   module.def("full_like", &full_like, "x"_a, "value"_a, "`value`, with the shape and type of `x`.");
   module.def(
       "cast", [](const Value& x, Like<DType> dtype) { return cast(x, *dtype); }, "x"_a, "dtype"_a,
       "Floats become integers by truncating and saturating, with 0 for NaN. Integers wrap. Nonzero is true.");
-  module.def("matmul", &matmul, "a"_a, "b"_a, "NumPy's matmul, as `a @ b`.");
 }
 
 void bind_operators(nb::class_<Value> value) {
-  const auto forward = [&](const std::string& name, Binary op) {
-    value.def(("__" + name + "__").c_str(), [op](const Value& a, const Operand& b) { return op(a, b); },
-              nb::is_operator());
+  const auto define = [&](const std::string& name, Binary op, bool is_reflected) {
+    const auto method = [op, is_reflected](nb::pointer_and_handle<Value> self, const AnyOperand& other) {
+      if (!is_operand(other.object)) throw nb::next_overload();
+      const AnyOperand own{nb::borrow(self.h)};
+      return is_reflected ? apply(op, other, own) : apply(op, own, other);
+    };
+    value.def(((is_reflected ? "__r" : "__") + name + "__").c_str(), method, nb::is_operator());
   };
+  const auto forward = [&](const std::string& name, Binary op) { define(name, op, false); };
   const auto both_ways = [&](const std::string& name, Binary op) {
-    forward(name, op);
-    value.def(("__r" + name + "__").c_str(), [op](const Value& b, const Operand& a) { return op(a, b); },
-              nb::is_operator());
+    for (const bool is_reflected : {false, true}) define(name, op, is_reflected);
   };
   both_ways("add", operator+);
   both_ways("sub", operator-);
@@ -69,17 +96,17 @@ void bind_operators(nb::class_<Value> value) {
   both_ways("and", operator&);
   both_ways("or", operator|);
   both_ways("xor", operator^);
-  forward("lshift", [](const Operand& a, const Operand& b) { return a.value << b; });
-  forward("rshift", [](const Operand& a, const Operand& b) { return a.value >> b; });
+  both_ways("lshift", [](const Operand& a, const Operand& b) { return as_value(a, b) << b; });
+  both_ways("rshift", [](const Operand& a, const Operand& b) { return as_value(a, b) >> b; });
+  both_ways("matmul", matrix_product);
   forward("eq", equal);
   forward("ne", not_equal);
   forward("lt", operator<);
   forward("le", operator<=);
   forward("gt", operator>);
   forward("ge", operator>=);
-  value.def("__matmul__", &matmul, nb::is_operator());
   value.def("__neg__", &neg).def("__abs__", Unary(cotan::abs)).def("__invert__", Unary(operator~));
-  // Without this, NumPy would apply `array * value` to each element in turn.
+  // NumPy then leaves `array * value` to the Value, and does not apply it to each element in turn.
   value.attr("__array_ufunc__") = nb::none();
 }
 
@@ -146,8 +173,12 @@ void bind_shapes(nb::module_& module) {
       },
       "x"_a, "axis"_a, "start"_a = nb::none(), "stop"_a = nb::none(), "step"_a = 1,
       "`start:stop:step` along one axis.");
-  module.def("concat", &concat, "parts"_a, "axis"_a = 0, "Joins along an axis that the parts have.");
-  module.def("stack", &stack, "parts"_a, "axis"_a = 0, "Joins along a new axis.");
+  module.def(
+      "concat", [](const std::vector<AnyOperand>& parts, int64_t axis) { return concat(to_values(parts), axis); },
+      "parts"_a, "axis"_a = 0, "Joins along an axis that the parts have.");
+  module.def(
+      "stack", [](const std::vector<AnyOperand>& parts, int64_t axis) { return stack(to_values(parts), axis); },
+      "parts"_a, "axis"_a = 0, "Joins along a new axis.");
   module.def("split", &split, "x"_a, "sizes"_a, "axis"_a = 0, "Cuts into parts whose sizes add up to the axis.");
 
   COTAN_ENUM(module, PadMode, "What `pad` fills with.", Constant, Edge, Reflect, Wrap);

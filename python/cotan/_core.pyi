@@ -392,101 +392,101 @@ class OpKind(enum.Enum):
 
     Barrier = 67
 
-    Scan = 68
+    Scan = 76
 
-    WhileLoop = 69
+    WhileLoop = 77
 
-    Cond = 70
+    Cond = 78
 
-    Guard = 71
+    Guard = 79
 
-    Relu = 72
+    Relu = 80
 
-    ReluBackward = 73
+    ReluBackward = 81
 
-    Activation = 74
+    Activation = 82
 
-    ActivationBackward = 75
+    ActivationBackward = 83
 
-    Softmax = 76
+    Softmax = 84
 
-    SoftmaxBackward = 77
+    SoftmaxBackward = 85
 
-    SoftmaxCrossEntropy = 78
+    SoftmaxCrossEntropy = 86
 
-    SoftmaxCrossEntropyBackward = 79
+    SoftmaxCrossEntropyBackward = 87
 
-    LinearCrossEntropy = 80
+    LinearCrossEntropy = 88
 
-    LinearCrossEntropyBackward = 81
+    LinearCrossEntropyBackward = 89
 
-    LayerNorm = 82
+    LayerNorm = 90
 
-    LayerNormBackward = 83
+    LayerNormBackward = 91
 
-    RmsNorm = 84
+    RmsNorm = 92
 
-    RmsNormBackward = 85
+    RmsNormBackward = 93
 
-    GroupNorm = 86
+    GroupNorm = 94
 
-    GroupNormBackward = 87
+    GroupNormBackward = 95
 
-    BatchNorm = 88
+    BatchNorm = 96
 
-    BatchNormBackward = 89
+    BatchNormBackward = 97
 
-    AdaLayerNorm = 90
+    AdaLayerNorm = 98
 
-    AdaLayerNormBackward = 91
+    AdaLayerNormBackward = 99
 
-    MaxPool = 92
+    MaxPool = 100
 
-    MaxPoolBackward = 93
+    MaxPoolBackward = 101
 
-    Attention = 94
+    Attention = 102
 
-    AttentionBackward = 95
+    AttentionBackward = 103
 
-    Rotary = 96
+    Rotary = 104
 
-    RandomBits = 97
+    RandomBits = 105
 
-    CustomGradient = 98
+    CustomGradient = 106
 
-    StraightThrough = 99
+    StraightThrough = 107
 
-    AllReduce = 100
+    AllReduce = 108
 
-    Quantize = 101
+    Quantize = 109
 
-    Dequantize = 102
+    Dequantize = 110
 
-    DynamicQuantize = 103
+    DynamicQuantize = 111
 
-    IntegerMatMul = 104
+    IntegerMatMul = 112
 
-    IntegerConv = 105
+    IntegerConv = 113
 
-    DecodeWeights = 106
+    DecodeWeights = 114
 
-    QuantizedMatMul = 107
+    QuantizedMatMul = 115
 
-    QuantizedMatMulBackward = 108
+    QuantizedMatMulBackward = 116
 
-    QuantizedGather = 109
+    QuantizedGather = 117
 
-    CachedAttention = 110
+    CachedAttention = 118
 
-    Sample = 111
+    Sample = 119
 
-    Recurrent = 112
+    Recurrent = 120
 
-    RecurrentBackward = 113
+    RecurrentBackward = 121
 
-    NonMaxSuppression = 114
+    NonMaxSuppression = 122
 
-    TreeEnsemble = 115
+    TreeEnsemble = 123
 
 class Value:
     """
@@ -521,59 +521,65 @@ class Value:
 
     def __repr__(self) -> str: ...
 
-    def __add__(self, arg: Value | float, /) -> Value: ...
+    def __add__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __radd__(self, arg: Value | float, /) -> Value: ...
+    def __radd__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __sub__(self, arg: Value | float, /) -> Value: ...
+    def __sub__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __rsub__(self, arg: Value | float, /) -> Value: ...
+    def __rsub__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __mul__(self, arg: Value | float, /) -> Value: ...
+    def __mul__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __rmul__(self, arg: Value | float, /) -> Value: ...
+    def __rmul__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __truediv__(self, arg: Value | float, /) -> Value: ...
+    def __truediv__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __rtruediv__(self, arg: Value | float, /) -> Value: ...
+    def __rtruediv__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __mod__(self, arg: Value | float, /) -> Value: ...
+    def __mod__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __rmod__(self, arg: Value | float, /) -> Value: ...
+    def __rmod__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __pow__(self, arg: Value | float, /) -> Value: ...
+    def __pow__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __rpow__(self, arg: Value | float, /) -> Value: ...
+    def __rpow__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __and__(self, arg: Value | float, /) -> Value: ...
+    def __and__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __rand__(self, arg: Value | float, /) -> Value: ...
+    def __rand__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __or__(self, arg: Value | float, /) -> Value: ...
+    def __or__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __ror__(self, arg: Value | float, /) -> Value: ...
+    def __ror__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __xor__(self, arg: Value | float, /) -> Value: ...
+    def __xor__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __rxor__(self, arg: Value | float, /) -> Value: ...
+    def __rxor__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __lshift__(self, arg: Value | float, /) -> Value: ...
+    def __lshift__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __rshift__(self, arg: Value | float, /) -> Value: ...
+    def __rlshift__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __eq__(self, arg: Value | float, /) -> Value: ...
+    def __rshift__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __ne__(self, arg: Value | float, /) -> Value: ...
+    def __rrshift__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __lt__(self, arg: Value | float, /) -> Value: ...
+    def __matmul__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __le__(self, arg: Value | float, /) -> Value: ...
+    def __rmatmul__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __gt__(self, arg: Value | float, /) -> Value: ...
+    def __eq__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __ge__(self, arg: Value | float, /) -> Value: ...
+    def __ne__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
-    def __matmul__(self, arg: Value, /) -> Value: ...
+    def __lt__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
+
+    def __le__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
+
+    def __gt__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
+
+    def __ge__(self, arg: Value | numpy.typing.ArrayLike, /) -> Value: ...
 
     def __neg__(self) -> Value: ...
 
@@ -600,7 +606,10 @@ class Graph:
         """
 
     def constant(self, value: numpy.typing.ArrayLike) -> Value:
-        """A copy of the array, as part of the graph."""
+        """
+        A copy of the array, as part of the graph. A Python number or list is bare: it takes the type of the
+        tensor that it meets, or is cast to.
+        """
 
     def full(self, shape: Sequence[int], value: float, dtype: DType | numpy.typing.DTypeLike = DType.F32) -> Value:
         """Every element is `value`."""
@@ -785,29 +794,32 @@ def is_nan(x: Value) -> Value:
 def is_finite(x: Value) -> Value:
     """False for NaN and the infinities."""
 
-def fmod(a: Value | float, b: Value | float) -> Value:
+def fmod(a: Value | numpy.typing.ArrayLike, b: Value | numpy.typing.ArrayLike) -> Value:
     """The remainder, with the sign of `a`."""
 
-def remainder(a: Value | float, b: Value | float) -> Value:
+def remainder(a: Value | numpy.typing.ArrayLike, b: Value | numpy.typing.ArrayLike) -> Value:
     """The remainder, with the sign of `b`, as `a % b`."""
 
-def pow(a: Value | float, b: Value | float) -> Value:
+def pow(a: Value | numpy.typing.ArrayLike, b: Value | numpy.typing.ArrayLike) -> Value:
     """`a ** b`."""
 
-def maximum(a: Value | float, b: Value | float) -> Value:
+def maximum(a: Value | numpy.typing.ArrayLike, b: Value | numpy.typing.ArrayLike) -> Value:
     """The larger. NaN is passed on, and a tie shares the gradient."""
 
-def minimum(a: Value | float, b: Value | float) -> Value:
+def minimum(a: Value | numpy.typing.ArrayLike, b: Value | numpy.typing.ArrayLike) -> Value:
     """The smaller. NaN is passed on, and a tie shares the gradient."""
 
-def equal(a: Value | float, b: Value | float) -> Value:
+def equal(a: Value | numpy.typing.ArrayLike, b: Value | numpy.typing.ArrayLike) -> Value:
     """`a == b`."""
 
-def not_equal(a: Value | float, b: Value | float) -> Value:
+def not_equal(a: Value | numpy.typing.ArrayLike, b: Value | numpy.typing.ArrayLike) -> Value:
     """`a != b`."""
 
-def where(condition: Value, if_true: Value | float, if_false: Value | float) -> Value:
-    """Chooses by element. Two numbers give f32."""
+def matmul(a: Value | numpy.typing.ArrayLike, b: Value | numpy.typing.ArrayLike) -> Value:
+    """NumPy's matmul, as `a @ b`."""
+
+def where(condition: Value | numpy.typing.ArrayLike, if_true: Value | numpy.typing.ArrayLike, if_false: Value | numpy.typing.ArrayLike) -> Value:
+    """Chooses by element. Two numbers give a bare value."""
 
 def full_like(x: Value, value: float) -> Value:
     """`value`, with the shape and type of `x`."""
@@ -816,9 +828,6 @@ def cast(x: Value, dtype: DType | numpy.typing.DTypeLike) -> Value:
     """
     Floats become integers by truncating and saturating, with 0 for NaN. Integers wrap. Nonzero is true.
     """
-
-def matmul(a: Value, b: Value) -> Value:
-    """NumPy's matmul, as `a @ b`."""
 
 def sum(x: Value, axes: int | Sequence[int] | None = None, *, keep_dims: bool = False) -> Value:
     """The sum over `axes`, or over everything."""
@@ -885,10 +894,10 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 def slice(x: Value, axis: int, start: int | None = None, stop: int | None = None, step: int = 1) -> Value:
     """`start:stop:step` along one axis."""
 
-def concat(parts: Sequence[Value], axis: int = 0) -> Value:
+def concat(parts: Sequence[Value | numpy.typing.ArrayLike], axis: int = 0) -> Value:
     """Joins along an axis that the parts have."""
 
-def stack(parts: Sequence[Value], axis: int = 0) -> Value:
+def stack(parts: Sequence[Value | numpy.typing.ArrayLike], axis: int = 0) -> Value:
     """Joins along a new axis."""
 
 def split(x: Value, sizes: Sequence[int], axis: int = 0) -> list[Value]:
@@ -952,6 +961,71 @@ def random_uniform(key: Value, shape: Sequence[int], dtype: DType | numpy.typing
 
 def random_normal(key: Value, shape: Sequence[int], dtype: DType | numpy.typing.DTypeLike = DType.F32) -> Value:
     """Normal, with mean 0 and deviation 1."""
+
+def asin(x: Value) -> Value:
+    """The inverse of `sin`."""
+
+def acos(x: Value) -> Value:
+    """The inverse of `cos`."""
+
+def sinh(x: Value) -> Value:
+    """The hyperbolic sine."""
+
+def cosh(x: Value) -> Value:
+    """The hyperbolic cosine."""
+
+def asinh(x: Value) -> Value:
+    """The inverse of `sinh`."""
+
+def acosh(x: Value) -> Value:
+    """The inverse of `cosh`."""
+
+def atanh(x: Value) -> Value:
+    """The inverse of `tanh`."""
+
+def lgamma(x: Value) -> Value:
+    """log |gamma(x)|."""
+
+def atan2(y: Value | numpy.typing.ArrayLike, x: Value | numpy.typing.ArrayLike) -> Value:
+    """
+    The angle of the point (x, y), from -pi to pi. Its derivatives at the origin are 0.
+    """
+
+def logsumexp(a: Value | numpy.typing.ArrayLike, axis: int | Sequence[int] | None = None, b: Value | numpy.typing.ArrayLike | None = None, keepdims: bool = False) -> Value:
+    """
+    log(sum(b * exp(a))), over `axis` or over everything, with no overflow on the way.
+    """
+
+def einsum(subscripts: str, *operands: Value | numpy.typing.ArrayLike) -> Value:
+    """
+    NumPy's einsum. It multiplies pairs of operands, in the order that takes least work.
+    """
+
+def top_k(x: Value, k: int, axis: int = -1, *, largest: bool = True) -> cotan.records.TopK:
+    """
+    The `k` largest, from the largest down, and their i64 positions. NaN is largest of all.
+    """
+
+class Side(enum.Enum):
+    """Which side of equal elements `searchsorted` gives."""
+
+    Left = 0
+
+    Right = 1
+
+def searchsorted(a: Value | numpy.typing.ArrayLike, v: Value | numpy.typing.ArrayLike, side: Side | str = Side.Left, sorter: Value | numpy.typing.ArrayLike | None = None) -> Value:
+    """The i64 place that each of `v` would take in the sorted vector `a`."""
+
+def interp(x: Value | numpy.typing.ArrayLike, xp: Value | numpy.typing.ArrayLike, fp: Value | numpy.typing.ArrayLike, left: Value | numpy.typing.ArrayLike | None = None, right: Value | numpy.typing.ArrayLike | None = None, period: float | None = None) -> Value:
+    """The lines that join the points (xp, fp), at `x`. `xp` must not fall."""
+
+def is_bare(x: Value) -> bool:
+    """Whether it would take the type of a tensor that it met."""
+
+def bare_constant(graph: Graph, numbers: numpy.typing.ArrayLike) -> Value:
+    """
+    A constant that takes the type of the tensor that it meets, as a list does.
+    """
 
 class Activation(enum.Enum):
     """The functions that `activation` applies."""
@@ -1626,6 +1700,34 @@ def load_feeds(model: Func, path: str | os.PathLike[str], input: str = '') -> di
 
 def save_results(model: Func, results: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """Writes outputs by name, as `cotan run --output` does."""
+
+class FitStatus(enum.Enum):
+    """Why a fit ended. The first three are convergence."""
+
+    SmallGradient = 0
+
+    SmallStep = 1
+
+    SmallDecrease = 2
+
+    OutOfSteps = 3
+
+    Stalled = 4
+
+    NotFinite = 5
+
+    Stopped = 6
+
+def lbfgs(func: Func, feeds: Mapping[str, Any] | None = None, *, wrt: Value | str | Sequence[Value | str] = (), output: str = '', session: Session | Device | str = 'auto', max_steps: int = 1000, gradient_tolerance: float = 0.0, step_tolerance: float | None = None, loss_tolerance: float | None = None, on_step: Callable[[cotan.records.FitProgress], object] | None = None, should_stop: Callable[[], object] | None = None) -> cotan.records.FitResult:
+    """
+    Minimises an output of one element, over the trainable parameters or the parameters and inputs in
+    `wrt`. The tolerances for a step and its decrease are relative, and follow the model's float type.
+    """
+
+def levenberg_marquardt(func: Func, feeds: Mapping[str, Any] | None = None, *, wrt: Value | str | Sequence[Value | str] = (), output: str = '', session: Session | Device | str = 'auto', max_steps: int = 1000, gradient_tolerance: float = 0.0, step_tolerance: float | None = None, loss_tolerance: float | None = None, on_step: Callable[[cotan.records.FitProgress], object] | None = None, should_stop: Callable[[], object] | None = None) -> cotan.records.FitResult:
+    """
+    Minimises half the sum of the squares of an output, the residuals. Its arguments are those of `lbfgs`.
+    """
 
 def load_onnx(source: str | os.PathLike[str] | bytes | bytearray | memoryview, *, trainable: str | Sequence[str] = (), map_files: bool = False, outputs: str | Sequence[str] = ()) -> Func:
     """

@@ -9,6 +9,8 @@ from cotan._core import (
     Decay,
     Device,
     DType,
+    FitStatus,
+    Func,
     Keep,
     Objective,
     OpKind,
@@ -32,6 +34,8 @@ __all__ = [
     "EpochReport",
     "EpochStart",
     "Evaluation",
+    "FitProgress",
+    "FitResult",
     "GgufFile",
     "GgufFloat",
     "GgufInt",
@@ -63,6 +67,7 @@ __all__ = [
     "TargetReport",
     "TensorFile",
     "TensorType",
+    "TopK",
     "TrainedParam",
     "TuningReport",
     "UnsupportedOp",
@@ -363,6 +368,37 @@ class Progress(NamedTuple):
     samples: int
     lr: float
     result: StepResult
+
+
+class FitProgress(NamedTuple):
+    """Where `lbfgs` or `levenberg_marquardt` is."""
+
+    values: dict[str, Tensor]
+    loss: float
+    """For residuals, half the sum of their squares."""
+    steps: int
+    evaluations: int
+    """Runs of the model with its derivatives."""
+
+
+class FitResult(NamedTuple):
+    """Where `lbfgs` or `levenberg_marquardt` ended, and why. `model` has the fitted parameters."""
+
+    model: Func
+    values: dict[str, Tensor]
+    loss: float
+    status: FitStatus
+    steps: int
+    evaluations: int
+
+    @property
+    def converged(self) -> bool:
+        return self.status in (FitStatus.SmallGradient, FitStatus.SmallStep, FitStatus.SmallDecrease)
+
+
+class TopK(NamedTuple):
+    values: Value
+    indices: Value
 
 
 class TrainedParam(NamedTuple):

@@ -1,5 +1,7 @@
 // Declaring inputs and parameters. In a Func's builder, this is where the call settles dynamic axes.
+#include "ir/bare.h"
 #include "ir/elements.h"
+#include "ir/flat_numbers.h"
 #include "ir/node.h"
 #include "ir/same_data.h"
 #include "ir/ties.h"
@@ -56,8 +58,8 @@ Shape settle_shape(std::vector<Frame>& frames, const InputSpec& input, const Arg
       sizes.push_back(axes.contains(dim.name) ? axes[dim.name] : kUnknown);
     }
   }
-  if (argument && argument->is_flat) settle_from_count(input, argument->type.shape.element_count(), sizes);
-  if (argument && !argument->is_flat) settle_from_shape(input, argument->type.shape, sizes);
+  if (argument && !has_shape(*argument)) settle_from_count(input, argument->type.shape.element_count(), sizes);
+  if (argument && has_shape(*argument)) settle_from_shape(input, argument->type.shape, sizes);
 
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
     const std::string& name = input.shape[axis].name;
@@ -118,8 +120,9 @@ Value Graph::input(const std::string& name, const Dims& shape, DType dtype, cons
   const TensorType type{settle_shape(graph.frames, spec, argument), dtype};
 
   if (argument && argument->value) {
-    require(argument->type == type, "input \"{}\" must be {}, but was given {}", name, type, argument->type);
-    return argument->value;
+    Value given = meet(argument->value, dtype, "call");
+    require(given.type() == type, "input \"{}\" must be {}, but was given {}", name, type, argument->type);
+    return given;
   }
   const Input* existing = find_input(*this, name);
   if (existing && this->type(existing->id) == type) return value(existing->id);

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "ir/fail.h"
+#include "ir/flat_numbers.h"
 #include "ir/format.h"
 
 namespace cotan {
@@ -139,6 +140,8 @@ Tensor conform(const TensorArg& given, const TensorType& declared, const char* r
             "{} \"{}\" must be {}, but was given {}", role, name, declared, tensor.type());
     return tensor.cast(declared.dtype);
   }
+  require(!has_shape(given) || tensor.shape() == declared.shape, "{} \"{}\" must be {}, but was given {}", role, name,
+          declared, tensor.shape());
   require(tensor.element_count() == declared.shape.element_count(),
           "{} \"{}\" is {}, which takes {} numbers, but was given {}", role, name, declared,
           declared.shape.element_count(), tensor.element_count());

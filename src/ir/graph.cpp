@@ -1,6 +1,7 @@
 // A graph's ownership, its constants and outputs, and lookup by name.
 #include <utility>
 
+#include "ir/bare.h"
 #include "ir/elements.h"
 #include "ir/graph_state.h"
 #include "ir/node.h"
@@ -60,8 +61,6 @@ Value Graph::constant(Tensor value) {
       *this, {OpKind::Constant, {}, {type}, {}, make_attributes(ConstantAttributes{std::move(value).frozen()})});
 }
 
-Value Graph::bare_number(Scalar number, DType dtype) { return full({}, number, dtype); }
-
 Value Graph::full(const Shape& shape, Scalar value, DType dtype) {
   if (!fits(value, dtype)) {
     fail(ErrorKind::InvalidArgument, "{}: {} cannot hold {}", describe_node("fill", state().scope), dtype, value);
@@ -103,7 +102,8 @@ void Graph::add_output(const std::string& name, const Value& value) {
   frame.outputs.push_back({name, id});
 }
 
-void Graph::update(const Value& param, const Value& value) {
+void Graph::update(const Value& param, const Value& given) {
+  const Value value = meet(given, param.dtype(), "update");
   const std::vector<ValueId> ids = ids_of({param, value}, *this);
   if (param.node().kind != OpKind::Parameter) {
     fail(ErrorKind::InvalidArgument, "update: {} is not a parameter", describe_node(param.node()));

@@ -1,6 +1,7 @@
 // Elementwise primitives of two operands, and select. The builders here make broadcasting explicit.
 #include <cmath>
 
+#include "ir/bare.h"
 #include "ops/family.h"
 
 namespace cotan {
@@ -133,25 +134,34 @@ Value transpose_select(const Application& op, const Value& cotangent, size_t ope
   return operand == 1 ? where(op[0], cotangent, 0) : where(op[0], 0, cotangent);
 }
 
-/// The operand with that shape. A number also takes the type.
-Value expand(const Operand& operand, Graph& graph, const TensorType& type, const Check& check) {
-  if (operand.value) return broadcast_to(operand.value, type.shape);
-  check(fits(operand.scalar, type.dtype), "{} cannot hold {}", type.dtype, operand.scalar);
-  return graph.full(type.shape, operand.scalar, type.dtype);
-}
+/// Two operands in one type and shape. Numbers and bare values take the type, and numbers stay bare beside those.
+Values aligned(OpKind kind, const Operand& a, const Operand& b, Graph& graph, const Shape& least, const Check& check) {
+  Values pair{a.value, b.value};
+  if (a.value && b.value) {
+    pair = unified(std::move(pair), op_of(kind).name);
+    check(pair[0].dtype() == pair[1].dtype(), "types differ: {} and {}; cast one of them", a.value.type(),
+          b.value.type());
+  }
+  const Value& first = a.value ? pair[0] : pair[1];
+  TensorType type = first ? first.type() : TensorType{};
+  if (b.value) type.shape = broadcast_shapes(type.shape, b.value.shape(), check);
+  if (least.rank() > 0) type.shape = broadcast_shapes(least, type.shape, check);
 
-TensorType common_type(const Operand& a, const Operand& b, const Check& check) {
-  if (!a.value || !b.value) return (a.value ? a : b).value.type();
-  check(a.value.dtype() == b.value.dtype(), "types differ: {} and {}; cast one of them", a.value.type(),
-        b.value.type());
-  return {broadcast_shapes(a.value.shape(), b.value.shape(), check), a.value.dtype()};
+  const bool numbers_are_bare = !(a.value && b.value) && (!first || is_bare(first));
+  const auto expand = [&](const Value& value, Scalar number) {
+    if (value) return broadcast_to(value, type.shape);
+    check(fits(number, type.dtype), "{} cannot hold {}", type.dtype, number);
+    return numbers_are_bare ? bare_fill(graph, type, number) : graph.full(type.shape, number, type.dtype);
+  };
+  pair[0] = expand(pair[0], a.scalar);
+  pair[1] = expand(pair[1], b.scalar);
+  return pair;
 }
 
 Value emit_binary(OpKind kind, const Operand& a, const Operand& b) {
   const Value& tensor = a.value ? a.value : b.value;
   const Check check(op_of(kind).name, tensor);
-  const TensorType type = common_type(a, b, check);
-  return emit(kind, {expand(a, tensor.graph(), type, check), expand(b, tensor.graph(), type, check)});
+  return emit(kind, aligned(kind, a, b, tensor.graph(), {}, check));
 }
 
 }  // namespace
@@ -219,11 +229,8 @@ Value remainder(const Operand& a, const Operand& b) {
 Value where(const Value& condition, const Operand& if_true, const Operand& if_false) {
   const Check check("where", condition);
   check(condition.dtype() == DType::Bool, "the condition must be bool, but is {}", condition.type());
-  TensorType type = if_true.value || if_false.value ? common_type(if_true, if_false, check) : TensorType{};
-  type.shape = broadcast_shapes(condition.shape(), type.shape, check);
-  Graph& graph = condition.graph();
-  return emit(OpKind::Select, {broadcast_to(condition, type.shape), expand(if_true, graph, type, check),
-                               expand(if_false, graph, type, check)});
+  const Values choices = aligned(OpKind::Select, if_true, if_false, condition.graph(), condition.shape(), check);
+  return emit(OpKind::Select, {broadcast_to(condition, choices[0].shape()), choices[0], choices[1]});
 }
 
 }  // namespace cotan

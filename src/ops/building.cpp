@@ -75,7 +75,7 @@ Value add_optional(const Value& a, const Value& b) {
 
 DType accumulator_type(DType dtype) { return dtype == DType::F16 || dtype == DType::BF16 ? DType::F32 : dtype; }
 
-Value widen(const Value& x) { return cast(x, accumulator_type(x.dtype())); }
+Value widen(const Value& x) { return accumulator_type(x.dtype()) == x.dtype() ? x : cast(x, DType::F32); }
 
 std::optional<Scalar> fill_value(const Value& x) {
   const Node* node = &x.node();

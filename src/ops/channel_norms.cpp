@@ -1,4 +1,5 @@
 // The norms with a weight for each channel: group norm and batch norm, with backward ops.
+#include "ir/bare.h"
 #include "ops/family.h"
 #include "ops/norms.h"
 
@@ -93,8 +94,8 @@ Values decompose_batch_norm_backward(const Application& op) {
 Value or_constant(const Value& weights, const Value& other, const Value& x, Scalar absent, const Check& check) {
   check(x.rank() >= 2, "needs an input of [N,C,...], but was given {}", x.shape());
   if (!weights) return x.graph().full({x.shape()[1]}, absent, (other ? other : x).dtype());
-  check(weights.dtype() == x.dtype() || weights.dtype() == accumulator_type(x.dtype()), "types differ: {} and {}",
-        x.type(), weights.type());
+  check(is_bare(weights) || weights.dtype() == x.dtype() || weights.dtype() == accumulator_type(x.dtype()),
+        "types differ: {} and {}", x.type(), weights.type());
   return weights;
 }
 

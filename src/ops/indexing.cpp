@@ -1,6 +1,7 @@
 // Gather and scatter. Both work along one axis; a lookup of whole rows is the case where the indices broadcast.
 #include <utility>
 
+#include "ir/bare.h"
 #include "ops/bad_index.h"
 #include "ops/family.h"
 
@@ -208,8 +209,9 @@ Value scatter_along(const Value& x, const Value& indices, const Value& updates, 
   const Check check("scatter_along", x);
   axis = check.axis(axis, x.rank());
   check(indices.rank() == x.rank(), "indices {} must have the rank of {}", indices.shape(), x.shape());
-  const Value spread = broadcast_to(updates, x.shape().with(axis, indices.shape()[axis]));
-  return emit(OpKind::Scatter, {x, as_indices(indices, check), spread},
+  const Values data = unified({x, updates}, "scatter_along");
+  const Value spread = broadcast_to(data[1], x.shape().with(axis, indices.shape()[axis]));
+  return emit(OpKind::Scatter, {data[0], as_indices(indices, check), spread},
               make_attributes(IndexAttributes{.axis = axis, .mode = mode}));
 }
 

@@ -1,4 +1,5 @@
 // The primitives that place their operands in a larger result: pad and concat.
+#include "ir/bare.h"
 #include "ops/family.h"
 #include "ops/open_sizes.h"
 
@@ -135,7 +136,8 @@ Value concat(const Values& parts, int64_t axis) {
   require(!parts.empty(), "concat: there is nothing to join");
   const Check check("concat", parts[0]);
   axis = check.axis(axis, parts[0].rank());
-  return parts.size() == 1 ? parts[0] : emit(OpKind::Concat, parts, make_attributes(AxisAttributes{axis}));
+  return parts.size() == 1 ? parts[0]
+                           : emit(OpKind::Concat, unified(parts, "concat"), make_attributes(AxisAttributes{axis}));
 }
 
 Value stack(const Values& parts, int64_t axis) {

@@ -1,4 +1,5 @@
 // The matrix product.
+#include "ir/bare.h"
 #include "ops/family.h"
 
 namespace cotan {
@@ -64,7 +65,11 @@ Value matmul(const Value& a, const Value& b) {
   const Check check("matmul", a);
   check(a.rank() > 0 && b.rank() > 0, "a scalar is no matrix: {} x {}", a.shape(), b.shape());
   check(a.shape()[-1] == b.shape()[b.rank() == 1 ? 0 : -2], "inner sizes differ: {} x {}", a.shape(), b.shape());
-  check(a.dtype() == b.dtype(), "types differ: {} x {}; cast one of them", a.type(), b.type());
+  if (a.dtype() != b.dtype()) {
+    const Values alike = unified({a, b}, "matmul");
+    check(alike[0].dtype() == alike[1].dtype(), "types differ: {} x {}; cast one of them", a.type(), b.type());
+    return matmul(alike[0], alike[1]);
+  }
   if (b.rank() == 1) return squeeze(matmul(a, unsqueeze(b, {1})), {-1});
   if (a.rank() == 1) return squeeze(matmul(unsqueeze(a, {0}), b), {-2});
 

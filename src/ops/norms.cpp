@@ -1,6 +1,7 @@
 // The norms over the last axis: layer norm, RMS norm and their adaptive form, with backward ops.
 #include "ops/norms.h"
 
+#include "ir/bare.h"
 #include "ops/family.h"
 
 namespace cotan {
@@ -89,7 +90,8 @@ class Rows {
 
   const Shape& covered() const { return covered_; }
 
-  Value weights(const Value& given, std::string_view role) const {
+  Value weights(const Value& operand, std::string_view role) const {
+    const Value given = meet(operand, accumulator_type(rows.dtype()), role);
     check_(given.dtype() == rows.dtype() || given.dtype() == accumulator_type(rows.dtype()), "{} is {}, but x is {}",
            role, given.type(), rows.dtype());
     check_broadcasts(with_rank(given, covered_.rank()).type(), covered_, role, check_);
@@ -166,6 +168,7 @@ Values decompose_ada_norm_backward(const Application& op) {
 Values emit_ada_norm(OpKind kind, Values operands, AdaNormOptions options) {
   const Check check(op_of(kind).name, operands[0]);
   for (auto operand = operands.end() - 2; operand != operands.end(); ++operand) {
+    *operand = meet(*operand, operands[0].dtype(), op_of(kind).name);
     check(operand->dtype() == operands[0].dtype(), "types differ: {} and {}", operands[0].type(), operand->type());
     *operand = with_rank(*operand, operands[0].rank());
   }

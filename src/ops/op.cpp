@@ -1,6 +1,8 @@
 // The op table, and adding, checking and evaluating a node through its row.
+#include "ir/bare.h"
 #include "ir/graph_state.h"
 #include "ir/host_memory.h"
+#include "ops/bare_operands.h"
 #include "ops/family.h"
 #include "ops/loops.h"
 
@@ -97,9 +99,14 @@ Value emit(OpKind kind, const Values& operands, AttributesPtr attributes, const 
     check(bool(operand), "an operand is a null Value");
     check(&operand.graph() == &graph, "its operands belong to different graphs");
   }
-  Node node{kind, as_operands(operands, graph), stated, {}, std::move(attributes)};
-  node.results = op.infer(node, operand_types(graph, node), check);
-  return append_first(graph, std::move(node));
+  const auto add_node = [&](const Values& typed) {
+    Node node{kind, as_operands(typed, graph), stated, {}, std::move(attributes)};
+    node.results = op.infer(node, operand_types(graph, node), check);
+    return append_first(graph, std::move(node));
+  };
+  if (!has_bare_values(graph) || std::ranges::none_of(operands, find_bare)) return add_node(operands);
+  return gives_bare(kind, operands) ? mark_result(add_node(operands), operands)
+                                    : add_node(with_types_taken(kind, operands));
 }
 
 Values emit_all(OpKind kind, const Values& operands, AttributesPtr attributes, const Types& stated) {

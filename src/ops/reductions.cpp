@@ -253,7 +253,7 @@ Value mean(const Value& x, const Ints& axes, ReduceOptions options) {
   const Value wide = is_narrow_integer ? cast(x, DType::I64) : widen(x);
   const Value average = sum(wide, axes, options) / count;
   if (is_float(x.dtype())) note_call(average, {BuilderCall::Kind::Mean, wide.id(), sorted});
-  return cast(average, x.dtype());
+  return average.dtype() == x.dtype() ? average : cast(average, x.dtype());  // a bare value stays bare
 }
 
 Value sum(const Value& x) { return sum(x, all_axes(x.rank())); }

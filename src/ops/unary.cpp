@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "ir/bare.h"
 #include "ops/family.h"
 
 namespace cotan {
@@ -140,6 +141,7 @@ Ops unary_ops() {
 }
 
 Value cast(const Value& x, DType dtype) {
+  if (is_bare(x)) return cast_bare(x, dtype);
   return x.dtype() == dtype ? x : emit(OpKind::Cast, {x}, nullptr, {{x.shape(), dtype}});
 }
 

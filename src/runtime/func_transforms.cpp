@@ -2,6 +2,7 @@
 #include <ranges>
 #include <utility>
 
+#include "ir/flat_numbers.h"
 #include "ir/node.h"
 #include "ir/ties.h"
 #include "ops/building.h"
@@ -208,7 +209,7 @@ int64_t unmap_arguments(Frame& frame, const Names& inputs) {
     if (found == frame.arguments.end()) continue;
     Argument& argument = found->second;
     const Shape shape = argument.type.shape;
-    require(!argument.is_flat && shape.rank() > 0, "vmap: input \"{}\" must be a tensor with an axis to map",
+    require(has_shape(argument) && shape.rank() > 0, "vmap: input \"{}\" must be a tensor with an axis to map",
             name.text);
     require(size.value_or(shape[0]) == shape[0], "vmap: input \"{}\" is {}, but another has {} entries", name.text,
             shape, size.value_or(0));

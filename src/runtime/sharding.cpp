@@ -8,6 +8,7 @@
 
 #include "cotan/stopping.h"
 #include "ir/fail.h"
+#include "ir/flat_numbers.h"
 #include "ir/format.h"
 #include "ir/stopping.h"
 #include "runtime/registry.h"
@@ -28,7 +29,7 @@ const TensorArg* find_feed(const Feeds& feeds, const std::string& name) {
 /// Nothing for a scalar, and for flat numbers whose rows have no fixed size.
 std::optional<int64_t> count_rows(const InputSpec& input, const TensorArg& given) {
   if (input.shape.empty() || given.tensor.shape().rank() == 0) return std::nullopt;
-  if (!given.is_flat) return given.tensor.shape()[0];
+  if (has_shape(given)) return given.tensor.shape()[0];
   int64_t row = 1;
   for (size_t axis = 1; axis < input.shape.size(); ++axis) row *= input.shape[axis].size;
   if (row == 0 || given.tensor.element_count() % row != 0) return std::nullopt;
@@ -73,7 +74,7 @@ Rows rows_of(const Feeds& feeds, const std::vector<InputSpec>& batched, const st
   for (const std::string& name : targets) {
     const TensorArg& given = *find_feed(feeds, name);
     const int64_t size = given.tensor.shape().rank() > 0 ? given.tensor.shape()[0] : 0;
-    if (size > 0 && *count > 0 && (given.is_flat ? size % *count == 0 : size == count)) names.push_back(name);
+    if (size > 0 && *count > 0 && (has_shape(given) ? size == count : size % *count == 0)) names.push_back(name);
   }
   return {*count, [&feeds, names, rows = *count](int64_t begin, int64_t end) {
             Feeds part = feeds;

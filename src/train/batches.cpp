@@ -2,6 +2,7 @@
 
 #include "cotan/parallel.h"
 #include "ir/fail.h"
+#include "ir/flat_numbers.h"
 #include "ir/format.h"
 #include "ir/seeds.h"
 #include "train/prefetch.h"
@@ -17,7 +18,7 @@ Batch settled(Batch batch, const std::vector<InputSpec>& inputs, PrecisionPolicy
     Tensor& tensor = feed.value.tensor;
     require(bool(tensor), "the batch's \"{}\" is a null tensor", feed.name);
     if (batch.samples == 0 && tensor.shape().rank() > 0) batch.samples = tensor.shape()[0];
-    if (is_on_host(feed) && !feed.value.is_flat) tensor = in_batch_type(feed, inputs, policy);
+    if (is_on_host(feed) && has_shape(feed.value)) tensor = in_batch_type(feed, inputs, policy);
     tensor = std::move(tensor).frozen();
   }
   return batch;

@@ -16,7 +16,8 @@ DType batch_type_of(const Feed& feed, const std::vector<InputSpec>& inputs, Prec
     if (input.name != feed.name) continue;
     return (is_float(input.dtype) ? given != DType::U8 : !is_float(given)) ? input.dtype : given;
   }
-  return given == DType::F64 ? DType::F32 : given;
+  const bool is_f64_model = std::ranges::count(inputs, DType::F64, &InputSpec::dtype) > 0;
+  return given == DType::F64 && !is_f64_model ? DType::F32 : given;
 }
 
 Tensor converted(const std::string& name, const Tensor& rows, DType dtype) {

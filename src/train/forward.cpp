@@ -1,6 +1,7 @@
 #include "train/forward.h"
 
 #include "ir/ceil_div.h"
+#include "ir/flat_numbers.h"
 #include "ir/graph_state.h"
 #include "ir/same_data.h"
 #include "ops/building.h"
@@ -21,7 +22,7 @@ const TensorArg* find_feed(const Feeds& batch, std::string_view name) {
 
 /// The shape that flat numbers have under a declaration, if only their first axis is in doubt.
 Shape shape_under(const TensorArg& given, const Dims& declared) {
-  if (!given.is_flat || declared.empty()) return given.tensor.shape();
+  if (has_shape(given) || declared.empty()) return given.tensor.shape();
   Ints sizes{1};
   for (size_t axis = 1; axis < declared.size(); ++axis) sizes.push_back(declared[axis].size);
   const int64_t row = Shape(sizes).element_count();
@@ -201,7 +202,7 @@ Graph build_forward(const Func& model, const Feeds& batch, BatchSignature& signa
     mapped.emplace_back(name);
     Argument& argument = state_of(graph).frames[0].arguments[name];
     argument.type.shape =
-        argument.is_flat ? Shape{shape.with(0, cut->part_rows).element_count()} : shape.with(0, cut->part_rows);
+        has_shape(argument) ? shape.with(0, cut->part_rows) : Shape{shape.with(0, cut->part_rows).element_count()};
     argument.read = [name = name, &cut]() -> Tensor {
       fail(ErrorKind::Unsupported, "the values of input \"{}\" decide a shape, so the model trains only at batch {}",
            name, cut->part_rows);

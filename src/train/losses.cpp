@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ir/elements.h"
+#include "ir/flat_numbers.h"
 #include "ir/graph_state.h"
 #include "ops/building.h"
 #include "train/fused_output.h"
@@ -22,7 +23,7 @@ const Shape* given_shape(const Graph& graph, const std::string& name) {
   if (const Graph::Input* input = find_input(graph, name)) return &graph.type(input->id).shape;
   const auto& arguments = state_of(graph).frames.back().arguments;
   const auto given = arguments.find(name);
-  return given == arguments.end() || given->second.is_flat ? nullptr : &given->second.type.shape;
+  return given == arguments.end() || !has_shape(given->second) ? nullptr : &given->second.type.shape;
 }
 
 /// The entry of the batch in the type that it came in. Flat numbers take the `usual` shape.
@@ -33,7 +34,9 @@ Value declare_target(Graph& graph, const std::string& name, const TensorType& us
   if (given == arguments.end()) return graph.input(name, usual.shape, usual.dtype);
   const TensorType& type = given->second.type;
   if (!given->second.is_flat) return graph.input(name, type.shape, type.dtype);
-  return graph.input(name, usual.shape, is_float(type.dtype) ? DType::F32 : DType::I64);
+  const DType floats = usual.dtype == DType::F64 ? DType::F64 : DType::F32;
+  return graph.input(name, has_shape(given->second) ? type.shape : usual.shape,
+                     is_float(type.dtype) ? floats : DType::I64);
 }
 
 void expect(Graph& graph, TargetRule rule) { state_of(graph).annotations.emplace_back(std::move(rule)); }

@@ -1,5 +1,6 @@
 #include "train/step.h"
 
+#include "ir/bare.h"
 #include "ops/bodies.h"
 #include "ops/building.h"
 #include "ops/guard.h"
@@ -349,6 +350,7 @@ std::vector<TrainedParam> append_step(Graph& graph, const Loss& loss, const Opti
   }
   if (cooperation) graph = start_buckets_early(graph);
   state_of(graph).annotations = std::move(annotations);
+  forget_bare_values(graph);
   return trained;
 }
 

@@ -81,6 +81,7 @@ const std::vector<Case>& table() {
       array_rows(),
       fourier_rows(),
       layer_rows(),
+      numerics_rows(),
       quantized_rows(),
   });
   return all;

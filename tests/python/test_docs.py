@@ -22,6 +22,7 @@ PRINTED = {  # by a page's Python; the other pages' saves tuned.onnx
     "fine-tuning.md": "precision=",
     "language-models.md": "Yes!",
     "loops.md": "the run was stopped",
+    "science.md": "fitted in",
     "tokenizers.md": "Why is the sea salty?",
 }
 

@@ -19,6 +19,7 @@ MAY_INCLUDE = {
     "backends": [*CORE, "formats/file.h"],
     "runtime": [*CORE, "backends", "runtime"],
     "train": [*CORE, "runtime", "train", "formats/file.h"],
+    "fitting": [*CORE[:3], "runtime", "fitting"],
     "formats": [*CORE[:3], "formats", "text/pattern.h", "text/utf8.h"],
     "text": [
         "ir/fail.h",

@@ -547,6 +547,6 @@ def test_a_number_as_a_carry_is_told_how_to_become_a_value():
     def count_from(start):
         return cotan.Func("count", lambda g: cotan.while_loop(lambda i: i < 3, lambda i: i + 1, start(g)))
 
-    with pytest.raises(TypeError, match=r"graph\.full"):
+    with pytest.raises(TypeError, match=r"graph\.constant"):
         count_from(lambda g: 0).run_on(SESSION, {})
     assert np.asarray(count_from(lambda g: g.full([], 0, "i64")).run_on(SESSION, {})[0].to("cpu")) == 3

@@ -5,13 +5,15 @@ import subprocess
 import fourier_twins
 import jax
 import jax_twins
+import numerics_twins
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
-TWINS = jax_twins.TWINS | fourier_twins.TWINS
+TWINS = jax_twins.TWINS | fourier_twins.TWINS | numerics_twins.TWINS
 COMPOSED = ["matmul_epilogue", "conv_strided", "layer_norm", "attention_bias", *fourier_twins.TWINS]
+COMPOSED += [name for name in numerics_twins.TWINS if name != "searchsorted"]  # which has no derivative
 
 
 @pytest.fixture(scope="module")

@@ -210,6 +210,6 @@ def test_a_mistake_says_what_is_wrong(expression, error, message):
 
 
 def test_an_array_is_not_taken_apart_by_an_operator():
-    with pytest.raises(TypeError):
-        run(lambda x: ROW * x, ROW)
+    assert_close(run(lambda x: ROW * x, ROW)[0], ROW * ROW)
+    assert_close(run(lambda x: jnp.asarray(ROW) * x, ROW)[0], ROW * ROW)
     assert_close(run(lambda x: x.graph.constant(jnp.asarray(ROW)) * x, ROW)[0], ROW * ROW)

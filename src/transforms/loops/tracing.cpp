@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "cotan/loops.h"
+#include "ir/bare.h"
 #include "ir/graph_state.h"
 #include "ops/bodies.h"
 #include "ops/building.h"
@@ -126,6 +127,39 @@ Values carry_updates(Graph& graph, size_t first, const Trace& traced, LoopBuilde
   });
 }
 
+/// Thrown out of a trace which has shown that a bare carry takes another type. The loop is then built anew from these.
+struct RetypedCarries {
+  Values init;
+};
+
+Values with_retyped_carries(Values init, const std::function<Values(const Values& init)>& build) {
+  while (true) {
+    try {
+      return build(init);
+    } catch (RetypedCarries& retyped) {
+      init = std::move(retyped.init);
+    }
+  }
+}
+
+Value bare_if(const Value& init, const Value& placeholder) {
+  return is_bare(init) ? mark_bare(placeholder, {}) : placeholder;
+}
+
+/// A bare carry takes the type that a step gives it. One that a step leaves bare is f64 if it has met f64 on the way.
+void retype_carries(const Values& init, const Values& carries, const Values& next) {
+  Values retyped = init;
+  bool has_changed = false;
+  for (size_t i = 0; i < std::min(init.size(), next.size()); ++i) {
+    if (!is_bare(init[i]) || !next[i]) continue;
+    const bool stays_bare = is_bare(next[i]) && is_float(init[i].dtype());
+    const DType dtype = !stays_bare ? next[i].dtype() : has_met_f64(carries[i]) ? DType::F64 : DType::F32;
+    if (dtype != init[i].dtype()) retyped[i] = meet(init[i], dtype, "a loop's carry");
+    has_changed |= retyped[i].dtype() != init[i].dtype();
+  }
+  if (has_changed) throw RetypedCarries{std::move(retyped)};
+}
+
 struct LoopCall {
   OpKind kind;
   Values init, xs;
@@ -141,7 +175,8 @@ Values build_loop(Graph& graph, const LoopCall& call, const Check& check) {
   const size_t first = graph.nodes().size(), own = call.init.size();
   LoopBuilder builder(graph);
   Values carries, xs;
-  for (const Value& init : call.init) carries.push_back(builder.add_carry(init));
+  for (const Value& init : call.init)
+    carries.push_back(bare_if(init, builder.add_carry(meet(init, init.dtype(), "a loop's carry"))));
   for (const Value& stack : call.xs) xs.push_back(builder.add_x(stack));
   StepCounter counter(graph);
   const Trace traced = trace(graph, check, [&] { return call.step(carries, xs); });
@@ -171,13 +206,17 @@ Check check_for(std::string_view op, const Values& operands) {
   return check;
 }
 
-void check_carries(const Values& next, const Values& init, const Check& check) {
+/// What a step gave, in the types of the carries.
+Values checked_carries(Values next, const Values& carries, const Values& init, const Check& check) {
+  retype_carries(init, carries, next);
   check(next.size() == init.size(), "the carry has {} values, but a step gives {}", init.size(), next.size());
   for (size_t i = 0; i < init.size(); ++i) {
     check(bool(next[i]), "a step gives a null Value as carry {}", i);
+    next[i] = meet(next[i], init[i].dtype(), "a loop's carry");
     check(next[i].type() == init[i].type(), "carry {} starts as {}, but a step makes it {}", i, init[i].type(),
           next[i].type());
   }
+  return next;
 }
 
 Value as_predicate(const Value& predicate, const Check& check) {
@@ -196,6 +235,64 @@ int64_t length_of(const Values& xs, std::optional<int64_t> length, const Check& 
   check(length.has_value(), "needs xs or a length");
   check(*length >= 0, "the length is {}, but must not be negative", *length);
   return *length;
+}
+
+Values build_scan(const ScanStep<Values, Values>& step, const Values& init, const Values& xs,
+                  const ScanOptions& options) {
+  const Values operands = joined(init, xs);
+  const Check check = check_for("scan", operands);
+  const LoopCall call{.kind = OpKind::Scan,
+                      .init = init,
+                      .xs = xs,
+                      .like = {.length = length_of(xs, options.length, check), .reverse = options.reverse},
+                      .checkpoint_every = options.checkpoint_every,
+                      .step = [&](const Values& carry, const Values& x) {
+                        const auto [next, y] = step(carry, x);
+                        return joined(checked_carries(next, carry, init, check), y);
+                      }};
+  return build_loop(operands[0].graph(), call, check);
+}
+
+Values build_while(const std::function<Value(const Values&)>& condition,
+                   const std::function<Values(const Values&)>& body, const Values& init, const WhileOptions& options) {
+  const Check check = check_for("while_loop", init);
+  check(options.max_steps.value_or(0) >= 0, "max_steps must not be negative");
+  check(options.max_steps || options.checkpoint_every == 0, "checkpoint_every needs max_steps");
+  Graph& graph = init[0].graph();
+
+  // The condition is traced once, and copied to where it is needed: before the loop, and at the end of its body.
+  // If it draws random numbers, the count of its tests is one more carry, whose placeholder follows the others.
+  const size_t first = graph.nodes().size(), own = init.size();
+  Values arguments, start = init;
+  for (const Value& carry : init) arguments.push_back(bare_if(carry, add_placeholder(graph, carry.type())));
+  const Trace traced = trace(graph, check, [&] {
+    StepCounter tests(graph);
+    const Value predicate = as_predicate(condition(arguments), check);
+    if (tests.is_read()) start.push_back(graph.full({}, 0, DType::U32));
+    return Values{predicate};
+  });
+  retype_carries(init, arguments, arguments);
+  check(traced.updates.empty(), "its condition cannot update a parameter");
+  const Excerpt test(graph, ids_of(traced.outputs, graph), [&](ValueId id) { return id.node < first; });
+  const auto with_predicate = [&](const Values& carries) {
+    const auto argument = [&](ValueId id) {
+      const bool is_carry = id.node >= first && id.node < first + carries.size();
+      return is_carry ? carries[id.node - first] : graph.value(id);
+    };
+    return joined(test.copy_to(graph, argument), carries);
+  };
+
+  const LoopCall call{.kind = OpKind::While,
+                      .init = with_predicate(start),
+                      .like = {.length = options.max_steps},
+                      .checkpoint_every = options.checkpoint_every,
+                      .step = [&](const Values& carries, const Values& /*xs*/) {
+                        const Values given = part_of(carries, 1, 1 + own);
+                        Values next = checked_carries(body(given), given, init, check);
+                        if (start.size() > own) next.push_back(carries.back() + 1);
+                        return with_predicate(next);
+                      }};
+  return part_of(build_loop(graph, call, check), 1, 1 + own);
 }
 
 // One `Value` stands for a list of one, and a null one for an empty list.
@@ -234,19 +331,8 @@ Value with_steps_folded_in(Value key) {
 
 std::pair<Values, Values> scan(const ScanStep<Values, Values>& step, const Values& init, const Values& xs,
                                const ScanOptions& options) {
-  const Values operands = joined(init, xs);
-  const Check check = check_for("scan", operands);
-  const LoopCall call{.kind = OpKind::Scan,
-                      .init = init,
-                      .xs = xs,
-                      .like = {.length = length_of(xs, options.length, check), .reverse = options.reverse},
-                      .checkpoint_every = options.checkpoint_every,
-                      .step = [&](const Values& carry, const Values& x) {
-                        const auto [next, y] = step(carry, x);
-                        check_carries(next, init, check);
-                        return joined(next, y);
-                      }};
-  const Values results = build_loop(operands[0].graph(), call, check);
+  const Values results =
+      with_retyped_carries(init, [&](const Values& typed) { return build_scan(step, typed, xs, options); });
   return {part_of(results, 0, init.size()), part_of(results, init.size())};
 }
 
@@ -267,43 +353,7 @@ std::pair<Value, Value> scan(const ScanStep<Value, Value>& step, const Value& in
 
 Values while_loop(const std::function<Value(const Values&)>& condition,
                   const std::function<Values(const Values&)>& body, const Values& init, const WhileOptions& options) {
-  const Check check = check_for("while_loop", init);
-  check(options.max_steps.value_or(0) >= 0, "max_steps must not be negative");
-  check(options.max_steps || options.checkpoint_every == 0, "checkpoint_every needs max_steps");
-  Graph& graph = init[0].graph();
-
-  // The condition is traced once, and copied to where it is needed: before the loop, and at the end of its body.
-  // If it draws random numbers, the count of its tests is one more carry, whose placeholder follows the others.
-  const size_t first = graph.nodes().size(), own = init.size();
-  Values arguments, start = init;
-  for (const Value& carry : init) arguments.push_back(add_placeholder(graph, carry.type()));
-  const Trace traced = trace(graph, check, [&] {
-    StepCounter tests(graph);
-    const Value predicate = as_predicate(condition(arguments), check);
-    if (tests.is_read()) start.push_back(graph.full({}, 0, DType::U32));
-    return Values{predicate};
-  });
-  check(traced.updates.empty(), "its condition cannot update a parameter");
-  const Excerpt test(graph, ids_of(traced.outputs, graph), [&](ValueId id) { return id.node < first; });
-  const auto with_predicate = [&](const Values& carries) {
-    const auto argument = [&](ValueId id) {
-      const bool is_carry = id.node >= first && id.node < first + carries.size();
-      return is_carry ? carries[id.node - first] : graph.value(id);
-    };
-    return joined(test.copy_to(graph, argument), carries);
-  };
-
-  const LoopCall call{.kind = OpKind::While,
-                      .init = with_predicate(start),
-                      .like = {.length = options.max_steps},
-                      .checkpoint_every = options.checkpoint_every,
-                      .step = [&](const Values& carries, const Values& /*xs*/) {
-                        Values next = body(part_of(carries, 1, 1 + own));
-                        check_carries(next, init, check);
-                        if (start.size() > own) next.push_back(carries.back() + 1);
-                        return with_predicate(next);
-                      }};
-  return part_of(build_loop(graph, call, check), 1, 1 + own);
+  return with_retyped_carries(init, [&](const Values& typed) { return build_while(condition, body, typed, options); });
 }
 
 Value while_loop(const std::function<Value(const Value&)>& condition, const std::function<Value(const Value&)>& body,
@@ -321,6 +371,10 @@ Values cond(const Value& predicate, const std::function<Values()>& if_true, cons
   const size_t own = branches[0].outputs.size();
   check(branches[1].outputs.size() == own, "one branch gives {} values, and the other {}", own,
         branches[1].outputs.size());
+  for (size_t i = 0; i < own; ++i) {
+    const Values alike = unified({branches[0].outputs[i], branches[1].outputs[i]}, "cond");
+    for (const size_t side : {0, 1}) branches[side].outputs[i] = alike[side];
+  }
 
   std::set<ValueId> updated;
   for (const Trace& branch : branches)

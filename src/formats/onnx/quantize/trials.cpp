@@ -6,6 +6,7 @@
 
 #include "cotan/ops.h"
 #include "ir/fail.h"
+#include "ir/flat_numbers.h"
 #include "ir/format.h"
 #include "transforms/supplied_inputs.h"
 
@@ -76,7 +77,7 @@ Batches make_batches(const Func& model, const Feeds& data, const Session& sessio
     require(feed != data.end() || input.is_optional || !supply_of(input).empty(),
             "the data lacks the model's input \"{}\"", input.name);
     if (feed == data.end()) continue;
-    require(!feed->value.is_flat, "the data for \"{}\" needs a shape", input.name);
+    require(has_shape(feed->value), "the data for \"{}\" needs a shape", input.name);
     entries.push_back({&input, feed->value.tensor});
   }
   const auto add_batch = [&](int64_t begin, int64_t end) {

@@ -1,7 +1,7 @@
 // Importers for arithmetic, logic and comparisons.
 #include <cmath>
-#include <numbers>
 
+#include "cotan/numerics.h"
 #include "formats/onnx/import/ops/losses.h"
 
 namespace cotan::onnx {
@@ -29,36 +29,6 @@ Value wide_sum(const Call& op) {
   Value total;
   for (const Value& term : op.tensors()) total = add_optional(total, widen(term));
   return total;
-}
-
-/// For a function that is spelled in several ops, whose roundings would add up in 16 bits.
-template <Value (*function)(const Value&)>
-Value widened(const Call& op) {
-  op.check.is_float(op[0].type());
-  return cast(function(widen(op[0])), op[0].dtype());
-}
-
-Value asin(const Value& x) { return 2 * atan(x / (1 + sqrt((1 - x) * (1 + x)))); }
-Value acos(const Value& x) { return 2 * atan(sqrt((1 - x) / (1 + x))); }
-Value sinh(const Value& x) { return (expm1(x) - expm1(-x)) * 0.5; }
-Value cosh(const Value& x) { return (exp(x) + exp(-x)) * 0.5; }
-Value atanh(const Value& x) { return (log1p(x) - log1p(-x)) * 0.5; }
-
-/// log(x + sqrt(x^2 +- 1)) from `near`, which would overflow where the one no longer matters.
-Value inverse_hyperbolic(const Value& x, Value (*near)(const Value&)) {
-  constexpr double kLarge = 1e9;  // its square swallows a one even in f64
-  const Value is_large = x > kLarge;
-  return where(is_large, log(where(is_large, x, kLarge)) + std::numbers::ln2, near(where(is_large, kLarge, x)));
-}
-
-Value asinh(const Value& x) {
-  // Unlike abs and sign, this keeps the slope at 0.
-  const Value side = where(x < 0, full_like(x, -1), 1);
-  return side * inverse_hyperbolic(x * side, [](const Value& a) { return log1p(a + a * a / (1 + sqrt(1 + a * a))); });
-}
-
-Value acosh(const Value& x) {
-  return inverse_hyperbolic(x, [](const Value& a) { return log1p(a - 1 + sqrt(a - 1) * sqrt(a + 1)); });
 }
 
 Value is_inf(const Call& op) {
@@ -103,14 +73,14 @@ Value modulo(const Call& op) {
 
 constexpr Importer kImporters[] = {
     {"Abs", unary<abs>},
-    {"Acos", widened<acos>},
-    {"Acosh", widened<acosh>},
+    {"Acos", unary<acos>},
+    {"Acosh", unary<acosh>},
     {"Add", binary<(operator+)>, "a b"},
     {"And", binary<(operator&)>, "a b"},
-    {"Asin", widened<asin>},
-    {"Asinh", widened<asinh>},
+    {"Asin", unary<asin>},
+    {"Asinh", unary<asinh>},
     {"Atan", unary<atan>},
-    {"Atanh", widened<atanh>},
+    {"Atanh", unary<atanh>},
     {"BitShift",
      [](const Call& op) { return op.choice("direction", {"LEFT", "RIGHT"}) ? op[0] >> op[1] : op[0] << op[1]; }, "a b",
      "direction"},
@@ -121,7 +91,7 @@ constexpr Importer kImporters[] = {
     {"Ceil", unary<ceil>},
     {"Clip", clip_to_bounds, "x min max", "max min"},
     {"Cos", unary<cos>},
-    {"Cosh", widened<cosh>},
+    {"Cosh", unary<cosh>},
     {"Div", binary<(operator/)>, "a b"},
     {"Equal", binary<equal>, "a b"},
     {"Erf", unary<erf>},
@@ -149,7 +119,7 @@ constexpr Importer kImporters[] = {
     {"Round", unary<round>},
     {"Sign", unary<sign>},
     {"Sin", unary<sin>},
-    {"Sinh", widened<sinh>},
+    {"Sinh", unary<sinh>},
     {"Sqrt", unary<sqrt>},
     {"Sub", binary<(operator-)>, "a b"},
     {"Sum", [](const Call& op) { return cast(wide_sum(op), op[0].dtype()); }, "..."},

@@ -1,6 +1,7 @@
 // Importers for reductions, running sums and products, and top-k.
 #include <cmath>
 
+#include "cotan/numerics.h"
 #include "formats/onnx/import/call.h"
 
 namespace cotan::onnx {
@@ -39,10 +40,7 @@ Value any_mean(const Value& x, const Ints& axes, ReduceOptions options) {
 }
 
 Value log_sum_exp(const Value& x, const Ints& axes, ReduceOptions options) {
-  const Value largest = stop_gradient(reduce_max(x, axes, {.keep_dims = true}));
-  const Value shift = where(is_finite(largest), largest, 0);
-  const Value result = log(sum(exp(x - shift), axes, options));
-  return result + reshape_like(shift, result);
+  return logsumexp(x, axes, {.keep_dims = options.keep_dims});
 }
 
 template <Reducer reducer>
@@ -78,7 +76,7 @@ Value log_cumsum_exp(const Call& op) {
   const int64_t axis = op.axis(op[0].rank(), 0);
   Value result = widen(op[0]);
   for (int64_t run = 1; run < result.shape()[axis]; run *= 2)
-    result = log_sum_exp(stack({result, shift(result, axis, run, -INFINITY)}), {0}, {});
+    result = logsumexp(stack({result, shift(result, axis, run, -INFINITY)}), {0});
   return cast(result, op[0].dtype());
 }
 
@@ -90,14 +88,13 @@ Value cumulative(const Call& op) {
   return cast(oriented(scan(op.flag("exclusive") ? shift(x, axis, 1, identity) : x, axis)), op[0].dtype());
 }
 
-Values top_k(const Call& op) {
+Values extremes(const Call& op) {
   const Value& x = op[0];
   const int64_t axis = op.axis(x.rank(), -1);
   op.check_spelling("k", 10, 1);
   const int64_t k = op.opset < 10 ? op.integer("k") : op.known_int(1);
-  op.check(k >= 0 && k <= x.shape()[axis], "k is {}, but axis {} of {} has {}", k, axis, x.shape(), x.shape()[axis]);
-  const Value order = slice(argsort(x, {.axis = axis, .descending = op.flag("largest", true)}), axis, {0, k});
-  return {gather_along(x, order, axis), order};
+  const auto [values, indices] = top_k(x, k, {.axis = axis, .largest = op.flag("largest", true)});
+  return {values, indices};
 }
 
 constexpr std::string_view kReduceAttributes = "axes keepdims noop_with_empty_axes";
@@ -118,7 +115,7 @@ constexpr Importer kImporters[] = {
     {"ReduceProd", reduce<widened<prod>>, "x axes", kReduceAttributes},
     {"ReduceSum", reduce<sum>, "x axes", kReduceAttributes},
     {"ReduceSumSquare", reduce<widened<sum_of_squares>>, "x axes", kReduceAttributes},
-    {"TopK", top_k, "x k", "axis k largest sorted"},
+    {"TopK", extremes, "x k", "axis k largest sorted"},
 };
 
 }  // namespace

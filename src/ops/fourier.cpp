@@ -3,10 +3,9 @@
 
 #include <cmath>
 
-#include "ir/ceil_div.h"
 #include "ops/family.h"
 #include "ops/fourier.h"
-#include "ops/open_sizes.h"
+#include "ops/frames.h"
 
 namespace cotan {
 namespace {
@@ -100,31 +99,6 @@ Value fourier(const Value& x, const FourierAttributes& transform) {
 Value is_own_mirror(Graph& graph, const FourierAttributes& transform) {
   const Value bin = graph.iota({transform.bins(), 2}, 0);
   return equal(bin, 0) | equal(2 * bin, transform.length);
-}
-
-// A gather, and the scatter that is its transpose, pay for each index. So a frame is gathered in pieces, from a list
-// that has a piece starting at each step. For a long step that list is the signal itself.
-//
-//   signal   a b c d e f g h        with a step of 2, pieces of 4, and frames of 8,
-//   pieces   abcd cdef efgh ...     frame f is the pieces f and f + 2
-Value frames_of(const Value& x, int64_t axis, int64_t length, int64_t step) {
-  constexpr int64_t kShortestPiece = 32;  // an index then costs about as much as the copying
-  const auto gather_runs = [&](const Value& from, const Shape& runs, int64_t apart, int64_t stride) {
-    return gather(from, x.graph().iota(runs, 0) * apart + x.graph().iota(runs, 1) * stride, axis);
-  };
-  if (step > x.shape()[axis] && !sizes_are_open()) step = length;  // one frame, whatever the step
-  const int64_t count = (x.shape()[axis] - length) / step + 1;
-  const int64_t steps_in_piece = ceil_div(kShortestPiece, step), piece = steps_in_piece * step;
-  if (step < kShortestPiece && length <= 2 * piece) return gather_runs(x, {count, length}, step, 1);
-
-  const int64_t pieces_in_frame = ceil_div(length, piece), listed = count + (pieces_in_frame - 1) * steps_in_piece;
-  Ints after(x.rank());
-  after[axis] = pieces_in_frame * piece - length;
-  const Value padded = pad(slice(x, axis, {0, (count - 1) * step + length}), Ints(x.rank()), after);
-  const Value pieces =
-      piece == step ? split_axis(padded, axis, listed, step) : gather_runs(padded, {listed, piece}, step, 1);
-  const Value frames = gather_runs(pieces, {count, pieces_in_frame}, 1, steps_in_piece);
-  return slice(merge_axes(frames, axis + 1), axis + 1, {0, length});
 }
 
 Value fft(const Value& x, const FourierOptions& options) { return build("fft", x, options, {}); }

@@ -40,7 +40,4 @@ Value decomposed_fourier(const Value& x, const FourierAttributes& transform);
 /// Bools [bins, 2]: whether a bin of a real signal's spectrum is its own mirror image.
 Value is_own_mirror(Graph& graph, const FourierAttributes& transform);
 
-/// Replaces `axis` by two: the whole frames that start every `step` places, and the `length` places of each.
-Value frames_of(const Value& x, int64_t axis, int64_t length, int64_t step);
-
 }  // namespace cotan

@@ -59,7 +59,11 @@ def test_so_is_the_decomposition(kind, dtype):
 def test_the_decomposition_takes_n_log_n_operations():
     for n in 2**16, 65_537, 2 * 32_771:
         graph = func_of(cotan.fft, x := np.zeros((n, 2), np.float32)).graph({"x": x})
-        assert 0 < sum(step.flops for step in cotan.Session("reference").compile(graph).plan().steps) < 5000 * n
+        assert (
+            0
+            < sum(step.flops for step in cotan.Session("reference").compile(graph).plan().steps)
+            < 1000 * n * np.log2(n)
+        )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -92,7 +96,8 @@ def test_a_mixed_policy_leaves_a_transform_in_f32():
 
 
 @pytest.mark.parametrize(
-    ("length", "step"), [(1, 1), (20, 5), (64, 64), (40, 90), (100, 33), (99, 1), (150, 7), (9, 2**50)]
+    ("length", "step"),
+    [(1, 1), (20, 5), (64, 64), (40, 90), (100, 33), (99, 1), (150, 7), (290, 1), (301, 4), (9, 2**50)],
 )
 def test_stft_transforms_frames_and_its_gradient_adds_them_up(length, step):
     x, window = RANDOM.standard_normal((2, 301, 3)), RANDOM.standard_normal(length)
@@ -112,7 +117,7 @@ def test_stft_transforms_frames_and_its_gradient_adds_them_up(length, step):
 def test_a_transform_stays_whole_in_every_derivative():
     x = operand("rfft", (2, 1000))
     graph = func_of(lambda x: cotan.sum(cotan.sin(cotan.rfft(x))), x).graph({"x": x})
-    for derived, count in (cotan.jvp(graph, ["x"]), 2), (cotan.hvp(graph, ["x"]), 3):
+    for derived, count in (cotan.jvp(graph, ["x"]), 2), (cotan.hvp(graph, ["x"]), 4):
         kernels = [step.kernel for step in cotan.Session("cpu").compile(derived).plan().steps]
         assert sum(kernel.startswith("fourier") for kernel in kernels) == count
 
@@ -163,10 +168,11 @@ def test_a_file_has_dft_only_for_powers_of_two(kind, n, dfts):
         lambda x: cotan.stft(x, 20, 5),
         lambda x: cotan.stft(x, 48, 32),
         lambda x: cotan.stft(x, 70, 3),
+        lambda x: cotan.stft(x, 300, 33),
     ],
 )
 def test_a_signals_length_may_be_dynamic_in_a_file(build):
-    trials = [{"x": normal(rows, samples)} for rows, samples in [(1, 70), (2, 128), (3, 151)]]
+    trials = [{"x": normal(rows, samples)} for rows, samples in [(1, 300), (2, 512), (3, 351)]]
     func = func_of(build, trials[0]["x"], ["batch", "samples"])
     assert_saved_alike(func, *trials)
     assert_saved_alike(func.value_and_grad("x"), *trials)

@@ -4,7 +4,7 @@
 
 #include "cotan/fourier.h"
 #include "formats/onnx/import/call.h"
-#include "ops/fourier.h"
+#include "ops/frames.h"
 
 namespace cotan::onnx {
 namespace {

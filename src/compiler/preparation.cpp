@@ -5,6 +5,7 @@
 
 #include "compiler/hoisting.h"
 #include "compiler/segments.h"
+#include "compiler/takes_loops.h"
 #include "ir/graph_state.h"
 #include "ops/bodies.h"
 #include "ops/building.h"
@@ -126,7 +127,8 @@ class Preparation {
     Application op{target_, node};
     for (size_t i = 0; i < node.operands.size(); ++i)
       op.operands.push_back(reshape_to(values_[segment.operands[i]], source_.type(node.operands[i]).shape));
-    const Values results = node.kind == OpKind::Cond ? prepare_cond(op) : prepare_loop(op);
+    const auto prepare_bodies = [&] { return node.kind == OpKind::Cond ? prepare_cond(op) : prepare_loop(op); };
+    const Values results = compile_whole_loop(backend_, source_, node, options_) ? copy_node(op) : prepare_bodies();
     for (uint32_t i = 0; i < results.size(); ++i) values_[{*segment.control, i}] = results[i];
   }
 

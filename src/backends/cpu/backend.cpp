@@ -13,8 +13,10 @@
 #include "backends/cpu/lowerings/sibling_products.h"
 #include "backends/cpu/lowerings/thin_products.h"
 #include "backends/cpu/lowerings/weighted_rows.h"
+#include "backends/cpu/small_loops/small_loop.h"
 #include "compiler/hoisting.h"
 #include "compiler/rewrites.h"
+#include "compiler/takes_loops.h"
 #include "ops/rewrite.h"
 #include "platform/topology.h"
 #include "transforms/passes.h"
@@ -50,7 +52,7 @@ Graph specialize(Graph graph, int threads) {
   });
 }
 
-class CpuBackend : public Backend {
+class CpuBackend : public Backend, public TakesLoops {
  public:
   bool lowers(OpKind kind) const override {
     return !op_of(kind).is_composite() || is_activation(kind) || is_integer_op(kind) || lowering_for(kind);
@@ -90,6 +92,11 @@ class CpuBackend : public Backend {
 
   std::unique_ptr<Executable> compile(const Graph& graph, const CompileOptions& options) const override {
     return make_executable(graph, options.threads);
+  }
+
+  std::unique_ptr<Executable> compile_loop(const Graph& graph, const Node& loop,
+                                           const CompileOptions& options) const override {
+    return compile_small_loop(graph, loop, options.threads);
   }
 };
 

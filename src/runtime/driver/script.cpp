@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "compiler/segments.h"
+#include "compiler/takes_loops.h"
 #include "ops/bodies.h"
 
 namespace cotan::driver {
@@ -140,26 +141,27 @@ class Writer {
       }
       if (segment.has_work()) block.emplace_back(compile(segment.graph, own, context));
       scope.end_turn();
-      if (segment.control) {
-        const bool is_cond = graph.nodes()[*segment.control].kind == OpKind::Cond;
-        is_cond ? add_branch(block, segment, scope, context) : add_loop(block, segment, scope, context);
-      }
+      if (segment.control) add_control(block, segment, scope, context);
       scope.end_turn();
     }
     return block;
   }
 
   Run compile(const Graph& graph, const Frame& frame, const Context& context) {
-    Run run{.executable = backend_.compile(graph, options_),
-            .inputs = frame.inputs.size(),
-            .params = frame.params.size(),
-            .first_slot = script_.slots,
-            .first_step = script_.plan.steps.size()};
-    run.borrower = dynamic_cast<const BorrowsArena*>(run.executable.get());
+    Run run{
+        .executable = backend_.compile(graph, options_), .inputs = frame.inputs.size(), .params = frame.params.size()};
     for (size_t i = 0; i < run.inputs; ++i) run.slots.push_back({frame.inputs[i], graph.type(graph.inputs()[i].id)});
     for (size_t i = 0; i < run.params; ++i) run.slots.push_back({frame.params[i], graph.type(graph.params()[i].id)});
     for (size_t i = 0; i < frame.outputs.size(); ++i)
       run.slots.push_back({frame.outputs[i], graph.type(graph.outputs()[i].id)});
+    return enter(std::move(run), context);
+  }
+
+  /// Gives a run that has its executable and its slots a place in the script and the plan.
+  Run enter(Run run, const Context& context) {
+    run.borrower = dynamic_cast<const BorrowsArena*>(run.executable.get());
+    run.first_slot = script_.slots;
+    run.first_step = script_.plan.steps.size();
     script_.slots += run.slots.size();
     script_.resident_bytes += run.executable->resident_bytes();
 
@@ -172,6 +174,19 @@ class Writer {
       script_.plan.steps.push_back(std::move(step));
     }
     return run;
+  }
+
+  void add_control(Block& block, const Segment& segment, Scope& scope, const Context& context) {
+    const Graph& graph = scope.graph();
+    const Node& node = graph.nodes()[*segment.control];
+    if (node.kind == OpKind::Cond) return add_branch(block, segment, scope, context);
+    Run whole{.executable = compile_whole_loop(backend_, graph, node, options_), .inputs = node.operands.size()};
+    if (!whole.executable) return add_loop(block, segment, scope, context);
+    for (size_t i = 0; i < whole.inputs; ++i)
+      whole.slots.push_back({scope[segment.operands[i]], graph.type(node.operands[i])});
+    for (uint32_t i = 0; i < node.results.size(); ++i)
+      whole.slots.push_back({scope[ValueId{*segment.control, i}], node.results[i]});
+    block.emplace_back(enter(std::move(whole), context));
   }
 
   void add_loop(Block& block, const Segment& segment, Scope& scope, const Context& outer) {

@@ -21,7 +21,7 @@ struct Slot {
 struct Instruction;
 using Block = std::vector<Instruction>;
 
-/// Runs a segment.
+/// Runs a segment, or a loop that the backend takes whole.
 struct Run {
   std::unique_ptr<Executable> executable;
   const BorrowsArena* borrower = nullptr;  ///< The same, if it is one.

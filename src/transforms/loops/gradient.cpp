@@ -79,6 +79,14 @@ bool is_cheap(const Graph& graph, const Node& node) {
   return op_class == OpClass::Elementwise || op_class == OpClass::View || std::ranges::count(kOnePass, node.kind) > 0;
 }
 
+/// Whether its derivative looks for the operand that equals its result. That operand may round differently when it is
+/// computed again, so the result must come from it, and not from the forward scan.
+bool picks_extreme(const Node& node) {
+  if (node.kind != OpKind::Scatter) return node.kind == OpKind::ReduceMax || node.kind == OpKind::ReduceMin;
+  const ScatterMode mode = attributes<IndexAttributes>(node).mode;
+  return mode == ScatterMode::Max || mode == ScatterMode::Min;
+}
+
 class ScanGradient {
  public:
   ScanGradient(Graph& graph, uint32_t index, const Reach& flowing)
@@ -122,8 +130,9 @@ class ScanGradient {
     const ValueMap<bool> varies = values_reached(joint_.graph, varying, Follow::Values);
     return {joint_.graph, wanted, [&](ValueId id) {
               const bool can_stack = joint_.graph.type(id).shape.rank() < kMaxRank;
+              const Node& made_by = joint_.graph.nodes()[id.node];
               return !loop_.recomputes && id.node < joint_.forward_nodes && varies[id] && can_stack &&
-                     !is_cheap(joint_.graph, joint_.graph.nodes()[id.node]);
+                     !is_cheap(joint_.graph, made_by) && !picks_extreme(made_by);
             }};
   }
 

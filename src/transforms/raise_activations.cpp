@@ -60,9 +60,10 @@ bool matches(const Gated& form, const Value& x, const Affine& gate, double coeff
   return cubic && std::equal(cubic->begin(), cubic->end(), form.argument.begin(), is_near);
 }
 
-/// Whether `value` reduces `x` over its last axis alone.
+/// Whether `value` reduces `x` over its last axis alone, and takes each element once.
 bool reduces_rows(const Value& value, OpKind kind, const Value& x) {
-  return is(value, kind) && is_same(bare(operand(value), x.dtype()), x) && value.shape() == x.shape().with(-1, 1);
+  return is(value, kind) && is_same(bare(operand(value), x.dtype()), x) && operand(value).shape() == x.shape() &&
+         value.shape() == x.shape().with(-1, 1);
 }
 
 }  // namespace

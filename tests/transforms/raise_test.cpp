@@ -80,6 +80,7 @@ const Spelling kSpellings[] = {
     {"hard swish", "activation/1 hard_swish", [](Make m) { auto x = m.of(Tensor(std::vector{-4, -3, 1, 3, 4}, {5}).cast(m.dtype)); return x * hard_sigmoid(x); }},
     {"hard swish by relu6", "activation/1 hard_swish", [](Make m) { auto x = m.of(Tensor(std::vector{-4, -3, 1, 3, 4}, {5}).cast(m.dtype)); return x * clip(x + 3, 0, 6) / 6; }},
     {"softmax", "softmax/1", [](Make m) { auto x = m({3, 7}); auto e = exp(x - reduce_max(x, {1}, kKeep)); return e / sum(e, {1}, kKeep); }},
+    {"softmax of repeated numbers", "", [](Make m) { auto x = broadcast_to(m({3, 1}), {3, 7}), e = exp(x - reduce_max(x, {1}, kKeep)); return e / sum(e, {1}, kKeep); }},
     {"softmax down columns", "", [](Make m) { auto x = m({7, 7}); auto e = exp(x - reduce_max(x, {1}, kKeep)); return e / sum(e, {0}, kKeep); }},
 
     {"layer norm", "layer_norm/3 eps=0.001", [](Make m) { return m({7}) + standardised(m({2, 3, 7})) * m({7}); }},

@@ -55,7 +55,7 @@ Graph specialize(Graph graph, int threads) {
 class CpuBackend : public Backend, public TakesLoops {
  public:
   bool lowers(OpKind kind) const override {
-    return !op_of(kind).is_composite() || is_activation(kind) || is_integer_op(kind) || lowering_for(kind);
+    return !op_of(kind).is_composite() || is_activation(kind) || is_integer_op(kind) || !lowerings_for(kind).empty();
   }
 
   bool claims(const Graph& graph, const Node& node) const override {

@@ -5,6 +5,7 @@
 
 #include "backends/cpu/all_reduce.h"
 #include "backends/cpu/fused/strips.h"
+#include "backends/cpu/lowerings/beyond_f32.h"
 #include "backends/cpu/lowerings/channel_norms.h"
 #include "backends/cpu/lowerings/families.h"
 #include "backends/cpu/lowerings/fourier.h"
@@ -30,6 +31,14 @@ Types widened(Types types) {
 Node widened(Node node) {
   node.results = widened(node.results);
   return node;
+}
+
+bool takes(const Lowering& lowering, const Node& node, const Types& operands) {
+  const auto suits = lowering.takes_f64 ? has_elements : suits_kernels;
+  if (!std::ranges::all_of(operands, suits) || !std::ranges::all_of(node.results, suits)) return false;
+  if (!lowering.accepts) return true;
+  return has_half(node.results) ? lowering.accepts(widened(node), widened(operands))
+                                : lowering.accepts(node, widened(operands));
 }
 
 /// A lowering's errors do not know their node.
@@ -72,32 +81,25 @@ Values emit_step(std::string identity, Lowering lowering, const Values& operands
                         .attributes = make_attributes(std::move(step))});
 }
 
-const Lowering* lowering_for(OpKind kind) {
+const std::vector<Lowering>& lowerings_for(OpKind kind) {
   static const auto& table = *[] {
-    auto* by_kind = new std::array<Lowering, static_cast<size_t>(OpKind::BackendOp) + 1>;
+    auto* by_kind = new std::array<std::vector<Lowering>, static_cast<size_t>(OpKind::BackendOp) + 1>;
     for (const std::vector<Lowering>& family :
          {all_reduce_lowerings(), indexing_lowerings(), product_lowerings(), window_lowerings(), row_lowerings(),
           channel_norm_lowerings(), attention_lowerings(), generation_lowerings(), integer_lowerings(),
           quantized_weight_lowerings(), linear_cross_entropy_lowerings(), recurrent_lowerings(),
-          suppression_lowerings(), fourier_lowerings(), tree_lowerings()})
-      for (const Lowering& lowering : family) (*by_kind)[static_cast<size_t>(lowering.kind)] = lowering;
+          suppression_lowerings(), fourier_lowerings(), tree_lowerings(), lowerings_beyond_f32()})
+      for (const Lowering& lowering : family) (*by_kind)[static_cast<size_t>(lowering.kind)].push_back(lowering);
     return by_kind;
   }();
-  const Lowering& lowering = table[static_cast<size_t>(kind)];
-  return lowering.lower ? &lowering : nullptr;
+  return table[static_cast<size_t>(kind)];
 }
 
 const Lowering* find_lowering(const Graph& graph, const Node& node) {
   if (const auto* step = find_attributes<StepAttributes>(node)) return std::any_cast<Lowering>(&step->code);
-  const Lowering* lowering = lowering_for(node.kind);
-  if (!lowering) return nullptr;
-  const Types operands = operand_types(graph, node);
-  const auto suits = lowering->takes_f64 ? has_elements : suits_kernels;
-  if (!std::ranges::all_of(operands, suits) || !std::ranges::all_of(node.results, suits)) return nullptr;
-  if (!lowering->accepts) return lowering;
-  const bool is_taken = has_half(node.results) ? lowering->accepts(widened(node), widened(operands))
-                                               : lowering->accepts(node, widened(operands));
-  return is_taken ? lowering : nullptr;
+  for (const Lowering& lowering : lowerings_for(node.kind))
+    if (takes(lowering, node, operand_types(graph, node))) return &lowering;
+  return nullptr;
 }
 
 const Lowering* find_direct_lowering(const Graph& graph, const Node& node) {

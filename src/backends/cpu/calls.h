@@ -8,8 +8,8 @@ namespace cotan::cpu {
 /// No call has more operands, or more results. Only those that read the parts of a concat have nearly so many.
 inline constexpr size_t kMaxCallTensors = 64;
 
-/// The lowering for nodes of a kind, whether or not it takes a given one. Null if there is none.
-const Lowering* lowering_for(OpKind kind);
+/// The lowerings for nodes of a kind. A node gets the first that takes it.
+const std::vector<Lowering>& lowerings_for(OpKind kind);
 /// Null if none takes the node, even with its 16-bit floats as f32.
 const Lowering* find_lowering(const Graph& graph, const Node& node);
 /// Null unless a lowering takes the node as it is.

@@ -130,6 +130,7 @@ class Picker {
 Graph read_picked_matrices_in_place(Graph graph) {
   const auto picked_by = [&](const Node& node) -> std::optional<Picked> {
     if (node.kind != OpKind::MatMul || node.results[0].shape.rank() != 3) return std::nullopt;
+    if (node.results[0].dtype != DType::F32) return std::nullopt;
     return find_direct_lowering(graph, node) ? find_picked(graph.value(node.operands[1])) : std::nullopt;
   };
   if (std::ranges::none_of(graph.nodes(), [&](const Node& node) { return picked_by(node).has_value(); })) return graph;

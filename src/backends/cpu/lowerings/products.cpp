@@ -236,7 +236,8 @@ Graph specialize_products(Graph graph) {
   const std::vector<bool> frozen = frozen_nodes(graph);
   const auto is_candidate = [&](size_t index) {
     const Node& node = graph.nodes()[index];
-    if (node.kind != OpKind::MatMul || frozen[index] || !find_direct_lowering(graph, node)) return false;
+    if (node.kind != OpKind::MatMul || node.results[0].dtype != DType::F32) return false;
+    if (frozen[index] || !find_direct_lowering(graph, node)) return false;
     return frozen[node.operands[1].node] ||
            std::ranges::any_of(node.operands, [&](ValueId operand) { return is_widened(graph, operand); });
   };

@@ -48,7 +48,9 @@ Depthwise::Depthwise(const ConvolutionShape& shape, ConvolutionPass pass, bool w
       channels_(shape.in_channels),
       group_(channels_ / shape.groups),
       lanes_(microkernels(isa_).lanes),
-      grain_(std::lcm(group_, whole_lines(1))) {}
+      grain_(std::lcm(group_, whole_lines(1))) {
+  for (const Sweep& sweep : sweeps_) kernels_.push_back(sliding_kernel(isa_, group_, sweep[2]));
+}
 
 /// A worker has a table of the rows under a window.
 int64_t Depthwise::worker_floats() const {
@@ -90,12 +92,11 @@ int64_t Depthwise::block_count(int64_t lines) const {
   return std::min(ceil_div(channels_, grain_), std::max(for_cache, for_threads));
 }
 
-/// Line `index` of a sweep, counting through the batch. It fills the table of `rows`.
-SlidingLine Depthwise::line_at(const Sweep& sweep, int64_t index, Interval channels, const float* source,
+/// It fills the table of `rows`.
+SlidingLine Depthwise::line_at(const Sweep& sweep, LinePlace place, Interval channels, const float* source,
                                const float* weights, float* result, const Epilogue& epilogue, TapRow* rows) const {
   const auto& [depth, height, width] = sweep;
-  const int64_t image = index / (height.count * depth.count);
-  const int64_t z = index / height.count % depth.count, y = index % height.count;
+  const auto [image, z, y] = place;
   const int64_t front = depth.source_first + z * depth.source_step, top = height.source_first + y * height.source_step;
   const Interval planes = steps_inside(front, depth.tap_step, depth.taps, depth.source_size);
   const Interval lines = steps_inside(top, height.tap_step, height.taps, height.source_size);
@@ -135,27 +136,31 @@ void Depthwise::run(const float* source, const float* weights, float* result, co
     pack_weights(weights, packed);
     weights = packed;
   }
+  // The pixels of several sweeps interleave, so they take turns at each line, which then leaves the cache only once.
+  // The first sweep is the largest.
   const bool is_interleaved = sweeps_.size() > 1;
-  for (const Sweep& sweep : sweeps_) {
-    const AxisSweep &depth = sweep[0], &height = sweep[1], &width = sweep[2];
-    const int64_t lines = shape_.batch * depth.count * height.count;
-    if (lines * width.count == 0) continue;
-    const LineKernel kernel = sliding_kernel(isa_, group_, width);
-    const int64_t products = width.count * channels_ * (group_ * depth.taps * height.taps * width.taps + 2);
-    const int64_t blocks = block_count(lines);
-    const double cycles = kCyclesPerProduct * static_cast<double>(products) / static_cast<double>(blocks);
-    parallel_ranges(threads_, blocks * lines, cycles, [&](int64_t begin, int64_t end, int worker) {
-      auto* const rows = reinterpret_cast<TapRow*>(scratch + worker * worker_floats());
-      for (int64_t index = begin; index < end; ++index) {
-        const int64_t line = index % lines;
-        const Interval grains = part_of({0, ceil_div(channels_, grain_)}, blocks, index / lines);
-        const Interval channels{grains.begin * grain_, std::min(channels_, grains.end * grain_)};
-        kernel(line_at(sweep, line, channels, source, weights, result, epilogue, rows), width);
-        if (epilogue.on_block && !is_interleaved)
-          epilogue.on_block({line * width.count, width.count, channels.begin, channels.end - channels.begin}, worker);
+  const AxisSweep &depth = sweeps_[0][0], &height = sweeps_[0][1], &width = sweeps_[0][2];
+  const int64_t lines = shape_.batch * depth.count * height.count;
+  if (lines * width.count == 0) return;
+  const int64_t products = width.count * channels_ * (channel_weights() + 2 * std::ssize(sweeps_));
+  const int64_t blocks = block_count(lines);
+  const double cycles = kCyclesPerProduct * static_cast<double>(products) / static_cast<double>(blocks);
+  parallel_ranges(threads_, blocks * lines, cycles, [&](int64_t begin, int64_t end, int worker) {
+    auto* const rows = reinterpret_cast<TapRow*>(scratch + worker * worker_floats());
+    for (int64_t index = begin; index < end; ++index) {
+      const int64_t line = index % lines, plane = line / height.count;
+      const LinePlace place{.image = plane / depth.count, .z = plane % depth.count, .y = line % height.count};
+      const Interval grains = part_of({0, ceil_div(channels_, grain_)}, blocks, index / lines);
+      const Interval channels{grains.begin * grain_, std::min(channels_, grains.end * grain_)};
+      for (size_t phase = 0; phase < sweeps_.size(); ++phase) {
+        const Sweep& sweep = sweeps_[phase];
+        if (place.z < sweep[0].count && place.y < sweep[1].count)
+          kernels_[phase](line_at(sweep, place, channels, source, weights, result, epilogue, rows), sweep[2]);
       }
-    });
-  }
+      if (epilogue.on_block && !is_interleaved)
+        epilogue.on_block({line * width.count, width.count, channels.begin, channels.end - channels.begin}, worker);
+    }
+  });
   if (is_interleaved) visit_all_rows(epilogue, shape_.batch * input_pixels(shape_.window), channels_, threads_);
 }
 

@@ -23,12 +23,17 @@ class Depthwise {
   void run(const float* source, const float* weights, float* result, const Epilogue& epilogue, float* scratch) const;
 
  private:
+  /// Of a line among those of a sweep.
+  struct LinePlace {
+    int64_t image, z, y;
+  };
+
   int64_t channel_weights() const { return group_ * kernel_taps(shape_.window); }
   int64_t worker_floats() const;
   template <class Body>
   void for_each_filter(const Body& body) const;
   int64_t block_count(int64_t lines) const;
-  SlidingLine line_at(const Sweep& sweep, int64_t index, Interval channels, const float* source, const float* weights,
+  SlidingLine line_at(const Sweep& sweep, LinePlace place, Interval channels, const float* source, const float* weights,
                       float* result, const Epilogue& epilogue, TapRow* rows) const;
 
   ConvolutionShape shape_;
@@ -36,6 +41,7 @@ class Depthwise {
   bool is_forward_, weights_are_packed_;
   int threads_;
   Isa isa_;
+  std::vector<LineKernel> kernels_;  // one for each sweep
   int64_t channels_, group_, lanes_;
   int64_t grain_;  // of the blocks of channels: whole groups, and whole cache lines
 };

@@ -231,6 +231,7 @@ LineKernel choose_kernel(int64_t group, const AxisSweep& width) {
   if (group % kLanes == 0) return kernel_for_three_taps<WholeVector>(width);
   if (group > 1) return kLanes % group == 0 ? kernel_for_three_taps<SharedVector>(width) : nullptr;
   if (const LineKernel kernel = kernel_for_three_taps<OwnLane>(width)) return kernel;
+  if (has_window(width, 2, 1)) return slide_along<2, 1, OwnLane>;  // a phase of a strided layer's input gradient
   if (has_window(width, 5, 1)) return slide_along<5, 1, OwnLane>;
   if (has_window(width, 5, 2)) return slide_along<5, 2, OwnLane>;
   if (has_window(width, 7, 1)) return slide_along<7, 1, OwnLane>;

@@ -127,7 +127,7 @@ TEST(Convolution, MatchesAPlainLoopForNarrowGroups) {
 
 TEST(Convolution, MatchesAPlainLoopForDepthwiseLinesOfEveryWidth) {
   for (int64_t width = 1; width <= 17; ++width)
-    for (const auto& [taps, stride] : {std::pair(3, 1), {3, 2}, {5, 1}, {5, 2}, {7, 1}})
+    for (const auto& [taps, stride] : {std::pair(2, 1), {3, 1}, {3, 2}, {5, 1}, {5, 2}, {7, 1}})
       check_convolution(
           {1, 17, 17, 17, {WindowAxis{}, axis(2, 2, 1, 1, 0), axis(width, taps, stride, taps / 2, taps / 2)}});
 }

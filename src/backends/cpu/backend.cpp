@@ -5,6 +5,7 @@
 #include "backends/cpu/executable.h"
 #include "backends/cpu/fused/tile_program.h"
 #include "backends/cpu/half_precision.h"
+#include "backends/cpu/lowerings/activation_slopes.h"
 #include "backends/cpu/lowerings/channel_norms.h"
 #include "backends/cpu/lowerings/families.h"
 #include "backends/cpu/lowerings/integer_layers.h"
@@ -85,7 +86,7 @@ class CpuBackend : public Backend, public TakesLoops {
     if (options.policy == PrecisionPolicy::AutoMixedBf16) graph = round_frozen_weights(graph, DType::BF16);
     graph = pool_before_pointwise(std::move(graph));
     graph = join_inputs(chain_layers(std::move(graph), options.threads), options.threads);
-    graph = read_picked_matrices_in_place(std::move(graph));
+    graph = keep_activation_slopes(read_picked_matrices_in_place(std::move(graph)));
     graph = merge_sibling_products(specialize_products(std::move(graph)), options.threads);
     return absorb_thin_products(specialize(std::move(graph), options.threads));
   }

@@ -58,6 +58,36 @@ TEST(KernelLowerings, AWeightedSumOfGatheredRowsIsOneStep) {
   });
 }
 
+/// Holds two layers and their gradients to `Reference`, and counts the steps that keep slopes.
+int64_t check_two_layers(Activation kind, bool reads_hidden_too) {
+  Graph graph;
+  const Value hidden = matmul(graph.input("x", {257, 2}), graph.param("up", Tensor::normal({2, 256}, 1)));
+  const Value loss = sum(sin(matmul(activation(kind, hidden), graph.param("down", Tensor::normal({256, 3}, 2, 0.1)))));
+  graph.set_outputs({reads_hidden_too ? loss + mean(hidden) : loss});
+  Graph step = grad_with_loss(graph, {"up", "down"});
+  const Feeds feeds = seed_graph(step);
+  const CompiledGraph compiled = Session(Device::Cpu).compile(step);
+  EXPECT_TRUE(close(compiled.run(feeds), run(Device::Reference, step, feeds), 1e-4));
+  return std::ranges::count_if(compiled.plan().steps,
+                               [](const Plan::Step& planned) { return planned.kernel.ends_with("with slopes"); });
+}
+
+TEST(KernelLowerings, ACostlyActivationBetweenProductsKeepsItsSlopes) {
+  for (const Activation kind : {Activation::Gelu, Activation::GeluTanh, Activation::Silu})
+    EXPECT_EQ(check_two_layers(kind, false), 1);
+  EXPECT_EQ(check_two_layers(Activation::Gelu, true), 0);
+}
+
+TEST(KernelLowerings, ALayerThatIsLargeEnoughToPairHasTheRightGradients) {
+  Graph graph;
+  const Value x = graph.param("x", Tensor::normal({208, 192}, 1)),
+              w = graph.param("w", Tensor::normal({192, 240}, 2, 0.1));
+  graph.set_outputs({sum(gelu(matmul(x, w)))});
+  Graph step = grad_with_loss(graph, {"x", "w"});
+  const Feeds feeds = seed_graph(step);
+  EXPECT_TRUE(close(run(Device::Cpu, step, feeds), run(Device::Reference, step, feeds), 1e-4));
+}
+
 /// Holds a convolution, a norm, an activation and their gradients to `Reference`. `kernels` must all be in the plan.
 void check_normed_layer(bool is_by_group, Activation kind, bool reads_norm_too,
                         const std::vector<std::string>& kernels) {

@@ -137,13 +137,13 @@ const uint8_t* panel_of(const CodePanels& panels, const uint8_t* packed, int64_t
 PairedShape sizes_of(const QuantizedShape& w, int64_t rows, DecodedProduct::Pass pass, std::optional<int64_t> given) {
   const int64_t pitch = given.value_or(w.rows);
   if (pass == DecodedProduct::Pass::Forward)
-    return {.rows = rows, .columns = w.rows, .depth = w.depth, .a_pitch = w.depth, .c_pitch = pitch};
-  return {.rows = rows, .columns = w.depth, .depth = w.rows, .a_pitch = pitch, .c_pitch = w.depth};
+    return {.rows = rows, .columns = w.rows, .depth = w.depth, .a_row_stride = w.depth, .c_pitch = pitch};
+  return {.rows = rows, .columns = w.depth, .depth = w.rows, .a_row_stride = pitch, .c_pitch = w.depth};
 }
 
 ProductShape product_shape(const PairedShape& sizes, DecodedProduct::Pass pass) {
   static_assert(PairedProduct::kGrain % kUnitCodes == 0 && PairedProduct::kGrain % kPanelRows == 0);
-  return {.a_rows = {{sizes.rows, sizes.a_pitch}},
+  return {.a_rows = {{sizes.rows, sizes.a_row_stride}},
           .a_depth = {{sizes.depth, 1}},
           .columns = sizes.columns,
           .c_rows = {{sizes.rows, sizes.c_pitch}},
@@ -160,7 +160,7 @@ DecodedProduct::DecodedProduct(std::shared_ptr<const CodePanels> panels, int64_t
       isa_(active_isa()),
       product_(product_shape(sizes_of(panels_->shape, rows, pass, options.pitch), pass), threads) {
   const PairedShape sizes = sizes_of(panels_->shape, rows, pass, options.pitch);
-  if (options.may_pair && PairedProduct::suits(sizes)) paired_.emplace(sizes, threads);
+  if (options.may_pair && PairedProduct::suits(sizes, threads)) paired_.emplace(sizes, threads);
 }
 
 void DecodedProduct::run(const float* x, const uint8_t* packed, float* y, const Epilogue& epilogue,

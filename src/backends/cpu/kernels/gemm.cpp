@@ -52,17 +52,26 @@ bool is_row_product(const GemmShape& shape, int threads) {
 }
 
 PairedShape paired_shape(const GemmShape& shape) {
-  return {.rows = shape.m, .columns = shape.n, .depth = shape.k, .a_pitch = shape.a.row, .c_pitch = shape.c_row_stride};
+  const bool is_strided = shape.b_layout == MatrixLayout::Strided;
+  return {.rows = shape.m,
+          .columns = shape.n,
+          .depth = shape.k,
+          .a_row_stride = shape.a.row,
+          .a_depth_stride = shape.a.column,
+          .b_depth_stride = is_strided ? shape.b.row : 0,
+          .b_column_stride = is_strided ? shape.b.column : 1,
+          .c_pitch = shape.c_row_stride};
 }
 
-bool is_paired(const GemmShape& shape) {
-  return shape.may_pair && shape.batch.empty() && shape.a.column == 1 && shape.b_layout != MatrixLayout::Strided &&
-         PairedProduct::suits(paired_shape(shape));
+bool is_paired(const GemmShape& shape, int threads) {
+  return shape.may_pair && shape.batch.empty() &&
+         (shape.b_layout != MatrixLayout::Strided || shape.b_type == DType::F32) &&
+         PairedProduct::suits(paired_shape(shape), threads);
 }
 
 }  // namespace
 
-/// Hands a `PairedProduct` the blocks of a packed matrix, or of its transpose.
+/// Hands a `PairedProduct` a strided matrix, or the blocks of a packed one or of its transpose.
 class PairedGemm {
  public:
   PairedGemm(const GemmShape& shape, int threads)
@@ -74,6 +83,8 @@ class PairedGemm {
   size_t scratch_bytes() const { return product_.scratch_bytes(); }
 
   void run(const float* a, const void* b, float* c, const Epilogue& epilogue, void* scratch) const {
+    if (shape_.b_layout == MatrixLayout::Strided)
+      return product_.run(a, static_cast<const float*>(b), c, epilogue, scratch);
     const auto fetch = [&](const PanelBlock& block, float* panels) {
       shape_.b_layout == MatrixLayout::Packed ? copy(b, block, panels) : transpose(b, block, panels);
     };
@@ -115,7 +126,7 @@ class PairedGemm {
 Gemm::Gemm(const GemmShape& shape, int threads) {
   if (is_row_product(shape, threads)) {
     row_product_ = std::make_shared<RowProduct>(shape.k, shape.n, shape.b_type, threads);
-  } else if (is_paired(shape)) {
+  } else if (is_paired(shape, threads)) {
     paired_ = std::make_shared<PairedGemm>(shape, threads);
   } else {
     product_ = std::make_shared<Product>(describe(shape), threads);

@@ -39,7 +39,7 @@ struct GemmShape {
   std::vector<BatchAxis> batch;  // outermost first
   MatrixLayout b_layout = MatrixLayout::Strided;
   DType b_type = DType::F32;
-  bool may_pair = false;  // whether a `PairedProduct`, which rounds a little more, may take a packed B
+  bool may_pair = false;  // whether a `PairedProduct`, which rounds differently, may take it
 };
 
 class Gemm {

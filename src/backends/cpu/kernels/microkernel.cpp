@@ -10,6 +10,7 @@
 
 #include "backends/cpu/kernels/lean_tile-inl.h"
 #include "backends/cpu/kernels/tile-inl.h"
+#include "backends/cpu/kernels/transposing-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace cotan::cpu::HWY_NAMESPACE {
@@ -65,31 +66,9 @@ void multiply(const BlockProduct& p) {
   }
 }
 
-/// Fills each 128-bit block of a vector from its own address.
-template <class Tag>
-HWY_INLINE hn::Vec<Tag> load_blocks(Tag tag, const float* from, int64_t stride) {
-  if constexpr (hn::MaxLanes(Tag()) == 4) {
-    return hn::LoadU(tag, from);
-  } else {
-    const hn::Half<Tag> half;
-    return hn::Combine(tag, load_blocks(half, from + hn::MaxLanes(half) / 4 * stride, stride),
-                       load_blocks(half, from, stride));
-  }
-}
-
 /// Transposes kLanes rows of four floats into four rows of kLanes.
 HWY_INLINE void transpose_four(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
-  Floats rows[4];
-  COTAN_UNROLL
-  for (int i = 0; i < 4; ++i) rows[i] = load_blocks(kFloats, from + i * from_stride, 4 * from_stride);
-  const Floats even_low = hn::InterleaveLower(kFloats, rows[0], rows[2]);
-  const Floats odd_low = hn::InterleaveLower(kFloats, rows[1], rows[3]);
-  const Floats even_high = hn::InterleaveUpper(kFloats, rows[0], rows[2]);
-  const Floats odd_high = hn::InterleaveUpper(kFloats, rows[1], rows[3]);
-  store(hn::InterleaveLower(kFloats, even_low, odd_low), to);
-  store(hn::InterleaveUpper(kFloats, even_low, odd_low), to + to_stride);
-  store(hn::InterleaveLower(kFloats, even_high, odd_high), to + 2 * to_stride);
-  store(hn::InterleaveUpper(kFloats, even_high, odd_high), to + 3 * to_stride);
+  for_four_columns(from, from_stride, [&](int j, Floats column) COTAN_INLINE { store(column, to + j * to_stride); });
 }
 
 void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to, int64_t to_stride) {

@@ -5,6 +5,7 @@
 #include "backends/cpu/calls.h"
 #include "backends/cpu/kernels/gemm.h"
 #include "backends/cpu/kernels/half_microkernel.h"
+#include "backends/cpu/kernels/paired_product.h"
 #include "backends/cpu/kernels/pieces.h"
 #include "backends/cpu/lowerings/checked_indices.h"
 #include "backends/cpu/lowerings/families.h"
@@ -173,6 +174,13 @@ MatrixKey key_of(const Value& matrix) {
   return {source.id(), view.offset, view.shape[-2], row_stride, view.shape[-1], column_stride};
 }
 
+/// Whether a matmul is large enough to be paired on this machine, strides and threads permitting.
+bool is_worth_pairing(const Graph& graph, const Node& node) {
+  const Shape& c = result_shape(node);
+  const int64_t depth = graph.type(node.operands[0]).shape[-1];
+  return c.rank() == 2 && PairedProduct::suits({.rows = c[0], .columns = c[1], .depth = depth}, /*threads=*/1);
+}
+
 class ProductSpecializer {
  public:
   explicit ProductSpecializer(bool is_training) : is_training_(is_training) {}
@@ -185,8 +193,8 @@ class ProductSpecializer {
     const Value weights = a_is_frozen && a.dtype() != DType::F32 ? only_matrix(a) : Value();
     if (weights && weights.shape().element_count() > op.type().shape.element_count())
       return transpose(times_frozen(transpose(b), transpose(weights)));
-    if (a.dtype() == DType::F32 && b.dtype() == DType::F32) return {};
-    return emit_product(a, b, MatrixLayout::Strided, b.shape()[-1]);
+    if (a.dtype() == DType::F32 && b.dtype() == DType::F32 && !is_training_) return {};
+    return emit_product(a, b, MatrixLayout::Strided, b.shape()[-1], is_training_);
   }
 
   /// A lookup in a frozen table, which reads the packed form of its transpose.
@@ -234,11 +242,12 @@ class ProductSpecializer {
 
 Graph specialize_products(Graph graph) {
   const std::vector<bool> frozen = frozen_nodes(graph);
+  const bool is_training = std::ranges::any_of(graph.nodes(), [](const Node& node) { return op_of(node).is_backward; });
   const auto is_candidate = [&](size_t index) {
     const Node& node = graph.nodes()[index];
     if (node.kind != OpKind::MatMul || node.results[0].dtype != DType::F32) return false;
     if (frozen[index] || !find_direct_lowering(graph, node)) return false;
-    return frozen[node.operands[1].node] ||
+    return frozen[node.operands[1].node] || (is_training && is_worth_pairing(graph, node)) ||
            std::ranges::any_of(node.operands, [&](ValueId operand) { return is_widened(graph, operand); });
   };
   // The place of an output layer's float weights, if they are frozen or 16-bit.
@@ -271,8 +280,7 @@ Graph specialize_products(Graph graph) {
            frozen_matrices.contains(key_of(graph.value(node.operands[0])).transposed());
   };
 
-  ProductSpecializer specializer(
-      std::ranges::any_of(graph.nodes(), [](const Node& node) { return op_of(node).is_backward; }));
+  ProductSpecializer specializer(is_training);
   return rewrite(graph, [&](const Application& op, size_t index) -> Values {
     if (reads_packed_table(index)) return {specializer.look_up(op)};
     if (const std::optional<size_t> place = output_weights(index))

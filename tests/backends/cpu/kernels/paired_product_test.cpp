@@ -15,15 +15,20 @@ struct Operands {
   Fenced a, b;
 
   Operands(int64_t rows, int64_t columns, int64_t depth)
-      : shape{.rows = rows, .columns = columns, .depth = depth, .a_pitch = depth, .c_pitch = columns},
+      : shape{.rows = rows, .columns = columns, .depth = depth, .a_row_stride = depth, .c_pitch = columns},
         a(rows * depth, 1),
         b(depth * columns, 2, 0.25) {}
 
+  double plain_sum(int64_t at) const {
+    const float *row = a + at / shape.columns * shape.depth, *column = b + at % shape.columns;
+    double sum = 0;
+    for (int64_t k = 0; k < shape.depth; ++k) sum += double{row[k]} * column[k * shape.columns];
+    return sum;
+  }
+
   std::vector<double> plain_product() const {
     std::vector<double> c(shape.rows * shape.columns);
-    for (int64_t at = 0; at < std::ssize(c); ++at)
-      for (int64_t k = 0; k < shape.depth; ++k)
-        c[at] += double{a[at / shape.columns * shape.depth + k]} * b[k * shape.columns + at % shape.columns];
+    for (int64_t at = 0; at < std::ssize(c); ++at) c[at] = plain_sum(at);
     return c;
   }
 
@@ -41,15 +46,50 @@ struct Operands {
 };
 
 TEST(PairedProduct, MatchesAPlainLoopOverSeveralBlocksAndSlabs) {
-  const int64_t sizes[][3] = {{1, 16, 16}, {13, 48, 336}, {1051, 16, 32}, {1033, 16, 1616}};
+  const int64_t sizes[][3] = {{1, 16, 16},    {13, 48, 336}, {1051, 16, 32},
+                              {203, 80, 400}, {7, 208, 400}, {31, 32, 33008}};
   for (const auto& [rows, columns, depth] : sizes) {
     const Operands operands(rows, columns, depth);
     const std::vector<double> expected = operands.plain_product();
+    const double tolerance = depth > 2000 ? 1e-4 : 2e-5;
     on_every_isa([&](int threads) {
       if (!PairedProduct::takes(operands.shape)) return;
-      check_with_epilogues(expected, operands.shape.columns, threads, 2e-5,
+      check_with_epilogues(expected, operands.shape.columns, threads, tolerance,
                            [&](float* c, const Epilogue& epilogue) { operands.multiply(c, epilogue, threads); });
     });
+  }
+}
+
+TEST(PairedProduct, CoversAResultThatIsWiderAndTallerThanASlab) {
+  const Operands operands(2051, 2064, 16);
+  if (!PairedProduct::takes(operands.shape)) GTEST_SKIP() << "its panels are too wide";
+  const Fenced c(operands.shape.rows * operands.shape.columns);
+  operands.multiply(c, {}, 2);
+  for (int64_t at = c.size() - 1; at >= 0; at -= 97) ASSERT_NEAR(c[at], operands.plain_sum(at), 2e-5) << at;
+}
+
+TEST(PairedProduct, ReadsBothOperandsInEitherOrientation) {
+  const int64_t sizes[][3] = {{3, 16, 16}, {171, 48, 400}, {22, 208, 48}};
+  for (const auto& [rows, columns, depth] : sizes) {
+    const Operands operands(rows, columns, depth);
+    const std::vector<double> expected = operands.plain_product();
+    const Fenced a(rows * depth), b(depth * columns);
+    for (int64_t at = 0; at < a.size(); ++at) a[at % depth * rows + at / depth] = operands.a[at];
+    for (int64_t at = 0; at < b.size(); ++at) b[at % columns * depth + at / columns] = operands.b[at];
+    for (const int transposed : {0b00, 0b01, 0b10, 0b11}) {
+      PairedShape shape = operands.shape;
+      shape.b_depth_stride = columns;
+      if (transposed & 1) shape.a_row_stride = 1, shape.a_depth_stride = rows;
+      if (transposed & 2) shape.b_depth_stride = 1, shape.b_column_stride = depth;
+      const float *left = transposed & 1 ? a : operands.a, *right = transposed & 2 ? b : operands.b;
+      on_every_isa([&](int threads) {
+        if (!PairedProduct::takes(shape)) return;
+        const PairedProduct product(shape, threads);
+        check_with_epilogues(expected, shape.columns, threads, 2e-5, [&](float* c, const Epilogue& epilogue) {
+          product.run(left, right, c, epilogue, scratch_of(product.scratch_bytes()));
+        });
+      });
+    }
   }
 }
 
@@ -74,6 +114,22 @@ TEST(PairedProduct, EachRowAndColumnIsAccurateAtItsOwnScale) {
       }
     }
   });
+}
+
+// An optimizer that divides by a gradient's size would make a whole step of any noise there.
+TEST(PairedProduct, ARowAndAColumnThatNeverMeetGiveExactlyZero) {
+  constexpr int64_t kRows = 5, kColumns = 16, kDepth = 320;
+  for (const int64_t border : {1, 160, 300}) {
+    const Operands operands(kRows, kColumns, kDepth);
+    for (int64_t row = 0; row < kRows; ++row) std::fill_n(operands.a + row * kDepth, border, 0);
+    std::fill_n(operands.b + border * kColumns, (kDepth - border) * kColumns, 0);
+    on_every_isa([&](int threads) {
+      if (!PairedProduct::takes(operands.shape)) return;
+      const Fenced c(kRows * kColumns);
+      operands.multiply(c, {}, threads);
+      expect_close("c", c, std::vector<double>(c.size()), 0);
+    });
+  }
 }
 
 TEST(PairedProduct, AnOutlierReachesOnlyTheResultsThatDependOnIt) {

@@ -11,6 +11,7 @@ void bind_bounds(nb::module_& module);
 void bind_fourier(nb::module_& module);
 void bind_fitting(nb::module_& module);
 void bind_numerics(nb::module_& module);
+void bind_linalg(nb::module_& module);
 void bind_recurrent(nb::module_& module);
 void bind_stages(nb::module_& module);
 void bind_loops(nb::module_& module);
@@ -50,6 +51,7 @@ NB_MODULE(_core, module) {
   bind_numerics(module);
   bind_nn(module);
   bind_fourier(module);
+  bind_linalg(module);
   bind_recurrent(module);
   bind_loops(module);
   bind_stopping(module);

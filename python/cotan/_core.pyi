@@ -392,6 +392,22 @@ class OpKind(enum.Enum):
 
     Barrier = 67
 
+    Lu = 68
+
+    LuSolve = 69
+
+    Det = 70
+
+    SolveTriangular = 71
+
+    Cholesky = 72
+
+    Qr = 73
+
+    Eigh = 74
+
+    Svd = 75
+
     Scan = 76
 
     WhileLoop = 77
@@ -487,6 +503,8 @@ class OpKind(enum.Enum):
     NonMaxSuppression = 122
 
     TreeEnsemble = 123
+
+    Fourier = 124
 
 class Value:
     """
@@ -1297,6 +1315,91 @@ def attention_backward(q: Value, k: Value, v: Value, dy: Value, layout: Attentio
 def rotary_embedding(x: Value, cos: Value, sin: Value, *, interleaved: bool = False) -> Value:
     """
     Rotates pairs in the last axis: its two halves, or neighbours. `cos` and `sin` are half as long there.
+    """
+
+class FourierNorm(enum.Enum):
+    """
+    Which direction of a Fourier transform is divided by n. `Ortho` shares it.
+    """
+
+    Backward = 0
+
+    Ortho = 1
+
+    Forward = 2
+
+def fft(x: Value, n: int | None = None, axis: int = -1, norm: FourierNorm | str | None = None) -> Value:
+    """
+    NumPy's `fft`. A complex number is a last axis of 2, which `axis` does not count: in [B, N, 2], both
+    -1 and 1 name the axis of N. That axis is cut, or padded with zeros, to `n`.
+    """
+
+def ifft(x: Value, n: int | None = None, axis: int = -1, norm: FourierNorm | str | None = None) -> Value:
+    """The inverse of `fft`."""
+
+def rfft(x: Value, n: int | None = None, axis: int = -1, norm: FourierNorm | str | None = None) -> Value:
+    """Like `fft`, for real numbers: [..., n] becomes [..., n // 2 + 1, 2]."""
+
+def irfft(x: Value, n: int | None = None, axis: int = -1, norm: FourierNorm | str | None = None) -> Value:
+    """
+    The inverse of `rfft`. Unless told, `n` is 2 * (bins - 1). The imaginary part of bin 0 is ignored,
+    and for an even `n` that of bin n / 2.
+    """
+
+def stft(x: Value, frame_length: int, frame_step: int, window: Value | None = None, axis: int = -1, norm: FourierNorm | str | None = None) -> Value:
+    """
+    The `rfft` of each whole frame of a real signal, times `window`. The signal is not padded: [..., samples]
+    becomes [..., 1 + (samples - frame_length) // frame_step, frame_length // 2 + 1, 2].
+    """
+
+def solve(a: Value | numpy.typing.ArrayLike, b: Value | numpy.typing.ArrayLike) -> Value:
+    """
+    The x for which a @ x is b, or NaN where `a` is singular. `b` is a vector if it has one axis.
+    """
+
+def inv(a: Value) -> Value:
+    """The inverse of each matrix, or NaN where it is singular."""
+
+def solve_triangular(a: Value | numpy.typing.ArrayLike, b: Value | numpy.typing.ArrayLike, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False) -> Value:
+    """
+    Solves with one triangle of `a`, or with its transpose if `trans` is 1 or "T".
+    `b` holds vectors if it has one axis, or one fewer than `a`.
+    """
+
+def det(a: Value) -> Value:
+    """The determinant of each matrix."""
+
+def slogdet(a: Value) -> cotan.records.SignedLogarithm:
+    """
+    The determinant's sign, and the logarithm of its size. A singular matrix gives 0 and minus infinity.
+    """
+
+def lstsq(a: Value | numpy.typing.ArrayLike, b: Value | numpy.typing.ArrayLike, rcond: float | None = None) -> cotan.records.LeastSquares:
+    """
+    The shortest x that brings a @ x nearest to b, with the residuals, the rank and the singular values.
+    Values up to `rcond` times the largest count as zero.
+    """
+
+def cholesky(a: Value, *, upper: bool = False, symmetrize_input: bool = True) -> Value:
+    """
+    The lower triangle L for which `a` is L @ L.T, or its transpose. It is NaN unless `a` is positive definite.
+    Without `symmetrize_input`, only the same triangle of `a` is read.
+    """
+
+def qr(a: Value, mode: str = 'reduced') -> Any:
+    """
+    Gives `QrFactors`, whose Q is square if `mode` is "complete". With "r", gives R alone.
+    """
+
+def eigh(a: Value, UPLO: str | None = None, symmetrize_input: bool = True) -> cotan.records.Eigensystem:
+    """
+    The eigenvalues and vectors of symmetric matrices. `UPLO` names the one triangle to read, "L" or "U".
+    The first of each vector's largest elements is positive. Vectors that nothing reads are not computed.
+    """
+
+def svd(a: Value, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+    """
+    Gives `SvdFactors`, whose U and Vh are square with `full_matrices`. Without `compute_uv`, gives S alone.
     """
 
 def lstm(x: Value, weights: Sequence[Value], *, reverse_weights: Sequence[Value] = [], hidden: Value | None = None, cell: Value | None = None, lengths: Value | None = None, batch_first: bool = False) -> tuple[Value, Value, Value]:

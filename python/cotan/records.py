@@ -30,6 +30,7 @@ __all__ = [
     "Cliff",
     "DeviceStatus",
     "Dim",
+    "Eigensystem",
     "EncodedPair",
     "EpochReport",
     "EpochStart",
@@ -41,6 +42,7 @@ __all__ = [
     "GgufInt",
     "GgufTensor",
     "InputSpec",
+    "LeastSquares",
     "LeftOut",
     "LossTerms",
     "Message",
@@ -55,6 +57,7 @@ __all__ = [
     "PlanStep",
     "Prediction",
     "Progress",
+    "QrFactors",
     "QuantizationReport",
     "QuantizedLayer",
     "QuantizedOutput",
@@ -62,8 +65,10 @@ __all__ = [
     "Reply",
     "Results",
     "Sampling",
+    "SignedLogarithm",
     "StepBound",
     "StepReport",
+    "SvdFactors",
     "TargetReport",
     "TensorFile",
     "TensorType",
@@ -151,6 +156,44 @@ class AdaNormGradients(NamedTuple):
     dx: Value
     dscale: Value
     dshift: Value
+
+
+class SignedLogarithm(NamedTuple):
+    """A determinant, as `slogdet` gives it."""
+
+    sign: Value
+    logabsdet: Value
+
+
+class QrFactors(NamedTuple):
+    """Orthonormal columns, and an upper triangle with no negative element on its diagonal."""
+
+    Q: Value
+    R: Value
+
+
+class Eigensystem(NamedTuple):
+    """Rising eigenvalues, and their vectors in columns."""
+
+    eigenvalues: Value
+    eigenvectors: Value
+
+
+class SvdFactors(NamedTuple):
+    """Left vectors in columns, falling singular values, and right vectors in rows."""
+
+    U: Value
+    S: Value
+    Vh: Value
+
+
+class LeastSquares(NamedTuple):
+    """What `lstsq` gives. `residuals` has the sum of squares that is left for each right side."""
+
+    solution: Value
+    residuals: Value
+    rank: Value
+    singular_values: Value
 
 
 class AttentionGradients(NamedTuple):

@@ -5,6 +5,7 @@
 
 #include "ir/graph_state.h"
 #include "ops/bodies.h"
+#include "ops/linear_algebra.h"
 #include "transforms/loops/projection.h"
 #include "transforms/loops/reshaping.h"
 #include "transforms/passes.h"
@@ -28,6 +29,8 @@ Graph without_remarks(Graph graph) {
 
 /// The backend judges the types of a node that has bodies, and all that is in them.
 std::optional<std::string> refusal_of(const Graph& lowered, const Node& node, const Backend& backend) {
+  if (is_linear_algebra(node.kind) && !backend.lowers(node.kind))
+    return fmt::format("the device has no linear algebra, so use cpu or cuda for {}", builders_of(node.kind));
   std::optional<std::string> reason = backend.refusal(lowered, node);
   if (reason || !has_bodies(node)) return reason;
   if (!backend.lowers(node.kind))

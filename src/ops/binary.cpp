@@ -171,7 +171,10 @@ Ops binary_ops() {
   return {
       binary<Numbers, plain::kAdd>(OpKind::Add, "add", binary_jvp<unchanged, unchanged>,
                                    [](const Application&, const Value& cotangent, size_t) { return cotangent; }),
-      binary<Numbers, plain::kSub>(OpKind::Sub, "sub", binary_jvp<unchanged, negated>),
+      binary<Numbers, plain::kSub>(OpKind::Sub, "sub", binary_jvp<unchanged, negated>,
+                                   [](const Application&, const Value& cotangent, size_t operand) {
+                                     return operand == 0 ? cotangent : -cotangent;
+                                   }),
       binary<Numbers, plain::kMul>(
           OpKind::Mul, "mul", bilinear_jvp,
           [](const Application& op, const Value& cotangent, size_t operand) { return cotangent * op[1 - operand]; }),

@@ -2,6 +2,7 @@
 #include "ops/integer.h"
 
 #include "ops/family.h"
+#include "ops/matrices.h"
 #include "ops/window.h"
 
 namespace cotan {
@@ -157,14 +158,6 @@ Value zero_of(const Codes& x) {
 Codes changed(const Codes& x, const std::function<Value(const Value&)>& change) {
   const Value zero = zero_of(x);
   return {change(x.codes), zero.shape().element_count() == 1 ? reshape_to(zero, {}) : change(zero)};
-}
-
-Shape leading_axes(const Shape& shape) { return std::span(shape.begin(), shape.end() - 2); }
-
-Shape with_matrix(const Shape& leading, int64_t rows, int64_t columns) {
-  Ints sizes = leading.to_vector();
-  sizes.insert(sizes.end(), {rows, columns});
-  return sizes;
 }
 
 Value emit_matmul(const Codes& a, const Codes& b) {

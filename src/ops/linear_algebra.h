@@ -52,5 +52,7 @@ std::string describe(const TriangularAttributes& triangle);
 std::string describe(const DetAttributes& det);
 
 constexpr bool is_linear_algebra(OpKind kind) { return kind >= OpKind::Lu && kind <= OpKind::Svd; }
+/// For errors: the functions by which a user gets a node of this kind, such as "svd and lstsq".
+std::string builders_of(OpKind kind);
 
 }  // namespace cotan

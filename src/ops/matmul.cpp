@@ -1,17 +1,10 @@
 // The matrix product.
 #include "ir/bare.h"
 #include "ops/family.h"
+#include "ops/matrices.h"
 
 namespace cotan {
 namespace {
-
-Shape leading_axes(const Shape& shape) { return std::span(shape.begin(), shape.end() - 2); }
-
-Shape with_matrix(const Shape& leading, int64_t rows, int64_t columns) {
-  Ints sizes = leading.to_vector();
-  sizes.insert(sizes.end(), {rows, columns});
-  return sizes;
-}
 
 Types infer_matmul(const Node& /*node*/, const Types& operands, const Check& check) {
   check_count(operands, 2, check);

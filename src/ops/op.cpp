@@ -44,34 +44,14 @@ std::span<const Op> op_table() {
   // Never destroyed, since other threads may still compile while the process exits.
   static const Ops& table = *new Ops([] {
     Ops rows(static_cast<size_t>(OpKind::BackendOp) + 1);
-    for (const auto family : {activation_ops,
-                              attention_ops,
-                              binary_ops,
-                              cached_attention_ops,
-                              channel_norm_ops,
-                              convolution_ops,
-                              fourier_ops,
-                              indexing_ops,
-                              integer_ops,
-                              joining_ops,
-                              linear_cross_entropy_ops,
-                              loop_ops,
-                              marker_ops,
-                              matmul_ops,
-                              pooling_ops,
-                              quantized_ops,
-                              random_ops,
-                              recurrent_ops,
-                              reduction_ops,
-                              rotary_ops,
-                              row_norm_ops,
-                              sampling_ops,
-                              softmax_ops,
-                              source_ops,
-                              suppression_ops,
-                              tree_ops,
-                              unary_ops,
-                              view_ops}) {
+    for (const auto family : {activation_ops,   attention_ops,   binary_ops,        cached_attention_ops,
+                              channel_norm_ops, convolution_ops, factorization_ops, fourier_ops,
+                              indexing_ops,     integer_ops,     joining_ops,       linear_cross_entropy_ops,
+                              loop_ops,         marker_ops,      matmul_ops,        pooling_ops,
+                              quantized_ops,    random_ops,      recurrent_ops,     reduction_ops,
+                              rotary_ops,       row_norm_ops,    sampling_ops,      softmax_ops,
+                              solving_ops,      source_ops,      suppression_ops,   tree_ops,
+                              unary_ops,        view_ops}) {
       for (const Op& op : family()) rows[static_cast<size_t>(op.kind)] = op;
     }
     return rows;
@@ -117,12 +97,12 @@ Values emit_all(OpKind kind, const Values& operands, AttributesPtr attributes, c
 Tensors evaluate(const Node& node, const Tensors& operands) {
   if (has_bodies(node)) return evaluate_bodies(node, operands);
   const Op& op = op_of(node);
-  if (op.evaluate) {
+  if (op.evaluate || op.evaluate_all) {
     // It works in vectors of doubles, which the count of the host's memory does not see.
     const size_t bytes = node.results[0].shape.element_count() * sizeof(double);
     const bool shares_data = node.kind == OpKind::Constant || node.kind == OpKind::Reshape;
     if (!shares_data && !has_room_for(bytes)) fail_for_memory(describe_node(node), bytes);
-    return {op.evaluate(node, operands)};
+    return op.evaluate ? Tensors{op.evaluate(node, operands)} : op.evaluate_all(node, operands);
   }
   if (!op.is_composite()) fail(ErrorKind::Internal, "{}: has no plain evaluation", describe_node(node));
   Types types;

@@ -13,6 +13,7 @@
 #include "cotan/parallel.h"
 #include "ir/graph_state.h"
 #include "ops/bodies.h"
+#include "ops/linear_algebra.h"
 #include "platform/graphics.h"
 
 namespace cotan {
@@ -121,8 +122,9 @@ bool supports(Device device, OpKind kind) {
   };
   if (is_covered(op_of(kind))) return true;
   const bool is_spelled_out = op_of(kind).is_composite() || kind == OpKind::Scan || kind == OpKind::Cond;
-  return is_spelled_out && std::all_of(op_table().begin(), op_table().end(),
-                                       [&](const Op& op) { return !op.evaluate || is_covered(op); });
+  return is_spelled_out && std::all_of(op_table().begin(), op_table().end(), [&](const Op& op) {
+           return !op.evaluate || is_linear_algebra(op.kind) || is_covered(op);
+         });
 }
 
 std::optional<UnsupportedOp> first_unsupported_op(Device device, const Graph& graph, PrecisionPolicy policy) {

@@ -3,6 +3,7 @@
 
 #include "ops/building.h"
 #include "ops/fourier.h"
+#include "ops/linear_algebra.h"
 #include "ops/recurrent.h"
 
 namespace cotan {
@@ -66,6 +67,12 @@ Flows through_fourier(const Node& node, Flows flows) {
   return flows;
 }
 
+/// Only the axes in front of the matrices are kept.
+Flows through_matrices(const Graph& graph, const Node& node, Flows flows) {
+  for (int64_t axis = 0; axis + 2 < graph.type(node.operands[0]).shape.rank(); ++axis) flows[axis] = {Aligned, axis};
+  return flows;
+}
+
 }  // namespace
 
 Flows flow_of(const Graph& graph, const Node& node, size_t operand) {
@@ -75,6 +82,7 @@ Flows flow_of(const Graph& graph, const Node& node, size_t operand) {
   Flows kept = in_place(shape, node.results[0].shape);
   if (op_of(node).op_class == OpClass::Elementwise) return kept;
   if (op_of(node).op_class == OpClass::Reduction) return with_link(kept, attributes<AxesAttributes>(node).axes, Lost);
+  if (is_linear_algebra(node.kind)) return through_matrices(graph, node, lost);
   switch (node.kind) {
     case OpKind::Broadcast:
     case OpKind::Slice:

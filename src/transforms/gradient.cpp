@@ -58,18 +58,19 @@ class Cotangents {
 };
 
 /// Each operand's cotangent for a primitive. The placeholders, and the nodes that depend on them, end up dead.
-Values transpose_derivative(const Application& op, const Value& cotangent, const Cotangents& active) {
+Values transpose_derivative(const Application& op, const Values& cotangents, const Cotangents& active) {
   Values tangents;
   for (const Value& operand : op.operands)
     tangents.push_back(active.has(operand.id()) ? full_like(operand, 0) : Value());
   const uint32_t first = node_count(op.graph);
-  const Value tangent = op_of(op.node).jvp(op, tangents);
-  if (!tangent) return Values(tangents.size());
+  const Op& row = op_of(op.node);
+  const Values pushed = row.jvp_all ? row.jvp_all(op, tangents) : Values{row.jvp(op, tangents)};
 
   Cotangents linear(op.graph, tangents);
   linear.spread(first);
   uint32_t index = node_count(op.graph);
-  linear.add(tangent, cotangent);
+  for (size_t result = 0; result < pushed.size(); ++result)
+    if (pushed[result]) linear.add(pushed[result], cotangents[result]);
   while (index-- > first) {
     const Value arriving = linear[{index, 0}];
     if (!arriving) continue;
@@ -117,7 +118,7 @@ void sweep(Graph& graph, Cotangents& cotangents, uint32_t first, uint32_t end) {
       continue;
     }
     const Values leaving =
-        has_backward ? row.backward(op, arriving[0]) : transpose_derivative(op, arriving[0], cotangents);
+        has_backward ? row.backward(op, arriving[0]) : transpose_derivative(op, arriving, cotangents);
     for (size_t i = 0; i < leaving.size(); ++i) cotangents.add(op[i], leaving[i]);
   }
 }

@@ -67,7 +67,11 @@ void copy_with_tangents(Rewriter& rewriter, ValueMap<Value>& tangents) {
       return std::move(results.primals);
     }
     op.results = copy_node(op);
-    if (is_float(op.type().dtype)) tangents[{node, 0}] = tangent_of(op, given);
+    if (const auto jvp_all = op_of(op.node).jvp_all) {
+      for (uint32_t result = 0; const Value& tangent : jvp_all(op, given)) tangents[{node, result++}] = tangent;
+    } else if (is_float(op.type().dtype)) {
+      tangents[{node, 0}] = tangent_of(op, given);
+    }
     return op.results;
   });
 }

@@ -4,6 +4,7 @@
 #include "ir/graph_state.h"
 #include "ops/bodies.h"
 #include "ops/building.h"
+#include "ops/linear_algebra.h"
 #include "ops/linear_cross_entropy.h"
 #include "ops/rewrite.h"
 #include "transforms/passes.h"
@@ -71,6 +72,17 @@ std::vector<bool> integer_nodes(const Graph& graph) {
   return integers;
 }
 
+/// For each node, whether it follows from linear algebra with no layer between, such as an activation or a norm. The
+/// products that finish a factorisation or its derivative are among these, and their terms cancel.
+std::vector<bool> algebraic_nodes(const Graph& graph) {
+  std::vector<bool> algebraic;
+  for (const Node& node : graph.nodes()) {
+    const bool inherits = std::ranges::any_of(node.operands, [&](ValueId id) { return algebraic[id.node]; });
+    algebraic.push_back(is_linear_algebra(node.kind) || (inherits && !op_of(node).is_composite()));
+  }
+  return algebraic;
+}
+
 /// Whether a product's quantized weights stand for integers, as they do where it was raised from such a twin.
 bool has_unscaled_weights(const Application& op) {
   constexpr size_t kScales = 2;
@@ -86,6 +98,7 @@ class MixedPrecision {
         half_(half),
         trains_(std::ranges::any_of(source.nodes(), [](const Node& node) { return op_of(node).is_backward; })),
         integers_(integer_nodes(source)),
+        algebraic_(algebraic_nodes(source)),
         target_(source.name()),
         rewriter_(source, target_) {}
 
@@ -101,8 +114,8 @@ class MixedPrecision {
     return op[operand].dtype() != source_.type(op.node.operands[operand]).dtype;
   }
 
-  bool reads_integers(const Application& op) const {
-    return std::ranges::any_of(op.node.operands, [&](ValueId id) { return integers_[id.node]; });
+  bool needs_f32(const Application& op) const {
+    return std::ranges::any_of(op.node.operands, [&](ValueId id) { return integers_[id.node] || algebraic_[id.node]; });
   }
 
   /// The value that `x` is a view of.
@@ -157,8 +170,7 @@ class MixedPrecision {
     Ints all = all_axes(std::ssize(op.operands));
     switch (op.node.kind) {
       // Outer and dot products gain nothing, and exporters make rotary angles and sums of squares with them.
-      case OpKind::MatMul:
-        return op[0].shape()[-1] > 1 && !is_dot_product(op.node) && !reads_integers(op) ? all : Ints();
+      case OpKind::MatMul: return op[0].shape()[-1] > 1 && !is_dot_product(op.node) && !needs_f32(op) ? all : Ints();
       case OpKind::Conv:
       case OpKind::ConvBackwardInput: return integers_[op.node.operands[1].node] ? Ints() : all;
       case OpKind::ConvBackwardWeight: return all;
@@ -217,7 +229,7 @@ class MixedPrecision {
   const Graph& source_;
   DType half_;
   bool trains_;
-  std::vector<bool> integers_;
+  std::vector<bool> integers_, algebraic_;
   Graph target_;
   Rewriter rewriter_;
 };

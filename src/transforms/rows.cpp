@@ -7,6 +7,7 @@
 #include "ir/graph_state.h"
 #include "ops/bodies.h"
 #include "ops/building.h"
+#include "ops/linear_algebra.h"
 #include "transforms/axes.h"
 #include "transforms/loops/outline.h"
 #include "transforms/passes.h"
@@ -92,10 +93,17 @@ class RowFlow {
     } else if (any(Dependence::PerRow)) {
       first = carry_rows(node);
     }
-    for (uint32_t result = 0; result < node.results.size(); ++result) {
-      const bool is_like_first = node.results[result].shape == node.results[0].shape;
-      found_[{index, result}] = is_like_first || first.kind == Dependence::None ? first : kMixed;
-    }
+    for (uint32_t result = 0; result < node.results.size(); ++result)
+      found_[{index, result}] = beside_first(node, first, node.results[result].shape);
+  }
+
+  /// What a result of this shape has to do with the rows, given the node's first.
+  Dependence beside_first(const Node& node, const Dependence& first, const Shape& shape) const {
+    const Shape& first_shape = node.results[0].shape;
+    if (shape == first_shape || first.kind == Dependence::None) return first;
+    if (!is_linear_algebra(node.kind) || first.kind != Dependence::PerRow) return kMixed;
+    const int64_t axis = *axis_of(first_shape, first.stride);  // one of those in front, which all its results have
+    return {Dependence::PerRow, moved(first.stride, first_shape, axis, shape, axis)};
   }
 
   // Values with rows.

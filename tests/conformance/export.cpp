@@ -36,7 +36,7 @@ void export_row(const Case& row, const std::filesystem::path& folder) {
   const Graph exact = with_gradients(DType::F64), single = with_gradients(DType::F32);
   record(exact, row.feeds(DType::F64), path(".f64.npz"));
   record(single, row.feeds(), path(".f32.npz"));
-  save_onnx(single, path(".onnx"));
+  if (!row.has_linear_algebra()) save_onnx(single, path(".onnx"));
 
   if (!row.is_composed || wrt.empty()) return;
   constexpr int64_t kSamples = 3;

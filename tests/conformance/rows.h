@@ -12,6 +12,7 @@ using X = const Values&;
 Cases array_rows();
 Cases fourier_rows();
 Cases layer_rows();
+Cases linalg_rows();
 Cases numerics_rows();
 Cases quantized_rows();
 

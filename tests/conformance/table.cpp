@@ -5,6 +5,7 @@
 
 #include "conformance/rows.h"
 #include "ops/block_formats.h"
+#include "ops/linear_algebra.h"
 
 namespace cotan::conformance {
 namespace {
@@ -76,11 +77,17 @@ Names Case::differentiable() const {
   return names;
 }
 
+bool Case::has_linear_algebra() const {
+  const Graph built = graph();
+  return std::ranges::any_of(built.nodes(), is_linear_algebra, &Node::kind);
+}
+
 const std::vector<Case>& table() {
   static const Cases all = chained({
       array_rows(),
       fourier_rows(),
       layer_rows(),
+      linalg_rows(),
       numerics_rows(),
       quantized_rows(),
   });

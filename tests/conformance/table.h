@@ -29,6 +29,8 @@ struct Case {
   Feeds feeds(DType floats = DType::F32, uint64_t seed = 0) const;
   /// The operands that have a gradient which is not zero. None if the result is no float.
   Names differentiable() const;
+  /// Whether only some devices can run it, and no ONNX file can hold it.
+  bool has_linear_algebra() const;
 };
 
 const std::vector<Case>& table();

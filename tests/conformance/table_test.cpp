@@ -34,6 +34,14 @@ class Conformance : public ::testing::TestWithParam<size_t> {
     }
     return feeds;
   }
+
+  /// Whether the device lacks linear algebra that the row needs. It must then say so.
+  bool is_refused(Device device, const Graph& graph) const {
+    if (device == Device::Cpu || device == Device::Cuda || !row.has_linear_algebra()) return false;
+    EXPECT_FALSE(supports_graph(device, graph));
+    EXPECT_TRUE(fails_with("has no linear algebra", [&] { Session(device).compile(graph); }, ErrorKind::Unsupported));
+    return true;
+  }
 };
 
 Tensor moved(const Tensor& x, const Tensor& direction, double distance) {
@@ -79,6 +87,7 @@ TEST_P(Conformance, EveryDeviceMatchesReference) {
   const Feeds feeds = feeds_for(graph, DType::F32);
   const std::vector<Tensor> expected = run(Device::Reference, graph, feeds);
   for_each_target([&](Device device) {
+    if (is_refused(device, graph)) return;
     ASSERT_TRUE(supports_graph(device, graph));
     EXPECT_TRUE(close(run(device, graph, feeds), expected));
   });
@@ -100,6 +109,7 @@ TEST_P(Conformance, DecomposedAndWithFrozenWeightsItStillMatches) {
   }
   frozen.set_outputs({row.build(operands)});
   for_each_target([&](Device device) {
+    if (is_refused(device, frozen)) return;
     EXPECT_TRUE(close(run(device, decomposed, feeds), expected));
     EXPECT_TRUE(close(run(device, frozen, {feeds[0]})[0], expected[0]));
   });
@@ -205,7 +215,7 @@ TEST(OpTable, NoRuleIsMissing) {
       EXPECT_FALSE(op.evaluate) << op.name;
       EXPECT_EQ(!op.jvp, !op.transpose) << op.name;
     } else if (op.op_class != OpClass::Source && op.kind != OpKind::BackendOp && !has_bodies(Node{op.kind})) {
-      EXPECT_TRUE(op.evaluate && op.jvp && op.batch) << op.name;
+      EXPECT_TRUE(((op.evaluate && op.jvp) || (op.evaluate_all && op.jvp_all)) && op.batch) << op.name;
     }
   }
 }

@@ -5,14 +5,23 @@ import subprocess
 import fourier_twins
 import jax
 import jax_twins
+import linalg_twins
 import numerics_twins
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
-TWINS = jax_twins.TWINS | fourier_twins.TWINS | numerics_twins.TWINS
-COMPOSED = ["matmul_epilogue", "conv_strided", "layer_norm", "attention_bias", *fourier_twins.TWINS]
+SAVABLE = jax_twins.TWINS | fourier_twins.TWINS | numerics_twins.TWINS
+TWINS = SAVABLE | linalg_twins.TWINS
+COMPOSED = [
+    "matmul_epilogue",
+    "conv_strided",
+    "layer_norm",
+    "attention_bias",
+    *fourier_twins.TWINS,
+    *linalg_twins.TWINS,
+]
 COMPOSED += [name for name in numerics_twins.TWINS if name != "searchsorted"]  # which has no derivative
 
 
@@ -97,7 +106,7 @@ def test_hessian_vector_products_match_jax(folder, name):
     assert_same(record["tangent.grad.0"], expected)
 
 
-@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize("name", SAVABLE)
 def test_the_saved_gradient_graph_matches_in_onnx_runtime(folder, name):
     record, _ = load(folder, name, "f32")
     onnx.checker.check_model(folder / f"{name}.onnx", full_check=True)

@@ -1,6 +1,7 @@
 // Telling batch, positions and channels apart, and finding whether a batch can be divided.
 #include "transforms/axes.h"
 
+#include "cotan/linalg.h"
 #include "cotan/recurrent.h"
 #include "support/testing.h"
 #include "transforms/rows.h"
@@ -85,6 +86,12 @@ std::optional<Assembly> assembly(const Body& body) {
   };
   const auto found = find_assemblies({build(4), 4}, {build(2), 2});
   return found ? std::optional(found->front()) : std::nullopt;
+}
+
+TEST(Rows, StayApartInBatchesOfMatrices) {
+  EXPECT_EQ(assembly([](auto& x) { return solve(x, x); }), Assembly{.row_stride = 16});
+  EXPECT_EQ(assembly([](auto& x) { return svd(x).s; }), Assembly{.row_stride = 4});
+  EXPECT_EQ(assembly([](auto& x) { return qr(flatten(x, 1)).q; }), std::nullopt);
 }
 
 TEST(Rows, StayApartThroughLayersAndViews) {

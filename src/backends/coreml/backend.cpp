@@ -9,6 +9,7 @@
 #include "cotan/coreml.h"
 #include "ir/graph_state.h"
 #include "ops/guard.h"
+#include "ops/linear_algebra.h"
 
 namespace cotan {
 namespace {
@@ -17,6 +18,7 @@ class CoreMl final : public Backend {
  public:
   bool lowers(OpKind kind) const override {
     using enum OpKind;
+    if (is_linear_algebra(kind)) return false;
     return !op_of(kind).is_composite() && kind != BackendOp && kind != Scan && kind != While && kind != Cond;
   }
   bool claims(const Graph& graph, const Node& node) const override { return coreml::takes_whole(graph, node); }

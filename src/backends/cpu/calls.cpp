@@ -9,6 +9,7 @@
 #include "backends/cpu/lowerings/channel_norms.h"
 #include "backends/cpu/lowerings/families.h"
 #include "backends/cpu/lowerings/fourier.h"
+#include "backends/cpu/lowerings/linear_algebra.h"
 #include "backends/cpu/lowerings/linear_cross_entropy.h"
 #include "backends/cpu/lowerings/recurrent.h"
 #include "backends/cpu/lowerings/suppression.h"
@@ -88,7 +89,8 @@ const std::vector<Lowering>& lowerings_for(OpKind kind) {
          {all_reduce_lowerings(), indexing_lowerings(), product_lowerings(), window_lowerings(), row_lowerings(),
           channel_norm_lowerings(), attention_lowerings(), generation_lowerings(), integer_lowerings(),
           quantized_weight_lowerings(), linear_cross_entropy_lowerings(), recurrent_lowerings(),
-          suppression_lowerings(), fourier_lowerings(), tree_lowerings(), lowerings_beyond_f32()})
+          suppression_lowerings(), fourier_lowerings(), linear_algebra_lowerings(), tree_lowerings(),
+          lowerings_beyond_f32()})
       for (const Lowering& lowering : family) (*by_kind)[static_cast<size_t>(lowering.kind)].push_back(lowering);
     return by_kind;
   }();

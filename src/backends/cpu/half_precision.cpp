@@ -8,6 +8,7 @@
 #include "backends/cpu/fused/strips.h"
 #include "compiler/hoisting.h"
 #include "compiler/widened.h"
+#include "ops/linear_algebra.h"
 #include "ops/linear_cross_entropy.h"
 #include "ops/rewrite.h"
 #include "transforms/retyping.h"
@@ -98,17 +99,18 @@ class CallWidening {
   Casts casts_;
 };
 
-/// For each node, whether it is made from f32 parameters, and from no integers: products of those must stay exact.
+/// For each node, whether it is made from f32 parameters, and from no integers or linear algebra: products of those
+/// must stay exact.
 std::vector<bool> weight_nodes(const Graph& graph) {
-  std::vector<bool> has_parameter, has_integer, is_weight;
+  std::vector<bool> has_parameter, needs_f32, is_weight;
   for (const Node& node : graph.nodes()) {
     const auto any_operand = [&](const std::vector<bool>& has) {
       return std::ranges::any_of(node.operands, [&](ValueId operand) { return has[operand.node]; });
     };
     const DType dtype = node.results[0].dtype;
     has_parameter.push_back((node.kind == OpKind::Parameter && dtype == DType::F32) || any_operand(has_parameter));
-    has_integer.push_back(is_integer(dtype) || any_operand(has_integer));
-    is_weight.push_back(dtype == DType::F32 && has_parameter.back() && !has_integer.back());
+    needs_f32.push_back(is_integer(dtype) || is_linear_algebra(node.kind) || any_operand(needs_f32));
+    is_weight.push_back(dtype == DType::F32 && has_parameter.back() && !needs_f32.back());
   }
   return is_weight;
 }

@@ -5,6 +5,7 @@
 #include "backends/mlx/loader.h"
 #include "backends/mlx/rewrites.h"
 #include "compiler/rewrites.h"
+#include "ops/linear_algebra.h"
 
 namespace cotan::mlx {
 namespace {
@@ -15,7 +16,7 @@ class MlxBackend final : public Backend {
     using enum OpKind;
     const bool is_fused =
         kind == Softmax || kind == LayerNorm || kind == RmsNorm || kind == Attention || kind == MaxPool;
-    return !missing_from_build() && (is_fused || !op_of(kind).is_composite());
+    return !missing_from_build() && !is_linear_algebra(kind) && (is_fused || !op_of(kind).is_composite());
   }
 
   bool claims(const Graph& graph, const Node& node) const override {

@@ -12,6 +12,7 @@
 #include "compiler/rewrites.h"
 #include "ops/building.h"
 #include "ops/cached_attention.h"
+#include "ops/linear_algebra.h"
 #include "ops/window.h"
 
 namespace cotan::webgpu {
@@ -65,6 +66,7 @@ class WebGpuBackend : public Backend {
 
   bool lowers(OpKind kind) const override {
     using enum OpKind;
+    if (is_linear_algebra(kind)) return false;
     return !op_of(kind).is_composite() || is_expanded_late(kind) || reads_spans(kind) || is_integer_product(kind) ||
            kind == Relu || kind == ReluBackward || kind == MaxPool || kind == MaxPoolBackward || kind == Attention ||
            kind == AttentionBackward || kind == CachedAttention || is_linear_cross_entropy(kind);

@@ -42,7 +42,7 @@ TEST_F(OnAnAdapter, TheTablesIndicesAndIntegersWorkWithDefaultLimitsAndNoFeature
   const ScopedAbilities poor({});
   for (const conformance::Case& row : conformance::table()) {
     const bool is_sample = row.name == "gather_rows" || row.name == "cross_entropy" || row.name == "integer_arithmetic";
-    if (!is_sample && !is_named(Device::Gpu)) continue;
+    if (!is_sample && (!is_named(Device::Gpu) || row.has_linear_algebra())) continue;
     const Graph graph = row.differentiable().empty() ? row.graph() : grad_with_loss(row.graph(), row.differentiable());
     Graph seeded = graph;
     Feeds feeds = row.feeds();

@@ -13,6 +13,7 @@
 #include "formats/onnx/number_formats.h"
 #include "formats/onnx/untrained.h"
 #include "ir/graph_state.h"
+#include "ops/linear_algebra.h"
 #include "ops/loops.h"
 
 namespace cotan::onnx {
@@ -47,6 +48,14 @@ std::deque<Splice> make_splices(const std::vector<Graph>& graphs) {
     splices.emplace_back(records, graphs);
   }
   return splices;
+}
+
+/// Of all these ops the standard has the determinant, which needs only the matrices.
+Written write_linear_algebra(const Export& op) {
+  const auto* det = find_attributes<DetAttributes>(op.node());
+  if (det && det->part == DetPart::Whole) return op.result(op.out.add("Det", {op.full(0)}));
+  fail(ErrorKind::Unsupported, "the standard has no linear algebra but the value of det, and this is part of {}",
+       builders_of(op.node().kind));
 }
 
 class Exporter {
@@ -353,6 +362,10 @@ class Exporter {
     if (is_empty(value)) return write_with(write_node, value, {});
     if (has_bodies(value[0].node())) {
       if (are_ready(operands)) write_all_results(value, operands);
+      return;
+    }
+    if (is_linear_algebra(value[0].node().kind)) {
+      if (are_ready({operands[0]})) write_with(write_linear_algebra, value, {operands[0]});
       return;
     }
     if (const size_t count = QuantizedWriter::operands_needed(value[0])) {

@@ -32,6 +32,17 @@ Value transpose_fourier(const Application& op, const Value& cotangent, size_t /*
   return back.gives_reals() ? fourier(cotangent * (1 / counts), back) : fourier(cotangent, back) * counts;
 }
 
+Values decompose_fourier(const Application& op) {
+  return {decomposed_fourier(op[0], op.attributes<FourierAttributes>())};
+}
+
+/// The customary count, which is that of radix 2.
+double fourier_flops(const Node& node, const Types& operands) {
+  const auto& transform = attributes<FourierAttributes>(node);
+  const double points = 1.0 * transform.rows(operands[0].shape) * transform.length;
+  return (transform.is_real ? 2.5 : 5) * points * std::log2(transform.length);
+}
+
 double scale_of(FourierNorm norm, bool is_inverse, int64_t length) {
   if (norm == FourierNorm::Ortho) return 1 / std::sqrt(length);
   return is_inverse == (norm == FourierNorm::Backward) ? 1.0 / length : 1.0;
@@ -81,15 +92,14 @@ std::string describe(const FourierAttributes& transform) {
 }
 
 Ops fourier_ops() {
-  return {
-      {.kind = OpKind::Fourier,
-       .name = "fourier",
-       .infer = infer_fourier,
-       .jvp = linear_jvp,
-       .transpose = transpose_fourier,
-       .decompose =
-           [](const Application& op) { return Values{decomposed_fourier(op[0], op.attributes<FourierAttributes>())}; },
-       .batch = batch_leading}};
+  return {{.kind = OpKind::Fourier,
+           .name = "fourier",
+           .infer = infer_fourier,
+           .jvp = linear_jvp,
+           .transpose = transpose_fourier,
+           .decompose = decompose_fourier,
+           .batch = batch_leading,
+           .flops = fourier_flops}};
 }
 
 Value fourier(const Value& x, const FourierAttributes& transform) {

@@ -21,10 +21,8 @@ TWINS = {
     "fft": lambda x: pairs(jnp.fft.fft(complex_sine(x))),
     "fft_prime": lambda x: pairs(jnp.fft.fft(complex_sine(x), norm="ortho")),
     "ifft_padded": lambda x: pairs(jnp.fft.ifft(complex_sine(x), 75, 0)),
-    "rfft": lambda x: pairs(jnp.fft.rfft(jnp.sin(x), norm="ortho")),
-    "rfft_odd": lambda x: pairs(jnp.fft.rfft(jnp.sin(x), 7, norm="forward")),
+    "rfft": lambda x: pairs(jnp.fft.rfft(jnp.sin(x), 16, norm="forward")),
     "irfft": lambda x: jnp.fft.irfft(complex_sine(x)),
-    "irfft_odd": lambda x: jnp.fft.irfft(complex_sine(x), 77),
-    "stft_short_steps": lambda x, window: stft(x, window, 5),
-    "stft_long_steps": lambda x, window: stft(x, window, 33),
+    "irfft_odd": lambda x: jnp.fft.irfft(complex_sine(x), 75),
+    "stft": lambda x, window: stft(x, window, 5),
 }

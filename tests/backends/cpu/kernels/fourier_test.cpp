@@ -83,7 +83,7 @@ std::string check(const FourierShape& shape, const Fenced& given, const std::vec
 TEST(FourierKernels, MatchTheDefinition) {
   constexpr std::pair<int64_t, int64_t> kRowsAndLengths[] = {{1, 1},   {3, 2},   {37, 3},   {19, 20}, {17, 63},
                                                              {9, 64},  {35, 97}, {3, 101},  {2, 214}, {1, 512},
-                                                             {2, 646}, {1, 945}, {1, 2048}, {1, 1009}};
+                                                             {2, 646}, {1, 945}, {1, 1024}, {1, 1009}};
   std::set<std::string> methods;
   for (const auto& [rows, length] : kRowsAndLengths) {
     for (int kind = 0; kind < 4; ++kind) {

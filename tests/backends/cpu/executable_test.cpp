@@ -115,6 +115,19 @@ TEST(CpuKernels, SmallConstantPowersKeepTheLimitsOfPow) {
   }
 }
 
+TEST(CpuKernels, AHugeAngleDoesNotChangeItsNeighboursSine) {
+  for (const DType dtype : {DType::F32, DType::F64}) {
+    Graph g;
+    const Value x = g.input("x", {500, 2}, dtype);
+    const Value beside_huge = where(g.iota(x.shape(), 1, DType::I32) < 1, x, 1e20);
+    g.set_outputs({slice(sin(x), 1, {0, 1}), slice(sin(beside_huge), 1, {0, 1})});
+    for_each_isa([&] {
+      const std::vector<Tensor> sines = run(Device::Cpu, g, seed_graph(g));
+      EXPECT_EQ(sines[0].to_vector<double>(), sines[1].to_vector<double>());
+    });
+  }
+}
+
 TEST(CpuKernels, DoublesAreRoundedToSixteenBitsOnce) {
   Graph g;
   const Value x = g.input("x", {4}, DType::F64);

@@ -132,9 +132,8 @@ class Translator {
       return with(OpKind::Mul, dividend, number_like(dividend, factor));
     }
     // Bools that come from f64, or go to it, stay wide for as long as they can.
-    const bool joins_masks = is_logical(instruction.op) && std::ranges::any_of(instruction.inputs(), [&](int input) {
-                               return is_made_as_mask(input);
-                             });
+    const auto is_mask = [&](int input) { return is_made_as_mask(input); };
+    const bool joins_masks = is_logical(instruction.op) && std::ranges::any_of(instruction.inputs(), is_mask);
     std::array<int, 3> operands{-1, -1, -1};
     for (size_t position = 0; position < instruction.inputs().size(); ++position)
       operands[position] =

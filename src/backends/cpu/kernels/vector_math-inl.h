@@ -199,14 +199,10 @@ HWY_INLINE Floats gelu_tanh_derivative(Floats unbounded) {
                          x * polynomial(square, 1.59576912f, 0.214064449f));
 }
 
-/// sin(x + quarter_turns pi / 2). Large arguments, which are rare, go to `exact` lane by lane.
+/// sin(x + quarter_turns pi / 2). Large arguments, which are rare, go to `exact`. Their neighbours do not: a result
+/// would then depend on what lay beyond the end of a tensor.
 HWY_INLINE Floats shifted_sine(Floats x, int quarter_turns, float (*exact)(float)) {
-  if (!hn::AllFalse(kFloats, hn::Abs(x) > splat(8192.f))) [[unlikely]] {
-    float lanes[kLanes];
-    store(x, lanes);
-    for (float& lane : lanes) lane = exact(lane);
-    return load(lanes);
-  }
+  constexpr float kLargestAngle = 8192;
   const Floats rounded = hn::MulAdd(x, splat(0.636619772f), splat(kRounder)), n = rounded - splat(kRounder);
   Floats r = x;  // less n pi / 2, in parts whose products with n are exact
   COTAN_UNROLL
@@ -218,7 +214,15 @@ HWY_INLINE Floats shifted_sine(Floats x, int quarter_turns, float (*exact)(float
   const Ints quadrant = hn::BitCast(kInts, rounded) + hn::Set(kInts, quarter_turns);
   const auto odd = hn::RebindMask(kFloats, hn::TestBit(quadrant, hn::Set(kInts, 1)));
   const Floats sign = hn::BitCast(kFloats, hn::ShiftLeft<31>(hn::ShiftRight<1>(quadrant)));
-  return hn::Xor(hn::IfThenElse(odd, cosine, sine), sign);
+  const Floats usual = hn::Xor(hn::IfThenElse(odd, cosine, sine), sign);
+  if (hn::AllFalse(kFloats, hn::Abs(x) > splat(kLargestAngle))) [[likely]]
+    return usual;
+  float angles[kLanes], results[kLanes];
+  store(x, angles);
+  store(usual, results);
+  for (int64_t lane = 0; lane < kLanes; ++lane)
+    if (std::abs(angles[lane]) > kLargestAngle) results[lane] = exact(angles[lane]);
+  return load(results);
 }
 
 HWY_INLINE Floats sin(Floats x) { return shifted_sine(x, 0, ::sinf); }

@@ -4,6 +4,7 @@
 #include <random>
 
 #include "backends/cpu/platform.h"
+#include "cotan/linalg.h"
 #include "cotan/loops.h"
 #include "cotan/stopping.h"
 #include "cotan/transforms.h"
@@ -312,6 +313,38 @@ TEST(SmallLoops, TrajectoriesThatMeetAreNotKeptApart) {
     g.set_outputs({scan(step, g.input("x", {20}, F64), Value(), {.length = 6}).first});
     EXPECT_EQ(check(g).with_lanes, 0);
   }
+}
+
+TEST(SmallLoops, SolveSmallSystems) {
+  for (const Shape& shape : {Shape{3, 3}, Shape{18, 3, 3}}) {
+    Graph g;
+    const auto step = [](const Value& x, const Value& a) {
+      const Value root =
+          cholesky(matmul(a, transpose(a)) + cast(equal(x.graph().iota({3, 1}), x.graph().iota({3})), F64));
+      const SignedLogarithm logarithm = slogdet(x + a);
+      return std::pair(tanh(solve(a, x) + solve_triangular(root, x, {.trans = true, .lower = true})),
+                       det(x) + logarithm.sign * logarithm.logabsdet);
+    };
+    Ints stacked = shape.to_vector();
+    stacked.insert(stacked.begin(), 3);
+    const auto [last, ys] = scan(step, g.input("x", shape, F64), g.input("a", Shape(stacked), F64));
+    g.set_outputs({sum(last) + sum(ys), last, ys});
+    EXPECT_EQ(check(g).driven, 0);
+    check(grad_with_loss(g, {"x", "a"}));
+  }
+}
+
+TEST(SmallLoops, SingularAndExtremeMatricesGiveWhatTheyDoElsewhere) {
+  Graph g;
+  const auto step = [](const Values& none, const Values& a) {
+    return std::pair(none, Values{inv(a[0]), cholesky(a[0]), det(a[0]) * 1e-100, slogdet(a[0]).logabsdet});
+  };
+  g.set_outputs(scan(step, Values(), {g.input("a", {4, 3, 3}, F64)}).second);
+  const std::vector<double> matrices{1,     2, 3, 2, 4,     6, 3, 6, 9,        // singular
+                                     0,     1, 0, 1, 0,     0, 0, 0, 2,        // indefinite
+                                     1,     0, 0, 0, NAN,   0, 0, 0, 1,        // not finite
+                                     1e200, 0, 0, 0, 1e200, 0, 0, 0, 1e-300};  // the product overflows on its way
+  EXPECT_EQ(check(g, {{"a", matrices}}).programs, 1);
 }
 
 TEST(SmallLoops, ABadIndexNamesItsOpAndUpdatesNothing) {

@@ -2,10 +2,11 @@
 
 import cotan
 import numpy as np
+from numpy.typing import ArrayLike
 
 STEP, STEPS = 0.05, 200
-TRUTH = {"birth": 1.1, "predation": 0.4, "growth": 0.1, "death": 0.4, "start": np.array([10.0, 5.0])}
-GUESS = {"birth": 0.9, "predation": 0.3, "growth": 0.15, "death": 0.5, "start": np.array([8.0, 4.0])}
+TRUTH: dict[str, ArrayLike] = {"birth": 1.1, "predation": 0.4, "growth": 0.1, "death": 0.4, "start": [10, 5]}
+GUESS: dict[str, ArrayLike] = {"birth": 0.9, "predation": 0.3, "growth": 0.15, "death": 0.5, "start": [8, 4]}
 
 
 def populations(g: cotan.Graph) -> cotan.Value:

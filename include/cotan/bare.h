@@ -11,6 +11,6 @@ namespace COTAN_PUBLIC cotan {
 bool is_bare(const Value& x);
 
 /// A constant whose elements are bare numbers. It refuses to meet a type that cannot hold one of them.
-Value bare_constant(Graph& graph, Tensor numbers);
+Value bare_constant(Graph& graph, const Tensor& numbers);
 
 }  // namespace cotan

@@ -35,6 +35,7 @@ Operands::Operands(const std::vector<AnyOperand>& all, const Value& fallback) {
     const Value& value = nb::cast<const Value&>(given.object);
     graph_ = &value.graph();
     if (!is_bare(value)) dtype_ = value.dtype();
+    has_floats_ = has_floats_ || is_float(value.dtype());
   }
   if (!graph_ && !fallback) throw nb::type_error("an op needs a Value among its operands; `graph.constant` makes one");
   if (!graph_) graph_ = &fallback.graph();
@@ -49,7 +50,8 @@ Value Operands::value(const AnyOperand& given) const {
   const nb::handle object = given.object;
   if (nb::isinstance<Value>(object)) return nb::cast<Value>(object);
   if (!is_operand(object)) refuse(object, "a Value, a number or an array");
-  if (!dtype_) return to_constant(*graph_, object);
+  const bool keeps_type = !dtype_ && (!has_floats_ || is_float(to_tensor(object).dtype()));
+  if (keeps_type) return to_constant(*graph_, object);
   if (const auto number = to_scalar(object)) return bare_number(*graph_, *number);
   const Tensor array = to_tensor(object, DType::F64);
   return array.dtype() == dtype_ ? graph_->constant(array) : bare_constant(*graph_, array);

@@ -14,7 +14,8 @@ Value bare_number(Graph& graph, Scalar number);
 /// Python's own numbers and lists are bare, and an array has its type.
 Value to_constant(Graph& graph, nb::handle object);
 
-/// Converts the operands of an op that wants one type. An array takes the type of the Values, unless those are bare.
+/// Converts the operands of an op that wants one type. An array takes the type of the Values. If those are bare,
+/// it gives them its own, unless that would make integers of floats.
 class Operands {
  public:
   /// `fallback` gives the graph if none of them is a Value.
@@ -26,7 +27,8 @@ class Operands {
 
  private:
   Graph* graph_ = nullptr;
-  std::optional<DType> dtype_;
+  std::optional<DType> dtype_;  ///< Of a Value that is not bare.
+  bool has_floats_ = false;
 };
 
 /// Each of them, converted so.

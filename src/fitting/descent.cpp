@@ -19,7 +19,7 @@ std::string to_string(FitStatus status) {
 namespace fitting {
 namespace {
 
-const MinimizeOptions& checked(std::string_view method, const MinimizeOptions& options) {
+MinimizeOptions checked(std::string_view method, MinimizeOptions options) {
   require(options.max_steps >= 0, "{}: max_steps is {}, but must not be negative", method, options.max_steps);
   for (const double tolerance :
        {options.gradient_tolerance, options.step_tolerance.value_or(0), options.loss_tolerance.value_or(0)})

@@ -28,7 +28,7 @@ class Descent {
  private:
   FitProgress progress() const;
 
-  const MinimizeOptions& options_;
+  MinimizeOptions options_;
   Objective objective_;
   double step_tolerance_, loss_tolerance_;
   Point point_;

@@ -150,9 +150,9 @@ Value bare_fill(Graph& graph, const TensorType& type, Scalar number) {
 
 Value Graph::bare_number(Scalar number, DType dtype) { return bare_fill(*this, {{}, dtype}, number); }
 
-Value bare_constant(Graph& graph, Tensor numbers) {
+Value bare_constant(Graph& graph, const Tensor& numbers) {
   require(bool(numbers), "bare_constant: the tensor is null");
-  Tensor table = std::move(numbers).to(Device::Cpu).frozen();
+  Tensor table = numbers.to(Device::Cpu).frozen();
   const DType dtype = is_float(table.dtype()) ? DType::F32 : table.dtype() == DType::Bool ? DType::U8 : table.dtype();
   Value constant = graph.constant(table.cast(dtype));
   return mark_bare(std::move(constant), {.origin = Origin::Given, .table = std::move(table)});

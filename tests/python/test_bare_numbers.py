@@ -47,6 +47,7 @@ def evaluate(expression, dtype="f64", session=CPU):
         ("cond(x[0] > 0, lambda: c(0.1), lambda: x[1])", 0.1),
         ("Func('f', lambda g: g.input('y', [], 'f64')).call(g, {'y': c(0.1)})[0]", 0.1),
         ("c(0.1) * A", 0.1 * A),
+        ("x + np.arange(2) * c(0.1)", X + np.arange(2) * 0.1),
     ],
 )
 def test_a_bare_value_reaches_f64_whole(expression, expected):

@@ -37,4 +37,4 @@ fit = cotan.levenberg_marquardt(misfit, on_step=lambda at: print(f"step {at.step
 
 print("converged" if fit.converged else fit.status)
 for name, truth in TRUTH.items():
-    print(f"{name:10} {fit.values[name].numpy().round(3)}, truly {truth}")
+    print(f"{name:10} {fit.values[name].numpy().round(3)}, truly {truth!r}")

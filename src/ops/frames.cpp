@@ -15,7 +15,8 @@ namespace cotan {
 namespace {
 
 constexpr int64_t kMostSlices = 8;  // each is a step of the program, and takes a signal's worth of memory backwards
-constexpr int64_t kShortestGather = 32;  // for a piece so long, an index costs about as much as the copying
+constexpr int64_t kShortestGather = 32;             // for a piece so long, an index costs about as much as the copying
+constexpr int64_t kLongestAxis = int64_t{1} << 40;  // more than any memory holds
 
 /// Joins each piece to the following ones that are `apart` places down the list, and keeps `length` samples.
 Value lengthened(const Value& pieces, int64_t axis, int64_t apart, int64_t length) {
@@ -39,7 +40,8 @@ Value lengthened(const Value& pieces, int64_t axis, int64_t apart, int64_t lengt
 
 Value frames_of(const Value& x, int64_t axis, int64_t length, int64_t step) {
   const int64_t count = (x.shape()[axis] - length) / step + 1;
-  if (count == 1 && !sizes_are_open()) step = length;  // it may be far longer than the signal
+  // The step of a lone frame may be far longer than the signal. It counts only at other sizes.
+  if (count == 1 && (!sizes_are_open() || step > kLongestAxis)) step = length;
 
   // With few frames, a list of long pieces would outgrow them by far. The last round then has many parts.
   const bool has_many_frames = count * step >= length && !sizes_are_open();

@@ -168,7 +168,7 @@ def test_a_file_has_dft_only_for_powers_of_two(kind, n, dfts):
         lambda x: cotan.stft(x, 20, 5),
         lambda x: cotan.stft(x, 48, 32),
         lambda x: cotan.stft(x, 70, 3),
-        lambda x: cotan.stft(x, 300, 33),
+        lambda x: cotan.stft(x, 260, 32),
     ],
 )
 def test_a_signals_length_may_be_dynamic_in_a_file(build):

@@ -57,7 +57,7 @@ std::vector<double> by_definition(const FourierShape& shape, const float* x) {
 /// Gives the method. The last row is all NaN, and must spoil no other.
 template <class T>
 std::string check(const FourierShape& shape, const Fenced& given, const std::vector<double>& expected, int threads) {
-  constexpr int64_t kFloatsEach = sizeof(T) / sizeof(float);
+  constexpr int64_t kFloatsEach = std::is_same_v<T, double> ? 2 : 1;
   const int64_t x_width = width_of(shape, shape.is_inverse), y_width = width_of(shape, !shape.is_inverse);
   const Fenced x_memory(given.size() * kFloatsEach), y_memory(shape.rows * y_width * kFloatsEach);
   T *const x = reinterpret_cast<T*>(x_memory + 0), *const y = reinterpret_cast<T*>(y_memory + 0);

@@ -25,7 +25,7 @@ TEST(CpuTypes, NoRowOfTheConformanceTableHasAPlainStepInF64) {
 /// The row with integers for its floats, if its ops take those and make no floats.
 std::optional<Graph> in_integers(const conformance::Case& row, DType dtype) {
   try {
-    const Graph graph = row.graph(dtype);
+    Graph graph = row.graph(dtype);
     const auto gives_floats = [](const Node& node) { return is_float(node.results[0].dtype); };
     if (std::ranges::none_of(graph.nodes(), gives_floats)) return graph;
   } catch (const Error& error) {

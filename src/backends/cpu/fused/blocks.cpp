@@ -66,7 +66,8 @@ void copy_rows(Block from, Block to, int64_t rows, int64_t columns) {
 /// Rows of less than a vector, into a dense matrix. Each is written as a whole vector, and the next covers the excess.
 template <class T>
 void copy_short_rows(Block from, Block to, int64_t rows, int64_t columns) {
-  const int64_t early_rows = std::max<int64_t>(rows - static_cast<int64_t>(sizeof(Floats) / sizeof(T)) / columns, 0);
+  const int64_t vector_length = hn::Lanes(hn::ScalableTag<T>());
+  const int64_t early_rows = std::max<int64_t>(rows - vector_length / columns, 0);
   const auto each_row = [&](const auto& read) HWY_ATTR {
 #pragma GCC unroll 4
     for (int64_t row = 0; row < early_rows; ++row) store(read(at<T>(from, row, 0)), at<T>(to, row, 0));

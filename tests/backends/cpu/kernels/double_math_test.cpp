@@ -90,9 +90,9 @@ namespace cotan::cpu {
 namespace {
 
 /// COTAN_MATH_SAMPLES asks for a longer search.
-int sample_count() {
+int64_t sample_count() {
   const char* wanted = std::getenv("COTAN_MATH_SAMPLES");
-  return wanted ? std::atoi(wanted) : 3000;
+  return wanted ? std::strtoll(wanted, nullptr, 10) : 3000;
 }
 
 std::vector<double> edges() {

@@ -62,7 +62,7 @@ Value at(const Value& x, int64_t place) { return slice(x, -1, {place, place + 1}
 /// A random step on values of three numbers for each trajectory.
 class RandomBody {
  public:
-  RandomBody(std::mt19937_64& random, Values pool, Value counter, Value weights, Value table)
+  RandomBody(std::mt19937_64& random, Values pool, const Value& counter, const Value& weights, const Value& table)
       : random_(random), pool_(std::move(pool)), counter_(counter), weights_(weights), table_(table) {
     for (int64_t left = 4 + below(10); left > 0; --left)
       pool_.push_back(broadcast_to(below(2) ? arithmetic(any(), any(), any()) : movement(any(), any()), any().shape()));
@@ -147,7 +147,7 @@ Graph random_loop(uint64_t seed) {
 
 TEST(SmallLoops, RandomBodiesAgreeWithReference) {
   const char* wanted = std::getenv("COTAN_RANDOM_GRAPHS");
-  const int count = wanted ? std::atoi(wanted) : 60;
+  const int64_t count = wanted ? std::strtol(wanted, nullptr, 10) : 60;
   int whole = 0, with_lanes = 0;
   for (int seed = 0; seed < count; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));

@@ -54,8 +54,8 @@ struct Real {
   static T div(T a, T b) { return a / b; }
   static T rem(T a, T b) { return std::fmod(a, b); }
   static T pow(T a, T b) { return std::pow(a, b); }
-  static T max(T a, T b) { return (a > b) | std::isnan(a) ? a : b; }
-  static T min(T a, T b) { return (a < b) | std::isnan(a) ? a : b; }
+  static T max(T a, T b) { return a > b || std::isnan(a) ? a : b; }
+  static T min(T a, T b) { return a < b || std::isnan(a) ? a : b; }
   static int32_t equal(T a, T b) { return -(a == b); }
   static int32_t less(T a, T b) { return -(a < b); }
   static int32_t less_equal(T a, T b) { return -(a <= b); }

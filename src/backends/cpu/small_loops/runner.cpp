@@ -5,7 +5,7 @@
 #include "backends/cpu/small_loops/runner.h"
 
 #include <chrono>
-#include <cstring>
+#include <cmath>
 
 #include "backends/cpu/arena_pool.h"
 #include "backends/cpu/small_loops/costs.h"

@@ -1,6 +1,8 @@
 // Making terms, with the identities that remove what padding and stacking leave behind.
 #include "backends/cpu/small_loops/terms.h"
 
+#include <bit>
+
 #include "ir/elements.h"
 
 namespace cotan::cpu::small_loops {

@@ -1,6 +1,7 @@
 // A loop as terms, each of which is one operation on single numbers. Equal terms are one, and operands come first.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
 

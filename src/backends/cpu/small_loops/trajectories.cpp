@@ -1,6 +1,7 @@
 // Follows an axis of a loop's results through its body, in both directions, until it has reached all that it can.
 #include "backends/cpu/small_loops/trajectories.h"
 
+#include <map>
 #include <set>
 
 #include "ir/elements.h"

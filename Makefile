@@ -119,6 +119,7 @@ ifneq ($(if $(DEVICE)$(ARGS),$(filter cuda,$(DEVICE)),$(shell nvidia-smi -L 2>/d
 	$(if $(ARGS),,.venv/peers/bin/python bench/gpu/tuning.py --build $(BUILD))
 	$(if $(ARGS),,.venv/peers/bin/python bench/gpu/attention.py --build $(BUILD))
 	$(if $(ARGS),,.venv/peers/bin/python bench/gpu/calls.py --build $(BUILD))
+	$(if $(ARGS),,.venv/peers/bin/python bench/gpu/numerics.py --build $(BUILD))
 	$(if $(ARGS),,$(BUILD)/bin/cotan_bench_gpu_blocks)
 endif
 

@@ -17,6 +17,9 @@ LIBRARIES = {
     "nvrtc": ("nvrtc.h", "nvrtc.cpp"),
     "cublas": ("cublasLt.h", "cublas.cpp"),
     "cudnn": ("cudnn.h", "cudnn.cpp"),
+    "cublas_solvers": ("cublas_v2.h", "cublas_solvers.cpp"),
+    "cusolver": ("cusolverDn.h", "cusolver.cpp"),
+    "cufft": ("cufftXt.h", "cufft.cpp"),
     "nccl": ("nccl.h", "nccl.cpp"),
 }
 
@@ -101,6 +104,24 @@ NUMBERS = {
     cudnn.cpp CUDNN_DATA_ kCodes[0]=FLOAT kCodes[1]=HALF kCodes[2]=BFLOAT16 kCodes[3]=DOUBLE kCodes[4]=BOOLEAN
       kCodes[7]=INT32
     """,
+    "cublas_solvers": """
+    Side CUBLAS_SIDE_ Left=LEFT Right=RIGHT
+    Half CUBLAS_FILL_MODE_ Lower=LOWER Upper=UPPER
+    Turn CUBLAS_OP_ None=N Transpose=T
+    Diagonal CUBLAS_DIAG_ Stored=NON_UNIT Ones=UNIT
+    cublas_solvers.cpp CUBLAS_STATUS_ kAllocationFailed=ALLOC_FAILED
+    """,
+    "cusolver": """
+    Half CUBLAS_FILL_MODE_ Lower=LOWER
+    Job CUSOLVER_EIG_MODE_ Values=NOVECTOR Vectors=VECTOR
+    Real CUDA_R_ F32=32F F64=64F
+    cusolver.cpp CUSOLVER_STATUS_ kAllocationFailed=ALLOC_FAILED
+    """,
+    "cufft": """
+    Transform CUFFT_ Complex=C2C FromReals=R2C ToReals=C2R WideComplex=Z2Z WideFromReals=D2Z WideToReals=Z2D
+    Direction CUFFT_ Forward=FORWARD Inverse=INVERSE
+    cufft.cpp CUFFT_ kAllocationFailed=ALLOC_FAILED kInvalidSize=INVALID_SIZE
+    """,
     "nccl": "nccl.cpp nccl kSum=Sum kF32=Float32 kF64=Float64",
 }
 
@@ -165,6 +186,8 @@ def functions_in(file):
     for result, parameters, name in re.findall(r'([\w *]+) \(\*\w+\)(\([^;"]*\)) =\s+\w+\["(\w+)"\]', text):
         yield name, f"{result} (*){parameters}"
     yield from re.findall(r'(?=Setter \w+ = library\["(\w+)"\])(Setter)', text)
+    for signature, *names in re.findall(r'Twins<([^>]*)>\s+\w+\{\s*library\["(\w+)"\],\s+library\["(\w+)"\]', text):
+        yield from ((name, f"std::add_pointer_t<{signature}>") for name in names)
     for size, contents in re.findall(r'Product \w+\{library\["(\w+)"\], library\["(\w+)"\]\}', text):
         yield from ((size, "int (*)(Program, size_t*)"), (contents, "int (*)(Program, char*)"))
 

@@ -30,7 +30,7 @@ def card(architecture=90, processors=132, total=80, free=None, state="fine"):
 
 @pytest.fixture(scope="module")
 def builds(tmp_path_factory):
-    """The mock for each version of the toolkit, with every function that cotan asks for."""
+    """The mock for each version of the toolkit, with every function that cotan asks for, and a library with none."""
     folder = tmp_path_factory.mktemp("mock")
     names = {name for file in SOURCES.rglob("*.*") for name in re.findall(r'\w\["(\w+)"\]', file.read_text())}
     (folder / "rest.c").write_text(
@@ -39,6 +39,7 @@ def builds(tmp_path_factory):
     for toolkit in 12, 13:
         words = ["cc", "-shared", "-fPIC", "-Wl,-Bsymbolic", f"-DTOOLKIT={toolkit}", MOCK, folder / "rest.c"]
         subprocess.run([*words, "-o", folder / str(toolkit)], check=True)
+    subprocess.run(["cc", "-shared", "-xc", os.devnull, "-o", folder / "empty"], check=True)
     return folder
 
 
@@ -46,8 +47,14 @@ def builds(tmp_path_factory):
 def machine(builds, tmp_path):
     """Runs a program there, and gives its answer. A library that lacks a version has another under that name."""
 
-    def run(program, *cards, driver=13000, nvrtc=(12, 13), cublas=(12, 13), cudnn=(91900, 13), static_bytes=0):
+    def run(
+        program, *cards, driver=13000, nvrtc=(12, 13), cublas=(12, 13), cudnn=(91900, 13), static_bytes=0, empty=()
+    ):
         files = {"libcuda.so.1": 13, "libcudnn.so.9": cudnn[1]}
+        for major in 12, 13:
+            files |= {f"libcublas.so.{major}": major}
+            files |= {f"{stem}.so.{major - 1}": major for stem in ("libcufft", "libcusolver")}
+        files |= dict.fromkeys(empty, "empty")
         for stem, versions in ("libnvrtc", nvrtc), ("libcublasLt", cublas):
             files |= {f"{stem}.so.{major}": major if major in versions else versions[0] for major in (12, 13)}
         for name, toolkit in files.items():
@@ -95,6 +102,38 @@ def test_a_card_gets_the_libraries_that_have_it_or_a_reason(machine, architectur
 
 def test_a_v100_passes_over_the_nvrtc_that_another_package_has_loaded(machine):
     assert "NVRTC 12.0" in machine('ctypes.CDLL("libnvrtc.so.13")' + STATUS, card(70))
+
+
+NUMERICS = r"""
+import re
+def steps(function):
+    func = cotan.Func("f", lambda g: function(g.input("x", [8, 8])))
+    try:
+        plan = cotan.Session("cuda").compile(func.graph({"x": cotan.Tensor.zeros([8, 8])})).plan()
+        return " ".join(step.kernel for step in plan.steps)
+    except cotan.Error as error:
+        return str(error)
+def loaded(): return sorted(set(re.findall(r"libcu(?:fft|solver)[.\w]*", open("/proc/self/maps").read())))
+cotan.devices(), steps(cotan.tanh)
+answer([loaded(), steps(cotan.rfft), steps(cotan.inv), loaded()])
+"""
+
+
+@pytest.mark.parametrize(("driver", "number"), [(12080, 11), (13000, 12)])
+def test_cufft_and_cusolver_are_loaded_when_a_graph_needs_them(machine, driver, number):
+    before, transform, inverse, after = machine(NUMERICS, card(), driver=driver)
+    assert (before, after) == ([], [f"libcufft.so.{number}", f"libcusolver.so.{number}"])
+    assert "(cuFFT)" in transform and "(cuBLAS)" in inverse
+
+
+@pytest.mark.parametrize(
+    ("driver", "number", "advice"), [(12080, 11, "nvidia-cusolver-cu12"), (13000, 12, "'nvidia-cusolver==12.*'")]
+)
+def test_without_them_a_transform_is_decomposed_and_a_solver_says_what_to_install(machine, driver, number, advice):
+    empty = [f"libcufft.so.{number}", f"libcusolver.so.{number}"]
+    _, transform, inverse, _ = machine(NUMERICS, card(), driver=driver, empty=empty)
+    assert "mat" in transform and "cuFFT" not in transform
+    assert "needs cuSOLVER, which is too old" in inverse and f"`pip install {advice}`" in inverse
 
 
 CHOICE = """

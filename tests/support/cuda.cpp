@@ -9,6 +9,7 @@
 #include "compiler/pipeline.h"
 #include "cotan/transforms.h"
 #include "ops/bodies.h"
+#include "ops/linear_algebra.h"
 #include "support/testing.h"
 #include "transforms/loops/reshaping.h"
 #include "transforms/passes.h"
@@ -75,6 +76,11 @@ void compile_together(const std::set<std::string>& sources) {
     for (size_t at = ptx.find(".entry"); at != std::string::npos; at = ptx.find(".entry", at + 1)) ++kernels;
   }
   EXPECT_EQ(kernels, sources.size());
+}
+
+bool needs_libraries(const Graph& graph) {
+  return any_node_within(graph,
+                         [](const Node& node) { return is_linear_algebra(node.kind) || node.kind == OpKind::Fourier; });
 }
 
 std::vector<Tensor> run_as_on(const CardFacts& card, Libraries libraries, const Graph& graph, const Feeds& feeds) {

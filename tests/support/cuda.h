@@ -23,6 +23,8 @@ std::set<std::string> sources_of(const LoweredGraph& graph);
 /// Compiles them to PTX in a few programs, which costs far less than one each.
 void compile_together(const std::set<std::string>& sources);
 
+/// Whether it has linear algebra or a Fourier transform, which do not run with `Libraries::None`.
+bool needs_libraries(const Graph& graph);
 /// On the first card, with the kernels that a card of these facts would get. Nothing is hoisted.
 std::vector<Tensor> run_as_on(const CardFacts& card, Libraries libraries, const Graph& graph, const Feeds& feeds);
 double relative_error(const Tensor& actual, const Tensor& expected);

@@ -3,16 +3,19 @@
 
 #include "backends/cuda/calls/calls.h"
 #include "backends/cuda/calls/integer_product.h"
+#include "backends/cuda/calls/linear_algebra.h"
 #include "backends/cuda/calls/row_losses.h"
 #include "backends/cuda/choice.h"
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/cudnn.h"
+#include "backends/cuda/cufft.h"
 #include "backends/cuda/executable.h"
 #include "backends/cuda/nccl.h"
 #include "backends/cuda/nvrtc.h"
 #include "backends/cuda/queue.h"
 #include "backends/cuda/rewrites.h"
 #include "backends/cuda/routines.h"
+#include "backends/cuda/solvers.h"
 #include "codegen/chunked_loss.h"
 #include "codegen/quantized.h"
 #include "compiler/rewrites.h"
@@ -29,11 +32,11 @@ constexpr QuantizedLimits kQuantizedLimits{
 // Of one chunk. For a vocabulary of 128,000 in 16 bits that is 2,048 rows, whose gradient gives each processor a tile.
 constexpr int64_t kMostLogitBytes = 512 << 20;
 
-std::string pip_advice(const std::string& package, bool is_always_suffixed = false) {
+std::string pip_advice(const std::string& package) {
   const int version = toolkits_here().front();
-  const bool is_suffixed = is_always_suffixed || version < kFirstUnsuffixedToolkit;
-  return fmt::format(fmt::runtime(is_suffixed ? "`pip install {}-cu{}`" : "`pip install '{}=={}.*'`"), package,
-                     version);
+  if (package == "nvidia-cudnn" || version < kFirstUnsuffixedToolkit)
+    return fmt::format("`pip install {}-cu{}`", package, version);
+  return fmt::format("`pip install '{}=={}.*'`", package, package == "nvidia-cusolver" ? version - 1 : version);
 }
 
 /// Why no card can be used.
@@ -60,7 +63,7 @@ std::string describe_libraries(const CardFacts& card) {
   if (!no_cublas) text += ", cuBLASLt " + cublas_version();
   if (!no_cudnn) text += ", cuDNN " + cudnn_version();
   if (no_cublas) text += lacking("cuBLASLt", *no_cublas, "matmul", pip_advice("nvidia-cublas"));
-  if (no_cudnn) text += lacking("cuDNN", *no_cudnn, "convolution", pip_advice("nvidia-cudnn", true));
+  if (no_cudnn) text += lacking("cuDNN", *no_cudnn, "convolution", pip_advice("nvidia-cudnn"));
   return text;
 }
 
@@ -93,6 +96,19 @@ bool is_recurrent(OpKind kind) { return kind == OpKind::Recurrent || kind == OpK
 
 bool has_f64(const Types& types) { return std::ranges::count(types, DType::F64, &TensorType::dtype) > 0; }
 
+/// Loads them, if the graph has linear algebra.
+void require_solvers(const Graph& graph, const CardFacts& card) {
+  const auto node = std::ranges::find_if(graph.nodes(), is_linear_algebra, &Node::kind);
+  if (node == graph.nodes().end()) return;
+  const auto require = [&](const char* name, const std::optional<std::string>& problem, const char* package) {
+    if (problem)
+      fail(ErrorKind::Device, "{} on cuda needs {}, which {}; install the CUDA toolkit, or {}", describe_node(*node),
+           name, *problem, pip_advice(package));
+  };
+  require("cuSOLVER", cusolver_problem(card), "nvidia-cusolver");
+  require("cuBLAS", cublas_solvers_problem(card), "nvidia-cublas");
+}
+
 Queue& queue_of(Device device) { return per_card<Queue>(Card::at(device.index)); }
 
 class CudaBackend : public Backend {
@@ -102,7 +118,7 @@ class CudaBackend : public Backend {
     return !op_of(kind).is_composite() || is_expanded_late(kind) || is_attention(kind) || reads_spans(kind) ||
            is_integer_product(kind) || is_linear_cross_entropy(kind) || is_recurrent(kind) || kind == Relu ||
            kind == ReluBackward || kind == MaxPool || kind == MaxPoolBackward || kind == AllReduce ||
-           kind == CachedAttention || kind == Sample;
+           kind == CachedAttention || kind == Sample || kind == Fourier;
   }
 
   bool claims(const Graph& graph, const Node& node) const override {
@@ -114,6 +130,7 @@ class CudaBackend : public Backend {
     if (is_linear_cross_entropy(node.kind)) return can_chunk(graph, node);
     if (is_integer_product(node.kind)) return can_multiply_integers(node, operands);
     if (is_recurrent(node.kind)) return !has_f64(operands) && std::ranges::max(operands[0].shape) < INT32_MAX / 2;
+    if (node.kind == OpKind::Fourier) return size_of(operands[0].dtype) >= sizeof(float);
     if (node.kind == OpKind::Sample) return !has_f64(operands) && operands[0].shape[1] <= kMostSampledTokens;
     if (node.kind == OpKind::CachedAttention) {
       const Shape &cache = operands[kCache].shape, &q = operands[kQueries].shape;
@@ -126,7 +143,13 @@ class CudaBackend : public Backend {
            operands[0].shape[1] + operands[1].shape[1] < INT32_MAX / 2;
   }
 
-  std::optional<std::string> refusal(const Graph&, const Node&) const override { return std::nullopt; }
+  std::optional<std::string> refusal(const Graph& graph, const Node& node) const override {
+    if (!is_linear_algebra(node.kind)) return std::nullopt;
+    const Shape& shape = graph.type(node.operands.front()).shape;
+    const int64_t columns = graph.type(node.operands.back()).shape[-1];
+    if (shape[-2] * std::max(shape[-1], columns) <= kMostMatrixElements) return std::nullopt;
+    return fmt::format("a matrix may have at most {} elements", kMostMatrixElements);
+  }
 
   std::vector<DeviceStatus> status() const override {
     static const auto& cards = *new std::vector(survey());
@@ -139,6 +162,7 @@ class CudaBackend : public Backend {
   }
 
   std::unique_ptr<Executable> compile(const Graph& graph, const CompileOptions& options) const override {
+    require_solvers(graph, Card::at(options.device.index).facts());
     return make_executable(graph, options);
   }
 
@@ -150,14 +174,15 @@ class CudaBackend : public Backend {
   }
 };
 
-/// `claims` knows no card, so it takes heads that a small one has no room for.
-Graph decompose_deep_attention(Graph graph, const CardFacts& card) {
-  const auto is_too_deep = [&](const Graph& owner, const Node& node) {
+/// `claims` knows no machine, so it takes heads that a small card has no room for, and transforms without cuFFT.
+Graph decompose_what_is_lacking(Graph graph, const CardFacts& card) {
+  const auto is_lacking = [&](const Graph& owner, const Node& node) {
+    if (node.kind == OpKind::Fourier) return cufft_problem(card).has_value();
     return node.kind == OpKind::AttentionBackward && !attention_backward_fits(card, operand_types(owner, node));
   };
-  if (std::ranges::none_of(graph.nodes(), [&](const Node& node) { return is_too_deep(graph, node); })) return graph;
+  if (std::ranges::none_of(graph.nodes(), [&](const Node& node) { return is_lacking(graph, node); })) return graph;
   return decompose(graph, [&](const Graph& owner, const Node& node) {
-    return cuda_backend().claims(owner, node) && !is_too_deep(owner, node);
+    return cuda_backend().claims(owner, node) && !is_lacking(owner, node);
   });
 }
 
@@ -166,7 +191,7 @@ Graph decompose_deep_attention(Graph graph, const CardFacts& card) {
 Graph prepare_for(const CardFacts& card, Graph graph, const CompileOptions& options) {
   const bool is_mixed =
       options.policy == PrecisionPolicy::AutoMixed || options.policy == PrecisionPolicy::AutoMixedBf16;
-  graph = decompose_deep_attention(std::move(graph), card);
+  graph = fit_factorizations(fit_transforms(decompose_what_is_lacking(std::move(graph), card)));
   graph = fold_channel_scales(orient_products(to_channels_last(std::move(graph))), options.may_assume);
   graph = fit_lookups(std::move(graph));
   graph = fit_projections(chunk_losses(std::move(graph), kMostLogitBytes, emit_row_losses), card, is_mixed);

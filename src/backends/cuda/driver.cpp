@@ -69,8 +69,9 @@ std::vector<int> toolkits_here() {
 
 Library find_toolkit_library(const std::string& stem, const std::string& companions) {
   const std::vector<int> majors = toolkits_here();
+  const int lag = stem == "libcufft" || stem == "libcusolver" ? 1 : 0;  // their numbers are behind the toolkit's
   std::vector<std::string> files;
-  for (const int major : majors) files.push_back(fmt::format("{}.so.{}", stem, major));
+  for (const int major : majors) files.push_back(fmt::format("{}.so.{}", stem, major - lag));
   // A copy that the process already has would come first, even one that has dropped a card.
   if (majors.size() > 1 && majors.front() < majors.back())
     if (Library older = find_nvidia_library({files.front()}, companions)) return older;

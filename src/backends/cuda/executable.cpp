@@ -1,4 +1,5 @@
 // Runs the operations one by one the first time, and from then on as one CUDA graph in which branches overlap.
+// A call that no graph can hold cuts it in two.
 #include "backends/cuda/executable.h"
 
 #include "backends/cuda/capture.h"
@@ -28,6 +29,7 @@ class CudaExecutable : public Executable {
         bundles_(find_bundles(lowered_)),
         bundled_kernels_(bundles_.size()) {
     load_kernels(setting.facts);
+    stretches_ = find_stretches();
     for (Tensor& constant : lowered_.constants) constant = on_card(constant);
     if (lowered_.counter_bytes > 0)
       counters_ = on_card(Tensor::zeros({static_cast<int64_t>(lowered_.counter_bytes)}, DType::U8));
@@ -78,8 +80,25 @@ class CudaExecutable : public Executable {
   };
   struct Replay {
     Run run;
-    Owned<ReadyGraph> graph;  // made when the run comes a second time
+    std::vector<Owned<ReadyGraph>> graphs;  // one for each stretch, made when the run comes a second time
   };
+  /// Bundles that one graph can hold. The one at `end`, if any, is a call that none can.
+  struct Stretch {
+    int begin, end;
+  };
+
+  std::vector<Stretch> find_stretches() const {
+    std::vector<Stretch> stretches{{0, 0}};
+    for (const Bundle& bundle : bundles_) {
+      const int next = stretches.back().end + 1;
+      if (operations_[bundle.operations[0]].operation.is_capturable) {
+        stretches.back().end = next;
+      } else {
+        stretches.push_back({next, next});
+      }
+    }
+    return stretches;
+  }
 
   /// It waits only for outputs on the host.
   void enqueue(const Call& call, Addresses addresses) const {
@@ -164,11 +183,16 @@ class CudaExecutable : public Executable {
       return;
     }
     replays_.splice(replays_.begin(), replays_, found);
-    if (!found->graph) {
-      found->graph = capture(run, turn);
+    if (found->graphs.empty()) {
+      std::vector<Owned<ReadyGraph>> graphs;
+      for (const Stretch& stretch : stretches_) graphs.push_back(capture(run, stretch, turn));
+      found->graphs = std::move(graphs);
       turn.trim_pool();  // of what only the start needed, such as the first copies of parameters
     }
-    check(driver().launch_graph(found->graph.get(), turn.stream()), "launch a graph");
+    for (size_t index = 0; index < stretches_.size(); ++index) {
+      if (index > 0) issue_bundle(stretches_[index - 1].end, run.addresses, turn.stream());
+      check(driver().launch_graph(found->graphs[index].get(), turn.stream()), "launch a graph");
+    }
   }
 
   void issue_bundle(size_t index, const Addresses& addresses, Stream stream) const {
@@ -187,18 +211,18 @@ class CudaExecutable : public Executable {
     card_.launch(bundled_kernels_[index], shape, std::as_bytes(std::span(arguments)), stream);
   }
 
-  Owned<ReadyGraph> capture(const Run& run, const Queue::Turn& turn) const {
+  Owned<ReadyGraph> capture(const Run& run, const Stretch& stretch, const Queue::Turn& turn) const {
     Capture capture;
-    if (run.is_round_trip) turn.receive(lowered_.places, capture.stream());
+    if (run.is_round_trip && stretch.begin == 0) turn.receive(lowered_.places, capture.stream());
     const std::vector<GraphNode> start = capture.last_nodes();
-    std::vector<std::vector<GraphNode>> ends;
+    std::vector<std::vector<GraphNode>> ends(stretch.begin);  // earlier stretches have ended
     std::set<int> unawaited;
     const auto follow = [&](const auto& bundles) {
       std::vector<GraphNode> nodes;
       for (const int bundle : bundles) nodes.insert(nodes.end(), ends[bundle].begin(), ends[bundle].end());
       capture.continue_from(nodes.empty() ? start : nodes);
     };
-    for (int index = 0; index < std::ssize(bundles_); ++index) {
+    for (int index = stretch.begin; index < stretch.end; ++index) {
       follow(bundles_[index].dependencies);
       issue_bundle(index, run.addresses, capture.stream());
       ends.push_back(capture.last_nodes());
@@ -206,21 +230,26 @@ class CudaExecutable : public Executable {
       unawaited.insert(index);
     }
     follow(unawaited);  // a capture may end only once its stream follows every branch
-    if (run.is_round_trip) turn.reply(lowered_.places, capture.stream());
+    if (run.is_round_trip && stretch.end == std::ssize(bundles_)) turn.reply(lowered_.places, capture.stream());
     return capture.finish();
   }
 
-  /// The steps run one after another, as a graph, so that their times leave out the host's.
+  /// The steps run one after another, as a graph if one can hold them, so that their times leave out the host's.
   void profile(const Addresses& addresses, Stream stream, Plan& plan) const {
-    Capture capture;
+    std::optional<Capture> capture;
+    if (stretches_.size() == 1) capture.emplace();
     std::vector<Owned<Event>> marks;
+    const auto mark = [&] {
+      marks.push_back(capture ? capture->mark() : make_event(true));
+      if (!capture) check(driver().record_event(marks.back().get(), stream, 0), "record an event");
+    };
     for (const Loaded& loaded : operations_) {
-      if (loaded.step == marks.size()) marks.push_back(capture.mark());
-      issue(loaded, addresses, capture.stream());
+      if (loaded.step == marks.size()) mark();
+      issue(loaded, addresses, capture ? capture->stream() : stream);
     }
-    marks.push_back(capture.mark());
-    const Owned<ReadyGraph> graph = capture.finish();
-    check(driver().launch_graph(graph.get(), stream), "launch a graph");
+    mark();
+    const Owned<ReadyGraph> graph = capture ? capture->finish() : nullptr;
+    if (graph) check(driver().launch_graph(graph.get(), stream), "launch a graph");
     check(driver().wait_for_stream(stream), "finish its work");
     for (size_t step = 0; step + 1 < marks.size(); ++step) {
       plan.steps[step].start_seconds = seconds_between(marks[0], marks[step]);
@@ -238,6 +267,7 @@ class CudaExecutable : public Executable {
   std::vector<Bundle> bundles_;
   std::vector<Function> bundled_kernels_;  // null for a bundle of one
   std::vector<Loaded> operations_;
+  std::vector<Stretch> stretches_;
   mutable std::list<Replay> replays_;  // the latest first; guarded by the turn
 };
 

@@ -6,7 +6,7 @@
 
 namespace cotan::cuda {
 
-/// `None` does what a machine without cuBLASLt and cuDNN does.
+/// `None` does what a machine without cuBLASLt and cuDNN does, and runs no linear algebra or Fourier transform.
 enum class Libraries { Installed, None };
 
 /// With `facts`, cotan's own kernels are chosen, compiled and held to the limits of a lesser card than the one that

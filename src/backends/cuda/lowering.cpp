@@ -7,16 +7,19 @@
 #include "backends/cuda/calls/calls.h"
 #include "backends/cuda/calls/depthwise.h"
 #include "backends/cuda/calls/integer_product.h"
+#include "backends/cuda/calls/linear_algebra.h"
 #include "backends/cuda/calls/product_sum.h"
 #include "backends/cuda/calls/projection.h"
 #include "backends/cuda/calls/recurrent.h"
 #include "backends/cuda/calls/row_losses.h"
 #include "backends/cuda/calls/unfolding.h"
 #include "backends/cuda/cublas.h"
+#include "backends/cuda/cufft.h"
 #include "backends/cuda/nccl.h"
 #include "backends/cuda/work.h"
 #include "codegen/quantized.h"
 #include "ops/cached_attention.h"
+#include "ops/linear_algebra.h"
 
 namespace cotan::cuda {
 namespace {
@@ -47,6 +50,7 @@ class CudaTarget : public Target {
 
   bool reads_in_place(const Graph& /*graph*/, const Node& node, size_t operand, const View& view) const override {
     if (node.kind == OpKind::MatMul) return as_matrices(view).has_value();
+    if (node.kind == OpKind::LuSolve || node.kind == OpKind::Det) return operand == 0;  // which is not read at all
     if (is_row_losses(node)) return operand != kLogitsOperand && view.is_contiguous();
     if (is_adapted_gate(node)) return has_aligned_rows(view);
     if (is_product_sum(node)) return can_load_tiles(view);
@@ -79,6 +83,7 @@ class CudaTarget : public Target {
   bool may_omit(const Graph& /*graph*/, const Node& node, size_t result) const override {
     if (node.kind == OpKind::AttentionBackward) return result == 3;
     if (node.kind == OpKind::Recurrent) return result == 1;
+    if (node.kind == OpKind::Qr || node.kind == OpKind::Eigh || node.kind == OpKind::Svd) return true;
     return node.kind == OpKind::MaxPool || (node.kind == OpKind::Attention && result > 0);
   }
 };
@@ -97,6 +102,7 @@ void lower_backend_op(Site& site) {
 void lower_step(Site& site) {
   if (!site.step.call) return site.run(*site.step.kernel);
   site.call_name = to_string(site.node().kind);
+  if (is_linear_algebra(site.node().kind)) return lower_linear_algebra(site);
   switch (site.node().kind) {
     case OpKind::MatMul: return lower_matmul(site);
     case OpKind::DecodeWeights: return lower_decoding(site);
@@ -118,6 +124,7 @@ void lower_step(Site& site) {
     case OpKind::Recurrent:
     case OpKind::RecurrentBackward: return lower_recurrent(site);
     case OpKind::Sample: return lower_sample(site);
+    case OpKind::Fourier: return lower_fourier(site);
     default: fail(ErrorKind::Internal, "{} has no lowering on cuda", describe_node(site.node()));
   }
 }

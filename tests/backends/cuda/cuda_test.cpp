@@ -213,6 +213,7 @@ TEST_F(OnACard, WithoutTheLibrariesProductsStillMatchReference) {
             count_nodes(graph, OpKind::ConvBackwardInput) ==
         0)
       continue;
+    if (needs_libraries(graph)) continue;
     SCOPED_TRACE(row.name);
     const Feeds feeds = feeds_for(row, graph, DType::F32);
     EXPECT_TRUE(

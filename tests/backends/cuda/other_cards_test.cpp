@@ -310,7 +310,8 @@ class LesserCardOnACard : public OnACard, public ::testing::WithParamInterface<s
       const Graph graph = with_gradients(row, floats);
       const Feeds feeds = feeds_for(row, graph, floats);
       const std::vector<Tensor> expected = run(Device::Cpu, graph, feeds);
-      const std::vector<Tensor> results = run_as_on(card, Libraries::None, graph, feeds);
+      const Libraries libraries = needs_libraries(graph) ? Libraries::Installed : Libraries::None;
+      const std::vector<Tensor> results = run_as_on(card, libraries, graph, feeds);
       for (size_t i = 0; i < results.size(); ++i) {
         if (results[i].to_vector<double>() == expected[i].to_vector<double>()) continue;  // which may be all zeros
         EXPECT_LT(relative_error(results[i], expected[i]), tolerance) << "output " << i << " of " << row.name;

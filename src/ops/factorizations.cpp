@@ -103,13 +103,14 @@ Value signs_of(const Value& is_negative, DType dtype) {
 
 /// For each column, the sign of the first of its largest elements: [..., 1, N].
 Value leading_signs(const Value& vectors) {
-  constexpr double kTie = 0.999;  // equal elements are common, and each device would round them its own way
-  const Value sizes = abs(vectors), is_largest = sizes >= reduce_max(sizes, {-2}, {.keep_dims = true}) * kTie;
-  const Value earliness = vectors.shape()[-2] - vectors.graph().iota({vectors.shape()[-2], 1}, 0, DType::I32);
+  constexpr double kTie = 0.999;          // equal elements are common, and each device would round them its own way
+  const Value rows = transpose(vectors);  // along which all this is one kernel
+  const Value sizes = abs(rows), is_largest = sizes >= reduce_max(sizes, {-1}, {.keep_dims = true}) * kTie;
+  const Value earliness = rows.shape()[-1] - rows.graph().iota({rows.shape()[-1]}, 0, DType::I32);
   const auto first = [&](const Value& has_sign) {
-    return reduce_max(where(is_largest & has_sign, earliness, 0), {-2}, {.keep_dims = true});
+    return reduce_max(where(is_largest & has_sign, earliness, 0), {-1}, {.keep_dims = true});
   };
-  return signs_of(first(vectors < 0) > first(vectors > 0), vectors.dtype());
+  return transpose(signs_of(first(rows < 0) > first(rows > 0), vectors.dtype()));
 }
 
 QrFactors tall_qr(const Value& a) {

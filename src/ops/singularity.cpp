@@ -12,10 +12,9 @@
 namespace cotan {
 namespace {
 
-// A solution that misses an equation by this share of the equation's terms was made from noise.
-constexpr double kMostResidual = 1e-3;
-// A matrix whose columns, once scaled alike, amplify rounding to less than this is regular beyond doubt.
-constexpr double kHarmlessAmplification = 1e-3;
+// What a solution leaves of an equation, times the equation's weight in the weakest direction. It is 1 or more for some
+// equation of a singular matrix, since no solution exists.
+constexpr double kMostMissed = 0.1;
 
 /// A column of numbers from -1 to 1, which follow no pattern that the matrices' null vectors might share.
 Value probe_for(const Value& a) {
@@ -27,28 +26,46 @@ Value probe_for(const Value& a) {
 /// their size. The limit grows no further than that 2, since a large matrix may be singular in a small block.
 double condition_limit(int64_t size) { return std::min(std::sqrt(static_cast<double>(size)) / 16, 2.0); }
 
+/// For each row i of `a`, the sum over j of term(a[i, j], x[j]). `x` and the result are columns. This is no matmul,
+/// which a precision policy may round.
+template <class Term>
+Value sum_of_terms(const Value& a, bool transposed, const Value& x, Term term) {
+  constexpr int64_t kMostSpelledOut = 8;  // a reduction's cost for each matrix is then more than its arithmetic
+  const int64_t size = a.shape()[-1];
+  if (size == 0 || size > kMostSpelledOut || leading_axes(a.shape()).element_count() == 1)
+    return transposed ? transpose(column_sums(term(a, x))) : row_sums(term(a, transpose(x)));
+  Value total;
+  for (int64_t j = 0; j < size; ++j) {
+    const Value column = transposed ? transpose(slice(a, -2, {j, j + 1})) : slice(a, -1, {j, j + 1});
+    total = add_optional(total, term(column, slice(x, -2, {j, j + 1})));
+  }
+  return total;
+}
+
 }  // namespace
 
 Value is_regular(const LuFactors& lu) {
   const Value a = stop_gradient(lu.a), probe = probe_for(a);
   const LuFactors fixed{a, lu.factors, lu.pivots};
   const double epsilon = epsilon_of(a.dtype());
+  const auto magnitude = [](const Value& element, const Value& /*x*/) { return abs(element); };
 
-  const Value wanted = row_sums(abs(a)) * probe, x = lu_solve(fixed, wanted);
-  const Value terms = a * transpose(x), weights = row_sums(abs(terms));
-  // A matrix that is singular by the pattern of its zeros has no terms that cancel, but leaves an equation unsolved.
-  const Value is_solved = abs(row_sums(terms) - wanted) <= weights * kMostResidual;
+  const Value wanted = sum_of_terms(a, false, probe, magnitude) * probe, x = lu_solve(fixed, wanted);
+  const Value missed = abs(sum_of_terms(a, false, x, std::multiplies()) - wanted);
+  const Value weights = sum_of_terms(a, false, x, [](const Value& a, const Value& x) { return abs(a * x); });
 
   // One step of Hager's estimate of the inverse's norm, for the matrix whose terms in each row have a total size of 1.
   // That scaling undoes any that the rows and columns had.
-  const Value slopes = sign(x) * transpose(column_sums(abs(a) / weights));
-  const Value condition = abs(lu_solve(fixed, slopes, {.transposed = true})) * weights;
-  const Value is_conditioned = condition * epsilon < condition_limit(a.shape()[-1]);
+  const Value shares = sum_of_terms(a, true, weights, [](const Value& a, const Value& w) { return abs(a / w); });
+  const Value weakest = abs(lu_solve(fixed, sign(x) * shares, {.transposed = true}));
+  const Value is_conditioned = weakest * weights * epsilon < condition_limit(a.shape()[-1]);
+  // A matrix that is singular by the pattern of its zeros has no terms that cancel, but leaves an equation unsolved.
+  const Value is_solved = weakest * missed < kMostMissed;
 
-  // The first solve is blind to the scales of rows. Where columns differ by more than the precision, its noise can
-  // swamp the small rows of a sparse matrix. This one is blind to the scales of columns.
-  const Value y = lu_solve(fixed, transpose(column_sums(abs(a))) * probe, {.transposed = true});
-  return all_in_matrix(is_solved & is_conditioned) | all_in_matrix(abs(y) * epsilon < kHarmlessAmplification);
+  // All that is blind to the scales of rows. Where columns differ by more than the precision, its noise can swamp the
+  // small rows of a sparse matrix. This is blind to the scales of columns, and clears what is far from singular.
+  const Value y = lu_solve(fixed, sum_of_terms(a, true, probe, magnitude) * probe, {.transposed = true});
+  return all_in_matrix(is_conditioned & is_solved) | all_in_matrix(abs(y) < 1 / std::sqrt(epsilon));
 }
 
 Value is_definite(const Value& a, const Value& lower) {

@@ -87,12 +87,7 @@ Values batch_solver(const Application& op, const Mapped& mapped, int64_t size) {
 
 /// From a x = b follows a dx = db - da x, which is the same system.
 Value solution_tangent(const Application& op, const Value& da, const Value& db, bool is_transposed) {
-  Value change;
-  if (da) {
-    const Value x = op.results[0], turned = is_transposed ? transpose(da) : da;
-    // For one right side, the gradient of `a` is then elementwise, and fuses with what reads it.
-    change = x.shape()[-1] == 1 ? row_sums(turned * transpose(-x)) : matmul(turned, -x);
-  }
+  const Value change = da ? matmul(is_transposed ? transpose(da) : da, -op.results[0]) : Value();
   Values operands = op.operands;
   operands.back() = add_optional(db, change);
   return operands.back() ? reapply(op, operands) : Value();

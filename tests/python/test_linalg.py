@@ -177,7 +177,10 @@ def singular_matrices(size):
     pattern = normal(40, size, size, seed=2)
     pattern[:, :2, 1:] = 0  # two rows with one column between them
     order = np.random.default_rng(0).permutation(size)
-    return np.concatenate([product, np.eye(size) * weights.sum(-1)[..., None] - weights, pattern[..., order]])
+    scaled = product * 10 ** (2 * normal(40, size, 1))
+    return np.concatenate(
+        [product, scaled, scaled.mT, np.eye(size) * weights.sum(-1)[..., None] - weights, pattern[..., order]]
+    )
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

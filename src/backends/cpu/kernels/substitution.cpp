@@ -15,11 +15,18 @@ HWY_BEFORE_NAMESPACE();
 namespace cotan::cpu::HWY_NAMESPACE {
 namespace {
 
-/// Solves a lower triangle for the `Vectors` vectors of columns that start at `x`.
+/// Solves for the `Vectors` vectors of right sides from `column` on.
 template <int Vectors, class Tag>
-HWY_INLINE void substitute_strip(Tag tag, const TriangularBlock& triangle, double* x, int64_t pitch) {
+HWY_INLINE void substitute_strip(Tag tag, const TriangularBlock& triangle, const MatrixBlock<double>& sides,
+                                 int64_t column) {
   constexpr int64_t kWidth = hn::MaxLanes(Tag());
-  const auto [data, size, columns, row_stride, column_stride] = triangle.square;
+  // An upper triangle is a lower one, read backwards from its last row and column.
+  const MatrixBlock<const double>& square = triangle.square;
+  const int64_t size = square.rows, first = triangle.lower ? 0 : size - 1, direction = triangle.lower ? 1 : -1;
+  const int64_t row_stride = direction * square.row_stride, column_stride = direction * square.column_stride;
+  const double* const data = square.data + first * (square.row_stride + square.column_stride);
+  double* const x = sides.data + first * sides.row_stride + column;
+  const int64_t pitch = direction * sides.row_stride;
   for (int64_t row = 0; row < size; ++row) {
     const double* const factors = data + row * row_stride;
     hn::Vec<Tag> rest[Vectors];
@@ -39,19 +46,18 @@ HWY_INLINE void substitute_strip(Tag tag, const TriangularBlock& triangle, doubl
   }
 }
 
-void substitute(const TriangularBlock& lower, const MatrixBlock<double>& sides) {
+void substitute(const TriangularBlock& triangle, const MatrixBlock<double>& sides) {
   constexpr hn::ScalableTag<double> kWhole;
   constexpr int64_t kWidth = hn::MaxLanes(kWhole);
   constexpr int kWideStrip = 8;  // two multiply-adds start in each cycle, and take four
   int64_t column = 0;
   for (; column + kWideStrip * kWidth <= sides.columns; column += kWideStrip * kWidth)
-    substitute_strip<kWideStrip>(kWhole, lower, sides.data + column, sides.row_stride);
+    substitute_strip<kWideStrip>(kWhole, triangle, sides, column);
   for (; column + 2 * kWidth <= sides.columns; column += 2 * kWidth)
-    substitute_strip<2>(kWhole, lower, sides.data + column, sides.row_stride);
+    substitute_strip<2>(kWhole, triangle, sides, column);
   for (; column + 2 <= sides.columns; column += 2)
-    substitute_strip<1>(hn::CappedTag<double, 2>(), lower, sides.data + column, sides.row_stride);
-  if (column < sides.columns)
-    substitute_strip<1>(hn::CappedTag<double, 1>(), lower, sides.data + column, sides.row_stride);
+    substitute_strip<1>(hn::CappedTag<double, 2>(), triangle, sides, column);
+  if (column < sides.columns) substitute_strip<1>(hn::CappedTag<double, 1>(), triangle, sides, column);
 }
 
 }  // namespace
@@ -60,27 +66,13 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace cotan::cpu {
-namespace {
-
-/// An upper triangle is a lower one, read from its last row and column.
-void solve_small(TriangularBlock triangle, MatrixBlock<double> sides) {
-  if (!triangle.lower) {
-    const int64_t size = sides.rows;
-    const MatrixBlock<const double> corner = part_of(triangle.square, size - 1, size - 1, size, size);
-    triangle.square = {corner.data, size, size, -corner.row_stride, -corner.column_stride};
-    sides = {sides.data + (size - 1) * sides.row_stride, size, sides.columns, -sides.row_stride, 1};
-  }
-  COTAN_DISPATCH(active_isa(), substitute)(triangle, sides);
-}
-
-}  // namespace
 
 void solve_in_place(const TriangularBlock& triangle, const MatrixBlock<double>& sides,
                     const ProductResources& resources) {
   struct Half {
     int64_t start, size;
   };
-  if (sides.rows <= kSmallTriangle) return solve_small(triangle, sides);
+  if (sides.rows <= kSmallTriangle) return COTAN_DISPATCH(active_isa(), substitute)(triangle, sides);
   const int64_t cut = first_half(sides.rows, kSmallTriangle);
   Half first{0, cut}, last{cut, sides.rows - cut};
   if (!triangle.lower) std::swap(first, last);

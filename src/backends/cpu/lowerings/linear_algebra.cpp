@@ -115,8 +115,7 @@ MatrixBlock<double> start_from(const MatrixCall& call, size_t operand) {
 }
 
 TriangularBlock triangle_of(const double* data, int64_t size, const TriangularAttributes& triangle) {
-  const MatrixBlock<const double> square{data, size, size, size, 1};
-  return {.square = triangle.transposed ? transpose_of(square) : square,
+  return {.square = {data, size, size, triangle.transposed ? 1 : size, triangle.transposed ? size : 1},
           .lower = triangle.lower != triangle.transposed,
           .unit_diagonal = triangle.unit_diagonal};
 }

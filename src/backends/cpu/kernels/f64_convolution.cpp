@@ -25,6 +25,7 @@ void clear(double* data, int64_t count, int threads) {
 F64Convolution::F64Convolution(const ConvolutionShape& shape, Pass pass, bool channels_last, int threads)
     : shape_(shape),
       pass_(pass),
+      kernels_(&f64_microkernels(active_isa())),
       runs_(shape.window, pass == Pass::InputGradient ? WindowRuns::Side::Input : WindowRuns::Side::Output,
             (shape.in_channels + shape.out_channels) * int64_t{sizeof(double)}),
       x_pixel_(channels_last ? shape.in_channels : 1),
@@ -96,10 +97,17 @@ void F64Convolution::for_each_weight(const Visit& visit) const {
 /// Pieces are numbered through all images.
 void F64Convolution::multiply_pieces(Interval pieces, Interval taps, const F64Operands& operands,
                                      double* scratch) const {
+  // As in a stencil or a filter of one channel, whose taps each add a multiple of one line to another.
+  const bool scales_lines = product_.columns == 1 && product_.depth == 1 && product_.a.row == 1 && product_.c.row == 1;
   for (int64_t piece = pieces.begin; piece < pieces.end; ++piece) {
     const int64_t image = piece / runs_.pieces();
     runs_.for_each(piece % runs_.pieces(), [&](const WindowRun& run) {
-      if (run.tap >= taps.begin && run.tap < taps.end) blocking_.run(product_at(image, run), operands, scratch);
+      if (run.tap < taps.begin || run.tap >= taps.end) return;
+      const StridedProduct p = product_at(image, run);
+      if (!scales_lines) return blocking_.run(p, operands, scratch);
+      for (int64_t group = 0; group < p.matrices; ++group)
+        kernels_->add_scaled(operands.b[p.b.at(group, 0, 0)], operands.a + p.a.at(group, 0, 0), p.rows,
+                             operands.c + p.c.at(group, 0, 0));
     });
   }
 }

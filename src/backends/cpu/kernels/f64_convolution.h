@@ -35,6 +35,7 @@ class F64Convolution {
 
   ConvolutionShape shape_;
   Pass pass_;
+  const F64Microkernels* kernels_;
   WindowRuns runs_;
   int64_t x_pixel_, y_pixel_;  // the elements from one to the next
   StridedProduct product_;     // of the longest run, at the start of each array

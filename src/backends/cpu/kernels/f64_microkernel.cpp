@@ -55,6 +55,14 @@ struct Access {
   }
 };
 
+/// Calls `body(index, access)` for each vector of [0, count).
+template <class Body>
+HWY_INLINE void for_each_access(int64_t count, const Body& body) {
+  int64_t index = 0;
+  for (; index + kDoubleLanes <= count; index += kDoubleLanes) body(index, Access<false>{});
+  if (index < count) body(index, Access<true>{count - index});
+}
+
 /// sum += a * b, leaving the sum in its register, as `accumulate` does.
 HWY_INLINE void multiply_add(Doubles& sum, Doubles a, Doubles b) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
@@ -233,17 +241,21 @@ void multiply_across(const StridedProduct& p, const F64Operands& in) {
     for (int64_t column = 0; column < p.columns; ++column) {
       const double *const a = in.a + p.a.at(0, row, 0), *const b = in.b + p.b.at(0, 0, column);
       double* const c = in.c + p.c.at(0, row, column);
-      const auto multiply = [&](int64_t at, auto access) COTAN_INLINE {
-        Doubles sum = hn::Zero(kDoubles);
-        for (int64_t k = 0; k < depth; ++k)
+      for_each_access(matrices, [&](int64_t at, auto access) COTAN_INLINE {
+        Doubles sum = hn::MulAdd(access.read(a + at), access.read(b + at), hn::Zero(kDoubles));
+        for (int64_t k = 1; k < depth; ++k)
           sum = hn::MulAdd(access.read(a + k * a_step + at), access.read(b + k * b_step + at), sum);
         access.write(adds ? hn::MulAdd(alpha, sum, access.read(c + at)) : alpha * sum, c + at);
-      };
-      int64_t at = 0;
-      for (; at + kDoubleLanes <= matrices; at += kDoubleLanes) multiply(at, Access<false>{});
-      if (at < matrices) multiply(at, Access<true>{matrices - at});
+      });
     }
   }
+}
+
+void add_scaled(double factor, const double* from, int64_t count, double* to) {
+  const Doubles factors = hn::Set(kDoubles, factor);
+  for_each_access(count, [&](int64_t at, auto access) COTAN_INLINE {
+    access.write(hn::MulAdd(factors, access.read(from + at), access.read(to + at)), to + at);
+  });
 }
 
 /// Fills each pair of lanes from its own address.
@@ -311,6 +323,7 @@ const F64Microkernels& table() {
                                           .multiply_tiles = multiply_tiles,
                                           .multiply_dots = multiply_dots,
                                           .multiply_across = multiply_across,
+                                          .add_scaled = add_scaled,
                                           .copy_panels = copy_panels<kPanelColumns>,
                                           .copy_strips = copy_panels<kStripRows>};
   return kTable;

@@ -36,6 +36,8 @@ struct F64Microkernels {
   void (*multiply_dots)(const StridedProduct& product, const F64Operands& operands);
   /// Lanes are matrices, which must be adjacent in A, B and C.
   void (*multiply_across)(const StridedProduct& product, const F64Operands& operands);
+  /// to[i] += factor * from[i], for a product so small that blocking it would take longer.
+  void (*add_scaled)(double factor, const double* from, int64_t count, double* to);
   /// W is `panel_columns`.
   void (*copy_panels)(const PanelCopy& copy);
   /// W is kStripRows, so the transpose of A becomes its strips.

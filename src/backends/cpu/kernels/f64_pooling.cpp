@@ -1,6 +1,7 @@
 // Folds each tap of a window into a piece of the result in turn, while that is in L1.
 #include "backends/cpu/kernels/f64_pooling.h"
 
+#include <bit>
 #include <cmath>
 
 #include "backends/cpu/kernels/window_runs.h"
@@ -9,6 +10,9 @@ namespace cotan::cpu {
 namespace {
 
 constexpr double kCyclesPerElement = 1.5;
+
+/// Without a branch, which random data would mislead.
+int64_t choose(bool condition, int64_t yes, int64_t no) { return no ^ ((yes ^ no) & -int64_t{condition}); }
 
 /// Calls `start(at)` for each element of y, and then `meet(at, value, pixel)` for each input in its window, in order.
 template <class Start, class Meet>
@@ -45,11 +49,9 @@ void window_sum(const PoolShape& shape, const double* x, double* y, int threads)
 void max_pool(const PoolShape& shape, const double* x, double* y, int32_t* winners, int threads) {
   const auto start = [=](int64_t at) { y[at] = -INFINITY, winners[at] = -1; };
   const auto meet = [=](int64_t at, double value, int64_t pixel) {
-    // Without branches, which random data would mislead.
-    const double best[] = {y[at], value};
-    const int32_t where[] = {winners[at], static_cast<int32_t>(pixel)};
-    const int wins = (where[0] < 0) | (!(value <= best[0]) & !std::isnan(best[0]));
-    y[at] = best[wins], winners[at] = where[wins];
+    const bool wins = (winners[at] < 0) | (!(value <= y[at]) & !std::isnan(y[at]));
+    y[at] = std::bit_cast<double>(choose(wins, std::bit_cast<int64_t>(value), std::bit_cast<int64_t>(y[at])));
+    winners[at] = static_cast<int32_t>(choose(wins, pixel, winners[at]));
   };
   fold_windows(shape, x, threads, start, meet);
 }

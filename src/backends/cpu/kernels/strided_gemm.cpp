@@ -20,6 +20,8 @@ constexpr int64_t kFewestTaskRows = 192;
 constexpr int64_t kLargestPartial = 128 * 128;
 // To write a partial sum, and for another core to fetch and add it.
 constexpr double kCyclesPerPartial = 3;
+// For each element of an operand that another core has just written.
+constexpr double kCyclesFromOtherCore = 1;
 // Of integers. It only decides whether threads pay, and how they share.
 constexpr double kCyclesPerIntegerProduct = 0.15;
 
@@ -72,12 +74,16 @@ void StridedGemm::share_among_threads() {
   // The matrices of a batch are cut only as far as it takes for all threads to get as many cells.
   const int64_t cells = workers_ / std::gcd<int64_t>(workers_, matrices_);
   const bool may_split = !wrapping_ && matrices_ == 1 && rows * columns <= kLargestPartial;
-  double best = cell_cycles_;
+  // Threads most likely made the operands by their outermost axis. In a weight's gradient that is the depth.
+  const bool lies_by_depth =
+      std::abs(product_.a.column) > std::abs(product_.a.row) && std::abs(product_.b.row) >= std::abs(product_.b.column);
+  double best = INFINITY;
   for (int64_t splits = 1; splits <= (may_split ? cells : 1); ++splits) {
     const double adding = splits > 1 ? kHandOffCycles + kCyclesPerPartial * rows * columns : 0;
     for (int64_t across = 1; across <= std::min(cells / splits, ceil_div(columns, kGrain)); ++across) {
       const Cell cell{cell_size(rows, cells / splits / across), cell_size(columns, across), cell_size(depth, splits)};
-      const double cycles = cycles_of(cell);
+      const double foreign = lies_by_depth ? static_cast<double>(cell.depth - depth / cells) : 0;
+      const double cycles = cycles_of(cell) + kCyclesFromOtherCore * foreign * (cell.rows + cell.columns);
       if (cycles + adding < best) best = cycles + adding, cell_ = cell, cell_cycles_ = cycles;
     }
   }

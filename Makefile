@@ -56,7 +56,7 @@ test-cards: everything
 	$(BUILD)/bin/cotan_tests --gtest_also_run_disabled_tests --gtest_filter='CudaOtherCards.*:Cards/CudaKernelsFor.*'
 
 # The kernels for narrow weights and for generating, on the instruction sets that this machine may lack: AVX-512 VNNI, and Arm's dot product.
-EMULATED_TESTS ?= IntegerKernels.*:GenerationKernels.*:QuantizedProduct*:CodePanels*:RowDecoder*:DecodedProduct*:StoredWeights.*-*LargeProducts*:*EverySixteenBit*
+EMULATED_TESTS ?= IntegerKernels.*:StridedGemm.*:GenerationKernels.*:QuantizedProduct*:CodePanels*:RowDecoder*:DecodedProduct*:StoredWeights.*-*LargeProducts*:*EverySixteenBit*
 ARM = $(abspath $(BUILD))-arm
 test-emulated: everything
 	@tools/setup emulate

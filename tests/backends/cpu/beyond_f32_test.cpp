@@ -1,5 +1,6 @@
 // Matmuls and windows in f64, and matmuls of integers: each has a kernel, matches `Reference`, and allocates nothing.
 #include <algorithm>
+#include <cmath>
 
 #include "support/allocations.h"
 #include "support/testing.h"

@@ -5,7 +5,7 @@
 
 namespace cotan::cpu {
 
-/// Making one takes some tens of nanoseconds, and allocates nothing.
+/// Making one allocates nothing, and is quick enough to do for each call.
 class F64Blocking {
  public:
   /// It serves all products that have the strides of this one, and no larger sizes.

@@ -82,7 +82,7 @@ void StridedGemm::share_among_threads() {
     const double adding = splits > 1 ? kHandOffCycles + kCyclesPerPartial * rows * columns : 0;
     for (int64_t across = 1; across <= std::min(cells / splits, ceil_div(columns, kGrain)); ++across) {
       const Cell cell{cell_size(rows, cells / splits / across), cell_size(columns, across), cell_size(depth, splits)};
-      const double foreign = lies_by_depth ? static_cast<double>(cell.depth - depth / cells) : 0;
+      const int64_t foreign = lies_by_depth ? cell.depth - depth / cells : 0;  // steps of the depth
       const double cycles = cycles_of(cell) + kCyclesFromOtherCore * foreign * (cell.rows + cell.columns);
       if (cycles + adding < best) best = cycles + adding, cell_ = cell, cell_cycles_ = cycles;
     }

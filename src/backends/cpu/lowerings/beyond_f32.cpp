@@ -1,4 +1,4 @@
-// Matmuls of f64 and of integers, and convolutions and pools of f64, as calls of their kernels. None packs its weights.
+// States f64 and integer matmuls, and f64 convolutions and pools, as calls of their kernels. None packs its weights.
 #include "backends/cpu/lowerings/beyond_f32.h"
 
 #include "backends/cpu/kernels/f64_convolution.h"

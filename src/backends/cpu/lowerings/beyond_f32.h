@@ -1,4 +1,4 @@
-// Products and windows in the types that the f32 kernels do not take: f64, and integers.
+// The products and windows that the f32 lowerings do not take: f64, integers, and the positions of maxima alone.
 #pragma once
 
 #include "backends/cpu/lowering.h"

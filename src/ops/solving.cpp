@@ -57,7 +57,7 @@ Types infer_det(const Node& /*node*/, const Types& operands, const Check& check)
 Value emit_solver(OpKind kind, Values matrices, const Value& b, AttributesPtr attributes) {
   const Shape own = leading_axes(with_rank(matrices[0], b.rank()).shape());
   const Shape leading = broadcast_shapes(own, leading_axes(b.shape()), Check(op_of(kind).name, b));
-  const Value sides = broadcast_to(b, with_matrix(leading, b.shape()[-2], b.shape()[-1]));
+  Value sides = broadcast_to(b, with_matrix(leading, b.shape()[-2], b.shape()[-1]));
   if (sides.shape().element_count() == 0) return sides;
 
   Ints order, shared, kept_sizes;

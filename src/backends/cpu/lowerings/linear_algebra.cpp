@@ -22,7 +22,7 @@ struct Method {
   std::function<void(const MatrixCall&, const ProductResources&)> compute;
   int64_t work_elements = 0;
   bool has_products = false;
-  double cycles = 0;  ///< Roughly, for each element of the last operand and each column of the first.
+  double cycles = 0;  ///< Roughly, for each element of the first operand and each column of the last.
 };
 
 /// `LuSolve` and `Det` have the matrix only for their derivatives.
@@ -37,7 +37,7 @@ class Batch {
     const Shape &first = site.operands[0].shape, &last = site.operands.back().shape;
     sizes_ = {first[-2], first[-1], last[-1]};
     count_ = leading_axes(first).element_count();
-    cycles_ = kCyclesPerMatrix + method_.cycles * static_cast<double>(last.element_count() / count_ * first[-1]);
+    cycles_ = kCyclesPerMatrix + method_.cycles * static_cast<double>(first[-2] * first[-1] * last[-1]);
     const bool shares_products = method_.has_products && count_ < site.threads;
     product_threads_ = shares_products ? site.threads : 1;
     workers_ = shares_products ? 1 : static_cast<int>(std::min<int64_t>(site.threads, count_));

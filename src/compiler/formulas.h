@@ -1,4 +1,4 @@
-// How graphs in f64 are scheduled for a device that interprets its kernels.
+// How graphs in f64 are scheduled for a target that `runs_formulas`.
 //
 // Such a graph is seldom layers. It is a long formula in a few arrays and many single numbers, and its gradient ends in
 // a sum over all the data for each of those numbers. All that can be one pass over the data.
@@ -8,12 +8,9 @@
 
 namespace cotan {
 
-/// A `Target` may be this too, if its kernels have no registers or bindings to run out of. Its groups in f64 then have
-/// these limits, and its long totals are reductions down one column, which any number of threads can share.
-struct RunsFormulas {
-  static constexpr size_t kMaxTasks = 256;
-  static constexpr int kMaxAccesses = 256;
-};
+/// The limits of a group in f64.
+inline constexpr size_t kMaxFormulaTasks = 256;
+inline constexpr int kMaxFormulaAccesses = 256;
 
 /// Whether the node reduces many numbers in f64 to one. Fewer are best left a row, which what follows them can join.
 inline bool is_long_total(const Graph& graph, const Node& node) {

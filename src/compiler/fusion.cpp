@@ -24,16 +24,15 @@ class Fuser {
  public:
   Fuser(const Graph& graph, const TaskGraph& tasks, const Target& target)
       : graph_(graph), tasks_(tasks), target_(target), groups_(tasks.tasks.size()) {
-    const bool runs_formulas = dynamic_cast<const RunsFormulas*>(&target) != nullptr;
     for (TaskId id = 0; id < std::ssize(tasks.tasks); ++id) {
       groups_[id].tasks = {id};
       if (task(id).is_fusable())
         groups_[id].domain = *find_domain(tasks, groups_[id].tasks, target.max_kernel_accesses);
       group_of_.push_back(id);
       times_.push_back(id);
-      is_formula_.push_back(runs_formulas && reads_f64(task(id)));
+      is_formula_.push_back(target.runs_formulas && reads_f64(task(id)));
     }
-    if (runs_formulas) bring_coefficients_forward();
+    if (target.runs_formulas) bring_coefficients_forward();
   }
 
   std::vector<Group> run() && {
@@ -97,14 +96,14 @@ class Fuser {
     const int from = group_of_[first], into = group_of_[second];
     const Group &a = groups_[from], &b = groups_[into];
     const bool is_formula = is_formula_[from] || is_formula_[into];
-    const size_t max_tasks = is_formula ? RunsFormulas::kMaxTasks : kMaxGroupTasks;
+    const size_t max_tasks = is_formula ? kMaxFormulaTasks : kMaxGroupTasks;
     if (from == into || a.tasks.size() + b.tasks.size() > max_tasks) return;
     if (a.domain.count() != b.domain.count() && !a.domain.row_reduction && !b.domain.row_reduction) return;
 
     merged_.clear();
     std::ranges::merge(a.tasks, b.tasks, std::back_inserter(merged_));
     const std::optional<Domain> domain =
-        find_domain(tasks_, merged_, is_formula ? RunsFormulas::kMaxAccesses : target_.max_kernel_accesses);
+        find_domain(tasks_, merged_, is_formula ? kMaxFormulaAccesses : target_.max_kernel_accesses);
     if (!domain || !unite(from, into, merged_)) return;
     groups_[into].tasks = merged_;
     groups_[into].domain = *domain;

@@ -25,7 +25,7 @@ enum class LargeMatrices : uint8_t { Scaled, Kept };
 /// That is right only for moderate scales, so it adds an output for each fold: an assumption, as `Backend` describes.
 Graph fold_channel_scales(Graph graph, bool may_assume = true, LargeMatrices large = LargeMatrices::Scaled);
 
-/// A target that `RunsFormulas` shares its long totals among threads as they are.
+/// A target that `runs_formulas` shares its long totals among threads as they are.
 enum class LongTotals : uint8_t { Split, Kept };
 
 /// Splits each reduction of a few very long rows in two, so that the first half has rows enough for every thread.

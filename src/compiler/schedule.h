@@ -29,6 +29,9 @@ class Target {
   int max_kernel_accesses = 24;  ///< Loads and stores in a group, beyond which fusion stops. At least 4.
   /// So much freed memory is kept from reuse, oldest out first. Steps that share none can then run side by side.
   size_t resting_bytes = 0;
+  /// Whether its kernels have no registers or bindings to run out of. Its groups in f64 may then be large, and its long
+  /// totals are reductions down one column, which any number of threads can share (formulas.h).
+  bool runs_formulas = false;
 };
 
 enum class Storage : uint8_t { Arena, Input, Parameter, Output, Constant };

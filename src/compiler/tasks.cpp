@@ -117,7 +117,7 @@ class TaskBuilder {
     task.operands.reserve(node.operands.size());
     for (const ValueId operand : node.operands) task.operands.push_back(sources_[operand]);
     task.destination = broadcast(dense_view(type.shape), task.operands[0].view.shape);
-    task.is_one_column = is_long_total(graph_, node) && dynamic_cast<const RunsFormulas*>(&target_) != nullptr;
+    task.is_one_column = target_.runs_formulas && is_long_total(graph_, node);
     return add_with_result(std::move(task), type);
   }
 

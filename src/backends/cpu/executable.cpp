@@ -23,11 +23,12 @@ constexpr int kMaxKernelAccesses = 24;
 constexpr size_t kBytesPerStep = 2048;
 constexpr size_t kLargeStepBytes = 256 << 10;  // takes a hundred times as long as reading the clock
 
-class CpuTarget : public Target, public RunsFormulas {
+class CpuTarget : public Target {
  public:
   CpuTarget() {
     alignment = kCacheLineBytes;
     max_kernel_accesses = kMaxKernelAccesses;
+    runs_formulas = true;
   }
 
   bool fuses(const Graph& graph, const Node& node) const override {
@@ -207,7 +208,7 @@ class CpuExecutable : public Executable, public BorrowsArena {
 
  private:
   void run_step(const CompiledStep& step, const Call& call, char* arena) const {
-    void* pointers[2 * kMaxCallTensors + RunsFormulas::kMaxAccesses];
+    void* pointers[2 * kMaxCallTensors + kMaxFormulaAccesses];
     for (size_t index = 0; index < step.addresses.size(); ++index) {
       const auto& [place, byte_offset] = step.addresses[index];
       pointers[index] = place ? locate(*place, call, arena) + byte_offset : nullptr;

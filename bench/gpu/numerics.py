@@ -24,7 +24,7 @@ SIGNALS = [(1024, 4096), (64, 10_007)]
 CASES: dict[str, tuple[Function, list[Any]]] = {
     "solve": (lambda m, a: m.solve(a, a[..., :1] + 1), MATRICES),
     "cholesky": (lambda m, a: m.cholesky(a), MATRICES),
-    "qr": (lambda m, a: m.qr(a)[0] + a, MATRICES),
+    "qr": (lambda m, a: m.qr(a)[0] ** 2, MATRICES),
     "eigh": (lambda m, a: m.eigh(a)[0], MATRICES),
     "svd": (lambda m, a: m.svd(a, full_matrices=False)[1], MATRICES),
     "rfft": (lambda m, x: m.rfft(x), SIGNALS),

@@ -36,6 +36,8 @@ Value fourier(const Value& x, const FourierAttributes& transform);
 
 /// The same from smaller transforms, and in the end from matmuls.
 Value decomposed_fourier(const Value& x, const FourierAttributes& transform);
+/// A real transform from a complex one of the same length.
+Value real_from_complex(const Value& x, const FourierAttributes& transform);
 
 /// Bools [bins, 2]: whether a bin of a real signal's spectrum is its own mirror image.
 Value is_own_mirror(Graph& graph, const FourierAttributes& transform);

@@ -107,14 +107,22 @@ Value as_real_spectrum(const Value& bins, const FourierAttributes& transform) {
   return where(is_own_mirror(graph, transform) & equal(graph.iota({2}), 1), 0, bins);
 }
 
-}  // namespace
-
-Value decomposed_fourier(const Value& x, const FourierAttributes& transform) {
+Value by_rows(decltype(transform_rows) method, const Value& x, const FourierAttributes& transform) {
   const int64_t rows = transform.rows(x.shape());
   const Shape points = transform.reads_reals() ? Shape{rows, transform.length, 1} : Shape{rows, transform.bins(), 2};
   const Value operand = reshape_to(transform.gives_reals() ? as_real_spectrum(x, transform) : x, points);
-  const Value result = reshape_to(transform_rows(operand, transform), transform.result_shape(x.shape()));
+  const Value result = reshape_to(method(operand, transform), transform.result_shape(x.shape()));
   return transform.reads_reals() ? as_real_spectrum(result, transform) : result;
+}
+
+}  // namespace
+
+Value decomposed_fourier(const Value& x, const FourierAttributes& transform) {
+  return by_rows(transform_rows, x, transform);
+}
+
+Value real_from_complex(const Value& x, const FourierAttributes& transform) {
+  return by_rows(as_complex, x, transform);
 }
 
 }  // namespace cotan

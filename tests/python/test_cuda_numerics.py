@@ -13,7 +13,20 @@ pytestmark = pytest.mark.skipif(DEVICE != NAMED and not cotan.is_available(DEVIC
 in_both_types = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 MANY = 33_000  # more than one call of a batched routine takes
-SQUARES = [(1, 1), (1, 5), (MANY, 3), (7, 32), (1, 33), (7, 33), (2, 129), (3, 129), (2, 300), (3, 300), (1, 1030)]
+SQUARES = [
+    (1, 1),
+    (1, 5),
+    (MANY, 3),
+    (7, 16),
+    (7, 17),
+    (1, 33),
+    (7, 33),
+    (2, 129),
+    (3, 129),
+    (2, 300),
+    (3, 300),
+    (1, 1030),
+]
 TALL = [(1, 40, 3), (MANY, 4, 3), (2, 2000, 9), (20, 2000, 9), (5, 33, 32), (2, 90, 33), (3, 90, 33), (1, 700, 260)]
 
 
@@ -138,17 +151,18 @@ def check_factors(a):
 
 
 @in_both_types
-@pytest.mark.parametrize("shape", [(1, 1, 1), (7, 32, 32), (2, 33, 33), *TALL], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (7, 32, 32), (2, 33, 33), (1, 65, 64), (17, 260, 260), *TALL], ids=str)
 def test_qr_and_svd(dtype, shape):
     check_factors(normal(dtype, *shape))
 
 
 @in_both_types
-@pytest.mark.parametrize(("rows", "n"), [(6, 6), (50, 20), (50, 40), (130, 130)])
+@pytest.mark.parametrize(("rows", "n"), [(6, 6), (16, 16), (32, 32), (50, 20), (50, 40), (130, 130), (200, 200)])
 def test_matrices_of_low_rank_or_falling_values_among_others(dtype, rows, n):
     a = normal(dtype, 8, rows, n)
     u, _, vh = np.linalg.svd(a[0], full_matrices=False)
     a[1], a[2], a[3, :, 1] = 0, 1, 0
+    a[7, :, :-1] = 1
     for index, digits in (4, 3), (5, 6), (6, 14):
         a[index] = u * np.logspace(0, -digits, n) @ vh
     check_factors(a)
@@ -215,7 +229,7 @@ def test_transforms(dtype, rows, n):
 
 
 @in_both_types
-@pytest.mark.parametrize("n", [7, 64, 254, 1009, 3**9, 20_011, 1 << 16])
+@pytest.mark.parametrize("n", [7, 64, 254, 1009, 2018, 3**9, 2 * 3**9, 20_011, 40_022, 1 << 16])
 def test_a_transform_reads_neither_other_rows_nor_the_imaginary_parts_that_must_be_zero(dtype, n):
     x, bins = normal(dtype, 6, n), normal(dtype, 6, n // 2 + 1, 2)
     expected = as_pairs(np.fft.rfft(wide(x))), np.fft.irfft(bins @ [1, 1j], n)

@@ -1,4 +1,4 @@
-// Binds what linear algebra takes from cuBLAS: triangular solves, and batches of LU and QR. Graphs can hold them all.
+// Binds what linear algebra takes from cuBLAS: triangular solves, and batches of LU. Graphs can hold them all.
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/solvers.h"
 
@@ -28,8 +28,6 @@ struct Blas {
       solve_batch{library["cublasStrsmBatched"], library["cublasDtrsmBatched"]};
   Twins<int(Handle, int rows, void* a, int, void* pivots, void* status, int count)> lu_batch{
       library["cublasSgetrfBatched"], library["cublasDgetrfBatched"]};
-  Twins<int(Handle, int rows, int columns, void* a, int, void* weights, int* bad_argument, int count)> qr_batch{
-      library["cublasSgeqrfBatched"], library["cublasDgeqrfBatched"]};
 };
 
 const Blas& blas() {
@@ -108,15 +106,6 @@ StackRoutine batched_lu(Card& card, const Stack& stack) {
     return blas().lu_batch[stack.dtype](handle, stack.rows, memory[0], stack.rows, memory[1], memory[2], count);
   };
   return routine_of(card, {.most_matrices = stack.batch(), .tables = 1}, 3, call);
-}
-
-StackRoutine batched_qr(Card& card, const Stack& stack) {
-  const auto call = [=](Handle handle, int count, void* const* memory) {
-    int bad_argument = 0;  // as the status also says
-    return blas().qr_batch[stack.dtype](handle, stack.rows, stack.columns, memory[0], stack.rows, memory[1],
-                                        &bad_argument, count);
-  };
-  return routine_of(card, {.most_matrices = stack.batch(), .tables = 2}, 3, call);
 }
 
 }  // namespace cotan::cuda

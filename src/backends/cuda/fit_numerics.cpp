@@ -5,8 +5,8 @@
 #include "backends/cuda/rewrites.h"
 #include "backends/cuda/solvers.h"
 #include "cotan/ops.h"
-#include "ops/building.h"
 #include "ops/fourier.h"
+#include "ops/matrices.h"
 #include "ops/rewrite.h"
 
 namespace cotan::cuda {
@@ -36,27 +36,31 @@ Values scaled_eigh(const Value& a) {
 }
 
 Values scaled_svd(const Value& a) {
-  if (a.shape()[-2] > a.shape()[-1] && a.shape()[-1] <= kMostJacobiRows) {  // only their R can go in a batch
+  if (a.shape()[-2] > a.shape()[-1] && a.shape()[-1] <= kMostJacobiSvdRows) {  // only their R can go in a batch
     const Values qr = scaled_qr(a), factors = scaled_svd(qr[1]);
     return {matmul(qr[0], factors[0]), factors[1], factors[2]};
   }
   const Value scale = magnitude(a, {-2, -1});
   const Values factors = emit_all(OpKind::Svd, {a / scale});
-  return {factors[0], factors[1] * without_rows(scale), factors[2]};
+  const Value s = factors[1] * without_rows(scale);
+  if (a.shape()[-2] > kMostJacobiSvdRows) return {factors[0], s, factors[2]};
+  // Jacobi's rotations leave the vectors' lengths off by up to 150 roundings, and their angles by far fewer.
+  const Value &u = factors[0], &vh = factors[2];
+  return {u / sqrt(column_sums(u * u)), s, vh / sqrt(row_sums(vh * vh))};
 }
 
 }  // namespace
 
 Graph fit_transforms(Graph graph) {
-  const auto is_scaled = [](const Node& node) {
-    return node.kind == OpKind::Fourier && attributes<FourierAttributes>(node).scale != 1;
-  };
-  if (std::ranges::none_of(graph.nodes(), is_scaled)) return graph;
-  return rewrite(graph, [&](const Application& op, size_t) -> Values {
-    if (!is_scaled(op.node)) return {};
+  if (std::ranges::count(graph.nodes(), OpKind::Fourier, &Node::kind) == 0) return graph;
+  return rewrite(graph, [](const Application& op, size_t) -> Values {
+    if (op.node.kind != OpKind::Fourier) return {};
     FourierAttributes transform = op.attributes<FourierAttributes>();
     const double scale = std::exchange(transform.scale, 1);
-    return {fourier(op[0], transform) * scale};
+    // cuFFT takes real rows of an odd length in pairs, so that each gets the other's rounding errors and NaNs.
+    const bool would_mix_rows = transform.is_real && transform.length % 2 == 1 && transform.rows(op[0].shape()) > 1;
+    const Value sums = would_mix_rows ? real_from_complex(op[0], transform) : fourier(op[0], transform);
+    return {scale == 1 ? sums : sums * scale};
   });
 }
 

@@ -44,14 +44,14 @@ StackRoutine batched_triangular(Card& card, const Stack& stack, const Triangular
 StackRoutine single_cholesky(Card& card, const Stack& stack);
 StackRoutine batched_cholesky(Card& card, const Stack& stack);
 
-// (a, weights, status). They leave R, and below it each reflection's vector without its leading 1.
+// (a, weights, status). The first leaves R above the vectors of its reflections, and the second turns those into Q.
 StackRoutine single_qr(Card& card, const Stack& stack);
-StackRoutine batched_qr(Card& card, const Stack& stack);
-/// Turns that into Q.
 StackRoutine single_q(Card& card, const Stack& stack);
 
-/// The largest matrices for Jacobi's method, which must be square.
-inline constexpr int kMostJacobiRows = 32;
+/// Beyond this, Jacobi's method has several times the error of the other, and is not much faster.
+inline constexpr int kMostJacobiEighRows = 16;
+/// The library's limit. These matrices must be square.
+inline constexpr int kMostJacobiSvdRows = 32;
 
 // (a, values, status)
 StackRoutine jacobi_eigh(Card& card, const Stack& stack);

@@ -10,7 +10,7 @@
 namespace cotan::cuda {
 namespace {
 
-constexpr int kWarpThreads = 32;
+constexpr int kWarpThreads = 32, kMostWarps = 32;
 
 constexpr std::string_view kTable = R"(
 KERNEL(256)(char* first, char** table, i64 count, i64 bytes) {
@@ -77,20 +77,53 @@ KERNEL(256)(const T* factors, const i32* pivots, T* result, i64 count, i64 rows,
 }
 )";
 
-// cuBLAS has no batched routine for this. A thread takes a column of the identity through the reflections.
-constexpr std::string_view kReflect = R"(
-KERNEL(256)(const T* vectors, const T* weights, T* q, i64 count, i64 rows, i64 columns) {
-  const i64 matrix = thread_in_grid() / columns, column = thread_in_grid() % columns;
-  if (matrix >= count) return;
-  T* __restrict__ own = q + matrix * rows * columns + column;
-  for (i64 row = 0; row < rows; ++row) own[row * columns] = row == column;
-  for (i64 step = column; step >= 0; --step) {
-    const T* __restrict__ vector = vectors + (matrix * columns + step) * rows;
-    f64 sum = own[step * columns];
-    for (i64 row = step + 1; row < rows; ++row) sum += vector[row] * own[row * columns];
-    const T share = sum * weights[matrix * columns + step];
-    own[step * columns] -= share;
-    for (i64 row = step + 1; row < rows; ++row) own[row * columns] -= share * vector[row];
+// Householder's QR for batches. cuBLAS has no routine for their Q, and the reflections that it finds are not orthogonal
+// where a column's squares underflow, as they soon do in a matrix of low rank.
+//
+// A block takes a column-major matrix, and a warp a column, of which each lane keeps to its own rows. R is left above
+// the reflections' vectors, whose leading 1 is not stored.
+constexpr std::string_view kQr = R"(
+#define OWN_ROWS for (i64 row = threadIdx.x % 32; row < rows; row += 32)
+
+template <class Number> INLINE Number warp_sum(Number x) {
+  combine_members<32>(x, [](Number a, Number b) { return a + b; });
+  return x;
+}
+
+INLINE void find_reflection(T* column, T* weight, i64 step, i64 rows) {
+  f64 head = 0, below = 0;
+  OWN_ROWS {
+    if (row == step) head = column[row];
+    if (row > step) below += f64(column[row]) * column[row];
+  }
+  head = warp_sum(head), below = warp_sum(below);
+  const bool is_done = below < 1e-290;  // columns start with a magnitude of 1, beside which this is nothing
+  const f64 diagonal = is_done ? head : -copysign(sqrt(head * head + below), head);
+  const f64 scale = is_done ? 0 : 1 / (head - diagonal);
+  OWN_ROWS if (row >= step) column[row] = row == step ? diagonal : column[row] * scale;
+  if (threadIdx.x == 0) *weight = is_done ? 0 : (diagonal - head) / diagonal;
+}
+
+INLINE void reflect(T* __restrict__ column, const T* vector, T weight, i64 step, i64 rows) {
+  T share = 0;
+  OWN_ROWS if (row >= step) share += (row == step ? 1 : vector[row]) * column[row];
+  share = warp_sum(share) * weight;
+  OWN_ROWS if (row >= step) column[row] -= (row == step ? 1 : vector[row]) * share;
+}
+
+KERNEL(1024)(T* a, T* weights, T* q, i64 rows, i64 columns) {
+  const i64 warp = threadIdx.x / 32, warps = blockDim.x / 32, start = blockIdx.x * rows * columns;
+  a += start, weights += blockIdx.x * columns;
+  for (i64 step = 0; step < columns; ++step) {
+    if (warp == 0) find_reflection(a + step * rows, weights + step, step, rows);
+    __syncthreads();
+    for (i64 column = step + 1 + warp; column < columns; column += warps)  // so the next step's is the first warp's
+      reflect(a + column * rows, a + step * rows, weights[step], step, rows);
+  }
+  for (i64 column = warp; q && column < columns; column += warps) {
+    T* own = q + start + column * rows;
+    OWN_ROWS own[row] = row == column;
+    for (i64 step = column; step >= 0; --step) reflect(own, a + step * rows, weights[step], step, rows);
   }
 }
 )";
@@ -148,23 +181,25 @@ class MatrixStep {
   }
 
   void qr() {
-    const Argument a = column_major(), weights = like(vectors()), status = integers();
-    const bool is_batched = stack_.count > 1 && stack_.count * 1024 >= int64_t{stack_.rows} * stack_.columns;
-    call(is_batched ? batched_qr : single_qr, {a, weights, status});
-    give(1, a, stack_, {.is_upper = true});
-    if (!site_.has_result(0)) return;
-    if (is_batched) {
-      return launch(kReflect, stack_.count * stack_.columns,
-                    {a, weights, site_.result(0), stack_.count, stack_.rows, stack_.columns});
+    const Argument a = column_major(), weights = like(vectors());
+    if (stack_.count * 4096 >= int64_t{stack_.rows} * stack_.columns) {
+      const Argument q = site_.has_result(0) ? like(stack_) : Argument();
+      const int warps = std::clamp(stack_.columns / 2, 1, kMostWarps);
+      site_.launch(source_of(kQr), {stack_.count, warps * kWarpThreads}, {a, weights, q, stack_.rows, stack_.columns});
+      give(1, a, stack_, {.is_upper = true});
+      return give(0, q, stack_);
     }
-    call(single_q, {a, weights, status});
+    const Argument status = integers();
+    call(single_qr, {a, weights, status});
+    give(1, a, stack_, {.is_upper = true});
+    if (site_.has_result(0)) call(single_q, {a, weights, status});
     give(0, a, stack_);
   }
 
   void eigh() {
     stack_.wants_vectors = site_.has_result(1);
     const Argument a = symmetric(), values = like(vectors()), status = integers();
-    call(stack_.rows <= kMostJacobiRows ? jacobi_eigh : divided_eigh, {a, values, status});
+    call(stack_.rows <= kMostJacobiEighRows ? jacobi_eigh : divided_eigh, {a, values, status});
     give(0, values, vectors(), {.status = status});
     give(1, a, stack_, {.status = status});
   }
@@ -175,7 +210,7 @@ class MatrixStep {
     const Argument a = column_major(), s = like(vectors()), u = like(stack_), v = like(squares);
     const Argument status = integers(), turns = integers();
     site_.clear(turns);
-    call(stack_.rows <= kMostJacobiRows ? jacobi_svd : single_svd, {a, s, u, v, status, turns});
+    call(stack_.rows <= kMostJacobiSvdRows ? jacobi_svd : single_svd, {a, s, u, v, status, turns});
     give(0, u, stack_, {.status = status});
     give(1, s, vectors(), {.status = status});
     give(2, v, squares, {.is_turned = true, .turns = turns, .status = status});
@@ -193,8 +228,10 @@ class MatrixStep {
   /// An i32 for each matrix.
   Argument integers() { return site_.scratch(stack_.count * sizeof(int32_t)); }
 
+  std::string source_of(std::string_view kernel) const { return Definitions().type("T", stack_.dtype).before(kernel); }
+
   void launch(std::string_view kernel, int64_t threads, Arguments arguments) {
-    site_.launch(Definitions().type("T", stack_.dtype).before(kernel), launch_for(threads), std::move(arguments));
+    site_.launch(source_of(kernel), launch_for(threads), std::move(arguments));
   }
 
   /// From a column-major stack to a row-major one, which may take only its first rows.

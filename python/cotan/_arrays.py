@@ -19,6 +19,8 @@ def dense(data: Any, wide_floats: bool) -> tuple[Any, bool]:
 
     The array is None if the library has no type for the elements.
     """
+    if isinstance(data, (np.float32, np.float64)):  # a fitted number, for which all below would outlast a small model
+        return np.asarray(data), False
     if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
         if hasattr(data, "contiguous"):  # PyTorch
             return data.contiguous(), False

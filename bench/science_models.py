@@ -80,6 +80,23 @@ def predators(steps: int, trajectories: tuple[int, ...]) -> Model:
     return Model(f"{steps:,} Runge-Kutta steps, {count}", loss, fitted, data)
 
 
+def pendulum(steps: int) -> Model:
+    """A damped pendulum, by the semi-implicit Euler method. A step is so short that XLA compiles both loops whole."""
+    dt = 0.005
+
+    def loss(m: Any, gravity: Array, damping: Array, angle: Array, speed: Array, seen: Array) -> Array:
+        def step(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+            angle, speed = state
+            speed = speed - dt * (gravity * m.sin(angle) + damping * speed)
+            return (angle + dt * speed, speed), angle
+
+        error = m.scan(step, (angle, speed), None, length=steps)[1] - seen
+        return m.mean(error * error)
+
+    data = {"angle": 1.0, "speed": 0.0, "seen": np.cos(3 * dt * np.arange(steps))}
+    return Model(f"{steps:,} short steps of a pendulum", loss, {"gravity": 9.81, "damping": 0.3}, data)
+
+
 def circuits(count: tuple[int, ...], nodes: int) -> Model:
     """The voltages that given currents cause in networks of conductances."""
 
@@ -112,6 +129,7 @@ MODELS: dict[str, Callable[[], Model]] = {
     "mlp": lambda: mlp(1024, [16, 128, 128, 1]),
     "ode": lambda: predators(2000, ()),
     "odes": lambda: predators(2000, (256,)),
+    "pendulum": lambda: pendulum(2000),
     "solve": lambda: circuits((), 512),
     "solves": lambda: circuits((1000,), 8),
     "spectrum": lambda: spectrum(32, 4096),

@@ -125,7 +125,8 @@ Graph random_loop(uint64_t seed) {
   const Shape shapes[] = {{3}, {3}, {2, 3}, {15, 3}, {16, 3}, {31, 3}};
   const Shape shape = shapes[random() % std::size(shapes)];
   Ints stacked = shape.to_vector();
-  stacked.insert(stacked.begin(), 5);
+  const int64_t steps = shape.rank() == 1 && seed % 2 == 0 ? 19 : 5;  // a whole stretch and a part, or none
+  stacked.insert(stacked.begin(), steps);
   Graph g;
   const Value first = g.input("first", shape, dtype), own = g.input("own", shape, dtype);
   const Value weights = g.input("weights", {3, 3}, dtype), table = g.input("table", {7}, dtype);
@@ -134,9 +135,9 @@ Graph random_loop(uint64_t seed) {
     const Value second = random() % 3 ? tanh(body.last(1)) : carry[0];
     return std::pair(Values{sin(body.last(0)), second, carry[2] + 1}, Values{body.any(), sum(body.last(2))});
   };
-  const auto [last, ys] =
-      scan(step, {first, own * 0.5, g.full({}, 0, random() % 2 ? I32 : I64)},
-           {g.input("xs", Shape(stacked), dtype), g.input("shared", {5, 3}, dtype)}, {.reverse = random() % 3 == 0});
+  const auto [last, ys] = scan(step, {first, own * 0.5, g.full({}, 0, random() % 2 ? I32 : I64)},
+                               {g.input("xs", Shape(stacked), dtype), g.input("shared", {steps, 3}, dtype)},
+                               {.reverse = random() % 3 == 0});
   g.set_outputs({sum(last[0] * last[1]) + sum(sin(ys[0])) + sum(ys[1]) * 0.1, last[0], last[2], ys[0], ys[1]});
   switch (random() % 4) {
     case 0: return g;
@@ -282,6 +283,50 @@ TEST(SmallLoops, TheGradientOfAMaximumFindsItsWinnerHoweverThatIsRounded) {
   EXPECT_EQ(check(grad_with_loss(g, {"x", "scales"})).driven, 0);
 }
 
+TEST(SmallLoops, StretchesEndAtAnyStep) {
+  for (const int64_t steps : {15, 16, 17, 32, 47}) {
+    for (const DType dtype : {F32, F64}) {
+      Graph g;
+      const Value rate = g.input("rate", {}, dtype), forces = g.input("forces", {steps, 2}, dtype);
+      const auto step = [&](const Value& x, const Value& force) {
+        const Value next = x + 0.1 * (reverse(x, {0}) * cos(force) - rate * rate * x);
+        return std::pair(next, exp(next) * force);
+      };
+      const auto [last, ys] = scan(step, g.input("x", {2}, dtype), forces, {.reverse = steps % 2 == 0});
+      g.set_outputs({sum(last) + sum(ys), last, ys});
+      EXPECT_EQ(check(grad_with_loss(g, {"x", "rate", "forces"})).programs, 2);
+    }
+  }
+}
+
+TEST(SmallLoops, AStretchHoldsRegistersOfBothWidths) {
+  Graph g;
+  const Value gain = g.input("gain", {}), limit = g.input("limit", {}, F64), table = g.input("table", {37}, F64);
+  const auto step = [&](const Values& c, const Values& x) {
+    const Value wide = where((limit * limit >= 0) & (x[0] < c[0]), sin(c[0]), x[0] * limit) + gather(table, c[2]);
+    return std::pair(Values{wide, tanh(c[1] * gain + x[1]), c[2] + 1, wide < x[0], x[0]},
+                     Values{c[3], c[1] * x[1], c[4] * wide, x[0] * 2});
+  };
+  const auto [last, ys] = scan(step, {limit, gain, g.full({}, 0, I32), limit < 0, limit},
+                               {g.input("wide", {37}, F64), g.input("narrow", {37})});
+  g.set_outputs({last[0], last[1], last[2], last[3], last[4], ys[0], ys[1], ys[2], ys[3]});
+  EXPECT_EQ(check(g).programs, 1);
+}
+
+TEST(SmallLoops, AChainHandsItsResultToEveryOperand) {
+  for (const DType dtype : {F32, F64}) {
+    Graph g;
+    const Value rate = g.input("rate", {}, dtype);
+    const auto step = [&](const Value& x, const Value& force) {
+      const Value growth = exp(cos(force * x - rate)), root = sqrt(2 / (growth * growth + 1)) / (rate * rate + 1);
+      return std::pair(sin(tanh(log(root + 1) + x * 0.5) * x + force), root);
+    };
+    const auto [last, ys] = scan(step, g.input("x", {}, dtype), g.input("forces", {20}, dtype));
+    g.set_outputs({sum(last) + sum(ys), last, ys});
+    EXPECT_EQ(check(grad_with_loss(g, {"x", "rate"})).programs, 2);
+  }
+}
+
 TEST(SmallLoops, CarriesMayTradePlaces) {
   Graph g;
   const Value x = g.input("x", {4}, F64);
@@ -289,7 +334,7 @@ TEST(SmallLoops, CarriesMayTradePlaces) {
     return std::pair(Values{c[1], c[0], concat({slice(c[2], 0, {1, 4}), next}), c[0] + c[1], c[0] + c[1], x},
                      c[3] * c[5]);
   };
-  auto [last, ys] = scan(step, {x, x * 2, x * 3, x * 4, x * 5, x * 6}, g.input("xs", {7, 1}, F64));
+  auto [last, ys] = scan(step, {x, x * 2, x * 3, x * 4, x * 5, x * 6}, g.input("xs", {23, 1}, F64));
   last.push_back(ys);
   g.set_outputs(last);
   EXPECT_EQ(check(g).programs, 1);

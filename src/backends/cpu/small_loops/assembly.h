@@ -5,7 +5,7 @@
 
 namespace cotan::cpu::small_loops {
 
-/// It throws `Unsuitable` if the registers are too many.
-Program assemble(LoopTerms loop, bool has_lanes);
+/// A `While` has no known `steps`. It throws `Unsuitable` if the registers are too many.
+Program assemble(LoopTerms loop, int64_t trajectories, std::optional<int64_t> steps);
 
 }  // namespace cotan::cpu::small_loops

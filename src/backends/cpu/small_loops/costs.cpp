@@ -2,6 +2,8 @@
 // element, since it goes through memory each time.
 #include "backends/cpu/small_loops/costs.h"
 
+#include <map>
+
 #include "backends/cpu/thread_pool.h"
 #include "ops/loops.h"
 
@@ -12,6 +14,8 @@ constexpr double kVectorBytes = 32;
 
 // A program's.
 constexpr double kPerRun = 10, kPerInstruction = 2.5, kPerVectorOfBlock = 1.25, kPerLaneAlone = 2;
+constexpr double kPerChainedInstruction = 3.25, kThroughMemory = 9;
+constexpr size_t kInstructionsInFlight = 16;  // the core starts none before the one so far back has ended
 // Both sides compute these in the same way.
 constexpr double kPerVectorOfFunction = 25, kPerLibraryCall = 50;
 // The driver's. A step has a kernel or two, and copies. A call is any op that cannot be fused into those.
@@ -35,6 +39,39 @@ double cycles_of_instruction(const Operation& operation, int lanes) {
   const bool is_vectorised = code == Code::Compute || code == Code::MultiplyAdd || code == Code::Copy;
   return kPerInstruction + (is_vectorised ? kPerVectorOfBlock * vectors_in(lanes, from) : kPerLaneAlone * lanes / 2);
 }
+
+std::span<const uint16_t> registers_read(const Operation& operation, const Instruction& instruction) {
+  const auto [code, kind, from, to] = operation;
+  if (code == Code::MultiplyAdd || kind == OpKind::Select) return instruction.operands;
+  const bool is_binary = code == Code::Compute && kind >= OpKind::Add && kind != OpKind::Cast;
+  return std::span(instruction.operands).first(code == Code::Load ? 0 : is_binary ? 2 : 1);
+}
+
+/// A core that takes up instructions in order, and carries out each when its operands are there.
+class Core {
+ public:
+  /// `shift` is added to every place.
+  void play(const Run& run, size_t shift) {
+    now_ += kPerRun;
+    for (const Instruction& instruction : run.instructions) {
+      now_ += run.chain_handler ? kPerChainedInstruction : kPerInstruction;
+      if (ends_.size() >= kInstructionsInFlight) now_ = std::max(now_, ends_[ends_.size() - kInstructionsInFlight]);
+      double start = now_;
+      for (const uint16_t place : registers_read(run.operation, instruction))
+        start = std::max(start, place == kLatest ? ends_.back() : arrivals_[place + shift]);
+      const double end = ends_.emplace_back(start + latency_of(run.operation));
+      if (writes_register(run.operation.code)) arrivals_[instruction.result + shift] = end + kThroughMemory;
+      last_end_ = std::max(last_end_, end);
+    }
+  }
+
+  double cycles() const { return last_end_; }
+
+ private:
+  double now_ = 0, last_end_ = 0;
+  std::vector<double> ends_;           // of each instruction so far
+  std::map<size_t, double> arrivals_;  // for each register
+};
 
 /// The multiply-adds of a product, and otherwise the elements of the largest value that the node reads or makes.
 int64_t work_of(const Node& node, const Shape& result, const Shape& first_operand) {
@@ -75,13 +112,30 @@ double cycles_of_node_on_driver(const Graph& graph, const Node& node, int thread
 
 }  // namespace
 
-double cycles_of(const Phase& phase, bool has_lanes) {
+double cycles_of(const Phase& phase) {
   double cycles = 0;
   for (const Run& run : phase) {
-    const double each = cycles_of_instruction(run.operation, has_lanes ? kBlockLanes : 1);
+    const double each = cycles_of_instruction(run.operation, run.has_lanes ? kBlockLanes : 1);
     cycles += kPerRun + each * static_cast<double>(run.instructions.size());
   }
   return cycles;
+}
+
+double cycles_of_step(const Program& program) {
+  return cycles_of(program.step) + (cycles_of(program.stretch.before) + cycles_of(program.stretch.after)) / kBlockLanes;
+}
+
+double latency_of(const Operation& operation) {
+  if (operation.kind == OpKind::Div || operation.kind == OpKind::Sqrt) return 15;
+  return is_function(operation.kind) || operation.kind == OpKind::Pow ? 50 : 4;
+}
+
+double cycles_with_waiting(const Program& program) {
+  constexpr int kSteps = 8;
+  Core core;
+  for (int step = 0; step < kSteps; ++step)
+    for (const Run& run : program.step) core.play(run, step * program.stretch.lane_bytes / kRegisterUnitBytes);
+  return core.cycles() / kSteps;
 }
 
 double least_cycles_of(const Graph& body, const Trajectories& trajectories) {

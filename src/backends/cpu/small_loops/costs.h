@@ -6,10 +6,17 @@
 
 namespace cotan::cpu::small_loops {
 
-/// For one block.
-double cycles_of(const Phase& phase, bool has_lanes);
+/// For one block, if no instruction waits for another.
+double cycles_of(const Phase& phase);
+/// The same for a step, with its share of a stretch.
+double cycles_of_step(const Program& program);
 
-/// The same for a step that is not yet compiled, from the sizes of its values. It is usually less.
+/// From the operands of one lane to its result, without the way through memory.
+double latency_of(const Operation& operation);
+/// Plays through some steps of one lane, which also wait for results. A stretch's other phases are left out.
+double cycles_with_waiting(const Program& program);
+
+/// For a step that is not yet compiled, from the sizes of its values. It is usually less than `cycles_of_step`.
 double least_cycles_of(const Graph& body, const Trajectories& trajectories);
 
 /// For one step with all its trajectories. It errs on the low side.

@@ -30,17 +30,13 @@ using small_loops::Frame;
 using small_loops::Handler;
 using small_loops::Instruction;
 using small_loops::Operation;
+using small_loops::register_at;
 using Instructions = std::span<const Instruction>;
 
 static_assert(std::endian::native == std::endian::little);
 
 // A block's rows lie too far apart for the hardware to foresee, and may all fall into one set of L1, which has 8 ways.
 constexpr int64_t kStepsAhead = 4;
-
-template <class T>
-HWY_INLINE T* at(char* registers, uint16_t place) {
-  return reinterpret_cast<T*>(registers + place * small_loops::kRegisterUnitBytes);
-}
 
 template <class T>
 HWY_INLINE T same(T x) {
@@ -101,7 +97,9 @@ struct Machine {
       // The loads set the pace, so the four places are fetched by one.
       auto word = std::bit_cast<uint64_t>(instruction);
       asm("" : "+r"(word));
-      const auto place = [&](int field) { return at<T>(registers, static_cast<uint16_t>(word >> 16 * field)); };
+      const auto place = [&](int field) {
+        return register_at<T>(registers, static_cast<uint16_t>(word >> 16 * field));
+      };
       const T *a = place(1), *b = place(2), *c = place(3);
       if constexpr (kCount == 1) {
         *place(0) = HWY_NATIVE_FMA ? std::fma(*a, *b, *c) : *a * *b + *c;
@@ -122,7 +120,8 @@ struct Machine {
   template <auto f, class Result, class... Operands, size_t... kWhich>
   static HWY_INLINE void apply(Result (*)(Operands...), std::index_sequence<kWhich...>, char* registers,
                                const Instruction& instruction) {
-    for_lanes<f>(at<Result>(registers, instruction.result), at<Operands>(registers, instruction.operands[kWhich])...);
+    for_lanes<f>(register_at<Result>(registers, instruction.result),
+                 register_at<Operands>(registers, instruction.operands[kWhich])...);
   }
 
   /// `f` takes single numbers, and the compiler vectorises it where it can.
@@ -137,8 +136,8 @@ struct Machine {
   static void each_vector(const Frame& frame, Instructions instructions) {
     constexpr hn::ScalableTag<T> kTag;
     constexpr size_t kEach = hn::MaxLanes(kTag);
-    const auto operand = [&](size_t i) { return at<T>(frame.registers, instructions[i].operands[0]); };
-    const auto result = [&](size_t i) { return at<T>(frame.registers, instructions[i].result); };
+    const auto operand = [&](size_t i) { return register_at<T>(frame.registers, instructions[i].operands[0]); };
+    const auto result = [&](size_t i) { return register_at<T>(frame.registers, instructions[i].result); };
     if constexpr (kCount > 1) {
       for (size_t i = 0; i < instructions.size(); ++i)
         for (size_t lane = 0; lane < kCount; lane += kEach)
@@ -149,19 +148,21 @@ struct Machine {
         auto x = hn::Set(kTag, *operand(first));
         for (size_t i = 1; i < count; ++i)
           x = hn::IfThenElse(hn::FirstN(kTag, i), x, hn::Set(kTag, *operand(first + i)));
+        const auto y = lanes::as<T>(f(lanes::bits(x)));
         T values[kEach];
-        store(lanes::as<T>(f(lanes::bits(x))), values);
-        for (size_t i = 0; i < count; ++i) *result(first + i) = values[i];
+        store(y, values);
+        *result(first) = hn::GetLane(y);  // this one is spared a further trip through memory
+        for (size_t i = 1; i < count; ++i) *result(first + i) = values[i];
       }
     }
   }
 
   static void powers_of_doubles(const Frame& frame, Instructions instructions) {
     for (const auto& [result, operands] : instructions) {
-      const double *base = at<double>(frame.registers, operands[0]),
-                   *exponent = at<double>(frame.registers, operands[1]);
+      const double *base = register_at<double>(frame.registers, operands[0]),
+                   *exponent = register_at<double>(frame.registers, operands[1]);
       for (int lane = 0; lane < kCount; lane += kDoubleLanes)
-        store(f64::pow(load(base + lane), load(exponent + lane)), at<double>(frame.registers, result) + lane);
+        store(f64::pow(load(base + lane), load(exponent + lane)), register_at<double>(frame.registers, result) + lane);
     }
   }
 
@@ -170,7 +171,7 @@ struct Machine {
   static void lane_numbers(const Frame& frame, Instructions instructions) {
     for (const Instruction& instruction : instructions)
       for (int lane = 0; lane < kCount; ++lane)
-        at<int64_t>(frame.registers, instruction.result)[lane] = frame.first_lane + trajectory_in(frame, lane);
+        register_at<int64_t>(frame.registers, instruction.result)[lane] = frame.first_lane + trajectory_in(frame, lane);
   }
 
   template <class T>
@@ -178,7 +179,7 @@ struct Machine {
     for (const auto& [result, operands] : instructions) {
       T value;
       std::memcpy(&value, &frame.tables.constants[operands[2]], sizeof value);
-      std::fill_n(at<T>(frame.registers, result), kCount, value);
+      std::fill_n(register_at<T>(frame.registers, result), kCount, value);
     }
   }
 
@@ -186,11 +187,11 @@ struct Machine {
     for (const auto& [result, operands] : instructions) {
       const auto& [length, wraps, op] = frame.tables.bounds[operands[2]];
       for (int lane = 0; lane < kCount; ++lane) {
-        const int64_t index = at<int64_t>(frame.registers, operands[0])[lane];
+        const int64_t index = register_at<int64_t>(frame.registers, operands[0])[lane];
         const int64_t position = index < 0 && wraps ? index + length : index;
         if (position < 0 || position >= length) [[unlikely]]
           fail(ErrorKind::InvalidArgument, "{}: {}", op, describe_bad_index(index, length));
-        at<int64_t>(frame.registers, result)[lane] = position;
+        register_at<int64_t>(frame.registers, result)[lane] = position;
       }
     }
   }
@@ -218,13 +219,15 @@ struct Machine {
     for (const auto& [result, operands] : instructions) {
       const Access& access = frame.tables.accesses[operands[2]];
       const auto* const from = reinterpret_cast<const Stored*>(address_of(frame, access));
-      auto* const to = at<typename Form::Held>(frame.registers, result);
+      auto* const to = register_at<typename Form::Held>(frame.registers, result);
       if (is_dense<Stored>(frame, access)) {
         for_lanes<Form::held>(to, from);
         continue;
       }
       const int64_t stride = access.per_lane / static_cast<int64_t>(sizeof(Stored)), last = frame.lanes - 1;
-      for (int64_t lane = 0; lane < kCount; ++lane) to[lane] = Form::held(from[std::min(lane, last) * stride]);
+#pragma GCC unroll 4
+      for (int64_t lane = 0; lane <= last; ++lane) to[lane] = Form::held(from[lane * stride]);
+      for (int64_t lane = last + 1; lane < kCount; ++lane) to[lane] = to[last];
     }
   }
 
@@ -235,8 +238,8 @@ struct Machine {
       const char* const first = address_of(frame, access);
       for (int lane = 0; lane < kCount; ++lane) {
         const char* const entry = first + trajectory_in(frame, lane) * access.per_lane +
-                                  at<int64_t>(frame.registers, operands[0])[lane] * access.per_entry;
-        at<typename Form::Held>(frame.registers, result)[lane] =
+                                  register_at<int64_t>(frame.registers, operands[0])[lane] * access.per_entry;
+        register_at<typename Form::Held>(frame.registers, result)[lane] =
             Form::held(*reinterpret_cast<const typename Form::Stored*>(entry));
       }
     }
@@ -248,7 +251,7 @@ struct Machine {
     using Stored = typename Form::Stored;
     for (const auto& [result, operands] : instructions) {
       const Access& access = frame.tables.accesses[operands[2]];
-      const auto* const from = at<typename Form::Held>(frame.registers, operands[0]);
+      const auto* const from = register_at<typename Form::Held>(frame.registers, operands[0]);
       auto* const to = reinterpret_cast<Stored*>(address_of(frame, access));
       if (is_dense<Stored>(frame, access)) {
         for_lanes<Form::stored>(to, from);
@@ -256,6 +259,7 @@ struct Machine {
       }
       const int64_t stride = access.per_lane / static_cast<int64_t>(sizeof(Stored));
       const int64_t count = stride != 0 ? frame.lanes : frame.first_lane == 0;
+#pragma GCC unroll 4
       for (int64_t lane = 0; lane < count; ++lane) to[lane * stride] = Form::stored(from[lane]);
     }
   }
@@ -265,7 +269,7 @@ struct Machine {
     constexpr int kChains = 4;
     for (const auto& [result, operands] : instructions) {
       const Access& access = frame.tables.accesses[operands[2]];
-      const T* const shares = at<T>(frame.registers, operands[0]);
+      const T* const shares = register_at<T>(frame.registers, operands[0]);
       double sums[kChains] = {};
       COTAN_UNROLL
       for (int lane = 0; lane < kCount; ++lane) sums[lane % kChains] += lane < frame.lanes ? shares[lane] : 0;

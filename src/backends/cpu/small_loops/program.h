@@ -10,7 +10,8 @@
 // with 1, -1 or -0 as the spare operand, that rounds exactly as they do.
 //
 // Where the values share an axis of independent trajectories, a register has a lane for each of a block of those, and
-// the program runs once for each block. Otherwise it has one lane.
+// the program runs once for each block. For one trajectory a register has one lane, or one for each step of a
+// `Stretch`.
 #pragma once
 
 #include <array>
@@ -28,7 +29,12 @@ namespace cotan::cpu::small_loops {
 /// Enough for an instruction's arithmetic to outweigh its decoding, and few enough for 256 registers to fit L1.
 inline constexpr int kBlockLanes = 16;
 /// Instructions give a register's place in these units.
-inline constexpr size_t kRegisterUnitBytes = 8;
+inline constexpr size_t kRegisterUnitBytes = 4;
+
+template <class T>
+[[gnu::always_inline]] inline T* register_at(char* registers, uint16_t place) {
+  return reinterpret_cast<T*>(registers + place * kRegisterUnitBytes);
+}
 
 /// A bool is a mask of 32 bits, which is ordered as false and true are.
 constexpr DType register_type(DType dtype) { return dtype == DType::Bool ? DType::U32 : dtype; }
@@ -51,6 +57,8 @@ enum class Code : uint8_t {
   Carry,
   LaneSum,  ///< The sum of its operand over all trajectories.
 };
+
+constexpr bool writes_register(Code code) { return code != Code::Store && code != Code::AddUp; }
 
 struct Operation {
   Code code;
@@ -103,17 +111,48 @@ using Handler = void (*)(const Frame& frame, std::span<const Instruction> instru
 /// `has_lanes` says that a register has `kBlockLanes`.
 Handler find_handler(Isa isa, const Operation& operation, bool has_lanes);
 
+/// The result of the instruction before, as the first float or double of a vector.
+using Latest [[gnu::vector_size(16)]] = double;
+/// In a chained run, the place of the one operand that is taken from there. It is never a product's second factor.
+inline constexpr uint16_t kLatest = UINT16_MAX;
+
+using ChainHandler = Latest (*)(char* registers, std::span<const Instruction> instructions, Latest latest);
+/// For one lane. Only the commonest operations on floats have one.
+ChainHandler find_chain_handler(Isa isa, const Operation& operation);
+
 struct Run {
   Operation operation;
+  bool has_lanes;
   Handler handler;
+  ChainHandler chain_handler = nullptr;  ///< If it is there, it takes the other's place.
   /// They run in order. Only multiply-adds may read each other's results.
   std::vector<Instruction> instructions;
 };
 using Phase = std::vector<Run>;
 
+inline size_t count_instructions(const Phase& phase) {
+  size_t count = 0;
+  for (const Run& run : phase) count += run.instructions.size();
+  return count;
+}
+
+/// One trajectory's scan takes `kBlockLanes` steps at a time, so that only the carries' own terms need go one by one.
+///
+///   lane      0    1    2       15   16
+///   before  [ x0   x1   x2  ... x15 ]       all lanes at once
+///   step      s0 → s1 → s2  ... s15 → s16   one lane, with all registers moved on by a lane each time
+///   after   [ y0   y1   y2  ... y15 ]       all lanes at once
+struct Stretch {
+  Phase before, after;
+  Phase unrolled;                ///< All its steps as one run, if a step is one short run of multiply-adds.
+  size_t lane_bytes = 0;         ///< Zero if the program has no stretches.
+  std::vector<uint16_t> states;  ///< The carries' registers, which have a lane more.
+};
+
 struct Program {
   Phase start;  ///< Computes the invariants, and loads the carries.
   Phase step;
+  Stretch stretch;
   Phase finish;  ///< Stores the carries.
   Tables tables;
   size_t register_bytes = 0;  ///< The first carry has the first register.

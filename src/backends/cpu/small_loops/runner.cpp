@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <cmath>
+#include <cstring>
 
 #include "backends/cpu/arena_pool.h"
 #include "backends/cpu/small_loops/costs.h"
@@ -25,8 +26,33 @@ char* address_of(const Tensor& tensor) { return static_cast<char*>(const_cast<vo
 
 size_t in_whole_lines(size_t bytes) { return round_up(static_cast<int64_t>(bytes), kCacheLineBytes); }
 
-void execute(const Phase& phase, const Frame& frame) {
-  for (const Run& run : phase) run.handler(frame, run.instructions);
+[[gnu::always_inline]] inline void execute(const Phase& phase, const Frame& frame) {
+  Latest latest{};
+  for (const Run& run : phase) {
+    if (run.chain_handler) {
+      latest = run.chain_handler(frame.registers, run.instructions, latest);
+    } else {
+      run.handler(frame, run.instructions);
+      latest = Latest{};
+    }
+  }
+}
+
+/// Takes as many steps as the frame has lanes.
+void take_stretch(const Program& program, const Frame& frame) {
+  const Stretch& stretch = program.stretch;
+  execute(stretch.before, frame);
+  if (frame.lanes == kBlockLanes && !stretch.unrolled.empty()) {
+    execute(stretch.unrolled, frame);
+  } else {
+    for (Frame lane = frame; lane.step < frame.step + frame.lanes; ++lane.step, lane.registers += stretch.lane_bytes)
+      execute(program.step, lane);
+  }
+  execute(stretch.after, frame);
+  for (const uint16_t place : stretch.states) {
+    char* const state = register_at<char>(frame.registers, place);
+    std::memmove(state, state + frame.lanes * stretch.lane_bytes, sizeof(double));
+  }
 }
 
 class Runner final : public Executable, public BorrowsArena {
@@ -41,9 +67,8 @@ class Runner final : public Executable, public BorrowsArena {
         sums_offset_(in_whole_lines(loop_.program.register_bytes)),
         task_bytes_(sums_offset_ + in_whole_lines(loop_.memory.sum_count * sizeof(double))),
         plan_{.steps = {std::move(step)}} {
-    const double step_cycles = std::max(cycles_of(loop_.program.step, loop_.has_lanes()), 1.0);
-    const double block_cycles =
-        cycles_of(loop_.program.start, loop_.has_lanes()) + step_cycles * static_cast<double>(length_);
+    const double step_cycles = std::max(cycles_of_step(loop_.program), 1.0);
+    const double block_cycles = cycles_of(loop_.program.start) + step_cycles * static_cast<double>(length_);
     threads_ = useful_threads(threads, block_cycles * static_cast<double>(blocks_));
     tasks_ = std::min<int64_t>(blocks_, threads_ > 1 ? threads_ * kTasksPerThread : 1);
     blocks_per_task_ = std::clamp<int64_t>(std::llround(kCyclesPerTask / block_cycles), 1, ceil_div(blocks_, tasks_));
@@ -69,7 +94,8 @@ class Runner final : public Executable, public BorrowsArena {
   size_t resident_bytes() const override {
     const Program& program = loop_.program;
     size_t bytes = program.tables.accesses.size() * sizeof(Access);
-    for (const Phase* phase : {&program.start, &program.step, &program.finish})
+    for (const Phase* phase : {&program.start, &program.stretch.before, &program.step, &program.stretch.unrolled,
+                               &program.stretch.after, &program.finish})
       for (const Run& run : *phase) bytes += sizeof run + run.instructions.size() * sizeof(Instruction);
     for (const Tensor& constant : loop_.memory.constants) bytes += constant.byte_count();
     return bytes;
@@ -120,7 +146,14 @@ class Runner final : public Executable, public BorrowsArena {
                 .lanes = static_cast<int>(std::min<int64_t>(kBlockLanes, loop_.trajectories - block * kBlockLanes)),
                 .step = begin};
     if (begin == 0) execute(program.start, frame);
-    for (; frame.step < end && goes_on(frame.registers, frame.step); ++frame.step) execute(program.step, frame);
+    if (program.stretch.lane_bytes == 0) {
+      for (; frame.step < end && goes_on(frame.registers, frame.step); ++frame.step) execute(program.step, frame);
+    } else {
+      for (; frame.step < end; frame.step += frame.lanes) {
+        frame.lanes = static_cast<int>(std::min<int64_t>(kBlockLanes, end - frame.step));
+        take_stretch(program, frame);
+      }
+    }
     if (!goes_on(frame.registers, frame.step)) execute(program.finish, frame);
   }
 

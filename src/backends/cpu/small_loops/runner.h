@@ -10,8 +10,6 @@ struct CompiledLoop {
   Program program;
   LoopMemory memory;
   int64_t trajectories;
-
-  bool has_lanes() const { return trajectories > 1; }
 };
 
 /// `step` is how a plan shows it.

@@ -1,8 +1,12 @@
-// List scheduling. Multiply-adds go on for as long as any is ready, so that the other terms gather meanwhile.
+// Two orders. In list scheduling, multiply-adds go on for as long as any is ready, so that the other terms gather
+// meanwhile. Chains are followed depth first.
 #include "backends/cpu/small_loops/scheduling.h"
 
+#include <cmath>
 #include <set>
 #include <utility>
+
+#include "backends/cpu/small_loops/costs.h"
 
 namespace cotan::cpu::small_loops {
 namespace {
@@ -98,10 +102,65 @@ class Scheduler {
   std::vector<TermIds> runs_;
 };
 
+class ChainScheduler {
+ public:
+  ChainScheduler(const LoopTerms& loop, const TermIds& ids)
+      : terms_(loop.terms), ids_(ids), arrivals_(terms_.size(), -HUGE_VAL), is_due_(terms_.size()) {
+    for (const TermId id : ids) is_due_[id] = true;
+    // The first step shows which carries come late to the second.
+    for (const Carry& carry : loop.carries) arrivals_[carry.state] = 0;
+    time_step();
+    for (const Carry& carry : loop.carries) arrivals_[carry.state] = arrivals_[carry.next];
+    time_step();
+  }
+
+  std::vector<TermIds> run() && {
+    TermIds latest_first = ids_;
+    std::ranges::stable_sort(latest_first, std::greater(), [&](TermId id) { return arrivals_[id]; });
+    for (const TermId id : latest_first) take(id);
+    return std::move(runs_);
+  }
+
+ private:
+  void time_step() {
+    for (const TermId id : ids_) {
+      double ready = 0;
+      for (const TermId operand : terms_[id].operands()) ready = std::max(ready, arrivals_[operand]);
+      arrivals_[id] = ready + latency_of(terms_[id].operation);
+    }
+  }
+
+  void take(TermId id) {
+    if (!is_due_[id]) return;
+    is_due_[id] = false;
+    const Term& term = terms_[id];
+    TermIds operands(term.operands().begin(), term.operands().end());
+    std::ranges::stable_sort(operands, {}, [&](TermId operand) { return arrivals_[operand]; });
+    for (const TermId operand : operands) take(operand);
+    if (runs_.empty() || !can_join(runs_.back(), term)) runs_.emplace_back();
+    runs_.back().push_back(id);
+  }
+
+  bool can_join(const TermIds& run, const Term& term) const {
+    return terms_[run[0]].operation == term.operation &&
+           (term.operation.code == Code::MultiplyAdd || std::ranges::find_first_of(run, term.operands()) == run.end());
+  }
+
+  const Terms& terms_;
+  const TermIds& ids_;
+  std::vector<double> arrivals_;  // for each term, in cycles
+  std::vector<bool> is_due_;
+  std::vector<TermIds> runs_;
+};
+
 }  // namespace
 
 std::vector<TermIds> schedule(const Terms& terms, const TermIds& ids, bool has_lanes) {
   return Scheduler(terms, ids, has_lanes).run();
+}
+
+std::vector<TermIds> schedule_in_chains(const LoopTerms& loop, const TermIds& ids) {
+  return ChainScheduler(loop, ids).run();
 }
 
 }  // namespace cotan::cpu::small_loops

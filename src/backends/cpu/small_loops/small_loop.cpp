@@ -66,9 +66,14 @@ double for_all_blocks(double cycles, int64_t trajectories, int threads) {
   return cycles * static_cast<double>(ceil_div(blocks, useful_threads(threads, cycles * static_cast<double>(blocks))));
 }
 
+std::optional<int64_t> steps_of(const Node& loop) {
+  return loop.kind == OpKind::Scan ? attributes<LoopAttributes>(loop).length : std::nullopt;
+}
+
 std::optional<CompiledLoop> compile_as(const Node& loop, const Graph& body, const Trajectories& trajectories) try {
   auto [terms, memory] = expand_loop(loop, body, trajectories);
-  return CompiledLoop{assemble(std::move(terms), trajectories.count > 1), std::move(memory), trajectories.count};
+  return CompiledLoop{assemble(std::move(terms), trajectories.count, steps_of(loop)), std::move(memory),
+                      trajectories.count};
 } catch (const Unsuitable&) {
   return std::nullopt;
 }
@@ -76,7 +81,7 @@ std::optional<CompiledLoop> compile_as(const Node& loop, const Graph& body, cons
 /// The quickest program for `body`, which stands for the loop's own, if one beats the driver.
 std::optional<CompiledLoop> compile_quickest(const Node& node, const Graph& body, int threads) {
   const auto& loop = attributes<LoopAttributes>(node);
-  const auto steps = static_cast<double>(node.kind == OpKind::Scan ? *loop.length : kStepsOfWhile);
+  const auto steps = static_cast<double>(steps_of(node).value_or(kStepsOfWhile));
   std::multimap<double, Trajectories> ways;
   for (Trajectories& way : find_trajectories(body, loop.carries)) {
     const double least = for_all_blocks(steps * least_cycles_of(body, way), way.count, threads);
@@ -90,9 +95,8 @@ std::optional<CompiledLoop> compile_quickest(const Node& node, const Graph& body
     std::optional<CompiledLoop> compiled = compile_as(node, body, way);
     if (!compiled) continue;
     const Program& program = compiled->program;
-    const auto cycles = [&](const Phase& phase) { return cycles_of(phase, compiled->has_lanes()); };
-    const double total = for_all_blocks(cycles(program.start) + steps * cycles(program.step) + cycles(program.finish),
-                                        way.count, threads);
+    const double cycles = cycles_of(program.start) + steps * cycles_of_step(program) + cycles_of(program.finish);
+    const double total = for_all_blocks(cycles, way.count, threads);
     if (total >= to_beat) continue;
     to_beat = total;
     best = std::move(compiled);
@@ -101,11 +105,12 @@ std::optional<CompiledLoop> compile_quickest(const Node& node, const Graph& body
 }
 
 Plan::Step describe_loop(const Graph& graph, const Node& node, const Graph& body, const CompiledLoop& compiled) {
-  size_t instructions = 0;
-  for (const Run& run : compiled.program.step) instructions += run.instructions.size();
-  const std::string loop =
-      node.kind == OpKind::Scan ? fmt::format("scan[{}]", *attributes<LoopAttributes>(node).length) : "while_loop";
-  const std::string lanes = compiled.has_lanes() ? fmt::format(" for {} trajectories", compiled.trajectories) : "";
+  const Program& program = compiled.program;
+  const size_t instructions = count_instructions(program.stretch.before) + count_instructions(program.step) +
+                              count_instructions(program.stretch.after);
+  const std::optional<int64_t> steps = steps_of(node);
+  const std::string loop = steps ? fmt::format("scan[{}]", *steps) : "while_loop";
+  const std::string lanes = compiled.trajectories > 1 ? fmt::format(" for {} trajectories", compiled.trajectories) : "";
   Plan::Step step = describe_node_as_step(graph, node, fmt::format("{}: program of {}{}", loop, instructions, lanes));
   for (const Node& inner : body.nodes())
     if (inner.kind != OpKind::Input && !inner.name.empty() && std::ranges::count(step.nodes, inner.name.text()) == 0)

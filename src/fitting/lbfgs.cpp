@@ -3,6 +3,7 @@
 
 #include "fitting/descent.h"
 #include "fitting/line_search.h"
+#include "fitting/newton_step.h"
 
 namespace cotan {
 namespace fitting {
@@ -24,7 +25,7 @@ class Curvature {
 
   /// Minus the estimate times the gradient, by Nocedal's two loops.
   Vector direction(const Vector& gradient) const {
-    Vector result = moved(Vector(gradient.size()), -1, gradient), shares(pairs_.size());
+    Vector result = scaled(gradient, -1), shares(pairs_.size());
     for (size_t i = pairs_.size(); i-- > 0;) {
       shares[i] = dot(pairs_[i].step, result) / pairs_[i].product;
       add_multiple(result, -shares[i], pairs_[i].change);
@@ -35,9 +36,7 @@ class Curvature {
     return result;
   }
 
-  void learn(const Point& from, const Point& to) {
-    Pair pair{moved(to.x, -1, from.x), moved(to.gradient, -1, from.gradient)};
-    pair.product = dot(pair.step, pair.change);
+  void learn(Secant pair) {
     if (!(pair.product > 0)) return;  // the estimate must stay positive definite
     update_diagonal(pair);
     pairs_.push_back(std::move(pair));
@@ -45,13 +44,8 @@ class Curvature {
   }
 
  private:
-  struct Pair {
-    Vector step, change;  ///< Of the values, and of the gradient.
-    double product = 0;
-  };
-
   /// Gilbert and Lemarechal's rule: it is scaled to the step's curvature, and takes the diagonal of a BFGS update.
-  void update_diagonal(const Pair& pair) {
+  void update_diagonal(const Secant& pair) {
     const auto& [step, change, product] = pair;
     double weighted_change = 0, weighted_step = 0;
     for (size_t i = 0; i < step.size(); ++i) {
@@ -66,46 +60,86 @@ class Curvature {
   }
 
   Vector diagonal_;
-  std::deque<Pair> pairs_;
+  std::deque<Secant> pairs_;
 };
 
-/// Measures the curvature downhill, over far more than a rounding, and so how far off the minimum is. At a kink or a
-/// wall, or with a wrong gradient, that is not near.
-FitStatus judge(Descent& descent, double reach) {
-  const Point& point = descent.point();
-  const Vector probe = Curvature(descent.sizes(), point.gradient, reach).direction(point.gradient);
-  const double slope = dot(point.gradient, probe);
-  const double later_slope = dot(descent.objective().at(moved(point.x, 1, probe)).gradient, probe);
-  if (!(later_slope > slope) || std::isinf(later_slope)) return FitStatus::Stalled;
-  const double share = slope / (slope - later_slope);
-  return descent.is_lost_in_rounding(share * reach, share * -slope / 2).value_or(FitStatus::Stalled);
-}
+class QuasiNewton {
+ public:
+  explicit QuasiNewton(Descent& descent)
+      : descent_(descent),
+        point_(descent.point()),
+        short_reach_(std::pow(descent.objective().epsilon(), 0.25)),
+        curvature_(descent.objective().first_sizes(), point_.gradient, kFirstReach) {}
 
-/// A step may be negligible only because the estimate is poor. So the first such one starts the estimate anew.
-FitStatus descend(Descent& descent) {
-  const Point& point = descent.point();
-  const double short_reach = std::pow(descent.objective().epsilon(), 0.25);
-  Curvature curvature(descent.objective().first_sizes(), point.gradient, kFirstReach);
-  for (int idle_steps = 0;;) {
-    if (const auto reason = descent.reason_to_end()) return *reason;
-    std::optional<Point> next = search_line(descent.objective(), point, curvature.direction(point.gradient));
-    const bool is_idle = !next || descent.is_negligible(moved(next->x, -1, point.x), point.loss - next->loss);
-    idle_steps = is_idle ? idle_steps + 1 : 0;
-    if (idle_steps > (next ? kMostIdleSteps : 1)) return judge(descent, short_reach);
-    if (next) {
-      curvature.learn(point, *next);
-      descent.step_to(std::move(*next));
+  /// A step may be negligible only because the estimate is poor. So the first such one starts the estimate anew, and
+  /// after a few more the curvature is measured.
+  FitStatus run() {
+    for (int idle_steps = 0;;) {
+      if (const auto reason = descent_.reason_to_end()) return *reason;
+      std::optional<Point> next = search_line(descent_.objective(), point_, curvature_.direction(point_.gradient));
+      idle_steps = is_progress(next) ? 0 : idle_steps + 1;
+      if (idle_steps > (next ? kMostIdleSteps : 1)) {
+        if (const auto status = take_newton_step()) return *status;
+        idle_steps = 0;
+      } else {
+        if (next) step_to(std::move(*next));
+        if (idle_steps == 1) curvature_ = steepest_descent();
+      }
     }
-    if (idle_steps == 1) curvature = Curvature(descent.sizes(), point.gradient, short_reach);
   }
-}
+
+ private:
+  Curvature steepest_descent() const { return {descent_.sizes(), point_.gradient, short_reach_}; }
+
+  bool is_progress(const std::optional<Point>& next) const {
+    return next && !descent_.is_negligible(moved(next->x, -1, point_.x), point_.loss - next->loss);
+  }
+
+  void step_to(Point next) {
+    curvature_.learn(secant_between(point_, next));
+    descent_.step_to(std::move(next));
+  }
+
+  /// If that is no progress either, it gives the status with which the fit ends.
+  std::optional<FitStatus> take_newton_step() {
+    const Vector sizes = descent_.sizes();
+    std::optional<NewtonStep> newton = measure_newton_step(descent_.objective(), point_, sizes);
+    if (!newton) return FitStatus::Stalled;
+    for (const Vector* direction : {&newton->change, &newton->escape}) {
+      if (direction->empty()) continue;
+      std::optional<Point> next = search_line(descent_.objective(), point_, *direction);
+      if (!is_progress(next)) continue;
+      for (Secant& secant : newton->secants) curvature_.learn(std::move(secant));
+      step_to(std::move(*next));
+      return std::nullopt;
+    }
+    const auto status = descent_.is_lost_in_rounding(largest_share(newton->change, sizes), newton->decrease);
+    return status && levels_out() ? *status : FitStatus::Stalled;
+  }
+
+  /// Whether a minimum is near by the curvature downhill, over far more than a rounding. At a kink or a wall, or with a
+  /// wrong gradient, it is not.
+  bool levels_out() const {
+    const Vector probe = steepest_descent().direction(point_.gradient);
+    const double slope = dot(point_.gradient, probe);
+    const double later_slope = dot(descent_.objective().at(moved(point_.x, 1, probe)).gradient, probe);
+    if (!(later_slope > slope) || std::isinf(later_slope)) return false;
+    const double share = slope / (slope - later_slope);
+    return descent_.is_lost_in_rounding(share * short_reach_, share * -slope / 2).has_value();
+  }
+
+  Descent& descent_;
+  const Point& point_;
+  double short_reach_;
+  Curvature curvature_;
+};
 
 }  // namespace
 }  // namespace fitting
 
 FitResult lbfgs(const Func& func, const Feeds& feeds, const MinimizeOptions& options) {
   fitting::Descent descent("lbfgs", fitting::Objective::Output::Loss, func, feeds, options);
-  return descent.result(fitting::descend(descent));
+  return descent.result(fitting::QuasiNewton(descent).run());
 }
 
 }  // namespace cotan

@@ -4,8 +4,11 @@
 #include "cotan/noise.h"
 #include "ir/host_memory.h"
 #include "ir/stopping.h"
+#include "ops/bodies.h"
 #include "ops/family.h"
 #include "ops/guard.h"
+#include "ops/linear_algebra.h"
+#include "ops/matrices.h"
 #include "runtime/func_state.h"
 #include "transforms/batching.h"
 #include "transforms/differentiate.h"
@@ -15,15 +18,19 @@
 namespace cotan::fitting {
 namespace {
 
-double epsilon_of(DType dtype) {
-  constexpr double kEpsilons[] = {0x1p-23, 0x1p-10, 0x1p-7, 0x1p-52};  // by `DType`
-  return kEpsilons[static_cast<int>(dtype)];
+/// Whether a policy may compute it in narrower floats. Transforms and linear algebra count their operations too.
+bool is_product(const Node& node) {
+  return op_of(node).flops && !has_bodies(node) && node.kind != OpKind::Fourier && !is_linear_algebra(node.kind);
 }
 
-/// Of the floats in which a policy multiplies matrices, if they are narrower than the model's.
-double epsilon_of(PrecisionPolicy policy) {
-  if (policy == PrecisionPolicy::AutoMixedBf16) return epsilon_of(DType::BF16);
-  return policy == PrecisionPolicy::AutoMixed || policy == PrecisionPolicy::Tf32 ? epsilon_of(DType::F16) : 0;
+/// Of the floats in which a session multiplies matrices of f32.
+double epsilon_of_products(const Session& session) {
+  switch (session.policy()) {
+    case PrecisionPolicy::AutoMixedBf16: return epsilon_of(DType::BF16);
+    case PrecisionPolicy::AutoMixed: return epsilon_of(DType::F16);
+    case PrecisionPolicy::Tf32: return epsilon_of(session.device().kind == DeviceKind::Cuda ? DType::F16 : DType::F32);
+    default: return 0;
+  }
 }
 
 Graph differentiable_graph(const Func& func, const Feeds& feeds) {
@@ -96,11 +103,11 @@ Objective::Objective(std::string_view method, Output output, const Func& func, c
     epsilon_ = std::max(epsilon_, epsilon_of(unknown.type.dtype));
     if (unknown.type.dtype == DType::F64) vector_type_ = DType::F64;
   }
-  if (result.dtype() == DType::F32 && count_flops(model) > 0)
-    epsilon_ = std::max(epsilon_, epsilon_of(options.session.policy()));
 
   vector_name_ = fresh_name(model, "unknowns");
   const Graph graph = of_one_vector(model, result);
+  if (result.dtype() == DType::F32 && any_node_within(remove_dead_nodes(graph), is_product))
+    epsilon_ = std::max(epsilon_, epsilon_of_products(options.session));
   compiled_ = options.session.compile(output == Output::Loss ? grad_with_loss(graph, {vector_name_})
                                                              : with_jacobian(graph, vector_name_));
   keep_feeds(graph, feeds, options.session.device());
@@ -172,8 +179,7 @@ Point Objective::at(const Vector& x) {
   point.residuals = results[0].to_vector<double>();
   point.jacobian = results[1].to_vector<double>();
   point.loss = dot(point.residuals, point.residuals) / 2;
-  for (size_t column = 0, rows = point.residuals.size(); column < x.size(); ++column)
-    point.gradient.push_back(dot(point.residuals, std::span(point.jacobian).subspan(column * rows, rows)));
+  for (size_t k = 0; k < x.size(); ++k) point.gradient.push_back(dot(point.residuals, point.column(k)));
   return point;
 }
 

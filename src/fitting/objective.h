@@ -13,6 +13,9 @@ struct Point {
   Vector residuals, jacobian;  ///< For least squares. The Jacobian lies column by column.
 
   bool is_finite() const { return std::isfinite(loss) && are_finite(gradient); }
+  std::span<const double> column(size_t k) const {
+    return std::span(jacobian).subspan(k * residuals.size(), residuals.size());
+  }
 };
 
 class Objective {

@@ -25,10 +25,22 @@ inline Vector moved(Vector x, double length, const Vector& direction) {
   return x;
 }
 
+inline Vector scaled(Vector x, double factor) {
+  for (double& element : x) element *= factor;
+  return x;
+}
+
 inline double largest(std::span<const double> x) {
   double size = 0;
   for (const double element : x) size = std::max(size, std::abs(element));
   return size;
+}
+
+/// The largest element, with each in a unit of its own.
+inline double largest_share(std::span<const double> x, std::span<const double> units) {
+  double share = 0;
+  for (size_t i = 0; i < x.size(); ++i) share = std::max(share, std::abs(x[i]) / units[i]);
+  return share;
 }
 
 /// No square overflows or vanishes on the way.

@@ -55,7 +55,14 @@ void check_square(const TensorType& a, const Check& check) {
   check(a.shape[-2] == a.shape[-1], "needs square matrices, but was given {}", a);
 }
 
-double epsilon_of(DType dtype) { return dtype == DType::F64 ? DBL_EPSILON : FLT_EPSILON; }
+double epsilon_of(DType dtype) {
+  switch (dtype) {
+    case DType::BF16: return 0x1p-7;
+    case DType::F16: return 0x1p-10;
+    case DType::F64: return DBL_EPSILON;
+    default: return FLT_EPSILON;
+  }
+}
 
 Value depth_below_diagonal(const Value& a) {
   const Shape matrix{a.shape()[-2], a.shape()[-1]};

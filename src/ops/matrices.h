@@ -32,7 +32,7 @@ class LinearSystem {
 void check_tall(const TensorType& a, const Check& check);
 void check_square(const TensorType& a, const Check& check);
 
-/// The distance from 1 to the next number of f32 or f64.
+/// The distance from 1 to the next number of a float type.
 double epsilon_of(DType dtype);
 
 /// For each place of the matrices: its row less its column, so 0 on the diagonal and positive below it.

@@ -32,6 +32,26 @@ def diode(x):
     )
 
 
+def meyer(x):
+    ohms = [34780, 28610, 23650, 19630, 16370, 13720, 11540, 9744, 8261, 7030, 6005, 5147, 4427, 3820, 3307, 2872]
+    return x[0] * exp(x[1] / (np.arange(50, 130, 5) + x[2])) - ohms
+
+
+def wood(x):
+    pairs = [10 * (x[1] - x[0] ** 2), 1 - x[0], 90**0.5 * (x[3] - x[2] ** 2), 1 - x[2]]
+    return stack([*pairs, 10**0.5 * (x[1] + x[3] - 2), (x[1] - x[3]) / 10**0.5])
+
+
+def saturation(x):
+    """It has a plateau where the rate is high."""
+    return x[0] * -cotan.expm1(-x[1] * np.arange(1, 7)) + 200 * np.expm1(-0.5 * np.arange(1, 7))
+
+
+def brown_dennis(x):
+    t = np.arange(1, 21) / 5
+    return (x[0] + t * x[1] - np.exp(t)) ** 2 + (x[2] + x[3] * np.sin(t) - np.cos(t)) ** 2
+
+
 # Residuals, a start and the optimum. Most are from More, Garbow and Hillstrom's collection.
 PROBLEMS = {
     "rosenbrock": (rosenbrock, [-1.2, 1], [1, 1]),
@@ -50,6 +70,9 @@ PROBLEMS = {
         [0.2578252136, 0.2578252136],
     ),
     "diode": (diode, [1e-13, 0.04, 1e5], [2e-14, 0.03, 5e5]),
+    "past_a_saddle": (wood, [-3, -1, -3, -1], [1] * 4),
+    "beside_a_plateau": (saturation, [1, 1], [200, 0.5]),
+    "on_a_plateau": (saturation, [10, 30], [200, 0.5]),
     "beside_nan": (lambda x: cotan.log(x) + 9, [5.0], [np.exp(-9)]),
     "from_near_overflow": (lambda x: exp(x) - 2, [40.0], [np.log(2)]),
 }
@@ -80,12 +103,55 @@ def test_it_finds_the_optimum_and_knows_it_again(method, name):
 
 
 @METHODS
-@pytest.mark.parametrize("name", ["rosenbrock", "brown_badly_scaled", "diode"])
+@pytest.mark.parametrize(
+    "name", ["rosenbrock", "brown_badly_scaled", "diode", "past_a_saddle", "beside_a_plateau", "on_a_plateau"]
+)
 def test_tolerances_follow_the_float_type(method, name):
     residuals, start, optimum = PROBLEMS[name]
     fit = solve(method, residuals, start, np.float32)
     assert fit.converged and fit.values["x"].dtype == cotan.DType.F32, fit
     np.testing.assert_allclose(fit.values["x"], optimum, rtol=1e-3)
+
+
+@METHODS
+@pytest.mark.parametrize("start", [[0.02, 4000, 250], [0.01, 5000, 300]])
+def test_a_narrow_valley_is_followed_to_its_end_in_f32(method, start):
+    assert solve(method, meyer, start, np.float32).loss == pytest.approx(43.973, rel=0.02)
+
+
+@METHODS
+def test_a_valley_too_narrow_for_f32_is_not_taken_for_a_minimum(method):
+    fit = solve(method, meyer, [2, 400_000, 25_000], np.float32)
+    assert not fit.converged or fit.loss < 45, fit
+
+
+def test_a_value_that_has_lost_its_effect_has_not_converged():
+    fit = solve(cotan.levenberg_marquardt, lambda x: stack([x[0] - 3, 1 + exp(-x[1])]), [1, 1], np.float32)
+    assert not fit.converged and fit.loss == pytest.approx(0.5)
+    assert solve(cotan.levenberg_marquardt, lambda x: x[0] - [3, 4], [1, 1], np.float32).converged  # x[1] never had one
+
+
+def test_a_value_whose_optimum_is_zero_is_not_on_a_plateau():
+    for slope in 1, 1e-20:
+        assert solve(cotan.levenberg_marquardt, lambda x: x[0] + x[1] * [-1, 0, 1] - [1, 4, 1], [1, slope]).converged
+
+
+def test_large_residuals_do_not_make_it_crawl():
+    fit = solve(cotan.levenberg_marquardt, brown_dennis, [25, 5, -5, -1], max_steps=200)
+    assert fit.converged and fit.loss == pytest.approx(85822.2016 / 2, rel=1e-8)
+
+
+@pytest.mark.parametrize("policy", ["mixed-bf16", "tf32"])
+def test_a_policy_that_narrows_nothing_leaves_the_tolerances_alone(policy):
+    def residuals(x):
+        return cotan.rfft(cotan.solve([[2.0, 1], [1, 3]], exp(x))) - [[3, 1], [-1, 1]]
+
+    plain, mixed = (
+        solve(cotan.levenberg_marquardt, residuals, [0, 0], np.float32, session=session)
+        for session in (CPU, CPU.with_policy(policy))
+    )
+    assert mixed.steps == plain.steps
+    np.testing.assert_allclose(mixed.values["x"], np.log([4, 7]), rtol=1e-3)
 
 
 @METHODS

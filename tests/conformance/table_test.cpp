@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 
+#include "conformance/rows.h"
 #include "ops/loops.h"
 #include "support/testing.h"
 #include "transforms/passes.h"
@@ -33,6 +34,13 @@ class Conformance : public ::testing::TestWithParam<size_t> {
       if (!std::isdigit(feed.name[0])) feeds.push_back(feed);
     }
     return feeds;
+  }
+
+  /// Whether to leave out the row's other types and forms. To WebGPU these rows are long chains of ops that have rows
+  /// of their own, and Mesa takes seconds to compile each.
+  bool skips_variants(Device device) const {
+    static const Cases kChains = chained({fourier_rows(), numerics_rows()});
+    return device == Device::Gpu && std::ranges::count(kChains, row.name, &Case::name) > 0 && !is_affordable(device);
   }
 
   /// Whether the device lacks linear algebra that the row needs. It must then say so.
@@ -109,7 +117,7 @@ TEST_P(Conformance, DecomposedAndWithFrozenWeightsItStillMatches) {
   }
   frozen.set_outputs({row.build(operands)});
   for_each_target([&](Device device) {
-    if (is_refused(device, frozen)) return;
+    if (is_refused(device, frozen) || skips_variants(device)) return;
     EXPECT_TRUE(close(run(device, decomposed, feeds), expected));
     EXPECT_TRUE(close(run(device, frozen, {feeds[0]})[0], expected[0]));
   });
@@ -123,7 +131,7 @@ TEST_P(Conformance, OtherFloatTypesAreRightToAFewRoundings) {
     const Feeds feeds = feeds_for(graph, type.first);
     const std::vector<Tensor> exact = run(Session(Device::Reference).with_policy(PrecisionPolicy::F64), graph, feeds);
     for_each_device([&](Device device) {
-      if (!supports_graph(device, graph)) return;
+      if (!supports_graph(device, graph) || skips_variants(device)) return;
       // Mesa takes a second to compile each product.
       if (device == Device::Gpu && count_flops(graph) > 0 && row.name != "matmul" && !is_affordable(device)) return;
       const std::vector<Tensor> results = run(device, graph, feeds);

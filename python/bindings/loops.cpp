@@ -3,6 +3,7 @@
 #include <cotan/loops.h>
 
 #include "callbacks.h"
+#include "operands.h"
 
 namespace bindings {
 namespace {
@@ -30,16 +31,25 @@ nb::object map_leaves(nb::handle tree, const std::function<nb::object(nb::handle
   return nb::hasattr(tree, "_make") ? tree.attr("_make")(items) : nb::tuple(items);
 }
 
-/// The Values of a tree, and the way to nest others alike.
+/// That of its first Value.
+Graph& graph_of(nb::handle tree) {
+  Graph* graph = nullptr;
+  map_leaves(tree, [&](nb::handle leaf) {
+    if (!graph && nb::isinstance<Value>(leaf)) graph = &nb::cast<const Value&>(leaf).graph();
+    return nb::none();
+  });
+  if (!graph) throw nb::type_error("a loop needs a Value among its carries or xs; `graph.constant` makes one");
+  return *graph;
+}
+
+/// The Values of a tree, and the way to nest others alike. Numbers and arrays become constants.
 class Flattened {
  public:
   Flattened() = default;
-  explicit Flattened(nb::handle tree)
+  Flattened(nb::handle tree, Graph& graph)
       : tree_(map_leaves(tree, [&](nb::handle leaf) {
-          if (!nb::isinstance<Value>(leaf))
-            refuse(leaf,
-                   "a Value (`graph.constant(0.0)` makes one of a number), None, or a tuple, list or dict of those");
-          values_.push_back(nb::cast<Value>(leaf));
+          if (!is_operand(leaf)) refuse(leaf, "a Value, a number, an array, None, or a tuple, list or dict of those");
+          values_.push_back(nb::isinstance<Value>(leaf) ? nb::cast<Value>(leaf) : to_constant(graph, leaf));
           return nb::cast(nb::borrow(Py_Ellipsis));
         })) {}
 
@@ -70,21 +80,22 @@ class Flattened {
   nb::object tree_ = nb::none();  // with an ellipsis for each Value
 };
 
-Values next_carry(nb::handle given, const Flattened& init) {
-  const Flattened next(given);
+Values next_carry(nb::handle given, const Flattened& init, Graph& graph) {
+  const Flattened next(given, graph);
   next.require_like(init, "the next carry must be nested as");
   return next.values();
 }
 
 Tree scan_trees(const Function& step, const Tree& init, const Tree& xs, std::optional<int64_t> length, bool reverse,
                 int64_t checkpoint_every) {
-  const Flattened carries(init.object), stacks(xs.object);
+  Graph& graph = graph_of(nb::make_tuple(init.object, xs.object));
+  const Flattened carries(init.object, graph), stacks(xs.object, graph);
   Flattened ys;
   const ScanStep<Values, Values> flat_step = [&](const Values& carry, const Values& x) {
     const nb::object given = step.object(carries.nest(carry), stacks.nest(x));
     if (!is_sequence(given) || nb::len(given) != 2) refuse(given, "a step that returns the pair (carry, y)");
-    ys = Flattened(nb::object(given[1]));
-    return std::pair(next_carry(nb::object(given[0]), carries), ys.values());
+    ys = Flattened(nb::object(given[1]), graph);
+    return std::pair(next_carry(nb::object(given[0]), carries, graph), ys.values());
   };
   const auto [last, stacked] = scan(flat_step, carries.values(), stacks.values(), {length, reverse, checkpoint_every});
   return {nb::make_tuple(carries.nest(last), ys.nest(stacked))};
@@ -92,19 +103,22 @@ Tree scan_trees(const Function& step, const Tree& init, const Tree& xs, std::opt
 
 Tree while_trees(const Function& condition, const Function& body, const Tree& init, std::optional<int64_t> max_steps,
                  int64_t checkpoint_every) {
-  const Flattened carries(init.object);
+  Graph& graph = graph_of(init.object);
+  const Flattened carries(init.object, graph);
   const auto flat_condition = [&](const Values& carry) {
     return returned<Value>(condition.object(carries.nest(carry)), "a loop's condition must return a Value");
   };
-  const auto flat_body = [&](const Values& carry) { return next_carry(body.object(carries.nest(carry)), carries); };
+  const auto flat_body = [&](const Values& carry) {
+    return next_carry(body.object(carries.nest(carry)), carries, graph);
+  };
   return {carries.nest(while_loop(flat_condition, flat_body, carries.values(), {max_steps, checkpoint_every}))};
 }
 
 Tree cond_trees(const Value& predicate, const Function& if_true, const Function& if_false, const nb::args& operands) {
   Flattened results;
-  const auto flat_true = [&] { return (results = Flattened(if_true.object(*operands))).values(); };
+  const auto flat_true = [&] { return (results = Flattened(if_true.object(*operands), predicate.graph())).values(); };
   const auto flat_false = [&] {
-    const Flattened others(if_false.object(*operands));
+    const Flattened others(if_false.object(*operands), predicate.graph());
     others.require_like(results, "what the false branch returns must be nested as");
     return others.values();
   };

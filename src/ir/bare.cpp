@@ -82,7 +82,8 @@ class Retyping {
     for (size_t i = 0; i < node.operands.size(); ++i) {
       if (needs_twin(index, i)) node.operands[i] = twin(node.operands[i].node);
     }
-    return append_first(graph_, std::move(node));
+    const bool is_idle_cast = node.kind == OpKind::Cast && graph_.type(node.operands[0]) == type;
+    return is_idle_cast ? graph_.value(node.operands[0]) : append_first(graph_, std::move(node));
   }
 
   /// A float is left for its `Fill` to round, so that the F64 policy still finds it whole.
@@ -188,6 +189,18 @@ Values unified(Values operands, std::string_view op) {
 Value cast_bare(const Value& x, DType dtype) {
   return Retyping(x.graph(), {.dtype = dtype, .is_cast = true}, "cast").twin_of(x);
 }
+
+DType model_float(const Graph& graph) {
+  const auto is_f64 = [&](const auto& source) { return graph.type(source.id).dtype == DType::F64; };
+  const bool has_f64 = std::ranges::any_of(graph.inputs(), is_f64) || std::ranges::any_of(graph.params(), is_f64);
+  return has_f64 ? DType::F64 : DType::F32;
+}
+
+Value held(const Value& x) {
+  return is_bare(x) ? meet(x, is_float(x.dtype()) ? model_float(x.graph()) : x.dtype(), "a loop") : x;
+}
+
+Value as_bare(const Value& wide) { return mark_bare(append_cast(wide, DType::F32), {}); }
 
 bool has_met_f64(const Value& x) {
   const Marks* marks = find_annotation<Marks>(x.graph());

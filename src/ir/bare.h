@@ -36,6 +36,14 @@ Value meet(const Value& x, DType dtype, std::string_view op);
 Values unified(Values operands, std::string_view op);
 /// `cast`, for a bare value. The result is not bare.
 Value cast_bare(const Value& x, DType dtype);
+
+/// F64 if the graph has an input or a parameter of f64, and otherwise F32.
+DType model_float(const Graph& graph);
+/// For a bare value that must take a type before it has met a tensor, as one that enters a loop must. It is f64 if
+/// that is the `model_float`, and otherwise as it was.
+Value held(const Value& x);
+/// The way back: a bare value that stands for one of f64, and loses nothing if it meets f64.
+Value as_bare(const Value& wide);
 /// Whether it has been needed in f64, by itself or for another bare value.
 bool has_met_f64(const Value& x);
 

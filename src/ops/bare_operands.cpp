@@ -3,6 +3,7 @@
 
 #include "ir/bare.h"
 #include "ir/elements.h"
+#include "ops/building.h"
 #include "ops/open_sizes.h"
 
 namespace cotan {
@@ -34,6 +35,8 @@ bool gives_bare(OpKind kind, const Values& operands) {
   using enum OpKind;
   const bool suits_any_type = (op_of(kind).op_class != OpClass::Other && kind != Cast) ||
                               is_any(kind, {Concat, Pad, Gather, CumSum, MatMul, StopGradient});
+  // A quotient of integers has been truncated, and must not pass for the fraction beside a float.
+  if (is_any(kind, {Div, Pow}) && is_integer(operands[0].dtype())) return false;
   return suits_any_type && std::ranges::all_of(data_operands(kind, operands), find_bare);
 }
 
@@ -58,9 +61,13 @@ Values with_types_taken(OpKind kind, Values operands) {
   using enum OpKind;
   if (is_any(kind, {Scan, While, Cond, CustomGradient, Guard, Barrier})) return operands;  // whose types are settled
   const auto typed = std::ranges::find_if(operands, [](const Value& x) { return is_float(x.dtype()) && !is_bare(x); });
-  const DType dtype = typed == operands.end() ? DType::F32 : typed->dtype();
+  const bool has_type = typed != operands.end();
+  DType dtype = has_type ? typed->dtype() : DType::F32;
+  if (op_of(kind).is_composite()) dtype = accumulator_type(dtype);  // these take weights and tables of f32 too
   for (Value& operand : operands) {
-    if (!is_integer(operand.dtype())) operand = meet(operand, dtype, op_of(kind).name);
+    if (is_integer(operand.dtype()) || !find_bare(operand)) continue;
+    const bool only_decides = operand.dtype() == DType::Bool || is_any(kind, {ArgMax, ArgMin, ArgSort});
+    operand = meet(operand, only_decides && !has_type ? model_float(operand.graph()) : dtype, op_of(kind).name);
   }
   return operands;
 }

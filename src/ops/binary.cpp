@@ -141,6 +141,10 @@ Values aligned(OpKind kind, const Operand& a, const Operand& b, Graph& graph, co
     pair = unified(std::move(pair), op_of(kind).name);
     check(pair[0].dtype() == pair[1].dtype(), "types differ: {} and {}; cast one of them", a.value.type(),
           b.value.type());
+  } else if (Value& lone = pair[a.value ? 0 : 1]; is_bare(lone) && is_integer(lone.dtype())) {
+    const Scalar number = (a.value ? b : a).scalar;
+    if (number.dtype() == DType::F64 && !fits(number, lone.dtype()))  // a fraction makes floats of bare integers
+      lone = unified({lone, bare_fill(graph, {}, number)}, op_of(kind).name)[0];
   }
   const Value& first = a.value ? pair[0] : pair[1];
   TensorType type = first ? first.type() : TensorType{};

@@ -1,4 +1,5 @@
 // Convolution and its two adjoints. The three are one trilinear form, sum(conv(x, w) * y), solved for y, x or w.
+#include "ir/bare.h"
 #include "ops/family.h"
 #include "ops/window.h"
 
@@ -139,7 +140,7 @@ AttributesPtr window_2d(std::string_view op, const Value& x, const Value& w, con
 
 Value add_bias(const Value& y, const Value& bias, const Check& check) {
   if (!bias) return y;
-  check.has_type(bias.type(), {{y.shape()[1]}, y.dtype()}, "the bias");
+  check.has_type(meet(bias, y.dtype(), "conv").type(), {{y.shape()[1]}, y.dtype()}, "the bias");
   return y + along_axis(bias, 1, y.rank());
 }
 

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "ir/bare.h"
 #include "ops/family.h"
 #include "ops/fourier.h"
 #include "ops/frames.h"
@@ -128,8 +129,9 @@ Value stft(const Value& x, int64_t frame_length, int64_t frame_step, const StftO
         x.shape());
   Value frames = frames_of(widen(x), axis, frame_length, frame_step);
   if (options.window) {
-    check.has_type(options.window.type(), {{frame_length}, x.dtype()}, "the window");
-    frames = frames * along_axis(widen(options.window), axis + 1, frames.rank());
+    const Value window = meet(options.window, x.dtype(), "stft");
+    check.has_type(window.type(), {{frame_length}, x.dtype()}, "the window");
+    frames = frames * along_axis(widen(window), axis + 1, frames.rank());
   }
   return cast(rfft(frames, {.axis = axis + 1, .norm = options.norm}), x.dtype());
 }

@@ -1,5 +1,6 @@
 // Ops that pass a value on unchanged, and only tell a transform or a backend how to treat it.
 #include "cotan/transforms.h"
+#include "ir/bare.h"
 #include "ops/all_reduce.h"
 #include "ops/family.h"
 #include "ops/guard.h"
@@ -89,6 +90,7 @@ Value custom_gradient(const Value& result, const Values& operands, const Gradien
         operands.size());
   for (size_t i = 0; i < gradients.size(); ++i) {
     if (!gradients[i]) gradients[i] = full_like(inner_operands[i], 0);
+    gradients[i] = meet(gradients[i], operands[i].dtype(), "custom_gradient");
     check.has_type(gradients[i].type(), operands[i].type(), fmt::format("gradient {}", i));
   }
   check(body->params().empty() && body->inputs().size() == operands.size() + 2,

@@ -5,6 +5,7 @@
 #include "cotan/numerics.h"
 #include "ir/bare.h"
 #include "ops/building.h"
+#include "ops/matrices.h"
 
 namespace cotan {
 namespace {
@@ -48,13 +49,20 @@ Value line_between(In x, In x0, In f0, In x1, In f1) {
   return start + share / up * where(is_finite(rise), rise, where(equal(share, 0), 0, end));
 }
 
+/// A bool. Each point is compared with the next, or the last with itself.
+Value never_falls(In xp) {
+  const Value next = concat({slice(xp, 0, {1}), slice(xp, 0, {-1})});
+  return equal(reduce_max(cast(next < xp, DType::I32)), 0);
+}
+
 Value interpolate(In x, In xp, In fp, const Operand& left, const Operand& right) {
   const int64_t last = xp.shape()[0] - 1;
-  const Value is_left = x<slice(xp, 0, {0, 1}), is_right = x> slice(xp, 0, {last});
+  const Value is_left = x < slice(xp, 0, {0, 1});
+  const Value is_right = x > slice(xp, 0, {last});
   const Value high = minimum(maximum(count_before(xp, x, Side::Right), 1), last), low = maximum(high - 1, 0);
   const Value x0 = gather(xp, low), inside = where(is_left | is_right, x0, x);
   const Value y = line_between(inside, x0, gather(fp, low), gather(xp, high), gather(fp, high));
-  return where(is_left, left, where(is_right, right, y));
+  return nan_unless(never_falls(xp), where(is_left, left, where(is_right, right, y)));
 }
 
 /// One period of the table in order, with a point from each neighbouring period.

@@ -30,7 +30,7 @@ def evaluate(expression, dtype="f64", session=CPU):
         ("c(0.1) * 3 + x", 0.1 * 3 + X),
         ("x * exp(c(0.1))", X * math.exp(0.1)),
         ("x * (c(1) + c(0.1))", X * 1.1),
-        ("x * (c(7) / 2)", X * 3),
+        ("x * (c([7, 3]) * 0.1)", X * [7 * 0.1, 3 * 0.1]),
         ("x * lgamma(c(0.1)) * atan2(c(0.1), 3)", X * math.lgamma(0.1) * math.atan2(0.1, 3)),
         ("x + c(1e300) * 1e-299", X + 10),
         ("cast(c(0.1), 'f64')", 0.1),
@@ -46,6 +46,17 @@ def evaluate(expression, dtype="f64", session=CPU):
         ("layer_norm(x, c([0.1, 0.7]), c([0, 0]) * c(1.0), eps=0)", [0.1, -0.7]),
         ("cond(x[0] > 0, lambda: c(0.1), lambda: x[1])", 0.1),
         ("Func('f', lambda g: g.input('y', [], 'f64')).call(g, {'y': c(0.1)})[0]", 0.1),
+        ("x * cond(x[0] > 0, lambda: 0.1, lambda: 0.2)", X * 0.1),
+        ("cond(c([0.1 + 1e-12]) > 0.1, lambda: x, lambda: -x)", X),
+        ("where((c([0.1, 0.1 + 1e-12]) > 0.1) & (x < 0), x, 0.1)", [0.1, -2]),
+        ("gather(x, argmax(c([0.1, 0.1 + 1e-12])))", -2),
+        ("scan(lambda total, t: (total + t, None), x, c([0.1, 0.7]))[0]", X + 0.1 + 0.7),
+        ("scan(lambda total, t: (total + t, None), 0.1, x)[0]", 0.1 + 1 - 2),
+        ("scan(lambda total, t: (total * t, None), x, A)[0]", X * 0.1 * 0.7),
+        ("x * scan(lambda t, _: (t + 0.1, t), 0, x)[1]", X * [0, 0.1]),
+        ("while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 0.1, s[1] * 2), (0.0, x))[1]", X * 2**11),
+        ("conv(reshape(x, [1, 1, 2]), c([[[0.1, 0.7]]]), c([0.1]))", [[[A @ X + 0.1]]]),
+        ("stft(x, 2, 1, c([0.1, 0.7]))[0, 0, 0]", A @ X),
         ("c(0.1) * A", 0.1 * A),
         ("x + np.arange(2) * c(0.1)", X + np.arange(2) * 0.1),
     ],
@@ -80,6 +91,8 @@ def test_it_takes_an_integer_type_that_holds_it():
         ("x * cast(exp(where(x > 0, 1, 2)), 'f32')", "f64", "types differ"),
         ("x * (c(0.1) * g.input('y', []))", "f64", "types differ"),
         ("x * (where(x > 0, 1, 2) / 2)", "i32", "types differ"),
+        ("x * (c(1) / 3.0)", "f64", "types differ"),
+        ("x * c(10) ** -3", "f64", "types differ"),
         ("x * c(0.5)", "i32", "mul: i32 cannot hold 0.5"),
         ("x + c(300)", "i8", "i8 cannot hold 300"),
         ("x * A", "i32", "i32 cannot hold 0.1"),
@@ -119,7 +132,7 @@ def test_a_carry_that_only_counts_time_has_the_precision_of_what_it_meets():
         return cotan.scan(lambda t, x: (t + 0.1, x * cotan.sin(t)), c(0.1), x)[1]
 
     def until(x, c):
-        return cotan.while_loop(lambda t: t < x[0], lambda t: t + 0.3, c(0.0))
+        return x[0] * cotan.while_loop(lambda t: t < x[0], lambda t: t + 0.3, c(0.0))
 
     def chained(x, c):
         return cotan.scan(lambda p, x: ((p[0] + p[1], p[1] + x), None), (c(0.1), c(0.7)), x)[0][0]
@@ -127,6 +140,32 @@ def test_a_carry_that_only_counts_time_has_the_precision_of_what_it_meets():
     np.testing.assert_allclose(evaluate(clock), X * np.sin([0.1, 0.2]), rtol=1e-15)
     assert evaluate(until) == 0.3 + 0.3 + 0.3 + 0.3
     assert evaluate(chained) == 0.1 + 0.7 + (0.7 + 1)
+
+
+def test_a_carry_that_stays_bare_is_f32_if_it_meets_nothing():
+    def clock(x, c):
+        def step(t, x):
+            return t + 0.1, (x * cotan.cast(t, "f64"), cotan.cast(x, "f32") * t)
+
+        return cotan.scan(step, c(0.1), x)[0]
+
+    np.testing.assert_array_equal(evaluate(clock), np.float32(0.1 + 0.1 + 0.1), strict=True)
+
+
+def test_a_rule_may_give_a_bare_gradient():
+    def build(g):
+        x = g.input("x", [], "f64")
+        return cotan.custom_gradient(x * 1, [x], lambda _operands, _y, dy: [dy.graph.constant(0.1)])
+
+    assert cotan.Func("f", build).grad("x").run_on(CPU, {"x": 1.0})[0].item() == 0.1
+
+
+def test_bare_tables_beside_f16_stay_f32_where_an_op_takes_those():
+    rotated = "rotary_embedding(reshape(x, [1, 2]), c({0}([[0.1]])), c({0}([[0.7]])))"
+    scaled = "group_norm(reshape(x, [1, 1, 2]), c({0}([7e4])), c({0}([-7e4])))[..., 0]"
+    for expression in rotated, scaled:
+        bare, typed = (evaluate(expression.format(kind), "f16") for kind in ("", "np.float32"))
+        np.testing.assert_array_equal(bare, typed)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

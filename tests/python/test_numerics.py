@@ -196,6 +196,12 @@ def test_interp_neither_overflows_nor_cancels(dtype):
     np.testing.assert_array_equal([first, second], [[0, 2, 2, -0.5, -0.5, 0, 0], [0] * 7])
 
 
+def test_interp_in_a_table_that_falls_is_nan():
+    x = np.array([-1, 0.5, 9])
+    assert np.isnan(run(lambda x: cotan.interp(x, [0, 2, 1, 3], [0, 1, 2, 3]), x)).all()
+    assert np.isnan(derivatives(lambda x: cotan.interp(x, [0, 2, 1], [0, 1, 2]), x[1:2])[0]).all()
+
+
 def test_top_k():
     x = np.array([[1, NAN, 3, 3], [4, 2, 2, -INF]])
     np.testing.assert_array_equal(run(lambda x: cotan.top_k(x, 3).indices, x), [[1, 2, 3], [0, 1, 2]])

@@ -142,23 +142,77 @@ Values with_retyped_carries(Values init, const std::function<Values(const Values
   }
 }
 
-Value bare_if(const Value& init, const Value& placeholder) {
-  return is_bare(init) ? mark_bare(placeholder, {}) : placeholder;
+/// What a loop or a branch has made of a `held` value. If that was bare and is f64 only for safe keeping, so is this.
+Value bare_again(const Value& given, const Value& made) {
+  return is_bare(given) && given.dtype() != made.dtype() ? as_bare(made) : made;
 }
 
-/// A bare carry takes the type that a step gives it. One that a step leaves bare is f64 if it has met f64 on the way.
-void retype_carries(const Values& init, const Values& carries, const Values& next) {
-  Values retyped = init;
-  bool has_changed = false;
-  for (size_t i = 0; i < std::min(init.size(), next.size()); ++i) {
-    if (!is_bare(init[i]) || !next[i]) continue;
-    const bool stays_bare = is_bare(next[i]) && is_float(init[i].dtype());
-    const DType dtype = !stays_bare ? next[i].dtype() : has_met_f64(carries[i]) ? DType::F64 : DType::F32;
-    if (dtype != init[i].dtype()) retyped[i] = meet(init[i], dtype, "a loop's carry");
-    has_changed |= retyped[i].dtype() != init[i].dtype();
-  }
-  if (has_changed) throw RetypedCarries{std::move(retyped)};
+Values bare_again(const Values& given, Values made) {
+  for (size_t i = 0; i < given.size(); ++i) made[i] = bare_again(given[i], made[i]);
+  return made;
 }
+
+Values all_held(Values values) {
+  for (Value& value : values) value = held(value);
+  return values;
+}
+
+/// A loop's carries. One that starts bare stays so within a step, and takes the type that the step gives it.
+class Carries {
+ public:
+  explicit Carries(const Values& init) : given_(init), held_(all_held(init)) {}
+
+  const Values& first() const { return held_; }
+
+  /// What a body is given for these placeholders.
+  Values arguments(const Values& placeholders) const {
+    Values values = bare_again(given_, placeholders);
+    for (size_t i = 0; i < given_.size(); ++i) {
+      if (is_bare(given_[i])) mark_bare(values[i], {});
+    }
+    return values;
+  }
+
+  /// Throws `RetypedCarries` if one needs another type.
+  void retype(const Values& arguments, const Values& next) const {
+    Values retyped = given_;
+    bool has_changed = false;
+    for (size_t i = 0; i < std::min(given_.size(), next.size()); ++i) {
+      if (!is_bare(given_[i]) || !next[i]) continue;
+      retyped[i] = start_for(i, arguments[i], next[i]);
+      has_changed |= retyped[i].id() != given_[i].id();
+    }
+    if (has_changed) throw RetypedCarries{std::move(retyped)};
+  }
+
+  /// What a step gave, in the types of the carries.
+  Values checked(const Values& arguments, Values next, const Check& check) const {
+    retype(arguments, next);
+    check(next.size() == held_.size(), "the carry has {} values, but a step gives {}", held_.size(), next.size());
+    for (size_t i = 0; i < held_.size(); ++i) {
+      check(bool(next[i]), "a step gives a null Value as carry {}", i);
+      next[i] = meet(next[i], held_[i].dtype(), "a loop's carry");
+      check(next[i].type() == held_[i].type(), "carry {} starts as {}, but a step makes it {}", i, held_[i].type(),
+            next[i].type());
+    }
+    return next;
+  }
+
+ private:
+  /// What a bare carry should have started as, now that a step has been seen.
+  Value start_for(size_t i, const Value& argument, const Value& next) const {
+    const Value& start = given_[i];
+    const bool is_held_wide = held_[i].dtype() != start.dtype();
+    if (!is_bare(next)) {
+      if (next.dtype() != start.dtype()) return meet(start, next.dtype(), "a loop's carry");
+      return is_held_wide ? cast(start, next.dtype()) : start;
+    }
+    if (is_integer(start.dtype())) return unified({start, next}, "a loop's carry")[0];
+    return !is_held_wide && has_met_f64(argument) ? meet(start, DType::F64, "a loop's carry") : start;
+  }
+
+  Values given_, held_;
+};
 
 struct LoopCall {
   OpKind kind;
@@ -175,8 +229,7 @@ Values build_loop(Graph& graph, const LoopCall& call, const Check& check) {
   const size_t first = graph.nodes().size(), own = call.init.size();
   LoopBuilder builder(graph);
   Values carries, xs;
-  for (const Value& init : call.init)
-    carries.push_back(bare_if(init, builder.add_carry(meet(init, init.dtype(), "a loop's carry"))));
+  for (const Value& init : call.init) carries.push_back(builder.add_carry(init));
   for (const Value& stack : call.xs) xs.push_back(builder.add_x(stack));
   StepCounter counter(graph);
   const Trace traced = trace(graph, check, [&] { return call.step(carries, xs); });
@@ -206,24 +259,12 @@ Check check_for(std::string_view op, const Values& operands) {
   return check;
 }
 
-/// What a step gave, in the types of the carries.
-Values checked_carries(Values next, const Values& carries, const Values& init, const Check& check) {
-  retype_carries(init, carries, next);
-  check(next.size() == init.size(), "the carry has {} values, but a step gives {}", init.size(), next.size());
-  for (size_t i = 0; i < init.size(); ++i) {
-    check(bool(next[i]), "a step gives a null Value as carry {}", i);
-    next[i] = meet(next[i], init[i].dtype(), "a loop's carry");
-    check(next[i].type() == init[i].type(), "carry {} starts as {}, but a step makes it {}", i, init[i].type(),
-          next[i].type());
-  }
-  return next;
-}
-
 Value as_predicate(const Value& predicate, const Check& check) {
   check(bool(predicate), "the condition is a null Value");
   check(predicate.dtype() == DType::Bool && predicate.shape().element_count() == 1,
         "the condition must be a bool of one element, but is {}", predicate.type());
-  return reshape_to(predicate, {});
+  return reshape_to(find_bare(predicate) ? meet(predicate, model_float(predicate.graph()), "a condition") : predicate,
+                    {});
 }
 
 int64_t length_of(const Values& xs, std::optional<int64_t> length, const Check& check) {
@@ -241,16 +282,22 @@ Values build_scan(const ScanStep<Values, Values>& step, const Values& init, cons
                   const ScanOptions& options) {
   const Values operands = joined(init, xs);
   const Check check = check_for("scan", operands);
+  const Carries carries(init);
+  Values ys;
   const LoopCall call{.kind = OpKind::Scan,
-                      .init = init,
-                      .xs = xs,
+                      .init = carries.first(),
+                      .xs = all_held(xs),
                       .like = {.length = length_of(xs, options.length, check), .reverse = options.reverse},
                       .checkpoint_every = options.checkpoint_every,
-                      .step = [&](const Values& carry, const Values& x) {
-                        const auto [next, y] = step(carry, x);
-                        return joined(checked_carries(next, carry, init, check), y);
+                      .step = [&](const Values& placeholders, const Values& x) {
+                        const Values arguments = carries.arguments(placeholders);
+                        Values next;
+                        std::tie(next, ys) = step(arguments, bare_again(xs, x));
+                        next = carries.checked(arguments, std::move(next), check);
+                        return joined(next, all_held(ys));
                       }};
-  return build_loop(operands[0].graph(), call, check);
+  const Values results = build_loop(operands[0].graph(), call, check);
+  return bare_again(joined(init, ys), results);
 }
 
 Values build_while(const std::function<Value(const Values&)>& condition,
@@ -262,37 +309,39 @@ Values build_while(const std::function<Value(const Values&)>& condition,
 
   // The condition is traced once, and copied to where it is needed: before the loop, and at the end of its body.
   // If it draws random numbers, the count of its tests is one more carry, whose placeholder follows the others.
+  const Carries carries(init);
   const size_t first = graph.nodes().size(), own = init.size();
-  Values arguments, start = init;
-  for (const Value& carry : init) arguments.push_back(bare_if(carry, add_placeholder(graph, carry.type())));
+  Values placeholders, tested, start = carries.first();
+  for (const Value& carry : start) placeholders.push_back(add_placeholder(graph, carry.type()));
   const Trace traced = trace(graph, check, [&] {
     StepCounter tests(graph);
-    const Value predicate = as_predicate(condition(arguments), check);
+    tested = carries.arguments(placeholders);
+    const Value predicate = as_predicate(condition(tested), check);
     if (tests.is_read()) start.push_back(graph.full({}, 0, DType::U32));
     return Values{predicate};
   });
-  retype_carries(init, arguments, arguments);
+  carries.retype(tested, tested);
   check(traced.updates.empty(), "its condition cannot update a parameter");
   const Excerpt test(graph, ids_of(traced.outputs, graph), [&](ValueId id) { return id.node < first; });
-  const auto with_predicate = [&](const Values& carries) {
+  const auto with_predicate = [&](const Values& state) {
     const auto argument = [&](ValueId id) {
-      const bool is_carry = id.node >= first && id.node < first + carries.size();
-      return is_carry ? carries[id.node - first] : graph.value(id);
+      const bool is_carry = id.node >= first && id.node < first + state.size();
+      return is_carry ? state[id.node - first] : graph.value(id);
     };
-    return joined(test.copy_to(graph, argument), carries);
+    return joined(test.copy_to(graph, argument), state);
   };
 
   const LoopCall call{.kind = OpKind::While,
                       .init = with_predicate(start),
                       .like = {.length = options.max_steps},
                       .checkpoint_every = options.checkpoint_every,
-                      .step = [&](const Values& carries, const Values& /*xs*/) {
-                        const Values given = part_of(carries, 1, 1 + own);
-                        Values next = checked_carries(body(given), given, init, check);
-                        if (start.size() > own) next.push_back(carries.back() + 1);
+                      .step = [&](const Values& state, const Values& /*xs*/) {
+                        const Values arguments = carries.arguments(part_of(state, 1, 1 + own));
+                        Values next = carries.checked(arguments, body(arguments), check);
+                        if (start.size() > own) next.push_back(state.back() + 1);
                         return with_predicate(next);
                       }};
-  return part_of(build_loop(graph, call, check), 1, 1 + own);
+  return bare_again(init, part_of(build_loop(graph, call, check), 1, 1 + own));
 }
 
 // One `Value` stands for a list of one, and a null one for an empty list.
@@ -371,9 +420,12 @@ Values cond(const Value& predicate, const std::function<Values()>& if_true, cons
   const size_t own = branches[0].outputs.size();
   check(branches[1].outputs.size() == own, "one branch gives {} values, and the other {}", own,
         branches[1].outputs.size());
+  Values given;
   for (size_t i = 0; i < own; ++i) {
     const Values alike = unified({branches[0].outputs[i], branches[1].outputs[i]}, "cond");
-    for (const size_t side : {0, 1}) branches[side].outputs[i] = alike[side];
+    const bool are_bare = is_bare(alike[0]) && is_bare(alike[1]);
+    given.push_back(alike[0]);
+    for (const size_t side : {0, 1}) branches[side].outputs[i] = are_bare ? held(alike[side]) : alike[side];
   }
 
   std::set<ValueId> updated;
@@ -386,7 +438,7 @@ Values cond(const Value& predicate, const std::function<Values()>& if_true, cons
   refuse_waiting_batch_norms(results);
   size_t update = own;
   for (const ValueId param : updated) set_update(graph, param, results[update++]);
-  return part_of(results, 0, own);
+  return bare_again(given, part_of(results, 0, own));
 }
 
 Value cond(const Value& predicate, const std::function<Value()>& if_true, const std::function<Value()>& if_false) {

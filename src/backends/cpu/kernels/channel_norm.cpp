@@ -46,22 +46,56 @@ using namespace channel_norm;
 
 // The loops go down so many rows for each vector of columns, with its factors and sums in registers.
 constexpr int64_t kRowsAtOnce = 16;
+// An activation is one long chain of instructions, and a core holds too few of those to overlap them by itself. So this
+// many rows go through it side by side.
+constexpr int kAbreast = 4;
+
+template <int kCount>
+using Rows = std::integral_constant<int, kCount>;
+
+/// Calls `body(index)` for each index below `kCount`, unrolled.
+template <int kCount, class Body>
+HWY_INLINE void abreast(const Body& body) {
+  COTAN_UNROLL
+  for (int index = 0; index < kCount; ++index) body(index);
+}
 
 /// Calls `body(column, lanes, down)` for each vector of columns in each band of rows, and `down(visit)` calls
-/// `visit(at, ahead)` on the band's rows, and gives the first of those and their number. That order hides the stream
-/// from the hardware, so `ahead` goes through the next band in order, to be prefetched.
-template <class Body>
-HWY_INLINE void for_each_band(const Block& block, const Body& body) {
+/// `visit(at, rows)` on the band's rows, a few at a time, and gives the first of those and their number. That order
+/// hides the stream from the hardware, so it prefetches the next band of each of the `streams`, in order.
+template <NormActivation kActivation, size_t kStreams, class Body>
+HWY_INLINE void for_each_band(const Block& block, const float* const (&streams)[kStreams], const Body& body) {
   for (int64_t first = 0; first < block.rows; first += kRowsAtOnce) {
     const int64_t rows = std::min(kRowsAtOnce, block.rows - first), columns = block.columns;
     for_each_vector(columns, [&](int64_t column, auto lanes) COTAN_INLINE {
       body(column, lanes, [&](const auto& visit) COTAN_INLINE {
         int64_t at = first * columns + column, ahead = (first + rows) * columns + column * rows;
-        for (int64_t row = 0; row < rows; ++row, at += columns, ahead += kLanes) visit(at, ahead);
+        const auto take = [&]<int kCount>(Rows<kCount> count) COTAN_INLINE {
+          COTAN_UNROLL
+          for (size_t line = 0; line < kCount * kLanes; line += kCacheLineBytes / sizeof(float))
+            abreast<kStreams>([&](int stream) COTAN_INLINE { __builtin_prefetch(streams[stream] + ahead + line); });
+          visit(at, count);
+          at += kCount * columns, ahead += kCount * kLanes;
+        };
+        int64_t left = rows;
+        for (; is_costly(kActivation) && left >= kAbreast; left -= kAbreast) take(Rows<kAbreast>());
+        for (; left > 0; --left) take(Rows<1>());
         return std::pair(first, rows);
       });
     });
   }
+}
+
+/// Adds the values to `sum`, and their products with the others to `products`, with one addition in each chain.
+template <int kCount>
+HWY_INLINE void add_sums(const Floats (&values)[kCount], const Floats (&others)[kCount], Floats& sum,
+                         Floats& products) {
+  Floats own_sum = values[0], own_products = values[0] * others[0];
+  abreast<kCount - 1>([&](int row) COTAN_INLINE {
+    own_sum += values[row + 1];
+    own_products = hn::MulAdd(values[row + 1], others[row + 1], own_products);
+  });
+  sum += own_sum, products += own_products;
 }
 
 /// Leaves each column's mean, as a distance from `origin`, and its sum of squared deviations. Each band is measured
@@ -73,14 +107,15 @@ void add_moments(const Block& given, const float* origin) {
     store(load(block.x + column, lanes) - load(origin + column, lanes), means + column);
     store(zeros(), squares + column);
   });
-  for_each_band(block, [&](int64_t column, auto lanes, const auto& down) COTAN_INLINE {
+  for_each_band<NormActivation::None>(block, {block.x}, [&](int64_t column, auto lanes, const auto& down) COTAN_INLINE {
     const Floats start = load(origin + column, lanes), mean = load(means + column);
     Floats sum = zeros(), square = zeros();
-    const auto [done, rows] = down([&](int64_t at, int64_t ahead) COTAN_INLINE {
-      __builtin_prefetch(block.x + ahead);
-      const Floats deviation = load(block.x + at, lanes) - start - mean;
-      sum += deviation;
-      square = hn::MulAdd(deviation, deviation, square);
+    const auto [done, rows] = down([&]<int kCount>(int64_t at, Rows<kCount>) COTAN_INLINE {
+      Floats deviations[kCount];
+      abreast<kCount>([&](int row) COTAN_INLINE {
+        deviations[row] = load(block.x + at + row * block.columns, lanes) - start - mean;
+      });
+      add_sums(deviations, deviations, sum, square);
     });
     const Floats step = sum * splat(1.F / static_cast<float>(done + rows));
     store(mean + step, means + column);
@@ -88,21 +123,53 @@ void add_moments(const Block& given, const float* origin) {
   });
 }
 
-template <NormActivation kActivation>
-HWY_INLINE Floats activate(Floats z) {
-  if constexpr (kActivation == NormActivation::Relu) return at_least(z, zeros());
-  if constexpr (kActivation == NormActivation::Silu) return math::silu(z);
-  if constexpr (kActivation == NormActivation::Gelu) return math::gelu(z);
-  return z;
+/// `math::odds_against` of each, a stage at a time.
+template <int kCount>
+HWY_INLINE void find_odds(const Floats (&z)[kCount], Floats (&odds)[kCount]) {
+  Floats powers[kCount], rests[kCount];
+  abreast<kCount>([&](int row)
+                      COTAN_INLINE { rests[row] = hn::Neg(at_most(at_least(z[row], splat(-110.F)), splat(25.F))); });
+  abreast<kCount>([&](int row) COTAN_INLINE {
+    const math::NearestPower<-64> nearest(rests[row], 1.44269504F);
+    powers[row] = nearest.power, odds[row] = nearest.n;
+  });
+  abreast<kCount>([&](int row) COTAN_INLINE { rests[row] = math::reduced(rests[row], odds[row]); });
+  abreast<kCount>([&](int row) COTAN_INLINE { odds[row] = math::exponential_series(rests[row]); });
+  abreast<kCount>([&](int row) COTAN_INLINE {
+    odds[row] = hn::MulAdd(hn::MulAdd(odds[row], rests[row] * rests[row], rests[row]), powers[row], powers[row]);
+  });
 }
 
-/// The gradient of the activation's input.
-template <NormActivation kActivation>
-HWY_INLINE Floats before_activation(Floats z, Floats dy) {
-  if constexpr (kActivation == NormActivation::Relu) return hn::IfThenZeroElse(z <= zeros(), dy);
-  if constexpr (kActivation == NormActivation::Silu) return math::silu_derivative(z) * dy;
-  if constexpr (kActivation == NormActivation::Gelu) return math::gelu_derivative(z) * dy;
-  return dy;
+template <NormActivation kActivation, int kCount>
+HWY_INLINE void activate(Floats (&z)[kCount]) {
+  [[maybe_unused]] Floats odds[kCount];
+  if constexpr (kActivation == NormActivation::Silu) find_odds(z, odds);
+  abreast<kCount>([&](int row) COTAN_INLINE {
+    if constexpr (kActivation == NormActivation::Relu) z[row] = at_least(z[row], zeros());
+    if constexpr (kActivation == NormActivation::Gelu) z[row] = math::gelu(z[row]);
+    if constexpr (kActivation == NormActivation::Silu)
+      z[row] = math::gated(z[row], splat(math::kOddsUnit) / (odds[row] + splat(math::kOddsUnit)));
+  });
+}
+
+/// Turns the activation's inputs into their gradients. `dy(row)` is that of a result.
+template <NormActivation kActivation, int kCount, class Gradient>
+HWY_INLINE void before_activation(Floats (&z)[kCount], const Gradient& dy) {
+  [[maybe_unused]] Floats odds[kCount], shares[kCount];
+  if constexpr (kActivation == NormActivation::Silu) {
+    find_odds(z, odds);
+    abreast<kCount>([&](int row) COTAN_INLINE { shares[row] = splat(1.F) / (odds[row] + splat(math::kOddsUnit)); });
+  }
+  abreast<kCount>([&](int row) COTAN_INLINE {
+    if constexpr (kActivation == NormActivation::None) z[row] = dy(row);
+    if constexpr (kActivation == NormActivation::Relu) z[row] = hn::IfThenZeroElse(z[row] <= zeros(), dy(row));
+    if constexpr (kActivation == NormActivation::Gelu) z[row] = math::gelu_derivative(z[row]) * dy(row);
+    if constexpr (kActivation == NormActivation::Silu) {
+      const Floats slope = at_most(at_least(z[row], splat(-110.F)), splat(25.F));
+      z[row] =
+          hn::MulAdd(slope, odds[row] * shares[row], splat(1.F)) * (shares[row] * splat(math::kOddsUnit)) * dy(row);
+    }
+  });
 }
 
 struct Affine {
@@ -112,21 +179,36 @@ struct Affine {
       : centre(load(block.factors + Centre * block.pitch + column)),
         gain(load(block.factors + Gain * block.pitch + column)),
         offset(load(block.factors + Offset * block.pitch + column)) {}
-  HWY_INLINE Floats of_centred(Floats centred) const { return hn::MulAdd(centred, gain, offset); }
+
+  /// Reads some rows from `at` on, as distances from the centre and as the activation's inputs.
+  template <int kCount>
+  HWY_INLINE void read(const Block& block, int64_t at, auto lanes, Floats (&centred)[kCount],
+                       Floats (&z)[kCount]) const {
+    abreast<kCount>([&](int row) COTAN_INLINE {
+      centred[row] = load(block.x + at + row * block.columns, lanes) - centre;
+      z[row] = hn::MulAdd(centred[row], gain, offset);
+    });
+  }
 };
+
+template <int kCount>
+HWY_INLINE void write(const Block& block, int64_t at, auto lanes, const Floats (&values)[kCount]) {
+  abreast<kCount>([&](int row) COTAN_INLINE { store(values[row], block.result + at + row * block.columns, lanes); });
+}
 
 template <NormActivation kActivation>
 void normalize(const Block& given) {
   const Block block = given;
-  for_each_band(block, [&](int64_t column, auto lanes, const auto& down) COTAN_INLINE {
-    const Affine affine(block, column);
-    down([&](int64_t at, int64_t ahead) COTAN_INLINE {
-      __builtin_prefetch(block.x + ahead);
-      __builtin_prefetch(block.result + ahead);
-      const Floats z = affine.of_centred(load(block.x + at, lanes) - affine.centre);
-      store(activate<kActivation>(z), block.result + at, lanes);
-    });
-  });
+  for_each_band<kActivation>(block, {block.x, block.result},
+                             [&](int64_t column, auto lanes, const auto& down) COTAN_INLINE {
+                               const Affine affine(block, column);
+                               down([&]<int kCount>(int64_t at, Rows<kCount>) COTAN_INLINE {
+                                 Floats centred[kCount], z[kCount];
+                                 affine.read(block, at, lanes, centred, z);
+                                 activate<kActivation>(z);
+                                 write(block, at, lanes, z);
+                               });
+                             });
 }
 
 /// Leaves each column's sums of dz, and of dz (x - centre). A costly dz goes to the result, if there is one.
@@ -135,38 +217,42 @@ void add_gradients(const Block& given) {
   const Block block = given;
   float *const totals = block.sums, *const products = block.sums + block.pitch;
   std::fill_n(block.sums, 2 * block.pitch, 0.F);
-  for_each_band(block, [&](int64_t column, auto lanes, const auto& down) COTAN_INLINE {
-    const Affine affine(block, column);
-    Floats total = zeros(), product = zeros();
-    down([&](int64_t at, int64_t ahead) COTAN_INLINE {
-      __builtin_prefetch(block.x + ahead);
-      __builtin_prefetch(block.dy + ahead);
-      const Floats centred = load(block.x + at, lanes) - affine.centre;
-      const Floats dz = before_activation<kActivation>(affine.of_centred(centred), load(block.dy + at, lanes));
-      if (is_costly(kActivation) && block.result) store(dz, block.result + at, lanes);
-      total += dz;
-      product = hn::MulAdd(dz, centred, product);
-    });
-    store(total + load(totals + column), totals + column);
-    store(product + load(products + column), products + column);
-  });
+  for_each_band<kActivation>(
+      block, {block.x, block.dy}, [&](int64_t column, auto lanes, const auto& down) COTAN_INLINE {
+        const Affine affine(block, column);
+        Floats total = zeros(), product = zeros();
+        down([&]<int kCount>(int64_t at, Rows<kCount>) COTAN_INLINE {
+          Floats centred[kCount], dz[kCount];
+          affine.read(block, at, lanes, centred, dz);
+          before_activation<kActivation>(
+              dz, [&](int row) COTAN_INLINE { return load(block.dy + at + row * block.columns, lanes); });
+          if (is_costly(kActivation) && block.result) write(block, at, lanes, dz);
+          add_sums(dz, centred, total, product);
+        });
+        store(total + load(totals + column), totals + column);
+        store(product + load(products + column), products + column);
+      });
 }
 
 /// dx = dz gain + (x - centre) slope + shift, where the sums are the slopes and the shifts.
 template <NormActivation kActivation>
 void differentiate(const Block& given) {
   const Block block = given;
-  for_each_band(block, [&](int64_t column, auto lanes, const auto& down) COTAN_INLINE {
-    const Affine affine(block, column);
-    const Floats slope = load(block.sums + column, lanes), shift = load(block.sums + block.pitch + column, lanes);
-    down([&](int64_t at, int64_t ahead) COTAN_INLINE {
-      __builtin_prefetch(block.x + ahead);
-      __builtin_prefetch(block.dy + ahead);
-      const Floats centred = load(block.x + at, lanes) - affine.centre;
-      const Floats dz = before_activation<kActivation>(affine.of_centred(centred), load(block.dy + at, lanes));
-      store(hn::MulAdd(dz, affine.gain, hn::MulAdd(centred, slope, shift)), block.result + at, lanes);
-    });
-  });
+  for_each_band<kActivation>(
+      block, {block.x, block.dy}, [&](int64_t column, auto lanes, const auto& down) COTAN_INLINE {
+        const Affine affine(block, column);
+        const Floats slope = load(block.sums + column, lanes), shift = load(block.sums + block.pitch + column, lanes);
+        down([&]<int kCount>(int64_t at, Rows<kCount>) COTAN_INLINE {
+          Floats centred[kCount], dz[kCount];
+          affine.read(block, at, lanes, centred, dz);
+          before_activation<kActivation>(
+              dz, [&](int row) COTAN_INLINE { return load(block.dy + at + row * block.columns, lanes); });
+          abreast<kCount>([&](int row) COTAN_INLINE {
+            dz[row] = hn::MulAdd(dz[row], affine.gain, hn::MulAdd(centred[row], slope, shift));
+          });
+          write(block, at, lanes, dz);
+        });
+      });
 }
 
 template <NormActivation kActivation>

@@ -128,9 +128,15 @@ void max_pool_backward_lines(const PoolShape& shape, const float* dy, const int3
                              int64_t end) {
   const WindowAxis &depth = shape.window[0], &height = shape.window[1], &width = shape.window[2];
   const int64_t channels = shape.channels, lines = depth.input * height.input;
+  const bool abuts = width.kernel == width.stride && width.dilation == 1 && width.pad_before == 0;
   for (int64_t line = begin; line < end; ++line) {
     float* gradients = dx + line * width.input * channels;
-    std::fill_n(gradients, width.input * channels, 0.f);
+    const Interval planes = outputs_over(depth, line % lines / height.input),
+                   rows = outputs_over(height, line % height.input);
+    // Where windows lie edge to edge, each element is written once, and need not be cleared first.
+    const bool is_tiled = abuts && planes.end - planes.begin == 1 && rows.end - rows.begin == 1;
+    const int64_t covered = is_tiled ? std::min(width.input, width.output * width.stride) : 0;
+    std::fill(gradients + covered * channels, gradients + width.input * channels, 0.f);
     const int64_t first_pixel = line % lines * width.input;
     const auto add_windows = [&](int64_t output_line) HWY_ATTR {
       for (int64_t column = 0; column < width.output; ++column) {
@@ -143,13 +149,12 @@ void max_pool_backward_lines(const PoolShape& shape, const float* dy, const int3
           float* to = gradients + x * channels;
           for_each_vector(channels, [&](int64_t c, auto lanes) COTAN_INLINE {
             const auto won = hn::RebindMask(kFloats, load(winners + from + c, lanes) == pixel);
-            store(load(to + c, lanes) + hn::IfThenElseZero(won, load(dy + from + c, lanes)), to + c, lanes);
+            const Floats share = hn::IfThenElseZero(won, load(dy + from + c, lanes));
+            store(is_tiled ? share : load(to + c, lanes) + share, to + c, lanes);
           });
         }
       }
     };
-    const Interval planes = outputs_over(depth, line % lines / height.input),
-                   rows = outputs_over(height, line % height.input);
     for (int64_t plane = planes.begin; plane < planes.end; ++plane)
       for (int64_t row = rows.begin; row < rows.end; ++row)
         add_windows((line / lines * depth.output + plane) * height.output + row);

@@ -113,7 +113,12 @@ HWY_INLINE void convolve_pixels(const SlidingLine& given, const AxisSweep& width
       for (int row = 1; row <= Step; ++row)
         prefetch_share<Pixels * Step>(line.rows.end()[-row].source + first_source + count * Step * line.source_pitch,
                                       channel);
-      prefetch_share<Pixels>(line.result + first_result + count * result_stride, channel);
+      const float* const next = line.result + first_result + count * result_stride;
+      if (width.result_step == 1) {
+        prefetch_share<Pixels>(next, channel);
+      } else if (width.result_first == 0) {  // the first phase of a stride fetches for the second too
+        prefetch_share<2 * Pixels>(next, channel);
+      }
     }
     Floats sums[Pixels];
     const Floats bias = line.bias ? load(line.bias + channel, lanes) : zeros();
@@ -231,7 +236,9 @@ LineKernel choose_kernel(int64_t group, const AxisSweep& width) {
   if (group % kLanes == 0) return kernel_for_three_taps<WholeVector>(width);
   if (group > 1) return kLanes % group == 0 ? kernel_for_three_taps<SharedVector>(width) : nullptr;
   if (const LineKernel kernel = kernel_for_three_taps<OwnLane>(width)) return kernel;
-  if (has_window(width, 2, 1)) return slide_along<2, 1, OwnLane>;  // a phase of a strided layer's input gradient
+  // These two are phases of a strided layer's input gradient.
+  if (has_window(width, 1, 1)) return slide_along<1, 1, OwnLane>;
+  if (has_window(width, 2, 1)) return slide_along<2, 1, OwnLane>;
   if (has_window(width, 5, 1)) return slide_along<5, 1, OwnLane>;
   if (has_window(width, 5, 2)) return slide_along<5, 2, OwnLane>;
   if (has_window(width, 7, 1)) return slide_along<7, 1, OwnLane>;

@@ -22,6 +22,29 @@ void prefetch(const float* first, int64_t count) {
 
 WindowAxis reversed(const WindowAxis& axis) { return {axis.output, axis.input, 3, 1, 1, 2 - axis.pad_before}; }
 
+/// An axis of an image, whose first tile starts `shift` pixels before it.
+struct TiledAxis {
+  int64_t size, shift = 0;
+};
+
+TilePlace place_at(const Tiling& tiling, int64_t index, TiledAxis height, TiledAxis width, int64_t side, int64_t pitch,
+                   int64_t channels) {
+  const int64_t column = index % tiling.across, row = index / tiling.across % tiling.down;
+  const int64_t top = row * tiling.tile - height.shift, left = column * tiling.tile - width.shift;
+  int64_t ahead = tiling.tile;
+  if (column + 1 == tiling.across) {
+    const int64_t lines = row + 1 == tiling.down ? height.size - row * tiling.tile : tiling.tile;
+    ahead = lines * width.size - column * tiling.tile;
+  }
+  return {.corner = ((index / tiling.across / tiling.down * height.size + top) * width.size + left) * pitch,
+          .row_stride = width.size * pitch,
+          .column_stride = pitch,
+          .rows = steps_inside(top, 1, side, height.size),
+          .columns = steps_inside(left, 1, side, width.size),
+          .channels = channels,
+          .ahead = ahead * pitch};
+}
+
 }  // namespace
 
 Tiling::Tiling(int tile, const ConvolutionShape& shape, ConvolutionPass pass)
@@ -41,23 +64,12 @@ Tiling::Tiling(int tile, const ConvolutionShape& shape, ConvolutionPass pass)
 }
 
 TilePlace Tiling::source_place(int64_t index) const {
-  const int64_t top = index / across % down * tile - height.pad_before, left = index % across * tile - width.pad_before;
-  return {((index / across / down * height.input + top) * width.input + left) * source_pitch,
-          width.input * source_pitch,
-          source_pitch,
-          steps_inside(top, 1, tile + 2, height.input),
-          steps_inside(left, 1, tile + 2, width.input),
-          source_channels};
+  return place_at(*this, index, {.size = height.input, .shift = height.pad_before},
+                  {.size = width.input, .shift = width.pad_before}, tile + 2, source_pitch, source_channels);
 }
 
 TilePlace Tiling::result_place(int64_t index) const {
-  const int64_t top = index / across % down * tile, left = index % across * tile;
-  return {((index / across / down * height.output + top) * width.output + left) * result_pitch,
-          width.output * result_pitch,
-          result_pitch,
-          steps_inside(top, 1, tile, height.output),
-          steps_inside(left, 1, tile, width.output),
-          result_channels};
+  return place_at(*this, index, {.size = height.output}, {.size = width.output}, tile, result_pitch, result_channels);
 }
 
 Winograd::Winograd(int tile, const ConvolutionShape& shape, ConvolutionPass pass, bool weights_are_packed,

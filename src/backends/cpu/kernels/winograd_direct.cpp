@@ -28,7 +28,7 @@ TileWindows::TileWindows(const Tiling& tiling, int64_t tile)
 }
 
 void TileWindows::gather(const float* source, Interval channels, bool flips) {
-  const auto [corner, row_stride, column_stride, rows, columns, all_channels] = source_place;
+  const auto [corner, row_stride, column_stride, rows, columns, all_channels, ahead] = source_place;
   std::fill_n(values, count * kRowFloats, 0.f);
   for (int64_t index = 0; index < count; ++index) {
     for (int tap = 0; tap < 9; ++tap) {

@@ -109,6 +109,7 @@ float image_to_points(const float* image, const TilePlace& given, int64_t channe
   for_each_vector(channels, [&](int64_t channel, auto lanes) COTAN_INLINE {
     const auto read = [&](int row, int column) COTAN_INLINE {
       const int64_t at = place.corner + channel + row * place.row_stride + column * place.column_stride;
+      __builtin_prefetch(image + at + place.ahead, 0, 2);
       return largest.see(load(image + at, lanes));
     };
     const auto read_padded = [&](int row, int column) COTAN_INLINE {
@@ -141,7 +142,11 @@ void output(const float* points, int64_t point_stride, int64_t channels, const E
         [&](int row, int column, Floats value) COTAN_INLINE {
           if (row >= place.rows.end || column >= place.columns.end) return;
           const int64_t at = place.corner + row * place.row_stride + column * place.column_stride + channel;
-          if (residual) value += load(residual + at, lanes);
+          __builtin_prefetch(image + at + place.ahead, 0, 2);
+          if (residual) {
+            __builtin_prefetch(residual + at + place.ahead, 0, 2);
+            value += load(residual + at, lanes);
+          }
           store(at_most(at_least(value + bias, low), high), image + at, lanes);
         });
   });

@@ -15,6 +15,7 @@ struct TilePlace {
   int64_t corner, row_stride, column_stride;
   Interval rows, columns;
   int64_t channels;
+  int64_t ahead = 0;  ///< From `corner` to the next tile's, which is fetched meanwhile.
 };
 
 /// Where transformed values go: channel c of point p is at p * point_stride + c / block * block_stride + c % block.

@@ -20,7 +20,7 @@ struct Layer {
 constexpr Layer kLayers[] = {{1, 33, 35, 22, "(winograd 4x4)"},
                              {2, 35, 43, 11, "(winograd 4x4, late)"},
                              {40, 50, 49, 2, "(winograd 2x2)"},
-                             {12, 66, 67, 2, "(winograd 2x2, late)"}};
+                             {12, 63, 67, 2, "(winograd 2x2, late)"}};
 
 /// Half of x and dy are zeros, as after a relu, so that many gradients do not depend on a given value.
 struct Data {

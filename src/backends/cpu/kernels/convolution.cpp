@@ -7,12 +7,24 @@
 #include "backends/cpu/kernels/depthwise_gradient.h"
 #include "backends/cpu/kernels/implicit_gemm.h"
 #include "backends/cpu/kernels/line_winograd.h"
+#include "backends/cpu/kernels/small_images.h"
+#include "backends/cpu/kernels/thin_gradient.h"
 #include "backends/cpu/kernels/winograd.h"
 
 namespace cotan::cpu {
 
 struct Convolution::Plan {
-  std::variant<ImplicitGemm, Depthwise, Winograd, LineWinograd> algorithm;
+  std::variant<ImplicitGemm, Depthwise, Winograd, LineWinograd, SmallImages> algorithm;
+
+  /// Calls `body(algorithm)`, unless that is one for plain weights alone.
+  template <class Body>
+  void if_it_packs(const Body& body) const {
+    std::visit(
+        [&](const auto& chosen) {
+          if constexpr (requires { chosen.packed_floats(); }) body(chosen);
+        },
+        algorithm);
+  }
 
   /// The plan of plain products that packs the weights, or null.
   const ImplicitGemm* products() const {
@@ -27,6 +39,8 @@ Convolution::Convolution(const ConvolutionShape& shape, ConvolutionPass pass, bo
                          DType weight_type) {
   if (has_narrow_groups(shape, pass))
     plan_ = std::make_shared<Plan>(Plan{Depthwise(shape, pass, weights_are_packed, threads)});
+  else if (!weights_are_packed && SmallImages::suits(shape))
+    plan_ = std::make_shared<Plan>(Plan{SmallImages(shape, pass, threads)});
   else if (const int tile = winograd_tile(shape))
     plan_ = std::make_shared<Plan>(Plan{Winograd(tile, shape, pass, weights_are_packed, weight_type, threads)});
   else if (LineWinograd::suits(shape))
@@ -47,11 +61,13 @@ void Convolution::run(const float* source, const float* weights, float* result, 
 }
 
 int64_t Convolution::packed_floats() const {
-  return std::visit([](const auto& algorithm) { return algorithm.packed_floats(); }, plan_->algorithm);
+  int64_t floats = 0;
+  plan_->if_it_packs([&](const auto& algorithm) { floats = algorithm.packed_floats(); });
+  return floats;
 }
 
 void Convolution::pack_weights(const void* weights, float* packed) const {
-  std::visit([&](const auto& algorithm) { algorithm.pack_weights(weights, packed); }, plan_->algorithm);
+  plan_->if_it_packs([&](const auto& algorithm) { algorithm.pack_weights(weights, packed); });
 }
 
 bool Convolution::can_unpack() const {
@@ -60,7 +76,7 @@ bool Convolution::can_unpack() const {
 }
 
 void Convolution::unpack_weights(const float* packed, void* weights) const {
-  std::visit([&](const auto& algorithm) { algorithm.unpack_weights(packed, weights); }, plan_->algorithm);
+  plan_->if_it_packs([&](const auto& algorithm) { algorithm.unpack_weights(packed, weights); });
 }
 
 std::string Convolution::packed_form() const {
@@ -75,14 +91,20 @@ const char* Convolution::algorithm() const {
 }
 
 struct ConvolutionWeightGradient::Plan {
-  std::variant<ImplicitGemmWeightGradient, DepthwiseWeightGradient, WinogradWeightGradient> algorithm;
+  std::variant<ImplicitGemmWeightGradient, DepthwiseWeightGradient, WinogradWeightGradient, SmallImagesWeightGradient,
+               ThinWeightGradient>
+      algorithm;
 };
 
 ConvolutionWeightGradient::ConvolutionWeightGradient(const ConvolutionShape& shape, int threads) {
   if (is_depthwise(shape))
     plan_ = std::make_shared<Plan>(Plan{DepthwiseWeightGradient(shape, threads)});
+  else if (SmallImagesWeightGradient::suits(shape))
+    plan_ = std::make_shared<Plan>(Plan{SmallImagesWeightGradient(shape, threads)});
   else if (const int tile = winograd_tile(shape))
     plan_ = std::make_shared<Plan>(Plan{WinogradWeightGradient(tile, shape, threads)});
+  else if (ThinWeightGradient::suits(shape))
+    plan_ = std::make_shared<Plan>(Plan{ThinWeightGradient(shape, threads)});
   else
     plan_ = std::make_shared<Plan>(Plan{ImplicitGemmWeightGradient(shape, threads)});
 }

@@ -146,6 +146,35 @@ TEST(Convolution, MatchesAPlainLoopWhereWinogradIsChosen) {
   }
 }
 
+TEST(Convolution, MatchesAPlainLoopOnSmallImages) {
+  const ConvolutionShape shapes[] = {
+      {16, 131, 70, 1, square(axis(2, 3, 1, 1, 1))},  // in several blocks of depth
+      {29, 65, 107, 1, square(axis(1, 3, 1, 1, 1))},  // with taps that meet only padding, and a ragged panel
+      {15, 64, 67, 1, square(axis(4, 3, 2, 1, 1))},
+      {16, 66, 64, 1, {axis(2, 2, 1, 1, 0), axis(1, 1, 1, 1, 0), axis(7, 3, 3, 2, 1, 2)}},  // and pixels that meet none
+  };
+  for (const ConvolutionShape& shape : shapes) {
+    SCOPED_TRACE(&shape - shapes);
+    EXPECT_STREQ(Convolution(shape, ConvolutionPass::Forward, false, 1).algorithm(), "small images");
+    EXPECT_STREQ(ConvolutionWeightGradient(shape, 1).algorithm(), "small images");
+    check_convolution(shape);
+  }
+}
+
+TEST(Convolution, MatchesAPlainLoopWhereAGradientHasAThinSide) {
+  const ConvolutionShape shapes[] = {
+      {7, 1, 32, 1, square(axis(29, 3, 1, 1, 1))},
+      {3, 2, 16, 1, square(axis(19, 3, 2, 2, 1, 2))},                            // with several lines at a time
+      {2, 1, 48, 1, {axis(3, 2), axis(2, 2, 1, 1, 0), axis(150, 4, 2, 3, -1)}},  // and with pieces of lines
+      {3, 17, 96, 1, square(axis(23, 1))},
+      {3, 80, 7, 1, square(axis(23, 1))},
+  };
+  for (const ConvolutionShape& shape : shapes) {
+    EXPECT_STREQ(ConvolutionWeightGradient(shape, 1).algorithm(), "thin") << &shape - shapes;
+    check_convolution(shape);
+  }
+}
+
 Window line(const WindowAxis& along) { return {WindowAxis{}, WindowAxis{}, along}; }
 
 TEST(Convolution, MatchesAPlainLoopWhereWinogradIsChosenAlongALine) {
@@ -252,6 +281,8 @@ TEST(Pooling, MatchesAPlainLoopForAwkwardWindows) {
     SCOPED_TRACE(&window - kAwkwardWindows);
     for (const int64_t channels : {1, 83}) check_pools({2, channels, window});
   }
+  check_pools({2, 11, square(axis(7, 2, 2))});
+  check_pools({2, 11, {WindowAxis{}, axis(9, 2, 3, 0, 0, 2), axis(7, 3, 3, 0, 2)}});
   check_pools({0, 3, kAwkwardWindows[0]});
 }
 

@@ -80,6 +80,7 @@ class CpuBackend : public Backend, public TakesLoops {
     graph = widen_calls(std::move(graph), options.policy);
     graph = interleave_shuffles(multiply_lone_pointwise(std::move(graph)));
     if (!stays_channels_first(graph)) graph = to_channels_last(std::move(graph), NormsAlongLines::AsGroupNorms);
+    graph = move_gates_into_filters(spell_out_repeats(std::move(graph)));
     graph = lower_integer_ops(fuse_channel_norms(std::move(graph)));
     graph = fold_channel_scales(orient_products(std::move(graph)), options.may_assume, LargeMatrices::Kept);
     graph = split_long_reductions(sum_gathered_rows_in_place(std::move(graph)), LongTotals::Kept);

@@ -112,6 +112,45 @@ TEST(KernelLowerings, ChannelNormsTakeTheirActivationsInBothPasses) {
   check_normed_layer(false, Activation::Tanh, false, {"batch_norm", "batch_norm_backward"});
 }
 
+/// Holds the gradients of a graph's one output to `Reference`, and counts the steps whose names begin with `kernel`.
+int64_t count_in_step(const Graph& graph, const Names& trained, std::string_view kernel) {
+  Graph step = grad_with_loss(graph, trained);
+  const Feeds feeds = seed_graph(step);
+  const CompiledGraph compiled = Session(Device::Cpu).compile(step);
+  EXPECT_TRUE(close(compiled.run(feeds), run(Device::Reference, step, feeds), 1e-4));
+  return std::ranges::count_if(compiled.plan().steps,
+                               [&](const Plan::Step& each) { return each.kernel.starts_with(kernel); });
+}
+
+TEST(KernelLowerings, AGateMovesIntoTheFiltersThatFollow) {
+  const auto convolutions = [](int64_t images, int64_t outputs, bool reads_gated_too) {
+    Graph graph;
+    const Value x = conv(graph.input("x", {images, 4, 6, 7}), graph.param("w", Tensor::normal({19, 4, 2, 2}, 1, 0.2)));
+    const Value gated = x * sigmoid(mean(x, {2, 3}, {.keep_dims = true}) * 9);
+    const Value loss = sum(sin(conv(gated, graph.param("projection", Tensor::normal({outputs, 19, 1, 1}, 2, 0.2)))));
+    graph.set_outputs({reads_gated_too ? loss + sum(sin(gated)) : loss});
+    return count_in_step(graph, {"w", "projection"}, "conv");
+  };
+  EXPECT_EQ(convolutions(3, 5, false), 2);
+  EXPECT_EQ(convolutions(1, 5, false), 2);
+  EXPECT_EQ(convolutions(3, 11, false), 5) << "the filters are too large beside an image";
+  EXPECT_EQ(convolutions(3, 5, true), 5);
+}
+
+TEST(KernelLowerings, RepeatedPixelsNeedNoScatter) {
+  const auto scatters = [](const Ints& sizes) {
+    Graph graph;
+    const Value x = conv(graph.input("x", {2, 4, 4, 5}), graph.param("w", Tensor::normal({9, 4, 2, 2}, 1, 0.2)));
+    const Value large = resize(x, sizes, {.mode = ResizeMode::Nearest});
+    graph.set_outputs({sum(sin(conv(large, graph.param("next", Tensor::normal({3, 9, 2, 2}, 2, 0.2))))) + sum(x * x)});
+    return count_in_step(graph, {"w"}, "scatter");
+  };
+  EXPECT_EQ(scatters({6, 12}), 0);
+  EXPECT_EQ(scatters({15, 20}), 0);  // too many terms for one sum
+  EXPECT_EQ(scatters({6, 7}), 1);
+  EXPECT_EQ(scatters({51, 4}), 1);
+}
+
 TEST(KernelLowerings, ANormAndABackwardOpEachRunAlone) {
   Graph graph;
   const Value x = conv(graph.input("x", {3, 4, 6, 5}), graph.param("w", Tensor::normal({12, 4, 3, 3}, 1, 0.2)));

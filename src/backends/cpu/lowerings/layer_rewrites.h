@@ -13,6 +13,14 @@ Graph multiply_lone_pointwise(Graph graph);
 /// Makes each shuffle of channels one pass, channels last, that reads the parts of a concat where they lie.
 Graph interleave_shuffles(Graph graph);
 
+// These two see channels last.
+
+/// Turns a resize that repeats each pixel into one broadcast, and its gradient into one sum of slices.
+Graph spell_out_repeats(Graph graph);
+
+/// In training, scales the filters of the 1x1 convolution after a squeeze-and-excitation, and not its large image.
+Graph move_gates_into_filters(Graph graph);
+
 // The others see channels last, with scales already folded.
 
 /// Moves an average pool in front of the 1x1 convolution that it follows, which then has fewer pixels.

@@ -10,7 +10,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/channel_norm.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/kernels/vector_math-inl.h"
+#include "backends/cpu/kernels/norm_activations-inl.h"
 
 #ifndef COTAN_CHANNEL_NORM_BLOCKS
 #define COTAN_CHANNEL_NORM_BLOCKS
@@ -46,19 +46,11 @@ using namespace channel_norm;
 
 // The loops go down so many rows for each vector of columns, with its factors and sums in registers.
 constexpr int64_t kRowsAtOnce = 16;
-// An activation is one long chain of instructions, and a core holds too few of those to overlap them by itself. So this
-// many rows go through it side by side.
+// So many of them go through a costly activation side by side, which about fills 16 registers.
 constexpr int kAbreast = 4;
 
 template <int kCount>
 using Rows = std::integral_constant<int, kCount>;
-
-/// Calls `body(index)` for each index below `kCount`, unrolled.
-template <int kCount, class Body>
-HWY_INLINE void abreast(const Body& body) {
-  COTAN_UNROLL
-  for (int index = 0; index < kCount; ++index) body(index);
-}
 
 /// Calls `body(column, lanes, down)` for each vector of columns in each band of rows, and `down(visit)` calls
 /// `visit(at, rows)` on the band's rows, a few at a time, and gives the first of those and their number. That order
@@ -120,55 +112,6 @@ void add_moments(const Block& given, const float* origin) {
     const Floats step = sum * splat(1.F / static_cast<float>(done + rows));
     store(mean + step, means + column);
     store(hn::NegMulAdd(sum, step, square) + load(squares + column), squares + column);
-  });
-}
-
-/// `math::odds_against` of each, a stage at a time.
-template <int kCount>
-HWY_INLINE void find_odds(const Floats (&z)[kCount], Floats (&odds)[kCount]) {
-  Floats powers[kCount], rests[kCount];
-  abreast<kCount>([&](int row)
-                      COTAN_INLINE { rests[row] = hn::Neg(at_most(at_least(z[row], splat(-110.F)), splat(25.F))); });
-  abreast<kCount>([&](int row) COTAN_INLINE {
-    const math::NearestPower<-64> nearest(rests[row], 1.44269504F);
-    powers[row] = nearest.power, odds[row] = nearest.n;
-  });
-  abreast<kCount>([&](int row) COTAN_INLINE { rests[row] = math::reduced(rests[row], odds[row]); });
-  abreast<kCount>([&](int row) COTAN_INLINE { odds[row] = math::exponential_series(rests[row]); });
-  abreast<kCount>([&](int row) COTAN_INLINE {
-    odds[row] = hn::MulAdd(hn::MulAdd(odds[row], rests[row] * rests[row], rests[row]), powers[row], powers[row]);
-  });
-}
-
-template <NormActivation kActivation, int kCount>
-HWY_INLINE void activate(Floats (&z)[kCount]) {
-  [[maybe_unused]] Floats odds[kCount];
-  if constexpr (kActivation == NormActivation::Silu) find_odds(z, odds);
-  abreast<kCount>([&](int row) COTAN_INLINE {
-    if constexpr (kActivation == NormActivation::Relu) z[row] = at_least(z[row], zeros());
-    if constexpr (kActivation == NormActivation::Gelu) z[row] = math::gelu(z[row]);
-    if constexpr (kActivation == NormActivation::Silu)
-      z[row] = math::gated(z[row], splat(math::kOddsUnit) / (odds[row] + splat(math::kOddsUnit)));
-  });
-}
-
-/// Turns the activation's inputs into their gradients. `dy(row)` is that of a result.
-template <NormActivation kActivation, int kCount, class Gradient>
-HWY_INLINE void before_activation(Floats (&z)[kCount], const Gradient& dy) {
-  [[maybe_unused]] Floats odds[kCount], shares[kCount];
-  if constexpr (kActivation == NormActivation::Silu) {
-    find_odds(z, odds);
-    abreast<kCount>([&](int row) COTAN_INLINE { shares[row] = splat(1.F) / (odds[row] + splat(math::kOddsUnit)); });
-  }
-  abreast<kCount>([&](int row) COTAN_INLINE {
-    if constexpr (kActivation == NormActivation::None) z[row] = dy(row);
-    if constexpr (kActivation == NormActivation::Relu) z[row] = hn::IfThenZeroElse(z[row] <= zeros(), dy(row));
-    if constexpr (kActivation == NormActivation::Gelu) z[row] = math::gelu_derivative(z[row]) * dy(row);
-    if constexpr (kActivation == NormActivation::Silu) {
-      const Floats slope = at_most(at_least(z[row], splat(-110.F)), splat(25.F));
-      z[row] =
-          hn::MulAdd(slope, odds[row] * shares[row], splat(1.F)) * (shares[row] * splat(math::kOddsUnit)) * dy(row);
-    }
   });
 }
 

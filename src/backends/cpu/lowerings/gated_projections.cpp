@@ -51,7 +51,7 @@ Shape gate_shape(Shape image) {
 Value gate_of(const Value& spread) {
   const Value broadcast = skip(OpKind::Transpose, spread);
   if (!is(broadcast, OpKind::Broadcast)) return {};
-  const Value gate = operand(broadcast);
+  Value gate = operand(broadcast);
   const auto* transpose = find_attributes<TransposeAttributes>(spread.node());
   const Ints order = transpose ? transpose->order : all_axes(spread.rank());
   if (order[0] != 0 || gate.rank() != spread.rank()) return {};

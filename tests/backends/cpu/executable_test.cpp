@@ -109,8 +109,7 @@ TEST(CpuKernels, SmallConstantPowersKeepTheLimitsOfPow) {
     for (int halves = -33; halves <= 33; ++halves) {
       Graph g;
       g.set_outputs({pow(g.input("x", values.shape(), dtype), halves / 2.0)});
-      const double rounding = dtype == DType::F32 ? 0x1p-24 : 0x1p-53;
-      expect_as_reference(g, {{"x", values}}, (std::abs(halves) + 2) * rounding);
+      expect_as_reference(g, {{"x", values}}, dtype == DType::F32 ? 0x1p-23 : (std::abs(halves) + 2) * 0x1p-53);
     }
   }
 }

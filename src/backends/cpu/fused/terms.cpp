@@ -11,7 +11,7 @@ namespace {
 
 // The type of a term that holds bools as wide instructions do.
 constexpr DType kMask = DType::I64;
-// A whole or half power up to this size is a product. That errs as much as a rounding or two of the base would.
+// A whole or half power up to this size is a product. In f64 that errs as much as a rounding or two of the base would.
 constexpr double kLargestMultipliedPower = 16;
 
 bool is_logical(OpKind kind) {
@@ -172,7 +172,14 @@ class Translator {
     if (exponent == 0 || std::abs(exponent) > kLargestMultipliedPower) return -1;
     if (2 * exponent != std::round(2 * exponent)) return -1;
 
-    int base = lanes(power.operands[0], power.per_row), root = -1, product = -1;
+    const int base = lanes(power.operands[0], power.per_row);
+    const bool rounds_once = exponent == -1 || exponent == 0.5 || exponent == 1 || exponent == 2;
+    if (power.dtype != DType::F32 || rounds_once) return multiply_out(base, exponent);
+    return cast(multiply_out(cast(base, DType::F64), exponent), DType::F32);  // so that this rounds once too
+  }
+
+  int multiply_out(int base, double exponent) {
+    int root = -1, product = -1;
     if (exponent != std::round(exponent)) {
       // Unlike a square root, this power of -0 is 0, and that of -inf is inf.
       const int is_lowest = with(OpKind::Equal, base, number_like(base, -HUGE_VAL));

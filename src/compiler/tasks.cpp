@@ -5,6 +5,7 @@
 
 #include "compiler/formulas.h"
 #include "ops/op.h"
+#include "ops/reductions.h"
 
 namespace cotan {
 namespace {
@@ -25,11 +26,13 @@ bool is_elementwise(const Node& node) {
   }
 }
 
-/// What a node that sums or multiplies gives when it has nothing to work on.
-std::optional<Scalar> result_without_terms(OpKind kind) {
+/// What a node that reduces or multiplies gives when it has nothing to work on.
+std::optional<Scalar> result_without_terms(OpKind kind, DType dtype) {
   switch (kind) {
-    case OpKind::ReduceProd: return 1;
     case OpKind::ReduceSum:
+    case OpKind::ReduceProd:
+    case OpKind::ReduceMax:
+    case OpKind::ReduceMin: return reduction_identity(kind, dtype);
     case OpKind::MatMul:
     case OpKind::Conv:
     case OpKind::ConvBackwardInput:
@@ -102,7 +105,8 @@ class TaskBuilder {
       default: break;
     }
     if (std::ranges::any_of(node.operands, [&](ValueId operand) { return is_empty(graph_.type(operand)); })) {
-      if (const std::optional<Scalar> value = result_without_terms(node.kind)) return constant_source(type, *value);
+      if (const std::optional<Scalar> value = result_without_terms(node.kind, type.dtype))
+        return constant_source(type, *value);
       return std::nullopt;
     }
     const bool is_reduction = op_of(node).op_class == OpClass::Reduction;

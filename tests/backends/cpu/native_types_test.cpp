@@ -22,6 +22,19 @@ TEST(CpuTypes, NoRowOfTheConformanceTableHasAPlainStepInF64) {
   }
 }
 
+TEST(CpuTypes, ExtremesOfNothingAreFilledIn) {
+  for (const DType dtype : {DType::F64, DType::F16, DType::I8, DType::U64, DType::Bool}) {
+    Graph graph;
+    const Value x = graph.input("x", {3, 0}, dtype);
+    graph.set_outputs({reduce_max(x, {1}), reduce_min(x, {1})});
+    const Feeds feeds{{"x", Tensor::empty({3, 0}, dtype)}};
+    const CompiledGraph compiled = Session(Device::Cpu).compile(graph);
+    expect_no_plain_step(compiled);
+    for (const size_t i : {0, 1})
+      EXPECT_TRUE(holds(compiled.run(feeds)[i], run(Device::Reference, graph, feeds)[i].to_vector<double>()));
+  }
+}
+
 /// The row with integers for its floats, if its ops take those and make no floats.
 std::optional<Graph> in_integers(const conformance::Case& row, DType dtype) {
   try {

@@ -1,8 +1,9 @@
 // The factorisations of one matrix, from Eigen. No other file includes it, since it is slow to compile.
 //
 // Eigen's solver classes allocate, so this calls the routines behind them, on the caller's memory. It is all laid out
-// column by column. Of Eigen's two SVDs, one takes seconds for a few hundred columns and the other has faults on
-// deficient ranks, so the SVD is Golub and Kahan's, made of Eigen's reflections and rotations.
+// column by column. Those routines are no public interface: Eigen 3.4 and 5.0 have them alike. Of Eigen's two SVDs, one
+// takes seconds for a few hundred columns and the other has faults on deficient ranks, so the SVD is Golub and Kahan's,
+// made of Eigen's reflections and rotations.
 #define EIGEN_MPL2_ONLY
 #include <Eigen/Cholesky>
 #include <Eigen/Eigenvalues>
@@ -57,10 +58,10 @@ struct Reflection {
   Vector v;
   double weight;
 
-  void apply(Matrix& target, Index first_column = 0) const {
+  void apply(Matrix& target, Index first_column, const ColumnLoops& loops) const {
     for (Index column = first_column; column < target.cols(); ++column) {
-      Vector x = tail_of(target, target.rows() - v.size(), column);
-      x -= (weight * v.dot(x)) * v;
+      double* const x = &target(target.rows() - v.size(), column);
+      loops.add_scaled(-weight * loops.dot(v.data(), x, v.size()), v.data(), x, v.size());
     }
   }
 };
@@ -73,17 +74,21 @@ Reflection reflection_of(Vector x, double& left) {
   return {x, weight};
 }
 
-/// Multiplies `target` by the reflections whose vectors start `depth` below the diagonal of `vectors`.
-void undo_reflections(Matrix& vectors, const Vector& weights, Index depth, Matrix& target) {
+/// Makes `basis` the first columns of the product of the reflections whose vectors start `depth` below the diagonal of
+/// `vectors`.
+void multiply_reflections(Matrix& vectors, const Vector& weights, Index depth, Matrix& basis,
+                          const ColumnLoops& loops) {
+  basis.setIdentity();
   for (Index step = weights.size(); step-- > 0;)
-    Reflection{tail_of(vectors, step + depth, step), weights[step]}.apply(target);
+    Reflection{tail_of(vectors, step + depth, step), weights[step]}.apply(basis, step + depth, loops);
 }
 
 /// Turns an upper bidiagonal matrix into its singular values, and the columns of `u` and `v` along with it. Those may
 /// have no rows.
 class BidiagonalSweeps {
  public:
-  BidiagonalSweeps(Vector& diagonal, Vector& above, Matrix& u, Matrix& v) : d_(diagonal), e_(above), u_(u), v_(v) {}
+  BidiagonalSweeps(Vector& diagonal, Vector& above, Matrix& u, Matrix& v, const ColumnLoops& loops)
+      : d_(diagonal), e_(above), u_(u), v_(v), loops_(loops) {}
 
   /// False if it does not converge.
   bool run() {
@@ -112,11 +117,11 @@ class BidiagonalSweeps {
   };
 
   /// The rotation that takes (x, y) to (length, 0). Columns i and j of `vectors` are turned by it.
-  static Rotation rotate(double x, double y, Matrix& vectors, Index i, Index j) {
+  Rotation rotate(double x, double y, Matrix& vectors, Index i, Index j) const {
     Eigen::JacobiRotation<double> rotation;
     double length = 0;
     rotation.makeGivens(x, y, &length);
-    if (vectors.rows() > 0) vectors.applyOnTheRight(i, j, rotation);
+    if (vectors.rows() > 0) loops_.rotate(rotation.c(), -rotation.s(), &vectors(0, i), &vectors(0, j), vectors.rows());
     return {rotation.c(), -rotation.s(), length};
   }
 
@@ -197,16 +202,16 @@ class BidiagonalSweeps {
 
   Vector &d_, &e_;
   Matrix &u_, &v_;
+  const ColumnLoops& loops_;
 };
 
 /// Reflects the rows of `a` below `row`, across its last columns. `sums` has room for a column.
-void reflect_rows(const Reflection& reflection, Matrix& a, Index row, double* sums) {
-  const Index first = a.cols() - reflection.v.size();
-  Vector total(sums, a.rows() - row - 1);
-  total.setZero();
-  for (Index k = first; k < a.cols(); ++k) total += reflection.v[k - first] * tail_of(a, row + 1, k);
+void reflect_rows(const Reflection& reflection, Matrix& a, Index row, double* sums, const ColumnLoops& loops) {
+  const Index first = a.cols() - reflection.v.size(), count = a.rows() - row - 1;
+  std::fill_n(sums, count, 0);
+  for (Index k = first; k < a.cols(); ++k) loops.add_scaled(reflection.v[k - first], &a(row + 1, k), sums, count);
   for (Index k = first; k < a.cols(); ++k)
-    tail_of(a, row + 1, k) -= (reflection.weight * reflection.v[k - first]) * total;
+    loops.add_scaled(-reflection.weight * reflection.v[k - first], sums, &a(row + 1, k), count);
 }
 
 }  // namespace
@@ -234,7 +239,7 @@ bool factor_cholesky_block(double* block, int64_t size, int64_t row_stride) {
   return Eigen::internal::llt_inplace<double, Eigen::Lower>::unblocked(lower) < 0;
 }
 
-void compute_qr(const MatrixCall& call) {
+void compute_qr(const MatrixCall& call, const ColumnLoops& loops) {
   const Index size = call.columns;
   Work work(call.work);
   Matrix a = work.matrix(call.rows, size), q = work.matrix(call.rows, size);
@@ -242,7 +247,7 @@ void compute_qr(const MatrixCall& call) {
   const double scale = load_scaled(call, a);
   for (Index k = 0; k < size; ++k) {
     const Reflection reflection = reflection_of(tail_of(a, k, k), diagonal[k]);
-    reflection.apply(a, k + 1);
+    reflection.apply(a, k + 1, loops);
     weights[k] = reflection.weight;
   }
   for (Index row = 0; row < size; ++row) {
@@ -251,12 +256,11 @@ void compute_qr(const MatrixCall& call) {
     r[row] = diagonal[row] * scale;
     for (Index column = row + 1; column < size; ++column) r[column] = a(row, column) * scale;
   }
-  q.setIdentity();
-  for (Index k = size; k-- > 0;) Reflection{tail_of(a, k, k), weights[k]}.apply(q, k);
+  multiply_reflections(a, weights, 0, q, loops);
   store(q, call.result(0));
 }
 
-void compute_eigh(const MatrixCall& call) {
+void compute_eigh(const MatrixCall& call, const ColumnLoops& loops) {
   constexpr Index kMostSweeps = 30;  // for each value, as in Eigen's own solver
   const Index size = call.rows;
   const bool has_vectors = call.result(1) != nullptr;
@@ -268,19 +272,17 @@ void compute_eigh(const MatrixCall& call) {
   for (Index k = 0; k < size; ++k) values[k] = a(k, k);
   for (Index k = 0; k + 1 < size; ++k) below[k] = std::exchange(a(k + 1, k), 1);
 
-  if (has_vectors) vectors.setIdentity();
+  if (has_vectors) multiply_reflections(a, weights, 1, vectors, loops);
   if (Eigen::internal::computeFromTridiagonal_impl(values, below, kMostSweeps, has_vectors, vectors) !=
       Eigen::Success) {
     fill_with_nan(call.result(0), size);
     return fill_with_nan(call.result(1), size * size);
   }
   values *= scale;
-  if (!has_vectors) return;
-  undo_reflections(a, weights, 1, vectors);
-  store(vectors, call.result(1));
+  if (has_vectors) store(vectors, call.result(1));
 }
 
-void compute_svd(const MatrixCall& call) {
+void compute_svd(const MatrixCall& call, const ColumnLoops& loops) {
   const Index rows = call.rows, size = call.columns;
   Work work(call.work);
   Matrix a = work.matrix(rows, size), right_vectors = work.matrix(size, size);
@@ -289,19 +291,19 @@ void compute_svd(const MatrixCall& call) {
   const double scale = load_scaled(call, a);
   for (Index k = 0; k < size; ++k) {
     const Reflection left = reflection_of(tail_of(a, k, k), values[k]);
-    left.apply(a, k + 1);
+    left.apply(a, k + 1, loops);
     left_weights[k] = left.weight;
     if (k + 1 == size) break;
     for (Index column = k + 1; column < size; ++column) right_vectors(column, k) = a(k, column);
     const Reflection right = reflection_of(tail_of(right_vectors, k + 1, k), above[k]);
-    reflect_rows(right, a, k, sums.data());
+    reflect_rows(right, a, k, sums.data(), loops);
     right_weights[k] = right.weight;
   }
 
   Matrix top = work.matrix(call.result(0) ? size : 0, size), v = work.matrix(call.result(2) ? size : 0, size);
   top.setIdentity();
-  v.setIdentity();
-  if (!BidiagonalSweeps(values, above, top, v).run()) {
+  if (call.result(2)) multiply_reflections(right_vectors, right_weights, 1, v, loops);
+  if (!BidiagonalSweeps(values, above, top, v, loops).run()) {
     fill_with_nan(call.result(0), rows * size);
     fill_with_nan(call.result(1), size);
     return fill_with_nan(call.result(2), size * size);
@@ -311,13 +313,10 @@ void compute_svd(const MatrixCall& call) {
     Matrix u = work.matrix(rows, size);
     u.setZero();
     for (Index k = 0; k < size; ++k) std::copy_n(&top(0, k), size, &u(0, k));
-    undo_reflections(a, left_weights, 0, u);
+    for (Index k = size; k-- > 0;) Reflection{tail_of(a, k, k), left_weights[k]}.apply(u, 0, loops);
     store(u, call.result(0));
   }
-  if (call.result(2)) {
-    undo_reflections(right_vectors, right_weights, 1, v);
-    std::copy_n(v.data(), v.size(), call.result(2));  // its columns are the rows of vh
-  }
+  if (call.result(2)) std::copy_n(v.data(), v.size(), call.result(2));  // its columns are the rows of vh
 }
 
 }  // namespace cotan

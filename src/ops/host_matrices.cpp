@@ -3,12 +3,25 @@
 
 #include <cmath>
 #include <numbers>
+#include <numeric>
 #include <utility>
 
 #include "ops/matrices.h"
 
 namespace cotan {
 namespace {
+
+double dot(const double* x, const double* y, int64_t count) { return std::inner_product(x, x + count, y, 0.0); }
+
+void add_scaled(double factor, const double* x, double* y, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) y[i] += factor * x[i];
+}
+
+void rotate(double cos, double sin, double* x, double* y, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) y[i] = cos * y[i] - sin * std::exchange(x[i], cos * x[i] + sin * y[i]);
+}
+
+constexpr ColumnLoops kPlainLoops{dot, add_scaled, rotate};
 
 /// Overwrites the right sides with the solutions.
 void substitute(const double* a, int64_t size, const TriangularAttributes& triangle, double* x, int64_t sides) {
@@ -46,9 +59,9 @@ void compute(const Node& node, const MatrixCall& call) {
     case OpKind::Det: return compute_det(call, attributes<DetAttributes>(node).part);
     case OpKind::TriangularSolve: return compute_triangular_solve(call, attributes<TriangularAttributes>(node));
     case OpKind::Cholesky: return compute_cholesky(call);
-    case OpKind::Qr: return compute_qr(call);
-    case OpKind::Eigh: return compute_eigh(call);
-    default: return compute_svd(call);
+    case OpKind::Qr: return compute_qr(call, kPlainLoops);
+    case OpKind::Eigh: return compute_eigh(call, kPlainLoops);
+    default: return compute_svd(call, kPlainLoops);
   }
 }
 

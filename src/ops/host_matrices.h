@@ -10,6 +10,15 @@
 
 namespace cotan {
 
+/// The loops over columns in which `Qr`, `Eigh` and `Svd` spend their time. No two columns overlap.
+struct ColumnLoops {
+  double (*dot)(const double* x, const double* y, int64_t count);
+  /// y += factor x.
+  void (*add_scaled)(double factor, const double* x, double* y, int64_t count);
+  /// (x, y) becomes (cos x + sin y, cos y - sin x).
+  void (*rotate)(double cos, double sin, double* x, double* y, int64_t count);
+};
+
 /// One matrix's part of each operand and result of a node. Floats are f64, whatever the node says.
 struct MatrixCall {
   int64_t rows, columns;  ///< Of the first operand.
@@ -34,9 +43,9 @@ int64_t work_elements(OpKind kind, int64_t rows, int64_t columns);
 
 void compute_lu(const MatrixCall& call);
 void compute_cholesky(const MatrixCall& call);
-void compute_qr(const MatrixCall& call);
-void compute_eigh(const MatrixCall& call);
-void compute_svd(const MatrixCall& call);
+void compute_qr(const MatrixCall& call, const ColumnLoops& loops);
+void compute_eigh(const MatrixCall& call, const ColumnLoops& loops);
+void compute_svd(const MatrixCall& call, const ColumnLoops& loops);
 void compute_det(const MatrixCall& call, DetPart part);
 
 /// `Lu` of a tall matrix that lies column by column, in place.

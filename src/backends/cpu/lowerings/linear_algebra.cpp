@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "backends/cpu/kernels/column_loops.h"
 #include "backends/cpu/lowerings/blocked_factors.h"
 #include "backends/cpu/lowerings/families.h"
 #include "backends/cpu/thread_pool.h"
@@ -161,6 +162,9 @@ Method method_for(const Node& node, int64_t rows, int64_t columns) {
                   .work_elements = work_elements(node.kind, rows, columns),
                   .cycles = cycles};
   };
+  const auto by_columns = [&](auto compute, double cycles) {
+    return unblocked([compute, loops = column_loops()](const MatrixCall& call) { compute(call, loops); }, cycles);
+  };
   const bool is_small = rows <= kSmallTriangle;
   switch (node.kind) {
     case OpKind::Lu: return is_small ? unblocked(compute_lu, 2) : blocked_lu_method(rows);
@@ -171,9 +175,9 @@ Method method_for(const Node& node, int64_t rows, int64_t columns) {
     }
     case OpKind::TriangularSolve: return triangular_method(attributes<TriangularAttributes>(node), rows);
     case OpKind::Cholesky: return is_small ? unblocked(compute_cholesky, 1) : blocked_cholesky_method();
-    case OpKind::Qr: return unblocked(compute_qr, 3);
-    case OpKind::Eigh: return unblocked(compute_eigh, 20);
-    default: return unblocked(compute_svd, 40);
+    case OpKind::Qr: return by_columns(compute_qr, 3);
+    case OpKind::Eigh: return by_columns(compute_eigh, 20);
+    default: return by_columns(compute_svd, 40);
   }
 }
 

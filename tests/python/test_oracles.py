@@ -39,7 +39,11 @@ def load(folder, name, kind):
 
 def compute(function, *arguments):
     """Compiled as one program with no optimisation, which is far quicker than op by op."""
-    options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+    options = {
+        "xla_backend_optimization_level": 0,
+        "xla_llvm_disable_expensive_passes": True,
+        "xla_cpu_use_fusion_emitters": False,  # which double the time to compile
+    }
     return jax.jit(function, compiler_options=options)(*arguments)
 
 

@@ -224,8 +224,12 @@ void bind_func(nb::module_& module) {
       "The graph for these feeds, with the parameters bound. Inputs may be left out where `axes` sizes them.");
   func.def(
       "run",
-      [](const Func& self, const ModelFeeds& feeds, const OutputArrays& out) { return run_func(self, {}, feeds, out); },
-      "feeds"_a = nb::none(), nb::kw_only(), "out"_a = nb::none(), "`run_on` the fastest available device.");
+      [](const Func& self, const ModelFeeds& feeds, const OutputArrays& out) {
+        if (!out.object.is_none()) return run_func(self, {}, feeds, out);
+        return from_results(self, without_gil(&Func::run, self, to_feeds(self, feeds.object)));
+      },
+      "feeds"_a = nb::none(), nb::kw_only(), "out"_a = nb::none(),
+      "`run_on` the fastest available device. Without `out`, a model that this refuses runs on the CPU.");
   func.def(
       "run_on",
       [](const Func& self, Like<Session> session, const ModelFeeds& feeds, const OutputArrays& out) {

@@ -287,7 +287,20 @@ Plan profile(const Func& model, const Session& session, const Feeds& feeds) {
   return whole;
 }
 
-Results Func::run(const Feeds& feeds) const { return run_on(Device::Auto, feeds); }
+Results Func::State::run_preferring(const Func& func, Device best, const Feeds& feeds) {
+  std::atomic<bool>& needs_cpu = func.state_->definition->needs_cpu;
+  if (best == Device::Cpu || needs_cpu) return func.run_on(Device::Cpu, feeds);
+  try {
+    return func.run_on(best, feeds);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::Unsupported) throw;
+  }
+  Results results = func.run_on(Device::Cpu, feeds);
+  needs_cpu = true;
+  return results;
+}
+
+Results Func::run(const Feeds& feeds) const { return State::run_preferring(*this, Session().device(), feeds); }
 
 Results Func::run_on(const Session& session, const Feeds& feeds) const {
   if (auto outputs = state_->definition->row_blocks.run(*this, *state_->definition, session, feeds))

@@ -46,6 +46,7 @@ struct Definition {
   Boundary boundary;
   mutable Sharding sharding;
   mutable RowBlocks row_blocks;
+  mutable std::atomic<bool> needs_cpu = false;  ///< The best device has refused a `run`, and the CPU has not.
   mutable std::mutex listing_mutex;
   mutable std::optional<std::vector<InputSpec>> inputs;
   mutable std::optional<Listing> listing;
@@ -78,6 +79,8 @@ struct [[gnu::visibility("hidden")]] Func::State {
   /// `with_params` for names that are known to be right, which spares the builds that check them. If the caller
   /// `vouches` for them, a run does not check them either.
   static Func with_values(const Func& func, Feeds values, bool vouches = false);
+  /// `Func::run`, given the best device. What that refuses, as some do f64 and linear algebra, runs on the CPU.
+  static Results run_preferring(const Func& func, Device best, const Feeds& feeds);
   static Graph some_graph(const Func& func);
   static const Boundary& boundary_of(const Func& func);
   static Func with_boundary(const Func& func, Boundary boundary);

@@ -348,7 +348,7 @@ def test_a_refusal_names_the_loop_and_what_is_in_it():
 
     refused = cotan.first_unsupported_op("gpu", build(lambda x: cotan.scan(step, x, length=3)[0], x=np.ones(1, "f")))
     assert refused.kind == cotan.OpKind.Scan
-    assert refused.reason == "cast in its body: WebGPU has no f64"
+    assert refused.reason == "cast in its body: WebGPU has no f64, so use cpu or cuda"
 
 
 def classifier(scan, normalizes=False, dropout=0.0, quantized=False):

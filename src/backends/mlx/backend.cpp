@@ -27,7 +27,7 @@ class MlxBackend final : public Backend {
     if (auto reason = missing_from_build()) return reason;
     const TensorType& type = node.results[0];
     // Its CPU build has f64, but a graph that runs on `mlx` in one place should run on it in all.
-    if (type.dtype == DType::F64) return "MLX has no f64 on a GPU";
+    if (type.dtype == DType::F64) return "MLX has no f64 on a GPU, so use cpu";
     const auto is_too_large = [](int64_t size) { return size > kMostElements; };
     if (is_too_large(type.shape.element_count()) || std::ranges::any_of(type.shape, is_too_large))
       return fmt::format("{} is larger than the {} elements that MLX can count", type, kMostElements);

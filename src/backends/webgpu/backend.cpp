@@ -25,7 +25,7 @@ constexpr int64_t kMostDecodedBytes = 256 << 20, kMostScoreBytes = 256 << 20, kM
 constexpr int64_t kMostBackwardScoreBytes = 512 << 20;  // its tiles do up to twice the decomposition's products
 
 std::optional<std::string> type_problem(const TensorType& type, const Abilities& abilities) {
-  if (type.dtype == DType::F64) return "WebGPU has no f64";
+  if (type.dtype == DType::F64) return "WebGPU has no f64, so use cpu or cuda";
   if (type.dtype == DType::U64 && !abilities.has_int64) return "u64 needs an adapter with shader-int64";
   if (const auto problem = abilities.binding_problem(type.byte_count())) return fmt::format("{} is {}", type, *problem);
   if (type.shape.element_count() > kMostElements)

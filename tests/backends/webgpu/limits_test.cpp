@@ -2,6 +2,8 @@
 #include "backends/webgpu/on_an_adapter.h"
 #include "backends/webgpu/queue.h"
 #include "conformance/table.h"
+#include "cotan/linalg.h"
+#include "runtime/func_state.h"
 
 namespace cotan::webgpu {
 namespace {
@@ -18,6 +20,30 @@ using namespace cotan::testing;
 
 Graph doubled(const Shape& shape, DType dtype) {
   return graph_of([&](Graph& g) -> Values { return {g.input("x", shape, dtype) * 2}; });
+}
+
+TEST(WebGpu, LeavesToTheCpuWhatItRefusesOfAPlainRun) {
+  if (!is_available(Device::Gpu)) GTEST_SKIP() << "no adapter";
+  const auto check = [](DType dtype, bool inverts, Device expected) {
+    int builds = 0;
+    const Func func("quarter", [&](Graph& g) {
+      const Value x = g.input("x", {1, 1}, dtype);
+      g.set_outputs({inverts ? inv(x) : x / 16});
+      ++builds;
+    });
+    const Feeds feeds{{"x", Tensor::full({1, 1}, 4, dtype)}};
+    const Tensor y = Func::State::run_preferring(func, Device::Gpu, feeds)[0];
+    EXPECT_EQ(y.device(), expected);
+    EXPECT_TRUE(holds(y.to(Device::Cpu), {0.25}));
+    builds = 0;
+    Func::State::run_preferring(func, Device::Gpu, feeds);
+    EXPECT_EQ(builds, 0);
+    if (expected == Device::Gpu) return;
+    EXPECT_TRUE(fails_with("cannot run on gpu", [&] { func.run_on(Device::Gpu, feeds); }, ErrorKind::Unsupported));
+  };
+  check(DType::F32, false, Device::Gpu);
+  check(DType::F64, false, Device::Cpu);
+  check(DType::F32, true, Device::Cpu);
 }
 
 TEST(WebGpu, AnswersWhatItSupportsWithoutAnAdapter) {

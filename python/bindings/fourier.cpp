@@ -1,7 +1,7 @@
 // The transforms of cotan/fourier.h.
 #include <cotan/fourier.h>
 
-#include "conversions.h"
+#include "operands.h"
 
 namespace bindings {
 namespace {
@@ -36,10 +36,10 @@ void bind_fourier(nb::module_& module) {
                  "and for an even `n` that of bin n / 2.");
   module.def(
       "stft",
-      [](const Value& x, int64_t frame_length, int64_t frame_step, const std::optional<Value>& window, int64_t axis,
-         Norm norm) {
-        return stft(x, frame_length, frame_step,
-                    {.window = window.value_or(Value()), .axis = axis, .norm = norm_of(norm)});
+      [](const Value& x, int64_t frame_length, int64_t frame_step, const std::optional<AnyOperand>& window,
+         int64_t axis, Norm norm) {
+        const Value weights = window ? to_values({{nb::cast(x)}, *window})[1] : Value();
+        return stft(x, frame_length, frame_step, {.window = weights, .axis = axis, .norm = norm_of(norm)});
       },
       "x"_a, "frame_length"_a, "frame_step"_a, "window"_a = nb::none(), "axis"_a = -1, "norm"_a = nb::none(),
       "The `rfft` of each whole frame of a real signal, times `window`. The signal is not padded: [..., samples]\n"

@@ -104,12 +104,21 @@ Value index_value(Value x, nb::handle index) {
   return x;
 }
 
+Value with_axes_reversed(const Value& x) {
+  Ints order;
+  for (int axis = x.rank(); axis-- > 0;) order.push_back(axis);
+  return transpose(x, order);
+}
+
 void bind_value(nb::class_<Value>& value) {
   value
       .def_prop_ro("shape",
                    [](const Value& self) -> COTAN_TYPED("tuple[int, ...]") { return {to_tuple(self.shape())}; })
       .def_prop_ro("dtype", &Value::dtype)
       .def_prop_ro("rank", &Value::rank)
+      .def_prop_ro("T", with_axes_reversed, "The value with its axes in reverse order.")
+      .def_prop_ro(
+          "mT", [](const Value& self) { return transpose(self); }, "The value with its last two axes swapped.")
       .def_prop_ro(
           "kind", [](const Value& self) { return self.node().kind; }, "The op that computes it.")
       .def_prop_ro(

@@ -521,6 +521,14 @@ class Value:
     def rank(self) -> int: ...
 
     @property
+    def T(self) -> Value:
+        """The value with its axes in reverse order."""
+
+    @property
+    def mT(self) -> Value:
+        """The value with its last two axes swapped."""
+
+    @property
     def kind(self) -> OpKind:
         """The op that computes it."""
 
@@ -1346,7 +1354,7 @@ def irfft(x: Value, n: int | None = None, axis: int = -1, norm: FourierNorm | st
     and for an even `n` that of bin n / 2.
     """
 
-def stft(x: Value, frame_length: int, frame_step: int, window: Value | None = None, axis: int = -1, norm: FourierNorm | str | None = None) -> Value:
+def stft(x: Value, frame_length: int, frame_step: int, window: Value | numpy.typing.ArrayLike | None = None, axis: int = -1, norm: FourierNorm | str | None = None) -> Value:
     """
     The `rfft` of each whole frame of a real signal, times `window`. The signal is not padded: [..., samples]
     becomes [..., 1 + (samples - frame_length) // frame_step, frame_length // 2 + 1, 2].
@@ -1639,7 +1647,9 @@ class Func:
         """
 
     def run(self, feeds: Mapping[str, Any] | None = None, *, out: Sequence[numpy.typing.ArrayLike] | None = None) -> cotan.records.Results:
-        """`run_on` the fastest available device."""
+        """
+        `run_on` the fastest available device. Without `out`, a model that this refuses runs on the CPU.
+        """
 
     def run_on(self, session: Session | Device | str, feeds: Mapping[str, Any] | None = None, *, out: Sequence[numpy.typing.ArrayLike] | None = None) -> cotan.records.Results:
         """

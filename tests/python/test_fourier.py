@@ -102,7 +102,7 @@ def test_a_mixed_policy_leaves_a_transform_in_f32():
 def test_stft_transforms_frames_and_its_gradient_adds_them_up(length, step):
     x, window = RANDOM.standard_normal((2, 301, 3)), RANDOM.standard_normal(length)
     places = np.arange(0, 301 - length + 1, step)[:, None] + np.arange(length)
-    func = func_of(lambda x: cotan.stft(x, length, step, x.graph.constant(window), axis=1), x)
+    func = func_of(lambda x: cotan.stft(x, length, step, window, axis=1), x)
     expected = pairs(np.fft.rfft(x[:, places] * window[:, None], axis=2))
     cotangent = RANDOM.standard_normal(expected.shape)
     got, gradient = map(np.asarray, func.value_and_grad("x").run_on("cpu", {"x": x, "d_output": cotangent}))

@@ -15,6 +15,8 @@ namespace {
 // What a solution leaves of an equation, times the equation's weight in the weakest direction. It is 1 or more for some
 // equation of a singular matrix, since no solution exists.
 constexpr double kMostMissed = 0.1;
+// The same, as a share of the equation's terms. The first test alone lets up to one such matrix in 500 through.
+constexpr double kMostMissedShare = 0.03;
 
 /// A column of numbers from -1 to 1, which follow no pattern that the matrices' null vectors might share.
 Value probe_for(const Value& a) {
@@ -42,17 +44,36 @@ Value sum_of_terms(const Value& a, bool transposed, const Value& x, Term term) {
   return total;
 }
 
+/// Columns, with an element for each unknown or equation.
+struct Trial {
+  Value x;
+  Value missed;   ///< How far `x` is from solving the equation.
+  Value weights;  ///< The total size of the equation's terms.
+};
+
+/// Solves for the probe, with each of its elements scaled by one of `sizes`.
+Trial solve_probe(const LuFactors& lu, const Value& sizes) {
+  const Value wanted = sizes * probe_for(lu.a), x = lu_solve(lu, wanted);
+  return {.x = x,
+          .missed = abs(sum_of_terms(lu.a, false, x, std::multiplies()) - wanted),
+          .weights = sum_of_terms(lu.a, false, x, [](const Value& a, const Value& x) { return abs(a * x); })};
+}
+
 }  // namespace
 
 Value is_regular(const LuFactors& lu) {
-  const Value a = stop_gradient(lu.a), probe = probe_for(a);
+  const Value a = stop_gradient(lu.a);
   const LuFactors fixed{a, lu.factors, lu.pivots};
   const double epsilon = epsilon_of(a.dtype());
-  const auto magnitude = [](const Value& element, const Value& /*x*/) { return abs(element); };
 
-  const Value wanted = sum_of_terms(a, false, probe, magnitude) * probe, x = lu_solve(fixed, wanted);
-  const Value missed = abs(sum_of_terms(a, false, x, std::multiplies()) - wanted);
-  const Value weights = sum_of_terms(a, false, x, [](const Value& a, const Value& x) { return abs(a * x); });
+  // The rows' own sizes say little where the columns are scaled too, and the noise of large unknowns then swamps the
+  // small ones. So a first trial only finds how large each row must be to stand out of that noise. A miss of a few
+  // roundings must not count: a backward pass may compute `sizes` again, rounded otherwise, for the `x` that it kept.
+  const auto magnitude = [](const Value& element, const Value& /*x*/) { return abs(element); };
+  const Trial first = solve_probe(fixed, sum_of_terms(a, false, probe_for(a), magnitude));
+  const Value largest = reduce_max(abs(first.x), {-2}, {.keep_dims = true});  // which keeps the second trial in range
+  const Value sizes = maximum(first.weights / largest, first.missed / largest / std::pow(epsilon, 2.0 / 3));
+  const auto [x, missed, weights] = solve_probe(fixed, sizes);
 
   // One step of Hager's estimate of the inverse's norm, for the matrix whose terms in each row have a total size of 1.
   // That scaling undoes any that the rows and columns had.
@@ -60,12 +81,8 @@ Value is_regular(const LuFactors& lu) {
   const Value weakest = abs(lu_solve(fixed, sign(x) * shares, {.transposed = true}));
   const Value is_conditioned = weakest * weights * epsilon < condition_limit(a.shape()[-1]);
   // A matrix that is singular by the pattern of its zeros has no terms that cancel, but leaves an equation unsolved.
-  const Value is_solved = weakest * missed < kMostMissed;
-
-  // All that is blind to the scales of rows. Where columns differ by more than the precision, its noise can swamp the
-  // small rows of a sparse matrix. This is blind to the scales of columns, and clears what is far from singular.
-  const Value y = lu_solve(fixed, sum_of_terms(a, true, probe, magnitude) * probe, {.transposed = true});
-  return all_in_matrix(is_conditioned & is_solved) | all_in_matrix(abs(y) < 1 / std::sqrt(epsilon));
+  const Value is_solved = (weakest * missed < kMostMissed) & (missed < (weights + sizes) * kMostMissedShare);
+  return all_in_matrix(is_conditioned & is_solved);
 }
 
 Value is_definite(const Value& a, const Value& lower) {

@@ -72,13 +72,21 @@ std::vector<bool> integer_nodes(const Graph& graph) {
   return integers;
 }
 
-/// For each node, whether it follows from linear algebra with no layer between, such as an activation or a norm. The
-/// products that finish a factorisation or its derivative are among these, and their terms cancel.
+/// For each node, whether it follows from linear algebra or leads to it, with no layer between, such as an activation
+/// or a norm. The products that finish a factorisation or its derivative are among these, and their terms cancel. So
+/// are those that make a matrix, whose rounding a solver multiplies by the condition number.
 std::vector<bool> algebraic_nodes(const Graph& graph) {
-  std::vector<bool> algebraic;
-  for (const Node& node : graph.nodes()) {
+  const auto& nodes = graph.nodes();
+  std::vector<bool> algebraic, leads(nodes.size());
+  for (const Node& node : nodes) {
     const bool inherits = std::ranges::any_of(node.operands, [&](ValueId id) { return algebraic[id.node]; });
     algebraic.push_back(is_linear_algebra(node.kind) || (inherits && !op_of(node).is_composite()));
+  }
+  for (size_t index = nodes.size(); index-- > 0;) {
+    const Node& node = nodes[index];
+    if (!is_linear_algebra(node.kind) && (!leads[index] || op_of(node).is_composite())) continue;
+    algebraic[index] = true;
+    for (const ValueId operand : node.operands) leads[operand.node] = true;
   }
   return algebraic;
 }
@@ -104,7 +112,9 @@ class MixedPrecision {
 
   Graph run() && {
     rewriter_.declare_sources();
-    rewriter_.run([this](const Application& op, size_t) { return lower(op); });
+    rewriter_.run([this](const Application& op, size_t index) {
+      return lower(op, op.node.kind == OpKind::MatMul && algebraic_[index] ? Ints() : half_operands(op));
+    });
     finish_in_written_types(rewriter_, source_);
     return remove_dead_nodes(std::move(target_));
   }
@@ -114,8 +124,8 @@ class MixedPrecision {
     return op[operand].dtype() != source_.type(op.node.operands[operand]).dtype;
   }
 
-  bool needs_f32(const Application& op) const {
-    return std::ranges::any_of(op.node.operands, [&](ValueId id) { return integers_[id.node] || algebraic_[id.node]; });
+  bool reads_integers(const Application& op) const {
+    return std::ranges::any_of(op.node.operands, [&](ValueId id) { return integers_[id.node]; });
   }
 
   /// The value that `x` is a view of.
@@ -170,7 +180,8 @@ class MixedPrecision {
     Ints all = all_axes(std::ssize(op.operands));
     switch (op.node.kind) {
       // Outer and dot products gain nothing, and exporters make rotary angles and sums of squares with them.
-      case OpKind::MatMul: return op[0].shape()[-1] > 1 && !is_dot_product(op.node) && !needs_f32(op) ? all : Ints();
+      case OpKind::MatMul:
+        return op[0].shape()[-1] > 1 && !is_dot_product(op.node) && !reads_integers(op) ? all : Ints();
       case OpKind::Conv:
       case OpKind::ConvBackwardInput: return integers_[op.node.operands[1].node] ? Ints() : all;
       case OpKind::ConvBackwardWeight: return all;
@@ -215,8 +226,7 @@ class MixedPrecision {
     }
   }
 
-  Values lower(const Application& op) {
-    const Ints half = half_operands(op);
+  Values lower(const Application& op, const Ints& half) {
     Application typed = op;
     for (size_t i = 0; i < op.operands.size(); ++i) {
       if (op.node.kind == OpKind::Barrier && i > 0) break;  // these only give an order

@@ -212,10 +212,10 @@ def test_cholesky_of_a_semi_definite_or_indefinite_matrix_is_nan(size):
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 0), (0, 1), (1, 1)])
-def test_badly_scaled_matrices_solve(rows, columns):
+@pytest.mark.parametrize("is_kept", [True, np.tri(7), normal(60, 7, 7, seed=1) > 0.7], ids=["full", "lower", "sparse"])
+def test_badly_scaled_matrices_solve(rows, columns, is_kept):
     scales = 10 ** (8 * normal(2, 60, 7).clip(-2.5, 2.5))
     left, right = scales[0] ** rows, scales[1] ** columns
-    is_kept = (normal(60, 7, 7, seed=1) > 0.7) | bool(rows and columns)  # sparse, unless both are scaled
     a, x = normal(60, 7, 7) * is_kept + 8 * np.eye(7), normal(60, 7, 1)
     found = run(cotan.solve, left[..., None] * a * right[:, None], left[..., None] * (a @ x))
     assert_close(found * right[..., None], x, 1e-6)
@@ -227,6 +227,18 @@ def test_a_tiny_diagonal_element_is_no_zero(dtype):
     inverse, lower = run(lambda a: (cotan.inv(a), cotan.cholesky(a)), a)
     np.testing.assert_allclose(inverse, np.diag([1e20, 1]), rtol=1e-6)
     np.testing.assert_allclose(lower, np.diag([1e-10, 1]), rtol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e32])
+def test_an_ill_conditioned_matrix_solves_at_any_scale(scale):
+    a, b = ((x * scale).astype(np.float32) for x in (with_values(4, [1, 1, 1, 1e-4]), normal(4) / 1e4))
+    assert_close(run(cotan.solve, a, b), np.linalg.solve(a.astype(float), b), 1e-2)
+
+
+def test_transposes_are_spelled_as_in_numpy():
+    a = normal(2, 3, 4)
+    for own, theirs in zip(run(lambda a: (a.T, a.mT, a[0, 0].T), a), [a.T, a.mT, a[0, 0]], strict=True):
+        assert_close(own, theirs, 0)
 
 
 def test_hilberts_matrix_solves_up_to_11_rows():
@@ -280,6 +292,31 @@ def test_a_scan_solves_with_gradients():
         return cotan.scan(step, xs[0], xs)[1]
 
     assert_slope(filtered, normal(3, 3) + 3 * np.eye(3), normal(5, 3))
+
+
+@pytest.mark.parametrize("readings", [1, 2, 9])
+def test_a_kalman_filter_has_a_gradient(readings):
+    """The backward scan computes a part of the test for singular matrices again."""
+    moves, reads = np.array([[1, 0.1], [0, 1]]), normal(readings, 2)
+
+    def misfit(noise, ys):
+        def step(state, y):
+            mean, spread = moves @ state[0], moves @ state[1] @ moves.T + noise @ noise.T
+            expected, surprise = reads @ spread @ reads.T + np.eye(readings), y - reads @ mean
+            gain = cotan.solve(expected, reads @ spread).T
+            loss = cotan.sum(surprise * cotan.solve(expected, surprise)) + cotan.slogdet(expected)[1]
+            return (mean + gain @ surprise, spread - gain @ reads @ spread), loss
+
+        return cotan.scan(step, (noise[:, :1], noise @ noise.T), ys)[1]
+
+    assert_slope(misfit, normal(2, 2), normal(50, readings, 1))
+
+
+def test_a_mixed_policy_keeps_the_product_that_makes_a_matrix():
+    points, b = normal(30, 3).astype(np.float32), normal(30).astype(np.float32)
+    jitter, session = np.eye(30) / 100, cotan.Session("cpu", policy="mixed")
+    x = run(lambda points, b: cotan.solve(points @ points.T + jitter, b), points, b, session=session)
+    assert_close(x, np.linalg.solve(points @ points.T + jitter, b), 1e-2)
 
 
 @pytest.mark.parametrize("policy", ["mixed", "mixed-bf16"])

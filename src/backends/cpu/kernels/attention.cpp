@@ -4,10 +4,9 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <numeric>
 #include <utility>
 
-#include "backends/cpu/kernels/attention_rows.h"
+#include "backends/cpu/kernels/attention_products.h"
 #include "backends/cpu/kernels/product.h"
 #include "backends/cpu/kernels/window.h"
 #include "backends/cpu/thread_pool.h"
@@ -22,6 +21,8 @@ constexpr int64_t kScorePitch = kKeyTile + 16;  // room for a vector past the la
 constexpr int64_t kQueryGroup = 4 * kStripRows;
 // Backwards, a group is also the depth of the products that give dk and dv.
 constexpr int64_t kBackwardQueryGroup = kMostGroupQueries;
+// Under a window with so few keys, the hidden scores of so large a group cost more than shallower products do.
+constexpr int64_t kShortWindowKeys = 160;
 // The queries that share one packing of the keys.
 constexpr int64_t kQueryBlock = 16 * kQueryGroup;
 
@@ -40,53 +41,40 @@ class Workspace {
   static constexpr int kSlots = 5;
 
   static int64_t floats(const AttentionShape& shape) {
-    return 2 * kBackwardQueryGroup * kScorePitch + kSlots * slot_floats(shape) + 4 * 2 * table_size(shape);
+    return 2 * kBackwardQueryGroup * kScorePitch + kSlots * slot_floats(shape) + 2 * table_size(shape);
   }
 
   Workspace(const AttentionShape& shape, Isa isa, void* scratch, int worker)
       : kernels_(microkernels(isa)),
+        multiply_(small_product_kernel(isa)),
         scores_(static_cast<float*>(scratch) + worker * floats(shape)),
         slots_(scores_ + 2 * kBackwardQueryGroup * kScorePitch),
         slot_floats_(slot_floats(shape)),
-        tables_(reinterpret_cast<int64_t*>(slots_ + kSlots * slot_floats_)),
-        table_size_(table_size(shape)) {
-    std::iota(tables_, tables_ + table_size_, 0);
-  }
+        offsets_(reinterpret_cast<int64_t*>(slots_ + kSlots * slot_floats_)) {}
 
   int64_t panel_columns() const { return kernels_.panel_columns; }
   Strided<float> scores(int which) const { return {scores_ + which * kBackwardQueryGroup * kScorePitch, kScorePitch}; }
 
   Panels pack(int slot, Strided<const float> b, int64_t depth, int64_t columns) const {
     float* panels = slots_ + slot * slot_floats_;
-    kernels_.pack({b.data, table(0, depth, b.row_stride), depth, columns, b.column_stride}, panels,
-                  depth * panel_columns());
+    for (int64_t index = 0; index < depth; ++index) offsets_[index] = index * b.row_stride;
+    kernels_.pack({b.data, offsets_, depth, columns, b.column_stride}, panels, depth * panel_columns());
     return {panels, panel_columns(), depth};
   }
 
   /// c = a b, or c += a b. Meanwhile it prefetches what `expect` named.
   void multiply(Strided<const float> a, Panels b, Strided<float> c, int64_t rows, int64_t columns, int64_t depth,
                 bool adds) {
-    Lookahead lookahead;
-    lookahead.cover(expected_.data, std::exchange(expected_rows_, 0), expected_.row_stride, expected_columns_, depth);
-    kernels_.multiply({.rows = rows,
-                       .columns = columns,
-                       .depth = depth,
-                       .a = a.data,
-                       .a_rows = table(0, rows, a.row_stride),
-                       .a_depth = table(1, depth, a.column_stride),
-                       .b = b.data,
-                       .b_panel_stride = b.depth * b.width,
-                       .b_depth_stride = b.width,
-                       .c = c.data,
-                       .c_rows = table(2, rows, c.row_stride),
-                       .addend = adds ? c.data : nullptr,
-                       .a_is_contiguous = a.column_stride == 1,
-                       .lookahead = &lookahead});
+    multiply_({rows, columns, depth, a, b.data, b.depth * b.width, c, adds, std::exchange(expected_, {})});
   }
 
-  /// One head's rows are short and far apart, which the hardware prefetcher does not follow.
+  /// Scores have room for whole vectors.
+  void score(Strided<const float> a, Panels b, Strided<float> scores, int64_t rows, int64_t keys) {
+    multiply(a, b, scores, rows, round_up(keys, kernels_.lanes), b.depth, false);
+  }
+
   void expect(Strided<const float> matrix, Interval rows, int64_t columns) {
-    expected_ = matrix.from_row(rows.begin), expected_rows_ = rows.end - rows.begin, expected_columns_ = columns;
+    expected_ = {matrix.from_row(rows.begin), rows.end - rows.begin, columns};
   }
 
  private:
@@ -96,20 +84,12 @@ class Workspace {
   static int64_t slot_floats(const AttentionShape& shape) { return kKeyTile * widest(shape); }
   static int64_t table_size(const AttentionShape& shape) { return std::max(kKeyTile, widest(shape)); }
 
-  const int64_t* table(int which, int64_t count, int64_t stride) const {
-    if (stride == 1) return tables_;
-    int64_t* offsets = tables_ + (which + 1) * table_size_;
-    for (int64_t index = 0; index < count; ++index) offsets[index] = index * stride;
-    return offsets;
-  }
-
   const Microkernels& kernels_;
+  SmallProductKernel multiply_;
   float *scores_, *slots_;
   int64_t slot_floats_;
-  int64_t* tables_;
-  int64_t table_size_;
-  Strided<const float> expected_{};
-  int64_t expected_rows_ = 0, expected_columns_ = 0;
+  int64_t* offsets_;  // of the rows of what is being packed
+  ExpectedRows expected_;
 };
 
 /// From the first to the last of `keys` that a row of a mask lets through.
@@ -235,7 +215,7 @@ void attend(const Head& head, Interval queries, Strided<float> y, RunningSoftmax
       bool& adds = has_sums[done / kQueryGroup];
       if (width > 0) {
         work.expect(head.q(), {first + count, std::min(queries.end, first + count + kQueryGroup)}, shape.depth);
-        work.multiply(head.q().from_row(first), k.from_column(skipped), scores, count, width, shape.depth, false);
+        work.score(head.q().from_row(first), k.from_column(skipped), scores, count, width);
         rows.forward(shape, head.group({first, first + count}, keys, scores, upcoming.from_row(done)),
                      {softmaxes.maxima + done, softmaxes.sums + done}, adds ? sums : Strided<float>{});
         work.multiply(scores.readable(), v.from_row(skipped), sums, count, shape.value_depth, width,
@@ -274,9 +254,11 @@ void differentiate_tile(const Head& head, const HeadGradients& g, Interval tile,
     for (const Interval keys : {Interval{tile.begin, kept.begin}, Interval{kept.end, tile.end}})
       clear_rows(g.dk, keys, shape.depth), clear_rows(g.dv, keys, shape.value_depth);
   };
-  for (int64_t end = shape.queries; end > 0; end -= kBackwardQueryGroup) {
-    const int64_t first = std::max<int64_t>(0, end - kBackwardQueryGroup), count = end - first;
-    const Interval group{first, end}, next{std::max<int64_t>(0, first - kBackwardQueryGroup), first};
+  const bool is_short_window = (shape.left || shape.right) && shape.keys <= kShortWindowKeys;
+  const int64_t most = is_short_window ? kQueryGroup : kBackwardQueryGroup;
+  for (int64_t end = shape.queries; end > 0; end -= most) {
+    const int64_t first = std::max<int64_t>(0, end - most), count = end - first;
+    const Interval group{first, end}, next{std::max<int64_t>(0, first - most), first};
     const Interval keys = head.visible_panels(first, count, tile, work.panel_columns());
     const int64_t width = keys.end - keys.begin, skipped = keys.begin - tile.begin;
     if (width == 0 && fresh.dq) clear_rows(g.dq, group, shape.depth);
@@ -285,9 +267,9 @@ void differentiate_tile(const Head& head, const HeadGradients& g, Interval tile,
     if (!adds) clear_keys_beside(keys);
     const Strided<const float> q = head.q().from_row(first), dy = g.dy.from_row(first);
     work.expect(g.y, group, shape.value_depth);
-    work.multiply(q, k_transposed.from_column(skipped), weights, count, width, shape.depth, false);
+    work.score(q, k_transposed.from_column(skipped), weights, count, width);
     const Panels packed_q = work.pack(3, q, count, shape.depth);
-    work.multiply(dy, v_transposed.from_column(skipped), dscores, count, width, shape.value_depth, false);
+    work.score(dy, v_transposed.from_column(skipped), dscores, count, width);
     const Panels packed_dy = work.pack(4, dy, count, shape.value_depth);
     rows.backward(
         shape, head.group(group, keys, weights, upcoming.from_row(shape.queries - end)),

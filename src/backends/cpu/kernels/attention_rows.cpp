@@ -28,11 +28,6 @@ HWY_INLINE Words mix(Words x) {
   return hn::Xor(x, hn::ShiftRight<16>(x));
 }
 
-HWY_INLINE void prefetch_row(Strided<const float> matrix, int64_t row, int64_t columns) {
-  for (int64_t column = 0; column < columns; column += kCacheLineBytes / sizeof(float))
-    __builtin_prefetch(matrix.from_row(row).data + column, 0, 2);
-}
-
 /// One query of a group. A plain one has no mask, bias or dropout.
 template <bool kIsPlain>
 class Row {

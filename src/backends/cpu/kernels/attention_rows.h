@@ -18,6 +18,11 @@ struct Strided {
   Strided<const float> readable() const { return {data, row_stride, column_stride}; }
 };
 
+[[gnu::always_inline]] inline void prefetch_row(Strided<const float> matrix, int64_t row, int64_t columns) {
+  for (int64_t column = 0; column < columns; column += kCacheLineBytes / sizeof(float))
+    __builtin_prefetch(matrix.from_row(row).data + column, 0, 2);
+}
+
 /// Keys and values that will be packed next. They are short rows far apart, which the hardware prefetcher does not
 /// follow, so one of each is fetched with each row of scores.
 struct Upcoming {

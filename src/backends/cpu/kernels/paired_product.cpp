@@ -11,9 +11,8 @@ namespace {
 
 using paired::kRows;
 
-// A panel of the first depth is 20 KiB, and leaves the strips room in L1. One of the second does not quite, but cutting
-// it in two would cost more.
-constexpr int64_t kDepthBlock = 320, kWholeDepth = 384;
+// A panel of this depth is 20 KiB, and leaves the strips room in L1.
+constexpr int64_t kDepthBlock = 320;
 constexpr int64_t kColumnBlock = 64;
 // A thinner product waits for memory, which the estimates below leave out.
 constexpr int64_t kLeastSide = 96;
@@ -30,15 +29,6 @@ constexpr double kCyclesToScaleOwn = 0.7, kCyclesToScaleShared = 1.2;
 constexpr double kPlainCyclesForA = 0.25, kPlainCyclesForB = 0.5;
 // A gain that is estimated to be smaller has been timed as none.
 constexpr double kLeastGain = 1.03;
-
-/// From Zen 3 on, AMD's cores start two additions and two multiply-adds in a cycle.
-bool has_idle_adders() {
-#ifdef __x86_64__
-  return __builtin_cpu_is("amdfam19h");
-#else
-  return false;
-#endif
-}
 
 /// The size of the parts when `count` is cut into the fewest equal ones that keep within a limit.
 int64_t even_part(int64_t count, int64_t limit) {
@@ -62,6 +52,15 @@ PairedProduct::Range PairedProduct::Cut::operator[](int64_t block) const {
   return {first, std::min(size, part_start(grains, blocks, block + 1) * grain) - first};
 }
 
+/// From Zen 3 on, AMD's cores start two additions and two multiply-adds in a cycle.
+bool PairedProduct::is_quicker_here() {
+#ifdef __x86_64__
+  return active_isa() == Isa::Avx2 && __builtin_cpu_is("amdfam19h");
+#else
+  return false;
+#endif
+}
+
 bool PairedProduct::takes(const PairedShape& shape) {
   const int64_t width = microkernels(active_isa()).panel_columns;
   return paired::kernels_for(active_isa()) && std::min({shape.rows, shape.columns, shape.depth}) > 0 &&
@@ -71,7 +70,7 @@ bool PairedProduct::takes(const PairedShape& shape) {
 }
 
 bool PairedProduct::suits(const PairedShape& shape, int threads) {
-  if (active_isa() != Isa::Avx2 || !has_idle_adders() || !takes(shape)) return false;
+  if (!is_quicker_here() || !takes(shape)) return false;
   if (std::min({shape.rows, shape.columns, shape.depth}) < kLeastSide) return false;
   const double rows = shape.rows, columns = shape.columns, depth = shape.depth;
   const double plain_step = rows * columns / kPlainRate + kPlainCyclesForA * rows + kPlainCyclesForB * columns;
@@ -83,7 +82,7 @@ PairedProduct::PairedProduct(const PairedShape& shape, int threads)
       threads_(threads),
       kernels_(paired::kernels_for(active_isa())),
       packer_(&microkernels(active_isa())),
-      depth_{shape.depth, kGrain, shape.depth <= kWholeDepth ? 1 : ceil_div(shape.depth, kDepthBlock)} {
+      depth_{shape.depth, kGrain, shape.depth <= paired::kMostDepth ? 1 : ceil_div(shape.depth, kDepthBlock)} {
   share(A);
   const double sharing_a = cycles();
   share(B);
@@ -122,7 +121,7 @@ size_t PairedProduct::scratch_bytes() const { return (slab_floats() + threads_ *
 
 void PairedProduct::run(const float* a, const float* b, float* c, const Epilogue& epilogue, void* scratch) const {
   const auto pack = [&](const PanelBlock& block, float* panels) {
-    int64_t offsets[kWholeDepth];
+    int64_t offsets[paired::kMostDepth];
     for (int64_t k = 0; k < block.depth; ++k) offsets[k] = (block.first_depth + k) * shape_.b_depth_stride;
     const int64_t stride = shape_.b_column_stride;
     packer_->pack({b + block.first_column * stride, offsets, block.depth, block.columns, stride}, panels,

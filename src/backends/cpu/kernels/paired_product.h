@@ -37,6 +37,8 @@ class PairedProduct {
   /// The blocks that B is asked for start at multiples of this, both ways.
   static constexpr int64_t kGrain = 32;
 
+  /// Whether pairing can gain on this machine and the active instruction set.
+  static bool is_quicker_here();
   /// Whether it can compute the product on the active instruction set.
   static bool takes(const PairedShape& shape);
   /// Whether it can, and is quicker than a `Product` on this machine.

@@ -2,6 +2,7 @@
 #include "backends/cpu/kernels/paired_tiles.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "backends/cpu/kernels/dispatch.h"
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/paired_tiles.cpp"
@@ -25,6 +26,8 @@ constexpr float kScaledMean = 16;
 constexpr float kLeastUnit = 0x1p-126F, kLargestUnit = 0x1p60F;
 // The share of each result's terms that must have two ordinary factors. Rectified activations have twice that.
 constexpr float kLeastOverlap = 0.25F;
+// For each step of depth. It is four times the correction of equal elements, at their largest.
+constexpr float kLargestCorrection = 4 * kScaledMean * kScaledMean;
 
 /// Heads a strip.
 struct StripFactors {
@@ -61,8 +64,11 @@ class Scaler {
 
   /// Zeros get a unit of 0, which makes their results exact whatever the tile has summed.
   HWY_INLINE Floats unit() const { return hn::IfThenZeroElse(sum_ == zeros(), unit_); }
-  HWY_INLINE Floats ordinary() const {
-    const Floats count = hn::IfThenElseZero(wanted_unit() < splat(kLargestUnit), marks_ * splat(0.5F));
+  /// None count beside a large correction, which sets the size of the sums and so of their errors.
+  HWY_INLINE Floats ordinary(Floats correction) const {
+    const auto is_modest = hn::Abs(correction) <= depth_ * splat(kLargestCorrection);
+    const Floats count =
+        hn::IfThenElseZero(hn::And(is_modest, wanted_unit() < splat(kLargestUnit)), marks_ * splat(0.5F));
     return hn::IfThenElse(sum_ == zeros(), depth_, count);
   }
 
@@ -103,7 +109,8 @@ HWY_INLINE void scale_row(const StripSource& source, int row, float sum, int64_t
   auto& factors = *reinterpret_cast<StripFactors*>(strip);
   factors.unit[row] = hn::GetLane(scaler.unit());
   std::copy_n(correction, 2, factors.correction[row]);
-  factors.ordinary = std::min(factors.ordinary, hn::GetLane(scaler.ordinary()));
+  const Floats larger = splat(std::max(std::abs(correction[0]), std::abs(correction[1])));
+  factors.ordinary = std::min(factors.ordinary, hn::GetLane(scaler.ordinary(larger)));
 }
 
 /// The source may be the strip itself, since the repeats of a row are written before that row is.
@@ -178,7 +185,7 @@ void scale_panel(float* panel, int64_t depth, PanelFactors& factors) {
   for (int side = 0; side < 2; ++side) {
     store(scalers[side].unit(), factors.unit + side * kLanes);
     store(corrections[side], factors.correction + side * kLanes);
-    store(scalers[side].ordinary(), factors.ordinary + side * kLanes);
+    store(scalers[side].ordinary(corrections[side]), factors.ordinary + side * kLanes);
   }
 }
 
@@ -246,6 +253,24 @@ class Tile {
     }
   }
 
+  /// For a strip of so few rows. The odd steps are summed apart, in two of the other rows, to hide their latency.
+  HWY_INLINE void add_products_of_two_rows(const float* a, const float* b, int64_t depth) {
+    for (const float* const end = b + depth * kWidth; b != end; a += kChunk) {
+      COTAN_UNROLL
+      for (int step = 0; step < kLanes; ++step, b += kWidth) {
+        const Floats left = load(b), right = load(b + kLanes);
+        COTAN_UNROLL
+        for (int row = 0; row < 2; ++row) {
+          const Floats factor = splat(a[row * kLanes + step]);
+          accumulate(sums_[row + step % 2 * 2][0], factor, left);
+          accumulate(sums_[row + step % 2 * 2][1], factor, right);
+        }
+      }
+    }
+    COTAN_UNROLL
+    for (int row = 0; row < 2; ++row) sums_[row][0] += sums_[row + 2][0], sums_[row][1] += sums_[row + 2][1];
+  }
+
   HWY_INLINE void finish(const StripFactors& rows, const Place& place, const Sweep& s, int64_t count, bool clamps) {
     for_each([&](Floats& sum, int row, int j) COTAN_INLINE {
       sum = hn::MulAdd(sum, splat(rows.unit[row]) * load(place.factors->unit + j), load(place.bias + j));
@@ -282,7 +307,10 @@ template <bool kPairs>
 HWY_INLINE void multiply_tile(const Sweep& s, const float* strip, const Place& place, int64_t rows, bool clamps) {
   const auto& factors = *reinterpret_cast<const StripFactors*>(strip);
   Tile<kPairs> tile(factors, *place.factors);
-  tile.add_products(strip + kLineFloats, place.panel, s.depth);
+  if (!kPairs && rows <= 2)
+    tile.add_products_of_two_rows(strip + kLineFloats, place.panel, s.depth);
+  else
+    tile.add_products(strip + kLineFloats, place.panel, s.depth);
   tile.finish(factors, place, s, rows, clamps);
 }
 
@@ -318,7 +346,7 @@ void multiply(const Sweep& s, Upcoming& upcoming) {
       prefetch_tile(place.c, s.c_pitch);
       if (s.addend && s.addend != s.c) prefetch_tile(place.addend, s.c_pitch);
       prefetch_piece(upcoming);
-      if (reinterpret_cast<const StripFactors*>(strip)->ordinary >= needed)
+      if (rows > 2 && reinterpret_cast<const StripFactors*>(strip)->ordinary >= needed)
         multiply_tile<true>(s, strip, place, rows, clamps);
       else
         multiply_tile<false>(s, strip, place, rows, clamps);

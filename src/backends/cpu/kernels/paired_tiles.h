@@ -14,7 +14,8 @@
 // The sums mix A and B, so for each block of depth, every row and column is first scaled by a power of two to the same
 // mean magnitude. A result's error is then in proportion to those means, and not to its own terms. That is harmless if
 // many of its terms have two ordinary factors, which are no less than about a sixteenth of their means. A tile where
-// that is not certain, because of outliers, infinities, NaN or many zeros, is computed plainly.
+// that is not certain, because of outliers, infinities, NaN or many zeros, is computed plainly. So is one
+// where two outliers are paired with each other, since their product would swamp the sum.
 #pragma once
 
 #include "backends/cpu/kernels/product.h"
@@ -25,6 +26,8 @@ namespace cotan::cpu::paired {
 inline constexpr int64_t kRows = 5;
 /// The rows that are scaled together. With a block of B and the source of the next, they stay in L2.
 inline constexpr int64_t kMostRows = 16 * kRows;
+/// A panel so deep does not quite leave the strips room in L1, but cutting it in two would cost more.
+inline constexpr int64_t kMostDepth = 384;
 
 /// A strip is a cache line of factors, and then its scaled rows, a vector of each in turn.
 constexpr int64_t strip_floats(int64_t depth) { return whole_lines(1) + whole_lines(kRows * depth); }

@@ -48,7 +48,7 @@ void unpack_recurrence(const RecurrenceShape& shape, const float* packed, float*
     unpack_matrix(matrix, packed + index * packed_matrix_elements(matrix), weights + index * matrix.k * matrix.n);
 }
 
-Recurrence::Recurrence(const RecurrenceShape& shape, int threads)
+Recurrence::Recurrence(const RecurrenceShape& shape, bool has_frozen_weights, int threads)
     : shape_(shape),
       gates_(gate_count(shape.layer.cell)),
       matrix_floats_(packed_matrix_elements(matrix_of(shape))),
@@ -72,13 +72,27 @@ Recurrence::Recurrence(const RecurrenceShape& shape, int threads)
   passed_rows_ = multiples(group_rows, directions * (shape.is_backward ? gates_ : 1) * width);
   sum_rows_ = multiples(group_rows + 1, (shape.is_backward ? 1 : gates_) * part_units_ + kLineFloats);
   depths_ = multiples(width, 1);
+  if (!has_frozen_weights && parts_ == 1 && PairedSteps::suits(width, group_rows))
+    paired_.emplace(matrix_of(shape), directions, gates_, shape.is_backward);
+}
+
+int64_t Recurrence::packed_floats() const {
+  return paired_ ? paired_->packed_floats() : packed_recurrence_floats(shape_);
+}
+
+void Recurrence::pack(const float* weights, float* packed) const {
+  paired_ ? paired_->pack(weights, packed, threads_) : pack_recurrence(shape_, weights, packed, threads_);
 }
 
 int64_t Recurrence::sums_floats() const { return sum_rows_.back(); }
 
+int64_t Recurrence::worker_floats() const {
+  return sums_floats() + (paired_ ? paired_->scratch_floats(std::ssize(passed_rows_)) : 0);
+}
+
 size_t Recurrence::scratch_bytes() const {
   const auto [steps, rows, directions, width] = shape_.sizes;
-  return (threads_ * sums_floats() + (shape_.is_backward ? 0 : rows * directions * width)) * sizeof(float);
+  return (threads_ * worker_floats() + (shape_.is_backward ? 0 : rows * directions * width)) * sizeof(float);
 }
 
 void Recurrence::for_each_step(int64_t steps, void* scratch, FunctionRef<void(const Task&, int64_t)> body) const {
@@ -90,7 +104,7 @@ void Recurrence::for_each_step(int64_t steps, void* scratch, FunctionRef<void(co
             .rows = part_start(shape_.sizes.rows, groups_, group + 1) - first_row,
             .first_unit = first_unit,
             .units = std::min(part_units_, shape_.sizes.width - first_unit),
-            .sums = static_cast<float*>(scratch) + worker * sums_floats()};
+            .sums = static_cast<float*>(scratch) + worker * worker_floats()};
   };
   const int64_t steps_alone = parts_ == 1 ? steps : 1;
   for (int64_t first = 0; first < steps; first += steps_alone) {
@@ -112,7 +126,7 @@ int64_t Recurrence::offset_of(const Task& task, int64_t time, int64_t row, int64
 }
 
 /// Those tensors are larger than the caches, and the cells would wait for each line.
-void Recurrence::look_ahead(std::span<const Traffic> coming, int64_t first_row, int64_t end_row,
+void Recurrence::look_ahead(std::span<const StepTraffic> coming, int64_t first_row, int64_t end_row,
                             Lookahead& lookahead) const {
   const auto [steps, rows, directions, width] = shape_.sizes;
   const int64_t walk_floats = width / Lookahead::kDepthPerPrefetch * kLineFloats;
@@ -130,7 +144,18 @@ void Recurrence::look_ahead(std::span<const Traffic> coming, int64_t first_row, 
 /// Forward, each gate's matrix gives sums of its own. Backward, it has a block of `passed` of its own, and all add up.
 /// Odd steps take the weights from the end, so that a cache too small for them still has those that come first.
 void Recurrence::multiply(const Task& task, int64_t step, const float* passed, const float* packed,
-                          std::span<const Traffic> coming) const {
+                          std::span<const StepTraffic> coming) const {
+  if (paired_) {
+    return paired_->multiply({.direction = task.direction,
+                              .rows = task.rows,
+                              .passed = passed,
+                              .sums = task.sums,
+                              .sums_pitch = sum_rows_[1],
+                              .gate_pitch = part_units_,
+                              .starts_at_the_end = step % 2 != 0,
+                              .coming = coming},
+                             packed, task.sums + sums_floats());
+  }
   const int64_t width = shape_.sizes.width, blocks = ceil_div(task.units, block_columns_);
   const int64_t pieces = blocks * gates_;
   Lookahead lookahead;
@@ -169,9 +194,9 @@ void Recurrence::advance(const Task& task, int64_t step, const Forward& tensors,
   const int64_t blocks = record_blocks(shape_.layer.cell);
   float* const buffers[] = {tensors.states + steps * state_floats, spare_hidden};
   const float* const old_hidden = step == 0 ? tensors.initial : buffers[(steps - step) % 2];
-  const Traffic coming[] = {{tensors.inputs + offset_of(task, time, 0, gates_), gates_},
-                            {tensors.states + offset_of(task, time, 0, 1), 1},
-                            {tensors.record ? tensors.record + offset_of(task, time, 0, blocks) : nullptr, blocks}};
+  const StepTraffic coming[] = {{tensors.inputs + offset_of(task, time, 0, gates_), gates_},
+                                {tensors.states + offset_of(task, time, 0, 1), 1},
+                                {tensors.record ? tensors.record + offset_of(task, time, 0, blocks) : nullptr, blocks}};
   multiply(task, step, old_hidden + offset_of(task, 0, 0, 1) - task.first_unit, tensors.packed, coming);
 
   for (int64_t index = 0; index < task.rows; ++index) {
@@ -203,9 +228,9 @@ void Recurrence::retreat(const Task& task, int64_t step, const Backward& tensors
     std::fill_n(task.sums, sums_floats(), 0);
   } else {
     const int64_t passed = offset_of(task, time_of(task, step - 1), 0, gates_) - task.first_unit;
-    const Traffic coming[] = {{tensors.record + offset_of(task, time, 0, blocks), blocks},
-                              {tensors.cotangent + offset_of(task, time, 0, 1), 1},
-                              {tensors.d_products + offset_of(task, time, 0, gates_), gates_}};
+    const StepTraffic coming[] = {{tensors.record + offset_of(task, time, 0, blocks), blocks},
+                                  {tensors.cotangent + offset_of(task, time, 0, 1), 1},
+                                  {tensors.d_products + offset_of(task, time, 0, gates_), gates_}};
     multiply(task, step, tensors.d_products + passed, tensors.packed, coming);
   }
 
@@ -232,7 +257,7 @@ void Recurrence::run(const Forward& tensors, void* scratch) const {
                 state_floats = shape_.sizes.rows * shape_.sizes.directions * shape_.sizes.width;
   if (shape_.layer.cell == RecurrentCell::Lstm)
     std::copy_n(tensors.initial + state_floats, state_floats, tensors.states + (steps + 1) * state_floats);
-  float* const spare_hidden = static_cast<float*>(scratch) + threads_ * sums_floats();
+  float* const spare_hidden = static_cast<float*>(scratch) + threads_ * worker_floats();
   for_each_step(steps, scratch, [&](const Task& task, int64_t step) { advance(task, step, tensors, spare_hidden); });
 }
 

@@ -11,11 +11,12 @@
 //             └──────────┴──────────┘
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "backends/cpu/function_ref.h"
-#include "backends/cpu/kernels/gemm.h"
+#include "backends/cpu/kernels/paired_steps.h"
 #include "backends/cpu/kernels/recurrent_cells.h"
 
 namespace cotan::cpu {
@@ -33,8 +34,11 @@ void unpack_recurrence(const RecurrenceShape& shape, const float* packed, float*
 
 class Recurrence {
  public:
-  Recurrence(const RecurrenceShape& shape, int threads);
+  /// Frozen weights come from `pack_recurrence`. Others come from `pack`, in a form that suits the rows too.
+  Recurrence(const RecurrenceShape& shape, bool has_frozen_weights, int threads);
   size_t scratch_bytes() const;
+  int64_t packed_floats() const;
+  void pack(const float* weights, float* packed) const;
 
   struct Forward {
     const float *inputs, *packed, *biases, *initial;
@@ -55,21 +59,16 @@ class Recurrence {
     float* sums;  // [rows, gates, `part_units_`], with one gate in the backward pass
   };
 
-  /// What a task's cells read or write of one tensor in a step.
-  struct Traffic {
-    const float* first_row;  // or null
-    int64_t blocks;
-  };
-
   void for_each_step(int64_t steps, void* scratch, FunctionRef<void(const Task&, int64_t step)> body) const;
   void multiply(const Task& task, int64_t step, const float* passed, const float* packed,
-                std::span<const Traffic> coming) const;
-  void look_ahead(std::span<const Traffic> coming, int64_t first_row, int64_t end_row, Lookahead& lookahead) const;
+                std::span<const StepTraffic> coming) const;
+  void look_ahead(std::span<const StepTraffic> coming, int64_t first_row, int64_t end_row, Lookahead& lookahead) const;
   void advance(const Task& task, int64_t step, const Forward& tensors, float* spare_hidden) const;
   void retreat(const Task& task, int64_t step, const Backward& tensors) const;
   int64_t time_of(const Task& task, int64_t step) const;
   int64_t offset_of(const Task& task, int64_t time, int64_t row, int64_t blocks) const;
   int64_t sums_floats() const;
+  int64_t worker_floats() const;
 
   RecurrenceShape shape_;
   int threads_;
@@ -79,6 +78,7 @@ class Recurrence {
   int64_t groups_, parts_, part_units_;
   int64_t block_columns_;
   std::vector<int64_t> passed_rows_, sum_rows_, depths_;  // the tables of a `BlockProduct`
+  std::optional<PairedSteps> paired_;
 };
 
 }  // namespace cotan::cpu

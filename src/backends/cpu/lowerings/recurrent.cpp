@@ -16,11 +16,11 @@ RecurrenceShape shape_of(const Node& node, const Shape& first, const Shape& weig
 Routine lower_pass(const Site& site, const RecurrenceShape& shape, bool is_packed) {
   const OpKind kind = shape.is_backward ? OpKind::RecurrentBackward : OpKind::Recurrent;
   const bool has_lengths = site.operands.size() > lengths_operand(kind);
-  const Recurrence recurrence(shape, site.threads);
-  const int64_t packed_floats = is_packed ? 0 : round_up(packed_recurrence_floats(shape), kCacheLineBytes);
-  const auto run = [=, threads = site.threads](const Invocation& call) {
+  const Recurrence recurrence(shape, is_packed, site.threads);
+  const int64_t packed_floats = is_packed ? 0 : round_up(recurrence.packed_floats(), kCacheLineBytes);
+  const auto run = [=](const Invocation& call) {
     auto* const scratch = static_cast<float*>(call.scratch);
-    if (!is_packed) pack_recurrence(shape, call.operand(kRecurrentWeights), scratch, threads);
+    if (!is_packed) recurrence.pack(call.operand(kRecurrentWeights), scratch);
     const float* const packed = is_packed ? call.operand(kRecurrentWeights) : scratch;
     const int32_t* const lengths = has_lengths ? call.operand<int32_t>(lengths_operand(kind)) : nullptr;
     if (shape.is_backward) {

@@ -155,5 +155,25 @@ TEST(PairedProduct, AnOutlierReachesOnlyTheResultsThatDependOnIt) {
   }
 }
 
+// They leave the other elements ordinary, but their product is thousands of times any result that misses them.
+TEST(PairedProduct, TwoOutliersSideBySideCostOtherResultsNoAccuracy) {
+  constexpr int64_t kRows = 5, kColumns = 16, kDepth = 384;
+  for (const bool is_in_a : {true, false}) {
+    for (const int64_t step : {76, 78}) {
+      const Operands operands(kRows, kColumns, kDepth);
+      for (int64_t k = step; k < step + 2; ++k) {
+        for (int64_t row = 0; row < kRows; ++row) operands.a[row * kDepth + k] = is_in_a ? 301.7F : 0;
+        std::fill_n(operands.b + k * kColumns, kColumns, is_in_a ? 0 : 75.3F);
+      }
+      on_every_isa([&](int threads) {
+        if (!PairedProduct::takes(operands.shape)) return;
+        const Fenced c(kRows * kColumns);
+        operands.multiply(c, {}, threads);
+        expect_close("c", c, operands.plain_product());
+      });
+    }
+  }
+}
+
 }  // namespace
 }  // namespace cotan::cpu

@@ -12,6 +12,7 @@
 #include "backends/cpu/lowerings/layer_rewrites.h"
 #include "backends/cpu/lowerings/picked_products.h"
 #include "backends/cpu/lowerings/sibling_products.h"
+#include "backends/cpu/lowerings/squared_norms.h"
 #include "backends/cpu/lowerings/thin_products.h"
 #include "backends/cpu/lowerings/weighted_rows.h"
 #include "backends/cpu/small_loops/small_loop.h"
@@ -83,7 +84,8 @@ class CpuBackend : public Backend, public TakesLoops {
     graph = move_gates_into_filters(spell_out_repeats(std::move(graph)));
     graph = lower_integer_ops(fuse_channel_norms(std::move(graph)));
     graph = fold_channel_scales(orient_products(std::move(graph)), options.may_assume, LargeMatrices::Kept);
-    graph = split_long_reductions(sum_gathered_rows_in_place(std::move(graph)), LongTotals::Kept);
+    graph = merge_squared_norms(sum_gathered_rows_in_place(std::move(graph)));
+    graph = split_long_reductions(std::move(graph), LongTotals::Kept);
     if (options.policy == PrecisionPolicy::AutoMixedBf16) graph = round_frozen_weights(graph, DType::BF16);
     graph = pool_before_pointwise(std::move(graph));
     graph = join_inputs(chain_layers(std::move(graph), options.threads), options.threads);

@@ -174,6 +174,8 @@ class CpuExecutable : public Executable, public BorrowsArena {
       is_committed = is_committed || commits(schedule, step);
       steps_.back().heeds_stop = !is_committed && &step != &schedule.steps.back() && is_large(schedule, step);
       plan_.steps.push_back(describe_step(schedule, step, steps_.back().call.name));
+      if (const auto* fused = std::get_if<FusedKernel>(&steps_.back().kernel); fused && fused->is_adam())
+        plan_.steps.back().kernel = "adam";
       if (step.call && step.call->kind == OpKind::BackendOp)
         plan_.steps.back().flops = find_lowering(graph, *step.call)->flops;
       scratch_bytes = std::max(scratch_bytes, steps_.back().scratch_bytes());

@@ -1,6 +1,8 @@
 // Which kernel a convolution or a norm gets, and that it still matches `Reference` with what is fused into it.
 #include <algorithm>
 
+#include "cotan/recurrent.h"
+#include "cotan/trainer.h"
 #include "support/testing.h"
 
 namespace cotan::testing {
@@ -86,6 +88,51 @@ TEST(KernelLowerings, ALayerThatIsLargeEnoughToPairHasTheRightGradients) {
   Graph step = grad_with_loss(graph, {"x", "w"});
   const Feeds feeds = seed_graph(step);
   EXPECT_TRUE(close(run(Device::Cpu, step, feeds), run(Device::Reference, step, feeds), 1e-4));
+}
+
+/// Two directions of a layer that is wide enough to pair, on rows of unequal lengths.
+void check_recurrent_layer(decltype(lstm) layer, int64_t gates, int64_t rows) {
+  constexpr int64_t kWidth = 144;
+  Graph graph;
+  const Values weights{graph.param("input", Tensor::normal({gates * kWidth, 2}, 1)),
+                       graph.param("hidden", Tensor::normal({gates * kWidth, kWidth}, 2, 0.1))};
+  const Value lengths = minimum(graph.iota({rows}, 0, DType::I32), 3);
+  const Value y = layer(graph.input("x", {3, rows, 2}), weights, {.reverse_weights = weights, .lengths = lengths}).y;
+  graph.set_outputs({sum(sin(y))});
+  Graph step = grad_with_loss(graph, {"input", "hidden"});
+  const Feeds feeds = seed_graph(step);
+  EXPECT_TRUE(close(run(Session(Device::Cpu).with_threads(2), step, feeds), run(Device::Reference, step, feeds), 1e-4));
+}
+
+TEST(KernelLowerings, ARecurrentLayerThatIsLargeEnoughToPairHasTheRightGradients) {
+  check_recurrent_layer(lstm, 4, 22);
+  check_recurrent_layer(gru, 3, 23);
+}
+
+TEST(KernelLowerings, AdamAndTheGradientsNormHaveLoopsOfTheirOwn) {
+  const Func model("layer", [](Graph& graph) {
+    return matmul(graph.input("x", {3, 211}), graph.param("w", Tensor::normal({211, 213}, 1, 0.1)));
+  });
+  const Feeds batch{{"x", Tensor::normal({3, 211}, 2)}, {"y", Tensor::normal({3, 213}, 3)}};
+  const std::pair<Optimizer, double> cases[] = {{AdamW{.lr = 0.1, .eps = 1e-3, .weight_decay = 0.3}, 0},
+                                                {Adam{.lr = 0.1, .eps = 1e-3}, 0.5},
+                                                {Adam{.lr = 0.1, .eps = 1e-3, .weight_decay = 0.3}, 0.5}};
+  for (const auto& [optimizer, clip_norm] : cases) {
+    const auto train = [&](Device device) {
+      Trainer trainer(model, mse_loss("y"), optimizer, {.device = device, .clip_norm = clip_norm});
+      for (int step = 0; step < 3; ++step) trainer.step(batch);
+      return trainer;
+    };
+    const Tensor expected = train(Device::Reference).weights()[0].value.tensor;
+    for_each_target([&](Device device) {
+      if (device != Device::Cpu) return;
+      Trainer trainer = train(device);
+      EXPECT_TRUE(close(trainer.weights()[0].value.tensor, expected, 1e-5));
+      const Plan plan = trainer.prepare(batch);
+      for (const char* kernel : {"adam", "squared norm"})
+        EXPECT_EQ(std::ranges::count(plan.steps, kernel, &Plan::Step::kernel), 1) << kernel;
+    });
+  }
 }
 
 /// Holds a convolution, a norm, an activation and their gradients to `Reference`. `kernels` must all be in the plan.

@@ -28,6 +28,7 @@ bool is_transposed(const Stream& stream) {
 FusedKernel::FusedKernel(const Kernel& kernel, std::span<const Buffer> buffers, int threads)
     : machine_(&strip_machine(active_isa())),
       program_(make_tile_program(kernel, buffers, active_isa())),
+      adam_(AdamLoop::from(kernel)),
       threads_(threads),
       batches_(kernel.batch_count()),
       rows_per_batch_(kernel.rows_per_batch()),
@@ -129,6 +130,7 @@ char* FusedKernel::totals(char* scratch, int64_t batch, int64_t part) const {
 
 void FusedKernel::run(void* const* pointers, void* scratch) const {
   if (flag_is_set(pointers)) return if_flag_->run(pointers, scratch);
+  if (adam_) return adam_->run(pointers, threads_);
   char* const memory = static_cast<char*>(scratch);
   if (!program_.column_stores.empty()) return run_with_column_reductions(pointers, memory);
   const int64_t rows = batches_ * rows_per_batch_;

@@ -1,6 +1,7 @@
 // Running a kernel of the kernel IR on the CPU, on all threads or on one block of a call's result.
 #pragma once
 
+#include "backends/cpu/fused/adam_loop.h"
 #include "backends/cpu/fused/tile_program.h"
 #include "backends/cpu/kernels/epilogue.h"
 
@@ -13,6 +14,8 @@ class FusedKernel {
   FusedKernel(const Kernel& kernel, std::span<const Buffer> buffers, int threads);
 
   size_t scratch_bytes() const;
+  /// Whether an `AdamLoop` runs it, or does unless the step is skipped.
+  bool is_adam() const { return adam_ || (if_flag_ && if_flag_->is_adam()); }
 
   /// `pointers` has the address of each access, with its offset applied. Scratch is aligned to a cache line.
   void run(void* const* pointers, void* scratch) const;
@@ -38,6 +41,7 @@ class FusedKernel {
 
   const StripMachine* machine_;
   TileProgram program_;
+  std::optional<AdamLoop> adam_;
   int threads_;
   int64_t batches_, rows_per_batch_, columns_;
   bool needs_whole_rows_ = false, has_transposed_stream_ = false;

@@ -47,10 +47,10 @@ struct TopK {
 /// The `k` largest, from the largest down. NaN is largest of all, and of equals the first comes first.
 TopK top_k(const Value& x, int64_t k, TopKOptions options = {});
 
-enum class Side { Left, Right };
+enum class SearchSide { Left, Right };
 struct SearchOptions {
-  Side side = Side::Left;  ///< Of the elements that equal it.
-  Value sorter;            ///< The positions that sort `a`, if it is not sorted.
+  SearchSide side = SearchSide::Left;  ///< Of the elements that equal it.
+  Value sorter;                        ///< The positions that sort `a`, if it is not sorted.
 };
 /// The i64 place that each of `v` would take in the vector `a`, which is in the order of `sort`.
 Value searchsorted(const Value& a, const Operand& v, const SearchOptions& options = {});

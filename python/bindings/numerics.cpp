@@ -21,7 +21,7 @@ Value sum_products(const std::string& subscripts, const nb::args& operands) {
   return einsum(subscripts, to_values(given));
 }
 
-Value search(const AnyOperand& a, const AnyOperand& v, Like<Side> side, const AnyOperand& sorter) {
+Value search(const AnyOperand& a, const AnyOperand& v, Like<SearchSide> side, const AnyOperand& sorter) {
   const Values given = to_values({a, v});
   const Value order = sorter.object.is_none() ? Value() : Operands({sorter}, given[0]).value(sorter);
   return searchsorted(given[0], given[1], {*side, order});
@@ -76,8 +76,8 @@ void bind_numerics(nb::module_& module) {
       },
       "x"_a, "k"_a, "axis"_a = -1, nb::kw_only(), "largest"_a = true,
       "The `k` largest, from the largest down, and their i64 positions. NaN is largest of all.");
-  COTAN_ENUM(module, Side, "Which side of equal elements `searchsorted` gives.", Left, Right);
-  module.def("searchsorted", search, "a"_a, "v"_a, "side"_a = Side::Left, "sorter"_a = nb::none(),
+  COTAN_ENUM(module, SearchSide, "Which side of equal elements `searchsorted` gives.", Left, Right);
+  module.def("searchsorted", search, "a"_a, "v"_a, "side"_a = SearchSide::Left, "sorter"_a = nb::none(),
              "The i64 place that each of `v` would take in the sorted vector `a`.");
   module.def("interp", interpolate, "x"_a, "xp"_a, "fp"_a, "left"_a = nb::none(), "right"_a = nb::none(),
              "period"_a = nb::none(), "The lines that join the points (xp, fp), at `x`. `xp` must not fall.");

@@ -22,12 +22,13 @@ void check_same_type(In a, In b, const Check& check) {
 }
 
 /// How many of `sorted` come before each of `wanted`. Each step settles one bit of that count.
-Value count_before(In sorted, In wanted, Side side) {
+Value count_before(In sorted, In wanted, SearchSide side) {
   const int64_t size = sorted.shape()[0];
   Value count = sorted.graph().full(wanted.shape(), 0, size <= INT32_MAX / 2 ? DType::I32 : DType::I64);
   for (auto step = std::bit_floor<uint64_t>(size); step > 0; step /= 2) {
     const Value more = minimum(count + step, size), last = gather(sorted, more - 1);
-    const Value is_before = side == Side::Left ? ~((wanted <= last) | is_nan(last)) : (last <= wanted) | is_nan(wanted);
+    const Value is_before =
+        side == SearchSide::Left ? ~((wanted <= last) | is_nan(last)) : (last <= wanted) | is_nan(wanted);
     count = where(is_before, more, count);
   }
   return count;
@@ -59,7 +60,7 @@ Value interpolate(In x, In xp, In fp, const Operand& left, const Operand& right)
   const int64_t last = xp.shape()[0] - 1;
   const Value is_left = x < slice(xp, 0, {0, 1});
   const Value is_right = x > slice(xp, 0, {last});
-  const Value high = minimum(maximum(count_before(xp, x, Side::Right), 1), last), low = maximum(high - 1, 0);
+  const Value high = minimum(maximum(count_before(xp, x, SearchSide::Right), 1), last), low = maximum(high - 1, 0);
   const Value x0 = gather(xp, low), inside = where(is_left | is_right, x0, x);
   const Value y = line_between(inside, x0, gather(fp, low), gather(xp, high), gather(fp, high));
   return nan_unless(never_falls(xp), where(is_left, left, where(is_right, right, y)));

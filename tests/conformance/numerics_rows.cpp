@@ -24,7 +24,7 @@ Cases numerics_rows() {
       {"top_k", {normal({3, 7})}, [](X x) { return top_k(x[0] * x[0], 3).values; }},
       {"searchsorted",
        {between({3, 7}, -1, 8), between({7}, 0, 0.5)},
-       [=](X x) { return searchsorted(knots(x[1]), x[0], {.side = Side::Right}); }},
+       [=](X x) { return searchsorted(knots(x[1]), x[0], {.side = SearchSide::Right}); }},
       {"interp",
        {between({3, 7}, -1, 6), between({5}, 0, 0.5), normal({5})},
        [=](X x) { return interp(x[0], knots(x[1]), x[2], {.left = 2}); }},

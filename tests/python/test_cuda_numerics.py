@@ -79,6 +79,12 @@ def assert_orthonormal(q):
     assert_near((wide(q).mT @ q).astype(q.dtype), np.tile(np.eye(q.shape[-1]), (len(q), 1, 1)))
 
 
+def assert_product(product, a):
+    """A stable method errs by a few roundings of each matrix's norm."""
+    norms = np.linalg.svdvals(wide(a))[:, 0]
+    assert (np.abs(product - a).max((1, 2)) <= 50 * np.finfo(a.dtype).eps * norms).all()
+
+
 def reduced_svd(a):
     return cotan.svd(a, full_matrices=False)
 
@@ -139,9 +145,9 @@ def test_symmetric_matrices(dtype, count, n):
 
 def check_factors(a):
     q, r, u, s, vh = run(lambda a: [*cotan.qr(a), *reduced_svd(a)], a)
-    assert_near((wide(q) @ r).astype(a.dtype), a)
+    assert_product(wide(q) @ r, a)
     assert (r == np.triu(r)).all()
-    assert_near((wide(u) * s[:, None] @ vh).astype(a.dtype), a, 200)
+    assert_product(wide(u) * s[:, None] @ vh, a)
     assert_near(s, np.linalg.svdvals(wide(a)))
     for orthonormal in q, u, vh:
         assert_orthonormal(orthonormal)
@@ -157,7 +163,7 @@ def test_qr_and_svd(dtype, shape):
 
 
 @in_both_types
-@pytest.mark.parametrize(("rows", "n"), [(6, 6), (16, 16), (32, 32), (50, 20), (50, 40), (130, 130), (200, 200)])
+@pytest.mark.parametrize(("rows", "n"), [(6, 6), (16, 16), (32, 32), (50, 20), (50, 40), (130, 130), (260, 260)])
 def test_matrices_of_low_rank_or_falling_values_among_others(dtype, rows, n):
     a = normal(dtype, 8, rows, n)
     u, _, vh = np.linalg.svd(a[0], full_matrices=False)

@@ -283,9 +283,10 @@ StackRoutine jacobi_svd(Card& card, const Stack& stack) {
   return routine_of(card, {.most_matrices = stack.batch(), .workspace_bytes = size * size_of(stack.dtype)}, call);
 }
 
-/// With vectors, the polar decomposition is 4 or 5 times as fast as the QR iteration from 256 rows on, so it goes
-/// first.
+/// The polar decomposition goes first, since it is up to 5 times as fast as the QR iteration. That is quicker only for
+/// the values of a small matrix.
 StackRoutine single_svd(Card& card, const Stack& stack) {
+  const bool tries_polar = stack.wants_vectors || stack.columns > 256;
   const int m = stack.rows, n = stack.columns;
   const int size = measure(card, [&](const Session& session, int* found) {
     return solver().measure_svd[stack.dtype](session.handle, m, n, found);
@@ -298,13 +299,13 @@ StackRoutine single_svd(Card& card, const Stack& stack) {
                                       &polar.on_card, &polar.on_host);
   });
   const auto call = [=](const Session& session, int, void* const* memory) {
-    if (stack.wants_vectors && try_polar_svd(session, stack, polar, memory)) return 0;
+    if (tries_polar && try_polar_svd(session, stack, polar, memory)) return 0;
     check(driver().fill(memory[5], 1, sizeof(int32_t), session.stream), "fill memory");
     const signed char job = stack.wants_vectors ? 'S' : 'N';  // reduced, or none
     return solver().svd[stack.dtype](session.handle, job, job, m, n, memory[0], m, memory[1], memory[2], m, memory[3],
                                      n, memory[6], size, nullptr, memory[4]);
   };
-  const size_t polar_bytes = stack.wants_vectors ? aligned(stack.matrix_bytes()) + polar.on_card : 0;
+  const size_t polar_bytes = tries_polar ? aligned(stack.matrix_bytes()) + polar.on_card : 0;
   return routine_of(card, {.workspace_bytes = std::max(size * size_of(stack.dtype), polar_bytes)}, call);
 }
 

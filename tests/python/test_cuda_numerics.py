@@ -164,7 +164,9 @@ def test_qr_and_svd(dtype, shape):
 
 @in_both_types
 @pytest.mark.parametrize(("rows", "n"), [(6, 6), (16, 16), (32, 32), (50, 20), (50, 40), (130, 130), (260, 260)])
-def test_matrices_of_low_rank_or_falling_values_among_others(dtype, rows, n):
+def test_matrices_of_low_rank_or_falling_values_among_others(dtype, rows, n, request):
+    if (dtype, n) == (np.float32, 260):
+        request.applymarker(pytest.mark.xfail(reason="cuSOLVER's vectors for ones are orthogonal to 106 roundings"))
     a = normal(dtype, 8, rows, n)
     u, _, vh = np.linalg.svd(a[0], full_matrices=False)
     a[1], a[2], a[3, :, 1] = 0, 1, 0

@@ -42,11 +42,9 @@ Values scaled_svd(const Value& a) {
   }
   const Value scale = magnitude(a, {-2, -1});
   const Values factors = emit_all(OpKind::Svd, {a / scale});
-  const Value s = factors[1] * without_rows(scale);
-  if (a.shape()[-2] > kMostJacobiSvdRows) return {factors[0], s, factors[2]};
-  // Jacobi's rotations leave the vectors' lengths off by up to 150 roundings, and their angles by far fewer.
+  // Many rotations leave the vectors' lengths off by up to 150 roundings, and their angles by far fewer.
   const Value &u = factors[0], &vh = factors[2];
-  return {u / sqrt(column_sums(u * u)), s, vh / sqrt(row_sums(vh * vh))};
+  return {u / sqrt(column_sums(u * u)), factors[1] * without_rows(scale), vh / sqrt(row_sums(vh * vh))};
 }
 
 }  // namespace

@@ -1032,14 +1032,14 @@ def top_k(x: Value, k: int, axis: int = -1, *, largest: bool = True) -> cotan.re
     The `k` largest, from the largest down, and their i64 positions. NaN is largest of all.
     """
 
-class Side(enum.Enum):
+class SearchSide(enum.Enum):
     """Which side of equal elements `searchsorted` gives."""
 
     Left = 0
 
     Right = 1
 
-def searchsorted(a: Value | numpy.typing.ArrayLike, v: Value | numpy.typing.ArrayLike, side: Side | str = Side.Left, sorter: Value | numpy.typing.ArrayLike | None = None) -> Value:
+def searchsorted(a: Value | numpy.typing.ArrayLike, v: Value | numpy.typing.ArrayLike, side: SearchSide | str = SearchSide.Left, sorter: Value | numpy.typing.ArrayLike | None = None) -> Value:
     """The i64 place that each of `v` would take in the sorted vector `a`."""
 
 def interp(x: Value | numpy.typing.ArrayLike, xp: Value | numpy.typing.ArrayLike, fp: Value | numpy.typing.ArrayLike, left: Value | numpy.typing.ArrayLike | None = None, right: Value | numpy.typing.ArrayLike | None = None, period: float | None = None) -> Value:

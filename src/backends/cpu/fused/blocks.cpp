@@ -142,7 +142,7 @@ CopyBlock find_copy(size_t element_bytes) {
 /// It counts words, as the strip machine does, of which a double has two.
 template <class T, Floats combine(Floats, Floats), OpKind kKind>
 struct FloatReduction {
-  static constexpr int64_t kWidth = sizeof(T) / sizeof(float);
+  static constexpr int64_t kWidth = std::is_same_v<T, double> ? 2 : 1;
   static constexpr T kIdentity = kKind == OpKind::ReduceSum    ? 0
                                  : kKind == OpKind::ReduceProd ? 1
                                  : kKind == OpKind::ReduceMax  ? -kInfinity

@@ -39,10 +39,16 @@ add_custom_command(OUTPUT source_hash.cpp DEPENDS cmake/hash_sources.cmake ${sou
                    COMMAND ${CMAKE_COMMAND} -DFOLDER=${PROJECT_SOURCE_DIR}/src -DOUTPUT=source_hash.cpp
                            -P ${PROJECT_SOURCE_DIR}/cmake/hash_sources.cmake)
 
-# The code for ONNX, Core ML and model families only describes graphs, and templates are short. There is much of it: optimised
-# for size, it also builds faster.
-file(GLOB_RECURSE describing_sources CONFIGURE_DEPENDS src/formats/onnx/*.cpp src/models/*.cpp src/text/jinja/*.cpp
-     src/tuning/*.cpp src/backends/coreml/*.cpp)
+# Most of the code only describes work: it reads files, builds graphs or writes kernels for a GPU. Optimised for size, it
+# also builds faster. The exceptions loop over elements, or run for each node or each call.
+set(describing_sources ${sources})
+list(FILTER describing_sources INCLUDE REGEX "/src/(backends/(coreml|cuda|mlx|webgpu)|codegen|data|fitting|formats|models|ops|text/jinja|train|tuning)/")
+foreach(busy "backends/(cuda|webgpu)/(executable|pool|queue|work)" "data/(csv_records|numerals|prepare_picture|resampling)"
+             "formats/(file|npy)" "ops/(block_formats|encoding|forest|host_factors|host_matrices|scale_search|unit_roots)"
+             "ops/(binary|building|convolution|family|indexing|matmul|op|reductions|rewrite|unary|views)"
+             "train/(batches|dataset|finite)")
+  list(FILTER describing_sources EXCLUDE REGEX "/src/${busy}\\.cpp$")
+endforeach()
 list(REMOVE_ITEM sources ${describing_sources})
 add_library(cotan_describing OBJECT ${describing_sources})
 target_compile_options(cotan_describing PRIVATE $<$<CONFIG:Release>:-Os>)
